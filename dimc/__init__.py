@@ -1,0 +1,40 @@
+"""An ahead-of-time compiler for tensor programs with named dims.
+
+The public interface is this module's `__all__` and that of `dimc.frontend`. Everything else is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dimc.errors import DimcError
+
+if TYPE_CHECKING:
+    from dimc.driver.compiler import Artifact, compile
+    from dimc.driver.interpreter import interpret
+    from dimc.frontend.export import Spec, export
+    from dimc.runtime.model import Model, load
+    from dimc.runtime.result import Result
+
+__all__ = ["Artifact", "DimcError", "Model", "Result", "Spec", "compile", "export", "interpret", "load"]
+
+# Imported on first use, so that serving never imports the compiler.
+_HOMES = {
+    "Artifact": "driver.compiler",
+    "compile": "driver.compiler",
+    "interpret": "driver.interpreter",
+    "Spec": "frontend.export",
+    "export": "frontend.export",
+    "Model": "runtime.model",
+    "load": "runtime.model",
+    "Result": "runtime.result",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dimc' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"dimc.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from dimc.cli import main
+
+main()

@@ -1,0 +1,46 @@
+"""The `dimc` command."""
+
+import sys
+import warnings
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from dimc.cli.compile import compile_command
+from dimc.cli.inspect import inspect_command
+from dimc.cli.run import run_command
+from dimc.errors import DimcError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command("compile")(compile_command)
+app.command("inspect")(inspect_command)
+app.command("run")(run_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"dimc {version('dimc')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Compile tensor programs with named dims, and run them."""
+
+
+def _print_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"note: {message}", file=sys.stderr)
+
+
+def main() -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", UserWarning)
+        warnings.showwarning = _print_warning
+        try:
+            app()
+        except DimcError as error:
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(1)

@@ -1,0 +1,54 @@
+"""`dimc inspect`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from dimc.runtime.manifest import DimInfo, Manifest, Signature
+from dimc.runtime.model import open_artifact
+
+
+def inspect_command(
+    artifact: Annotated[Path, typer.Argument(help="A .vmfb file that dimc built.")],
+    parameters: Annotated[bool, typer.Option("--parameters", help="List the parameters too.")] = False,
+) -> None:
+    """Show an artifact's target, weight size, functions and named shapes."""
+    _, manifest = open_artifact(artifact)
+    print(f"target   {manifest.target.name} ({manifest.target.arch})")
+    print(f"format   {manifest.format} (IREE {manifest.iree_version})")
+    print(f"weights  {decimal(manifest.weight_bytes)} in {len(manifest.parameters)} parameters")
+    for line in _parameters(manifest) if parameters else ():
+        print(f"  {line}")
+    for signature in manifest.functions:
+        print(f"\n{signature.name}")
+        rows = list(_rows(signature))
+        for role, name, description in rows:
+            print(f"  {role:6}  {name:{max(len(row[1]) for row in rows)}}  {description}")
+
+
+def _rows(signature: Signature) -> Iterator[tuple[str, str, str]]:
+    """The arguments and results in the order of the artifact's function, and then the dynamic dims."""
+    sides = [
+        ("input", signature.inputs, signature.input_lengths),
+        ("output", signature.outputs, signature.output_lengths),
+    ]
+    for role, tensors, lengths in sides:
+        yield from ((role, tensor.name, signature.describe(tensor)) for tensor in tensors)
+        for tensor in map(signature.lengths_tensor, lengths):
+            yield role, tensor.name, f"{signature.describe(tensor)} (lengths)"
+    yield from (("dim", dim.name, _kind(signature, dim)) for dim in signature.dims if dim.size is None)
+
+
+def _kind(signature: Signature, dim: DimInfo) -> str:
+    kind = f"ragged over {', '.join(signature.dims[index].name for index in dim.over)}" if dim.over else "dynamic"
+    return kind if dim.max is None else f"{kind}, at most {dim.max}"
+
+
+def _parameters(manifest: Manifest) -> Iterator[str]:
+    for each in manifest.parameters:
+        dims = ", ".join(f"{name}={size}" for name, size in zip(each.dims, each.shape, strict=True))
+        remarks = ", mutable" * each.mutable + (f", in panels of {each.panels.width}" if each.panels else "")
+        yield f"{each.name}  {each.dtype}[{dims}]{remarks}"

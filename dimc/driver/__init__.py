@@ -1,0 +1,1 @@
+"""Joins the frontend, the passes and the targets into `dimc.compile` and `dimc.interpret`."""

@@ -1,0 +1,61 @@
+"""What is to be compiled: exports, given directly or found in a model file."""
+
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dimc.errors import DimcError, blame_user_code
+from dimc.frontend.export import Export
+
+Exports = Export | Sequence[Export] | str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Source:
+    exports: Sequence[Export]
+    load_weights: Callable[[Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        names = [export.name for export in self.exports]
+        for name in names:
+            if names.count(name) > 1:
+                raise DimcError(f"two exports are named {name!r}; each function of an artifact needs its own name")
+
+
+@contextmanager
+def open_source(exports: Exports) -> Iterator[Source]:
+    """Inside the block, a model file can import the modules beside it, as a script can."""
+    if not isinstance(exports, str | os.PathLike):
+        listed = list(exports) if isinstance(exports, Sequence) else [exports]
+        if not listed or not all(isinstance(each, Export) for each in listed):
+            raise DimcError("expected a function marked with @dimc.export, a list of such functions, or a model file")
+        yield Source(listed)
+        return
+    path = Path(exports)
+    folder = str(path.resolve().parent)
+    sys.path.insert(0, folder)
+    try:
+        yield _run_model_file(path)
+    finally:
+        sys.path.remove(folder)
+
+
+def _run_model_file(path: Path) -> Source:
+    try:
+        text = path.read_bytes()
+    except OSError as error:
+        raise DimcError(f"cannot read the model file {path}: {error.strerror}") from None
+    module = types.ModuleType(f"_dimc_model_{path.stem}")
+    module.__file__ = str(path.resolve())
+    sys.modules[module.__name__] = module  # Dataclasses and pickling look their module up by name.
+    with blame_user_code(str(path)):
+        exec(compile(text, str(path), "exec"), vars(module))
+    exports = list(dict.fromkeys(value for value in vars(module).values() if isinstance(value, Export)))
+    if not exports:
+        raise DimcError(f"{path} exports nothing; mark a function at its top level with @dimc.export")
+    return Source(exports, vars(module).get("load_weights"))

@@ -1,0 +1,90 @@
+"""Reads weights and matches them with a model's parameters."""
+
+import os
+import warnings
+import zipfile
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from dimc.driver.source import Source
+from dimc.errors import DimcError, blame_user_code, suggest
+from dimc.frontend.parameter import Parameter, initial_value
+from dimc.ir.dims import show
+from dimc.runtime.dtypes import Array, kind_of, numpy_dtype
+
+Weights = Mapping[str, Any] | str | os.PathLike[str] | None
+
+_MOST_PROBLEMS_LISTED = 20
+
+
+def resolve_weights(source: Source, weights: Weights, paths: Mapping[Parameter, Sequence[str]]) -> dict[str, Array]:
+    """Each parameter's value under its name, in its dtype."""
+    if source.load_weights and not isinstance(weights, Mapping):
+        with blame_user_code():
+            weights = source.load_weights(None if weights is None else os.fspath(weights))
+    if weights is None:
+        if paths:
+            warnings.warn("no weights were given, so the parameters keep their seeded initial values", stacklevel=4)
+        return {names[0]: initial_value(parameter, names[0]) for parameter, names in paths.items()}
+    if isinstance(weights, str | os.PathLike):
+        weights = read_weights(Path(weights))
+    if not isinstance(weights, Mapping):
+        raise DimcError(f"weights are a file or a mapping from parameter names to arrays, not {type(weights).__name__}")
+    return _match(weights, paths)
+
+
+def read_weights(path: Path) -> Mapping[str, Array]:
+    try:
+        with path.open("rb") as file:
+            is_npz = file.read(4) == b"PK\x03\x04"
+        if not is_npz:
+            return safetensors.numpy.load_file(path)
+        with np.load(path) as archive:
+            return dict(archive)
+    except OSError as error:
+        raise DimcError(f"cannot read the weights {path}: {error.strerror or error}") from None
+    except (safetensors.SafetensorError, zipfile.BadZipFile, ValueError, TypeError) as error:
+        raise DimcError(f"cannot read the weights {path} as .safetensors or .npz: {error}") from None
+
+
+def _match(weights: Mapping[str, Any], paths: Mapping[Parameter, Sequence[str]]) -> dict[str, Array]:
+    known = {name for names in paths.values() for name in names}
+    unexpected = [str(name) for name in weights if name not in known]
+    values, problems = {}, []
+    for parameter, names in paths.items():
+        try:
+            values[names[0]] = _value(parameter, names, weights, unexpected)
+        except DimcError as error:
+            problems.append(error.message)
+    problems += [f"{name} is not a parameter of the model" for name in unexpected]
+    if problems:
+        more = len(problems) - _MOST_PROBLEMS_LISTED
+        listed = problems[:_MOST_PROBLEMS_LISTED] + [f"and {more} more"] * (more > 0)
+        raise DimcError("\n  ".join(["the weights do not fit the model:", *listed]))
+    return values
+
+
+def _value(parameter: Parameter, names: Sequence[str], weights: Mapping[str, Any], spare: Collection[str]) -> Array:
+    given = [name for name in names if name in weights]
+    if not given:
+        if parameter.non_critical_for_restore:
+            return initial_value(parameter, names[0])
+        raise DimcError(f"{names[0]} is missing{suggest(names[0], spare)}")
+    try:
+        array, *tied = (np.asarray(weights[name]) for name in given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DimcError(f"{given[0]} is not an array: {error}") from None
+    shape, dtype = tuple(dim.size for dim in parameter.dims), numpy_dtype(parameter.dtype)
+    if array.shape != shape:
+        hint = "; it needs transposing" if array.shape == shape[::-1] else ""
+        raise DimcError(f"{given[0]} has shape {array.shape}, but its dims are {show(parameter.dims)}{hint}")
+    if kind_of(array.dtype) != kind_of(dtype):
+        raise DimcError(f"{given[0]} is {array.dtype}, but the parameter is {parameter.dtype}")
+    if any(not np.array_equal(array, other, equal_nan=True) for other in tied):
+        raise DimcError(f"{' and '.join(given)} are one parameter, but their values differ")
+    return array.astype(dtype, copy=False)

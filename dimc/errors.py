@@ -1,0 +1,55 @@
+"""The one exception that users see, and how it comes to name their source line."""
+
+import difflib
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent / "_").removesuffix("_")
+_LIBRARIES = ("<frozen", *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+class DimcError(Exception):
+    """A mistake in a model, its weights, an input or an option. The message says how to fix it."""
+
+    def __init__(self, message: str, *, where: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.where = where
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.message}" if self.where else self.message
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_PACKAGE)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A " (did you mean ...?)" to append to a message, or nothing if no known name is near."""
+    near = difflib.get_close_matches(name, list(known), n=1)
+    return f" (did you mean {near[0]!r}?)" if near else ""
+
+
+@contextmanager
+def blame_user_code(fallback: str | None = None) -> Iterator[None]:
+    """Turn whatever the user's code raises into a `DimcError` that names its deepest line."""
+    try:
+        yield
+    except DimcError as error:
+        error.where = error.where or _user_line(error) or fallback
+        raise
+    except SyntaxError as error:
+        raise DimcError(f"SyntaxError: {error.msg}", where=f"{error.filename}:{error.lineno}") from error
+    except (Exception, SystemExit) as error:
+        raise DimcError(f"{type(error).__name__}: {error}", where=_user_line(error) or fallback) from error
+
+
+def _user_line(error: BaseException) -> str | None:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_ours(frame.filename)]
+    # A model may itself be an installed package, so a library's line is the second choice.
+    frames = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
+    frames = [frame for frame in frames if not frame.filename.endswith("contextlib.py")]
+    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else None

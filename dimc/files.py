@@ -1,0 +1,34 @@
+"""Writing files so that a failure leaves no part of one behind."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from dimc.errors import DimcError
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once the block has ended well. Until then an older file stays whole."""
+    target = Path(path)
+    try:
+        if target.exists() and not target.is_file():  # A device or a pipe is written to, never replaced.
+            with target.open("wb") as file:
+                yield file
+            return
+        target = target.resolve()
+        draft = target.with_name(f".dimc-{secrets.token_hex(8)}.tmp")
+        try:
+            with draft.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+    except OSError as error:
+        raise DimcError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,223 @@
+"""Elementwise functions of two or more operands: how they line up, which dtype they get, and what they compute."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+
+import numpy as np
+
+from dimc.errors import DimcError, suggest
+from dimc.frontend.creation import as_float, cast, convert_to_tensor, ones_like
+from dimc.frontend.dims import Dim
+from dimc.frontend.tensor import Operand, Tensor, apply, as_tensor
+from dimc.ir import ops
+from dimc.ir.dims import show, unique
+from dimc.ir.types import lookalike
+from dimc.runtime.dtypes import DTYPES, FLOATS, kind_of
+
+
+def promoted(*operands: Operand) -> list[Tensor]:
+    """The operands in one dtype: the widest among the tensors. A number counts only if it is of a higher kind."""
+    dtypes = {operand.dtype for operand in operands if isinstance(operand, Tensor)}
+    dtype = "float32" if dtypes == {"float16", "bfloat16"} else max(dtypes, key=DTYPES.index, default="bool")
+    for operand in operands:
+        if not isinstance(operand, Tensor):
+            if not isinstance(operand, int | float | np.generic | np.ndarray) or np.ndim(operand):
+                as_tensor(operand)
+            kind = kind_of(np.asarray(operand).dtype)
+            if kind == "float" and dtype not in FLOATS:
+                dtype = "float32"
+            elif kind == "integer" and dtype == "bool":
+                dtype = "int32"
+    return [convert_to_tensor(operand, dtype=dtype) for operand in operands]
+
+
+def _lined_up(
+    what: str,
+    function: Callable[..., Tensor],
+    operands: Sequence[Tensor],
+    allow_broadcast_all_sources: bool | None,
+    dim_order: Sequence[Dim] | None = None,
+) -> Tensor:
+    dims = unique(dim for operand in operands for dim in operand.dims)
+    if not allow_broadcast_all_sources and all(len(operand.dims) < len(dims) for operand in operands):
+        first = max(operands, key=lambda operand: len(operand.dims))
+        lacking = [dim for dim in dims if dim not in first.dims]
+        hint = lookalike(
+            lacking, [dim for dim in first.dims if any(dim not in each.dims for each in operands if each.dims)]
+        )
+        raise DimcError(
+            f"{what} of {' and '.join(show(operand.dims) for operand in operands)}: each has a dim that another lacks. "
+            f"For all their combinations, use combine_bc, compare_bc or allow_broadcast_all_sources=True{hint}"
+        )
+    order = unique([*(dim for dim in dim_order or () if dim in dims), *dims])
+    result = function(*operands).copy_transpose(order)
+    result.feature_dim = _agreed([operand.feature_dim for operand in operands])
+    result.sparse_dim = _agreed([operand.sparse_dim for operand in operands]) if "int" in result.dtype else None
+    return result
+
+
+def _agreed(dims: Sequence[Dim | None]) -> Dim | None:
+    named = {dim for dim in dims if dim}
+    return named.pop() if len(named) == 1 else None
+
+
+def _binary(kind: str, a: Tensor, b: Tensor) -> Tensor:
+    return apply(ops.Binary(kind), a, b)
+
+
+def _mod(a: Tensor, b: Tensor) -> Tensor:
+    remainder = _binary("rem", a, b)
+    remainder = where((remainder != 0) & ((remainder < 0) != (b < 0)), remainder + b, remainder)
+    return remainder if a.dtype in FLOATS else where(b == 0, 0, remainder)
+
+
+def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    remainder = _binary("rem", a, b)
+    rounded_up = cast((remainder != 0) & ((remainder < 0) != (b < 0)), a.dtype)
+    if a.dtype in FLOATS:
+        return where(b == 0, _binary("div", a, b), apply(ops.Unary("round"), (a - remainder) / b) - rounded_up)
+    return where(b == 0, 0, _binary("div", a, b) - rounded_up)
+
+
+def _power(base: Tensor, exponent: Tensor) -> Tensor:
+    if base.dtype in FLOATS:
+        return _binary("pow", base, exponent)
+    # Only the bases 0, 1 and -1 do not overflow beyond 6 bits of exponent, and for those its parity is enough.
+    bits = where((exponent < 0) | (exponent > 63), 62 + exponent % 2, exponent)
+    factor = where(combine_bc(exponent < 0, "and", abs(base) > 1), 0, base)
+    result = ones_like(factor)
+    for _ in range(6):
+        result, factor, bits = where(bits % 2 == 1, result * factor, result), factor * factor, bits // 2
+    return result
+
+
+def _whole_power(base: Tensor, exponent: int) -> Tensor:
+    if exponent < 2:
+        return base if exponent else ones_like(base)
+    half = _whole_power(base, exponent // 2)
+    return half * half * base if exponent % 2 else half * half
+
+
+_COMBINATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "add": partial(_binary, "add"),
+    "sub": partial(_binary, "sub"),
+    "mul": partial(_binary, "mul"),
+    "truediv": lambda a, b: _binary("div", as_float(a), as_float(b)),
+    "floordiv": _floor_divide,
+    "mod": _mod,
+    "pow": _power,
+    "maximum": partial(_binary, "max"),
+    "minimum": partial(_binary, "min"),
+    "logical_and": partial(_binary, "and"),
+    "logical_or": partial(_binary, "or"),
+    "squared_difference": lambda a, b: _whole_power(_binary("sub", a, b), 2),
+}
+_SPELLINGS = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow"}
+_SPELLINGS |= {"max": "maximum", "min": "minimum", "and": "logical_and", "or": "logical_or"}
+_COMPARISONS = {"==": "eq", "!=": "ne", "<>": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
+_COMPARISONS |= {"equal": "eq", "not_equal": "ne", "less": "lt", "less_equal": "le"}
+_COMPARISONS |= {"greater": "gt", "greater_equal": "ge"}
+
+
+def combine(
+    a: Operand,
+    kind: str,
+    b: Operand,
+    *,
+    allow_broadcast_all_sources: bool | None = None,
+    dim_order: Sequence[Dim] | None = None,
+) -> Tensor:
+    """`a <kind> b`, where `kind` is a name such as "add" or "maximum", or an operator such as "+"."""
+    kind = _SPELLINGS.get(kind, kind)
+    if kind not in _COMBINATIONS:
+        raise DimcError(f"combine has no kind {kind!r}{suggest(kind, _COMBINATIONS)}")
+    function = _COMBINATIONS[kind]
+    if kind == "pow" and isinstance(b, int | float) and b in range(17):
+        function = lambda base, _: _whole_power(base, int(b))  # noqa: E731
+    return _lined_up(kind, function, promoted(a, b), allow_broadcast_all_sources, dim_order)
+
+
+def compare(
+    a: Operand,
+    kind: str,
+    b: Operand,
+    *,
+    allow_broadcast_all_sources: bool | None = None,
+    dim_order: Sequence[Dim] | None = None,
+) -> Tensor:
+    """`a <kind> b`, where `kind` is a name such as "less_equal", or an operator such as "<="."""
+    if kind not in _COMPARISONS:
+        raise DimcError(f"compare has no kind {kind!r}{suggest(kind, _COMPARISONS)}")
+    function = partial(apply, ops.Compare(_COMPARISONS[kind]))
+    return _lined_up("comparison", function, promoted(a, b), allow_broadcast_all_sources, dim_order)
+
+
+def combine_bc(a: Operand, kind: str, b: Operand, *, dim_order: Sequence[Dim] | None = None) -> Tensor:
+    """`combine` for operands that each have a dim the other lacks."""
+    return combine(a, kind, b, allow_broadcast_all_sources=True, dim_order=dim_order)
+
+
+def compare_bc(a: Operand, kind: str, b: Operand, *, dim_order: Sequence[Dim] | None = None) -> Tensor:
+    """`compare` for operands that each have a dim the other lacks."""
+    return compare(a, kind, b, allow_broadcast_all_sources=True, dim_order=dim_order)
+
+
+def _named(function: Callable[[Operand, str, Operand], Tensor], kind: str) -> Callable[[Operand, Operand], Tensor]:
+    return lambda a, b: function(a, kind, b)
+
+
+add = _named(combine, "add")
+sub = _named(combine, "sub")
+mul = _named(combine, "mul")
+true_divide = _named(combine, "truediv")
+floor_divide = _named(combine, "floordiv")
+mod = _named(combine, "mod")
+pow = _named(combine, "pow")
+squared_difference = _named(combine, "squared_difference")
+logical_and = _named(combine, "logical_and")
+logical_or = _named(combine, "logical_or")
+equal = _named(compare, "equal")
+not_equal = _named(compare, "not_equal")
+less = _named(compare, "less")
+less_equal = _named(compare, "less_equal")
+greater = _named(compare, "greater")
+greater_equal = _named(compare, "greater_equal")
+
+
+def ceil_divide(a: Operand, b: Operand) -> Tensor:
+    dividend, divisor = promoted(a, b)
+    return -(-dividend // divisor)
+
+
+def maximum(a: Operand, b: Operand, *other_tensors: Operand) -> Tensor:
+    return reduce(_named(combine, "maximum"), other_tensors, combine(a, "maximum", b))
+
+
+def minimum(a: Operand, b: Operand, *other_tensors: Operand) -> Tensor:
+    return reduce(_named(combine, "minimum"), other_tensors, combine(a, "minimum", b))
+
+
+def where(cond: Operand, true_: Operand, false_: Operand, *, allow_broadcast_all_sources: bool = False) -> Tensor:
+    """`true_` where `cond` holds, else `false_`. The branch not taken has no effect, even if it is NaN."""
+    operands = [convert_to_tensor(cond), *promoted(true_, false_)]
+    return _lined_up("where", partial(apply, ops.Select()), operands, allow_broadcast_all_sources)
+
+
+def clip_by_value(
+    x: Tensor,
+    clip_value_min: "Operand | None" = None,
+    clip_value_max: "Operand | None" = None,
+    *,
+    allow_broadcast_all_sources: bool = False,
+) -> Tensor:
+    for kind, bound in (("maximum", clip_value_min), ("minimum", clip_value_max)):
+        if bound is not None:
+            x = combine(x, kind, bound, allow_broadcast_all_sources=allow_broadcast_all_sources)
+    return x
+
+
+def lerp(start: Operand, end: Operand, weight: Operand, *, allow_broadcast_all_sources: bool = False) -> Tensor:
+    def between(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
+        return start + combine_bc(combine_bc(end, "sub", start), "mul", weight)
+
+    return _lined_up("lerp", between, promoted(start, end, weight), allow_broadcast_all_sources)

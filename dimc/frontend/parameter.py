@@ -1,0 +1,98 @@
+"""Parameters: tensors whose values come from the weights."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dimc.errors import DimcError
+from dimc.frontend.creation import convert_to_tensor, dtype_name, full
+from dimc.frontend.dims import Dim, as_dims
+from dimc.frontend.init import ParamInit
+from dimc.frontend.tensor import Operand, Tensor
+from dimc.frontend.trace import Trace, current_trace
+from dimc.ir import ops
+from dimc.ir.dims import show
+from dimc.ir.graph import Value
+from dimc.ir.types import TensorType
+from dimc.runtime.dtypes import Array, numpy_dtype
+
+
+class Parameter(Tensor):
+    """A tensor with static dims, named by its attribute path from the exported model.
+
+    `initial` (a number, an array, a constant tensor or one of `rf.init`) is its value when no weights are given, and
+    also when the weights leave out a parameter that is `non_critical_for_restore`.
+    """
+
+    def __init__(
+        self,
+        dims_or_tensor: Sequence[Dim] | Tensor | None = None,
+        dtype: str | None = None,
+        *,
+        dims: Sequence[Dim] | None = None,
+        sparse_dim: Dim | None = None,
+        trainable: bool | None = None,
+        auxiliary: bool = False,
+        non_critical_for_restore: bool = False,
+        weight_decay: float = 0.0,
+        initial: Any = None,
+        raw_tensor: Array | None = None,
+        device: str | None = None,
+    ) -> None:
+        if isinstance(dims_or_tensor, Tensor):
+            initial, dims = dims_or_tensor, dims or dims_or_tensor.dims
+            dtype, sparse_dim = dtype or initial.dtype, sparse_dim or initial.sparse_dim
+        elif dims is None:
+            dims = dims_or_tensor
+        if dims is None:
+            raise DimcError("a Parameter needs its dims")
+        dims = as_dims(dims, "a Parameter")
+        if any(dim.is_dynamic() for dim in dims):
+            raise DimcError(f"a Parameter's dims are static, unlike {show(dims)}")
+        super().__init__(TensorType(dims, dtype_name(dtype or ("int32" if sparse_dim else "float32"))))
+        self.sparse_dim = sparse_dim
+        self.initial = initial if raw_tensor is None else raw_tensor
+        self.trainable, self.auxiliary, self.weight_decay = trainable, auxiliary, weight_decay
+        self.non_critical_for_restore = non_critical_for_restore
+
+    @property
+    def raw_tensor(self) -> Array | None:
+        trace = current_trace()
+        return trace.arrays[self.value_in(trace)].aligned(self.dims) if trace.is_active and trace.evaluator else None
+
+    def value_in(self, trace: Trace) -> Value:
+        if not trace.is_active:
+            raise DimcError("a parameter has a value only inside an exported function; compute with it in __call__")
+        if self not in trace.parameter_names:
+            raise DimcError(
+                f"the parameter {self.type} has no name: make it or its layer an attribute of a Module, "
+                "and pass that to dimc.export as model="
+            )
+        return trace.assigned.get(self) or trace.emit(ops.Parameter(trace.parameter_names[self], self.dims, self.dtype))
+
+    def assign(self, value: Operand) -> None:
+        """Set the value for the rest of this call and for later calls of the loaded model."""
+        trace = current_trace()
+        self.value_in(trace)
+        if isinstance(value, Tensor):
+            self.type.require(value.dims, "a value assigned to a parameter")
+        tensor = convert_to_tensor(value, dims=self.dims if isinstance(value, np.ndarray) else None, dtype=self.dtype)
+        trace.assigned[self] = full(dims=self.dims, fill_value=tensor).value_in(trace)
+
+    def assign_add(self, value: Operand) -> None:
+        self.assign(self + value)
+
+
+def initial_value(parameter: Parameter, name: str) -> Array:
+    """Random values are seeded by the name, so that one parameter's do not depend on the others."""
+    initial, shape = parameter.initial, tuple(dim.size for dim in parameter.dims)
+    if isinstance(initial, ParamInit):
+        initial = initial.sample(shape, np.random.default_rng(zlib.crc32(name.encode())))
+    elif isinstance(initial, Tensor):
+        initial = full(dims=parameter.dims, fill_value=initial).raw_tensor
+    array = np.asarray(0 if initial is None else initial)
+    if array.shape not in ((), shape):
+        raise DimcError(f"parameter {name} has shape {shape}, but its initial value has shape {array.shape}")
+    return np.broadcast_to(array, shape).astype(numpy_dtype(parameter.dtype))

@@ -1,0 +1,175 @@
+"""`Tensor`, and the one way in which library code applies an op to tensors."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, cast
+
+import numpy as np
+
+import dimc.frontend as rf
+from dimc.errors import DimcError
+from dimc.frontend.trace import Trace, current_trace
+from dimc.ir import dims as algebra
+from dimc.ir import ops
+from dimc.ir.dims import as_dims, show
+from dimc.ir.graph import Op, Value
+from dimc.ir.types import Literal, TensorType, lookalike
+from dimc.runtime.dtypes import Array
+
+if TYPE_CHECKING:
+    from dimc.frontend.dims import Dim
+
+Number: TypeAlias = "bool | int | float | np.generic"
+Operand: TypeAlias = "Tensor | Number"
+
+
+def _arithmetic(kind: str) -> tuple[Callable[[Tensor, Operand], Tensor], Callable[[Tensor, Number], Tensor]]:
+    return lambda a, b: rf.combine(a, kind, b), lambda a, b: rf.combine(b, kind, a)
+
+
+def _comparison(kind: str) -> Callable[[Tensor, Any], Tensor]:
+    def compare(a: Tensor, b: Any) -> Tensor:
+        is_operand = isinstance(b, Tensor | int | float | np.generic | np.ndarray)
+        return rf.compare(a, kind, b) if is_operand else cast(Tensor, NotImplemented)
+
+    return compare
+
+
+class Tensor:
+    """A value in a traced function. Its axes are dims; their order matters only for a function's outputs."""
+
+    __array_ufunc__ = None  # NumPy scalars then leave `2 * tensor` to us.
+
+    def __init__(self, type: TensorType, trace: Trace | None = None, value: Value | None = None) -> None:
+        # The value may order its dims differently: transposing is never an op.
+        self.type = type
+        self._trace, self._value = trace, value
+        self._is_constant = trace is not None and not trace.is_active
+        self._feature_dim: Dim | None = None
+        self.sparse_dim: Dim | None = None
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        return cast("tuple[Dim, ...]", self.type.dims)
+
+    @property
+    def dims_set(self) -> set[Dim]:
+        return set(self.dims)
+
+    @property
+    def dtype(self) -> str:
+        return self.type.dtype
+
+    @property
+    def feature_dim(self) -> Dim | None:
+        return self._feature_dim
+
+    @feature_dim.setter
+    def feature_dim(self, dim: Dim | None) -> None:
+        self.type.require(as_dims(dim or (), "feature_dim"), "feature_dim")
+        self._feature_dim = dim
+
+    @property
+    def raw_tensor(self) -> Array | None:
+        """The values under `dimc.interpret`, or None while compiling. Padding may hold anything."""
+        known = self._trace.arrays.get(self._value) if self._trace and self._value else None
+        return known.aligned(self.dims) if known else None
+
+    def remaining_dims(self, remove: Dim | Sequence[Dim] | None = None) -> list[Dim]:
+        removed = as_dims(remove or (), "remaining_dims")
+        self.type.require(removed, "remaining_dims")
+        return [dim for dim in self.dims if dim not in removed]
+
+    def copy_transpose(self, dims: Sequence[algebra.Dim]) -> Tensor:
+        """The same tensor with its dims in another order."""
+        dims = as_dims(dims, "copy_transpose")
+        if set(dims) != self.dims_set:
+            hint = lookalike(set(dims) - self.dims_set, self.dims)
+            raise DimcError(f"copy_transpose needs the dims of {self.type} in some order, not {show(dims)}{hint}")
+        trace = current_trace()
+        return Tensor(TensorType(dims, self.dtype), trace, self.value_in(trace)).labelled_like(self)
+
+    def labelled_like(self, other: Tensor, renamed: dict[Dim, Dim] | None = None) -> Tensor:
+        """Take over `other`'s sparse dim and feature dim, as far as they still apply."""
+        feature = other.feature_dim and (renamed or {}).get(other.feature_dim, other.feature_dim)
+        self._feature_dim = feature if feature in self.dims else None
+        self.sparse_dim = other.sparse_dim if self.dtype.startswith("int") else None
+        return self
+
+    def value_in(self, trace: Trace) -> Value:
+        if self._value and trace is self._trace:
+            return self._value
+        if self._is_constant and (array := self.raw_tensor) is not None:
+            return trace.emit(ops.Constant(Literal.of(array, self.dtype), self.dims))
+        raise DimcError(f"this {self.type} belongs to another call of an exported function; pass it as an input")
+
+    def __repr__(self) -> str:
+        array = self.raw_tensor
+        values = "" if array is None else ",\n" + textwrap.indent(np.array2string(array), "  ")
+        return f"{type(self).__name__}({self.type}{values})"
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        clone = object.__new__(type(self))
+        clone.__dict__.update(self.__dict__)
+        return clone
+
+    def _refuse_python_value(self, *args: object, **kwargs: object) -> NoReturn:
+        raise DimcError(
+            f"Python cannot branch on or convert the tensor {self.type}: it has no value until the function runs. "
+            "Choose between values with rf.where"
+        )
+
+    def __getitem__(self, key: object) -> NoReturn:
+        raise DimcError("a tensor is indexed by dim, not by position: use rf.gather(x, indices=..., axis=dim)")
+
+    __bool__ = __int__ = __float__ = __index__ = __array__ = _refuse_python_value
+
+    __add__, __radd__ = _arithmetic("add")
+    __sub__, __rsub__ = _arithmetic("sub")
+    __mul__, __rmul__ = _arithmetic("mul")
+    __truediv__, __rtruediv__ = _arithmetic("truediv")
+    __floordiv__, __rfloordiv__ = _arithmetic("floordiv")
+    __mod__, __rmod__ = _arithmetic("mod")
+    __pow__, __rpow__ = _arithmetic("pow")
+    __and__, __rand__ = _arithmetic("logical_and")
+    __or__, __ror__ = _arithmetic("logical_or")
+    __xor__ = __rxor__ = _comparison("!=")
+    __eq__ = _comparison("==")  # type: ignore[assignment]
+    __ne__ = _comparison("!=")  # type: ignore[assignment]
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    __hash__ = object.__hash__
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __neg__(self) -> Tensor:
+        return rf.neg(self)
+
+    def __abs__(self) -> Tensor:
+        return rf.abs(self)
+
+    def __invert__(self) -> Tensor:
+        return rf.logical_not(self)
+
+
+def apply(op: Op, *operands: Tensor) -> Tensor:
+    """Record an op. The result has no sparse dim and no feature dim."""
+    for operand in operands:
+        as_tensor(operand)
+    trace = current_trace()
+    type = op.infer([operand.type for operand in operands])
+    return Tensor(type, trace, trace.emit(op, *(operand.value_in(trace) for operand in operands)))
+
+
+def as_tensor(value: object) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    hint = "; wrap it with rf.convert_to_tensor(array, dims=...)" if isinstance(value, np.ndarray | list) else ""
+    if isinstance(value, tuple) and value and isinstance(value[0], Tensor):
+        hint = "; an op that makes a dim returns (tensor, dim)"
+    raise DimcError(f"expected a Tensor, but got {type(value).__name__}{hint}")

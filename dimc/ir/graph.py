@@ -1,0 +1,152 @@
+"""What a program is made of: ops, the values that they define, and blocks of those values."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+from dimc.ir.dims import Dim
+from dimc.ir.types import Named, Scalar, TensorType
+from dimc.runtime.dtypes import Array
+
+if TYPE_CHECKING:
+    from dimc.ir.evaluate import Evaluator
+
+
+class Location(NamedTuple):
+    """The line of the user's model that a value comes from."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """The op folds the dim away, and `fill` is the identity of that fold."""
+
+    fill: Scalar
+
+
+@dataclass(frozen=True)
+class Whole:
+    """The op needs all of the dim at once. It wants `fill` in the padding, or None if it never reads padding."""
+
+    fill: Scalar | None = 0
+
+
+Role = Reduced | Whole
+Roles = Mapping[Dim, Role]
+
+OPS: dict[str, type[Op]] = {}
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operation of the `dim` dialect. Its fields are its attributes, and a `Block` field is its region."""
+
+    mnemonic: ClassVar[str]
+    # No pass drops, merges or reorders effects.
+    is_effect: ClassVar[bool] = False
+
+    def __init_subclass__(cls, abstract: bool = False) -> None:
+        cls.mnemonic = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
+        if not abstract:
+            OPS[cls.mnemonic] = cls
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        """The result's type. Raises a `DimcError` if the operands do not suit the op."""
+        raise NotImplementedError
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array | None:
+        """The result in NumPy, its axes in the order of `result`. The operands are masked as `roles` asks."""
+        raise NotImplementedError
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        """For each operand, what the op does along each dim. It is parallel in every dim that is left out."""
+        return [{} for _ in operands]
+
+    def attributes(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def named_dims(self) -> Iterator[Dim]:
+        """The dims that the attributes mention."""
+        for value in self.attributes().values():
+            yield from (item for item in (value if isinstance(value, tuple) else [value]) if isinstance(item, Dim))
+
+    def map_dims(self, change: Callable[[Dim], Dim]) -> Self:
+        def mapped(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(mapped, value))
+            return change(value) if isinstance(value, Dim) else value
+
+        return dataclasses.replace(self, **{name: mapped(value) for name, value in self.attributes().items()})
+
+
+@dataclass(frozen=True)
+class Argument(Op, abstract=True):
+    """Stands as the op of a block's arguments."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Value:
+    """One op applied to its operands, and the tensor that this defines."""
+
+    op: Op
+    operands: tuple[Value, ...]
+    type: TensorType
+    location: Location | None = None
+
+    def __repr__(self) -> str:
+        return f"<dim.{self.op.mnemonic}: {self.type}>"
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        return self.type.dims
+
+    @property
+    def dtype(self) -> str:
+        return self.type.dtype
+
+    def roles(self) -> Sequence[Roles]:
+        return self.op.roles([operand.type for operand in self.operands])
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """The body of a function or of an op: values in the order of their definition."""
+
+    arguments: tuple[Value, ...]
+    values: tuple[Value, ...]
+    results: tuple[Value, ...]
+
+    @cached_property
+    def users(self) -> Mapping[Value, Sequence[Value]]:
+        users: dict[Value, list[Value]] = {value: [] for value in (*self.arguments, *self.values)}
+        for value in self.values:
+            for operand in dict.fromkeys(value.operands):
+                users[operand].append(value)
+        return users
+
+    @cached_property
+    def position(self) -> Mapping[Value, int]:
+        return {value: position for position, value in enumerate((*self.arguments, *self.values))}
+
+
+def padding_to_fill(operand: TensorType, roles: Roles) -> list[tuple[Dim, Scalar]]:
+    """The ragged dims whose padding an op would read, each with the value that it wants there.
+
+    Working along `batch` reads the padding of every dim whose lengths range over `batch`.
+    """
+    fills = []
+    for dim in operand.dims:
+        role = next((roles[each] for each in (dim, *dim.over) if each in roles), None)
+        if dim.over and role is not None and role.fill is not None:
+            fills.append((dim, role.fill))
+    return fills

@@ -1,0 +1,203 @@
+"""Writes blocks into an MLIR module and reads them back. The only module that touches MLIR's bindings.
+
+The bindings cannot register a dialect from Python, so `dim` is unregistered and `verify` checks it. Erasing an op
+that has uses crashes them, and so does inferring result types: modules are only ever built, with explicit types.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.dialects._ods_common import _cext
+
+from dimc.errors import DimcError, suggest
+from dimc.ir import ops  # noqa: F401 (defining the ops registers them)
+from dimc.ir.dims import Dim
+from dimc.ir.graph import OPS, Argument, Block, Location, Op, Value
+from dimc.ir.syntax import DTYPE_OF_ELEMENT, Reader, Speller
+from dimc.ir.types import NOTHING, Literal, TensorType
+
+_cext.globals.append_dialect_search_prefix("dimc.ir._dialects")
+
+Module = Any
+
+
+def _new_context() -> Any:
+    context = ir.Context()
+    context.allow_unregistered_dialects = True
+    context.enable_multithreading(False)
+    return context
+
+
+def parse(text: str) -> Module:
+    try:
+        return ir.Module.parse(text, _new_context())
+    except ir.MLIRError as error:
+        first = error.error_diagnostics[0]
+        line = f" in line {first.location.start_line}" if _has_line(first.location) else ""
+        raise DimcError(f"invalid MLIR{line}: {first.message}") from None
+
+
+def text(module: Module, *, locations: bool) -> str:
+    return str(module.operation.get_asm(enable_debug_info=locations, use_local_scope=True)).rstrip() + "\n"
+
+
+def write(functions: Mapping[str, Block]) -> Module:
+    with _new_context(), ir.Location.unknown():
+        module, writer = ir.Module.create(), _Writer()
+        with ir.InsertionPoint(module.body):
+            for name, body in functions.items():
+                function = ir.Operation.create("dim.func", attributes={"name": ir.StringAttr.get(name)}, regions=1)
+                writer.region(function.regions[0], body)
+        with ir.InsertionPoint.at_block_begin(module.body):
+            writer.declare_dims()
+        return module
+
+
+def read(module: Module) -> dict[str, Block]:
+    reader, functions = _Reader(), {}
+    for op in module.body.operations:
+        attributes = reader.attributes(op)
+        match op.operation.name, attributes:
+            case "dim.declare", {"symbol": str(symbol)} if set(attributes) <= {"symbol", "name", "size", "over", "max"}:
+                name, over = attributes.get("name", symbol), attributes.get("over", ())
+                reader.syntax.declare(
+                    symbol, Dim(attributes.get("size"), name=name, over=over, max=attributes.get("max"))
+                )
+            case "dim.func", {"name": str(name)} if len(op.regions) == 1 and name not in functions:
+                functions[name] = reader.region(op.regions[0])
+            case other, _:
+                raise DimcError(f"expected a dim.declare with a symbol or a dim.func with a new name, not this {other}")
+    return functions
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.syntax = Speller()
+        self.type = functools.cache(lambda type: ir.Type.parse(self.syntax.type(type)))
+
+    def declare_dims(self) -> None:
+        for root, symbol in self.syntax.symbols.items():
+            name = root.name if root.name != symbol else None
+            fields = {"symbol": symbol, "name": name, "size": root.size, "over": root.over or None, "max": root.max}
+            attributes = {key: self.attribute(value) for key, value in fields.items() if value is not None}
+            ir.Operation.create("dim.declare", attributes=attributes)
+
+    def region(self, region: Any, block: Block) -> None:
+        types = [self.type(argument.type) for argument in block.arguments]
+        target = region.blocks.append(*types, arg_locs=[self.location(argument) for argument in block.arguments])
+        written = dict(zip(block.arguments, target.arguments, strict=True))
+        with ir.InsertionPoint(target):
+            for value in block.values:
+                written[value] = self.op(value, [written[operand] for operand in value.operands])
+            ir.Operation.create("dim.return", operands=[written[result] for result in block.results])
+
+    def op(self, value: Value, operands: Sequence[Any]) -> Any:
+        fields = value.op.attributes()
+        blocks = [field for field in fields.values() if isinstance(field, Block)]
+        op = ir.Operation.create(
+            f"dim.{value.op.mnemonic}",
+            results=[] if value.type == NOTHING else [self.type(value.type)],
+            operands=operands,
+            attributes={name: self.attribute(field) for name, field in fields.items() if not isinstance(field, Block)},
+            regions=len(blocks),
+            loc=self.location(value),
+        )
+        for region, block in zip(op.regions, blocks, strict=True):
+            self.region(region, block)
+        return None if value.type == NOTHING else op.result
+
+    def location(self, value: Value) -> Any:
+        return ir.Location.file(*value.location, 0) if value.location else ir.Location.unknown()
+
+    def attribute(self, value: object) -> Any:
+        match value:
+            case bool():
+                return ir.BoolAttr.get(value)
+            case int():
+                return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
+            case float():
+                return ir.FloatAttr.get(ir.F64Type.get(), value)
+            case str():
+                return ir.StringAttr.get(value)
+            case tuple():
+                return ir.ArrayAttr.get([self.attribute(item) for item in value])
+            case Dim():
+                return ir.Attribute.parse(f"#dim.of<{self.syntax.dim(value)}>")
+            case Literal(dtype="bfloat16"):  # The buffer protocol has no bfloat16, so its bits travel unsigned.
+                return ir.DenseElementsAttr.get(value.array.view(np.uint16).copy(), signless=False)
+            case Literal():
+                return ir.DenseElementsAttr.get(value.array.copy())
+        raise TypeError(f"no MLIR attribute holds {value!r}")
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.syntax = Reader()
+        self._types: dict[Any, TensorType] = {}
+
+    def type(self, type: Any) -> TensorType:
+        if type not in self._types:
+            self._types[type] = self.syntax.type(str(type))
+        return self._types[type]
+
+    def region(self, region: Any) -> Block:
+        body = list(region.blocks[0].operations) if len(region.blocks) == 1 else []
+        if not body or body[-1].operation.name != "dim.return":
+            raise DimcError("a region is one block that ends in dim.return")
+        arguments = region.blocks[0].arguments
+        known = {each: Value(Argument(), (), self.type(each.type), _location(each.location)) for each in arguments}
+
+        def operands(op: Any) -> tuple[Value, ...]:
+            if not all(operand in known for operand in op.operands):
+                raise DimcError(
+                    f"an operand of {op.operation.name} is used before its definition, or outside its region"
+                )
+            return tuple(known[operand] for operand in op.operands)
+
+        values = []
+        for op in body[:-1]:
+            type = self.type(op.results[0].type) if op.results else NOTHING
+            values.append(Value(self.op(op), operands(op), type, _location(op.location)))
+            known.update(zip(op.results, values[-1:], strict=False))
+        return Block(tuple(known[argument] for argument in arguments), tuple(values), operands(body[-1]))
+
+    def op(self, op: Any) -> Op:
+        dialect, _, name = op.operation.name.partition(".")
+        if dialect != "dim" or name not in OPS:
+            raise DimcError(f"there is no op {op.operation.name} in the dim dialect{suggest(name, OPS)}")
+        fields = dataclasses.fields(OPS[name])
+        regions = [field.name for field in fields if field.type == "Block"]
+        given = self.attributes(op) | dict(zip(regions, map(self.region, op.regions), strict=False))
+        expected = {field.name: str(field.type).partition("[")[0] for field in fields}
+        required = {field.name for field in fields if field.default is dataclasses.MISSING}
+        if required - set(given) or any(expected.get(key) != type(value).__name__ for key, value in given.items()):
+            raise DimcError(f"dim.{name} takes ({', '.join(f'{field.name}: {field.type}' for field in fields)})")
+        return OPS[name](**given)
+
+    def attributes(self, op: Any) -> dict[str, Any]:
+        return {name: self.attribute(op.attributes[name]) for name in op.attributes}
+
+    def attribute(self, attribute: Any) -> object:
+        if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.StringAttr):
+            return attribute.value
+        if isinstance(attribute, ir.ArrayAttr):
+            return tuple(map(self.attribute, attribute))
+        if isinstance(attribute, ir.DenseElementsAttr):
+            dtype = (DTYPE_OF_ELEMENT | {"ui16": "bfloat16"}).get(str(attribute.type.element_type))
+            if dtype:
+                return Literal(dtype, tuple(attribute.type.shape), np.array(attribute).tobytes())
+        elif (spelled := str(attribute)).startswith("#dim.of<"):
+            return self.syntax.dim(spelled.removeprefix("#dim.of<").removesuffix(">"))
+        raise DimcError(f"{attribute} is not an attribute of the dim dialect")
+
+
+def _has_line(location: Any) -> bool:
+    return isinstance(location, ir.FileLineColLoc)
+
+
+def _location(location: Any) -> Location | None:
+    return Location(location.filename, location.start_line) if _has_line(location) else None

@@ -1,0 +1,43 @@
+"""The ops of the `dim` dialect."""
+
+from dimc.ir.ops.effects import Check, Print, Store
+from dimc.ir.ops.elementwise import Binary, Cast, Compare, Elementwise, Select, Unary
+from dimc.ir.ops.fused import Attention, Linear, Normalize, PackedAttention
+from dimc.ir.ops.indexing import Gather, Search
+from dimc.ir.ops.lengths import Bind, Length, Mask
+from dimc.ir.ops.reduction import Cumulate, Dot, Reduce
+from dimc.ir.ops.shape import Broadcast, Concat, Merge, Rename, Slice, Split
+from dimc.ir.ops.sources import Constant, Iota, Parameter
+
+__all__ = [
+    "Attention",
+    "Binary",
+    "Bind",
+    "Broadcast",
+    "Cast",
+    "Check",
+    "Compare",
+    "Concat",
+    "Constant",
+    "Cumulate",
+    "Dot",
+    "Elementwise",
+    "Gather",
+    "Iota",
+    "Length",
+    "Linear",
+    "Mask",
+    "Merge",
+    "Normalize",
+    "PackedAttention",
+    "Parameter",
+    "Print",
+    "Reduce",
+    "Rename",
+    "Search",
+    "Select",
+    "Slice",
+    "Split",
+    "Store",
+    "Unary",
+]

@@ -1,0 +1,168 @@
+"""The ops that the fuse pass makes. Each becomes one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dimc.errors import DimcError
+from dimc.ir.dims import Dim, show, unique
+from dimc.ir.graph import Block, Op, Reduced, Roles, Whole
+from dimc.ir.ops.rules import common_dtype, require_static, require_with_lengths
+from dimc.ir.types import Named, TensorType
+from dimc.runtime.dtypes import Array
+
+if TYPE_CHECKING:
+    from dimc.ir.evaluate import Evaluator
+
+
+def _require_body(body: Block, operands: Sequence[TensorType], dims: Sequence[Dim]) -> None:
+    """A body sees one row of each operand: only `dims` are left in its types."""
+    rows = [TensorType(tuple(dim for dim in operand.dims if dim in dims), operand.dtype) for operand in operands]
+    if [argument.type for argument in body.arguments] != rows:
+        raise DimcError(f"the region's arguments must be {', '.join(map(str, rows))}")
+    if [result.type for result in body.results] != [TensorType(tuple(dims), "float32")]:
+        raise DimcError(f"the region must give one float32{show(dims)}")
+
+
+@dataclass(frozen=True)
+class Linear(Op):
+    """A contraction with a static weight, and an elementwise tail.
+
+    The operands are the input, the weight and whatever else the tail reads. `dims` of the input meet `weight_dims` of
+    the weight one by one. The tail's arguments are the product and the further operands, all as scalars.
+    """
+
+    dims: tuple[Dim, ...]
+    weight_dims: tuple[Dim, ...]
+    tail: Block
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        source, weight, *others = operands
+        source.require(self.dims, "linear")
+        weight.require(self.weight_dims, "linear")
+        require_static(weight.dims, "linear's weight")
+        if [dim.dimension for dim in self.dims] != [dim.dimension for dim in self.weight_dims]:
+            raise DimcError(f"linear cannot contract {show(self.dims)} with {show(self.weight_dims)}")
+        dims = source.without(self.dims) + weight.without(self.weight_dims)
+        result = TensorType(dims, common_dtype("linear", operands, ["float32"]))
+        result.require([dim for other in others for dim in other.dims], "linear's tail")
+        _require_body(self.tail, [result, *others], [])
+        return result
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        contracted = [dict.fromkeys(dims, Reduced(0)) for dims in (self.dims, self.weight_dims)]
+        return [*contracted, *({} for _ in operands[2:])]
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        source, weight, *others = operands
+        axes = [*map(source.dims.index, self.dims)], [*map(weight.dims.index, self.weight_dims)]
+        product = Named(np.tensordot(source.array, weight.array, axes), result.dims)
+        return run.block(self.tail, [product, *others])[0].aligned(result.dims)
+
+
+@dataclass(frozen=True)
+class Normalize(Op):
+    """Elementwise ops and reductions over one static dim, row by row: layer norm, RMS norm, softmax and their kin."""
+
+    dim: Dim
+    body: Block
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        require_static([self.dim], "normalize")
+        _require_body(self.body, operands, [self.dim])
+        rows = unique(dim for operand in operands for dim in operand.without([self.dim]))
+        return TensorType((*rows, self.dim), common_dtype("normalize", operands, ["float32"]))
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        return [{self.dim: Whole(None)} for _ in operands]
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        return run.block(self.body, operands)[0].aligned(result.dims)
+
+
+@dataclass(frozen=True)
+class _Attention(Op, abstract=True):
+    """softmax(scale * q k) v. Dims other than `queries`, `keys` and the two feature dims broadcast by name."""
+
+    queries: Dim
+    keys: Dim
+    key_dim: Dim
+    value_dim: Dim
+    scale: float
+
+    def heads(self, operands: Sequence[TensorType]) -> tuple[Dim, ...]:
+        own = [self.queries, self.keys, self.key_dim, self.value_dim]
+        return unique(dim for operand in operands[:3] for dim in operand.without(own))
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        query, key, value = operands[:3]
+        require_with_lengths(query, [self.queries, self.key_dim], "attention's query")
+        require_with_lengths(key, [self.keys, self.key_dim], "attention's key")
+        require_with_lengths(value, [self.keys, self.value_dim], "attention's value")
+        dtype = common_dtype("attention", operands[:3], ["float32"])
+        return TensorType((self.queries, *self.heads(operands), self.value_dim), dtype)
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        keys, key_dim = {self.keys: Whole(None)}, {self.key_dim: Whole(None)}
+        return [key_dim, keys | key_dim, keys, *({} for _ in operands[3:])]
+
+    def attend(self, operands: Sequence[Named], heads: Sequence[Dim], valid_keys: Array | bool = True) -> Array:
+        """The result as [heads..., queries, value_dim]. `valid_keys` is [heads..., 1, keys]."""
+        query = operands[0].aligned([*heads, self.queries, self.key_dim]).astype(np.float64)
+        key = operands[1].aligned([*heads, self.key_dim, self.keys])
+        value = operands[2].aligned([*heads, self.keys, self.value_dim])
+        scores = np.where(valid_keys, self.scale * (query @ key), -np.inf)
+        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+        return np.asarray(np.where(valid_keys, weights / weights.sum(-1, keepdims=True), 0) @ value)
+
+
+@dataclass(frozen=True)
+class Attention(_Attention):
+    """Attention on padded tensors. All dims but `queries`, `keys` and `batch` (one dim, or none) are static."""
+
+    batch: tuple[Dim, ...]
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        result = super().infer(operands)
+        result.require(self.batch, "attention")
+        return TensorType((*self.batch, *result.without(self.batch)), result.dtype)
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        query, key, value = operands
+        heads = result.without([self.queries, self.value_dim])
+        valid_keys = run.valid(self.keys).aligned([*heads, self.queries, self.keys])
+        out = self.attend([query, key, run.masked(value, self.keys, 0)], heads, valid_keys)
+        return np.moveaxis(out, -2, len(self.batch))
+
+
+@dataclass(frozen=True)
+class PackedAttention(_Attention):
+    """Attention within each row of packed tensors; `queries` and `keys` count the tokens of all rows.
+
+    Four int32 vectors follow q, k and v: where each row's queries start, their number, and the same for its keys.
+    No row has more queries than `longest` is wide.
+    """
+
+    longest: Dim
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        if len(operands) != 7 or len(set(operands[3:])) != 1 or len(operands[3].dims) != 1:
+            raise DimcError("packed attention takes q, k, v and four vectors over one dim")
+        common_dtype("packed attention's rows", operands[3:], ["int32"])
+        require_static([*self.heads(operands), self.key_dim, self.value_dim], "packed attention")
+        return super().infer(operands)
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        def row(operand: Named, dim: Dim, start: int, count: int) -> Named:
+            return Named(operand.array.take(range(start, start + count), operand.dims.index(dim)), operand.dims)
+
+        query, key, value, *rows = operands
+        out = np.zeros([run.width(dim) for dim in result.dims], np.float32)
+        for start, count, *keys in zip(*(vector.array for vector in rows), strict=True):
+            parts = [row(query, self.queries, start, count), row(key, self.keys, *keys), row(value, self.keys, *keys)]
+            out[start : start + count] = np.moveaxis(self.attend(parts, result.dims[1:-1]), -2, 0)
+        return out

@@ -1,0 +1,114 @@
+"""Ops that fold along dims."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dimc.errors import DimcError
+from dimc.ir.dims import Dim
+from dimc.ir.graph import Op, Reduced, Roles, Whole
+from dimc.ir.ops.rules import common_dtype, require_with_lengths
+from dimc.ir.types import Named, Scalar, TensorType, highest, lowest
+from dimc.runtime.dtypes import DTYPES, FLOATS, INTEGERS, Array
+
+if TYPE_CHECKING:
+    from dimc.ir.evaluate import Evaluator
+
+
+_FOLDS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+
+
+def _identity(kind: str, dtype: str) -> Scalar:
+    return {"sum": 0, "max": lowest(dtype), "min": highest(dtype)}[kind]
+
+
+def _widened(array: Array) -> Array:
+    # The reference must not be the less accurate side: NumPy adds along outer axes one element at a time.
+    return array.astype(np.float64) if array.dtype.name in FLOATS else array
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    kind: str
+    dims: tuple[Dim, ...]
+
+    def identity(self, dtype: str) -> Scalar:
+        return _identity(self.kind, dtype)
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        (source,) = operands
+        if self.kind not in _FOLDS:
+            raise DimcError(f"there is no reduction {self.kind!r}")
+        require_with_lengths(source, self.dims, "the reduction")
+        allowed = (*INTEGERS, *FLOATS) if self.kind == "sum" else DTYPES
+        return TensorType(source.without(self.dims), common_dtype(self.kind, operands, allowed))
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        return [dict.fromkeys(self.dims, Reduced(self.identity(operands[0].dtype)))]
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        (source,) = operands
+        axes = tuple(map(source.dims.index, self.dims))
+        return np.asarray(_FOLDS[self.kind].reduce(_widened(source.array), axes, initial=self.identity(result.dtype)))
+
+
+@dataclass(frozen=True)
+class Cumulate(Op):
+    """The running sum along a dim, each element included in its own."""
+
+    dim: Dim
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        (source,) = operands
+        source.require([self.dim], "the running sum")
+        common_dtype("the running sum", operands, (*INTEGERS, *FLOATS))
+        return source
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        # A row's own padding comes after all of its elements, but the padding of inner dims lies between them.
+        holds_rows = any(self.dim in dim.over for dim in operands[0].dims)
+        return [{self.dim: Whole(0 if holds_rows else None)}]
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        return np.cumsum(_widened(operands[0].array), operands[0].dims.index(self.dim))
+
+
+@dataclass(frozen=True)
+class Dot(Op):
+    """A contraction. The result has the shared dims, then the left operand's own, then the right one's."""
+
+    dims: tuple[Dim, ...]
+
+    def groups(self, left: Sequence[Dim], right: Sequence[Dim]) -> tuple[tuple[Dim, ...], ...]:
+        shared = tuple(dim for dim in left if dim in right and dim not in self.dims)
+        return shared, tuple(dim for dim in left if dim not in right), tuple(dim for dim in right if dim not in left)
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        left, right = operands
+        for operand in operands:
+            require_with_lengths(operand, self.dims, "matmul")
+        dtype = common_dtype("matmul", operands, (*INTEGERS, *FLOATS))
+        return TensorType(sum(self.groups(left.dims, right.dims), ()), dtype)
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        # Both sides are masked, since 0 times NaN is NaN.
+        return [dict.fromkeys(self.dims, Reduced(0))] * 2
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        return self.contract(*operands).aligned(result.dims)
+
+    def contract(self, left: Named, right: Named) -> Named:
+        shared, rows, columns = self.groups(left.dims, right.dims)
+
+        def matrices(operand: Named, *groups: Sequence[Dim]) -> Array:
+            ordered = _widened(operand.aligned([dim for group in groups for dim in group]))
+            return ordered.reshape([math.prod(map(operand.width, group)) for group in groups])
+
+        product = matrices(left, shared, rows, self.dims) @ matrices(right, shared, self.dims, columns)
+        shape = [*map(left.width, shared + rows), *map(right.width, columns)]
+        return Named(product.reshape(shape).astype(left.array.dtype), shared + rows + columns)

@@ -1,0 +1,33 @@
+"""Checks that the type rules of several ops share."""
+
+from collections.abc import Collection, Sequence
+
+from dimc.errors import DimcError
+from dimc.ir.dims import Dim
+from dimc.ir.types import TensorType
+
+
+def common_dtype(what: str, operands: Sequence[TensorType], allowed: Collection[str]) -> str:
+    dtypes = sorted({operand.dtype for operand in operands})
+    if len(dtypes) != 1:
+        raise DimcError(f"{what} needs operands of one dtype, not {' and '.join(dtypes)}; convert one with cast")
+    if dtypes[0] not in allowed:
+        raise DimcError(f"{what} takes {', '.join(allowed)}, not {dtypes[0]}; convert the tensor with cast")
+    return dtypes[0]
+
+
+def require_with_lengths(operand: TensorType, dims: Sequence[Dim], what: str) -> None:
+    """An op that depends on the lengths of `dims` needs the dims that those lengths range over."""
+    operand.require([*dims, *(outer for dim in dims for outer in dim.over)], what)
+
+
+def require_dense(dims: Sequence[Dim], what: str) -> None:
+    for dim in dims:
+        if dim.over:
+            raise DimcError(f"{what} does not take the ragged dim {dim}")
+
+
+def require_static(dims: Sequence[Dim], what: str) -> None:
+    for dim in dims:
+        if dim.is_dynamic():
+            raise DimcError(f"{what} takes static dims only, and {dim} is not one")

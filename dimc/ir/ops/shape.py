@@ -1,0 +1,155 @@
+"""Ops that move elements between dims without changing them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dimc.errors import DimcError
+from dimc.ir.dims import Dim, show
+from dimc.ir.graph import Op, Roles, Whole
+from dimc.ir.ops.rules import common_dtype, require_dense, require_static
+from dimc.ir.types import Named, TensorType
+from dimc.runtime.dtypes import DTYPES, Array
+
+if TYPE_CHECKING:
+    from dimc.ir.evaluate import Evaluator
+
+
+def _require_same_size(whole: Dim, parts: Sequence[Dim], size: Callable[[list[int]], int], what: str) -> None:
+    if all(dim.is_static() for dim in (whole, *parts)) and size([dim.size for dim in parts]) != whole.size:
+        raise DimcError(f"{what}: {show(parts)} make {size([dim.size for dim in parts])} elements, not {whole}")
+
+
+@dataclass(frozen=True)
+class Broadcast(Op):
+    """The operand with exactly these dims in this order, repeated along those that it lacks."""
+
+    dims: tuple[Dim, ...]
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        (source,) = operands
+        result = TensorType(self.dims, source.dtype)
+        result.require(source.dims, "broadcast")
+        return result
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        return np.broadcast_to(operands[0].aligned(self.dims), [run.width(dim) for dim in self.dims])
+
+
+@dataclass(frozen=True)
+class Rename(Op):
+    """The same buffer under another dim. Whoever emits this has made sure that the two are equally wide."""
+
+    old: Dim
+    new: Dim
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        (source,) = operands
+        source.require([self.old], "replace_dim")
+        _require_same_size(self.new, [self.old], sum, "replace_dim")
+        return source.replace([self.old], [self.new])
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        # Padding stays padding, unless the dim that its lengths range over goes away.
+        return [{self.old: Whole()} if any(self.old in dim.over for dim in operands[0].dims) else {}]
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        return operands[0].array
+
+
+@dataclass(frozen=True)
+class Merge(Op):
+    """Flattens static dims, the first being the slowest."""
+
+    parts: tuple[Dim, ...]
+    whole: Dim
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        (source,) = operands
+        source.require(self.parts, "merge_dims")
+        require_static([*self.parts, self.whole], "merge_dims")
+        _require_same_size(self.whole, self.parts, math.prod, "merge_dims")
+        return source.replace(self.parts, [self.whole])
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        return [dict.fromkeys(self.parts, Whole())]
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        ordered = operands[0].aligned(result.replace([self.whole], self.parts).dims)
+        return ordered.reshape([run.width(dim) for dim in result.dims])
+
+
+@dataclass(frozen=True)
+class Split(Op):
+    """The inverse of `Merge`."""
+
+    whole: Dim
+    parts: tuple[Dim, ...]
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        (source,) = operands
+        source.require([self.whole], "split_dims")
+        require_static([self.whole, *self.parts], "split_dims")
+        _require_same_size(self.whole, self.parts, math.prod, "split_dims")
+        return source.replace([self.whole], self.parts)
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        return [{self.whole: Whole()}]
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        return operands[0].array.reshape([run.width(dim) for dim in result.dims])
+
+
+@dataclass(frozen=True)
+class Slice(Op):
+    """The elements of a dense dim from `start` on. Whoever emits this has made sure that `part` fits."""
+
+    whole: Dim
+    part: Dim
+    start: int = 0
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        (source,) = operands
+        source.require([self.whole], "slice")
+        require_dense([self.whole], "slice")
+        if self.whole.is_static() and not 0 <= self.start <= self.whole.size - (self.part.dimension or 0):
+            raise DimcError(f"a slice of {self.part} from {self.start} on does not fit in {self.whole}")
+        return source.replace([self.whole], [self.part])
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        return [{self.whole: Whole()}]
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        (source,) = operands
+        return source.array.take(self.start + np.arange(run.width(self.part)), source.dims.index(self.whole))
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    """Joins one static dim of each operand. The operands agree in all other dims."""
+
+    parts: tuple[Dim, ...]
+    whole: Dim
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        require_static([*self.parts, self.whole], "concat")
+        _require_same_size(self.whole, self.parts, sum, "concat")
+        common_dtype("concat", operands, DTYPES)
+        for operand, part in zip(operands, self.parts, strict=True):
+            operand.require([part], "concat")
+            if set(operand.without([part])) != set(operands[0].without(self.parts[:1])):
+                raise DimcError(f"concat needs {operands[0]} and {operand} to agree in their other dims")
+        return operands[0].replace(self.parts[:1], [self.whole])
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        return [{part: Whole()} for part in self.parts]
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        orders = [result.replace([self.whole], [part]).dims for part in self.parts]
+        pieces = [operand.aligned(order) for operand, order in zip(operands, orders, strict=True)]
+        return np.concatenate(pieces, result.dims.index(self.whole))

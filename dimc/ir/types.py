@@ -1,0 +1,119 @@
+"""Tensor types, and NumPy arrays whose axes are dims."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dimc.errors import DimcError
+from dimc.ir.dims import Dim, show
+from dimc.runtime.dtypes import FLOATS, Array, numpy_dtype
+
+Scalar = bool | int | float
+
+MLIR_ELEMENTS = {
+    "bool": "i1",
+    "int32": "i32",
+    "int64": "i64",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "f32",
+    "float64": "f64",
+}
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dims: tuple[Dim, ...]
+    dtype: str
+
+    def __post_init__(self) -> None:
+        if len(set(self.dims)) < len(self.dims):
+            twice = next(dim for dim in self.dims if self.dims.count(dim) > 1)
+            raise DimcError(
+                f"the result {show(self.dims)} would hold dim {twice} twice; "
+                "give one of the two its own dim with replace_dim"
+            )
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{show(self.dims)}"
+
+    def require(self, dims: Iterable[Dim], what: str) -> None:
+        for dim in dims:
+            if dim not in self.dims:
+                raise DimcError(f"{what} needs dim {dim}, but the tensor is {self}{lookalike([dim], self.dims)}")
+
+    def without(self, dims: Sequence[Dim]) -> tuple[Dim, ...]:
+        return tuple(dim for dim in self.dims if dim not in dims)
+
+    def replace(self, old: Sequence[Dim], new: Sequence[Dim]) -> TensorType:
+        """This type with `new` standing where the first of `old` stood, or else at the end."""
+        position = min(map(self.dims.index, old), default=len(self.dims))
+        rest = self.without(old)
+        return TensorType((*rest[:position], *new, *rest[position:]), self.dtype)
+
+
+NOTHING = TensorType((), "none")  # The type of an op that has no result.
+
+
+def lookalike(wanted: Iterable[Dim], present: Sequence[Dim]) -> str:
+    """A hint for the commonest mistake: a second Dim made with the same name or size."""
+    pairs = [(dim, other) for dim in wanted for other in present if dim != other]
+    alike = [(a, b) for a, b in pairs if a.name == b.name] or [
+        (a, b) for a, b in pairs if a.is_static() and a.dimension == b.dimension
+    ]
+    if not alike:
+        return ""
+    return (
+        f". {alike[0][0]} and {alike[0][1]} look alike but are different dims: "
+        "use one Dim object for both, or convert with replace_dim"
+    )
+
+
+def lowest(dtype: str) -> Scalar:
+    return -np.inf if dtype in FLOATS else False if dtype == "bool" else int(np.iinfo(dtype).min)
+
+
+def highest(dtype: str) -> Scalar:
+    return np.inf if dtype in FLOATS else True if dtype == "bool" else int(np.iinfo(dtype).max)
+
+
+@dataclass(frozen=True)
+class Literal:
+    """An array that can be an op's attribute: immutable, and compared bit for bit."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, value: Array | Scalar, dtype: str) -> Literal:
+        with np.errstate(over="ignore"):
+            array = np.asarray(value, numpy_dtype(dtype))
+        return cls(dtype, array.shape, array.tobytes())
+
+    @property
+    def array(self) -> Array:
+        return np.frombuffer(self.data, numpy_dtype(self.dtype)).reshape(self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Named:
+    """An array with a dim for each axis. A ragged axis is as wide as its longest row."""
+
+    array: Array
+    dims: tuple[Dim, ...]
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dims, self.array.dtype.name)
+
+    def aligned(self, dims: Sequence[Dim]) -> Array:
+        """The array with its axes in the order of `dims`, and an axis of size 1 for each dim that it lacks."""
+        ordered = self.array.transpose([self.dims.index(dim) for dim in dims if dim in self.dims])
+        return np.expand_dims(ordered, [axis for axis, dim in enumerate(dims) if dim not in self.dims])
+
+    def width(self, dim: Dim) -> int:
+        return int(self.array.shape[self.dims.index(dim)])

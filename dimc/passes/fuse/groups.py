@@ -1,0 +1,76 @@
+"""Grows a set of ops that can become one op, and turns it into a region."""
+
+import heapq
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from dimc.ir import ops
+from dimc.ir.builder import Builder
+from dimc.ir.dims import Dim
+from dimc.ir.graph import Block, Value
+from dimc.ir.types import TensorType
+
+Predicate = Callable[[Value], bool]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Values in the order of their definition, of which only the last is used elsewhere."""
+
+    members: Sequence[Value]
+
+    @property
+    def result(self) -> Value:
+        return self.members[-1]
+
+    def inputs(self) -> list[Value]:
+        """What the members read from outside. Scalar constants are copied into the region instead."""
+        read = dict.fromkeys(operand for member in self.members for operand in member.operands)
+        return [value for value in read if value not in self.members and not _is_scalar_constant(value)]
+
+    def region(self, arguments: Mapping[Value, Value], dims: Sequence[Dim]) -> Block:
+        """The members as a block that sees only `dims`. `arguments` maps what it reads to the new op's operands."""
+        builder, inside = Builder(), {}
+        for value, operand in arguments.items():
+            builder.location = value.location
+            inside[value] = builder.argument(TensorType(tuple(d for d in operand.dims if d in dims), operand.dtype))
+        for member in self.members:
+            if member not in inside:
+                builder.location = member.location
+                operands = [inside.get(operand) or builder.emit(operand.op) for operand in member.operands]
+                inside[member] = builder.emit(member.op, *operands)
+        return builder.finish([inside[self.result]])
+
+
+def grow_forward(function: Block, seed: Value, admits: Predicate, can_end: Predicate) -> Group | None:
+    """The largest group that begins with `seed` and takes in its users, their users and so on."""
+    members, best = [seed], None
+    waiting: list[tuple[int, Value]] = []
+    while True:
+        last = members[-1]
+        # Users join in the order of definition, so nothing waits exactly when no earlier member is used outside.
+        if not waiting and can_end(last):
+            best = Group(list(members))
+        for user in function.users[last]:
+            if (entry := (function.position[user], user)) not in waiting:
+                heapq.heappush(waiting, entry)
+        if last in function.results or not waiting or not admits(waiting[0][1]):
+            return best
+        members.append(heapq.heappop(waiting)[1])
+
+
+def grow_backward(function: Block, group: Group, admits: Predicate) -> Group:
+    """Take in the producers that nothing but the group uses."""
+    members = set(group.members)
+    pending = group.inputs()
+    while pending:
+        value = pending.pop()
+        is_private = members.issuperset(function.users[value]) and value not in function.results
+        if value not in members and is_private and admits(value):
+            members.add(value)
+            pending += value.operands
+    return Group(sorted(members, key=function.position.__getitem__))
+
+
+def _is_scalar_constant(value: Value) -> bool:
+    return isinstance(value.op, ops.Constant) and not value.dims

@@ -1,0 +1,98 @@
+"""Fuses the two patterns that work row by row: a contraction with weights plus its tail, and normalisation."""
+
+from dimc.ir import ops
+from dimc.ir.dims import Dim
+from dimc.ir.graph import Block, Value
+from dimc.ir.rewrite import Rewriter
+from dimc.passes.fuse.groups import Group, grow_backward, grow_forward
+
+# These need guards that only the StableHLO lowering has.
+_UNFUSED = (ops.Binary("pow"), ops.Binary("rem"), ops.Unary("sin"), ops.Unary("cos"))
+
+
+class FuseRows(Rewriter):
+    def __init__(self, old: Block) -> None:
+        super().__init__(old)
+        self._claimed: set[Value] = set()
+        self._linears: dict[Value, Group] = {}
+        self._norms: dict[Value, tuple[Group, Dim]] = {}
+        # Tails go first: there, an op costs no memory traffic at all.
+        for find in (self.find_linear, self.find_norm):
+            for value in old.values:
+                if value not in self._claimed and _suits_kernels(value):
+                    find(value)
+
+    def is_free_elementwise(self, value: Value) -> bool:
+        is_plain = isinstance(value.op, ops.Elementwise) and not isinstance(value.op, ops.Cast)
+        dtypes = {each.dtype for each in (value, *value.operands)}
+        return is_plain and value.op not in _UNFUSED and dtypes <= {"float32", "bool"} and value not in self._claimed
+
+    def find_linear(self, product: Value) -> None:
+        if not _source_and_weight(product):
+            return
+
+        def admits(value: Value) -> bool:
+            return self.is_free_elementwise(value) and set(value.dims) == set(product.dims)
+
+        group = grow_forward(self.old, product, admits, lambda value: value.dtype == "float32")
+        if not group or any(value.dtype != "float32" for value in group.inputs()):
+            group = Group([product])
+        self._claimed.update(group.members)
+        self._linears[group.result] = group
+
+    def find_norm(self, seed: Value) -> None:
+        if not isinstance(seed.op, ops.Reduce) or len(seed.op.dims) != 1:
+            return
+        (dim,), full = seed.op.dims, set(seed.operands[0].dims)
+        if dim.is_dynamic() or dim != seed.operands[0].dims[-1] or any(dim in other.over for other in full):
+            return
+
+        def admits(value: Value) -> bool:
+            if isinstance(value.op, ops.Reduce):
+                is_alike = value.op.dims == (dim,) and set(value.operands[0].dims) == full
+                return is_alike and value.dtype == "float32" and value not in self._claimed
+            return self.is_free_elementwise(value) and set(value.dims) in (full, full - {dim})
+
+        group = grow_forward(self.old, seed, admits, lambda value: dim in value.dims and value.dtype == "float32")
+        group = group and grow_backward(self.old, group, admits)
+        if group and all(value.dtype == "float32" for value in group.inputs()):
+            self._claimed.update(group.members)
+            self._norms[group.result] = group, dim
+
+    def rewrite(self, value: Value) -> Value | None:
+        if value in self._linears:
+            return self.linear(self._linears[value])
+        if value in self._norms:
+            group, dim = self._norms[value]
+            inputs = {each: self.new(each) for each in group.inputs()}
+            return self.emit(ops.Normalize(dim, group.region(inputs, [dim])), *inputs.values())
+        return super().rewrite(value)
+
+    def linear(self, group: Group) -> Value:
+        product, *tail = group.members
+        operands = _source_and_weight(product)
+        assert operands and isinstance(product.op, ops.Dot)
+        self.location = product.location
+        (source, weight), dims = operands, product.op.dims
+        # A square layer renames its input first. The fused op needs no such help, and siblings must see one input.
+        while isinstance(rename := source.op, ops.Rename) and rename.new in dims and rename.old.is_static():
+            source, dims = source.operands[0], tuple(rename.old if dim == rename.new else dim for dim in dims)
+        others = {each: self.new(each) for each in Group(tail).inputs() if each is not product}
+        op = ops.Linear(dims, product.op.dims, group.region({product: product, **others}, []))
+        return self.emit(op, self.new(source), self.new(weight), *others.values())
+
+
+def _suits_kernels(value: Value) -> bool:
+    return value.dtype == "float32" and all(dim.dimension != 0 for each in value.operands for dim in each.dims)
+
+
+def _source_and_weight(product: Value) -> tuple[Value, Value] | None:
+    """The operands of a contraction of which one side is a static matrix that all rows share."""
+    if not isinstance(product.op, ops.Dot) or not product.op.dims:
+        return None
+    left, right = product.operands
+    shared, *_ = product.op.groups(left.dims, right.dims)
+    if shared or any(set(dim.over) & set(product.op.dims) for dim in product.dims):
+        return None
+    pairs = [pair for pair in ((left, right), (right, left)) if all(dim.is_static() for dim in pair[1].dims)]
+    return max(pairs, key=lambda pair: isinstance(pair[1].op, ops.Parameter), default=None)

@@ -1,0 +1,70 @@
+"""Merges linear layers that read one input and feed attention (Q, K and V) into one wider layer.
+
+Only attention reads a slice of the wide result in place. For other users, merging would add copies.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from dimc.ir import ops
+from dimc.ir.dims import Dim
+from dimc.ir.graph import Block, Value
+from dimc.ir.rewrite import Rewriter
+
+_VIEWS = (ops.Rename, ops.Slice, ops.Split)
+
+
+class MergeSiblings(Rewriter):
+    def __init__(self, old: Block) -> None:
+        super().__init__(old)
+        families: dict[Hashable, list[Value]] = defaultdict(list)
+        for value in old.values:
+            if self.feeds_only_attention(value) and (kinship := _kinship(value)):
+                families[kinship].append(value)
+        self._families = {value: family for family in families.values() if len(family) > 1 for value in family}
+
+    def feeds_only_attention(self, value: Value) -> bool:
+        return value not in self.old.results and all(
+            isinstance(user.op, ops.Attention) or (isinstance(user.op, _VIEWS) and self.feeds_only_attention(user))
+            for user in self.old.users[value]
+        )
+
+    def rewrite(self, value: Value) -> Value | None:
+        if value not in self._families:
+            return super().rewrite(value)
+        if value not in self.replacements:
+            self.merge(self._families[value])
+        return None
+
+    def merge(self, family: Sequence[Value]) -> None:
+        first = family[0]
+        parts = tuple(layer.dims[-1] for layer in family)
+        whole = Dim(sum(part.size for part in parts), name="merged")
+        joined = []
+        for parameters in zip(*(layer.operands[1:] for layer in family), strict=True):
+            pieces = [self.emit(parameter.op) for parameter in parameters]
+            inner = pieces[0].dims[:-1]
+            aligned = [
+                self.emit(ops.Rename(each.dims[0], inner[0]), each) if each.dims[:-1] != inner else each
+                for each in pieces
+            ]
+            joined.append(self.emit(ops.Concat(parts, whole), *aligned))
+        wide, start = self.emit(first.op, self.new(first.operands[0]), *joined), 0
+        for layer, part in zip(family, parts, strict=True):
+            self.replacements[layer] = self.emit(ops.Slice(whole, part, start), wide)
+            start += part.size
+
+
+def _kinship(layer: Value) -> Hashable:
+    """What siblings have in common; None unless the layer's weight and tail are plain [in, out] and [out] parameters."""
+    if not isinstance(layer.op, ops.Linear) or len(layer.op.dims) != 1:
+        return None
+    source, weight, *others = layer.operands
+    columns = layer.dims[-1:]
+    if weight.dims != layer.op.weight_dims + columns or any(other.dims != columns for other in others):
+        return None
+    if not all(isinstance(each.op, ops.Parameter) for each in (weight, *others)):
+        return None
+    tail = layer.op.tail
+    steps = tuple((step.op, *map(tail.position.get, step.operands)) for step in tail.values)
+    return source, layer.op.dims, len(others), steps

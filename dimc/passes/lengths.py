@@ -1,0 +1,64 @@
+"""Removes ragged dims. Each becomes a dense dim as wide as its longest row, and its lengths a plain tensor."""
+
+from collections.abc import Sequence
+
+from dimc.errors import DimcError
+from dimc.ir import ops
+from dimc.ir.dims import Dim, Root, root_dim
+from dimc.ir.graph import Block, Value
+from dimc.ir.rewrite import Rewriter
+from dimc.passes.mask import missing_masks
+
+
+def lengths(function: Block) -> Block:
+    return _Lengths(function).run()
+
+
+class _Lengths(Rewriter):
+    def __init__(self, old: Block) -> None:
+        super().__init__(old)
+        self._ragged_roots: dict[Root, Value] = {}
+        self._dense: dict[Dim, Dim] = {}
+
+    def rewrite(self, value: Value) -> Value | None:
+        if any(map(missing_masks, value.operands, value.roles())):
+            raise DimcError(f"dim.{value.op.mnemonic} reads padding: run mask before lengths")
+        operands = [*map(self.new, value.operands)]
+        match value.op:
+            case ops.Attention():
+                raise DimcError("dim.attention needs its rows packed: run pack before lengths")
+            case ops.Bind(dim) if dim.over and dim.root:
+                self._ragged_roots[dim.root] = operands[0]
+                return None
+            case ops.Length(dim):
+                return self.lengths(dim)
+            case ops.Mask(dim):
+                return self.masked(operands[0], dim, operands[1])
+        return self.emit(value.op.map_dims(self.dense), *operands)
+
+    def new_dims(self, dims: Sequence[Dim]) -> Sequence[Dim]:
+        return [self.dense(dim) for dim in dims]
+
+    def lengths(self, dim: Dim) -> Value:
+        def of_root(root: Root) -> Value:
+            if root.size is not None:
+                return self.constant(root.size, "int32")
+            return self._ragged_roots.get(root) or self.bound_lengths(root) or self.emit(ops.Length(root_dim(root)))
+
+        computed = dim.compute(of_root, lambda size: self.constant(size, "int32"), self.binary)
+        return self.broadcast(computed, self.new_dims(dim.over))
+
+    def masked(self, source: Value, dim: Dim, fill: Value) -> Value:
+        is_valid = self.emit(ops.Compare("gt"), self.lengths(dim), self.emit(ops.Iota(self.dense(dim))))
+        return self.emit(ops.Select(), is_valid, source, fill)
+
+    def dense(self, dim: Dim) -> Dim:
+        if dim.over and dim not in self._dense:
+            lengths = self.lengths(dim)
+            for outer in dim.over:
+                if outer.over:
+                    lengths = self.masked(lengths, outer, self.constant(0, "int32"))
+            longest = self.binary("max", self.emit(ops.Reduce("max", lengths.dims), lengths), 0)
+            self._dense[dim] = Dim(name=dim.name, max=dim.max)
+            self.emit(ops.Bind(self._dense[dim]), longest)
+        return self._dense.get(dim, dim)

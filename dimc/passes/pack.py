@@ -1,0 +1,161 @@
+"""Drops the padding: `[batch, time]` becomes one dim of real tokens, row after row.
+
+Packing starts at the ops whose cost grows with the tokens, and spreads both ways through every op that is parallel in
+both dims. A value that is needed in the other form is packed or unpacked by one gather.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dimc.ir import ops
+from dimc.ir.builder import Builder
+from dimc.ir.dims import Dim
+from dimc.ir.graph import Block, Value
+from dimc.ir.rewrite import Rewriter
+
+_WORTH_PACKING = (ops.Dot, ops.Linear, ops.Normalize)
+
+
+def pack(function: Block) -> Block:
+    return _Pack(function).run()
+
+
+class _Axes(NamedTuple):
+    batch: Dim
+    time: Dim
+
+
+@dataclass(frozen=True)
+class _Packing:
+    """Where each row lies among the tokens, and where each token lies among the rows."""
+
+    tokens: Dim
+    starts: Value
+    counts: Value
+    row: Value
+    position: Value
+
+
+def _packing(builder: Builder, axes: _Axes) -> _Packing:
+    batch, time = axes
+    counts = builder.broadcast(builder.emit(ops.Length(time)), [batch])
+    ends = builder.emit(ops.Cumulate(batch), counts)
+    starts = builder.binary("sub", ends, counts)
+    tokens = Dim(name=f"{time.name}_tokens")
+    builder.emit(ops.Bind(tokens), builder.emit(ops.Reduce("sum", (batch,)), counts))
+    token = builder.emit(ops.Iota(tokens))
+    row = builder.emit(ops.Search(), ends, token)
+    position = builder.binary("sub", token, builder.emit(ops.Gather((batch,)), starts, row))
+    return _Packing(tokens, starts, counts, row, position)
+
+
+def _attention_axes(op: ops.Attention) -> list[_Axes]:
+    return [_Axes(batch, time) for batch in op.batch for time in (op.queries, op.keys)]
+
+
+def _can_pack(value: Value, axes: _Axes) -> bool:
+    held = [*value.dims, *value.op.named_dims(), *(dim for operand in value.operands for dim in operand.dims)]
+    if isinstance(value.op, ops.Rename) and value.op.new == axes.time:
+        return not any(set(dim.over) & set(axes) for dim in value.type.without(axes))
+    if any(set(dim.over) & set(axes) for dim in held if dim != axes.time):
+        return False
+    if not isinstance(value.op, ops.Broadcast) and set(value.op.named_dims()) & set(axes):
+        return False
+    # An operand with only one of the two dims is repeated for each token: fine, unless that outgrows the result.
+    repeated = [operand for operand in value.operands if len(set(operand.dims) & set(axes)) == 1]
+    return all(set(operand.dims) <= set(value.dims) for operand in repeated)
+
+
+def _plan(function: Block) -> dict[Value, _Axes]:
+    """The values to compute in packed form."""
+    attentions = {value: _attention_axes(value.op) for value in function.values if isinstance(value.op, ops.Attention)}
+    # Dense rows gain nothing from packing, but attention is defined on packed rows only.
+    attended = [axes for pair in attentions.values() for axes in pair]
+
+    def packable(value: Value) -> _Axes | None:
+        ragged = [_Axes(dim.over[0], dim) for dim in value.dims if len(dim.over) == 1]
+        fitting = (axes for axes in dict.fromkeys(ragged + attended) if set(axes) <= set(value.dims))
+        return next((axes for axes in fitting if _can_pack(value, axes)), None)
+
+    plan: dict[Value, _Axes] = {}
+    for value in function.values:
+        if attentions.get(value):
+            plan[value] = attentions[value][0]
+        elif isinstance(value.op, _WORTH_PACKING) or any(operand in plan for operand in value.operands):
+            if axes := packable(value):
+                plan[value] = axes
+    for value in reversed(function.values):
+        users = function.users[value]
+        if value not in plan and users and all(user in plan for user in users) and (axes := packable(value)):
+            plan[value] = axes
+    return plan
+
+
+class _Pack(Rewriter):
+    def __init__(self, old: Block) -> None:
+        super().__init__(old)
+        self._plan = _plan(old)
+        self._packings: dict[tuple[Dim, Dim | int], _Packing] = {}
+        self._packed: dict[Value, Value] = {}
+
+    def rewrite(self, value: Value) -> Value | None:
+        op, axes = value.op, self._plan.get(value)
+        if axes is None:
+            return self.lone_attention(op, value) if isinstance(op, ops.Attention) else super().rewrite(value)
+        if isinstance(op, ops.Attention):
+            self._packed[value] = self.attention(op, value)
+        elif isinstance(op, ops.Rename) and op.new == axes.time:
+            before = _Axes(axes.batch, op.old)
+            if self.packing(before) is not self.packing(axes):
+                return super().rewrite(value)
+            self._packed[value] = self.packed(value.operands[0], before)
+        else:
+            if isinstance(op, ops.Broadcast):
+                op = ops.Broadcast((self.packing(axes).tokens, *value.type.without(axes)))
+            self._packed[value] = self.emit(op, *(self.packed(operand, axes) for operand in value.operands))
+        return None
+
+    def new(self, value: Value) -> Value:
+        if value not in self._packed:
+            return super().new(value)
+        packing = self.packing(self._plan[value])
+        token = self.binary("add", packing.starts, self.emit(ops.Iota(self._plan[value].time)))
+        return self.emit(ops.Gather((packing.tokens,), masked=False), self._packed[value], token)
+
+    def packed(self, value: Value, axes: _Axes) -> Value:
+        if value in self._packed and self._plan[value] == axes:
+            return self._packed[value]
+        packing = self.packing(axes)
+        indices = {
+            dim: index for dim, index in zip(axes, (packing.row, packing.position), strict=True) if dim in value.dims
+        }
+        if not indices:
+            return self.new(value)
+        return self.emit(ops.Gather(tuple(indices), masked=False), self.new(value), *indices.values())
+
+    def packing(self, axes: _Axes) -> _Packing:
+        """Dims with the same lengths share one packing, so renaming `time` to a key axis costs nothing."""
+        key = axes.batch, axes.time.size if axes.time.is_static() else self.original(axes.time)
+        if key not in self._packings:
+            self._packings[key] = _packing(self, axes)
+        return self._packings[key]
+
+    def attention(self, op: ops.Attention, value: Value) -> Value:
+        query_axes, key_axes = _attention_axes(op)
+        queries, keys = self.packing(query_axes), self.packing(key_axes)
+        return self.emit(
+            ops.PackedAttention(queries.tokens, keys.tokens, op.key_dim, op.value_dim, op.scale, op.queries),
+            *map(self.packed, value.operands, (query_axes, key_axes, key_axes)),
+            *(queries.starts, queries.counts, keys.starts, keys.counts),
+        )
+
+    def lone_attention(self, op: ops.Attention, value: Value) -> Value:
+        """Without a batch dim there is one row, which is packed as it stands."""
+        one = [Dim(1, name="row")]
+        start = self.broadcast(self.constant(0, "int32"), one)
+        queries, keys = (self.broadcast(self.emit(ops.Length(dim)), one) for dim in (op.queries, op.keys))
+        return self.emit(
+            ops.PackedAttention(op.queries, op.keys, op.key_dim, op.value_dim, op.scale, op.queries),
+            *map(self.new, value.operands),
+            *(start, queries, start, keys),
+        )

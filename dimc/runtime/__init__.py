@@ -1,0 +1,1 @@
+"""Loads and calls artifacts. It needs NumPy and IREE's runtime, and never the compiler."""

@@ -1,0 +1,112 @@
+"""IREE devices, and moving arrays to and from them."""
+
+import functools
+import os
+import threading
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+from iree.runtime._binding import create_hal_driver  # Unlike get_driver, it reads the flags anew.
+
+from dimc.errors import DimcError
+from dimc.runtime.dtypes import Array, numpy_dtype, stored_dtype
+from dimc.runtime.host import cpu_features
+from dimc.runtime.manifest import TargetInfo
+
+_DRIVERS = {"cpu": ("local-task", "local-sync"), "cuda": ("cuda",), "vulkan": ("vulkan",)}
+_ELEMENT_TYPES = {
+    "int32": rt.HalElementType.INT_32,
+    "int64": rt.HalElementType.INT_64,
+    "float16": rt.HalElementType.FLOAT_16,
+    "bfloat16": rt.HalElementType.BFLOAT_16,
+    "float32": rt.HalElementType.FLOAT_32,
+    "float64": rt.HalElementType.FLOAT_64,
+}
+_MOST_THREADS = 64  # IREE's limit for one executor.
+# IREE takes the number of workers from a process-wide flag.
+_flags_lock = threading.Lock()
+
+
+class Device:
+    def __init__(self, handle: Any, name: str) -> None:
+        self.handle, self.name = handle, name
+
+    def upload(self, array: Array, dtype: str) -> Any:
+        stored = np.asarray(array, numpy_dtype(stored_dtype(dtype)), order="C")
+        # As bytes, since the buffer protocol has no bfloat16; and never none, since not every driver allocates that.
+        contents = stored.reshape(-1).view(np.uint8) if stored.size else np.zeros(8, np.uint8)
+        buffer = self.handle.allocator.allocate_buffer_copy(
+            rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, self.handle, contents
+        )
+        return rt.HalBufferView(buffer, stored.shape, _ELEMENT_TYPES[stored_dtype(dtype)])
+
+    def download(self, view: Any, dtype: str) -> Array:
+        """A copy: a mapped result may alias a parameter, and crashes the process if it outlives its device."""
+        if 0 in view.shape:
+            return np.zeros(view.shape, numpy_dtype(dtype))
+        buffer = view.get_buffer()
+        if not buffer.allowed_usage() & int(rt.BufferUsage.MAPPING_SCOPED):
+            buffer = self._staged(buffer)
+        contents = buffer.map().asarray([view.byte_length], np.dtype(np.uint8))
+        return np.array(contents.view(numpy_dtype(stored_dtype(dtype))).reshape(view.shape), numpy_dtype(dtype))
+
+    def _staged(self, buffer: Any) -> Any:
+        staging = self.handle.allocator.allocate_buffer(
+            rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE,
+            rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED,
+            buffer.byte_length(),
+        )
+        copied = self.handle.create_semaphore(0)
+        self.handle.queue_copy(buffer, staging, [(copied, 0)], [(copied, 1)])
+        copied.wait(1)
+        return staging
+
+
+def open_device(target: TargetInfo, device: str | None, threads: int | None) -> Device:
+    """The device to run an artifact on, after checking that the artifact's code suits it."""
+    drivers = _DRIVERS[target.name]
+    uri = drivers[0] if device in (None, target.name) else str(device)
+    if uri.partition(":")[0] not in drivers:
+        raise DimcError(
+            f"the artifact was built for {target.name} and cannot run on {device!r}; rebuild it with --target"
+        )
+    if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS):
+        raise DimcError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
+    if target.name == "cpu" and (missing := [name for name in target.needs if name not in cpu_features()]):
+        raise DimcError(
+            f"the artifact was built for {target.arch} and needs {', '.join(missing)}, which this CPU lacks; "
+            "rebuild it on this machine, or with an --arch that this CPU has"
+        )
+    try:
+        with _flags_lock:
+            opened = _create(uri, threads if target.name == "cpu" else None, os.getpid())
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise DimcError(f"there is no usable {target.name} device: {iree_message(error)}") from None
+    if target.name != "cpu" and target.needs and not any(word in opened.name.lower() for word in target.needs):
+        raise DimcError(
+            f"the artifact was built for {target.arch} and would compute wrong results on {opened.name}; "
+            "rebuild it without --arch"
+        )
+    return opened
+
+
+@functools.cache
+def _create(uri: str, threads: int | None, process: int) -> Device:
+    """Models share devices, and so their worker threads; a forked `process` inherits none of those."""
+    driver_name, _, which = uri.partition(":")
+    which = which.removeprefix("//")
+    rt.flags.parse_flags(f"--task_topology_group_count={threads or 0}")
+    driver = create_hal_driver(driver_name)
+    found = driver.query_available_devices()
+    if which:
+        found = [each for number, each in enumerate(found) if which in (str(number), each["path"])]
+    if not found:
+        raise ValueError(f"{uri} finds none")
+    return Device(driver.create_device(found[0]), found[0]["name"])
+
+
+def iree_message(error: Exception) -> str:
+    """The explanation in an IREE status, which reads "context: file:line: CODE; explanation; while ..."."""
+    parts = str(error).partition("\n")[0].split("; ")
+    return "; ".join(part for part in parts[1:] if part.strip() and not part.startswith("while ")) or parts[0]

@@ -1,0 +1,29 @@
+"""The element types, by the names that users write."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+INTEGERS = ("int32", "int64")
+DTYPES = ("bool", *INTEGERS, *FLOATS)
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def stored_dtype(name: str) -> str:
+    """The type of a buffer's elements. Truth values are int32, since portable Vulkan has no 8-bit storage."""
+    return "int32" if name == "bool" else name
+
+
+def kind_of(dtype: np.dtype[Any]) -> str:
+    """ "bool", "integer", "float", or "other" for complex numbers, strings and objects."""
+    if dtype.name == "bfloat16":
+        return "float"
+    return {"b": "bool", "i": "integer", "u": "integer", "f": "float"}.get(dtype.kind, "other")

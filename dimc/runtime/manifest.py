@@ -1,0 +1,127 @@
+"""What an artifact says about itself. It travels as JSON in the `.vmfb`, so its fields are a stored format."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from dimc.errors import DimcError
+
+FORMAT = 1
+REFLECTION_KEY = "dimc.manifest"
+
+
+@dataclass(frozen=True)
+class DimInfo:
+    """A dim. Here and in `TensorInfo`, dims are referred to by their position in `Signature.dims`."""
+
+    name: str
+    size: int | None
+    over: Sequence[int]
+    max: int | None
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    dtype: str
+    dims: Sequence[int]
+    sparse_dim: int | None
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A function takes `inputs` and then the lengths of `input_lengths`, and returns its outputs in the same way."""
+
+    name: str
+    dims: Sequence[DimInfo]
+    inputs: Sequence[TensorInfo]
+    input_lengths: Sequence[int]
+    outputs: Sequence[TensorInfo]
+    output_lengths: Sequence[int]
+
+    def describe_dim(self, index: int) -> str:
+        dim = self.dims[index]
+        return dim.name if dim.size is None else f"{dim.name}={dim.size}"
+
+    def describe(self, tensor: TensorInfo) -> str:
+        sparse = "" if tensor.sparse_dim is None else f" -> {self.describe_dim(tensor.sparse_dim)}"
+        return f"{tensor.dtype}[{', '.join(map(self.describe_dim, tensor.dims))}]{sparse}"
+
+    def ragged_dims(self, tensor: TensorInfo) -> list[int]:
+        return [index for index in tensor.dims if self.dims[index].over]
+
+    def lengths_tensor(self, index: int) -> TensorInfo:
+        return TensorInfo(self.dims[index].name, "int32", self.dims[index].over, None)
+
+
+@dataclass(frozen=True)
+class Panels:
+    """The layout of a matrix for the linear kernel: [ceil(columns / width), depth, width], padded with zeros.
+
+    `depth_axes` of the parameter are flattened into the depth and its other axes into columns. Parameters that share a
+    buffer lie side by side, each from its `first_column` on.
+    """
+
+    width: int
+    depth_axes: Sequence[int]
+    first_column: int
+
+
+@dataclass(frozen=True)
+class ParameterInfo:
+    """A row of the parameter table. Without `panels`, the buffer holds this parameter alone, in row-major order."""
+
+    name: str
+    dims: Sequence[str]
+    shape: Sequence[int]
+    dtype: str
+    mutable: bool
+    buffer: str
+    panels: Panels | None
+    crc32: int  # Of the value in row-major order, whatever the layout.
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    """`needs` are the CPU features that the code uses, or the words of which a GPU's name must contain one."""
+
+    name: str
+    arch: str
+    needs: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    target: TargetInfo
+    functions: Sequence[Signature]
+    parameters: Sequence[ParameterInfo]
+    weight_bytes: int
+    iree_version: str
+    format: int = FORMAT
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        fields = json.loads(text)
+        if fields["format"] > FORMAT:
+            raise DimcError(
+                f"it has format {fields['format']}, and this dimc reads formats up to {FORMAT}; upgrade dimc or rebuild"
+            )
+        fields["target"] = TargetInfo(**fields["target"])
+        fields["functions"] = [_signature(each) for each in fields["functions"]]
+        fields["parameters"] = [
+            ParameterInfo(**each | {"panels": each["panels"] and Panels(**each["panels"])})
+            for each in fields["parameters"]
+        ]
+        return cls(**fields)
+
+
+def _signature(fields: dict[str, Any]) -> Signature:
+    tensors = {key: [TensorInfo(**each) for each in fields[key]] for key in ("inputs", "outputs")}
+    return Signature(**fields | tensors | {"dims": [DimInfo(**each) for each in fields["dims"]]})

@@ -1,0 +1,89 @@
+"""What a call returns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from dimc.errors import DimcError, suggest
+from dimc.runtime.dtypes import Array
+from dimc.runtime.manifest import Signature, TensorInfo
+
+
+class _UnknownOutput(DimcError, KeyError):
+    """Also a KeyError, so that `in` and `get` work as on any mapping."""
+
+
+class Result(Mapping[str, Array]):
+    """The outputs by name. Along a ragged dim, each is as wide as the longest row and padded with zeros."""
+
+    def __init__(self, signature: Signature, arrays: Sequence[Array]) -> None:
+        count = len(signature.outputs)
+        self._signature = signature
+        self._outputs = {
+            info.name: (info, array) for info, array in zip(signature.outputs, arrays[:count], strict=True)
+        }
+        self._lengths = dict(zip(signature.output_lengths, arrays[count:], strict=True))
+
+    def __getitem__(self, name: str) -> Array:
+        return self._output(name)[1]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._outputs)
+
+    def __len__(self) -> int:
+        return len(self._outputs)
+
+    def __repr__(self) -> str:
+        outputs = [
+            f"{name}: {self._signature.describe(info)} {array.shape}" for name, (info, array) in self._outputs.items()
+        ]
+        return f"Result({', '.join(outputs)})"
+
+    def lengths(self, name: str, dim: str | None = None) -> Array:
+        """The lengths of an output's first ragged dim, or of the one named `dim`."""
+        info, _ = self._output(name)
+        for index in self._signature.ragged_dims(info):
+            if dim in (None, self._signature.dims[index].name):
+                return self._lengths[index]
+        which = "no ragged dim" if dim is None else f"no ragged dim {dim!r}"
+        raise DimcError(f"output {name} is {self._signature.describe(info)}, which has {which}")
+
+    def rows(self, name: str) -> list[Array]:
+        """An output row by row, without padding. If it has no ragged dim, this just splits its first axis."""
+        info, array = self._output(name)
+        ragged = self._signature.ragged_dims(info)
+        outer = {index for dim in ragged for index in self._signature.dims[dim].over}
+        if not info.dims or len(outer) > 1:
+            raise DimcError(f"output {name} is {self._signature.describe(info)}, which has no one dim of rows")
+        if not ragged:
+            return list(array)
+        batch, count = outer.pop(), len(self._lengths[ragged[0]])
+        is_shared = batch not in info.dims
+        rows = (
+            np.broadcast_to(array, (count, *array.shape))
+            if is_shared
+            else np.moveaxis(array, info.dims.index(batch), 0)
+        )
+        row_dims = [index for index in info.dims if index != batch]
+        return [
+            row[tuple(slice(self._lengths[index][number] if index in ragged else None) for index in row_dims)]
+            for number, row in enumerate(rows)
+        ]
+
+    def _output(self, name: str) -> tuple[TensorInfo, Array]:
+        if name not in self._outputs:
+            known = ", ".join(self._outputs) or "none"
+            raise _UnknownOutput(
+                f"there is no output {name!r}{suggest(str(name), self._outputs)}; the outputs are {known}"
+            )
+        return self._outputs[name]
+
+
+def with_lengths(result: Result) -> dict[str, Array]:
+    """The outputs, with the lengths of each one's first ragged dim as NAME.lengths and of others as NAME.lengths.DIM."""
+    arrays = dict(result)
+    for name, (info, _) in result._outputs.items():
+        for position, index in enumerate(result._signature.ragged_dims(info)):
+            suffix = f".{result._signature.dims[index].name}" if position else ""
+            arrays[f"{name}.lengths{suffix}"] = result._lengths[index]
+    return arrays

@@ -1,0 +1,67 @@
+"""The CPU target: StableHLO, plus a generated kernel for each fused op."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from dimc.errors import DimcError
+from dimc.ir import ops
+from dimc.ir.graph import Op
+from dimc.ir.program import Program
+from dimc.runtime.host import cpu_features
+from dimc.runtime.manifest import TargetInfo
+from dimc.targets.cpu.kernels import attention, linear, normalize
+from dimc.targets.cpu.machine import AVX2, AVX512, NEON, SSE, Machine
+from dimc.targets.lowering import Module, Rule
+from dimc.targets.rules import RULES
+from dimc.targets.storage import Storage
+from dimc.targets.target import Target
+from dimc.targets.tensors import TensorCode
+
+_V2 = ("x86_64", "SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT")
+_V3 = (*_V2, "AVX", "F16C", "FMA3", "AVX2")
+_V4 = (*_V3, "AVX512F", "AVX512CD", "AVX512VL", "AVX512BW", "AVX512DQ")
+# From the most capable on: LLVM's name for the CPU, the features that it needs, and its vector unit.
+_ARCHS = {
+    "x86-64-v4": ("x86-64-v4", _V4, AVX512),
+    "x86-64-v3": ("x86-64-v3", _V3, AVX2),
+    "x86-64-v2": ("x86-64-v2", _V2, SSE),
+    "aarch64": ("generic", ("aarch64",), NEON),
+}
+
+
+@dataclass(frozen=True)
+class CpuTarget(Target):
+    machine: Machine = field(kw_only=True)
+
+    @property
+    def passes(self) -> Sequence[str]:
+        return ("fuse", "pack", *super().passes)
+
+    def module(self, program: Program) -> Module:
+        kernels: dict[type[Op], Rule] = {
+            ops.Linear: partial(linear.lower, self.machine),
+            ops.Normalize: partial(normalize.lower, self.machine),
+            ops.PackedAttention: partial(attention.lower, self.machine),
+        }
+        storage = Storage(program, lambda columns: self.machine.linear_tile(columns).width)
+        return Module(storage, RULES | kernels, TensorCode)
+
+
+def cpu_target(arch: str | None) -> CpuTarget:
+    flags = [
+        "--iree-hal-target-device=local",
+        "--iree-hal-local-target-device-backends=llvm-cpu",
+        "--iree-llvmcpu-debug-symbols=false",
+    ]
+    if arch in (None, "host"):
+        features = cpu_features()
+        machine = next((machine for _, needs, machine in _ARCHS.values() if set(needs) <= set(features)), SSE)
+        return CpuTarget(
+            TargetInfo("cpu", "host", features), [*flags, "--iree-llvmcpu-target-cpu=host"], machine=machine
+        )
+    if arch not in _ARCHS:
+        raise DimcError(f"a CPU --arch is one of host, {', '.join(_ARCHS)}, not {arch!r}")
+    cpu, needs, machine = _ARCHS[arch]
+    flags += [f"--iree-llvmcpu-target-triple={needs[0]}-unknown-unknown-eabi-elf", f"--iree-llvmcpu-target-cpu={cpu}"]
+    return CpuTarget(TargetInfo("cpu", arch, needs), flags, machine=machine)

@@ -1,0 +1,136 @@
+"""The frame of a kernel: its buffers, its arguments and its dispatch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dimc.ir.dims import Dim
+from dimc.targets.code import Code, Size, Ssa, listed, vector
+from dimc.targets.cpu.machine import Machine
+from dimc.targets.lowering import Lowering
+from dimc.targets.tensors import Tensor, element_type, product
+
+_PIPELINE = "translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<Default>>"
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A place in a flat buffer. `memory + n` is the place `n` elements further on."""
+
+    memref: Ssa
+    lanes: int
+    offset: Size = 0
+
+    def __add__(self, distance: Size) -> Memory:
+        return dataclasses.replace(self, offset=self.offset + distance)
+
+    def _place(self) -> str:
+        return f"{self.memref}[{self.memref.code.index(self.offset)}]"
+
+    def scalar(self) -> Ssa:
+        return self.memref.code.value(f"memref.load {self._place()} : {self.memref.type}", self.memref.element)
+
+    def set_scalar(self, value: Ssa) -> None:
+        self.memref.code.line(f"memref.store {value}, {self._place()} : {self.memref.type}")
+
+    def vector(self, mask: Ssa | None = None) -> Ssa:
+        """The lanes that `mask` turns off are not read, and hold 0."""
+        code, type = self.memref.code, vector(self.lanes)
+        if mask is None:
+            return code.value(f"vector.load {self._place()} : {self.memref.type}, {type}", type)
+        operands = f"{self._place()}, {mask}, {code.constant(0, type)}"
+        return code.value(f"vector.maskedload {operands} : {self.memref.type}, {mask.type}, {type} into {type}", type)
+
+    def set_vector(self, value: Ssa, mask: Ssa | None = None) -> None:
+        code = self.memref.code
+        if mask is None:
+            code.line(f"vector.store {value}, {self._place()} : {self.memref.type}, {value.type}")
+        else:
+            code.line(
+                f"vector.maskedstore {self._place()}, {mask}, {value} : {self.memref.type}, {mask.type}, {value.type}"
+            )
+
+    def prefetch(self) -> None:
+        """Ask for this place in the second-level cache. It may lie outside the buffer."""
+        self.memref.code.line(f"memref.prefetch {self._place()}, read, locality<2>, data : {self.memref.type}")
+
+
+class Kernel(Code):
+    """The code of one workgroup. Declare what it reads and writes first, then write its body, then dispatch it."""
+
+    def __init__(self, low: Lowering, machine: Machine, name: str) -> None:
+        super().__init__()
+        self.low, self.machine, self.name = low, machine, name
+        self._inputs: dict[Ssa, tuple[Tensor, Ssa, Memory]] = {}
+        self._outputs: list[tuple[tuple[Dim, ...], Ssa]] = []
+        self._sizes: dict[Ssa, Ssa] = {}
+
+    def size(self, on_host: Size) -> Ssa:
+        """A size that the host knows."""
+        if isinstance(on_host, int):
+            return self.constant(on_host)
+        return self._sizes.setdefault(on_host, self.fresh("index"))
+
+    def input(self, tensor: Tensor) -> Memory:
+        if tensor.ssa not in self._inputs:
+            self._inputs[tensor.ssa] = tensor, *self._bind(tensor.dims, tensor.dtype)
+        return self._inputs[tensor.ssa][2]
+
+    def output(self, dims: Sequence[Dim]) -> Memory:
+        binding, memory = self._bind(dims, "float32")
+        self._outputs.append((tuple(dims), binding))
+        return memory
+
+    def _bind(self, dims: Sequence[Dim], dtype: str) -> tuple[Ssa, Memory]:
+        binding, type = self.fresh("!stream.binding"), f"memref<?x{element_type(dtype)}>"
+        count = self.size(product(map(self.low.code.width, dims)))
+        text = f"stream.binding.subspan {binding}[{self.index(0)}] : !stream.binding -> {type}{{{count}}}"
+        return binding, Memory(self.value(text, type), self.machine.lanes)
+
+    def stack(self, floats: int) -> Memory:
+        type = f"memref<{floats}xf32>"
+        return Memory(self.value(f"memref.alloca() alignment = 64 : {type}", type), self.machine.lanes)
+
+    def workgroup(self, axis: int) -> Ssa:
+        return self.value(f"stream.dispatch.workgroup.id[{axis}] : index", "index")
+
+    def splat(self, value: float) -> Ssa:
+        return self.constant(value, self.machine.vector)
+
+    def first_lanes(self, count: Size) -> Ssa:
+        """A mask of the first `count` lanes; `count` may be negative, or more than there are."""
+        type = vector(self.machine.lanes, "i1")
+        return self.value(f"vector.create_mask {self.index(count)} : {type}", type)
+
+    def dispatch(self, grid: Sequence[Size]) -> Tensor:
+        """Run a grid of up to three axes of workgroups, and return the first output."""
+        host = self.low.code
+        name, counts = self._define(), listed(map(host.index, [*grid, 1, 1][:3]))
+        tensors = [tensor for tensor, _, _ in self._inputs.values()]
+        types = [host.shaped_type(each.dims, each.dtype) for each in tensors] + ["index"] * len(self._sizes)
+        results = [host.fresh(host.type_of(dims, "float32")) for dims, _ in self._outputs]
+        signature = f"({listed(types)}) -> ({listed(host.shaped_type(dims, 'float32') for dims, _ in self._outputs)})"
+        operands = listed([*tensors, *self._sizes])
+        host.line(f"{listed(results)} = flow.dispatch @{name}::@{name}[{counts}]({operands}) : {signature}")
+        return Tensor(results[0], self._outputs[0][0], "float32")
+
+    def _define(self) -> str:
+        """Add the kernel to the module, unless an earlier layer made the same one."""
+        arguments = [*(binding for _, binding, _ in self._inputs.values()), *self._sizes.values()]
+        arguments += [binding for _, binding in self._outputs]
+        body = f"({listed(f'{each}: {each.type}' for each in arguments)}) attributes {{{_PIPELINE}}} {{\n"
+        body += "\n".join([*self.lines, "return", "}"])
+        executables = self.low.module.executables
+        if body not in executables:
+            name, frame = f"dimc.{self.name}.{len(executables)}", Code()
+            frame.location = self.low.code.location
+            with frame.region(f"stream.executable private @{name}"):
+                counts = "workgroups(%x: index, %y: index, %z: index) -> (index, index, index)"
+                with frame.region(f"stream.executable.export public @{name} {counts}"):
+                    frame.line("stream.return %x, %y, %z : index, index, index")
+                with frame.region("builtin.module"):
+                    frame.line(f"func.func @{name}{body}")
+            executables[body] = name, "\n".join(frame.lines)
+        return executables[body][0]

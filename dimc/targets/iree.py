@@ -1,0 +1,83 @@
+"""Runs `iree-compile`. It is a process of its own, so a crash in it is an error here and its memory is given back."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import iree.runtime as rt
+import numpy as np
+from iree.compiler.tools.binaries import find_tool
+
+from dimc.errors import DimcError
+from dimc.runtime.dtypes import Array
+from dimc.targets.lowering import PARAMETER_SCOPE
+
+_SOURCE, _WEIGHTS, _OUTPUT, _BINARIES = "module.mlir", "weights.irpa", "module.vmfb", "binaries"
+
+_FLAGS = (
+    "--iree-input-type=stablehlo",
+    "--iree-input-demote-f64-to-f32=false",
+    "--iree-input-demote-i64-to-i32=false",
+    # It would compile and run a second program on this host to fold constants.
+    "--iree-opt-const-eval=false",
+    # The user's paths stay out of the artifact.
+    "--iree-vm-bytecode-module-strip-source-map",
+    "--iree-hal-executable-debug-level=0",
+)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    vmfb: bytes
+    ptx: Sequence[str]
+
+
+def compile_module(text: str, buffers: Iterable[tuple[str, Array]], flags: Sequence[str]) -> Compiled:
+    """Compile a module, with `buffers` embedded as the values of its parameters."""
+    with tempfile.TemporaryDirectory(prefix="dimc-") as name:
+        folder = Path(name)
+        (folder / _SOURCE).write_text(text, encoding="utf-8")
+        arguments = [_SOURCE, "-o", _OUTPUT, *_FLAGS, *flags]
+        embedding = [
+            f"--iree-parameter-import={PARAMETER_SCOPE}={_WEIGHTS}",
+            f"--iree-parameter-import-maximum-size={2**62}",
+        ]
+        command = [find_tool("iree-compile"), *arguments, f"--iree-hal-dump-executable-binaries-to={_BINARIES}"]
+        command += embedding if _write_weights(folder / _WEIGHTS, buffers) else []
+        finished = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
+        if finished.returncode:
+            raise _failure(folder, arguments, finished)
+        ptx = [path.read_text(encoding="utf-8") for path in sorted((folder / _BINARIES).glob("*.ptx"))]
+        return Compiled((folder / _OUTPUT).read_bytes(), ptx)
+
+
+def _write_weights(path: Path, buffers: Iterable[tuple[str, Array]]) -> bool:
+    index = rt.ParameterIndex()
+    for name, contents in buffers:
+        index.add_buffer(name, contents.reshape(-1).view(np.uint8))
+    if len(index):
+        index.create_archive_file(str(path))
+    return bool(len(index))
+
+
+def _failure(folder: Path, arguments: Sequence[str], finished: subprocess.CompletedProcess[str]) -> DimcError:
+    """Keep what reproduces the failure, which leaves the weights out, and name the user's line that IREE blames."""
+    kept = Path(tempfile.mkdtemp(prefix="dimc-reproducer-"))
+    shutil.copy(folder / _SOURCE, kept)
+    (kept / "reproduce.sh").write_text(
+        f'cd "$(dirname "$0")" && {shlex.join(["iree-compile", *arguments])}\n', encoding="utf-8"
+    )
+    (kept / "stderr.txt").write_text(finished.stderr, encoding="utf-8")
+    error = re.search(r"error: (.*)", finished.stderr)
+    blamed = re.findall(r"^(.+?):(\d+):\d+: (?:error|note):", finished.stderr, re.MULTILINE)
+    lines = [f"{file}:{line}" for file, line in blamed if file not in (_SOURCE, "<unknown>")]
+    reason = error[1][:300] if error else f"iree-compile ended with status {finished.returncode}"
+    return DimcError(
+        f"IREE could not compile this: {reason}\nThat is a fault in dimc or IREE. A reproducer is in {kept}",
+        where=lines[0] if lines else None,
+    )

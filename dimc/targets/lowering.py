@@ -1,0 +1,151 @@
+"""Lowers a program without ragged dims to a module that IREE compiles: the frame around the rules of each op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from dimc.errors import DimcError
+from dimc.ir import ops
+from dimc.ir.dims import Dim
+from dimc.ir.graph import Block, Op, Value
+from dimc.ir.program import Program
+from dimc.targets.code import Ssa, listed, quoted
+from dimc.targets.storage import Buffer, Storage
+from dimc.targets.tensors import Tensor, TensorCode, element_type, tensor_type
+
+PARAMETER_SCOPE = "model"
+
+Rule = Callable[["Lowering", Any, Value], Tensor | None]
+
+
+@dataclass
+class Module:
+    """What the functions of one artifact share."""
+
+    storage: Storage
+    rules: Mapping[type[Op], Rule]
+    new_code: Callable[[], TensorCode]
+    executables: dict[str, tuple[str, str]] = field(default_factory=dict)
+
+    def lower(self, program: Program, reflection: Mapping[str, str]) -> str:
+        """The module's text. `reflection` is attached to the first function, where the runtime can read it."""
+        attributes = listed(f"{quoted(key)} = {quoted(text)}" for key, text in reflection.items())
+        functions = [
+            Lowering(self, body).function(
+                name, "" if position else f" attributes {{iree.reflection = {{{attributes}}}}}"
+            )
+            for position, (name, body) in enumerate(program.functions.items())
+        ]
+        executables = [text for _, text in self.executables.values()]
+        return "\n".join([*map(_global, self.storage.buffers), *executables, *functions])
+
+
+def global_name(buffer: Buffer) -> str:
+    # The dot keeps these apart from functions, whose names are Python identifiers.
+    return "@" + quoted(f"weights.{buffer.name}")
+
+
+def _global(buffer: Buffer) -> str:
+    value = f"#flow.parameter.named<{quoted(PARAMETER_SCOPE)}::{quoted(buffer.name)}>"
+    type = tensor_type(buffer.shape, element_type(buffer.dtype))
+    return f"util.global private {'mutable ' * buffer.mutable}{global_name(buffer)} = {value} : {type}"
+
+
+class Lowering:
+    """Lowers one function. `lowering[value]` is the tensor that a value has become, its dims in any order."""
+
+    def __init__(self, module: Module, body: Block) -> None:
+        self.module, self.body, self.code = module, body, module.new_code()
+        self._tensors: dict[Value, Tensor] = {}
+        self._on_host: dict[Value, Ssa] = {}
+
+    def __getitem__(self, value: Value) -> Tensor:
+        return self._tensors[value]
+
+    def operands(self, value: Value) -> list[Tensor]:
+        return [self[operand] for operand in value.operands]
+
+    def function(self, name: str, attributes: str) -> str:
+        code = self.code
+        arguments = [code.fresh(_interface_type(argument)) for argument in self.body.arguments]
+        parameters = listed(f"{argument}: {argument.type}" for argument in arguments)
+        results = listed(map(_interface_type, self.body.results))
+        with code.region(f"func.func @{quoted(name)}({parameters}) -> ({results}){attributes}"):
+            for value, argument in zip(self.body.arguments, arguments, strict=True):
+                code.location = value.location
+                self._tensors[value] = self._enter(value, argument)
+            for value in self.body.values:
+                self._lower(value)
+            returned = listed([self._leave(value) for value in self.body.results])
+            code.line(f"return {returned} : {results}" if results else "return")
+        return "\n".join(code.lines)
+
+    def _lower(self, value: Value) -> None:
+        if value in self._tensors:
+            return
+        self.code.location = value.location
+        try:
+            if any(dim.dimension == 0 for dim in value.dims):
+                result: Tensor | None = self.code.arrange(self.code.literal(0, value.dtype), value.dims)
+            else:
+                result = self.module.rules[type(value.op)](self, value.op, value)
+        except DimcError as error:
+            error.where = error.where or (str(value.location) if value.location else None)
+            raise
+        if result:
+            self._tensors[value] = result
+
+    def _enter(self, value: Value, argument: Ssa) -> Tensor:
+        """Bind or check the sizes, which IREE does not compare, and put one slot in place of an empty buffer."""
+        code = self.code
+        for axis, dim in enumerate(value.dims):
+            if dim.is_dynamic():
+                size = code.value(f"tensor.dim {argument}, {code.index(axis)} : {argument.type}", "index")
+                known = code.root_sizes.setdefault(dim.roots[0], size)
+                if known is not size:
+                    code.require(size.compare("eq", known), f"the arguments disagree about the size of {dim}")
+                else:
+                    code.require(size.compare("lt", 2**31), f"the size of {dim} does not fit in int32")
+        if not (is_empty := code.is_empty(value.dims)):
+            return Tensor(argument, value.dims, value.dtype)
+        shaped = code.shaped_type(value.dims, value.dtype)
+
+        def slot() -> Ssa:
+            zero = code.constant(0, element_type(value.dtype))
+            return code.define(f"flow.tensor.splat {zero} : {shaped}", value.dims, value.dtype).ssa
+
+        if any(dim.dimension == 0 for dim in value.dims):
+            return Tensor(slot(), value.dims, value.dtype)
+        chosen = code.either(is_empty, argument.type, slot, lambda: argument)
+        return code.define(f"flow.tensor.tie_shape {chosen} : {shaped}", value.dims, value.dtype)
+
+    def _leave(self, value: Value) -> Ssa:
+        code, type = self.code, _interface_type(value)
+        tensor = code.arrange(self[value], value.dims)
+        if not (is_empty := code.is_empty(value.dims)):
+            return tensor.ssa
+        sizes = listed(code.size(dim) for dim in value.dims if dim.is_dynamic())
+
+        def nothing() -> Ssa:
+            return code.value(f"flow.tensor.empty : {type}" + (f"{{{sizes}}}" if sizes else ""), type)
+
+        return nothing() if type != tensor.type else code.either(is_empty, type, nothing, lambda: tensor.ssa)
+
+    def load(self, buffer: Buffer, dims: Sequence[Dim] | None = None) -> Tensor:
+        dims = [Dim(size) for size in buffer.shape] if dims is None else dims
+        text = f"util.global.load {global_name(buffer)} : {self.code.type_of(dims, buffer.dtype)}"
+        return self.code.define(text, dims, buffer.dtype)
+
+    def on_host(self, scalar: Value) -> Ssa:
+        """A scalar's value for the host's own code, which has to wait for the device to compute it."""
+        if isinstance(scalar.op, ops.Constant):
+            return self.code.constant(int(scalar.op.value.array), "i32")
+        if scalar not in self._on_host:
+            self._on_host[scalar] = self.code.element(self[scalar])
+        return self._on_host[scalar]
+
+
+def _interface_type(value: Value) -> str:
+    return tensor_type([dim.dimension for dim in value.dims], element_type(value.dtype))

@@ -1,0 +1,27 @@
+"""What the driver needs from a target."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dimc.ir.program import Program
+from dimc.runtime.manifest import TargetInfo
+from dimc.targets.lowering import Module
+from dimc.targets.rules import RULES
+from dimc.targets.storage import Storage
+from dimc.targets.tensors import TensorCode
+
+
+@dataclass(frozen=True)
+class Target:
+    info: TargetInfo
+    flags: Sequence[str]
+
+    @property
+    def passes(self) -> Sequence[str]:
+        return ("mask", "lengths")
+
+    def check(self, program: Program) -> None:
+        """Refuse what the target cannot compute."""
+
+    def module(self, program: Program) -> Module:
+        return Module(Storage(program), RULES, TensorCode)

@@ -1,0 +1,295 @@
+"""Writes StableHLO on tensors whose axes are dims, and upstream dialects where IREE refuses the StableHLO form.
+
+Two conventions hold on every target. Truth values are int32. And no buffer is empty: a dim of size 0 has one slot, of
+garbage, because Vulkan refuses to dispatch on an empty buffer and a gather from one would read out of bounds.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from dimc.ir.dims import Dim, Root, unique
+from dimc.ir.types import MLIR_ELEMENTS, Scalar
+from dimc.runtime.dtypes import Array, numpy_dtype, stored_dtype
+from dimc.targets.code import Code, Size, Ssa, listed, quoted
+
+_INVALID_ARGUMENT = 3  # IREE's status code.
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    ssa: Ssa
+    dims: tuple[Dim, ...]
+    dtype: str
+
+    def __str__(self) -> str:
+        return self.ssa.name
+
+    @property
+    def type(self) -> str:
+        return self.ssa.type
+
+
+def element_type(dtype: str) -> str:
+    return MLIR_ELEMENTS[stored_dtype(dtype)]
+
+
+def tensor_type(shape: Iterable[Size | None], element: str) -> str:
+    return f"tensor<{''.join(f'{size}x' if isinstance(size, int) else '?x' for size in shape)}{element}>"
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = math.prod(sizes)  # type: ignore[type-var, assignment]
+    return result
+
+
+class TensorCode(Code):
+    def __init__(self) -> None:
+        super().__init__()
+        self.root_sizes: dict[Root, Ssa] = {}
+        self._sizes: dict[Dim, tuple[Size, Size]] = {}
+
+    def size(self, dim: Dim) -> Size:
+        """The dim's true size."""
+        return self._size_and_width(dim)[0]
+
+    def width(self, dim: Dim) -> Size:
+        """The size of the dim's axis in buffers: at least 1."""
+        return self._size_and_width(dim)[1]
+
+    def _size_and_width(self, dim: Dim) -> tuple[Size, Size]:
+        if dim.is_static():
+            return dim.size, max(dim.size, 1)
+        if dim not in self._sizes:
+            ops = {"add": Ssa.__add__, "sub": Ssa.__sub__, "mul": Ssa.__mul__, "div": Ssa.__floordiv__, "max": Ssa.max}
+            size = dim.compute(
+                lambda root: self.root_sizes[root] if root.size is None else self.constant(root.size),
+                self.constant,
+                lambda kind, left, right: ops[kind](left, right),
+            )
+            self._sizes[dim] = size, size.max(1)
+        return self._sizes[dim]
+
+    def new_dim(self, size: Size) -> Dim:
+        dim = Dim(size if isinstance(size, int) else None)
+        if isinstance(size, Ssa):
+            self.root_sizes[dim.roots[0]] = size
+        return dim
+
+    def is_empty(self, dims: Iterable[Dim]) -> Ssa | None:
+        """Whether one of the dims has size 0, or None if none can."""
+        tests = [self.index(self.size(dim)).compare("eq", 0) for dim in dims if not dim.dimension]
+        return reduce(Ssa.__or__, tests) if tests else None
+
+    def type_of(self, dims: Iterable[Dim], dtype: str) -> str:
+        return tensor_type(map(self.width, dims), element_type(dtype))
+
+    def dynamic_widths(self, dims: Iterable[Dim]) -> str:
+        return listed(self.width(dim) for dim in dims if dim.is_dynamic())
+
+    def shaped_type(self, dims: Sequence[Dim], dtype: str) -> str:
+        """A type with its dynamic sizes, as IREE's `flow` ops spell it."""
+        widths = self.dynamic_widths(dims)
+        return self.type_of(dims, dtype) + (f"{{{widths}}}" if widths else "")
+
+    def define(self, text: str, dims: Sequence[Dim], dtype: str) -> Tensor:
+        return Tensor(self.value(text, self.type_of(dims, dtype)), tuple(dims), dtype)
+
+    def _op(self, name: str, operands: Sequence[Tensor | Ssa], type: str, attributes: str = "") -> Ssa:
+        properties = f" <{{{attributes}}}>" if attributes else ""
+        signature = f"({listed(operand.type for operand in operands)}) -> {type}"
+        return self.value(f'"{name}"({listed(operands)}){properties} : {signature}', type)
+
+    def stablehlo(
+        self, name: str, operands: Sequence[Tensor | Ssa], dims: Sequence[Dim], dtype: str, attributes: str = ""
+    ) -> Tensor:
+        return Tensor(
+            self._op(f"stablehlo.{name}", operands, self.type_of(dims, dtype), attributes), tuple(dims), dtype
+        )
+
+    def _vector_of(self, sizes: Iterable[Size]) -> Ssa:
+        elements = [self.index(size) for size in sizes]
+        type = f"tensor<{len(elements)}xindex>"
+        return self.value(f"tensor.from_elements {listed(elements)} : {type}", type)
+
+    def literal(self, value: Array | Scalar, dtype: str, dims: Sequence[Dim] = ()) -> Tensor:
+        contents = np.asarray(value, numpy_dtype(stored_dtype(dtype))).tobytes().hex()
+        return self.define(f'stablehlo.constant dense<"0x{contents}"> : {self.type_of(dims, dtype)}', dims, dtype)
+
+    def from_host(self, scalar: Ssa, dtype: str) -> Tensor:
+        if scalar.type == "index":
+            scalar = scalar.convert("arith.index_cast", "i32")
+        elif scalar.type == "i1":
+            scalar = scalar.convert("arith.extui", "i32")
+        return self.define(f"tensor.from_elements {scalar} : {self.type_of([], dtype)}", [], dtype)
+
+    def element(self, tensor: Tensor, position: Sequence[Size] = ()) -> Ssa:
+        """One element: inside a `generate`, a load; outside, a transfer that waits for the device."""
+        where = listed(map(self.index, position))
+        return self.value(f"tensor.extract {tensor}[{where}] : {tensor.type}", element_type(tensor.dtype))
+
+    def require(self, condition: Ssa, message: str) -> None:
+        # Not cf.assert, which IREE drops when it optimises.
+        status = condition.select(self.constant(0, "i32"), _INVALID_ARGUMENT)
+        self.line(f"util.status.check_ok {status}, {quoted(message)}")
+
+    def limit_loop(self, dims: Sequence[Dim], what: str) -> None:
+        """Refuse a serial loop over `dims` that the target would get wrong."""
+
+    def iota(self, dim: Dim) -> Tensor:
+        shape = [self._vector_of([self.width(dim)])] if dim.is_dynamic() else []
+        return self.stablehlo("dynamic_iota" if shape else "iota", shape, [dim], "int32", "iota_dimension = 0 : i64")
+
+    def arrange(self, tensor: Tensor, dims: Sequence[Dim]) -> Tensor:
+        """The tensor with exactly these dims in this order."""
+        held = tuple(dim for dim in dims if dim in tensor.dims)
+        if held != tensor.dims:
+            order = _i64_array(map(tensor.dims.index, held))
+            tensor = self.stablehlo("transpose", [tensor], held, tensor.dtype, f"permutation = {order}")
+        if held == tuple(dims):
+            return tensor
+        mapping = f"broadcast_dimensions = {_i64_array(map(dims.index, held))}"
+        if all(dim.is_static() for dim in dims):
+            return self.stablehlo("broadcast_in_dim", [tensor], dims, tensor.dtype, mapping)
+        mapping += f", known_nonexpanding_dimensions = {_i64_array(range(len(held)))}"
+        shape = self._vector_of(map(self.width, dims))
+        return self.stablehlo("dynamic_broadcast_in_dim", [tensor, shape], dims, tensor.dtype, mapping)
+
+    def line_up(self, operands: Sequence[Tensor | Scalar]) -> list[Tensor]:
+        """The operands over the same dims, ordered as in the largest. Numbers get the dtype of the last tensor."""
+        tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+        dims = unique(dim for tensor in sorted(tensors, key=lambda each: -len(each.dims)) for dim in tensor.dims)
+        dtype = tensors[-1].dtype
+        return [
+            self.arrange(each if isinstance(each, Tensor) else self.literal(each, dtype), dims) for each in operands
+        ]
+
+    def map(self, name: str, *operands: Tensor | Scalar) -> Tensor:
+        """An elementwise op that keeps the dtype."""
+        tensors = self.line_up(operands)
+        type = self.type_of(tensors[0].dims, tensors[0].dtype)
+        return Tensor(
+            self._op(name if "." in name else f"stablehlo.{name}", tensors, type), tensors[0].dims, tensors[0].dtype
+        )
+
+    def _compare(self, kind: str, left: Tensor, right: Tensor) -> Ssa:
+        direction = f"comparison_direction = #stablehlo<comparison_direction {kind.upper()}>"
+        return self._op("stablehlo.compare", [left, right], tensor_type(map(self.width, left.dims), "i1"), direction)
+
+    def compare(self, kind: str, left: Tensor, right: Tensor | Scalar) -> Tensor:
+        left, right = self.line_up([left, right])
+        return self.stablehlo("convert", [self._compare(kind, left, right)], left.dims, "bool")
+
+    def select(self, condition: Tensor, if_true: Tensor | Scalar, if_false: Tensor | Scalar) -> Tensor:
+        condition, if_true, if_false = self.line_up([condition, if_true, if_false])
+        holds = self._compare("ne", *self.line_up([condition, 0]))
+        return self.stablehlo("select", [holds, if_true, if_false], if_true.dims, if_true.dtype)
+
+    def convert(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor if tensor.dtype == dtype else self.stablehlo("convert", [tensor], tensor.dims, dtype)
+
+    def relabel(self, tensor: Tensor, dims: Sequence[Dim]) -> Tensor:
+        """The same buffer under other dims of the same widths."""
+        type = self.type_of(dims, tensor.dtype)
+        if type == tensor.type:
+            return Tensor(tensor.ssa, tuple(dims), tensor.dtype)
+        return self.define(f"tensor.cast {tensor} : {tensor.type} to {type}", dims, tensor.dtype)
+
+    def slice(self, tensor: Tensor, whole: Dim, part: Dim, start: int = 0) -> Tensor:
+        dims = [part if dim == whole else dim for dim in tensor.dims]
+        starts = [start if dim == whole else 0 for dim in tensor.dims]
+        limits: list[Any] = [first + self.width(dim) for first, dim in zip(starts, dims, strict=True)]
+        bounds = {"start_indices": starts, "limit_indices": limits, "strides": [1] * len(dims)}
+        if all(dim.is_static() for dim in (whole, *dims)):
+            attributes = listed(f"{name} = {_i64_array(values)}" for name, values in bounds.items())
+            return self.stablehlo("slice", [tensor], dims, tensor.dtype, attributes)
+        # Not real_dynamic_slice: IREE recomputes its sizes, and then no longer sees that they are the dims' own.
+        window = f"[{listed(starts)}] [{listed(map(self.width, dims))}] [{listed(bounds['strides'])}]"
+        text = f"tensor.extract_slice {tensor}{window} : {tensor.type} to {self.type_of(dims, tensor.dtype)}"
+        return self.define(text, dims, tensor.dtype)
+
+    def concat(self, tensors: Sequence[Tensor], axis: int, whole: Dim) -> Tensor:
+        dims = [*tensors[0].dims[:axis], whole, *tensors[0].dims[axis + 1 :]]
+        return self.stablehlo("concatenate", tensors, dims, tensors[0].dtype, f"dimension = {axis} : i64")
+
+    def collapse(self, tensor: Tensor, groups: Sequence[Sequence[Dim]], dims: Sequence[Dim]) -> Tensor:
+        """Each group of dims flattened into its counterpart among `dims`."""
+        tensor = self.arrange(tensor, [dim for group in groups for dim in group])
+        if all(len(group) == 1 for group in groups):
+            return self.relabel(tensor, dims)
+        if all(dim.is_static() for dim in dims):
+            return self.stablehlo("reshape", [tensor], dims, tensor.dtype)
+        text = f"tensor.collapse_shape {tensor} {_grouping(groups)} : {tensor.type} into {self.type_of(dims, tensor.dtype)}"
+        return self.define(text, dims, tensor.dtype)
+
+    def expand(self, tensor: Tensor, groups: Sequence[Sequence[Dim]]) -> Tensor:
+        """Each axis unflattened into a group of dims. An empty group stands for an axis of width 1."""
+        dims = [dim for group in groups for dim in group]
+        if all(dim.is_static() for dim in dims):
+            return self.stablehlo("reshape", [tensor], dims, tensor.dtype)
+        if not all(groups):
+            kept = [dim for dim, group in zip(tensor.dims, groups, strict=True) if group]
+            text = f"tensor.collapse_shape {tensor} {_unit_grouping(groups)} : {tensor.type}"
+            tensor = self.define(f"{text} into {self.type_of(kept, tensor.dtype)}", kept, tensor.dtype)
+            groups = [group for group in groups if group]
+        if all(len(group) == 1 for group in groups):
+            return self.relabel(tensor, dims)
+        shape = f"output_shape [{listed(map(self.width, dims))}]"
+        text = f"tensor.expand_shape {tensor} {_grouping(groups)} {shape} : {tensor.type}"
+        return self.define(f"{text} into {self.type_of(dims, tensor.dtype)}", dims, tensor.dtype)
+
+    def reduce(self, name: str, tensor: Tensor, dims: Sequence[Dim], identity: Scalar) -> Tensor:
+        initial, kept = self.literal(identity, tensor.dtype), [dim for dim in tensor.dims if dim not in dims]
+        axes = listed(sorted(map(tensor.dims.index, dims)))
+        signature = f"({tensor.type}, {initial.type}) -> {self.type_of(kept, tensor.dtype)}"
+        text = f"stablehlo.reduce({tensor} init: {initial}) applies stablehlo.{name} across dimensions = [{axes}]"
+        return self.define(f"{text} : {signature}", kept, tensor.dtype)
+
+    def empty(self, dims: Sequence[Dim], dtype: str) -> Tensor:
+        return self.define(f"tensor.empty({self.dynamic_widths(dims)}) : {self.type_of(dims, dtype)}", dims, dtype)
+
+    def generate(
+        self,
+        dims: Sequence[Dim],
+        dtype: str,
+        inputs: Sequence[Tensor],
+        body: Callable[[Callable[[Dim], Ssa], Sequence[Ssa]], Ssa],
+    ) -> Tensor:
+        """A tensor defined element by element: `body(position_along, elements_of_inputs)`."""
+        loops = listed(f"d{axis}" for axis in range(len(dims)))
+        out = self.empty(dims, dtype)
+        maps = listed(
+            f"affine_map<({loops}) -> ({listed(f'd{dims.index(dim)}' for dim in each.dims)})>"
+            for each in (*inputs, out)
+        )
+        ins = f" ins({listed(inputs)} : {listed(each.type for each in inputs)})" if inputs else ""
+        iterators = listed(['"parallel"'] * len(dims))
+        result, elements = self.fresh(out.type), [self.fresh(element_type(each.dtype)) for each in (*inputs, out)]
+        opening = f"{result} = linalg.generic {{indexing_maps = [{maps}], iterator_types = [{iterators}]}}"
+        with self.region(f"{opening}{ins} outs({out} : {out.type})", f" -> {out.type}"):
+            self.lines.append(f"^bb0({listed(f'{each}: {each.type}' for each in elements)}):")
+            element = body(lambda dim: self.value(f"linalg.index {dims.index(dim)} : index", "index"), elements[:-1])
+            self.line(f"linalg.yield {element} : {element.type}")
+        return Tensor(result, tuple(dims), dtype)
+
+
+def _i64_array(values: Iterable[int]) -> str:
+    items = listed(values)
+    return f"array<i64: {items}>" if items else "array<i64>"
+
+
+def _grouping(groups: Sequence[Sequence[Dim]]) -> list[list[int]]:
+    axes = iter(range(sum(map(len, groups))))
+    return [[next(axes) for _ in group] for group in groups]
+
+
+def _unit_grouping(groups: Sequence[Sequence[Dim]]) -> list[list[int]]:
+    """Joins the axis of each empty group to a neighbour."""
+    kept = [axis for axis, group in enumerate(groups) if group]
+    return [list(range(start, stop)) for start, stop in zip([0, *kept[1:]], [*kept[1:], len(groups)], strict=True)]

@@ -1,0 +1,52 @@
+"""The Vulkan target."""
+
+from dataclasses import dataclass
+
+from dimc.errors import DimcError
+from dimc.ir.program import Program
+from dimc.runtime.manifest import TargetInfo
+from dimc.targets.lowering import Module
+from dimc.targets.rules import RULES
+from dimc.targets.storage import Storage
+from dimc.targets.target import Target
+from dimc.targets.workarounds import VulkanCode
+
+_PORTABLE_DTYPES = ("none", "bool", "int32", "float32")
+
+
+@dataclass(frozen=True)
+class _Arch:
+    """A build for one family relies on its subgroup size, so it loads only on a device whose name has one of `words`."""
+
+    iree_name: str
+    words: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = _PORTABLE_DTYPES
+
+
+_ARCHS = {
+    # Khronos's baseline profile: 32-bit types, and no subgroup operations.
+    "portable": _Arch("vp_android_baseline_2022"),
+    "llvmpipe": _Arch("llvmpipe", ("llvmpipe",), (*_PORTABLE_DTYPES, "int64", "float16")),
+}
+
+
+class _Vulkan(Target):
+    def check(self, program: Program) -> None:
+        arguments = [argument for body in program.functions.values() for argument in body.arguments]
+        for value in (*arguments, *program.values()):
+            if value.dtype not in _ARCHS[self.info.arch].dtypes:
+                raise DimcError(
+                    f"a {self.info.arch} Vulkan build has no {value.dtype}; use float32 and int32, or another target",
+                    where=str(value.location) if value.location else None,
+                )
+
+    def module(self, program: Program) -> Module:
+        return Module(Storage(program), RULES, VulkanCode)
+
+
+def vulkan_target(arch: str | None) -> Target:
+    arch = arch or "portable"
+    if arch not in _ARCHS:
+        raise DimcError(f"a Vulkan --arch is one of {', '.join(_ARCHS)}, not {arch!r}")
+    flags = ["--iree-hal-target-device=vulkan", f"--iree-vulkan-target={_ARCHS[arch].iree_name}"]
+    return _Vulkan(TargetInfo("vulkan", arch, _ARCHS[arch].words), flags)

@@ -1,0 +1,102 @@
+"""What IREE 3.14 gets wrong, and the forms that it gets right. tests/targets/test_workarounds.py shows each fault."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from dimc.errors import DimcError
+from dimc.ir.dims import Dim
+from dimc.ir.types import Scalar, highest, lowest
+from dimc.targets.code import Size, Ssa
+from dimc.targets.tensors import Tensor, TensorCode, product
+
+
+def signed_power(code: TensorCode, base: Tensor, exponent: Tensor) -> Tensor:
+    """IREE's power is exp(log(base) * exponent), which is NaN for a negative base and for 0 ** 0."""
+    size = code.map("abs", base)
+    magnitude = code.select(code.compare("eq", size, 1), 1, code.map("power", size, exponent))
+    half = code.map("multiply", exponent, 0.5)
+    is_whole, is_even = (code.compare("eq", code.map("floor", each), each) for each in (exponent, half))
+    of_negative = code.select(is_whole, code.select(is_even, magnitude, code.map("negate", magnitude)), math.nan)
+    return code.select(
+        code.compare("eq", exponent, 0), 1, code.select(code.compare("lt", base, 0), of_negative, magnitude)
+    )
+
+
+def saturating_convert(code: TensorCode, source: Tensor, dtype: str) -> Tensor:
+    """Converting NaN or a huge float is undefined in LLVM, and the result may become an index."""
+    source = source if source.dtype == "float64" else code.convert(source, "float32")
+    limit = -float(lowest(dtype))
+    fits = code.compare("lt", code.map("abs", source), limit)
+    converted = code.convert(code.select(fits, source, 0), dtype)
+    converted = code.select(code.compare("ge", source, limit), highest(dtype), converted)
+    return code.select(code.compare("le", source, -limit), lowest(dtype), converted)
+
+
+def bounded_wave(code: TensorCode, name: str, angle: Tensor) -> Tensor:
+    """IREE's sine and cosine lose a digit for each digit of the angle, and are infinite at 1e30."""
+    turns = code.map("round_nearest_even", code.map("multiply", angle, 1 / math.tau))
+    # 2 pi in pieces of few bits, whose products with `turns` are exact.
+    rest = math.tau
+    for bits in (5, 12, 19, 26, 60):
+        piece = math.floor(rest * 2**bits) / 2**bits
+        angle, rest = code.map("subtract", angle, code.map("multiply", turns, piece)), rest - piece
+    return code.map(name, code.map("minimum", code.map("maximum", angle, -math.tau), math.tau))
+
+
+class VulkanCode(TensorCode):
+    """The forms that only Vulkan needs."""
+
+    # lavapipe silently ends a shader's loops after 65,535 iterations in all.
+    LONGEST_LOOP = 32768
+
+    def select(self, condition: Tensor, if_true: Tensor | Scalar, if_false: Tensor | Scalar) -> Tensor:
+        """StableHLO's select takes an i1 tensor. If that reaches a buffer, it is wrong without 8-bit storage."""
+        operands = self.line_up([condition, if_true, if_false])
+        dims, dtype = operands[1].dims, operands[1].dtype
+        return self.generate(dims, dtype, operands, lambda _, each: each[0].compare("ne", 0).select(*each[1:]))
+
+    def reduce(self, name: str, tensor: Tensor, dims: Sequence[Dim], identity: Scalar) -> Tensor:
+        if math.prod(map(_bound, dims)) <= self.LONGEST_LOOP:
+            return self.unfused(super().reduce(name, tensor, dims, identity))
+        for dim in sorted(dims, key=tensor.dims.index, reverse=True):
+            stages = [dim]
+            if _bound(dim) > self.LONGEST_LOOP:
+                tensor, stages = self.in_chunks(tensor, dim, identity)
+            for stage in stages:
+                tensor = self.unfused(super().reduce(name, tensor, [stage], identity))
+        return tensor
+
+    def unfused(self, tensor: Tensor) -> Tensor:
+        """Fused with its broadcast, a reduction over a middle axis is wrong at 32, 64 and 256 features."""
+        hidden = self.define(f"util.optimization_barrier {tensor} : {tensor.type}", tensor.dims, tensor.dtype)
+        shaped = self.shaped_type(tensor.dims, tensor.dtype)
+        return self.define(f"flow.tensor.tie_shape {hidden} : {shaped}", tensor.dims, tensor.dtype)
+
+    def in_chunks(self, tensor: Tensor, dim: Dim, identity: Scalar) -> tuple[Tensor, list[Dim]]:
+        """The tensor with `dim` as two dims, each short enough for one loop."""
+        width = self.index(self.width(dim))
+        count = width.ceildiv(self.LONGEST_LOOP)
+        chunks, within = self.new_dim(count), self.new_dim((width + count - 1) // count)
+        length, filler = self.width(within), self.literal(identity, tensor.dtype)
+
+        def element(position: Callable[[Dim], Ssa], given: Sequence[Ssa]) -> Ssa:
+            along = position(chunks) * length + position(within)
+            read = self.element(
+                tensor, [along.min(width - 1) if each == dim else position(each) for each in tensor.dims]
+            )
+            return along.compare("lt", width).select(read, given[0])
+
+        dims = [new for each in tensor.dims for new in ((chunks, within) if each == dim else (each,))]
+        return self.generate(dims, tensor.dtype, [filler], element), [within, chunks]
+
+    def limit_loop(self, dims: Sequence[Dim], what: str) -> None:
+        message = f"on Vulkan, {what} runs over at most {self.LONGEST_LOOP} elements"
+        length: Size = product(map(self.width, dims))
+        if isinstance(length, Ssa):
+            self.require(length.compare("le", self.LONGEST_LOOP), message)
+        elif length > self.LONGEST_LOOP:
+            raise DimcError(f"{message}, not {length}")
+
+
+def _bound(dim: Dim) -> float:
+    return dim.size if dim.is_static() else math.inf if dim.max is None else dim.max
