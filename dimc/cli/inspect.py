@@ -31,14 +31,10 @@ def inspect_command(
 
 def _rows(signature: Signature) -> Iterator[tuple[str, str, str]]:
     """The arguments and results in the order of the artifact's function, and then the dynamic dims."""
-    sides = [
-        ("input", signature.inputs, signature.input_lengths),
-        ("output", signature.outputs, signature.output_lengths),
-    ]
-    for role, tensors, lengths in sides:
-        yield from ((role, tensor.name, signature.describe(tensor)) for tensor in tensors)
-        for tensor in map(signature.lengths_tensor, lengths):
-            yield role, tensor.name, f"{signature.describe(tensor)} (lengths)"
+    sides = [("input", signature.arguments, signature.inputs), ("output", signature.results, signature.outputs)]
+    for role, tensors, declared in sides:
+        for position, tensor in enumerate(tensors):
+            yield role, tensor.name, signature.describe(tensor) + " (lengths)" * (position >= len(declared))
     yield from (("dim", dim.name, _kind(signature, dim)) for dim in signature.dims if dim.size is None)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from dimc.errors import DimcError, blame_user_code
 from dimc.frontend.arithmetic import compare_bc
-from dimc.frontend.creation import convert_to_tensor, copy
+from dimc.frontend.creation import convert_to_tensor, copy, range_over_dim
 from dimc.frontend.dims import Dim, bind, over
 from dimc.frontend.effects import assert_
 from dimc.frontend.export import Export, ragged_dims
@@ -31,17 +31,16 @@ class Traced:
 
 def trace_function(export: Export, trace: Trace, arguments: Sequence[Array] = ()) -> Traced:
     """Run the export under `trace`. If that evaluates, it needs the `arguments`: the inputs, then the lengths."""
-    with trace.activate():
+    with trace.activate(), blame_user_code(str(export.location) if export.location else None):
         trace.location = trace.fixed_location = export.location
         inputs = _enter(export, trace, iter(arguments))
         trace.fixed_location = None
-        with blame_user_code(str(export.location) if export.location else None):
-            returned = export.function(**inputs)
-            trace.fixed_location = export.location
-            outputs = _outputs(returned)
-            lengths = [dim.get_size_tensor() for dim in ragged_dims([output.dims for output in outputs.values()])]
-            padded = [zero_padding(tensor, tensor.dims) for tensor in (*outputs.values(), *lengths)]
-            results = [trace.broadcast(tensor.value_in(trace), tensor.dims) for tensor in padded]
+        returned = export.function(**inputs)
+        trace.fixed_location = export.location
+        outputs = _outputs(returned)
+        lengths = [dim.get_size_tensor() for dim in ragged_dims([output.dims for output in outputs.values()])]
+        padded = [zero_padding(tensor, tensor.dims) for tensor in (*outputs.values(), *lengths)]
+        results = [trace.broadcast(tensor.value_in(trace), tensor.dims) for tensor in padded]
         for parameter, value in trace.assigned.items():
             trace.emit(ops.Store(trace.parameter_names[parameter], parameter.dims), value)
     return Traced(trace.finish(results), outputs)
@@ -85,13 +84,21 @@ def _enter(export: Export, trace: Trace, arrays: Iterator[Array]) -> dict[str, T
 
     inputs = {name: buffer.cut() for name, buffer in buffers.items()}
     for name, spec in export.specs.items():
-        tensor = inputs[name]
         if spec.sparse_dim:
-            with blame_user_code(str(export.location)):
-                is_inside = (tensor >= 0) & compare_bc(tensor, "<", spec.sparse_dim.get_size_tensor())
-            assert_(is_inside, f"{name} holds an index outside {spec.sparse_dim}")
-        tensor.sparse_dim, tensor.feature_dim = spec.sparse_dim, spec.feature_dim
+            _check_indices(buffers[name], spec.sparse_dim)
+        inputs[name].sparse_dim, inputs[name].feature_dim = spec.sparse_dim, spec.feature_dim
     return inputs
+
+
+def _check_indices(buffer: _Buffer, sparse_dim: Dim) -> None:
+    # Uncut, this check need not wait for the longest length: the host then hears from the device once, not twice.
+    dense = buffer.tensor.dims_set
+    can_stay_uncut = not sparse_dim.over and all(dense.issuperset(dim.over) for dim in buffer.widths)
+    indices = buffer.tensor if can_stay_uncut else buffer.cut()
+    is_fine = (indices >= 0) & compare_bc(indices, "<", sparse_dim.get_size_tensor())
+    for dim, width in buffer.widths.items() if can_stay_uncut else ():
+        is_fine |= compare_bc(range_over_dim(width), ">=", dim.get_size_tensor())
+    assert_(is_fine, f"{buffer.name} holds an index outside {sparse_dim}")
 
 
 def _outputs(returned: object) -> dict[str, Tensor]:

@@ -26,11 +26,9 @@ def replace_dim(source: Tensor, *, in_dim: Dim, out_dim: Dim | None = None) -> t
     if as_dim(out_dim, "out_dim") == in_dim:
         return source, out_dim
     renamed = source.type.replace([in_dim], [out_dim])
-    _equate(in_dim, out_dim)
-    if set(in_dim.over) == set(out_dim.over):
+    if _equate(in_dim, out_dim):
         result = apply(ops.Rename(in_dim, out_dim), source)
     else:
-        # In an empty batch no row says that the two are equally wide.
         result = apply(ops.Gather((in_dim,), masked=not in_dim.over), source, range_over_dim(out_dim))
     return result.copy_transpose(renamed.dims).labelled_like(source, {in_dim: out_dim}), out_dim
 
@@ -39,7 +37,8 @@ def alias_of(dim: Dim) -> Dim:
     return Dim(dim.dimension, name=f"{dim.name}'", over=over(dim), max=dim.max)
 
 
-def _equate(known: Dim, new: Dim) -> None:
+def _equate(known: Dim, new: Dim) -> bool:
+    """Make or check that the lengths are equal. Returns whether that proves the two buffers equally wide."""
     trace = current_trace()
     if new.root and not trace.is_bound(new):
         if not set(new.over).issuperset(known.over):
@@ -48,9 +47,12 @@ def _equate(known: Dim, new: Dim) -> None:
                 f"create it as Dim(name={new.name!r}, over={show(known.over)})"
             )
         bind(new, known.get_size_tensor(), within=known.max)
-    elif trace.original(known) != trace.original(new) and not (known.is_static() and new.is_static()):
-        same = compare_bc(known.get_size_tensor(), "==", new.get_size_tensor())
-        assert_(same, f"dims {known} and {new} must have the same lengths")
+        return set(new.over) == set(known.over)  # Else, in an empty batch, `new` has no row to be as wide as.
+    if trace.original(known) == trace.original(new) or (known.is_static() and new.is_static()):
+        return True
+    same = compare_bc(known.get_size_tensor(), "==", new.get_size_tensor())
+    assert_(same, f"dims {known} and {new} must have the same lengths")
+    return False
 
 
 def set_sparse_dim(source: Tensor, sparse_dim: Dim) -> Tensor:

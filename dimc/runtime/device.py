@@ -23,7 +23,8 @@ _ELEMENT_TYPES = {
     "float32": rt.HalElementType.FLOAT_32,
     "float64": rt.HalElementType.FLOAT_64,
 }
-_MOST_THREADS = 64  # IREE's limit for one executor.
+_MAPPABLE = int(rt.BufferUsage.MAPPING_SCOPED)
+_MOST_THREADS = 256  # IREE's limit for one executor.
 # IREE takes the number of workers from a process-wide flag.
 _flags_lock = threading.Lock()
 
@@ -43,13 +44,13 @@ class Device:
 
     def download(self, view: Any, dtype: str) -> Array:
         """A copy: a mapped result may alias a parameter, and crashes the process if it outlives its device."""
-        if 0 in view.shape:
-            return np.zeros(view.shape, numpy_dtype(dtype))
+        if 0 in (shape := view.shape):
+            return np.zeros(shape, numpy_dtype(dtype))
         buffer = view.get_buffer()
-        if not buffer.allowed_usage() & int(rt.BufferUsage.MAPPING_SCOPED):
+        if not buffer.allowed_usage() & _MAPPABLE:
             buffer = self._staged(buffer)
         contents = buffer.map().asarray([view.byte_length], np.dtype(np.uint8))
-        return np.array(contents.view(numpy_dtype(stored_dtype(dtype))).reshape(view.shape), numpy_dtype(dtype))
+        return np.array(contents.view(numpy_dtype(stored_dtype(dtype))).reshape(shape), numpy_dtype(dtype))
 
     def _staged(self, buffer: Any) -> Any:
         staging = self.handle.allocator.allocate_buffer(

@@ -1,5 +1,6 @@
 """The element types, by the names that users write."""
 
+import functools
 from typing import Any
 
 import ml_dtypes
@@ -13,6 +14,7 @@ INTEGERS = ("int32", "int64")
 DTYPES = ("bool", *INTEGERS, *FLOATS)
 
 
+@functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 
@@ -23,7 +25,7 @@ def stored_dtype(name: str) -> str:
 
 
 def kind_of(dtype: np.dtype[Any]) -> str:
-    """ "bool", "integer", "float", or "other" for complex numbers, strings and objects."""
-    if dtype.name == "bfloat16":
+    """One of "bool", "integer" and "float", or "other" for complex numbers, strings and objects."""
+    if dtype == numpy_dtype("bfloat16"):
         return "float"
     return {"b": "bool", "i": "integer", "u": "integer", "f": "float"}.get(dtype.kind, "other")

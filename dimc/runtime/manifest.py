@@ -6,6 +6,7 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from dimc.errors import DimcError
@@ -43,6 +44,14 @@ class Signature:
     outputs: Sequence[TensorInfo]
     output_lengths: Sequence[int]
 
+    @cached_property
+    def arguments(self) -> list[TensorInfo]:
+        return [*self.inputs, *map(self._lengths_tensor, self.input_lengths)]
+
+    @cached_property
+    def results(self) -> list[TensorInfo]:
+        return [*self.outputs, *map(self._lengths_tensor, self.output_lengths)]
+
     def describe_dim(self, index: int) -> str:
         dim = self.dims[index]
         return dim.name if dim.size is None else f"{dim.name}={dim.size}"
@@ -54,7 +63,7 @@ class Signature:
     def ragged_dims(self, tensor: TensorInfo) -> list[int]:
         return [index for index in tensor.dims if self.dims[index].over]
 
-    def lengths_tensor(self, index: int) -> TensorInfo:
+    def _lengths_tensor(self, index: int) -> TensorInfo:
         return TensorInfo(self.dims[index].name, "int32", self.dims[index].over, None)
 
 

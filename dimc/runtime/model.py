@@ -15,6 +15,7 @@ from dimc.runtime.dtypes import Array
 from dimc.runtime.inputs import prepare_arguments
 from dimc.runtime.manifest import REFLECTION_KEY, Manifest, Signature
 from dimc.runtime.result import Result
+from dimc.runtime.values import check_values
 
 StrPath = str | os.PathLike[str]
 
@@ -32,7 +33,13 @@ class Function:
         if positional:
             keywords = ", ".join(f"{tensor.name}=..." for tensor in self._signature.inputs)
             raise DimcError(f"inputs are passed by name: {self._signature.name}({keywords})")
-        return self._run(self._signature, prepare_arguments(self._signature, inputs))
+        arguments = prepare_arguments(self._signature, inputs)
+        try:
+            return self._run(self._signature, arguments)
+        except DimcError as error:
+            refusal = error
+        check_values(self._signature, arguments)
+        raise refusal
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{tensor.name}: {self._signature.describe(tensor)}" for tensor in self._signature.inputs)
@@ -124,14 +131,16 @@ class _Session:
     def run(self, signature: Signature, arguments: Sequence[Array]) -> Result:
         if os.getpid() != self.process:
             raise DimcError("a loaded model does not survive a fork; call dimc.load in the child process")
-        dtypes = [tensor.dtype for tensor in signature.outputs] + ["int32"] * len(signature.output_lengths)
-        inputs, outputs = rt.VmVariantList(len(arguments)), rt.VmVariantList(len(dtypes))
+        inputs, outputs = rt.VmVariantList(len(arguments)), rt.VmVariantList(len(signature.results))
         try:
             with self.lock:
-                for array in arguments:
-                    inputs.push_ref(self.device.upload(array, array.dtype.name))
+                for tensor, array in zip(signature.arguments, arguments, strict=True):
+                    inputs.push_ref(self.device.upload(array, tensor.dtype))
                 self.context.invoke(self.functions[signature.name], inputs, outputs)
-                views = [outputs.get_as_object(position, rt.HalBufferView) for position in range(len(dtypes))]
-                return Result(signature, list(map(self.device.download, views, dtypes)))
+                arrays = [
+                    self.device.download(outputs.get_as_object(position, rt.HalBufferView), tensor.dtype)
+                    for position, tensor in enumerate(signature.results)
+                ]
+            return Result(signature, arrays)
         except _IREE_ERRORS as error:
             raise DimcError(f"{signature.name} failed: {iree_message(error)}") from None

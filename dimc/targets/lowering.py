@@ -17,6 +17,10 @@ from dimc.targets.tensors import Tensor, TensorCode, element_type, tensor_type
 
 PARAMETER_SCOPE = "model"
 
+# These stay within their buffers even if a check that precedes them would fail, so they may run ahead of it.
+_NEED_NO_CHECK = (ops.Broadcast, ops.Constant, ops.Elementwise, ops.Iota, ops.Length, ops.Reduce)
+_LOOKAHEAD = 12
+
 Rule = Callable[["Lowering", Any, Value], Tensor | None]
 
 
@@ -139,12 +143,27 @@ class Lowering:
         return self.code.define(text, dims, buffer.dtype)
 
     def on_host(self, scalar: Value) -> Ssa:
-        """A scalar's value for the host's own code, which has to wait for the device to compute it."""
-        if isinstance(scalar.op, ops.Constant):
-            return self.code.constant(int(scalar.op.value.array), "i32")
+        """A scalar's value for the host's own code, which has to wait for the device to compute it.
+
+        One wait also fetches the scalars that later checks and bindings will need, if they can be computed by now.
+        """
         if scalar not in self._on_host:
-            self._on_host[scalar] = self.code.element(self[scalar])
+            wanted = [value.operands[0] for value in self.body.values if isinstance(value.op, ops.Bind | ops.Check)]
+            location = self.code.location
+            ready = [each for each in dict.fromkeys(wanted) if each not in self._on_host and self._lower_early(each)]
+            self.code.location = location
+            self._on_host.update(zip(ready, self.code.to_host([self[each] for each in ready]), strict=True))
         return self._on_host[scalar]
+
+    def _lower_early(self, value: Value, depth: int = _LOOKAHEAD) -> bool:
+        if value not in self._tensors:
+            roots = [root for dim in value.op.named_dims() for root in dim.roots if root.size is None]
+            if not depth or not isinstance(value.op, _NEED_NO_CHECK) or not all(map(self.code.root_sizes.get, roots)):
+                return False
+            if not all(self._lower_early(operand, depth - 1) for operand in value.operands):
+                return False
+            self._lower(value)
+        return True
 
 
 def _interface_type(value: Value) -> str:

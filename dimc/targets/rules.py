@@ -86,7 +86,7 @@ def _reader(low: Lowering, value: Value) -> Callable[[Mapping[Dim, Ssa]], Ssa]:
 
 @_rule
 def _bind(low: Lowering, op: ops.Bind, value: Value) -> None:
-    low.code.root_sizes[op.dim.roots[0]] = low.on_host(value.operands[0]).max(0).to_index()
+    low.code.bind(op.dim, low.on_host(value.operands[0]).max(0).to_index())
 
 
 @_rule
@@ -103,7 +103,7 @@ def _check(low: Lowering, op: ops.Check, value: Value) -> None:
 def _print(low: Lowering, op: ops.Print, value: Value) -> None:
     (source,) = value.operands
     tensor = low.code.arrange(low[source], source.dims)
-    low.code.line(
+    low.code.effect(
         f"flow.tensor.trace {quoted(op.label)} = [{tensor} : {low.code.shaped_type(source.dims, source.dtype)}]"
     )
 
@@ -111,7 +111,7 @@ def _print(low: Lowering, op: ops.Print, value: Value) -> None:
 @_rule
 def _store(low: Lowering, op: ops.Store, value: Value) -> None:
     tensor, (buffer, _) = low.code.arrange(low[value.operands[0]], op.dims), low.module.storage.places[op.name]
-    low.code.line(f"util.global.store {tensor}, {global_name(buffer)} : {tensor.type}")
+    low.code.effect(f"util.global.store {tensor}, {global_name(buffer)} : {tensor.type}")
 
 
 @_rule

@@ -47,7 +47,10 @@ class Storage:
         return tuple(dim.size for dim in self.parameters[name].dims)
 
     def _add_buffer(self, members: tuple[str, ...], shape: tuple[int, ...], mutable: bool) -> Buffer:
-        self.buffers.append(Buffer("+".join(members), shape, self.parameters[members[0]].dtype, mutable, members))
+        # IREE makes symbols of these names by replacing punctuation, so only the number keeps them apart.
+        self.buffers.append(
+            Buffer(f"{len(self.buffers)}.{members[0]}", shape, self.parameters[members[0]].dtype, mutable, members)
+        )
         return self.buffers[-1]
 
     def _add_panels(

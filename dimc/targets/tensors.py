@@ -53,6 +53,7 @@ class TensorCode(Code):
     def __init__(self) -> None:
         super().__init__()
         self.root_sizes: dict[Root, Ssa] = {}
+        self._token: Ssa | None = None
         self._sizes: dict[Dim, tuple[Size, Size]] = {}
 
     def size(self, dim: Dim) -> Size:
@@ -134,10 +135,39 @@ class TensorCode(Code):
         where = listed(map(self.index, position))
         return self.value(f"tensor.extract {tensor}[{where}] : {tensor.type}", element_type(tensor.dtype))
 
+    def to_host(self, scalars: Sequence[Tensor]) -> list[Ssa]:
+        """The values of int32 scalars. They travel as one vector, so that the host waits for the device once."""
+        if len(scalars) == 1:
+            return [self.element(scalars[0])]
+        slots = Dim(len(scalars))
+
+        def pick(position: Callable[[Dim], Ssa], given: Sequence[Ssa]) -> Ssa:
+            chosen = given[0]
+            for slot, scalar in enumerate(given[1:], 1):
+                chosen = position(slots).compare("eq", slot).select(scalar, chosen)
+            return chosen
+
+        together = self.generate([slots], "int32", scalars, pick)
+        return [self.element(together, [slot]) for slot in range(slots.size)]
+
+    def effect(self, text: str) -> None:
+        """An op that must run in its turn. IREE's scheduler orders by data alone, so each effect needs the last one's
+        token, which is always true."""
+
+        def run() -> Ssa:
+            self.line(text)
+            return self.value(f"util.optimization_barrier {self.constant(1, 'i1')} : i1", "i1")
+
+        self._token = self.either(self._token, "i1", run, lambda: self.constant(0, "i1")) if self._token else run()
+
     def require(self, condition: Ssa, message: str) -> None:
         # Not cf.assert, which IREE drops when it optimises.
         status = condition.select(self.constant(0, "i32"), _INVALID_ARGUMENT)
-        self.line(f"util.status.check_ok {status}, {quoted(message)}")
+        self.effect(f"util.status.check_ok {status}, {quoted(message)}")
+
+    def bind(self, dim: Dim, size: Ssa) -> None:
+        """Whatever uses the size waits for the checks so far, which may be all that keeps it within its buffers."""
+        self.root_sizes[dim.roots[0]] = self._token.select(size, 0) if self._token else size
 
     def limit_loop(self, dims: Sequence[Dim], what: str) -> None:
         """Refuse a serial loop over `dims` that the target would get wrong."""

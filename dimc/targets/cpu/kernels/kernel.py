@@ -12,6 +12,9 @@ from dimc.targets.cpu.machine import Machine
 from dimc.targets.lowering import Lowering
 from dimc.targets.tensors import Tensor, element_type, product
 
+# A worker of IREE's claims 8 workgroups at a time, which leaves two workers with 16 and 8 of 24. So only every eighth
+# workgroup has work, and each claim is one piece of it.
+_CLAIM = 8
 _PIPELINE = "translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<Default>>"
 
 
@@ -52,10 +55,6 @@ class Memory:
                 f"vector.maskedstore {self._place()}, {mask}, {value} : {self.memref.type}, {mask.type}, {value.type}"
             )
 
-    def prefetch(self) -> None:
-        """Ask for this place in the second-level cache. It may lie outside the buffer."""
-        self.memref.code.line(f"memref.prefetch {self._place()}, read, locality<2>, data : {self.memref.type}")
-
 
 class Kernel(Code):
     """The code of one workgroup. Declare what it reads and writes first, then write its body, then dispatch it."""
@@ -66,6 +65,7 @@ class Kernel(Code):
         self._inputs: dict[Ssa, tuple[Tensor, Ssa, Memory]] = {}
         self._outputs: list[tuple[tuple[Dim, ...], Ssa]] = []
         self._sizes: dict[Ssa, Ssa] = {}
+        self._allocations: list[str] = []
 
     def size(self, on_host: Size) -> Ssa:
         """A size that the host knows."""
@@ -90,11 +90,13 @@ class Kernel(Code):
         return binding, Memory(self.value(text, type), self.machine.lanes)
 
     def stack(self, floats: int) -> Memory:
-        type = f"memref<{floats}xf32>"
-        return Memory(self.value(f"memref.alloca() alignment = 64 : {type}", type), self.machine.lanes)
+        memref = self.fresh(f"memref<{floats}xf32>")
+        self._allocations.append(f"{memref} = memref.alloca() alignment = 64 : {memref.type}")
+        return Memory(memref, self.machine.lanes)
 
     def workgroup(self, axis: int) -> Ssa:
-        return self.value(f"stream.dispatch.workgroup.id[{axis}] : index", "index")
+        number = self.value(f"stream.dispatch.workgroup.id[{axis}] : index", "index")
+        return number if axis else number // _CLAIM
 
     def splat(self, value: float) -> Ssa:
         return self.constant(value, self.machine.vector)
@@ -107,7 +109,7 @@ class Kernel(Code):
     def dispatch(self, grid: Sequence[Size]) -> Tensor:
         """Run a grid of up to three axes of workgroups, and return the first output."""
         host = self.low.code
-        name, counts = self._define(), listed(map(host.index, [*grid, 1, 1][:3]))
+        name, counts = self._define(), listed(map(host.index, [grid[0] * _CLAIM, *grid[1:], 1, 1][:3]))
         tensors = [tensor for tensor, _, _ in self._inputs.values()]
         types = [host.shaped_type(each.dims, each.dtype) for each in tensors] + ["index"] * len(self._sizes)
         results = [host.fresh(host.type_of(dims, "float32")) for dims, _ in self._outputs]
@@ -121,7 +123,10 @@ class Kernel(Code):
         arguments = [*(binding for _, binding, _ in self._inputs.values()), *self._sizes.values()]
         arguments += [binding for _, binding in self._outputs]
         body = f"({listed(f'{each}: {each.type}' for each in arguments)}) attributes {{{_PIPELINE}}} {{\n"
-        body += "\n".join([*self.lines, "return", "}"])
+        work, self.lines = self.lines, []
+        with self.when((self.value("stream.dispatch.workgroup.id[0] : index", "index") % _CLAIM).compare("eq", 0)):
+            self.lines += work
+        body += "\n".join([*self._allocations, *self.lines, "return", "}"])
         executables = self.low.module.executables
         if body not in executables:
             name, frame = f"dimc.{self.name}.{len(executables)}", Code()

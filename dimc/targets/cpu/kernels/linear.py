@@ -5,7 +5,6 @@ workgroup takes a block of rows through a few panels, and each panel stays in ca
 """
 
 import math
-import os
 from collections.abc import Callable, Sequence
 
 from dimc.ir import ops
@@ -18,10 +17,9 @@ from dimc.targets.cpu.machine import Machine, Tile
 from dimc.targets.lowering import Lowering
 from dimc.targets.tensors import Tensor, TensorCode, product
 
-_BLOCK_ROWS = int(os.environ.get("BR", 96))
-_BLOCK_COLUMNS = int(os.environ.get("BC", 96))
-_UNROLL = int(os.environ.get("UN", 4))
-_PF = int(os.environ.get("PF", 0))
+_BLOCK_ROWS = 96
+_BLOCK_COLUMNS = 64
+_UNROLL = 2
 
 
 def lower(machine: Machine, low: Lowering, op: ops.Linear, value: Value) -> Tensor:
@@ -34,12 +32,15 @@ def lower(machine: Machine, low: Lowering, op: ops.Linear, value: Value) -> Tens
     panels = low.load(buffer) if buffer else _repack(host, low[weight], op.weight_dims, column_dims, tile.width)
     panel_count, block_panels = panels.dims[0].size, max(_BLOCK_COLUMNS // tile.width, 1)
 
+    blocks = row_count.ceildiv(_BLOCK_ROWS)
+    block_rows = ((row_count + blocks - 1) // blocks).ceildiv(tile.rows) * tile.rows
+
     kernel = Kernel(low, machine, "linear")
     inputs, weights = kernel.input(host.arrange(low[source], [*row_dims, *op.dims])), kernel.input(panels)
     tail_operands = [Operand.of(kernel, low[other], row_dims, column_dims) for other in others]
     out, sums = kernel.output([*row_dims, *column_dims]), kernel.stack(tile.rows * tile.width)
-    first_panel, first_row = kernel.workgroup(0) * block_panels, kernel.workgroup(1) * _BLOCK_ROWS
-    end_row = (first_row + _BLOCK_ROWS).min(kernel.size(row_count))
+    first_panel, first_row = kernel.workgroup(0) * block_panels, kernel.workgroup(1) * kernel.size(block_rows)
+    end_row = (first_row + kernel.size(block_rows)).min(kernel.size(row_count))
     with (
         kernel.loop(first_panel, (first_panel + block_panels).min(panel_count)) as panel,
         kernel.loop(first_row, end_row, tile.rows) as top,
@@ -54,18 +55,15 @@ def lower(machine: Machine, low: Lowering, op: ops.Linear, value: Value) -> Tens
                 arguments += [operand.load(row, column, mask) for operand in tail_operands]
                 result = compute(kernel, op.tail.results[0], dict(zip(op.tail.arguments, arguments, strict=True)))
                 (out + row * columns + column).set_vector(result, mask)
-    return kernel.dispatch([-(-panel_count // block_panels), row_count.ceildiv(_BLOCK_ROWS)])
+    return kernel.dispatch([-(-panel_count // block_panels), blocks])
 
 
 def _multiply(kernel: Kernel, tile: Tile, rows: Memory, height: Ssa, panel: Memory, depth: int, sums: Memory) -> None:
-    """`sums = rows @ panel`, for `height` rows: a full tile, or else half tiles."""
-    with kernel.when(height.compare("eq", tile.rows)):
-        _accumulate(kernel, tile, [rows + row * depth for row in range(tile.rows)], panel, depth, sums)
-    half = tile.rows // 2
-    with kernel.when(height.compare("lt", tile.rows)), kernel.loop(0, height, half) as top:
-        # A tile that overhangs the end repeats the last row, so the inner loop needs no mask.
-        starts = [rows + (top + row).min(height - 1) * depth for row in range(half)]
-        _accumulate(kernel, tile, starts, panel, depth, sums + top * tile.width)
+    """`sums = rows @ panel` for `height` rows. There is code for every second height; the others repeat their last row."""
+    for tallest in range(tile.rows, 0, -2):
+        with kernel.when(height.compare("le", tallest) & height.compare("gt", tallest - 2)):
+            starts = [rows + row * depth for row in range(tallest - 1)] + [rows + (height - 1) * depth]
+            _accumulate(kernel, tile, starts, panel, depth, sums)
 
 
 def _accumulate(kernel: Kernel, tile: Tile, rows: Sequence[Memory], panel: Memory, depth: int, sums: Memory) -> None:
@@ -73,9 +71,6 @@ def _accumulate(kernel: Kernel, tile: Tile, rows: Sequence[Memory], panel: Memor
         def body(first: Size, totals: Sequence[Ssa]) -> Sequence[Ssa]:
             for step in range(count):
                 line = panel + first * tile.width + step * tile.width
-                if _PF:
-                    for o in range(0, tile.width, 16):
-                        (line + _PF + o).prefetch()
                 totals = outer_product(tile, [row + first + step for row in rows], line, totals)
             return totals
 

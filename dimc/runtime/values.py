@@ -1,0 +1,57 @@
+"""Finds the length or index that is out of range. The artifact refuses such a call itself, but cannot name the value."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from dimc.errors import DimcError
+from dimc.runtime.dtypes import INTEGERS, Array
+from dimc.runtime.manifest import Signature, TensorInfo
+
+
+def check_values(signature: Signature, arrays: Sequence[Array]) -> None:
+    """`arrays` are the function's arguments. Their padding may hold anything."""
+    arguments = list(zip(signature.arguments, arrays, strict=True))
+    lengths = dict(zip(signature.input_lengths, arrays[len(signature.inputs) :], strict=True))
+    for index, array in lengths.items():
+        dim = signature.dims[index]
+        values = _unpadded(signature, lengths, array, dim.over).tolist()
+        shortest, longest = min(values, default=0), max(values, default=0)
+        if shortest < 0:
+            raise DimcError(f"a length of {dim.name} is {shortest}; lengths cannot be negative")
+        if dim.max is not None and longest > dim.max:
+            raise DimcError(f"a length of {dim.name} is {longest}, above its max of {dim.max}")
+        for tensor, padded in arguments:
+            if index in tensor.dims and longest > (width := padded.shape[tensor.dims.index(index)]):
+                raise DimcError(f"a length of {dim.name} is {longest}, but {tensor.name} is only {width} wide")
+    for tensor, array in arguments[: len(signature.inputs)]:
+        if tensor.dtype in INTEGERS and array.size:
+            _check_range(signature, lengths, tensor, array)
+
+
+def _check_range(signature: Signature, lengths: Mapping[int, Array], tensor: TensorInfo, array: Array) -> None:
+    half = 2**31 if tensor.dtype == "int32" else 2**63
+    low, high, limit = -half, half - 1, tensor.dtype
+    if tensor.sparse_dim is not None and (size := signature.dims[tensor.sparse_dim].size) is not None:
+        low, high, limit = 0, size - 1, signature.describe_dim(tensor.sparse_dim)
+    if array.min() < low or array.max() > high:
+        values = _unpadded(signature, lengths, array, tensor.dims)
+        if (outside := values[(values < low) | (values > high)]).size:
+            raise DimcError(f"{tensor.name} holds {outside[0]}, which is outside {limit} ({low} to {high})")
+
+
+def _unpadded(signature: Signature, lengths: Mapping[int, Array], array: Array, dims: Sequence[int]) -> Array:
+    """The elements that are not padding, flattened."""
+    ragged = [index for index in dims if signature.dims[index].over and set(signature.dims[index].over) <= set(dims)]
+    if not ragged:
+        return array.ravel()
+    positions, valid = dict(zip(dims, np.indices(array.shape, sparse=True), strict=True)), np.ones(array.shape, bool)
+    for index in ragged:
+        # The lengths' own buffer may be narrower than this one; what lies beyond it is padding.
+        padded = np.pad(lengths[index], [(0, 1)] * lengths[index].ndim)
+        rows = [
+            positions[outer].clip(max=size - 1)
+            for outer, size in zip(signature.dims[index].over, padded.shape, strict=True)
+        ]
+        valid &= positions[index] < padded[*rows]
+    return array[valid]
