@@ -1,7 +1,7 @@
 """Times MiniLM in dimc beside ONNX Runtime, after checking that the two agree.
 
-Both run in float32 on the same number of threads, through their public Python calls. They take turns in short rounds, so
-that a change in the machine's speed reaches both, and each figure is the median of all rounds. Use an idle machine.
+Both run in float32 on the same number of threads, through their public Python calls. They take turns in short rounds,
+so that a change in the machine's speed reaches both, and each figure is the median of all rounds. Use an idle machine.
 """
 
 import argparse

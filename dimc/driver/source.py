@@ -31,7 +31,7 @@ class Source:
 def open_source(exports: Exports) -> Iterator[Source]:
     """Inside the block, a model file can import the modules beside it, as a script can."""
     if not isinstance(exports, str | os.PathLike):
-        listed = list(exports) if isinstance(exports, Sequence) else [exports]
+        listed: list[Any] = list(exports) if isinstance(exports, Sequence) else [exports]
         if not listed or not all(isinstance(each, Export) for each in listed):
             raise DimcError("expected a function marked with @dimc.export, a list of such functions, or a model file")
         yield Source(listed)

@@ -25,7 +25,7 @@ class Spec:
         dtype: str,
         *,
         sparse_dim: Dim | None = None,
-        feature_dim: Dim | None | EllipsisType = ...,
+        feature_dim: Dim | EllipsisType | None = ...,
     ) -> None:
         self.dims, self.dtype = as_dims(dims, "Spec"), dtype_name(dtype)
         for dim in self.dims:

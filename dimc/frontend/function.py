@@ -1,8 +1,8 @@
 """Traces one export into a function, with its entry and its exit.
 
-Arguments arrive in buffers of any width. The entry checks the lengths and sparse indices, binds the ragged dims and cuts
-each buffer to its longest row. The exit zeroes the padding, adds the lengths and stores the parameters. All of this is
-ordinary ops, so it is part of the artifact.
+Arguments arrive in buffers of any width. The entry checks the lengths and sparse indices, binds the ragged dims and
+cuts each buffer to its longest row. The exit zeroes the padding, adds the lengths and stores the parameters. All of
+this is ordinary ops, so it is part of the artifact.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

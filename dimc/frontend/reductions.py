@@ -131,7 +131,7 @@ def num_elements_of_shape(
 ) -> int | Tensor:
     """How many elements `dims` span together, padding left out."""
     axes = as_dims(dims, "num_elements_of_shape")
-    return _count(axes) if use_mask else math.prod(dim.get_dim_value_tensor() for dim in axes)  # type: ignore[misc]
+    return _count(axes) if use_mask else math.prod(dim.get_dim_value_tensor() for dim in axes)
 
 
 def moments(

@@ -81,9 +81,10 @@ def _plan(function: Block) -> dict[Value, _Axes]:
     for value in function.values:
         if attentions.get(value):
             plan[value] = attentions[value][0]
-        elif isinstance(value.op, _WORTH_PACKING) or any(operand in plan for operand in value.operands):
-            if axes := packable(value):
-                plan[value] = axes
+            continue
+        is_wanted = isinstance(value.op, _WORTH_PACKING) or any(operand in plan for operand in value.operands)
+        if is_wanted and (axes := packable(value)):
+            plan[value] = axes
     for value in reversed(function.values):
         users = function.users[value]
         if value not in plan and users and all(user in plan for user in users) and (axes := packable(value)):

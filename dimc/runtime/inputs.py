@@ -84,7 +84,7 @@ class _Call:
         dtype = numpy_dtype(tensor.dtype)
         padded = np.zeros(shape, dtype if all(row.dtype == dtype for row in rows) else np.int64)
         for number, row in enumerate(rows):
-            padded[number, *map(slice, row.shape)] = row
+            padded[number][tuple(map(slice, row.shape))] = row
         return padded if tensor.dims[0] == batch else np.moveaxis(padded, 0, tensor.dims.index(batch))
 
     def array(self, value: Any, dtype: str, dims: Sequence[int], name: str) -> Array:
@@ -120,7 +120,7 @@ class _Call:
 
 
 def _are_even(rows: Sequence[Any]) -> bool:
-    return len({len(row) for row in rows if isinstance(row, list | tuple) or getattr(row, "ndim", 0)}) <= 1
+    return len({len(row) for row in rows if isinstance(row, list | tuple) or np.ndim(row)}) <= 1
 
 
 def _numbers(value: Any, dtype: str, name: str) -> Array:

@@ -133,4 +133,5 @@ class Manifest:
 
 def _signature(fields: dict[str, Any]) -> Signature:
     tensors = {key: [TensorInfo(**each) for each in fields[key]] for key in ("inputs", "outputs")}
-    return Signature(**fields | tensors | {"dims": [DimInfo(**each) for each in fields["dims"]]})
+    fields.update(tensors, dims=[DimInfo(**each) for each in fields["dims"]])
+    return Signature(**fields)

@@ -80,7 +80,7 @@ class Result(Mapping[str, Array]):
 
 
 def with_lengths(result: Result) -> dict[str, Array]:
-    """The outputs, with the lengths of each one's first ragged dim as NAME.lengths and of others as NAME.lengths.DIM."""
+    """The outputs, with NAME.lengths for each one's first ragged dim and NAME.lengths.DIM for any other."""
     arrays = dict(result)
     for name, (info, _) in result._outputs.items():
         for position, index in enumerate(result._signature.ragged_dims(info)):

@@ -1,4 +1,4 @@
-"""Finds the length or index that is out of range. The artifact refuses such a call itself, but cannot name the value."""
+"""Finds the length or index that is out of range. The artifact refuses such a call, but cannot name the value."""
 
 from collections.abc import Mapping, Sequence
 
@@ -45,7 +45,8 @@ def _unpadded(signature: Signature, lengths: Mapping[int, Array], array: Array, 
     ragged = [index for index in dims if signature.dims[index].over and set(signature.dims[index].over) <= set(dims)]
     if not ragged:
         return array.ravel()
-    positions, valid = dict(zip(dims, np.indices(array.shape, sparse=True), strict=True)), np.ones(array.shape, bool)
+    positions: dict[int, Array] = dict(zip(dims, np.indices(array.shape, sparse=True), strict=True))
+    valid = np.ones(array.shape, bool)
     for index in ragged:
         # The lengths' own buffer may be narrower than this one; what lies beyond it is padding.
         padded = np.pad(lengths[index], [(0, 1)] * lengths[index].ndim)

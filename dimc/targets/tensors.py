@@ -45,8 +45,7 @@ def tensor_type(shape: Iterable[Size | None], element: str) -> str:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = math.prod(sizes)  # type: ignore[type-var, assignment]
-    return result
+    return math.prod(sizes)
 
 
 class TensorCode(Code):
@@ -255,8 +254,8 @@ class TensorCode(Code):
             return self.relabel(tensor, dims)
         if all(dim.is_static() for dim in dims):
             return self.stablehlo("reshape", [tensor], dims, tensor.dtype)
-        text = f"tensor.collapse_shape {tensor} {_grouping(groups)} : {tensor.type} into {self.type_of(dims, tensor.dtype)}"
-        return self.define(text, dims, tensor.dtype)
+        text = f"tensor.collapse_shape {tensor} {_grouping(groups)} : {tensor.type}"
+        return self.define(f"{text} into {self.type_of(dims, tensor.dtype)}", dims, tensor.dtype)
 
     def expand(self, tensor: Tensor, groups: Sequence[Sequence[Dim]]) -> Tensor:
         """Each axis unflattened into a group of dims. An empty group stands for an axis of width 1."""

@@ -16,7 +16,7 @@ _PORTABLE_DTYPES = ("none", "bool", "int32", "float32")
 
 @dataclass(frozen=True)
 class _Arch:
-    """A build for one family relies on its subgroup size, so it loads only on a device whose name has one of `words`."""
+    """A build for one family relies on its subgroup size, so the device's name must have one of `words`."""
 
     iree_name: str
     words: tuple[str, ...] = ()

@@ -56,7 +56,7 @@ class MergeSiblings(Rewriter):
 
 
 def _kinship(layer: Value) -> Hashable:
-    """What siblings have in common; None unless the layer's weight and tail are plain [in, out] and [out] parameters."""
+    """What siblings have in common; None unless the layer reads plain [in, out] and [out] parameters."""
     if not isinstance(layer.op, ops.Linear) or len(layer.op.dims) != 1:
         return None
     source, weight, *others = layer.operands

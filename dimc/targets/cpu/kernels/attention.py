@@ -46,7 +46,7 @@ class _Matrix:
 def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value) -> Tensor:
     host, tile, heads = low.code, machine.attention_tile(), value.dims[1:-1]
     (batch,), head_count = value.operands[3].dims, math.prod(dim.size for dim in heads)
-    grid = [host.index(host.size(op.longest)).ceildiv(_BLOCK_QUERIES), head_count, host.size(batch)]
+    grid: list[Size] = [host.index(host.size(op.longest)).ceildiv(_BLOCK_QUERIES), head_count, host.size(batch)]
 
     kernel = Kernel(low, machine, "attention")
     block, head, row = map(kernel.workgroup, range(3))

@@ -55,6 +55,10 @@ class Memory:
                 f"vector.maskedstore {self._place()}, {mask}, {value} : {self.memref.type}, {mask.type}, {value.type}"
             )
 
+    def prefetch(self) -> None:
+        """Ask for this place in the second-level cache. It may lie outside the buffer."""
+        self.memref.code.line(f"memref.prefetch {self._place()}, read, locality<2>, data : {self.memref.type}")
+
 
 class Kernel(Code):
     """The code of one workgroup. Declare what it reads and writes first, then write its body, then dispatch it."""

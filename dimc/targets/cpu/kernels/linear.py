@@ -1,4 +1,4 @@
-"""The linear kernel: rows times a weight stored in panels, with the elementwise tail applied before the result is stored.
+"""The linear kernel: rows times a weight that is stored in panels, and then the elementwise tail.
 
 A panel is the weight's full depth for as many columns as a tile is wide, so the inner loop reads it front to back. A
 workgroup takes a block of rows through a few panels, and each panel stays in cache while all of those rows pass.
@@ -6,6 +6,7 @@ workgroup takes a block of rows through a few panels, and each panel stays in ca
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from dimc.ir import ops
 from dimc.ir.dims import Dim
@@ -19,7 +20,11 @@ from dimc.targets.tensors import Tensor, TensorCode, product
 
 _BLOCK_ROWS = 96
 _BLOCK_COLUMNS = 64
-_UNROLL = 2
+# Up to this many tiles of rows are too few to hide the weights' way from memory. They pass each stretch of the panel
+# together, and prefetch the next stretch meanwhile.
+_FEW_TILES = 4
+_STRETCH = 128
+_LINE_FLOATS = 16
 
 
 def lower(machine: Machine, low: Lowering, op: ops.Linear, value: Value) -> Tensor:
@@ -31,55 +36,77 @@ def lower(machine: Machine, low: Lowering, op: ops.Linear, value: Value) -> Tens
     buffer = low.module.storage.panels_for(value)
     panels = low.load(buffer) if buffer else _repack(host, low[weight], op.weight_dims, column_dims, tile.width)
     panel_count, block_panels = panels.dims[0].size, max(_BLOCK_COLUMNS // tile.width, 1)
-
     blocks = row_count.ceildiv(_BLOCK_ROWS)
     block_rows = ((row_count + blocks - 1) // blocks).ceildiv(tile.rows) * tile.rows
 
     kernel = Kernel(low, machine, "linear")
     inputs, weights = kernel.input(host.arrange(low[source], [*row_dims, *op.dims])), kernel.input(panels)
     tail_operands = [Operand.of(kernel, low[other], row_dims, column_dims) for other in others]
-    out, sums = kernel.output([*row_dims, *column_dims]), kernel.stack(tile.rows * tile.width)
+    out, sums = kernel.output([*row_dims, *column_dims]), kernel.stack(_FEW_TILES * tile.rows * tile.width)
     first_panel, first_row = kernel.workgroup(0) * block_panels, kernel.workgroup(1) * kernel.size(block_rows)
     end_row = (first_row + kernel.size(block_rows)).min(kernel.size(row_count))
+    are_few = kernel.size(row_count).compare("le", _FEW_TILES * tile.rows)
+    together = are_few.select(kernel.index(_FEW_TILES * tile.rows), tile.rows)
+    stretch = are_few.select(kernel.index(_STRETCH), depth)
     with (
         kernel.loop(first_panel, (first_panel + block_panels).min(panel_count)) as panel,
-        kernel.loop(first_row, end_row, tile.rows) as top,
+        kernel.loop(first_row, end_row, together) as top,
     ):
-        height = (end_row - top).min(tile.rows)
-        _multiply(kernel, tile, inputs + top * depth, height, weights + panel * (depth * tile.width), depth, sums)
-        with kernel.loop(0, height) as within:
-            for offset in range(0, tile.width, tile.lanes):
-                row, column = top + within, panel * tile.width + offset
-                mask = kernel.first_lanes(kernel.index(columns) - column) if columns % tile.width else None
-                arguments = [(sums + within * tile.width + offset).vector()]
-                arguments += [operand.load(row, column, mask) for operand in tail_operands]
-                result = compute(kernel, op.tail.results[0], dict(zip(op.tail.arguments, arguments, strict=True)))
-                (out + row * columns + column).set_vector(result, mask)
+        count = (end_row - top).min(together)
+        _Product(kernel, tile, inputs + top * depth, weights + panel * (depth * tile.width), depth, sums).run(
+            count, stretch
+        )
+        with kernel.loop(0, count) as within, kernel.loop(0, tile.width, tile.lanes) as offset:
+            row, column = top + within, panel * tile.width + offset
+            mask = kernel.first_lanes(kernel.index(columns) - column) if columns % tile.width else None
+            arguments = [(sums + within * tile.width + offset).vector()]
+            arguments += [operand.load(row, column, mask) for operand in tail_operands]
+            result = compute(kernel, op.tail.results[0], dict(zip(op.tail.arguments, arguments, strict=True)))
+            (out + row * columns + column).set_vector(result, mask)
     return kernel.dispatch([-(-panel_count // block_panels), blocks])
 
 
-def _multiply(kernel: Kernel, tile: Tile, rows: Memory, height: Ssa, panel: Memory, depth: int, sums: Memory) -> None:
-    """`sums = rows @ panel` for `height` rows. There is code for every second height; the others repeat their last row."""
-    for tallest in range(tile.rows, 0, -2):
-        with kernel.when(height.compare("le", tallest) & height.compare("gt", tallest - 2)):
-            starts = [rows + row * depth for row in range(tallest - 1)] + [rows + (height - 1) * depth]
-            _accumulate(kernel, tile, starts, panel, depth, sums)
+@dataclass(frozen=True)
+class _Product:
+    """`sums = rows @ panel`."""
 
+    kernel: Kernel
+    tile: Tile
+    rows: Memory
+    panel: Memory
+    depth: int
+    sums: Memory
 
-def _accumulate(kernel: Kernel, tile: Tile, rows: Sequence[Memory], panel: Memory, depth: int, sums: Memory) -> None:
-    def steps(count: int) -> Callable[[Size, Sequence[Ssa]], Sequence[Ssa]]:
-        def body(first: Size, totals: Sequence[Ssa]) -> Sequence[Ssa]:
-            for step in range(count):
-                line = panel + first * tile.width + step * tile.width
-                totals = outer_product(tile, [row + first + step for row in rows], line, totals)
+    def run(self, count: Ssa, stretch: Ssa) -> None:
+        kernel, tile = self.kernel, self.tile
+        with kernel.loop(0, self.depth, stretch) as start, kernel.loop(0, count, tile.rows) as top:
+            height, stop = (count - top).min(tile.rows), (start + stretch).min(self.depth)
+            # Tiles take turns to prefetch a half of the next stretch. A tile on its own is better off without.
+            half = top // tile.rows % 2 * (_STRETCH // 2)
+            ahead = count.compare("gt", tile.rows).select(start + _STRETCH + half, start)
+            # There is code for every second height. The others repeat their last row, so the loop needs no mask.
+            for tallest in range(tile.rows, 0, -2):
+                with kernel.when(height.compare("le", tallest) & height.compare("gt", tallest - 2)):
+                    self.add_tile(top, [*range(tallest - 1), height - 1], start, stop, self.panel + ahead * tile.width)
+
+    def add_tile(self, top: Ssa, rows: Sequence[Size], start: Ssa, stop: Ssa, ahead: Memory) -> None:
+        kernel, tile = self.kernel, self.tile
+        starts = [self.rows + top * self.depth + row * self.depth for row in rows]
+        places = [self.sums + top * tile.width + offset for offset in range(0, len(rows) * tile.width, tile.lanes)]
+        # Only a small tile needs unrolling to keep the loop's own instructions out of the way.
+        unroll = math.gcd(self.depth, 4 if len(rows) == tile.rows and len(places) <= 12 else 1)
+
+        def steps(first: Ssa, totals: Sequence[Ssa]) -> Sequence[Ssa]:
+            for offset in range(0, unroll * tile.width // 2, _LINE_FLOATS):
+                (ahead + (first - start) * (tile.width // 2) + offset).prefetch()
+            for step in range(unroll):
+                line = self.panel + first * tile.width + step * tile.width
+                totals = outer_product(tile, [row + first + step for row in starts], line, totals)
             return totals
 
-        return body
-
-    unrolled = depth - depth % _UNROLL
-    totals = kernel.fold(0, unrolled, _UNROLL, [kernel.splat(0)] * (len(rows) * tile.vectors), steps(_UNROLL))
-    for position, total in enumerate(steps(depth - unrolled)(unrolled, totals)):
-        (sums + position * tile.lanes).set_vector(total)
+        so_far = [start.compare("gt", 0).select(place.vector(), 0) for place in places]
+        for place, total in zip(places, kernel.fold(start, stop, unroll, so_far, steps), strict=True):
+            place.set_vector(total)
 
 
 def outer_product(tile: Tile, scalars: Sequence[Memory], line: Memory, totals: Sequence[Ssa]) -> list[Ssa]:

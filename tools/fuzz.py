@@ -1,0 +1,45 @@
+"""Checks random programs: compiled against the NumPy backend, and each row against itself alone.
+
+Programs are compiled in groups, each in a process of its own. A group that fails or crashes is tried again one program
+at a time, and the seeds that still fail are listed. For CUDA, the programs are only compiled.
+"""
+
+import argparse
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+GROUP = 10
+CHECK = "import sys; from tests.support.random_programs import *; check_programs(map(int, sys.argv[2:]), sys.argv[1])"
+
+
+def failures(seeds: range, target: str) -> list[int]:
+    command = [sys.executable, "-c", CHECK, target, *map(str, seeds)]
+    finished = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, check=False)
+    if not finished.returncode:
+        return []
+    failed = [seed for seed in seeds if len(seeds) > 1 and failures(range(seed, seed + 1), target)]
+    if not failed:
+        reason = finished.stderr.rpartition("\n    ")[2].partition("\n")[2][:600].strip()
+        print(f"seeds {list(seeds)} ended with status {finished.returncode}: {reason}\n", flush=True)
+    return failed or list(seeds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", default="cpu", choices=["cpu", "vulkan", "cuda"])
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--jobs", type=int, default=2)
+    arguments = parser.parse_args()
+    seeds = range(arguments.first, arguments.first + arguments.count)
+    groups = [seeds[start : start + GROUP] for start in range(0, len(seeds), GROUP)]
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        failed = [seed for found in pool.map(lambda group: failures(group, arguments.target), groups) for seed in found]
+    print(f"{len(seeds) - len(failed)} of {len(seeds)} programs hold on {arguments.target}; failing seeds: {failed}")
+    sys.exit(bool(failed))
+
+
+if __name__ == "__main__":
+    main()
