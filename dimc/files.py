@@ -2,12 +2,17 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from dimc.errors import DimcError
+
+
+def require_distinct(output: Path, inputs: Iterable[str | Path | None]) -> None:
+    if any(path and Path(path).resolve() == output.resolve() for path in inputs):
+        raise DimcError(f"the output {output} would overwrite an input")
 
 
 @contextmanager

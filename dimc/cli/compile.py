@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.filesize import decimal
 
 from dimc.errors import DimcError
-from dimc.files import replacing
+from dimc.files import replacing, require_distinct
 
 _SUFFIXES = {None: ".vmfb", "dim": ".dim.mlir", "stablehlo": ".stablehlo.mlir", "ptx": ".ptx"}
 
@@ -33,8 +33,7 @@ def compile_command(
     if emit not in _SUFFIXES:
         raise DimcError(f"--emit takes dim, stablehlo or ptx, not {emit!r}")
     output = output or Path(model.stem + _SUFFIXES[emit])
-    if output.resolve() in (model.resolve(), weights and Path(weights).resolve()):
-        raise DimcError(f"the output {output} would overwrite an input")
+    require_distinct(output, [model, weights])
     found, console = find_target(target, arch), Console(stderr=True, markup=False, highlight=False)
     # The file is opened first, so that a bad path does not cost a whole compilation.
     with replacing(output) as file, console.status("starting") as status:

@@ -19,7 +19,8 @@ def inspect_command(
     _, manifest = open_artifact(artifact)
     print(f"target   {manifest.target.name} ({manifest.target.arch})")
     print(f"format   {manifest.format} (IREE {manifest.iree_version})")
-    print(f"weights  {decimal(manifest.weight_bytes)} in {len(manifest.parameters)} parameters")
+    count = len(manifest.parameters)
+    print(f"weights  {decimal(manifest.weight_bytes)} in {count} parameter{'s' * (count != 1)}")
     for line in _parameters(manifest) if parameters else ():
         print(f"  {line}")
     for signature in manifest.functions:

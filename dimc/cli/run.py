@@ -10,7 +10,7 @@ import numpy as np
 import typer
 
 from dimc.errors import DimcError
-from dimc.files import replacing
+from dimc.files import replacing, require_distinct
 from dimc.runtime.dtypes import Array
 from dimc.runtime.model import load
 from dimc.runtime.result import with_lengths
@@ -30,6 +30,8 @@ def run_command(
     threads: Annotated[int | None, typer.Option(help="CPU workers; by default one for each core.")] = None,
 ) -> None:
     """Call a function of an artifact once."""
+    if output:
+        require_distinct(output, [artifact])
     given: dict[str, Any] = {}
     for text in inputs or ():
         name, _, source = text.partition("=")

@@ -6,6 +6,7 @@ that has uses crashes them, and so does inferring result types: modules are only
 
 import dataclasses
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,8 +38,8 @@ def parse(text: str) -> Module:
         return ir.Module.parse(text, _new_context())
     except ir.MLIRError as error:
         first = error.error_diagnostics[0]
-        line = f" in line {first.location.start_line}" if _has_line(first.location) else ""
-        raise DimcError(f"invalid MLIR{line}: {first.message}") from None
+        line = re.search(r":(\d+):\d+", str(first.location))
+        raise DimcError(f"invalid MLIR{f' in line {line[1]}' if line else ''}: {first.message}") from None
 
 
 def text(module: Module, *, locations: bool) -> str:
@@ -195,9 +196,5 @@ class _Reader:
         raise DimcError(f"{attribute} is not an attribute of the dim dialect")
 
 
-def _has_line(location: Any) -> bool:
-    return isinstance(location, ir.FileLineColLoc)
-
-
 def _location(location: Any) -> Location | None:
-    return Location(location.filename, location.start_line) if _has_line(location) else None
+    return Location(location.filename, location.start_line) if isinstance(location, ir.FileLineColLoc) else None

@@ -185,26 +185,25 @@ def _cumulate(low: Lowering, op: ops.Cumulate, value: Value) -> Tensor:
 
 @_rule
 def _dot(low: Lowering, op: ops.Dot, value: Value) -> Tensor:
-    """IREE refuses a dot_general with several dynamic dims of one kind, so each kind is flattened into one."""
+    """IREE takes a dynamic dot_general only as a product of true matrices, with one dim of each kind."""
     code, (left, right) = low.code, low.operands(value)
-    code.limit_loop(op.dims, "a matmul")
     shared, rows, columns = op.groups(left.dims, right.dims)
-    if not op.dims:
-        return code.map("multiply", left, right)
-    flat = {group: code.new_dim(product(map(code.width, group))) for group in (shared, rows, columns, op.dims) if group}
-
-    def matrix(tensor: Tensor, *groups: tuple[Dim, ...]) -> Tensor:
-        return code.collapse(tensor, [group for group in groups if group], [flat[group] for group in groups if group])
-
-    left, right = matrix(left, shared, rows, op.dims), matrix(right, shared, op.dims, columns)
-    groups = [group for group in (shared, rows, columns) if group]
-    dims, batching = [flat[group] for group in groups], "batching_dims = [0] x [0], " if shared else ""
-    contracting = f"contracting_dims = [{len(left.dims) - 1}] x [{int(bool(shared))}]"
-    signature = f"({left.type}, {right.type}) -> {code.type_of(dims, value.dtype)}"
-    result = code.define(
-        f"stablehlo.dot_general {left}, {right}, {batching}{contracting} : {signature}", dims, value.dtype
+    if any(all(dim.dimension == 1 for dim in group) for group in (rows, columns, op.dims)):
+        # The products are then no more than the elements of one operand, or of the result.
+        products = code.map("multiply", left, right)
+        return _unless_empty(code, code.reduce("add", products, op.dims, 0), op.dims, 0) if op.dims else products
+    code.limit_loop(op.dims, "a matmul")
+    batch = [shared] if shared else []
+    flat = {group: code.new_dim(product(map(code.width, group))) for group in (*batch, rows, columns, op.dims)}
+    left, right = (
+        code.collapse(tensor, groups, [flat[group] for group in groups])
+        for tensor, groups in ((left, [*batch, rows, op.dims]), (right, [*batch, op.dims, columns]))
     )
-    return _unless_empty(code, code.expand(result, groups), op.dims, 0)
+    dims = [flat[group] for group in (*batch, rows, columns)]
+    axes = "batching_dims = [0] x [0], contracting_dims = [2] x [1]" if shared else "contracting_dims = [1] x [0]"
+    signature = f"({left.type}, {right.type}) -> {code.type_of(dims, value.dtype)}"
+    result = code.define(f"stablehlo.dot_general {left}, {right}, {axes} : {signature}", dims, value.dtype)
+    return _unless_empty(code, code.expand(result, [*batch, rows, columns]), op.dims, 0)
 
 
 @_rule

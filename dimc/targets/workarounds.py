@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dimc.errors import DimcError
 from dimc.ir.dims import Dim
 from dimc.ir.types import Scalar, highest, lowest
+from dimc.runtime.dtypes import FLOATS
 from dimc.targets.code import Size, Ssa
 from dimc.targets.tensors import Tensor, TensorCode, product
 
@@ -16,7 +17,8 @@ def signed_power(code: TensorCode, base: Tensor, exponent: Tensor) -> Tensor:
     magnitude = code.select(code.compare("eq", size, 1), 1, code.map("power", size, exponent))
     half = code.map("multiply", exponent, 0.5)
     is_whole, is_even = (code.compare("eq", code.map("floor", each), each) for each in (exponent, half))
-    of_negative = code.select(is_whole, code.select(is_even, magnitude, code.map("negate", magnitude)), math.nan)
+    of_fraction = code.select(code.compare("eq", size, math.inf), magnitude, math.nan)
+    of_negative = code.select(is_whole, code.select(is_even, magnitude, code.map("negate", magnitude)), of_fraction)
     return code.select(
         code.compare("eq", exponent, 0), 1, code.select(code.compare("lt", base, 0), of_negative, magnitude)
     )
@@ -43,6 +45,13 @@ def bounded_wave(code: TensorCode, name: str, angle: Tensor) -> Tensor:
     return code.map(name, code.map("minimum", code.map("maximum", angle, -math.tau), math.tau))
 
 
+# The ratio of each term of a Taylor series to the one before it, from the sixth term down to the second.
+_SERIES = {
+    "exponential_minus_one": [1 / power for power in range(6, 1, -1)],
+    "log_plus_one": [(1 - power) / power for power in range(6, 1, -1)],
+}
+
+
 class VulkanCode(TensorCode):
     """The forms that only Vulkan needs."""
 
@@ -54,6 +63,19 @@ class VulkanCode(TensorCode):
         operands = self.line_up([condition, if_true, if_false])
         dims, dtype = operands[1].dims, operands[1].dtype
         return self.generate(dims, dtype, operands, lambda _, each: each[0].compare("ne", 0).select(*each[1:]))
+
+    def map(self, name: str, *operands: Tensor | Scalar) -> Tensor:
+        """SPIR-V has no expm1 or log1p, whose stand-ins lose all digits near 0; and x % inf is NaN there."""
+        result, x = super().map(name, *operands), operands[0]
+        if name in _SERIES and isinstance(x, Tensor):
+            series = x
+            for ratio in _SERIES[name]:
+                series = self.map("multiply", x, self.map("add", self.map("multiply", series, ratio), 1))
+            return self.select(self.compare("lt", self.map("abs", x), 0.1), series, result)
+        if name == "remainder" and result.dtype in FLOATS:
+            is_smaller = self.compare("lt", *(self.map("abs", each) for each in operands))
+            return self.select(is_smaller, x, result)
+        return result
 
     def reduce(self, name: str, tensor: Tensor, dims: Sequence[Dim], identity: Scalar) -> Tensor:
         if math.prod(map(_bound, dims)) <= self.LONGEST_LOOP:

@@ -94,6 +94,13 @@ class Steps:
         condition = self.partner(x, self.exact)
         return None if condition is None else rf.where(condition > 0.2, x, -0.5, allow_broadcast_all_sources=True)
 
+    def step_count(self, x):
+        y = self.partner(x, self.exact)
+        if y is None or not (axes := self.some(self.axes(y))):
+            return None
+        count = rf.reduce_sum(rf.cast(y > 0, "int32") * rf.cast(y * 3, "int32"), axis=axes)
+        return rf.combine_bc(x * rf.cast(rf.is_finite(x), "float32"), "add", count % 3 - count // 100)
+
     def step_reduce(self, x):
         axes, mode = self.some(self.axes(x)), self.pick(["sum", "mean", "max", "min", "logsumexp"])
         return axes and rf.clip_by_value(rf.reduce(x, mode=mode, axis=axes, use_mask=self.use_mask()), -3, 3)

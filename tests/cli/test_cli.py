@@ -1,0 +1,199 @@
+import os
+import pty
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from dimc import cli
+
+MODEL = """\
+import dimc
+import dimc.frontend as rf
+from shapes import batch, time
+
+feat, vocab = rf.Dim(2, name="feat"), rf.Dim(3, name="vocab")
+model = rf.Embedding(vocab, feat)
+
+
+@dimc.export({"ids": dimc.Spec([batch, time], "int32", sparse_dim=vocab)}, model=model)
+def embed(ids):
+    return {"frames": model(ids), "file": rf.reduce_sum(model(ids), axis=time)}
+
+
+@dimc.export({"x": dimc.Spec([], "float32")})
+def double(x):
+    return x * 2
+
+
+def load_weights(source):
+    return {"weight": [[float(source or 0), 1], [2, 3], [4, 5]]}
+"""
+SHAPES = "import dimc.frontend as rf\nbatch = rf.Dim(name='batch')\ntime = rf.Dim(name='time', over=batch, max=9)\n"
+DIMC = [sys.executable, "-m", "dimc"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mödel with spaces")
+    (folder / "model.py").write_text(MODEL)
+    (folder / "shapes.py").write_text(SHAPES)
+    np.save(folder / "ids.npy", np.array([[0, 2], [1, 99]], "int32"))
+    np.save(folder / "lengths.npy", [2, 1])
+    np.save(folder / "objects.npy", np.array([None]))
+    finished = subprocess.run(
+        [*DIMC, "compile", "model.py", "--weights=7"], cwd=folder, capture_output=True, check=True
+    )
+    assert finished.stdout == finished.stderr == b""
+    return folder
+
+
+@pytest.fixture
+def dimc(folder, monkeypatch, capsys):
+    def run(*arguments, status=0):
+        monkeypatch.chdir(folder)
+        monkeypatch.setattr(sys, "argv", ["dimc", *arguments])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        output = capsys.readouterr()
+        assert ended.value.code == status, output.err
+        return output.out + output.err
+
+    return run
+
+
+def test_run(dimc, folder):
+    dimc("run", "model.vmfb", "--function=embed", "--input=ids=ids.npy", "--input=time=lengths.npy", "-o", "out.npz")
+    with np.load(folder / "out.npz") as out:
+        assert {name: array.tolist() for name, array in out.items()} == {
+            "frames": [[[7, 1], [4, 5]], [[2, 3], [0, 0]]],
+            "frames.lengths": [2, 1],
+            "file": [[11, 6], [2, 3]],
+        }
+    assert dimc("run", "model.vmfb", "--function=double", "--input", "x=1.5") == "output: float32[]\n3.0\n"
+
+
+def test_inspect(dimc):
+    assert dimc("inspect", "model.vmfb", "--parameters").splitlines() == [
+        "target   cpu (host)",
+        "format   1 (IREE 3.14.0)",
+        "weights  24 bytes in 1 parameter",
+        "  weight  float32[vocab=3, feat=2]",
+        "",
+        "embed",
+        "  input   ids     int32[batch, time] -> vocab=3",
+        "  input   time    int32[batch] (lengths)",
+        "  output  frames  float32[batch, time, feat=2]",
+        "  output  file    float32[batch, feat=2]",
+        "  output  time    int32[batch] (lengths)",
+        "  dim     batch   dynamic",
+        "  dim     time    ragged over batch, at most 9",
+        "",
+        "double",
+        "  input   x       float32[]",
+        "  output  output  float32[]",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "expected"),
+    [
+        (["2x2xi32=0 2 1 99", "2xi32=2 1"], "2x2xf32=[11 6][2 3]"),
+        (["2x2xi32=0 2 1 99", "2xi32=2 2"], "ids holds an index outside vocab=3"),
+        (["2x2xi32=0 2 1 1", "2xi32=2000000000 1"], "a length of time is negative or exceeds the width of ids"),
+        (["2x2xi32=0 2 1 1", "2xi32=-1 1"], "a length of time is negative or exceeds the width of ids"),
+        (["1x10xi32=0", "1xi32=10"], "a length of time exceeds its max of 9"),
+        (["2x2xi32=0 2 1 1", "1xi32=2"], "the arguments disagree about the size of batch"),
+    ],
+)
+def test_stock_iree_runs_the_artifact_and_its_checks(folder, inputs, expected):
+    command = [Path(sysconfig.get_path("scripts")) / "iree-run-module", "--module=model.vmfb", "--function=embed"]
+    command += ["--device=local-task", *(f"--input={each}" for each in inputs)]
+    finished = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    assert expected in finished.stdout + finished.stderr
+    assert finished.returncode >= 0
+
+
+def test_emit(dimc, folder):
+    dimc("compile", "model.py", "--emit=stablehlo", "-o", "lowered.txt")
+    assert "stablehlo.reduce" in (folder / "lowered.txt").read_text()
+    assert "note: sm_100 gets sm_80 PTX" in dimc("compile", "model.py", "--emit=ptx", "--target=cuda", "--arch=sm_100")
+    assert ".visible .entry" in (folder / "model.ptx").read_text()
+
+
+def test_dimc_opt(dimc, folder):
+    def opt(*arguments, text=None):
+        command = [sys.executable, Path(__file__).parents[2] / "tools" / "dimc-opt", *arguments]
+        return subprocess.run(command, input=text, cwd=folder, capture_output=True, encoding="utf-8", check=False)
+
+    dimc("compile", "model.py", "--emit=dim")
+    assert opt("model.dim.mlir", "--locations").stdout == (folder / "model.dim.mlir").read_text()
+    masked = opt("model.dim.mlir", "--passes=mask").stdout
+    assert '"dim.mask"' in masked
+    assert '"dim.mask"' not in opt("--passes=lengths", text="\ufeff" + masked.replace("\n", "\r\n")).stdout
+    assert opt(text=masked.replace("dim.gather", "dim.gater")).stderr.startswith("error: there is no op dim.gater")
+
+
+def test_progress_on_a_terminal(folder):
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm"}
+    subprocess.run(
+        [*DIMC, "compile", "model.py", "-o", "shown.vmfb"], cwd=folder, stderr=theirs, env=environment, check=True
+    )
+    os.close(theirs)
+    shown = b""
+    while b"wrote shown.vmfb" not in shown:
+        shown += os.read(ours, 65536)
+    os.close(ours)
+    assert b"generating code" in shown
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (("model = rf", "model = 1 / 0 + rf"), "broken.py:6: ZeroDivisionError: division by zero"),
+        (("x * 2", "x * "), "broken.py:16: SyntaxError"),
+        (("axis=time", "axis=vocab"), "broken.py:11: reduce_sum needs dim vocab=3"),
+        (("from shapes", "from nowhere"), "broken.py:3: ModuleNotFoundError"),
+        (("source or 0", "source"), "broken.py:20: TypeError"),
+        (("import dimc\n", "raise SystemExit(0)\n"), "broken.py:1: SystemExit"),
+        (("@dimc", "# @dimc"), "broken.py exports nothing"),
+        (('"weight"', '"wait"'), "weight is missing"),
+    ],
+)
+def test_a_broken_model_is_one_error_and_leaves_the_old_artifact(dimc, folder, change, message):
+    (folder / "broken.py").write_text(MODEL.replace(*change))
+    (folder / "kept.vmfb").write_text("old")
+    before = set(folder.iterdir())
+    output = dimc("compile", "broken.py", "-o", "kept.vmfb", status=1)
+    assert output.startswith("error: ")
+    assert message in output
+    assert "Traceback" not in output
+    assert (folder / "kept.vmfb").read_text() == "old"
+    assert set(folder.iterdir()) - before <= {folder / "__pycache__"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("compile missing.py", "cannot read the model file missing.py"),
+        ("compile model.py -o nowhere/model.vmfb", "cannot write nowhere/model.vmfb"),
+        ("compile model.py -o model.py", "would overwrite an input"),
+        ("compile model.py --emit=llvm", "--emit takes dim, stablehlo or ptx"),
+        ("compile model.py --emit=ptx", "only the cuda target has PTX"),
+        ("inspect model.py", "not a .vmfb file"),
+        ("run model.vmfb", "choose one of embed, double with --function"),
+        ("run model.vmfb --function=embd", "did you mean 'embed'"),
+        ("run model.vmfb --function=embed --input ids.npy", "--input takes NAME=FILE.npy"),
+        ("run model.vmfb --function=embed --input ids=missing.npy", "cannot read missing.npy"),
+        ("run model.vmfb --function=embed --input ids=objects.npy", "cannot read objects.npy as a .npy file"),
+        ("run model.vmfb --function=embed --input ids=ids.npy", "needs lengths"),
+        ("run model.vmfb --function=embed --input ids=ids.npy --input time=[2,2]", "ids holds 99"),
+        ("run model.vmfb --function=double --input x=1 -o model.vmfb", "would overwrite an input"),
+    ],
+)
+def test_bad_commands(dimc, arguments, message):
+    assert message in dimc(*arguments.split(), status=1)

@@ -1,0 +1,123 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import dimc
+import dimc.frontend as rf
+from dimc.ir.evaluate import Evaluator
+from dimc.ir.graph import OPS
+from dimc.ir.program import Program
+from dimc.passes import PASSES, run_passes
+from tests.support.programs import traced
+from tests.support.suite import batch, floats, ints, time
+
+feat, vocab = rf.Dim(8, name="größe"), rf.Dim(5, name="größe")
+
+
+class Everything(rf.Module):
+    def __init__(self):
+        self.embedding, self.norm = rf.Embedding(vocab, feat), rf.LayerNorm(feat)
+        self.attention = rf.SelfAttention(feat, feat, key_dim_total=feat, value_dim_total=feat, num_heads=2)
+        self.calls = rf.Parameter([feat])
+
+
+model = Everything()
+
+
+@dimc.export({"ids": ints(batch, time, sparse_dim=vocab)}, model=model)
+def everything(ids):
+    x = model.norm(model.attention(model.embedding(ids), axis=time))
+    model.calls.assign_add(1)
+    rf.print(x, 'a "label"')
+    wide, _ = rf.concat((x, feat), (x, feat))
+    return {"wide": wide, "mean": rf.reduce_mean(x, axis=time), "spare": rf.zeros([(time - 1).ceildiv_right(2)])}
+
+
+STAGES = [list(PASSES)[:count] for count in range(len(PASSES) + 1)]
+
+
+@pytest.mark.parametrize("passes", STAGES, ids=",".join)
+def test_text_round_trip(passes):
+    text = run_passes(traced(everything), passes).text()
+    assert Program.of(Program.parse(text).functions).text() == text
+
+
+def test_the_round_trip_covers_every_op():
+    seen = {value.op.mnemonic for passes in STAGES for value in run_passes(traced(everything), passes).values()}
+    assert seen == set(OPS)
+
+
+def test_values_keep_the_users_line_through_the_passes():
+    program = run_passes(traced(everything), PASSES)
+    (location,) = {value.location for value in program.values() if value.op.mnemonic == "packed_attention"}
+    assert location == (__file__, everything.function.__code__.co_firstlineno + 2)
+
+
+@pytest.mark.parametrize("dtype", [bool, "int32", "int64", "float16", ml_dtypes.bfloat16, "float32", "float64"])
+@pytest.mark.parametrize("values", [[0, 1, 0, 0, 3], [1] * 5])
+def test_constants_survive(dtype, values):
+    array = np.array(values).astype(dtype)
+    export = dimc.export({})(lambda: rf.convert_to_tensor(array, dims=[vocab]))
+    (result,) = Evaluator({}).function(Program.parse(traced(export).text()).functions["forward"], [])
+    assert result.dtype == array.dtype
+    assert result.tolist() == array.tolist()
+
+
+def test_shares_common_work_and_drops_dead_work_but_no_effect():
+    @dimc.export({"x": floats(feat)})
+    def forward(x):
+        rf.tanh(x)
+        rf.print(x)
+        rf.print(x)
+        return rf.exp(x) + rf.exp(x)
+
+    assert [value.op.mnemonic for value in traced(forward).values()] == ["print", "print", "unary", "binary"]
+
+
+VECTOR, TRUTH = "!dim.tensor<[@n], f32>", "!dim.tensor<[], i1>"
+
+
+def module(*lines):
+    return f"""
+        "dim.declare"() {{symbol = "n", size = 3}} : () -> ()
+        "dim.declare"() {{symbol = "free"}} : () -> ()
+        "dim.func"() ({{
+        ^bb0(%x: {VECTOR}, %ok: {TRUTH}):
+          {chr(10).join(lines)}
+          "dim.return"(%x) : ({VECTOR}) -> ()
+        }}) {{name = "f"}} : () -> ()"""
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ([f'%a = "dim.unary"(%x) {{kind = "exp"}} : ({VECTOR}) -> {TRUTH}'], r"its result is float32\[n=3\], not bool"),
+        ([f'%a = "dim.unary"(%x) {{kind = "frob"}} : ({VECTOR}) -> {VECTOR}'], "no unary op 'frob'"),
+        ([f'%a = "dim.unary"(%x) : ({VECTOR}) -> {VECTOR}'], r"takes \(kind: str\)"),
+        ([f'%a = "dim.unary"(%x) {{kind = 3}} : ({VECTOR}) -> {VECTOR}'], r"takes \(kind: str\)"),
+        ([f'%a = "dim.unery"(%x) : ({VECTOR}) -> {VECTOR}'], "did you mean 'unary'"),
+        ([f'%a = "dim.select"(%x) : ({VECTOR}) -> {VECTOR}'], "does not take 1 operands"),
+        (['%a = "dim.iota"() {dim = #dim.of<@free>} : () -> !dim.tensor<[@free], i32>'], "free has no lengths"),
+        (['%a = "dim.iota"() {dim = #dim.of<@m>} : () -> !dim.tensor<[@m], i32>'], "@m is not declared"),
+        (['%a = "dim.iota"() {dim = #dim.of<@n>} : () -> tensor<3xi32>'], "is not a type"),
+        (['%a = "dim.iota"('], "invalid MLIR in line 7"),
+        (
+            [
+                f'%a = "dim.unary"(%b) {{kind = "exp"}} : ({VECTOR}) -> {VECTOR}',
+                f'%b = "dim.unary"(%x) {{kind = "exp"}} : ({VECTOR}) -> {VECTOR}',
+            ],
+            "before its definition",
+        ),
+        (
+            [
+                f'"dim.store"(%x) {{name = "p", dims = [#dim.of<@n>]}} : ({VECTOR}) -> ()',
+                f'"dim.check"(%ok) {{message = "no"}} : ({TRUTH}) -> ()',
+            ],
+            "a check follows a store",
+        ),
+    ],
+)
+def test_verifier_refuses(lines, message):
+    Program.parse(module())
+    with pytest.raises(dimc.DimcError, match=message):
+        Program.parse(module(*lines))

@@ -1,0 +1,139 @@
+"""Every machine's tiles, compiled for this host, on sizes that fit no tile."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import pytest
+
+import dimc.frontend as rf
+from dimc.driver.compiler import Artifact, Build
+from dimc.targets.cpu import cpu_target, machine
+from tests.support import reference
+from tests.support.suite import Suite, assert_rows, batch, floats, load, other, poisoned, random_rows, time
+
+LINEARS = [(1, 1), (3, 257), (257, 48), (300, 128)]
+NORMS = [1, 3, 64, 257]
+HEADS = [(1, 1), (5, 19), (32, 32), (700, 130)]
+DIMS = {size: rf.Dim(size, name=f"size{size}") for size in {*NORMS, *np.ravel(LINEARS + HEADS).tolist()}}
+groups, heads, steps = rf.Dim(2, name="groups"), rf.Dim(3, name="heads"), rf.Dim(name="steps")
+
+model = rf.Module()
+model.linear = {depth: rf.Linear(DIMS[depth], DIMS[columns]) for depth, columns in LINEARS}
+model.norm = {size: rf.LayerNorm(DIMS[size]) for size in NORMS}
+suite = Suite(model)
+
+
+def export_as(name, function):
+    function.__name__ = name
+    suite.export(function)
+
+
+for depth, columns in LINEARS:
+
+    def linear(x=floats(batch, time, DIMS[depth]), z=floats(batch, time, DIMS[columns]), gain=floats(batch)):
+        return rf.gelu(model.linear[x.dims[-1].size](x)) * gain + z
+
+    export_as(f"linear{depth}", linear)
+
+for size in NORMS:
+
+    def norm(x=floats(batch, time, DIMS[size])):
+        return {"norm": model.norm[x.dims[-1].size](x), "softmax": rf.softmax(x - 50, axis=x.dims[-1])}
+
+    export_as(f"norm{size}", norm)
+
+for key, value in HEADS:
+
+    def attention(
+        q=floats(batch, time, groups, heads, DIMS[key]),
+        k=floats(batch, other, groups, DIMS[key]),
+        v=floats(batch, other, groups, DIMS[value]),
+    ):
+        out = rf.dot_attention(q, k, v, key_dim=q.dims[-1], axis=other)
+        return out.copy_transpose([batch, time, groups, heads, v.dims[-1]])
+
+    export_as(f"attention{key}", attention)
+
+
+@suite.export
+def dense_attention(x=floats(batch, steps, DIMS[5]), lone=floats(steps, DIMS[5])):
+    return {
+        name: rf.dot_attention(each, each, each, key_dim=DIMS[5], axis=steps, scale=-0.7).copy_transpose(each.dims)
+        for name, each in {"x": x, "lone": lone}.items()
+    }
+
+
+@functools.cache
+def _built(name):
+    target = dataclasses.replace(cpu_target(None), machine=getattr(machine, name))
+    build = Build.trace(suite.exports, target, suite.weights, report=lambda _: None)
+    assert "dot_general" not in build.lowered[0]
+    return load(Artifact(build))
+
+
+@pytest.fixture(params=["SSE", "AVX2", "AVX512", "NEON"])
+def kernels(request):
+    return _built(request.param)
+
+
+@pytest.mark.parametrize(("depth", "columns"), LINEARS)
+def test_linear(kernels, depth, columns):
+    for lengths in [*([count] for count in range(35)), [0, 97, 1], [150, 151]]:
+        rows, residuals = random_rows(lengths, depth), random_rows(lengths, columns, seed=1)
+        gains = np.arange(len(lengths)) + 0.5
+        result = kernels[f"linear{depth}"](x=poisoned(rows), z=poisoned(residuals, 5), gain=gains, time=lengths)
+        products = [reference.gelu(reference.linear(row, suite.weights, f"linear.{depth}")) for row in rows]
+        expected = [product * gain + z for product, gain, z in zip(products, gains, residuals, strict=True)]
+        assert_rows(result.rows("output"), expected)
+
+
+@pytest.mark.parametrize("size", NORMS)
+def test_normalize(kernels, size):
+    rows = [row + 10 for row in random_rows([3, 0, 300], size)]
+    result = kernels[f"norm{size}"](x=rows)
+    assert_rows(result.rows("norm"), [reference.layer_norm(row, suite.weights, f"norm.{size}") for row in rows], 1e-4)
+    assert_rows(result.rows("softmax"), [reference.softmax(row) for row in rows])
+
+
+def _grouped_attention(q, k, v):
+    out = reference.attention(q.reshape(len(q), 6, q.shape[-1]), k.repeat(3, 1), v.repeat(3, 1))
+    return out.reshape(*q.shape[:-1], v.shape[-1])
+
+
+@pytest.mark.parametrize(("key", "value"), HEADS)
+def test_attention(kernels, key, value):
+    queries, keys = [1, 0, 33, 130, 7, 16], [1, 4, 64, 65, 0, 203]
+    q, k, v = random_rows(queries, 2, 3, key), random_rows(keys, 2, key, seed=1), random_rows(keys, 2, value, seed=2)
+    result = kernels[f"attention{key}"](q=poisoned(q), k=poisoned(k), v=poisoned(v), time=queries, other=keys)
+    assert_rows(result.rows("output"), list(map(_grouped_attention, q, k, v)))
+
+
+def test_attention_with_extreme_scores(kernels):
+    q, v = np.ones((1, 2, 3, 1)), np.arange(200.0).reshape(100, 2, 1)
+    peaked, blocked, broken = np.zeros((3, 100, 2, 1))
+    peaked[70], blocked[:90], broken[3] = 1e4, -np.inf, np.nan
+    result = kernels.attention1(q=[q] * 3, k=[peaked, blocked, broken], v=[v] * 3)["output"]
+    np.testing.assert_allclose(result[:, 0, :, 0, 0], [[140, 141], [189, 190], [np.nan, np.nan]], rtol=1e-6)
+
+
+def test_attention_needs_no_score_matrix():
+    length = 40_000  # The six score matrices would take 38 GB.
+    q, k, v = np.ones((length, 2, 3, 1)), np.zeros((length, 2, 1)), np.full((length, 2, 1), 0.5)
+    np.testing.assert_allclose(_built("AVX2").attention1(q=[q], k=[k], v=[v])["output"], 0.5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("rows", "length"), [(3, 21), (0, 4), (2, 0)])
+def test_attention_over_a_dense_dim(kernels, rows, length):
+    lone, *x = random_rows([length] * (rows + 1), 5)
+    result = kernels.dense_attention(x=np.reshape(x, (rows, length, 5)), lone=lone)
+    expected = [reference.attention(*[row[:, None]] * 3, scale=-0.7)[:, 0] for row in (lone, *x)]
+    assert_rows([result["lone"], *result["x"]], expected)
+
+
+def test_tiles_fit_the_registers():
+    tile = machine.AVX2.linear_tile(384)
+    assert (tile.rows, tile.width) == (6, 16)
+    for each in (machine.SSE, machine.AVX2, machine.AVX512, machine.NEON):
+        for tile in (each.attention_tile(), *map(each.linear_tile, range(1, 600))):
+            assert (tile.rows + 1) * tile.vectors + 1 <= each.registers

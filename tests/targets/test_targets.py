@@ -1,0 +1,141 @@
+import os
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dimc
+import dimc.frontend as rf
+from dimc.ir import ops
+from dimc.ir.graph import OPS
+from dimc.runtime.dtypes import numpy_dtype
+from dimc.runtime.host import cpu_features
+from dimc.targets import iree, rules
+from tests.support.random_programs import WEIGHTS, RandomProgram, check_programs
+from tests.support.suite import Suite, batch, floats, load, time
+
+feat = rf.Dim(64, name="feat")
+PROGRAMS = [RandomProgram(seed).export for seed in range(3)]
+
+
+@pytest.mark.parametrize("first", [0, 10, 20])
+def test_random_programs_on_the_cpu(first):
+    check_programs(range(first, first + 10), "cpu")
+
+
+def test_random_programs_on_vulkan(vulkan):
+    check_programs(range(30, 38), "vulkan")
+
+
+def test_every_op_has_a_lowering():
+    removed_by_passes, kernels = {ops.Mask, ops.Attention}, {ops.Linear, ops.Normalize, ops.PackedAttention}
+    assert set(OPS.values()) == set(rules.RULES) | removed_by_passes | kernels
+
+
+@dimc.export({"x": floats(batch, time, feat)})
+def encoder(x):
+    attended = rf.dot_attention(x, x, x, key_dim=feat, axis=time)
+    hidden = rf.normalize(
+        rf.matmul(attended, rf.ones([feat, feat + 1]), reduce=feat) * rf.range_over_dim(feat + 1), axis=feat + 1
+    )
+    return {"mean": rf.reduce_mean(rf.gelu(hidden), axis=time), "sign": rf.sin(x) > 0}
+
+
+def _ptxas():
+    try:
+        import nvidia
+    except ImportError:
+        return shutil.which("ptxas")
+    return next(
+        (path for folder in nvidia.__path__ for path in Path(folder).glob("*/bin/ptxas")), shutil.which("ptxas")
+    )
+
+
+@pytest.mark.parametrize(("arch", "built"), [("sm_75", "sm_75"), ("sm_89", "sm_89"), ("sm_90", "sm_80")])
+def test_ptxas_accepts_the_ptx(tmp_path, recwarn, arch, built):
+    ptx = dimc.compile([encoder, *PROGRAMS[:1]], target="cuda", arch=arch, weights=WEIGHTS).text("ptx")
+    assert f".target {built}" in ptx
+    assert [f"{arch} gets sm_80 PTX" in str(note.message) for note in recwarn] == [True] * (arch != built)
+    if not _ptxas():
+        (pytest.fail if os.environ.get("DIMC_REQUIRE_DEVICES") else pytest.skip)("there is no ptxas here")
+    (tmp_path / "all.ptx").write_text(ptx)
+    subprocess.run([_ptxas(), f"-arch={arch}", "all.ptx"], cwd=tmp_path, check=True)
+
+
+def test_default_vulkan_build_is_portable(tmp_path):
+    """Its shaders ask for the Shader capability alone: no 8-, 16- or 64-bit types, and no subgroups."""
+    dimc.compile([encoder, *PROGRAMS], target="vulkan", weights=WEIGHTS).save(tmp_path / "model.vmfb")
+    shaders = (tmp_path / "model.vmfb").read_bytes().split(struct.pack("<I", 0x07230203))[1:]
+    assert len(shaders) > 5
+    for shader in shaders:
+        capability, shader_only, following = struct.unpack_from("<3I", shader, 16)
+        assert (capability, shader_only) == (0x20011, 1)
+        assert following != 0x20011
+
+
+@pytest.mark.parametrize("arch", ["x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64"])
+def test_a_cpu_build_runs_or_is_refused(arch):
+    artifact, x = dimc.compile(encoder, arch=arch), [np.eye(5, 64, dtype="float32")]
+    needed = {"x86-64-v2": "SSE42", "x86-64-v3": "AVX2", "x86-64-v4": "AVX512BW", "aarch64": "aarch64"}[arch]
+    if needed in cpu_features():
+        np.testing.assert_allclose(load(artifact).encoder(x=x)["mean"], dimc.interpret(encoder)(x=x)["mean"], atol=1e-5)
+    else:
+        with pytest.raises(dimc.DimcError, match=f"built for {arch} and needs"):
+            load(artifact)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target": "gpu"}, "the targets are cpu, cuda and vulkan"),
+        ({"arch": "sm_80"}, "a CPU --arch is one of"),
+        ({"target": "cuda", "arch": "hopper"}, "compute capability"),
+        ({"target": "vulkan", "arch": "x"}, "a Vulkan --arch is one of"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(dimc.DimcError, match=message):
+        dimc.compile(encoder, **options)
+
+
+other_dtypes = Suite()
+OTHER_DTYPES = ["float16", "bfloat16", "float64", "int64"]
+for dtype in OTHER_DTYPES:
+
+    def function(x=dimc.Spec([batch, time], dtype)):
+        return {"same": x + x - x, "sum": rf.reduce_sum(x, axis=time), "dot": rf.matmul(x, x, reduce=time)}
+
+    function.__name__ = dtype
+    other_dtypes.export(function)
+
+
+@pytest.mark.parametrize("dtype", OTHER_DTYPES)
+@pytest.mark.parametrize("backend", ["numpy", "cpu"])
+def test_other_dtypes(backend, dtype):
+    exact = {"float16": 1.5, "bfloat16": 2.0**100, "float64": 1 + 2.0**-40, "int64": 2**40 + 1}[dtype]
+    result = other_dtypes.on(backend)[dtype](x=[[1] * 4096, [exact], []])
+    assert {array.dtype for array in result.values()} == {numpy_dtype(dtype)}
+    assert (result["same"][1, 0], result["sum"].tolist(), result["dot"][0]) == (exact, [4096, exact, 0], 4096)
+
+
+def test_portable_vulkan_refuses_other_dtypes():
+    with pytest.raises(dimc.DimcError, match=r"test_targets.py:\d+: a portable Vulkan build has no float16"):
+        dimc.compile(other_dtypes.exports, target="vulkan")
+
+
+def test_an_iree_failure_names_the_users_line_and_leaves_a_reproducer(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setitem(rules._NAMES, "exp", "no_such_op")
+    with pytest.raises(dimc.DimcError, match="IREE could not compile this") as caught:
+        dimc.compile(encoder, target="cuda")
+    assert caught.value.where == f"{__file__}:{encoder.function.__code__.co_firstlineno + 2}"
+    (kept,) = tmp_path.iterdir()
+    assert str(kept) in str(caught.value)
+    path = os.pathsep.join([str(Path(iree.find_tool("iree-compile")).parent), os.defpath])
+    again = subprocess.run(
+        ["sh", kept / "reproduce.sh"], env={"PATH": path}, capture_output=True, text=True, check=False
+    )
+    assert "no_such_op" in again.stderr

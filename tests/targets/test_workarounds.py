@@ -1,0 +1,80 @@
+"""Each workaround with the fault that it avoids. When a test here fails without it, IREE has mended the fault."""
+
+import numpy as np
+import pytest
+
+import dimc
+import dimc.frontend as rf
+from dimc.runtime.device import open_device
+from dimc.runtime.manifest import TargetInfo
+from dimc.targets import workarounds
+from dimc.targets.tensors import TensorCode
+from dimc.targets.workarounds import VulkanCode
+from tests.support.suite import batch, floats, load, random_rows, time
+
+feat = rf.Dim(64, name="feat")
+
+
+def agrees(function, spec, x, target):
+    export = dimc.export({"x": spec})(function)
+    expected, result = dimc.interpret(export)(x=x), load(dimc.compile(export, target=target)).forward(x=x)
+    return all(
+        np.allclose(result[name], expected[name], rtol=1e-4, atol=1e-9 + 1e-5 * abs(expected[name]).max())
+        for name in expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "plain", "function", "x"),
+    [
+        ("signed_power", lambda code, *each: code.map("power", *each), lambda x: x**x, [-2, -3]),
+        ("saturating_convert", TensorCode.convert, lambda x: rf.cast(x, "int32"), [3e9, np.nan]),
+        ("bounded_wave", TensorCode.map, lambda x: rf.sin(x), [31415.9]),
+        ("bounded_wave", TensorCode.map, lambda x: rf.is_finite(rf.cos(x)) * 1, [1e30]),
+    ],
+)
+def test_on_every_target(monkeypatch, name, plain, function, x):
+    assert agrees(function, floats(batch), x, "cpu")
+    monkeypatch.setattr(workarounds, name, plain)
+    assert not agrees(function, floats(batch), x, "cpu")
+
+
+@pytest.fixture
+def lavapipe(vulkan):
+    if "llvmpipe" not in open_device(TargetInfo("vulkan", "portable", []), None, None).name:
+        pytest.skip("these faults are known to show on lavapipe")
+
+
+def two_selects(x):
+    return {"a": rf.reduce_sum(rf.where(x > 0, x, 1), axis=time), "b": rf.reduce_max(rf.where(x > 0, -1, x), axis=time)}
+
+
+@pytest.mark.parametrize(
+    ("name", "plain", "function", "x"),
+    [
+        ("select", TensorCode.select, lambda x: two_selects(x), random_rows([7, 5, 3], 64)),
+        ("unfused", lambda _, tensor: tensor, lambda x: x - rf.reduce_sum(x, axis=time), random_rows([7, 5], 64)),
+        ("LONGEST_LOOP", 2**30, lambda x: rf.reduce_sum(x, axis=time), [np.ones((300_000, 64))]),
+        ("map", TensorCode.map, lambda x: rf.expm1(x), [np.full((1, 64), 1e-7)]),
+    ],
+)
+def test_on_vulkan(lavapipe, monkeypatch, name, plain, function, x):
+    assert agrees(function, floats(batch, time, feat), x, "vulkan")
+    monkeypatch.setattr(VulkanCode, name, plain)
+    assert not agrees(function, floats(batch, time, feat), x, "vulkan")
+
+
+def test_vulkan_refuses_an_empty_buffer(lavapipe, monkeypatch):
+    export = dimc.export({"x": floats(batch)})(lambda x: -x)
+    assert load(dimc.compile(export, target="vulkan")).forward(x=[])["output"].shape == (0,)
+    monkeypatch.setattr(TensorCode, "width", TensorCode.size)
+    with pytest.raises(dimc.DimcError, match="empty buffer"):
+        load(dimc.compile(export, target="vulkan")).forward(x=[])
+
+
+def test_vulkan_refuses_a_contraction_that_lavapipe_would_cut_short(vulkan):
+    export = dimc.export({"x": floats(batch, feat)})(
+        lambda x: rf.matmul(x, rf.replace_dim(x, in_dim=feat)[0], reduce=batch)
+    )
+    with pytest.raises(dimc.DimcError, match="at most 32768 elements"):
+        load(dimc.compile(export, target="vulkan")).forward(x=np.ones((70_000, 64)))
