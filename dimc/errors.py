@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _PACKAGE = str(Path(__file__).parent / "_").removesuffix("_")
-_LIBRARIES = ("<frozen", *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+# "<string>" is where the generated methods of a dataclass are.
+_LIBRARIES = ("<frozen", "<string>", *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 class DimcError(Exception):

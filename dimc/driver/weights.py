@@ -41,11 +41,10 @@ def resolve_weights(source: Source, weights: Weights, paths: Mapping[Parameter, 
 def read_weights(path: Path) -> Mapping[str, Array]:
     try:
         with path.open("rb") as file:
-            is_npz = file.read(4) == b"PK\x03\x04"
-        if not is_npz:
-            return safetensors.numpy.load_file(path)
-        with np.load(path) as archive:
-            return dict(archive)
+            if file.peek(4).startswith(b"PK\x03\x04"):
+                with np.load(file) as archive:
+                    return dict(archive)
+        return safetensors.numpy.load_file(path)
     except OSError as error:
         raise DimcError(f"cannot read the weights {path}: {error.strerror or error}") from None
     except (safetensors.SafetensorError, zipfile.BadZipFile, ValueError, TypeError) as error:

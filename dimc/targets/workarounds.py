@@ -45,32 +45,19 @@ def bounded_wave(code: TensorCode, name: str, angle: Tensor) -> Tensor:
     return code.map(name, code.map("minimum", code.map("maximum", angle, -math.tau), math.tau))
 
 
-# The ratio of each term of a Taylor series to the one before it, from the sixth term down to the second.
-_SERIES = {
-    "exponential_minus_one": [1 / power for power in range(6, 1, -1)],
-    "log_plus_one": [(1 - power) / power for power in range(6, 1, -1)],
-}
-
-
 class VulkanCode(TensorCode):
     """The forms that only Vulkan needs."""
 
     # lavapipe silently ends a shader's loops after 65,535 iterations in all.
     LONGEST_LOOP = 32768
 
-    def select(self, condition: Tensor, if_true: Tensor | Scalar, if_false: Tensor | Scalar) -> Tensor:
-        """StableHLO's select takes an i1 tensor. If that reaches a buffer, it is wrong without 8-bit storage."""
-        operands = self.line_up([condition, if_true, if_false])
-        dims, dtype = operands[1].dims, operands[1].dtype
-        return self.generate(dims, dtype, operands, lambda _, each: each[0].compare("ne", 0).select(*each[1:]))
-
     def map(self, name: str, *operands: Tensor | Scalar) -> Tensor:
-        """SPIR-V has no expm1 or log1p, whose stand-ins lose all digits near 0; and x % inf is NaN there."""
+        """SPIR-V has no log1p, and its stand-in loses all digits near 0; and x % inf is NaN there."""
         result, x = super().map(name, *operands), operands[0]
-        if name in _SERIES and isinstance(x, Tensor):
+        if name == "log_plus_one" and isinstance(x, Tensor):
             series = x
-            for ratio in _SERIES[name]:
-                series = self.map("multiply", x, self.map("add", self.map("multiply", series, ratio), 1))
+            for power in range(6, 1, -1):
+                series = self.map("multiply", x, self.map("add", self.map("multiply", series, (1 - power) / power), 1))
             return self.select(self.compare("lt", self.map("abs", x), 0.1), series, result)
         if name == "remainder" and result.dtype in FLOATS:
             is_smaller = self.compare("lt", *(self.map("abs", each) for each in operands))

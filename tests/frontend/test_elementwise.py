@@ -108,7 +108,7 @@ def test_expm1_and_log1p_are_exact_near_zero(backend):
 
 @pytest.mark.parametrize("name", BINARY)
 def test_binary(backend, name):
-    values = [0, 1, -1, 2, -3, 0.5, -2.5, 7.25] + SPECIAL
+    values = [0, 1, -1, 2, -3, 0.5, -2.5, 7.25, *SPECIAL]
     a, b = (grid.ravel() for grid in np.meshgrid(np.array(values, "float32"), np.array(values, "float32")))
     with np.errstate(all="ignore"):
         expected = BINARY[name](a, b)

@@ -100,7 +100,7 @@ def module(*lines):
         (['%a = "dim.iota"() {dim = #dim.of<@free>} : () -> !dim.tensor<[@free], i32>'], "free has no lengths"),
         (['%a = "dim.iota"() {dim = #dim.of<@m>} : () -> !dim.tensor<[@m], i32>'], "@m is not declared"),
         (['%a = "dim.iota"() {dim = #dim.of<@n>} : () -> tensor<3xi32>'], "is not a type"),
-        (['%a = "dim.iota"('], "invalid MLIR in line 7"),
+        (['%a = "dim.iota"('], "invalid MLIR in line 6"),
         (
             [
                 f'%a = "dim.unary"(%b) {{kind = "exp"}} : ({VECTOR}) -> {VECTOR}',

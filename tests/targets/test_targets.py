@@ -18,6 +18,7 @@ from tests.support.random_programs import WEIGHTS, RandomProgram, check_programs
 from tests.support.suite import Suite, batch, floats, load, time
 
 feat = rf.Dim(64, name="feat")
+OP_CAPABILITY, MATRIX, SHADER = 0x20011, 0, 1
 PROGRAMS = [RandomProgram(seed).export for seed in range(3)]
 
 
@@ -71,9 +72,8 @@ def test_default_vulkan_build_is_portable(tmp_path):
     shaders = (tmp_path / "model.vmfb").read_bytes().split(struct.pack("<I", 0x07230203))[1:]
     assert len(shaders) > 5
     for shader in shaders:
-        capability, shader_only, following = struct.unpack_from("<3I", shader, 16)
-        assert (capability, shader_only) == (0x20011, 1)
-        assert following != 0x20011
+        instructions = struct.iter_unpack("<2I", shader[16:64])
+        assert {operand for opcode, operand in instructions if opcode == OP_CAPABILITY} <= {MATRIX, SHADER}
 
 
 @pytest.mark.parametrize("arch", ["x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64"])

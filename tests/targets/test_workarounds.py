@@ -45,17 +45,13 @@ def lavapipe(vulkan):
         pytest.skip("these faults are known to show on lavapipe")
 
 
-def two_selects(x):
-    return {"a": rf.reduce_sum(rf.where(x > 0, x, 1), axis=time), "b": rf.reduce_max(rf.where(x > 0, -1, x), axis=time)}
-
-
 @pytest.mark.parametrize(
     ("name", "plain", "function", "x"),
     [
-        ("select", TensorCode.select, lambda x: two_selects(x), random_rows([7, 5, 3], 64)),
         ("unfused", lambda _, tensor: tensor, lambda x: x - rf.reduce_sum(x, axis=time), random_rows([7, 5], 64)),
         ("LONGEST_LOOP", 2**30, lambda x: rf.reduce_sum(x, axis=time), [np.ones((300_000, 64))]),
-        ("map", TensorCode.map, lambda x: rf.expm1(x), [np.full((1, 64), 1e-7)]),
+        ("map", TensorCode.map, lambda x: rf.log1p(x), [np.full((1, 64), 1e-7)]),
+        ("map", TensorCode.map, lambda x: x % np.inf, [np.ones((1, 64))]),
     ],
 )
 def test_on_vulkan(lavapipe, monkeypatch, name, plain, function, x):
@@ -65,8 +61,8 @@ def test_on_vulkan(lavapipe, monkeypatch, name, plain, function, x):
 
 
 def test_vulkan_refuses_an_empty_buffer(lavapipe, monkeypatch):
-    export = dimc.export({"x": floats(batch)})(lambda x: -x)
-    assert load(dimc.compile(export, target="vulkan")).forward(x=[])["output"].shape == (0,)
+    export = dimc.export({"x": floats(batch, feat)})(lambda x: rf.softmax(x, axis=feat))
+    assert load(dimc.compile(export, target="vulkan")).forward(x=[])["output"].shape == (0, 64)
     monkeypatch.setattr(TensorCode, "width", TensorCode.size)
     with pytest.raises(dimc.DimcError, match="empty buffer"):
         load(dimc.compile(export, target="vulkan")).forward(x=[])

@@ -1,0 +1,27 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint
+
+demo: $(VENV)/installed-examples
+	$(BIN)/dimc compile examples/minilm.py -o minilm.vmfb
+	$(BIN)/python examples/minilm.py minilm.vmfb "How do I make my model run faster?" \
+		"The soup needs a little more salt." \
+		"A compiler can speed up neural network inference." \
+		"Our train leaves at half past nine." \
+		"Profile the slow parts before you optimise them."
+
+test: $(VENV)/installed-dev
+	$(BIN)/pytest -n auto --dist loadfile
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check . tools/dimc-opt
+	$(BIN)/ruff format --check . tools/dimc-opt
+	$(BIN)/mypy --strict dimc
+	$(BIN)/lint-imports --no-logo
+
+$(VENV)/installed-%: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
