@@ -107,8 +107,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     tokenizer = Tokenizer.from_file(str(fetch("tokenizer.json")))
-    tokenizer.no_padding()
-    rows = [tokenizer.encode(text).ids for text in (arguments.query, *arguments.sentences)]
+    tokenizer.padding = None
+    rows = [each.ids for each in tokenizer.compile().encode_batch([arguments.query, *arguments.sentences])]
     query, *sentences = dimc.load(arguments.artifact).encode(ids=rows)["embedding"]
     print(arguments.query)
     for score, sentence in sorted(zip(sentences @ query, arguments.sentences, strict=True), reverse=True):
