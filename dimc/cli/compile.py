@@ -21,7 +21,7 @@ def compile_command(
     target: Annotated[str, typer.Option(help="cpu, cuda or vulkan.")] = "cpu",
     arch: Annotated[str | None, typer.Option(help="For example x86-64-v3, aarch64 or sm_89.")] = None,
     weights: Annotated[
-        str | None, typer.Option(help="A .safetensors or .npz file, or what load_weights takes.")
+        str | None, typer.Option(help="A .safetensors, .npz or .pt file, or what load_weights takes.")
     ] = None,
     emit: Annotated[str | None, typer.Option(help="Write a stage's text instead: dim, stablehlo or ptx.")] = None,
 ) -> None:

@@ -8,10 +8,9 @@ from importlib.metadata import version
 
 from dimc.driver.signatures import signature_of
 from dimc.driver.source import Exports, open_source
-from dimc.driver.weights import Weights, resolve_weights
+from dimc.driver.weights import Weights, parameter_names, resolve_weights
 from dimc.errors import DimcError
 from dimc.files import replacing
-from dimc.frontend.export import name_parameters
 from dimc.frontend.function import trace_function
 from dimc.frontend.trace import Trace
 from dimc.ir import mlir
@@ -42,11 +41,10 @@ class Build:
     def trace(cls, exports: Exports, target: Target, weights: Weights, report: Callable[[str], None]) -> "Build":
         report("tracing")
         with open_source(exports) as source:
-            paths = name_parameters(source.exports)
-            names = {parameter: names[0] for parameter, names in paths.items()}
+            names = parameter_names(source)
             traced = {export: trace_function(export, Trace(names)) for export in source.exports}
             report("reading weights")
-            values = resolve_weights(source, weights, paths)
+            values = resolve_weights(source, weights)
         program = Program.of({export.name: function.body for export, function in traced.items()})
         signatures = [signature_of(export, function.outputs) for export, function in traced.items()]
         return cls(target, program, signatures, values, report)

@@ -7,8 +7,8 @@ import numpy as np
 
 from dimc.driver.signatures import signature_of
 from dimc.driver.source import Exports, open_source
-from dimc.driver.weights import Weights, resolve_weights
-from dimc.frontend.export import Export, name_parameters
+from dimc.driver.weights import Weights, parameter_names, resolve_weights
+from dimc.frontend.export import Export
 from dimc.frontend.function import trace_function
 from dimc.frontend.trace import Trace
 from dimc.ir.evaluate import Evaluator
@@ -24,9 +24,7 @@ def interpret(exports: Exports, *, weights: Weights = None) -> Any:
     One export gives a function like a loaded model's; a list or a model file gives an object like a loaded model.
     """
     with open_source(exports) as source:
-        paths = name_parameters(source.exports)
-        parameters = resolve_weights(source, weights, paths)
-    names = {parameter: names[0] for parameter, names in paths.items()}
+        names, parameters = parameter_names(source), resolve_weights(source, weights)
     by_name = {export.name: export for export in source.exports}
 
     def run(signature: Signature, arguments: Sequence[Array]) -> Result:

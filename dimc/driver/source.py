@@ -5,12 +5,13 @@ import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from dimc.errors import DimcError, blame_user_code
 from dimc.frontend.export import Export
+from dimc.frontend.generator import default_seed, scoped_seed
 
 Exports = Export | Sequence[Export] | str | os.PathLike[str]
 
@@ -19,6 +20,7 @@ Exports = Export | Sequence[Export] | str | os.PathLike[str]
 class Source:
     exports: Sequence[Export]
     load_weights: Callable[[Any], Any] | None = None
+    seed: int = field(default_factory=default_seed)
 
     def __post_init__(self) -> None:
         names = [export.name for export in self.exports]
@@ -40,7 +42,8 @@ def open_source(exports: Exports) -> Iterator[Source]:
     folder = str(path.resolve().parent)
     sys.path.insert(0, folder)
     try:
-        yield _run_model_file(path)
+        with scoped_seed():
+            yield _run_model_file(path)
     finally:
         sys.path.remove(folder)
 

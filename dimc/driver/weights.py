@@ -1,18 +1,18 @@
-"""Reads weights and matches them with a model's parameters."""
+"""Matches weights with a model's parameters."""
 
 import os
 import warnings
-import zipfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
+from dimc.driver.checkpoints import as_array, read_checkpoint
 from dimc.driver.source import Source
 from dimc.errors import DimcError, blame_user_code, suggest
+from dimc.frontend.export import name_parameters
+from dimc.frontend.generator import STATE_NAMES, initial_state
 from dimc.frontend.parameter import Parameter, initial_value
 from dimc.ir.dims import show
 from dimc.runtime.dtypes import Array, kind_of, numpy_dtype
@@ -22,33 +22,30 @@ Weights = Mapping[str, Any] | str | os.PathLike[str] | None
 _MOST_PROBLEMS_LISTED = 20
 
 
-def resolve_weights(source: Source, weights: Weights, paths: Mapping[Parameter, Sequence[str]]) -> dict[str, Array]:
-    """Each parameter's value under its name, in its dtype."""
+def parameter_names(source: Source) -> dict[Parameter, str]:
+    return {parameter: names[0] for parameter, names in name_parameters(source.exports).items()} | STATE_NAMES
+
+
+def resolve_weights(source: Source, weights: Weights) -> dict[str, Array]:
+    """Each parameter's value under its name, in its dtype, and the random state."""
+    paths = name_parameters(source.exports)
     if source.load_weights and not isinstance(weights, Mapping):
         with blame_user_code():
             weights = source.load_weights(None if weights is None else os.fspath(weights))
     if weights is None:
         if paths:
-            warnings.warn("no weights were given, so the parameters keep their seeded initial values", stacklevel=4)
-        return {names[0]: initial_value(parameter, names[0]) for parameter, names in paths.items()}
-    if isinstance(weights, str | os.PathLike):
-        weights = read_weights(Path(weights))
+            warnings.warn("no weights were given, so the parameters keep random, seeded initial values", stacklevel=4)
+        weights = {names[0]: initial_value(parameter, names[0], source.seed) for parameter, names in paths.items()}
+    elif isinstance(weights, str | os.PathLike):
+        weights = read_checkpoint(Path(weights))
     if not isinstance(weights, Mapping):
         raise DimcError(f"weights are a file or a mapping from parameter names to arrays, not {type(weights).__name__}")
-    return _match(weights, paths)
-
-
-def read_weights(path: Path) -> Mapping[str, Array]:
-    try:
-        with path.open("rb") as file:
-            if file.peek(4).startswith(b"PK\x03\x04"):
-                with np.load(file) as archive:
-                    return dict(archive)
-        return safetensors.numpy.load_file(path)
-    except OSError as error:
-        raise DimcError(f"cannot read the weights {path}: {error.strerror or error}") from None
-    except (safetensors.SafetensorError, zipfile.BadZipFile, ValueError, TypeError) as error:
-        raise DimcError(f"cannot read the weights {path} as .safetensors or .npz: {error}") from None
+    spare = {
+        names[0]: initial_value(parameter, names[0], source.seed)
+        for parameter, names in paths.items()
+        if parameter.non_critical_for_restore and not any(name in weights for name in names)
+    }
+    return _match({**spare, **weights}, paths) | initial_state(source.seed)
 
 
 def _match(weights: Mapping[str, Any], paths: Mapping[Parameter, Sequence[str]]) -> dict[str, Array]:
@@ -71,11 +68,9 @@ def _match(weights: Mapping[str, Any], paths: Mapping[Parameter, Sequence[str]])
 def _value(parameter: Parameter, names: Sequence[str], weights: Mapping[str, Any], spare: Collection[str]) -> Array:
     given = [name for name in names if name in weights]
     if not given:
-        if parameter.non_critical_for_restore:
-            return initial_value(parameter, names[0])
         raise DimcError(f"{names[0]} is missing{suggest(names[0], spare)}")
     try:
-        array, *tied = (np.asarray(weights[name]) for name in given)
+        array, *tied = (as_array(weights[name]) for name in given)
     except (ValueError, TypeError, RuntimeError) as error:
         raise DimcError(f"{given[0]} is not an array: {error}") from None
     shape, dtype = tuple(dim.size for dim in parameter.dims), numpy_dtype(parameter.dtype)

@@ -1,6 +1,6 @@
 """The library that models are written in: `import dimc.frontend as rf`."""
 
-from dimc.frontend import init
+from dimc.frontend import audio, decoder, encoder, init
 from dimc.frontend.activations import (
     abs,
     ceil,
@@ -25,6 +25,7 @@ from dimc.frontend.activations import (
     relu_square,
     round,
     rsqrt,
+    safe_log,
     selu,
     sigmoid,
     silu,
@@ -49,6 +50,7 @@ from dimc.frontend.arithmetic import (
     lerp,
     less,
     less_equal,
+    log_add_exp,
     logical_and,
     logical_or,
     maximum,
@@ -62,7 +64,13 @@ from dimc.frontend.arithmetic import (
     true_divide,
     where,
 )
-from dimc.frontend.attention import CrossAttention, SelfAttention, dot_attention
+from dimc.frontend.attention import CrossAttention, SelfAttention, SelfAttentionBase, dot_attention
+from dimc.frontend.building import build_dict, build_from_dict
+from dimc.frontend.causal_attention import CausalSelfAttention
+from dimc.frontend.complex_numbers import complex_as_real, imag, make_complex, real, real_as_complex
+from dimc.frontend.contraction import dot, einsum, matmul
+from dimc.frontend.conv_layers import Conv1d, Conv2d, Conv3d, TransposedConv1d, TransposedConv2d, TransposedConv3d
+from dimc.frontend.convolution import conv, transposed_conv
 from dimc.frontend.creation import (
     cast,
     constant,
@@ -75,17 +83,35 @@ from dimc.frontend.creation import (
     zeros,
     zeros_like,
 )
-from dimc.frontend.dims import Dim, batch_dim
+from dimc.frontend.dims import Dim, batch_dim, single_step_dim
+from dimc.frontend.distributions import (
+    dropout,
+    random,
+    random_normal,
+    random_truncated_normal,
+    random_uniform,
+    sample_with_temperature,
+)
 from dimc.frontend.effects import assert_, print
-from dimc.frontend.indexing import gather
-from dimc.frontend.layers import Embedding, Linear, dropout
+from dimc.frontend.fourier import stft
+from dimc.frontend.generator import set_random_seed
+from dimc.frontend.indexing import gather, one_hot, sparse_to_dense
+from dimc.frontend.joining import concat, concat_features, gating, split, stack, unstack
+from dimc.frontend.layers import Embedding, Linear
+from dimc.frontend.losses import cross_entropy, ctc_greedy_decode
 from dimc.frontend.module import Module, ModuleList, Sequential, State
-from dimc.frontend.normalization import LayerNorm, RMSNorm, normalize
+from dimc.frontend.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm, normalize
 from dimc.frontend.parameter import Parameter
+from dimc.frontend.pooling import max_pool, max_pool1d, pool, pool1d, pool2d, pool3d
+from dimc.frontend.positional import (
+    LearnedRelativePositionalEncoding,
+    relative_positional_encoding,
+    sinusoidal_positional_encoding,
+)
+from dimc.frontend.positional_attention import RelPosSelfAttention, RotaryPosCausalSelfAttention, RotaryPosSelfAttention
 from dimc.frontend.reductions import (
-    dot,
+    cumsum,
     log_softmax,
-    matmul,
     moments,
     num_elements_of_shape,
     reduce,
@@ -101,38 +127,64 @@ from dimc.frontend.reductions import (
     reduce_sum,
     softmax,
 )
+from dimc.frontend.run_context import get_run_ctx
+from dimc.frontend.scattering import scatter, scatter_argmax, scatter_logmeanexp, scatter_logsumexp
+from dimc.frontend.selection import masked_scatter, masked_select, pack_padded, pad_packed, sequence_mask
+from dimc.frontend.sequences import pad, repeat, reverse_sequence, shift, shift_left, shift_right, slice
 from dimc.frontend.shape import (
-    concat,
+    anonymize,
+    broadcast,
     expand_dim,
     expand_dims,
     merge_dims,
     replace_dim,
     reshape,
     set_sparse_dim,
-    split,
     split_dims,
     squeeze,
+    transpose,
 )
+from dimc.frontend.sorting import search_sorted, sort, top_1, top_k, top_k_mask, top_p_mask
 from dimc.frontend.tensor import Tensor
+from dimc.frontend.windows import window
 
 __all__ = [
+    "BatchNorm",
+    "CausalSelfAttention",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
     "CrossAttention",
     "Dim",
     "Embedding",
+    "GroupNorm",
     "LayerNorm",
+    "LearnedRelativePositionalEncoding",
     "Linear",
     "Module",
     "ModuleList",
     "Parameter",
     "RMSNorm",
+    "RelPosSelfAttention",
+    "RotaryPosCausalSelfAttention",
+    "RotaryPosSelfAttention",
     "SelfAttention",
+    "SelfAttentionBase",
     "Sequential",
     "State",
     "Tensor",
+    "TransposedConv1d",
+    "TransposedConv2d",
+    "TransposedConv3d",
     "abs",
     "add",
+    "anonymize",
     "assert_",
+    "audio",
     "batch_dim",
+    "broadcast",
+    "build_dict",
+    "build_from_dict",
     "cast",
     "ceil",
     "ceil_divide",
@@ -141,15 +193,24 @@ __all__ = [
     "combine_bc",
     "compare",
     "compare_bc",
+    "complex_as_real",
     "concat",
+    "concat_features",
     "constant",
+    "conv",
     "convert_to_tensor",
     "copy",
     "cos",
+    "cross_entropy",
+    "ctc_greedy_decode",
+    "cumsum",
+    "decoder",
     "dot",
     "dot_attention",
     "dropout",
+    "einsum",
     "elu",
+    "encoder",
     "equal",
     "erf",
     "exp",
@@ -160,10 +221,13 @@ __all__ = [
     "floor_divide",
     "full",
     "gather",
+    "gating",
     "gelu",
+    "get_run_ctx",
     "greater",
     "greater_equal",
     "identity",
+    "imag",
     "init",
     "is_finite",
     "is_infinite",
@@ -173,12 +237,18 @@ __all__ = [
     "less_equal",
     "log",
     "log1p",
+    "log_add_exp",
     "log_sigmoid",
     "log_softmax",
     "logical_and",
     "logical_not",
     "logical_or",
+    "make_complex",
+    "masked_scatter",
+    "masked_select",
     "matmul",
+    "max_pool",
+    "max_pool1d",
     "maximum",
     "merge_dims",
     "minimum",
@@ -189,11 +259,25 @@ __all__ = [
     "normalize",
     "not_equal",
     "num_elements_of_shape",
+    "one_hot",
     "ones",
     "ones_like",
+    "pack_padded",
+    "pad",
+    "pad_packed",
+    "pool",
+    "pool1d",
+    "pool2d",
+    "pool3d",
     "pow",
     "print",
+    "random",
+    "random_normal",
+    "random_truncated_normal",
+    "random_uniform",
     "range_over_dim",
+    "real",
+    "real_as_complex",
     "reciprocal",
     "reduce",
     "reduce_all",
@@ -206,29 +290,59 @@ __all__ = [
     "reduce_mean",
     "reduce_min",
     "reduce_sum",
+    "relative_positional_encoding",
     "relu",
     "relu_square",
+    "repeat",
     "replace_dim",
     "reshape",
+    "reverse_sequence",
     "round",
     "rsqrt",
+    "safe_log",
+    "sample_with_temperature",
+    "scatter",
+    "scatter_argmax",
+    "scatter_logmeanexp",
+    "scatter_logsumexp",
+    "search_sorted",
     "selu",
+    "sequence_mask",
+    "set_random_seed",
     "set_sparse_dim",
+    "shift",
+    "shift_left",
+    "shift_right",
     "sigmoid",
     "silu",
     "sin",
+    "single_step_dim",
+    "sinusoidal_positional_encoding",
+    "slice",
     "softmax",
+    "sort",
+    "sparse_to_dense",
     "split",
     "split_dims",
     "sqrt",
     "square",
     "squared_difference",
     "squeeze",
+    "stack",
+    "stft",
     "sub",
     "swish",
     "tanh",
+    "top_1",
+    "top_k",
+    "top_k_mask",
+    "top_p_mask",
+    "transpose",
+    "transposed_conv",
     "true_divide",
+    "unstack",
     "where",
+    "window",
     "zeros",
     "zeros_like",
 ]

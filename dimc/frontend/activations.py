@@ -7,7 +7,7 @@ from dimc.frontend.arithmetic import maximum, minimum, where
 from dimc.frontend.creation import as_float, cast, widened
 from dimc.frontend.tensor import Tensor, apply, as_tensor
 from dimc.ir import ops
-from dimc.runtime.dtypes import FLOATS
+from dimc.runtime.dtypes import FLOATS, float_info
 
 
 def _primitive(kind: str) -> Callable[[Tensor], Tensor]:
@@ -93,6 +93,14 @@ def elu(a: Tensor) -> Tensor:
 @_on_floats
 def selu(a: Tensor) -> Tensor:
     return 1.0507009873554805 * where(a > 0, a, 1.6732632423543772 * expm1(a))
+
+
+def safe_log(a: Tensor, *, eps: float | None = None) -> Tensor:
+    """`log(max(a, eps))`. `eps` defaults to the dtype's smallest positive number."""
+    if eps is None:
+        eps = float(float_info(as_float(a).dtype).smallest_subnormal)
+    # The bound is applied last, since CPU code takes subnormal numbers for 0.
+    return maximum(log(relu(a)), math.log(eps) if eps else -math.inf)
 
 
 def is_finite(a: Tensor) -> Tensor:

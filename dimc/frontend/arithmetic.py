@@ -1,34 +1,51 @@
 """Elementwise functions of two or more operands: how they line up, which dtype they get, and what they compute."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial, reduce
 
 import numpy as np
 
+import dimc.frontend as rf
 from dimc.errors import DimcError, suggest
-from dimc.frontend.creation import as_float, cast, convert_to_tensor, ones_like
+from dimc.frontend.creation import as_float, cast, convert_to_tensor, ones_like, widened
 from dimc.frontend.dims import Dim
 from dimc.frontend.tensor import Operand, Tensor, apply, as_tensor
 from dimc.ir import ops
 from dimc.ir.dims import show, unique
 from dimc.ir.types import lookalike
-from dimc.runtime.dtypes import DTYPES, FLOATS, kind_of
+from dimc.runtime.dtypes import COMPLEX, DTYPES, FLOATS, kind_of
+
+_WIDTHS = (*DTYPES, *COMPLEX)
+_NARROWEST = {"integer": "int32", "float": "float16", "complex": "complex64"}
+_is_broadcasting = ContextVar("dimc_broadcasting", default=False)
 
 
 def promoted(*operands: Operand) -> list[Tensor]:
     """The operands in one dtype: the widest among the tensors. A number counts only if it is of a higher kind."""
     dtypes = {operand.dtype for operand in operands if isinstance(operand, Tensor)}
-    dtype = "float32" if dtypes == {"float16", "bfloat16"} else max(dtypes, key=DTYPES.index, default="bool")
+    dtype = "float32" if dtypes == {"float16", "bfloat16"} else max(dtypes, key=_WIDTHS.index, default="bool")
     for operand in operands:
         if not isinstance(operand, Tensor):
-            if not isinstance(operand, int | float | np.generic | np.ndarray) or np.ndim(operand):
+            if not isinstance(operand, int | float | complex | np.generic | np.ndarray) or np.ndim(operand):
                 as_tensor(operand)
-            kind = kind_of(np.asarray(operand).dtype)
-            if kind == "float" and dtype not in FLOATS:
-                dtype = "float32"
-            elif kind == "integer" and dtype == "bool":
-                dtype = "int32"
+            kind = "complex" if np.iscomplexobj(operand) else kind_of(np.asarray(operand).dtype)
+            if _WIDTHS.index(dtype) < _WIDTHS.index(_NARROWEST.get(kind, "bool")):
+                dtype = "float32" if kind == "float" else _NARROWEST[kind]
+    if dtype in COMPLEX and "float64" in dtypes:
+        dtype = "complex128"
     return [convert_to_tensor(operand, dtype=dtype) for operand in operands]
+
+
+@contextmanager
+def broadcasting() -> Iterator[None]:
+    """Lets a library function's operands combine in all their dims. It must not call the user's code."""
+    token = _is_broadcasting.set(True)
+    try:
+        yield
+    finally:
+        _is_broadcasting.reset(token)
 
 
 def _lined_up(
@@ -39,7 +56,8 @@ def _lined_up(
     dim_order: Sequence[Dim] | None = None,
 ) -> Tensor:
     dims = unique(dim for operand in operands for dim in operand.dims)
-    if not allow_broadcast_all_sources and all(len(operand.dims) < len(dims) for operand in operands):
+    is_allowed = allow_broadcast_all_sources or _is_broadcasting.get()
+    if not is_allowed and all(len(operand.dims) < len(dims) for operand in operands):
         first = max(operands, key=lambda operand: len(operand.dims))
         lacking = [dim for dim in dims if dim not in first.dims]
         hint = lookalike(
@@ -50,7 +68,8 @@ def _lined_up(
             f"For all their combinations, use combine_bc, compare_bc or allow_broadcast_all_sources=True{hint}"
         )
     order = unique([*(dim for dim in dim_order or () if dim in dims), *dims])
-    result = function(*operands).copy_transpose(order)
+    with broadcasting():
+        result = function(*operands).copy_transpose(order)
     result.feature_dim = _agreed([operand.feature_dim for operand in operands])
     result.sparse_dim = _agreed([operand.sparse_dim for operand in operands]) if "int" in result.dtype else None
     return result
@@ -63,6 +82,16 @@ def _agreed(dims: Sequence[Dim | None]) -> Dim | None:
 
 def _binary(kind: str, a: Tensor, b: Tensor) -> Tensor:
     return apply(ops.Binary(kind), a, b)
+
+
+def _widely(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    """A function of several steps takes 16-bit floats as float32, and rounds once."""
+
+    def widely(a: Tensor, b: Tensor) -> Tensor:
+        result = function(widened(a), widened(b))
+        return cast(result, a.dtype) if a.dtype in FLOATS else result
+
+    return widely
 
 
 def _mod(a: Tensor, b: Tensor) -> Tensor:
@@ -84,11 +113,16 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
         return _binary("pow", base, exponent)
     # Only the bases 0, 1 and -1 do not overflow beyond 6 bits of exponent, and for those its parity is enough.
     bits = where((exponent < 0) | (exponent > 63), 62 + exponent % 2, exponent)
-    factor = where(combine_bc(exponent < 0, "and", abs(base) > 1), 0, base)
+    factor = where((exponent < 0) & (abs(base) > 1), 0, base)
     result = ones_like(factor)
     for _ in range(6):
         result, factor, bits = where(bits % 2 == 1, result * factor, result), factor * factor, bits // 2
     return result
+
+
+def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
+    # Equal infinities have no difference.
+    return maximum(a, b) + rf.log1p(rf.exp(-abs(where(a == b, 0, a - b))))
 
 
 def _whole_power(base: Tensor, exponent: int) -> Tensor:
@@ -103,13 +137,14 @@ _COMBINATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sub": partial(_binary, "sub"),
     "mul": partial(_binary, "mul"),
     "truediv": lambda a, b: _binary("div", as_float(a), as_float(b)),
-    "floordiv": _floor_divide,
-    "mod": _mod,
-    "pow": _power,
+    "floordiv": _widely(_floor_divide),
+    "mod": _widely(_mod),
+    "pow": _widely(_power),
     "maximum": partial(_binary, "max"),
     "minimum": partial(_binary, "min"),
     "logical_and": partial(_binary, "and"),
     "logical_or": partial(_binary, "or"),
+    "logaddexp": _widely(_log_add_exp),
     "squared_difference": lambda a, b: _whole_power(_binary("sub", a, b), 2),
 }
 _SPELLINGS = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow"}
@@ -133,7 +168,7 @@ def combine(
         raise DimcError(f"combine has no kind {kind!r}{suggest(kind, _COMBINATIONS)}")
     function = _COMBINATIONS[kind]
     if kind == "pow" and isinstance(b, int | float) and b in range(17):
-        function = lambda base, _: _whole_power(base, int(b))  # noqa: E731
+        function = _widely(lambda base, _: _whole_power(base, int(b)))
     return _lined_up(kind, function, promoted(a, b), allow_broadcast_all_sources, dim_order)
 
 
@@ -174,6 +209,7 @@ floor_divide = _named(combine, "floordiv")
 mod = _named(combine, "mod")
 pow = _named(combine, "pow")
 squared_difference = _named(combine, "squared_difference")
+log_add_exp = _named(combine, "logaddexp")
 logical_and = _named(combine, "logical_and")
 logical_or = _named(combine, "logical_or")
 equal = _named(compare, "equal")
@@ -205,8 +241,8 @@ def where(cond: Operand, true_: Operand, false_: Operand, *, allow_broadcast_all
 
 def clip_by_value(
     x: Tensor,
-    clip_value_min: "Operand | None" = None,
-    clip_value_max: "Operand | None" = None,
+    clip_value_min: Operand | None = None,
+    clip_value_max: Operand | None = None,
     *,
     allow_broadcast_all_sources: bool = False,
 ) -> Tensor:
@@ -217,7 +253,5 @@ def clip_by_value(
 
 
 def lerp(start: Operand, end: Operand, weight: Operand, *, allow_broadcast_all_sources: bool = False) -> Tensor:
-    def between(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
-        return start + combine_bc(combine_bc(end, "sub", start), "mul", weight)
-
-    return _lined_up("lerp", between, promoted(start, end, weight), allow_broadcast_all_sources)
+    operands = promoted(start, end, weight)
+    return _lined_up("lerp", lambda a, b, share: a + (b - a) * share, operands, allow_broadcast_all_sources)

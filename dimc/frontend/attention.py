@@ -1,15 +1,20 @@
-"""Attention."""
+"""Attention, and the layers for self and cross attention."""
 
 import math
+from typing import Any
 
 from dimc.errors import DimcError
-from dimc.frontend.arithmetic import compare_bc, promoted, where
-from dimc.frontend.creation import cast, range_over_dim, widened
+from dimc.frontend.arithmetic import broadcasting, promoted, where
+from dimc.frontend.contraction import matmul
+from dimc.frontend.creation import cast, widened
 from dimc.frontend.dims import Dim, as_dim
+from dimc.frontend.distributions import dropout
+from dimc.frontend.joining import split
 from dimc.frontend.layers import Linear
 from dimc.frontend.module import Module, State
-from dimc.frontend.reductions import matmul, softmax
-from dimc.frontend.shape import merge_dims, replace_dim, split, split_dims
+from dimc.frontend.positions import in_place_of, positions
+from dimc.frontend.reductions import softmax
+from dimc.frontend.shape import merge_dims, replace_dim, split_dims
 from dimc.frontend.tensor import Tensor, as_tensor
 
 
@@ -38,10 +43,19 @@ def dot_attention(
     scores = matmul(widened(query), widened(keys), reduce=key_dim) * scale
     if causal_query_spatial_dim:
         query.type.require([causal_query_spatial_dim], "causal attention's query")
-        is_ahead = compare_bc(range_over_dim(axis), ">", range_over_dim(causal_query_spatial_dim))
-        scores = where(is_ahead, -math.inf, scores).copy_transpose(scores.dims)
-    out = matmul(softmax(scores, axis=axis), widened(values), reduce=axis)
-    return cast(out, values.dtype).labelled_like(values)
+        scores = hide_later_keys(scores, axis, positions(causal_query_spatial_dim))
+    return weigh(scores, values, axis, att_dropout, att_dropout_broadcast)
+
+
+@broadcasting()
+def hide_later_keys(scores: Tensor, keys: Dim, query_position: Tensor) -> Tensor:
+    hidden = where(positions(keys) > query_position, -math.inf, scores)
+    return in_place_of(scores, hidden, {})
+
+
+def weigh(scores: Tensor, values: Tensor, keys: Dim, drop_prob: float, drop_whole_keys: bool | None) -> Tensor:
+    weights = dropout(softmax(scores, axis=keys), drop_prob, axis=keys if drop_whole_keys else None)
+    return cast(matmul(weights, widened(values), reduce=keys), values.dtype).labelled_like(values)
 
 
 class _MultiHead(Module):
@@ -74,7 +88,13 @@ class _MultiHead(Module):
         return split(by_head, axis=per_head, out_dims=parts)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, *, kv_axis: Dim) -> Tensor:
-        heads = dot_attention(q, k, v, key_dim=self.key_dim_per_head, axis=kv_axis, att_dropout=self.att_dropout)
+        dropping: dict[str, Any] = {
+            "att_dropout": self.att_dropout,
+            "att_dropout_broadcast": self.att_dropout_broadcast,
+        }
+        return self._output(q, dot_attention(q, k, v, key_dim=self.key_dim_per_head, axis=kv_axis, **dropping))
+
+    def _output(self, q: Tensor, heads: Tensor) -> Tensor:
         per_head = [self.num_heads, self.value_dim_per_head]
         # Heads last, and the rest as the query has it: the result then reads like the layer's input.
         order = [dim for dim in dict.fromkeys([*q.dims, *heads.dims]) if dim in heads.dims and dim not in per_head]
@@ -83,8 +103,8 @@ class _MultiHead(Module):
         return self.proj(out) if self.proj else out
 
 
-class SelfAttention(_MultiHead):
-    """Multi-head attention of a sequence to itself, with the parameters `qkv` and `proj`."""
+class SelfAttentionBase(_MultiHead):
+    """Has the parameters `qkv` and `proj`."""
 
     def __init__(
         self,
@@ -107,9 +127,19 @@ class SelfAttention(_MultiHead):
     def forward_qkv(self, source: Tensor) -> tuple[Tensor, ...]:
         return self._project(self.qkv, source, self.key_dim_per_head, self.key_dim_per_head, self.value_dim_per_head)
 
+    def _positioned(self, x: Tensor, position: Tensor) -> Tensor:
+        """Queries or keys with their positions encoded, where the layer does that."""
+        return x
+
+
+class SelfAttention(SelfAttentionBase):
+    """Multi-head attention of a sequence to itself."""
+
     def __call__(self, source: Tensor, *, axis: Dim) -> Tensor:
-        as_tensor(source).type.require([as_dim(axis, "axis")], "SelfAttention")
-        return self.attention(*self.forward_qkv(source), kv_axis=axis)
+        as_tensor(source).type.require([as_dim(axis, "axis")], type(self).__name__)
+        q, k, v = self.forward_qkv(source)
+        q, k = (self._positioned(each, positions(axis)) for each in (q, k))
+        return self.attention(q, k, v, kv_axis=axis)
 
 
 class CrossAttention(_MultiHead):

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+import dimc.frontend as rf
 from dimc.errors import DimcError
 from dimc.frontend.dims import Dim, as_dim, as_dims
 from dimc.frontend.tensor import Operand, Tensor, apply, as_tensor
 from dimc.ir import ops
 from dimc.ir.types import Literal
-from dimc.runtime.dtypes import DTYPES, INTEGERS, kind_of
+from dimc.runtime.dtypes import COMPLEX, DTYPES, FLOATS, INTEGERS, kind_of
 
 
 def dtype_name(dtype: Any) -> str:
@@ -36,12 +37,17 @@ def convert_to_tensor(
     shape: Sequence[Dim] | None = None,
     name: str | None = None,
     device: str | None = None,
+    keep_scalar_on_cpu: bool = False,
 ) -> Tensor:
     """A number, nested list or array as a constant. Python numbers become float32, int32 or bool."""
     if isinstance(value, Tensor):
         return _labelled(cast(value, dtype or value.dtype), sparse_dim, feature_dim)
     array = np.asarray(value)
     kind = kind_of(array.dtype)
+    if array.dtype.kind == "c" or dtype in COMPLEX:
+        real = convert_to_tensor(array.real, dims=dims, shape=shape, dtype=COMPLEX.get(dtype or "", "float32"))
+        imag = convert_to_tensor(array.imag, dims=real.dims, dtype=real.dtype)
+        return _labelled(rf.make_complex(real, imag), None, feature_dim)
     if kind == "other":
         raise DimcError(f"expected a tensor or numbers, but got {type(value).__name__}")
     if dtype is None:
@@ -65,7 +71,8 @@ def full(
     like: Tensor | None = None,
     device: str | None = None,
 ) -> Tensor:
-    filler = convert_to_tensor(fill_value, dtype=dtype)
+    """`like` gives the dtype, unless that is given."""
+    filler = convert_to_tensor(fill_value, dtype=dtype or (None if like is None else like.dtype))
     return _labelled(apply(ops.Broadcast(as_dims(dims, "dims")), filler), sparse_dim, feature_dim)
 
 
@@ -104,8 +111,12 @@ def copy(tensor: Tensor) -> Tensor:
 
 def cast(tensor: Tensor, dtype: str) -> Tensor:
     """Floats become integers by truncating; beyond the integer's range they saturate, and NaN becomes 0."""
+    if as_tensor(tensor).dtype == dtype:
+        return tensor
+    if dtype in COMPLEX:
+        return rf.make_complex(*(cast(part(tensor), COMPLEX[dtype]) for part in (rf.real, rf.imag)))
     dtype = dtype_name(dtype)
-    return tensor if as_tensor(tensor).dtype == dtype else apply(ops.Cast(dtype), tensor).labelled_like(tensor)
+    return tensor if tensor.dtype == dtype else apply(ops.Cast(dtype), tensor).labelled_like(tensor)
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -114,4 +125,4 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def as_float(tensor: Tensor) -> Tensor:
-    return tensor if "float" in as_tensor(tensor).dtype else cast(tensor, "float32")
+    return tensor if as_tensor(tensor).dtype in (*FLOATS, *COMPLEX) else cast(tensor, "float32")

@@ -56,6 +56,8 @@ class Dim(algebra.Dim):
 
 
 batch_dim = Dim(name="batch")
+# Passed as a layer's spatial dim, it says that the input is one step of a sequence. No tensor holds it.
+single_step_dim = Dim(name="single_step")
 
 
 def as_dims(value: Dim | Sequence[Dim], what: str) -> tuple[Dim, ...]:

@@ -15,7 +15,7 @@ from dimc.frontend.dims import Dim, bind, over
 from dimc.frontend.effects import assert_
 from dimc.frontend.export import Export, ragged_dims
 from dimc.frontend.padding import zero_padding
-from dimc.frontend.tensor import Tensor, apply, as_tensor
+from dimc.frontend.tensor import Tensor, apply, as_tensor, stored_dims
 from dimc.frontend.trace import Trace
 from dimc.ir import ops
 from dimc.ir.graph import Block
@@ -40,7 +40,7 @@ def trace_function(export: Export, trace: Trace, arguments: Sequence[Array] = ()
         outputs = _outputs(returned)
         lengths = [dim.get_size_tensor() for dim in ragged_dims([output.dims for output in outputs.values()])]
         padded = [zero_padding(tensor, tensor.dims) for tensor in (*outputs.values(), *lengths)]
-        results = [trace.broadcast(tensor.value_in(trace), tensor.dims) for tensor in padded]
+        results = [trace.broadcast(tensor.value_in(trace), stored_dims(tensor)) for tensor in padded]
         for parameter, value in trace.assigned.items():
             trace.emit(ops.Store(trace.parameter_names[parameter], parameter.dims), value)
     return Traced(trace.finish(results), outputs)
@@ -67,7 +67,7 @@ def _enter(export: Export, trace: Trace, arrays: Iterator[Array]) -> dict[str, T
         value = trace.argument(TensorType(tuple(widths.get(dim, dim) for dim in dims), dtype))
         if trace.evaluator:
             trace.arrays[value] = trace.evaluator.argument(next(arrays), value.dims)
-        return _Buffer(name, Tensor(value.type, trace, value), widths)
+        return _Buffer(name, Tensor.holding(value, trace), widths)
 
     buffers = {name: argument(name, spec.dims, spec.dtype) for name, spec in export.specs.items()}
     length_buffers = {dim: argument(dim.name, over(dim), "int32") for dim in export.ragged_dims}

@@ -1,13 +1,19 @@
 """Looking elements up by index."""
 
 from dimc.errors import DimcError
-from dimc.frontend.arithmetic import clip_by_value, combine_bc
-from dimc.frontend.creation import cast, convert_to_tensor
+from dimc.frontend.arithmetic import combine_bc, compare_bc, where
+from dimc.frontend.creation import convert_to_tensor
 from dimc.frontend.dims import Dim, as_dim
 from dimc.frontend.padding import with_lengths_of
-from dimc.frontend.tensor import Tensor, apply
+from dimc.frontend.positions import as_index, positions
+from dimc.frontend.tensor import Operand, Tensor, apply
 from dimc.ir import ops
-from dimc.runtime.dtypes import INTEGERS
+
+
+def indexed_dim(given: Dim | None, indices: Tensor, what: str) -> Dim:
+    if not (dim := given or indices.sparse_dim):
+        raise DimcError(f"{what}, since its indices have no sparse dim")
+    return as_dim(dim, what)
 
 
 def gather(source: Tensor, *, indices: Tensor | int, axis: Dim | None = None, clip_to_valid: bool = False) -> Tensor:
@@ -16,20 +22,27 @@ def gather(source: Tensor, *, indices: Tensor | int, axis: Dim | None = None, cl
     Indices are always clamped to the row, whatever `clip_to_valid` says, and an empty row reads as 0. A negative Python
     int counts from the row's end.
     """
-    index = convert_to_tensor(indices)
-    axis = axis or index.sparse_dim
-    if axis is None:
-        raise DimcError("gather needs axis=, since its indices have no sparse dim")
-    source = with_lengths_of(source, [as_dim(axis, "gather's axis")], "gather")
-    if index.dtype not in INTEGERS:
-        raise DimcError(f"gather's indices must be integers, not {index.type}; convert them with cast")
+    axis = indexed_dim(axis, convert_to_tensor(indices), "gather needs axis=")
+    source, index = with_lengths_of(source, [axis], "gather"), as_index(indices, "gather's indices")
     if not isinstance(indices, Tensor):
         if axis.is_static() and not clip_to_valid and not -axis.size <= indices < axis.size:
             raise DimcError(f"index {indices} is outside dim {axis}")
         if indices < 0:
             index = axis.get_size_tensor() + index
-    if index.dtype == "int64":
-        index = cast(clip_by_value(index, 0, 2**31 - 1), "int32")
     if axis.over:
         index = combine_bc(index, "minimum", axis.get_size_tensor() - 1)
     return apply(ops.Gather((axis,)), source, index).labelled_like(source)
+
+
+def sparse_to_dense(
+    labels: Tensor | int, *, label_value: Operand, other_value: Operand, axis: Dim | None = None
+) -> Tensor:
+    """`label_value` at each label's position along `axis`, by default its sparse dim, and `other_value` elsewhere."""
+    axis = indexed_dim(axis, convert_to_tensor(labels), "sparse_to_dense needs axis=")
+    dense = where(compare_bc(as_index(labels, "labels"), "==", positions(axis)), label_value, other_value)
+    dense.feature_dim = axis
+    return dense
+
+
+def one_hot(source: Tensor) -> Tensor:
+    return sparse_to_dense(source, label_value=1.0, other_value=0.0)

@@ -1,12 +1,12 @@
 """The basic layers."""
 
 from dimc.errors import DimcError
+from dimc.frontend.contraction import matmul
 from dimc.frontend.dims import Dim, as_dim
 from dimc.frontend.indexing import gather
 from dimc.frontend.init import Glorot
 from dimc.frontend.module import Module
 from dimc.frontend.parameter import Parameter
-from dimc.frontend.reductions import Axes, matmul
 from dimc.frontend.shape import alias_of, replace_dim
 from dimc.frontend.tensor import Tensor, as_tensor
 from dimc.ir.types import lookalike
@@ -55,8 +55,3 @@ class Embedding(Module):
         out = gather(self.weight, indices=source, axis=self.weight.remaining_dims(self.out_dim)[0])
         out.feature_dim = self.out_dim
         return out
-
-
-def dropout(source: Tensor, drop_prob: float, *, axis: Axes | bool | None = None) -> Tensor:
-    """Exports run in inference mode, where dropout leaves its input as it is."""
-    return as_tensor(source)

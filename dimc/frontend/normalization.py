@@ -1,11 +1,13 @@
 """Normalisation layers."""
 
+from dimc.errors import DimcError
 from dimc.frontend.activations import rsqrt, square
 from dimc.frontend.creation import as_float, cast, widened
-from dimc.frontend.dims import as_dims
+from dimc.frontend.dims import Dim, as_dim, as_dims
 from dimc.frontend.module import Module
 from dimc.frontend.parameter import Parameter
 from dimc.frontend.reductions import Axes, moments, reduce_mean
+from dimc.frontend.shape import merge_dims, split_dims
 from dimc.frontend.tensor import Tensor
 
 
@@ -49,3 +51,54 @@ class RMSNorm(_ScaledNorm):
 
     def _normalize(self, x: Tensor) -> Tensor:
         return x * rsqrt(reduce_mean(square(x), axis=self.in_dim) + self.eps)
+
+
+class GroupNorm(_ScaledNorm):
+    """`LayerNorm` within each of `num_groups` consecutive groups of `in_dim`."""
+
+    def __init__(self, in_dim: Dim, *, num_groups: int | Dim, eps: float = 1e-6) -> None:
+        super().__init__(as_dim(in_dim, "in_dim"), eps, with_bias=True)
+        self.num_groups = num_groups if isinstance(num_groups, Dim) else Dim(num_groups, name="groups")
+        if not self.num_groups.size or in_dim.size % self.num_groups.size:
+            raise DimcError(f"{in_dim} does not divide into {self.num_groups.size} groups")
+
+    def _normalize(self, x: Tensor) -> Tensor:
+        (whole,) = self.scale.dims
+        parts = [self.num_groups, whole // self.num_groups]
+        normalised = normalize(split_dims(x, axis=whole, dims=parts), axis=parts[1], epsilon=self.eps)
+        return merge_dims(normalised, dims=parts, out_dim=whole)[0]
+
+
+class BatchNorm(Module):
+    """`(x - mean) / sqrt(variance + eps) * gamma + beta`, with `running_mean` and `running_variance`.
+
+    Without `track_running_stats` it takes the moments of the batch at hand, and so mixes rows.
+    """
+
+    def __init__(
+        self,
+        in_dim: Dim,
+        *,
+        affine: bool = True,
+        momentum: float = 0.1,
+        eps: float = 1e-3,
+        track_running_stats: bool = True,
+        use_mask: bool | None = None,
+        distributed: bool | None = None,
+    ) -> None:
+        self.in_dim, self.momentum, self.eps, self.use_mask = as_dim(in_dim, "in_dim"), momentum, eps, use_mask
+        self.running_mean, self.running_variance = (
+            Parameter([in_dim], initial=value, auxiliary=True) if track_running_stats else None for value in (0.0, 1.0)
+        )
+        self.gamma, self.beta = (Parameter([in_dim], initial=value) if affine else None for value in (1.0, 0.0))
+
+    def __call__(self, source: Tensor) -> Tensor:
+        x, others = widened(as_float(source)), source.remaining_dims(self.in_dim)
+        if self.running_mean is None or self.running_variance is None:
+            mean, variance = moments(x, others, use_mask=self.use_mask is not False)
+        else:
+            mean, variance = self.running_mean, self.running_variance
+        out = (x - mean) * rsqrt(variance + self.eps)
+        if self.gamma is not None and self.beta is not None:
+            out = out * self.gamma + self.beta
+        return cast(out, as_float(source).dtype)

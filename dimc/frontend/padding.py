@@ -25,19 +25,25 @@ def zero_padding(source: Tensor, dims: Sequence[Dim]) -> Tensor:
     return source
 
 
+def longest_dim(dim: Dim) -> Dim:
+    """A dense dim as long as the longest row."""
+    aliases = current_trace().dense_aliases
+    if dim.over and dim not in aliases:
+        aliases[dim] = Dim(name=dim.name)
+        bind(aliases[dim], convert_to_tensor(dim.get_dim_value_tensor()))
+    return aliases.get(dim, dim)
+
+
 def as_dense(source: Tensor, axes: Sequence[Dim]) -> tuple[Tensor, list[Dim]]:
     """For `use_mask=False`: ragged dims among or over `axes` become dense at their longest length, with zero padding.
 
     Returns the tensor and what has become of `axes`.
     """
     ragged = [dim for dim in source.dims if dim.over and any(each in axes for each in (dim, *dim.over))]
-    source, aliases = zero_padding(source, ragged), current_trace().dense_aliases
+    source = zero_padding(source, ragged)
     for dim in sorted(ragged, key=lambda dim: -len(dim.over)):
-        if dim not in aliases:
-            aliases[dim] = Dim(name=dim.name)
-            bind(aliases[dim], convert_to_tensor(dim.get_dim_value_tensor()))
-        source = apply(ops.Rename(dim, aliases[dim]), source).labelled_like(source)
-    return source, [aliases[dim] if dim in ragged else dim for dim in axes]
+        source = apply(ops.Rename(dim, longest_dim(dim)), source).labelled_like(source)
+    return source, [longest_dim(dim) if dim in ragged else dim for dim in axes]
 
 
 def as_ragged(source: Tensor) -> Tensor:

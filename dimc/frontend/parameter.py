@@ -15,7 +15,6 @@ from dimc.frontend.trace import Trace, current_trace
 from dimc.ir import ops
 from dimc.ir.dims import show
 from dimc.ir.graph import Value
-from dimc.ir.types import TensorType
 from dimc.runtime.dtypes import Array, numpy_dtype
 
 
@@ -51,8 +50,7 @@ class Parameter(Tensor):
         dims = as_dims(dims, "a Parameter")
         if any(dim.is_dynamic() for dim in dims):
             raise DimcError(f"a Parameter's dims are static, unlike {show(dims)}")
-        super().__init__(TensorType(dims, dtype_name(dtype or ("int32" if sparse_dim else "float32"))))
-        self.sparse_dim = sparse_dim
+        super().__init__(None, dims, dtype_name(dtype or ("int32" if sparse_dim else "float32")), sparse_dim=sparse_dim)
         self.initial = initial if raw_tensor is None else raw_tensor
         self.trainable, self.auxiliary, self.weight_decay = trainable, auxiliary, weight_decay
         self.non_critical_for_restore = non_critical_for_restore
@@ -85,11 +83,11 @@ class Parameter(Tensor):
         self.assign(self + value)
 
 
-def initial_value(parameter: Parameter, name: str) -> Array:
-    """Random values are seeded by the name, so that one parameter's do not depend on the others."""
+def initial_value(parameter: Parameter, name: str, seed: int = 0) -> Array:
+    """Random values are seeded by the name too, so that one parameter's do not depend on the others."""
     initial, shape = parameter.initial, tuple(dim.size for dim in parameter.dims)
     if isinstance(initial, ParamInit):
-        initial = initial.sample(shape, np.random.default_rng(zlib.crc32(name.encode())))
+        initial = initial.sample(shape, np.random.default_rng([zlib.crc32(name.encode()), seed]))
     elif isinstance(initial, Tensor):
         initial = full(dims=parameter.dims, fill_value=initial).raw_tensor
     array = np.asarray(0 if initial is None else initial)

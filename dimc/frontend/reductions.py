@@ -1,15 +1,16 @@
-"""Functions that work along dims: reductions, softmax and matmul."""
+"""Functions that work along dims: reductions, softmax and the running sum."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
+import dimc.frontend as rf
 from dimc.errors import DimcError, suggest
 from dimc.frontend.activations import exp, is_finite, log, square
-from dimc.frontend.arithmetic import combine_bc, maximum, promoted, where
+from dimc.frontend.arithmetic import combine_bc, maximum, where
 from dimc.frontend.creation import as_float, cast, convert_to_tensor, copy, ones, range_over_dim, widened
-from dimc.frontend.dims import Dim, as_dims
+from dimc.frontend.dims import Dim, as_dim, as_dims
 from dimc.frontend.padding import as_dense, as_ragged, with_lengths_of
 from dimc.frontend.tensor import Operand, Tensor, apply, as_tensor
 from dimc.ir import ops
@@ -81,7 +82,9 @@ def _first_extreme(kind: str, source: Tensor, axes: tuple[Dim, ...]) -> Tensor:
     nowhere = 2**31 - 1
     is_extreme = (source == _fold(kind, source, axes)) | (source != source)  # NaN wins, as it does in max and min.
     first = _fold("min", where(is_extreme, range_over_dim(axes[0]), nowhere), axes)
-    return where(first == nowhere, 0, first)
+    index = where(first == nowhere, 0, first)
+    index.sparse_dim = axes[0]
+    return index
 
 
 _MODES: dict[str, _Along] = {
@@ -172,20 +175,9 @@ def log_softmax(a: Tensor, *, axis: Axes, use_mask: bool = True) -> Tensor:
     return _along(_in_floats(along), a, axis, use_mask, "log_softmax")
 
 
-def matmul(a: Tensor, b: Tensor, *, reduce: Axes, use_mask: bool = True) -> Tensor:
-    """Sum `a * b` over `reduce`. The result has the shared dims, then the rest of `a`'s, then the rest of `b`'s."""
-    axes = as_dims(reduce, "matmul's reduce")
-    a, b = promoted(as_tensor(a), as_tensor(b))
-    if use_mask:
-        left, right = (with_lengths_of(operand, axes, "matmul") for operand in (a, b))
-    else:
-        for operand in (a, b):
-            operand.type.require(axes, "matmul")
-        (left, dense_axes), (right, _) = as_dense(a, axes), as_dense(b, axes)
-        axes = tuple(dense_axes)
-    product = cast(as_ragged(apply(ops.Dot(axes), widened(left), widened(right))), a.dtype)
-    product.feature_dim = next((dim for dim in (b.feature_dim, a.feature_dim) if dim in product.dims), None)
-    return product
-
-
-dot = matmul
+def cumsum(source: Tensor, *, spatial_dim: Dim, exclusive: bool = False) -> Tensor:
+    """The running sum along `spatial_dim`. With `exclusive`, an element is not part of its own sum."""
+    source = cast(source, "int32") if as_tensor(source).dtype == "bool" else source
+    sums = cast(apply(ops.Cumulate(as_dim(spatial_dim, "spatial_dim")), widened(source)), source.dtype)
+    sums.feature_dim = source.feature_dim
+    return rf.shift_right(sums, axis=spatial_dim, pad_value=0) if exclusive else sums

@@ -1,18 +1,22 @@
 """Changing a tensor's dims."""
 
+import math
 import operator
 from collections.abc import Sequence
 from functools import reduce
 
 from dimc.errors import DimcError
-from dimc.frontend.arithmetic import compare_bc, promoted
-from dimc.frontend.creation import copy, range_over_dim
-from dimc.frontend.dims import Dim, as_dim, as_dims, bind, over
+from dimc.frontend.arithmetic import broadcasting, maximum
+from dimc.frontend.creation import convert_to_tensor, copy, range_over_dim
+from dimc.frontend.dims import Dim, as_dim, as_dims, over
 from dimc.frontend.effects import assert_
-from dimc.frontend.tensor import Tensor, apply, as_tensor
+from dimc.frontend.numbering import Selection, are_nested, numbering
+from dimc.frontend.positions import dim_with, equate, in_place_of, positions, read
+from dimc.frontend.reductions import num_elements_of_shape
+from dimc.frontend.tensor import Operand, Tensor, apply, as_tensor
 from dimc.frontend.trace import current_trace
 from dimc.ir import ops
-from dimc.ir.dims import show
+from dimc.ir.dims import show, unique
 
 
 def replace_dim(source: Tensor, *, in_dim: Dim, out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
@@ -26,7 +30,7 @@ def replace_dim(source: Tensor, *, in_dim: Dim, out_dim: Dim | None = None) -> t
     if as_dim(out_dim, "out_dim") == in_dim:
         return source, out_dim
     renamed = source.type.replace([in_dim], [out_dim])
-    if _equate(in_dim, out_dim):
+    if equate(in_dim, out_dim):
         result = apply(ops.Rename(in_dim, out_dim), source)
     else:
         result = apply(ops.Gather((in_dim,), masked=not in_dim.over), source, range_over_dim(out_dim))
@@ -37,22 +41,17 @@ def alias_of(dim: Dim) -> Dim:
     return Dim(dim.dimension, name=f"{dim.name}'", over=over(dim), max=dim.max)
 
 
-def _equate(known: Dim, new: Dim) -> bool:
-    """Make or check that the lengths are equal. Returns whether that proves the two buffers equally wide."""
-    trace = current_trace()
-    if new.root and not trace.is_bound(new):
-        if not set(new.over).issuperset(known.over):
-            raise DimcError(
-                f"the lengths of {known} range over {show(known.over)}, so {new} cannot take them; "
-                f"create it as Dim(name={new.name!r}, over={show(known.over)})"
-            )
-        bind(new, known.get_size_tensor(), within=known.max)
-        return set(new.over) == set(known.over)  # Else, in an empty batch, `new` has no row to be as wide as.
-    if trace.original(known) == trace.original(new) or (known.is_static() and new.is_static()):
-        return True
-    same = compare_bc(known.get_size_tensor(), "==", new.get_size_tensor())
-    assert_(same, f"dims {known} and {new} must have the same lengths")
-    return False
+def anonymize(source: Tensor) -> tuple[Tensor, list[Dim]]:
+    """The same values under fresh dims of the same lengths, which line up with no other tensor."""
+    fresh: dict[Dim, Dim] = {}
+
+    def renamed(tensor: Tensor) -> Tensor:
+        at = {dim: positions(fresh[dim]) for dim in tensor.dims}
+        return in_place_of(tensor, read(tensor, at), {dim: [fresh[dim]] for dim in at}) if at else tensor
+
+    for dim in unique(each for held in as_tensor(source).dims for each in (*over(held), held)):
+        fresh[dim] = Dim(dim.size if dim.is_static() else renamed(dim.get_size_tensor()), name=f"{dim.name}'")
+    return renamed(source), [fresh[dim] for dim in source.dims]
 
 
 def set_sparse_dim(source: Tensor, sparse_dim: Dim) -> Tensor:
@@ -77,15 +76,55 @@ def squeeze(source: Tensor, axis: Dim) -> Tensor:
     return split_dims(source, axis=axis, dims=[])
 
 
+def transpose(source: Tensor, dims: Sequence[Dim]) -> Tensor:
+    return as_tensor(source).copy_transpose(dims)
+
+
+def broadcast(source: Tensor, dims: Sequence[Dim]) -> Tensor:
+    """`source` with exactly these dims, repeated along those that it lacks."""
+    return apply(ops.Broadcast(as_dims(dims, "broadcast")), source).labelled_like(source)
+
+
+def _are_static(*dims: Dim) -> bool:
+    return all(dim.is_static() for dim in dims)
+
+
+def _loses_lengths(source: Tensor, dims: Sequence[Dim]) -> bool:
+    return any(outer in dims for dim in source.dims for outer in dim.over)
+
+
+def merged_dim(dims: Sequence[Dim], out_dim: Dim | None) -> Dim:
+    """Nested dims have no product. They get a dim of their total, the same one each time."""
+    if not are_nested(dims):
+        return dim_with(reduce(operator.mul, dims), out_dim)
+    if out_dim and set(out_dim.over) & set(dims):
+        raise DimcError(f"merging {show(dims)} leaves out the padding, so it does not give {out_dim}; omit out_dim")
+    totals = current_trace().total_dims
+    if frozenset(dims) not in totals:
+        totals[frozenset(dims)] = Dim(Selection(dims).count, name="_".join(dim.name for dim in dims))
+    return dim_with(totals[frozenset(dims)], out_dim)
+
+
 def merge_dims(source: Tensor, *, dims: Sequence[Dim], out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
-    """Flatten static `dims` into one, the first being the slowest."""
+    """Flatten `dims` into one, the first being the slowest. Ragged dims leave no holes."""
     dims = as_dims(dims, "merge_dims")
-    out_dim = as_dim(out_dim or (reduce(operator.mul, dims) if dims else Dim(1, name="one")), "out_dim")
+    as_tensor(source).type.require(dims, "merge_dims")
     if not dims:
+        out_dim = dim_with(Dim(1, name="one"), out_dim)
         return expand_dim(source, out_dim), out_dim
     if len(dims) == 1:
-        return replace_dim(source, in_dim=dims[0], out_dim=out_dim)
-    return apply(ops.Merge(dims, out_dim), source).labelled_like(source, dict.fromkeys(dims, out_dim)), out_dim
+        return replace_dim(source, in_dim=dims[0], out_dim=out_dim or dims[0])
+    out_dim = merged_dim(dims, out_dim)
+    if _are_static(*dims, out_dim) and not _loses_lengths(source, dims):
+        return apply(ops.Merge(dims, out_dim), source).labelled_like(source, dict.fromkeys(dims, out_dim)), out_dim
+    merged = read(source, numbering(dims).coordinates(positions(out_dim)))
+    return in_place_of(source, merged, merging(source, dims, out_dim)), out_dim
+
+
+def merging(source: Tensor, dims: Sequence[Dim], out_dim: Dim) -> dict[Dim, list[Dim]]:
+    """For `in_place_of`: `out_dim` stands where the first of `dims` stood."""
+    first = min(dims, key=source.dims.index)
+    return {dim: [out_dim] * (dim == first) for dim in dims}
 
 
 def split_dims(
@@ -94,44 +133,37 @@ def split_dims(
     axis: Dim,
     dims: Sequence[Dim],
     pad_to_multiples: bool | None = None,
-    pad_value: float | None = None,
+    pad_value: Operand | None = None,
 ) -> Tensor:
-    """Unflatten the static `axis` into `dims`, the first being the slowest."""
+    """Unflatten `axis` into `dims`, the first being the slowest. One of `dims` may have no lengths yet, and gets them.
+
+    With `pad_to_multiples`, the default for a dynamic axis, a row's last chunk is filled up with `pad_value`.
+    """
     dims = as_dims(dims, "split_dims")
-    return apply(ops.Split(as_dim(axis, "axis"), dims), source).labelled_like(source, {axis: dims[-1]} if dims else {})
+    as_tensor(source).type.require([as_dim(axis, "axis")], "split_dims")
+    may_pad = axis.is_dynamic() if pad_to_multiples is None else pad_to_multiples
+    if _are_static(axis, *dims) and (not may_pad or math.prod(dim.size for dim in dims) == axis.size):
+        return apply(ops.Split(axis, dims), source).labelled_like(source, {axis: dims[-1]} if dims else {})
+    _fit(axis, dims, may_pad)
+    index = numbering(dims).numbers() if dims else convert_to_tensor(0)
+    return in_place_of(source, read(source, {axis: index}, outside=0 if pad_value is None else pad_value), {axis: dims})
+
+
+@broadcasting()
+def _fit(axis: Dim, dims: Sequence[Dim], may_pad: bool) -> None:
+    """Make or check that `dims` hold the elements of `axis`."""
+    length, known = axis.get_size_tensor(), [dim for dim in dims if current_trace().is_bound(dim)]
+    for open_dim in [dim for dim in dims if dim not in known][:1]:
+        others = maximum(num_elements_of_shape(known), 1)
+        equate((length + others - 1) // others, open_dim, f"the chunks of {axis}")
+    if are_nested(dims) or not dims or reduce(operator.mul, dims) != axis:
+        spare = convert_to_tensor(num_elements_of_shape(dims)) - length
+        chunk = math.prod(dim.size for dim in dims if dim.is_static()) if may_pad and not are_nested(dims) else 1
+        message = f"split_dims: {show(dims)} do not make the lengths of {axis}"
+        assert_((spare >= 0) & (spare < max(chunk, 1)), message)
 
 
 def reshape(source: Tensor, in_dims: Sequence[Dim], out_dims: Sequence[Dim]) -> Tensor:
+    """`merge_dims`, then `split_dims` with no padding. Each row is reshaped by its own lengths."""
     flat, merged = merge_dims(source, dims=in_dims)
-    return split_dims(flat, axis=merged, dims=out_dims)
-
-
-def split(source: Tensor, *, axis: Dim, out_dims: Sequence[Dim]) -> tuple[Tensor, ...]:
-    """Cut the static `axis` into consecutive pieces."""
-    sizes = [as_dim(dim, "out_dims").size for dim in out_dims]
-    if sum(sizes) != as_dim(axis, "axis").size:
-        raise DimcError(f"split: {show(out_dims)} add up to {sum(sizes)}, not to {axis}")
-    return tuple(
-        apply(ops.Slice(axis, dim, sum(sizes[:position])), source).labelled_like(source, {axis: dim})
-        for position, dim in enumerate(out_dims)
-    )
-
-
-def concat(
-    *sources: tuple[Tensor, Dim],
-    allow_broadcast: bool = False,
-    out_dim: Dim | None = None,
-    handle_dynamic_dims: bool | None = None,
-) -> tuple[Tensor, Dim]:
-    """Join tensors along one static dim of each."""
-    if not sources or not all(isinstance(source, tuple | list) and len(source) == 2 for source in sources):
-        raise DimcError("concat takes pairs of a tensor and its dim: concat((a, a_dim), (b, b_dim))")
-    tensors = promoted(*(as_tensor(tensor) for tensor, _ in sources))
-    parts = tuple(as_dim(dim, "concat") for _, dim in sources)
-    if allow_broadcast:
-        others = [dim for tensor, part in zip(tensors, parts, strict=True) for dim in tensor.remaining_dims(part)]
-        tensors = [
-            expand_dims(each, [dim for dim in dict.fromkeys(others) if dim not in each.dims]) for each in tensors
-        ]
-    out_dim = as_dim(out_dim or reduce(operator.add, parts), "out_dim")
-    return apply(ops.Concat(parts, out_dim), *tensors).labelled_like(tensors[0], {parts[0]: out_dim}), out_dim
+    return split_dims(flat, axis=merged, dims=out_dims, pad_to_multiples=False)

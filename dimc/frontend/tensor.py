@@ -16,13 +16,15 @@ from dimc.ir import ops
 from dimc.ir.dims import as_dims, show
 from dimc.ir.graph import Op, Value
 from dimc.ir.types import Literal, TensorType, lookalike
-from dimc.runtime.dtypes import Array
+from dimc.runtime.dtypes import COMPLEX, Array, from_stored
 
 if TYPE_CHECKING:
     from dimc.frontend.dims import Dim
 
-Number: TypeAlias = "bool | int | float | np.generic"
-Operand: TypeAlias = "Tensor | Number"
+Number: TypeAlias = bool | int | float | complex | np.generic
+
+# The hidden dim of a complex tensor: its real part, then its imaginary part.
+PARTS = algebra.Dim(2, name="parts")
 
 
 def _arithmetic(kind: str) -> tuple[Callable[[Tensor, Operand], Tensor], Callable[[Tensor, Number], Tensor]]:
@@ -42,13 +44,32 @@ class Tensor:
 
     __array_ufunc__ = None  # NumPy scalars then leave `2 * tensor` to us.
 
-    def __init__(self, type: TensorType, trace: Trace | None = None, value: Value | None = None) -> None:
-        # The value may order its dims differently: transposing is never an op.
-        self.type = type
-        self._trace, self._value = trace, value
-        self._is_constant = trace is not None and not trace.is_active
-        self._feature_dim: Dim | None = None
-        self.sparse_dim: Dim | None = None
+    sparse_dim: Dim | None = None
+    _feature_dim: Dim | None = None
+    _trace: Trace | None = None
+    _value: Value | None = None
+    _is_constant = False
+
+    def __init__(
+        self,
+        name: str | None = None,
+        dims: Sequence[Dim] = (),
+        dtype: str = "float32",
+        *,
+        sparse_dim: Dim | None = None,
+        feature_dim: Dim | None = None,
+    ) -> None:
+        """A template: dims and a dtype, with no value."""
+        self.type = TensorType(as_dims(dims, "dims"), dtype)
+        self.sparse_dim, self.feature_dim = sparse_dim, feature_dim
+
+    @staticmethod
+    def holding(value: Value, trace: Trace, type: TensorType | None = None) -> Tensor:
+        """`type` may order the value's dims differently: transposing is never an op."""
+        tensor = object.__new__(Tensor)
+        tensor.type, tensor._trace, tensor._value = type or value.type, trace, value
+        tensor._is_constant = not trace.is_active
+        return tensor
 
     @property
     def dims(self) -> tuple[Dim, ...]:
@@ -75,6 +96,8 @@ class Tensor:
     def raw_tensor(self) -> Array | None:
         """The values under `dimc.interpret`, or None while compiling. Padding may hold anything."""
         known = self._trace.arrays.get(self._value) if self._trace and self._value else None
+        if known and self.dtype in COMPLEX:
+            return from_stored(np.array(known.aligned(stored_dims(self)), order="C"), self.dtype)
         return known.aligned(self.dims) if known else None
 
     def remaining_dims(self, remove: Dim | Sequence[Dim] | None = None) -> list[Dim]:
@@ -89,7 +112,11 @@ class Tensor:
             hint = lookalike(set(dims) - self.dims_set, self.dims)
             raise DimcError(f"copy_transpose needs the dims of {self.type} in some order, not {show(dims)}{hint}")
         trace = current_trace()
-        return Tensor(TensorType(dims, self.dtype), trace, self.value_in(trace)).labelled_like(self)
+        return Tensor.holding(self.value_in(trace), trace, TensorType(dims, self.dtype)).labelled_like(self)
+
+    def copy_template(self, name: str | None = None, *, dtype: str | None = None) -> Tensor:
+        """A tensor like this one, with no value."""
+        return Tensor(name, self.dims, dtype or self.dtype).labelled_like(self)
 
     def labelled_like(self, other: Tensor, renamed: dict[Dim, Dim] | None = None) -> Tensor:
         """Take over `other`'s sparse dim and feature dim, as far as they still apply."""
@@ -101,8 +128,11 @@ class Tensor:
     def value_in(self, trace: Trace) -> Value:
         if self._value and trace is self._trace:
             return self._value
-        if self._is_constant and (array := self.raw_tensor) is not None:
-            return trace.emit(ops.Constant(Literal.of(array, self.dtype), self.dims))
+        if not self._value or not self._trace:
+            raise DimcError(f"this {self.type} is a template, and has no value; rf.zeros_like makes a tensor of it")
+        if self._is_constant:
+            known = self._trace.arrays[self._value]
+            return trace.emit(ops.Constant(Literal.of(known.array, self._value.dtype), known.dims))
         raise DimcError(f"this {self.type} belongs to another call of an exported function; pass it as an input")
 
     def __repr__(self) -> str:
@@ -157,13 +187,21 @@ class Tensor:
         return rf.logical_not(self)
 
 
+Operand: TypeAlias = Tensor | Number
+
+
 def apply(op: Op, *operands: Tensor) -> Tensor:
     """Record an op. The result has no sparse dim and no feature dim."""
-    for operand in operands:
-        as_tensor(operand)
+    if COMPLEX.keys() & {as_tensor(operand).dtype for operand in operands}:
+        return rf.complex_numbers.apply_to_parts(op, operands)
     trace = current_trace()
     type = op.infer([operand.type for operand in operands])
-    return Tensor(type, trace, trace.emit(op, *(operand.value_in(trace) for operand in operands)))
+    return Tensor.holding(trace.emit(op, *(operand.value_in(trace) for operand in operands)), trace, type)
+
+
+def stored_dims(tensor: Tensor) -> tuple[algebra.Dim, ...]:
+    """The dims of the tensor's value."""
+    return (*tensor.dims, PARTS) if tensor.dtype in COMPLEX else tensor.dims
 
 
 def as_tensor(value: object) -> Tensor:

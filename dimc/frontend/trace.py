@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
@@ -29,6 +29,8 @@ class Trace(Builder):
         self.arrays: dict[Value, Named] = {}
         self.assigned: dict[Parameter, Value] = {}
         self.dense_aliases: dict[Dim, Dim] = {}
+        self.total_dims: dict[frozenset[Dim], Dim] = {}
+        self.static_draws = 0
         # Stands in for the user's line while dimc traces a function's entry and exit.
         self.fixed_location: Location | None = None
 
@@ -36,7 +38,7 @@ class Trace(Builder):
     def is_active(self) -> bool:
         return _active.get() is self
 
-    @contextmanager
+    @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
         token = _active.set(self)
         try:
@@ -59,6 +61,6 @@ def current_trace() -> Trace:
 
 def _user_location() -> Location | None:
     frame = inspect.currentframe()
-    while frame and is_ours(frame.f_code.co_filename):
+    while frame and (is_ours(frame.f_code.co_filename) or frame.f_code.co_filename == contextlib.__file__):
         frame = frame.f_back
     return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None

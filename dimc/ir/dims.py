@@ -315,7 +315,7 @@ def unique(items: Iterable[T]) -> tuple[T, ...]:
     return tuple(dict.fromkeys(items))
 
 
-def with_outer_dims(dims: Sequence[Dim], of: Iterable[Dim] | None = None) -> tuple[Dim, ...]:
+def with_outer_dims(dims: Sequence[Dim], of: Iterable[Dim] | None = None) -> tuple[Any, ...]:
     """`dims`, preceded by whichever dims they lack that the lengths of `of` (by default, their own) range over."""
     outer = unique(outer for dim in (dims if of is None else of) for outer in dim.over)
     return (*(dim for dim in outer if dim not in dims), *dims)

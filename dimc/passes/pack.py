@@ -44,7 +44,7 @@ def _packing(builder: Builder, axes: _Axes) -> _Packing:
     tokens = Dim(name=f"{time.name}_tokens")
     builder.emit(ops.Bind(tokens), builder.emit(ops.Reduce("sum", (batch,)), counts))
     token = builder.emit(ops.Iota(tokens))
-    row = builder.emit(ops.Search(), ends, token)
+    row = builder.emit(ops.Search(batch), ends, token)
     position = builder.binary("sub", token, builder.emit(ops.Gather((batch,)), starts, row))
     return _Packing(tokens, starts, counts, row, position)
 
@@ -53,9 +53,13 @@ def _attention_axes(op: ops.Attention) -> list[_Axes]:
     return [_Axes(batch, time) for batch in op.batch for time in (op.queries, op.keys)]
 
 
+def _is_plain_gather(value: Value) -> bool:
+    return isinstance(value.op, ops.Gather) and not value.op.masked
+
+
 def _can_pack(value: Value, axes: _Axes) -> bool:
     held = [*value.dims, *value.op.named_dims(), *(dim for operand in value.operands for dim in operand.dims)]
-    if isinstance(value.op, ops.Rename) and value.op.new == axes.time:
+    if _is_plain_gather(value) or (isinstance(value.op, ops.Rename) and value.op.new == axes.time):
         return not any(set(dim.over) & set(axes) for dim in value.type.without(axes))
     if any(set(dim.over) & set(axes) for dim in held if dim != axes.time):
         return False
@@ -105,6 +109,8 @@ class _Pack(Rewriter):
             return self.lone_attention(op, value) if isinstance(op, ops.Attention) else super().rewrite(value)
         if isinstance(op, ops.Attention):
             self._packed[value] = self.attention(op, value)
+        elif isinstance(op, ops.Gather) and not op.masked:
+            self._packed[value] = self.gather(op, value, axes)
         elif isinstance(op, ops.Rename) and op.new == axes.time:
             before = _Axes(axes.batch, op.old)
             if self.packing(before) is not self.packing(axes):
@@ -140,6 +146,23 @@ class _Pack(Rewriter):
         if key not in self._packings:
             self._packings[key] = _packing(self, axes)
         return self._packings[key]
+
+    def gather(self, op: ops.Gather, value: Value, axes: _Axes) -> Value:
+        """Each token reads the source where it lies, packed or not. So windows over time need no padded copy."""
+        (source, *indices), packing = value.operands, self.packing(axes)
+        at = {
+            dim: index for dim, index in zip(axes, (packing.row, packing.position), strict=True) if dim in source.dims
+        }
+        at |= {dim: self.packed(index, axes) for dim, index in zip(op.axes, indices, strict=True)}
+        if source not in self._packed or not at.keys() >= set(self._plan[source]):
+            return self.emit(ops.Gather(tuple(at), masked=False), self.new(source), *at.values())
+        (batch, time), theirs = self._plan[source], self.packing(self._plan[source])
+        if self._plan[source] == axes and not set(axes) & set(op.axes):
+            del at[batch], at[time]
+        else:
+            start = self.emit(ops.Gather((batch,)), theirs.starts, at.pop(batch))
+            at[theirs.tokens] = self.binary("add", start, at.pop(time))
+        return self.emit(ops.Gather(tuple(at), masked=False), self._packed[source], *at.values())
 
     def attention(self, op: ops.Attention, value: Value) -> Value:
         query_axes, key_axes = _attention_axes(op)

@@ -44,13 +44,14 @@ class Device:
 
     def download(self, view: Any, dtype: str) -> Array:
         """A copy: a mapped result may alias a parameter, and crashes the process if it outlives its device."""
+        stored = numpy_dtype(stored_dtype(dtype))
         if 0 in (shape := view.shape):
-            return np.zeros(shape, numpy_dtype(dtype))
+            return np.zeros(shape, stored)
         buffer = view.get_buffer()
         if not buffer.allowed_usage() & _MAPPABLE:
             buffer = self._staged(buffer)
         contents = buffer.map().asarray([view.byte_length], np.dtype(np.uint8))
-        return np.array(contents.view(numpy_dtype(stored_dtype(dtype))).reshape(shape), numpy_dtype(dtype))
+        return np.array(contents.view(stored).reshape(shape))
 
     def _staged(self, buffer: Any) -> Any:
         staging = self.handle.allocator.allocate_buffer(

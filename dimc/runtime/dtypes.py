@@ -12,6 +12,8 @@ Array = NDArray[Any]
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = ("int32", "int64")
 DTYPES = ("bool", *INTEGERS, *FLOATS)
+# Only the frontend and outputs know these. Everywhere else a complex tensor is a real one with a last axis of 2.
+COMPLEX = {"complex64": "float32", "complex128": "float64"}
 
 
 @functools.cache
@@ -21,7 +23,14 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 def stored_dtype(name: str) -> str:
     """The type of a buffer's elements. Truth values are int32, since portable Vulkan has no 8-bit storage."""
-    return "int32" if name == "bool" else name
+    return "int32" if name == "bool" else COMPLEX.get(name, name)
+
+
+def from_stored(array: Array, name: str) -> Array:
+    """What a contiguous buffer stands for."""
+    if name in COMPLEX:
+        return array.view(name)[..., 0]
+    return array.astype(bool, copy=False) if name == "bool" else array
 
 
 def kind_of(dtype: np.dtype[Any]) -> str:
@@ -29,3 +38,7 @@ def kind_of(dtype: np.dtype[Any]) -> str:
     if dtype == numpy_dtype("bfloat16"):
         return "float"
     return {"b": "bool", "i": "integer", "u": "integer", "f": "float"}.get(dtype.kind, "other")
+
+
+def float_info(name: str) -> "np.finfo[Any]":
+    return ml_dtypes.finfo(numpy_dtype(name))  # type: ignore[no-untyped-call, unused-ignore]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from dimc.errors import DimcError, suggest
-from dimc.runtime.dtypes import Array
+from dimc.runtime.dtypes import Array, from_stored
 from dimc.runtime.manifest import Signature, TensorInfo
 
 
@@ -20,7 +20,8 @@ class Result(Mapping[str, Array]):
         count = len(signature.outputs)
         self._signature = signature
         self._outputs = {
-            info.name: (info, array) for info, array in zip(signature.outputs, arrays[:count], strict=True)
+            info.name: (info, from_stored(array, info.dtype))
+            for info, array in zip(signature.outputs, arrays[:count], strict=True)
         }
         self._lengths = dict(zip(signature.output_lengths, arrays[count:], strict=True))
 

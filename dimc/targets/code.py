@@ -87,6 +87,13 @@ class Ssa:
     def __or__(self, other: Ssa) -> Ssa:
         return self.call("arith.ori", other)
 
+    def __xor__(self, other: Ssa | int) -> Ssa:
+        return self.call("arith.xori", other)
+
+    def __invert__(self) -> Ssa:
+        """Of a truth value."""
+        return self ^ 1
+
     __radd__, __rmul__ = __add__, __mul__
 
     def ceildiv(self, other: int) -> Ssa:
@@ -123,6 +130,10 @@ class Ssa:
     def to_index(self) -> Ssa:
         return self.convert("arith.index_cast", "index")
 
+    def to_int32(self) -> Ssa:
+        """Of an index."""
+        return self.convert("arith.index_cast", "i32")
+
 
 Size = Ssa | int
 
@@ -156,6 +167,8 @@ class Code:
         element = Ssa(self, "", type).element
         if element == "f32":  # In hexadecimal, which also spells infinity.
             text = f"0x{struct.pack('>f', value).hex()}"
+        elif element == "f64":
+            text = f"0x{struct.pack('>d', value).hex()}"
         else:
             text = repr(float(value)) if element[0] in "fb" else str(int(value))
         return self.value(f"arith.constant {text if element == type else f'dense<{text}>'} : {type}", type)

@@ -122,8 +122,7 @@ class Lowering:
 
         if any(dim.dimension == 0 for dim in value.dims):
             return Tensor(slot(), value.dims, value.dtype)
-        chosen = code.either(is_empty, argument.type, slot, lambda: argument)
-        return code.define(f"flow.tensor.tie_shape {chosen} : {shaped}", value.dims, value.dtype)
+        return code.tie(code.either(is_empty, argument.type, slot, lambda: argument), value.dims, value.dtype)
 
     def _leave(self, value: Value) -> Ssa:
         code, type = self.code, _interface_type(value)

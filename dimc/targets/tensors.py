@@ -7,7 +7,8 @@ garbage, because Vulkan refuses to dispatch on an empty buffer and a gather from
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -20,6 +21,10 @@ from dimc.runtime.dtypes import Array, numpy_dtype, stored_dtype
 from dimc.targets.code import Code, Size, Ssa, listed, quoted
 
 _INVALID_ARGUMENT = 3  # IREE's status code.
+HANDLE = "!hal.buffer_view"
+
+# Inside a `generate`, the element's position along a dim.
+Position = Callable[[Dim], Ssa]
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +87,20 @@ class TensorCode(Code):
             self.root_sizes[dim.roots[0]] = size
         return dim
 
+    def flat_dim(self, dims: Iterable[Dim]) -> Dim:
+        return self.new_dim(product(map(self.width, dims)))
+
+    def flat_position(self, dims: Iterable[Dim], position: Position) -> Ssa:
+        return reduce(lambda flat, dim: flat * self.width(dim) + position(dim), dims, self.index(0))
+
+    @contextmanager
+    def region(self, opening: str, closing: str = "") -> Iterator[None]:
+        """A size that is first worked out inside a region cannot be used after it."""
+        outside = dict(self._sizes)
+        with super().region(opening, closing):
+            yield
+        self._sizes = outside
+
     def is_empty(self, dims: Iterable[Dim]) -> Ssa | None:
         """Whether one of the dims has size 0, or None if none can."""
         tests = [self.index(self.size(dim)).compare("eq", 0) for dim in dims if not dim.dimension]
@@ -100,6 +119,21 @@ class TensorCode(Code):
 
     def define(self, text: str, dims: Sequence[Dim], dtype: str) -> Tensor:
         return Tensor(self.value(text, self.type_of(dims, dtype)), tuple(dims), dtype)
+
+    def tie(self, ssa: Ssa, dims: Sequence[Dim], dtype: str) -> Tensor:
+        """A value whose sizes IREE would not know to be those of `dims`."""
+        return self.define(f"flow.tensor.tie_shape {ssa} : {self.shaped_type(dims, dtype)}", dims, dtype)
+
+    def handle(self, tensor: Tensor) -> Ssa:
+        """A tensor as a loop carries it. IREE would copy a plain one in each step, and lose its offset."""
+        return self.value(
+            f"hal.tensor.export {tensor} : {self.shaped_type(tensor.dims, tensor.dtype)} -> {HANDLE}", HANDLE
+        )
+
+    def held_by(self, handle: Ssa, dims: Sequence[Dim], dtype: str, *, consume: bool = False) -> Tensor:
+        """The inverse of `handle`. With `consume`, an update may overwrite the buffer."""
+        text = f"hal.tensor.import {'consume ' * consume}{handle} : {HANDLE} -> {self.shaped_type(dims, dtype)}"
+        return self.define(text, dims, dtype)
 
     def _op(self, name: str, operands: Sequence[Tensor | Ssa], type: str, attributes: str = "") -> Ssa:
         properties = f" <{{{attributes}}}>" if attributes else ""
@@ -124,7 +158,7 @@ class TensorCode(Code):
 
     def from_host(self, scalar: Ssa, dtype: str) -> Tensor:
         if scalar.type == "index":
-            scalar = scalar.convert("arith.index_cast", "i32")
+            scalar = scalar.to_int32()
         elif scalar.type == "i1":
             scalar = scalar.convert("arith.extui", "i32")
         return self.define(f"tensor.from_elements {scalar} : {self.type_of([], dtype)}", [], dtype)
@@ -140,7 +174,7 @@ class TensorCode(Code):
             return [self.element(scalars[0])]
         slots = Dim(len(scalars))
 
-        def pick(position: Callable[[Dim], Ssa], given: Sequence[Ssa]) -> Ssa:
+        def pick(position: Position, given: Sequence[Ssa]) -> Ssa:
             chosen = given[0]
             for slot, scalar in enumerate(given[1:], 1):
                 chosen = position(slots).compare("eq", slot).select(scalar, chosen)
@@ -230,18 +264,24 @@ class TensorCode(Code):
             return Tensor(tensor.ssa, tuple(dims), tensor.dtype)
         return self.define(f"tensor.cast {tensor} : {tensor.type} to {type}", dims, tensor.dtype)
 
-    def slice(self, tensor: Tensor, whole: Dim, part: Dim, start: int = 0) -> Tensor:
+    def slice(self, tensor: Tensor, whole: Dim, part: Dim, start: Size = 0) -> Tensor:
         dims = [part if dim == whole else dim for dim in tensor.dims]
         starts = [start if dim == whole else 0 for dim in tensor.dims]
-        limits: list[Any] = [first + self.width(dim) for first, dim in zip(starts, dims, strict=True)]
-        bounds = {"start_indices": starts, "limit_indices": limits, "strides": [1] * len(dims)}
-        if all(dim.is_static() for dim in (whole, *dims)):
+        if all(dim.is_static() for dim in (whole, *dims)) and isinstance(start, int):
+            limits = [first + self.width(dim) for first, dim in zip(starts, dims, strict=True)]
+            bounds: dict[str, Any] = {"start_indices": starts, "limit_indices": limits, "strides": [1] * len(dims)}
             attributes = listed(f"{name} = {_i64_array(values)}" for name, values in bounds.items())
             return self.stablehlo("slice", [tensor], dims, tensor.dtype, attributes)
         # Not real_dynamic_slice: IREE recomputes its sizes, and then no longer sees that they are the dims' own.
-        window = f"[{listed(starts)}] [{listed(map(self.width, dims))}] [{listed(bounds['strides'])}]"
+        window = f"[{listed(starts)}] [{listed(map(self.width, dims))}] {[1] * len(dims)}"
         text = f"tensor.extract_slice {tensor}{window} : {tensor.type} to {self.type_of(dims, tensor.dtype)}"
         return self.define(text, dims, tensor.dtype)
+
+    def insert(self, target: Tensor, piece: Tensor, axis: int, start: Size) -> Tensor:
+        starts = listed(start if each == axis else 0 for each in range(len(piece.dims)))
+        window = f"[{starts}] [{listed(map(self.width, piece.dims))}] {[1] * len(piece.dims)}"
+        text = f"tensor.insert_slice {piece} into {target}{window} : {piece.type} into {target.type}"
+        return self.define(text, target.dims, target.dtype)
 
     def concat(self, tensors: Sequence[Tensor], axis: int, whole: Dim) -> Tensor:
         dims = [*tensors[0].dims[:axis], whole, *tensors[0].dims[axis + 1 :]]
@@ -280,6 +320,29 @@ class TensorCode(Code):
         text = f"stablehlo.reduce({tensor} init: {initial}) applies stablehlo.{name} across dimensions = [{axes}]"
         return self.define(f"{text} : {signature}", kept, tensor.dtype)
 
+    def cumulate(self, tensor: Tensor, dim: Dim) -> Tensor:
+        """StableHLO has only reduce_window for this, which IREE refuses along a dynamic axis."""
+        out = self.empty(tensor.dims, tensor.dtype)
+        total = self.arrange(self.literal(0, tensor.dtype), [each for each in tensor.dims if each != dim])
+        result, unused, types = self.fresh(out.type), self.fresh(total.type), f"{out.type}, {total.type}"
+        scan = f"iree_linalg_ext.scan dimension({tensor.dims.index(dim)}) inclusive(true) ins({tensor} : {tensor.type})"
+        with self.region(f"{result}, {unused} = {scan} outs({out}, {total} : {types})", f" -> {types}"):
+            self._combiner(Ssa.__add__, tensor.dtype)
+        return Tensor(result, tensor.dims, tensor.dtype)
+
+    def scatter(self, combine: Callable[[Ssa, Ssa], Ssa], start: Tensor, places: Tensor, rows: Tensor) -> Tensor:
+        """`start`, with each of `rows` combined into the row that `places` names."""
+        result, ins = self.fresh(start.type), f"ins({rows}, {places} : {rows.type}, {places.type})"
+        scatter = f"iree_linalg_ext.scatter dimension_map = [0] unique_indices(false) {ins}"
+        with self.region(f"{result} = {scatter} outs({start} : {start.type})", f" -> {start.type}"):
+            self._combiner(combine, start.dtype)
+        return Tensor(result, start.dims, start.dtype)
+
+    def _combiner(self, combine: Callable[[Ssa, Ssa], Ssa], dtype: str) -> None:
+        a, b = (self.fresh(element_type(dtype)) for _ in range(2))
+        self.lines.append(f"^bb0({a}: {a.type}, {b}: {b.type}):")
+        self.line(f"iree_linalg_ext.yield {combine(a, b)} : {a.type}")
+
     def empty(self, dims: Sequence[Dim], dtype: str) -> Tensor:
         return self.define(f"tensor.empty({self.dynamic_widths(dims)}) : {self.type_of(dims, dtype)}", dims, dtype)
 
@@ -288,7 +351,7 @@ class TensorCode(Code):
         dims: Sequence[Dim],
         dtype: str,
         inputs: Sequence[Tensor],
-        body: Callable[[Callable[[Dim], Ssa], Sequence[Ssa]], Ssa],
+        body: Callable[[Position, Sequence[Ssa]], Ssa],
     ) -> Tensor:
         """A tensor defined element by element: `body(position_along, elements_of_inputs)`."""
         loops = listed(f"d{axis}" for axis in range(len(dims)))
@@ -303,7 +366,8 @@ class TensorCode(Code):
         opening = f"{result} = linalg.generic {{indexing_maps = [{maps}], iterator_types = [{iterators}]}}"
         with self.region(f"{opening}{ins} outs({out} : {out.type})", f" -> {out.type}"):
             self.lines.append(f"^bb0({listed(f'{each}: {each.type}' for each in elements)}):")
-            element = body(lambda dim: self.value(f"linalg.index {dims.index(dim)} : index", "index"), elements[:-1])
+            at = {dim: self.value(f"linalg.index {axis} : index", "index") for axis, dim in enumerate(dims)}
+            element = body(at.__getitem__, elements[:-1])
             self.line(f"linalg.yield {element} : {element.type}")
         return Tensor(result, tuple(dims), dtype)
 

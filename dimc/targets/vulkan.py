@@ -49,4 +49,5 @@ def vulkan_target(arch: str | None) -> Target:
     if arch not in _ARCHS:
         raise DimcError(f"a Vulkan --arch is one of {', '.join(_ARCHS)}, not {arch!r}")
     flags = ["--iree-hal-target-device=vulkan", f"--iree-vulkan-target={_ARCHS[arch].iree_name}"]
+    flags.append("--iree-stream-resource-index-bits=32")  # A shader has only 128 bytes for sizes and offsets.
     return _Vulkan(TargetInfo("vulkan", arch, _ARCHS[arch].words), flags)

@@ -8,7 +8,7 @@ from dimc.ir.dims import Dim
 from dimc.ir.types import Scalar, highest, lowest
 from dimc.runtime.dtypes import FLOATS
 from dimc.targets.code import Size, Ssa
-from dimc.targets.tensors import Tensor, TensorCode, product
+from dimc.targets.tensors import Position, Tensor, TensorCode, element_type, product
 
 
 def signed_power(code: TensorCode, base: Tensor, exponent: Tensor) -> Tensor:
@@ -45,6 +45,13 @@ def bounded_wave(code: TensorCode, name: str, angle: Tensor) -> Tensor:
     return code.map(name, code.map("minimum", code.map("maximum", angle, -math.tau), math.tau))
 
 
+def unshared_fill(code: TensorCode, value: Scalar, dims: Sequence[Dim], dtype: str) -> Tensor:
+    """IREE merges two equal fills, and then lets a scatter overwrite the one buffer for both."""
+    scalar = code.constant(value, element_type(dtype))
+    hidden = code.value(f"util.optimization_barrier {scalar} : {scalar.type}", scalar.type)
+    return code.define(f"flow.tensor.splat {hidden} : {code.shaped_type(dims, dtype)}", dims, dtype)
+
+
 class VulkanCode(TensorCode):
     """The forms that only Vulkan needs."""
 
@@ -64,6 +71,15 @@ class VulkanCode(TensorCode):
             return self.select(is_smaller, x, result)
         return result
 
+    def concat(self, tensors: Sequence[Tensor], axis: int, whole: Dim) -> Tensor:
+        """IREE makes one shader with a branch for each piece, and then takes like branches for the same."""
+        dims, start = [*tensors[0].dims[:axis], whole, *tensors[0].dims[axis + 1 :]], 0
+        joined = self.empty(dims, tensors[0].dtype)
+        for piece in tensors:
+            joined = self.insert(joined, piece, axis, start)
+            start += piece.dims[axis].size
+        return joined
+
     def reduce(self, name: str, tensor: Tensor, dims: Sequence[Dim], identity: Scalar) -> Tensor:
         if math.prod(map(_bound, dims)) <= self.LONGEST_LOOP:
             return self.unfused(super().reduce(name, tensor, dims, identity))
@@ -77,9 +93,39 @@ class VulkanCode(TensorCode):
 
     def unfused(self, tensor: Tensor) -> Tensor:
         """Fused with its broadcast, a reduction over a middle axis is wrong at 32, 64 and 256 features."""
-        hidden = self.define(f"util.optimization_barrier {tensor} : {tensor.type}", tensor.dims, tensor.dtype)
-        shaped = self.shaped_type(tensor.dims, tensor.dtype)
-        return self.define(f"flow.tensor.tie_shape {hidden} : {shaped}", tensor.dims, tensor.dtype)
+        hidden = self.value(f"util.optimization_barrier {tensor} : {tensor.type}", tensor.type)
+        return self.tie(hidden, tensor.dims, tensor.dtype)
+
+    def cumulate(self, tensor: Tensor, dim: Dim) -> Tensor:
+        if _bound(dim) <= self.LONGEST_LOOP:
+            return super().cumulate(tensor, dim)
+        chunked, (within, chunks) = self.in_chunks(tensor, dim, 0)
+        sums = super().cumulate(chunked, within)
+        totals = super().cumulate(self.unfused(super().reduce("add", chunked, [within], 0)), chunks)
+
+        def element(position: Position, _: Sequence[Ssa]) -> Ssa:
+            def read(source: Tensor, at: dict[Dim, Ssa]) -> Ssa:
+                return self.element(source, [at.get(each) or position(each) for each in source.dims])
+
+            chunk = position(dim) // self.width(within)
+            before = chunk.compare("gt", 0).select(read(totals, {chunks: chunk.max(1) - 1}), 0)
+            return before + read(sums, {chunks: chunk, within: position(dim) % self.width(within)})
+
+        return self.generate(tensor.dims, tensor.dtype, [], element)
+
+    def scatter(self, combine: Callable[[Ssa, Ssa], Ssa], start: Tensor, places: Tensor, rows: Tensor) -> Tensor:
+        (updates,), at_once = places.dims, super().scatter
+        if _bound(updates) <= self.LONGEST_LOOP:
+            return at_once(combine, start, places, rows)
+        count = self.index(self.width(updates))
+
+        def step(first: Ssa, so_far: Sequence[Ssa]) -> Sequence[Ssa]:
+            chunk = self.new_dim((count - first).min(self.LONGEST_LOOP))
+            pieces = (self.slice(each, updates, chunk, first) for each in (places, rows))
+            return [self.handle(at_once(combine, self.held_by(so_far[0], start.dims, start.dtype), *pieces))]
+
+        (result,) = self.fold(0, count, self.LONGEST_LOOP, [self.handle(start)], step)
+        return self.held_by(result, start.dims, start.dtype)
 
     def in_chunks(self, tensor: Tensor, dim: Dim, identity: Scalar) -> tuple[Tensor, list[Dim]]:
         """The tensor with `dim` as two dims, each short enough for one loop."""
@@ -88,7 +134,7 @@ class VulkanCode(TensorCode):
         chunks, within = self.new_dim(count), self.new_dim((width + count - 1) // count)
         length, filler = self.width(within), self.literal(identity, tensor.dtype)
 
-        def element(position: Callable[[Dim], Ssa], given: Sequence[Ssa]) -> Ssa:
+        def element(position: Position, given: Sequence[Ssa]) -> Ssa:
             along = position(chunks) * length + position(within)
             read = self.element(
                 tensor, [along.min(width - 1) if each == dim else position(each) for each in tensor.dims]

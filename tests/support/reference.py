@@ -28,3 +28,35 @@ def attention(q, k, v, scale=None):
     """All are [tokens, heads, features]."""
     scores = np.einsum("qhd,khd->hqk", q.astype(float), k) * (q.shape[-1] ** -0.5 if scale is None else scale)
     return np.einsum("hqk,khd->qhd", softmax(scores), v)
+
+
+def windows(x, sizes, padding, strides, dilations, fill=0.0):
+    """[places..., taps..., channels] of an array [spatial..., channels]."""
+    margins, counts = [], []
+    for length, size, stride, dilation in zip(x.shape, sizes, strides, dilations, strict=False):
+        reach = (size - 1) * dilation
+        left = {"same": reach // 2, "valid": 0}.get(padding, padding)
+        margins.append((left, reach + left))
+        counts.append(len(range(0, length if padding == "same" else length + 2 * left - reach, stride)))
+    wide = np.pad(x.astype(float), [*margins, (0, 0)], constant_values=fill)
+    out = np.zeros((*counts, *sizes, x.shape[-1]))
+    for at in np.ndindex(*counts, *sizes):
+        out[at] = wide[tuple(np.multiply(at[: len(sizes)], strides) + np.multiply(at[len(sizes) :], dilations))]
+    return out
+
+
+def conv(x, weights, name, padding="same", strides=None, dilations=None):
+    """The filter is [out, in / groups, taps...]."""
+    filters = weights[f"{name}.filter"]
+    (outputs, inputs), sizes = filters.shape[:2], filters.shape[2:]
+    taps = windows(x, sizes, padding, strides or [1] * len(sizes), dilations or [1] * len(sizes))
+    channels = []
+    for number, kernel in enumerate(filters):
+        first = number // (outputs * inputs // x.shape[-1]) * inputs
+        channels.append(np.tensordot(taps[..., first : first + inputs], np.moveaxis(kernel, 0, -1), len(sizes) + 1))
+    return np.stack(channels, -1) + weights.get(f"{name}.bias", 0)
+
+
+def sinusoids(positions, size, steps):
+    angles = np.outer(positions, 1e4 ** (-np.arange(size // 2) / steps))
+    return np.hstack([np.sin(angles), np.cos(angles)])

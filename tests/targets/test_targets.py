@@ -128,7 +128,7 @@ def test_portable_vulkan_refuses_other_dtypes():
 
 def test_an_iree_failure_names_the_users_line_and_leaves_a_reproducer(monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setitem(rules._NAMES, "exp", "no_such_op")
+    monkeypatch.setitem(rules.common.NAMES, "exp", "no_such_op")
     with pytest.raises(dimc.DimcError, match="IREE could not compile this") as caught:
         dimc.compile(encoder, target="cuda")
     assert caught.value.where == f"{__file__}:{encoder.function.__code__.co_firstlineno + 2}"

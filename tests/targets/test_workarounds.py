@@ -24,11 +24,20 @@ def agrees(function, spec, x, target):
     )
 
 
+def plain_fill(code, value, dims, dtype):
+    return code.arrange(code.literal(value, dtype), dims)
+
+
+def scattered(x):
+    return rf.scatter(x, indices=rf.range_over_dim(batch), indices_dim=batch) * 2
+
+
 @pytest.mark.parametrize(
     ("name", "plain", "function", "x"),
     [
         ("signed_power", lambda code, *each: code.map("power", *each), lambda x: x**x, [-2, -3]),
         ("saturating_convert", TensorCode.convert, lambda x: rf.cast(x, "int32"), [3e9, np.nan]),
+        ("unshared_fill", plain_fill, lambda x: {"x": scattered(x), "ones": scattered(rf.ones_like(x))}, [1, 2, 2]),
         ("bounded_wave", TensorCode.map, lambda x: rf.sin(x), [31415.9]),
         ("bounded_wave", TensorCode.map, lambda x: rf.is_finite(rf.cos(x)) * 1, [1e30]),
     ],
@@ -39,15 +48,30 @@ def test_on_every_target(monkeypatch, name, plain, function, x):
     assert not agrees(function, floats(batch), x, "cpu")
 
 
+def test_a_loop_loses_a_plain_tensors_offset(monkeypatch):
+    def order(x):
+        return rf.sort(x, axis=time)[1]
+
+    assert agrees(lambda x: order(x), floats(batch, time), [[1, 0, 4, -1, 3], [8]], "cpu")
+    monkeypatch.setattr(TensorCode, "handle", lambda _, tensor: tensor.ssa)
+    monkeypatch.setattr(TensorCode, "held_by", TensorCode.tie)
+    assert not agrees(lambda x: order(x), floats(batch, time), [[1, 0, 4, -1, 3], [8]], "cpu")
+
+
 @pytest.fixture
 def lavapipe(vulkan):
     if "llvmpipe" not in open_device(TargetInfo("vulkan", "portable", []), None, None).name:
         pytest.skip("these faults are known to show on lavapipe")
 
 
+def three_pieces(x):
+    return rf.stack([rf.sqrt(x), rf.rsqrt(x), 1 / x])[0]
+
+
 @pytest.mark.parametrize(
     ("name", "plain", "function", "x"),
     [
+        ("concat", TensorCode.concat, lambda x: three_pieces(abs(x) + 1), random_rows([7, 5], 64)),
         ("unfused", lambda _, tensor: tensor, lambda x: x - rf.reduce_sum(x, axis=time), random_rows([7, 5], 64)),
         ("LONGEST_LOOP", 2**30, lambda x: rf.reduce_sum(x, axis=time), [np.ones((300_000, 64))]),
         ("map", TensorCode.map, lambda x: rf.log1p(x), [np.full((1, 64), 1e-7)]),

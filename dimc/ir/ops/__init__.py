@@ -3,11 +3,13 @@
 from dimc.ir.ops.effects import Check, Print, Store
 from dimc.ir.ops.elementwise import Binary, Cast, Compare, Elementwise, Select, Unary
 from dimc.ir.ops.fused import Attention, Linear, Normalize, PackedAttention
-from dimc.ir.ops.indexing import Gather, Search
+from dimc.ir.ops.indexing import Gather, Scatter
 from dimc.ir.ops.lengths import Bind, Length, Mask
+from dimc.ir.ops.ordering import Search, Sort
 from dimc.ir.ops.reduction import Cumulate, Dot, Reduce
 from dimc.ir.ops.shape import Broadcast, Concat, Merge, Rename, Slice, Split
 from dimc.ir.ops.sources import Constant, Iota, Parameter
+from dimc.ir.ops.threefry import Threefry
 
 __all__ = [
     "Attention",
@@ -34,10 +36,13 @@ __all__ = [
     "Print",
     "Reduce",
     "Rename",
+    "Scatter",
     "Search",
     "Select",
     "Slice",
+    "Sort",
     "Split",
     "Store",
+    "Threefry",
     "Unary",
 ]

@@ -1,4 +1,4 @@
-"""Ops that look elements up."""
+"""Ops that read or write elements by index."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ import numpy as np
 
 from dimc.errors import DimcError
 from dimc.ir.dims import Dim, show, unique
-from dimc.ir.graph import Op, Roles, Whole
-from dimc.ir.ops.rules import common_dtype, require_dense, require_with_lengths
+from dimc.ir.graph import Op, Reduced, Roles, Whole
+from dimc.ir.ops.reduction import FOLDS, Reduce, accumulable
+from dimc.ir.ops.rules import common_dtype, require_with_lengths
 from dimc.ir.types import Named, TensorType
 from dimc.runtime.dtypes import Array
 
@@ -55,18 +56,37 @@ class Gather(Op):
 
 
 @dataclass(frozen=True)
-class Search(Op):
-    """For each value, how many elements of a sorted vector are at most that value."""
+class Scatter(Op):
+    """Folds the source's elements along `dims` into the slots of `slots` that an index tensor names.
+
+    An index outside the buffer is dropped, and an untouched slot holds the fold's identity. The result has the index's
+    other dims, then `slots`, then the source's own.
+    """
+
+    kind: str
+    dims: tuple[Dim, ...]
+    slots: Dim
+
+    @property
+    def fold(self) -> Reduce:
+        return Reduce(self.kind, self.dims)
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        ordered, values = operands
-        if len(ordered.dims) != 1:
-            raise DimcError(f"search needs a vector to search in, not {ordered}")
-        require_dense(ordered.dims, "search")
-        return TensorType(values.dims, common_dtype("search", operands, ["int32"]))
+        source, index = operands
+        require_with_lengths(index, self.dims, "scatter's index")
+        source.require(index.dims, "scatter")
+        common_dtype("scatter's index", [index], ["int32"])
+        dims = (*index.without(self.dims), self.slots, *source.without(index.dims))
+        return TensorType(dims, self.fold.infer([source]).dtype)
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
-        return [dict.fromkeys(operands[0].dims, Whole()), {}]
+        return [*self.fold.roles(operands), dict.fromkeys(self.dims, Reduced(-1))]
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
-        return np.asarray(np.searchsorted(operands[0].array, operands[1].array, side="right"))
+        source, index = operands
+        values = accumulable(source.aligned(unique([*index.dims, *source.dims])))
+        out = np.full([run.width(dim) for dim in result.dims], self.fold.identity(result.dtype), values.dtype)
+        inside = np.nonzero((index.array >= 0) & (index.array < run.width(self.slots)))
+        rows = [along for along, dim in zip(inside, index.dims, strict=True) if dim not in self.dims]
+        FOLDS[self.kind].at(out, (*rows, index.array[inside]), values[inside])
+        return out

@@ -20,14 +20,14 @@ if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
 
 
-_FOLDS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+FOLDS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
 def _identity(kind: str, dtype: str) -> Scalar:
     return {"sum": 0, "max": lowest(dtype), "min": highest(dtype)}[kind]
 
 
-def _widened(array: Array) -> Array:
+def accumulable(array: Array) -> Array:
     # The reference must not be the less accurate side: NumPy adds along outer axes one element at a time.
     return array.astype(np.float64) if array.dtype.name in FLOATS else array
 
@@ -42,7 +42,7 @@ class Reduce(Op):
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (source,) = operands
-        if self.kind not in _FOLDS:
+        if self.kind not in FOLDS:
             raise DimcError(f"there is no reduction {self.kind!r}")
         require_with_lengths(source, self.dims, "the reduction")
         allowed = (*INTEGERS, *FLOATS) if self.kind == "sum" else DTYPES
@@ -54,7 +54,7 @@ class Reduce(Op):
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         (source,) = operands
         axes = tuple(map(source.dims.index, self.dims))
-        return np.asarray(_FOLDS[self.kind].reduce(_widened(source.array), axes, initial=self.identity(result.dtype)))
+        return np.asarray(FOLDS[self.kind].reduce(accumulable(source.array), axes, initial=self.identity(result.dtype)))
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Cumulate(Op):
         return [{self.dim: Whole(0 if holds_rows else None)}]
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
-        return np.cumsum(_widened(operands[0].array), operands[0].dims.index(self.dim))
+        return np.cumsum(accumulable(operands[0].array), operands[0].dims.index(self.dim))
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Dot(Op):
         shared, rows, columns = self.groups(left.dims, right.dims)
 
         def matrices(operand: Named, *groups: Sequence[Dim]) -> Array:
-            ordered = _widened(operand.aligned([dim for group in groups for dim in group]))
+            ordered = accumulable(operand.aligned([dim for group in groups for dim in group]))
             return ordered.reshape([math.prod(map(operand.width, group)) for group in groups])
 
         product = matrices(left, shared, rows, self.dims) @ matrices(right, shared, self.dims, columns)

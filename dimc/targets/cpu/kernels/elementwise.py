@@ -31,7 +31,7 @@ def compute(code: Code, value: Value, known: dict[Value, Ssa]) -> Ssa:
             case ops.Constant(literal):
                 known[value] = code.constant(literal.array.item(), "i1" if literal.dtype == "bool" else "f32")
             case ops.Unary("not"):
-                known[value] = operands[0].call("arith.xori", 1)
+                known[value] = ~operands[0]
             case ops.Unary(kind):
                 known[value] = operands[0].call(_UNARY.get(kind, f"math.{kind}"))
             case ops.Binary(kind):

@@ -5,7 +5,7 @@ workgroup takes a block of rows through a few panels, and each panel stays in ca
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dimc.ir import ops
@@ -16,7 +16,7 @@ from dimc.targets.cpu.kernels.elementwise import Operand, compute
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.machine import Machine, Tile
 from dimc.targets.lowering import Lowering
-from dimc.targets.tensors import Tensor, TensorCode, product
+from dimc.targets.tensors import Position, Tensor, TensorCode, product
 
 _BLOCK_ROWS = 96
 _BLOCK_COLUMNS = 64
@@ -127,7 +127,7 @@ def _repack(
     matrix = code.stablehlo("reshape", [code.arrange(weight, [*depth_dims, *column_dims])], [depth, columns], "float32")
     panel, within = Dim(-(-columns.size // width)), Dim(width)
 
-    def element(position: Callable[[Dim], Ssa], _: Sequence[Ssa]) -> Ssa:
+    def element(position: Position, _: Sequence[Ssa]) -> Ssa:
         return code.element(
             matrix, [position(depth), (position(panel) * width + position(within)).min(columns.size - 1)]
         )

@@ -1,0 +1,65 @@
+"""Reads files of weights. Their contents tell the format, not their names."""
+
+import importlib
+import pickle
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from dimc.errors import DimcError
+from dimc.runtime.dtypes import Array, numpy_dtype
+
+# How torch.save began a file before it wrote zip archives: a pickle of its magic number.
+_OLD_TORCH = b"\x80\x02\x8a\x0a"
+
+
+def read_checkpoint(path: Path) -> Mapping[str, Any]:
+    try:
+        with path.open("rb") as file:
+            start = file.read(4)
+            if start != b"PK\x03\x04":
+                return _read_torch(path) if start == _OLD_TORCH else safetensors.numpy.load_file(path)
+            if any(name.endswith("/data.pkl") for name in zipfile.ZipFile(file).namelist()):
+                return _read_torch(path)
+            file.seek(0)
+            with np.load(file) as archive:
+                return dict(archive)
+    except OSError as error:
+        raise DimcError(f"cannot read the weights {path}: {error.strerror or error}") from None
+    except (safetensors.SafetensorError, zipfile.BadZipFile, ValueError, TypeError) as error:
+        raise DimcError(f"cannot read the weights {path} as .safetensors, .npz or .pt: {error}") from None
+
+
+def _read_torch(path: Path) -> Mapping[str, Any]:
+    """A state dict, or a checkpoint that holds one under "model", as RETURNN's do."""
+    try:
+        torch = importlib.import_module("torch")
+    except ImportError:
+        raise DimcError(
+            f"{path} was saved by PyTorch; install torch to read it, or convert it to .safetensors"
+        ) from None
+    try:
+        contents = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise DimcError(
+            f"{path} holds more than tensors, and loading it could run code; save its state dict alone"
+        ) from None
+    except (RuntimeError, EOFError) as error:
+        raise DimcError(f"cannot read the weights {path}: {error}") from None
+    if not isinstance(contents, Mapping):
+        raise DimcError(f"{path} holds a {type(contents).__name__}, not a state dict")
+    inner = (contents[key] for key in ("model", "state_dict") if isinstance(contents.get(key), Mapping))
+    return next(inner, contents)
+
+
+def as_array(value: Any) -> Array:
+    if hasattr(value, "detach"):  # PyTorch hands NumPy neither bfloat16 nor a tensor that has a gradient.
+        value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":
+            return np.asarray(value.float()).astype(numpy_dtype("bfloat16"))
+    return np.asarray(value)

@@ -1,0 +1,62 @@
+"""Sums of products."""
+
+from collections.abc import Sequence
+
+from dimc.errors import DimcError
+from dimc.frontend.arithmetic import promoted
+from dimc.frontend.creation import cast, widened
+from dimc.frontend.dims import Dim, as_dims
+from dimc.frontend.padding import as_dense, as_ragged, with_lengths_of
+from dimc.frontend.reductions import Axes, reduce_sum
+from dimc.frontend.tensor import Tensor, apply, as_tensor
+from dimc.ir import ops
+from dimc.ir.dims import unique
+
+
+def matmul(a: Tensor, b: Tensor, *, reduce: Axes, use_mask: bool = True) -> Tensor:
+    """Sum `a * b` over `reduce`. The result has the shared dims, then the rest of `a`'s, then the rest of `b`'s."""
+    axes = as_dims(reduce, "matmul's reduce")
+    a, b = promoted(as_tensor(a), as_tensor(b))
+    if use_mask:
+        left, right = (with_lengths_of(operand, axes, "matmul") for operand in (a, b))
+    else:
+        for operand in (a, b):
+            operand.type.require(axes, "matmul")
+        (left, dense_axes), (right, _) = as_dense(a, axes), as_dense(b, axes)
+        axes = tuple(dense_axes)
+    product = cast(as_ragged(apply(ops.Dot(axes), widened(left), widened(right))), a.dtype)
+    product.feature_dim = next((dim for dim in (b.feature_dim, a.feature_dim) if dim in product.dims), None)
+    return product
+
+
+dot = matmul
+
+
+def einsum(sources: Sequence[Tensor], *, out_dims: Sequence[Dim] | None = None) -> Tensor:
+    """The product of all `sources`, summed over every dim but `out_dims`: by default, those that only one holds.
+
+    Sources are multiplied from the left, and each dim is summed as soon as nothing further needs it.
+    """
+    if isinstance(sources, Tensor) or not sources:
+        raise DimcError("einsum takes a list of tensors")
+    held = [dim for source in sources for dim in as_tensor(source).dims]
+    kept = as_dims([dim for dim in held if held.count(dim) == 1] if out_dims is None else out_dims, "out_dims")
+    Tensor(None, unique(held)).type.require(kept, "einsum")
+
+    def finished(tensor: Tensor, others: Sequence[Tensor]) -> list[Dim]:
+        # Padding is told apart by row, so `batch` has to outlast `time`.
+        needed = {*kept, *(each for other in others for dim in other.dims for each in (dim, *dim.over))}
+        return [dim for dim in tensor.dims if dim not in needed]
+
+    def summed(tensor: Tensor, others: Sequence[Tensor]) -> Tensor:
+        while axes := finished(tensor, others):
+            tensor = reduce_sum(tensor, axis=axes)
+        return tensor
+
+    product, *rest = sources
+    while rest:
+        product = summed(product, rest)
+        factor = summed(rest.pop(0), [product, *rest])
+        shared = [dim for dim in finished(product, rest) if dim in factor.dims]
+        product = matmul(product, factor, reduce=shared)
+    return summed(product, []).copy_transpose(kept)

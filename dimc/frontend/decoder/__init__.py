@@ -1,0 +1,5 @@
+"""Decoders."""
+
+from dimc.frontend.decoder import transformer
+
+__all__ = ["transformer"]

@@ -1,0 +1,173 @@
+"""Moving elements along one dim, each row by its own length."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from dimc.errors import DimcError, suggest
+from dimc.frontend.arithmetic import broadcasting, clip_by_value, maximum, minimum, where
+from dimc.frontend.creation import cast
+from dimc.frontend.dims import Dim, as_dim, as_dims
+from dimc.frontend.numbering import search_running_sum
+from dimc.frontend.padding import as_dense, as_ragged, with_lengths_of
+from dimc.frontend.positions import Amount, as_index, dim_with, in_place_of, positions, read
+from dimc.frontend.reductions import cumsum, reduce_sum
+from dimc.frontend.shape import expand_dims, replace_dim
+from dimc.frontend.tensor import Operand, Tensor, apply, as_tensor
+from dimc.frontend.trace import current_trace
+from dimc.ir import ops
+
+
+def _moved(source: Tensor, axis: Dim, index: Tensor, out_dim: Dim, outside: Operand | None = None) -> Tensor:
+    return in_place_of(source, read(source, {axis: index}, outside=outside), {axis: [out_dim]})
+
+
+def _reflected(index: Tensor, length: Tensor) -> Tensor:
+    return length - 1 - abs(index % maximum(2 * length - 2, 1) - (length - 1))
+
+
+# Where each mode reads a position that lies outside its row.
+_PAD_MODES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "constant": lambda index, length: index,
+    "replicate": lambda index, length: clip_by_value(index, 0, length - 1),
+    "reflect": _reflected,
+    "circular": lambda index, length: index % length,
+}
+
+
+@broadcasting()
+def pad(
+    source: Tensor,
+    *,
+    axes: Sequence[Dim],
+    padding: Sequence[tuple[Amount, Amount]],
+    out_dims: Sequence[Dim] | None = None,
+    mode: str = "constant",
+    value: Operand | None = None,
+    handle_dynamic_dims: bool | None = None,
+) -> tuple[Tensor, list[Dim]]:
+    """Add elements before and after each row. An amount is a number, a dim or an integer tensor, and may be negative.
+
+    `mode` is "constant" (`value`, by default 0), "replicate", "reflect" or "circular". An empty row is padded with 0.
+    """
+    axes = as_dims(axes, "pad's axes")
+    as_tensor(source).type.require(axes, "pad")
+    if mode not in _PAD_MODES:
+        raise DimcError(f"pad has no mode {mode!r}{suggest(mode, _PAD_MODES)}")
+    if len(padding) != len(axes) or len(out_dims or axes) != len(axes) or any(len(pair) != 2 for pair in padding):
+        raise DimcError("pad takes one (left, right) pair, and one of out_dims, for each of its axes")
+    padded = []
+    for axis, (left, right), out_dim in zip(axes, padding, out_dims or itertools.repeat(None), strict=False):
+        if handle_dynamic_dims is False and axis.over and not (out_dim and out_dim.over):
+            source, (axis,) = as_dense(source, [axis])
+        padded.append(dim_with(_padded_lengths(axis, left, right), out_dim, "padded"))
+        index = _PAD_MODES[mode](positions(padded[-1]) - as_index(left, "padding"), axis.get_size_tensor())
+        source = _moved(source, axis, index, padded[-1], 0 if value is None else value)
+    return source, padded
+
+
+def _padded_lengths(axis: Dim, left: Amount, right: Amount) -> Dim | Tensor:
+    if isinstance(left, Tensor) or isinstance(right, Tensor):
+        return maximum(axis.get_size_tensor() + as_index(left, "padding") + as_index(right, "padding"), 0)
+    return axis + (left + right)
+
+
+@broadcasting()
+def slice(
+    source: Tensor,
+    *,
+    axis: Dim,
+    start: int | Tensor | None = None,
+    end: int | Tensor | None = None,
+    step: int | Tensor | None = None,
+    size: Amount | None = None,
+    out_dim: Dim | None = None,
+) -> tuple[Tensor, Dim]:
+    """`row[start:end:step]` of each row, where a negative number counts from the row's end.
+
+    With `size`, the result has that many elements. Beyond the row they are 0, or the row's nearest element if `start`
+    is a tensor.
+    """
+    as_tensor(source).type.require([as_dim(axis, "axis")], "slice")
+    start, step = (0 if start is None else start), (1 if step is None else step)
+    if not isinstance(step, Tensor) and step < 1:
+        raise DimcError(f"slice takes a positive step, not {step}; reverse_sequence reverses")
+    if size is not None and end is not None:
+        raise DimcError("slice takes end= or size=, not both")
+    if size is None and end is None and isinstance(start, Tensor) and out_dim and current_trace().is_bound(out_dim):
+        size = out_dim
+    first: Amount = axis + start if not isinstance(start, Tensor) and start < 0 else start
+    if size is None:
+        out_dim = dim_with(_slice_lengths(axis, first, end, step), out_dim, "slice")
+    else:
+        out_dim = dim_with(size if isinstance(size, Dim) else Dim(size, name="slice"), out_dim)
+    offset = first.dimension if isinstance(first, Dim) else first
+    if isinstance(offset, int) and isinstance(step, int) and step == 1:
+        if offset == 0 and out_dim == axis:
+            return replace_dim(source, in_dim=axis, out_dim=out_dim)
+        if axis.is_static() and out_dim.is_static() and offset + out_dim.size <= axis.size:
+            return apply(ops.Slice(axis, out_dim, offset), source).labelled_like(source, {axis: out_dim}), out_dim
+    index = as_index(first, "start") + positions(out_dim) * as_index(step, "step")
+    if isinstance(start, Tensor):
+        index = clip_by_value(index, 0, axis.get_size_tensor() - 1)
+    is_within = size is None and not isinstance(start, Tensor)
+    return _moved(source, axis, index, out_dim, None if is_within else 0), out_dim
+
+
+def _slice_lengths(axis: Dim, first: Amount, end: int | Tensor | None, step: int | Tensor) -> Dim | Tensor:
+    last: Dim | Tensor = axis
+    if isinstance(end, Tensor):
+        last = minimum(as_index(end, "end"), axis.get_size_tensor())
+    elif end is not None:
+        last = axis + end if end < 0 else axis - (axis - end)
+    if isinstance(last, Dim) and not isinstance(first, Tensor) and not isinstance(step, Tensor):
+        return (last - first).ceildiv_right(step)
+    stride = maximum(as_index(step, "step"), 1)
+    return (maximum(as_index(last, "end") - as_index(first, "start"), 0) + stride - 1) // stride
+
+
+@broadcasting()
+def shift(source: Tensor, *, axis: Dim, offset: Amount, wrap: bool = False, pad_value: Operand = 0) -> Tensor:
+    """Move each row right by `offset`, or left if that is negative. With `wrap`, what leaves comes in again."""
+    index = positions(as_dim(axis, "axis")) - as_index(offset, "the offset")
+    return _moved(source, axis, index % axis.get_size_tensor() if wrap else index, axis, pad_value)
+
+
+def shift_right(source: Tensor, *, axis: Dim, pad_value: Operand, amount: Amount = 1) -> Tensor:
+    return shift(source, axis=axis, offset=amount, pad_value=pad_value)
+
+
+def shift_left(source: Tensor, *, axis: Dim, pad_value: Operand, amount: Amount = 1) -> Tensor:
+    return shift(source, axis=axis, offset=-as_index(amount, "the amount"), pad_value=pad_value)
+
+
+@broadcasting()
+def reverse_sequence(tensor: Tensor, *, axis: Dim, handle_dynamic_dims: bool = True) -> Tensor:
+    if not handle_dynamic_dims and as_dim(axis, "axis").over:
+        dense, (dense_axis,) = as_dense(tensor, [axis])
+        return as_ragged(reverse_sequence(dense, axis=dense_axis))
+    return _moved(tensor, axis, as_dim(axis, "axis").get_size_tensor() - 1 - positions(axis), axis)
+
+
+@broadcasting()
+def repeat(
+    values: Tensor,
+    *,
+    in_spatial_dim: Dim,
+    repeats: int | Tensor,
+    out_spatial_dim: Dim | None = None,
+    max_len_factor: float | None = None,
+) -> tuple[Tensor, Dim]:
+    """Each element as many times as `repeats` says.
+
+    If a row would grow by more than `max_len_factor`, its repeats beyond the first are scaled down to fit.
+    """
+    axis, counts = as_dim(in_spatial_dim, "in_spatial_dim"), maximum(as_index(repeats, "repeats"), 0)
+    counts = with_lengths_of(expand_dims(counts, [axis] * (axis not in counts.dims)), [axis], "repeat")
+    if max_len_factor is not None:
+        once = minimum(counts, 1)
+        room = maximum(axis.get_size_tensor() * float(max_len_factor) - reduce_sum(once, axis=axis), 0)
+        further = reduce_sum(counts - once, axis=axis)
+        counts = where(further > room, once + cast((counts - once) * (room / further), "int32"), counts)
+    out_dim = dim_with(reduce_sum(counts, axis=axis), out_spatial_dim, "repeated")
+    index = search_running_sum(cumsum(counts, spatial_dim=axis), axis, positions(out_dim))
+    return _moved(values, axis, index, out_dim), out_dim

@@ -1,0 +1,107 @@
+"""Sorting and searching. IREE's own sort is quadratic, and it has no search."""
+
+from collections.abc import Callable, Sequence
+
+from dimc.ir import ops
+from dimc.ir.dims import Dim
+from dimc.ir.graph import Value
+from dimc.targets.code import Ssa
+from dimc.targets.lowering import Lowering
+from dimc.targets.rules.common import rule
+from dimc.targets.tensors import Position, Tensor
+
+
+def _precedes(a: Ssa, b: Ssa) -> Ssa:
+    is_less = a.compare("lt", b)
+    return is_less | (a.compare("eq", a) & b.compare("ne", b)) if a.is_float else is_less
+
+
+def _bit_length(number: Ssa) -> Ssa:
+    length = number.like(0)
+    for bits in (16, 8, 4, 2, 1):
+        length = number.call("arith.shrui", length + bits).compare("ne", 0).select(length + bits, length)
+    return length + 1
+
+
+def _count(limit: Ssa, bits: Ssa, holds: Callable[[Ssa], Ssa]) -> Ssa:
+    """For how many of the numbers below `limit` something holds that is true up to some point and false after it.
+
+    Each step settles one of the count's `bits`. `holds` may be asked about 0 even if `limit` is 0.
+    """
+    code = limit.code
+
+    def step(number: Ssa, found: Sequence[Ssa]) -> Sequence[Ssa]:
+        more = found[0] + code.index(1).call("arith.shli", bits - number - 1)
+        return [(holds(more.min(limit).max(1) - 1) & more.compare("le", limit)).select(more, found[0])]
+
+    return code.fold(0, bits, 1, [code.index(0)], step)[0]
+
+
+@rule
+def _search(low: Lowering, op: ops.Search, value: Value) -> Tensor:
+    code, (ordered, wanted) = low.code, low.operands(value)
+    size = code.index(code.size(op.dim))
+    bits = _bit_length(size)
+
+    def element(position: Position, given: Sequence[Ssa]) -> Ssa:
+        def counts(along: Ssa) -> Ssa:
+            key = code.element(ordered, [along if dim == op.dim else position(dim) for dim in ordered.dims])
+            return ~_precedes(given[0], key) if op.inclusive else _precedes(key, given[0])
+
+        return _count(size, bits, counts).to_int32()
+
+    return code.generate(value.dims, "int32", [wanted], element)
+
+
+@rule
+def _sort(low: Lowering, op: ops.Sort, value: Value) -> Tensor:
+    """A merge sort of positions. In each round, every element of the result finds its source by a binary search.
+
+    A sorted run keeps no more elements than there are ranks, so the best k of n cost O(n log k).
+    """
+    code, (keys,), rows = low.code, low.operands(value), value.dims[:-1]
+    size, wanted = (code.index(code.width(dim)) for dim in (op.dim, op.ranks))
+
+    def slots(span: Ssa) -> Dim:
+        """Room for all runs, when each stands for `span` elements."""
+        return code.new_dim((size + span - 1) // span * span.min(wanted))
+
+    def merge(number: Ssa, carried: Sequence[Ssa]) -> Sequence[Ssa]:
+        span = code.index(1).call("arith.shli", number)
+        old, new, kept = slots(span), slots(span * 2), span.min(wanted)
+        order, last, bits = code.held_by(carried[0], [*rows, old], "int32"), code.width(old) - 1, _bit_length(kept)
+
+        def element(position: Position, _: Sequence[Ssa]) -> Ssa:
+            run, rank = position(new) // (span * 2).min(wanted) * 2, position(new) % (span * 2).min(wanted)
+            left_count, right_count = ((size - each * span).max(0).min(kept) for each in (run, run + 1))
+
+            def entry(run: Ssa, rank: Ssa) -> Ssa:
+                return code.element(order, [*map(position, rows), (run * kept + rank).max(0).min(last)])
+
+            def left_first(left: Ssa, right: Ssa) -> Ssa:
+                a, b = (
+                    code.element(keys, [each.to_index() if dim == op.dim else position(dim) for dim in keys.dims])
+                    for each in (entry(run, left), entry(run + 1, right))
+                )
+                return ~(_precedes(a, b) if op.descending else _precedes(b, a))
+
+            # How many of the `rank` elements before this one come from the left run.
+            least = (rank - right_count).max(0)
+            more = (rank.min(left_count) - least).max(0)
+            left = least + _count(more, bits, lambda n: left_first(least + n, rank - least - n - 1))
+            right = rank - left
+            is_left = left.compare("lt", left_count) & (right.compare("ge", right_count) | left_first(left, right))
+            return is_left.select(entry(run, left), entry(run + 1, right))
+
+        return [code.handle(code.generate([*rows, new], "int32", [], element))]
+
+    rounds, unsorted = _bit_length(size - 1), slots(code.index(1))
+    (merged,) = code.fold(0, rounds, 1, [code.handle(code.arrange(code.iota(unsorted), [*rows, unsorted]))], merge)
+    order = code.held_by(merged, [*rows, slots(code.index(1).call("arith.shli", rounds))], "int32")
+
+    def ranked(position: Position, _: Sequence[Ssa]) -> Ssa:
+        rank = position(op.ranks)
+        found = code.element(order, [*map(position, rows), rank.min(size - 1)])
+        return rank.compare("lt", size).select(found, rank.to_int32())
+
+    return code.generate(value.dims, "int32", [], ranked)

@@ -1,0 +1,42 @@
+"""Ops that fold along dims."""
+
+from dimc.ir import ops
+from dimc.ir.graph import Value
+from dimc.targets.lowering import Lowering
+from dimc.targets.rules.common import NAMES, rule, unless_empty
+from dimc.targets.tensors import Tensor
+
+
+@rule
+def _reduce(low: Lowering, op: ops.Reduce, value: Value) -> Tensor:
+    identity = op.identity(value.dtype)
+    reduced = low.code.reduce(NAMES[op.kind], low[value.operands[0]], op.dims, identity)
+    return unless_empty(low.code, reduced, op.dims, identity)
+
+
+@rule
+def _cumulate(low: Lowering, op: ops.Cumulate, value: Value) -> Tensor:
+    return low.code.cumulate(low[value.operands[0]], op.dim)
+
+
+@rule
+def _dot(low: Lowering, op: ops.Dot, value: Value) -> Tensor:
+    """IREE takes a dynamic dot_general only as a product of true matrices, with one dim of each kind."""
+    code, (left, right) = low.code, low.operands(value)
+    shared, rows, columns = op.groups(left.dims, right.dims)
+    if any(all(dim.dimension == 1 for dim in group) for group in (rows, columns, op.dims)):
+        # The products are then no more than the elements of one operand, or of the result.
+        products = code.map("multiply", left, right)
+        return unless_empty(code, code.reduce("add", products, op.dims, 0), op.dims, 0) if op.dims else products
+    code.limit_loop(op.dims, "a matmul")
+    batch = [shared] if shared else []
+    flat = {group: code.flat_dim(group) for group in (*batch, rows, columns, op.dims)}
+    left, right = (
+        code.collapse(tensor, groups, [flat[group] for group in groups])
+        for tensor, groups in ((left, [*batch, rows, op.dims]), (right, [*batch, op.dims, columns]))
+    )
+    dims = [flat[group] for group in (*batch, rows, columns)]
+    axes = "batching_dims = [0] x [0], contracting_dims = [2] x [1]" if shared else "contracting_dims = [1] x [0]"
+    signature = f"({left.type}, {right.type}) -> {code.type_of(dims, value.dtype)}"
+    result = code.define(f"stablehlo.dot_general {left}, {right}, {axes} : {signature}", dims, value.dtype)
+    return unless_empty(code, code.expand(result, [*batch, rows, columns]), op.dims, 0)

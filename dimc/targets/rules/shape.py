@@ -1,0 +1,47 @@
+"""Ops that move elements between dims."""
+
+from dimc.ir import ops
+from dimc.ir.graph import Value
+from dimc.ir.types import TensorType
+from dimc.targets.lowering import Lowering
+from dimc.targets.rules.common import rule
+from dimc.targets.tensors import Tensor
+
+
+@rule
+def _broadcast(low: Lowering, op: ops.Broadcast, value: Value) -> Tensor:
+    return low.code.arrange(low[value.operands[0]], op.dims)
+
+
+@rule
+def _rename(low: Lowering, op: ops.Rename, value: Value) -> Tensor:
+    (source,) = low.operands(value)
+    return low.code.relabel(source, [op.new if dim == op.old else dim for dim in source.dims])
+
+
+@rule
+def _merge(low: Lowering, op: ops.Merge, value: Value) -> Tensor:
+    (source,) = low.operands(value)
+    dims = TensorType(source.dims, source.dtype).replace(op.parts, [op.whole]).dims
+    return low.code.collapse(source, [op.parts if dim == op.whole else [dim] for dim in dims], dims)
+
+
+@rule
+def _split(low: Lowering, op: ops.Split, value: Value) -> Tensor:
+    (source,) = low.operands(value)
+    return low.code.expand(source, [op.parts if dim == op.whole else [dim] for dim in source.dims])
+
+
+@rule
+def _slice(low: Lowering, op: ops.Slice, value: Value) -> Tensor:
+    return low.code.slice(low[value.operands[0]], op.whole, op.part, op.start)
+
+
+@rule
+def _concat(low: Lowering, op: ops.Concat, value: Value) -> Tensor:
+    pieces = [
+        low.code.arrange(tensor, value.type.replace([op.whole], [part]).dims)
+        for tensor, part in zip(low.operands(value), op.parts, strict=True)
+        if part.size
+    ]
+    return low.code.concat(pieces, value.dims.index(op.whole), op.whole)

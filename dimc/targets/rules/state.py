@@ -1,0 +1,57 @@
+"""Constants, parameters, sizes and effects."""
+
+from dimc.ir import ops
+from dimc.ir.graph import Value
+from dimc.targets.code import quoted
+from dimc.targets.lowering import Lowering, global_name
+from dimc.targets.rules.common import reader, rule
+from dimc.targets.tensors import Tensor
+
+
+@rule
+def _constant(low: Lowering, op: ops.Constant, value: Value) -> Tensor:
+    return low.code.literal(op.value.array, value.dtype, op.dims)
+
+
+@rule
+def _iota(low: Lowering, op: ops.Iota, value: Value) -> Tensor:
+    return low.code.iota(op.dim)
+
+
+@rule
+def _parameter(low: Lowering, op: ops.Parameter, value: Value) -> Tensor:
+    buffer, panels = low.module.storage.places[op.name]
+    if not panels:
+        return low.load(buffer, op.dims)
+    read = reader(low, value)
+    return low.code.generate(op.dims, op.dtype, [], lambda position, _: read({dim: position(dim) for dim in op.dims}))
+
+
+@rule
+def _bind(low: Lowering, op: ops.Bind, value: Value) -> None:
+    low.code.bind(op.dim, low.on_host(value.operands[0]).max(0).to_index())
+
+
+@rule
+def _length(low: Lowering, op: ops.Length, value: Value) -> Tensor:
+    return low.code.from_host(low.code.index(low.code.size(op.dim)), "int32")
+
+
+@rule
+def _check(low: Lowering, op: ops.Check, value: Value) -> None:
+    low.code.require(low.on_host(value.operands[0]).compare("ne", 0), op.message)
+
+
+@rule
+def _print(low: Lowering, op: ops.Print, value: Value) -> None:
+    (source,) = value.operands
+    tensor = low.code.arrange(low[source], source.dims)
+    low.code.effect(
+        f"flow.tensor.trace {quoted(op.label)} = [{tensor} : {low.code.shaped_type(source.dims, source.dtype)}]"
+    )
+
+
+@rule
+def _store(low: Lowering, op: ops.Store, value: Value) -> None:
+    tensor, (buffer, _) = low.code.arrange(low[value.operands[0]], op.dims), low.module.storage.places[op.name]
+    low.code.effect(f"util.global.store {tensor}, {global_name(buffer)} : {tensor.type}")
