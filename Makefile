@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-thorough lint
 
 demo: $(VENV)/installed-examples
 	$(BIN)/dimc compile examples/minilm.py -o minilm.vmfb
@@ -13,7 +13,10 @@ demo: $(VENV)/installed-examples
 		"Profile the slow parts before you optimise them."
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -n auto --dist loadfile
+	$(BIN)/pytest -n auto --dist loadfile -m "not thorough"
+
+test-thorough: $(VENV)/installed-dev
+	$(BIN)/pytest -n auto --dist loadfile -m thorough
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check . tools/dimc-opt

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import dimc.frontend as rf
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -30,3 +32,8 @@ def test_examples(page, tmp_path, monkeypatch):
 def test_links(page):
     targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_has_every_name():
+    mentioned = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", (ROOT / "docs/reference.md").read_text()))))
+    assert set(rf.__all__) - mentioned == set()

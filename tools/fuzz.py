@@ -5,23 +5,29 @@ at a time, and the seeds that still fail are listed. For CUDA, the programs are 
 """
 
 import argparse
+import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-GROUP = 10
+GROUP = 20
 CHECK = "import sys; from tests.support.random_programs import *; check_programs(map(int, sys.argv[2:]), sys.argv[1])"
 
 
 def failures(seeds: range, target: str) -> list[int]:
     command = [sys.executable, "-c", CHECK, target, *map(str, seeds)]
-    finished = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, check=False)
+    # The jobs fill the cores already.
+    options = {"cwd": Path(__file__).parent.parent, "env": os.environ | {"OMP_NUM_THREADS": "1"}}
+    finished = subprocess.run(command, capture_output=True, text=True, check=False, **options)
     if not finished.returncode:
         return []
     failed = [seed for seed in seeds if len(seeds) > 1 and failures(range(seed, seed + 1), target)]
     if not failed:
-        reason = finished.stderr.rpartition("\n    ")[2].partition("\n")[2][:600].strip()
+        reason = next(
+            iter(re.findall(r"^[ |]*([\w.]*Error\b(?:.*\n){1,8})", finished.stderr + "\n", re.MULTILINE)), ""
+        ).strip()
         print(f"seeds {list(seeds)} ended with status {finished.returncode}: {reason}\n", flush=True)
     return failed or list(seeds)
 

@@ -13,7 +13,7 @@ from dimc.ir.graph import Block, Op, Value
 from dimc.ir.program import Program
 from dimc.targets.code import Ssa, listed, quoted
 from dimc.targets.storage import Buffer, Storage
-from dimc.targets.tensors import Tensor, TensorCode, element_type, tensor_type
+from dimc.targets.tensors import HANDLE, Tensor, TensorCode, element_type, tensor_type
 
 PARAMETER_SCOPE = "model"
 
@@ -43,18 +43,33 @@ class Module:
             for position, (name, body) in enumerate(program.functions.items())
         ]
         executables = [text for _, text in self.executables.values()]
-        return "\n".join([*map(_global, self.storage.buffers), *executables, *functions])
+        return "\n".join([*map(_globals, self.storage.buffers), *executables, *functions])
 
 
-def global_name(buffer: Buffer) -> str:
+def _global_name(buffer: Buffer, kind: str = "weights") -> str:
     # The dot keeps these apart from functions, whose names are Python identifiers.
-    return "@" + quoted(f"weights.{buffer.name}")
+    return "@" + quoted(f"{kind}.{buffer.name}")
 
 
-def _global(buffer: Buffer) -> str:
-    value = f"#flow.parameter.named<{quoted(PARAMETER_SCOPE)}::{quoted(buffer.name)}>"
-    type = tensor_type(buffer.shape, element_type(buffer.dtype))
-    return f"util.global private {'mutable ' * buffer.mutable}{global_name(buffer)} = {value} : {type}"
+def _stored(code: TensorCode, buffer: Buffer, dims: Sequence[Dim]) -> Tensor:
+    return code.define(
+        f"util.global.load {_global_name(buffer)} : {code.type_of(dims, buffer.dtype)}", dims, buffer.dtype
+    )
+
+
+def _globals(buffer: Buffer) -> str:
+    """A mutable buffer's current value is a handle. IREE would fuse mutable tensors that begin in one allocation."""
+    code, value = TensorCode(), f"#flow.parameter.named<{quoted(PARAMETER_SCOPE)}::{quoted(buffer.name)}>"
+    code.line(
+        f"util.global private {_global_name(buffer)} = {value} : {tensor_type(buffer.shape, element_type(buffer.dtype))}"
+    )
+    if buffer.mutable:
+        code.line(f"util.global private mutable {_global_name(buffer, 'state')} : {HANDLE}")
+        with code.region("util.initializer"):
+            handle = code.hidden(code.handle(_stored(code, buffer, [*map(Dim, buffer.shape)])))
+            code.line(f"util.global.store {handle}, {_global_name(buffer, 'state')} : {HANDLE}")
+            code.line("util.return")
+    return "\n".join(code.lines)
 
 
 class Lowering:
@@ -138,8 +153,13 @@ class Lowering:
 
     def load(self, buffer: Buffer, dims: Sequence[Dim] | None = None) -> Tensor:
         dims = [Dim(size) for size in buffer.shape] if dims is None else dims
-        text = f"util.global.load {global_name(buffer)} : {self.code.type_of(dims, buffer.dtype)}"
-        return self.code.define(text, dims, buffer.dtype)
+        if not buffer.mutable:
+            return _stored(self.code, buffer, dims)
+        handle = self.code.value(f"util.global.load {_global_name(buffer, 'state')} : {HANDLE}", HANDLE)
+        return self.code.held_by(handle, dims, buffer.dtype)
+
+    def store(self, buffer: Buffer, tensor: Tensor) -> None:
+        self.code.effect(f"util.global.store {self.code.handle(tensor)}, {_global_name(buffer, 'state')} : {HANDLE}")
 
     def on_host(self, scalar: Value) -> Ssa:
         """A scalar's value for the host's own code, which has to wait for the device to compute it.

@@ -120,6 +120,10 @@ class TensorCode(Code):
     def define(self, text: str, dims: Sequence[Dim], dtype: str) -> Tensor:
         return Tensor(self.value(text, self.type_of(dims, dtype)), tuple(dims), dtype)
 
+    def hidden(self, ssa: Ssa) -> Ssa:
+        """The same value, of which IREE's optimiser knows nothing."""
+        return self.value(f"util.optimization_barrier {ssa} : {ssa.type}", ssa.type)
+
     def tie(self, ssa: Ssa, dims: Sequence[Dim], dtype: str) -> Tensor:
         """A value whose sizes IREE would not know to be those of `dims`."""
         return self.define(f"flow.tensor.tie_shape {ssa} : {self.shaped_type(dims, dtype)}", dims, dtype)
@@ -189,7 +193,7 @@ class TensorCode(Code):
 
         def run() -> Ssa:
             self.line(text)
-            return self.value(f"util.optimization_barrier {self.constant(1, 'i1')} : i1", "i1")
+            return self.hidden(self.constant(1, "i1"))
 
         self._token = self.either(self._token, "i1", run, lambda: self.constant(0, "i1")) if self._token else run()
 

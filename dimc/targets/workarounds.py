@@ -47,8 +47,7 @@ def bounded_wave(code: TensorCode, name: str, angle: Tensor) -> Tensor:
 
 def unshared_fill(code: TensorCode, value: Scalar, dims: Sequence[Dim], dtype: str) -> Tensor:
     """IREE merges two equal fills, and then lets a scatter overwrite the one buffer for both."""
-    scalar = code.constant(value, element_type(dtype))
-    hidden = code.value(f"util.optimization_barrier {scalar} : {scalar.type}", scalar.type)
+    hidden = code.hidden(code.constant(value, element_type(dtype)))
     return code.define(f"flow.tensor.splat {hidden} : {code.shaped_type(dims, dtype)}", dims, dtype)
 
 
@@ -93,8 +92,7 @@ class VulkanCode(TensorCode):
 
     def unfused(self, tensor: Tensor) -> Tensor:
         """Fused with its broadcast, a reduction over a middle axis is wrong at 32, 64 and 256 features."""
-        hidden = self.value(f"util.optimization_barrier {tensor} : {tensor.type}", tensor.type)
-        return self.tie(hidden, tensor.dims, tensor.dtype)
+        return self.tie(self.hidden(tensor.ssa), tensor.dims, tensor.dtype)
 
     def cumulate(self, tensor: Tensor, dim: Dim) -> Tensor:
         if _bound(dim) <= self.LONGEST_LOOP:

@@ -38,5 +38,5 @@ def test_an_artifact_shows_its_stages_and_is_reproducible(tmp_path):
 
 
 def test_every_public_name_exists():
-    for module in (dimc, rf, rf.init):
+    for module in (dimc, rf, rf.init, rf.audio, rf.encoder.conformer, rf.encoder.transformer, rf.decoder.transformer):
         assert all(hasattr(module, name) for name in module.__all__)

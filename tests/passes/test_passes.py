@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
 
 import dimc
 import dimc.frontend as rf
@@ -9,25 +10,30 @@ from dimc.ir.evaluate import Evaluator
 from dimc.ir.program import Program
 from dimc.passes import run_passes
 from tests.support.programs import op_counts, traced
-from tests.support.random_programs import BATCHES, WEIGHTS, RandomProgram
+from tests.support.random_programs import WEIGHTS, batches, programs
 from tests.support.suite import batch, floats, time
 
 feat = rf.Dim(4, name="feat")
 
 
-@pytest.mark.parametrize("seed", range(1000, 1040))
+@given(programs, batches)
+@settings(max_examples=60)
+def test_a_row_is_the_same_alone(example, sizes):
+    example.check(example.interpreted, sizes)
+
+
+@given(programs, batches)
+@settings(max_examples=60)
 @pytest.mark.parametrize("passes", [["fuse", "pack", "mask", "lengths"], ["mask", "lengths"]], ids=",".join)
-def test_passes_keep_the_meaning(seed, passes):
-    example = RandomProgram(seed)
-    programs = [traced(example.export, WEIGHTS)]
+def test_passes_keep_the_meaning(passes, example, sizes):
+    program, arguments = traced(example.export, WEIGHTS), list(example.inputs(*sizes).values())
+    expected = Evaluator(WEIGHTS).function(*program.functions.values(), arguments)
     for name in passes:
-        programs.append(run_passes(programs[-1], [name]))
-    for lengths in BATCHES[:4]:
-        arguments = list(example.inputs(*lengths).values())
-        expected, *later = (Evaluator(WEIGHTS).function(*each.functions.values(), arguments) for each in programs)
-        for name, results in zip(passes, later, strict=True):
-            for result, wanted in zip(results, expected, strict=True):
-                np.testing.assert_allclose(result, wanted, rtol=1e-4, atol=1e-4, strict=True, err_msg=f"after {name}")
+        program = run_passes(program, [name])
+        for result, wanted in zip(
+            Evaluator(WEIGHTS).function(*program.functions.values(), arguments), expected, strict=True
+        ):
+            np.testing.assert_allclose(result, wanted, rtol=1e-4, atol=1e-4, strict=True, err_msg=f"after {name}")
 
 
 @dimc.export({"x": floats(batch, time, feat)})

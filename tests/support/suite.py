@@ -29,12 +29,11 @@ def load(artifact):
 
 def random_weights(model):
     generator = np.random.default_rng(0)
-    return {
-        name: generator.normal(0, parameter.dims[0].size ** -0.5, [dim.size for dim in parameter.dims]).astype(
-            "float32"
-        )
-        for name, parameter in model.named_parameters()
-    }
+    weights = {}
+    for name, parameter in model.named_parameters():
+        values = generator.normal(0, parameter.dims[0].size ** -0.5, [dim.size for dim in parameter.dims])
+        weights[name] = (values**2 + 0.5 if name.endswith("variance") else values).astype("float32")
+    return weights
 
 
 def random_rows(lengths, *shape, seed=0):

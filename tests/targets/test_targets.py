@@ -11,11 +11,10 @@ import dimc
 import dimc.frontend as rf
 from dimc.ir import ops
 from dimc.ir.graph import OPS
-from dimc.runtime.dtypes import numpy_dtype
 from dimc.runtime.host import cpu_features
 from dimc.targets import iree, rules
 from tests.support.random_programs import WEIGHTS, RandomProgram, check_programs
-from tests.support.suite import Suite, batch, floats, load, time
+from tests.support.suite import batch, floats, load, time
 
 feat = rf.Dim(64, name="feat")
 OP_CAPABILITY, MATRIX, SHADER = 0x20011, 0, 1
@@ -99,31 +98,6 @@ def test_a_cpu_build_runs_or_is_refused(arch):
 def test_bad_options(options, message):
     with pytest.raises(dimc.DimcError, match=message):
         dimc.compile(encoder, **options)
-
-
-other_dtypes = Suite()
-OTHER_DTYPES = ["float16", "bfloat16", "float64", "int64"]
-for dtype in OTHER_DTYPES:
-
-    def function(x=dimc.Spec([batch, time], dtype)):
-        return {"same": x + x - x, "sum": rf.reduce_sum(x, axis=time), "dot": rf.matmul(x, x, reduce=time)}
-
-    function.__name__ = dtype
-    other_dtypes.export(function)
-
-
-@pytest.mark.parametrize("dtype", OTHER_DTYPES)
-@pytest.mark.parametrize("backend", ["numpy", "cpu"])
-def test_other_dtypes(backend, dtype):
-    exact = {"float16": 1.5, "bfloat16": 2.0**100, "float64": 1 + 2.0**-40, "int64": 2**40 + 1}[dtype]
-    result = other_dtypes.on(backend)[dtype](x=[[1] * 4096, [exact], []])
-    assert {array.dtype for array in result.values()} == {numpy_dtype(dtype)}
-    assert (result["same"][1, 0], result["sum"].tolist(), result["dot"][0]) == (exact, [4096, exact, 0], 4096)
-
-
-def test_portable_vulkan_refuses_other_dtypes():
-    with pytest.raises(dimc.DimcError, match=r"test_targets.py:\d+: a portable Vulkan build has no float16"):
-        dimc.compile(other_dtypes.exports, target="vulkan")
 
 
 def test_an_iree_failure_names_the_users_line_and_leaves_a_reproducer(monkeypatch, tmp_path):

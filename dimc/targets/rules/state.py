@@ -3,7 +3,7 @@
 from dimc.ir import ops
 from dimc.ir.graph import Value
 from dimc.targets.code import quoted
-from dimc.targets.lowering import Lowering, global_name
+from dimc.targets.lowering import Lowering
 from dimc.targets.rules.common import reader, rule
 from dimc.targets.tensors import Tensor
 
@@ -53,5 +53,4 @@ def _print(low: Lowering, op: ops.Print, value: Value) -> None:
 
 @rule
 def _store(low: Lowering, op: ops.Store, value: Value) -> None:
-    tensor, (buffer, _) = low.code.arrange(low[value.operands[0]], op.dims), low.module.storage.places[op.name]
-    low.code.effect(f"util.global.store {tensor}, {global_name(buffer)} : {tensor.type}")
+    low.store(low.module.storage.places[op.name][0], low.code.arrange(low[value.operands[0]], op.dims))
