@@ -60,9 +60,8 @@ def _stored(code: TensorCode, buffer: Buffer, dims: Sequence[Dim]) -> Tensor:
 def _globals(buffer: Buffer) -> str:
     """A mutable buffer's current value is a handle. IREE would fuse mutable tensors that begin in one allocation."""
     code, value = TensorCode(), f"#flow.parameter.named<{quoted(PARAMETER_SCOPE)}::{quoted(buffer.name)}>"
-    code.line(
-        f"util.global private {_global_name(buffer)} = {value} : {tensor_type(buffer.shape, element_type(buffer.dtype))}"
-    )
+    type = tensor_type(buffer.shape, element_type(buffer.dtype))
+    code.line(f"util.global private {_global_name(buffer)} = {value} : {type}")
     if buffer.mutable:
         code.line(f"util.global private mutable {_global_name(buffer, 'state')} : {HANDLE}")
         with code.region("util.initializer"):

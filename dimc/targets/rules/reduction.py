@@ -16,7 +16,12 @@ def _reduce(low: Lowering, op: ops.Reduce, value: Value) -> Tensor:
 
 @rule
 def _cumulate(low: Lowering, op: ops.Cumulate, value: Value) -> Tensor:
-    return low.code.cumulate(low[value.operands[0]], op.dim)
+    """With more than one axis on each side of its own, IREE's scan asks for unbounded local memory."""
+    code, (source,) = low.code, low.operands(value)
+    axis = source.dims.index(op.dim)
+    groups = [group for group in (source.dims[:axis], (op.dim,), source.dims[axis + 1 :]) if group]
+    flat = code.collapse(source, groups, [group[0] if len(group) == 1 else code.flat_dim(group) for group in groups])
+    return code.expand(code.cumulate(flat, op.dim), groups)
 
 
 @rule
