@@ -12,10 +12,11 @@ if TYPE_CHECKING:
     from dimc.driver.compiler import Artifact, compile
     from dimc.driver.interpreter import interpret
     from dimc.frontend.export import Spec, export
+    from dimc.runtime.held import DeviceArray
     from dimc.runtime.model import Model, load
     from dimc.runtime.result import Result
 
-__all__ = ["Artifact", "DimcError", "Model", "Result", "Spec", "compile", "export", "interpret", "load"]
+__all__ = ["Artifact", "DeviceArray", "DimcError", "Model", "Result", "Spec", "compile", "export", "interpret", "load"]
 
 # Imported on first use, so that serving never imports the compiler.
 _HOMES = {
@@ -24,6 +25,7 @@ _HOMES = {
     "interpret": "driver.interpreter",
     "Spec": "frontend.export",
     "export": "frontend.export",
+    "DeviceArray": "runtime.held",
     "Model": "runtime.model",
     "load": "runtime.model",
     "Result": "runtime.result",

@@ -54,7 +54,7 @@ class Build:
         self.report("optimising")
         self.target.check(self.program)
         program = run_passes(self.program, self.target.passes)
-        module = self.target.module(program)
+        module = self.target.module(program, self.weights)
         table, size = module.storage.table(self.weights), module.storage.total_bytes()
         manifest = Manifest(self.target.info, self.signatures, table, size, version("iree-base-compiler"))
         return module.lower(program, {REFLECTION_KEY: manifest.to_json()}), module.storage

@@ -12,7 +12,7 @@ from dimc.frontend.export import Export
 from dimc.frontend.function import trace_function
 from dimc.frontend.trace import Trace
 from dimc.ir.evaluate import Evaluator
-from dimc.runtime.dtypes import Array
+from dimc.runtime.inputs import Argument
 from dimc.runtime.manifest import Signature
 from dimc.runtime.model import Functions
 from dimc.runtime.result import Result
@@ -27,9 +27,9 @@ def interpret(exports: Exports, *, weights: Weights = None) -> Any:
         names, parameters = parameter_names(source), resolve_weights(source, weights)
     by_name = {export.name: export for export in source.exports}
 
-    def run(signature: Signature, arguments: Sequence[Array]) -> Result:
+    def run(signature: Signature, arguments: Sequence[Argument]) -> Result:
         export, trace = by_name[signature.name], Trace(names, Evaluator(parameters))
-        traced = trace_function(export, trace, arguments)
+        traced = trace_function(export, trace, [*map(np.asarray, arguments)])
         arrays = [np.array(trace.arrays[value].array, order="C") for value in traced.body.results]
         return Result(signature_of(export, traced.outputs), arrays)
 

@@ -15,7 +15,7 @@ from dimc.frontend.export import name_parameters
 from dimc.frontend.generator import STATE_NAMES, initial_state
 from dimc.frontend.parameter import Parameter, initial_value
 from dimc.ir.dims import show
-from dimc.runtime.dtypes import Array, kind_of, numpy_dtype
+from dimc.runtime.dtypes import HALVES, Array, kind_of, numpy_dtype
 
 Weights = Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -27,7 +27,7 @@ def parameter_names(source: Source) -> dict[Parameter, str]:
 
 
 def resolve_weights(source: Source, weights: Weights) -> dict[str, Array]:
-    """Each parameter's value under its name, in its dtype, and the random state."""
+    """Each parameter's value under its name, and the random state. 16-bit values for float32 stay as they are."""
     paths = name_parameters(source.exports)
     if source.load_weights and not isinstance(weights, Mapping):
         with blame_user_code():
@@ -81,4 +81,4 @@ def _value(parameter: Parameter, names: Sequence[str], weights: Mapping[str, Any
         raise DimcError(f"{given[0]} is {array.dtype}, but the parameter is {parameter.dtype}")
     if any(not np.array_equal(array, other, equal_nan=True) for other in tied):
         raise DimcError(f"{' and '.join(given)} are one parameter, but their values differ")
-    return array.astype(dtype, copy=False)
+    return array if parameter.dtype == "float32" and array.dtype.name in HALVES else array.astype(dtype, copy=False)

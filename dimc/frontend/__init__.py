@@ -1,6 +1,6 @@
 """The library that models are written in: `import dimc.frontend as rf`."""
 
-from dimc.frontend import audio, decoder, encoder, init
+from dimc.frontend import audio, decoder, encoder, init, search, tensor_array
 from dimc.frontend.activations import (
     abs,
     ceil,
@@ -69,6 +69,7 @@ from dimc.frontend.building import build_dict, build_from_dict
 from dimc.frontend.causal_attention import CausalSelfAttention
 from dimc.frontend.complex_numbers import complex_as_real, imag, make_complex, real, real_as_complex
 from dimc.frontend.contraction import dot, einsum, matmul
+from dimc.frontend.control import cond, while_loop
 from dimc.frontend.conv_layers import Conv1d, Conv2d, Conv3d, TransposedConv1d, TransposedConv2d, TransposedConv3d
 from dimc.frontend.convolution import conv, transposed_conv
 from dimc.frontend.creation import (
@@ -98,7 +99,7 @@ from dimc.frontend.generator import set_random_seed
 from dimc.frontend.indexing import gather, one_hot, sparse_to_dense
 from dimc.frontend.joining import concat, concat_features, gating, split, stack, unstack
 from dimc.frontend.layers import Embedding, Linear
-from dimc.frontend.losses import cross_entropy, ctc_greedy_decode
+from dimc.frontend.losses import cross_entropy, ctc_greedy_decode, ctc_loss
 from dimc.frontend.module import Module, ModuleList, Sequential, State
 from dimc.frontend.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm, normalize
 from dimc.frontend.parameter import Parameter
@@ -109,6 +110,7 @@ from dimc.frontend.positional import (
     sinusoidal_positional_encoding,
 )
 from dimc.frontend.positional_attention import RelPosSelfAttention, RotaryPosCausalSelfAttention, RotaryPosSelfAttention
+from dimc.frontend.recurrent import LSTM, LstmState
 from dimc.frontend.reductions import (
     cumsum,
     log_softmax,
@@ -128,6 +130,7 @@ from dimc.frontend.reductions import (
     softmax,
 )
 from dimc.frontend.run_context import get_run_ctx
+from dimc.frontend.scanning import scan
 from dimc.frontend.scattering import scatter, scatter_argmax, scatter_logmeanexp, scatter_logsumexp
 from dimc.frontend.selection import masked_scatter, masked_select, pack_padded, pad_packed, sequence_mask
 from dimc.frontend.sequences import pad, repeat, reverse_sequence, shift, shift_left, shift_right, slice
@@ -146,9 +149,11 @@ from dimc.frontend.shape import (
 )
 from dimc.frontend.sorting import search_sorted, sort, top_1, top_k, top_k_mask, top_p_mask
 from dimc.frontend.tensor import Tensor
+from dimc.frontend.tensor_array import TensorArray, cum_concat_step
 from dimc.frontend.windows import window
 
 __all__ = [
+    "LSTM",
     "BatchNorm",
     "CausalSelfAttention",
     "Conv1d",
@@ -161,6 +166,7 @@ __all__ = [
     "LayerNorm",
     "LearnedRelativePositionalEncoding",
     "Linear",
+    "LstmState",
     "Module",
     "ModuleList",
     "Parameter",
@@ -173,6 +179,7 @@ __all__ = [
     "Sequential",
     "State",
     "Tensor",
+    "TensorArray",
     "TransposedConv1d",
     "TransposedConv2d",
     "TransposedConv3d",
@@ -196,6 +203,7 @@ __all__ = [
     "complex_as_real",
     "concat",
     "concat_features",
+    "cond",
     "constant",
     "conv",
     "convert_to_tensor",
@@ -203,6 +211,8 @@ __all__ = [
     "cos",
     "cross_entropy",
     "ctc_greedy_decode",
+    "ctc_loss",
+    "cum_concat_step",
     "cumsum",
     "decoder",
     "dot",
@@ -301,10 +311,12 @@ __all__ = [
     "rsqrt",
     "safe_log",
     "sample_with_temperature",
+    "scan",
     "scatter",
     "scatter_argmax",
     "scatter_logmeanexp",
     "scatter_logsumexp",
+    "search",
     "search_sorted",
     "selu",
     "sequence_mask",
@@ -333,6 +345,7 @@ __all__ = [
     "sub",
     "swish",
     "tanh",
+    "tensor_array",
     "top_1",
     "top_k",
     "top_k_mask",
@@ -342,6 +355,7 @@ __all__ = [
     "true_divide",
     "unstack",
     "where",
+    "while_loop",
     "window",
     "zeros",
     "zeros_like",

@@ -11,7 +11,7 @@ from dimc.frontend.dims import Dim, as_dim, as_dims
 from dimc.frontend.tensor import Operand, Tensor, apply, as_tensor
 from dimc.ir import ops
 from dimc.ir.types import Literal
-from dimc.runtime.dtypes import COMPLEX, DTYPES, FLOATS, INTEGERS, kind_of
+from dimc.runtime.dtypes import COMPLEX, DTYPES, FLOATS, HALVES, INTEGERS, kind_of
 
 
 def dtype_name(dtype: Any) -> str:
@@ -121,7 +121,7 @@ def cast(tensor: Tensor, dtype: str) -> Tensor:
 
 def widened(tensor: Tensor) -> Tensor:
     """A 16-bit float as float32, the type in which sums are accumulated."""
-    return cast(tensor, "float32") if as_tensor(tensor).dtype in ("float16", "bfloat16") else tensor
+    return cast(tensor, "float32") if as_tensor(tensor).dtype in HALVES else tensor
 
 
 def as_float(tensor: Tensor) -> Tensor:

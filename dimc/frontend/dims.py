@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import cast
 
 import dimc.frontend as rf
@@ -81,3 +81,11 @@ def bind(dim: Dim, lengths: Tensor, *, within: int | None = None) -> None:
     if dim.max is not None and (within is None or within > dim.max):
         rf.assert_(lengths <= dim.max, f"a length of {dim} exceeds its max of {dim.max}")
     apply(ops.Bind(dim), rf.expand_dims(lengths, [outer for outer in over(dim) if outer not in lengths.dims]))
+
+
+def shared_dim(purpose: Hashable, lengths: Tensor, name: str) -> Dim:
+    """`Dim(lengths)` of int32 that are not negative, but the same dim each time for one purpose and those lengths."""
+    trace = current_trace()
+    if not trace.is_active:
+        raise DimcError(f"dim {name} can get lengths only inside an exported function")
+    return cast(Dim, trace.dim_for(purpose, lengths.value_in(trace), lambda: Dim(name=name, over=lengths.dims)))

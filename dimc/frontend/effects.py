@@ -5,12 +5,16 @@ from dimc.frontend.tensor import Tensor, apply
 from dimc.ir import ops
 
 
-def assert_(condition: Tensor | bool, message: str) -> None:
-    """Refuse the call with a `DimcError` unless `condition` holds for every element outside the padding."""
+def assert_(condition: Tensor | bool, message: str, *, stop: bool = True) -> None:
+    """Refuse the call unless `condition` holds everywhere outside the padding; or without `stop`, print `message`."""
     holds = rf.convert_to_tensor(condition)
     while holds.dims:  # Reducing a ragged dim may bring in the dims that its lengths range over.
         holds = rf.reduce_all(holds, axis=holds.dims)
-    apply(ops.Check(message), rf.cast(holds, "bool"))
+    holds = rf.cast(holds, "bool")
+    if stop:
+        apply(ops.Check(message), holds)
+    else:
+        rf.cond(holds, lambda: None, lambda: print(holds, message))
 
 
 def print(tensor: Tensor, label: str = "") -> None:

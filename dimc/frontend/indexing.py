@@ -3,9 +3,9 @@
 from dimc.errors import DimcError
 from dimc.frontend.arithmetic import combine_bc, compare_bc, where
 from dimc.frontend.creation import convert_to_tensor
-from dimc.frontend.dims import Dim, as_dim
+from dimc.frontend.dims import Dim, as_dim, shared_dim
 from dimc.frontend.padding import with_lengths_of
-from dimc.frontend.positions import as_index, positions
+from dimc.frontend.positions import as_index, positions, read
 from dimc.frontend.tensor import Operand, Tensor, apply
 from dimc.ir import ops
 
@@ -20,7 +20,7 @@ def gather(source: Tensor, *, indices: Tensor | int, axis: Dim | None = None, cl
     """`source[indices]` along `axis`, which defaults to the sparse dim of `indices`. Shared dims are batch dims.
 
     Indices are always clamped to the row, whatever `clip_to_valid` says, and an empty row reads as 0. A negative Python
-    int counts from the row's end.
+    int counts from the row's end. A dim that is ragged over `axis` becomes a new one with the chosen rows' lengths.
     """
     axis = indexed_dim(axis, convert_to_tensor(indices), "gather needs axis=")
     source, index = with_lengths_of(source, [axis], "gather"), as_index(indices, "gather's indices")
@@ -31,7 +31,21 @@ def gather(source: Tensor, *, indices: Tensor | int, axis: Dim | None = None, cl
             index = axis.get_size_tensor() + index
     if axis.over:
         index = combine_bc(index, "minimum", axis.get_size_tensor() - 1)
-    return apply(ops.Gather((axis,)), source, index).labelled_like(source)
+    inner = [dim for dim in source.dims if axis in dim.over]
+    if not inner:
+        return apply(ops.Gather((axis,)), source, index).labelled_like(source)
+    at = {axis: index}
+    for dim in sorted(inner, key=lambda dim: len(dim.over)):
+        at[dim] = positions(gathered_dim(dim, indices, axis))
+    gathered = read(source, at)
+    moved = {dim: at[dim].dims[0] for dim in inner}
+    own = [moved.get(dim, dim) for dim in source.remaining_dims(axis) if dim not in index.dims]
+    return gathered.copy_transpose([*gathered.remaining_dims(own), *own]).labelled_like(source)
+
+
+def gathered_dim(dim: Dim, indices: Tensor | int, axis: Dim) -> Dim:
+    """What a dim that is ragged over `axis` becomes: each row takes its length along."""
+    return shared_dim(("gathered", dim), gather(dim.get_size_tensor(), indices=indices, axis=axis), dim.name)
 
 
 def sparse_to_dense(

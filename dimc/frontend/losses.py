@@ -1,12 +1,17 @@
-"""Cross entropy, and decoding CTC."""
+"""Cross entropy and CTC."""
+
+import math
 
 from dimc.errors import DimcError
 from dimc.frontend.activations import identity, log
-from dimc.frontend.arithmetic import where
+from dimc.frontend.arithmetic import broadcasting, log_add_exp, maximum, where
 from dimc.frontend.contraction import matmul
-from dimc.frontend.dims import Dim
+from dimc.frontend.creation import cast, full, widened
+from dimc.frontend.dims import Dim, as_dim
 from dimc.frontend.indexing import gather
-from dimc.frontend.reductions import log_softmax, reduce_argmax
+from dimc.frontend.positions import as_index, positions
+from dimc.frontend.reductions import log_softmax, reduce, reduce_argmax
+from dimc.frontend.scanning import scan
 from dimc.frontend.selection import masked_select
 from dimc.frontend.sequences import shift_right
 from dimc.frontend.shape import set_sparse_dim
@@ -24,6 +29,49 @@ def cross_entropy(*, estimated: Tensor, target: Tensor, axis: Dim, estimated_typ
         return -gather(log_probs, indices=target, axis=axis)
     # A class with no probability on either side adds nothing.
     return -matmul(target, where(target == 0, 0, log_probs, allow_broadcast_all_sources=True), reduce=axis)
+
+
+@broadcasting()
+def ctc_loss(
+    *,
+    logits: Tensor,
+    logits_normalized: bool = False,
+    targets: Tensor,
+    input_spatial_dim: Dim,
+    targets_spatial_dim: Dim,
+    blank_index: int,
+    max_approx: bool = False,
+    label_loop: bool = True,
+) -> Tensor:
+    """The negative log-probability of `targets`, summed over all alignments, or with `max_approx` of the best one.
+
+    The classes are the feature dim of `logits`. Without `label_loop`, a label takes exactly one frame. A row that is
+    too short for its targets has a loss of 0.
+    """
+    if not (classes := as_tensor(logits).feature_dim):
+        raise DimcError("ctc_loss needs logits with a feature dim, which holds the classes")
+    log_probs = widened(logits) if logits_normalized else log_softmax(widened(logits), axis=classes)
+    # A path's states are the labels, with a blank before each and after the last.
+    states = 2 * as_dim(targets_spatial_dim, "targets_spatial_dim") + 1
+    is_label, combined = positions(states) % 2 == 1, maximum if max_approx else log_add_exp
+    labels = gather(as_index(targets, "targets"), indices=positions(states) // 2, axis=targets_spatial_dim)
+    symbols = where(is_label, labels, blank_index % classes.size)
+    may_skip = (
+        is_label & (symbols != shift_right(symbols, axis=states, amount=2, pad_value=-1)) if label_loop else is_label
+    )
+
+    def advance(frame: Tensor, alpha: Tensor) -> tuple[None, Tensor]:
+        one, two = (shift_right(alpha, axis=states, amount=amount, pad_value=-math.inf) for amount in (1, 2))
+        stay = alpha if label_loop else where(is_label, -math.inf, alpha)
+        return None, combined(combined(stay, one), where(may_skip, two, -math.inf)) + frame
+
+    emissions = gather(log_probs, indices=symbols, axis=classes)
+    start = cast(where(positions(states) == 0, 0.0, -math.inf), emissions.dtype)
+    start = full(dims=emissions.remaining_dims(input_spatial_dim), fill_value=start)
+    _, alpha, _ = scan(spatial_dim=input_spatial_dim, xs=emissions, initial=start, body=advance)
+    ending = where(positions(states) >= states.get_size_tensor() - 2, alpha, -math.inf)
+    total = reduce(ending, mode="max" if max_approx else "logsumexp", axis=states)
+    return where(total == -math.inf, 0, -total)
 
 
 def ctc_greedy_decode(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dimc.frontend.creation import convert_to_tensor
-from dimc.frontend.dims import Dim, bind
+from dimc.frontend.dims import Dim, shared_dim
 from dimc.frontend.tensor import Tensor, apply, as_tensor
 from dimc.frontend.trace import current_trace
 from dimc.ir import ops
@@ -27,11 +27,11 @@ def zero_padding(source: Tensor, dims: Sequence[Dim]) -> Tensor:
 
 def longest_dim(dim: Dim) -> Dim:
     """A dense dim as long as the longest row."""
-    aliases = current_trace().dense_aliases
-    if dim.over and dim not in aliases:
-        aliases[dim] = Dim(name=dim.name)
-        bind(aliases[dim], convert_to_tensor(dim.get_dim_value_tensor()))
-    return aliases.get(dim, dim)
+    if not dim.over:
+        return dim
+    alias = shared_dim(("longest", dim), convert_to_tensor(dim.get_dim_value_tensor()), dim.name)
+    current_trace().ragged_originals[alias] = dim
+    return alias
 
 
 def as_dense(source: Tensor, axes: Sequence[Dim]) -> tuple[Tensor, list[Dim]]:
@@ -48,7 +48,9 @@ def as_dense(source: Tensor, axes: Sequence[Dim]) -> tuple[Tensor, list[Dim]]:
 
 def as_ragged(source: Tensor) -> Tensor:
     """Undo `as_dense` for the dims that are left."""
-    for dim, alias in current_trace().dense_aliases.items():
-        if alias in source.dims:
-            source = apply(ops.Rename(alias, dim), source).labelled_like(source)
+    originals = current_trace().ragged_originals
+    for alias in sorted(
+        originals.keys() & source.dims_set, key=lambda alias: (len(originals[alias].over), source.dims.index(alias))
+    ):
+        source = apply(ops.Rename(alias, originals[alias]), source).labelled_like(source)
     return source

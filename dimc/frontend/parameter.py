@@ -58,7 +58,8 @@ class Parameter(Tensor):
     @property
     def raw_tensor(self) -> Array | None:
         trace = current_trace()
-        return trace.arrays[self.value_in(trace)].aligned(self.dims) if trace.is_active and trace.evaluator else None
+        known = trace.arrays.get(self.value_in(trace)) if trace.is_active else None
+        return known.aligned(self.dims) if known else None
 
     def value_in(self, trace: Trace) -> Value:
         if not trace.is_active:

@@ -79,10 +79,12 @@ def _logmeanexp(source: Tensor, axes: tuple[Dim, ...]) -> Tensor:
 def _first_extreme(kind: str, source: Tensor, axes: tuple[Dim, ...]) -> Tensor:
     if len(axes) != 1:
         raise DimcError(f"arg{kind} takes one axis; merge_dims makes one of several")
-    nowhere = 2**31 - 1
+    # Positions as floats, where those are exact, let both reductions share a kernel.
+    is_exact = source.dtype == "float32" and axes[0].is_static() and axes[0].size <= 2**24
+    position, nowhere = cast(range_over_dim(axes[0]), "float32" if is_exact else "int32"), 2**31 - 1
     is_extreme = (source == _fold(kind, source, axes)) | (source != source)  # NaN wins, as it does in max and min.
-    first = _fold("min", where(is_extreme, range_over_dim(axes[0]), nowhere), axes)
-    index = where(first == nowhere, 0, first)
+    first = _fold("min", where(is_extreme, position, nowhere), axes)
+    index = cast(where(first == nowhere, 0, first), "int32")
     index.sparse_dim = axes[0]
     return index
 

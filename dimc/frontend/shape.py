@@ -8,9 +8,9 @@ from functools import reduce
 from dimc.errors import DimcError
 from dimc.frontend.arithmetic import broadcasting, maximum
 from dimc.frontend.creation import convert_to_tensor, copy, range_over_dim
-from dimc.frontend.dims import Dim, as_dim, as_dims, over
+from dimc.frontend.dims import Dim, as_dim, as_dims, over, shared_dim
 from dimc.frontend.effects import assert_
-from dimc.frontend.numbering import Selection, are_nested, numbering
+from dimc.frontend.numbering import are_nested, numbering
 from dimc.frontend.positions import dim_with, equate, in_place_of, positions, read
 from dimc.frontend.reductions import num_elements_of_shape
 from dimc.frontend.tensor import Operand, Tensor, apply, as_tensor
@@ -99,10 +99,8 @@ def merged_dim(dims: Sequence[Dim], out_dim: Dim | None) -> Dim:
         return dim_with(reduce(operator.mul, dims), out_dim)
     if out_dim and set(out_dim.over) & set(dims):
         raise DimcError(f"merging {show(dims)} leaves out the padding, so it does not give {out_dim}; omit out_dim")
-    totals = current_trace().total_dims
-    if frozenset(dims) not in totals:
-        totals[frozenset(dims)] = Dim(Selection(dims).count, name="_".join(dim.name for dim in dims))
-    return dim_with(totals[frozenset(dims)], out_dim)
+    lengths = convert_to_tensor(num_elements_of_shape(dims))
+    return dim_with(shared_dim(frozenset(dims), lengths, "_".join(dim.name for dim in dims)), out_dim)
 
 
 def merge_dims(source: Tensor, *, dims: Sequence[Dim], out_dim: Dim | None = None) -> tuple[Tensor, Dim]:

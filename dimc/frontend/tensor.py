@@ -148,11 +148,17 @@ class Tensor:
     def _refuse_python_value(self, *args: object, **kwargs: object) -> NoReturn:
         raise DimcError(
             f"Python cannot branch on or convert the tensor {self.type}: it has no value until the function runs. "
-            "Choose between values with rf.where"
+            "For `if`, write rf.where(condition, a, b) or rf.cond(condition, true_fn, false_fn); "
+            "for `while`, rf.while_loop(cond, body, initial) or rf.scan"
         )
 
     def __getitem__(self, key: object) -> NoReturn:
         raise DimcError("a tensor is indexed by dim, not by position: use rf.gather(x, indices=..., axis=dim)")
+
+    def __iter__(self) -> NoReturn:
+        raise DimcError(
+            f"Python cannot loop over the tensor {self.type}; write rf.scan(spatial_dim=..., xs=..., body=...)"
+        )
 
     __bool__ = __int__ = __float__ = __index__ = __array__ = _refuse_python_value
 

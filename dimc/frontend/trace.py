@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from dimc.errors import is_ours
-from dimc.ir.builder import Builder
+from dimc.ir.builder import Builder, Scope
 from dimc.ir.evaluate import Evaluator
 from dimc.ir.graph import Location, Op, Value
 from dimc.ir.types import Named
@@ -26,10 +26,10 @@ class Trace(Builder):
         super().__init__()
         self.parameter_names = parameter_names
         self.evaluator = evaluator
-        self.arrays: dict[Value, Named] = {}
+        self.arrays: dict[Value, Named] = evaluator.known if evaluator else {}
         self.assigned: dict[Parameter, Value] = {}
-        self.dense_aliases: dict[Dim, Dim] = {}
-        self.total_dims: dict[frozenset[Dim], Dim] = {}
+        self.ragged_originals: dict[Dim, Dim] = {}
+        self._idle: set[Scope] = set()
         self.static_draws = 0
         # Stands in for the user's line while dimc traces a function's entry and exit.
         self.fixed_location: Location | None = None
@@ -49,9 +49,22 @@ class Trace(Builder):
     def emit(self, op: Op, *operands: Value) -> Value:
         self.location = self.fixed_location or _user_location()
         value = super().emit(op, *operands)
-        if self.evaluator and value not in self.arrays:
+        home = self._homes[value]
+        if self.evaluator and value not in self.arrays and home not in self._idle:
+            self.evaluator.is_muted = home is not self._scopes[0]
             self.arrays[value] = self.evaluator.apply(op, [self.arrays[operand] for operand in operands])
         return value
+
+    def region(self, condition: Value, expected: bool, *, is_loop: bool) -> Scope:
+        """A scope for a region that runs if `condition` is as `expected`.
+
+        If it will run, its ops are evaluated as they are traced, so that a debugger sees the values of its first step.
+        It prints nothing until the loop or the branch itself is evaluated.
+        """
+        scope = Scope(is_loop)
+        if self._scopes[-1] in self._idle or not self.evaluator or bool(self.arrays[condition].array) != expected:
+            self._idle.add(scope)
+        return scope
 
 
 def current_trace() -> Trace:

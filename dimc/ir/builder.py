@@ -1,6 +1,8 @@
-"""Builds a block value by value, with common subexpressions shared and dead code left out."""
+"""Builds a block value by value. It shares subexpressions, moves invariants out of loops, and drops dead code."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from dimc.errors import DimcError
 from dimc.ir import ops
@@ -10,46 +12,91 @@ from dimc.ir.graph import Argument, Block, Location, Op, Value
 from dimc.ir.types import Literal, Named, Scalar, TensorType
 
 
+@dataclass(eq=False)
+class Scope:
+    """A function or a region that is being built. What is defined or bound in it is not seen outside."""
+
+    is_loop: bool = False
+    arguments: list[Value] = field(default_factory=list)
+    values: list[Value] = field(default_factory=list)
+    known: dict[tuple[Op, tuple[Value, ...]], Value] = field(default_factory=dict)
+    # What gives each dynamic root its lengths: a `Bind`, or the first argument that holds it.
+    binders: dict[Root, Value] = field(default_factory=dict)
+
+
 class Builder:
     def __init__(self) -> None:
         self.location: Location | None = None
-        self._arguments: list[Value] = []
-        self._values: list[Value] = []
-        self._known: dict[tuple[Op, tuple[Value, ...]], Value] = {}
-        # What gives each dynamic root its lengths: a `Bind`, or the first argument that holds it.
-        self._binders: dict[Root, Value] = {}
-        self._originals: dict[Dim, Dim] = {}
+        self._scopes = [Scope()]
+        self._homes: dict[Value, Scope] = {}
+        self._dims: dict[tuple[Hashable, Value], Dim] = {}
+
+    @contextmanager
+    def inside(self, scope: Scope) -> Iterator[None]:
+        """Build in a region. It may be entered again until it is finished."""
+        with self._among([*self._scopes, scope]):
+            yield
+
+    @contextmanager
+    def _among(self, scopes: list[Scope]) -> Iterator[None]:
+        before, self._scopes = self._scopes, scopes
+        try:
+            yield
+        finally:
+            self._scopes = before
 
     def argument(self, type: TensorType) -> Value:
-        value = Value(Argument(), (), type, self.location)
+        value, scope = Value(Argument(), (), type, self.location), self._scopes[-1]
         for dim in type.dims:
             if dim.is_dynamic():
                 if dim.root is None or dim.over:
                     raise DimcError(f"an argument's shape cannot give {dim} its lengths")
-                self._binders.setdefault(dim.root, value)
-        self._arguments.append(value)
+                scope.binders.setdefault(dim.root, value)
+        scope.arguments.append(value)
+        self._homes[value] = scope
         return value
 
     def emit(self, op: Op, *operands: Value) -> Value:
-        if not op.is_effect and (known := self._known.get((op, operands))):
-            return known
+        for scope in () if op.is_effect else self._scopes:
+            if known := scope.known.get((op, operands)):
+                return known
         value = Value(op, operands, op.infer([operand.type for operand in operands]), self.location)
         if folded := self._fold(value):
             return folded
         if isinstance(op, ops.Bind) and op.dim.root:
-            if op.dim.root in self._binders:
+            if self._binder(op.dim.root):
                 raise DimcError(f"dim {op.dim} has its lengths already")
-            self._binders[op.dim.root] = value
-            if isinstance(source := operands[0].op, ops.Length):
-                self._originals[op.dim] = self.original(source.dim)
+            self._scopes[-1].binders[op.dim.root] = value
+            self._homes[value] = self._scopes[-1]
         self.require_bound(op.named_dims())
-        self._values.append(value)
-        self._known[op, operands] = value
+        home = self._homes[value] = self._place(value)
+        home.values.append(value)
+        home.known[op, operands] = value
         return value
+
+    def _place(self, value: Value) -> Scope:
+        """The current scope, or one outside of all the loops in which the value would be the same in each step."""
+        needed = max(map(self._depth, self._needs(value)), default=0)
+        # A widened weight outside its loop would be a second copy in memory.
+        stays = value.op.is_effect or value.op.regions or (isinstance(value.op, ops.Cast) and value.dims)
+        depth = len(self._scopes) - 1
+        while not stays and depth > needed and self._scopes[depth].is_loop:
+            depth -= 1
+        return self._scopes[depth]
+
+    def _needs(self, value: Value) -> list[Value]:
+        return [*value.operands, *filter(None, map(self._binder, _dynamic_roots(value.op.named_dims())))]
+
+    def _depth(self, value: Value) -> int:
+        home = self._homes.get(value, self._scopes[0])
+        if home not in self._scopes:
+            raise DimcError(f"this {value.type} was made inside a loop or a branch; return it from there to use it")
+        return self._scopes.index(home)
 
     def _fold(self, value: Value) -> Value | None:
         """Arithmetic on scalar constants and idle broadcasts would only hide patterns from the passes."""
         if isinstance(value.op, ops.Broadcast) and value.dims == value.operands[0].dims:
+            self._depth(value.operands[0])
             return value.operands[0]
         scalars = [operand.op.value for operand in value.operands if isinstance(operand.op, ops.Constant)]
         if isinstance(value.op, ops.Elementwise) and not value.dims and len(scalars) == len(value.operands):
@@ -58,32 +105,47 @@ class Builder:
         return None
 
     def finish(self, results: Sequence[Value]) -> Block:
-        live = {*results, *(value for value in self._values if value.op.is_effect)}
-        for value in reversed(self._values):
+        """The current scope as a block."""
+        scope = self._scopes[-1]
+        live = {*results, *(value for value in scope.values if value.op.is_effect)}
+        for value in reversed(scope.values):
             if value in live:
-                live.update(value.operands)
-                live.update(self._binders[root] for root in _dynamic_roots(value.op.named_dims()))
-        return Block(tuple(self._arguments), tuple(value for value in self._values if value in live), tuple(results))
+                live.update(self._needs(value))
+                for block in (block for region in value.op.regions for block in region.blocks):
+                    live.update(block.results, *map(self._needs, block.values))
+        return Block(tuple(scope.arguments), tuple(value for value in scope.values if value in live), tuple(results))
+
+    def _binder(self, root: Root) -> Value | None:
+        return next((scope.binders[root] for scope in self._scopes if root in scope.binders), None)
 
     def is_bound(self, dim: Dim) -> bool:
-        return all(root in self._binders for root in _dynamic_roots([dim]))
+        return all(map(self._binder, _dynamic_roots([dim])))
 
     def require_bound(self, dims: Iterable[Dim]) -> None:
         for root in _dynamic_roots(dims):
-            if root not in self._binders:
+            if not self._binder(root):
                 raise DimcError(
-                    f"dim {root.name} has no lengths in this function: a dynamic dim gets them from an input that "
-                    "holds it, from Dim(lengths), or as the out_dim of replace_dim"
+                    f"dim {root.name} has no lengths here: a dynamic dim gets them from an input that holds it, from "
+                    "Dim(lengths), or as the out_dim of replace_dim, and keeps them to the end of its loop or branch"
                 )
+
+    def dim_for(self, purpose: Hashable, lengths: Value, make: Callable[[], Dim]) -> Dim:
+        """A fresh dim, bound wherever `lengths` can be seen. The same purpose and lengths give the same dim."""
+        if (purpose, lengths) not in self._dims:
+            self._dims[purpose, lengths] = make()
+            with self._among(self._scopes[: self._depth(lengths) + 1]):
+                self.emit(ops.Bind(self._dims[purpose, lengths]), lengths)
+        return self._dims[purpose, lengths]
 
     def bound_lengths(self, root: Root) -> Value | None:
         """The tensor that a root was bound to; None if it is static or takes its size from an argument."""
-        binder = self._binders.get(root)
+        binder = self._binder(root)
         return binder.operands[0] if binder and binder.operands else None
 
     def original(self, dim: Dim) -> Dim:
         """The dim that `dim` is an alias of, or else itself. Dims with one original have the same lengths."""
-        return self._originals.get(dim, dim)
+        lengths = self.bound_lengths(dim.root) if dim.root else None
+        return self.original(lengths.op.dim) if lengths and isinstance(lengths.op, ops.Length) else dim
 
     def constant(self, value: Scalar, dtype: str) -> Value:
         return self.emit(ops.Constant(Literal.of(value, dtype)))

@@ -6,24 +6,29 @@ import numpy as np
 
 from dimc.errors import DimcError
 from dimc.ir.dims import Dim, Root, with_outer_dims
-from dimc.ir.graph import Block, Op, padding_to_fill
-from dimc.ir.ops import Binary
-from dimc.ir.types import Named, Scalar
+from dimc.ir.graph import Block, Op, Value, padding_to_fill
+from dimc.ir.ops import Binary, Control
+from dimc.ir.types import Bundle, Named, Scalar
 from dimc.runtime.dtypes import Array, numpy_dtype
 
 
 class Evaluator:
-    """The state of one call: the lengths bound so far, and the parameters."""
+    """The state of one call: the values and lengths so far, and the parameters."""
 
     def __init__(self, parameters: MutableMapping[str, Array]) -> None:
         self.parameters = parameters
+        self.known: dict[Value, Named] = {}
+        self.is_muted = False
         self._bound: dict[Root | None, Named] = {}
         self._widths: dict[Dim, int] = {}
 
     def function(self, body: Block, arguments: Sequence[Array]) -> list[Array]:
         given = zip(arguments, body.arguments, strict=True)
-        results = self.block(body, [self.argument(array, argument.dims) for array, argument in given])
-        return [result.aligned(value.dims) for result, value in zip(results, body.results, strict=True)]
+        return self.arrays(body, [self.argument(array, argument.dims) for array, argument in given])
+
+    def arrays(self, block: Block, arguments: Sequence[Named]) -> list[Array]:
+        results = zip(self.block(block, arguments), block.results, strict=True)
+        return [result.aligned(value.dims) for result, value in results]
 
     def argument(self, array: Array, dims: tuple[Dim, ...]) -> Named:
         """A function's argument. Its shape binds the dynamic dims that it is the first to hold."""
@@ -36,7 +41,8 @@ class Evaluator:
 
     def block(self, block: Block, arguments: Sequence[Named]) -> list[Named]:
         """Run a block. Its arguments may hold more dims than its types say: it is then parallel in those."""
-        known = dict(zip(block.arguments, arguments, strict=True))
+        known = self.known
+        known.update(zip(block.arguments, arguments, strict=True))
         for value in block.values:
             known[value] = self.apply(value.op, [known[operand] for operand in value.operands])
         return [known[result] for result in block.results]
@@ -44,6 +50,8 @@ class Evaluator:
     def apply(self, op: Op, operands: Sequence[Named]) -> Named:
         types = [operand.type for operand in operands]
         result = op.infer(types)
+        if isinstance(op, Control):
+            return Bundle.of(op.run([operand.array for operand in operands], self))
         filled = []
         for operand, roles in zip(operands, op.roles(types), strict=True):
             for dim, fill in padding_to_fill(operand.type, roles):
@@ -56,6 +64,8 @@ class Evaluator:
             return Named(np.asarray(array).astype(numpy_dtype(result.dtype), copy=False), result.dims)
 
     def bind(self, dim: Dim, lengths: Named) -> None:
+        if dim.root in self._bound:  # In the next step of a loop.
+            self._widths = {each: width for each, width in self._widths.items() if dim.root not in each.roots}
         self._bound[dim.root] = lengths
 
     def lengths(self, dim: Dim) -> Named:

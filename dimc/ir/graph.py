@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -52,13 +53,21 @@ class Op:
     """An operation of the `dim` dialect. Its fields are its attributes, and a `Block` field is its region."""
 
     mnemonic: ClassVar[str]
-    # No pass drops, merges or reorders effects.
-    is_effect: ClassVar[bool] = False
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         cls.mnemonic = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
         if not abstract:
             OPS[cls.mnemonic] = cls
+
+    @property
+    def is_effect(self) -> bool:
+        """No pass drops, merges or reorders effects."""
+        return False
+
+    @property
+    def regions(self) -> Sequence[Block]:
+        """The blocks that see the values and dims around the op. A fused op's block is not one of them."""
+        return ()
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         """The result's type. Raises a `DimcError` if the operands do not suit the op."""
@@ -126,17 +135,38 @@ class Block:
     values: tuple[Value, ...]
     results: tuple[Value, ...]
 
+    def walk(self) -> Iterator[Value]:
+        """Every value that an op defines here or in a region, after those that it reads."""
+        for value in self.values:
+            for region in value.op.regions:
+                yield from region.walk()
+            yield value
+
+    @cached_property
+    def blocks(self) -> Sequence[Block]:
+        return [self, *(region for value in self.walk() for region in value.op.regions)]
+
+    # Like `walk` and `blocks`, these take in all regions.
+
+    @cached_property
+    def home(self) -> Mapping[Value, Block]:
+        return {value: block for block in self.blocks for value in (*block.arguments, *block.values)}
+
+    @cached_property
+    def returned(self) -> Counter[Value]:
+        return Counter(result for block in self.blocks for result in block.results)
+
     @cached_property
     def users(self) -> Mapping[Value, Sequence[Value]]:
-        users: dict[Value, list[Value]] = {value: [] for value in (*self.arguments, *self.values)}
-        for value in self.values:
+        users: dict[Value, list[Value]] = {value: [] for value in self.home}
+        for value in self.walk():
             for operand in dict.fromkeys(value.operands):
                 users[operand].append(value)
         return users
 
     @cached_property
     def position(self) -> Mapping[Value, int]:
-        return {value: position for position, value in enumerate((*self.arguments, *self.values))}
+        return {value: position for position, value in enumerate((*self.arguments, *self.walk()))}
 
 
 def padding_to_fill(operand: TensorType, roles: Roles) -> list[tuple[Dim, Scalar]]:

@@ -78,6 +78,7 @@ def read(module: Module) -> dict[str, Block]:
 class _Writer:
     def __init__(self) -> None:
         self.syntax = Speller()
+        self._written: dict[Value, Any] = {}
         self.type = functools.cache(lambda type: ir.Type.parse(self.syntax.type(type)))
 
     def declare_dims(self) -> None:
@@ -90,7 +91,8 @@ class _Writer:
     def region(self, region: Any, block: Block) -> None:
         types = [self.type(argument.type) for argument in block.arguments]
         target = region.blocks.append(*types, arg_locs=[self.location(argument) for argument in block.arguments])
-        written = dict(zip(block.arguments, target.arguments, strict=True))
+        written = self._written
+        written.update(zip(block.arguments, target.arguments, strict=True))
         with ir.InsertionPoint(target):
             for value in block.values:
                 written[value] = self.op(value, [written[operand] for operand in value.operands])
@@ -139,6 +141,7 @@ class _Reader:
     def __init__(self) -> None:
         self.syntax = Reader()
         self._types: dict[Any, TensorType] = {}
+        self._values: dict[Any, Value] = {}
 
     def type(self, type: Any) -> TensorType:
         if type not in self._types:
@@ -150,7 +153,8 @@ class _Reader:
         if not body or body[-1].operation.name != "dim.return":
             raise DimcError("a region is one block that ends in dim.return")
         arguments = region.blocks[0].arguments
-        known = {each: Value(Argument(), (), self.type(each.type), _location(each.location)) for each in arguments}
+        known = self._values
+        known |= {each: Value(Argument(), (), self.type(each.type), _location(each.location)) for each in arguments}
 
         def operands(op: Any) -> tuple[Value, ...]:
             if not all(operand in known for operand in op.operands):

@@ -32,7 +32,7 @@ class Program:
         return self.of({name: rewrite(body) for name, body in self.functions.items()})
 
     def values(self) -> list[Value]:
-        return [value for body in self.functions.values() for value in body.values]
+        return [value for body in self.functions.values() for value in body.walk()]
 
     def parameters(self) -> dict[str, ops.Parameter]:
         """Every parameter that is read or written, by name."""

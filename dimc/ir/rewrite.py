@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from dimc.ir.builder import Builder
+from dimc.ir import ops
+from dimc.ir.builder import Builder, Scope
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Block, Value
 
@@ -10,8 +11,8 @@ from dimc.ir.graph import Block, Value
 class Rewriter(Builder):
     """Builds a new function from an old one, which it leaves as it is. A pass overrides `rewrite`.
 
-    Operands line up by dim, so a replacement may order its dims in any way; only the function's results are put back
-    in their order.
+    Operands line up by dim, so a replacement may order its dims in any way; only what a block returns or a
+    loop begins with is put back in its order.
     """
 
     def __init__(self, old: Block) -> None:
@@ -20,14 +21,29 @@ class Rewriter(Builder):
         self.replacements: dict[Value, Value] = {}
 
     def run(self) -> Block:
-        for argument in self.old.arguments:
+        return self._block(self.old)
+
+    def _block(self, block: Block) -> Block:
+        for argument in block.arguments:
             self.location = argument.location
             self.replacements[argument] = self.argument(argument.type)
-        for value in self.old.values:
+        for value in block.values:
             self.location = value.location
-            if replacement := self.rewrite(value):
+            if replacement := self._control(value) if value.op.regions else self.rewrite(value):
                 self.replacements[value] = replacement
-        return self.finish([self.broadcast(self.new(value), self.new_dims(value.dims)) for value in self.old.results])
+        return self.finish([*map(self._in_order, block.results)])
+
+    def _control(self, value: Value) -> Value:
+        """A pass sees the ops inside a loop or a branch like any others."""
+        operands, regions = [*map(self._in_order, value.operands)], []
+        for region in value.op.regions:
+            with self.inside(Scope(is_loop=isinstance(value.op, ops.While))):
+                regions.append(self._block(region))
+        self.location = value.location
+        return self.emit(type(value.op)(*regions), *operands)
+
+    def _in_order(self, value: Value) -> Value:
+        return self.broadcast(self.new(value), self.new_dims(value.dims))
 
     def rewrite(self, value: Value) -> Value | None:
         """Emit what replaces `value`. None means that its users will not ask `replacements` for it."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from dimc.errors import DimcError
 from dimc.ir.dims import Dim, Root, constant_dim
-from dimc.ir.types import MLIR_ELEMENTS, TensorType
+from dimc.ir.types import MLIR_ELEMENTS, TUPLE, TensorType
 
 _OPERATORS: dict[type[ast.operator], Callable[[Dim, Dim], Any]] = {
     ast.Add: operator.add,
@@ -16,6 +16,7 @@ _OPERATORS: dict[type[ast.operator], Callable[[Dim, Dim], Any]] = {
     ast.Mult: operator.mul,
     ast.Div: operator.floordiv,
 }
+_TUPLE = "!dim.tuple"
 DTYPE_OF_ELEMENT = {element: dtype for dtype, element in MLIR_ELEMENTS.items()}
 
 
@@ -31,6 +32,8 @@ class Speller:
         return dim.render(lambda root: f"@{self._symbol(root)}").replace("//", "/")
 
     def type(self, type: TensorType) -> str:
+        if type == TUPLE:
+            return _TUPLE
         return f"!dim.tensor<[{', '.join(map(self.dim, type.dims))}], {MLIR_ELEMENTS[type.dtype]}>"
 
     def _symbol(self, root: Root) -> str:
@@ -68,6 +71,8 @@ class Reader:
         return self._dims[text]
 
     def type(self, text: str) -> TensorType:
+        if text == _TUPLE:
+            return TUPLE
         match = re.fullmatch(r"!dim\.tensor<\s*\[(.*)\]\s*,\s*(\w+)\s*>", text, re.DOTALL)
         if not match or match[2] not in DTYPE_OF_ELEMENT:
             raise DimcError(f"{text} is not a type like !dim.tensor<[@batch, @feat], f32>")

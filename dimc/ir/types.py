@@ -56,6 +56,7 @@ class TensorType:
 
 
 NOTHING = TensorType((), "none")  # The type of an op that has no result.
+TUPLE = TensorType((), "tuple")  # The type of a loop's state, and of the results of a loop or a branch.
 
 
 def lookalike(wanted: Iterable[Dim], present: Sequence[Dim]) -> str:
@@ -117,3 +118,18 @@ class Named:
 
     def width(self, dim: Dim) -> int:
         return int(self.array.shape[self.dims.index(dim)])
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle(Named):
+    """The value of a tuple."""
+
+    items: Sequence[Array]
+
+    @classmethod
+    def of(cls, items: Sequence[Array]) -> Bundle:
+        return cls(np.zeros(()), (), items)
+
+    @property
+    def type(self) -> TensorType:
+        return TUPLE

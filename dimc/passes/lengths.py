@@ -18,7 +18,6 @@ class _Lengths(Rewriter):
     def __init__(self, old: Block) -> None:
         super().__init__(old)
         self._ragged_roots: dict[Root, Value] = {}
-        self._dense: dict[Dim, Dim] = {}
 
     def rewrite(self, value: Value) -> Value | None:
         if any(map(missing_masks, value.operands, value.roles())):
@@ -53,12 +52,11 @@ class _Lengths(Rewriter):
         return self.emit(ops.Select(), is_valid, source, fill)
 
     def dense(self, dim: Dim) -> Dim:
-        if dim.over and dim not in self._dense:
-            lengths = self.lengths(dim)
-            for outer in dim.over:
-                if outer.over:
-                    lengths = self.masked(lengths, outer, self.constant(0, "int32"))
-            longest = self.binary("max", self.emit(ops.Reduce("max", lengths.dims), lengths), 0)
-            self._dense[dim] = Dim(name=dim.name, max=dim.max)
-            self.emit(ops.Bind(self._dense[dim]), longest)
-        return self._dense.get(dim, dim)
+        if not dim.over:
+            return dim
+        lengths = self.lengths(dim)
+        for outer in dim.over:
+            if outer.over:
+                lengths = self.masked(lengths, outer, self.constant(0, "int32"))
+        longest = self.binary("max", self.emit(ops.Reduce("max", lengths.dims), lengths), 0)
+        return self.dim_for(dim, longest, lambda: Dim(name=dim.name, max=dim.max))

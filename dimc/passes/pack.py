@@ -37,12 +37,16 @@ class _Packing:
 
 
 def _packing(builder: Builder, axes: _Axes) -> _Packing:
+    """Dims with the same lengths share one packing, so renaming `time` to a key axis costs nothing."""
     batch, time = axes
-    counts = builder.broadcast(builder.emit(ops.Length(time)), [batch])
+    counts = (
+        builder.constant(time.size, "int32") if time.is_static() else builder.emit(ops.Length(builder.original(time)))
+    )
+    counts = builder.broadcast(counts, [batch])
     ends = builder.emit(ops.Cumulate(batch), counts)
     starts = builder.binary("sub", ends, counts)
-    tokens = Dim(name=f"{time.name}_tokens")
-    builder.emit(ops.Bind(tokens), builder.emit(ops.Reduce("sum", (batch,)), counts))
+    total = builder.emit(ops.Reduce("sum", (batch,)), counts)
+    tokens = builder.dim_for("tokens", total, lambda: Dim(name=f"{time.name}_tokens"))
     token = builder.emit(ops.Iota(tokens))
     row = builder.emit(ops.Search(batch), ends, token)
     position = builder.binary("sub", token, builder.emit(ops.Gather((batch,)), starts, row))
@@ -58,6 +62,8 @@ def _is_plain_gather(value: Value) -> bool:
 
 
 def _can_pack(value: Value, axes: _Axes) -> bool:
+    if isinstance(value.op, ops.Append):  # It would no longer write in place.
+        return False
     held = [*value.dims, *value.op.named_dims(), *(dim for operand in value.operands for dim in operand.dims)]
     if _is_plain_gather(value) or (isinstance(value.op, ops.Rename) and value.op.new == axes.time):
         return not any(set(dim.over) & set(axes) for dim in value.type.without(axes))
@@ -72,7 +78,8 @@ def _can_pack(value: Value, axes: _Axes) -> bool:
 
 def _plan(function: Block) -> dict[Value, _Axes]:
     """The values to compute in packed form."""
-    attentions = {value: _attention_axes(value.op) for value in function.values if isinstance(value.op, ops.Attention)}
+    values = list(function.walk())
+    attentions = {value: _attention_axes(value.op) for value in values if isinstance(value.op, ops.Attention)}
     # Dense rows gain nothing from packing, but attention is defined on packed rows only.
     attended = [axes for pair in attentions.values() for axes in pair]
 
@@ -82,14 +89,14 @@ def _plan(function: Block) -> dict[Value, _Axes]:
         return next((axes for axes in fitting if _can_pack(value, axes)), None)
 
     plan: dict[Value, _Axes] = {}
-    for value in function.values:
+    for value in values:
         if attentions.get(value):
             plan[value] = attentions[value][0]
             continue
         is_wanted = isinstance(value.op, _WORTH_PACKING) or any(operand in plan for operand in value.operands)
         if is_wanted and (axes := packable(value)):
             plan[value] = axes
-    for value in reversed(function.values):
+    for value in reversed(values):
         users = function.users[value]
         if value not in plan and users and all(user in plan for user in users) and (axes := packable(value)):
             plan[value] = axes
@@ -100,7 +107,6 @@ class _Pack(Rewriter):
     def __init__(self, old: Block) -> None:
         super().__init__(old)
         self._plan = _plan(old)
-        self._packings: dict[tuple[Dim, Dim | int], _Packing] = {}
         self._packed: dict[Value, Value] = {}
 
     def rewrite(self, value: Value) -> Value | None:
@@ -113,26 +119,26 @@ class _Pack(Rewriter):
             self._packed[value] = self.gather(op, value, axes)
         elif isinstance(op, ops.Rename) and op.new == axes.time:
             before = _Axes(axes.batch, op.old)
-            if self.packing(before) is not self.packing(axes):
+            if _packing(self, before) != _packing(self, axes):
                 return super().rewrite(value)
             self._packed[value] = self.packed(value.operands[0], before)
         else:
             if isinstance(op, ops.Broadcast):
-                op = ops.Broadcast((self.packing(axes).tokens, *value.type.without(axes)))
+                op = ops.Broadcast((_packing(self, axes).tokens, *value.type.without(axes)))
             self._packed[value] = self.emit(op, *(self.packed(operand, axes) for operand in value.operands))
         return None
 
     def new(self, value: Value) -> Value:
         if value not in self._packed:
             return super().new(value)
-        packing = self.packing(self._plan[value])
+        packing = _packing(self, self._plan[value])
         token = self.binary("add", packing.starts, self.emit(ops.Iota(self._plan[value].time)))
         return self.emit(ops.Gather((packing.tokens,), masked=False), self._packed[value], token)
 
     def packed(self, value: Value, axes: _Axes) -> Value:
         if value in self._packed and self._plan[value] == axes:
             return self._packed[value]
-        packing = self.packing(axes)
+        packing = _packing(self, axes)
         indices = {
             dim: index for dim, index in zip(axes, (packing.row, packing.position), strict=True) if dim in value.dims
         }
@@ -140,23 +146,16 @@ class _Pack(Rewriter):
             return self.new(value)
         return self.emit(ops.Gather(tuple(indices), masked=False), self.new(value), *indices.values())
 
-    def packing(self, axes: _Axes) -> _Packing:
-        """Dims with the same lengths share one packing, so renaming `time` to a key axis costs nothing."""
-        key = axes.batch, axes.time.size if axes.time.is_static() else self.original(axes.time)
-        if key not in self._packings:
-            self._packings[key] = _packing(self, axes)
-        return self._packings[key]
-
     def gather(self, op: ops.Gather, value: Value, axes: _Axes) -> Value:
         """Each token reads the source where it lies, packed or not. So windows over time need no padded copy."""
-        (source, *indices), packing = value.operands, self.packing(axes)
+        (source, *indices), packing = value.operands, _packing(self, axes)
         at = {
             dim: index for dim, index in zip(axes, (packing.row, packing.position), strict=True) if dim in source.dims
         }
         at |= {dim: self.packed(index, axes) for dim, index in zip(op.axes, indices, strict=True)}
         if source not in self._packed or not at.keys() >= set(self._plan[source]):
             return self.emit(ops.Gather(tuple(at), masked=False), self.new(source), *at.values())
-        (batch, time), theirs = self._plan[source], self.packing(self._plan[source])
+        (batch, time), theirs = self._plan[source], _packing(self, self._plan[source])
         if self._plan[source] == axes and not set(axes) & set(op.axes):
             del at[batch], at[time]
         else:
@@ -166,7 +165,7 @@ class _Pack(Rewriter):
 
     def attention(self, op: ops.Attention, value: Value) -> Value:
         query_axes, key_axes = _attention_axes(op)
-        queries, keys = self.packing(query_axes), self.packing(key_axes)
+        queries, keys = _packing(self, query_axes), _packing(self, key_axes)
         return self.emit(
             ops.PackedAttention(queries.tokens, keys.tokens, op.key_dim, op.value_dim, op.scale, op.queries),
             *map(self.packed, value.operands, (query_axes, key_axes, key_axes)),

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-FLOATS = ("float16", "bfloat16", "float32", "float64")
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32", "float64")
 INTEGERS = ("int32", "int64")
 DTYPES = ("bool", *INTEGERS, *FLOATS)
 # Only the frontend and outputs know these. Everywhere else a complex tensor is a real one with a last axis of 2.

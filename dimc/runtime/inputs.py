@@ -7,11 +7,14 @@ import numpy as np
 
 from dimc.errors import DimcError, suggest
 from dimc.runtime.dtypes import Array, kind_of, numpy_dtype
+from dimc.runtime.held import DeviceArray, lengths_by_axis
 from dimc.runtime.manifest import Signature, TensorInfo
 from dimc.runtime.values import check_values
 
+Argument = Array | DeviceArray
 
-def prepare_arguments(signature: Signature, given: Mapping[str, Any]) -> list[Array]:
+
+def prepare_arguments(signature: Signature, given: Mapping[str, Any]) -> list[Argument]:
     """The padded inputs in order, then the lengths of each ragged dim."""
     _check_names(signature, given)
     call = _Call(signature, given)
@@ -21,7 +24,9 @@ def prepare_arguments(signature: Signature, given: Mapping[str, Any]) -> list[Ar
     if all(array.dtype == dtype for array, dtype in zip(arrays, dtypes, strict=True)):
         return arrays
     check_values(signature, arrays)  # Narrowing an integer could make a wrong value look right.
-    return [array.astype(dtype, copy=False) for array, dtype in zip(arrays, dtypes, strict=True)]
+    return [
+        each if each.dtype == dtype else np.asarray(each, dtype) for each, dtype in zip(arrays, dtypes, strict=True)
+    ]
 
 
 def _check_names(signature: Signature, given: Mapping[str, Any]) -> None:
@@ -43,8 +48,10 @@ class _Call:
         self.sizes: dict[int, tuple[int, str]] = {}
         self.lengths: dict[int, tuple[Array, str]] = {}
 
-    def padded(self, tensor: TensorInfo) -> Array:
+    def padded(self, tensor: TensorInfo) -> Argument:
         value, ragged = self.given[tensor.name], self.signature.ragged_dims(tensor)
+        if isinstance(value, DeviceArray):
+            return self.held(tensor, value)
         if not ragged or not isinstance(value, list | tuple):
             return self.array(value, tensor.dtype, tensor.dims, tensor.name)
         if all(self.dims[index].name in self.given for index in ragged) and _are_even(value):
@@ -56,6 +63,16 @@ class _Call:
                 "pass a padded array, and the lengths of each ragged dim under its name"
             )
         return self.from_rows(tensor, value, outer.pop())
+
+    def held(self, tensor: TensorInfo, value: DeviceArray) -> Argument:
+        self.agree_on_shape(value.shape, tensor.dims, tensor.name)
+        for axis, lengths in lengths_by_axis(value).items():
+            if (dim := self.dims[tensor.dims[axis]]).over:
+                self.agree_on_shape(lengths.shape, dim.over, f"the lengths of {dim.name} in {tensor.name}")
+                self.agree_on_lengths(tensor.dims[axis], lengths, tensor.name)
+            elif (lengths != value.shape[axis]).any():
+                raise DimcError(f"{dim.name} has one size, but the rows of {tensor.name} have the lengths {lengths}")
+        return value if value.dtype == numpy_dtype(tensor.dtype) else _numbers(value, tensor.dtype, tensor.name)
 
     def lengths_of(self, index: int) -> Array:
         name = self.dims[index].name
@@ -88,20 +105,21 @@ class _Call:
         return padded if tensor.dims[0] == batch else np.moveaxis(padded, 0, tensor.dims.index(batch))
 
     def array(self, value: Any, dtype: str, dims: Sequence[int], name: str) -> Array:
-        array, sizes = _numbers(value, dtype, name), [self.dims[index].size for index in dims]
-        if array.shape == (0,) and len(dims) > 1 and sizes[0] is None:
+        array = _numbers(value, dtype, name)
+        if array.shape == (0,) and len(dims) > 1 and self.dims[dims[0]].size is None:
             # An empty list cannot spell its inner shape.
             array = array.reshape([0, *(self.dims[index].size or self.sizes.get(index, (0,))[0] for index in dims[1:])])
-        fits = array.ndim == len(dims) and all(
-            size in (None, got) for size, got in zip(sizes, array.shape, strict=True)
-        )
-        if not fits:
+        self.agree_on_shape(array.shape, dims, name)
+        return array
+
+    def agree_on_shape(self, shape: tuple[int, ...], dims: Sequence[int], name: str) -> None:
+        sizes = [self.dims[index].size for index in dims]
+        if len(shape) != len(dims) or any(size not in (None, got) for size, got in zip(sizes, shape, strict=True)):
             wanted = ", ".join(map(self.signature.describe_dim, dims))
-            raise DimcError(f"{name} has shape {array.shape}, but its dims are [{wanted}]")
-        for index, size in zip(dims, array.shape, strict=True):
+            raise DimcError(f"{name} has shape {shape}, but its dims are [{wanted}]")
+        for index, size in zip(dims, shape, strict=True):
             if not self.dims[index].over:
                 self.agree_on_size(index, size, name)
-        return array
 
     def agree_on_size(self, index: int, size: int, source: str) -> None:
         dim = self.dims[index]

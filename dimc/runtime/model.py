@@ -12,7 +12,8 @@ import numpy as np
 from dimc.errors import DimcError, suggest
 from dimc.runtime.device import iree_message, open_device
 from dimc.runtime.dtypes import Array
-from dimc.runtime.inputs import prepare_arguments
+from dimc.runtime.held import view_on
+from dimc.runtime.inputs import Argument, prepare_arguments
 from dimc.runtime.manifest import REFLECTION_KEY, Manifest, Signature
 from dimc.runtime.result import Result
 from dimc.runtime.values import check_values
@@ -26,7 +27,7 @@ _ALIGNMENT = 64  # IREE uses embedded weights in place if they are aligned to th
 class Function:
     """One function of a model: call it with its inputs as keyword arguments."""
 
-    def __init__(self, signature: Signature, run: Callable[[Signature, Sequence[Array]], Result]) -> None:
+    def __init__(self, signature: Signature, run: Callable[[Signature, Sequence[Argument]], Result]) -> None:
         self._signature, self._run = signature, run
 
     def __call__(self, /, *positional: Any, **inputs: Any) -> Result:
@@ -53,7 +54,7 @@ class _UnknownFunction(DimcError, AttributeError):
 class Functions:
     """Functions as attributes, or by `model[name]`. There are no other attributes, so no name is taken."""
 
-    def __init__(self, signatures: Sequence[Signature], run: Callable[[Signature, Sequence[Array]], Result]) -> None:
+    def __init__(self, signatures: Sequence[Signature], run: Callable[[Signature, Sequence[Argument]], Result]) -> None:
         vars(self).update({signature.name: Function(signature, run) for signature in signatures})
 
     def __getattr__(self, name: str) -> Function:
@@ -128,19 +129,16 @@ class _Session:
         self.functions = {each.name: module.lookup_function(each.name) for each in manifest.functions}
         self.lock, self.process = threading.Lock(), os.getpid()
 
-    def run(self, signature: Signature, arguments: Sequence[Array]) -> Result:
+    def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
         if os.getpid() != self.process:
             raise DimcError("a loaded model does not survive a fork; call dimc.load in the child process")
         inputs, outputs = rt.VmVariantList(len(arguments)), rt.VmVariantList(len(signature.results))
         try:
             with self.lock:
                 for tensor, array in zip(signature.arguments, arguments, strict=True):
-                    inputs.push_ref(self.device.upload(array, tensor.dtype))
+                    inputs.push_ref(view_on(self.device, array, tensor.dtype))
                 self.context.invoke(self.functions[signature.name], inputs, outputs)
-                arrays = [
-                    self.device.download(outputs.get_as_object(position, rt.HalBufferView), tensor.dtype)
-                    for position, tensor in enumerate(signature.results)
-                ]
-            return Result(signature, arrays)
+            views = [outputs.get_as_object(position, rt.HalBufferView) for position in range(len(signature.results))]
+            return Result(signature, views, self)
         except _IREE_ERRORS as error:
             raise DimcError(f"{signature.name} failed: {iree_message(error)}") from None

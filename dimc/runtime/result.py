@@ -1,32 +1,43 @@
 """What a call returns."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from dimc.errors import DimcError, suggest
-from dimc.runtime.dtypes import Array, from_stored
+from dimc.runtime.dtypes import Array
+from dimc.runtime.held import DeviceArray, Owner
 from dimc.runtime.manifest import Signature, TensorInfo
 
 
 class _UnknownOutput(DimcError, KeyError):
-    """Also a KeyError, so that `in` and `get` work as on any mapping."""
+    """Also a KeyError, so that `get` works as on any mapping."""
 
 
 class Result(Mapping[str, Array]):
     """The outputs by name. Along a ragged dim, each is as wide as the longest row and padded with zeros."""
 
-    def __init__(self, signature: Signature, arrays: Sequence[Array]) -> None:
-        count = len(signature.outputs)
-        self._signature = signature
-        self._outputs = {
-            info.name: (info, from_stored(array, info.dtype))
-            for info, array in zip(signature.outputs, arrays[:count], strict=True)
+    def __init__(self, signature: Signature, results: Sequence[Any], owner: Owner | None = None) -> None:
+        """`results` are buffer views of `owner`'s, or else arrays. An output is fetched when it is first read."""
+        count, self._signature = len(signature.outputs), signature
+        self._lengths = {
+            index: owner.device.download(each, "int32") if owner else each
+            for index, each in zip(signature.output_lengths, results[count:], strict=True)
         }
-        self._lengths = dict(zip(signature.output_lengths, arrays[count:], strict=True))
+        self._outputs: dict[str, tuple[TensorInfo, DeviceArray]] = {}
+        self._fetched: dict[str, Array] = {}
+        for info, contents in zip(signature.outputs, results[:count], strict=True):
+            lengths = {axis: self._lengths[index] for axis, index in enumerate(info.dims) if index in self._lengths}
+            self._outputs[info.name] = info, DeviceArray(contents, owner, info.dtype, lengths)
 
     def __getitem__(self, name: str) -> Array:
-        return self._output(name)[1]
+        if name not in self._fetched:
+            self._fetched[name] = np.asarray(self.on_device(name))
+        return self._fetched[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._outputs
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._outputs)
@@ -40,6 +51,10 @@ class Result(Mapping[str, Array]):
         ]
         return f"Result({', '.join(outputs)})"
 
+    def on_device(self, name: str) -> DeviceArray:
+        """An output as it lies on the device, to be the input of a later call."""
+        return self._output(name)[1]
+
     def lengths(self, name: str, dim: str | None = None) -> Array:
         """The lengths of an output's first ragged dim, or of the one named `dim`."""
         info, _ = self._output(name)
@@ -51,7 +66,7 @@ class Result(Mapping[str, Array]):
 
     def rows(self, name: str) -> list[Array]:
         """An output row by row, without padding. If it has no ragged dim, this just splits its first axis."""
-        info, array = self._output(name)
+        (info, _), array = self._output(name), self[name]
         ragged = self._signature.ragged_dims(info)
         outer = {index for dim in ragged for index in self._signature.dims[dim].over}
         if not info.dims or len(outer) > 1:
@@ -71,7 +86,7 @@ class Result(Mapping[str, Array]):
             for number, row in enumerate(rows)
         ]
 
-    def _output(self, name: str) -> tuple[TensorInfo, Array]:
+    def _output(self, name: str) -> tuple[TensorInfo, DeviceArray]:
         if name not in self._outputs:
             known = ", ".join(self._outputs) or "none"
             raise _UnknownOutput(

@@ -3,14 +3,16 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dimc.errors import DimcError
 from dimc.runtime.dtypes import INTEGERS, Array
 from dimc.runtime.manifest import Signature, TensorInfo
 
 
-def check_values(signature: Signature, arrays: Sequence[Array]) -> None:
-    """`arrays` are the function's arguments. Their padding may hold anything."""
+def check_values(signature: Signature, given: Sequence[ArrayLike]) -> None:
+    """`given` are the function's arguments. Their padding may hold anything."""
+    arrays = [np.asarray(each) for each in given]
     arguments = list(zip(signature.arguments, arrays, strict=True))
     lengths = dict(zip(signature.input_lengths, arrays[len(signature.inputs) :], strict=True))
     for index, array in lengths.items():

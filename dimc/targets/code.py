@@ -158,10 +158,10 @@ class Code:
         return result
 
     @contextmanager
-    def region(self, opening: str, closing: str = "") -> Iterator[None]:
+    def region(self, opening: str, closing: str = "", *, is_last: bool = True) -> Iterator[None]:
         self.lines.append(f"{opening} {{")
         yield
-        self.line(f"}}{closing}")
+        (self.line if is_last else self.lines.append)(f"}}{closing}")  # An op has one location, at its end.
 
     def constant(self, value: float, type: str = "index") -> Ssa:
         element = Ssa(self, "", type).element

@@ -1,9 +1,10 @@
-"""Runs `iree-compile`. It is a process of its own, so a crash in it is an error here and its memory is given back."""
+"""Runs IREE's compiler in a process of its own, so a crash in it is an error here and its memory is given back."""
 
 import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,6 @@ from pathlib import Path
 
 import iree.runtime as rt
 import numpy as np
-from iree.compiler.tools.binaries import find_tool
 
 from dimc.errors import DimcError
 from dimc.runtime.dtypes import Array
@@ -19,6 +19,7 @@ from dimc.targets.lowering import PARAMETER_SCOPE
 
 _SOURCE, _WEIGHTS, _OUTPUT, _BINARIES = "module.mlir", "weights.irpa", "module.vmfb", "binaries"
 
+_COMPILER = (sys.executable, "-P", str(Path(__file__).with_name("iree_process.py")))
 _FLAGS = (
     "--iree-input-type=stablehlo",
     "--iree-input-demote-f64-to-f32=false",
@@ -47,7 +48,7 @@ def compile_module(text: str, buffers: Iterable[tuple[str, Array]], flags: Seque
             f"--iree-parameter-import={PARAMETER_SCOPE}={_WEIGHTS}",
             f"--iree-parameter-import-maximum-size={2**62}",
         ]
-        command = [find_tool("iree-compile"), *arguments, f"--iree-hal-dump-executable-binaries-to={_BINARIES}"]
+        command = [*_COMPILER, *arguments, f"--iree-hal-dump-executable-binaries-to={_BINARIES}"]
         command += embedding if _write_weights(folder / _WEIGHTS, buffers) else []
         finished = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
         if finished.returncode:

@@ -18,10 +18,22 @@ from dimc.targets.tensors import HANDLE, Tensor, TensorCode, element_type, tenso
 PARAMETER_SCOPE = "model"
 
 # These stay within their buffers even if a check that precedes them would fail, so they may run ahead of it.
-_NEED_NO_CHECK = (ops.Broadcast, ops.Constant, ops.Elementwise, ops.Iota, ops.Length, ops.Reduce)
+_NEED_NO_CHECK = (ops.Broadcast, ops.Constant, ops.Elementwise, ops.Get, ops.Iota, ops.Length, ops.Reduce)
 _LOOKAHEAD = 12
 
 Rule = Callable[["Lowering", Any, Value], Tensor | None]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An element of a tuple: a handle, whose axes are the element's in this order.
+
+    With `growth`, its first axis may be wider than the element, and a loop's step appends that many frames to it.
+    """
+
+    handle: Ssa
+    order: Sequence[int]
+    growth: int | None = None
 
 
 @dataclass
@@ -78,6 +90,8 @@ class Lowering:
         self.module, self.body, self.code = module, body, module.new_code()
         self._tensors: dict[Value, Tensor] = {}
         self._on_host: dict[Value, Ssa] = {}
+        self._for_host: Sequence[Value] = ()
+        self.tuples: dict[Value, Sequence[Slot]] = {}
 
     def __getitem__(self, value: Value) -> Tensor:
         return self._tensors[value]
@@ -94,11 +108,24 @@ class Lowering:
             for value, argument in zip(self.body.arguments, arguments, strict=True):
                 code.location = value.location
                 self._tensors[value] = self._enter(value, argument)
-            for value in self.body.values:
-                self._lower(value)
+            self.block(self.body)
             returned = listed([self._leave(value) for value in self.body.results])
             code.line(f"return {returned} : {results}" if results else "return")
         return "\n".join(code.lines)
+
+    def block(self, block: Block, flag: Value | None = None) -> Ssa | None:
+        """Lower a block's values. Returns the `flag` among them on the host."""
+        outside = dict(self._on_host), self._for_host
+        scalars = [each.operands[0] for each in block.values if isinstance(each.op, ops.Bind | ops.Check | ops.Control)]
+        self._for_host = list(dict.fromkeys([*scalars, *filter(None, [flag])]))
+        for value in block.values:
+            self._lower(value)
+        result = self.holds(flag) if flag else None
+        self._on_host, self._for_host = outside
+        return result
+
+    def holds(self, flag: Value) -> Ssa:
+        return self.on_host(flag).compare("ne", 0)
 
     def _lower(self, value: Value) -> None:
         if value in self._tensors:
@@ -128,11 +155,9 @@ class Lowering:
                     code.require(size.compare("lt", 2**31), f"the size of {dim} does not fit in int32")
         if not (is_empty := code.is_empty(value.dims)):
             return Tensor(argument, value.dims, value.dtype)
-        shaped = code.shaped_type(value.dims, value.dtype)
 
         def slot() -> Ssa:
-            zero = code.constant(0, element_type(value.dtype))
-            return code.define(f"flow.tensor.splat {zero} : {shaped}", value.dims, value.dtype).ssa
+            return code.splat(code.constant(0, element_type(value.dtype)), value.dims, value.dtype).ssa
 
         if any(dim.dimension == 0 for dim in value.dims):
             return Tensor(slot(), value.dims, value.dtype)
@@ -151,6 +176,7 @@ class Lowering:
         return nothing() if type != tensor.type else code.either(is_empty, type, nothing, lambda: tensor.ssa)
 
     def load(self, buffer: Buffer, dims: Sequence[Dim] | None = None) -> Tensor:
+        """The buffer in its own dtype, which may be narrower than its parameter's."""
         dims = [Dim(size) for size in buffer.shape] if dims is None else dims
         if not buffer.mutable:
             return _stored(self.code, buffer, dims)
@@ -166,15 +192,14 @@ class Lowering:
         One wait also fetches the scalars that later checks and bindings will need, if they can be computed by now.
         """
         if scalar not in self._on_host:
-            wanted = [value.operands[0] for value in self.body.values if isinstance(value.op, ops.Bind | ops.Check)]
             location = self.code.location
-            ready = [each for each in dict.fromkeys(wanted) if each not in self._on_host and self._lower_early(each)]
+            ready = [each for each in self._for_host if each not in self._on_host and self._lower_early(each)]
             self.code.location = location
             self._on_host.update(zip(ready, self.code.to_host([self[each] for each in ready]), strict=True))
         return self._on_host[scalar]
 
     def _lower_early(self, value: Value, depth: int = _LOOKAHEAD) -> bool:
-        if value not in self._tensors:
+        if value not in self._tensors and value not in self.tuples:
             roots = [root for dim in value.op.named_dims() for root in dim.roots if root.size is None]
             if not depth or not isinstance(value.op, _NEED_NO_CHECK) or not all(map(self.code.root_sizes.get, roots)):
                 return False

@@ -10,7 +10,7 @@ import numpy as np
 from dimc.ir import ops
 from dimc.ir.graph import Value
 from dimc.ir.program import Program
-from dimc.runtime.dtypes import Array, numpy_dtype, stored_dtype
+from dimc.runtime.dtypes import HALVES, Array, numpy_dtype, stored_dtype
 from dimc.runtime.manifest import Panels, ParameterInfo
 
 
@@ -28,8 +28,12 @@ class Buffer:
 class Storage:
     """Each parameter is stored once. A read-only weight takes the layout of the first linear kernel that reads it."""
 
-    def __init__(self, program: Program, panel_width: Callable[[int], int] | None = None) -> None:
+    def __init__(
+        self, program: Program, given: Mapping[str, Array], panel_width: Callable[[int], int] | None = None
+    ) -> None:
+        """A read-only float32 parameter that is `given` as 16-bit floats stays that narrow."""
         self.parameters = program.parameters()
+        self._given = {name: array.dtype.name for name, array in given.items()}
         self.buffers: list[Buffer] = []
         self.places: dict[str, tuple[Buffer, Panels | None]] = {}
         written = program.written_parameters()
@@ -47,10 +51,11 @@ class Storage:
         return tuple(dim.size for dim in self.parameters[name].dims)
 
     def _add_buffer(self, members: tuple[str, ...], shape: tuple[int, ...], mutable: bool) -> Buffer:
+        dtype, given = self.parameters[members[0]].dtype, {self._given.get(name) for name in members}
+        if not mutable and dtype == "float32" and given in ({"float16"}, {"bfloat16"}):
+            dtype = str(given.pop())
         # IREE makes symbols of these names by replacing punctuation, so only the number keeps them apart.
-        self.buffers.append(
-            Buffer(f"{len(self.buffers)}.{members[0]}", shape, self.parameters[members[0]].dtype, mutable, members)
-        )
+        self.buffers.append(Buffer(f"{len(self.buffers)}.{members[0]}", shape, dtype, mutable, members))
         return self.buffers[-1]
 
     def _add_panels(
@@ -97,14 +102,15 @@ class Storage:
                 mutable=buffer.mutable,
                 buffer=buffer.name,
                 panels=panels,
-                crc32=zlib.crc32(weights[name].tobytes()),
+                crc32=zlib.crc32(np.asarray(weights[name], numpy_dtype(buffer.dtype)).tobytes()),
             )
             for name, (buffer, panels) in sorted(self.places.items())
         ]
 
 
-def without_renames(value: Value) -> Value:
-    while isinstance(value.op, ops.Rename):
+def as_stored(value: Value) -> Value:
+    """The value before it was renamed, or widened from 16 bits."""
+    while isinstance(value.op, ops.Rename) or (value.op == ops.Cast("float32") and value.operands[0].dtype in HALVES):
         value = value.operands[0]
     return value
 
@@ -114,9 +120,9 @@ def matrix_of(linear: Value) -> tuple[tuple[str, ...], tuple[int, ...]]:
     assert isinstance(linear.op, ops.Linear)
     weight = linear.operands[1]
     depth_axes = tuple(map(weight.dims.index, linear.op.weight_dims))
-    pieces = [weight := without_renames(weight)]
+    pieces = [weight := as_stored(weight)]
     if isinstance(weight.op, ops.Concat) and len(weight.dims) == 2 and depth_axes == (0,):
         side_by_side = all(piece.dims[1] == part for piece, part in zip(weight.operands, weight.op.parts, strict=True))
-        pieces = [without_renames(piece) for piece in weight.operands] if side_by_side else pieces
+        pieces = [as_stored(piece) for piece in weight.operands] if side_by_side else pieces
     names = tuple(piece.op.name for piece in pieces if isinstance(piece.op, ops.Parameter))
     return (names if len(names) == len(pieces) else ()), depth_axes

@@ -1,9 +1,10 @@
 """What the driver needs from a target."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dimc.ir.program import Program
+from dimc.runtime.dtypes import Array
 from dimc.runtime.manifest import TargetInfo
 from dimc.targets.lowering import Module
 from dimc.targets.rules import RULES
@@ -23,5 +24,5 @@ class Target:
     def check(self, program: Program) -> None:
         """Refuse what the target cannot compute."""
 
-    def module(self, program: Program) -> Module:
-        return Module(Storage(program), RULES, TensorCode)
+    def module(self, program: Program, weights: Mapping[str, Array]) -> Module:
+        return Module(Storage(program, weights), RULES, TensorCode)

@@ -6,6 +6,7 @@ garbage, because Vulkan refuses to dispatch on an empty buffer and a gather from
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -32,6 +33,8 @@ class Tensor:
     ssa: Ssa
     dims: tuple[Dim, ...]
     dtype: str
+    # A buffer that begins with this tensor, and has room for more along the first axis.
+    room: Tensor | None = None
 
     def __str__(self) -> str:
         return self.ssa.name
@@ -94,12 +97,12 @@ class TensorCode(Code):
         return reduce(lambda flat, dim: flat * self.width(dim) + position(dim), dims, self.index(0))
 
     @contextmanager
-    def region(self, opening: str, closing: str = "") -> Iterator[None]:
+    def region(self, opening: str, closing: str = "", *, is_last: bool = True) -> Iterator[None]:
         """A size that is first worked out inside a region cannot be used after it."""
-        outside = dict(self._sizes)
-        with super().region(opening, closing):
+        outside = dict(self._sizes), dict(self.root_sizes)
+        with super().region(opening, closing, is_last=is_last):
             yield
-        self._sizes = outside
+        self._sizes, self.root_sizes = outside
 
     def is_empty(self, dims: Iterable[Dim]) -> Ssa | None:
         """Whether one of the dims has size 0, or None if none can."""
@@ -129,7 +132,7 @@ class TensorCode(Code):
         return self.define(f"flow.tensor.tie_shape {ssa} : {self.shaped_type(dims, dtype)}", dims, dtype)
 
     def handle(self, tensor: Tensor) -> Ssa:
-        """A tensor as a loop carries it. IREE would copy a plain one in each step, and lose its offset."""
+        """A tensor as a loop carries it. IREE would copy a plain one in each step."""
         return self.value(
             f"hal.tensor.export {tensor} : {self.shaped_type(tensor.dims, tensor.dtype)} -> {HANDLE}", HANDLE
         )
@@ -160,12 +163,8 @@ class TensorCode(Code):
         contents = np.asarray(value, numpy_dtype(stored_dtype(dtype))).tobytes().hex()
         return self.define(f'stablehlo.constant dense<"0x{contents}"> : {self.type_of(dims, dtype)}', dims, dtype)
 
-    def from_host(self, scalar: Ssa, dtype: str) -> Tensor:
-        if scalar.type == "index":
-            scalar = scalar.to_int32()
-        elif scalar.type == "i1":
-            scalar = scalar.convert("arith.extui", "i32")
-        return self.define(f"tensor.from_elements {scalar} : {self.type_of([], dtype)}", [], dtype)
+    def splat(self, scalar: Ssa, dims: Sequence[Dim], dtype: str) -> Tensor:
+        return self.define(f"flow.tensor.splat {scalar} : {self.shaped_type(dims, dtype)}", dims, dtype)
 
     def element(self, tensor: Tensor, position: Sequence[Size] = ()) -> Ssa:
         """One element: inside a `generate`, a load; outside, a transfer that waits for the device."""
@@ -197,9 +196,35 @@ class TensorCode(Code):
 
         self._token = self.either(self._token, "i1", run, lambda: self.constant(0, "i1")) if self._token else run()
 
+    def repeat(self, goes_on: Ssa, first: Sequence[Ssa], body: Callable[[Sequence[Ssa]], Sequence[Ssa]]) -> list[Ssa]:
+        """A while loop. `body(values)` gives whether to go on, and then the next values."""
+        start = [goes_on, *first, self._token or self.constant(1, "i1")]
+        tested, carried, results = ([self.fresh(each.type) for each in start] for _ in range(3))
+        types, initial = listed(each.type for each in start), listed(map("{} = {}".format, tested, start))
+        with self.region(f"{listed(results)} = scf.while ({initial}) : ({types}) -> ({types})"):
+            self.line(f"scf.condition({tested[0]}) {listed(tested)} : {types}")
+            self.lines += ["} do {", f"^bb0({listed(f'{each}: {each.type}' for each in carried)}):"]
+            self._token = carried[-1]
+            self.line(f"scf.yield {listed([*body(carried[1:-1]), self._token])} : {types}")
+        _, *values, self._token = results
+        return values
+
+    def branch(self, condition: Ssa, count: int, *sides: Callable[[], Sequence[Ssa]]) -> list[Ssa]:
+        """The `count` handles that one of two sides gives."""
+        before, types = self._token or self.constant(1, "i1"), [*[HANDLE] * count, "i1"]
+        results = [self.fresh(type) for type in types]
+        for opening, side in zip(
+            (f"{listed(results)} = scf.if {condition} -> ({listed(types)})", "else"), sides, strict=True
+        ):
+            with self.region(opening, is_last=opening == "else"):
+                self._token = before
+                self.line(f"scf.yield {listed([*side(), self._token])} : {listed(types)}")
+        *values, self._token = results
+        return values
+
     def require(self, condition: Ssa, message: str) -> None:
-        # Not cf.assert, which IREE drops when it optimises.
-        status = condition.select(self.constant(0, "i32"), _INVALID_ARGUMENT)
+        # Not cf.assert, which IREE drops when it optimises. And it refuses a status that it knows to be 0.
+        status = self.hidden(condition.select(self.constant(0, "i32"), _INVALID_ARGUMENT))
         self.effect(f"util.status.check_ok {status}, {quoted(message)}")
 
     def bind(self, dim: Dim, size: Ssa) -> None:
@@ -265,7 +290,8 @@ class TensorCode(Code):
         """The same buffer under other dims of the same widths."""
         type = self.type_of(dims, tensor.dtype)
         if type == tensor.type:
-            return Tensor(tensor.ssa, tuple(dims), tensor.dtype)
+            room = tensor.room and self.relabel(tensor.room, [tensor.room.dims[0], *dims[1:]])
+            return Tensor(tensor.ssa, tuple(dims), tensor.dtype, room)
         return self.define(f"tensor.cast {tensor} : {tensor.type} to {type}", dims, tensor.dtype)
 
     def slice(self, tensor: Tensor, whole: Dim, part: Dim, start: Size = 0) -> Tensor:
@@ -280,6 +306,10 @@ class TensorCode(Code):
         window = f"[{listed(starts)}] [{listed(map(self.width, dims))}] {[1] * len(dims)}"
         text = f"tensor.extract_slice {tensor}{window} : {tensor.type} to {self.type_of(dims, tensor.dtype)}"
         return self.define(text, dims, tensor.dtype)
+
+    def prefix(self, room: Tensor, dim: Dim) -> Tensor:
+        """The start of a buffer along its first axis, which remembers that buffer."""
+        return dataclasses.replace(self.slice(room, room.dims[0], dim), room=room)
 
     def insert(self, target: Tensor, piece: Tensor, axis: int, start: Size) -> Tensor:
         starts = listed(start if each == axis else 0 for each in range(len(piece.dims)))
@@ -336,11 +366,20 @@ class TensorCode(Code):
 
     def scatter(self, combine: Callable[[Ssa, Ssa], Ssa], start: Tensor, places: Tensor, rows: Tensor) -> Tensor:
         """`start`, with each of `rows` combined into the row that `places` names."""
+        return self._scatter(combine, start, places, rows, "false")
+
+    def _scatter(
+        self, combine: Callable[[Ssa, Ssa], Ssa], start: Tensor, places: Tensor, rows: Tensor, unique: str
+    ) -> Tensor:
         result, ins = self.fresh(start.type), f"ins({rows}, {places} : {rows.type}, {places.type})"
-        scatter = f"iree_linalg_ext.scatter dimension_map = [0] unique_indices(false) {ins}"
+        scatter = f"iree_linalg_ext.scatter dimension_map = [0] unique_indices({unique}) {ins}"
         with self.region(f"{result} = {scatter} outs({start} : {start.type})", f" -> {start.type}"):
             self._combiner(combine, start.dtype)
         return Tensor(result, start.dims, start.dtype)
+
+    def overwrite(self, target: Tensor, places: Tensor, rows: Tensor) -> Tensor:
+        """`target`, with `rows` in the distinct rows that `places` names."""
+        return self._scatter(lambda new, _: new, target, places, rows, "true")
 
     def _combiner(self, combine: Callable[[Ssa, Ssa], Ssa], dtype: str) -> None:
         a, b = (self.fresh(element_type(dtype)) for _ in range(2))

@@ -1,9 +1,11 @@
 """The Vulkan target."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dimc.errors import DimcError
 from dimc.ir.program import Program
+from dimc.runtime.dtypes import Array
 from dimc.runtime.manifest import TargetInfo
 from dimc.targets.lowering import Module
 from dimc.targets.rules import RULES
@@ -11,7 +13,7 @@ from dimc.targets.storage import Storage
 from dimc.targets.target import Target
 from dimc.targets.workarounds import VulkanCode
 
-_PORTABLE_DTYPES = ("none", "bool", "int32", "float32")
+_PORTABLE_DTYPES = ("none", "tuple", "bool", "int32", "float32")
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,9 @@ class _Vulkan(Target):
                     where=str(value.location) if value.location else None,
                 )
 
-    def module(self, program: Program) -> Module:
-        return Module(Storage(program), RULES, VulkanCode)
+    def module(self, program: Program, weights: Mapping[str, Array]) -> Module:
+        """Weights are widened beforehand, since a portable shader has no 16-bit types."""
+        return Module(Storage(program, {}), RULES, VulkanCode)
 
 
 def vulkan_target(arch: str | None) -> Target:

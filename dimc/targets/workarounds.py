@@ -47,8 +47,7 @@ def bounded_wave(code: TensorCode, name: str, angle: Tensor) -> Tensor:
 
 def unshared_fill(code: TensorCode, value: Scalar, dims: Sequence[Dim], dtype: str) -> Tensor:
     """IREE merges two equal fills, and then lets a scatter overwrite the one buffer for both."""
-    hidden = code.hidden(code.constant(value, element_type(dtype)))
-    return code.define(f"flow.tensor.splat {hidden} : {code.shaped_type(dims, dtype)}", dims, dtype)
+    return code.splat(code.hidden(code.constant(value, element_type(dtype))), dims, dtype)
 
 
 class VulkanCode(TensorCode):

@@ -93,7 +93,7 @@ def test_programs_that_mix_rows(backend):
         "dense_max": [-1, 0],
         "dense_softmax": [[0.25] * 4, [0.25, 0, 0, 0]],
         "dense_squares": [78, 16],
-        "last_row": [3, 0, 0, 0],
+        "last_row": [3],
     }
     assert suite.on(backend).across_rows(s=[])["overall"] == 0
 

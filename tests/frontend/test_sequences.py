@@ -121,6 +121,10 @@ test_rows = Table(
         "repeat": (lambda x, ids: rf.repeat(x, in_spatial_dim=time, repeats=ids), lambda x, ids: np.repeat(x, ids, 0)),
         "repeat limited": (lambda s, ids: rf.repeat(s, in_spatial_dim=time, repeats=ids, max_len_factor=1.5), limited),
         "cumsum": (lambda x: rf.cumsum(x, spatial_dim=time), lambda x: x.cumsum(0)),
+        "cumsum of many dims": (
+            lambda image, z: rf.cumsum(rf.combine_bc(image, "+", z), spatial_dim=time),
+            lambda image, z: (image[..., None] + z.T).cumsum(0),
+        ),
         "cumsum exclusive": (
             lambda ids: rf.cumsum(ids, spatial_dim=time, exclusive=True),
             lambda ids: ids.cumsum() - ids,

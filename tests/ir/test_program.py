@@ -30,7 +30,16 @@ def everything(ids):
     model.calls.assign_add(1)
     rf.print(x, 'a "label"')
     wide, _ = rf.concat((x, feat), (x, feat))
-    return {"wide": wide, "mean": rf.reduce_mean(x, axis=time), "spare": rf.zeros([(time - 1).ceildiv_right(2)])}
+    causal = rf.dot_attention(x, x, x, key_dim=feat, axis=time, causal_query_spatial_dim=time)
+    steps, _, _ = rf.scan(spatial_dim=time, xs=causal, ys=rf.zeros([batch, feat]), body=lambda x, _: (x, None))
+    chosen = rf.cond(batch.get_size_tensor() > 1, lambda: steps, lambda: -steps)
+    chosen = rf.scatter(rf.sort(chosen, axis=feat)[0], indices=ids, indices_dim=time) + rf.random_uniform([batch])
+    return {
+        "wide": wide,
+        "chosen": chosen,
+        "mean": rf.reduce_mean(x, axis=time),
+        "spare": rf.zeros([(time - 1).ceildiv_right(2)]),
+    }
 
 
 STAGES = [list(PASSES)[:count] for count in range(len(PASSES) + 1)]

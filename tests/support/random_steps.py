@@ -1,5 +1,7 @@
 """The steps that random programs are made of."""
 
+import copy
+import functools
 import math
 import random
 
@@ -53,7 +55,7 @@ class Steps:
     """Each `step_` method makes a tensor from earlier ones, or gives None if it does not apply to `x`."""
 
     def __init__(self, inputs, may_mix_rows):
-        self.choices, self.may_mix_rows = None, may_mix_rows
+        self.choices, self.may_mix_rows, self.depth = None, may_mix_rows, 0
         # Whatever a result jumps on must come from these, in which no backend has rounded.
         self.ids, self.exact = inputs.pop("ids"), list(inputs.values())
         self.pool = list(self.exact)
@@ -82,6 +84,20 @@ class Steps:
 
     def amount(self):
         return self.pick([0, 1, 3, other.get_size_tensor() % 4])
+
+    def keeping_dims(self, x):
+        """A few steps, as a function that keeps the dims of `x`. A loop may trace it more than once."""
+        seeds = [self.choices.getrandbits(32) for _ in range(self.choices.randint(1, 2))]
+
+        def function(start):
+            inner = copy.copy(self)
+            inner.pool, inner.depth = [*self.pool, start], self.depth + 1
+            out = rf.tanh(inner.run(seeds)["last"])
+            while extra := [dim for dim in out.dims if dim not in start.dims]:
+                out = rf.reduce_mean(out, axis=extra)
+            return 0.5 * start + out
+
+        return function
 
     def run(self, seeds):
         """One step for each seed."""
@@ -288,3 +304,61 @@ class Steps:
     def step_noise(self, x):
         dims = [dim for dim in x.dims if dim != batch]  # A value depends on its row's index.
         return x + rf.random_uniform(dims, seed=self.choices.randrange(9), static=True)
+
+    def with_rows(self, x):
+        """`x` as the state of a region: with every dim that its lengths range over."""
+        outer = [each for dim in (batch, *x.dims) for each in (dim, *dim.over) if each not in x.dims]
+        return rf.expand_dims(x, list(dict.fromkeys(outer)))
+
+    def step_branch(self, x):
+        if self.depth > 1:
+            return None
+        x, dim = self.with_rows(x), self.pick([slots, batch] if self.may_mix_rows else [slots])
+        sides = [self.keeping_dims(x), self.pick([self.keeping_dims(x), rf.copy])]
+        return rf.cond(dim.get_size_tensor() % 2 == 1, *(functools.partial(side, x) for side in sides))
+
+    def step_branch_on_lengths(self, x):
+        dim = self.along(x)
+        if dim in (None, batch) or dim.is_static():
+            return None
+        return rf.cond(slots.get_size_tensor() > 1, lambda: rf.slice(x, axis=dim, start=1)[0], lambda: x + 1)
+
+    def step_loop(self, x):
+        if self.depth > 1:
+            return None
+        count, body = slots.get_size_tensor(), self.keeping_dims(x := self.with_rows(x))
+        return rf.while_loop(lambda now: now[0] < count, lambda now: (now[0] + 1, body(now[1])), (0, x))[1]
+
+    def step_scan(self, x):
+        dim = self.along(x := self.with_rows(x))
+        if dim in (None, batch) or (dim.dimension or 0) > 10 or self.depth > 1:
+            return None
+        start = rf.zeros(x.remaining_dims(dim))
+        body = self.keeping_dims(start)
+        ys, last, _ = rf.scan(spatial_dim=dim, xs=x, initial=start, ys=start, body=lambda x, h: (h + x, body(h + x)))
+        return self.pick([ys, last])
+
+    def step_rows_stop(self, x):
+        if self.depth > 1:
+            return None
+        limit, body = other.get_size_tensor() % 4, self.keeping_dims(x := self.with_rows(x))
+        ys, (_, last), _ = rf.scan(
+            cond_dims=[batch],
+            cond=lambda _, now: now[0] < limit,
+            initial=(0, x),
+            ys=x,
+            body=lambda _, now: (now[1], (now[0] + 1, body(now[1]))),
+        )
+        return self.pick([ys, last])
+
+    def step_grow(self, x):
+        """A cache that begins as `x`, and gets a frame in each step."""
+        dim, count = self.along(x := self.with_rows(x)), slots.get_size_tensor()
+        if dim in (None, batch) or dim.is_static():
+            return None
+
+        def body(now):
+            frame = rf.tanh(rf.reduce_sum(now[1], axis=now[2]) * 0.1 + 1)
+            return now[0] + 1, *rf.cum_concat_step(frame, prev_accum=now[1], axis=now[2])
+
+        return rf.while_loop(lambda now: now[0] < count, body, (0, x, dim))[1]

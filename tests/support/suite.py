@@ -31,7 +31,8 @@ def random_weights(model):
     generator = np.random.default_rng(0)
     weights = {}
     for name, parameter in model.named_parameters():
-        values = generator.normal(0, parameter.dims[0].size ** -0.5, [dim.size for dim in parameter.dims])
+        shape = [dim.size for dim in parameter.dims]
+        values = generator.normal(0, [*shape, 1][0] ** -0.5, shape)
         weights[name] = (values**2 + 0.5 if name.endswith("variance") else values).astype("float32")
     return weights
 

@@ -10,7 +10,7 @@ import dimc.frontend as rf
 from dimc.driver.compiler import Artifact, Build
 from dimc.targets.cpu import cpu_target, machine
 from tests.support import reference
-from tests.support.suite import Suite, assert_rows, batch, floats, load, other, poisoned, random_rows, time
+from tests.support.suite import Suite, assert_rows, batch, floats, ints, load, other, poisoned, random_rows, time
 
 LINEARS = [(1, 1), (3, 257), (257, 48), (300, 128)]
 NORMS = [1, 3, 64, 257]
@@ -54,6 +54,27 @@ for key, value in HEADS:
         return out.copy_transpose([batch, time, groups, heads, v.dims[-1]])
 
     export_as(f"attention{key}", attention)
+
+
+for key, value in HEADS:
+
+    def causal(q=floats(batch, time, heads, DIMS[key]), v=floats(batch, time, DIMS[value])):
+        key = rf.gather(q, indices=0, axis=heads)
+        out = rf.dot_attention(q, key, v, key_dim=q.dims[-1], axis=time, causal_query_spatial_dim=time)
+        return out.copy_transpose([batch, time, heads, v.dims[-1]])
+
+    export_as(f"causal{key}", causal)
+
+
+@suite.export
+def rows(x=floats(batch, time, DIMS[257]), at=ints(batch, other)):
+    features = x.dims[-1]
+    _, tail = rf.split(x, axis=features, out_dims=[DIMS[128], features - 128])
+    return {
+        "gathered": rf.gather(tail, indices=at, axis=time),
+        "best": rf.reduce_argmax(x, axis=features),
+        "squares": rf.reduce_sum(x * x, axis=features),
+    }
 
 
 @suite.export
@@ -107,6 +128,30 @@ def test_attention(kernels, key, value):
     q, k, v = random_rows(queries, 2, 3, key), random_rows(keys, 2, key, seed=1), random_rows(keys, 2, value, seed=2)
     result = kernels[f"attention{key}"](q=poisoned(q), k=poisoned(k), v=poisoned(v), time=queries, other=keys)
     assert_rows(result.rows("output"), list(map(_grouped_attention, q, k, v)))
+
+
+@pytest.mark.parametrize(("key", "value"), HEADS)
+def test_causal_attention(kernels, key, value):
+    lengths = [1, 0, 19, 270]
+    q, v = random_rows(lengths, 3, key), random_rows(lengths, value, seed=1)
+    result = kernels[f"causal{key}"](q=poisoned(q), v=poisoned(v), time=lengths)
+    for got, queries, values in zip(result.rows("output"), q, v, strict=True):
+        scores = np.einsum("qhf,kf->hqk", queries, queries[:, 0]) * key**-0.5
+        weights = reference.softmax(np.where(np.tri(len(queries)), scores, -np.inf))
+        assert_rows(got, np.einsum("hqk,kf->qhf", weights, values), 1e-4)
+
+
+@pytest.mark.parametrize("lengths", [[3, 0, 200], [0, 0, 0]])
+def test_gather_and_reduce(kernels, lengths):
+    x, at = random_rows(lengths, 257), [[2, -5, 9, 0], [1], list(range(150))]
+    x[0][:, [200, 7]], x[0][1:, 256] = 9, np.nan
+    result = kernels.rows(x=poisoned(x), time=lengths, at=at)
+    filled = [row if len(row) else np.zeros((1, 257)) for row in x]
+    assert_rows(
+        result.rows("gathered"), [row.take(each, 0, mode="clip")[:, 128:] for row, each in zip(filled, at, strict=True)]
+    )
+    assert_rows(result.rows("best"), [row.argmax(1) for row in x])
+    assert_rows(result.rows("squares"), [(row * row).sum(1) for row in x])
 
 
 def test_attention_with_extreme_scores(kernels):

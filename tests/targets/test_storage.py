@@ -2,6 +2,7 @@
 
 import zlib
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -69,3 +70,15 @@ def test_packed_weights_serve_every_use(path):
     assert_rows(result["trained"], 2 * x @ weights["trained.weight"])
     assert np.array_equal(result["weight"], weights["v.weight"])
     assert np.array_equal(result["similar_names"], weights["a_b"] - weights["a.b"])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_16_bit_weights_stay_so_and_compute_in_float32(tmp_path, dtype):
+    narrow = {name: array.astype(dtype) for name, array in suite.weights.items()}
+    dimc.compile(language_model, weights=narrow).save(tmp_path / "model.vmfb")
+    _, manifest = open_artifact(tmp_path / "model.vmfb")
+    assert manifest.weight_bytes == 2 * 64 * (192 + 3 * 64)
+    wide = dimc.interpret(language_model, weights={name: array.astype("float32") for name, array in narrow.items()})
+    for ids in ([[5]], [list(range(5))], [list(range(100)), [7]]):
+        result = dimc.load(tmp_path / "model.vmfb").language_model(ids=ids)
+        assert_rows(result.rows("output"), wide(ids=ids).rows("output"))

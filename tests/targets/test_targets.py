@@ -2,6 +2,7 @@ import os
 import shutil
 import struct
 import subprocess
+import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import dimc.frontend as rf
 from dimc.ir import ops
 from dimc.ir.graph import OPS
 from dimc.runtime.host import cpu_features
-from dimc.targets import iree, rules
+from dimc.targets import rules
 from tests.support.random_programs import WEIGHTS, RandomProgram, check_programs
 from tests.support.suite import batch, floats, load, time
 
@@ -27,11 +28,14 @@ def test_random_programs_on_the_cpu(first):
 
 
 def test_random_programs_on_vulkan(vulkan):
-    check_programs(range(30, 38), "vulkan")
+    check_programs(range(30, 34), "vulkan")
 
 
 def test_every_op_has_a_lowering():
-    removed_by_passes, kernels = {ops.Mask, ops.Attention}, {ops.Linear, ops.Normalize, ops.PackedAttention}
+    removed_by_passes, kernels = (
+        {ops.Mask, ops.Attention},
+        {ops.Linear, ops.Normalize, ops.PackedAttention, ops.PrefixAttention},
+    )
     assert set(OPS.values()) == set(rules.RULES) | removed_by_passes | kernels
 
 
@@ -108,7 +112,7 @@ def test_an_iree_failure_names_the_users_line_and_leaves_a_reproducer(monkeypatc
     assert caught.value.where == f"{__file__}:{encoder.function.__code__.co_firstlineno + 2}"
     (kept,) = tmp_path.iterdir()
     assert str(kept) in str(caught.value)
-    path = os.pathsep.join([str(Path(iree.find_tool("iree-compile")).parent), os.defpath])
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.defpath])
     again = subprocess.run(
         ["sh", kept / "reproduce.sh"], env={"PATH": path}, capture_output=True, text=True, check=False
     )

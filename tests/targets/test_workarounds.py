@@ -2,15 +2,16 @@
 
 import numpy as np
 import pytest
+from iree.compiler.tools.binaries import find_tool
 
 import dimc
 import dimc.frontend as rf
 from dimc.runtime.device import open_device
 from dimc.runtime.manifest import TargetInfo
-from dimc.targets import workarounds
+from dimc.targets import iree, workarounds
 from dimc.targets.tensors import TensorCode
 from dimc.targets.workarounds import VulkanCode
-from tests.support.suite import batch, floats, load, random_rows, time
+from tests.support.suite import batch, floats, ints, load, random_rows, time
 
 feat = rf.Dim(64, name="feat")
 
@@ -19,7 +20,8 @@ def agrees(function, spec, x, target):
     export = dimc.export({"x": spec})(function)
     expected, result = dimc.interpret(export)(x=x), load(dimc.compile(export, target=target)).forward(x=x)
     return all(
-        np.allclose(result[name], expected[name], rtol=1e-4, atol=1e-9 + 1e-5 * abs(expected[name]).max())
+        result[name].shape == expected[name].shape
+        and np.allclose(result[name], expected[name], rtol=1e-4, atol=1e-9 + 1e-5 * abs(expected[name]).max(initial=0))
         for name in expected
     )
 
@@ -48,14 +50,22 @@ def test_on_every_target(monkeypatch, name, plain, function, x):
     assert not agrees(function, floats(batch), x, "cpu")
 
 
-def test_a_loop_loses_a_plain_tensors_offset(monkeypatch):
-    def order(x):
-        return rf.sort(x, axis=time)[1]
+def repeated(x):
+    return rf.while_loop(lambda now: now[0] < batch.get_size_tensor(), lambda now: (now[0] + 1, now[1] + x), (0, x))[1]
 
-    assert agrees(lambda x: order(x), floats(batch, time), [[1, 0, 4, -1, 3], [8]], "cpu")
-    monkeypatch.setattr(TensorCode, "handle", lambda _, tensor: tensor.ssa)
-    monkeypatch.setattr(TensorCode, "held_by", TensorCode.tie)
-    assert not agrees(lambda x: order(x), floats(batch, time), [[1, 0, 4, -1, 3], [8]], "cpu")
+
+@pytest.mark.parametrize(
+    ("function", "spec", "x"),
+    [
+        (lambda x: rf.expand_dim(x, rf.Dim(0)), ints(batch, time, sparse_dim=feat), [[]]),
+        (lambda x: repeated(x), floats(batch, time), [[1, 2], [3]]),
+    ],
+    ids=["a register is overwritten", "a loop does not wait"],
+)
+def test_repairs_between_the_phases(monkeypatch, function, spec, x):
+    assert agrees(function, spec, x, "cpu")
+    monkeypatch.setattr(iree, "_COMPILER", [find_tool("iree-compile")])
+    assert not agrees(function, spec, x, "cpu")
 
 
 @pytest.fixture

@@ -1,17 +1,19 @@
 """The ops of the `dim` dialect."""
 
+from dimc.ir.ops.control import Cond, Control, Get, While
 from dimc.ir.ops.effects import Check, Print, Store
 from dimc.ir.ops.elementwise import Binary, Cast, Compare, Elementwise, Select, Unary
-from dimc.ir.ops.fused import Attention, Linear, Normalize, PackedAttention
+from dimc.ir.ops.fused import Attention, Linear, Normalize, PackedAttention, PrefixAttention
 from dimc.ir.ops.indexing import Gather, Scatter
 from dimc.ir.ops.lengths import Bind, Length, Mask
 from dimc.ir.ops.ordering import Search, Sort
 from dimc.ir.ops.reduction import Cumulate, Dot, Reduce
-from dimc.ir.ops.shape import Broadcast, Concat, Merge, Rename, Slice, Split
+from dimc.ir.ops.shape import Append, Broadcast, Concat, Merge, Rename, Slice, Split
 from dimc.ir.ops.sources import Constant, Iota, Parameter
 from dimc.ir.ops.threefry import Threefry
 
 __all__ = [
+    "Append",
     "Attention",
     "Binary",
     "Bind",
@@ -20,11 +22,14 @@ __all__ = [
     "Check",
     "Compare",
     "Concat",
+    "Cond",
     "Constant",
+    "Control",
     "Cumulate",
     "Dot",
     "Elementwise",
     "Gather",
+    "Get",
     "Iota",
     "Length",
     "Linear",
@@ -33,6 +38,7 @@ __all__ = [
     "Normalize",
     "PackedAttention",
     "Parameter",
+    "PrefixAttention",
     "Print",
     "Reduce",
     "Rename",
@@ -45,4 +51,5 @@ __all__ = [
     "Store",
     "Threefry",
     "Unary",
+    "While",
 ]

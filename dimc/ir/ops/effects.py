@@ -17,12 +17,17 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Check(Op):
+class _Effect(Op, abstract=True):
+    @property
+    def is_effect(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Check(_Effect):
     """Refuses the call with `message` unless its operand, a scalar, is true."""
 
     message: str
-
-    is_effect = True
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         if list(operands) != [TensorType((), "bool")]:
@@ -35,12 +40,10 @@ class Check(Op):
 
 
 @dataclass(frozen=True)
-class Print(Op):
+class Print(_Effect):
     """Writes its operand to standard error when the function runs."""
 
     label: str
-
-    is_effect = True
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (_,) = operands
@@ -50,17 +53,16 @@ class Print(Op):
         return [dict.fromkeys(operands[0].dims, Whole())]
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> None:
-        print(f"=== {self.label} ===\n{operands[0].array}", file=sys.stderr)
+        if not run.is_muted:
+            print(f"=== {self.label} ===\n{operands[0].array}", file=sys.stderr)
 
 
 @dataclass(frozen=True)
-class Store(Op):
+class Store(_Effect):
     """Gives a parameter its value for later calls. Stores come after every check, so a refused call changes nothing."""
 
     name: str
     dims: tuple[Dim, ...]
-
-    is_effect = True
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (value,) = operands

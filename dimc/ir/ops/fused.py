@@ -24,8 +24,8 @@ def _require_body(body: Block, operands: Sequence[TensorType], dims: Sequence[Di
     rows = [TensorType(tuple(dim for dim in operand.dims if dim in dims), operand.dtype) for operand in operands]
     if [argument.type for argument in body.arguments] != rows:
         raise DimcError(f"the region's arguments must be {', '.join(map(str, rows))}")
-    if [result.type for result in body.results] != [TensorType(tuple(dims), "float32")]:
-        raise DimcError(f"the region must give one float32{show(dims)}")
+    if [result.dtype for result in body.results] != ["float32"]:
+        raise DimcError("the region must give one float32 tensor")
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,10 @@ class Linear(Op):
 
 @dataclass(frozen=True)
 class Normalize(Op):
-    """Elementwise ops and reductions over one static dim, row by row: layer norm, RMS norm, softmax and their kin."""
+    """Elementwise ops and reductions over one static dim, row by row: layer norm, RMS norm, softmax and their kin.
+
+    The body gives a row, or one number for it.
+    """
 
     dim: Dim
     body: Block
@@ -75,13 +78,19 @@ class Normalize(Op):
         require_static([self.dim], "normalize")
         _require_body(self.body, operands, [self.dim])
         rows = unique(dim for operand in operands for dim in operand.without([self.dim]))
-        return TensorType((*rows, self.dim), common_dtype("normalize", operands, ["float32"]))
+        return TensorType((*rows, *self.body.results[0].dims), common_dtype("normalize", operands, ["float32"]))
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
         return [{self.dim: Whole(None)} for _ in operands]
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         return run.block(self.body, operands)[0].aligned(result.dims)
+
+
+def _softmax(scores: Array, is_seen: Array | bool) -> Array:
+    scores = np.where(is_seen, scores, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+    return np.where(is_seen, weights / weights.sum(-1, keepdims=True), 0)
 
 
 @dataclass(frozen=True)
@@ -115,9 +124,7 @@ class _Attention(Op, abstract=True):
         query = operands[0].aligned([*heads, self.queries, self.key_dim]).astype(np.float64)
         key = operands[1].aligned([*heads, self.key_dim, self.keys])
         value = operands[2].aligned([*heads, self.keys, self.value_dim])
-        scores = np.where(valid_keys, self.scale * (query @ key), -np.inf)
-        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
-        return np.asarray(np.where(valid_keys, weights / weights.sum(-1, keepdims=True), 0) @ value)
+        return np.asarray(_softmax(self.scale * (query @ key), valid_keys) @ value)
 
 
 @dataclass(frozen=True)
@@ -166,3 +173,39 @@ class PackedAttention(_Attention):
             parts = [row(query, self.queries, start, count), row(key, self.keys, *keys), row(value, self.keys, *keys)]
             out[start : start + count] = np.moveaxis(self.attend(parts, result.dims[1:-1]), -2, 0)
         return out
+
+
+@dataclass(frozen=True)
+class PrefixAttention(Op):
+    """softmax(scale * q k) v, in which each query sees as many keys as an int32 tensor, the fourth operand, says.
+
+    It takes one query at a time, so all other dims broadcast by name. That suits a decoding step and a causal mask.
+    """
+
+    keys: Dim
+    key_dim: Dim
+    value_dim: Dim
+    scale: float
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        query, key, value, counts = operands
+        query.require([self.key_dim], "attention's query")
+        key.require([self.keys, self.key_dim], "attention's key")
+        value.require([self.keys, self.value_dim], "attention's value")
+        common_dtype("attention's counts", [counts], ["int32"])
+        own = [self.keys, self.key_dim, self.value_dim]
+        rows = unique(dim for operand in operands for dim in operand.without(own))
+        return TensorType((*rows, self.value_dim), common_dtype("attention", operands[:3], ["float32"]))
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        keys, key_dim = {self.keys: Whole(None)}, {self.key_dim: Whole(None)}
+        return [key_dim, keys | key_dim, keys, {}]
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        (query, key, value, counts), rows = operands, result.dims[:-1]
+        is_seen = np.arange(run.width(self.keys)) < counts.aligned([*rows, self.keys])
+        scores = key.aligned([*rows, self.keys, self.key_dim]) @ query.aligned([*rows, self.key_dim, self.keys])
+        weights = _softmax(self.scale * scores[..., 0].astype(np.float64), is_seen)[..., None]
+        return np.asarray(
+            np.where(is_seen[..., None], weights * value.aligned([*rows, self.keys, self.value_dim]), 0).sum(-2)
+        )

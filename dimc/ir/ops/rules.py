@@ -21,12 +21,6 @@ def require_with_lengths(operand: TensorType, dims: Sequence[Dim], what: str) ->
     operand.require([*dims, *(outer for dim in dims for outer in dim.over)], what)
 
 
-def require_dense(dims: Sequence[Dim], what: str) -> None:
-    for dim in dims:
-        if dim.over:
-            raise DimcError(f"{what} does not take the ragged dim {dim}")
-
-
 def require_static(dims: Sequence[Dim], what: str) -> None:
     for dim in dims:
         if dim.is_dynamic():

@@ -12,7 +12,7 @@ import numpy as np
 from dimc.errors import DimcError
 from dimc.ir.dims import Dim, show
 from dimc.ir.graph import Op, Roles, Whole
-from dimc.ir.ops.rules import common_dtype, require_dense, require_static
+from dimc.ir.ops.rules import common_dtype, require_static
 from dimc.ir.types import Named, TensorType
 from dimc.runtime.dtypes import DTYPES, Array
 
@@ -107,7 +107,7 @@ class Split(Op):
 
 @dataclass(frozen=True)
 class Slice(Op):
-    """The elements of a dense dim from `start` on. Whoever emits this has made sure that `part` fits."""
+    """The elements of a dim from `start` on. Whoever emits this has made sure that `part` fits in every row."""
 
     whole: Dim
     part: Dim
@@ -116,13 +116,12 @@ class Slice(Op):
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (source,) = operands
         source.require([self.whole], "slice")
-        require_dense([self.whole], "slice")
         if self.whole.is_static() and not 0 <= self.start <= self.whole.size - (self.part.dimension or 0):
             raise DimcError(f"a slice of {self.part} from {self.start} on does not fit in {self.whole}")
         return source.replace([self.whole], [self.part])
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
-        return [{self.whole: Whole()}]
+        return [{self.whole: Whole(None if self.whole.over else 0)}]
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         (source,) = operands
@@ -153,3 +152,35 @@ class Concat(Op):
         orders = [result.replace([self.whole], [part]).dims for part in self.parts]
         pieces = [operand.aligned(order) for operand, order in zip(operands, orders, strict=True)]
         return np.concatenate(pieces, result.dims.index(self.whole))
+
+
+@dataclass(frozen=True)
+class Append(Op):
+    """The first operand with one more frame along `history`, which becomes `longer`.
+
+    The second operand is the frame, and the third the lengths of `history`. Only padding is written, so the old tensor
+    stays valid even if the new one takes over its buffer.
+    """
+
+    history: Dim
+    longer: Dim
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        earlier, frame, lengths = operands
+        earlier.require([self.history], "append")
+        frame.require(lengths.dims, "append's frame")
+        common_dtype("append", [earlier, frame], DTYPES)
+        common_dtype("append's lengths", [lengths], ["int32"])
+        if set(frame.dims) != set(earlier.without([self.history])):
+            raise DimcError(f"{frame} is not a frame of {earlier}")
+        return earlier.replace([self.history], [self.longer])
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        return [{self.history: Whole(None)}, {}, {}]
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        earlier, frame, lengths = operands
+        axis, positions = result.dims.index(self.longer), np.arange(run.width(self.longer))
+        padded = np.pad(earlier.array, [(0, int(dim == self.longer)) for dim in result.dims]).take(positions, axis)
+        is_new = Named(positions, (self.longer,)).aligned(result.dims) == lengths.aligned(result.dims)
+        return np.where(is_new, frame.aligned(result.dims), padded)

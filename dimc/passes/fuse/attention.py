@@ -7,20 +7,30 @@ from dimc.ir import ops
 from dimc.ir.dims import Dim, unique, with_outer_dims
 from dimc.ir.graph import Block, Op, Value
 from dimc.ir.rewrite import Rewriter
+from dimc.ir.types import Literal
+
+_FEW_QUERIES = 8
 
 
 class FuseAttention(Rewriter):
     def rewrite(self, value: Value) -> Value | None:
         if not (match := _match(self.old, value)):
             return super().rewrite(value)
-        operands = [self.broadcast(new, with_outer_dims(new.dims)) for new in map(self.new, match.operands)]
-        return self.emit(match.op, *operands)
+        if match.last_seen is None and (op := _many_queries(match)):
+            return self.emit(
+                op, *(self.broadcast(new, with_outer_dims(new.dims)) for new in map(self.new, match.operands))
+            )
+        counts = self.emit(ops.Length(match.op.keys))
+        if match.last_seen:
+            counts = self.binary("add", self.binary("min", self.new(match.last_seen), self.binary("sub", counts, 1)), 1)
+        return self.emit(match.op, *map(self.new, match.operands), counts)
 
 
 @dataclass(frozen=True)
 class _Match:
-    op: ops.Attention
+    op: ops.PrefixAttention
     operands: tuple[Value, Value, Value]
+    last_seen: Value | None  # Under a causal mask, each query's last key.
 
 
 def _match(function: Block, result: Value) -> _Match | None:
@@ -30,19 +40,36 @@ def _match(function: Block, result: Value) -> _Match | None:
     for weights, value in (result.operands, result.operands[::-1]):
         if not (softmax := _softmax(weights, keys)):
             continue
-        scalings, scale = _scalings(softmax[-1])
+        visible, last_seen = _unhidden(softmax[-1], keys)
+        scalings, scale = _scalings(visible)
         scores = scalings[-1]
         # If anything else reads the scores or the weights, they have to exist in memory after all.
         inside = {result, *softmax, *scalings}
-        if any(not inside.issuperset(function.users[each]) or each in function.results for each in inside - {result}):
+        if any(not inside.issuperset(function.users[each]) or each in function.returned for each in inside - {result}):
             continue
         if isinstance(scores.op, ops.Dot) and len(scores.op.dims) == 1 and value not in inside:
             query, key = sorted(scores.operands, key=lambda operand: keys in operand.dims)
             (*_, query), query_scale = _scalings(query)
             (*_, key), key_scale = _scalings(key)
-            if op := _attention(query, key, value, keys, scores.op.dims[0], scale * query_scale * key_scale):
-                return _Match(op, (query, key, value))
+            (key_dim,), own = scores.op.dims, value.type.without(weights.dims)
+            is_plain = keys in key.dims and keys not in query.dims and len(own) == 1 and key_dim not in weights.dims
+            if is_plain and key_dim.dimension and own[0].dimension and all(dim.dimension != 0 for dim in weights.dims):
+                op = ops.PrefixAttention(keys, key_dim, own[0], scale * query_scale * key_scale)
+                return _Match(op, (query, key, value), last_seen)
     return None
+
+
+def _unhidden(scores: Value, keys: Dim) -> tuple[Value, Value | None]:
+    """Of `where(position of the key > last, -inf, x)`, or `where(position <= last, x, -inf)`: `x` and `last`."""
+    if isinstance(scores.op, ops.Select) and isinstance(scores.operands[0].op, ops.Compare):
+        condition, if_true, if_false = scores.operands
+        kind, (left, right) = scores.operands[0].op.kind, condition.operands
+        key, last = (left, right) if kind in ("gt", "le") else (right, left)
+        hidden, visible = (if_true, if_false) if kind in ("gt", "lt") else (if_false, if_true)
+        is_hidden = hidden.op == ops.Constant(Literal.of(-math.inf, "float32"))
+        if is_hidden and kind not in ("eq", "ne") and key.op == ops.Iota(keys) and keys not in last.dims:
+            return visible, last
+    return scores, None
 
 
 def _softmax(weights: Value, dim: Dim) -> list[Value] | None:
@@ -80,18 +107,15 @@ def _number(value: Value) -> float | None:
     return None
 
 
-def _attention(query: Value, key: Value, value: Value, keys: Dim, key_dim: Dim, scale: float) -> ops.Attention | None:
-    """Sort the dims into their parts, if the kernel can take them."""
-    scored = [dim for dim in unique([*query.dims, *key.dims]) if dim != key_dim]
-    value_dims = value.type.without(scored)
-    own = [dim for dim in query.type.without([key_dim]) if dim not in key.dims and dim not in value.dims]
-    if keys in query.dims or len(value_dims) != 1 or not own:
+def _many_queries(match: _Match) -> ops.Attention | None:
+    """Sort the dims into their parts, if there are queries enough to lie across a vector's lanes."""
+    (query, key, value), op = match.operands, match.op
+    own = [dim for dim in query.type.without([op.key_dim]) if dim not in key.dims and dim not in value.dims]
+    if not (own := [dim for dim in own if dim.is_dynamic() or dim.size > _FEW_QUERIES]):
         return None
     queries = max(own, key=lambda dim: (len(dim.over), dim.is_dynamic(), dim.dimension or 0))
-    others = [dim for dim in scored if dim not in (queries, keys)]
-    batch = unique([*queries.over, *keys.over, *(dim for dim in others if dim.is_dynamic())])
+    others = [dim for dim in unique([*query.dims, *key.dims]) if dim not in (queries, op.keys, op.key_dim)]
+    batch = unique([*queries.over, *op.keys.over, *(dim for dim in others if dim.is_dynamic())])
     if len(batch) > 1 or not set(batch) <= set(others) or any(dim.over for dim in batch):
         return None
-    if not key_dim.dimension or not value_dims[0].dimension or any(dim.dimension == 0 for dim in scored):
-        return None
-    return ops.Attention(queries, keys, key_dim, value_dims[0], scale, batch)
+    return ops.Attention(queries, op.keys, op.key_dim, op.value_dim, op.scale, batch)

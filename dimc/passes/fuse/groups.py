@@ -54,7 +54,9 @@ def grow_forward(function: Block, seed: Value, admits: Predicate, can_end: Predi
         for user in function.users[last]:
             if (entry := (function.position[user], user)) not in waiting:
                 heapq.heappush(waiting, entry)
-        if last in function.results or not waiting or not admits(waiting[0][1]):
+        if last in function.returned or not waiting or function.home[waiting[0][1]] is not function.home[seed]:
+            return best
+        if not admits(waiting[0][1]):
             return best
         members.append(heapq.heappop(waiting)[1])
 
@@ -65,7 +67,8 @@ def grow_backward(function: Block, group: Group, admits: Predicate) -> Group:
     pending = group.inputs()
     while pending:
         value = pending.pop()
-        is_private = members.issuperset(function.users[value]) and value not in function.results
+        is_private = members.issuperset(function.users[value]) and value not in function.returned
+        is_private &= function.home[value] is function.home[group.result]
         if value not in members and is_private and admits(value):
             members.add(value)
             pending += value.operands

@@ -8,6 +8,8 @@ from dimc.passes.fuse.groups import Group, grow_backward, grow_forward
 
 # These need guards that only the StableHLO lowering has.
 _UNFUSED = (ops.Binary("pow"), ops.Binary("rem"), ops.Unary("sin"), ops.Unary("cos"))
+# A shorter row that is only reduced does not repay a kernel of its own.
+_LONG_ROW = 64
 
 
 class FuseRows(Rewriter):
@@ -18,7 +20,7 @@ class FuseRows(Rewriter):
         self._norms: dict[Value, tuple[Group, Dim]] = {}
         # Tails go first: there, an op costs no memory traffic at all.
         for find in (self.find_linear, self.find_norm):
-            for value in old.values:
+            for value in old.walk():
                 if value not in self._claimed and _suits_kernels(value):
                     find(value)
 
@@ -53,7 +55,10 @@ class FuseRows(Rewriter):
                 return is_alike and value.dtype == "float32" and value not in self._claimed
             return self.is_free_elementwise(value) and set(value.dims) in (full, full - {dim})
 
-        group = grow_forward(self.old, seed, admits, lambda value: dim in value.dims and value.dtype == "float32")
+        def can_end(value: Value) -> bool:
+            return value.dtype == "float32" and (dim in value.dims or dim.size >= _LONG_ROW)
+
+        group = grow_forward(self.old, seed, admits, can_end)
         group = group and grow_backward(self.old, group, admits)
         if group and all(value.dtype == "float32" for value in group.inputs()):
             self._claimed.update(group.members)

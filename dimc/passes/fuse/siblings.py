@@ -18,14 +18,15 @@ class MergeSiblings(Rewriter):
     def __init__(self, old: Block) -> None:
         super().__init__(old)
         families: dict[Hashable, list[Value]] = defaultdict(list)
-        for value in old.values:
+        for value in old.walk():
             if self.feeds_only_attention(value) and (kinship := _kinship(value)):
-                families[kinship].append(value)
+                families[old.home[value], kinship].append(value)
         self._families = {value: family for family in families.values() if len(family) > 1 for value in family}
 
     def feeds_only_attention(self, value: Value) -> bool:
-        return value not in self.old.results and all(
-            isinstance(user.op, ops.Attention) or (isinstance(user.op, _VIEWS) and self.feeds_only_attention(user))
+        return value not in self.old.returned and all(
+            isinstance(user.op, ops.Attention | ops.PrefixAttention)
+            or (isinstance(user.op, _VIEWS) and self.feeds_only_attention(user))
             for user in self.old.users[value]
         )
 

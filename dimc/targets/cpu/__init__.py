@@ -1,6 +1,6 @@
 """The CPU target: StableHLO, plus a generated kernel for each fused op."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -8,9 +8,10 @@ from dimc.errors import DimcError
 from dimc.ir import ops
 from dimc.ir.graph import Op
 from dimc.ir.program import Program
+from dimc.runtime.dtypes import Array
 from dimc.runtime.host import cpu_features
 from dimc.runtime.manifest import TargetInfo
-from dimc.targets.cpu.kernels import attention, linear, normalize
+from dimc.targets.cpu.kernels import attention, gather, linear, normalize, prefix_attention
 from dimc.targets.cpu.machine import AVX2, AVX512, NEON, SSE, Machine
 from dimc.targets.lowering import Module, Rule
 from dimc.targets.rules import RULES
@@ -38,13 +39,15 @@ class CpuTarget(Target):
     def passes(self) -> Sequence[str]:
         return ("fuse", "pack", *super().passes)
 
-    def module(self, program: Program) -> Module:
+    def module(self, program: Program, weights: Mapping[str, Array]) -> Module:
         kernels: dict[type[Op], Rule] = {
+            ops.Gather: partial(gather.lower, self.machine),
             ops.Linear: partial(linear.lower, self.machine),
             ops.Normalize: partial(normalize.lower, self.machine),
             ops.PackedAttention: partial(attention.lower, self.machine),
+            ops.PrefixAttention: partial(prefix_attention.lower, self.machine),
         }
-        storage = Storage(program, lambda columns: self.machine.linear_tile(columns).width)
+        storage = Storage(program, weights, lambda columns: self.machine.linear_tile(columns).width)
         return Module(storage, RULES | kernels, TensorCode)
 
 

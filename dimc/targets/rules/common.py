@@ -9,7 +9,7 @@ from dimc.ir.graph import Op, Value
 from dimc.ir.types import Scalar
 from dimc.targets.code import Ssa
 from dimc.targets.lowering import Lowering, Rule
-from dimc.targets.storage import without_renames
+from dimc.targets.storage import as_stored
 from dimc.targets.tensors import Tensor, TensorCode
 
 RULES: dict[type[Op], Rule] = {}
@@ -41,21 +41,29 @@ def rule(function: Rule) -> Rule:
 
 def unless_empty(code: TensorCode, tensor: Tensor, dims: Sequence[Dim], instead: Scalar) -> Tensor:
     """What was folded or read along an empty dim came from its one slot of garbage."""
-    is_empty = code.is_empty(dims)
-    return code.select(code.from_host(is_empty, "bool"), instead, tensor) if is_empty else tensor
+    if not (is_empty := code.is_empty(dims)):
+        return tensor
+    inputs = [code.literal(instead, tensor.dtype), tensor]
+    return code.generate(tensor.dims, tensor.dtype, inputs, lambda _, given: is_empty.select(*given))
 
 
 def reader(low: Lowering, value: Value) -> Callable[[Mapping[Dim, Ssa]], Ssa]:
-    """Reads one element of a value. A parameter that is stored in panels is read where it lies."""
-    code, origin = low.code, without_renames(value).op
-    buffer, panels = low.module.storage.places[origin.name] if isinstance(origin, ops.Parameter) else (None, None)
-    if not buffer or not panels:
+    """Reads one element of a value. A parameter is read where it lies, in whatever layout and dtype."""
+    code, origin = low.code, as_stored(value).op
+    if not isinstance(origin, ops.Parameter):
         return lambda at: code.element(low[value], [at[dim] for dim in low[value].dims])
-    stored, depth_dims = low.load(buffer), [value.dims[axis] for axis in panels.depth_axes]
+    buffer, panels = low.module.storage.places[origin.name]
+    stored = low.load(buffer)
+
+    def place(at: Mapping[Dim, Ssa]) -> list[Ssa]:
+        if not panels:
+            return [at[dim] for dim in value.dims]
+        depth_dims = [value.dims[axis] for axis in panels.depth_axes]
+        column = code.flat_position(value.type.without(depth_dims), at.__getitem__) + panels.first_column
+        return [column // panels.width, code.flat_position(depth_dims, at.__getitem__), column % panels.width]
 
     def read(at: Mapping[Dim, Ssa]) -> Ssa:
-        column = code.flat_position(value.type.without(depth_dims), at.__getitem__) + panels.first_column
-        depth = code.flat_position(depth_dims, at.__getitem__)
-        return code.element(stored, [column // panels.width, depth, column % panels.width])
+        element = code.element(stored, place(at))
+        return element if buffer.dtype == value.dtype else element.convert("arith.extf", "f32")
 
     return read

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from dimc.ir import ops
+from dimc.ir.dims import unique
 from dimc.ir.graph import Value
 from dimc.targets import workarounds
 from dimc.targets.code import Ssa
@@ -23,7 +24,10 @@ def _gather(low: Lowering, op: ops.Gather, value: Value) -> Tensor:
         at = {axis: index.max(0).to_index().min(last[axis]) for axis, index in zip(op.axes, given, strict=True)}
         return read({dim: at.get(dim) or position(dim) for dim in source.dims})
 
-    gathered = code.generate(value.dims, value.dtype, [low[index] for index in indices], element)
+    # The indices' dims take the place of the axes, so that what lies together in the source is read together.
+    own = [dim for dim in value.dims if dim not in source.type.without(op.axes)]
+    dims = unique(each for dim in source.dims for each in (own if dim in op.axes else [dim]))
+    gathered = code.generate(dims, value.dtype, [low[index] for index in indices], element)
     return unless_empty(code, gathered, op.axes, 0) if op.masked else gathered
 
 

@@ -10,7 +10,8 @@ from dimc.targets.tensors import Tensor
 
 @rule
 def _broadcast(low: Lowering, op: ops.Broadcast, value: Value) -> Tensor:
-    return low.code.arrange(low[value.operands[0]], op.dims)
+    (source,) = low.operands(value)
+    return source if len(source.dims) == len(op.dims) else low.code.arrange(source, op.dims)
 
 
 @rule
@@ -34,7 +35,10 @@ def _split(low: Lowering, op: ops.Split, value: Value) -> Tensor:
 
 @rule
 def _slice(low: Lowering, op: ops.Slice, value: Value) -> Tensor:
-    return low.code.slice(low[value.operands[0]], op.whole, op.part, op.start)
+    (source,) = low.operands(value)
+    if source.room and (op.whole, op.start) == (source.dims[0], 0):
+        return low.code.prefix(source.room, op.part)
+    return low.code.slice(source, op.whole, op.part, op.start)
 
 
 @rule

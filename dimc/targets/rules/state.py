@@ -22,7 +22,7 @@ def _iota(low: Lowering, op: ops.Iota, value: Value) -> Tensor:
 def _parameter(low: Lowering, op: ops.Parameter, value: Value) -> Tensor:
     buffer, panels = low.module.storage.places[op.name]
     if not panels:
-        return low.load(buffer, op.dims)
+        return low.code.convert(low.load(buffer, op.dims), op.dtype)
     read = reader(low, value)
     return low.code.generate(op.dims, op.dtype, [], lambda position, _: read({dim: position(dim) for dim in op.dims}))
 
@@ -34,12 +34,12 @@ def _bind(low: Lowering, op: ops.Bind, value: Value) -> None:
 
 @rule
 def _length(low: Lowering, op: ops.Length, value: Value) -> Tensor:
-    return low.code.from_host(low.code.index(low.code.size(op.dim)), "int32")
+    return low.code.splat(low.code.index(low.code.size(op.dim)).to_int32(), [], "int32")
 
 
 @rule
 def _check(low: Lowering, op: ops.Check, value: Value) -> None:
-    low.code.require(low.on_host(value.operands[0]).compare("ne", 0), op.message)
+    low.code.require(low.holds(value.operands[0]), op.message)
 
 
 @rule

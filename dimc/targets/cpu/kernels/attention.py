@@ -15,6 +15,7 @@ from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Value
 from dimc.targets.code import Size, Ssa
+from dimc.targets.cpu.kernels.exponential import exp2
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.linear import outer_product
 from dimc.targets.cpu.kernels.views import view_of
@@ -26,17 +27,14 @@ _BLOCK_QUERIES = 128
 _BLOCK_KEYS = 64
 _STACK_FLOATS = 6144  # With the scores, this stays within IREE's 32 KiB of stack for a dispatch.
 
-# 2**x on [-1/2, 1/2], from the highest power down: a Chebyshev interpolant, good to float32's last bit.
-_EXP2 = np.polynomial.Chebyshev.interpolate(np.exp2, 6, [-0.5, 0.5]).convert(kind=np.polynomial.Polynomial).coef[::-1]
-
 
 @dataclass(frozen=True)
 class _Matrix:
     """One head's part of one row of q, k, v or the result: tokens by features."""
 
     memory: Memory
-    token_stride: int
-    feature_stride: int
+    token_stride: Size
+    feature_stride: Size
     features: int
 
     def at(self, token: Size, feature: Size) -> Memory:
@@ -55,11 +53,12 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
     )
 
     def matrix(operand: Value, tokens: Dim, start: Ssa, features: Dim) -> _Matrix:
-        view, rest = view_of(low, operand, tokens), head
-        memory = kernel.input(view.tensor) + view.offset + start * view.strides[tokens]
+        view, rest = view_of(low, operand), head
+        strides = {dim: kernel.stride(stride) for dim, stride in view.strides.items()}
+        memory = kernel.input(view.tensor) + kernel.stride(view.offset) + start * strides[tokens]
         for dim in reversed(heads):
-            memory, rest = memory + rest % dim.size * view.strides.get(dim, 0), rest // dim.size
-        return _Matrix(memory, view.strides[tokens], view.strides[features], features.size)
+            memory, rest = memory + rest % dim.size * strides.get(dim, 0), rest // dim.size
+        return _Matrix(memory, strides[tokens], strides[features], features.size)
 
     queries = matrix(value.operands[0], op.queries, query_start, op.key_dim)
     keys = matrix(value.operands[1], op.keys, key_start, op.key_dim)
@@ -121,7 +120,7 @@ class _Head:
         def block(first: Ssa, carried: Sequence[Ssa]) -> list[Ssa]:
             count, largest, totals = (key_count - first).min(_BLOCK_KEYS), carried[:vectors], carried[vectors:]
             new_largest = self.score(keys, first, count, largest)
-            decays = [_exp2(old - new) for old, new in zip(largest, new_largest, strict=True)]
+            decays = [exp2(old - new) for old, new in zip(largest, new_largest, strict=True)]
             totals = self.exponentiate(count, new_largest, [*map(Ssa.__mul__, totals, decays)])
             whole = values.features - values.features % self.tile.rows
             with kernel.loop(0, whole, self.tile.rows) as feature:
@@ -165,7 +164,7 @@ class _Head:
 
         def step(key: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
             places = self.line(self.scores, key)
-            weights = [_exp2(place.vector() - shift) for place, shift in zip(places, largest, strict=True)]
+            weights = [exp2(place.vector() - shift) for place, shift in zip(places, largest, strict=True)]
             for place, weight in zip(places, weights, strict=True):
                 place.set_vector(weight)
             return [*map(Ssa.__add__, so_far, weights)]
@@ -185,16 +184,3 @@ class _Head:
 
         for place, total in zip(places, self.kernel.fold(0, count, 1, decayed, step), strict=True):
             place.set_vector(total)
-
-
-def _exp2(x: Ssa) -> Ssa:
-    """2**x for x <= 0. It keeps NaN, and is 0 from -127 down, where slow subnormal numbers would begin."""
-    x = x.compare("lt", -126).select(x.like(-127), x)
-    # Adding this rounds x to a whole number, and leaves that plus float32's exponent bias in the lowest bits.
-    rounder = 1.5 * 2**23 + 127
-    shifted = x + rounder
-    fraction = x - (shifted - rounder)
-    power = x.like(_EXP2[0])
-    for coefficient in _EXP2[1:]:
-        power = power.fma(fraction, coefficient)
-    return power * shifted.convert("arith.bitcast", "i32").call("arith.shli", 23).convert("arith.bitcast", "f32")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dimc.ir.dims import Dim
+from dimc.runtime.dtypes import HALVES
 from dimc.targets.code import Code, Size, Ssa, listed, vector
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.lowering import Lowering
@@ -25,6 +26,7 @@ class Memory:
     memref: Ssa
     lanes: int
     offset: Size = 0
+    dtype: str = "float32"
 
     def __add__(self, distance: Size) -> Memory:
         return dataclasses.replace(self, offset=self.offset + distance)
@@ -39,8 +41,13 @@ class Memory:
         self.memref.code.line(f"memref.store {value}, {self._place()} : {self.memref.type}")
 
     def vector(self, mask: Ssa | None = None) -> Ssa:
-        """The lanes that `mask` turns off are not read, and hold 0."""
+        """The lanes that `mask` turns off are not read, and hold 0. 16-bit floats are widened, and take no mask."""
         code, type = self.memref.code, vector(self.lanes)
+        if self.dtype in HALVES:
+            narrow = vector(self.lanes, "i16")
+            return _widened(
+                code.value(f"vector.load {self._place()} : {self.memref.type}, {narrow}", narrow), self.dtype
+            )
         if mask is None:
             return code.value(f"vector.load {self._place()} : {self.memref.type}, {type}", type)
         operands = f"{self._place()}, {mask}, {code.constant(0, type)}"
@@ -60,6 +67,12 @@ class Memory:
         self.memref.code.line(f"memref.prefetch {self._place()}, read, locality<2>, data : {self.memref.type}")
 
 
+def _widened(bits: Ssa, dtype: str) -> Ssa:
+    if dtype == "float16":
+        return bits.convert("arith.bitcast", "f16").convert("arith.extf", "f32")
+    return bits.convert("arith.extui", "i32").call("arith.shli", 16).convert("arith.bitcast", "f32")
+
+
 class Kernel(Code):
     """The code of one workgroup. Declare what it reads and writes first, then write its body, then dispatch it."""
 
@@ -77,7 +90,11 @@ class Kernel(Code):
             return self.constant(on_host)
         return self._sizes.setdefault(on_host, self.fresh("index"))
 
+    def stride(self, on_host: Size) -> Size:
+        return on_host if isinstance(on_host, int) else self.size(on_host)
+
     def input(self, tensor: Tensor) -> Memory:
+        tensor = tensor.room or tensor  # Cutting it out could be a copy.
         if tensor.ssa not in self._inputs:
             self._inputs[tensor.ssa] = tensor, *self._bind(tensor.dims, tensor.dtype)
         return self._inputs[tensor.ssa][2]
@@ -88,10 +105,10 @@ class Kernel(Code):
         return memory
 
     def _bind(self, dims: Sequence[Dim], dtype: str) -> tuple[Ssa, Memory]:
-        binding, type = self.fresh("!stream.binding"), f"memref<?x{element_type(dtype)}>"
+        binding, type = self.fresh("!stream.binding"), f"memref<?x{'i16' if dtype in HALVES else element_type(dtype)}>"
         count = self.size(product(map(self.low.code.width, dims)))
         text = f"stream.binding.subspan {binding}[{self.index(0)}] : !stream.binding -> {type}{{{count}}}"
-        return binding, Memory(self.value(text, type), self.machine.lanes)
+        return binding, Memory(self.value(text, type), self.machine.lanes, dtype=dtype)
 
     def stack(self, floats: int) -> Memory:
         memref = self.fresh(f"memref<{floats}xf32>")
@@ -104,6 +121,9 @@ class Kernel(Code):
 
     def splat(self, value: float) -> Ssa:
         return self.constant(value, self.machine.vector)
+
+    def across_lanes(self, kind: str, values: Ssa) -> Ssa:
+        return self.value(f"vector.reduction <{kind}>, {values} fastmath<reassoc> : {values.type} into f32", "f32")
 
     def first_lanes(self, count: Size) -> Ssa:
         """A mask of the first `count` lanes; `count` may be negative, or more than there are."""

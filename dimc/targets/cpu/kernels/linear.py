@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Value
+from dimc.runtime.dtypes import numpy_dtype
 from dimc.targets.code import Size, Ssa
 from dimc.targets.cpu.kernels.elementwise import Operand, compute
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
@@ -24,7 +25,7 @@ _BLOCK_COLUMNS = 64
 # together, and prefetch the next stretch meanwhile.
 _FEW_TILES = 4
 _STRETCH = 128
-_LINE_FLOATS = 16
+_LINE_BYTES = 64
 
 
 def lower(machine: Machine, low: Lowering, op: ops.Linear, value: Value) -> Tensor:
@@ -97,7 +98,7 @@ class _Product:
         unroll = math.gcd(self.depth, 4 if len(rows) == tile.rows and len(places) <= 12 else 1)
 
         def steps(first: Ssa, totals: Sequence[Ssa]) -> Sequence[Ssa]:
-            for offset in range(0, unroll * tile.width // 2, _LINE_FLOATS):
+            for offset in range(0, unroll * tile.width // 2, _LINE_BYTES // numpy_dtype(self.panel.dtype).itemsize):
                 (ahead + (first - start) * (tile.width // 2) + offset).prefetch()
             for step in range(unroll):
                 line = self.panel + first * tile.width + step * tile.width

@@ -6,7 +6,7 @@ from dimc.ir import ops
 from dimc.ir.graph import Value
 from dimc.targets.code import Size, Ssa
 from dimc.targets.cpu.kernels.elementwise import Operand, compute
-from dimc.targets.cpu.kernels.kernel import Kernel
+from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.lowering import Lowering
 from dimc.targets.tensors import Tensor, product
@@ -31,7 +31,8 @@ def lower(machine: Machine, low: Lowering, op: ops.Normalize, value: Value) -> T
     kernel = Kernel(low, machine, "normalize")
     tensors = zip(op.body.arguments, low.operands(value), strict=True)
     operands = {argument: Operand.of(kernel, tensor, row_dims, [op.dim]) for argument, tensor in tensors}
-    out, first_row = kernel.output([*row_dims, op.dim]), kernel.workgroup(0) * block_rows
+    (result,) = op.body.results
+    out, first_row = kernel.output([*row_dims, *result.dims]), kernel.workgroup(0) * block_rows
     with kernel.loop(first_row, (first_row + block_rows).min(kernel.size(row_count))) as row:
         of_row = {argument: operand.load(row) for argument, operand in operands.items() if not operand.has_columns}
 
@@ -48,13 +49,20 @@ def lower(machine: Machine, low: Lowering, op: ops.Normalize, value: Value) -> T
             elif not step.dims:
                 compute(kernel, step, of_row)
 
-        result, whole = along(op.body.results[0]), columns - columns % machine.lanes
-        with kernel.loop(0, whole, machine.lanes) as column:
-            (out + row * columns + column).set_vector(result(column, None))
-        if whole < columns:
-            mask = kernel.first_lanes(columns - whole)
-            (out + row * columns + whole).set_vector(result(whole, mask), mask)
+        if result.dims:
+            _write_row(kernel, out + row * columns, columns, along(result))
+        else:
+            (out + row).set_scalar(of_row[result])
     return kernel.dispatch([row_count.ceildiv(block_rows)])
+
+
+def _write_row(kernel: Kernel, out: Memory, columns: int, elements: Along) -> None:
+    whole = columns - columns % out.lanes
+    with kernel.loop(0, whole, out.lanes) as column:
+        (out + column).set_vector(elements(column, None))
+    if whole < columns:
+        mask = kernel.first_lanes(columns - whole)
+        (out + whole).set_vector(elements(whole, mask), mask)
 
 
 def _reduce(kernel: Kernel, op: ops.Reduce, columns: int, elements: Along) -> Ssa:
@@ -71,4 +79,4 @@ def _reduce(kernel: Kernel, op: ops.Reduce, columns: int, elements: Along) -> Ss
         others.append(mask.select(elements(column, mask), identity) if mask else elements(column, None))
     for other in others:
         total = combine(total, other)
-    return kernel.value(f"vector.reduction <{across_lanes}>, {total} fastmath<reassoc> : {total.type} into f32", "f32")
+    return kernel.across_lanes(across_lanes, total)

@@ -1,49 +1,59 @@
 """Lets a kernel read slices, splits and broadcasts of a tensor in place, through strides."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Value
+from dimc.targets.code import Size, Ssa
+from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.lowering import Lowering
-from dimc.targets.tensors import Tensor
+from dimc.targets.tensors import Tensor, TensorCode, product
 
 
 @dataclass(frozen=True)
 class View:
-    """An element lies at `offset` plus its position along each dim times that dim's stride."""
+    """An element lies at `offset` plus its position along each dim times that dim's stride. The host knows these."""
 
     tensor: Tensor
-    offset: int
-    strides: Mapping[Dim, int]
+    offset: Size
+    strides: Mapping[Dim, Size]
+
+    @classmethod
+    def whole(cls, code: TensorCode, tensor: Tensor) -> "View":
+        return cls(tensor, 0, _row_major(code, tensor.dims))
+
+    def replaced(self, old: Dim, factors: Mapping[Dim, Size], start: int = 0) -> "View":
+        kept = {dim: stride for dim, stride in self.strides.items() if dim != old}
+        new = {dim: factor * self.strides[old] for dim, factor in factors.items()}
+        return View(self.tensor, self.offset + start * self.strides[old] if start else self.offset, kept | new)
 
 
-def view_of(low: Lowering, value: Value, rows: Dim) -> View:
-    """A view of a value whose dims, but for `rows`, are static."""
+def view_of(low: Lowering, value: Value) -> View:
     match value.op:
-        case ops.Rename(old, new) if new == rows or old.is_static():
-            inner = view_of(low, value.operands[0], old if new == rows else rows)
-            return View(inner.tensor, inner.offset, _replaced(inner.strides, old, {new: 1}))
-        case ops.Slice(whole, part, start) if part != rows and whole.is_static():
-            inner = view_of(low, value.operands[0], rows)
-            offset = inner.offset + start * inner.strides[whole]
-            return View(inner.tensor, offset, _replaced(inner.strides, whole, {part: 1}))
-        case ops.Split(whole, parts) if rows not in parts:
-            inner = view_of(low, value.operands[0], rows)
-            return View(inner.tensor, inner.offset, _replaced(inner.strides, whole, _row_major(parts)))
-        case ops.Broadcast(dims) if rows in value.operands[0].dims:
-            inner = view_of(low, value.operands[0], rows)
+        case ops.Rename(old, new):
+            return view_of(low, value.operands[0]).replaced(old, {new: 1})
+        case ops.Slice(whole, part, start):
+            return view_of(low, value.operands[0]).replaced(whole, {part: 1}, start)
+        case ops.Split(whole, parts):
+            return view_of(low, value.operands[0]).replaced(whole, _row_major(low.code, parts))
+        case ops.Broadcast(dims):
+            inner = view_of(low, value.operands[0])
             return View(inner.tensor, inner.offset, {dim: inner.strides.get(dim, 0) for dim in dims})
-    dims = (rows, *(dim for dim in low[value].dims if dim != rows))
-    return View(low.code.arrange(low[value], dims), 0, _row_major(dims))
+    return View.whole(low.code, low[value])
 
 
-def _row_major(dims: tuple[Dim, ...]) -> dict[Dim, int]:
-    return {dim: math.prod(inner.size for inner in dims[axis + 1 :]) for axis, dim in enumerate(dims)}
+def located(kernel: Kernel, views: Sequence[View], dims: Sequence[Dim], number: Ssa) -> list[Memory]:
+    """The place in each view of the `number`th position of `dims`, in row-major order."""
+    places = [kernel.input(view.tensor) + kernel.stride(view.offset) for view in views]
+    for dim in reversed(dims):
+        width = kernel.size(kernel.low.code.width(dim))
+        number, position = number // width, number % width
+        strides = [kernel.stride(view.strides.get(dim, 0)) for view in views]
+        places = [place + position * stride for place, stride in zip(places, strides, strict=True)]
+    return places
 
 
-def _replaced(strides: Mapping[Dim, int], old: Dim, factors: Mapping[Dim, int]) -> dict[Dim, int]:
-    kept = {dim: stride for dim, stride in strides.items() if dim != old}
-    return kept | {dim: factor * strides[old] for dim, factor in factors.items()}
+def _row_major(code: TensorCode, dims: Sequence[Dim]) -> dict[Dim, Size]:
+    return {dim: product(map(code.width, dims[axis + 1 :])) for axis, dim in enumerate(dims)}

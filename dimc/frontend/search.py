@@ -1,0 +1,173 @@
+"""Decoding: greedy, by sampling, and by beam search.
+
+Each takes `step(tokens, state) -> (logits, state)`, which gets each row's latest token, at first `first`. The classes
+are the sparse dim of `first`. A row ends with the token `end`, or after `max_steps` tokens, and the result holds its
+`end` only with `keep_end`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from dimc.errors import DimcError
+from dimc.frontend.arithmetic import broadcasting, maximum, where
+from dimc.frontend.control import while_loop
+from dimc.frontend.creation import cast, convert_to_tensor, full, widened, zeros
+from dimc.frontend.dims import Dim, as_dim
+from dimc.frontend.distributions import sample_with_temperature
+from dimc.frontend.indexing import gather, gathered_dim
+from dimc.frontend.module import State
+from dimc.frontend.nested import map_leaves
+from dimc.frontend.positions import positions, read
+from dimc.frontend.reductions import log_softmax, reduce_any, reduce_argmax, softmax
+from dimc.frontend.shape import expand_dims
+from dimc.frontend.sorting import top_k as best
+from dimc.frontend.sorting import top_k_mask, top_p_mask
+from dimc.frontend.tensor import Tensor, as_tensor
+from dimc.frontend.tensor_array import cum_concat_step
+
+__all__ = ["beam_search", "gather_state", "greedy", "sample"]
+
+Step = Callable[[Tensor, Any], tuple[Tensor, Any]]
+
+
+def greedy(
+    step: Step, *, first: Tensor, state: Any, end: int | None, max_steps: int | Tensor, keep_end: bool = False
+) -> tuple[Tensor, Dim]:
+    """The most likely token in each step, and the dim of those steps."""
+    vocab = _vocab(first)
+
+    def advance(now: State) -> State:
+        logits, state = step(now.token, now.state)
+        return _extended(now, reduce_argmax(logits, axis=vocab), state, end, max_steps)
+
+    return _tokens(while_loop(_is_unfinished, advance, _start(first, state, max_steps)), keep_end)
+
+
+def sample(
+    step: Step,
+    *,
+    first: Tensor,
+    state: Any,
+    end: int | None,
+    max_steps: int | Tensor,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor | None = None,
+    top_p: float | Tensor | None = None,
+    keep_end: bool = False,
+) -> tuple[Tensor, Dim]:
+    """Tokens drawn at `temperature` from the `top_k` most likely, and of those from the fewest that make up `top_p`."""
+    vocab = _vocab(first)
+
+    def noisy_step(token: Tensor, state: Any) -> tuple[Tensor, Any]:
+        logits, state = step(token, state)
+        with broadcasting():
+            if top_k is not None:
+                logits = where(top_k_mask(logits, axis=vocab, k=top_k), logits, -math.inf)
+            if top_p is not None:
+                probs = softmax(widened(logits) / maximum(temperature, 1e-6), axis=vocab)
+                logits = where(top_p_mask(probs, axis=vocab, p=top_p), logits, -math.inf)
+            return positions(vocab) == sample_with_temperature(logits, axis=vocab, temperature=temperature), state
+
+    return greedy(noisy_step, first=first, state=state, end=end, max_steps=max_steps, keep_end=keep_end)
+
+
+def beam_search(
+    step: Step,
+    *,
+    first: Tensor,
+    state: Any,
+    end: int | None,
+    max_steps: int | Tensor,
+    beam: Dim,
+    length_exponent: float = 0.0,
+    keep_end: bool = False,
+) -> tuple[Tensor, Tensor, Dim]:
+    """The best hypotheses along the static dim `beam`, best first: their tokens, their scores, and the tokens' dim.
+
+    A score is the log-probability over `length ** length_exponent`, where the length counts `end`. A place in the beam
+    that no hypothesis fills has the score -inf. `step` gets its tokens and every tensor of its state with `beam`.
+    """
+    vocab = _vocab(first)
+
+    def with_beam(leaf: Any) -> Any:
+        return (
+            expand_dims(leaf, [dim for dim in (*first.dims, beam) if dim not in leaf.dims])
+            if isinstance(leaf, Tensor)
+            else leaf
+        )
+
+    def advance(now: State) -> State:
+        logits, state = step(now.token, now.state)
+        with broadcasting():
+            # A finished hypothesis goes on in one way only, at no cost.
+            stays = where(positions(vocab) == 0, 0.0, -math.inf)
+            totals = now.log_prob + where(now.is_open, cast(log_softmax(widened(logits), axis=vocab), "float32"), stays)
+            lengths = maximum(now.length + cast(now.is_open, "int32"), 1)
+            scores = totals / lengths**length_exponent if length_exponent else totals
+            score, (origin, token), _ = best(scores, axis=[beam, vocab], k_dim=beam)
+            log_prob = read(totals, {beam: origin, vocab: token})
+        chosen = gather_state(State(now, state=map_leaves(with_beam, state)), indices=origin, axis=beam)
+        chosen.is_open &= score > -math.inf
+        return State(_extended(chosen, token, chosen.state, end, max_steps), log_prob=log_prob, score=score)
+
+    start = _start(with_beam(first), map_leaves(with_beam, state), max_steps)
+    start.log_prob = start.score = with_beam(where(positions(as_dim(beam, "beam")) == 0, 0.0, -math.inf))
+    last = while_loop(_is_unfinished, advance, start)
+    tokens, dim = _tokens(last, keep_end)
+    return tokens, last.score.copy_transpose([*first.dims, beam]), dim
+
+
+def gather_state(state: Any, *, indices: Tensor, axis: Dim | None = None) -> Any:
+    """`gather` of every tensor in nested state that holds `axis`. A dim over `axis` takes its lengths along."""
+    along = as_dim(axis or as_tensor(indices).sparse_dim, "gather_state's axis")  # type: ignore[arg-type]
+
+    def gathered(leaf: Any) -> Any:
+        if isinstance(leaf, Dim):
+            return gathered_dim(leaf, indices, along) if along in leaf.over else leaf
+        return gather(leaf, indices=indices, axis=along) if isinstance(leaf, Tensor) and along in leaf.dims else leaf
+
+    return map_leaves(gathered, state)
+
+
+def _vocab(first: Tensor) -> Dim:
+    if not (vocab := as_tensor(first).sparse_dim) or first.dtype != "int32":
+        raise DimcError("a search needs first= as int32 that is sparse over the classes; see rf.set_sparse_dim")
+    return vocab
+
+
+def _start(first: Tensor, state: Any, max_steps: int | Tensor) -> State:
+    steps = Dim(0, name="steps")
+    return State(
+        token=first,
+        state=state,
+        steps=steps,
+        tokens=zeros([steps, *first.dims], sparse_dim=first.sparse_dim),
+        length=zeros(first.dims, dtype="int32"),
+        has_ended=zeros(first.dims, dtype="bool"),
+        is_open=full(dims=first.dims, fill_value=convert_to_tensor(max_steps) > 0),
+    )
+
+
+def _is_unfinished(now: State) -> Tensor:
+    return reduce_any(now.is_open, axis=now.is_open.dims)
+
+
+@broadcasting()
+def _extended(now: State, token: Tensor, state: Any, end: int | None, max_steps: int | Tensor) -> State:
+    """A finished row goes on too, since nothing reads its later tokens. So no state has to be frozen."""
+    tokens, steps = cum_concat_step(token, prev_accum=now.tokens, axis=now.steps)
+    length = now.length + cast(now.is_open, "int32")
+    has_ended = now.has_ended if end is None else now.has_ended | now.is_open & (token == end)
+    is_open = now.is_open & ~has_ended & (length < max_steps)
+    return State(
+        token=token, state=state, steps=steps, tokens=tokens, length=length, has_ended=has_ended, is_open=is_open
+    )
+
+
+def _tokens(last: State, keep_end: bool) -> tuple[Tensor, Dim]:
+    rows = last.tokens.remaining_dims(last.steps)
+    dim = Dim(
+        (last.length if keep_end else last.length - cast(last.has_ended, "int32")).copy_transpose(rows), name="tokens"
+    )
+    return read(last.tokens, {last.steps: positions(dim)}).copy_transpose([*rows, dim]), dim

@@ -1,0 +1,81 @@
+"""Tensors that grow by a frame at a time."""
+
+from __future__ import annotations
+
+import copy
+
+from dimc.errors import DimcError
+from dimc.frontend.creation import convert_to_tensor, zeros
+from dimc.frontend.dims import Dim, as_dim, over, shared_dim
+from dimc.frontend.indexing import gather
+from dimc.frontend.positions import dim_with, in_place_of, positions, read
+from dimc.frontend.shape import expand_dims, replace_dim
+from dimc.frontend.tensor import Operand, Tensor, apply, as_tensor
+from dimc.frontend.trace import current_trace
+from dimc.ir import ops
+from dimc.ir.dims import unique
+
+__all__ = ["TensorArray"]
+
+
+def cum_concat_step(
+    source: Tensor, *, prev_accum: Tensor, axis: Dim, out_spatial_dim: Dim | None = None
+) -> tuple[Tensor, Dim]:
+    """`prev_accum` with `source` after the end of each row along `axis`, which becomes `axis + 1`.
+
+    In a loop that carries the result, a step writes the new frame in place and does not copy the others.
+    """
+    frame = convert_to_tensor(source, dtype=as_tensor(prev_accum).dtype)
+    others = unique([*prev_accum.remaining_dims(as_dim(axis, "axis")), *frame.dims, *over(axis)])
+    earlier, frame = (
+        expand_dims(each, [dim for dim in others if dim not in each.dims]) for each in (prev_accum, frame)
+    )
+    longer = apply(ops.Append(axis, axis + 1), earlier, frame, axis.get_size_tensor())
+    longer = longer.labelled_like(earlier)
+    longer.sparse_dim = earlier.sparse_dim or frame.sparse_dim
+    return replace_dim(longer, in_dim=axis + 1, out_dim=out_spatial_dim or axis + 1)
+
+
+def empty_history() -> Dim:
+    """A dim of length 0 that may grow. All layers get the same one, so a loop carries one length for all of them."""
+    return shared_dim("history", convert_to_tensor(0), "history")
+
+
+class TensorArray:
+    """A list of tensors that a loop can carry. It grows as needed, so `capacity` has no effect."""
+
+    def __init__(self, tensor_template: Tensor, *, capacity: int | None = None) -> None:
+        self.tensor_template, self.capacity = as_tensor(tensor_template).copy_template(), capacity
+        self._dim = Dim(0, name="frames")
+        self._frames = zeros([self._dim, *tensor_template.dims], dtype=tensor_template.dtype).labelled_like(
+            tensor_template
+        )
+
+    @classmethod
+    def unstack(cls, tensor: Tensor, *, axis: Dim) -> TensorArray:
+        array = cls(Tensor(None, as_tensor(tensor).remaining_dims(axis), tensor.dtype).labelled_like(tensor))
+        array._dim, array._frames = axis, tensor
+        return array
+
+    def push_back(self, tensor: Operand) -> TensorArray:
+        """A longer array. This one stays as it is."""
+        if isinstance(tensor, Tensor):
+            self.tensor_template.type.require(tensor.dims, "a tensor that joins this array")
+            if tensor.dtype != self.tensor_template.dtype:
+                raise DimcError(f"this array holds {self.tensor_template.type}, and cannot take {tensor.type}")
+        longer, frame = copy.copy(self), convert_to_tensor(tensor, dtype=self._frames.dtype)
+        longer._frames, longer._dim = cum_concat_step(frame, prev_accum=self._frames, axis=self._dim)
+        return longer
+
+    def __getitem__(self, index: int | Tensor) -> Tensor:
+        return gather(self._frames, indices=index, axis=self._dim)
+
+    def __iter__(self) -> None:
+        raise DimcError("Python cannot loop over a TensorArray; stack it, or index it")
+
+    def stack(self, *, axis: Dim) -> Tensor:
+        """The tensors along `axis`. An unbound dim gets their number; a ragged one takes as many as each row has."""
+        if not current_trace().is_bound(as_dim(axis, "axis")) or not axis.over:
+            dim_with(self._dim, axis)
+        frames = read(self._frames, {self._dim: positions(axis)}, outside=0)
+        return in_place_of(self._frames, frames, {self._dim: [axis]})

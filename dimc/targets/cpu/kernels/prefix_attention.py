@@ -1,0 +1,140 @@
+"""The attention kernel for one query at a time, as in a decoding step.
+
+Features lie across the vector lanes, so keys and values stream from wherever they are, a cache included. Keys pass in
+blocks under a running maximum.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dimc.ir import ops
+from dimc.ir.dims import Dim
+from dimc.ir.graph import Value
+from dimc.targets.code import Size, Ssa
+from dimc.targets.cpu.kernels.exponential import exp2
+from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.cpu.kernels.views import View, located, view_of
+from dimc.targets.cpu.machine import Machine
+from dimc.targets.lowering import Lowering
+from dimc.targets.tensors import Tensor, product
+
+_BLOCK_KEYS = 256
+_MOST_WORKGROUPS = 64
+_VECTORS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Vectors of contiguous features, `stride` apart."""
+
+    memory: Memory
+    stride: Size
+    features: int
+
+
+def lower(machine: Machine, low: Lowering, op: ops.PrefixAttention, value: Value) -> Tensor:
+    host, rows = low.code, value.dims[:-1]
+
+    def contiguous(operand: Value, features: Dim) -> View:
+        view = view_of(low, operand)
+        if view.strides[features] == 1:
+            return view
+        return View.whole(host, host.arrange(low[operand], [*operand.type.without([features]), features]))
+
+    features = [op.key_dim, op.key_dim, op.value_dim]
+    views = [*map(contiguous, value.operands, features), view_of(low, value.operands[3])]
+    queries = host.index(product(map(host.width, rows)))
+    together = queries.ceildiv(_MOST_WORKGROUPS)
+
+    kernel = Kernel(low, machine, "prefix_attention")
+    out, scores = kernel.output(value.dims), kernel.stack(_BLOCK_KEYS)
+    first = kernel.workgroup(0) * kernel.size(together)
+    with kernel.loop(first, (first + kernel.size(together)).min(kernel.size(queries))) as number:
+        places = located(kernel, views, rows, number)
+        query, keys, values = (
+            _Rows(place, kernel.stride(view.strides.get(op.keys, 0)), dim.size)
+            for place, view, dim in zip(places, views, features, strict=False)
+        )
+        # In padding, a count may be anything.
+        count = places[3].scalar().max(0).to_index().min(kernel.size(host.size(op.keys)))
+        _Query(kernel, query.memory, keys, values, out + number * values.features, scores).attend(count, op.scale)
+    return kernel.dispatch([(queries + together - 1) // together])
+
+
+@dataclass(frozen=True)
+class _Query:
+    kernel: Kernel
+    query: Memory
+    keys: _Rows
+    values: _Rows
+    out: Memory
+    scores: Memory
+
+    def pieces(self, features: int) -> list[tuple[int, Ssa | None]]:
+        """Where each vector of the features begins, and its mask if it is not whole."""
+        lanes = self.kernel.machine.lanes
+        return [
+            (at, self.kernel.first_lanes(features - at) if features - at < lanes else None)
+            for at in range(0, features, lanes)
+        ]
+
+    def attend(self, count: Ssa, scale: float) -> None:
+        kernel, pieces = self.kernel, self.pieces(self.values.features)
+        for at, mask in pieces:
+            (self.out + at).set_vector(kernel.splat(0), mask)
+
+        def block(first: Ssa, carried: Sequence[Ssa]) -> list[Ssa]:
+            size, (largest, total) = (count - first).min(_BLOCK_KEYS), carried
+            new_largest = self.score(first, size, scale * math.log2(math.e), largest)
+            decay = exp2(largest - new_largest)
+            total = total * decay + self.exponentiate(size, new_largest)
+            for start in range(0, len(pieces), _VECTORS_AT_ONCE):
+                self.add_values(first, size, pieces[start : start + _VECTORS_AT_ONCE], decay)
+            return [new_largest, total]
+
+        # The maximum starts finite, so that a block of scores that are all -inf weighs 0 rather than NaN.
+        start = [kernel.splat(float(np.finfo(np.float32).min)), kernel.splat(0)]
+        _, totals = kernel.fold(0, count, _BLOCK_KEYS, start, block)
+        factor = count.compare("gt", 0).select(kernel.constant(1, "f32") / kernel.across_lanes("add", totals), 0)
+        for at, mask in pieces:
+            (self.out + at).set_vector((self.out + at).vector(mask) * factor, mask)
+
+    def score(self, first: Ssa, size: Ssa, scale: float, largest: Ssa) -> Ssa:
+        """Fill `scores` for a block of keys, and return the largest so far in every lane."""
+        kernel, pieces = self.kernel, self.pieces(self.keys.features)
+        query = [(self.query + at).vector(mask) for at, mask in pieces]
+
+        def one_key(number: Ssa, best: Sequence[Ssa]) -> list[Ssa]:
+            key, products = self.keys.memory + (first + number) * self.keys.stride, kernel.splat(0)
+            for factor, (at, mask) in zip(query, pieces, strict=True):
+                products = factor.fma((key + at).vector(mask), products)
+            score = kernel.across_lanes("add", products) * scale
+            (self.scores + number).set_scalar(score)
+            return [score.compare("gt", best[0]).select(score, best[0])]
+
+        (best,) = kernel.fold(0, size, 1, [kernel.across_lanes("maximumf", largest)], one_key)
+        return best.spread(largest.type)
+
+    def exponentiate(self, size: Ssa, largest: Ssa) -> Ssa:
+        """Turn `scores` into weights, and return their sums by lane."""
+
+        def step(at: Ssa, total: Sequence[Ssa]) -> list[Ssa]:
+            weights = self.kernel.first_lanes(size - at).select(exp2((self.scores + at).vector() - largest), 0)
+            (self.scores + at).set_vector(weights)
+            return [total[0] + weights]
+
+        return self.kernel.fold(0, size, self.kernel.machine.lanes, [self.kernel.splat(0)], step)[0]
+
+    def add_values(self, first: Ssa, size: Ssa, pieces: Sequence[tuple[int, Ssa | None]], decay: Ssa) -> None:
+        def step(number: Ssa, totals: Sequence[Ssa]) -> list[Ssa]:
+            row, weight = self.values.memory + (first + number) * self.values.stride, (self.scores + number).scalar()
+            return [
+                (row + at).vector(mask).fma(weight, total) for (at, mask), total in zip(pieces, totals, strict=True)
+            ]
+
+        decayed = [(self.out + at).vector(mask) * decay for at, mask in pieces]
+        for (at, mask), total in zip(pieces, self.kernel.fold(0, size, 1, decayed, step), strict=True):
+            (self.out + at).set_vector(total, mask)

@@ -1,0 +1,93 @@
+"""Loops and branches. The host runs them, and waits for the device once for each decision."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+
+from dimc.ir import ops
+from dimc.ir.graph import Argument, Block, Value
+from dimc.targets.code import Ssa
+from dimc.targets.lowering import Lowering, Slot
+from dimc.targets.rules.common import rule
+from dimc.targets.rules.growth import growth, moved_to_room, next_append, room_to_return
+from dimc.targets.tensors import HANDLE, Tensor
+
+_LEAST_CAPACITY = 32
+
+
+def _handle(low: Lowering, value: Value, order: Sequence[int], room: Tensor | None = None) -> Ssa:
+    dims = tuple(value.dims[axis] for axis in order)
+    return low.code.handle(room if room and low[value].dims == dims else low.code.arrange(low[value], dims))
+
+
+@rule
+def _cond(low: Lowering, op: ops.Cond, value: Value) -> None:
+    orders = [range(len(result.dims)) for result in op.if_true.results]
+
+    def side(block: Block) -> list[Ssa]:
+        low.block(block)
+        return [*map(partial(_handle, low), block.results, orders)]
+
+    handles = low.code.branch(low.holds(value.operands[0]), len(orders), *(partial(side, each) for each in op.regions))
+    low.tuples[value] = [*map(Slot, handles, orders)]
+
+
+def _first_slots(low: Lowering, op: ops.While, operands: Sequence[Value]) -> list[Slot]:
+    """The first state. An element that the body appends to has the growing dim as its first axis."""
+    gets = {user.op.index: user for user in low.body.users[op.body.arguments[0]] if isinstance(user.op, ops.Get)}
+    slots = []
+    for index, operand in enumerate(operands):
+        order, get, frames = [*range(len(operand.dims))], gets.get(index), None
+        append = get and next_append(low.body, get)
+        if get and append and isinstance(append.op, ops.Append) and append.op.history in get.dims:
+            order.insert(0, order.pop(get.dims.index(append.op.history)))
+            frames = growth(low.body, get) if append.op.history.is_dynamic() else None
+        slots.append(Slot(_handle(low, operand, order), order, frames))
+    return slots
+
+
+@rule
+def _while(low: Lowering, op: ops.While, value: Value) -> None:
+    goes_on, (flag, *slots) = low.holds(value.operands[0]), _first_slots(low, op, value.operands)
+
+    def with_handles(handles: Sequence[Ssa]) -> list[Slot]:
+        return [flag, *(dataclasses.replace(slot, handle=handle) for slot, handle in zip(slots, handles, strict=True))]
+
+    def step(handles: Sequence[Ssa]) -> list[Ssa]:
+        low.tuples[op.body.arguments[0]] = with_handles(handles)
+        again, following = low.block(op.body, op.body.results[0]), []
+        for slot, result in zip(slots, op.body.results[1:], strict=True):
+            following.append(
+                _handle(low, result, slot.order, room_to_return(low, op.body, result) if slot.growth else None)
+            )
+        assert again
+        return [again, *following]
+
+    low.tuples[value] = with_handles(low.code.repeat(goes_on, [slot.handle for slot in slots], step))
+
+
+@rule
+def _get(low: Lowering, op: ops.Get, value: Value) -> Tensor:
+    code, slot = low.code, low.tuples[value.operands[0]][op.index]
+    dims = [op.dims[axis] for axis in slot.order]
+    if not slot.growth:
+        return code.held_by(slot.handle, dims, op.dtype)
+
+    def capacity(handle: Ssa) -> Ssa:
+        return code.value(f"hal.buffer_view.dim<{handle} : {HANDLE}>[0] : index", "index")
+
+    def room(handle: Ssa, consume: bool = False) -> Tensor:
+        return code.held_by(handle, [code.new_dim(capacity(handle)), *dims[1:]], op.dtype, consume=consume)
+
+    if not isinstance(value.operands[0].op, Argument):
+        return code.slice(whole := room(slot.handle), whole.dims[0], dims[0])
+    # A tensor from outside the loop has no room, so the first step copies it, and the original stays as it is.
+    needed = code.index(code.width(dims[0])) + slot.growth
+
+    def grown() -> Ssa:
+        return code.handle(
+            moved_to_room(code, code.prefix(room(slot.handle), dims[0]), (needed * 2).max(_LEAST_CAPACITY))
+        )
+
+    handle = code.either(capacity(slot.handle).compare("lt", needed), HANDLE, grown, lambda: slot.handle)
+    return code.prefix(room(handle, consume=True), dims[0])

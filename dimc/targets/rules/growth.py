@@ -1,0 +1,88 @@
+"""Tensors that grow in place.
+
+Such a tensor is the start of a larger buffer, with the growing dim as its first axis. Appending writes only into
+padding, so whatever reads the older tensor is unharmed. Only two tensors that both grow from one would collide, so a
+buffer is taken over only by the one value that claims it.
+"""
+
+from collections.abc import Sequence
+
+from dimc.ir import ops
+from dimc.ir.dims import Dim
+from dimc.ir.graph import Block, Value
+from dimc.targets.code import Size, Ssa
+from dimc.targets.lowering import Lowering
+from dimc.targets.rules.common import rule
+from dimc.targets.tensors import Position, Tensor, TensorCode
+
+_VIEWS = (ops.Broadcast, ops.Rename, ops.Slice)
+
+
+def _claims(function: Block, value: Value) -> list[Value | None]:
+    """The appends to a value or a view of it, and a None for each time that a block returns one."""
+    found: list[Value | None] = [None] * function.returned[value]
+    for user in function.users[value]:
+        if isinstance(user.op, _VIEWS):
+            found += _claims(function, user)
+        elif isinstance(user.op, ops.Append) and user.operands[0] is value:
+            found.append(user)
+    return found
+
+
+def next_append(function: Block, value: Value) -> Value | None:
+    """The append that takes over the value's buffer, if there is one."""
+    match _claims(function, value):
+        case [Value() as append] if function.home[append] is function.home[value]:
+            return append
+    return None
+
+
+def growth(function: Block, value: Value) -> int:
+    """How many frames will be appended in the value's buffer."""
+    count = 0
+    while append := next_append(function, value):
+        value, count = append, count + 1
+    return count
+
+
+def _origin(value: Value) -> Value:
+    while isinstance(value.op, _VIEWS):
+        value = value.operands[0]
+    return value
+
+
+def room_to_return(low: Lowering, block: Block, result: Value) -> Tensor | None:
+    """The buffer of a block's result, if nothing else has a claim to it."""
+    origin = _origin(result)
+    return low[result].room if low.body.home[origin] is block and len(_claims(low.body, origin)) == 1 else None
+
+
+def moved_to_room(code: TensorCode, tensor: Tensor, capacity: Size) -> Tensor:
+    dims = [code.new_dim(code.index(capacity)), *tensor.dims[1:]]
+    # Unlike two empty tensors, two allocations are never merged.
+    return code.insert(
+        code.define(f"flow.tensor.alloca : {code.shaped_type(dims, tensor.dtype)}", dims, tensor.dtype), tensor, 0, 0
+    )
+
+
+@rule
+def _append(low: Lowering, op: ops.Append, value: Value) -> Tensor:
+    code, (earlier, frame, lengths) = low.code, low.operands(value)
+    room = earlier.room
+    if not room or earlier.dims[0] != op.history or next_append(low.body, _origin(value.operands[0])) is not value:
+        earlier = code.arrange(earlier, [op.history, *(dim for dim in earlier.dims if dim != op.history)])
+        room = moved_to_room(code, earlier, code.width(op.history) + 1 + growth(low.body, value))
+    (capacity, *others), one = room.dims, Dim(1)
+    split = max((others.index(dim) + 1 for dim in lengths.dims), default=0)
+    rows, own = others[:split], [others[split:]] * (split < len(others))
+    row_count, slots, *columns = (code.flat_dim(dims) for dims in (rows, [capacity, *rows], *own))
+    last = code.index(code.width(capacity)) - 1
+
+    def place(position: Position, given: Sequence[Ssa]) -> Ssa:
+        step = given[0].max(0).to_index().min(last)
+        return (step * code.width(row_count) + code.flat_position(rows, position)).to_int32()
+
+    places = code.collapse(code.generate([one, *rows], "int32", [lengths], place), [[one, *rows]], [row_count])
+    frames = code.collapse(frame, [[one, *rows], *own], [row_count, *columns])
+    written = code.overwrite(code.collapse(room, [[capacity, *rows], *own], [slots, *columns]), places, frames)
+    return code.prefix(code.expand(written, [[capacity, *rows], *own]), op.longer)
