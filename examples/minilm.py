@@ -7,6 +7,7 @@ The weights come from Hugging Face, unless --weights names a folder or file that
 """
 
 import argparse
+import json
 from pathlib import Path
 
 import numpy as np
@@ -106,9 +107,9 @@ def main() -> None:
     parser.add_argument("sentences", nargs="+")
     arguments = parser.parse_args()
 
-    tokenizer = Tokenizer.from_file(str(fetch("tokenizer.json")))
-    tokenizer.padding = None
-    rows = [each.ids for each in tokenizer.compile().encode_batch([arguments.query, *arguments.sentences])]
+    tokenizer = Tokenizer.from_str(json.dumps(json.loads(fetch("tokenizer.json").read_bytes()) | {"padding": None}))
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From version 1 on.
+    rows = [each.ids for each in tokenizer.encode_batch([arguments.query, *arguments.sentences])]
     query, *sentences = dimc.load(arguments.artifact).encode(ids=rows)["embedding"]
     print(arguments.query)
     for score, sentence in sorted(zip(sentences @ query, arguments.sentences, strict=True), reverse=True):

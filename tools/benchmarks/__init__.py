@@ -1,0 +1,1 @@
+"""The parts of tools/bench.py and tools/bench_gpu.py."""
