@@ -15,8 +15,22 @@ if TYPE_CHECKING:
     from dimc.runtime.held import DeviceArray
     from dimc.runtime.model import Model, load
     from dimc.runtime.result import Result
+    from dimc.runtime.state import restore_state, save_state
 
-__all__ = ["Artifact", "DeviceArray", "DimcError", "Model", "Result", "Spec", "compile", "export", "interpret", "load"]
+__all__ = [
+    "Artifact",
+    "DeviceArray",
+    "DimcError",
+    "Model",
+    "Result",
+    "Spec",
+    "compile",
+    "export",
+    "interpret",
+    "load",
+    "restore_state",
+    "save_state",
+]
 
 # Imported on first use, so that serving never imports the compiler.
 _HOMES = {
@@ -29,6 +43,8 @@ _HOMES = {
     "Model": "runtime.model",
     "load": "runtime.model",
     "Result": "runtime.result",
+    "restore_state": "runtime.state",
+    "save_state": "runtime.state",
 }
 
 

@@ -1,4 +1,4 @@
-"""Times the examples beside their peers, after checking that the two agree. Use an idle machine.
+"""Times the examples and a training step beside their peers, after checking that the two agree. Use an idle machine.
 
 All run in float32 on the same number of threads, through their public Python calls. Each figure is a median.
 """
@@ -17,7 +17,7 @@ from huggingface_hub import hf_hub_download
 import dimc
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-MODELS = ["minilm", "smollm", "whisper"]
+MODELS = ["minilm", "smollm", "whisper", "training"]
 
 
 def compile_example(name: str, output: Path, target: str, arch: str | None) -> None:
@@ -42,6 +42,13 @@ def main() -> None:
     print(f"{platform.machine()}, {arguments.threads} threads")
     for name in arguments.models or MODELS:
         benchmark = importlib.import_module(f"benchmarks.{name}")
+        rounds = arguments.rounds or benchmark.ROUNDS
+        if name == "training":
+            if arguments.check:
+                benchmark.check(arguments.check, arguments.arch)
+            else:
+                benchmark.time(arguments.threads, rounds, arguments.arch)
+            continue
         hf_hub_download(benchmark.REPOSITORY, "model.safetensors")  # Not part of the time.
         with tempfile.TemporaryDirectory() as folder:
             compile_example(name, Path(folder) / "model.vmfb", arguments.check or "cpu", arguments.arch)
@@ -49,7 +56,7 @@ def main() -> None:
         if arguments.check:
             benchmark.check(model, thorough=arguments.check == "cpu")
         else:
-            benchmark.time(model, arguments.threads, arguments.rounds or benchmark.ROUNDS)
+            benchmark.time(model, arguments.threads, rounds)
 
 
 if __name__ == "__main__":

@@ -63,7 +63,8 @@ class Build:
     def compiled(self) -> Compiled:
         text, storage = self.lowered
         self.report("generating code")
-        buffers = ((buffer.name, storage.contents(buffer, self.weights)) for buffer in storage.buffers)
+        stored = (buffer for buffer in storage.buffers if not buffer.starts_at_zero)
+        buffers = ((buffer.name, storage.contents(buffer, self.weights)) for buffer in stored)
         return compile_module(text, buffers, self.target.flags)
 
     def text(self, stage: str) -> str:

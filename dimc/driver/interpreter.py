@@ -1,19 +1,21 @@
 """`dimc.interpret`: runs a model's Python on every call, with NumPy values."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from dimc.driver.signatures import signature_of
-from dimc.driver.source import Exports, open_source
+from dimc.driver.source import Exports, Source, open_source
 from dimc.driver.weights import Weights, parameter_names, resolve_weights
 from dimc.frontend.export import Export
 from dimc.frontend.function import trace_function
 from dimc.frontend.trace import Trace
 from dimc.ir.evaluate import Evaluator
+from dimc.runtime.dtypes import Array
 from dimc.runtime.inputs import Argument
-from dimc.runtime.manifest import Signature
+from dimc.runtime.manifest import ParameterInfo, Signature
 from dimc.runtime.model import Functions
 from dimc.runtime.result import Result
 
@@ -24,14 +26,34 @@ def interpret(exports: Exports, *, weights: Weights = None) -> Any:
     One export gives a function like a loaded model's; a list or a model file gives an object like a loaded model.
     """
     with open_source(exports) as source:
-        names, parameters = parameter_names(source), resolve_weights(source, weights)
-    by_name = {export.name: export for export in source.exports}
+        interpreter = _Interpreter(source, resolve_weights(source, weights))
+    functions = Functions([signature_of(export, {}) for export in source.exports], interpreter)
+    return functions[exports.name] if isinstance(exports, Export) else functions
 
-    def run(signature: Signature, arguments: Sequence[Argument]) -> Result:
-        export, trace = by_name[signature.name], Trace(names, Evaluator(parameters))
-        traced = trace_function(export, trace, [*map(np.asarray, arguments)])
+
+class _Interpreter:
+    def __init__(self, source: Source, values: dict[str, Array]) -> None:
+        self.names, self.values = parameter_names(source), values
+        self.exports, self.lock = {export.name: export for export in source.exports}, threading.RLock()
+
+    def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
+        export, trace = self.exports[signature.name], Trace(self.names, Evaluator(self.values))
+        with self.lock:
+            traced = trace_function(export, trace, [*map(np.asarray, arguments)])
         arrays = [np.array(trace.arrays[value].array, order="C") for value in traced.body.results]
         return Result(signature_of(export, traced.outputs), arrays)
 
-    functions = Functions([signature_of(export, {}) for export in source.exports], run)
-    return functions[exports.name] if isinstance(exports, Export) else functions
+    @property
+    def parameters(self) -> Sequence[ParameterInfo]:
+        return [
+            ParameterInfo(name, [], [dim.size for dim in each.dims], each.dtype, True, name, None, 0)
+            for each, name in self.names.items()
+        ]
+
+    def read(self) -> dict[str, Array]:
+        with self.lock:
+            return {name: np.array(value, order="C") for name, value in self.values.items()}
+
+    def write(self, values: Mapping[str, Array]) -> None:
+        with self.lock:
+            self.values.update(values)

@@ -33,7 +33,7 @@ def resolve_weights(source: Source, weights: Weights) -> dict[str, Array]:
         with blame_user_code():
             weights = source.load_weights(None if weights is None else os.fspath(weights))
     if weights is None:
-        if paths:
+        if paths and not any(export.train for export in source.exports):
             warnings.warn("no weights were given, so the parameters keep random, seeded initial values", stacklevel=4)
         weights = {names[0]: initial_value(parameter, names[0], source.seed) for parameter, names in paths.items()}
     elif isinstance(weights, str | os.PathLike):
@@ -45,12 +45,15 @@ def resolve_weights(source: Source, weights: Weights) -> dict[str, Array]:
         for parameter, names in paths.items()
         if parameter.non_critical_for_restore and not any(name in weights for name in names)
     }
-    return _match({**spare, **weights}, paths) | initial_state(source.seed)
+    generator = initial_state(source.seed)
+    generator |= {name: as_array(weights[name]).astype(np.int32).reshape(()) for name in generator if name in weights}
+    return _match({**spare, **weights}, paths) | generator
 
 
 def _match(weights: Mapping[str, Any], paths: Mapping[Parameter, Sequence[str]]) -> dict[str, Array]:
     known = {name for names in paths.values() for name in names}
-    unexpected = [str(name) for name in weights if name not in known]
+    # A name with a colon is training state, which a model may not need.
+    unexpected = [str(name) for name in weights if name not in known and ":" not in str(name)]
     values, problems = {}, []
     for parameter, names in paths.items():
         try:

@@ -1,6 +1,6 @@
 """The library that models are written in: `import dimc.frontend as rf`."""
 
-from dimc.frontend import audio, decoder, encoder, init, search, tensor_array
+from dimc.frontend import audio, decoder, encoder, init, optim, search, tensor_array
 from dimc.frontend.activations import (
     abs,
     ceil,
@@ -84,6 +84,14 @@ from dimc.frontend.creation import (
     zeros,
     zeros_like,
 )
+from dimc.frontend.differentiation import (
+    gradient,
+    gradients,
+    scaled_gradient,
+    scaled_gradient_ext,
+    set_requires_gradient,
+    stop_gradient,
+)
 from dimc.frontend.dims import Dim, batch_dim, single_step_dim
 from dimc.frontend.distributions import (
     dropout,
@@ -95,7 +103,7 @@ from dimc.frontend.distributions import (
 )
 from dimc.frontend.effects import assert_, print
 from dimc.frontend.fourier import stft
-from dimc.frontend.generator import set_random_seed
+from dimc.frontend.generator import get_random_state, set_random_seed, set_random_state
 from dimc.frontend.indexing import gather, one_hot, sparse_to_dense
 from dimc.frontend.joining import concat, concat_features, gating, split, stack, unstack
 from dimc.frontend.layers import Embedding, Linear
@@ -233,7 +241,10 @@ __all__ = [
     "gather",
     "gating",
     "gelu",
+    "get_random_state",
     "get_run_ctx",
+    "gradient",
+    "gradients",
     "greater",
     "greater_equal",
     "identity",
@@ -272,6 +283,7 @@ __all__ = [
     "one_hot",
     "ones",
     "ones_like",
+    "optim",
     "pack_padded",
     "pad",
     "pad_packed",
@@ -311,6 +323,8 @@ __all__ = [
     "rsqrt",
     "safe_log",
     "sample_with_temperature",
+    "scaled_gradient",
+    "scaled_gradient_ext",
     "scan",
     "scatter",
     "scatter_argmax",
@@ -321,6 +335,8 @@ __all__ = [
     "selu",
     "sequence_mask",
     "set_random_seed",
+    "set_random_state",
+    "set_requires_gradient",
     "set_sparse_dim",
     "shift",
     "shift_left",
@@ -342,6 +358,7 @@ __all__ = [
     "squeeze",
     "stack",
     "stft",
+    "stop_gradient",
     "sub",
     "swish",
     "tanh",

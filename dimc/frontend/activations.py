@@ -54,7 +54,7 @@ def reciprocal(a: Tensor) -> Tensor:
 
 
 def relu(a: Tensor) -> Tensor:
-    return maximum(a, 0)
+    return where(as_tensor(a) <= 0, 0, a)  # Unlike the maximum, this has no slope at 0.
 
 
 def relu_square(a: Tensor) -> Tensor:

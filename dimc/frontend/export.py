@@ -9,7 +9,7 @@ from dimc.errors import DimcError
 from dimc.frontend.creation import dtype_name
 from dimc.frontend.dims import Dim, as_dim, as_dims, over
 from dimc.frontend.module import Module, parameter_paths
-from dimc.frontend.parameter import Parameter
+from dimc.frontend.parameter import Parameter, slots
 from dimc.ir.dims import unique
 from dimc.ir.graph import Location
 from dimc.ir.types import TensorType
@@ -44,8 +44,8 @@ class Spec:
 class Export:
     """A function with the specs of its inputs. Calling it calls the function, so one export can use another."""
 
-    def __init__(self, function: Callable[..., Any], specs: Mapping[str, Spec], model: object) -> None:
-        self.function, self.specs, self.model = function, dict(specs), model
+    def __init__(self, function: Callable[..., Any], specs: Mapping[str, Spec], model: object, train: bool) -> None:
+        self.function, self.specs, self.model, self.train = function, dict(specs), model, train
         self.name: str = getattr(function, "__name__", "forward").replace("<lambda>", "forward")
         self.__doc__ = function.__doc__
         code = getattr(inspect.unwrap(function), "__code__", None)
@@ -70,13 +70,18 @@ class Export:
         return f"<export {self.name}({', '.join(self.specs)})>"
 
 
-def export(specs: Mapping[str, Spec], *, model: Module | None = None) -> Callable[[Callable[..., Any]], Export]:
-    """Mark a function for compilation. Its parameters are named by their attribute paths from `model`."""
+def export(
+    specs: Mapping[str, Spec], *, model: Module | None = None, train: bool = False
+) -> Callable[[Callable[..., Any]], Export]:
+    """Mark a function for compilation. Its parameters are named by their attribute paths from `model`.
+
+    With `train`, dropout drops, and batch norm takes the batch's moments and updates its running ones.
+    """
     if not isinstance(specs, Mapping) or not all(isinstance(k, str) and isinstance(v, Spec) for k, v in specs.items()):
         raise DimcError('dimc.export takes a dict of specs: @dimc.export({"x": dimc.Spec([batch, feat], "float32")})')
     if model is not None and not isinstance(model, Module | Mapping | list | tuple):
         raise DimcError(f"model= takes an rf.Module, not {type(model).__name__}")
-    return lambda function: Export(function, specs, model)
+    return lambda function: Export(function, specs, model, bool(train))
 
 
 def ragged_dims(tensors: Sequence[Sequence[Dim]]) -> tuple[Dim, ...]:
@@ -102,4 +107,4 @@ def name_parameters(exports: Sequence[Export]) -> dict[Parameter, list[str]]:
                     "make both models attributes of one Module, and pass that as model="
                 )
             paths.setdefault(parameter, []).append(path)
-    return paths
+    return paths | {each: [f"{names[0]}:{key}"] for owner, names in paths.items() for key, each in slots(owner).items()}

@@ -32,6 +32,7 @@ class Traced:
 def trace_function(export: Export, trace: Trace, arguments: Sequence[Array] = ()) -> Traced:
     """Run the export under `trace`. If that evaluates, it needs the `arguments`: the inputs, then the lengths."""
     with trace.activate(), blame_user_code(str(export.location) if export.location else None):
+        trace.is_training = export.train
         trace.location = trace.fixed_location = export.location
         inputs = _enter(export, trace, iter(arguments))
         trace.fixed_location = None

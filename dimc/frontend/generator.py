@@ -10,10 +10,10 @@ import numpy as np
 from dimc.errors import DimcError
 from dimc.frontend.creation import cast, convert_to_tensor, copy
 from dimc.frontend.dims import Dim
-from dimc.frontend.joining import unstack
+from dimc.frontend.joining import stack, unstack
 from dimc.frontend.parameter import Parameter
 from dimc.frontend.positions import positions
-from dimc.frontend.tensor import Tensor, apply
+from dimc.frontend.tensor import Tensor, apply, as_tensor
 from dimc.frontend.trace import current_trace
 from dimc.ir import ops
 from dimc.runtime.dtypes import INTEGERS, Array
@@ -41,6 +41,19 @@ def set_random_seed(seed: int | Tensor) -> None:
         global _default_seed
         _words(seed)
         _default_seed = int(seed) % 2**64
+
+
+def get_random_state() -> Tensor:
+    """The seed and the number of draws so far, as three int32."""
+    return stack(list(STATE_NAMES), out_dim=Dim(len(STATE_NAMES), name="random_state"))[0]
+
+
+def set_random_state(state: Tensor) -> None:
+    """Go on from a result of `get_random_state`."""
+    if as_tensor(state).dtype != "int32" or [dim.dimension for dim in state.dims] != [len(STATE_NAMES)]:
+        raise DimcError(f"a random state is {len(STATE_NAMES)} int32 along one dim, not {state.type}")
+    for parameter, value in zip(STATE_NAMES, unstack(state, axis=state.dims[0]), strict=True):
+        parameter.assign(value)
 
 
 def default_seed() -> int:

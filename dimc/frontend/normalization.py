@@ -2,11 +2,13 @@
 
 from dimc.errors import DimcError
 from dimc.frontend.activations import rsqrt, square
-from dimc.frontend.creation import as_float, cast, widened
+from dimc.frontend.arithmetic import where
+from dimc.frontend.creation import as_float, cast, ones, widened
 from dimc.frontend.dims import Dim, as_dim, as_dims
 from dimc.frontend.module import Module
 from dimc.frontend.parameter import Parameter
-from dimc.frontend.reductions import Axes, moments, reduce_mean
+from dimc.frontend.reductions import Axes, moments, reduce_any, reduce_mean
+from dimc.frontend.run_context import get_run_ctx
 from dimc.frontend.shape import merge_dims, split_dims
 from dimc.frontend.tensor import Tensor
 
@@ -72,7 +74,7 @@ class GroupNorm(_ScaledNorm):
 class BatchNorm(Module):
     """`(x - mean) / sqrt(variance + eps) * gamma + beta`, with `running_mean` and `running_variance`.
 
-    Without `track_running_stats` it takes the moments of the batch at hand, and so mixes rows.
+    In training, and without `track_running_stats`, it takes the moments of the batch at hand, and so mixes rows.
     """
 
     def __init__(
@@ -94,10 +96,14 @@ class BatchNorm(Module):
 
     def __call__(self, source: Tensor) -> Tensor:
         x, others = widened(as_float(source)), source.remaining_dims(self.in_dim)
-        if self.running_mean is None or self.running_variance is None:
-            mean, variance = moments(x, others, use_mask=self.use_mask is not False)
+        running = [each for each in (self.running_mean, self.running_variance) if each is not None]
+        if running and not get_run_ctx().train_flag:
+            mean, variance = map(widened, running)
         else:
-            mean, variance = self.running_mean, self.running_variance
+            mean, variance = moments(x, others, use_mask=self.use_mask is not False)
+            is_filled = reduce_any(ones(others, dtype="bool"), axis=others)
+            for average, moment in zip(running, (mean, variance), strict=False):
+                average.assign_add(where(is_filled, self.momentum * (moment - average), 0))
         out = (x - mean) * rsqrt(variance + self.eps)
         if self.gamma is not None and self.beta is not None:
             out = out * self.gamma + self.beta

@@ -1,11 +1,12 @@
 """Parameters: tensors whose values come from the weights."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+import dimc.frontend as rf
 from dimc.errors import DimcError
 from dimc.frontend.creation import convert_to_tensor, dtype_name, full
 from dimc.frontend.dims import Dim, as_dims
@@ -54,6 +55,12 @@ class Parameter(Tensor):
         self.initial = initial if raw_tensor is None else raw_tensor
         self.trainable, self.auxiliary, self.weight_decay = trainable, auxiliary, weight_decay
         self.non_critical_for_restore = non_critical_for_restore
+        self._slots: dict[str, Parameter] = {}
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        clone = super().__deepcopy__(memo)
+        vars(clone)["_slots"] = {}
+        return clone
 
     @property
     def raw_tensor(self) -> Array | None:
@@ -78,10 +85,25 @@ class Parameter(Tensor):
         if isinstance(value, Tensor):
             self.type.require(value.dims, "a value assigned to a parameter")
         tensor = convert_to_tensor(value, dims=self.dims if isinstance(value, np.ndarray) else None, dtype=self.dtype)
-        trace.assigned[self] = full(dims=self.dims, fill_value=tensor).value_in(trace)
+        trace.assigned[self] = rf.stop_gradient(full(dims=self.dims, fill_value=tensor)).value_in(trace)
 
     def assign_add(self, value: Operand) -> None:
         self.assign(self + value)
+
+    def assign_key(self, axis: Dim | Sequence[Dim], key: Any, key_dim: Any, value: Operand) -> None:
+        """`self[key] = value` along `axis`. A key is an int, an integer tensor, or a slice whose dim is `key_dim`."""
+        from dimc.frontend.assignment import with_key  # It is made of the library, which is made of parameters.
+
+        self.assign(with_key(self, axis, key, key_dim, value))
+
+
+def slot(owner: Parameter, name: str, dims: Sequence[Dim], dtype: str) -> Parameter:
+    """Training state that belongs to a parameter, and begins at 0."""
+    return owner._slots.setdefault(name, Parameter(dims, dtype, auxiliary=True, non_critical_for_restore=True))
+
+
+def slots(owner: Parameter) -> Mapping[str, Parameter]:
+    return owner._slots
 
 
 def initial_value(parameter: Parameter, name: str, seed: int = 0) -> Array:

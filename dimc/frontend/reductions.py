@@ -66,8 +66,13 @@ def _mean(source: Tensor, axes: tuple[Dim, ...]) -> Tensor:
     return combine_bc(_sum(source, axes), "truediv", _divisor(source, axes))
 
 
+def _shift(source: Tensor, axes: tuple[Dim, ...]) -> Tensor:
+    """The maximum, for a function whose result does not depend on it."""
+    return apply(ops.Detach(0), _fold("max", source, axes)).labelled_like(source)
+
+
 def _logsumexp(source: Tensor, axes: tuple[Dim, ...]) -> Tensor:
-    largest = _fold("max", source, axes)
+    largest = _shift(source, axes)
     shift = where(is_finite(largest), largest, 0)
     return log(_sum(exp(source - shift), axes)) + shift
 
@@ -171,7 +176,7 @@ def softmax(a: Tensor, *, axis: Axes, use_mask: bool = True) -> Tensor:
 
 def log_softmax(a: Tensor, *, axis: Axes, use_mask: bool = True) -> Tensor:
     def along(source: Tensor, axes: tuple[Dim, ...]) -> Tensor:
-        shifted = source - _fold("max", source, axes)
+        shifted = source - _shift(source, axes)
         return shifted - log(_sum(exp(shifted), axes))
 
     return _along(_in_floats(along), a, axis, use_mask, "log_softmax")

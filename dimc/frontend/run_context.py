@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from dimc.frontend.trace import current_trace
+
 
 @dataclass(frozen=True)
 class RunCtx:
@@ -9,5 +11,5 @@ class RunCtx:
 
 
 def get_run_ctx() -> RunCtx:
-    """Exports run in inference mode."""
-    return RunCtx(train_flag=False)
+    """`train_flag` is the `train=` of the export that is being compiled."""
+    return RunCtx(train_flag=current_trace().is_training)

@@ -6,7 +6,7 @@ from typing import Any
 from dimc.errors import DimcError
 from dimc.frontend.arithmetic import broadcasting, where
 from dimc.frontend.carrying import as_leaf, dims_of, lined_up
-from dimc.frontend.control import while_loop
+from dimc.frontend.control import loop
 from dimc.frontend.creation import cast, convert_to_tensor, full, zeros
 from dimc.frontend.dims import Dim, as_dim, as_dims, over, shared_dim
 from dimc.frontend.nested import map_leaves, matching, unflatten
@@ -79,7 +79,7 @@ def scan(
     zero, state = convert_to_tensor(0), map_leaves(by_row, initial)
     arrays = [None if first is None else TensorArray(first) for first, _ in matching(ys, ys, "ys").values()]
     start = zero, goes_on(zero, state, cond_before_body), zeros(rows, dtype="int32"), state, arrays
-    _, _, lengths, state, arrays = while_loop(lambda carried: _any(carried[1]), one_step, start)
+    _, _, lengths, state, arrays = loop(lambda carried: _any(carried[1]), one_step, start, is_scan=True)
     steps = dim_with(lengths, spatial_dim, "steps") if cond or not spatial_dim else spatial_dim
     return (
         unflatten(ys, [each if return_tensor_arrays else each and each.stack(axis=steps) for each in arrays]),

@@ -126,6 +126,8 @@ class Tensor:
         return self
 
     def value_in(self, trace: Trace) -> Value:
+        if self in trace.watched:
+            return trace.watched[self]
         if self._value and trace is self._trace:
             return self._value
         if not self._value or not self._trace:

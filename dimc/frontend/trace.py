@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ from dimc.ir.types import Named
 if TYPE_CHECKING:
     from dimc.frontend.dims import Dim
     from dimc.frontend.parameter import Parameter
+    from dimc.frontend.tensor import Tensor
 
 _active: ContextVar[Trace | None] = ContextVar("dimc_trace", default=None)
 
@@ -24,10 +26,14 @@ _active: ContextVar[Trace | None] = ContextVar("dimc_trace", default=None)
 class Trace(Builder):
     def __init__(self, parameter_names: Mapping[Parameter, str], evaluator: Evaluator | None = None) -> None:
         super().__init__()
+        self.is_training = False
         self.parameter_names = parameter_names
         self.evaluator = evaluator
         self.arrays: dict[Value, Named] = evaluator.known if evaluator else {}
         self.assigned: dict[Parameter, Value] = {}
+        self.watched: dict[Tensor, Value] = {}
+        self.new_number = itertools.count(1).__next__
+        self._keeps_locations = False
         self.ragged_originals: dict[Dim, Dim] = {}
         self._idle: set[Scope] = set()
         self.static_draws = 0
@@ -46,14 +52,29 @@ class Trace(Builder):
         finally:
             _active.reset(token)
 
+    @contextlib.contextmanager
+    def keeping_locations(self) -> Iterator[None]:
+        """So that a gradient's ops get the lines of what they differentiate."""
+        self._keeps_locations = True
+        try:
+            yield
+        finally:
+            self._keeps_locations = False
+
     def emit(self, op: Op, *operands: Value) -> Value:
-        self.location = self.fixed_location or _user_location()
+        if not self._keeps_locations:
+            self.location = self.fixed_location or _user_location()
         value = super().emit(op, *operands)
         home = self._homes[value]
         if self.evaluator and value not in self.arrays and home not in self._idle:
             self.evaluator.is_muted = home is not self._scopes[0]
             self.arrays[value] = self.evaluator.apply(op, [self.arrays[operand] for operand in operands])
         return value
+
+    def scope(self, *, is_loop: bool) -> Scope:
+        """A scope whose ops are evaluated only when its region runs."""
+        self._idle.add(scope := Scope(is_loop))
+        return scope
 
     def region(self, condition: Value, expected: bool, *, is_loop: bool) -> Scope:
         """A scope for a region that runs if `condition` is as `expected`.

@@ -31,6 +31,9 @@ class Builder:
         self._homes: dict[Value, Scope] = {}
         self._dims: dict[tuple[Hashable, Value], Dim] = {}
 
+    def scope(self, *, is_loop: bool) -> Scope:
+        return Scope(is_loop)
+
     @contextmanager
     def inside(self, scope: Scope) -> Iterator[None]:
         """Build in a region. It may be entered again until it is finished."""
@@ -83,6 +86,10 @@ class Builder:
         while not stays and depth > needed and self._scopes[depth].is_loop:
             depth -= 1
         return self._scopes[depth]
+
+    def is_invariant(self, value: Value) -> bool:
+        """Whether the value lies outside of all the loops that are being built."""
+        return not any(scope.is_loop for scope in self._scopes[: self._depth(value) + 1])
 
     def _needs(self, value: Value) -> list[Value]:
         return [*value.operands, *filter(None, map(self._binder, _dynamic_roots(value.op.named_dims())))]

@@ -69,6 +69,10 @@ class Op:
         """The blocks that see the values and dims around the op. A fused op's block is not one of them."""
         return ()
 
+    def with_regions(self, regions: Sequence[Block]) -> Self:
+        names = [name for name, value in self.attributes().items() if isinstance(value, Block)]
+        return dataclasses.replace(self, **dict(zip(names, regions, strict=True)))
+
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         """The result's type. Raises a `DimcError` if the operands do not suit the op."""
         raise NotImplementedError
@@ -157,8 +161,14 @@ class Block:
         return Counter(result for block in self.blocks for result in block.results)
 
     @cached_property
+    def captured(self) -> Sequence[Value]:
+        """The values from around a region that it reads."""
+        read = [*(operand for value in self.walk() for operand in value.operands), *self.returned]
+        return [value for value in dict.fromkeys(read) if value not in self.home]
+
+    @cached_property
     def users(self) -> Mapping[Value, Sequence[Value]]:
-        users: dict[Value, list[Value]] = {value: [] for value in self.home}
+        users: dict[Value, list[Value]] = {value: [] for value in (*self.home, *self.captured)}
         for value in self.walk():
             for operand in dict.fromkeys(value.operands):
                 users[operand].append(value)

@@ -40,7 +40,7 @@ class Rewriter(Builder):
             with self.inside(Scope(is_loop=isinstance(value.op, ops.While))):
                 regions.append(self._block(region))
         self.location = value.location
-        return self.emit(type(value.op)(*regions), *operands)
+        return self.emit(value.op.with_regions(regions), *operands)
 
     def _in_order(self, value: Value) -> Value:
         return self.broadcast(self.new(value), self.new_dims(value.dims))

@@ -4,12 +4,12 @@ Packing starts at the ops whose cost grows with the tokens, and spreads both way
 both dims. A value that is needed in the other form is packed or unpacked by one gather.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dimc.ir import ops
 from dimc.ir.builder import Builder
-from dimc.ir.dims import Dim
+from dimc.ir.dims import Dim, unique
 from dimc.ir.graph import Block, Value
 from dimc.ir.rewrite import Rewriter
 
@@ -76,8 +76,17 @@ def _can_pack(value: Value, axes: _Axes) -> bool:
     return all(set(operand.dims) <= set(value.dims) for operand in repeated)
 
 
+def _folded_axes(value: Value) -> _Axes | None:
+    """If the op folds away both the rows and a dim that is ragged over them, it may as well fold the tokens."""
+    if isinstance(value.op, ops.Dot | ops.Reduce | ops.Scatter):
+        ragged = unique(dim for operand in value.operands for dim in operand.dims if dim.over)
+        if len(ragged) == 1 and len(ragged[0].over) == 1 and {*ragged, *ragged[0].over} <= set(value.op.dims):
+            return None if set(value.dims) & {*ragged, *ragged[0].over} else _Axes(ragged[0].over[0], ragged[0])
+    return None
+
+
 def _plan(function: Block) -> dict[Value, _Axes]:
-    """The values to compute in packed form."""
+    """The values to compute in packed form, or from packed operands."""
     values = list(function.walk())
     attentions = {value: _attention_axes(value.op) for value in values if isinstance(value.op, ops.Attention)}
     # Dense rows gain nothing from packing, but attention is defined on packed rows only.
@@ -93,8 +102,8 @@ def _plan(function: Block) -> dict[Value, _Axes]:
         if attentions.get(value):
             plan[value] = attentions[value][0]
             continue
-        is_wanted = isinstance(value.op, _WORTH_PACKING) or any(operand in plan for operand in value.operands)
-        if is_wanted and (axes := packable(value)):
+        is_fed = any(operand in plan and not _folded_axes(operand) for operand in value.operands)
+        if (is_fed or isinstance(value.op, _WORTH_PACKING)) and (axes := _folded_axes(value) or packable(value)):
             plan[value] = axes
     for value in reversed(values):
         users = function.users[value]
@@ -113,6 +122,9 @@ class _Pack(Rewriter):
         op, axes = value.op, self._plan.get(value)
         if axes is None:
             return self.lone_attention(op, value) if isinstance(op, ops.Attention) else super().rewrite(value)
+        if isinstance(op, ops.Dot | ops.Reduce | ops.Scatter) and _folded_axes(value):
+            op = replace(op, dims=(_packing(self, axes).tokens, *(dim for dim in op.dims if dim not in axes)))
+            return self.emit(op, *(self.packed(operand, axes) for operand in value.operands))
         if isinstance(op, ops.Attention):
             self._packed[value] = self.attention(op, value)
         elif isinstance(op, ops.Gather) and not op.masked:

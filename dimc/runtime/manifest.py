@@ -13,6 +13,8 @@ from dimc.errors import DimcError
 
 FORMAT = 1
 REFLECTION_KEY = "dimc.manifest"
+# An artifact with mutable parameters has a function that returns every buffer, and one that takes the mutable ones.
+READ_STATE, WRITE_STATE = "dimc$read_state", "dimc$write_state"
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,10 @@ class Manifest:
     weight_bytes: int
     iree_version: str
     format: int = FORMAT
+
+    def buffers(self) -> dict[str, ParameterInfo]:
+        """Each buffer with one of its parameters, in the order of the numbers that their names begin with."""
+        return {each.buffer: each for each in sorted(self.parameters, key=lambda each: int(each.buffer.split(".")[0]))}
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), separators=(",", ":"))

@@ -2,9 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import iree.runtime as rt
 import numpy as np
@@ -14,8 +14,9 @@ from dimc.runtime.device import iree_message, open_device
 from dimc.runtime.dtypes import Array
 from dimc.runtime.held import view_on
 from dimc.runtime.inputs import Argument, prepare_arguments
-from dimc.runtime.manifest import REFLECTION_KEY, Manifest, Signature
+from dimc.runtime.manifest import READ_STATE, REFLECTION_KEY, WRITE_STATE, Manifest, Signature
 from dimc.runtime.result import Result
+from dimc.runtime.state import Stateful, unpacked
 from dimc.runtime.values import check_values
 
 StrPath = str | os.PathLike[str]
@@ -24,11 +25,15 @@ _IREE_ERRORS = (RuntimeError, ValueError, IndexError, NotImplementedError)
 _ALIGNMENT = 64  # IREE uses embedded weights in place if they are aligned to this.
 
 
+class Runner(Stateful, Protocol):
+    def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result: ...
+
+
 class Function:
     """One function of a model: call it with its inputs as keyword arguments."""
 
-    def __init__(self, signature: Signature, run: Callable[[Signature, Sequence[Argument]], Result]) -> None:
-        self._signature, self._run = signature, run
+    def __init__(self, signature: Signature, runner: Runner) -> None:
+        self._signature, self._dimc_state = signature, runner
 
     def __call__(self, /, *positional: Any, **inputs: Any) -> Result:
         if positional:
@@ -36,7 +41,7 @@ class Function:
             raise DimcError(f"inputs are passed by name: {self._signature.name}({keywords})")
         arguments = prepare_arguments(self._signature, inputs)
         try:
-            return self._run(self._signature, arguments)
+            return self._dimc_state.run(self._signature, arguments)
         except DimcError as error:
             refusal = error
         check_values(self._signature, arguments)
@@ -54,8 +59,11 @@ class _UnknownFunction(DimcError, AttributeError):
 class Functions:
     """Functions as attributes, or by `model[name]`. There are no other attributes, so no name is taken."""
 
-    def __init__(self, signatures: Sequence[Signature], run: Callable[[Signature, Sequence[Argument]], Result]) -> None:
-        vars(self).update({signature.name: Function(signature, run) for signature in signatures})
+    __slots__ = ("__dict__", "__weakref__", "_dimc_state")
+
+    def __init__(self, signatures: Sequence[Signature], runner: Runner) -> None:
+        self._dimc_state = runner
+        vars(self).update({signature.name: Function(signature, runner) for signature in signatures})
 
     def __getattr__(self, name: str) -> Function:
         raise _UnknownFunction(f"the model has no function {name!r}{suggest(name, self)}; it has {', '.join(self)}")
@@ -81,7 +89,7 @@ def load(path: StrPath, *, device: str | None = None, threads: int | None = None
     default one for each physical core.
     """
     module, manifest = open_artifact(path)
-    return Model(manifest.functions, _Session(module, manifest, device, threads).run)
+    return Model(manifest.functions, _Session(module, manifest, device, threads))
 
 
 def open_artifact(path: StrPath) -> tuple[Any, Manifest]:
@@ -126,19 +134,37 @@ class _Session:
             self.context = rt.VmContext(instance, [rt.create_hal_module(instance, self.device.handle), module])
         except _IREE_ERRORS as error:
             raise DimcError(f"{self.device.name} cannot run the artifact: {iree_message(error)}") from None
-        self.functions = {each.name: module.lookup_function(each.name) for each in manifest.functions}
+        names = [READ_STATE, WRITE_STATE, *(each.name for each in manifest.functions)]
+        self.functions = {name: module.lookup_function(name) for name in names}
+        self.parameters, self.buffers = manifest.parameters, manifest.buffers()
         self.lock, self.process = threading.Lock(), os.getpid()
 
     def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
+        typed = [(array, tensor.dtype) for array, tensor in zip(arguments, signature.arguments, strict=True)]
+        return Result(signature, self._invoke(signature.name, typed), self)
+
+    def read(self) -> dict[str, Array]:
+        if not self.functions[READ_STATE]:
+            raise DimcError("no function of this model writes a parameter, so it has no state to save")
+        views = zip(self.buffers.items(), self._invoke(READ_STATE, []), strict=True)
+        contents = {name: self.device.download(view, info.dtype) for (name, info), view in views}
+        return {each.name: unpacked(each, contents[each.buffer]) for each in self.parameters}
+
+    def write(self, values: Mapping[str, Array]) -> None:
+        if mutable := [(values[each.name], each.dtype) for each in self.buffers.values() if each.mutable]:
+            # No buffer is empty.
+            filled = [(x if x.size else np.zeros(np.maximum(x.shape, 1)), dtype) for x, dtype in mutable]
+            self._invoke(WRITE_STATE, filled)
+
+    def _invoke(self, name: str, arguments: Sequence[tuple[Argument, str]]) -> list[Any]:
         if os.getpid() != self.process:
             raise DimcError("a loaded model does not survive a fork; call dimc.load in the child process")
-        inputs, outputs = rt.VmVariantList(len(arguments)), rt.VmVariantList(len(signature.results))
+        inputs, outputs = rt.VmVariantList(len(arguments)), rt.VmVariantList(0)
         try:
             with self.lock:
-                for tensor, array in zip(signature.arguments, arguments, strict=True):
-                    inputs.push_ref(view_on(self.device, array, tensor.dtype))
-                self.context.invoke(self.functions[signature.name], inputs, outputs)
-            views = [outputs.get_as_object(position, rt.HalBufferView) for position in range(len(signature.results))]
-            return Result(signature, views, self)
+                for array, dtype in arguments:
+                    inputs.push_ref(view_on(self.device, array, dtype))
+                self.context.invoke(self.functions[name], inputs, outputs)
         except _IREE_ERRORS as error:
-            raise DimcError(f"{signature.name} failed: {iree_message(error)}") from None
+            raise DimcError(f"{name} failed: {iree_message(error)}") from None
+        return [outputs.get_as_object(position, rt.HalBufferView) for position in range(len(outputs))]

@@ -15,7 +15,7 @@ import numpy as np
 
 from dimc.errors import DimcError
 from dimc.runtime.dtypes import Array
-from dimc.targets.lowering import PARAMETER_SCOPE
+from dimc.targets.globals import PARAMETER_SCOPE
 
 _SOURCE, _WEIGHTS, _OUTPUT, _BINARIES = "module.mlir", "weights.irpa", "module.vmfb", "binaries"
 

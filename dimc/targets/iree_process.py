@@ -1,7 +1,8 @@
-"""What `iree-compile` does, with two repairs on the way. Run as: SOURCE -o OUTPUT FLAGS..."""
+"""What `iree-compile` does, with repairs on the way. Run as: SOURCE -o OUTPUT FLAGS..."""
 
 import ctypes
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from iree.compiler import ir
@@ -11,15 +12,47 @@ from iree.compiler.api import ctypes_dl
 FLATTEN_REGIONS = "util.func(convert-scf-to-cf)"
 
 
-def pad_blocks(module: Any) -> None:
+def repair_registers(module: Any) -> None:
+    for function in module.regions[0].blocks[0].operations[0].regions[0].blocks[0].operations:
+        with function.location:
+            blocks = [block for region in function.regions for block in region.blocks]
+            widen_arguments(blocks)
+            pad(blocks)
+
+
+def widen_arguments(blocks: Sequence[Any]) -> None:
+    """At a branch, IREE moves 32-bit and 64-bit values as if their registers could not overlap.
+
+    So a block that takes both gets all as 64 bits.
+    """
+    narrow, wide = (ir.IntegerType.get_signless(bits) for bits in (32, 64))
+    mixed = {block for block in blocks[1:] if {narrow, wide} <= set(block.arguments.types)}
+    for branch in (block.operations[len(block.operations) - 1] for block in blocks):
+        targets = [(target in mixed, argument) for target in branch.successors for argument in target.arguments]
+        for position, (is_mixed, argument) in enumerate(targets, len(branch.operands) - len(targets)):
+            if is_mixed and argument.type == narrow:
+                widened = ir.Operation.create(
+                    "vm.ext.i32.i64.u", [wide], [branch.operands[position]], ip=ir.InsertionPoint(branch)
+                )
+                branch.operands[position] = widened.result
+    for block in (block for block in blocks if block in mixed):
+        for argument in (argument for argument in block.arguments if argument.type == narrow):
+            argument.set_type(wide)
+            cut = ir.Operation.create(
+                "vm.trunc.i64.i32", [narrow], [argument], ip=ir.InsertionPoint.at_block_begin(block)
+            )
+            argument.replace_all_uses_except(cut.result, cut)
+
+
+def pad(blocks: Sequence[Any]) -> None:
     """IREE may give a block's argument the register of a value that the block's first op has yet to read.
 
     So each such block begins with an op that reads nothing.
     """
-    for function in module.regions[0].blocks[0].operations[0].regions[0].blocks[0].operations:
-        for block in (block for region in function.regions for block in region.blocks if len(block.arguments)):
-            with ir.InsertionPoint.at_block_begin(block), function.location:
-                ir.Operation.create("vm.const.i32.zero", [ir.IntegerType.get_signless(32)])
+    for block in (block for block in blocks if len(block.arguments)):
+        ir.Operation.create(
+            "vm.const.i32.zero", [ir.IntegerType.get_signless(32)], ip=ir.InsertionPoint.at_block_begin(block)
+        )
 
 
 def run_phases(invocation: Any, first: bytes, last: bytes) -> bool:
@@ -43,7 +76,7 @@ def main(source: str, _: str, output: str, *flags: str) -> bool:
             and run_phases(compiling, b"flow", b"end")
         ):
             return False
-        pad_blocks(module := compiling.export_module())
+        repair_registers(module := compiling.export_module())
         writing.enable_console_diagnostics()
         writing.import_module(module)
         with api.Output.open_file(output) as file:

@@ -8,14 +8,12 @@ from typing import Any
 
 from dimc.errors import DimcError
 from dimc.ir import ops
-from dimc.ir.dims import Dim
 from dimc.ir.graph import Block, Op, Value
 from dimc.ir.program import Program
+from dimc.targets import globals
 from dimc.targets.code import Ssa, listed, quoted
 from dimc.targets.storage import Buffer, Storage
-from dimc.targets.tensors import HANDLE, Tensor, TensorCode, element_type, tensor_type
-
-PARAMETER_SCOPE = "model"
+from dimc.targets.tensors import Tensor, TensorCode, element_type, tensor_type
 
 # These stay within their buffers even if a check that precedes them would fail, so they may run ahead of it.
 _NEED_NO_CHECK = (ops.Broadcast, ops.Constant, ops.Elementwise, ops.Get, ops.Iota, ops.Length, ops.Reduce)
@@ -55,32 +53,7 @@ class Module:
             for position, (name, body) in enumerate(program.functions.items())
         ]
         executables = [text for _, text in self.executables.values()]
-        return "\n".join([*map(_globals, self.storage.buffers), *executables, *functions])
-
-
-def _global_name(buffer: Buffer, kind: str = "weights") -> str:
-    # The dot keeps these apart from functions, whose names are Python identifiers.
-    return "@" + quoted(f"{kind}.{buffer.name}")
-
-
-def _stored(code: TensorCode, buffer: Buffer, dims: Sequence[Dim]) -> Tensor:
-    return code.define(
-        f"util.global.load {_global_name(buffer)} : {code.type_of(dims, buffer.dtype)}", dims, buffer.dtype
-    )
-
-
-def _globals(buffer: Buffer) -> str:
-    """A mutable buffer's current value is a handle. IREE would fuse mutable tensors that begin in one allocation."""
-    code, value = TensorCode(), f"#flow.parameter.named<{quoted(PARAMETER_SCOPE)}::{quoted(buffer.name)}>"
-    type = tensor_type(buffer.shape, element_type(buffer.dtype))
-    code.line(f"util.global private {_global_name(buffer)} = {value} : {type}")
-    if buffer.mutable:
-        code.line(f"util.global private mutable {_global_name(buffer, 'state')} : {HANDLE}")
-        with code.region("util.initializer"):
-            handle = code.hidden(code.handle(_stored(code, buffer, [*map(Dim, buffer.shape)])))
-            code.line(f"util.global.store {handle}, {_global_name(buffer, 'state')} : {HANDLE}")
-            code.line("util.return")
-    return "\n".join(code.lines)
+        return "\n".join([*executables, *functions, globals.declare(self.storage.buffers)])
 
 
 class Lowering:
@@ -91,6 +64,7 @@ class Lowering:
         self._tensors: dict[Value, Tensor] = {}
         self._on_host: dict[Value, Ssa] = {}
         self._for_host: Sequence[Value] = ()
+        self._state: dict[Buffer, Tensor] = {}
         self.tuples: dict[Value, Sequence[Slot]] = {}
 
     def __getitem__(self, value: Value) -> Tensor:
@@ -108,6 +82,10 @@ class Lowering:
             for value, argument in zip(self.body.arguments, arguments, strict=True):
                 code.location = value.location
                 self._tensors[value] = self._enter(value, argument)
+            # IREE ends a batch of work at each import, and plans memory only within a batch.
+            used = [value.op.name for value in self.body.walk() if isinstance(value.op, ops.Parameter)]
+            buffers = [self.module.storage.places[name][0] for name in used]
+            self._state = {buffer: globals.load(code, buffer) for buffer in buffers if buffer.mutable}
             self.block(self.body)
             returned = listed([self._leave(value) for value in self.body.results])
             code.line(f"return {returned} : {results}" if results else "return")
@@ -175,16 +153,8 @@ class Lowering:
 
         return nothing() if type != tensor.type else code.either(is_empty, type, nothing, lambda: tensor.ssa)
 
-    def load(self, buffer: Buffer, dims: Sequence[Dim] | None = None) -> Tensor:
-        """The buffer in its own dtype, which may be narrower than its parameter's."""
-        dims = [Dim(size) for size in buffer.shape] if dims is None else dims
-        if not buffer.mutable:
-            return _stored(self.code, buffer, dims)
-        handle = self.code.value(f"util.global.load {_global_name(buffer, 'state')} : {HANDLE}", HANDLE)
-        return self.code.held_by(handle, dims, buffer.dtype)
-
-    def store(self, buffer: Buffer, tensor: Tensor) -> None:
-        self.code.effect(f"util.global.store {self.code.handle(tensor)}, {_global_name(buffer, 'state')} : {HANDLE}")
+    def load(self, buffer: Buffer) -> Tensor:
+        return self._state.get(buffer) or globals.load(self.code, buffer)
 
     def on_host(self, scalar: Value) -> Ssa:
         """A scalar's value for the host's own code, which has to wait for the device to compute it.

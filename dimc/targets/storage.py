@@ -23,17 +23,24 @@ class Buffer:
     dtype: str
     mutable: bool
     members: tuple[str, ...]
+    # Such state, an optimiser's above all, takes no room in the file.
+    starts_at_zero: bool
 
 
 class Storage:
     """Each parameter is stored once. A read-only weight takes the layout of the first linear kernel that reads it."""
 
     def __init__(
-        self, program: Program, given: Mapping[str, Array], panel_width: Callable[[int], int] | None = None
+        self,
+        program: Program,
+        given: Mapping[str, Array],
+        panel_width: Callable[[int], int] | None = None,
+        keeps_halves: bool = True,
     ) -> None:
-        """A read-only float32 parameter that is `given` as 16-bit floats stays that narrow."""
+        """With `keeps_halves`, a read-only float32 parameter that is `given` as 16-bit floats stays that narrow."""
+        self._keeps_halves = keeps_halves
         self.parameters = program.parameters()
-        self._given = {name: array.dtype.name for name, array in given.items()}
+        self._given = given
         self.buffers: list[Buffer] = []
         self.places: dict[str, tuple[Buffer, Panels | None]] = {}
         written = program.written_parameters()
@@ -51,11 +58,12 @@ class Storage:
         return tuple(dim.size for dim in self.parameters[name].dims)
 
     def _add_buffer(self, members: tuple[str, ...], shape: tuple[int, ...], mutable: bool) -> Buffer:
-        dtype, given = self.parameters[members[0]].dtype, {self._given.get(name) for name in members}
-        if not mutable and dtype == "float32" and given in ({"float16"}, {"bfloat16"}):
+        dtype, given = self.parameters[members[0]].dtype, {self._given[name].dtype.name for name in members}
+        if self._keeps_halves and not mutable and dtype == "float32" and given in ({"float16"}, {"bfloat16"}):
             dtype = str(given.pop())
         # IREE makes symbols of these names by replacing punctuation, so only the number keeps them apart.
-        self.buffers.append(Buffer(f"{len(self.buffers)}.{members[0]}", shape, dtype, mutable, members))
+        is_zero = mutable and not np.ascontiguousarray(self._given[members[0]]).view(np.uint8).any()
+        self.buffers.append(Buffer(f"{len(self.buffers)}.{members[0]}", shape, dtype, mutable, members, is_zero))
         return self.buffers[-1]
 
     def _add_panels(

@@ -7,25 +7,17 @@ garbage, because Vulkan refuses to dispatch on an empty buffer and a gather from
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from dimc.ir.dims import Dim, Root, unique
+from dimc.ir.dims import Dim, unique
 from dimc.ir.types import MLIR_ELEMENTS, Scalar
 from dimc.runtime.dtypes import Array, numpy_dtype, stored_dtype
-from dimc.targets.code import Code, Size, Ssa, listed, quoted
-
-_INVALID_ARGUMENT = 3  # IREE's status code.
-HANDLE = "!hal.buffer_view"
-
-# Inside a `generate`, the element's position along a dim.
-Position = Callable[[Dim], Ssa]
+from dimc.targets.code import Size, Ssa, listed
+from dimc.targets.host import HANDLE, HostCode, Position
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,63 +44,7 @@ def tensor_type(shape: Iterable[Size | None], element: str) -> str:
     return f"tensor<{''.join(f'{size}x' if isinstance(size, int) else '?x' for size in shape)}{element}>"
 
 
-def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)
-
-
-class TensorCode(Code):
-    def __init__(self) -> None:
-        super().__init__()
-        self.root_sizes: dict[Root, Ssa] = {}
-        self._token: Ssa | None = None
-        self._sizes: dict[Dim, tuple[Size, Size]] = {}
-
-    def size(self, dim: Dim) -> Size:
-        """The dim's true size."""
-        return self._size_and_width(dim)[0]
-
-    def width(self, dim: Dim) -> Size:
-        """The size of the dim's axis in buffers: at least 1."""
-        return self._size_and_width(dim)[1]
-
-    def _size_and_width(self, dim: Dim) -> tuple[Size, Size]:
-        if dim.is_static():
-            return dim.size, max(dim.size, 1)
-        if dim not in self._sizes:
-            ops = {"add": Ssa.__add__, "sub": Ssa.__sub__, "mul": Ssa.__mul__, "div": Ssa.__floordiv__, "max": Ssa.max}
-            size = dim.compute(
-                lambda root: self.root_sizes[root] if root.size is None else self.constant(root.size),
-                self.constant,
-                lambda kind, left, right: ops[kind](left, right),
-            )
-            self._sizes[dim] = size, size.max(1)
-        return self._sizes[dim]
-
-    def new_dim(self, size: Size) -> Dim:
-        dim = Dim(size if isinstance(size, int) else None)
-        if isinstance(size, Ssa):
-            self.root_sizes[dim.roots[0]] = size
-        return dim
-
-    def flat_dim(self, dims: Iterable[Dim]) -> Dim:
-        return self.new_dim(product(map(self.width, dims)))
-
-    def flat_position(self, dims: Iterable[Dim], position: Position) -> Ssa:
-        return reduce(lambda flat, dim: flat * self.width(dim) + position(dim), dims, self.index(0))
-
-    @contextmanager
-    def region(self, opening: str, closing: str = "", *, is_last: bool = True) -> Iterator[None]:
-        """A size that is first worked out inside a region cannot be used after it."""
-        outside = dict(self._sizes), dict(self.root_sizes)
-        with super().region(opening, closing, is_last=is_last):
-            yield
-        self._sizes, self.root_sizes = outside
-
-    def is_empty(self, dims: Iterable[Dim]) -> Ssa | None:
-        """Whether one of the dims has size 0, or None if none can."""
-        tests = [self.index(self.size(dim)).compare("eq", 0) for dim in dims if not dim.dimension]
-        return reduce(Ssa.__or__, tests) if tests else None
-
+class TensorCode(HostCode):
     def type_of(self, dims: Iterable[Dim], dtype: str) -> str:
         return tensor_type(map(self.width, dims), element_type(dtype))
 
@@ -122,10 +58,6 @@ class TensorCode(Code):
 
     def define(self, text: str, dims: Sequence[Dim], dtype: str) -> Tensor:
         return Tensor(self.value(text, self.type_of(dims, dtype)), tuple(dims), dtype)
-
-    def hidden(self, ssa: Ssa) -> Ssa:
-        """The same value, of which IREE's optimiser knows nothing."""
-        return self.value(f"util.optimization_barrier {ssa} : {ssa.type}", ssa.type)
 
     def tie(self, ssa: Ssa, dims: Sequence[Dim], dtype: str) -> Tensor:
         """A value whose sizes IREE would not know to be those of `dims`."""
@@ -186,50 +118,9 @@ class TensorCode(Code):
         together = self.generate([slots], "int32", scalars, pick)
         return [self.element(together, [slot]) for slot in range(slots.size)]
 
-    def effect(self, text: str) -> None:
-        """An op that must run in its turn. IREE's scheduler orders by data alone, so each effect needs the last one's
-        token, which is always true."""
-
-        def run() -> Ssa:
-            self.line(text)
-            return self.hidden(self.constant(1, "i1"))
-
-        self._token = self.either(self._token, "i1", run, lambda: self.constant(0, "i1")) if self._token else run()
-
-    def repeat(self, goes_on: Ssa, first: Sequence[Ssa], body: Callable[[Sequence[Ssa]], Sequence[Ssa]]) -> list[Ssa]:
-        """A while loop. `body(values)` gives whether to go on, and then the next values."""
-        start = [goes_on, *first, self._token or self.constant(1, "i1")]
-        tested, carried, results = ([self.fresh(each.type) for each in start] for _ in range(3))
-        types, initial = listed(each.type for each in start), listed(map("{} = {}".format, tested, start))
-        with self.region(f"{listed(results)} = scf.while ({initial}) : ({types}) -> ({types})"):
-            self.line(f"scf.condition({tested[0]}) {listed(tested)} : {types}")
-            self.lines += ["} do {", f"^bb0({listed(f'{each}: {each.type}' for each in carried)}):"]
-            self._token = carried[-1]
-            self.line(f"scf.yield {listed([*body(carried[1:-1]), self._token])} : {types}")
-        _, *values, self._token = results
-        return values
-
-    def branch(self, condition: Ssa, count: int, *sides: Callable[[], Sequence[Ssa]]) -> list[Ssa]:
-        """The `count` handles that one of two sides gives."""
-        before, types = self._token or self.constant(1, "i1"), [*[HANDLE] * count, "i1"]
-        results = [self.fresh(type) for type in types]
-        for opening, side in zip(
-            (f"{listed(results)} = scf.if {condition} -> ({listed(types)})", "else"), sides, strict=True
-        ):
-            with self.region(opening, is_last=opening == "else"):
-                self._token = before
-                self.line(f"scf.yield {listed([*side(), self._token])} : {listed(types)}")
-        *values, self._token = results
-        return values
-
-    def require(self, condition: Ssa, message: str) -> None:
-        # Not cf.assert, which IREE drops when it optimises. And it refuses a status that it knows to be 0.
-        status = self.hidden(condition.select(self.constant(0, "i32"), _INVALID_ARGUMENT))
-        self.effect(f"util.status.check_ok {status}, {quoted(message)}")
-
-    def bind(self, dim: Dim, size: Ssa) -> None:
-        """Whatever uses the size waits for the checks so far, which may be all that keeps it within its buffers."""
-        self.root_sizes[dim.roots[0]] = self._token.select(size, 0) if self._token else size
+    def capacity(self, frames: Ssa, frame_bytes: Size) -> Ssa:
+        """How many frames to make room for, if these are wanted."""
+        return frames
 
     def limit_loop(self, dims: Sequence[Dim], what: str) -> None:
         """Refuse a serial loop over `dims` that the target would get wrong."""
@@ -357,7 +248,8 @@ class TensorCode(Code):
     def cumulate(self, tensor: Tensor, dim: Dim) -> Tensor:
         """StableHLO has only reduce_window for this, which IREE refuses along a dynamic axis."""
         out = self.empty(tensor.dims, tensor.dtype)
-        total = self.arrange(self.literal(0, tensor.dtype), [each for each in tensor.dims if each != dim])
+        # Never read. If it were filled, IREE might do that outside the kernel, which then has nowhere to write it.
+        total = self.empty([each for each in tensor.dims if each != dim], tensor.dtype)
         result, unused, types = self.fresh(out.type), self.fresh(total.type), f"{out.type}, {total.type}"
         scan = f"iree_linalg_ext.scan dimension({tensor.dims.index(dim)}) inclusive(true) ins({tensor} : {tensor.type})"
         with self.region(f"{result}, {unused} = {scan} outs({out}, {total} : {types})", f" -> {types}"):

@@ -14,6 +14,8 @@ from dimc.targets.target import Target
 from dimc.targets.workarounds import VulkanCode
 
 _PORTABLE_DTYPES = ("none", "tuple", "bool", "int32", "float32")
+# A command buffer that is used again may still copy between the buffers of an earlier call.
+_NO_REPLAY = "--iree-hal-memoization=false"
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,13 @@ class _Vulkan(Target):
 
     def module(self, program: Program, weights: Mapping[str, Array]) -> Module:
         """Weights are widened beforehand, since a portable shader has no 16-bit types."""
-        return Module(Storage(program, {}), RULES, VulkanCode)
+        return Module(Storage(program, weights, keeps_halves=False), RULES, VulkanCode)
 
 
 def vulkan_target(arch: str | None) -> Target:
     arch = arch or "portable"
     if arch not in _ARCHS:
         raise DimcError(f"a Vulkan --arch is one of {', '.join(_ARCHS)}, not {arch!r}")
-    flags = ["--iree-hal-target-device=vulkan", f"--iree-vulkan-target={_ARCHS[arch].iree_name}"]
+    flags = ["--iree-hal-target-device=vulkan", f"--iree-vulkan-target={_ARCHS[arch].iree_name}", _NO_REPLAY]
     flags.append("--iree-stream-resource-index-bits=32")  # A shader has only 128 bytes for sizes and offsets.
     return _Vulkan(TargetInfo("vulkan", arch, _ARCHS[arch].words), flags)

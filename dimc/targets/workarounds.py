@@ -8,7 +8,8 @@ from dimc.ir.dims import Dim
 from dimc.ir.types import Scalar, highest, lowest
 from dimc.runtime.dtypes import FLOATS
 from dimc.targets.code import Size, Ssa
-from dimc.targets.tensors import Position, Tensor, TensorCode, element_type, product
+from dimc.targets.host import Position, product
+from dimc.targets.tensors import Tensor, TensorCode, element_type
 
 
 def signed_power(code: TensorCode, base: Tensor, exponent: Tensor) -> Tensor:
@@ -48,6 +49,18 @@ def bounded_wave(code: TensorCode, name: str, angle: Tensor) -> Tensor:
 def unshared_fill(code: TensorCode, value: Scalar, dims: Sequence[Dim], dtype: str) -> Tensor:
     """IREE merges two equal fills, and then lets a scatter overwrite the one buffer for both."""
     return code.splat(code.hidden(code.constant(value, element_type(dtype))), dims, dtype)
+
+
+class CpuCode(TensorCode):
+    """The forms that only the CPU needs."""
+
+    # The runtime's pool is made of slabs. It looks for free space in five of them, and else adds one, for good.
+    SLAB_BYTES, LARGE_BYTES = 2**26, 2**22
+
+    def capacity(self, frames: Ssa, frame_bytes: Size) -> Ssa:
+        """A large cache outgrows a slab, and so stays out of the pool. Its untouched pages take no memory."""
+        beyond_slab = self.index(self.SLAB_BYTES) // frame_bytes + 1
+        return (frames * frame_bytes).compare("ge", self.LARGE_BYTES).select(frames.max(beyond_slab), frames)
 
 
 class VulkanCode(TensorCode):
@@ -90,8 +103,12 @@ class VulkanCode(TensorCode):
         return tensor
 
     def unfused(self, tensor: Tensor) -> Tensor:
-        """Fused with its broadcast, a reduction over a middle axis is wrong at 32, 64 and 256 features."""
-        return self.tie(self.hidden(tensor.ssa), tensor.dims, tensor.dtype)
+        """Fused with its broadcast, a reduction over a middle axis is wrong at 32, 64 and 256 features.
+
+        IREE drops this copy later. An optimisation barrier would make the host wait.
+        """
+        text = f"flow.tensor.clone {tensor} : {self.shaped_type(tensor.dims, tensor.dtype)}"
+        return self.define(text, tensor.dims, tensor.dtype)
 
     def cumulate(self, tensor: Tensor, dim: Dim) -> Tensor:
         if _bound(dim) <= self.LONGEST_LOOP:

@@ -34,7 +34,10 @@ def everything(ids):
     steps, _, _ = rf.scan(spatial_dim=time, xs=causal, ys=rf.zeros([batch, feat]), body=lambda x, _: (x, None))
     chosen = rf.cond(batch.get_size_tensor() > 1, lambda: steps, lambda: -steps)
     chosen = rf.scatter(rf.sort(chosen, axis=feat)[0], indices=ids, indices_dim=time) + rf.random_uniform([batch])
+    rf.set_requires_gradient(x)
+    scores = rf.matmul(x, rf.replace_dim(rf.stop_gradient(x), in_dim=time)[0], reduce=feat)
     return {
+        "scores": scores,
         "wide": wide,
         "chosen": chosen,
         "mean": rf.reduce_mean(x, axis=time),

@@ -80,7 +80,7 @@ def test_attention_whose_weights_are_an_output_keeps_them():
         (lambda x, z: x + rf.gelu(model[0](x)), ["linear"]),
         (lambda x, z: rf.elu(model[0](x)) * 2, ["linear"]),
         (lambda x, z: rf.silu(model[0](x)) * model[1](x), ["linear", "linear"]),
-        (lambda x, z: {"a": (y := model[0](x)), "b": rf.relu(y)}, ["linear", "binary"]),
+        (lambda x, z: {"a": (y := model[0](x)), "b": rf.relu(y)}, ["linear", "select"]),
         (lambda x, z: rf.normalize(x + model[0](x), axis=feat) * model[1].bias, ["linear", "normalize"]),
         (lambda x, z: x / rf.sqrt(rf.reduce_mean(x**2, axis=feat) + 1e-5), ["normalize"]),
         (
@@ -108,3 +108,15 @@ def test_a_whole_layer_stays_packed():
 
 def test_cheap_programs_are_not_packed():
     assert op_counts(exported(lambda x, z: rf.tanh(x) * 2), ["fuse", "pack"])["gather"] == 0
+
+
+def test_a_backward_pass_is_packed_and_its_products_reach_kernels():
+    def gradients(x, z):
+        heads_out = by_hand(rf.gelu(model[0](x)), lambda q, k: rf.matmul(q, k, reduce=head))
+        return dict(zip("abc", rf.gradients(heads_out**2, [layer.weight for layer in model]), strict=True))
+
+    values = list(run_passes(traced(exported(gradients)), ["fuse", "pack"]).values())
+    dots = [each for each in values if each.op.mnemonic == "dot"]
+    assert [[dim.name for dim in each.op.dims] for each in dots] == [["time_tokens"]] * 4
+    assert sum(each.op.mnemonic == "product" for each in values) == 6
+    assert not any(batch in each.dims for each in values if each.op.mnemonic == "linear")

@@ -19,24 +19,33 @@ batches = st.tuples(st.lists(st.tuples(_lengths, _lengths), max_size=4), st.inte
 
 
 class RandomProgram:
-    """`seed` chooses the inputs, and each of `steps` one step. So hypothesis can shrink a program step by step."""
+    """`seed` chooses the inputs, and each of `steps` one step. So hypothesis can shrink a program step by step.
 
-    def __init__(self, seed, steps=None):
+    With `gradients`, its outputs are a loss and that loss's gradient with respect to each float input.
+    """
+
+    def __init__(self, seed, steps=None, gradients=False, dtype="float32"):
         choices = random.Random(seed)
         feat, self.seed, self.may_mix_rows = choices.choice(FEATURES), seed, choices.random() < 0.25
         self.specs = {
-            "x": dimc.Spec([batch, time, feat], "float32"),
-            "y": dimc.Spec([other, batch, feat], "float32"),
-            "dense": dimc.Spec([batch, slots, feat], "float32"),
-            "v": dimc.Spec([batch, choices.choice(FEATURES)], "float32"),
-            "w": dimc.Spec([heads, feat], "float32"),
+            "x": dimc.Spec([batch, time, feat], dtype),
+            "y": dimc.Spec([other, batch, feat], dtype),
+            "dense": dimc.Spec([batch, slots, feat], dtype),
+            "v": dimc.Spec([batch, choices.choice(FEATURES)], dtype),
+            "w": dimc.Spec([heads, feat], dtype),
             "ids": dimc.Spec([batch, time], "int32", sparse_dim=vocab),
         }
 
+        self.compares_rows = not (self.may_mix_rows or gradients)
         self.steps = steps or [choices.getrandbits(32) for _ in range(choices.randint(2, 7))]
 
         def function(**inputs):
-            outputs = Steps(inputs, self.may_mix_rows).run(self.steps)
+            outputs = Steps(inputs, self.may_mix_rows, only_scans=gradients).run(self.steps)
+            if gradients:
+                last = rf.sin(rf.cast(outputs["last"], dtype))
+                while last.dims:
+                    last = rf.reduce_sum(last, axis=last.dims)
+                return {"loss": last} | dict(zip(inputs, rf.gradients(last, inputs.values()), strict=True))
             # With the batch first and everywhere, a row's own result is easy to cut out.
             return {name: rf.combine_bc(rf.zeros([batch]), "add", out) for name, out in outputs.items()}
 
@@ -76,10 +85,22 @@ class RandomProgram:
         for name in expected:
             assert np.isfinite(expected[name]).all(), name
             _assert_close(result[name], expected[name], f"output {name} of {self}")
-        for number in range(0 if self.may_mix_rows or len(sizes[0]) < 2 else len(sizes[0])):
+        for number in range(len(sizes[0]) if self.compares_rows and len(sizes[0]) > 1 else 0):
             alone = self.interpreted(**self.row(inputs, number))
             for name in expected:
                 _assert_close(result.rows(name)[number], alone.rows(name)[0], f"row {number} of {self}")
+
+
+def check_slope(function, inputs, names, step=1e-6, tolerance=1e-5):
+    """`function` gives `loss`, and its gradient under each of `names`. Compare them with a central difference."""
+    result, generator = function(**inputs), np.random.default_rng(0)
+    for name in names:
+        direction = generator.normal(size=inputs[name].shape)
+        above, below = (function(**inputs | {name: inputs[name] + side * direction})["loss"] for side in (step, -step))
+        slope = (result[name] * direction[tuple(map(slice, result[name].shape))]).sum()
+        np.testing.assert_allclose(
+            slope, (above - below) / (2 * step), tolerance, tolerance, equal_nan=False, err_msg=f"along {name}"
+        )
 
 
 programs = st.builds(RandomProgram, st.integers(0, 2**32), st.lists(st.integers(0, 2**32), min_size=1, max_size=7))
@@ -90,9 +111,9 @@ def _assert_close(actual, expected, where):
     np.testing.assert_allclose(actual, expected, rtol=2e-4, atol=2e-4, err_msg=where)
 
 
-def check_programs(seeds, target):
+def check_programs(seeds, target, gradients=False):
     """Compile the programs into one artifact, and check each on the awkward batches and on some that are drawn."""
-    chosen = [RandomProgram(seed) for seed in seeds]
+    chosen = [RandomProgram(seed, gradients=gradients) for seed in seeds]
     artifact = dimc.compile([program.export for program in chosen], target=target, weights=WEIGHTS)
     if target == "cuda":
         return

@@ -51,11 +51,18 @@ def _elements(dims):
     return math.prod(dim.dimension or (37 if dim.over else 4) for dim in set(dims))
 
 
+def _scan_while(cond, body, initial):
+    return rf.scan(cond_dims=[], cond=lambda _, now: cond(now), body=lambda _, now: (None, body(now)), initial=initial)[
+        1
+    ]
+
+
 class Steps:
     """Each `step_` method makes a tensor from earlier ones, or gives None if it does not apply to `x`."""
 
-    def __init__(self, inputs, may_mix_rows):
+    def __init__(self, inputs, may_mix_rows, only_scans=False):
         self.choices, self.may_mix_rows, self.depth = None, may_mix_rows, 0
+        self.loop = _scan_while if only_scans else rf.while_loop
         # Whatever a result jumps on must come from these, in which no backend has rounded.
         self.ids, self.exact = inputs.pop("ids"), list(inputs.values())
         self.pool = list(self.exact)
@@ -95,7 +102,7 @@ class Steps:
             out = rf.tanh(inner.run(seeds)["last"])
             while extra := [dim for dim in out.dims if dim not in start.dims]:
                 out = rf.reduce_mean(out, axis=extra)
-            return 0.5 * start + out
+            return 0.5 * start + rf.cast(out, start.dtype)
 
         return function
 
@@ -327,13 +334,13 @@ class Steps:
         if self.depth > 1:
             return None
         count, body = slots.get_size_tensor(), self.keeping_dims(x := self.with_rows(x))
-        return rf.while_loop(lambda now: now[0] < count, lambda now: (now[0] + 1, body(now[1])), (0, x))[1]
+        return self.loop(lambda now: now[0] < count, lambda now: (now[0] + 1, body(now[1])), (0, x))[1]
 
     def step_scan(self, x):
         dim = self.along(x := self.with_rows(x))
         if dim in (None, batch) or (dim.dimension or 0) > 10 or self.depth > 1:
             return None
-        start = rf.zeros(x.remaining_dims(dim))
+        start = rf.zeros(x.remaining_dims(dim), dtype=x.dtype)
         body = self.keeping_dims(start)
         ys, last, _ = rf.scan(spatial_dim=dim, xs=x, initial=start, ys=start, body=lambda x, h: (h + x, body(h + x)))
         return self.pick([ys, last])
@@ -361,4 +368,4 @@ class Steps:
             frame = rf.tanh(rf.reduce_sum(now[1], axis=now[2]) * 0.1 + 1)
             return now[0] + 1, *rf.cum_concat_step(frame, prev_accum=now[1], axis=now[2])
 
-        return rf.while_loop(lambda now: now[0] < count, body, (0, x, dim))[1]
+        return self.loop(lambda now: now[0] < count, body, (0, x, dim))[1]

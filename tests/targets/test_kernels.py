@@ -78,6 +78,16 @@ def rows(x=floats(batch, time, DIMS[257]), at=ints(batch, other)):
 
 
 @suite.export
+def products(x=floats(batch, time, DIMS[19]), z=floats(batch, other, DIMS[19]), w=floats(batch, time, DIMS[130])):
+    weights = rf.softmax(rf.matmul(x, z, reduce=DIMS[19]), axis=other)
+    return {
+        "weights": weights.copy_transpose([batch, time, other]),
+        "back": rf.matmul(weights, w, reduce=time).copy_transpose([batch, other, DIMS[130]]),
+        "outer": rf.matmul(x, w, reduce=[batch, time]),
+    }
+
+
+@suite.export
 def dense_attention(x=floats(batch, steps, DIMS[5]), lone=floats(steps, DIMS[5])):
     return {
         name: rf.dot_attention(each, each, each, key_dim=DIMS[5], axis=steps, scale=-0.7).copy_transpose(each.dims)
@@ -93,7 +103,9 @@ def _built(name):
     return load(Artifact(build))
 
 
-@pytest.fixture(params=["SSE", "AVX2", "AVX512", "NEON"])
+@pytest.fixture(
+    params=["AVX2", "AVX512", *(pytest.param(name, marks=pytest.mark.thorough) for name in ("SSE", "NEON"))]
+)
 def kernels(request):
     return _built(request.param)
 
@@ -152,6 +164,16 @@ def test_gather_and_reduce(kernels, lengths):
     )
     assert_rows(result.rows("best"), [row.argmax(1) for row in x])
     assert_rows(result.rows("squares"), [(row * row).sum(1) for row in x])
+
+
+@pytest.mark.parametrize(("times", "others"), [([1, 0, 300, 7], [5, 3, 140, 0]), ([0], [0])])
+def test_products(kernels, times, others):
+    x, z, w = random_rows(times, 19), random_rows(others, 19, seed=1), random_rows(times, 130, seed=2)
+    result = kernels.products(x=poisoned(x), z=poisoned(z), w=poisoned(w), time=times, other=others)
+    weights = [reference.softmax(a @ b.T) for a, b in zip(x, z, strict=True)]
+    assert_rows(result.rows("weights"), weights)
+    assert_rows(result.rows("back"), [a.T @ b for a, b in zip(weights, w, strict=True)], 1e-4)
+    assert_rows(result["outer"], np.concatenate(x).T @ np.concatenate(w), 1e-4)
 
 
 def test_attention_with_extreme_scores(kernels):

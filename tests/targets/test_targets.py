@@ -34,7 +34,7 @@ def test_random_programs_on_vulkan(vulkan):
 def test_every_op_has_a_lowering():
     removed_by_passes, kernels = (
         {ops.Mask, ops.Attention},
-        {ops.Linear, ops.Normalize, ops.PackedAttention, ops.PrefixAttention},
+        {ops.Linear, ops.Normalize, ops.PackedAttention, ops.PrefixAttention, ops.Product},
     )
     assert set(OPS.values()) == set(rules.RULES) | removed_by_passes | kernels
 

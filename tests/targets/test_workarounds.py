@@ -1,5 +1,6 @@
 """Each workaround with the fault that it avoids. When a test here fails without it, IREE has mended the fault."""
 
+import iree.runtime as rt
 import numpy as np
 import pytest
 from iree.compiler.tools.binaries import find_tool
@@ -9,6 +10,7 @@ import dimc.frontend as rf
 from dimc.runtime.device import open_device
 from dimc.runtime.manifest import TargetInfo
 from dimc.targets import iree, workarounds
+from dimc.targets.cpu import cpu_target
 from dimc.targets.tensors import TensorCode
 from dimc.targets.workarounds import VulkanCode
 from tests.support.suite import batch, floats, ints, load, random_rows, time
@@ -68,6 +70,41 @@ def test_repairs_between_the_phases(monkeypatch, function, spec, x):
     assert not agrees(function, spec, x, "cpu")
 
 
+MIXED_WIDTHS = """
+func.func @f(%wide: i64, %narrow: i32, %flag: i1) -> (i32, i64) {
+  %c7 = arith.constant 7 : i32
+  cf.cond_br %flag, ^other, ^end(%narrow, %wide : i32, i64)
+^other:
+  %a = util.optimization_barrier %narrow : i32
+  %b = util.optimization_barrier %wide : i64
+  %c = arith.addi %a, %c7 : i32
+  %d = arith.addi %b, %b : i64
+  cf.br ^end(%c, %d : i32, i64)
+^end(%x: i32, %y: i64):
+  %one = arith.constant 1 : i32
+  %sum = arith.addi %one, %one : i32
+  %hidden = util.optimization_barrier %sum : i32
+  %result = arith.addi %x, %hidden : i32
+  return %result, %y : i32, i64
+}
+"""
+
+
+def test_a_branch_mixes_up_registers_of_two_widths(monkeypatch):
+    def results():
+        instance, vmfb = rt.VmInstance(), iree.compile_module(MIXED_WIDTHS, [], cpu_target(None).flags).vmfb
+        module, inputs, outputs = rt.VmModule.copy_buffer(instance, vmfb), rt.VmVariantList(3), rt.VmVariantList(2)
+        for number in (100, 5, 0):
+            inputs.push_int(number)
+        hal = rt.create_hal_module(instance, open_device(TargetInfo("cpu", "host", []), None, None).handle)
+        rt.VmContext(instance, [hal, module]).invoke(module.lookup_function("f"), inputs, outputs)
+        return [outputs.get_variant(position) for position in range(2)]
+
+    assert results() == [7, 100]
+    monkeypatch.setattr(iree, "_COMPILER", [find_tool("iree-compile")])
+    assert results() != [7, 100]
+
+
 @pytest.fixture
 def lavapipe(vulkan):
     if "llvmpipe" not in open_device(TargetInfo("vulkan", "portable", []), None, None).name:
@@ -92,6 +129,17 @@ def test_on_vulkan(lavapipe, monkeypatch, name, plain, function, x):
     assert agrees(function, floats(batch, time, feat), x, "vulkan")
     monkeypatch.setattr(VulkanCode, name, plain)
     assert not agrees(function, floats(batch, time, feat), x, "vulkan")
+
+
+def test_vulkan_replays_a_copy_with_an_earlier_calls_buffers(lavapipe, monkeypatch):
+    def agree():
+        export = dimc.export({"x": floats(feat)})(lambda x: rf.concat((x, feat), (x, feat))[0])
+        model, inputs = load(dimc.compile(export, target="vulkan")), np.arange(30.0).repeat(64).reshape(30, 64)
+        return [result["output"][0] for result in [model.forward(x=x) for x in inputs]] == list(range(30))
+
+    assert agree()
+    monkeypatch.setattr("dimc.targets.vulkan._NO_REPLAY", "--iree-hal-memoization=true")
+    assert not agree()
 
 
 def test_vulkan_refuses_an_empty_buffer(lavapipe, monkeypatch):

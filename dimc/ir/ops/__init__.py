@@ -1,11 +1,13 @@
 """The ops of the `dim` dialect."""
 
+from dimc.ir.ops.attention import Attention, PackedAttention, PrefixAttention
 from dimc.ir.ops.control import Cond, Control, Get, While
 from dimc.ir.ops.effects import Check, Print, Store
 from dimc.ir.ops.elementwise import Binary, Cast, Compare, Elementwise, Select, Unary
-from dimc.ir.ops.fused import Attention, Linear, Normalize, PackedAttention, PrefixAttention
+from dimc.ir.ops.fused import Linear, Normalize, Product
 from dimc.ir.ops.indexing import Gather, Scatter
 from dimc.ir.ops.lengths import Bind, Length, Mask
+from dimc.ir.ops.markers import Detach, Marker, Regrade
 from dimc.ir.ops.ordering import Search, Sort
 from dimc.ir.ops.reduction import Cumulate, Dot, Reduce
 from dimc.ir.ops.shape import Append, Broadcast, Concat, Merge, Rename, Slice, Split
@@ -26,6 +28,7 @@ __all__ = [
     "Constant",
     "Control",
     "Cumulate",
+    "Detach",
     "Dot",
     "Elementwise",
     "Gather",
@@ -33,6 +36,7 @@ __all__ = [
     "Iota",
     "Length",
     "Linear",
+    "Marker",
     "Mask",
     "Merge",
     "Normalize",
@@ -40,7 +44,9 @@ __all__ = [
     "Parameter",
     "PrefixAttention",
     "Print",
+    "Product",
     "Reduce",
+    "Regrade",
     "Rename",
     "Scatter",
     "Search",

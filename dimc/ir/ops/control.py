@@ -40,9 +40,13 @@ class Control(Op, abstract=True):
 
 @dataclass(frozen=True)
 class While(Control):
-    """The operands are the first state. While a state's first element is true, the body makes the next one of it."""
+    """The operands are the first state. While a state's first element is true, the body makes the next one of it.
+
+    Only a scan has a gradient.
+    """
 
     body: Block
+    is_scan: bool = False
 
     @property
     def regions(self) -> Sequence[Block]:

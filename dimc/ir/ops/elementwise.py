@@ -90,13 +90,17 @@ class Unary(_OneOfMany):
 
 @dataclass(frozen=True)
 class Binary(_OneOfMany):
-    """As in StableHLO, integer `div` truncates and gives -1 for a divisor of 0, and `rem` has the dividend's sign."""
+    """As in StableHLO, integer `div` truncates and gives -1 for a divisor of 0, and `rem` has the dividend's sign.
+
+    `scale` is a product that is 0 wherever its first factor is, even if the second is not finite.
+    """
 
     ARITY = 2
     KINDS: ClassVar = {
         "add": (np.add, _NUMBERS),
         "sub": (np.subtract, _NUMBERS),
         "mul": (np.multiply, _NUMBERS),
+        "scale": (lambda a, b: np.where(a == 0, a, a * b), FLOATS),
         "div": (_divide, _NUMBERS),
         "rem": (_remainder, _NUMBERS),
         "pow": (np.power, FLOATS),

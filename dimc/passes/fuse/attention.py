@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from dimc.ir import ops
 from dimc.ir.dims import Dim, unique, with_outer_dims
-from dimc.ir.graph import Block, Op, Value
+from dimc.ir.graph import Block, Value
+from dimc.ir.patterns import softmax_steps
 from dimc.ir.rewrite import Rewriter
 from dimc.ir.types import Literal
 
@@ -37,8 +38,10 @@ def _match(function: Block, result: Value) -> _Match | None:
     if not isinstance(result.op, ops.Dot) or len(result.op.dims) != 1 or result.dtype != "float32":
         return None
     (keys,) = result.op.dims
+    if any(keys in dim.over for dim in result.dims):  # Then which keys count would differ along that dim.
+        return None
     for weights, value in (result.operands, result.operands[::-1]):
-        if not (softmax := _softmax(weights, keys)):
+        if not (softmax := softmax_steps(weights)) or softmax[1].op != ops.Reduce("sum", (keys,)):
             continue
         visible, last_seen = _unhidden(softmax[-1], keys)
         scalings, scale = _scalings(visible)
@@ -70,21 +73,6 @@ def _unhidden(scores: Value, keys: Dim) -> tuple[Value, Value | None]:
         if is_hidden and kind not in ("eq", "ne") and key.op == ops.Iota(keys) and keys not in last.dims:
             return visible, last
     return scores, None
-
-
-def _softmax(weights: Value, dim: Dim) -> list[Value] | None:
-    """The values of `exp(x - max(x)) / sum(exp(x - max(x)))`, with `x` last."""
-
-    def operands(value: Value, op: Op) -> tuple[Value, ...]:
-        return value.operands if value.op == op else ()
-
-    match operands(weights, ops.Binary("div")):
-        case (powers, total) if operands(total, ops.Reduce("sum", (dim,))) == (powers,):
-            for shifted in operands(powers, ops.Unary("exp")):
-                match operands(shifted, ops.Binary("sub")):
-                    case (scores, largest) if operands(largest, ops.Reduce("max", (dim,))) == (scores,):
-                        return [weights, total, powers, shifted, largest, scores]
-    return None
 
 
 def _scalings(value: Value) -> tuple[list[Value], float]:

@@ -11,6 +11,8 @@ from dimc.ir.graph import Block, Value
 from dimc.ir.types import TensorType
 
 Predicate = Callable[[Value], bool]
+_MOST_COPIES = 24
+_ROW = Dim(1, name="row")
 
 
 @dataclass(frozen=True)
@@ -28,17 +30,17 @@ class Group:
         read = dict.fromkeys(operand for member in self.members for operand in member.operands)
         return [value for value in read if value not in self.members and not _is_scalar_constant(value)]
 
-    def region(self, arguments: Mapping[Value, Value], dims: Sequence[Dim]) -> Block:
-        """The members as a block that sees only `dims`. `arguments` maps what it reads to the new op's operands."""
+    def region(self, arguments: Mapping[Value, Value], along: Dim | None = None) -> Block:
+        """The members as a block that sees one dim at most. `arguments` maps what it reads to the new op's operands."""
         builder, inside = Builder(), {}
         for value, operand in arguments.items():
             builder.location = value.location
-            inside[value] = builder.argument(TensorType(tuple(d for d in operand.dims if d in dims), operand.dtype))
+            inside[value] = builder.argument(TensorType((_ROW,) * (along in operand.dims), operand.dtype))
         for member in self.members:
             if member not in inside:
                 builder.location = member.location
                 operands = [inside.get(operand) or builder.emit(operand.op) for operand in member.operands]
-                inside[member] = builder.emit(member.op, *operands)
+                inside[member] = builder.emit(member.op.map_dims(lambda _: _ROW), *operands)
         return builder.finish([inside[self.result]])
 
 
@@ -73,6 +75,24 @@ def grow_backward(function: Block, group: Group, admits: Predicate) -> Group:
             members.add(value)
             pending += value.operands
     return Group(sorted(members, key=function.position.__getitem__))
+
+
+def recomputing(function: Block, group: Group, admits: Predicate) -> Group:
+    """Take in copies of producers that others use too, if the group then reads less.
+
+    A gradient thereby computes an activation's steps again, and only its input is kept from the forward pass.
+    """
+    copies: set[Value] = set()
+    pending = group.inputs()
+    while pending and len(copies) < _MOST_COPIES:
+        value = pending.pop()
+        if value not in copies and admits(value) and function.home[value] is function.home[group.result]:
+            copies.add(value)
+            pending += value.operands
+    first, *others = group.members
+    larger = Group([first, *sorted({*others, *copies} - {first}, key=function.position.__getitem__)])
+    old, new = (sum(len(value.dims) == len(group.result.dims) for value in each.inputs()) for each in (group, larger))
+    return larger if new < old and all(value.dtype == "float32" for value in larger.inputs()) else group
 
 
 def _is_scalar_constant(value: Value) -> bool:

@@ -4,7 +4,7 @@ from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Block, Value
 from dimc.ir.rewrite import Rewriter
-from dimc.passes.fuse.groups import Group, grow_backward, grow_forward
+from dimc.passes.fuse.groups import Group, grow_backward, grow_forward, recomputing
 
 # These need guards that only the StableHLO lowering has.
 _UNFUSED = (ops.Binary("pow"), ops.Binary("rem"), ops.Unary("sin"), ops.Unary("cos"))
@@ -29,6 +29,12 @@ class FuseRows(Rewriter):
         dtypes = {each.dtype for each in (value, *value.operands)}
         return is_plain and value.op not in _UNFUSED and dtypes <= {"float32", "bool"} and value not in self._claimed
 
+    def is_passing(self, value: Value) -> bool:
+        """Whether nothing but elementwise ops needs the value."""
+        return value not in self.old.returned and all(
+            isinstance(each.op, ops.Elementwise) for each in self.old.users[value]
+        )
+
     def find_linear(self, product: Value) -> None:
         if not _source_and_weight(product):
             return
@@ -40,13 +46,15 @@ class FuseRows(Rewriter):
         if not group or any(value.dtype != "float32" for value in group.inputs()):
             group = Group([product])
         self._claimed.update(group.members)
-        self._linears[group.result] = group
+        self._linears[group.result] = recomputing(
+            self.old, group, lambda value: admits(value) and self.is_passing(value)
+        )
 
     def find_norm(self, seed: Value) -> None:
         if not isinstance(seed.op, ops.Reduce) or len(seed.op.dims) != 1:
             return
         (dim,), full = seed.op.dims, set(seed.operands[0].dims)
-        if dim.is_dynamic() or dim != seed.operands[0].dims[-1] or any(dim in other.over for other in full):
+        if dim != seed.operands[0].dims[-1] or any(dim in other.over for other in full):
             return
 
         def admits(value: Value) -> bool:
@@ -56,7 +64,7 @@ class FuseRows(Rewriter):
             return self.is_free_elementwise(value) and set(value.dims) in (full, full - {dim})
 
         def can_end(value: Value) -> bool:
-            return value.dtype == "float32" and (dim in value.dims or dim.size >= _LONG_ROW)
+            return value.dtype == "float32" and (dim in value.dims or (dim.dimension or 0) >= _LONG_ROW)
 
         group = grow_forward(self.old, seed, admits, can_end)
         group = group and grow_backward(self.old, group, admits)
@@ -70,7 +78,8 @@ class FuseRows(Rewriter):
         if value in self._norms:
             group, dim = self._norms[value]
             inputs = {each: self.new(each) for each in group.inputs()}
-            return self.emit(ops.Normalize(dim, group.region(inputs, [dim])), *inputs.values())
+            lengths = self.constant(dim.size, "int32") if dim.is_static() else self.emit(ops.Length(dim))
+            return self.emit(ops.Normalize(dim, group.region(inputs, dim)), *inputs.values(), lengths)
         return super().rewrite(value)
 
     def linear(self, group: Group) -> Value:
@@ -83,7 +92,7 @@ class FuseRows(Rewriter):
         while isinstance(rename := source.op, ops.Rename) and rename.new in dims and rename.old.is_static():
             source, dims = source.operands[0], tuple(rename.old if dim == rename.new else dim for dim in dims)
         others = {each: self.new(each) for each in Group(tail).inputs() if each is not product}
-        op = ops.Linear(dims, product.op.dims, group.region({product: product, **others}, []))
+        op = ops.Linear(dims, product.op.dims, group.region({product: product, **others}))
         return self.emit(op, self.new(source), self.new(weight), *others.values())
 
 

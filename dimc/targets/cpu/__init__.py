@@ -11,13 +11,13 @@ from dimc.ir.program import Program
 from dimc.runtime.dtypes import Array
 from dimc.runtime.host import cpu_features
 from dimc.runtime.manifest import TargetInfo
-from dimc.targets.cpu.kernels import attention, gather, linear, normalize, prefix_attention
+from dimc.targets.cpu.kernels import attention, gather, linear, normalize, prefix_attention, product
 from dimc.targets.cpu.machine import AVX2, AVX512, NEON, SSE, Machine
 from dimc.targets.lowering import Module, Rule
 from dimc.targets.rules import RULES
 from dimc.targets.storage import Storage
 from dimc.targets.target import Target
-from dimc.targets.tensors import TensorCode
+from dimc.targets.workarounds import CpuCode
 
 _V2 = ("x86_64", "SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT")
 _V3 = (*_V2, "AVX", "F16C", "FMA3", "AVX2")
@@ -41,6 +41,8 @@ class CpuTarget(Target):
 
     def module(self, program: Program, weights: Mapping[str, Array]) -> Module:
         kernels: dict[type[Op], Rule] = {
+            ops.Dot: partial(product.lower_dot, self.machine),
+            ops.Product: partial(product.lower, self.machine),
             ops.Gather: partial(gather.lower, self.machine),
             ops.Linear: partial(linear.lower, self.machine),
             ops.Normalize: partial(normalize.lower, self.machine),
@@ -48,7 +50,7 @@ class CpuTarget(Target):
             ops.PrefixAttention: partial(prefix_attention.lower, self.machine),
         }
         storage = Storage(program, weights, lambda columns: self.machine.linear_tile(columns).width)
-        return Module(storage, RULES | kernels, TensorCode)
+        return Module(storage, RULES | kernels, CpuCode)
 
 
 def cpu_target(arch: str | None) -> CpuTarget:

@@ -40,6 +40,9 @@ class Machine:
 
         return min(map(self._tile, range(1, self.registers // 8 + 1)), key=cost)
 
+    def product_tile(self) -> Tile:
+        return self._tile(2)
+
     def attention_tile(self) -> Tile:
         """Queries lie across the lanes. The rows are keys for the scores, and features for the output."""
         return Tile(self.registers // 4, 2, self.lanes)

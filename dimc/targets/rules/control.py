@@ -6,11 +6,13 @@ from functools import partial
 
 from dimc.ir import ops
 from dimc.ir.graph import Argument, Block, Value
+from dimc.runtime.dtypes import numpy_dtype, stored_dtype
 from dimc.targets.code import Ssa
+from dimc.targets.host import HANDLE, product
 from dimc.targets.lowering import Lowering, Slot
 from dimc.targets.rules.common import rule
 from dimc.targets.rules.growth import growth, moved_to_room, next_append, room_to_return
-from dimc.targets.tensors import HANDLE, Tensor
+from dimc.targets.tensors import Tensor
 
 _LEAST_CAPACITY = 32
 
@@ -85,9 +87,9 @@ def _get(low: Lowering, op: ops.Get, value: Value) -> Tensor:
     needed = code.index(code.width(dims[0])) + slot.growth
 
     def grown() -> Ssa:
-        return code.handle(
-            moved_to_room(code, code.prefix(room(slot.handle), dims[0]), (needed * 2).max(_LEAST_CAPACITY))
-        )
+        frame_bytes = product(map(code.width, dims[1:])) * numpy_dtype(stored_dtype(op.dtype)).itemsize
+        frames = code.capacity((needed * 2).max(_LEAST_CAPACITY), frame_bytes)
+        return code.handle(moved_to_room(code, code.prefix(room(slot.handle), dims[0]), frames))
 
     handle = code.either(capacity(slot.handle).compare("lt", needed), HANDLE, grown, lambda: slot.handle)
     return code.prefix(room(handle, consume=True), dims[0])

@@ -30,6 +30,9 @@ def _unary(low: Lowering, op: ops.Unary, value: Value) -> Tensor:
 def _binary(low: Lowering, op: ops.Binary, value: Value) -> Tensor:
     if value.dtype == "float64" and op.kind in float64.FUNCTIONS:
         return _in_float64(low, op.kind, value)
+    if op.kind == "scale":
+        left, right = low.operands(value)
+        return low.code.select(low.code.compare("ne", left, 0), low.code.map("multiply", left, right), 0)
     if op.kind == "pow":
         return workarounds.signed_power(low.code, *low.operands(value))
     return low.code.map(NAMES.get(op.kind, op.kind), *low.operands(value))

@@ -11,9 +11,10 @@ from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Block, Value
 from dimc.targets.code import Size, Ssa
+from dimc.targets.host import Position
 from dimc.targets.lowering import Lowering
 from dimc.targets.rules.common import rule
-from dimc.targets.tensors import Position, Tensor, TensorCode
+from dimc.targets.tensors import Tensor, TensorCode
 
 _VIEWS = (ops.Broadcast, ops.Rename, ops.Slice)
 

@@ -7,9 +7,10 @@ from dimc.ir.dims import unique
 from dimc.ir.graph import Value
 from dimc.targets import workarounds
 from dimc.targets.code import Ssa
+from dimc.targets.host import Position
 from dimc.targets.lowering import Lowering
 from dimc.targets.rules.common import reader, rule, unless_empty
-from dimc.targets.tensors import Position, Tensor
+from dimc.targets.tensors import Tensor
 
 _FOLDS = {"sum": Ssa.__add__, "max": Ssa.max, "min": Ssa.min}
 

@@ -6,9 +6,10 @@ from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Value
 from dimc.targets.code import Ssa
+from dimc.targets.host import Position
 from dimc.targets.lowering import Lowering
 from dimc.targets.rules.common import rule
-from dimc.targets.tensors import Position, Tensor
+from dimc.targets.tensors import Tensor
 
 
 def _precedes(a: Ssa, b: Ssa) -> Ssa:

@@ -15,6 +15,16 @@ def _broadcast(low: Lowering, op: ops.Broadcast, value: Value) -> Tensor:
 
 
 @rule
+def _detach(low: Lowering, op: ops.Detach, value: Value) -> Tensor:
+    return low[value.operands[0]]
+
+
+@rule
+def _regrade(low: Lowering, op: ops.Regrade, value: Value) -> Tensor:
+    return low[value.operands[0]]
+
+
+@rule
 def _rename(low: Lowering, op: ops.Rename, value: Value) -> Tensor:
     (source,) = low.operands(value)
     return low.code.relabel(source, [op.new if dim == op.old else dim for dim in source.dims])

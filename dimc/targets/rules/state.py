@@ -2,6 +2,7 @@
 
 from dimc.ir import ops
 from dimc.ir.graph import Value
+from dimc.targets import globals
 from dimc.targets.code import quoted
 from dimc.targets.lowering import Lowering
 from dimc.targets.rules.common import reader, rule
@@ -22,7 +23,7 @@ def _iota(low: Lowering, op: ops.Iota, value: Value) -> Tensor:
 def _parameter(low: Lowering, op: ops.Parameter, value: Value) -> Tensor:
     buffer, panels = low.module.storage.places[op.name]
     if not panels:
-        return low.code.convert(low.load(buffer, op.dims), op.dtype)
+        return low.code.convert(low.code.relabel(low.load(buffer), op.dims), op.dtype)
     read = reader(low, value)
     return low.code.generate(op.dims, op.dtype, [], lambda position, _: read({dim: position(dim) for dim in op.dims}))
 
@@ -53,4 +54,5 @@ def _print(low: Lowering, op: ops.Print, value: Value) -> None:
 
 @rule
 def _store(low: Lowering, op: ops.Store, value: Value) -> None:
-    low.store(low.module.storage.places[op.name][0], low.code.arrange(low[value.operands[0]], op.dims))
+    handle = low.code.handle(low.code.arrange(low[value.operands[0]], op.dims))
+    low.code.effect(globals.storing(low.module.storage.places[op.name][0], handle))

@@ -8,13 +8,15 @@ from dimc.ir.dims import Dim
 from dimc.ir.graph import Value
 from dimc.targets.code import Code, Size, Ssa
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
-from dimc.targets.tensors import Tensor, product
+from dimc.targets.host import product
+from dimc.targets.tensors import Tensor
 
 _UNARY = {"neg": "arith.negf", "abs": "math.absf", "round": "math.roundeven"}
 _BINARY: dict[str, Callable[[Ssa, Ssa], Ssa]] = {
     "add": Ssa.__add__,
     "sub": Ssa.__sub__,
     "mul": Ssa.__mul__,
+    "scale": lambda a, b: a.compare("ne", 0).select(a * b, 0),
     "div": Ssa.__truediv__,
     "max": lambda a, b: a.max(b) if a.is_float else a | b,
     "min": lambda a, b: a.min(b) if a.is_float else a & b,
@@ -56,7 +58,7 @@ class Operand:
         host = kernel.low.code
         rows, columns = (dims if set(dims) & set(tensor.dims) else () for dims in (rows, columns))
         memory = kernel.input(host.arrange(tensor, [*rows, *columns]))
-        return cls(memory, product(map(host.width, columns)) if rows else 0, bool(columns))
+        return cls(memory, kernel.stride(product(map(host.width, columns))) if rows else 0, bool(columns))
 
     def load(self, row: Ssa, column: Size = 0, mask: Ssa | None = None) -> Ssa:
         start = self.memory + row * self.row_stride

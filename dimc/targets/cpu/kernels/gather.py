@@ -8,10 +8,11 @@ from dimc.ir.graph import Value
 from dimc.targets.cpu.kernels.kernel import Kernel
 from dimc.targets.cpu.kernels.views import View, located, view_of
 from dimc.targets.cpu.machine import Machine
+from dimc.targets.host import product
 from dimc.targets.lowering import Lowering
 from dimc.targets.rules import RULES
 from dimc.targets.storage import as_stored
-from dimc.targets.tensors import Tensor, product
+from dimc.targets.tensors import Tensor
 
 # Below this, it gains more to let IREE fuse the gather with its neighbours.
 _SHORTEST_RUN = 64

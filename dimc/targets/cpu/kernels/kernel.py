@@ -10,8 +10,9 @@ from dimc.ir.dims import Dim
 from dimc.runtime.dtypes import HALVES
 from dimc.targets.code import Code, Size, Ssa, listed, vector
 from dimc.targets.cpu.machine import Machine
+from dimc.targets.host import product
 from dimc.targets.lowering import Lowering
-from dimc.targets.tensors import Tensor, element_type, product
+from dimc.targets.tensors import Tensor, element_type
 
 # A worker of IREE's claims 8 workgroups at a time, which leaves two workers with 16 and 8 of 24. So only every eighth
 # workgroup has work, and each claim is one piece of it.

@@ -16,8 +16,9 @@ from dimc.targets.code import Size, Ssa
 from dimc.targets.cpu.kernels.elementwise import Operand, compute
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.machine import Machine, Tile
+from dimc.targets.host import Position, product
 from dimc.targets.lowering import Lowering
-from dimc.targets.tensors import Position, Tensor, TensorCode, product
+from dimc.targets.tensors import Tensor, TensorCode
 
 _BLOCK_ROWS = 96
 _BLOCK_COLUMNS = 64

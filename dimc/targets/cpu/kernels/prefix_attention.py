@@ -18,8 +18,9 @@ from dimc.targets.cpu.kernels.exponential import exp2
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.views import View, located, view_of
 from dimc.targets.cpu.machine import Machine
+from dimc.targets.host import product
 from dimc.targets.lowering import Lowering
-from dimc.targets.tensors import Tensor, product
+from dimc.targets.tensors import Tensor
 
 _BLOCK_KEYS = 256
 _MOST_WORKGROUPS = 64

@@ -8,8 +8,9 @@ from dimc.ir.dims import Dim
 from dimc.ir.graph import Value
 from dimc.targets.code import Size, Ssa
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.host import product
 from dimc.targets.lowering import Lowering
-from dimc.targets.tensors import Tensor, TensorCode, product
+from dimc.targets.tensors import Tensor, TensorCode
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class View:
 
     @classmethod
     def whole(cls, code: TensorCode, tensor: Tensor) -> "View":
-        return cls(tensor, 0, _row_major(code, tensor.dims))
+        return cls(tensor, 0, row_major(code, tensor.dims))
 
     def replaced(self, old: Dim, factors: Mapping[Dim, Size], start: int = 0) -> "View":
         kept = {dim: stride for dim, stride in self.strides.items() if dim != old}
@@ -37,7 +38,7 @@ def view_of(low: Lowering, value: Value) -> View:
         case ops.Slice(whole, part, start):
             return view_of(low, value.operands[0]).replaced(whole, {part: 1}, start)
         case ops.Split(whole, parts):
-            return view_of(low, value.operands[0]).replaced(whole, _row_major(low.code, parts))
+            return view_of(low, value.operands[0]).replaced(whole, row_major(low.code, parts))
         case ops.Broadcast(dims):
             inner = view_of(low, value.operands[0])
             return View(inner.tensor, inner.offset, {dim: inner.strides.get(dim, 0) for dim in dims})
@@ -46,14 +47,20 @@ def view_of(low: Lowering, value: Value) -> View:
 
 def located(kernel: Kernel, views: Sequence[View], dims: Sequence[Dim], number: Ssa) -> list[Memory]:
     """The place in each view of the `number`th position of `dims`, in row-major order."""
-    places = [kernel.input(view.tensor) + kernel.stride(view.offset) for view in views]
+    distances = offsets(kernel, [view.strides for view in views], dims, number)
+    return [
+        kernel.input(view.tensor) + kernel.stride(view.offset) + far for view, far in zip(views, distances, strict=True)
+    ]
+
+
+def offsets(kernel: Kernel, layouts: Sequence[Mapping[Dim, Size]], dims: Sequence[Dim], number: Ssa) -> list[Size]:
+    found: list[Size] = [0] * len(layouts)
     for dim in reversed(dims):
         width = kernel.size(kernel.low.code.width(dim))
         number, position = number // width, number % width
-        strides = [kernel.stride(view.strides.get(dim, 0)) for view in views]
-        places = [place + position * stride for place, stride in zip(places, strides, strict=True)]
-    return places
+        found = [far + position * kernel.stride(each.get(dim, 0)) for far, each in zip(found, layouts, strict=True)]
+    return found
 
 
-def _row_major(code: TensorCode, dims: Sequence[Dim]) -> dict[Dim, Size]:
+def row_major(code: TensorCode, dims: Sequence[Dim]) -> dict[Dim, Size]:
     return {dim: product(map(code.width, dims[axis + 1 :])) for axis, dim in enumerate(dims)}

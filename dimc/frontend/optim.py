@@ -1,0 +1,127 @@
+"""Optimisers. Make one beside the model, and call `minimize` in an export.
+
+An optimiser's state is stored with the parameter that it belongs to, as `name:slot`. It needs no place in the model.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from dimc.errors import DimcError
+from dimc.frontend.activations import expm1, sqrt, square
+from dimc.frontend.arithmetic import minimum
+from dimc.frontend.creation import cast, convert_to_tensor, widened
+from dimc.frontend.differentiation import gradients
+from dimc.frontend.module import Module, parameter_paths
+from dimc.frontend.parameter import Parameter, slot
+from dimc.frontend.reductions import reduce_sum
+from dimc.frontend.tensor import Operand, Tensor, as_tensor
+from dimc.runtime.dtypes import FLOATS, HALVES
+
+__all__ = ["SGD", "AdamW", "clip_by_global_norm"]
+
+Parameters = Module | Iterable[Parameter]
+
+
+def clip_by_global_norm(grads: Sequence[Tensor], max_norm: Operand) -> tuple[list[Tensor], Tensor]:
+    """The gradients, scaled so that their joint Euclidean norm is at most `max_norm`; and that norm before."""
+    norm = sqrt(sum((reduce_sum(square(widened(each)), axis=each.dims) for each in grads), convert_to_tensor(0.0)))
+    factor = minimum(max_norm / (norm + 1e-6), 1)
+    return [cast(each * factor, each.dtype) for each in grads], norm
+
+
+class _Optimizer:
+    def __init__(self, parameters: Parameters, learning_rate: float, weight_decay: float) -> None:
+        """Leaves out integers, and parameters that are auxiliary or not trainable."""
+        holder = parameters if isinstance(parameters, Module | dict) else list(parameters)
+        self.parameters = [
+            each
+            for each in dict.fromkeys(parameter for _, parameter in parameter_paths(holder))
+            if each.dtype in FLOATS and (not each.auxiliary if each.trainable is None else each.trainable)
+        ]
+        if not self.parameters:
+            raise DimcError(f"{type(self).__name__} got no trainable parameters")
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+
+    def _slots(self, name: str) -> dict[Parameter, Parameter]:
+        return {
+            each: slot(each, name, each.dims, "float32" if each.dtype in HALVES else each.dtype)
+            for each in self.parameters
+        }
+
+    def minimize(
+        self, loss: Tensor, *, learning_rate: float | Tensor | None = None, max_norm: Operand | None = None
+    ) -> None:
+        """One step down the gradient of `loss`, which is clipped to `max_norm`."""
+        grads = gradients(as_tensor(loss), self.parameters)
+        self.step(grads if max_norm is None else clip_by_global_norm(grads, max_norm)[0], learning_rate=learning_rate)
+
+    def step(self, grads: Sequence[Tensor], *, learning_rate: float | Tensor | None = None) -> None:
+        """One step, given a gradient for each of `parameters`."""
+        if len(grads) != len(self.parameters):
+            raise DimcError(f"a step takes a gradient for each of {len(self.parameters)} parameters, not {len(grads)}")
+        rate = self.learning_rate if learning_rate is None else learning_rate
+        self._begin()
+        for parameter, grad in zip(self.parameters, grads, strict=True):
+            self._update(parameter, widened(grad), rate, parameter.weight_decay or self.weight_decay)
+
+    def _begin(self) -> None:
+        pass
+
+    def _update(self, parameter: Parameter, grad: Tensor, rate: float | Tensor, decay: float) -> None:
+        raise NotImplementedError
+
+
+class SGD(_Optimizer):
+    """`velocity = momentum * velocity + grad`, as in PyTorch. Weight decay is added to the gradient."""
+
+    def __init__(
+        self,
+        parameters: Parameters,
+        learning_rate: float = 1e-3,
+        *,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+    ) -> None:
+        super().__init__(parameters, learning_rate, weight_decay)
+        self.momentum, self.nesterov = momentum, nesterov
+        self._velocities = self._slots("velocity") if momentum else {}
+
+    def _update(self, parameter: Parameter, grad: Tensor, rate: float | Tensor, decay: float) -> None:
+        grad = grad + decay * widened(parameter) if decay else grad
+        if (velocity := self._velocities.get(parameter)) is not None:
+            velocity.assign(self.momentum * velocity + grad)
+            grad = grad + self.momentum * velocity if self.nesterov else velocity
+        parameter.assign(parameter - rate * grad)
+
+
+class AdamW(_Optimizer):
+    """Adam with decoupled weight decay, with PyTorch's formulas and defaults."""
+
+    def __init__(
+        self,
+        parameters: Parameters,
+        learning_rate: float = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+    ) -> None:
+        super().__init__(parameters, learning_rate, weight_decay)
+        if not all(0 <= beta < 1 for beta in betas):
+            raise DimcError(f"betas lie in [0, 1), unlike {betas}")
+        self.betas, self.eps = betas, eps
+        self._means, self._squares = self._slots("mean"), self._slots("square")
+        self.steps = slot(self.parameters[0], "steps", [], "int32")
+
+    def _begin(self) -> None:
+        self.steps.assign_add(1)
+
+    def _update(self, parameter: Parameter, grad: Tensor, rate: float | Tensor, decay: float) -> None:
+        mean, squares, (first, second) = self._means[parameter], self._squares[parameter], self.betas
+        mean.assign(first * mean + (1 - first) * grad)
+        squares.assign(second * squares + (1 - second) * square(grad))
+        # 1 - beta ** steps, without losing digits near 1.
+        warmth = [-expm1(cast(self.steps, grad.dtype) * math.log(beta)) if beta else 1 for beta in self.betas]
+        change = mean * (rate / warmth[0]) / (sqrt(squares * (1 / warmth[1])) + self.eps)
+        parameter.assign(widened(parameter) * (1 - rate * decay) - change)

@@ -1,0 +1,85 @@
+"""Building new loops and branches out of old ones."""
+
+from collections.abc import Sequence
+
+from dimc.ir import ops
+from dimc.ir.builder import Builder
+from dimc.ir.dims import Dim
+from dimc.ir.gradients.terms import Term
+from dimc.ir.graph import Block, Value
+from dimc.ir.types import TUPLE, TensorType
+
+
+def replay(builder: Builder, block: Block, known: dict[Value, Value]) -> list[Value]:
+    """Compute a block again, from the values that are `known`, and give its results. Its effects are left out."""
+
+    def new(value: Value) -> Value:
+        return builder.broadcast(known[value], value.dims) if value in known and value.dims else known.get(value, value)
+
+    for value in block.values:
+        op, regions = value.op, []
+        if value in known or (op.is_effect and not op.regions):
+            continue
+        for region in op.regions:
+            with builder.inside(builder.scope(is_loop=isinstance(op, ops.While))):
+                known |= {argument: builder.argument(argument.type) for argument in region.arguments}
+                regions.append(builder.finish(replay(builder, region, known)))
+        builder.location = value.location
+        known[value] = builder.emit(op.with_regions(regions) if regions else op, *map(new, value.operands))
+    return [*map(new, block.results)]
+
+
+class Loop:
+    """A loop that counts its steps, and gains state while its body is being built. Use it inside its `scope`."""
+
+    def __init__(self, builder: Builder, first: Sequence[Value]) -> None:
+        """`first` is the start of the state. The body must set `following` for each element of it."""
+        self.builder, self.scope, self._first = builder, builder.scope(is_loop=True), list(first)
+        self.following: dict[int, Term] = {}
+        self._steps, self._stacks = Dim(name="steps"), dict[int, TensorType]()
+        with builder.inside(self.scope):
+            self.bundle = builder.argument(TUPLE)
+            self._counter, self.step = self.carry(Term(builder, builder.constant(0, "int32")))
+            self.following[self._counter] = self.step + 1
+            builder.emit(ops.Bind(self._steps), self.step.value)
+
+    def carry(self, first: Term, dims: Sequence[Dim] | None = None) -> tuple[int, Term]:
+        """A new element's index, and its value in the body."""
+        self._first.append(first.value)
+        index = len(self._first) - 1
+        return index, element(
+            self.builder, self.bundle, index, TensorType(tuple(dims or first.dims), first.value.dtype)
+        )
+
+    def stack(self, frame: Term) -> int:
+        """Keep this value of each step."""
+        none = self.builder.dim_for("no steps", self.builder.constant(0, "int32"), lambda: Dim(name="steps"))
+        empty = Term.zeros(self.builder, TensorType((none, *frame.dims), frame.value.dtype))
+        index, earlier = self.carry(empty, [self._steps, *frame.dims])
+        self.following[index] = earlier.apply(ops.Append(self._steps, self._steps + 1), frame, self.step)
+        self._stacks[index] = frame.value.type
+        return index
+
+    def finish(self) -> "Finished":
+        """Call this outside of the scope."""
+        with self.builder.inside(self.scope):
+            body = self.builder.finish([self.following[index].value for index in range(len(self._first))])
+        value = self.builder.emit(ops.While(body, is_scan=True), *self._first)
+        count = element(self.builder, value, self._counter, TensorType((), "int32"))
+        steps = self.builder.dim_for("steps", count.value, lambda: Dim(name="steps"))
+        types = [each.type for each in self._first]
+        for index, frame in self._stacks.items():
+            types[index] = TensorType((steps, *frame.dims), frame.dtype)
+        return Finished(self.builder, value, types, count, steps)
+
+
+class Finished:
+    def __init__(self, builder: Builder, value: Value, types: Sequence[TensorType], count: Term, steps: Dim) -> None:
+        self._builder, self._value, self._types, self.count, self.steps = builder, value, types, count, steps
+
+    def __getitem__(self, index: int) -> Term:
+        return element(self._builder, self._value, index, self._types[index])
+
+
+def element(builder: Builder, bundle: Value, index: int, type: TensorType) -> Term:
+    return Term(builder, builder.emit(ops.Get(index, type.dims, type.dtype), bundle))

@@ -1,0 +1,249 @@
+"""The gradient of each op that takes and gives floats. `g` is the cotangent of its result."""
+
+import math
+import typing
+from collections.abc import Callable, Sequence
+
+from dimc.ir import ops
+from dimc.ir.dims import Dim, unique
+from dimc.ir.gradients.sweep import Rule, Sweep
+from dimc.ir.gradients.terms import Term, is_number, widest
+from dimc.ir.graph import Op, Value
+
+RULES: dict[type[Op], Rule] = {}
+
+
+def rule(function: Rule) -> Rule:
+    RULES[typing.get_type_hints(function)["op"]] = function
+    return function
+
+
+def _is_finite(x: Term) -> Term:
+    return x.unary("abs").compare("lt", math.inf)
+
+
+def _sign(x: Term) -> Term:
+    return x.like(1).where(x.compare("gt", 0), x.like(-1).where(x.compare("lt", 0)))
+
+
+# The derivative at x, where the result is y.
+UNARY: dict[str, Callable[[Term, Term], Term] | None] = {
+    "neg": lambda x, y: x.like(-1),
+    "abs": lambda x, y: _sign(x),
+    "exp": lambda x, y: y,
+    "expm1": lambda x, y: x.unary("exp"),
+    "log": lambda x, y: 1 / x,
+    "log1p": lambda x, y: 1 / (x + 1),
+    "sqrt": lambda x, y: 0.5 / y,
+    "rsqrt": lambda x, y: y / x * -0.5,
+    "tanh": lambda x, y: 1 - y * y,
+    "erf": lambda x, y: (-(x * x)).unary("exp") * (2 / math.sqrt(math.pi)),
+    "sin": lambda x, y: x.unary("cos"),
+    "cos": lambda x, y: -x.unary("sin"),
+    **dict.fromkeys(["floor", "ceil", "round"]),
+}
+
+_Share = Callable[[Term, Term, Term, Term], Term]
+
+
+def _winner(kind: str) -> _Share:
+    """A tie is shared evenly."""
+    return lambda g, a, b, y: g.where(a.compare(kind, b), (g * 0.5).where(a.compare("eq", b)))
+
+
+def _over(g: Term, divisor: Term) -> Term:
+    return g / divisor if is_number(divisor.value) else g.chain(1 / divisor)
+
+
+# The shares of the operands a and b.
+BINARY: dict[str, tuple[_Share, _Share]] = {
+    "add": (lambda g, a, b, y: g, lambda g, a, b, y: g),
+    "sub": (lambda g, a, b, y: g, lambda g, a, b, y: -g),
+    "mul": (lambda g, a, b, y: g.chain(b), lambda g, a, b, y: g.chain(a)),
+    "scale": (
+        lambda g, a, b, y: g.chain(b).where(a.compare("ne", 0).binary("or", _is_finite(b))),
+        lambda g, a, b, y: g.chain(a),
+    ),
+    "div": (lambda g, a, b, y: _over(g, b), lambda g, a, b, y: -_over(g, b).chain(y)),
+    "rem": (lambda g, a, b, y: g, lambda g, a, b, y: g.chain(((y - a) / b).unary("round"))),
+    "pow": (
+        lambda g, a, b, y: g.chain(b.binary("scale", a.binary("pow", b - 1))),
+        lambda g, a, b, y: g.chain((y * a.unary("log")).where(a.compare("ne", 0))),
+    ),
+    "max": (_winner("gt"), _winner("lt")),
+    "min": (_winner("lt"), _winner("gt")),
+}
+
+
+@rule
+def _unary(sweep: Sweep, op: ops.Unary, value: Value, g: Term) -> None:
+    if derivative := UNARY[op.kind]:
+        sweep.give(value.operands[0], g.chain(derivative(*map(sweep.term, (*value.operands, value)))))
+
+
+@rule
+def _binary(sweep: Sweep, op: ops.Binary, value: Value, g: Term) -> None:
+    for operand, share in zip(value.operands, BINARY[op.kind], strict=True):
+        if sweep.is_active(operand):
+            sweep.give(operand, share(g, *map(sweep.term, (*value.operands, value))))
+
+
+@rule
+def _select(sweep: Sweep, op: ops.Select, value: Value, g: Term) -> None:
+    condition, if_true, if_false = value.operands
+    sweep.give(if_true, g.where(sweep.term(condition)))
+    sweep.give(if_false, g.like(0).where(sweep.term(condition), g))
+
+
+@rule
+def _cast(sweep: Sweep, op: ops.Cast, value: Value, g: Term) -> None:
+    sweep.give(value.operands[0], g.cast(value.operands[0].dtype))
+
+
+@rule
+def _regrade(sweep: Sweep, op: ops.Regrade, value: Value, g: Term) -> None:
+    if len(value.operands) > 1:
+        scale, shift = map(sweep.term, value.operands[1:])
+        g = g * scale + (shift * g.unary("abs").sum(op.summed) if op.summed else shift)
+    sweep.give(value.operands[0], g)
+
+
+@rule
+def _reduce(sweep: Sweep, op: ops.Reduce, value: Value, g: Term) -> None:
+    source = sweep.term(value.operands[0])
+    if op.kind != "sum":
+        has_won = source.compare("eq", sweep.term(value))
+        g = (g / g.like(1).where(has_won).sum(op.dims)).where(has_won)
+    sweep.give(source.value, g)
+
+
+@rule
+def _cumulate(sweep: Sweep, op: ops.Cumulate, value: Value, g: Term) -> None:
+    """The running sum from the other end. Turning a dim round moves padding, so there must be none."""
+    ragged = sorted((dim for dim in g.dims if dim.over and op.dim in (dim, *dim.over)), key=lambda dim: -len(dim.over))
+    dense = {dim: widest(sweep.builder, dim, dim.over) for dim in ragged}
+    axis = dense.get(op.dim, op.dim)
+    turn, backwards = ops.Gather((axis,), masked=False), g.new(ops.Length(axis)) - 1 - g.positions(axis)
+    sums = g.masked(ragged).renamed(dense).apply(turn, backwards).apply(ops.Cumulate(axis)).apply(turn, backwards)
+    sweep.give(value.operands[0], sums.renamed({dense[dim]: dim for dim in reversed(ragged)}))
+
+
+@rule
+def _dot(sweep: Sweep, op: ops.Dot, value: Value, g: Term) -> None:
+    for own, other in (value.operands, value.operands[::-1]):
+        if not sweep.is_active(own):
+            continue
+        factor = sweep.term(other)
+        if sweep.in_loop and not sweep.builder.is_invariant(other):
+            # A row that has finished its loop goes on with garbage, which its cotangent of 0 must not pick up.
+            is_used = g.like(1).where(g.compare("ne", 0)).sum(g.value.type.without(other.dims)).compare("gt", 0)
+            factor = factor.where(is_used.binary("or", _is_finite(factor)))
+        columns = other.type.without(own.dims)
+        # In the operands' order, so that the result needs no transposing.
+        sweep.give(own, g.dot(factor, columns) if own is value.operands[0] else factor.dot(g, columns))
+
+
+@rule
+def _broadcast(sweep: Sweep, op: ops.Broadcast, value: Value, g: Term) -> None:
+    sweep.give(value.operands[0], g)
+
+
+@rule
+def _mask(sweep: Sweep, op: ops.Mask, value: Value, g: Term) -> None:
+    sweep.give(value.operands[0], g)
+
+
+@rule
+def _rename(sweep: Sweep, op: ops.Rename, value: Value, g: Term) -> None:
+    # What is padding under the new dim may be none under the old.
+    g = g if set(op.new.over) == set(op.old.over) else g.masked([op.new])
+    sweep.give(value.operands[0], g.renamed({op.new: op.old}))
+
+
+@rule
+def _merge(sweep: Sweep, op: ops.Merge, value: Value, g: Term) -> None:
+    sweep.give(value.operands[0], g.apply(ops.Split(op.whole, op.parts)))
+
+
+@rule
+def _split(sweep: Sweep, op: ops.Split, value: Value, g: Term) -> None:
+    sweep.give(value.operands[0], g.apply(ops.Merge(op.parts, op.whole)))
+
+
+@rule
+def _slice(sweep: Sweep, op: ops.Slice, value: Value, g: Term) -> None:
+    if op.whole.is_static() and op.part.is_static():
+        sweep.give_slice(value.operands[0], op, g)
+    else:
+        sweep.give(value.operands[0], padded(g, op))
+
+
+def padded(g: Term, op: ops.Slice) -> Term:
+    """The inverse of a slice, with zeros around it."""
+    return _read(g, op.part, g.positions(op.whole) - op.start)
+
+
+def _read(g: Term, dim: Dim, index: Term) -> Term:
+    """0 beyond the row."""
+    is_inside = index.compare("ge", 0).binary("and", index.compare("lt", g.lengths(dim)))
+    inner = [each for each in g.dims if dim in each.over]
+    return g.masked(inner).apply(ops.Gather((dim,), masked=False), index).where(is_inside)
+
+
+@rule
+def _concat(sweep: Sweep, op: ops.Concat, value: Value, g: Term) -> None:
+    start = 0
+    for operand, part in zip(value.operands, op.parts, strict=True):
+        sweep.give(operand, g.apply(ops.Slice(op.whole, part, start)))
+        start += part.size
+
+
+@rule
+def _append(sweep: Sweep, op: ops.Append, value: Value, g: Term) -> None:
+    earlier, frame, lengths = value.operands
+    sweep.give(earlier, g.apply(ops.Slice(op.longer, op.history)))
+    sweep.give(frame, g.apply(ops.Gather((op.longer,), masked=False), sweep.term(lengths)))
+
+
+@rule
+def _gather(sweep: Sweep, op: ops.Gather, value: Value, g: Term) -> None:
+    source, *indices = value.operands
+    sweep.give(source, scattered(g, source, op.axes, [*map(sweep.term, indices)]))
+
+
+def scattered(g: Term, source: Value, axes: Sequence[Dim], indices: Sequence[Term]) -> Term:
+    """The cotangent of a gather's source. Several axes count as one, in row-major order."""
+    dense = [widest(g.builder, axis, axis.over) for axis in axes]
+
+    def flat(coordinates: Sequence[Term]) -> Term:
+        number = coordinates[0]
+        for axis, coordinate in zip(dense[1:], coordinates[1:], strict=True):
+            number = number * g.new(ops.Length(axis)) + coordinate
+        return number
+
+    last = [g.new(ops.Length(axis)) - 1 for axis in dense]
+    index = flat([each.binary("min", end).binary("max", 0) for each, end in zip(indices, last, strict=True)])
+    every = flat([*map(g.positions, axes)])
+    if not (folded := g.value.type.without(source.type.without(axes))):
+        return g.where(every.compare("eq", index))
+    names = {dim: g.extent(dim) for dim in folded}
+    index = index.spread(unique([*index.dims, *folded])).beside(g, folded).renamed(names)
+    slots = axes[0] if len(axes) == 1 else math.prod(dense[1:], start=dense[0])
+    sums = g.renamed(names).apply(ops.Scatter("sum", tuple(names.values()), slots), index)
+    return sums if len(axes) == 1 else sums.apply(ops.Gather((slots,), masked=False), every)
+
+
+@rule
+def _scatter(sweep: Sweep, op: ops.Scatter, value: Value, g: Term) -> None:
+    source, index = map(sweep.term, value.operands)
+    if op.kind == "sum":
+        sweep.give(source.value, _read(g, op.slots, index))
+        return
+    has_won = source.compare("eq", _read(sweep.term(value), op.slots, index))
+    winners = g.like(1).where(has_won).apply(ops.Scatter("sum", op.dims, op.slots), index)
+    sweep.give(source.value, _read(g / winners, op.slots, index).where(has_won))
+
+
+@rule
+def _get(sweep: Sweep, op: ops.Get, value: Value, g: Term) -> None:
+    sweep.give_element(value.operands[0], op, g)

@@ -1,0 +1,46 @@
+"""Ops that give their first operand as it is, and matter only to gradients. `number` keeps two of them apart."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from dimc.ir.dims import Dim
+from dimc.ir.graph import Op
+from dimc.ir.ops.rules import common_dtype
+from dimc.ir.types import Named, TensorType
+from dimc.runtime.dtypes import FLOATS, Array
+
+if TYPE_CHECKING:
+    from dimc.ir.evaluate import Evaluator
+
+
+@dataclass(frozen=True)
+class Marker(Op, abstract=True):
+    number: int
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        common_dtype("a gradient", operands, FLOATS)
+        operands[0].require(
+            [*self.named_dims(), *(dim for each in operands for dim in each.dims)], "scaling a gradient"
+        )
+        return operands[0]
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        return operands[0].array
+
+
+@dataclass(frozen=True)
+class Detach(Marker):
+    """No gradient passes."""
+
+
+@dataclass(frozen=True)
+class Regrade(Marker):
+    """A gradient `g` passes; or with two more operands, `g * scale + shift`.
+
+    With `summed`, the shift is multiplied by the sum of `abs(g)` along those dims.
+    """
+
+    summed: tuple[Dim, ...] = ()

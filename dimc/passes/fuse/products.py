@@ -1,0 +1,21 @@
+"""Gives a batch of matrix products its rows' lengths, so that it needs no masks and leaves out the padding."""
+
+from dimc.ir import ops
+from dimc.ir.graph import Value
+from dimc.ir.rewrite import Rewriter
+
+
+class FuseProducts(Rewriter):
+    def rewrite(self, value: Value) -> Value | None:
+        if not isinstance(op := value.op, ops.Dot) or value.dtype != "float32":
+            return super().rewrite(value)
+        shared, *groups = *op.groups(*(operand.dims for operand in value.operands)), op.dims
+        ragged = [dim for group in groups for dim in group if dim.over]
+        is_matrix = all(any(dim.dimension != 1 for dim in group) for group in groups)
+        is_by_entry = all((dim,) in groups and set(dim.over) <= set(shared) for dim in ragged)
+        is_tangled = any(set(dim.over) & set(op.dims) for dim in shared)
+        # With one ragged dim of rows, packing does better.
+        if not (is_matrix and is_by_entry) or is_tangled or not (len(ragged) > 1 or set(ragged) & set(op.dims)):
+            return super().rewrite(value)
+        lengths = [self.emit(ops.Length(dim)) for dim in ragged]
+        return self.emit(ops.Product(op.dims, tuple(ragged)), *map(self.new, value.operands), *lengths)

@@ -1,0 +1,160 @@
+"""The kernel for a product of two tensors that are both computed, as in a weight's gradient.
+
+It reads both in place through strides. A stretch of one is copied into a panel on the stack, and the other's rows pass
+it in tiles. Given lengths, it leaves out the padding.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from dimc.ir import ops
+from dimc.ir.dims import Dim, unique
+from dimc.ir.graph import Value
+from dimc.targets.code import Size, Ssa
+from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.cpu.kernels.linear import outer_product
+from dimc.targets.cpu.kernels.views import View, located, offsets, row_major, view_of
+from dimc.targets.cpu.machine import Machine, Tile
+from dimc.targets.host import product
+from dimc.targets.lowering import Lowering
+from dimc.targets.rules import RULES
+from dimc.targets.tensors import Tensor
+
+_BLOCK_ROWS, _BLOCK_COLUMNS = 192, 128
+_PANEL_FLOATS = 4096
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    memory: Memory
+    row_stride: Size
+    column_stride: Size
+
+    def at(self, row: Size, column: Size) -> Memory:
+        return self.memory + row * self.row_stride + column * self.column_stride
+
+
+def lower_dot(machine: Machine, low: Lowering, op: ops.Dot, value: Value) -> Tensor | None:
+    _, *own = op.groups(*(operand.dims for operand in value.operands))
+    if value.dtype != "float32" or any(all(dim.dimension == 1 for dim in group) for group in (*own, op.dims)):
+        return RULES[ops.Dot](low, op, value)
+    return _lower(machine, low, op.dims, value.operands, {})
+
+
+def lower(machine: Machine, low: Lowering, op: ops.Product, value: Value) -> Tensor:
+    return _lower(machine, low, op.dims, value.operands[:2], dict(zip(op.ragged, value.operands[2:], strict=True)))
+
+
+def _lower(
+    machine: Machine, low: Lowering, depth: Sequence[Dim], factors: Sequence[Value], lengths: Mapping[Dim, Value]
+) -> Tensor:
+    host, (left, right) = low.code, factors
+    shared, rows, columns = ops.Dot(tuple(depth)).groups(left.dims, right.dims)
+    if all(dim.is_static() for dim in rows) and any(dim.is_dynamic() for dim in columns):
+        left, right, rows, columns = right, left, columns, rows
+    views = [_as_matrices(low, left, shared, rows, depth), _as_matrices(low, right, shared, depth, columns)]
+    # Features stay last, and the rows go where the depth was: an attention's result then lies like its values.
+    order = [dim for dim in right.dims if dim not in columns] if all(dim.is_static() for dim in columns) else shared
+    dims = unique([*(each for dim in order for each in (rows if dim in depth else [dim])), *rows, *columns])
+    tile = machine.product_tile()
+    grid = [host.index(product(map(host.width, group))) for group in (columns, rows, shared)]
+    column_blocks, row_blocks = grid[0].ceildiv(_BLOCK_COLUMNS), grid[1].ceildiv(_BLOCK_ROWS)
+
+    kernel = Kernel(low, machine, "product")
+    out, out_strides = kernel.output(dims), row_major(host, dims)
+    number, top = kernel.workgroup(0) // kernel.size(column_blocks), kernel.workgroup(0) % kernel.size(column_blocks)
+    entry, first_row = number // kernel.size(row_blocks), number % kernel.size(row_blocks) * _BLOCK_ROWS
+    a, b, *counts = located(kernel, [*views, *(view_of(low, each) for each in lengths.values())], shared, entry)
+
+    def extent(group: Sequence[Dim]) -> Ssa:
+        size, given = kernel.size(product(map(host.size, group))), dict(zip(lengths, counts, strict=True)).get(group[0])
+        return given.scalar().max(0).to_index().min(size) if given else size
+
+    def matrix(memory: Memory, strides: Mapping[Dim, Size], *groups: Sequence[Dim]) -> _Matrix:
+        return _Matrix(memory, *(kernel.stride(strides[group[-1]]) for group in groups))
+
+    block = _Block(
+        kernel,
+        tile,
+        matrix(a, views[0].strides, rows, depth),
+        matrix(b, views[1].strides, depth, columns),
+        matrix(out + offsets(kernel, [out_strides], shared, entry)[0], out_strides, rows, columns),
+        kernel.stack(_PANEL_FLOATS),
+    )
+    first_column = top * _BLOCK_COLUMNS
+    block.multiply(
+        (first_row, (first_row + _BLOCK_ROWS).min(extent(rows))),
+        (first_column, (first_column + _BLOCK_COLUMNS).min(extent(columns))),
+        extent(depth),
+    )
+    return kernel.dispatch([column_blocks * row_blocks * grid[2]])
+
+
+def _as_matrices(low: Lowering, operand: Value, shared: Sequence[Dim], *groups: Sequence[Dim]) -> View:
+    """A view in which each group of dims has one stride."""
+    view = view_of(low, operand)
+    places = {dim: place for place, dim in enumerate(view.tensor.dims)}
+
+    def follows(outer: Dim, inner: Dim) -> bool:
+        if inner.is_static() and isinstance(step := view.strides[inner], int):
+            return view.strides[outer] == step * inner.size
+        return view.tensor is low[operand] and places[inner] == places[outer] + 1
+
+    if all(follows(*pair) for group in groups for pair in pairwise(group)):
+        return view
+    return View.whole(low.code, low.code.arrange(low[operand], [*shared, *groups[0], *groups[1]]))
+
+
+@dataclass(frozen=True)
+class _Block:
+    """`out = left @ right`, for some rows and columns."""
+
+    kernel: Kernel
+    tile: Tile
+    left: _Matrix
+    right: _Matrix
+    out: _Matrix
+    panel: Memory
+
+    def multiply(self, rows: tuple[Ssa, Ssa], columns: tuple[Ssa, Ssa], depth: Ssa) -> None:
+        kernel, tile, stretch = self.kernel, self.tile, _PANEL_FLOATS // self.tile.width
+        with (
+            kernel.when(rows[0].compare("lt", rows[1])),
+            kernel.loop(0, depth.max(1), stretch) as start,  # Without depth there are still zeros to write.
+            kernel.loop(*columns, tile.width) as column,
+        ):
+            count, width = (depth - start).min(stretch), (columns[1] - column).min(tile.width)
+            self.fill_panel(start, count, column, width)
+            with kernel.loop(*rows, tile.rows) as top:
+                # A tile that overhangs the end repeats the last row.
+                self.add_tile([(top + row).min(rows[1] - 1) for row in range(tile.rows)], start, count, column, width)
+
+    def fill_panel(self, start: Ssa, count: Ssa, column: Ssa, width: Ssa) -> None:
+        kernel, tile = self.kernel, self.tile
+        if self.right.column_stride == 1:
+            with kernel.loop(0, count) as step:
+                for at in range(0, tile.width, tile.lanes):
+                    line = self.right.at(start + step, column + at).vector(kernel.first_lanes(width - at))
+                    (self.panel + step * tile.width + at).set_vector(line)
+        else:
+            with kernel.loop(0, tile.width) as lane, kernel.loop(0, count) as step:
+                element = self.right.at(start + step, column + lane.min(width - 1)).scalar()
+                (self.panel + step * tile.width + lane).set_scalar(element)
+
+    def add_tile(self, rows: Sequence[Ssa], start: Ssa, count: Ssa, column: Ssa, width: Ssa) -> None:
+        kernel, tile = self.kernel, self.tile
+        vectors = range(0, tile.width, tile.lanes)
+        places = [(self.out.at(row, column + at), kernel.first_lanes(width - at)) for row in rows for at in vectors]
+
+        def step(number: Ssa, totals: Sequence[Ssa]) -> list[Ssa]:
+            scalars = [self.left.at(row, start + number) for row in rows]
+            return outer_product(tile, scalars, self.panel + number * tile.width, totals)
+
+        so_far = [start.compare("gt", 0).select(place.vector(mask), 0) for place, mask in places]
+        totals = kernel.fold(0, count, 1, so_far, step)
+        # A masked store is slow on some machines.
+        for is_whole in (True, False):
+            with kernel.when(width.compare("eq" if is_whole else "ne", tile.width)):
+                for (place, mask), total in zip(places, totals, strict=True):
+                    place.set_vector(total, None if is_whole else mask)

@@ -1,0 +1,73 @@
+"""The artifact's globals, which hold its parameters, and the functions that save and restore them.
+
+A mutable buffer's current value is a handle. IREE would fuse mutable tensors that begin in one allocation.
+"""
+
+from collections.abc import Sequence
+
+from dimc.ir.dims import Dim
+from dimc.runtime.manifest import READ_STATE, WRITE_STATE
+from dimc.targets.code import Ssa, listed, quoted
+from dimc.targets.host import HANDLE
+from dimc.targets.storage import Buffer
+from dimc.targets.tensors import Tensor, TensorCode, element_type, tensor_type
+
+PARAMETER_SCOPE = "model"
+
+
+def _name(buffer: Buffer, kind: str) -> str:
+    # The dot keeps these apart from functions, whose names are Python identifiers.
+    return "@" + quoted(f"{kind}.{buffer.name}")
+
+
+def _first_value(code: TensorCode, buffer: Buffer, dims: Sequence[Dim]) -> Tensor:
+    if buffer.starts_at_zero:
+        return code.splat(code.constant(0, element_type(buffer.dtype)), dims, buffer.dtype)
+    text = f"util.global.load {_name(buffer, 'weights')} : {code.type_of(dims, buffer.dtype)}"
+    return code.define(text, dims, buffer.dtype)
+
+
+def _handle(code: TensorCode, buffer: Buffer) -> Ssa:
+    return code.value(f"util.global.load {_name(buffer, 'state')} : {HANDLE}", HANDLE)
+
+
+def load(code: TensorCode, buffer: Buffer) -> Tensor:
+    """The buffer in its own dtype, which may be narrower than its parameter's."""
+    dims = [*map(Dim, buffer.shape)]
+    return (
+        code.held_by(_handle(code, buffer), dims, buffer.dtype) if buffer.mutable else _first_value(code, buffer, dims)
+    )
+
+
+def storing(buffer: Buffer, handle: Ssa) -> str:
+    return f"util.global.store {handle}, {_name(buffer, 'state')} : {HANDLE}"
+
+
+def declare(buffers: Sequence[Buffer]) -> str:
+    code, mutable = TensorCode(), [buffer for buffer in buffers if buffer.mutable]
+    for buffer in buffers:
+        if not buffer.starts_at_zero:
+            named = f"#flow.parameter.named<{quoted(PARAMETER_SCOPE)}::{quoted(buffer.name)}>"
+            type = tensor_type(buffer.shape, element_type(buffer.dtype))
+            code.line(f"util.global private {_name(buffer, 'weights')} = {named} : {type}")
+    for buffer in mutable:
+        code.line(f"util.global private mutable {_name(buffer, 'state')} : {HANDLE}")
+    if mutable:
+        with code.region("util.initializer"):
+            values = [_first_value(code, buffer, [*map(Dim, buffer.shape)]) for buffer in mutable]
+            for buffer, value in zip(mutable, values, strict=True):
+                code.line(storing(buffer, code.hidden(code.handle(value))))
+            code.line("util.return")
+        _state_functions(code, buffers, mutable)
+    return "\n".join(code.lines)
+
+
+def _state_functions(code: TensorCode, buffers: Sequence[Buffer], mutable: Sequence[Buffer]) -> None:
+    types = listed([HANDLE] * len(buffers))
+    with code.region(f"func.func @{quoted(READ_STATE)}() -> ({types})"):
+        handles = [_handle(code, each) if each.mutable else code.handle(load(code, each)) for each in buffers]
+        code.line(f"return {listed(handles)} : {types}")
+    handles = [code.fresh(HANDLE) for _ in mutable]
+    with code.region(f"func.func @{quoted(WRITE_STATE)}({listed(f'{each}: {HANDLE}' for each in handles)})"):
+        code.lines += map(storing, mutable, handles)
+        code.line("return")
