@@ -68,7 +68,7 @@ def examples(seed: int, count: int) -> dict[str, list[np.ndarray]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a CTC model on generated signals.")
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=250)
     parser.add_argument("--state", type=Path, help="a file to go on from, and to save to")
     arguments = parser.parse_args()
 
