@@ -11,11 +11,11 @@ from dimc.errors import DimcError
 if TYPE_CHECKING:
     from dimc.driver.compiler import Artifact, compile
     from dimc.driver.interpreter import interpret
+    from dimc.driver.saving import restore_state, save_state
     from dimc.frontend.export import Spec, export
     from dimc.runtime.held import DeviceArray
     from dimc.runtime.model import Model, load
     from dimc.runtime.result import Result
-    from dimc.runtime.state import restore_state, save_state
 
 __all__ = [
     "Artifact",
@@ -43,8 +43,8 @@ _HOMES = {
     "Model": "runtime.model",
     "load": "runtime.model",
     "Result": "runtime.result",
-    "restore_state": "runtime.state",
-    "save_state": "runtime.state",
+    "restore_state": "driver.saving",
+    "save_state": "driver.saving",
 }
 
 

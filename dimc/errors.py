@@ -3,7 +3,7 @@
 import difflib
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,6 +26,11 @@ class DimcError(Exception):
 
 def is_ours(filename: str) -> bool:
     return filename.startswith(_PACKAGE)
+
+
+def listing(heading: str, problems: Sequence[str], most: int = 20) -> DimcError:
+    more = len(problems) - most
+    return DimcError("\n  ".join([heading, *problems[:most], *[f"and {more} more"] * (more > 0)]))
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from dimc.driver.checkpoints import as_array, read_checkpoint
 from dimc.driver.source import Source
-from dimc.errors import DimcError, blame_user_code, suggest
+from dimc.errors import DimcError, blame_user_code, listing, suggest
 from dimc.frontend.export import name_parameters
 from dimc.frontend.generator import STATE_NAMES, initial_state
 from dimc.frontend.parameter import Parameter, initial_value
@@ -18,8 +18,6 @@ from dimc.ir.dims import show
 from dimc.runtime.dtypes import HALVES, Array, kind_of, numpy_dtype
 
 Weights = Mapping[str, Any] | str | os.PathLike[str] | None
-
-_MOST_PROBLEMS_LISTED = 20
 
 
 def parameter_names(source: Source) -> dict[Parameter, str]:
@@ -62,9 +60,7 @@ def _match(weights: Mapping[str, Any], paths: Mapping[Parameter, Sequence[str]])
             problems.append(error.message)
     problems += [f"{name} is not a parameter of the model" for name in unexpected]
     if problems:
-        more = len(problems) - _MOST_PROBLEMS_LISTED
-        listed = problems[:_MOST_PROBLEMS_LISTED] + [f"and {more} more"] * (more > 0)
-        raise DimcError("\n  ".join(["the weights do not fit the model:", *listed]))
+        raise listing("the weights do not fit the model:", problems)
     return values
 
 

@@ -1,5 +1,8 @@
 """Each workaround with the fault that it avoids. When a test here fails without it, IREE has mended the fault."""
 
+import resource
+from pathlib import Path
+
 import iree.runtime as rt
 import numpy as np
 import pytest
@@ -12,7 +15,7 @@ from dimc.runtime.manifest import TargetInfo
 from dimc.targets import iree, workarounds
 from dimc.targets.cpu import cpu_target
 from dimc.targets.tensors import TensorCode
-from dimc.targets.workarounds import VulkanCode
+from dimc.targets.workarounds import CpuCode, VulkanCode
 from tests.support.suite import batch, floats, ints, load, random_rows, time
 
 feat = rf.Dim(64, name="feat")
@@ -103,6 +106,31 @@ def test_a_branch_mixes_up_registers_of_two_widths(monkeypatch):
     assert results() == [7, 100]
     monkeypatch.setattr(iree, "_COMPILER", [find_tool("iree-compile")])
     assert results() != [7, 100]
+
+
+def test_the_pool_grows_with_each_call_that_has_many_large_caches(monkeypatch):
+    @dimc.export({"x": floats(rf.Dim(400_000))})
+    def caching(x):
+        def step(now):
+            grown = [rf.cum_concat_step(x + number, prev_accum=each, axis=now[0]) for number, each in enumerate(now[1])]
+            return grown[0][1], [each for each, _ in grown]
+
+        start = rf.Dim(0)
+        dim, caches = rf.while_loop(
+            lambda now: now[0].get_size_tensor() < 2, step, (start, [rf.zeros([start, *x.dims])] * 12)
+        )
+        return sum(rf.reduce_sum(each, axis=dim) for each in caches)
+
+    def growth():
+        model, sizes = load(dimc.compile(caching)), []
+        for _ in range(8):
+            assert model.caching(x=np.zeros(400_000))["output"][0] == 2 * sum(range(12))
+            sizes.append(int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize())
+        return (sizes[-1] - sizes[2]) / CpuCode.SLAB_BYTES
+
+    assert growth() < 5
+    monkeypatch.setattr(CpuCode, "capacity", TensorCode.capacity)
+    assert growth() > 10
 
 
 @pytest.fixture

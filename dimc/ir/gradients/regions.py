@@ -1,6 +1,7 @@
 """Building new loops and branches out of old ones."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from dimc.ir import ops
 from dimc.ir.builder import Builder
@@ -70,15 +71,20 @@ class Loop:
         types = [each.type for each in self._first]
         for index, frame in self._stacks.items():
             types[index] = TensorType((steps, *frame.dims), frame.dtype)
-        return Finished(self.builder, value, types, count, steps)
+        return Finished(value, types, count, steps)
 
 
+@dataclass(frozen=True)
 class Finished:
-    def __init__(self, builder: Builder, value: Value, types: Sequence[TensorType], count: Term, steps: Dim) -> None:
-        self._builder, self._value, self._types, self.count, self.steps = builder, value, types, count, steps
+    """A loop's last state, the number of its steps, and the dim of its stacks."""
+
+    value: Value
+    types: Sequence[TensorType]
+    count: Term
+    steps: Dim
 
     def __getitem__(self, index: int) -> Term:
-        return element(self._builder, self._value, index, self._types[index])
+        return element(self.count.builder, self.value, index, self.types[index])
 
 
 def element(builder: Builder, bundle: Value, index: int, type: TensorType) -> Term:
