@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dimc.runtime.held import DeviceArray
     from dimc.runtime.model import Model, load
     from dimc.runtime.result import Result
+    from dimc.runtime.sharded import traffic
 
 __all__ = [
     "Artifact",
@@ -30,6 +31,7 @@ __all__ = [
     "load",
     "restore_state",
     "save_state",
+    "traffic",
 ]
 
 # Imported on first use, so that serving never imports the compiler.
@@ -45,6 +47,7 @@ _HOMES = {
     "Result": "runtime.result",
     "restore_state": "driver.saving",
     "save_state": "driver.saving",
+    "traffic": "runtime.sharded",
 }
 
 

@@ -21,7 +21,7 @@ REPOSITORY = "sentence-transformers/all-MiniLM-L6-v2"
 batch = rf.Dim(name="batch")
 time = rf.Dim(name="time", over=batch, max=512)
 vocab, positions, segments = rf.Dim(30522, name="vocab"), rf.Dim(512, name="positions"), rf.Dim(2, name="segments")
-width, inner = rf.Dim(384, name="width"), rf.Dim(1536, name="inner")
+width, inner = rf.Dim(384, name="width"), rf.Dim(1536, name="hidden")
 heads, head = rf.Dim(12, name="heads"), rf.Dim(32, name="head")
 
 

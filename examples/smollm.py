@@ -24,7 +24,7 @@ CHAT = (
 
 batch = rf.Dim(name="batch")
 time = rf.Dim(name="time", over=batch, max=8192)
-vocab, width, inner = rf.Dim(49152, name="vocab"), rf.Dim(576, name="width"), rf.Dim(1536, name="inner")
+vocab, width, inner = rf.Dim(49152, name="vocab"), rf.Dim(576, name="width"), rf.Dim(1536, name="hidden")
 # Each group of three query heads shares one head of keys and values.
 groups, heads, head = rf.Dim(3, name="groups"), rf.Dim(3, name="heads"), rf.Dim(64, name="head")
 halves, pairs = rf.Dim(2, name="halves"), rf.Dim(32, name="pairs")

@@ -9,12 +9,14 @@ import typer
 
 from dimc.cli.compile import compile_command
 from dimc.cli.inspect import inspect_command
+from dimc.cli.plan import plan_command
 from dimc.cli.run import run_command
 from dimc.errors import DimcError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("compile")(compile_command)
 app.command("inspect")(inspect_command)
+app.command("plan")(plan_command)
 app.command("run")(run_command)
 
 

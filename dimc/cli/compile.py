@@ -7,27 +7,35 @@ import typer
 from rich.console import Console
 from rich.filesize import decimal
 
+from dimc.cli import options
 from dimc.errors import DimcError
-from dimc.files import replacing, require_distinct
+from dimc.files import require_distinct
 
 _SUFFIXES = {None: ".vmfb", "dim": ".dim.mlir", "stablehlo": ".stablehlo.mlir", "ptx": ".ptx"}
 
 
 def compile_command(
-    model: Annotated[Path, typer.Argument(help="A Python file with functions marked @dimc.export.")],
+    model: options.Model,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="By default MODEL.vmfb, in this folder.")
     ] = None,
-    target: Annotated[str, typer.Option(help="cpu, cuda or vulkan.")] = "cpu",
-    arch: Annotated[str | None, typer.Option(help="For example x86-64-v3, aarch64 or sm_89.")] = None,
-    weights: Annotated[
-        str | None, typer.Option(help="A .safetensors, .npz or .pt file, or what load_weights takes.")
-    ] = None,
+    target: options.Target = "cpu",
+    arch: options.Arch = None,
+    weights: options.Weights = None,
+    external_weights: Annotated[
+        bool, typer.Option("--external-weights", help="Write the weights to an .irpa file beside the artifact.")
+    ] = False,
+    mesh: options.Mesh = None,
+    layout: options.Layout = None,
+    size: options.Sizes = None,
+    memory_limit: options.MemoryLimit = None,
     emit: Annotated[str | None, typer.Option(help="Write a stage's text instead: dim, stablehlo or ptx.")] = None,
 ) -> None:
     """Compile every export of a model file into one artifact."""
     # Imported here, so that the other commands never load the compiler.
     from dimc.driver.compiler import Build
+    from dimc.driver.layouts import LayoutRequest
+    from dimc.driver.packaging import new_files
     from dimc.targets import find_target
 
     if emit not in _SUFFIXES:
@@ -35,9 +43,13 @@ def compile_command(
     output = output or Path(model.stem + _SUFFIXES[emit])
     require_distinct(output, [model, weights])
     found, console = find_target(target, arch), Console(stderr=True, markup=False, highlight=False)
-    # The file is opened first, so that a bad path does not cost a whole compilation.
-    with replacing(output) as file, console.status("starting") as status:
-        build = Build.trace(model, found, weights, report=status.update)
-        size = file.write(build.text(emit).encode() if emit else build.compiled.vmfb)
+    request = LayoutRequest.parse(mesh, layout, options.parse_sizes(size), memory_limit)
+    # The files are opened first, so that a bad path does not cost a whole compilation.
+    with new_files(output, external_weights and not emit) as files, console.status("starting") as status:
+        build = Build.trace(model, found, weights, status.update, request, external_weights)
+        if emit:
+            files[0].write(build.text(emit).encode())
+        else:
+            build.write(*files)
     if console.is_terminal:
-        console.print(f"wrote {output} ({decimal(size)})")
+        console.print(f"wrote {output} ({decimal(output.stat().st_size)})")

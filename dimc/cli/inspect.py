@@ -1,26 +1,30 @@
 """`dimc inspect`."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.filesize import decimal
 
+from dimc.cli import options
+from dimc.runtime.artifact import open_artifact, weights_path
 from dimc.runtime.manifest import DimInfo, Manifest, Signature
-from dimc.runtime.model import open_artifact
 
 
 def inspect_command(
-    artifact: Annotated[Path, typer.Argument(help="A .vmfb file that dimc built.")],
+    artifact: options.Artifact,
     parameters: Annotated[bool, typer.Option("--parameters", help="List the parameters too.")] = False,
 ) -> None:
     """Show an artifact's target, weight size, functions and named shapes."""
-    _, manifest = open_artifact(artifact)
+    opened = open_artifact(artifact)
+    manifest, seal = opened.manifest, opened.seal
     print(f"target   {manifest.target.name} ({manifest.target.arch})")
-    print(f"format   {manifest.format} (IREE {manifest.iree_version})")
-    count = len(manifest.parameters)
-    print(f"weights  {decimal(manifest.weight_bytes)} in {count} parameter{'s' * (count != 1)}")
+    print(f"format   {seal.format} (IREE {seal.iree_version})")
+    if manifest.mesh:
+        print(f"mesh     {manifest.mesh}\nlayout   {manifest.layout or 'none'}")
+    count, where = len(manifest.parameters), " on each rank" * bool(manifest.mesh)
+    where += f", from {weights_path(artifact).name}" if seal.archive and seal.archive.start is None else ""
+    print(f"weights  {decimal(manifest.weight_bytes)} in {count} parameter{'s' * (count != 1)}{where}")
     for line in _parameters(manifest) if parameters else ():
         print(f"  {line}")
     for signature in manifest.functions:
@@ -46,6 +50,7 @@ def _kind(signature: Signature, dim: DimInfo) -> str:
 
 def _parameters(manifest: Manifest) -> Iterator[str]:
     for each in manifest.parameters:
-        dims = ", ".join(f"{name}={size}" for name, size in zip(each.dims, each.shape, strict=True))
+        axes = [f" over {manifest.mesh.names[cut.axis]}" if cut and manifest.mesh else "" for cut in each.cuts]
+        dims = ", ".join(map("{}={}{}".format, each.dims, each.shape, axes))
         remarks = ", mutable" * each.mutable + (f", in panels of {each.panels.width}" if each.panels else "")
         yield f"{each.name}  {each.dtype}[{dims}]{remarks}"

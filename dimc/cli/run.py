@@ -9,15 +9,17 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from dimc.cli import options
 from dimc.errors import DimcError
 from dimc.files import replacing, require_distinct
 from dimc.runtime.dtypes import Array
-from dimc.runtime.model import load
+from dimc.runtime.model import TIMEOUT, load
+from dimc.runtime.mpi import launched_rank
 from dimc.runtime.result import with_lengths
 
 
 def run_command(
-    artifact: Annotated[Path, typer.Argument(help="A .vmfb file that dimc built.")],
+    artifact: options.Artifact,
     inputs: Annotated[
         list[str] | None,
         typer.Option(
@@ -26,8 +28,10 @@ def run_command(
     ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="An .npz file. By default, print.")] = None,
     function: Annotated[str | None, typer.Option(help="Needed if the artifact has several.")] = None,
-    device: Annotated[str | None, typer.Option(help="For example cuda:1.")] = None,
-    threads: Annotated[int | None, typer.Option(help="CPU workers; by default one for each core.")] = None,
+    device: options.Device = None,
+    threads: options.Threads = None,
+    weights: options.Archive = None,
+    timeout: options.Timeout = TIMEOUT,
 ) -> None:
     """Call a function of an artifact once."""
     if output:
@@ -38,11 +42,13 @@ def run_command(
         if not source or name in given:
             raise DimcError(f"--input takes NAME=FILE.npy, once for each name; it got {text!r}")
         given[name] = _read(source)
-    model = load(artifact, device=device, threads=threads)
+    model = load(artifact, device=device, threads=threads, weights=weights, timeout=timeout)
     names = list(model)
     if function is None and len(names) > 1:
         raise DimcError(f"{artifact} has several functions; choose one of {', '.join(names)} with --function")
     arrays = with_lengths(model[function or names[0]](**given))
+    if launched_rank():  # Every rank has the results, and the first speaks for all.
+        return
     if output:
         _write(output, arrays)
     else:

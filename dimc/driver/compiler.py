@@ -1,23 +1,26 @@
 """`dimc.compile`: trace, run the passes, lower, and have IREE build the artifact."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.metadata import version
+from typing import BinaryIO
 
-from dimc.driver.signatures import signature_of
+import numpy as np
+
+from dimc.driver.layouts import LayoutRequest
+from dimc.driver.packaging import new_files, write_artifact
+from dimc.driver.signatures import trace_program
 from dimc.driver.source import Exports, open_source
-from dimc.driver.weights import Weights, parameter_names, resolve_weights
+from dimc.driver.weights import Weights, resolve_weights
 from dimc.errors import DimcError
-from dimc.files import replacing
-from dimc.frontend.function import trace_function
-from dimc.frontend.trace import Trace
 from dimc.ir import mlir
 from dimc.ir.program import Program
 from dimc.passes import run_passes
+from dimc.passes.shard import Layout, Sharded, shard
+from dimc.runtime.artifact import StrPath
 from dimc.runtime.dtypes import Array
 from dimc.runtime.manifest import REFLECTION_KEY, Manifest, Signature
+from dimc.runtime.mesh import shard_of
 from dimc.targets import find_target
 from dimc.targets.cuda import join_ptx
 from dimc.targets.iree import Compiled, compile_module
@@ -36,40 +39,69 @@ class Build:
     signatures: Sequence[Signature]
     weights: Mapping[str, Array]
     report: Callable[[str], None]
+    layout: Layout | None = None
+    external_weights: bool = False
 
     @classmethod
-    def trace(cls, exports: Exports, target: Target, weights: Weights, report: Callable[[str], None]) -> "Build":
+    def trace(
+        cls,
+        exports: Exports,
+        target: Target,
+        weights: Weights,
+        report: Callable[[str], None],
+        request: LayoutRequest | None = None,
+        external_weights: bool = False,
+    ) -> "Build":
         report("tracing")
         with open_source(exports) as source:
-            names = parameter_names(source)
-            traced = {export: trace_function(export, Trace(names)) for export in source.exports}
+            program, signatures = trace_program(source)
+            layout = request.resolve(program) if request else None
             report("reading weights")
             values = resolve_weights(source, weights)
-        program = Program.of({export.name: function.body for export, function in traced.items()})
-        signatures = [signature_of(export, function.outputs) for export, function in traced.items()]
-        return cls(target, program, signatures, values, report)
+        return cls(target, program, signatures, values, report, layout, external_weights)
 
     @cached_property
-    def lowered(self) -> tuple[str, Storage]:
+    def sharded(self) -> Sharded:
+        return shard(self.program, self.layout) if self.layout else Sharded(self.program, {})
+
+    @cached_property
+    def lowered(self) -> tuple[str, Storage, Manifest]:
         self.report("optimising")
         self.target.check(self.program)
-        program = run_passes(self.program, self.target.passes)
+        program = run_passes(self.sharded.program, self.target.passes)
         module = self.target.module(program, self.weights)
-        table, size = module.storage.table(self.weights), module.storage.total_bytes()
-        manifest = Manifest(self.target.info, self.signatures, table, size, version("iree-base-compiler"))
-        return module.lower(program, {REFLECTION_KEY: manifest.to_json()}), module.storage
+        table, size = module.storage.table(self.weights, self.sharded.cuts), module.storage.total_bytes()
+        mesh = self.layout.mesh if self.layout else None
+        manifest = Manifest(self.target.info, self.signatures, table, size, mesh, str(self.layout or ""))
+        return module.lower(program, {REFLECTION_KEY: manifest.to_json()}), module.storage, manifest
+
+    @property
+    def embeds_weights(self) -> bool:
+        """A rank would load a module whole, with the other ranks' shards."""
+        return not self.layout and not self.external_weights
+
+    def buffers(self) -> Iterator[tuple[str, Array]]:
+        """The contents of each buffer, or of each of its shards."""
+        _, storage, manifest = self.lowered
+        places = [*np.ndindex(*manifest.mesh.sizes)] if manifest.mesh else [()]
+        infos = {info.name: info for info in manifest.parameters}
+        for buffer in (buffer for buffer in storage.buffers if not buffer.starts_at_zero):
+            for key, at in {infos[buffer.members[0]].key(at): at for at in places}.items():
+                shards = {name: shard_of(self.weights[name], infos[name].cuts, at) for name in buffer.members}
+                yield key, storage.contents(buffer, shards)
 
     @cached_property
     def compiled(self) -> Compiled:
-        text, storage = self.lowered
+        text = self.lowered[0]
         self.report("generating code")
-        stored = (buffer for buffer in storage.buffers if not buffer.starts_at_zero)
-        buffers = ((buffer.name, storage.contents(buffer, self.weights)) for buffer in stored)
-        return compile_module(text, buffers, self.target.flags)
+        return compile_module(text, self.buffers() if self.embeds_weights else (), self.target.flags)
+
+    def write(self, file: BinaryIO, external: BinaryIO | None) -> None:
+        write_artifact(self.compiled.vmfb, None if self.embeds_weights else self.buffers(), file, external)
 
     def text(self, stage: str) -> str:
         if stage == "dim":
-            return self.program.text()
+            return self.sharded.program.text()
         if stage == "stablehlo":
             return mlir.text(mlir.parse(self.lowered[0]), locations=False)
         if stage != "ptx":
@@ -83,18 +115,33 @@ class Artifact:
     """What `dimc.compile` returns."""
 
     def __init__(self, build: Build) -> None:
-        self._build, self._vmfb = build, build.compiled.vmfb
+        self._build, _ = build, build.compiled
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the `.vmfb`. If that fails, an older file at `path` stays whole."""
-        with replacing(path) as file:
-            file.write(self._vmfb)
+    def save(self, path: StrPath) -> None:
+        """Write the `.vmfb`, and any `.irpa` beside it. If that fails, older files stay whole."""
+        with new_files(path, self._build.external_weights) as files:
+            self._build.write(*files)
 
     def text(self, stage: str) -> str:
         """The program as traced ("dim"), as given to IREE ("stablehlo"), or as CUDA code ("ptx")."""
         return self._build.text(stage)
 
 
-def compile(exports: Exports, *, target: str = "cpu", arch: str | None = None, weights: Weights = None) -> Artifact:
-    """Compile an export, a list of exports, or all the exports of a model file into one artifact."""
-    return Artifact(Build.trace(exports, find_target(target, arch), weights, report=lambda _: None))
+def compile(
+    exports: Exports,
+    *,
+    target: str = "cpu",
+    arch: str | None = None,
+    weights: Weights = None,
+    external_weights: bool = False,
+    mesh: str | None = None,
+    layout: str | None = None,
+    sizes: Mapping[str, int] | None = None,
+    memory_limit: int | str | None = None,
+) -> Artifact:
+    """Compile an export, a list of exports, or all the exports of a model file into one artifact.
+
+    `sizes` and `memory_limit` guide `layout="auto"`.
+    """
+    request = LayoutRequest.parse(mesh, layout, sizes or {}, memory_limit)
+    return Artifact(Build.trace(exports, find_target(target, arch), weights, lambda _: None, request, external_weights))

@@ -46,7 +46,7 @@ class _Interpreter:
     @property
     def parameters(self) -> Sequence[ParameterInfo]:
         return [
-            ParameterInfo(name, [], [dim.size for dim in each.dims], each.dtype, True, name, None, 0)
+            ParameterInfo(name, [], [dim.size for dim in each.dims], each.dtype, True, name, None, 0, [])
             for each, name in self.names.items()
         ]
 

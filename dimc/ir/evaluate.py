@@ -9,18 +9,25 @@ from dimc.ir.dims import Dim, Root, with_outer_dims
 from dimc.ir.graph import Block, Op, Value, padding_to_fill
 from dimc.ir.ops import Binary, Control
 from dimc.ir.types import Bundle, Named, Scalar
+from dimc.runtime.collectives import Rank
 from dimc.runtime.dtypes import Array, numpy_dtype
 
 
 class Evaluator:
     """The state of one call: the values and lengths so far, and the parameters."""
 
-    def __init__(self, parameters: MutableMapping[str, Array]) -> None:
-        self.parameters = parameters
+    def __init__(self, parameters: MutableMapping[str, Array], rank: Rank | None = None) -> None:
+        self.parameters, self._rank = parameters, rank
         self.known: dict[Value, Named] = {}
         self.is_muted = False
         self._bound: dict[Root | None, Named] = {}
         self._widths: dict[Dim, int] = {}
+
+    @property
+    def rank(self) -> Rank:
+        if not self._rank:
+            raise DimcError("a sharded program runs only on a mesh")
+        return self._rank
 
     def function(self, body: Block, arguments: Sequence[Array]) -> list[Array]:
         given = zip(arguments, body.arguments, strict=True)

@@ -21,9 +21,9 @@ class Rewriter(Builder):
         self.replacements: dict[Value, Value] = {}
 
     def run(self) -> Block:
-        return self._block(self.old)
+        return self._block(self.old, None)
 
-    def _block(self, block: Block) -> Block:
+    def _block(self, block: Block, control: Value | None) -> Block:
         for argument in block.arguments:
             self.location = argument.location
             self.replacements[argument] = self.argument(argument.type)
@@ -31,19 +31,21 @@ class Rewriter(Builder):
             self.location = value.location
             if replacement := self._control(value) if value.op.regions else self.rewrite(value):
                 self.replacements[value] = replacement
-        return self.finish([*map(self._in_order, block.results)])
+        return self.finish(self.handed_on(block.results, control))
 
     def _control(self, value: Value) -> Value:
         """A pass sees the ops inside a loop or a branch like any others."""
-        operands, regions = [*map(self._in_order, value.operands)], []
+        is_loop, regions = isinstance(value.op, ops.While), []
+        operands = self.handed_on(value.operands, value if is_loop else None)
         for region in value.op.regions:
-            with self.inside(Scope(is_loop=isinstance(value.op, ops.While))):
-                regions.append(self._block(region))
+            with self.inside(Scope(is_loop)):
+                regions.append(self._block(region, value))
         self.location = value.location
         return self.emit(value.op.with_regions(regions), *operands)
 
-    def _in_order(self, value: Value) -> Value:
-        return self.broadcast(self.new(value), self.new_dims(value.dims))
+    def handed_on(self, values: Sequence[Value], control: Value | None) -> list[Value]:
+        """What stands for the elements of a loop's or a branch's tuple, or without `control` for other results."""
+        return [self.broadcast(self.new(value), self.new_dims(value.dims)) for value in values]
 
     def rewrite(self, value: Value) -> Value | None:
         """Emit what replaces `value`. None means that its users will not ask `replacements` for it."""

@@ -3,6 +3,8 @@
 import functools
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import iree.runtime as rt
@@ -23,10 +25,24 @@ _ELEMENT_TYPES = {
     "float32": rt.HalElementType.FLOAT_32,
     "float64": rt.HalElementType.FLOAT_64,
 }
+IREE_ERRORS = (RuntimeError, ValueError, IndexError, NotImplementedError)
+ALIGNMENT = 64  # IREE uses memory in place if it is aligned to this.
+# While one of these is set, IREE looks for an MPI library of its own for each device.
+_MPI_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MPIEXEC_HOSTNAME")
+_DTYPES = {int(element): dtype for dtype, element in _ELEMENT_TYPES.items()}
 _MAPPABLE = int(rt.BufferUsage.MAPPING_SCOPED)
 _MOST_THREADS = 256  # IREE's limit for one executor.
 # IREE takes the number of workers from a process-wide flag.
 _flags_lock = threading.Lock()
+
+
+def aligned_bytes(count: int) -> Array:
+    spare = np.empty(count + ALIGNMENT, np.uint8)
+    return spare[-spare.ctypes.data % ALIGNMENT :][:count]
+
+
+def dtype_of(view: Any) -> str:
+    return _DTYPES[int(view.element_type)]
 
 
 class Device:
@@ -65,10 +81,14 @@ class Device:
         return staging
 
 
-def open_device(target: TargetInfo, device: str | None, threads: int | None) -> Device:
-    """The device to run an artifact on, after checking that the artifact's code suits it."""
+def open_device(target: TargetInfo, device: str | None, threads: int | None, place: int = 0) -> Device:
+    """The device to run an artifact on, after checking that the artifact's code suits it.
+
+    Ranks on one host have different places. Each gets its own CPU workers, and they take the GPUs in turn.
+    """
     drivers = _DRIVERS[target.name]
-    uri = drivers[0] if device in (None, target.name) else str(device)
+    # One worker had better be the caller's own thread.
+    uri = drivers[-(threads == 1)] if device in (None, target.name) else str(device)
     if uri.partition(":")[0] not in drivers:
         raise DimcError(
             f"the artifact was built for {target.name} and cannot run on {device!r}; rebuild it with --target"
@@ -81,9 +101,9 @@ def open_device(target: TargetInfo, device: str | None, threads: int | None) -> 
             "rebuild it on this machine, or with an --arch that this CPU has"
         )
     try:
-        with _flags_lock:
-            opened = _create(uri, threads if target.name == "cpu" else None, os.getpid())
-    except (RuntimeError, ValueError, IndexError) as error:
+        with _flags_lock, _without_mpi():
+            opened = _create(uri, threads if target.name == "cpu" else None, place, os.getpid())
+    except IREE_ERRORS as error:
         raise DimcError(f"there is no usable {target.name} device: {iree_message(error)}") from None
     if target.name != "cpu" and target.needs and not any(word in opened.name.lower() for word in target.needs):
         raise DimcError(
@@ -93,8 +113,17 @@ def open_device(target: TargetInfo, device: str | None, threads: int | None) -> 
     return opened
 
 
+@contextmanager
+def _without_mpi() -> Iterator[None]:
+    hidden = {name: os.environ.pop(name) for name in _MPI_VARIABLES if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
 @functools.cache
-def _create(uri: str, threads: int | None, process: int) -> Device:
+def _create(uri: str, threads: int | None, place: int, process: int) -> Device:
     """Models share devices, and so their worker threads; a forked `process` inherits none of those."""
     driver_name, _, which = uri.partition(":")
     which = which.removeprefix("//")
@@ -105,7 +134,8 @@ def _create(uri: str, threads: int | None, process: int) -> Device:
         found = [each for number, each in enumerate(found) if which in (str(number), each["path"])]
     if not found:
         raise ValueError(f"{uri} finds none")
-    return Device(driver.create_device(found[0]), found[0]["name"])
+    alike = [each for each in found if each["name"] == found[0]["name"]]
+    return Device(driver.create_device(alike[place % len(alike)]), found[0]["name"])
 
 
 def iree_message(error: Exception) -> str:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from dimc.errors import DimcError
+from dimc.runtime.mesh import Cut, Mesh
 
-FORMAT = 1
+PARAMETER_SCOPE = "model"
 REFLECTION_KEY = "dimc.manifest"
 # An artifact with mutable parameters has a function that returns every buffer, and one that takes the mutable ones.
 READ_STATE, WRITE_STATE = "dimc$read_state", "dimc$write_state"
@@ -54,6 +54,10 @@ class Signature:
     def results(self) -> list[TensorInfo]:
         return [*self.outputs, *map(self._lengths_tensor, self.output_lengths)]
 
+    @cached_property
+    def dtypes(self) -> list[str]:
+        return [tensor.dtype for tensor in self.arguments]
+
     def describe_dim(self, index: int) -> str:
         dim = self.dims[index]
         return dim.name if dim.size is None else f"{dim.name}={dim.size}"
@@ -84,7 +88,10 @@ class Panels:
 
 @dataclass(frozen=True)
 class ParameterInfo:
-    """A row of the parameter table. Without `panels`, the buffer holds this parameter alone, in row-major order."""
+    """A row of the parameter table. Without `panels`, the buffer holds this parameter alone, in row-major order.
+
+    On a mesh, each rank's buffer holds its shard, which `cuts` takes from the whole.
+    """
 
     name: str
     dims: Sequence[str]
@@ -94,6 +101,11 @@ class ParameterInfo:
     buffer: str
     panels: Panels | None
     crc32: int  # Of the value in row-major order, whatever the layout.
+    cuts: Sequence[Cut | None]
+
+    def key(self, coordinates: Sequence[int]) -> str:
+        """The name in an archive of the buffer of the rank at these coordinates."""
+        return self.buffer + "".join(f"@{coordinates[cut.axis]}" for cut in self.cuts if cut)
 
 
 @dataclass(frozen=True)
@@ -110,9 +122,9 @@ class Manifest:
     target: TargetInfo
     functions: Sequence[Signature]
     parameters: Sequence[ParameterInfo]
-    weight_bytes: int
-    iree_version: str
-    format: int = FORMAT
+    weight_bytes: int  # Of one rank.
+    mesh: Mesh | None
+    layout: str
 
     def buffers(self) -> dict[str, ParameterInfo]:
         """Each buffer with one of its parameters, in the order of the numbers that their names begin with."""
@@ -124,16 +136,10 @@ class Manifest:
     @classmethod
     def from_json(cls, text: str) -> Self:
         fields = json.loads(text)
-        if fields["format"] > FORMAT:
-            raise DimcError(
-                f"it has format {fields['format']}, and this dimc reads formats up to {FORMAT}; upgrade dimc or rebuild"
-            )
+        fields["mesh"] = fields["mesh"] and Mesh(**fields["mesh"])
         fields["target"] = TargetInfo(**fields["target"])
         fields["functions"] = [_signature(each) for each in fields["functions"]]
-        fields["parameters"] = [
-            ParameterInfo(**each | {"panels": each["panels"] and Panels(**each["panels"])})
-            for each in fields["parameters"]
-        ]
+        fields["parameters"] = [_parameter(each) for each in fields["parameters"]]
         return cls(**fields)
 
 
@@ -141,3 +147,9 @@ def _signature(fields: dict[str, Any]) -> Signature:
     tensors = {key: [TensorInfo(**each) for each in fields[key]] for key in ("inputs", "outputs")}
     fields.update(tensors, dims=[DimInfo(**each) for each in fields["dims"]])
     return Signature(**fields)
+
+
+def _parameter(fields: dict[str, Any]) -> ParameterInfo:
+    fields["cuts"] = [cut and Cut(**cut) for cut in fields["cuts"]]
+    fields["panels"] = fields["panels"] and Panels(**fields["panels"])
+    return ParameterInfo(**fields)

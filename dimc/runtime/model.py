@@ -1,28 +1,21 @@
 """A loaded artifact."""
 
-import os
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-import iree.runtime as rt
-import numpy as np
-
 from dimc.errors import DimcError, suggest
-from dimc.runtime.device import iree_message, open_device
-from dimc.runtime.dtypes import Array
-from dimc.runtime.held import view_on
+from dimc.runtime.artifact import StrPath, open_artifact
+from dimc.runtime.device import open_device
 from dimc.runtime.inputs import Argument, prepare_arguments
-from dimc.runtime.manifest import READ_STATE, REFLECTION_KEY, WRITE_STATE, Manifest, Signature
+from dimc.runtime.manifest import Signature
 from dimc.runtime.result import Result
-from dimc.runtime.state import Stateful, unpacked
+from dimc.runtime.session import Session
+from dimc.runtime.sharded import ShardedSession
+from dimc.runtime.state import Stateful
 from dimc.runtime.values import check_values
 
-StrPath = str | os.PathLike[str]
-
-_IREE_ERRORS = (RuntimeError, ValueError, IndexError, NotImplementedError)
-_ALIGNMENT = 64  # IREE uses embedded weights in place if they are aligned to this.
+TIMEOUT = 60.0
 
 
 class Runner(Stateful, Protocol):
@@ -82,89 +75,25 @@ class Model(Functions):
     """What `dimc.load` returns. Calls from several threads take turns."""
 
 
-def load(path: StrPath, *, device: str | None = None, threads: int | None = None) -> Model:
+def load(
+    path: StrPath,
+    *,
+    device: str | None = None,
+    threads: int | None = None,
+    weights: StrPath | None = None,
+    timeout: float = TIMEOUT,
+) -> Model:
     """Load a `.vmfb` that dimc built.
 
-    `device` is the artifact's target, optionally with a number ("cuda:1"). `threads` is the number of CPU workers, by
-    default one for each physical core.
+    `device` is the artifact's target, optionally with a number ("cuda:1"). `threads` is the number of CPU workers for
+    each rank; by default the ranks share out the cores. `weights` is the `.irpa` of a build with external weights, if
+    that does not lie beside it. A rank that has waited `timeout` seconds for another ends the job.
     """
-    module, manifest = open_artifact(path)
-    return Model(manifest.functions, _Session(module, manifest, device, threads))
-
-
-def open_artifact(path: StrPath) -> tuple[Any, Manifest]:
-    """The artifact's VM module and manifest. This needs no device."""
-    if not isinstance(path, str | os.PathLike):
-        raise DimcError(f"expected the path of a .vmfb file, not {type(path).__name__}; save an artifact to load it")
-    try:
-        contents = _read_aligned(Path(path))
-        module = rt.VmModule.wrap_buffer(rt.VmInstance(), contents)
-        functions = [module.lookup_function(name) for name in module.function_names]
-        texts = [each.reflection[REFLECTION_KEY] for each in functions if each and REFLECTION_KEY in each.reflection]
-        if not texts:
-            raise DimcError("it is an IREE module, but dimc did not build it")
-        return module, Manifest.from_json(texts[0])
-    except OSError as error:
-        raise DimcError(f"cannot load {path}: {error.strerror}") from None
-    except DimcError as error:
-        raise DimcError(f"cannot load {path}: {error}") from None
-    except (*_IREE_ERRORS, KeyError, TypeError) as error:
-        raise DimcError(
-            f"cannot load {path}: it is not a .vmfb file, or it is damaged ({iree_message(error)})"
-        ) from None
-
-
-def _read_aligned(path: Path) -> Array:
-    """Read rather than mapped: overwriting a mapped file would crash every process that serves it."""
-    size = path.stat().st_size
-    spare = np.empty(size + _ALIGNMENT, np.uint8)
-    contents = spare[-spare.ctypes.data % _ALIGNMENT :][:size]
-    with path.open("rb") as file:
-        file.readinto(contents.data)
-    return contents
-
-
-class _Session:
-    """A VM context, which holds the model's mutable parameters and runs one call at a time."""
-
-    def __init__(self, module: Any, manifest: Manifest, device: str | None, threads: int | None) -> None:
-        self.device = open_device(manifest.target, device, threads)
-        instance = rt.VmInstance()
-        try:
-            self.context = rt.VmContext(instance, [rt.create_hal_module(instance, self.device.handle), module])
-        except _IREE_ERRORS as error:
-            raise DimcError(f"{self.device.name} cannot run the artifact: {iree_message(error)}") from None
-        names = [READ_STATE, WRITE_STATE, *(each.name for each in manifest.functions)]
-        self.functions = {name: module.lookup_function(name) for name in names}
-        self.parameters, self.buffers = manifest.parameters, manifest.buffers()
-        self.lock, self.process = threading.Lock(), os.getpid()
-
-    def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
-        typed = [(array, tensor.dtype) for array, tensor in zip(arguments, signature.arguments, strict=True)]
-        return Result(signature, self._invoke(signature.name, typed), self)
-
-    def read(self) -> dict[str, Array]:
-        if not self.functions[READ_STATE]:
-            raise DimcError("no function of this model writes a parameter, so it has no state to save")
-        views = zip(self.buffers.items(), self._invoke(READ_STATE, []), strict=True)
-        contents = {name: self.device.download(view, info.dtype) for (name, info), view in views}
-        return {each.name: unpacked(each, contents[each.buffer]) for each in self.parameters}
-
-    def write(self, values: Mapping[str, Array]) -> None:
-        if mutable := [(values[each.name], each.dtype) for each in self.buffers.values() if each.mutable]:
-            # No buffer is empty.
-            filled = [(x if x.size else np.zeros(np.maximum(x.shape, 1)), dtype) for x, dtype in mutable]
-            self._invoke(WRITE_STATE, filled)
-
-    def _invoke(self, name: str, arguments: Sequence[tuple[Argument, str]]) -> list[Any]:
-        if os.getpid() != self.process:
-            raise DimcError("a loaded model does not survive a fork; call dimc.load in the child process")
-        inputs, outputs = rt.VmVariantList(len(arguments)), rt.VmVariantList(0)
-        try:
-            with self.lock:
-                for array, dtype in arguments:
-                    inputs.push_ref(view_on(self.device, array, dtype))
-                self.context.invoke(self.functions[name], inputs, outputs)
-        except _IREE_ERRORS as error:
-            raise DimcError(f"{name} failed: {iree_message(error)}") from None
-        return [outputs.get_as_object(position, rt.HalBufferView) for position in range(len(outputs))]
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise DimcError(f"timeout is a positive number of seconds, not {timeout!r}")
+    opened = open_artifact(path)
+    manifest = opened.manifest
+    if manifest.mesh:
+        return Model(manifest.functions, ShardedSession(opened, manifest.mesh, device, threads, weights, timeout))
+    (own,) = opened.weights([()], weights)
+    return Model(manifest.functions, Session(opened, open_device(manifest.target, device, threads), own))

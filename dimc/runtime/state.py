@@ -7,6 +7,7 @@ import numpy as np
 
 from dimc.runtime.dtypes import Array, numpy_dtype
 from dimc.runtime.manifest import ParameterInfo
+from dimc.runtime.mesh import shard_shape
 
 
 class Stateful(Protocol):
@@ -21,10 +22,11 @@ class Stateful(Protocol):
 
 
 def unpacked(info: ParameterInfo, buffer: Array) -> Array:
-    """A parameter's value, out of the buffer that holds it."""
+    """A parameter's value, or a rank's shard of it, out of the buffer that holds it."""
+    shape = shard_shape(info.shape, info.cuts)
     if not info.panels:
-        return np.array(buffer[tuple(map(slice, info.shape))], numpy_dtype(info.dtype))
-    axes = [*info.panels.depth_axes, *(axis for axis in range(len(info.shape)) if axis not in info.panels.depth_axes)]
+        return np.array(buffer[tuple(map(slice, shape))], numpy_dtype(info.dtype))
+    axes = [*info.panels.depth_axes, *(axis for axis in range(len(shape)) if axis not in info.panels.depth_axes)]
     matrix, first = buffer.swapaxes(0, 1).reshape(buffer.shape[1], -1), info.panels.first_column
-    piece = matrix[:, first : first + int(np.prod(info.shape)) // len(matrix)]
-    return np.array(piece.reshape([info.shape[axis] for axis in axes]).transpose(np.argsort(axes)), order="C")
+    piece = matrix[:, first : first + int(np.prod(shape)) // len(matrix)]
+    return np.array(piece.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes)), order="C")

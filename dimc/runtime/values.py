@@ -17,7 +17,7 @@ def check_values(signature: Signature, given: Sequence[ArrayLike]) -> None:
     lengths = dict(zip(signature.input_lengths, arrays[len(signature.inputs) :], strict=True))
     for index, array in lengths.items():
         dim = signature.dims[index]
-        values = _unpadded(signature, lengths, array, dim.over).tolist()
+        values = unpadded(signature, lengths, array, dim.over).tolist()
         shortest, longest = min(values, default=0), max(values, default=0)
         if shortest < 0:
             raise DimcError(f"a length of {dim.name} is {shortest}; lengths cannot be negative")
@@ -37,12 +37,12 @@ def _check_range(signature: Signature, lengths: Mapping[int, Array], tensor: Ten
     if tensor.sparse_dim is not None and (size := signature.dims[tensor.sparse_dim].size) is not None:
         low, high, limit = 0, size - 1, signature.describe_dim(tensor.sparse_dim)
     if array.min() < low or array.max() > high:
-        values = _unpadded(signature, lengths, array, tensor.dims)
+        values = unpadded(signature, lengths, array, tensor.dims)
         if (outside := values[(values < low) | (values > high)]).size:
             raise DimcError(f"{tensor.name} holds {outside[0]}, which is outside {limit} ({low} to {high})")
 
 
-def _unpadded(signature: Signature, lengths: Mapping[int, Array], array: Array, dims: Sequence[int]) -> Array:
+def unpadded(signature: Signature, lengths: Mapping[int, Array], array: Array, dims: Sequence[int]) -> Array:
     """The elements that are not padding, flattened."""
     ragged = [index for index in dims if signature.dims[index].over and set(signature.dims[index].over) <= set(dims)]
     if not ragged:

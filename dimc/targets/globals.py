@@ -6,13 +6,11 @@ A mutable buffer's current value is a handle. IREE would fuse mutable tensors th
 from collections.abc import Sequence
 
 from dimc.ir.dims import Dim
-from dimc.runtime.manifest import READ_STATE, WRITE_STATE
+from dimc.runtime.manifest import PARAMETER_SCOPE, READ_STATE, WRITE_STATE
 from dimc.targets.code import Ssa, listed, quoted
 from dimc.targets.host import HANDLE
 from dimc.targets.storage import Buffer
 from dimc.targets.tensors import Tensor, TensorCode, element_type, tensor_type
-
-PARAMETER_SCOPE = "model"
 
 
 def _name(buffer: Buffer, kind: str) -> str:

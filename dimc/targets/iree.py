@@ -15,7 +15,7 @@ import numpy as np
 
 from dimc.errors import DimcError
 from dimc.runtime.dtypes import Array
-from dimc.targets.globals import PARAMETER_SCOPE
+from dimc.runtime.manifest import PARAMETER_SCOPE
 
 _SOURCE, _WEIGHTS, _OUTPUT, _BINARIES = "module.mlir", "weights.irpa", "module.vmfb", "binaries"
 
@@ -49,7 +49,7 @@ def compile_module(text: str, buffers: Iterable[tuple[str, Array]], flags: Seque
             f"--iree-parameter-import-maximum-size={2**62}",
         ]
         command = [*_COMPILER, *arguments, f"--iree-hal-dump-executable-binaries-to={_BINARIES}"]
-        command += embedding if _write_weights(folder / _WEIGHTS, buffers) else []
+        command += embedding if write_archive(folder / _WEIGHTS, buffers) else []
         finished = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
         if finished.returncode:
             raise _failure(folder, arguments, finished)
@@ -57,12 +57,12 @@ def compile_module(text: str, buffers: Iterable[tuple[str, Array]], flags: Seque
         return Compiled((folder / _OUTPUT).read_bytes(), ptx)
 
 
-def _write_weights(path: Path, buffers: Iterable[tuple[str, Array]]) -> bool:
+def write_archive(path: Path, buffers: Iterable[tuple[str, Array]]) -> bool:
+    """Returns whether there were any buffers."""
     index = rt.ParameterIndex()
     for name, contents in buffers:
         index.add_buffer(name, contents.reshape(-1).view(np.uint8))
-    if len(index):
-        index.create_archive_file(str(path))
+    index.create_archive_file(str(path))
     return bool(len(index))
 
 

@@ -16,7 +16,16 @@ from dimc.targets.storage import Buffer, Storage
 from dimc.targets.tensors import Tensor, TensorCode, element_type, tensor_type
 
 # These stay within their buffers even if a check that precedes them would fail, so they may run ahead of it.
-_NEED_NO_CHECK = (ops.Broadcast, ops.Constant, ops.Elementwise, ops.Get, ops.Iota, ops.Length, ops.Reduce)
+_NEED_NO_CHECK = (
+    ops.Broadcast,
+    ops.Constant,
+    ops.Elementwise,
+    ops.Get,
+    ops.Iota,
+    ops.Length,
+    ops.MeshIndex,
+    ops.Reduce,
+)
 _LOOKAHEAD = 12
 
 Rule = Callable[["Lowering", Any, Value], Tensor | None]
@@ -42,6 +51,7 @@ class Module:
     rules: Mapping[type[Op], Rule]
     new_code: Callable[[], TensorCode]
     executables: dict[str, tuple[str, str]] = field(default_factory=dict)
+    imports: dict[str, str] = field(default_factory=dict)
 
     def lower(self, program: Program, reflection: Mapping[str, str]) -> str:
         """The module's text. `reflection` is attached to the first function, where the runtime can read it."""
@@ -53,7 +63,7 @@ class Module:
             for position, (name, body) in enumerate(program.functions.items())
         ]
         executables = [text for _, text in self.executables.values()]
-        return "\n".join([*executables, *functions, globals.declare(self.storage.buffers)])
+        return "\n".join([*executables, *self.imports.values(), *functions, globals.declare(self.storage.buffers)])
 
 
 class Lowering:

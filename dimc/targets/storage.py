@@ -12,6 +12,7 @@ from dimc.ir.graph import Value
 from dimc.ir.program import Program
 from dimc.runtime.dtypes import HALVES, Array, numpy_dtype, stored_dtype
 from dimc.runtime.manifest import Panels, ParameterInfo
+from dimc.runtime.mesh import Cuts
 
 
 @dataclass(frozen=True)
@@ -100,17 +101,18 @@ class Storage:
     def total_bytes(self) -> int:
         return sum(math.prod(each.shape) * numpy_dtype(stored_dtype(each.dtype)).itemsize for each in self.buffers)
 
-    def table(self, weights: Mapping[str, Array]) -> Sequence[ParameterInfo]:
+    def table(self, weights: Mapping[str, Array], cuts: Mapping[str, Cuts]) -> Sequence[ParameterInfo]:
         return [
             ParameterInfo(
                 name=name,
-                dims=[dim.name for dim in self.parameters[name].dims],
-                shape=self.shape(name),
+                dims=[dim.name.partition("@")[0] for dim in self.parameters[name].dims],
+                shape=weights[name].shape,
                 dtype=buffer.dtype,
                 mutable=buffer.mutable,
                 buffer=buffer.name,
                 panels=panels,
                 crc32=zlib.crc32(np.asarray(weights[name], numpy_dtype(buffer.dtype)).tobytes()),
+                cuts=cuts.get(name) or [None] * weights[name].ndim,
             )
             for name, (buffer, panels) in sorted(self.places.items())
         ]

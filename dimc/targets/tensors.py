@@ -107,16 +107,20 @@ class TensorCode(HostCode):
         """The values of int32 scalars. They travel as one vector, so that the host waits for the device once."""
         if len(scalars) == 1:
             return [self.element(scalars[0])]
-        slots = Dim(len(scalars))
+        together = self.stack(scalars)
+        return [self.element(together, [slot]) for slot in range(len(scalars))]
+
+    def stack(self, scalars: Sequence[Tensor | Ssa]) -> Tensor:
+        """A vector of int32 scalars, each on the device or on the host."""
+        slots, tensors = Dim(len(scalars)), [*dict.fromkeys(each for each in scalars if isinstance(each, Tensor))]
 
         def pick(position: Position, given: Sequence[Ssa]) -> Ssa:
-            chosen = given[0]
-            for slot, scalar in enumerate(given[1:], 1):
+            chosen, *others = (given[tensors.index(each)] if isinstance(each, Tensor) else each for each in scalars)
+            for slot, scalar in enumerate(others, 1):
                 chosen = position(slots).compare("eq", slot).select(scalar, chosen)
             return chosen
 
-        together = self.generate([slots], "int32", scalars, pick)
-        return [self.element(together, [slot]) for slot in range(slots.size)]
+        return self.generate([slots], "int32", tensors, pick)
 
     def capacity(self, frames: Ssa, frame_bytes: Size) -> Ssa:
         """How many frames to make room for, if these are wanted."""

@@ -8,7 +8,7 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
-from dimc.runtime.model import open_artifact
+from dimc.runtime.artifact import open_artifact
 from tests.support import reference
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, random_rows, time
 
@@ -47,7 +47,7 @@ def path(tmp_path_factory):
 
 
 def test_every_weight_is_stored_once(path):
-    _, manifest = open_artifact(path)
+    manifest = open_artifact(path).manifest
     table = {each.name: each for each in manifest.parameters}
     assert manifest.weight_bytes == sum(array.nbytes for array in suite.weights.values())
     assert [table[f"{name}.weight"].panels.first_column for name in "qkv"] == [0, 64, 128]

@@ -1,6 +1,7 @@
 """The ops of the `dim` dialect."""
 
 from dimc.ir.ops.attention import Attention, PackedAttention, PrefixAttention
+from dimc.ir.ops.collectives import Collective, MeshIndex
 from dimc.ir.ops.control import Cond, Control, Get, While
 from dimc.ir.ops.effects import Check, Print, Store
 from dimc.ir.ops.elementwise import Binary, Cast, Compare, Elementwise, Select, Unary
@@ -22,6 +23,7 @@ __all__ = [
     "Broadcast",
     "Cast",
     "Check",
+    "Collective",
     "Compare",
     "Concat",
     "Cond",
@@ -39,6 +41,7 @@ __all__ = [
     "Marker",
     "Mask",
     "Merge",
+    "MeshIndex",
     "Normalize",
     "PackedAttention",
     "Parameter",

@@ -1,0 +1,52 @@
+"""Writes an artifact's files."""
+
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import BinaryIO
+
+from dimc.errors import DimcError
+from dimc.files import replacing
+from dimc.runtime.artifact import StrPath, weights_path
+from dimc.runtime.dtypes import Array
+from dimc.runtime.seal import PAGE, Archive, Seal
+from dimc.targets.iree import write_archive
+
+Buffers = Iterable[tuple[str, Array]]
+
+
+@contextmanager
+def new_files(path: StrPath, external_weights: bool) -> Iterator[tuple[BinaryIO, BinaryIO | None]]:
+    """The `.vmfb`, and perhaps the `.irpa`. Neither takes an older file's place until both are written."""
+    if external_weights and weights_path(path) == Path(path):
+        raise DimcError(f"{path} is where the weights go; call the artifact something.vmfb")
+    with ExitStack() as files:
+        artifact = files.enter_context(replacing(path))
+        yield artifact, files.enter_context(replacing(weights_path(path))) if external_weights else None
+        artifact.flush()
+
+
+def write_artifact(module: bytes, buffers: Buffers | None, file: BinaryIO, external: BinaryIO | None) -> None:
+    """`buffers` are the weights that the module does not embed. They follow it, or go into the `external` file."""
+    file.write(module)
+    crc32, archive = zlib.crc32(module), None
+    if buffers is not None:
+        padding = b"" if external else bytes(-len(module) % PAGE)
+        file.write(padding)
+        crc32, own_crc32, size = zlib.crc32(padding, crc32), 0, 0
+        for piece in _archived(buffers):
+            size += (external or file).write(piece)
+            own_crc32, crc32 = zlib.crc32(piece, own_crc32), crc32 if external else zlib.crc32(piece, crc32)
+        archive = Archive(size, own_crc32, None if external else len(module) + len(padding))
+    file.write(Seal(len(module), archive, version("iree-base-compiler")).ending(crc32))
+
+
+def _archived(buffers: Buffers) -> Iterator[bytes]:
+    with tempfile.TemporaryDirectory(prefix="dimc-") as folder:
+        write_archive(path := Path(folder) / "weights.irpa", buffers)
+        with path.open("rb") as file:
+            while piece := file.read(2**22):
+                yield piece

@@ -1,0 +1,113 @@
+"""Opens an artifact's files. IREE sees no byte that a checksum has not vouched for."""
+
+import mmap
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import iree.runtime as rt
+import numpy as np
+
+from dimc.errors import DimcError
+from dimc.runtime.device import IREE_ERRORS, aligned_bytes, iree_message
+from dimc.runtime.dtypes import Array
+from dimc.runtime.manifest import REFLECTION_KEY, Manifest
+from dimc.runtime.seal import Seal, damaged
+
+StrPath = str | os.PathLike[str]
+_PIECE = 2**20
+
+
+def weights_path(artifact: StrPath) -> Path:
+    return Path(artifact).with_suffix(".irpa")
+
+
+@dataclass(frozen=True)
+class Opened:
+    module: Any
+    manifest: Manifest
+    seal: Seal
+    crc32: int
+    path: Path
+    inner_archive: mmap.mmap | None
+
+    def weights(self, ranks: Sequence[Sequence[int]], path: StrPath | None) -> list[dict[str, Array]]:
+        """For the rank at each of these coordinates, the bytes of the buffers that the module does not embed."""
+        if path is not None and (not self.seal.archive or self.inner_archive):
+            raise DimcError(f"{self.path} holds its own weights; compile with --external-weights to keep them apart")
+        if not self.seal.archive:
+            return [{} for _ in ranks]
+        archive = self.inner_archive or self._map_archive(weights_path(self.path) if path is None else Path(path))
+        contents, index = np.frombuffer(archive, np.uint8), rt.ParameterIndex()
+        index.load_from_file_handle(rt.FileHandle.wrap_memory(contents), "irpa")
+        stored = {key: contents[entry.file_storage[1] :][: entry.length] for key, entry in index.items()}
+        keys = [{name: info.key(at) for name, info in self.manifest.buffers().items()} for at in ranks]
+        used = {key: stored[key] for own in keys for key in own.values() if key in stored}
+        if self.inner_archive:  # Copied, so that the artifact may be overwritten while it is served.
+            used = {key: _copied(each, archive) for key, each in used.items()}
+        return [{name: used[key] for name, key in own.items() if key in used} for own in keys]
+
+    def _map_archive(self, path: Path) -> mmap.mmap:
+        assert self.seal.archive
+        with _blaming(f"the weights {path} of {self.path}"), path.open("rb") as file:
+            size, wanted = os.fstat(file.fileno()).st_size, self.seal.archive
+            if size != wanted.size or _crc32(file, size) != wanted.crc32:
+                how = "its checksum differs" if size == wanted.size else f"it has {size} bytes, not {wanted.size}"
+                raise DimcError(f"it is damaged, or is of another build: {how}; copy both files again, or rebuild")
+            return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+
+
+def _copied(contents: Array, archive: mmap.mmap) -> Array:
+    copy = aligned_bytes(contents.size)
+    copy[:] = contents
+    archive.madvise(mmap.MADV_DONTNEED)
+    return copy
+
+
+def _crc32(file: BinaryIO, count: int, crc32: int = 0) -> int:
+    for start in range(0, count, _PIECE):
+        crc32 = zlib.crc32(file.read(min(_PIECE, count - start)), crc32)
+    return crc32
+
+
+@contextmanager
+def _blaming(what: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DimcError(f"cannot load {what}: {error.strerror or error}") from None
+    except DimcError as error:
+        raise DimcError(f"cannot load {what}: {error}") from None
+    except IREE_ERRORS as error:
+        raise DimcError(f"cannot load {what}: {iree_message(error)}") from None
+
+
+def open_artifact(path: StrPath) -> Opened:
+    """This needs no device. The module is read, not mapped: overwriting a mapped file would crash its servers."""
+    if not isinstance(path, str | os.PathLike):
+        raise DimcError(f"expected the path of a .vmfb file, not {type(path).__name__}; save an artifact to load it")
+    with _blaming(path), Path(path).open("rb") as file:
+        (seal, crc32), size = Seal.read(file), file.seek(0, 2)
+        file.seek(0)
+        contents, so_far = aligned_bytes(seal.module_size), 0
+        for start in range(0, contents.size, _PIECE):  # Each piece is summed while it is still in the cache.
+            piece = contents[start : start + _PIECE].data
+            file.readinto(piece)
+            so_far = zlib.crc32(piece, so_far)
+        if _crc32(file, size - 4 - contents.size, so_far) != crc32:
+            raise damaged()
+        seal.check_runtime()
+        module, inner = rt.VmModule.wrap_buffer(rt.VmInstance(), contents), None
+        if seal.archive and seal.archive.start is not None:
+            inner = _map_part(file, seal.archive.start, seal.archive.size)
+        functions = filter(None, map(module.lookup_function, module.function_names))
+        text = next(each.reflection[REFLECTION_KEY] for each in functions if REFLECTION_KEY in each.reflection)
+        return Opened(module, Manifest.from_json(text), seal, crc32, Path(path), inner)
+
+
+def _map_part(file: BinaryIO, start: int, size: int) -> mmap.mmap:
+    return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=start)

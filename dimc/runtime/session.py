@@ -1,0 +1,72 @@
+"""One instance of an artifact's module on one device."""
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+
+from dimc.errors import DimcError
+from dimc.runtime.artifact import Opened
+from dimc.runtime.device import IREE_ERRORS, Device, iree_message
+from dimc.runtime.dtypes import Array
+from dimc.runtime.held import view_on
+from dimc.runtime.inputs import Argument
+from dimc.runtime.manifest import PARAMETER_SCOPE, READ_STATE, WRITE_STATE, Signature
+from dimc.runtime.result import Result
+from dimc.runtime.state import unpacked
+
+
+class Session:
+    """A VM context, which holds the mutable parameters and runs one call at a time."""
+
+    def __init__(self, opened: Opened, device: Device, weights: Mapping[str, Array], imports: Any = None) -> None:
+        manifest, instance, self.device = opened.manifest, rt.VmInstance(), device
+        modules = [rt.create_hal_module(instance, device.handle), *filter(None, [imports]), opened.module]
+        if weights:
+            index = rt.ParameterIndex()
+            for name, contents in weights.items():
+                index.add_buffer(name, contents, writable=False)
+            modules.insert(1, rt.create_io_parameters_module(instance, index.create_provider(scope=PARAMETER_SCOPE)))
+        try:
+            self._context = rt.VmContext(instance, modules)
+        except IREE_ERRORS as error:
+            raise DimcError(f"{device.name} cannot run the artifact: {iree_message(error)}") from None
+        names = [READ_STATE, WRITE_STATE, *(each.name for each in manifest.functions)]
+        self._functions = {name: opened.module.lookup_function(name) for name in names}
+        self.parameters, self._buffers = manifest.parameters, manifest.buffers()
+        self._lock, self._process = threading.Lock(), os.getpid()
+
+    def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
+        return Result(signature, self._invoke(signature.name, arguments, signature.dtypes), self)
+
+    def read(self) -> dict[str, Array]:
+        if not self._functions[READ_STATE]:
+            raise DimcError("no function of this model writes a parameter, so it has no state to save")
+        views = zip(self._buffers.items(), self._invoke(READ_STATE, [], []), strict=True)
+        contents = {name: self.device.download(view, info.dtype) for (name, info), view in views}
+        return {each.name: unpacked(each, contents[each.buffer]) for each in self.parameters}
+
+    def write(self, values: Mapping[str, Array]) -> None:
+        if mutable := [each for each in self._buffers.values() if each.mutable]:
+            given = (values[each.name] for each in mutable)
+            filled = [x if x.size else np.zeros(np.maximum(x.shape, 1)) for x in given]  # No buffer is empty.
+            self._invoke(WRITE_STATE, filled, [each.dtype for each in mutable])
+
+    def require_own_process(self) -> None:
+        if os.getpid() != self._process:
+            raise DimcError("a loaded model does not survive a fork; call dimc.load in the child process")
+
+    def _invoke(self, name: str, arguments: Sequence[Argument], dtypes: Sequence[str]) -> list[Any]:
+        self.require_own_process()
+        inputs, outputs = rt.VmVariantList(len(arguments)), rt.VmVariantList(0)
+        try:
+            with self._lock:
+                for array, dtype in zip(arguments, dtypes, strict=True):
+                    inputs.push_ref(view_on(self.device, array, dtype))
+                self._context.invoke(self._functions[name], inputs, outputs)
+        except IREE_ERRORS as error:
+            raise DimcError(f"{name} failed: {iree_message(error)}") from None
+        return [outputs.get_as_object(position, rt.HalBufferView) for position in range(len(outputs))]
