@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from dimc.driver.interpreter import interpret
     from dimc.driver.saving import restore_state, save_state
     from dimc.frontend.export import Spec, export
+    from dimc.runtime.batcher import Batcher, QueueFullError
     from dimc.runtime.held import DeviceArray
     from dimc.runtime.model import Model, load
     from dimc.runtime.result import Result
@@ -20,9 +21,11 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Artifact",
+    "Batcher",
     "DeviceArray",
     "DimcError",
     "Model",
+    "QueueFullError",
     "Result",
     "Spec",
     "compile",
@@ -41,6 +44,8 @@ _HOMES = {
     "interpret": "driver.interpreter",
     "Spec": "frontend.export",
     "export": "frontend.export",
+    "Batcher": "runtime.batcher",
+    "QueueFullError": "runtime.batcher",
     "DeviceArray": "runtime.held",
     "Model": "runtime.model",
     "load": "runtime.model",

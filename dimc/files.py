@@ -11,7 +11,7 @@ from dimc.errors import DimcError
 
 
 def require_distinct(output: Path, inputs: Iterable[str | Path | None]) -> None:
-    if any(path and Path(path).resolve() == output.resolve() for path in inputs):
+    if any(path and os.path.realpath(path) == os.path.realpath(output) for path in inputs):
         raise DimcError(f"the output {output} would overwrite an input")
 
 

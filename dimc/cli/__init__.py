@@ -7,10 +7,12 @@ from typing import Annotated
 
 import typer
 
+from dimc.cli.check import check_command
 from dimc.cli.compile import compile_command
 from dimc.cli.inspect import inspect_command
 from dimc.cli.plan import plan_command
 from dimc.cli.run import run_command
+from dimc.cli.serve import serve_command
 from dimc.errors import DimcError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -18,6 +20,8 @@ app.command("compile")(compile_command)
 app.command("inspect")(inspect_command)
 app.command("plan")(plan_command)
 app.command("run")(run_command)
+app.command("check")(check_command)
+app.command("serve")(serve_command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -45,4 +49,7 @@ def main() -> None:
             app()
         except DimcError as error:
             print(f"error: {error}", file=sys.stderr)
+            sys.exit(1)
+        except ModuleNotFoundError as error:
+            print(f"error: this command needs {error.name}; install dimc with its dependencies", file=sys.stderr)
             sys.exit(1)

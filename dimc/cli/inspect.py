@@ -41,6 +41,8 @@ def _rows(signature: Signature) -> Iterator[tuple[str, str, str]]:
         for position, tensor in enumerate(tensors):
             yield role, tensor.name, signature.describe(tensor) + " (lengths)" * (position >= len(declared))
     yield from (("dim", dim.name, _kind(signature, dim)) for dim in signature.dims if dim.size is None)
+    if signature.rows is not None:
+        yield "rows", signature.dims[signature.rows].name, "independent, so calls can be merged"
 
 
 def _kind(signature: Signature, dim: DimInfo) -> str:

@@ -1,6 +1,7 @@
 """Reads files of weights. Their contents tell the format, not their names."""
 
 import importlib
+import json
 import pickle
 import zipfile
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from dimc.errors import DimcError
+from dimc.errors import DimcError, listing
 from dimc.runtime.dtypes import Array, numpy_dtype
 
 # How torch.save began a file before it wrote zip archives: a pickle of its magic number.
@@ -19,9 +20,15 @@ _OLD_TORCH = b"\x80\x02\x8a\x0a"
 
 
 def read_checkpoint(path: Path) -> Mapping[str, Any]:
+    """A file, an index of several, or a folder that holds one of those."""
+    if path.is_dir():
+        return read_checkpoint(_file_in(path))
     try:
         with path.open("rb") as file:
-            start = file.read(4)
+            start = file.read(9)
+            if start[5:] != b"\0\0\0{" and start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
+                return _read_shards(path)
+            start = start[:4]
             if start != b"PK\x03\x04":
                 return _read_torch(path) if start == _OLD_TORCH else safetensors.numpy.load_file(path)
             if any(name.endswith("/data.pkl") for name in zipfile.ZipFile(file).namelist()):
@@ -33,6 +40,28 @@ def read_checkpoint(path: Path) -> Mapping[str, Any]:
         raise DimcError(f"cannot read the weights {path}: {error.strerror or error}") from None
     except (safetensors.SafetensorError, zipfile.BadZipFile, ValueError, TypeError) as error:
         raise DimcError(f"cannot read the weights {path} as .safetensors, .npz or .pt: {error}") from None
+
+
+def _file_in(folder: Path) -> Path:
+    found = sorted(folder.glob("*.safetensors.index.json")) or sorted(folder.glob("*.safetensors"))
+    if len(found) != 1:
+        raise DimcError(f"the folder {folder} holds {len(found)} .safetensors files or indexes; name the one to read")
+    return found[0]
+
+
+def _read_shards(index: Path) -> Mapping[str, Any]:
+    """The index's "weight_map" gives the file of each tensor."""
+    try:
+        files = dict(json.loads(index.read_bytes())["weight_map"])
+        paths = {name: index.with_name(name) for name in files.values()}
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise DimcError(f'{index} is not an index with a "weight_map" of files beside it: {error!r}') from None
+    if index in paths.values():
+        raise DimcError(f"the index {index} lists itself")
+    shards = {name: read_checkpoint(path) for name, path in paths.items()}
+    if lost := [f"{name} is not in {file}" for name, file in files.items() if name not in shards[file]]:
+        raise listing(f"the index {index} does not fit its files:", lost)
+    return {name: shards[file][name] for name, file in files.items()}
 
 
 def _read_torch(path: Path) -> Mapping[str, Any]:

@@ -8,8 +8,11 @@ from dimc.frontend.export import Export, Spec, ragged_dims
 from dimc.frontend.function import trace_function
 from dimc.frontend.tensor import Tensor
 from dimc.frontend.trace import Trace
-from dimc.ir.dims import Dim
+from dimc.ir import ops
+from dimc.ir.dims import Dim, unique
+from dimc.ir.graph import Block
 from dimc.ir.program import Program
+from dimc.ir.rows import keeps_rows_apart
 from dimc.runtime.manifest import DimInfo, Signature, TensorInfo
 
 
@@ -17,10 +20,11 @@ def trace_program(source: Source) -> tuple[Program, list[Signature]]:
     names = parameter_names(source)
     traced = {export: trace_function(export, Trace(names)) for export in source.exports}
     program = Program.of({export.name: function.body for export, function in traced.items()})
-    return program, [signature_of(export, function.outputs) for export, function in traced.items()]
+    return program, [signature_of(export, function.outputs, function.body) for export, function in traced.items()]
 
 
-def signature_of(export: Export, outputs: Mapping[str, Tensor]) -> Signature:
+def signature_of(export: Export, outputs: Mapping[str, Tensor], body: Block | None = None) -> Signature:
+    """Without its `body`, a function counts as one that mixes its rows."""
     positions: dict[Dim, int] = {}
     table: list[DimInfo] = []
 
@@ -40,4 +44,17 @@ def signature_of(export: Export, outputs: Mapping[str, Tensor]) -> Signature:
         ]
         return infos, [*map(position, ragged_dims([each.dims for each in tensors.values()]))]
 
-    return Signature(export.name, table, *describe(export.specs), *describe(outputs))
+    inputs, outputs_and_lengths = describe(export.specs), describe(outputs)
+    dense = unique(dim for spec in export.specs.values() for dim in spec.dims if dim.is_dynamic() and not dim.over)
+    rows = next(
+        (position(dim) for dim in dense if body and _is_in_rows(export, dim) and keeps_rows_apart(body, dim)), None
+    )
+    writes = any(isinstance(value.op, ops.Store) for value in (body.values if body else ()))
+    return Signature(export.name, table, *inputs, *outputs_and_lengths, rows, writes)
+
+
+def _is_in_rows(export: Export, batch: Dim) -> bool:
+    """An input that holds `time` but not `batch` belongs to a whole call."""
+    specs = export.specs.values()
+    is_indexed = any(spec.sparse_dim and batch.root in spec.sparse_dim.roots for spec in specs)
+    return not is_indexed and all(batch in spec.dims for spec in specs for dim in spec.dims if batch in dim.over)

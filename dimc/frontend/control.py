@@ -79,10 +79,17 @@ def while_loop(cond: Callable[[T], Tensor | bool], body: Callable[[T], T], initi
     A dynamic dim of the state may change from step to step, and leaves the loop as a fresh dim. `cond` and `body` are
     called a few times while compiling, until it is known which dims change.
     """
-    return loop(cond, body, initial, is_scan=False)
+    return loop(cond, body, initial)
 
 
-def loop(cond: Callable[[T], Tensor | bool], body: Callable[[T], T], initial: T, *, is_scan: bool) -> T:
+def loop(
+    cond: Callable[[T], Tensor | bool],
+    body: Callable[[T], T],
+    initial: T,
+    *,
+    is_scan: bool = False,
+    is_by_row: bool = False,
+) -> T:
     hint = "reduce it with rf.reduce_any, or let each row stop on its own with rf.scan(cond=...)"
     trace, initial = current_trace(), map_leaves(as_leaf, initial)
     flag = _flag(cond(initial), "while_loop", hint)
@@ -113,6 +120,6 @@ def loop(cond: Callable[[T], Tensor | bool], body: Callable[[T], T], initial: T,
     with trace.inside(scope):
         block = trace.finish([goes_on, *layout.pack(last)])
     trace.assigned = before
-    leaves = layout.unpack(trace.emit(ops.While(block, is_scan), *operands), last, 1)
+    leaves = layout.unpack(trace.emit(ops.While(block, is_scan, is_by_row), *operands), last, 1)
     final: T = unflatten(initial, _take_parameters(leaves, written).values())
     return final

@@ -79,7 +79,9 @@ def scan(
     zero, state = convert_to_tensor(0), map_leaves(by_row, initial)
     arrays = [None if first is None else TensorArray(first) for first, _ in matching(ys, ys, "ys").values()]
     start = zero, goes_on(zero, state, cond_before_body), zeros(rows, dtype="int32"), state, arrays
-    _, _, lengths, state, arrays = loop(lambda carried: _any(carried[1]), one_step, start, is_scan=True)
+    _, _, lengths, state, arrays = loop(
+        lambda carried: _any(carried[1]), one_step, start, is_scan=True, is_by_row=not return_tensor_arrays
+    )
     steps = dim_with(lengths, spatial_dim, "steps") if cond or not spatial_dim else spatial_dim
     return (
         unflatten(ys, [each if return_tensor_arrays else each and each.stack(axis=steps) for each in arrays]),

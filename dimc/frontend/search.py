@@ -11,7 +11,7 @@ from typing import Any
 
 from dimc.errors import DimcError
 from dimc.frontend.arithmetic import broadcasting, maximum, where
-from dimc.frontend.control import while_loop
+from dimc.frontend.control import loop
 from dimc.frontend.creation import cast, convert_to_tensor, full, widened, zeros
 from dimc.frontend.dims import Dim, as_dim
 from dimc.frontend.distributions import sample_with_temperature
@@ -41,7 +41,7 @@ def greedy(
         logits, state = step(now.token, now.state)
         return _extended(now, reduce_argmax(logits, axis=vocab), state, end, max_steps)
 
-    return _tokens(while_loop(_is_unfinished, advance, _start(first, state, max_steps)), keep_end)
+    return _tokens(loop(_is_unfinished, advance, _start(first, state, max_steps), is_by_row=True), keep_end)
 
 
 def sample(
@@ -113,7 +113,7 @@ def beam_search(
 
     start = _start(with_beam(first), map_leaves(with_beam, state), max_steps)
     start.log_prob = start.score = with_beam(where(positions(as_dim(beam, "beam")) == 0, 0.0, -math.inf))
-    last = while_loop(_is_unfinished, advance, start)
+    last = loop(_is_unfinished, advance, start, is_by_row=True)
     tokens, dim = _tokens(last, keep_end)
     return tokens, last.score.copy_transpose([*first.dims, beam]), dim
 

@@ -1,9 +1,10 @@
 """IREE devices, and moving arrays to and from them."""
 
+import ctypes
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,10 +31,16 @@ ALIGNMENT = 64  # IREE uses memory in place if it is aligned to this.
 # While one of these is set, IREE looks for an MPI library of its own for each device.
 _MPI_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MPIEXEC_HOSTNAME")
 _DTYPES = {int(element): dtype for dtype, element in _ELEMENT_TYPES.items()}
+_BYTE = np.dtype(np.uint8)
+_LEAST_BORROWED = 2**16  # A smaller array is copied sooner.
 _MAPPABLE = int(rt.BufferUsage.MAPPING_SCOPED)
 _MOST_THREADS = 256  # IREE's limit for one executor.
 # IREE takes the number of workers from a process-wide flag.
 _flags_lock = threading.Lock()
+
+
+class NoDeviceError(DimcError):
+    """The artifact may be fine, but this machine cannot run it."""
 
 
 def aligned_bytes(count: int) -> Array:
@@ -46,14 +53,37 @@ def dtype_of(view: Any) -> str:
 
 
 class Device:
-    def __init__(self, handle: Any, name: str) -> None:
-        self.handle, self.name = handle, name
+    def __init__(self, handle: Any, name: str, is_host: bool) -> None:
+        self.handle, self.name, self._is_host, self._allocator = handle, name, is_host, handle.allocator
+
+    def can_borrow(self, array: Array) -> bool:
+        is_plain = self._is_host and array.nbytes >= _LEAST_BORROWED and array.dtype.kind != "b"
+        return is_plain and array.flags.c_contiguous and not array.ctypes.data % ALIGNMENT
+
+    def borrow(self, array: Array, dtype: str) -> Any:
+        """A view of the array's own memory, which may be read-only: no function writes into an argument."""
+        contents = (ctypes.c_char * array.nbytes).from_address(array.ctypes.data)
+        contents.owner = array  # type: ignore[attr-defined]
+        memory = rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE
+        buffer = self._allocator.import_host_allocation(
+            contents, memory, rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING
+        )
+        return rt.HalBufferView(buffer, array.shape, _ELEMENT_TYPES[dtype])
+
+    def detached(self, view: Any, borrowed: Sequence[Array]) -> Any:
+        """A result, which must not change when the caller changes the arrays that it lent."""
+        if not view.byte_length:
+            return view
+        contents = view.get_buffer().map().asarray([view.byte_length], _BYTE)
+        if not any(np.may_share_memory(contents, array) for array in borrowed):
+            return view
+        return self.upload(self.download(view, dtype_of(view)), dtype_of(view))
 
     def upload(self, array: Array, dtype: str) -> Any:
         stored = np.asarray(array, numpy_dtype(stored_dtype(dtype)), order="C")
         # As bytes, since the buffer protocol has no bfloat16; and never none, since not every driver allocates that.
         contents = stored.reshape(-1).view(np.uint8) if stored.size else np.zeros(8, np.uint8)
-        buffer = self.handle.allocator.allocate_buffer_copy(
+        buffer = self._allocator.allocate_buffer_copy(
             rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, self.handle, contents
         )
         return rt.HalBufferView(buffer, stored.shape, _ELEMENT_TYPES[stored_dtype(dtype)])
@@ -66,11 +96,11 @@ class Device:
         buffer = view.get_buffer()
         if not buffer.allowed_usage() & _MAPPABLE:
             buffer = self._staged(buffer)
-        contents = buffer.map().asarray([view.byte_length], np.dtype(np.uint8))
+        contents = buffer.map().asarray([view.byte_length], _BYTE)
         return np.array(contents.view(stored).reshape(shape))
 
     def _staged(self, buffer: Any) -> Any:
-        staging = self.handle.allocator.allocate_buffer(
+        staging = self._allocator.allocate_buffer(
             rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE,
             rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED,
             buffer.byte_length(),
@@ -96,7 +126,7 @@ def open_device(target: TargetInfo, device: str | None, threads: int | None, pla
     if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS):
         raise DimcError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
     if target.name == "cpu" and (missing := [name for name in target.needs if name not in cpu_features()]):
-        raise DimcError(
+        raise NoDeviceError(
             f"the artifact was built for {target.arch} and needs {', '.join(missing)}, which this CPU lacks; "
             "rebuild it on this machine, or with an --arch that this CPU has"
         )
@@ -104,9 +134,9 @@ def open_device(target: TargetInfo, device: str | None, threads: int | None, pla
         with _flags_lock, _without_mpi():
             opened = _create(uri, threads if target.name == "cpu" else None, place, os.getpid())
     except IREE_ERRORS as error:
-        raise DimcError(f"there is no usable {target.name} device: {iree_message(error)}") from None
+        raise NoDeviceError(f"there is no usable {target.name} device: {iree_message(error)}") from None
     if target.name != "cpu" and target.needs and not any(word in opened.name.lower() for word in target.needs):
-        raise DimcError(
+        raise NoDeviceError(
             f"the artifact was built for {target.arch} and would compute wrong results on {opened.name}; "
             "rebuild it without --arch"
         )
@@ -135,7 +165,7 @@ def _create(uri: str, threads: int | None, place: int, process: int) -> Device:
     if not found:
         raise ValueError(f"{uri} finds none")
     alike = [each for each in found if each["name"] == found[0]["name"]]
-    return Device(driver.create_device(alike[place % len(alike)]), found[0]["name"])
+    return Device(driver.create_device(alike[place % len(alike)]), found[0]["name"], driver_name in _DRIVERS["cpu"])
 
 
 def iree_message(error: Exception) -> str:

@@ -42,7 +42,11 @@ def lengths_by_axis(array: DeviceArray) -> Mapping[int, Array]:
     return array._lengths
 
 
-def view_on(device: Device, array: Array | DeviceArray, dtype: str) -> Any:
-    if isinstance(array, DeviceArray) and array._device is device:
-        return array._contents
-    return device.upload(np.asarray(array), dtype)
+def view_on(device: Device, array: Array | DeviceArray, dtype: str, borrowed: list[Array] | None) -> Any:
+    """An array that is used in place joins `borrowed`. Without that list, none is."""
+    if isinstance(array, DeviceArray):
+        return array._contents if array._device is device else device.upload(np.asarray(array), dtype)
+    if borrowed is None or not device.can_borrow(array):
+        return device.upload(array, dtype)
+    borrowed.append(array)
+    return device.borrow(array, dtype)

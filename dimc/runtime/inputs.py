@@ -9,7 +9,7 @@ from dimc.errors import DimcError, suggest
 from dimc.runtime.dtypes import Array, kind_of, numpy_dtype
 from dimc.runtime.held import DeviceArray, lengths_by_axis
 from dimc.runtime.manifest import Signature, TensorInfo
-from dimc.runtime.values import check_values
+from dimc.runtime.values import check_values, overflowed
 
 Argument = Array | DeviceArray
 
@@ -23,10 +23,9 @@ def prepare_arguments(signature: Signature, given: Mapping[str, Any]) -> list[Ar
     dtypes = [numpy_dtype(tensor.dtype) for tensor in signature.arguments]
     if all(array.dtype == dtype for array, dtype in zip(arrays, dtypes, strict=True)):
         return arrays
-    check_values(signature, arrays)  # Narrowing an integer could make a wrong value look right.
-    return [
-        each if each.dtype == dtype else np.asarray(each, dtype) for each, dtype in zip(arrays, dtypes, strict=True)
-    ]
+    check_values(signature, arrays)  # Narrowing could make a wrong value look right.
+    with np.errstate(over="ignore"):
+        return [each if each.dtype == to else np.asarray(each, to) for each, to in zip(arrays, dtypes, strict=True)]
 
 
 def _check_names(signature: Signature, given: Mapping[str, Any]) -> None:
@@ -99,7 +98,7 @@ class _Call:
             if self.dims[index].over:
                 self.agree_on_lengths(index, np.array(sizes, np.int32), f"the rows of {tensor.name}")
         dtype = numpy_dtype(tensor.dtype)
-        padded = np.zeros(shape, dtype if all(row.dtype == dtype for row in rows) else np.int64)
+        padded = np.zeros(shape, next((row.dtype for row in rows if row.dtype != dtype), dtype))
         for number, row in enumerate(rows):
             padded[number][tuple(map(slice, row.shape))] = row
         return padded if tensor.dims[0] == batch else np.moveaxis(padded, 0, tensor.dims.index(batch))
@@ -142,15 +141,16 @@ def _are_even(rows: Sequence[Any]) -> bool:
 
 
 def _numbers(value: Any, dtype: str, name: str) -> Array:
-    """`value` as an array of `dtype`; or as int64, if it holds integers that may not fit."""
+    """`value` as an array of `dtype`; or in a wider type, if it holds values that may not fit."""
     try:
-        array = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
+        is_foreign = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+        array = np.from_dlpack(value) if is_foreign else np.asarray(value)
+    except (ValueError, TypeError, RuntimeError, BufferError) as error:
         raise DimcError(f"{name} is not an array of numbers: {error}") from None
     target = numpy_dtype(dtype)
     if array.dtype == target:
         return array
-    wanted, kind, has_own_dtype = kind_of(target), kind_of(array.dtype), hasattr(value, "dtype")
+    wanted, kind, has_own_dtype = kind_of(target), kind_of(array.dtype), is_foreign or hasattr(value, "dtype")
     if array.size == 0 and kind != "other":
         return array.astype(target)
     # Python's whole numbers may stand for floats. An integer array for a float input is a mix-up.
@@ -162,4 +162,5 @@ def _numbers(value: Any, dtype: str, name: str) -> Array:
             np.int64
         )
     with np.errstate(over="ignore", invalid="ignore"):
-        return array.astype(target)
+        converted = array.astype(target)
+    return array.astype(np.float64) if wanted == "float" and overflowed(array, converted).any() else converted

@@ -37,7 +37,10 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Signature:
-    """A function takes `inputs` and then the lengths of `input_lengths`, and returns its outputs in the same way."""
+    """A function takes `inputs` and then the lengths of `input_lengths`, and returns its outputs in the same way.
+
+    `rows` is a dim along which its calls can be merged, if there is one.
+    """
 
     name: str
     dims: Sequence[DimInfo]
@@ -45,6 +48,8 @@ class Signature:
     input_lengths: Sequence[int]
     outputs: Sequence[TensorInfo]
     output_lengths: Sequence[int]
+    rows: int | None
+    writes_state: bool
 
     @cached_property
     def arguments(self) -> list[TensorInfo]:

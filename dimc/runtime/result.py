@@ -103,3 +103,8 @@ def with_lengths(result: Result) -> dict[str, Array]:
             suffix = f".{result._signature.dims[index].name}" if position else ""
             arrays[f"{name}.lengths{suffix}"] = result._lengths[index]
     return arrays
+
+
+def stored_arrays(result: Result) -> list[Array]:
+    """What a `Result` is made of: the outputs as buffers hold them, and then the lengths."""
+    return [*(array._stored() for _, array in result._outputs.values()), *result._lengths.values()]

@@ -33,14 +33,18 @@ class Session:
         try:
             self._context = rt.VmContext(instance, modules)
         except IREE_ERRORS as error:
-            raise DimcError(f"{device.name} cannot run the artifact: {iree_message(error)}") from None
+            advice = f"it was built for {manifest.target.arch}; if the device is older, rebuild it with another --arch"
+            raise DimcError(f"{device.name} cannot run the artifact: {iree_message(error)}\n{advice}") from None
         names = [READ_STATE, WRITE_STATE, *(each.name for each in manifest.functions)]
         self._functions = {name: opened.module.lookup_function(name) for name in names}
         self.parameters, self._buffers = manifest.parameters, manifest.buffers()
         self._lock, self._process = threading.Lock(), os.getpid()
 
     def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
-        return Result(signature, self._invoke(signature.name, arguments, signature.dtypes), self)
+        # A parameter could come to be an argument's memory.
+        borrowed: list[Array] | None = None if signature.writes_state else []
+        views = self._invoke(signature.name, arguments, signature.dtypes, borrowed)
+        return Result(signature, [self.device.detached(view, borrowed) for view in views] if borrowed else views, self)
 
     def read(self) -> dict[str, Array]:
         if not self._functions[READ_STATE]:
@@ -59,13 +63,15 @@ class Session:
         if os.getpid() != self._process:
             raise DimcError("a loaded model does not survive a fork; call dimc.load in the child process")
 
-    def _invoke(self, name: str, arguments: Sequence[Argument], dtypes: Sequence[str]) -> list[Any]:
+    def _invoke(
+        self, name: str, arguments: Sequence[Argument], dtypes: Sequence[str], borrowed: list[Array] | None = None
+    ) -> list[Any]:
         self.require_own_process()
         inputs, outputs = rt.VmVariantList(len(arguments)), rt.VmVariantList(0)
         try:
             with self._lock:
                 for array, dtype in zip(arguments, dtypes, strict=True):
-                    inputs.push_ref(view_on(self.device, array, dtype))
+                    inputs.push_ref(view_on(self.device, array, dtype, borrowed))
                 self._context.invoke(self._functions[name], inputs, outputs)
         except IREE_ERRORS as error:
             raise DimcError(f"{name} failed: {iree_message(error)}") from None

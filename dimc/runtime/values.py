@@ -1,4 +1,4 @@
-"""Finds the length or index that is out of range. The artifact refuses such a call, but cannot name the value."""
+"""Finds the length, index or number that is out of range. An artifact cannot name the value that it refuses."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dimc.errors import DimcError
-from dimc.runtime.dtypes import INTEGERS, Array
+from dimc.runtime.dtypes import INTEGERS, Array, numpy_dtype
 from dimc.runtime.manifest import Signature, TensorInfo
 
 
@@ -29,6 +29,17 @@ def check_values(signature: Signature, given: Sequence[ArrayLike]) -> None:
     for tensor, array in arguments[: len(signature.inputs)]:
         if tensor.dtype in INTEGERS and array.size:
             _check_range(signature, lengths, tensor, array)
+        elif array.dtype != numpy_dtype(tensor.dtype):
+            values = unpadded(signature, lengths, array, tensor.dims)
+            with np.errstate(over="ignore"):
+                outside = values[overflowed(values, values.astype(numpy_dtype(tensor.dtype)))]
+            if outside.size:
+                raise DimcError(f"{tensor.name} holds {outside[0]}, which is too large for {tensor.dtype}")
+
+
+def overflowed(wide: Array, narrow: Array) -> Array:
+    is_infinite: Array = np.isinf(narrow)
+    return is_infinite & np.isfinite(wide) if is_infinite.any() else is_infinite
 
 
 def _check_range(signature: Signature, lengths: Mapping[int, Array], tensor: TensorInfo, array: Array) -> None:

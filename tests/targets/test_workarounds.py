@@ -171,8 +171,8 @@ def test_vulkan_replays_a_copy_with_an_earlier_calls_buffers(lavapipe, monkeypat
 
 
 def test_vulkan_refuses_an_empty_buffer(lavapipe, monkeypatch):
-    export = dimc.export({"x": floats(batch, feat)})(lambda x: rf.softmax(x, axis=feat))
-    assert load(dimc.compile(export, target="vulkan")).forward(x=[])["output"].shape == (0, 64)
+    export = dimc.export({"x": floats(batch, feat)})(lambda x: rf.gather(rf.exp(x), indices=0, axis=batch))
+    assert load(dimc.compile(export, target="vulkan")).forward(x=[])["output"].tolist() == [0] * 64
     monkeypatch.setattr(TensorCode, "width", TensorCode.size)
     with pytest.raises(dimc.DimcError, match="empty buffer"):
         load(dimc.compile(export, target="vulkan")).forward(x=[])

@@ -42,11 +42,13 @@ class Control(Op, abstract=True):
 class While(Control):
     """The operands are the first state. While a state's first element is true, the body makes the next one of it.
 
-    Only a scan has a gradient.
+    Only a scan has a gradient. A loop that `is_by_row` goes on while any row does, and whoever emits it has made sure
+    that further steps change nothing that is read of a finished row.
     """
 
     body: Block
     is_scan: bool = False
+    is_by_row: bool = False
 
     @property
     def regions(self) -> Sequence[Block]:

@@ -1,0 +1,87 @@
+"""`dimc check`."""
+
+import itertools
+import tempfile
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dimc.cli import options
+from dimc.errors import DimcError
+from dimc.runtime.bundle import ARTIFACT, Call, replay, verify
+from dimc.runtime.device import NoDeviceError
+from dimc.runtime.model import load
+from dimc.runtime.samples import check_sizes, samples
+
+
+def check_command(
+    model: Annotated[Path, typer.Argument(help="A model file, or a folder that --record wrote.")],
+    record: Annotated[Path | None, typer.Option(help="Also save the artifact and the calls in this folder.")] = None,
+    target: options.Target = "cpu",
+    arch: options.Arch = None,
+    weights: options.Weights = None,
+    mesh: options.Mesh = None,
+    layout: options.Layout = None,
+    size: options.Sizes = None,
+    cases: Annotated[int, typer.Option(min=1, help="How many calls of each function.")] = 8,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    tolerance: Annotated[float | None, typer.Option(min=0, help="For floats; by default 2e-4 in float32.")] = None,
+    device: options.Device = None,
+    threads: options.Threads = None,
+) -> None:
+    """Compare a compiled model with the NumPy backend on random inputs, or replay such a comparison."""
+    if model.is_dir():
+        if record:
+            raise DimcError(f"--record takes a model file, and {model} is a folder")
+        return replay(model, tolerance, device=device, threads=threads)
+    from dimc.driver.compiler import Artifact, Build
+    from dimc.driver.interpreter import interpret
+    from dimc.driver.layouts import LayoutRequest
+    from dimc.targets import find_target
+
+    sizes = options.parse_sizes(size)
+    if record and record.exists() and not (record / ARTIFACT).exists() and (record.is_file() or any(record.iterdir())):
+        raise DimcError(f"{record} exists and is not a bundle; name a new or an empty folder")
+    build = Build.trace(
+        model, find_target(target, arch), weights, lambda _: None, LayoutRequest.parse(mesh, layout, sizes, None)
+    )
+    check_sizes([*build.signatures], sizes)
+    artifact, reference = Artifact(build), interpret(model, weights=build.weights)
+    calls = [
+        Call.made(reference, signature.name, inputs)
+        for signature in build.signatures
+        for inputs in itertools.islice(samples(signature, sizes, seed), cases)
+    ]
+    _require_answers(calls)
+    with tempfile.TemporaryDirectory(prefix="dimc-") as scratch:
+        folder = _emptied(record) if record else Path(scratch)
+        artifact.save(folder / ARTIFACT)
+        for number, call in enumerate(calls if record else ()):
+            call.save(folder, number)
+        try:
+            compiled = load(folder / ARTIFACT, device=device, threads=threads)
+        except NoDeviceError as error:
+            if not record:
+                raise DimcError(f"{error}\nWith --record DIR, dimc check DIR can run it on another machine") from None
+            return warnings.warn(f"recorded, but not run here: {error}\nRun dimc check {record} there", stacklevel=1)
+    return verify(compiled, calls, tolerance)
+
+
+def _require_answers(calls: Sequence[Call]) -> None:
+    for function, group in itertools.groupby(calls, lambda call: call.function):
+        answers = [call.answer for call in group]
+        if all(isinstance(answer, str) for answer in answers):
+            raise DimcError(f"{function} refuses every random input, so nothing was checked; try --size: {answers[0]}")
+
+
+def _emptied(bundle: Path) -> Path:
+    try:
+        bundle.mkdir(parents=True, exist_ok=True)
+        for call in bundle.glob("call-*.npz"):
+            call.unlink()
+    except OSError as error:
+        raise DimcError(f"cannot write {bundle}: {error.strerror}") from None
+    return bundle

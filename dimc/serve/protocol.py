@@ -1,0 +1,175 @@
+"""Inference requests and responses as bytes: JSON, perhaps followed by binary tensors."""
+
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dimc.errors import DimcError, suggest
+from dimc.runtime.dtypes import COMPLEX, Array, numpy_dtype
+from dimc.runtime.manifest import Signature, TensorInfo
+from dimc.runtime.merging import count_tokens
+
+HEADER_LENGTH = "Inference-Header-Content-Length"
+MOST_NESTING = 32
+_DTYPES = {"BOOL": "bool", "BF16": "bfloat16"} | {f"FP{bits}": f"float{bits}" for bits in (16, 32, 64)}
+_DTYPES |= {f"{sign}INT{bits}": f"{sign.lower()}int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)}
+_DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_KINDS = {dict: "an object", list: "an array", str: "a string", int: "a whole number", bool: "true or false"}
+
+
+@dataclass(frozen=True)
+class Inference:
+    id: str | None
+    inputs: Mapping[str, Array]
+    outputs: Mapping[str, bool]  # For each, whether it is wanted in binary.
+
+
+def outputs_of(signature: Signature) -> list[TensorInfo]:
+    """The outputs, and their lengths under the names that `with_lengths` gives them."""
+    tensors = list(signature.outputs)
+    for output in signature.outputs:
+        for position, index in enumerate(signature.ragged_dims(output)):
+            suffix = f".{signature.dims[index].name}" if position else ""
+            tensors.append(TensorInfo(f"{output.name}.lengths{suffix}", "int32", signature.dims[index].over, None))
+    return tensors
+
+
+def metadata(signature: Signature, tensor: TensorInfo) -> dict[str, Any]:
+    shape = [-1 if (size := signature.dims[index].size) is None else size for index in tensor.dims]
+    datatype = _DATATYPES[COMPLEX.get(tensor.dtype, tensor.dtype)]
+    return {"name": tensor.name, "datatype": datatype, "shape": shape + [2] * (tensor.dtype in COMPLEX)}
+
+
+def decode(signature: Signature, body: bytes, header_length: str | None, max_tokens: int) -> Inference:
+    if header_length is not None and not (
+        re.fullmatch("[0-9]{1,12}", header_length) and int(header_length) <= len(body)
+    ):
+        raise DimcError(f"{HEADER_LENGTH} must be a number of bytes within the body, not {header_length!r}")
+    end = len(body) if header_length is None else int(header_length)
+    request, binary = _parse(body[:end]), memoryview(body)[end:]
+    known, inputs = {tensor.name: tensor for tensor in signature.arguments}, dict[str, Array]()
+    for entry in _field(request, "inputs", list):
+        name = _known(entry, known, "input", signature)
+        if name in inputs:
+            raise DimcError(f"the input {name} is given twice")
+        shape, dtype = _shape(signature, known[name], entry, max_tokens), _dtype(entry)
+        if (size := _parameter(entry, "binary_data_size", int)) is None:
+            inputs[name] = _from_json(name, _field(entry, "data", list), shape, dtype)
+        elif size != math.prod(shape) * dtype.itemsize or size > len(binary):
+            raise DimcError(
+                f"{name} has {math.prod(shape) * dtype.itemsize} bytes, but says {size}, and {len(binary)} follow"
+            )
+        else:
+            contents = np.frombuffer(binary[:size], np.uint8).reshape(*shape, dtype.itemsize)
+            inputs[name], binary = (contents != 0 if dtype.kind == "b" else contents.view(dtype))[..., 0], binary[size:]
+    if len(binary):
+        raise DimcError(f"{len(binary)} bytes follow the last input")
+    as_binary, offered = (
+        bool(_parameter(request, "binary_data_output", bool)),
+        [each.name for each in outputs_of(signature)],
+    )
+    outputs = {}
+    for entry in _field(request, "outputs", list, optional=True) or ():
+        own = _parameter(entry, "binary_data", bool)
+        outputs[_known(entry, offered, "output", signature)] = as_binary if own is None else own
+        if _parameter(entry, "classification", int) or _parameter(entry, "shared_memory_region", str):
+            raise DimcError("this server has neither the classification nor the shared memory extension")
+    return Inference(_field(request, "id", str, optional=True), inputs, outputs or dict.fromkeys(offered, as_binary))
+
+
+def _parse(text: bytes) -> Any:
+    marks = np.frombuffer(re.sub(rb"[^\[\]{}]+", b"", _STRING.sub(b"", text)), np.uint8)
+    if (
+        np.cumsum((marks & 2).astype(np.int8) - 1, dtype=np.int32).max(initial=0) > MOST_NESTING
+    ):  # "[" and "{" have that bit.
+        raise DimcError(f"the JSON is nested more than {MOST_NESTING} deep")
+    try:
+        return json.loads(text.decode("utf-8-sig"))
+    except ValueError as error:
+        raise DimcError(f"the request is not JSON: {error}") from None
+
+
+def _field(entry: Any, name: str, kind: type, *, optional: bool = False) -> Any:
+    if not isinstance(entry, dict):
+        raise DimcError(f'expected an object with "{name}", not {_shown(entry)}')
+    if type(value := entry.get(name)) is not kind and not (optional and value is None):
+        raise DimcError(f'"{name}" must be {_KINDS[kind]}, not {_shown(value)}')
+    return value
+
+
+def _parameter(entry: Any, name: str, kind: type) -> Any:
+    return _field(_field(entry, "parameters", dict, optional=True) or {}, name, kind, optional=True)
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value)[:60]
+
+
+def _known(entry: Any, names: Mapping[str, Any] | Sequence[str], role: str, signature: Signature) -> str:
+    name: str = _field(entry, "name", str)
+    if name not in names:
+        raise DimcError(
+            f"{signature.name} has no {role} {_shown(name)}{suggest(name[:60], names)}; it has {', '.join(names)}"
+        )
+    return name
+
+
+def _dtype(entry: Any) -> np.dtype[Any]:
+    if (datatype := _field(entry, "datatype", str)) not in _DTYPES:
+        raise DimcError(f"the datatype {_shown(datatype)} is not one of {', '.join(_DTYPES)}")
+    return numpy_dtype(_DTYPES[datatype])
+
+
+def _shape(signature: Signature, tensor: TensorInfo, entry: Any, max_tokens: int) -> list[int]:
+    """Many clients cannot send a scalar, so a vector of one stands for it."""
+    shape = _field(entry, "shape", list)
+    shape = [] if shape == [1] and not tensor.dims else shape
+    sizes = [signature.dims[index].size for index in tensor.dims]
+    are_sizes = len(shape) == len(sizes) and all(type(size) is int and size >= 0 for size in shape)
+    if not are_sizes or any(size not in (None, given) for size, given in zip(sizes, shape, strict=True)):
+        raise DimcError(f"{tensor.name} is {signature.describe(tensor)}, and cannot have the shape {_shown(shape)}")
+    if count_tokens(signature, tensor, shape) > max_tokens:
+        raise DimcError(
+            f"{tensor.name} of shape {_shown(shape)} has more than the {max_tokens} tokens that a request may"
+        )
+    return list(shape)
+
+
+def _from_json(name: str, data: list[Any], shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    while data and all(type(item) is list for item in data):
+        data = [item for row in data for item in row]
+    if len(data) != math.prod(shape):
+        raise DimcError(f"{name} has {len(data)} values, but its shape {shape} has {math.prod(shape)}")
+    kinds: set[type] = {bool} if dtype.kind == "b" else {int} if dtype.kind in "iu" else {int, float}
+    if not kinds.issuperset(map(type, data)):
+        wrong = next(item for item in data if type(item) not in kinds)
+        raise DimcError(f"{name} holds {_shown(wrong)}, which is not {_DATATYPES[dtype.name]}")
+    try:
+        # Floats stay wide, so that the model refuses one that its input's type cannot hold.
+        return np.array(data, np.float64 if float in kinds else dtype).reshape(shape)
+    except OverflowError:
+        raise DimcError(f"{name} holds a number that does not fit in {_DATATYPES[dtype.name]}") from None
+
+
+def encode(model: str, inference: Inference, arrays: Mapping[str, Array]) -> tuple[bytes, list[bytes]]:
+    """The response's JSON, and the tensors that follow it."""
+    outputs, binary = [], []
+    for name, as_binary in inference.outputs.items():
+        array = arrays[name]
+        array = np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
+        entry: dict[str, Any] = {"name": name, "datatype": _DATATYPES[array.dtype.name], "shape": array.shape}
+        if as_binary:
+            binary.append(array.tobytes())
+            outputs.append(entry | {"parameters": {"binary_data_size": array.nbytes}})
+        else:
+            outputs.append(entry | {"data": array.ravel().tolist()})
+    response = {"model_name": model, "model_version": "1", "outputs": outputs}
+    return json.dumps(
+        response | ({} if inference.id is None else {"id": inference.id}), separators=(",", ":")
+    ).encode(), binary
