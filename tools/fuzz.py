@@ -13,17 +13,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 GROUP = 20
-CHECK = "from tests.support.random_programs import check_programs; check_programs({}, {!r}, {})"
+CHECK = "from tests.support.random_programs import check_programs; check_programs({}, {!r}, **{})"
 
 
-def failures(seeds: range, target: str, gradients: bool) -> list[int]:
-    command = [sys.executable, "-c", CHECK.format(seeds, target, gradients)]
+def failures(seeds: range, target: str, options: dict[str, bool]) -> list[int]:
+    command = [sys.executable, "-c", CHECK.format(seeds, target, options)]
     # The jobs fill the cores already.
-    options = {"cwd": Path(__file__).parent.parent, "env": os.environ | {"OMP_NUM_THREADS": "1"}}
-    finished = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    where = {"cwd": Path(__file__).parent.parent, "env": os.environ | {"OMP_NUM_THREADS": "1"}}
+    finished = subprocess.run(command, capture_output=True, text=True, check=False, **where)
     if not finished.returncode:
         return []
-    failed = [seed for seed in seeds if len(seeds) > 1 and failures(range(seed, seed + 1), target, gradients)]
+    failed = [seed for seed in seeds if len(seeds) > 1 and failures(range(seed, seed + 1), target, options)]
     if not failed:
         reason = next(
             iter(re.findall(r"^[ |]*([\w.]*Error\b(?:.*\n){1,8})", finished.stderr + "\n", re.MULTILINE)), ""
@@ -38,14 +38,17 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--gradients", action="store_true", help="check the programs' gradients instead")
+    parser.add_argument("--sharded", action="store_true", help="give each group a random mesh and layout")
     parser.add_argument("--jobs", type=int, default=2)
     arguments = parser.parse_args()
     seeds = range(arguments.first, arguments.first + arguments.count)
-    groups = [seeds[start : start + GROUP] for start in range(0, len(seeds), GROUP)]
+    # The layouts that suit many programs at once are few.
+    size, options = 4 if arguments.sharded else GROUP, {"gradients": arguments.gradients, "sharded": arguments.sharded}
+    groups = [seeds[start : start + size] for start in range(0, len(seeds), size)]
     with ThreadPoolExecutor(arguments.jobs) as pool:
         failed = [
             seed
-            for found in pool.map(lambda group: failures(group, arguments.target, arguments.gradients), groups)
+            for found in pool.map(lambda group: failures(group, arguments.target, options), groups)
             for seed in found
         ]
     print(f"{len(seeds) - len(failed)} of {len(seeds)} programs hold on {arguments.target}; failing seeds: {failed}")

@@ -43,7 +43,12 @@ def check_command(
     from dimc.targets import find_target
 
     sizes = options.parse_sizes(size)
-    if record and record.exists() and not (record / ARTIFACT).exists() and (record.is_file() or any(record.iterdir())):
+    if (
+        record
+        and record.exists()
+        and not any(record.glob("call-*.npz"))
+        and (record.is_file() or any(record.iterdir()))
+    ):
         raise DimcError(f"{record} exists and is not a bundle; name a new or an empty folder")
     build = Build.trace(
         model, find_target(target, arch), weights, lambda _: None, LayoutRequest.parse(mesh, layout, sizes, None)

@@ -140,17 +140,23 @@ def _are_even(rows: Sequence[Any]) -> bool:
     return len({len(row) for row in rows if isinstance(row, list | tuple) or np.ndim(row)}) <= 1
 
 
+def _imported(value: Any) -> Any:
+    """NumPy does not look for DLPack by itself, in an array or in its rows."""
+    if isinstance(value, list | tuple):
+        return [*map(_imported, value)] if value and hasattr(value[0], "__dlpack__") else value
+    return np.from_dlpack(value) if hasattr(value, "__dlpack__") and not hasattr(value, "__array__") else value
+
+
 def _numbers(value: Any, dtype: str, name: str) -> Array:
     """`value` as an array of `dtype`; or in a wider type, if it holds values that may not fit."""
     try:
-        is_foreign = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
-        array = np.from_dlpack(value) if is_foreign else np.asarray(value)
+        array = np.asarray(value := _imported(value))
     except (ValueError, TypeError, RuntimeError, BufferError) as error:
         raise DimcError(f"{name} is not an array of numbers: {error}") from None
     target = numpy_dtype(dtype)
     if array.dtype == target:
         return array
-    wanted, kind, has_own_dtype = kind_of(target), kind_of(array.dtype), is_foreign or hasattr(value, "dtype")
+    wanted, kind, has_own_dtype = kind_of(target), kind_of(array.dtype), hasattr(value, "dtype")
     if array.size == 0 and kind != "other":
         return array.astype(target)
     # Python's whole numbers may stand for floats. An integer array for a float input is a mix-up.

@@ -47,7 +47,10 @@ def bounded_wave(code: TensorCode, name: str, angle: Tensor) -> Tensor:
 
 
 def unshared_fill(code: TensorCode, value: Scalar, dims: Sequence[Dim], dtype: str) -> Tensor:
-    """IREE merges two equal fills, and then lets a scatter overwrite the one buffer for both."""
+    """IREE merges two equal fills, and then lets a scatter overwrite the one buffer for both.
+
+    It also folds the comparison of a fill into a fill of bits, for which a reduction asks for unbounded stack.
+    """
     return code.splat(code.hidden(code.constant(value, element_type(dtype))), dims, dtype)
 
 

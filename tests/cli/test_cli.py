@@ -1,5 +1,7 @@
+import json
 import os
 import pty
+import re
 import subprocess
 import sys
 import sysconfig
@@ -7,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from dimc import cli
 
@@ -76,6 +79,41 @@ def test_run(dimc, folder):
     assert dimc("run", "model.vmfb", "--function=double", "--input", "x=1.5") == "output: float32[]\n3.0\n"
 
 
+def test_run_reads_every_format(dimc, folder):
+    inputs = {"ids": np.array([[0, 2], [1, 99]]), "time": np.array([2, 1])}
+    np.savez(folder / "à b.npz", **inputs)
+    safetensors.numpy.save_file(inputs, folder / "a=b.safetensors")
+    text = json.dumps({name: array.tolist() for name, array in inputs.items()}, indent=1).replace("\n", "\r\n")
+    for encoding in ("utf-8-sig", "utf-16"):
+        (folder / f"{encoding}.json").write_text(text, encoding)
+    (folder / "rows.json").write_text("[[0, 2], [1]]")
+    np.save(folder / "big-endian.npy", np.asfortranarray(inputs["ids"], ">i2"))
+    for given in (
+        *([name] for name in ("à b.npz", "a=b.safetensors", "utf-8-sig.json", "utf-16.json", "ids=rows.json")),
+        ["ids=big-endian.npy", "time=à b.npz"],
+    ):
+        printed = dimc("run", "model.vmfb", "--function=embed", *(f"--input={each}" for each in given))
+        assert "file: float32[2, 2]\n[[11.  6.]\n [ 2.  3.]]" in printed
+
+
+def test_check_records_and_replays(dimc, folder):
+    assert "all 10 calls agree" in dimc("check", "model.py", "--record=bundles/one", "--cases=5")
+    assert "all 1 bundles hold" in dimc("check", "bundles")
+    with np.load(path := folder / "bundles/one/call-00000.npz") as call:
+        np.savez(path, **dict(call) | {"output.file": call["output.file"] + 0.1})
+    printed = dimc("check", "bundles/one", status=1)
+    assert "WRONG  embed(ids[5, 9], time[5]): file differs in 10 of 10 values" in printed
+    assert "1 of 10 calls differ" in printed
+
+
+def test_plan(dimc):
+    printed = dimc("plan", "model.py", "--mesh=all:512", "--layout=vocab:all", "--size=batch=4", "--size=time=8")
+    assert re.search(r"all-reduce sum +all +1 +64 +256 +model.py:11 +float32\[batch, time, feat=2\]", printed)
+    assert "double has no collectives" in printed
+    printed = dimc("plan", "model.py", "--mesh=all:2", "--layout=auto", "--json")
+    assert json.loads(printed)["mesh"] == "all:2"
+
+
 def test_inspect(dimc):
     assert dimc("inspect", "model.vmfb", "--parameters").splitlines() == [
         "target   cpu (host)",
@@ -91,6 +129,7 @@ def test_inspect(dimc):
         "  output  time    int32[batch] (lengths)",
         "  dim     batch   dynamic",
         "  dim     time    ragged over batch, at most 9",
+        "  rows    batch   independent, so calls can be merged",
         "",
         "double",
         "  input   x       float32[]",
@@ -187,13 +226,25 @@ def test_a_broken_model_is_one_error_and_leaves_the_old_artifact(dimc, folder, c
         ("inspect model.py", "not a .vmfb file"),
         ("run model.vmfb", "choose one of embed, double with --function"),
         ("run model.vmfb --function=embd", "did you mean 'embed'"),
-        ("run model.vmfb --function=embed --input ids.npy", "--input takes NAME=FILE.npy"),
+        ("run model.vmfb --function=embed --input ids.npy", "--input takes NAME=FILE"),
         ("run model.vmfb --function=embed --input ids=missing.npy", "cannot read missing.npy"),
-        ("run model.vmfb --function=embed --input ids=objects.npy", "cannot read objects.npy as a .npy file"),
+        (
+            "run model.vmfb --function=embed --input ids=objects.npy",
+            "cannot read objects.npy as a .npy file: Object arrays",
+        ),
         ("run model.vmfb --function=embed --input ids=ids.npy", "needs lengths"),
         ("run model.vmfb --function=embed --input ids=ids.npy --input time=[2,2]", "ids holds 99"),
         ("run model.vmfb --function=double --input x=1 -o model.vmfb", "would overwrite an input"),
+        ("run model.vmfb --function=embed --input ids=[[1,2] ", "cannot read the value of ids as JSON"),
+        ("run model.vmfb --function=embed --input ids=model.py", "cannot read model.py as .npy, .npz, safetensors"),
+        ("run model.vmfb --function=double --input x=1 --input x=2", "the input x is given twice"),
+        ("run model.vmfb --function=double --input x=1e39", "too large for float32"),
+        ("compile model.py --layout=batch:all", "a layout needs a mesh"),
+        ("plan model.py --size batch", "--size takes DIM=N"),
+        ("plan model.py --size bach=3", "did you mean 'batch'"),
+        ("check model.py --record .", "is not a bundle"),
+        ("check __pycache__", "cannot read the model file|holds no model.vmfb"),
     ],
 )
 def test_bad_commands(dimc, arguments, message):
-    assert message in dimc(*arguments.split(), status=1)
+    assert re.search(message, dimc(*arguments.split(), status=1))

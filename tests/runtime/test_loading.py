@@ -1,5 +1,8 @@
+import random
+import shutil
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import iree.compiler
@@ -7,21 +10,55 @@ import numpy as np
 import pytest
 
 import dimc
+from dimc.runtime.bundle import replay
 from dimc.runtime.host import cpu_features
 
-# Never rebuild this file: it stands for what users have stored. It was built for x86-64-v2.
-FORMAT_1 = Path(__file__).with_name("format1.vmfb")
+# Never rebuild these files: they stand for what users have stored. They were built for x86-64-v2.
+STORED = Path(__file__).with_name("stored")
+FORMAT_1 = STORED / "format1.vmfb"
 
 needs_x86 = pytest.mark.skipif("x86_64" not in cpu_features(), reason="the stored artifact holds x86-64 code")
 
 
 @needs_x86
 @pytest.mark.parametrize("options", [{}, {"threads": 1}, {"device": "cpu", "threads": 3}, {"device": "local-sync"}])
-def test_an_artifact_of_format_1_runs(options):
+@pytest.mark.parametrize("name", ["format1", "format1-external", "format1-sharded"])
+def test_an_artifact_of_format_1_runs(name, options):
     """It computes `relu(x @ [[1, -1], [2, 0]] + [0.5, 0])` and the mean of that over time."""
-    result = dimc.load(FORMAT_1, **options).forward(x=[[[1, 1], [-3, 0]], [[0, 2]]])
+    result = dimc.load(STORED / f"{name}.vmfb", **options).forward(x=[[[1, 1], [-3, 0]], [[0, 2]]])
     assert [row.tolist() for row in result.rows("frames")] == [[[3.5, 0], [0, 3]], [[4.5, 0]]]
     assert result["mean"].tolist() == [[1.75, 1.5], [4.5, 0]]
+
+
+@needs_x86
+def test_a_bundle_of_format_1_replays(capsys):
+    replay(STORED / "format1-bundle")
+    assert "all 4 calls agree" in capsys.readouterr().out
+
+
+def resealed(contents, old, new):
+    changed = contents[:-4].replace(old, new)
+    return changed + zlib.crc32(changed).to_bytes(4, "little")
+
+
+@needs_x86
+@pytest.mark.parametrize(
+    ("name", "count"), [("format1.vmfb", 1000), ("format1-sharded.vmfb", 300), ("format1-external.irpa", 1000)]
+)
+def test_every_corruption_is_refused(tmp_path, name, count):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    whole, choices = (STORED / name).read_bytes(), random.Random(0)
+    for number in range(count):
+        damaged = bytearray(whole)
+        # The seal is small, and is read before it is checked.
+        at = choices.randrange(len(whole) - 150 if number % 5 == 0 else 0, len(whole))
+        if number % 3 == 0:
+            del damaged[at : choices.choice([None, at + 1])]
+        else:
+            damaged[at] ^= choices.randrange(1, 256)
+        (tmp_path / name).write_bytes(damaged)
+        with pytest.raises(dimc.DimcError, match=r"rebuild|not a \.vmfb"):
+            dimc.load((tmp_path / name).with_suffix(".vmfb"))
 
 
 @pytest.mark.parametrize(
@@ -30,7 +67,12 @@ def test_an_artifact_of_format_1_runs(options):
         (lambda contents: b"", "not a .vmfb file"),
         (lambda contents: b"import dimc\n" * 100, "not a .vmfb file"),
         (lambda contents: contents[: len(contents) // 2], "damaged"),
-        (lambda contents: contents.replace(b'"format":1', b'"format":9'), "format 9.*upgrade dimc"),
+        (lambda contents: contents + b"\n", "damaged"),
+        (lambda contents: resealed(contents, b'"format":1', b'"format":9'), "format 9.*upgrade dimc"),
+        (
+            lambda contents: resealed(contents, b'"3.14.0"', b'"3.99.0"'),
+            "install iree-base-runtime==3.99.0, or rebuild",
+        ),
         (lambda _: iree.compiler.compile_str("func.func @f() { return }", target_backends=["vmvx"]), "did not build"),
     ],
 )
@@ -47,6 +89,10 @@ def test_other_files_are_refused(tmp_path, damage, message):
         (FORMAT_1.parent, {}, "Is a directory"),
         (FORMAT_1, {"device": "cuda"}, "built for cpu and cannot run on 'cuda'"),
         (FORMAT_1, {"threads": 0}, "threads must be"),
+        (FORMAT_1, {"timeout": 0}, "timeout is a positive number"),
+        (FORMAT_1, {"weights": "w.irpa"}, "holds its own weights"),
+        (STORED / "format1-external.vmfb", {"weights": "w.irpa"}, "the weights w.irpa of .*No such file"),
+        (STORED / "format1-external.vmfb", {"weights": FORMAT_1}, "is of another build: it has .* bytes"),
     ],
 )
 def test_bad_arguments(path, options, message):

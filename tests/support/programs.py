@@ -2,15 +2,14 @@
 
 from collections import Counter
 
-from dimc.driver.compiler import Build
+from dimc.driver.signatures import trace_program
+from dimc.driver.source import open_source
 from dimc.passes import run_passes
-from dimc.targets import find_target
-from tests.support.suite import random_weights
 
 
-def traced(export, weights=None):
-    weights = weights or (random_weights(export.model) if export.model else None)
-    return Build.trace(export, find_target("cpu", None), weights, report=lambda _: None).program
+def traced(exports):
+    with open_source(exports) as source:
+        return trace_program(source)[0]
 
 
 def op_counts(export, passes):

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 import dimc
 import dimc.frontend as rf
+from tests.support.layouts import random_layout
+from tests.support.programs import traced
 from tests.support.random_steps import FEATURES, LAYERS, WEIGHTS, Steps, batch, heads, other, slots, time, vocab
 from tests.support.suite import load
 
@@ -111,10 +113,14 @@ def _assert_close(actual, expected, where):
     np.testing.assert_allclose(actual, expected, rtol=2e-4, atol=2e-4, err_msg=where)
 
 
-def check_programs(seeds, target, gradients=False):
+def check_programs(seeds, target, gradients=False, sharded=False):
     """Compile the programs into one artifact, and check each on the awkward batches and on some that are drawn."""
     chosen = [RandomProgram(seed, gradients=gradients) for seed in seeds]
-    artifact = dimc.compile([program.export for program in chosen], target=target, weights=WEIGHTS)
+    exports, options = [program.export for program in chosen], {}
+    if sharded:
+        layout = random_layout(traced(exports), chosen[0].seed)
+        options = {"mesh": str(layout.mesh), "layout": str(layout)}
+    artifact = dimc.compile(exports, target=target, weights=WEIGHTS, **options)
     if target == "cuda":
         return
     model = load(artifact)

@@ -22,6 +22,7 @@ from dimc.runtime.mesh import Mesh
 
 # A machine to compare layouts on: a CPU core, a fast link, and the fixed cost of a collective.
 _FLOPS_PER_SECOND, _BYTES_PER_SECOND, _LATENCY = 1e11, 1e10, 2e-5
+_PASSING = (ops.Broadcast, ops.Mask, ops.Merge, ops.Rename)
 _VIEWS = (ops.Broadcast, ops.Get, ops.Merge, ops.Parameter, ops.Rename, ops.Slice, ops.Split)
 
 
@@ -83,15 +84,18 @@ class _Sizes:
             each.op.body.arguments[0]: each for each in function.walk() if isinstance(each.op, ops.While)
         }
         # An argument has a dense dim for each ragged one, to which it is cut.
-        ragged = {op.whole: op.part for each in function.values if isinstance(op := each.op, ops.Slice)}
+        slices = (op for each in function.values if isinstance(op := each.op, ops.Slice))
+        ragged = {op.whole: op.part for op in slices if op.part.over and op.whole.name.endswith(f"_{op.part.name}")}
         for dim in dict.fromkeys(dim for argument in function.arguments for dim in argument.dims if dim.is_dynamic()):
-            self.run.bind(dim, Named(np.array(size_of(dim if "_" not in dim.name else ragged.get(dim, dim))), ()))
+            self.run.bind(dim, Named(np.array(size_of(ragged.get(dim, dim)), np.int32), ()))
         for value in function.walk():
             if isinstance(value.op, ops.Bind):
                 self.run.bind(value.op.dim, self.lengths(value.op.dim, value.operands[0]))
 
     def lengths(self, dim: Dim, given: Value) -> Named:
-        return self.known(given) or Named(np.full([*map(self.run.width, dim.over)], self.size_of(dim)), dim.over)
+        return self.known(given) or Named(
+            np.full([*map(self.run.width, dim.over)], self.size_of(dim), np.int32), dim.over
+        )
 
     def known(self, value: Value) -> Named | None:
         """A value that follows from sizes alone."""
@@ -151,16 +155,15 @@ class _Sizes:
         if op.old and len(starts) == len(value.operands) - 1:
             own = int(overlap(*op.boxes(value.operands[0].dims, starts, self.run))[1].prod())
             count = self.count(value.operands[0].dims) - own if op.kind in ("sum", "max", "min") else count - own
-        user = value
-        while (user is value or isinstance(user.op, ops.Broadcast | ops.Mask | ops.Rename)) and self.function.users[
-            user
-        ]:
-            user = self.function.users[user][0]
-        needed_by = (
-            None if user in self.function.results else "loop" if user in self.function.returned else user.op.mnemonic
-        )
+        needed_by = self.needed_by(value)
         itemsize, kind = (
             numpy_dtype("int32" if value.dtype == "bool" else value.dtype).itemsize,
             label(op.kind, bool(op.old)),
         )
         return Transfer(kind, op.axes, str(value.type), count, count * itemsize, value.location, is_in_loop, needed_by)
+
+    def needed_by(self, value: Value) -> str | None:
+        for user in self.function.users[value]:
+            if name := self.needed_by(user) if isinstance(user.op, _PASSING) else user.op.mnemonic:
+                return name
+        return "loop" if value in self.function.returned and value not in self.function.results else None

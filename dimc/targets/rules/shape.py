@@ -3,6 +3,7 @@
 from dimc.ir import ops
 from dimc.ir.graph import Value
 from dimc.ir.types import TensorType
+from dimc.targets import workarounds
 from dimc.targets.lowering import Lowering
 from dimc.targets.rules.common import rule
 from dimc.targets.tensors import Tensor
@@ -10,7 +11,9 @@ from dimc.targets.tensors import Tensor
 
 @rule
 def _broadcast(low: Lowering, op: ops.Broadcast, value: Value) -> Tensor:
-    (source,) = low.operands(value)
+    (source,), origin = low.operands(value), value.operands[0].op
+    if isinstance(origin, ops.Constant) and not origin.dims and any(dim.is_dynamic() for dim in op.dims):
+        return workarounds.unshared_fill(low.code, origin.value.array.item(), op.dims, value.dtype)
     return source if len(source.dims) == len(op.dims) else low.code.arrange(source, op.dims)
 
 
