@@ -62,7 +62,7 @@ def run(folder: Path, target: str, rounds: int) -> None:
         for ours, expected in zip(model.encode(ids=rows).rows("hidden"), theirs(), strict=True):
             np.testing.assert_allclose(ours, expected[: len(ours)], rtol=0, atol=TOLERANCE, err_msg=name)
         times[name] = median_milliseconds([theirs, lambda rows=rows: model.encode(ids=rows)], rounds)
-    report("PyTorch", times)
+    report(["PyTorch"], times)
 
 
 def main() -> None:

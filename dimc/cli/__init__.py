@@ -11,6 +11,7 @@ from dimc.cli.check import check_command
 from dimc.cli.compile import compile_command
 from dimc.cli.inspect import inspect_command
 from dimc.cli.plan import plan_command
+from dimc.cli.profile import profile_command
 from dimc.cli.run import run_command
 from dimc.cli.serve import serve_command
 from dimc.errors import DimcError
@@ -21,6 +22,7 @@ app.command("inspect")(inspect_command)
 app.command("plan")(plan_command)
 app.command("run")(run_command)
 app.command("check")(check_command)
+app.command("profile")(profile_command)
 app.command("serve")(serve_command)
 
 

@@ -1,12 +1,20 @@
-"""Reads the inputs of `dimc run`. A file's contents tell its format, not its name."""
+"""Reads a call from the command line. A file's contents tell its format, not its name."""
 
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dimc.errors import DimcError
+from dimc.errors import DimcError, suggest
 from dimc.runtime.arrays import read_npy, read_npz, reading
+
+
+def choose_function(artifact: Path, names: Sequence[str], given: str | None) -> str:
+    if given is None and len(names) > 1:
+        raise DimcError(f"{artifact} has several functions; choose one of {', '.join(names)} with --function")
+    if given not in (None, *names):
+        raise DimcError(f"{artifact} has no function {given!r}{suggest(str(given), names)}; it has {', '.join(names)}")
+    return given or names[0]
 
 
 def read_inputs(texts: Sequence[str]) -> dict[str, Any]:

@@ -18,6 +18,11 @@ Sizes = Annotated[list[str] | None, typer.Option("--size", help="DIM=N: a size t
 MemoryLimit = Annotated[str | None, typer.Option(help="For --layout=auto, the most that a rank may use, such as 8GB.")]
 
 Artifact = Annotated[Path, typer.Argument(help="A .vmfb file that dimc built.")]
+Function = Annotated[str | None, typer.Option(help="Needed if the artifact has several.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", help="NAME=FILE, NAME=JSON such as time=[9,5], or a FILE of inputs by name."),
+]
 Device = Annotated[str | None, typer.Option(help="For example cuda:1.")]
 Threads = Annotated[int | None, typer.Option(help="CPU workers; by default one for each core.")]
 Archive = Annotated[Path | None, typer.Option(help="The .irpa file, if it does not lie beside the artifact.")]

@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from dimc.cli import options
-from dimc.cli.inputs import read_inputs
-from dimc.errors import DimcError
+from dimc.cli.inputs import choose_function, read_inputs
 from dimc.files import require_distinct
 from dimc.runtime.arrays import write_npz
 from dimc.runtime.artifact import weights_path
@@ -18,12 +17,9 @@ from dimc.runtime.result import with_lengths
 
 def run_command(
     artifact: options.Artifact,
-    inputs: Annotated[
-        list[str] | None,
-        typer.Option("--input", help="NAME=FILE, NAME=JSON such as time=[9,5], or a FILE of inputs by name."),
-    ] = None,
+    inputs: options.Inputs = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="An .npz file. By default, print.")] = None,
-    function: Annotated[str | None, typer.Option(help="Needed if the artifact has several.")] = None,
+    function: options.Function = None,
     device: options.Device = None,
     threads: options.Threads = None,
     weights: options.Archive = None,
@@ -37,10 +33,7 @@ def run_command(
         )
     given = read_inputs(inputs or ())
     model = load(artifact, device=device, threads=threads, weights=weights, timeout=timeout)
-    names = list(model)
-    if function is None and len(names) > 1:
-        raise DimcError(f"{artifact} has several functions; choose one of {', '.join(names)} with --function")
-    arrays = with_lengths(model[function or names[0]](**given))
+    arrays = with_lengths(model[choose_function(artifact, [*model], function)](**given))
     if launched_rank():  # Every rank has the results, and the first speaks for all.
         return
     if output:

@@ -97,7 +97,7 @@ class Build:
         return compile_module(text, self.buffers() if self.embeds_weights else (), self.target.flags)
 
     def write(self, file: BinaryIO, external: BinaryIO | None) -> None:
-        write_artifact(self.compiled.vmfb, None if self.embeds_weights else self.buffers(), file, external)
+        write_artifact(self.compiled, None if self.embeds_weights else self.buffers(), file, external)
 
     def text(self, stage: str) -> str:
         if stage == "dim":

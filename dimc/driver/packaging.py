@@ -13,7 +13,7 @@ from dimc.files import replacing
 from dimc.runtime.artifact import StrPath, weights_path
 from dimc.runtime.dtypes import Array
 from dimc.runtime.seal import PAGE, Archive, Seal
-from dimc.targets.iree import write_archive
+from dimc.targets.iree import Compiled, write_archive
 
 Buffers = Iterable[tuple[str, Array]]
 
@@ -29,9 +29,9 @@ def new_files(path: StrPath, external_weights: bool) -> Iterator[tuple[BinaryIO,
         artifact.flush()
 
 
-def write_artifact(module: bytes, buffers: Buffers | None, file: BinaryIO, external: BinaryIO | None) -> None:
+def write_artifact(compiled: Compiled, buffers: Buffers | None, file: BinaryIO, external: BinaryIO | None) -> None:
     """`buffers` are the weights that the module does not embed. They follow it, or go into the `external` file."""
-    file.write(module)
+    file.write(module := compiled.vmfb)
     crc32, archive = zlib.crc32(module), None
     if buffers is not None:
         padding = b"" if external else bytes(-len(module) % PAGE)
@@ -41,7 +41,7 @@ def write_artifact(module: bytes, buffers: Buffers | None, file: BinaryIO, exter
             size += (external or file).write(piece)
             own_crc32, crc32 = zlib.crc32(piece, own_crc32), crc32 if external else zlib.crc32(piece, crc32)
         archive = Archive(size, own_crc32, None if external else len(module) + len(padding))
-    file.write(Seal(len(module), archive, version("iree-base-compiler")).ending(crc32))
+    file.write(Seal(len(module), archive, version("iree-base-compiler"), compiled.lines).ending(crc32))
 
 
 def _archived(buffers: Buffers) -> Iterator[bytes]:

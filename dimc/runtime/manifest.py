@@ -15,6 +15,7 @@ PARAMETER_SCOPE = "model"
 REFLECTION_KEY = "dimc.manifest"
 # An artifact with mutable parameters has a function that returns every buffer, and one that takes the mutable ones.
 READ_STATE, WRITE_STATE = "dimc$read_state", "dimc$write_state"
+READ_WORK = "dimc$read_work"
 
 
 @dataclass(frozen=True)

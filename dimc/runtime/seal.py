@@ -1,4 +1,4 @@
-"""What dimc appends to a `.vmfb`, where IREE does not look: versions, and checksums. This is a stored format.
+"""What dimc appends to a `.vmfb`, where IREE does not look. This is a stored format.
 
 A file is the module, then perhaps an archive of weights, then the seal as JSON, its length, a mark, and the CRC-32 of
 all bytes before that.
@@ -9,6 +9,7 @@ import json
 import re
 import struct
 import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO, Self
 
@@ -19,6 +20,7 @@ from dimc.errors import DimcError
 FORMAT = 1
 PAGE = 2**16  # An archive begins at a multiple of this, so that any system can map it.
 _OLDEST_IREE = (3, 14)
+_LONGEST = 2**26
 _MARK = b"dimcseal"
 _END = struct.Struct("<I8sI")
 
@@ -37,6 +39,7 @@ class Seal:
     module_size: int
     archive: Archive | None
     iree_version: str
+    lines: Mapping[str, Sequence[str]]  # The source lines of each kernel, without their folders.
     format: int = FORMAT
 
     def ending(self, crc32: int) -> bytes:
@@ -51,7 +54,7 @@ class Seal:
         size = file.seek(0, 2)
         file.seek(max(size - _END.size, 0))
         length, mark, crc32 = _END.unpack(file.read(_END.size).rjust(_END.size))
-        if mark != _MARK or length > min(size - _END.size, PAGE):
+        if mark != _MARK or length > min(size - _END.size, _LONGEST):
             file.seek(0)
             if file.read(2) != b"PK":
                 raise DimcError("it is not a .vmfb file")
@@ -67,7 +70,7 @@ class Seal:
             seal = cls(**fields | {"archive": fields["archive"] and Archive(**fields["archive"])})
             if seal.module_size not in range(size):
                 raise ValueError
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise damaged() from None
         return seal, crc32
 

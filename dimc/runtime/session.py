@@ -14,7 +14,7 @@ from dimc.runtime.device import IREE_ERRORS, Device, iree_message
 from dimc.runtime.dtypes import Array
 from dimc.runtime.held import view_on
 from dimc.runtime.inputs import Argument
-from dimc.runtime.manifest import PARAMETER_SCOPE, READ_STATE, WRITE_STATE, Signature
+from dimc.runtime.manifest import PARAMETER_SCOPE, READ_STATE, READ_WORK, WRITE_STATE, Signature
 from dimc.runtime.result import Result
 from dimc.runtime.state import unpacked
 
@@ -35,7 +35,7 @@ class Session:
         except IREE_ERRORS as error:
             advice = f"it was built for {manifest.target.arch}; if the device is older, rebuild it with another --arch"
             raise DimcError(f"{device.name} cannot run the artifact: {iree_message(error)}\n{advice}") from None
-        names = [READ_STATE, WRITE_STATE, *(each.name for each in manifest.functions)]
+        names = [READ_STATE, READ_WORK, WRITE_STATE, *(each.name for each in manifest.functions)]
         self._functions = {name: opened.module.lookup_function(name) for name in names}
         self.parameters, self._buffers = manifest.parameters, manifest.buffers()
         self._lock, self._process = threading.Lock(), os.getpid()
@@ -58,6 +58,13 @@ class Session:
             given = (values[each.name] for each in mutable)
             filled = [x if x.size else np.zeros(np.maximum(x.shape, 1)) for x in given]  # No buffer is empty.
             self._invoke(WRITE_STATE, filled, [each.dtype for each in mutable])
+
+    def work(self) -> list[tuple[int, int]]:
+        """The FLOPs and bytes so far of each of dimc's own kernels."""
+        outputs = rt.VmVariantList(0)
+        if self._functions[READ_WORK]:
+            self._context.invoke(self._functions[READ_WORK], rt.VmVariantList(0), outputs)
+        return [(outputs.get_variant(at), outputs.get_variant(at + 1)) for at in range(0, len(outputs), 2)]
 
     def require_own_process(self) -> None:
         if os.getpid() != self._process:

@@ -1,12 +1,13 @@
 """Runs IREE's compiler in a process of its own, so a crash in it is an error here and its memory is given back."""
 
+import json
 import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +37,7 @@ _FLAGS = (
 class Compiled:
     vmfb: bytes
     ptx: Sequence[str]
+    lines: Mapping[str, Sequence[str]]
 
 
 def compile_module(text: str, buffers: Iterable[tuple[str, Array]], flags: Sequence[str]) -> Compiled:
@@ -54,7 +56,7 @@ def compile_module(text: str, buffers: Iterable[tuple[str, Array]], flags: Seque
         if finished.returncode:
             raise _failure(folder, arguments, finished)
         ptx = [path.read_text(encoding="utf-8") for path in sorted((folder / _BINARIES).glob("*.ptx"))]
-        return Compiled((folder / _OUTPUT).read_bytes(), ptx)
+        return Compiled((folder / _OUTPUT).read_bytes(), ptx, json.loads((folder / f"{_OUTPUT}.json").read_bytes()))
 
 
 def write_archive(path: Path, buffers: Iterable[tuple[str, Array]]) -> bool:

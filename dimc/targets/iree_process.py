@@ -1,12 +1,20 @@
-"""What `iree-compile` does, with repairs on the way. Run as: SOURCE -o OUTPUT FLAGS..."""
+"""What `iree-compile` does, with repairs on the way. Run as: SOURCE -o OUTPUT FLAGS...
+
+OUTPUT.json gets the source lines of each kernel.
+"""
 
 import ctypes
+import json
+import re
 import sys
+import urllib.parse
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.api import ctypes_dl
+from iree.compiler.dialects._ods_common import _cext
 
 # Inside a region that carries no plain tensor, IREE forgets that some work has to wait for other work.
 FLATTEN_REGIONS = "util.func(convert-scf-to-cf)"
@@ -55,6 +63,24 @@ def pad(blocks: Sequence[Any]) -> None:
         )
 
 
+def kernel_lines(module: Any, source: str) -> dict[str, list[str]]:
+    """Of a module whose functions have no nested regions."""
+    places: dict[str, set[tuple[str, int]]] = {}
+    functions = (each for each in module.regions[0].blocks[0].operations if each.operation.name.startswith("util."))
+    for block in (block for function in functions for region in function.regions for block in region.blocks):
+        for op in block.operations:
+            if op.operation.name == "flow.dispatch":
+                found = re.findall(r'([^"/]+)":(\d+):0', str(op.location))
+                own = places.setdefault(ir.SymbolRefAttr(op.attributes["entry_points"][0]).value[-1], set())
+                # The last is the function's own line, into which everything was inlined.
+                own.update((file, int(line)) for file, line in found[:-1] or found if file != source)
+    return {kernel: [f"{unescaped(file)}:{line}" for file, line in sorted(own)] for kernel, own in places.items()}
+
+
+def unescaped(text: str) -> str:
+    return urllib.parse.unquote(text.replace("%", "%25").replace("\\", "%"))
+
+
 def run_phases(invocation: Any, first: bytes, last: bytes) -> bool:
     library, handle = ctypes_dl._dylib, ctypes.c_void_p(invocation._inv_p)
     library.ireeCompilerInvocationSetCompileFromPhase(handle, first)
@@ -64,20 +90,25 @@ def run_phases(invocation: Any, first: bytes, last: bytes) -> bool:
 
 def main(source: str, _: str, output: str, *flags: str) -> bool:
     api: Any = ctypes_dl
+    # Else each handle of an op would search the disk for its dialect's module.
+    _cext.globals.dialect_search_modules = []
     api._initializeGlobalCL("iree-compile", *flags)
     session = api.Session()
     with session.context:
-        compiling, writing = session.invocation(), session.invocation()
-        compiling.enable_console_diagnostics()
+        starting, compiling, writing = invocations = [session.invocation() for _ in range(3)]
+        for each in invocations:
+            each.enable_console_diagnostics()
         if not (
-            compiling.parse_source(api.Source.open_file(session, source))
-            and run_phases(compiling, b"start", b"flow")
-            and compiling.execute_text_pass_pipeline(FLATTEN_REGIONS)
-            and run_phases(compiling, b"flow", b"end")
+            starting.parse_source(api.Source.open_file(session, source))
+            and run_phases(starting, b"start", b"flow")
+            and starting.execute_text_pass_pipeline(FLATTEN_REGIONS)
         ):
             return False
-        repair_registers(module := compiling.export_module())
-        writing.enable_console_diagnostics()
+        Path(f"{output}.json").write_text(json.dumps(kernel_lines(module := starting.export_module(), source)))
+        compiling.import_module(module)
+        if not run_phases(compiling, b"flow", b"end"):
+            return False
+        repair_registers(module)
         writing.import_module(module)
         with api.Output.open_file(output) as file:
             writing.output_vm_bytecode(file)

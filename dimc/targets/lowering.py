@@ -10,7 +10,7 @@ from dimc.errors import DimcError
 from dimc.ir import ops
 from dimc.ir.graph import Block, Op, Value
 from dimc.ir.program import Program
-from dimc.targets import globals
+from dimc.targets import globals, work
 from dimc.targets.code import Ssa, listed, quoted
 from dimc.targets.storage import Buffer, Storage
 from dimc.targets.tensors import Tensor, TensorCode, element_type, tensor_type
@@ -52,6 +52,7 @@ class Module:
     new_code: Callable[[], TensorCode]
     executables: dict[str, tuple[str, str]] = field(default_factory=dict)
     imports: dict[str, str] = field(default_factory=dict)
+    counters: work.Counters = field(default_factory=dict)
 
     def lower(self, program: Program, reflection: Mapping[str, str]) -> str:
         """The module's text. `reflection` is attached to the first function, where the runtime can read it."""
@@ -63,7 +64,11 @@ class Module:
             for position, (name, body) in enumerate(program.functions.items())
         ]
         executables = [text for _, text in self.executables.values()]
-        return "\n".join([*executables, *self.imports.values(), *functions, globals.declare(self.storage.buffers)])
+        declarations = [
+            globals.declare(self.storage.buffers),
+            work.declare(self.counters, [name for name, _ in self.executables.values()]),
+        ]
+        return "\n".join([*executables, *self.imports.values(), *functions, *declarations])
 
 
 class Lowering:
@@ -75,6 +80,7 @@ class Lowering:
         self._on_host: dict[Value, Ssa] = {}
         self._for_host: Sequence[Value] = ()
         self._state: dict[Buffer, Tensor] = {}
+        self.work = work.Work()
         self.tuples: dict[Value, Sequence[Slot]] = {}
 
     def __getitem__(self, value: Value) -> Tensor:
@@ -103,13 +109,14 @@ class Lowering:
 
     def block(self, block: Block, flag: Value | None = None) -> Ssa | None:
         """Lower a block's values. Returns the `flag` among them on the host."""
-        outside = dict(self._on_host), self._for_host
+        outside, self.work = (dict(self._on_host), self._for_host, self.work), work.Work()
         scalars = [each.operands[0] for each in block.values if isinstance(each.op, ops.Bind | ops.Check | ops.Control)]
         self._for_host = list(dict.fromkeys([*scalars, *filter(None, [flag])]))
         for value in block.values:
             self._lower(value)
         result = self.holds(flag) if flag else None
-        self._on_host, self._for_host = outside
+        self.work.record(self.code, self.module.counters)
+        self._on_host, self._for_host, self.work = outside
         return result
 
     def holds(self, flag: Value) -> Ssa:

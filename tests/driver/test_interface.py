@@ -34,7 +34,7 @@ def test_an_artifact_shows_its_stages_and_is_reproducible(tmp_path):
     first.save(tmp_path / "a")
     second.save(tmp_path / "b")
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
-    assert b"test_interface" not in (tmp_path / "a").read_bytes()
+    assert b"tests/driver" not in (tmp_path / "a").read_bytes()
 
 
 def test_every_public_name_exists():

@@ -74,8 +74,12 @@ def test_the_compiler_knows_which_functions_keep_rows_apart(function, merges):
 
 
 def test_a_random_program_that_is_said_to_keep_rows_apart_does():
+    def merges_along_batch(program):
+        _, (signature,) = trace_program(Source([program.export]))
+        return signature.rows is not None and signature.dims[signature.rows].name == "batch"
+
     mixing = [program for program in map(RandomProgram, range(80)) if program.may_mix_rows]
-    kept = [program for program in mixing if trace_program(Source([program.export]))[1][0].rows is not None]
+    kept = [*filter(merges_along_batch, mixing)]
     assert 0 < len(kept) < len(mixing)
     for program in kept:
         program.compares_rows = True

@@ -1,46 +1,34 @@
-"""MiniLM beside ONNX Runtime."""
+"""MiniLM beside ONNX Runtime and OpenVINO."""
 
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
 
 import numpy as np
-import onnxruntime
 from huggingface_hub import hf_hub_download
 
 import dimc
-from benchmarks.timing import Rows, median_milliseconds, report, token_rows, workloads
+from benchmarks.onnx_peers import ONNX_RUNTIME, PEERS, padded_call, row_by_row_call
+from benchmarks.options import Options
+from benchmarks.timing import Rows, median_milliseconds, report, report_memory, token_rows, workloads
 
-REPOSITORY = "sentence-transformers/all-MiniLM-L6-v2"
 TOLERANCE = 2e-4
-ROUNDS = 15
 
 
-class Peer:
-    def __init__(self, threads: int) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
-        path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-        self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+def exported() -> Path:
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
 
-    def prepare(self, rows: Rows) -> Callable[[], np.ndarray]:
-        """A call on the padded batch. Padding and pooling stay outside the peer's time, but are inside dimc's."""
-        lengths = np.array([len(row) for row in rows])
-        mask = (np.arange(lengths.max()) < lengths[:, None]).astype(np.int64)
-        ids = np.zeros_like(mask)
-        ids[mask == 1] = np.concatenate(rows)
-        feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-        return lambda: self.session.run(None, feed)[0]
 
-    def largest_difference(self, rows: Rows, result: dimc.Result) -> float:
-        hidden = [padded[: len(row)] for padded, row in zip(self.prepare(rows)(), rows, strict=True)]
-        means = np.stack([row.mean(axis=0) for row in hidden])
-        expected = [*hidden, means / np.linalg.norm(means, axis=1, keepdims=True)]
+def compare(model: dimc.Model, batches: Mapping[str, Rows], onnx: Path) -> None:
+    peer, differences = PEERS[ONNX_RUNTIME](onnx, 2), {}
+    for name, rows in batches.items():
+        result, hidden = model.encode(ids=rows), padded_call(peer, rows)()
+        expected = [padded[: len(row)] for padded, row in zip(hidden, rows, strict=True)]
+        means = np.stack([row.mean(axis=0) for row in expected])
+        expected.append(means / np.linalg.norm(means, axis=1, keepdims=True))
         pairs = zip([*result.rows("hidden"), result["embedding"]], expected, strict=True)
-        return float(np.max([np.abs(ours - theirs).max() for ours, theirs in pairs]))
-
-
-def compare(model: dimc.Model, peer: Peer, batches: Mapping[str, Rows]) -> None:
-    differences = {name: peer.largest_difference(rows, model.encode(ids=rows)) for name, rows in batches.items()}
+        differences[name] = np.max([np.abs(ours - theirs).max() for ours, theirs in pairs])
     print(f"largest difference from ONNX Runtime in {len(batches)} batches: {np.max([*differences.values()]):.1e}")
     if failed := [name for name, difference in differences.items() if not difference <= TOLERANCE]:
         sys.exit(f"error: {', '.join(failed)} differ by more than {TOLERANCE}")
@@ -55,14 +43,35 @@ def sweep() -> dict[str, Rows]:
     return {f"{len(lengths)} rows of up to {max(lengths)}": token_rows(lengths) for lengths in batches}
 
 
-def check(model: dimc.Model, thorough: bool) -> None:
-    compare(model, Peer(threads=2), sweep() if thorough else {"3 short rows": token_rows([9, 1, 20])})
+def check(options: Options) -> None:
+    batches = sweep() if options.target == "cpu" else {"3 short rows": token_rows([9, 1, 20])}
+    compare(dimc.load(options.example("minilm")), batches, exported())
 
 
-def time(model: dimc.Model, threads: int, rounds: int) -> None:
-    compare(model, peer := Peer(threads), workloads())
+def ours(model: dimc.Model, rows: Rows) -> Callable[[], object]:
+    """Padding and pooling are inside dimc's time, and outside the peers'."""
+    return lambda: dict(model.encode(ids=rows))
+
+
+def every_workload(side: str, path: Path, threads: int) -> Callable[[], object]:
+    model = dimc.load(path, threads=threads) if side == "dimc" else PEERS[side](path, threads)
+    calls = [(ours if side == "dimc" else padded_call)(model, rows) for rows in workloads().values()]
+    return lambda: [call() is None for call in calls]
+
+
+def time(options: Options) -> None:
+    artifact, rounds = options.example("minilm"), options.rounds or 10
+    paths = dict.fromkeys(PEERS, exported()) | {"dimc": artifact}
+    report_memory({side: partial(every_workload, side, path, options.threads) for side, path in paths.items()})
+    model, peers = (
+        dimc.load(artifact, threads=options.threads),
+        [load(exported(), options.threads) for load in PEERS.values()],
+    )
+    compare(model, workloads(), exported())
+    work = [(name, rows, padded_call) for name, rows in workloads().items()]
+    work.append(("the same, peers row by row", work[-1][1], row_by_row_call))
     times = {
-        name: median_milliseconds([peer.prepare(rows), lambda rows=rows: model.encode(ids=rows)], rounds)
-        for name, rows in workloads().items()
+        name: median_milliseconds([*(call(peer, rows) for peer in peers), ours(model, rows)], rounds)
+        for name, rows, call in work
     }
-    report(f"ONNX Runtime {onnxruntime.__version__}", times)
+    report([*PEERS], times)

@@ -1,15 +1,19 @@
 """SmolLM2 beside CTranslate2, and checked against transformers."""
 
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
 import ctranslate2
 import torch
 import transformers
 
 import dimc
 from benchmarks.decoders import PEER, converted, require_same
-from benchmarks.timing import median_milliseconds, report
+from benchmarks.options import Options
+from benchmarks.timing import median_milliseconds, report, report_memory
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROUNDS = 5
 TOKENS = 64
 QUESTIONS = [
     "Write a long story about a lighthouse keeper.",
@@ -25,7 +29,8 @@ def prompts(tokenizer: transformers.PreTrainedTokenizerBase) -> list[list[int]]:
     return [*tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False), [504]]
 
 
-def check(model: dimc.Model, thorough: bool) -> None:
+def check(options: Options) -> None:
+    model, thorough = dimc.load(options.example("smollm")), options.target == "cpu"
     rows, count = prompts(transformers.AutoTokenizer.from_pretrained(REPOSITORY)), TOKENS
     rows, count = (rows, count) if thorough else (rows[1:3], 4)
     peer = transformers.AutoModelForCausalLM.from_pretrained(REPOSITORY, dtype=torch.float32)
@@ -40,18 +45,29 @@ def check(model: dimc.Model, thorough: bool) -> None:
     require_same("one batch", model.generate(prompt=rows, max_new_tokens=count).rows("tokens"), expected)
 
 
-def time(model: dimc.Model, threads: int, rounds: int) -> None:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(REPOSITORY)
-    peer, prompt = converted(REPOSITORY, ctranslate2.Generator, threads), prompts(tokenizer)[0]
-    words = tokenizer.convert_ids_to_tokens(prompt)
+def theirs(folder: Path, kind: str, threads: int, words: list[str]) -> Callable[[], list[int]]:
+    peer = ctranslate2.Generator(str(folder), compute_type=kind, intra_threads=threads, inter_threads=1)
+    return lambda: peer.generate_batch([words], max_length=TOKENS, include_prompt_in_result=False)[0].sequences_ids[0]
 
-    def theirs() -> list[int]:
-        return peer.generate_batch([words], max_length=TOKENS, include_prompt_in_result=False)[0].sequences_ids[0]
 
-    def ours() -> list[int]:
-        return model.generate(prompt=[prompt], max_new_tokens=TOKENS)["tokens"][0].tolist()
+def ours(artifact: Path, threads: int, prompt: list[int]) -> Callable[[], list[int]]:
+    model = dimc.load(artifact, threads=threads)
+    return lambda: model.generate(prompt=[prompt], max_new_tokens=TOKENS)["tokens"][0].tolist()
 
-    require_same(f"against {PEER}", [ours()], [theirs()])
-    count = len(ours())
-    times = [each / count for each in median_milliseconds([theirs, ours], rounds)]
-    report(PEER, {f"a token, of {count} after a prompt of {len(prompt)}": times})
+
+def time(options: Options) -> None:
+    tokenizer, kind = transformers.AutoTokenizer.from_pretrained(REPOSITORY), options.quantize or "float32"
+    prompt, folder = prompts(tokenizer)[0], converted(REPOSITORY, kind, options.folder)
+    sides = {
+        PEER: partial(theirs, folder, kind, options.threads, tokenizer.convert_ids_to_tokens(prompt)),
+        "dimc": partial(ours, options.example("smollm"), options.threads, prompt),
+    }
+    report_memory(sides)
+    calls = [prepare() for prepare in sides.values()]
+    tokens = [call() for call in calls]
+    if options.quantize:  # Each side rounds in its own way, and a different token changes all later ones.
+        print(*(f"{side}: {tokenizer.decode(own)!r}" for side, own in zip(sides, tokens, strict=True)), sep="\n")
+    else:
+        require_same(f"against {PEER}", tokens[1:], tokens[:1])
+    times = [each / len(own) for each, own in zip(median_milliseconds(calls, options.rounds or 5), tokens, strict=True)]
+    report([f"{PEER} in {kind}"], {f"a token, of {len(tokens[1])} after a prompt of {len(prompt)}": times})

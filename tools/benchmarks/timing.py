@@ -1,13 +1,13 @@
 """Interleaved timing, and the encoder batches that are timed."""
 
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import numpy as np
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 # A peer's threads may spin for a while after a call, and would take a core from whoever is next.
 PAUSE_SECONDS = 0.15
@@ -42,8 +42,31 @@ def median_milliseconds(calls: Sequence[Callable[[], object]], rounds: int) -> l
     return [statistics.median(times) for times in samples]
 
 
-def report(peer: str, times: Mapping[str, Sequence[float]]) -> None:
-    table = Table("work", f"{peer}, ms", "dimc, ms", "speed-up", box=box.MARKDOWN)
-    for name, (theirs, ours) in times.items():
-        table.add_row(name, f"{theirs:.2f}", f"{ours:.2f}", f"{theirs / ours:.2f}x")
-    Console().print(table)
+def report(peers: Sequence[str], times: Mapping[str, Sequence[float]]) -> None:
+    """Each row has a time for each peer, and then dimc's. The speed-up is over the fastest peer."""
+    rows = [[name, *(f"{each:.2f}" for each in row), f"{min(row[:-1]) / row[-1]:.2f}x"] for name, row in times.items()]
+    for line in (
+        ["work", *(f"{side}, ms" for side in (*peers, "dimc")), "speed-up"],
+        ["---"] * (len(peers) + 3),
+        *rows,
+    ):
+        print(f"| {' | '.join(line)} |", flush=True)
+
+
+def report_memory(sides: Mapping[str, Callable[[], Callable[[], object]]]) -> None:
+    """How far each side's peak rises above its imports, in a process of its own. Each makes a call, which is run."""
+    figures = []
+    for side, prepare in sides.items():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            figures.append(f"{side} {pool.submit(_growth_in_megabytes, prepare).result()} MB")
+    print(f"peak memory above the imports: {', '.join(figures)}", flush=True)
+
+
+def _growth_in_megabytes(prepare: Callable[[], Callable[[], object]]) -> int:
+    def status(field: str) -> int:
+        return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+
+    before, call = status("VmRSS"), prepare()
+    for _ in range(3):
+        call()
+    return (status("VmHWM") - before) // 1024

@@ -1,6 +1,9 @@
 """Whisper-tiny beside CTranslate2, and checked against transformers. espeak-ng and sox make the speech."""
 
 import subprocess
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 import ctranslate2
 import numpy as np
@@ -8,10 +11,10 @@ import transformers
 
 import dimc
 from benchmarks.decoders import PEER, converted, require_same
-from benchmarks.timing import median_milliseconds, report
+from benchmarks.options import Options
+from benchmarks.timing import median_milliseconds, report, report_memory
 
 REPOSITORY = "openai/whisper-tiny"
-ROUNDS = 7
 RATE = 16000
 PROMPT, END = [50258, 50259, 50359, 50363], 50257
 SENTENCES = [
@@ -31,7 +34,8 @@ def speech(text: str) -> np.ndarray:
     return np.frombuffer(subprocess.run(resample, input=spoken, capture_output=True, check=True).stdout, np.float32)
 
 
-def check(model: dimc.Model, thorough: bool) -> None:
+def check(options: Options) -> None:
+    model, thorough = dimc.load(options.example("whisper")), options.target == "cpu"
     clips = [*map(speech, SENTENCES), np.zeros(RATE, np.float32)] if thorough else [speech(SENTENCES[2])]
     extractor = transformers.WhisperFeatureExtractor.from_pretrained(REPOSITORY)
     peer = transformers.WhisperForConditionalGeneration.from_pretrained(REPOSITORY)
@@ -51,17 +55,31 @@ def check(model: dimc.Model, thorough: bool) -> None:
     print(f"beam search: {same} of {len(clips)} rows as in transformers, which keeps ended hypotheses outside its beam")
 
 
-def time(model: dimc.Model, threads: int, rounds: int) -> None:
-    peer, clip = converted(REPOSITORY, ctranslate2.models.Whisper, threads), speech(SENTENCES[0])
+def theirs(folder: Path, kind: str, threads: int, features: np.ndarray) -> Callable[[], list[int]]:
+    peer = ctranslate2.models.Whisper(str(folder), compute_type=kind, intra_threads=threads, inter_threads=1)
+    return lambda: peer.generate(ctranslate2.StorageView.from_array(features), [PROMPT], beam_size=1)[0].sequences_ids[
+        0
+    ]
+
+
+def ours(artifact: Path, threads: int, clip: np.ndarray) -> Callable[[], list[int]]:
+    model = dimc.load(artifact, threads=threads)
+    return lambda: model.transcribe(audio=[clip])["tokens"][0].tolist()
+
+
+def time(options: Options) -> None:
+    clip, kind = speech(SENTENCES[0]), options.quantize or "float32"
     # The log-mel features stay outside the peer's time, but are inside dimc's.
-    features = transformers.WhisperFeatureExtractor.from_pretrained(REPOSITORY)(clip, sampling_rate=RATE)
-    stored = ctranslate2.StorageView.from_array(np.ascontiguousarray(features.input_features))
-
-    def theirs() -> list[int]:
-        return peer.generate(stored, [PROMPT], beam_size=1)[0].sequences_ids[0]
-
-    def ours() -> list[int]:
-        return model.transcribe(audio=[clip])["tokens"][0].tolist()
-
-    require_same(f"against {PEER}", [ours()], [theirs()])
-    report(PEER, {f"a clip of {len(clip) / RATE:.1f} s": median_milliseconds([theirs, ours], rounds)})
+    features = transformers.WhisperFeatureExtractor.from_pretrained(REPOSITORY)(clip, sampling_rate=RATE).input_features
+    sides = {
+        PEER: partial(
+            theirs, converted(REPOSITORY, kind, options.folder), kind, options.threads, np.ascontiguousarray(features)
+        ),
+        "dimc": partial(ours, options.example("whisper"), options.threads, clip),
+    }
+    report_memory(sides)
+    calls = [prepare() for prepare in sides.values()]
+    require_same(f"against {PEER}", [calls[1]()], [calls[0]()])
+    report(
+        [f"{PEER} in {kind}"], {f"a clip of {len(clip) / RATE:.1f} s": median_milliseconds(calls, options.rounds or 7)}
+    )

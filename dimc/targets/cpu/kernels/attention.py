@@ -22,6 +22,7 @@ from dimc.targets.cpu.kernels.views import view_of
 from dimc.targets.cpu.machine import Machine, Tile
 from dimc.targets.lowering import Lowering
 from dimc.targets.tensors import Tensor
+from dimc.targets.work import Amount
 
 _BLOCK_QUERIES = 128
 _BLOCK_KEYS = 64
@@ -83,7 +84,10 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
         head_kernel.load_queries(queries, top, count, op.scale * math.log2(math.e))
         head_kernel.attend(keys, values, key_count)
         head_kernel.store(out, top, count)
-    return kernel.dispatch(grid)
+    flops = Amount(
+        2 * (queries.features + values.features), [op.queries, op.keys, *heads], per=batch
+    )  # If rows are alike.
+    return kernel.dispatch(grid, flops)
 
 
 @dataclass(frozen=True)

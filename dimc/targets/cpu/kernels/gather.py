@@ -5,7 +5,7 @@ import math
 from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Value
-from dimc.targets.cpu.kernels.kernel import Kernel
+from dimc.targets.cpu.kernels.kernel import Kernel, floats
 from dimc.targets.cpu.kernels.views import View, located, view_of
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.host import product
@@ -13,6 +13,7 @@ from dimc.targets.lowering import Lowering
 from dimc.targets.rules import RULES
 from dimc.targets.storage import as_stored
 from dimc.targets.tensors import Tensor
+from dimc.targets.work import Amount
 
 # Below this, it gains more to let IREE fuse the gather with its neighbours.
 _SHORTEST_RUN = 64
@@ -43,7 +44,7 @@ def lower(machine: Machine, low: Lowering, op: ops.Gather, value: Value) -> Tens
         with kernel.loop(0, length, machine.lanes) as at:
             at = at.min(length - machine.lanes)  # The last vector overlaps the one before it.
             (out + number * length + at).set_vector(is_filled.select((start + at).vector(), 0))
-    return kernel.dispatch([count.ceildiv(block)])
+    return kernel.dispatch([count.ceildiv(block)], Amount(0, []), [floats(value.dims)])
 
 
 def _run(view: View, indexed: set[Dim]) -> list[Dim]:

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dimc.ir.dims import Dim
-from dimc.runtime.dtypes import HALVES
+from dimc.runtime.dtypes import HALVES, numpy_dtype, stored_dtype
 from dimc.targets.code import Code, Size, Ssa, listed, vector
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.host import product
 from dimc.targets.lowering import Lowering
 from dimc.targets.tensors import Tensor, element_type
+from dimc.targets.work import Amount
 
 # A worker of IREE's claims 8 workgroups at a time, which leaves two workers with 16 and 8 of 24. So only every eighth
 # workgroup has work, and each claim is one piece of it.
@@ -74,6 +75,10 @@ def _widened(bits: Ssa, dtype: str) -> Ssa:
     return bits.convert("arith.extui", "i32").call("arith.shli", 16).convert("arith.bitcast", "f32")
 
 
+def floats(dims: Sequence[Dim]) -> Amount:
+    return Amount(4, dims)
+
+
 class Kernel(Code):
     """The code of one workgroup. Declare what it reads and writes first, then write its body, then dispatch it."""
 
@@ -82,6 +87,7 @@ class Kernel(Code):
         self.low, self.machine, self.name = low, machine, name
         self._inputs: dict[Ssa, tuple[Tensor, Ssa, Memory]] = {}
         self._outputs: list[tuple[tuple[Dim, ...], Ssa]] = []
+        self._read: dict[Ssa, Tensor] = {}
         self._sizes: dict[Ssa, Ssa] = {}
         self._allocations: list[str] = []
 
@@ -95,6 +101,7 @@ class Kernel(Code):
         return on_host if isinstance(on_host, int) else self.size(on_host)
 
     def input(self, tensor: Tensor) -> Memory:
+        self._read[tensor.ssa] = tensor
         tensor = tensor.room or tensor  # Cutting it out could be a copy.
         if tensor.ssa not in self._inputs:
             self._inputs[tensor.ssa] = tensor, *self._bind(tensor.dims, tensor.dtype)
@@ -131,11 +138,18 @@ class Kernel(Code):
         type = vector(self.machine.lanes, "i1")
         return self.value(f"vector.create_mask {self.index(count)} : {type}", type)
 
-    def dispatch(self, grid: Sequence[Size]) -> Tensor:
-        """Run a grid of up to three axes of workgroups, and return the first output."""
+    def dispatch(self, grid: Sequence[Size], flops: Amount, read: Sequence[Amount] = ()) -> Tensor:
+        """Run a grid of up to three axes of workgroups, and return the first output.
+
+        `read` are the bytes that it reads, if it does not read its inputs whole.
+        """
         host = self.low.code
         name, counts = self._define(), listed(map(host.index, [grid[0] * _CLAIM, *grid[1:], 1, 1][:3]))
         tensors = [tensor for tensor, _, _ in self._inputs.values()]
+        read = read or [
+            Amount(numpy_dtype(stored_dtype(each.dtype)).itemsize, each.dims) for each in self._read.values()
+        ]
+        self.low.work.add(name, [flops], [*read, floats(self._outputs[0][0])])
         types = [host.shaped_type(each.dims, each.dtype) for each in tensors] + ["index"] * len(self._sizes)
         results = [host.fresh(host.type_of(dims, "float32")) for dims, _ in self._outputs]
         signature = f"({listed(types)}) -> ({listed(host.shaped_type(dims, 'float32') for dims, _ in self._outputs)})"

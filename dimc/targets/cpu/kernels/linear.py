@@ -19,6 +19,7 @@ from dimc.targets.cpu.machine import Machine, Tile
 from dimc.targets.host import Position, product
 from dimc.targets.lowering import Lowering
 from dimc.targets.tensors import Tensor, TensorCode
+from dimc.targets.work import Amount
 
 _BLOCK_ROWS = 96
 _BLOCK_COLUMNS = 64
@@ -65,7 +66,7 @@ def lower(machine: Machine, low: Lowering, op: ops.Linear, value: Value) -> Tens
             arguments += [operand.load(row, column, mask) for operand in tail_operands]
             result = compute(kernel, op.tail.results[0], dict(zip(op.tail.arguments, arguments, strict=True)))
             (out + row * columns + column).set_vector(result, mask)
-    return kernel.dispatch([-(-panel_count // block_panels), blocks])
+    return kernel.dispatch([-(-panel_count // block_panels), blocks], Amount(2, [*value.dims, *op.dims]))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from dimc.targets.cpu.machine import Machine
 from dimc.targets.host import product
 from dimc.targets.lowering import Lowering
 from dimc.targets.tensors import Tensor
+from dimc.targets.work import Amount
 
 _BLOCK_ELEMENTS = 16384
 _PARTIAL_SUMS = 4  # Independent chains, so that a sum does not wait for each addition in turn.
@@ -63,7 +64,8 @@ def lower(machine: Machine, low: Lowering, op: ops.Normalize, value: Value) -> T
             _write_row(kernel, out + row * kernel.stride(host.width(op.dim)), columns, along(result))
         else:
             (out + row).set_scalar(of_row[result])
-    return kernel.dispatch([(row_count + block_rows - 1) // block_rows])
+    steps = sum(any(operand.dims for operand in step.operands) for step in op.body.values)
+    return kernel.dispatch([(row_count + block_rows - 1) // block_rows], Amount(steps, [*row_dims, op.dim]))
 
 
 def _write_row(kernel: Kernel, out: Memory, columns: Size, elements: Along) -> None:

@@ -21,6 +21,7 @@ from dimc.targets.cpu.machine import Machine
 from dimc.targets.host import product
 from dimc.targets.lowering import Lowering
 from dimc.targets.tensors import Tensor
+from dimc.targets.work import Amount
 
 _BLOCK_KEYS = 256
 _MOST_WORKGROUPS = 64
@@ -62,7 +63,9 @@ def lower(machine: Machine, low: Lowering, op: ops.PrefixAttention, value: Value
         # In padding, a count may be anything.
         count = places[3].scalar().max(0).to_index().min(kernel.size(host.size(op.keys)))
         _Query(kernel, query.memory, keys, values, out + number * values.features, scores).attend(count, op.scale)
-    return kernel.dispatch([(queries + together - 1) // together])
+    return kernel.dispatch(
+        [(queries + together - 1) // together], Amount(2 * (op.key_dim.size + op.value_dim.size), [*rows, op.keys])
+    )
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from dimc.targets.host import product
 from dimc.targets.lowering import Lowering
 from dimc.targets.rules import RULES
 from dimc.targets.tensors import Tensor
+from dimc.targets.work import Amount
 
 _BLOCK_ROWS, _BLOCK_COLUMNS = 192, 128
 _PANEL_FLOATS = 4096
@@ -88,7 +89,7 @@ def _lower(
         (first_column, (first_column + _BLOCK_COLUMNS).min(extent(columns))),
         extent(depth),
     )
-    return kernel.dispatch([column_blocks * row_blocks * grid[2]])
+    return kernel.dispatch([column_blocks * row_blocks * grid[2]], Amount(2, [*dims, *depth]))
 
 
 def _as_matrices(low: Lowering, operand: Value, shared: Sequence[Dim], *groups: Sequence[Dim]) -> View:

@@ -1,0 +1,83 @@
+"""Times each kernel of a call. Python has no way into IREE's profiler, so its command line tools make the call."""
+
+import importlib.resources
+import json
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dimc.errors import DimcError
+from dimc.runtime.artifact import Opened, weights_path
+from dimc.runtime.device import open_device
+from dimc.runtime.dtypes import numpy_dtype, stored_dtype
+from dimc.runtime.inputs import prepare_arguments
+from dimc.runtime.manifest import PARAMETER_SCOPE, Signature
+from dimc.runtime.model import Function
+from dimc.runtime.session import Session
+
+_CALLS = 3  # Only the last counts: the first ones fault the weights in.
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    kernel: str
+    start_ns: int
+    duration_ns: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    dispatches: Sequence[Dispatch]
+    # The FLOPs and bytes of all dispatches of a kernel. Those that IREE generates have none.
+    work: Mapping[str, tuple[int, int]]
+    lines: Mapping[str, Sequence[str]]
+
+
+def profile(
+    opened: Opened, signature: Signature, inputs: Mapping[str, Any], threads: int | None, weights: Path | None
+) -> Profile:
+    if opened.manifest.target.name != "cpu" or opened.manifest.mesh:
+        raise DimcError("only a CPU build without a mesh can be profiled; dimc plan shows what a mesh costs")
+    session = Session(opened, open_device(opened.manifest.target, None, threads), opened.weights([()], weights)[0])
+    Function(signature, session)(**inputs)
+    totals, flags = session.work(), [f"--module={opened.path}", f"--function={signature.name}"]
+    flags += ["--device=local-task", f"--task_topology_group_count={threads or 0}", f"--benchmark_min_time={_CALLS}x"]
+    with tempfile.TemporaryDirectory(prefix="dimc-") as name:
+        folder = Path(name)
+        if opened.seal.archive:  # IREE goes by the suffix.
+            (folder / "weights.irpa").symlink_to((weights or weights_path(opened.path)).resolve())
+            flags.append(f"--parameters={PARAMETER_SCOPE}={folder / 'weights.irpa'}")
+        for number, (array, dtype) in enumerate(
+            zip(prepare_arguments(signature, inputs), signature.dtypes, strict=True)
+        ):
+            np.asarray(array, numpy_dtype(stored_dtype(dtype))).tofile(folder / f"{number}.bin")
+            element = stored_dtype(dtype).replace("float", "f").replace("int", "i")
+            flags.append(f"--input={'x'.join([*map(str, array.shape), element])}=@{folder / f'{number}.bin'}")
+        flags += [
+            "--device_profiling_mode=host-execution,executable-metadata",
+            f"--device_profiling_output={folder / 'raw'}",
+        ]
+        _tool("iree-benchmark-module", *flags, "--device_profiling_flush_interval_ms=20")  # Else it drops events.
+        lines = _tool("iree-profile", "export", "--format=ireeperf-jsonl", str(folder / "raw")).splitlines()
+    events = (json.loads(line) for line in lines if '"host_execution_event"' in line)
+    dispatches = [
+        Dispatch(each["key"], each["start_host_time_ns"], each["duration_ns"])
+        for each in events
+        if each["op"] == "dispatch"
+    ]
+    last = sorted(dispatches, key=lambda each: each.start_ns)[len(dispatches) - len(dispatches) // _CALLS :]
+    ours = {each.kernel: int(each.kernel.rpartition(".")[2]) for each in last if each.kernel.startswith("dimc.")}
+    return Profile(last, {kernel: totals[number] for kernel, number in ours.items()}, opened.seal.lines)
+
+
+def _tool(name: str, *arguments: str) -> str:
+    command = [str(importlib.resources.files("iree._runtime_libs") / name), *arguments]
+    finished = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if finished.returncode:
+        raise DimcError(f"{name} failed: {finished.stderr.strip()[:1000]}")
+    return finished.stdout

@@ -1,0 +1,39 @@
+"""What the command line asks of a benchmark, and the artifacts that it builds."""
+
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import dimc
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@dataclass(frozen=True)
+class Options:
+    folder: Path
+    target: str
+    arch: str | None
+    quantize: str | None
+    threads: int
+    rounds: int | None
+
+    def example(self, name: str | Path, **changes: str | None) -> Path:
+        """A model file, compiled with the command. `changes` are further options."""
+        source = name if isinstance(name, Path) else EXAMPLES / f"{name}.py"
+        options = {"target": self.target, "arch": self.arch, "quantize": self.quantize} | changes
+        flags = [f"--{option}={value}" for option, value in options.items() if value]
+        output = self.folder / f"{source.stem}{''.join(flags).replace('/', '')}.vmfb"
+        if not output.exists():
+            start = time.perf_counter()
+            subprocess.run([sys.executable, "-m", "dimc", "compile", source, "-o", output, *flags], check=True)
+            print(f"{source.name} {' '.join(flags)} compiles in {time.perf_counter() - start:.1f} s", flush=True)
+        return output
+
+    def compile(self, exports: Any, **options: Any) -> Path:
+        output = self.folder / f"{time.monotonic_ns()}.vmfb"
+        dimc.compile(exports, target=self.target, arch=self.arch, **options).save(output)
+        return output
