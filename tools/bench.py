@@ -11,7 +11,18 @@ from pathlib import Path
 
 from benchmarks.options import Options
 
-BENCHMARKS = ["minilm", "distilbert", "conformer", "whisper", "smollm", "training", "sharding", "serving", "scaling"]
+BENCHMARKS = [
+    "minilm",
+    "distilbert",
+    "conformer",
+    "whisper",
+    "smollm",
+    "training",
+    "sharding",
+    "serving",
+    "scaling",
+    "int8",
+]
 
 
 def main() -> None:

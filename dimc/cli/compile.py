@@ -1,15 +1,19 @@
 """`dimc compile`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
 from rich.filesize import decimal
 
 from dimc.cli import options
+from dimc.cli.tables import print_table, short_location
 from dimc.errors import DimcError
 from dimc.files import require_distinct
+
+if TYPE_CHECKING:
+    from dimc.driver.compiler import Build
 
 _SUFFIXES = {None: ".vmfb", "dim": ".dim.mlir", "stablehlo": ".stablehlo.mlir", "ptx": ".ptx"}
 
@@ -25,10 +29,14 @@ def compile_command(
     external_weights: Annotated[
         bool, typer.Option("--external-weights", help="Write the weights to an .irpa file beside the artifact.")
     ] = False,
+    quantize: Annotated[
+        str | None, typer.Option(help="int8: round the weights, with a scale for each channel.")
+    ] = None,
     mesh: options.Mesh = None,
     layout: options.Layout = None,
     size: options.Sizes = None,
     memory_limit: options.MemoryLimit = None,
+    explain: Annotated[bool, typer.Option("--explain", help="Say what was fused and packed, and why not.")] = False,
     emit: Annotated[str | None, typer.Option(help="Write a stage's text instead: dim, stablehlo or ptx.")] = None,
 ) -> None:
     """Compile every export of a model file into one artifact."""
@@ -46,10 +54,22 @@ def compile_command(
     request = LayoutRequest.parse(mesh, layout, options.parse_sizes(size), memory_limit)
     # The files are opened first, so that a bad path does not cost a whole compilation.
     with new_files(output, external_weights and not emit) as files, console.status("starting") as status:
-        build = Build.trace(model, found, weights, status.update, request, external_weights)
+        build = Build.trace(model, found, weights, status.update, request, external_weights).quantized(quantize)
         if emit:
             files[0].write(build.text(emit).encode())
         else:
             build.write(*files)
     if console.is_terminal:
         console.print(f"wrote {output} ({decimal(output.stat().st_size)})")
+    if explain:
+        _explain(build)
+
+
+def _explain(build: "Build") -> None:
+    from dimc.passes.explain import explain
+
+    for name, remarks in explain(build.sharded.program, build.target.passes).items():
+        print(name if remarks else f"{name} has no contraction and no normalisation")
+        rows = [[short_location(each.location), str(times), each.packing, each.what] for each, times in remarks.items()]
+        if rows:
+            print_table(["line", ">times", "rows", "op"], rows)

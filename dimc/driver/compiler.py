@@ -1,7 +1,7 @@
 """`dimc.compile`: trace, run the passes, lower, and have IREE build the artifact."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import BinaryIO
 
@@ -13,9 +13,11 @@ from dimc.driver.signatures import trace_program
 from dimc.driver.source import Exports, open_source
 from dimc.driver.weights import Weights, resolve_weights
 from dimc.errors import DimcError
+from dimc.frontend.generator import STATE_NAMES
 from dimc.ir import mlir
 from dimc.ir.program import Program
 from dimc.passes import run_passes
+from dimc.passes.quantize import quantize
 from dimc.passes.shard import Layout, Sharded, shard
 from dimc.runtime.artifact import StrPath
 from dimc.runtime.dtypes import Array
@@ -59,6 +61,14 @@ class Build:
             report("reading weights")
             values = resolve_weights(source, weights)
         return cls(target, program, signatures, values, report, layout, external_weights)
+
+    def quantized(self, kind: str | None) -> "Build":
+        if kind not in (None, "int8"):
+            raise DimcError(f'quantize takes "int8", not {kind!r}')
+        if kind and self.program.written_parameters() - set(STATE_NAMES.values()):
+            raise DimcError("a model that writes its parameters cannot be quantized; compile its inference alone")
+        program, weights = quantize(self.program, self.weights) if kind else (self.program, self.weights)
+        return replace(self, program=program, weights=weights)
 
     @cached_property
     def sharded(self) -> Sharded:
@@ -134,6 +144,7 @@ def compile(
     arch: str | None = None,
     weights: Weights = None,
     external_weights: bool = False,
+    quantize: str | None = None,
     mesh: str | None = None,
     layout: str | None = None,
     sizes: Mapping[str, int] | None = None,
@@ -144,4 +155,5 @@ def compile(
     `sizes` and `memory_limit` guide `layout="auto"`.
     """
     request = LayoutRequest.parse(mesh, layout, sizes or {}, memory_limit)
-    return Artifact(Build.trace(exports, find_target(target, arch), weights, lambda _: None, request, external_weights))
+    build = Build.trace(exports, find_target(target, arch), weights, lambda _: None, request, external_weights)
+    return Artifact(build.quantized(quantize))

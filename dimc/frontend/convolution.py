@@ -9,7 +9,7 @@ from dimc.frontend.creation import cast, convert_to_tensor, widened
 from dimc.frontend.dims import Dim, as_dim, as_dims
 from dimc.frontend.positions import dim_with, divide, in_place_of, positions, read
 from dimc.frontend.reductions import reduce_sum
-from dimc.frontend.shape import merge_dims, replace_dim, split_dims
+from dimc.frontend.shape import merge_dims, replace_dim, split_dims, squeeze
 from dimc.frontend.tensor import Tensor, as_tensor
 from dimc.frontend.windows import Padding, Sizes, per_axis, slides, steps, unfold
 from dimc.ir.dims import show
@@ -63,6 +63,8 @@ def conv(
     channels, windows = _channels(source, filter, in_dim, out_dim, taps, groups), unfold(source, along, 0, use_mask)
     if groups == 1:
         out = matmul(replace_dim(windows, in_dim=in_dim, out_dim=channels)[0], filter, reduce=[*taps, channels])
+    elif groups == in_dim.size == out_dim.size:
+        out = matmul(replace_dim(windows, in_dim=in_dim, out_dim=out_dim)[0], squeeze(filter, channels), reduce=taps)
     else:
         group, per_group = Dim(groups, name="groups"), Dim(out_dim.size // groups, name="outputs")
         windows = split_dims(windows, axis=in_dim, dims=[group, channels])

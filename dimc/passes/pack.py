@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from dimc.ir import ops
 from dimc.ir.builder import Builder
-from dimc.ir.dims import Dim, unique
+from dimc.ir.dims import Dim, show, unique
 from dimc.ir.graph import Block, Value
 from dimc.ir.rewrite import Rewriter
 
-_WORTH_PACKING = (ops.Dot, ops.Linear, ops.Normalize)
+_WORTH_PACKING = (ops.Depthwise, ops.Dot, ops.Linear, ops.Normalize)
 
 
 def pack(function: Block) -> Block:
@@ -85,7 +85,7 @@ def _folded_axes(value: Value) -> _Axes | None:
     return None
 
 
-def _plan(function: Block) -> dict[Value, _Axes]:
+def plan(function: Block) -> dict[Value, _Axes]:
     """The values to compute in packed form, or from packed operands."""
     values = list(function.walk())
     attentions = {value: _attention_axes(value.op) for value in values if isinstance(value.op, ops.Attention)}
@@ -97,25 +97,39 @@ def _plan(function: Block) -> dict[Value, _Axes]:
         fitting = (axes for axes in dict.fromkeys(ragged + attended) if set(axes) <= set(value.dims))
         return next((axes for axes in fitting if _can_pack(value, axes)), None)
 
-    plan: dict[Value, _Axes] = {}
+    chosen: dict[Value, _Axes] = {}
     for value in values:
         if attentions.get(value):
-            plan[value] = attentions[value][0]
+            chosen[value] = attentions[value][0]
             continue
-        is_fed = any(operand in plan and not _folded_axes(operand) for operand in value.operands)
+        is_fed = any(operand in chosen and not _folded_axes(operand) for operand in value.operands)
         if (is_fed or isinstance(value.op, _WORTH_PACKING)) and (axes := _folded_axes(value) or packable(value)):
-            plan[value] = axes
+            chosen[value] = axes
     for value in reversed(values):
         users = function.users[value]
-        if value not in plan and users and all(user in plan for user in users) and (axes := packable(value)):
-            plan[value] = axes
-    return plan
+        if value not in chosen and users and all(user in chosen for user in users) and (axes := packable(value)):
+            chosen[value] = axes
+    return chosen
+
+
+def why_not_packed(value: Value) -> str:
+    """Of a costly op that `plan` leaves out."""
+    ragged = unique(dim for tensor in (value, *value.operands) for dim in tensor.dims if dim.over)
+    if not ragged:
+        return "no padding"
+    if isinstance(value.op, ops.PrefixAttention | ops.Product):
+        return "padded, but it skips the padding"
+    if len(ragged) > 1 or len(ragged[0].over) > 1:
+        return f"padded: {show(ragged)} are not one dim that is ragged over one other"
+    if {ragged[0], *ragged[0].over} & {*value.op.named_dims()}:
+        return f"padded: it works along {ragged[0]} or its rows"
+    return f"padded: an operand without {ragged[0]} or its rows would be repeated for each token"
 
 
 class _Pack(Rewriter):
     def __init__(self, old: Block) -> None:
         super().__init__(old)
-        self._plan = _plan(old)
+        self._plan = plan(old)
         self._packed: dict[Value, Value] = {}
 
     def rewrite(self, value: Value) -> Value | None:
@@ -178,10 +192,13 @@ class _Pack(Rewriter):
     def attention(self, op: ops.Attention, value: Value) -> Value:
         query_axes, key_axes = _attention_axes(op)
         queries, keys = _packing(self, query_axes), _packing(self, key_axes)
+        bias, relative = op.terms(value.operands)
         return self.emit(
-            ops.PackedAttention(queries.tokens, keys.tokens, op.key_dim, op.value_dim, op.scale, op.queries),
+            _packed_attention(op, queries.tokens, keys.tokens),
             *map(self.packed, value.operands, (query_axes, key_axes, key_axes)),
             *(queries.starts, queries.counts, keys.starts, keys.counts),
+            *map(self.new, bias),
+            *(self.packed(each, query_axes) for each in relative),
         )
 
     def lone_attention(self, op: ops.Attention, value: Value) -> Value:
@@ -189,8 +206,11 @@ class _Pack(Rewriter):
         one = [Dim(1, name="row")]
         start = self.broadcast(self.constant(0, "int32"), one)
         queries, keys = (self.broadcast(self.emit(ops.Length(dim)), one) for dim in (op.queries, op.keys))
-        return self.emit(
-            ops.PackedAttention(op.queries, op.keys, op.key_dim, op.value_dim, op.scale, op.queries),
-            *map(self.new, value.operands),
-            *(start, queries, start, keys),
-        )
+        operands = [*map(self.new, value.operands)]
+        rows = start, queries, start, keys
+        return self.emit(_packed_attention(op, op.queries, op.keys), *operands[:3], *rows, *operands[3:])
+
+
+def _packed_attention(op: ops.Attention, queries: Dim, keys: Dim) -> ops.PackedAttention:
+    terms = op.is_causal, op.has_bias, op.distances
+    return ops.PackedAttention(queries, keys, op.key_dim, op.value_dim, op.scale, *terms, (op.queries, op.keys))

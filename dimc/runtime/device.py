@@ -53,8 +53,9 @@ def dtype_of(view: Any) -> str:
 
 
 class Device:
-    def __init__(self, handle: Any, name: str, is_host: bool) -> None:
-        self.handle, self.name, self._is_host, self._allocator = handle, name, is_host, handle.allocator
+    def __init__(self, handle: Any, name: str, driver: str) -> None:
+        self.handle, self.name, self._allocator = handle, name, handle.allocator
+        self._is_host, self.has_workers = driver in _DRIVERS["cpu"], driver == "local-task"
 
     def can_borrow(self, array: Array) -> bool:
         is_plain = self._is_host and array.nbytes >= _LEAST_BORROWED and array.dtype.kind != "b"
@@ -165,7 +166,7 @@ def _create(uri: str, threads: int | None, place: int, process: int) -> Device:
     if not found:
         raise ValueError(f"{uri} finds none")
     alike = [each for each in found if each["name"] == found[0]["name"]]
-    return Device(driver.create_device(alike[place % len(alike)]), found[0]["name"], driver_name in _DRIVERS["cpu"])
+    return Device(driver.create_device(alike[place % len(alike)]), found[0]["name"], driver_name)
 
 
 def iree_message(error: Exception) -> str:

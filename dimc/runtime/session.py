@@ -1,7 +1,10 @@
 """One instance of an artifact's module on one device."""
 
+import functools
+import math
 import os
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,31 +13,43 @@ import numpy as np
 
 from dimc.errors import DimcError
 from dimc.runtime.artifact import Opened
-from dimc.runtime.device import IREE_ERRORS, Device, iree_message
+from dimc.runtime.device import IREE_ERRORS, Device, iree_message, open_device
 from dimc.runtime.dtypes import Array
 from dimc.runtime.held import view_on
 from dimc.runtime.inputs import Argument
 from dimc.runtime.manifest import PARAMETER_SCOPE, READ_STATE, READ_WORK, WRITE_STATE, Signature
+from dimc.runtime.pace import Pace
 from dimc.runtime.result import Result
 from dimc.runtime.state import unpacked
+
+
+def _context(opened: Opened, device: Device, weights: Mapping[str, Array], imports: Any) -> Any:
+    instance = rt.VmInstance()
+    modules = [rt.create_hal_module(instance, device.handle), *filter(None, [imports]), opened.module]
+    if weights:
+        index = rt.ParameterIndex()
+        for name, contents in weights.items():
+            index.add_buffer(name, contents, writable=False)
+        modules.insert(1, rt.create_io_parameters_module(instance, index.create_provider(scope=PARAMETER_SCOPE)))
+    try:
+        return rt.VmContext(instance, modules)
+    except IREE_ERRORS as error:
+        advice = (
+            f"it was built for {opened.manifest.target.arch}; if the device is older, rebuild it with another --arch"
+        )
+        raise DimcError(f"{device.name} cannot run the artifact: {iree_message(error)}\n{advice}") from None
 
 
 class Session:
     """A VM context, which holds the mutable parameters and runs one call at a time."""
 
     def __init__(self, opened: Opened, device: Device, weights: Mapping[str, Array], imports: Any = None) -> None:
-        manifest, instance, self.device = opened.manifest, rt.VmInstance(), device
-        modules = [rt.create_hal_module(instance, device.handle), *filter(None, [imports]), opened.module]
-        if weights:
-            index = rt.ParameterIndex()
-            for name, contents in weights.items():
-                index.add_buffer(name, contents, writable=False)
-            modules.insert(1, rt.create_io_parameters_module(instance, index.create_provider(scope=PARAMETER_SCOPE)))
-        try:
-            self._context = rt.VmContext(instance, modules)
-        except IREE_ERRORS as error:
-            advice = f"it was built for {manifest.target.arch}; if the device is older, rebuild it with another --arch"
-            raise DimcError(f"{device.name} cannot run the artifact: {iree_message(error)}\n{advice}") from None
+        manifest, self.device = opened.manifest, device
+        self._context = _context(opened, device, weights, imports)
+        # Without state, a second context can make the quickest calls on the caller's own thread.
+        may_inline = device.has_workers and not imports and not any(each.mutable for each in manifest.parameters)
+        self._paces = {each.name: Pace() for each in manifest.functions if may_inline}
+        self._inline = functools.cache(lambda: _context(opened, open_device(manifest.target, None, 1), weights, None))
         names = [READ_STATE, READ_WORK, WRITE_STATE, *(each.name for each in manifest.functions)]
         self._functions = {name: opened.module.lookup_function(name) for name in names}
         self.parameters, self._buffers = manifest.parameters, manifest.buffers()
@@ -79,7 +94,12 @@ class Session:
             with self._lock:
                 for array, dtype in zip(arguments, dtypes, strict=True):
                     inputs.push_ref(view_on(self.device, array, dtype, borrowed))
-                self._context.invoke(self._functions[name], inputs, outputs)
+                pace, size = self._paces.get(name), sum([math.prod(each.shape) for each in arguments])
+                context = self._inline() if pace and pace.expects_quick(size) else self._context
+                start = time.perf_counter()
+                context.invoke(self._functions[name], inputs, outputs)
+                if pace:
+                    pace.note(size, time.perf_counter() - start)
         except IREE_ERRORS as error:
             raise DimcError(f"{name} failed: {iree_message(error)}") from None
         return [outputs.get_as_object(position, rt.HalBufferView) for position in range(len(outputs))]

@@ -2,13 +2,26 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from dimc.errors import DimcError
+from dimc.ir import ops
+from dimc.ir.program import Program
+from dimc.runtime.dtypes import Array
 from dimc.runtime.manifest import TargetInfo
+from dimc.targets import tensor_cores
+from dimc.targets.lowering import Module
+from dimc.targets.rules import RULES
+from dimc.targets.storage import Storage
 from dimc.targets.target import Target
+from dimc.targets.tensors import TensorCode
 
 _BUILDABLE = (75, 80, 86, 89)
+
+
+class _Cuda(Target):
+    def module(self, program: Program, weights: Mapping[str, Array]) -> Module:
+        return Module(Storage(program, weights), RULES | {ops.Dot: tensor_cores.lower_dot}, TensorCode)
 
 
 def cuda_target(arch: str | None) -> Target:
@@ -20,7 +33,7 @@ def cuda_target(arch: str | None) -> Target:
     built = 80 if wanted >= 90 else max(each for each in _BUILDABLE if each <= wanted)
     if built != wanted:
         warnings.warn(f"{arch} gets sm_{built} PTX, which its driver compiles at load time", stacklevel=4)
-    return Target(
+    return _Cuda(
         TargetInfo("cuda", f"sm_{built}", []), ["--iree-hal-target-device=cuda", f"--iree-cuda-target=sm_{built}"]
     )
 

@@ -7,9 +7,6 @@ from dimc.ir.program import Program
 from dimc.runtime.dtypes import Array
 from dimc.runtime.manifest import TargetInfo
 from dimc.targets.lowering import Module
-from dimc.targets.rules import RULES
-from dimc.targets.storage import Storage
-from dimc.targets.tensors import TensorCode
 
 
 @dataclass(frozen=True)
@@ -19,10 +16,10 @@ class Target:
 
     @property
     def passes(self) -> Sequence[str]:
-        return ("mask", "lengths")
+        return ("pack", "mask", "lengths")
 
     def check(self, program: Program) -> None:
         """Refuse what the target cannot compute."""
 
     def module(self, program: Program, weights: Mapping[str, Array]) -> Module:
-        return Module(Storage(program, weights), RULES, TensorCode)
+        raise NotImplementedError

@@ -37,7 +37,7 @@ class Tensor:
 
 
 def element_type(dtype: str) -> str:
-    return MLIR_ELEMENTS[stored_dtype(dtype)]
+    return "i8" if dtype == "int8" else MLIR_ELEMENTS[stored_dtype(dtype)]  # Only weights are int8.
 
 
 def tensor_type(shape: Iterable[Size | None], element: str) -> str:
@@ -62,6 +62,11 @@ class TensorCode(HostCode):
     def tie(self, ssa: Ssa, dims: Sequence[Dim], dtype: str) -> Tensor:
         """A value whose sizes IREE would not know to be those of `dims`."""
         return self.define(f"flow.tensor.tie_shape {ssa} : {self.shaped_type(dims, dtype)}", dims, dtype)
+
+    def unfused(self, tensor: Tensor) -> Tensor:
+        """IREE fuses nothing across this copy, and drops it later. An optimisation barrier would make the host wait."""
+        text = f"flow.tensor.clone {tensor} : {self.shaped_type(tensor.dims, tensor.dtype)}"
+        return self.define(text, tensor.dims, tensor.dtype)
 
     def handle(self, tensor: Tensor) -> Ssa:
         """A tensor as a loop carries it. IREE would copy a plain one in each step."""

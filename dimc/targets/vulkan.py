@@ -46,7 +46,7 @@ class _Vulkan(Target):
 
     def module(self, program: Program, weights: Mapping[str, Array]) -> Module:
         """Weights are widened beforehand, since a portable shader has no 16-bit types."""
-        return Module(Storage(program, weights, keeps_halves=False), RULES, VulkanCode)
+        return Module(Storage(program, weights, keeps_narrow=False), RULES, VulkanCode)
 
 
 def vulkan_target(arch: str | None) -> Target:

@@ -95,6 +95,7 @@ class VulkanCode(TensorCode):
         return joined
 
     def reduce(self, name: str, tensor: Tensor, dims: Sequence[Dim], identity: Scalar) -> Tensor:
+        """Fused with its broadcast, a reduction over a middle axis is wrong at 32, 64 and 256 features."""
         if math.prod(map(_bound, dims)) <= self.LONGEST_LOOP:
             return self.unfused(super().reduce(name, tensor, dims, identity))
         for dim in sorted(dims, key=tensor.dims.index, reverse=True):
@@ -104,14 +105,6 @@ class VulkanCode(TensorCode):
             for stage in stages:
                 tensor = self.unfused(super().reduce(name, tensor, [stage], identity))
         return tensor
-
-    def unfused(self, tensor: Tensor) -> Tensor:
-        """Fused with its broadcast, a reduction over a middle axis is wrong at 32, 64 and 256 features.
-
-        IREE drops this copy later. An optimisation barrier would make the host wait.
-        """
-        text = f"flow.tensor.clone {tensor} : {self.shaped_type(tensor.dims, tensor.dtype)}"
-        return self.define(text, tensor.dims, tensor.dtype)
 
     def cumulate(self, tensor: Tensor, dim: Dim) -> Tensor:
         if _bound(dim) <= self.LONGEST_LOOP:

@@ -12,6 +12,8 @@ import pytest
 import safetensors.numpy
 
 from dimc import cli
+from dimc.runtime.artifact import open_artifact
+from dimc.runtime.profiling import profile
 
 MODEL = """\
 import dimc
@@ -104,6 +106,20 @@ def test_check_records_and_replays(dimc, folder):
     printed = dimc("check", "bundles/one", status=1)
     assert "WRONG  embed(ids[5, 9], time[5]): file differs in 10 of 10 values" in printed
     assert "1 of 10 calls differ" in printed
+
+
+def test_profile_and_explain(dimc, folder):
+    lines = MODEL.replace('model(ids), "file', 'rf.relu(rf.matmul(model(ids), model.weight, reduce=feat)), "file')
+    (folder / "tïed.py").write_text(lines)
+    explained = dimc("compile", "tïed.py", "--explain", "--external-weights")
+    assert re.search(r"tïed.py:11 +1 +packed +linear kernel, with le select", explained)
+    arguments = ["profile", "tïed.vmfb", "--function=embed", "--input=ids=[[1,2,0],[1]]", "--trace=trace.json"]
+    assert re.search(r"% +1 +[\d.]+ +[\d.]+ +dimc.linear.\d +tïed.py:11", dimc(*arguments))
+    events = json.loads((folder / "trace.json").read_text())["traceEvents"]
+    assert [each["args"] for each in events if "linear" in each["name"]] == [{"source": "tïed.py:11"}]
+    opened = open_artifact(folder / "tïed.vmfb")
+    ((flops, _),) = profile(opened, opened.manifest.functions[0], {"ids": [[1, 2, 0], [1]]}, 1, None).work.values()
+    assert flops == 2 * 4 * 2 * 3
 
 
 def test_plan(dimc):

@@ -1,3 +1,9 @@
+import filecmp
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -40,3 +46,18 @@ def test_an_artifact_shows_its_stages_and_is_reproducible(tmp_path):
 def test_every_public_name_exists():
     for module in (dimc, rf, rf.init, rf.audio, rf.encoder.conformer, rf.encoder.transformer, rf.decoder.transformer):
         assert all(hasattr(module, name) for name in module.__all__)
+
+
+@pytest.mark.thorough
+def test_another_process_in_another_folder_builds_the_same_bytes(tmp_path):
+    program = """
+import dimc
+from tests.support.random_programs import WEIGHTS, RandomProgram
+exports = [RandomProgram(seed, gradients=seed < 2).export for seed in range(5)]
+dimc.compile(exports, weights=WEIGHTS, mesh="a:2,b:2", layout="batch:a,time:b").save("model.vmfb")
+"""
+    for seed in "12":
+        (tmp_path / seed).mkdir()
+        environment = os.environ | {"PYTHONHASHSEED": seed, "PYTHONPATH": str(Path(__file__).parents[2])}
+        subprocess.run([sys.executable, "-c", program], cwd=tmp_path / seed, env=environment, check=True)
+    assert filecmp.cmp(tmp_path / "1/model.vmfb", tmp_path / "2/model.vmfb", shallow=False)

@@ -170,7 +170,11 @@ def test_compiled_against_differences(part):
 def test_every_op_has_a_rule_that_is_checked():
     no_float_operand = {ops.Constant, ops.Iota, ops.Parameter, ops.Bind, ops.Length, ops.Check, ops.Threefry}
     no_float_result = {ops.Compare, ops.Sort, ops.Search, ops.Print, ops.Store}
-    made_by_passes = {op for op in OPS.values() if op.__module__ in (ops.Linear.__module__, ops.Attention.__module__)}
+    made_by_passes = {
+        op
+        for op in OPS.values()
+        if op.__module__ in {each.__module__ for each in (ops.Linear, ops.Attention, ops.Collective)}
+    }
     assert set(gradients.RULES) == set(OPS.values()) - no_float_operand - no_float_result - made_by_passes - {
         ops.Detach
     }

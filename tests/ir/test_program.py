@@ -8,6 +8,7 @@ from dimc.ir.evaluate import Evaluator
 from dimc.ir.graph import OPS
 from dimc.ir.program import Program
 from dimc.passes import PASSES, run_passes
+from dimc.passes.shard import Layout, parse_mesh, shard
 from tests.support.programs import traced
 from tests.support.suite import batch, floats, ints, time
 
@@ -30,7 +31,8 @@ def everything(ids):
     model.calls.assign_add(1)
     rf.print(x, 'a "label"')
     wide, _ = rf.concat((x, feat), (x, feat))
-    causal = rf.dot_attention(x, x, x, key_dim=feat, axis=time, causal_query_spatial_dim=time)
+    causal = x + rf.dot_attention(rf.reduce_sum(x, axis=time), x, x, key_dim=feat, axis=time)
+    causal = rf.matmul(rf.expand_dim(causal, vocab), rf.ones([feat, vocab]), reduce=vocab)
     steps, _, _ = rf.scan(spatial_dim=time, xs=causal, ys=rf.zeros([batch, feat]), body=lambda x, _: (x, None))
     chosen = rf.cond(batch.get_size_tensor() > 1, lambda: steps, lambda: -steps)
     chosen = rf.scatter(rf.sort(chosen, axis=feat)[0], indices=ids, indices_dim=time) + rf.random_uniform([batch])
@@ -56,7 +58,9 @@ def test_text_round_trip(passes):
 
 def test_the_round_trip_covers_every_op():
     seen = {value.op.mnemonic for passes in STAGES for value in run_passes(traced(everything), passes).values()}
-    assert seen == set(OPS)
+    sharded = shard(traced(everything), Layout.parse(parse_mesh("all:2"), "time:all")).program
+    assert Program.of(Program.parse(sharded.text()).functions).text() == sharded.text()
+    assert seen | {value.op.mnemonic for value in sharded.values()} == set(OPS)
 
 
 def test_values_keep_the_users_line_through_the_passes():

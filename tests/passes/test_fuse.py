@@ -6,7 +6,8 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
-from dimc.passes import run_passes
+from dimc.passes import PASSES, run_passes
+from dimc.passes.explain import explain
 from tests.support.programs import op_counts, traced
 from tests.support.suite import batch, floats, other, time
 
@@ -120,3 +121,18 @@ def test_a_backward_pass_is_packed_and_its_products_reach_kernels():
     assert [[dim.name for dim in each.op.dims] for each in dots] == [["time_tokens"]] * 4
     assert sum(each.op.mnemonic == "product" for each in values) == 6
     assert not any(batch in each.dims for each in values if each.op.mnemonic == "linear")
+
+
+def test_the_passes_say_why_they_left_something():
+    def inspected(x, z):
+        weights = rf.softmax(rf.matmul(x, z, reduce=feat), axis=other)
+        return {"weights": weights, "out": rf.matmul(weights, z, reduce=other)}
+
+    (remarks,) = explain(traced(exported(inspected)), PASSES).values()
+    assert {(each.what, each.packing) for each in remarks} >= {
+        ("attention, not fused: its scores or weights are used elsewhere too", ""),
+        (
+            "contraction, with no tail fused: neither side is a matrix of static size",
+            "padded, but it skips the padding",
+        ),
+    }

@@ -7,6 +7,7 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
+from dimc.runtime.pace import Pace
 from tests.support.suite import Suite, assert_rows, batch, floats, ints
 
 time = rf.Dim(name="time", over=batch, max=6)
@@ -99,3 +100,15 @@ def test_calls_from_several_threads(backend):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda scale: function(**GOOD | {"scale": scale})["frames"][0, 0, 0], range(100)))
     assert results == list(range(0, 200, 2))
+
+
+def test_only_calls_like_quick_ones_are_expected_to_be_quick():
+    pace = Pace()
+    for _ in range(16):
+        assert not pace.expects_quick(10)
+        pace.note(10, 1e-5)
+    pace.note(10**6, 1.0)
+    assert pace.expects_quick(10)
+    assert not pace.expects_quick(11)
+    pace.note(5, 1.0)
+    assert not pace.expects_quick(5)

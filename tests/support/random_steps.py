@@ -181,7 +181,11 @@ class Steps:
         axis = None if keys is None else self.pick([each for each in self.axes(keys) if each != dim])
         if axis is None or _elements(x.dims + keys.dims) * (axis.dimension or 37) > 30 * MOST_ELEMENTS_IN_A_ROW:
             return None
-        return rf.dot_attention(rf.tanh(x), rf.tanh(keys), keys, key_dim=dim, axis=axis)
+        if axis in x.dims or self.pick([True, False]):
+            return rf.dot_attention(rf.tanh(x), rf.tanh(keys), keys, key_dim=dim, axis=axis)
+        scores = rf.matmul(rf.tanh(x), rf.tanh(keys), reduce=dim)
+        bias = rf.sin(rf.cast(rf.range_over_dim(self.pick(scores.dims)), scores.dtype))
+        return rf.matmul(rf.softmax((scores + bias) * 0.25, axis=axis), keys, reduce=axis)
 
     def step_embed(self, x):
         return LAYERS.embedding[self.pick(FEATURES).name](self.ids)

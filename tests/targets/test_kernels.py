@@ -10,10 +10,12 @@ import dimc.frontend as rf
 from dimc.driver.compiler import Artifact, Build
 from dimc.targets.cpu import cpu_target, machine
 from tests.support import reference
+from tests.support.programs import op_counts
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, load, other, poisoned, random_rows, time
 
 LINEARS = [(1, 1), (3, 257), (257, 48), (300, 128)]
 NORMS = [1, 3, 64, 257]
+CHANNELS = [19, 257]
 HEADS = [(1, 1), (5, 19), (32, 32), (700, 130)]
 DIMS = {size: rf.Dim(size, name=f"size{size}") for size in {*NORMS, *np.ravel(LINEARS + HEADS).tolist()}}
 groups, heads, steps = rf.Dim(2, name="groups"), rf.Dim(3, name="heads"), rf.Dim(name="steps")
@@ -21,6 +23,10 @@ groups, heads, steps = rf.Dim(2, name="groups"), rf.Dim(3, name="heads"), rf.Dim
 model = rf.Module()
 model.linear = {depth: rf.Linear(DIMS[depth], DIMS[columns]) for depth, columns in LINEARS}
 model.norm = {size: rf.LayerNorm(DIMS[size]) for size in NORMS}
+model.depthwise = {
+    size: rf.Conv1d(DIMS[size], DIMS[size], 5, padding="same", groups=size, strides=2) for size in CHANNELS
+}
+model.strided = rf.Conv2d(DIMS[48], DIMS[3], (3, 2), padding="same", strides=(2, 1))
 suite = Suite(model)
 
 
@@ -64,6 +70,32 @@ for key, value in HEADS:
         return out.copy_transpose([batch, time, heads, v.dims[-1]])
 
     export_as(f"causal{key}", causal)
+
+
+@suite.export
+def terms(x=floats(batch, time, heads, DIMS[19]), bias=floats(heads, batch, time), table=floats(steps, DIMS[19])):
+    """Causal, with a bias for each key, and with scores by distance, of which `table` has too few."""
+    k, keys = rf.replace_dim(x, in_dim=time)
+    distance = rf.combine_bc(rf.range_over_dim(keys), "sub", rf.range_over_dim(time))
+    by_distance = rf.gather(rf.matmul(x * 2, table, reduce=DIMS[19]), indices=distance + 100, axis=steps)
+    scores = (rf.matmul(x, k, reduce=DIMS[19]) + by_distance) * 0.1 + rf.replace_dim(bias, in_dim=time, out_dim=keys)[0]
+    is_later = rf.compare_bc(rf.range_over_dim(keys), ">", rf.range_over_dim(time))
+    weights = rf.softmax(rf.where(is_later, -np.inf, scores, allow_broadcast_all_sources=True), axis=keys)
+    return rf.matmul(weights, k, reduce=keys).copy_transpose(x.dims)
+
+
+for size in CHANNELS:
+
+    def depthwise(x=floats(batch, time, DIMS[size])):
+        return rf.gelu(model.depthwise[x.dims[-1].size](x, in_spatial_dim=time)[0])
+
+    export_as(f"depthwise{size}", depthwise)
+
+
+@suite.export
+def windows(x=floats(batch, time, heads, DIMS[48])):
+    pooled, _ = rf.max_pool1d(x, pool_size=3, strides=1, padding="same", in_spatial_dim=time)
+    return {"conv": model.strided(x, in_spatial_dims=[time, heads])[0], "pooled": pooled}
 
 
 @suite.export
@@ -151,6 +183,41 @@ def test_causal_attention(kernels, key, value):
         scores = np.einsum("qhf,kf->hqk", queries, queries[:, 0]) * key**-0.5
         weights = reference.softmax(np.where(np.tri(len(queries)), scores, -np.inf))
         assert_rows(got, np.einsum("hqk,kf->qhf", weights, values), 1e-4)
+
+
+def test_attention_with_terms(kernels):
+    assert op_counts(terms, ["fuse"]).keys() & {"attention", "dot", "product"} == {"attention"}
+    lengths, (table,) = [1, 0, 19, 150], random_rows([90], 19)
+    x, bias = random_rows(lengths, 3, 19), random_rows(lengths, 3, seed=1)
+    result = kernels.terms(x=poisoned(x), bias=poisoned(bias).transpose(2, 0, 1), table=table, time=lengths)
+    for got, row, own in zip(result.rows("output"), x, bias, strict=True):
+        distance = np.arange(len(row)) - np.arange(len(row))[:, None]
+        by_distance = np.einsum("qhf,qkf->hqk", row * 2, table.take(distance + 100, 0, mode="clip"))
+        scores = (np.einsum("qhf,khf->hqk", row, row) + by_distance) * 0.1 + own.T[:, None]
+        assert_rows(
+            got, np.einsum("hqk,khf->qhf", reference.softmax(np.where(distance > 0, -np.inf, scores)), row), 1e-4
+        )
+
+
+@pytest.mark.parametrize("lengths", [[1, 0, 300, 4], [0]])
+def test_windows(kernels, lengths):
+    for size in CHANNELS:
+        x = random_rows(lengths, size)
+        expected = [reference.gelu(reference.conv(row, suite.weights, f"depthwise.{size}", strides=[2])) for row in x]
+        assert_rows(kernels[f"depthwise{size}"](x=poisoned(x), time=lengths).rows("output"), expected)
+    x = random_rows(lengths, 3, 48)
+    result = kernels.windows(x=poisoned(x), time=lengths)
+    assert_rows(result.rows("conv"), [reference.conv(row, suite.weights, "strided", strides=[2, 1]) for row in x], 1e-4)
+    windows = [reference.windows(row.reshape(-1, 144), [3], "same", [1], [1], -np.inf) for row in x]
+    assert_rows(result.rows("pooled"), [each.max(1).reshape(-1, 3, 48) for each in windows])
+
+
+def test_gelu_from_end_to_end(kernels):
+    """Far below 0 it is exactly 0, however large its argument."""
+    (weight,), bias = suite.weights["linear.1.weight"][0], suite.weights["linear.1.bias"]
+    x = (np.array([*np.linspace(-8, 8, 4001), -1e9, 1e9, np.nan])[:, None] - bias) / weight
+    got = kernels.linear1(x=[x], z=[np.zeros_like(x)], gain=[1])["output"][0]
+    assert_rows(got, reference.gelu(reference.linear(x.astype("float32"), suite.weights, "linear.1")), 2e-6)
 
 
 @pytest.mark.parametrize("lengths", [[3, 0, 200], [0, 0, 0]])

@@ -1,4 +1,6 @@
+import dataclasses
 import os
+import re
 import shutil
 import struct
 import subprocess
@@ -10,12 +12,13 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
+from dimc.driver.compiler import Artifact, Build
 from dimc.ir import ops
 from dimc.ir.graph import OPS
 from dimc.runtime.host import cpu_features
-from dimc.targets import rules
+from dimc.targets import find_target, rules
 from tests.support.random_programs import WEIGHTS, RandomProgram, check_programs
-from tests.support.suite import batch, floats, load, time
+from tests.support.suite import assert_rows, batch, floats, load, other, random_rows, time
 
 feat = rf.Dim(64, name="feat")
 OP_CAPABILITY, MATRIX, SHADER = 0x20011, 0, 1
@@ -34,7 +37,7 @@ def test_random_programs_on_vulkan(vulkan):
 def test_every_op_has_a_lowering():
     removed_by_passes, kernels = (
         {ops.Mask, ops.Attention},
-        {ops.Linear, ops.Normalize, ops.PackedAttention, ops.PrefixAttention, ops.Product},
+        {ops.Depthwise, ops.Linear, ops.Normalize, ops.PackedAttention, ops.PrefixAttention, ops.Product},
     )
     assert set(OPS.values()) == set(rules.RULES) | removed_by_passes | kernels
 
@@ -67,6 +70,38 @@ def test_ptxas_accepts_the_ptx(tmp_path, recwarn, arch, built):
         (pytest.fail if os.environ.get("DIMC_REQUIRE_DEVICES") else pytest.skip)("there is no ptxas here")
     (tmp_path / "all.ptx").write_text(ptx)
     subprocess.run([_ptxas(), f"-arch={arch}", "all.ptx"], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name"), [("float16", "f16"), pytest.param("bfloat16", "bf16", marks=pytest.mark.thorough)]
+)
+def test_16_bit_contractions_reach_tensor_cores(tmp_path, dtype, name):
+    """The same lowering is run on the CPU, to check its values."""
+
+    def products(x, z, w):
+        scores = rf.matmul(x, z, reduce=feat)
+        return {"linear": rf.matmul(x, w, reduce=feat), "scores": scores, "back": rf.matmul(scores, z, reduce=other)}
+
+    dims = {"x": [batch, time, feat], "z": [batch, other, feat], "w": [feat, rf.Dim(128)]}
+    export, cuda = (
+        dimc.export({key: dimc.Spec(each, dtype) for key, each in dims.items()})(products),
+        find_target("cuda", None),
+    )
+    (tmp_path / "all.ptx").write_text(ptx := dimc.compile(export, target="cuda").text("ptx"))
+    assert sum(f"mma.sync.aligned.m16n8k16.row.col.f32.{name}" in entry for entry in ptx.split(".entry")) == 3
+    if _ptxas():
+        report = subprocess.run(
+            [_ptxas(), "-v", "-arch=sm_80", "all.ptx"], cwd=tmp_path, capture_output=True, check=True
+        )
+        assert set(re.findall(rb"(\d+) bytes spill", report.stderr)) == {b"0"}
+    cpu = find_target("cpu", None)
+    model = load(Artifact(Build.trace(export, dataclasses.replace(cuda, info=cpu.info, flags=cpu.flags), None, print)))
+    x, z, (w,) = (
+        [np.sign(row) for row in random_rows(*each)] for each in [([3, 0, 70], 64), ([5, 2, 1], 64), ([64], 128)]
+    )
+    result = model.products(x=x, z=z, w=w)
+    assert_rows([row.astype(float) for row in result.rows("linear")], [row @ w for row in x])
+    assert_rows([row.astype(float) for row in result.rows("back")], [a @ b.T @ b for a, b in zip(x, z, strict=True)])
 
 
 def test_default_vulkan_build_is_portable(tmp_path):

@@ -49,7 +49,7 @@ def loaded(path: str) -> tuple[dimc.Model, float]:
 def on_each_rank(rounds: str, whole: str, sharded: str) -> None:
     from dimc.runtime.artifact import open_artifact
 
-    dimc.load(sharded, threads=1)  # So that starting MPI does not count as memory.
+    _first = dimc.load(sharded, threads=1)  # So that starting MPI does not count as memory.
     (split, its_memory), (alone, memory), manifest = loaded(sharded), loaded(whole), open_artifact(sharded).manifest
     (name,), rows = alone, token_rows([128] * 8 if rounds != "compare" else [20, 3, 11])
     inputs, is_first = (
@@ -59,7 +59,8 @@ def on_each_rank(rounds: str, whole: str, sharded: str) -> None:
     got, expected = split[name](**inputs), alone[name](**inputs)
     for output in expected:
         np.testing.assert_allclose(got[output], expected[output], atol=2e-4)
-    line = f"{name}, {manifest.layout}: results agree; a rank takes {its_memory:.1f} MB for {manifest.weight_bytes / 1e6:.1f} MB of weights, and one alone {memory:.1f} MB"
+    line = f"{name}, {manifest.layout}: results agree; a rank takes {its_memory:.1f} MB"
+    line += f" for {manifest.weight_bytes / 1e6:.1f} MB of weights, and one alone {memory:.1f} MB"
     if rounds != "compare":
         if is_first:
             one, two = median_milliseconds(

@@ -5,7 +5,7 @@ from dimc.ir.ops.collectives import Collective, MeshIndex
 from dimc.ir.ops.control import Cond, Control, Get, While
 from dimc.ir.ops.effects import Check, Print, Store
 from dimc.ir.ops.elementwise import Binary, Cast, Compare, Elementwise, Select, Unary
-from dimc.ir.ops.fused import Linear, Normalize, Product
+from dimc.ir.ops.fused import Depthwise, Linear, Normalize, Product
 from dimc.ir.ops.indexing import Gather, Scatter
 from dimc.ir.ops.lengths import Bind, Length, Mask
 from dimc.ir.ops.markers import Detach, Marker, Regrade
@@ -30,6 +30,7 @@ __all__ = [
     "Constant",
     "Control",
     "Cumulate",
+    "Depthwise",
     "Detach",
     "Dot",
     "Elementwise",

@@ -68,6 +68,31 @@ class Linear(Op):
 
 
 @dataclass(frozen=True)
+class Depthwise(Op):
+    """Like `Linear`, but each of the `channels` has weights of its own along `dims`, and meets no other."""
+
+    dims: tuple[Dim, ...]
+    channels: Dim
+    tail: Block
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        source, weight, *others = operands
+        require_static(weight.dims, "a depthwise weight")
+        if set(weight.dims) != {*self.dims, self.channels}:
+            raise DimcError(f"a depthwise weight has {show([*self.dims, self.channels])}, unlike {weight}")
+        result = Dot(self.dims).infer([source, weight])
+        result.require([dim for other in others for dim in other.dims], "a depthwise tail")
+        _require_body(self.tail, [result, *others], [])
+        return TensorType(source.without(self.dims), common_dtype("depthwise", operands, ["float32"]))
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        return [*Dot(self.dims).roles(operands), *({} for _ in operands[2:])]
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        return run.block(self.tail, [Dot(self.dims).contract(*operands[:2]), *operands[2:]])[0].aligned(result.dims)
+
+
+@dataclass(frozen=True)
 class Product(Op):
     """A `Dot` that takes the lengths of its `ragged` dims as further operands, and reads no padding."""
 

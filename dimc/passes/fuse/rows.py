@@ -10,6 +10,7 @@ from dimc.passes.fuse.groups import Group, grow_backward, grow_forward, recomput
 _UNFUSED = (ops.Binary("pow"), ops.Binary("rem"), ops.Unary("sin"), ops.Unary("cos"))
 # A shorter row that is only reduced does not repay a kernel of its own.
 _LONG_ROW = 64
+_FEWEST_CHANNELS = 8
 
 
 class FuseRows(Rewriter):
@@ -36,7 +37,7 @@ class FuseRows(Rewriter):
         )
 
     def find_linear(self, product: Value) -> None:
-        if not _source_and_weight(product):
+        if not source_and_weight(product):
             return
 
         def admits(value: Value) -> bool:
@@ -84,29 +85,48 @@ class FuseRows(Rewriter):
 
     def linear(self, group: Group) -> Value:
         product, *tail = group.members
-        operands = _source_and_weight(product)
+        operands = source_and_weight(product)
         assert operands and isinstance(product.op, ops.Dot)
         self.location = product.location
         (source, weight), dims = operands, product.op.dims
+        others = {each: self.new(each) for each in Group(tail).inputs() if each is not product}
+        region = group.region({product: product, **others})
+        if channels := [dim for dim in source.type.without(dims) if dim in weight.dims]:
+            return self.emit(
+                ops.Depthwise(dims, channels[0], region), self.new(source), self.new(weight), *others.values()
+            )
         # A square layer renames its input first. The fused op needs no such help, and siblings must see one input.
         while isinstance(rename := source.op, ops.Rename) and rename.new in dims and rename.old.is_static():
             source, dims = source.operands[0], tuple(rename.old if dim == rename.new else dim for dim in dims)
-        others = {each: self.new(each) for each in Group(tail).inputs() if each is not product}
-        op = ops.Linear(dims, product.op.dims, group.region({product: product, **others}))
-        return self.emit(op, self.new(source), self.new(weight), *others.values())
+        return self.emit(
+            ops.Linear(dims, product.op.dims, region), self.new(source), self.new(weight), *others.values()
+        )
 
 
 def _suits_kernels(value: Value) -> bool:
     return value.dtype == "float32" and all(dim.dimension != 0 for each in value.operands for dim in each.dims)
 
 
-def _source_and_weight(product: Value) -> tuple[Value, Value] | None:
-    """The operands of a contraction of which one side is a static matrix that all rows share."""
+def source_and_weight(product: Value) -> tuple[Value, Value] | None:
+    """The operands of a contraction of which one side is static: a matrix that all rows share, or a filter for
+    each channel."""
     if not isinstance(product.op, ops.Dot) or not product.op.dims:
         return None
     left, right = product.operands
     shared, *_ = product.op.groups(left.dims, right.dims)
-    if shared or any(set(dim.over) & set(product.op.dims) for dim in product.dims):
+    if any(set(dim.over) & set(product.op.dims) for dim in product.dims):
         return None
     pairs = [pair for pair in ((left, right), (right, left)) if all(dim.is_static() for dim in pair[1].dims)]
+    if shared:
+        is_wide = len(shared) == 1 and (shared[0].dimension or 0) >= _FEWEST_CHANNELS
+        pairs = [pair for pair in pairs if is_wide and pair[1].type.without(product.op.dims) == shared]
     return max(pairs, key=lambda pair: isinstance(pair[1].op, ops.Parameter), default=None)
+
+
+def why_not_linear(product: Value) -> str:
+    """Of a contraction that is left after this pass."""
+    if product.dtype != "float32":
+        return "it is not in float32"
+    if not any(all(dim.is_static() for dim in operand.dims) for operand in product.operands[:2]):
+        return "neither side is a matrix of static size"
+    return "its sides share a dim that stays, or it contracts the rows of a ragged dim"

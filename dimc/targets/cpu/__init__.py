@@ -11,7 +11,8 @@ from dimc.ir.program import Program
 from dimc.runtime.dtypes import Array
 from dimc.runtime.host import cpu_features
 from dimc.runtime.manifest import TargetInfo
-from dimc.targets.cpu.kernels import attention, gather, linear, normalize, prefix_attention, product
+from dimc.targets.cpu.kernels import attention, depthwise, gather, linear, normalize, prefix_attention, product
+from dimc.targets.cpu.kernels.kernel import STACK_BYTES
 from dimc.targets.cpu.machine import AVX2, AVX512, NEON, SSE, Machine
 from dimc.targets.lowering import Module, Rule
 from dimc.targets.rules import RULES
@@ -37,13 +38,15 @@ class CpuTarget(Target):
 
     @property
     def passes(self) -> Sequence[str]:
-        return ("fuse", "pack", *super().passes)
+        return ("fuse", *super().passes)
 
     def module(self, program: Program, weights: Mapping[str, Array]) -> Module:
         kernels: dict[type[Op], Rule] = {
             ops.Dot: partial(product.lower_dot, self.machine),
             ops.Product: partial(product.lower, self.machine),
             ops.Gather: partial(gather.lower, self.machine),
+            ops.Select: partial(gather.lower, self.machine),
+            ops.Depthwise: partial(depthwise.lower, self.machine),
             ops.Linear: partial(linear.lower, self.machine),
             ops.Normalize: partial(normalize.lower, self.machine),
             ops.PackedAttention: partial(attention.lower, self.machine),
@@ -58,6 +61,7 @@ def cpu_target(arch: str | None) -> CpuTarget:
         "--iree-hal-target-device=local",
         "--iree-hal-local-target-device-backends=llvm-cpu",
         "--iree-llvmcpu-debug-symbols=false",
+        f"--iree-llvmcpu-stack-allocation-limit={STACK_BYTES}",
     ]
     if arch in (None, "host"):
         features = cpu_features()

@@ -64,6 +64,7 @@ def reader(low: Lowering, value: Value) -> Callable[[Mapping[Dim, Ssa]], Ssa]:
 
     def read(at: Mapping[Dim, Ssa]) -> Ssa:
         element = code.element(stored, place(at))
-        return element if buffer.dtype == value.dtype else element.convert("arith.extf", "f32")
+        widening = "arith.sitofp" if buffer.dtype == "int8" else "arith.extf"
+        return element if buffer.dtype == value.dtype else element.convert(widening, "f32")
 
     return read

@@ -7,6 +7,7 @@ from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Value
 from dimc.targets.code import Code, Size, Ssa
+from dimc.targets.cpu.kernels.functions import erf
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.host import product
 from dimc.targets.tensors import Tensor
@@ -34,6 +35,8 @@ def compute(code: Code, value: Value, known: dict[Value, Ssa]) -> Ssa:
                 known[value] = code.constant(literal.array.item(), "i1" if literal.dtype == "bool" else "f32")
             case ops.Unary("not"):
                 known[value] = ~operands[0]
+            case ops.Unary("erf") if operands[0].type.startswith("vector"):
+                known[value] = erf(operands[0])
             case ops.Unary(kind):
                 known[value] = operands[0].call(_UNARY.get(kind, f"math.{kind}"))
             case ops.Binary(kind):

@@ -1,11 +1,18 @@
-"""The gather kernel, which copies runs of features. IREE would look up each element on its own."""
+"""Reads runs of features at indices, with a fill where conditions fail: a lookup, a window, or an unpacking.
 
+IREE would look up each element on its own, and fill in a second pass.
+"""
+
+import dataclasses
 import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from dimc.ir import ops
 from dimc.ir.dims import Dim
-from dimc.ir.graph import Value
-from dimc.targets.cpu.kernels.kernel import Kernel, floats
+from dimc.ir.graph import Op, Value
+from dimc.targets.code import Size, Ssa
+from dimc.targets.cpu.kernels.kernel import Kernel, Memory, floats
 from dimc.targets.cpu.kernels.views import View, located, view_of
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.host import product
@@ -16,41 +23,114 @@ from dimc.targets.tensors import Tensor
 from dimc.targets.work import Amount
 
 # Below this, it gains more to let IREE fuse the gather with its neighbours.
-_SHORTEST_RUN = 64
+_SHORTEST_RUN = 32
 _BLOCK_ELEMENTS = 16384
 
 
-def lower(machine: Machine, low: Lowering, op: ops.Gather, value: Value) -> Tensor | None:
-    host, (source, *indices) = low.code, value.operands
-    if value.dtype != "float32" or isinstance(as_stored(source).op, ops.Parameter):
-        return RULES[ops.Gather](low, op, value)
-    views = [view_of(low, operand) for operand in value.operands]
-    run = _run(views[0], {*op.axes, *(dim for index in indices for dim in index.dims)})
-    if (length := math.prod(dim.size for dim in run)) < _SHORTEST_RUN:
-        return RULES[ops.Gather](low, op, value)
-    rows, block = value.type.without(run), max(_BLOCK_ELEMENTS // length, 1)
+@dataclass(frozen=True)
+class Gathered:
+    """A value as a kernel reads it in place: `source` moved along each axis by an index, or else `fill`."""
+
+    source: View
+    axes: Sequence[tuple[Dim, Size]] = ()  # With their strides.
+    indices: Sequence[View] = ()
+    conditions: Sequence[View] = ()
+    fill: float = 0
+
+    @classmethod
+    def of(cls, low: Lowering, value: Value) -> "Gathered | None":
+        """None unless the value is a gather, renamed or filled."""
+        match value.op, value.operands:
+            case ops.Gather(axes), (source, *indices) if value.dtype == "float32" and _lies_plainly(low, source):
+                view = view_of(low, source)
+                # An axis that is also a dim of the result moves with its index alone.
+                kept = View(view.tensor, view.offset, {dim: view.strides[dim] for dim in source.type.without(axes)})
+                return cls(
+                    kept, [(axis, view.strides[axis]) for axis in axes], [view_of(low, each) for each in indices]
+                )
+            case ops.Select(), (condition, inner, Value(op=ops.Constant(fill, ()))) if found := cls.of(low, inner):
+                # An empty source reads as 0.
+                is_sure = not isinstance(inner.op, ops.Gather) or not inner.op.masked or not fill.array
+                if is_sure and (not found.conditions or found.fill == fill.array):
+                    conditions = [*found.conditions, view_of(low, condition)]
+                    return dataclasses.replace(found, conditions=conditions, fill=float(fill.array))
+            case ops.Broadcast(), (inner,) if len(inner.dims) == len(value.dims):
+                return cls.of(low, inner)
+            case ops.Rename(old, new), (inner,) if (found := cls.of(low, inner)) and old not in found.indexed:
+                return dataclasses.replace(found, source=found.source.replaced(old, {new: 1}))
+        return None
+
+    @property
+    def indexed(self) -> set[Dim]:
+        return {dim for view in (*self.indices, *self.conditions) for dim in view.strides}
+
+    def run(self) -> list[Dim]:
+        """The static dims that lie together in memory, outermost first."""
+        run: list[Dim] = []
+        by_stride = {step: dim for dim, step in self.source.strides.items() if dim.is_static() and dim.size > 1}
+        while (dim := by_stride.get(product(each.size for each in run))) and dim not in self.indexed:
+            run.insert(0, dim)
+        return run
+
+    def reader(self, kernel: Kernel, rows: Sequence[Dim], number: Ssa) -> "Reader":
+        return Reader(kernel, self, located(kernel, [self.source, *self.indices, *self.conditions], rows, number))
+
+
+@dataclass(frozen=True)
+class Reader:
+    kernel: Kernel
+    gathered: Gathered
+    places: Sequence[Memory]
+
+    def start(self, further: Mapping[Dim, Ssa]) -> tuple[Memory, Ssa]:
+        """Where the run begins at these further positions, and whether it is there rather than filled."""
+        kernel, host, gathered = self.kernel, self.kernel.low.code, self.gathered
+        views = [gathered.source, *gathered.indices, *gathered.conditions]
+        start, *scalars = (
+            place + sum(at * kernel.stride(view.strides.get(dim, 0)) for dim, at in further.items())
+            for place, view in zip(self.places, views, strict=True)
+        )
+        is_there = kernel.size(product(host.size(axis) for axis, _ in gathered.axes)).compare("gt", 0)
+        for (axis, stride), place in zip(gathered.axes, scalars, strict=False):
+            start += place.scalar().max(0).to_index().min(kernel.size(host.width(axis)) - 1) * kernel.stride(stride)
+        for place in scalars[len(gathered.axes) :]:
+            is_there &= place.scalar().compare("ne", 0)
+        return start, is_there
+
+
+def _lies_plainly(low: Lowering, source: Value) -> bool:
+    if not isinstance(origin := as_stored(source).op, ops.Parameter):
+        return True
+    buffer, panels = low.module.storage.places[origin.name]
+    return buffer.dtype == "float32" and not panels
+
+
+def lower(machine: Machine, low: Lowering, op: Op, value: Value) -> Tensor | None:
+    host, gathered = low.code, Gathered.of(low, value)
+    # A gather that others read too is made anyway.
+    is_private = isinstance(op, ops.Gather) or len(low.body.users[value.operands[1]]) == 1
+    if not gathered or not is_private or (length := math.prod(dim.size for dim in gathered.run())) < _SHORTEST_RUN:
+        return RULES[type(op)](low, op, value)
+    rows, block = value.type.without(gathered.run()), max(_BLOCK_ELEMENTS // length, 1)
+    # A window's taps go next to the run, in the order in which a linear layer will take them.
+    taps = [dim for dim in _contracted(low, value) if dim in rows]
+    rows = (*sorted((dim for dim in rows if dim not in taps), key=Dim.is_static), *taps)
     count = host.index(product(map(host.width, rows)))
 
     kernel = Kernel(low, machine, "gather")
-    # An axis that is also a dim of the result moves with its index alone.
-    fixed = View(views[0].tensor, views[0].offset, {dim: views[0].strides[dim] for dim in source.type.without(op.axes)})
-    out, first = kernel.output([*rows, *run]), kernel.workgroup(0) * block
-    is_filled = kernel.size(product(map(host.size, op.axes))).compare("gt", 0)
+    out, first = kernel.output([*rows, *gathered.run()]), kernel.workgroup(0) * block
     with kernel.loop(first, (first + block).min(kernel.size(count))) as number:
-        start, *places = located(kernel, [fixed, *views[1:]], rows, number)
-        for axis, place in zip(op.axes, places, strict=True):
-            index = place.scalar().max(0).to_index().min(kernel.size(host.width(axis)) - 1)
-            start += index * kernel.stride(views[0].strides[axis])
+        start, is_there = gathered.reader(kernel, rows, number).start({})
         with kernel.loop(0, length, machine.lanes) as at:
             at = at.min(length - machine.lanes)  # The last vector overlaps the one before it.
-            (out + number * length + at).set_vector(is_filled.select((start + at).vector(), 0))
+            (out + number * length + at).set_vector(is_there.select((start + at).vector(), gathered.fill))
     return kernel.dispatch([count.ceildiv(block)], Amount(0, []), [floats(value.dims)])
 
 
-def _run(view: View, indexed: set[Dim]) -> list[Dim]:
-    """The static dims that lie together in memory, outermost first."""
-    run: list[Dim] = []
-    by_stride = {step: dim for dim, step in view.strides.items() if dim.is_static() and dim.size > 1}
-    while (dim := by_stride.get(product(each.size for each in run))) and dim not in indexed:
-        run.insert(0, dim)
-    return run
+def _contracted(low: Lowering, value: Value) -> Sequence[Dim]:
+    match low.body.users[value]:
+        case [Value(op=ops.Linear(dims)), *_]:
+            return dims
+        case [Value(op=ops.Broadcast() | ops.Rename()) as user, *_]:
+            return _contracted(low, user)
+    return ()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dimc.ir.dims import Dim
-from dimc.runtime.dtypes import HALVES, numpy_dtype, stored_dtype
+from dimc.runtime.dtypes import numpy_dtype, stored_dtype
 from dimc.targets.code import Code, Size, Ssa, listed, vector
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.host import product
@@ -18,6 +18,8 @@ from dimc.targets.work import Amount
 # A worker of IREE's claims 8 workgroups at a time, which leaves two workers with 16 and 8 of 24. So only every eighth
 # workgroup has work, and each claim is one piece of it.
 _CLAIM = 8
+STACK_BYTES = 2**16  # Half of a worker's.
+_NARROW = {"float16": "i16", "bfloat16": "i16", "int8": "i8"}
 _PIPELINE = "translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<Default>>"
 
 
@@ -43,13 +45,12 @@ class Memory:
         self.memref.code.line(f"memref.store {value}, {self._place()} : {self.memref.type}")
 
     def vector(self, mask: Ssa | None = None) -> Ssa:
-        """The lanes that `mask` turns off are not read, and hold 0. 16-bit floats are widened, and take no mask."""
+        """The lanes that `mask` turns off are not read, and hold 0. Narrow weights are widened, and take no mask."""
         code, type = self.memref.code, vector(self.lanes)
-        if self.dtype in HALVES:
-            narrow = vector(self.lanes, "i16")
-            return _widened(
-                code.value(f"vector.load {self._place()} : {self.memref.type}, {narrow}", narrow), self.dtype
-            )
+        if self.dtype in _NARROW:
+            narrow = vector(self.lanes, _NARROW[self.dtype])
+            bits = code.value(f"vector.load {self._place()} : {self.memref.type}, {narrow}", narrow)
+            return _widened(bits, self.dtype)
         if mask is None:
             return code.value(f"vector.load {self._place()} : {self.memref.type}, {type}", type)
         operands = f"{self._place()}, {mask}, {code.constant(0, type)}"
@@ -70,6 +71,8 @@ class Memory:
 
 
 def _widened(bits: Ssa, dtype: str) -> Ssa:
+    if dtype == "int8":
+        return bits.convert("arith.sitofp", "f32")
     if dtype == "float16":
         return bits.convert("arith.bitcast", "f16").convert("arith.extf", "f32")
     return bits.convert("arith.extui", "i32").call("arith.shli", 16).convert("arith.bitcast", "f32")
@@ -113,7 +116,7 @@ class Kernel(Code):
         return memory
 
     def _bind(self, dims: Sequence[Dim], dtype: str) -> tuple[Ssa, Memory]:
-        binding, type = self.fresh("!stream.binding"), f"memref<?x{'i16' if dtype in HALVES else element_type(dtype)}>"
+        binding, type = self.fresh("!stream.binding"), f"memref<?x{_NARROW.get(dtype) or element_type(dtype)}>"
         count = self.size(product(map(self.low.code.width, dims)))
         text = f"stream.binding.subspan {binding}[{self.index(0)}] : !stream.binding -> {type}{{{count}}}"
         return binding, Memory(self.value(text, type), self.machine.lanes, dtype=dtype)
@@ -132,6 +135,19 @@ class Kernel(Code):
 
     def across_lanes(self, kind: str, values: Ssa) -> Ssa:
         return self.value(f"vector.reduction <{kind}>, {values} fastmath<reassoc> : {values.type} into f32", "f32")
+
+    def transposed(self, vectors: Sequence[Ssa]) -> Sequence[Ssa]:
+        """Of as many vectors as each has lanes. Each round interleaves the first half of them with the second."""
+        lanes, type = len(vectors), vectors[0].type
+        halves = [[at // 2 + at % 2 * lanes + start for at in range(lanes)] for start in (0, lanes // 2)]
+        for _ in range(lanes.bit_length() - 1):
+            pairs = zip(vectors[: lanes // 2], vectors[lanes // 2 :], strict=True)
+            vectors = [
+                self.value(f"vector.shuffle {a}, {b} {half} : {type}, {type}", type)
+                for a, b in pairs
+                for half in halves
+            ]
+        return vectors
 
     def first_lanes(self, count: Size) -> Ssa:
         """A mask of the first `count` lanes; `count` may be negative, or more than there are."""

@@ -5,7 +5,7 @@ workgroup takes a block of rows through a few panels, and each panel stays in ca
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from dimc.ir import ops
@@ -59,13 +59,26 @@ def lower(machine: Machine, low: Lowering, op: ops.Linear, value: Value) -> Tens
         _Product(kernel, tile, inputs + top * depth, weights + panel * (depth * tile.width), depth, sums).run(
             count, stretch
         )
-        with kernel.loop(0, count) as within, kernel.loop(0, tile.width, tile.lanes) as offset:
-            row, column = top + within, panel * tile.width + offset
-            mask = kernel.first_lanes(kernel.index(columns) - column) if columns % tile.width else None
-            arguments = [(sums + within * tile.width + offset).vector()]
-            arguments += [operand.load(row, column, mask) for operand in tail_operands]
-            result = compute(kernel, op.tail.results[0], dict(zip(op.tail.arguments, arguments, strict=True)))
-            (out + row * columns + column).set_vector(result, mask)
+
+        def finish(width: int, mask: Callable[[Ssa], Ssa | None]) -> None:
+            with kernel.loop(0, count) as within, kernel.loop(0, width, tile.lanes) as offset:
+                row, column = top + within, panel * tile.width + offset
+                arguments = [(sums + within * tile.width + offset).vector()]
+                arguments += [operand.load(row, column, mask(column)) for operand in tail_operands]
+                result = compute(kernel, op.tail.results[0], dict(zip(op.tail.arguments, arguments, strict=True)))
+                (out + row * columns + column).set_vector(result, mask(column))
+
+        # A masked store is slow on some machines, so only a last panel that overhangs has one.
+        is_whole = panel.compare("lt", columns // tile.width)
+        if columns >= tile.width:
+            with kernel.when(is_whole):
+                finish(tile.width, lambda _: None)
+        if rest := columns % tile.width:
+            with kernel.when(~is_whole):
+                finish(
+                    rest,
+                    lambda column: kernel.first_lanes(kernel.index(columns) - column) if rest % tile.lanes else None,
+                )
     return kernel.dispatch([-(-panel_count // block_panels), blocks], Amount(2, [*value.dims, *op.dims]))
 
 

@@ -14,7 +14,7 @@ from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Value
 from dimc.targets.code import Size, Ssa
-from dimc.targets.cpu.kernels.exponential import exp2
+from dimc.targets.cpu.kernels.functions import exp2
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.views import View, located, view_of
 from dimc.targets.cpu.machine import Machine

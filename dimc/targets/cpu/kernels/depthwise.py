@@ -1,0 +1,60 @@
+"""The depthwise kernel. Channels lie across the lanes, and each tap is read where it lies, so no window is made."""
+
+import math
+from collections.abc import Sequence
+
+from dimc.ir import ops
+from dimc.ir.graph import Value
+from dimc.targets.code import Ssa
+from dimc.targets.cpu.kernels.elementwise import Operand, compute
+from dimc.targets.cpu.kernels.gather import Gathered
+from dimc.targets.cpu.kernels.kernel import Kernel, floats
+from dimc.targets.cpu.kernels.views import View
+from dimc.targets.cpu.machine import Machine
+from dimc.targets.host import product
+from dimc.targets.lowering import Lowering
+from dimc.targets.tensors import Tensor
+from dimc.targets.work import Amount
+
+_BLOCK_PRODUCTS = 2**17
+
+
+def lower(machine: Machine, low: Lowering, op: ops.Depthwise, value: Value) -> Tensor:
+    host, (source, weight, *others), channels = low.code, value.operands, op.channels.size
+    rows, taps = value.type.without([op.channels]), math.prod(dim.size for dim in op.dims)
+    gathered = Gathered.of(low, source)
+    if not gathered or gathered.run()[-1:] != [op.channels]:
+        gathered = Gathered(View.whole(host, host.arrange(low[source], [*rows, *op.dims, op.channels])))
+    count, block = host.index(product(map(host.width, rows))), max(_BLOCK_PRODUCTS // (taps * channels), 1)
+    vectors = min(machine.registers // 2, -(-channels // machine.lanes))
+    width = vectors * machine.lanes
+
+    kernel = Kernel(low, machine, "depthwise")
+    weights = kernel.input(host.arrange(low[weight], [*op.dims, op.channels]))
+    tail_operands = [Operand.of(kernel, low[other], rows, [op.channels]) for other in others]
+    out, sums, first = kernel.output([*rows, op.channels]), kernel.stack(width), kernel.workgroup(0) * block
+    with kernel.loop(0, channels, width) as left, kernel.loop(first, (first + block).min(kernel.size(count))) as row:
+        reader, offsets = gathered.reader(kernel, rows, row), range(0, width, machine.lanes)
+
+        def mask(offset: Ssa | int) -> Ssa | None:
+            return kernel.first_lanes(kernel.index(channels) - left - offset) if channels % width else None
+
+        def add_tap(tap: Ssa, totals: Sequence[Ssa]) -> list[Ssa]:
+            at, rest = {}, tap
+            for dim in reversed(op.dims):
+                at[dim], rest = rest % dim.size, rest // dim.size
+            (start, is_there), line = reader.start(at), weights + tap * channels + left
+            return [
+                is_there.select((start + left + offset).vector(mask(offset)), gathered.fill).fma(
+                    (line + offset).vector(mask(offset)), total
+                )
+                for offset, total in zip(offsets, totals, strict=True)
+            ]
+
+        for offset, total in zip(offsets, kernel.fold(0, taps, 1, [kernel.splat(0)] * vectors, add_tap), strict=True):
+            (sums + offset).set_vector(total)
+        with kernel.loop(0, (kernel.index(channels) - left).min(width), machine.lanes) as at:
+            arguments = [(sums + at).vector(), *(operand.load(row, left + at, mask(at)) for operand in tail_operands)]
+            result = compute(kernel, op.tail.results[0], dict(zip(op.tail.arguments, arguments, strict=True)))
+            (out + row * channels + left + at).set_vector(result, mask(at))
+    return kernel.dispatch([count.ceildiv(block)], Amount(2 * taps, value.dims), [floats(value.dims)])

@@ -1,0 +1,44 @@
+"""Functions for which the kernels have a faster form than IREE's."""
+
+from collections.abc import Iterable
+from functools import reduce
+
+import numpy as np
+
+from dimc.targets.code import Ssa
+
+# 2**x on [-1/2, 1/2], from the highest power down: a Chebyshev interpolant, good to float32's last bit.
+_EXP2 = np.polynomial.Chebyshev.interpolate(np.exp2, 6, [-0.5, 0.5]).convert(kind=np.polynomial.Polynomial).coef[::-1]
+
+# erf(x) / x as a ratio of polynomials in x**2: a minimax fit up to where erf is 1 in float32. It is good to 4e-7.
+_ERF_LIMIT = 3.92
+_ERF_ABOVE = (2.05009128e-06, 0.000284883943, 0.00376564245, 0.0527488036, 0.190406962, 1.12837915)
+_ERF_BELOW = (3.80918221e-05, 0.00116254292, 0.0149692671, 0.11410933, 0.502076517, 1.0)
+
+
+def _polynomial(x: Ssa, coefficients: Iterable[float]) -> Ssa:
+    first, *others = coefficients
+    return reduce(lambda total, coefficient: total.fma(x, coefficient), others, x.like(first))
+
+
+def _clamped(x: Ssa, limit: float) -> Ssa:
+    """It keeps NaN, and takes two instructions on x86."""
+    x = x.like(limit).compare("lt", x).select(x.like(limit), x)
+    return x.like(-limit).compare("gt", x).select(x.like(-limit), x)
+
+
+def erf(x: Ssa) -> Ssa:
+    x = _clamped(x, _ERF_LIMIT + 0.5)  # There the ratio has passed 1, with or without fused multiplication.
+    square = x * x
+    return _clamped(x * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW), 1)
+
+
+def exp2(x: Ssa) -> Ssa:
+    """2**x for x <= 0. It keeps NaN, and is 0 from -127 down, where slow subnormal numbers would begin."""
+    x = x.compare("lt", -126).select(x.like(-127), x)
+    # Adding this rounds x to a whole number, and leaves that plus float32's exponent bias in the lowest bits.
+    rounder = 1.5 * 2**23 + 127
+    shifted = x + rounder
+    fraction = x - (shifted - rounder)
+    power = _polynomial(fraction, _EXP2)
+    return power * shifted.convert("arith.bitcast", "i32").call("arith.shli", 23).convert("arith.bitcast", "f32")
