@@ -4,8 +4,10 @@ import ctypes
 import functools
 import os
 import threading
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import iree.runtime as rt
@@ -166,7 +168,21 @@ def _create(uri: str, threads: int | None, place: int, process: int) -> Device:
     if not found:
         raise ValueError(f"{uri} finds none")
     alike = [each for each in found if each["name"] == found[0]["name"]]
-    return Device(driver.create_device(alike[place % len(alike)]), found[0]["name"], driver_name)
+    with _taming_spinners() if "llvmpipe" in found[0]["name"] else nullcontext():
+        return Device(driver.create_device(alike[place % len(alike)]), found[0]["name"], driver_name)
+
+
+@contextmanager
+def _taming_spinners() -> Iterator[None]:
+    """On lavapipe, the threads with which IREE waits for a device spin for as long as it is open. They give way."""
+    tasks = Path("/proc/self/task")
+    before = set(tasks.glob("*"))
+    yield
+    time.sleep(0.02)  # By then the other new threads sleep.
+    for task in set(tasks.glob("*")) - before:
+        with suppress(OSError):
+            if "State:\tR" in (task / "status").read_text():
+                os.setpriority(os.PRIO_PROCESS, int(task.name), 12)
 
 
 def iree_message(error: Exception) -> str:

@@ -56,7 +56,8 @@ def compile_module(text: str, buffers: Iterable[tuple[str, Array]], flags: Seque
         if finished.returncode:
             raise _failure(folder, arguments, finished)
         ptx = [path.read_text(encoding="utf-8") for path in sorted((folder / _BINARIES).glob("*.ptx"))]
-        return Compiled((folder / _OUTPUT).read_bytes(), ptx, json.loads((folder / f"{_OUTPUT}.json").read_bytes()))
+        lines = folder / f"{_OUTPUT}.json"  # Stock iree-compile, which the tests compare with, writes none.
+        return Compiled((folder / _OUTPUT).read_bytes(), ptx, json.loads(lines.read_bytes()) if lines.exists() else {})
 
 
 def write_archive(path: Path, buffers: Iterable[tuple[str, Array]]) -> bool:

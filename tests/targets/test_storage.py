@@ -76,7 +76,7 @@ def test_packed_weights_serve_every_use(path):
 def test_16_bit_weights_stay_so_and_compute_in_float32(tmp_path, dtype):
     narrow = {name: array.astype(dtype) for name, array in suite.weights.items()}
     dimc.compile(language_model, weights=narrow).save(tmp_path / "model.vmfb")
-    _, manifest = open_artifact(tmp_path / "model.vmfb")
+    manifest = open_artifact(tmp_path / "model.vmfb").manifest
     assert manifest.weight_bytes == 2 * 64 * (192 + 3 * 64)
     wide = dimc.interpret(language_model, weights={name: array.astype("float32") for name, array in narrow.items()})
     for ids in ([[5]], [list(range(5))], [list(range(100)), [7]]):

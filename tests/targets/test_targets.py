@@ -25,7 +25,7 @@ OP_CAPABILITY, MATRIX, SHADER = 0x20011, 0, 1
 PROGRAMS = [RandomProgram(seed).export for seed in range(3)]
 
 
-@pytest.mark.parametrize("first", [0, 10, 20])
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.thorough) for first in (10, 20))])
 def test_random_programs_on_the_cpu(first):
     check_programs(range(first, first + 10), "cpu")
 

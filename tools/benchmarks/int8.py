@@ -18,9 +18,8 @@ def check(options: Options) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     ids = tokenizer([*whisper.SENTENCES, *smollm.QUESTIONS])["input_ids"]
     exact, rounded = (model.encode(ids=ids)["embedding"] for model in both(options, "minilm"))
-    print(
-        f"MiniLM: the least cosine between the two embeddings of {len(ids)} texts is {(exact * rounded).sum(1).min():.5f}"
-    )
+    cosine = (exact * rounded).sum(1).min()
+    print(f"MiniLM: the least cosine between the two embeddings of {len(ids)} texts is {cosine:.5f}")
 
     # Both go on from each prefix of the exact model's text, so that one difference does not cause the next.
     models, prompts = (
