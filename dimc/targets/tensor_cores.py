@@ -23,12 +23,12 @@ Tiles = Mapping[Dim, Sequence[Dim]]
 
 
 def lower_dot(low: Lowering, op: ops.Dot, value: Value) -> Tensor | None:
-    """The frontend widens both sides first, and so does the product here."""
-    code, narrow = low.code, [each.operands[0] for each in value.operands if each.op == ops.Cast("float32")]
+    """The frontend has widened both sides. Narrowing them again loses nothing."""
+    code, (half, other) = low.code, map(_source_dtype, value.operands)
     shared, rows, columns = op.groups(*(operand.dims for operand in value.operands))
     is_matrix = all(any(dim.dimension != 1 for dim in group) for group in (rows, columns, op.dims))
     is_static = all(dim.is_static() for dim in (*rows, *columns, *op.dims))
-    if is_static or not is_matrix or [each.dtype for each in narrow] not in ([half] * 2 for half in HALVES):
+    if is_static or not is_matrix or half != other or half not in HALVES:
         return RULES[ops.Dot](low, op, value)
     batch = [shared] if shared else []
     flat = {group: code.flat_dim(group) for group in (*batch, rows, columns, op.dims)}
@@ -39,8 +39,8 @@ def lower_dot(low: Lowering, op: ops.Dot, value: Value) -> Tensor | None:
         for group, dim in flat.items()
     }
     left, right = (
-        _tiled(code, code.collapse(low[each], groups, [flat[group] for group in groups]), tiles)
-        for each, groups in zip(narrow, ([*batch, rows, op.dims], [*batch, op.dims, columns]), strict=True)
+        _tiled(code, code.collapse(code.convert(low[each], half), groups, [flat[group] for group in groups]), tiles)
+        for each, groups in zip(value.operands, ([*batch, rows, op.dims], [*batch, op.dims, columns]), strict=True)
     )
     dims = [flat[group] for group in (*batch, rows, columns)]
     result = code.unfused(_product(code, left, right, [each for dim in dims for each in tiles[dim]]))
@@ -49,6 +49,18 @@ def lower_dot(low: Lowering, op: ops.Dot, value: Value) -> Tensor | None:
     for dim, padded in zip(dims, wide, strict=True):
         result = result if dim == padded else code.slice(result, padded, dim)
     return unless_empty(code, code.expand(result, [*batch, rows, columns]), op.dims, 0)
+
+
+def _source_dtype(value: Value) -> str:
+    """Of a value that was widened, and since then only moved or masked."""
+    match value.op, value.operands:
+        case ops.Cast("float32"), (source,):
+            return source.dtype
+        case ops.Broadcast() | ops.Gather() | ops.Rename(), (source, *_):
+            return _source_dtype(source)
+        case ops.Select(), (_, source, Value(op=ops.Constant(fill, ()))) if not fill.array:
+            return _source_dtype(source)
+    return value.dtype
 
 
 def _tiled(code: TensorCode, tensor: Tensor, tiles: Tiles) -> Tensor:
