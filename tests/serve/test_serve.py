@@ -120,7 +120,7 @@ def test_the_stock_client(address, binary):
         (b"\xff", {}, 400, "not JSON"),
         ("", {"Content_Length": "100001"}, 413, "100000 bytes"),
         (iter([b" " * 60_000] * 2), {}, 413, "100000 bytes"),
-        (gzip.compress(b" " * 10**7), {"Content_Encoding": "gzip"}, 413, "100000 bytes"),
+        (gzip.compress(b" " * 10**7, mtime=0), {"Content_Encoding": "gzip"}, 413, "100000 bytes"),
     ],
     ids=lambda value: str(value)[:20],
 )

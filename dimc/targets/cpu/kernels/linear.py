@@ -27,6 +27,7 @@ _BLOCK_COLUMNS = 64
 # together, and prefetch the next stretch meanwhile.
 _FEW_TILES = 4
 _STRETCH = 128
+_FEWEST_BLOCKS = 6
 _LINE_BYTES = 64
 
 
@@ -38,7 +39,10 @@ def lower(machine: Machine, low: Lowering, op: ops.Linear, value: Value) -> Tens
     row_count, tile = host.index(product(map(host.width, row_dims))), machine.linear_tile(columns)
     buffer = low.module.storage.panels_for(value)
     panels = low.load(buffer) if buffer else _repack(host, low[weight], op.weight_dims, column_dims, tile.width)
-    panel_count, block_panels = panels.dims[0].size, max(_BLOCK_COLUMNS // tile.width, 1)
+    panel_count, least_panels = panels.dims[0].size, max(_BLOCK_COLUMNS // tile.width, 1)
+    # With few rows, a workgroup takes more panels, so that what it prefetches is its own.
+    most_panels = least_panels * min(max(panel_count // least_panels // _FEWEST_BLOCKS, 1), 4)
+    block_panels = row_count.compare("le", _FEW_TILES * tile.rows).select(host.index(most_panels), least_panels)
     blocks = row_count.ceildiv(_BLOCK_ROWS)
     block_rows = ((row_count + blocks - 1) // blocks).ceildiv(tile.rows) * tile.rows
 
@@ -46,13 +50,16 @@ def lower(machine: Machine, low: Lowering, op: ops.Linear, value: Value) -> Tens
     inputs, weights = kernel.input(host.arrange(low[source], [*row_dims, *op.dims])), kernel.input(panels)
     tail_operands = [Operand.of(kernel, low[other], row_dims, column_dims) for other in others]
     out, sums = kernel.output([*row_dims, *column_dims]), kernel.stack(_FEW_TILES * tile.rows * tile.width)
-    first_panel, first_row = kernel.workgroup(0) * block_panels, kernel.workgroup(1) * kernel.size(block_rows)
+    first_panel, first_row = (
+        kernel.workgroup(0) * kernel.size(block_panels),
+        kernel.workgroup(1) * kernel.size(block_rows),
+    )
     end_row = (first_row + kernel.size(block_rows)).min(kernel.size(row_count))
     are_few = kernel.size(row_count).compare("le", _FEW_TILES * tile.rows)
     together = are_few.select(kernel.index(_FEW_TILES * tile.rows), tile.rows)
     stretch = are_few.select(kernel.index(_STRETCH), depth)
     with (
-        kernel.loop(first_panel, (first_panel + block_panels).min(panel_count)) as panel,
+        kernel.loop(first_panel, (first_panel + kernel.size(block_panels)).min(panel_count)) as panel,
         kernel.loop(first_row, end_row, together) as top,
     ):
         count = (end_row - top).min(together)
@@ -79,7 +86,9 @@ def lower(machine: Machine, low: Lowering, op: ops.Linear, value: Value) -> Tens
                     rest,
                     lambda column: kernel.first_lanes(kernel.index(columns) - column) if rest % tile.lanes else None,
                 )
-    return kernel.dispatch([-(-panel_count // block_panels), blocks], Amount(2, [*value.dims, *op.dims]))
+    return kernel.dispatch(
+        [(block_panels + (panel_count - 1)) // block_panels, blocks], Amount(2, [*value.dims, *op.dims])
+    )
 
 
 @dataclass(frozen=True)
