@@ -5,6 +5,7 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from time import sleep
 
 import numpy as np
 import pytest
@@ -78,6 +79,10 @@ def hosts():
         for number, name in enumerate(names, 1):
             for command in (f"address add 192.0.2.{number}/24 dev cable", "link set cable up", "link set lo up"):
                 ip(f"-n {name} {command}")
+        for _ in range(100):  # The kernel reports a link as up a moment later.
+            if all("state UP" in ip(f"-n {name} link show cable") for name in names):
+                break
+            sleep(0.1)
         yield names, lambda: int(ip(f"netns exec {names[0]} cat /sys/class/net/cable/statistics/rx_bytes"))
     finally:
         for name in names:
