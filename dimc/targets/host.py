@@ -24,6 +24,7 @@ class HostCode(Code):
         super().__init__()
         self.root_sizes: dict[Root, Ssa] = {}
         self._token: Ssa | None = None
+        self.branch_depth = 0
         self._sizes: dict[Dim, tuple[Size, Size]] = {}
 
     def size(self, dim: Dim) -> Size:
@@ -103,12 +104,14 @@ class HostCode(Code):
         """The `count` handles that one of two sides gives."""
         before, types = self._token or self.constant(1, "i1"), [*[HANDLE] * count, "i1"]
         results = [self.fresh(type) for type in types]
+        self.branch_depth += 1
         for opening, side in zip(
             (f"{listed(results)} = scf.if {condition} -> ({listed(types)})", "else"), sides, strict=True
         ):
             with self.region(opening, is_last=opening == "else"):
                 self._token = before
                 self.line(f"scf.yield {listed([*side(), self._token])} : {listed(types)}")
+        self.branch_depth -= 1
         *values, self._token = results
         return values
 

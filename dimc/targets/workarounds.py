@@ -54,6 +54,11 @@ def unshared_fill(code: TensorCode, value: Scalar, dims: Sequence[Dim], dtype: s
     return code.splat(code.hidden(code.constant(value, element_type(dtype))), dims, dtype)
 
 
+def sealed_rename(code: TensorCode, tensor: Tensor, dims: Sequence[Dim]) -> Tensor:
+    """IREE takes a tensor's sizes from any of its uses, even from a branch in which alone two dims are equal."""
+    return code.held_by(code.hidden(code.handle(tensor)), dims, tensor.dtype)
+
+
 class CpuCode(TensorCode):
     """The forms that only the CPU needs."""
 

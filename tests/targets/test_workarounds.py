@@ -16,7 +16,7 @@ from dimc.targets import iree, workarounds
 from dimc.targets.cpu import cpu_target
 from dimc.targets.tensors import TensorCode
 from dimc.targets.workarounds import CpuCode, VulkanCode
-from tests.support.suite import batch, floats, ints, load, random_rows, time
+from tests.support.suite import batch, floats, ints, load, other, random_rows, time
 
 feat = rf.Dim(64, name="feat")
 
@@ -168,6 +168,19 @@ def test_vulkan_replays_a_copy_with_an_earlier_calls_buffers(lavapipe, monkeypat
     assert agree()
     monkeypatch.setattr("dimc.targets.vulkan._NO_REPLAY", "--iree-hal-memoization=true")
     assert not agree()
+
+
+def test_sizes_leak_out_of_a_branch(monkeypatch):
+    def slopes(x, z):
+        chosen = rf.cond(batch.get_size_tensor() > 1, lambda: rf.exp(x), lambda: z)
+        return dict(zip("xz", rf.gradients(rf.reduce_sum(chosen * chosen, axis=chosen.dims), [x, z]), strict=True))
+
+    export = dimc.export({"x": floats(batch, time, feat), "z": floats(batch, other, feat)})(slopes)
+    inputs = {"x": np.zeros((2, 7, 64)), "time": [7, 2], "z": np.ones((2, 3, 64)), "other": [3, 3]}
+    assert [row.sum() for row in load(dimc.compile(export)).slopes(**inputs).rows("x")] == [896, 256]
+    monkeypatch.setattr(workarounds, "sealed_rename", TensorCode.relabel)
+    with pytest.raises(dimc.DimcError, match="exceeds backing buffer"):
+        load(dimc.compile(export)).slopes(**inputs)
 
 
 def test_vulkan_refuses_an_empty_buffer(lavapipe, monkeypatch):

@@ -30,7 +30,10 @@ def _regrade(low: Lowering, op: ops.Regrade, value: Value) -> Tensor:
 @rule
 def _rename(low: Lowering, op: ops.Rename, value: Value) -> Tensor:
     (source,) = low.operands(value)
-    return low.code.relabel(source, [op.new if dim == op.old else dim for dim in source.dims])
+    dims = [op.new if dim == op.old else dim for dim in source.dims]
+    if low.code.branch_depth and op.old.is_dynamic() and not source.room:
+        return workarounds.sealed_rename(low.code, source, dims)
+    return low.code.relabel(source, dims)
 
 
 @rule
