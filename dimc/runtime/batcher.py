@@ -66,7 +66,7 @@ class Batcher:
         self._max_rows = math.inf if rows is None or rows.max is None else rows.max
         self._queue: deque[_Waiting] = deque()
         self._changed, self._is_closed, self._process = threading.Condition(), False, os.getpid()
-        self._calls = 0
+        self._calls = self._waiting_tokens = 0
         self._worker = threading.Thread(target=self._work, name="dimc-batcher", daemon=True)
         self._worker.start()
         atexit.register(self.close)  # A thread that is inside a call would abort the process at its exit.
@@ -103,7 +103,9 @@ class Batcher:
             if len(self._queue) >= self._max_queue:
                 raise QueueFullError(f"{len(self._queue)} requests are waiting already; try again later")
             self._queue.append(_Waiting(request, future, time.monotonic() + self._max_delay * self.merges))
-            self._changed.notify()
+            self._waiting_tokens += request.tokens
+            if len(self._queue) == 1 or self._is_ready():
+                self._changed.notify()
         return future
 
     def __call__(self, /, **inputs: Any) -> Result:
@@ -143,11 +145,12 @@ class Batcher:
             batch = self._fitting()
             taken = {*map(id, batch)}
             self._queue = deque(each for each in self._queue if id(each) not in taken)
+            self._waiting_tokens -= sum(each.request.tokens for each in batch)
             return batch
 
     def _is_ready(self) -> bool:
         is_full = len(self._queue) >= self._max_queue
-        return self._is_closed or is_full or sum(each.request.tokens for each in self._queue) >= self._max_tokens
+        return self._is_closed or is_full or self._waiting_tokens >= self._max_tokens
 
     def _fitting(self) -> list[_Waiting]:
         """The oldest request, and those of its kind that fit beside it."""

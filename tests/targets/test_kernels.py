@@ -136,7 +136,7 @@ def _built(name):
 
 
 @pytest.fixture(
-    params=["AVX2", "AVX512", *(pytest.param(name, marks=pytest.mark.thorough) for name in ("SSE", "NEON"))]
+    params=["AVX2", *(pytest.param(each, marks=pytest.mark.thorough) for each in ("AVX512", "SSE", "NEON"))]
 )
 def kernels(request):
     return _built(request.param)
