@@ -133,7 +133,7 @@ class Artifact:
             self._build.write(*files)
 
     def text(self, stage: str) -> str:
-        """The program as traced ("dim"), as given to IREE ("stablehlo"), or as CUDA code ("ptx")."""
+        """The program after any quantising and sharding ("dim"), as given to IREE ("stablehlo"), or as PTX ("ptx")."""
         return self._build.text(stage)
 
 

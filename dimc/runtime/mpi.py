@@ -1,8 +1,9 @@
 """One rank of a mesh in each process of an MPI job.
 
-Nothing here waits without a deadline. A rank that fails or ends sends every other one a notice with the reason and
-the number of swaps that the two have made. If those numbers all agree, every rank refused the same call, and the job
-goes on. Otherwise it is broken, and is aborted when the first process ends.
+Every wait for a swap has a deadline; a rank that has ended waits for the others without one. A rank that fails or ends
+sends every other one a notice with the reason and the number of swaps that the two have made. If those numbers all
+agree, every rank refused the same call, and the job goes on. Otherwise it is broken, and is aborted when the first
+process ends.
 """
 
 import atexit
