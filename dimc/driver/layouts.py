@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rich.filesize import decimal
 
-from dimc.errors import DimcError, suggest
+from dimc.errors import DimcError
 from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.program import Program
@@ -16,6 +16,7 @@ from dimc.passes.shard import Layout, parse_mesh, shard
 from dimc.passes.shard.costs import Cost, cost_of, weight_bytes
 from dimc.passes.shard.layout import tensors
 from dimc.runtime.mesh import Mesh
+from dimc.runtime.samples import check_size_names
 
 # What a dim that is given no size counts as.
 DENSE_SIZE, RAGGED_SIZE = 32, 128
@@ -67,8 +68,7 @@ class LayoutRequest:
 
     def resolve(self, program: Program) -> Layout:
         names = {dim.name for value in tensors(program) for dim in value.dims if dim.is_dynamic()}
-        for name in self.sizes.keys() - names:
-            raise DimcError(f"a size is given for {name!r}, but no dynamic dim has that name{suggest(name, names)}")
+        check_size_names(names, self.sizes)
         if self.layout:
             self.layout.check(program)
             for message in self.layout.idle_rules(program):
@@ -133,7 +133,7 @@ class LayoutRequest:
 
 
 def _candidates(program: Program) -> list[str]:
-    """The dims that are worth a rule: those of parameters, contractions and inputs, without their aliases."""
+    """The dims that are worth a rule: those of parameters, contractions and reductions, without their aliases."""
     heavy = [value for value in program.values() if isinstance(value.op, ops.Parameter | ops.Dot | ops.Reduce)]
     dims = [dim for value in heavy for tensor in (value, *value.operands) for dim in tensor.dims]
     widths = {op.whole for value in program.values() if isinstance(op := value.op, ops.Slice) and op.part.over}

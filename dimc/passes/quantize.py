@@ -21,9 +21,9 @@ _LEVELS = 127
 
 
 def quantize(program: Program, weights: Mapping[str, Array]) -> tuple[Program, dict[str, Array]]:
-    scales, values = _scales(program), dict(weights)
+    scales, values, parameters = _scales(program), dict(weights), program.parameters()
     for name, scale in list(scales.items()):
-        weight, dims = weights[name].astype(np.float32), program.parameters()[name].dims
+        weight, dims = weights[name].astype(np.float32), parameters[name].dims
         axes = tuple(axis for axis, dim in enumerate(dims) if dim not in scale.dims)
         step = np.abs(weight).max(axes, keepdims=True) / np.float32(_LEVELS)
         if not np.isfinite(step).all():

@@ -103,11 +103,7 @@ def open_artifact(path: StrPath) -> Opened:
         seal.check_runtime()
         module, inner = rt.VmModule.wrap_buffer(rt.VmInstance(), contents), None
         if seal.archive and seal.archive.start is not None:
-            inner = _map_part(file, seal.archive.start, seal.archive.size)
+            inner = mmap.mmap(file.fileno(), seal.archive.size, access=mmap.ACCESS_READ, offset=seal.archive.start)
         functions = filter(None, map(module.lookup_function, module.function_names))
         text = next(each.reflection[REFLECTION_KEY] for each in functions if REFLECTION_KEY in each.reflection)
         return Opened(module, Manifest.from_json(text), seal, crc32, Path(path), inner)
-
-
-def _map_part(file: BinaryIO, start: int, size: int) -> mmap.mmap:
-    return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=start)

@@ -50,6 +50,11 @@ def aligned_bytes(count: int) -> Array:
     return spare[-spare.ctypes.data % ALIGNMENT :][:count]
 
 
+def never_empty(array: Array) -> Array:
+    """A buffer keeps one slot along an axis of size 0."""
+    return array if array.size else np.zeros(np.maximum(array.shape, 1), array.dtype)
+
+
 def dtype_of(view: Any) -> str:
     return _DTYPES[int(view.element_type)]
 

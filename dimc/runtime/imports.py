@@ -9,11 +9,10 @@ from functools import partial
 from typing import Any
 
 import iree.runtime as rt
-import numpy as np
 
 from dimc.errors import DimcError
 from dimc.runtime.collectives import KINDS, Rank
-from dimc.runtime.device import Device, dtype_of
+from dimc.runtime.device import Device, dtype_of, never_empty
 from dimc.runtime.dtypes import Array
 
 MODULE = "dimc_mesh"
@@ -65,8 +64,7 @@ class Imports:
         return self._device.download(view, dtype_of(view))
 
     def _give(self, array: Array) -> Any:
-        filled = array if array.size else np.zeros(np.maximum(array.shape, 1), array.dtype)  # No buffer is empty.
-        return self._device.upload(filled, array.dtype.name).ref
+        return self._device.upload(never_empty(array), array.dtype.name).ref
 
 
 def _bits(number: int) -> tuple[int, ...]:

@@ -75,6 +75,13 @@ class Signature:
     def ragged_dims(self, tensor: TensorInfo) -> list[int]:
         return [index for index in tensor.dims if self.dims[index].over]
 
+    def named_lengths(self, output: TensorInfo) -> dict[str, int]:
+        """An output's ragged dims: the first as NAME.lengths, and any other as NAME.lengths.DIM."""
+        return {
+            f"{output.name}.lengths" + (f".{self.dims[index].name}" if position else ""): index
+            for position, index in enumerate(self.ragged_dims(output))
+        }
+
     def _lengths_tensor(self, index: int) -> TensorInfo:
         return TensorInfo(self.dims[index].name, "int32", self.dims[index].over, None)
 

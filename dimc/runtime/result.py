@@ -96,12 +96,10 @@ class Result(Mapping[str, Array]):
 
 
 def with_lengths(result: Result) -> dict[str, Array]:
-    """The outputs, with NAME.lengths for each one's first ragged dim and NAME.lengths.DIM for any other."""
-    arrays = dict(result)
-    for name, (info, _) in result._outputs.items():
-        for position, index in enumerate(result._signature.ragged_dims(info)):
-            suffix = f".{result._signature.dims[index].name}" if position else ""
-            arrays[f"{name}.lengths{suffix}"] = result._lengths[index]
+    """The outputs, and then their lengths."""
+    arrays, signature = dict(result), result._signature
+    for output in signature.outputs:
+        arrays |= {name: result._lengths[index] for name, index in signature.named_lengths(output).items()}
     return arrays
 
 

@@ -1,6 +1,6 @@
 """Random inputs for a function, from its signature alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 
 import numpy as np
 
@@ -13,6 +13,10 @@ _DENSE_SIZE, _RAGGED_SIZE, _PLAIN_INTEGERS = 5, 40, 8
 
 def check_sizes(signatures: list[Signature], sizes: Mapping[str, int]) -> None:
     names = {dim.name for signature in signatures for dim in signature.dims if dim.size is None}
+    check_size_names(names, sizes)
+
+
+def check_size_names(names: Set[str], sizes: Mapping[str, int]) -> None:
     for name in sizes.keys() - names:
         raise DimcError(f"a size is given for {name!r}, but no dynamic dim has that name{suggest(name, names)}")
 

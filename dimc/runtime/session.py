@@ -9,11 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import iree.runtime as rt
-import numpy as np
 
 from dimc.errors import DimcError
 from dimc.runtime.artifact import Opened
-from dimc.runtime.device import IREE_ERRORS, Device, iree_message, open_device
+from dimc.runtime.device import IREE_ERRORS, Device, iree_message, never_empty, open_device
 from dimc.runtime.dtypes import Array
 from dimc.runtime.held import view_on
 from dimc.runtime.inputs import Argument
@@ -70,8 +69,7 @@ class Session:
 
     def write(self, values: Mapping[str, Array]) -> None:
         if mutable := [each for each in self._buffers.values() if each.mutable]:
-            given = (values[each.name] for each in mutable)
-            filled = [x if x.size else np.zeros(np.maximum(x.shape, 1)) for x in given]  # No buffer is empty.
+            filled = [never_empty(values[each.name]) for each in mutable]
             self._invoke(WRITE_STATE, filled, [each.dtype for each in mutable])
 
     def work(self) -> list[tuple[int, int]]:

@@ -34,9 +34,8 @@ def outputs_of(signature: Signature) -> list[TensorInfo]:
     """The outputs, and their lengths under the names that `with_lengths` gives them."""
     tensors = list(signature.outputs)
     for output in signature.outputs:
-        for position, index in enumerate(signature.ragged_dims(output)):
-            suffix = f".{signature.dims[index].name}" if position else ""
-            tensors.append(TensorInfo(f"{output.name}.lengths{suffix}", "int32", signature.dims[index].over, None))
+        for name, index in signature.named_lengths(output).items():
+            tensors.append(TensorInfo(name, "int32", signature.dims[index].over, None))
     return tensors
 
 

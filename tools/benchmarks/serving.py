@@ -6,7 +6,6 @@ import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from time import perf_counter
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 import dimc
 import dimc.frontend as rf
 from benchmarks.options import Options
-from benchmarks.timing import Rows, median_milliseconds, token_rows
+from benchmarks.timing import Rows, median_milliseconds, process_kibibytes, token_rows
 
 CLIENTS, REQUESTS, CALLS = 32, 10, 100_000
 batch, feat = rf.Dim(name="batch"), rf.Dim(8, name="feat")
@@ -56,7 +55,7 @@ def check(options: Options) -> None:
     with dimc.Batcher(model.pooled, max_delay=0) as batcher, ThreadPoolExecutor(8) as pool:
         for first in range(0, 80, 8):
             list(pool.map(client, range(first, first + 8)))
-            sizes.append(int(Path("/proc/self/status").read_text().split("VmRSS:")[1].split()[0]) / 1024)
+            sizes.append(process_kibibytes("VmRSS") / 1024)
     print(f"{CALLS} calls from 8 threads were right; MB after each tenth: {' '.join(f'{each:.1f}' for each in sizes)}")
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 import dimc
 from benchmarks.options import Options
-from benchmarks.timing import median_milliseconds, token_rows
+from benchmarks.timing import median_milliseconds, process_kibibytes, token_rows
 
 MESH = "all:2"
 LAYOUTS = ["batch:all", "heads:all,hidden:all"]
@@ -40,7 +40,7 @@ def loaded(path: str) -> tuple[dimc.Model, float]:
     """A model, and the megabytes that loading it took."""
 
     def resident() -> float:
-        return int(Path("/proc/self/status").read_text().split("VmRSS:")[1].split()[0]) * 1024 / 1e6
+        return process_kibibytes("VmRSS") * 1024 / 1e6
 
     before = resident()
     return dimc.load(path, threads=1), resident() - before

@@ -62,11 +62,13 @@ def report_memory(sides: Mapping[str, Callable[[], Callable[[], object]]]) -> No
     print(f"peak memory above the imports: {', '.join(figures)}", flush=True)
 
 
-def _growth_in_megabytes(prepare: Callable[[], Callable[[], object]]) -> int:
-    def status(field: str) -> int:
-        return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+def process_kibibytes(field: str) -> int:
+    """This process's memory: VmRSS for now, VmHWM for its peak."""
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
-    before, call = status("VmRSS"), prepare()
+
+def _growth_in_megabytes(prepare: Callable[[], Callable[[], object]]) -> int:
+    before, call = process_kibibytes("VmRSS"), prepare()
     for _ in range(3):
         call()
-    return (status("VmHWM") - before) // 1024
+    return (process_kibibytes("VmHWM") - before) // 1024

@@ -37,7 +37,7 @@ class FuseRows(Rewriter):
         )
 
     def find_linear(self, product: Value) -> None:
-        if not source_and_weight(product):
+        if not _source_and_weight(product):
             return
 
         def admits(value: Value) -> bool:
@@ -85,7 +85,7 @@ class FuseRows(Rewriter):
 
     def linear(self, group: Group) -> Value:
         product, *tail = group.members
-        operands = source_and_weight(product)
+        operands = _source_and_weight(product)
         assert operands and isinstance(product.op, ops.Dot)
         self.location = product.location
         (source, weight), dims = operands, product.op.dims
@@ -107,7 +107,7 @@ def _suits_kernels(value: Value) -> bool:
     return value.dtype == "float32" and all(dim.dimension != 0 for each in value.operands for dim in each.dims)
 
 
-def source_and_weight(product: Value) -> tuple[Value, Value] | None:
+def _source_and_weight(product: Value) -> tuple[Value, Value] | None:
     """The operands of a contraction of which one side is static: a matrix that all rows share, or a filter for
     each channel."""
     if not isinstance(product.op, ops.Dot) or not product.op.dims:
