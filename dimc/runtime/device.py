@@ -4,10 +4,8 @@ import ctypes
 import functools
 import os
 import threading
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from pathlib import Path
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import iree.runtime as rt
@@ -18,6 +16,7 @@ from dimc.errors import DimcError
 from dimc.runtime.dtypes import Array, numpy_dtype, stored_dtype
 from dimc.runtime.host import cpu_features
 from dimc.runtime.manifest import TargetInfo
+from dimc.runtime.tuning import taming_spinners, use_huge_pages
 
 _DRIVERS = {"cpu": ("local-task", "local-sync"), "cuda": ("cuda",), "vulkan": ("vulkan",)}
 _ELEMENT_TYPES = {
@@ -173,21 +172,11 @@ def _create(uri: str, threads: int | None, place: int, process: int) -> Device:
     if not found:
         raise ValueError(f"{uri} finds none")
     alike = [each for each in found if each["name"] == found[0]["name"]]
-    with _taming_spinners() if "llvmpipe" in found[0]["name"] else nullcontext():
-        return Device(driver.create_device(alike[place % len(alike)]), found[0]["name"], driver_name)
-
-
-@contextmanager
-def _taming_spinners() -> Iterator[None]:
-    """On lavapipe, the threads with which IREE waits for a device spin for as long as it is open. They give way."""
-    tasks = Path("/proc/self/task")
-    before = set(tasks.glob("*"))
-    yield
-    time.sleep(0.02)  # By then the other new threads sleep.
-    for task in set(tasks.glob("*")) - before:
-        with suppress(OSError):
-            if "State:\tR" in (task / "status").read_text():
-                os.setpriority(os.PRIO_PROCESS, int(task.name), 12)
+    with taming_spinners() if "llvmpipe" in found[0]["name"] else nullcontext():
+        handle = driver.create_device(alike[place % len(alike)])
+    if driver_name == "local-task":
+        use_huge_pages(handle)
+    return Device(handle, found[0]["name"], driver_name)
 
 
 def iree_message(error: Exception) -> str:

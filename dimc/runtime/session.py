@@ -20,6 +20,7 @@ from dimc.runtime.manifest import PARAMETER_SCOPE, READ_STATE, READ_WORK, WRITE_
 from dimc.runtime.pace import Pace
 from dimc.runtime.result import Result
 from dimc.runtime.state import unpacked
+from dimc.runtime.tuning import without_preempting
 
 
 def _context(opened: Opened, device: Device, weights: Mapping[str, Array], imports: Any) -> Any:
@@ -93,9 +94,12 @@ class Session:
                 for array, dtype in zip(arguments, dtypes, strict=True):
                     inputs.push_ref(view_on(self.device, array, dtype, borrowed))
                 pace, size = self._paces.get(name), sum([math.prod(each.shape) for each in arguments])
-                context = self._inline() if pace and pace.expects_quick(size) else self._context
+                inline = self._inline() if pace and pace.expects_quick(size) else None
                 start = time.perf_counter()
-                context.invoke(self._functions[name], inputs, outputs)
+                if inline:
+                    inline.invoke(self._functions[name], inputs, outputs)
+                else:
+                    without_preempting(self._context.invoke, self._functions[name], inputs, outputs)
                 if pace:
                     pace.note(size, time.perf_counter() - start)
         except IREE_ERRORS as error:
