@@ -96,7 +96,7 @@ class Ssa:
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def ceildiv(self, other: int) -> Ssa:
+    def ceildiv(self, other: Ssa | int) -> Ssa:
         return (self + (other - 1)) // other
 
     def min(self, other: Ssa | float) -> Ssa:

@@ -51,7 +51,7 @@ class Module:
     rules: Mapping[type[Op], Rule]
     new_code: Callable[[], TensorCode]
     executables: dict[str, tuple[str, str]] = field(default_factory=dict)
-    imports: dict[str, str] = field(default_factory=dict)
+    declarations: dict[str, str] = field(default_factory=dict)
     counters: work.Counters = field(default_factory=dict)
 
     def lower(self, program: Program, reflection: Mapping[str, str]) -> str:
@@ -68,7 +68,7 @@ class Module:
             globals.declare(self.storage.buffers),
             work.declare(self.counters, [name for name, _ in self.executables.values()]),
         ]
-        return "\n".join([*executables, *self.imports.values(), *functions, *declarations])
+        return "\n".join([*executables, *self.declarations.values(), *functions, *declarations])
 
 
 class Lowering:
@@ -118,6 +118,12 @@ class Lowering:
         self.work.record(self.code, self.module.counters)
         self._on_host, self._for_host, self.work = outside
         return result
+
+    def is_spent_by(self, value: Value, user: Value) -> bool:
+        """Whether a kernel has made the value's buffer for this user alone, who may therefore overwrite it."""
+        is_private = set(self.body.users[value]) == {user} and value not in self.body.returned
+        is_fresh = isinstance(value.op, ops.Linear | ops.Product | ops.Depthwise)
+        return is_fresh and is_private and self.body.home[value] is self.body.home[user]
 
     def holds(self, flag: Value) -> Ssa:
         return self.on_host(flag).compare("ne", 0)

@@ -21,10 +21,10 @@ def ints(*dims, sparse_dim=None):
     return dimc.Spec(dims, "int32", sparse_dim=sparse_dim)
 
 
-def load(artifact):
+def load(artifact, **options):
     with tempfile.TemporaryDirectory() as folder:
         artifact.save(Path(folder) / "model.vmfb")
-        return dimc.load(Path(folder) / "model.vmfb")
+        return dimc.load(Path(folder) / "model.vmfb", **options)
 
 
 def random_weights(model):

@@ -13,7 +13,7 @@ from tests.support import reference
 from tests.support.programs import op_counts
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, load, other, poisoned, random_rows, time
 
-LINEARS = [(1, 1), (3, 257), (257, 48), (300, 128)]
+LINEARS = [(1, 1), (3, 257), (257, 48), (900, 128)]
 NORMS = [1, 3, 64, 257]
 CHANNELS = [19, 257]
 HEADS = [(1, 1), (5, 19), (32, 32), (700, 130)]
@@ -127,12 +127,30 @@ def dense_attention(x=floats(batch, steps, DIMS[5]), lone=floats(steps, DIMS[5])
     }
 
 
+@suite.export
+def overwriting(x=floats(steps, DIMS[3]), gain=floats()):
+    """To IREE, the twins' layers are one, and the layer without an input is a constant."""
+    twins = [x, rf.replace_dim(x, in_dim=steps)[0]]
+    first, second = (model.linear[3](each) for each in twins)
+    fixed = model.linear[3](rf.ones([DIMS[3]]))
+    return {
+        "first": rf.softmax(first, axis=DIMS[257]),
+        "second": model.norm[257](second),
+        "fixed": rf.softmax(fixed, axis=DIMS[257]) * gain,
+    }
+
+
 @functools.cache
-def _built(name):
+def _artifact(name):
     target = dataclasses.replace(cpu_target(None), machine=getattr(machine, name))
     build = Build.trace(suite.exports, target, suite.weights, report=lambda _: None)
     assert "dot_general" not in build.lowered[0]
-    return load(Artifact(build))
+    return Artifact(build)
+
+
+@functools.cache
+def _built(name, threads=None):
+    return load(_artifact(name), threads=threads)
 
 
 @pytest.fixture(
@@ -151,6 +169,30 @@ def test_linear(kernels, depth, columns):
         products = [reference.gelu(reference.linear(row, suite.weights, f"linear.{depth}")) for row in rows]
         expected = [product * gain + z for product, gain, z in zip(products, gains, residuals, strict=True)]
         assert_rows(result.rows("output"), expected)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16])
+def test_the_bits_depend_neither_on_the_workers_nor_on_the_other_rows(threads):
+    lengths = [700, 1, 20, 5]
+    x, z, q = random_rows(lengths, 900), random_rows(lengths, 128), random_rows(lengths, 3, 32)
+
+    def results(model, rows):
+        linear = model.linear900(x=x[rows], z=z[rows], gain=[2.0] * len(x[rows]))
+        norm = model.norm64(x=[row[:, :64] for row in z[rows]])
+        causal = model.causal32(q=q[rows], v=[row[:, :32] for row in z[rows]])
+        return zip(linear.rows("output"), norm.rows("norm"), causal.rows("output"), strict=True)
+
+    for number, together in enumerate(results(_built("AVX2", threads), slice(None))):
+        (alone,) = results(_built("AVX2"), slice(number, number + 1))
+        assert_rows(together, alone, 0)
+
+
+def test_a_norm_overwrites_only_what_nothing_else_needs(kernels):
+    (x,) = random_rows([40], 3)
+    layer, fixed = (reference.linear(each, suite.weights, "linear.3") for each in (x, np.ones(3)))
+    expected = [reference.softmax(layer), reference.layer_norm(layer, suite.weights, "norm.257")]
+    for gain in (2, 3):
+        assert_rows(kernels.overwriting(x=x, gain=gain).values(), [*expected, reference.softmax(fixed) * gain])
 
 
 @pytest.mark.parametrize("size", NORMS)

@@ -16,7 +16,7 @@ from dimc.targets.tensors import Tensor
 def _call(low: Lowering, name: str, handles: Sequence[Ssa], numbers: Sequence[int], result: str) -> Ssa:
     arguments = [*handles, *(low.code.constant(number, "i32") for number in numbers)]
     signature = f"({listed(each.type for each in arguments)}) -> {result}"
-    low.module.imports[name] = f"func.func private @{MODULE}.{name}{signature}"
+    low.module.declarations[name] = f"func.func private @{MODULE}.{name}{signature}"
     return low.code.value(f"func.call @{MODULE}.{name}({listed(arguments)}) : {signature}", result)
 
 

@@ -63,6 +63,12 @@ class Operand:
         memory = kernel.input(host.arrange(tensor, [*rows, *columns]))
         return cls(memory, kernel.stride(product(map(host.width, columns))) if rows else 0, bool(columns))
 
+    @property
+    def is_full(self) -> bool:
+        return self.has_columns and self.row_stride != 0
+
+    def at(self, row: Ssa) -> Memory:
+        return self.memory + row * self.row_stride
+
     def load(self, row: Ssa, column: Size = 0, mask: Ssa | None = None) -> Ssa:
-        start = self.memory + row * self.row_stride
-        return (start + column).vector(mask) if self.has_columns else start.scalar()
+        return (self.at(row) + column).vector(mask) if self.has_columns else self.at(row).scalar()

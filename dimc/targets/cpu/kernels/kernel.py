@@ -19,6 +19,7 @@ from dimc.targets.work import Amount
 # workgroup has work, and each claim is one piece of it.
 _CLAIM = 8
 STACK_BYTES = 2**16  # Half of a worker's.
+_LINE_BYTES = 64
 _NARROW = {"float16": "i16", "bfloat16": "i16", "int8": "i8"}
 _PIPELINE = "translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<Default>>"
 
@@ -65,9 +66,11 @@ class Memory:
                 f"vector.maskedstore {self._place()}, {mask}, {value} : {self.memref.type}, {mask.type}, {value.type}"
             )
 
-    def prefetch(self) -> None:
-        """Ask for this place in the second-level cache. It may lie outside the buffer."""
-        self.memref.code.line(f"memref.prefetch {self._place()}, read, locality<2>, data : {self.memref.type}")
+    def prefetch(self, count: int = 1) -> None:
+        """Ask for `count` elements in the second-level cache. They may lie outside the buffer."""
+        for offset in range(0, count, _LINE_BYTES // numpy_dtype(stored_dtype(self.dtype)).itemsize):
+            place = (self + offset)._place()
+            self.memref.code.line(f"memref.prefetch {place}, read, locality<2>, data : {self.memref.type}")
 
 
 def _widened(bits: Ssa, dtype: str) -> Ssa:
@@ -90,6 +93,7 @@ class Kernel(Code):
         self.low, self.machine, self.name = low, machine, name
         self._inputs: dict[Ssa, tuple[Tensor, Ssa, Memory]] = {}
         self._outputs: list[tuple[tuple[Dim, ...], Ssa]] = []
+        self._overwritten: Tensor | None = None
         self._read: dict[Ssa, Tensor] = {}
         self._sizes: dict[Ssa, Ssa] = {}
         self._allocations: list[str] = []
@@ -114,6 +118,11 @@ class Kernel(Code):
         binding, memory = self._bind(dims, "float32")
         self._outputs.append((tuple(dims), binding))
         return memory
+
+    def overwriting(self, tensor: Tensor) -> Memory:
+        """The only output, in the place of an input that nothing else needs."""
+        self._overwritten = tensor
+        return self.input(tensor)
 
     def _bind(self, dims: Sequence[Dim], dtype: str) -> tuple[Ssa, Memory]:
         binding, type = self.fresh("!stream.binding"), f"memref<?x{_NARROW.get(dtype) or element_type(dtype)}>"
@@ -165,13 +174,15 @@ class Kernel(Code):
         read = read or [
             Amount(numpy_dtype(stored_dtype(each.dtype)).itemsize, each.dims) for each in self._read.values()
         ]
-        self.low.work.add(name, [flops], [*read, floats(self._outputs[0][0])])
+        outputs = [self._overwritten.dims] if self._overwritten else [dims for dims, _ in self._outputs]
+        self.low.work.add(name, [flops], [*read, floats(outputs[0])])
         types = [host.shaped_type(each.dims, each.dtype) for each in tensors] + ["index"] * len(self._sizes)
-        results = [host.fresh(host.type_of(dims, "float32")) for dims, _ in self._outputs]
-        signature = f"({listed(types)}) -> ({listed(host.shaped_type(dims, 'float32') for dims, _ in self._outputs)})"
+        results = [host.fresh(host.type_of(dims, "float32")) for dims in outputs]
+        tie = f"{self._overwritten} as " if self._overwritten else ""
+        signature = f"({listed(types)}) -> ({tie}{listed(host.shaped_type(dims, 'float32') for dims in outputs)})"
         operands = listed([*tensors, *self._sizes])
         host.line(f"{listed(results)} = flow.dispatch @{name}::@{name}[{counts}]({operands}) : {signature}")
-        return Tensor(results[0], self._outputs[0][0], "float32")
+        return Tensor(results[0], outputs[0], "float32")
 
     def _define(self) -> str:
         """Add the kernel to the module, unless an earlier layer made the same one."""

@@ -1,34 +1,33 @@
 """The linear kernel: rows times a weight that is stored in panels, and then the elementwise tail.
 
 A panel is the weight's full depth for as many columns as a tile is wide, so the inner loop reads it front to back. A
-workgroup takes a block of rows through a few panels, and each panel stays in cache while all of those rows pass.
+block of rows stays in cache while all panels pass it, a stretch at a time. Its tiles take turns to prefetch the next
+stretch. Each sum is taken in order, so its bits depend neither on the other rows nor on the number of workers.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dimc.ir import ops
 from dimc.ir.dims import Dim
-from dimc.ir.graph import Value
-from dimc.runtime.dtypes import numpy_dtype
-from dimc.targets.code import Size, Ssa
+from dimc.ir.graph import Block, Value
+from dimc.targets.code import Ssa
 from dimc.targets.cpu.kernels.elementwise import Operand, compute
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.cpu.kernels.shares import share_of
 from dimc.targets.cpu.machine import Machine, Tile
 from dimc.targets.host import Position, product
 from dimc.targets.lowering import Lowering
 from dimc.targets.tensors import Tensor, TensorCode
 from dimc.targets.work import Amount
 
-_BLOCK_ROWS = 96
-_BLOCK_COLUMNS = 64
-# Up to this many tiles of rows are too few to hide the weights' way from memory. They pass each stretch of the panel
-# together, and prefetch the next stretch meanwhile.
-_FEW_TILES = 4
-_STRETCH = 128
-_FEWEST_BLOCKS = 6
-_LINE_BYTES = 64
+_BLOCK_ROWS, _BLOCK_BYTES = 144, 2**18
+_STRETCH = 384
+# So few tiles wait for memory. They stay together, and take short stretches, since nothing prefetches the first.
+_FEW_TILES, _SHORT_STRETCH = 4, 64
+# In steps of a tile: the least work for a worker, and the least for a share that begins by waiting for memory.
+_FEWEST_STEPS, _FINEST_COLD_STEPS = 1024, 16384
 
 
 def lower(machine: Machine, low: Lowering, op: ops.Linear, value: Value) -> Tensor:
@@ -39,99 +38,148 @@ def lower(machine: Machine, low: Lowering, op: ops.Linear, value: Value) -> Tens
     row_count, tile = host.index(product(map(host.width, row_dims))), machine.linear_tile(columns)
     buffer = low.module.storage.panels_for(value)
     panels = low.load(buffer) if buffer else _repack(host, low[weight], op.weight_dims, column_dims, tile.width)
-    panel_count, least_panels = panels.dims[0].size, max(_BLOCK_COLUMNS // tile.width, 1)
-    # With few rows, a workgroup takes more panels, so that what it prefetches is its own.
-    most_panels = least_panels * min(max(panel_count // least_panels // _FEWEST_BLOCKS, 1), 4)
-    block_panels = row_count.compare("le", _FEW_TILES * tile.rows).select(host.index(most_panels), least_panels)
-    blocks = row_count.ceildiv(_BLOCK_ROWS)
-    block_rows = ((row_count + blocks - 1) // blocks).ceildiv(tile.rows) * tile.rows
+    block_tiles = max(min(_BLOCK_ROWS, _BLOCK_BYTES // (4 * depth)) // tile.rows, _FEW_TILES)
 
     kernel = Kernel(low, machine, "linear")
-    inputs, weights = kernel.input(host.arrange(low[source], [*row_dims, *op.dims])), kernel.input(panels)
-    tail_operands = [Operand.of(kernel, low[other], row_dims, column_dims) for other in others]
-    out, sums = kernel.output([*row_dims, *column_dims]), kernel.stack(_FEW_TILES * tile.rows * tile.width)
-    first_panel, first_row = (
-        kernel.workgroup(0) * kernel.size(block_panels),
-        kernel.workgroup(1) * kernel.size(block_rows),
+    layer = _Layer(
+        kernel,
+        tile,
+        depth,
+        columns,
+        inputs=kernel.input(host.arrange(low[source], [*row_dims, *op.dims])),
+        weights=kernel.input(panels),
+        tail=op.tail,
+        operands=[Operand.of(kernel, low[other], row_dims, column_dims) for other in others],
+        out=kernel.output([*row_dims, *column_dims]),
+        sums=kernel.stack(block_tiles * tile.rows * tile.width),
     )
-    end_row = (first_row + kernel.size(block_rows)).min(kernel.size(row_count))
-    are_few = kernel.size(row_count).compare("le", _FEW_TILES * tile.rows)
-    together = are_few.select(kernel.index(_FEW_TILES * tile.rows), tile.rows)
-    stretch = are_few.select(kernel.index(_STRETCH), depth)
-    with (
-        kernel.loop(first_panel, (first_panel + kernel.size(block_panels)).min(panel_count)) as panel,
-        kernel.loop(first_row, end_row, together) as top,
-    ):
-        count = (end_row - top).min(together)
-        _Product(kernel, tile, inputs + top * depth, weights + panel * (depth * tile.width), depth, sums).run(
-            count, stretch
-        )
-
-        def finish(width: int, mask: Callable[[Ssa], Ssa | None]) -> None:
-            with kernel.loop(0, count) as within, kernel.loop(0, width, tile.lanes) as offset:
-                row, column = top + within, panel * tile.width + offset
-                arguments = [(sums + within * tile.width + offset).vector()]
-                arguments += [operand.load(row, column, mask(column)) for operand in tail_operands]
-                result = compute(kernel, op.tail.results[0], dict(zip(op.tail.arguments, arguments, strict=True)))
-                (out + row * columns + column).set_vector(result, mask(column))
-
-        # A masked store is slow on some machines, so only a last panel that overhangs has one.
-        is_whole = panel.compare("lt", columns // tile.width)
-        if columns >= tile.width:
-            with kernel.when(is_whole):
-                finish(tile.width, lambda _: None)
-        if rest := columns % tile.width:
-            with kernel.when(~is_whole):
-                finish(
-                    rest,
-                    lambda column: kernel.first_lanes(kernel.index(columns) - column) if rest % tile.lanes else None,
-                )
-    return kernel.dispatch(
-        [(block_panels + (panel_count - 1)) // block_panels, blocks], Amount(2, [*value.dims, *op.dims])
+    tiles = row_count.ceildiv(tile.rows)
+    are_few = tiles.compare("le", _FEW_TILES)
+    grain = are_few.select(tiles, 1)
+    fewest, finest = (
+        steps.ceildiv(grain * depth)
+        for steps in (host.index(_FEWEST_STEPS), are_few.select(host.index(_FINEST_COLD_STEPS), _FEWEST_STEPS))
     )
+    share = share_of(kernel, tiles // grain * layer.panels, fewest, finest)
+    layer.run(share.start * kernel.size(grain), share.stop * kernel.size(grain), kernel.size(row_count), block_tiles)
+    return kernel.dispatch([share.workgroups], Amount(2, [*value.dims, *op.dims]))
 
 
 @dataclass(frozen=True)
-class _Product:
-    """`sums = rows @ panel`."""
-
+class _Layer:
     kernel: Kernel
     tile: Tile
-    rows: Memory
-    panel: Memory
     depth: int
-    sums: Memory
+    columns: int
+    inputs: Memory
+    weights: Memory
+    tail: Block
+    operands: Sequence[Operand]
+    out: Memory
+    sums: Memory  # Of a block's rows, in one panel.
 
-    def run(self, count: Ssa, stretch: Ssa) -> None:
-        kernel, tile = self.kernel, self.tile
-        with kernel.loop(0, self.depth, stretch) as start, kernel.loop(0, count, tile.rows) as top:
-            height, stop = (count - top).min(tile.rows), (start + stretch).min(self.depth)
-            # Tiles take turns to prefetch a half of the next stretch. A tile on its own is better off without.
-            half = top // tile.rows % 2 * (_STRETCH // 2)
-            ahead = count.compare("gt", tile.rows).select(start + _STRETCH + half, start)
+    @property
+    def panels(self) -> int:
+        return -(-self.columns // self.tile.width)
+
+    def run(self, first: Ssa, last: Ssa, rows: Ssa, most_tiles: int) -> None:
+        """Compute a range of tiles. They are numbered by block, then by panel, and then from the block's top."""
+        kernel, tiles = self.kernel, rows.ceildiv(self.tile.rows)
+        block_tiles = tiles.ceildiv(tiles.ceildiv(most_tiles))
+        stretch = tiles.compare("le", _FEW_TILES).select(kernel.index(_SHORT_STRETCH), _STRETCH)
+        span = block_tiles * self.panels
+        with kernel.loop(first // span, last.ceildiv(span)) as block:
+            top = block * block_tiles
+            height = (tiles - top).min(block_tiles)
+            begin, end = (first - block * span).max(0), (last - block * span).min(height * self.panels)
+            with kernel.loop(begin // height, end.ceildiv(height)) as panel:
+                first_row, end_row = (
+                    ((top + (each - panel * height).max(0).min(height)) * self.tile.rows).min(rows)
+                    for each in (begin, end)
+                )
+                self.pass_panel(panel, first_row, end_row, stretch)
+
+    def pass_panel(self, panel: Ssa, first_row: Ssa, end_row: Ssa, stretch: Ssa) -> None:
+        kernel, tile, depth = self.kernel, self.tile, self.depth
+        own, tiles = panel * (depth * tile.width), (end_row - first_row).ceildiv(tile.rows)
+        # A tile on its own is better off without prefetching, and asks for what it has.
+        has_company = tiles.compare("gt", 1)
+        pace = has_company.select(kernel.index(tile.width).ceildiv(tiles), 0)
+        with kernel.loop(0, depth, stretch) as start, kernel.loop(first_row, end_row, tile.rows) as top:
+            stop, height, within = (start + stretch).min(depth), (end_row - top).min(tile.rows), top - first_row
+            following = (own + stop * tile.width) % (self.panels * depth * tile.width)
+            ahead = has_company.select(following + within // tile.rows * pace * (stop - start), own)
+            sums, is_last = self.sums + within * tile.width, stop.compare("eq", depth)
+            with kernel.when(is_last), kernel.loop(top, top + height) as row:
+                for place in (self.out + row * self.columns, *(each.at(row) for each in self.operands if each.is_full)):
+                    (place + panel * tile.width).prefetch(tile.width)
+            steps = _Steps(kernel, tile, self.weights + own, start, stop, self.weights + ahead, pace)
+            is_whole, left = panel.compare("lt", self.columns // tile.width), panel * tile.width
+            # The commonest tile goes through the tail straight from its registers, which halves its stores.
+            is_direct = is_last & is_whole & height.compare("eq", tile.rows)
             # There is code for every second height. The others repeat their last row, so the loop needs no mask.
             for tallest in range(tile.rows, 0, -2):
                 with kernel.when(height.compare("le", tallest) & height.compare("gt", tallest - 2)):
-                    self.add_tile(top, [*range(tallest - 1), height - 1], start, stop, self.panel + ahead * tile.width)
+                    rows = [self.inputs + top * depth + row * depth for row in (*range(tallest - 1), height - 1)]
+                    totals = steps.add(rows, sums, math.gcd(depth, _unrolling(tile, tallest)))
+                    if tallest == tile.rows:
+                        with kernel.when(is_direct):
+                            for at, total in enumerate(totals):
+                                self.write(total, top + at // tile.vectors, left + at % tile.vectors * tile.lanes)
+                    with kernel.when(~is_direct):
+                        for at, total in enumerate(totals):
+                            (sums + at * tile.lanes).set_vector(total)
+            # A masked store is slow on some machines, so only a last panel that overhangs has one.
+            if self.columns >= tile.width:
+                with kernel.when(is_last & is_whole & ~is_direct):
+                    self.finish(sums, top, height, left, tile.width)
+            if rest := self.columns % tile.width:
+                with kernel.when(is_last & ~is_whole):
+                    self.finish(sums, top, height, left, rest)
 
-    def add_tile(self, top: Ssa, rows: Sequence[Size], start: Ssa, stop: Ssa, ahead: Memory) -> None:
+    def finish(self, sums: Memory, top: Ssa, height: Ssa, left: Ssa, width: int) -> None:
         kernel, tile = self.kernel, self.tile
-        starts = [self.rows + top * self.depth + row * self.depth for row in rows]
-        places = [self.sums + top * tile.width + offset for offset in range(0, len(rows) * tile.width, tile.lanes)]
-        # Only a small tile needs unrolling to keep the loop's own instructions out of the way.
-        unroll = math.gcd(self.depth, 4 if len(rows) == tile.rows and len(places) <= 12 else 1)
+        with kernel.loop(0, height) as within, kernel.loop(0, width, tile.lanes) as offset:
+            mask = kernel.first_lanes(kernel.index(width) - offset) if width % tile.lanes else None
+            self.write((sums + within * tile.width + offset).vector(), top + within, left + offset, mask)
+
+    def write(self, total: Ssa, row: Ssa, column: Ssa, mask: Ssa | None = None) -> None:
+        arguments = [total, *(operand.load(row, column, mask) for operand in self.operands)]
+        result = compute(self.kernel, self.tail.results[0], dict(zip(self.tail.arguments, arguments, strict=True)))
+        (self.out + row * self.columns + column).set_vector(result, mask)
+
+
+def _unrolling(tile: Tile, rows: int) -> int:
+    """Only a small tile needs it, to keep the loop's own instructions out of the way."""
+    return 4 if rows == tile.rows and rows * tile.vectors <= 12 else 1
+
+
+@dataclass(frozen=True)
+class _Steps:
+    """A stretch of a panel. With each step, the prefetching moves on from `ahead` by `pace`."""
+
+    kernel: Kernel
+    tile: Tile
+    panel: Memory
+    start: Ssa
+    stop: Ssa
+    ahead: Memory
+    pace: Ssa
+
+    def add(self, rows: Sequence[Memory], sums: Memory, unroll: int) -> list[Ssa]:
+        """`rows @ panel`, plus the `sums` of any earlier stretches."""
+        tile = self.tile
 
         def steps(first: Ssa, totals: Sequence[Ssa]) -> Sequence[Ssa]:
-            for offset in range(0, unroll * tile.width // 2, _LINE_BYTES // numpy_dtype(self.panel.dtype).itemsize):
-                (ahead + (first - start) * (tile.width // 2) + offset).prefetch()
+            (self.ahead + (first - self.start) * self.pace).prefetch(unroll * tile.width // 2)
             for step in range(unroll):
                 line = self.panel + first * tile.width + step * tile.width
-                totals = outer_product(tile, [row + first + step for row in starts], line, totals)
+                totals = outer_product(tile, [row + first + step for row in rows], line, totals)
             return totals
 
-        so_far = [start.compare("gt", 0).select(place.vector(), 0) for place in places]
-        for place, total in zip(places, kernel.fold(start, stop, unroll, so_far, steps), strict=True):
-            place.set_vector(total)
+        places = [sums + offset for offset in range(0, len(rows) * tile.width, tile.lanes)]
+        so_far = [self.start.compare("gt", 0).select(place.vector(), 0) for place in places]
+        return self.kernel.fold(self.start, self.stop, unroll, so_far, steps)
 
 
 def outer_product(tile: Tile, scalars: Sequence[Memory], line: Memory, totals: Sequence[Ssa]) -> list[Ssa]:

@@ -8,6 +8,7 @@ from dimc.ir.graph import Value
 from dimc.targets.code import Size, Ssa
 from dimc.targets.cpu.kernels.elementwise import Operand, compute
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.cpu.kernels.shares import share_of
 from dimc.targets.cpu.kernels.views import View, located
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.host import product
@@ -15,7 +16,8 @@ from dimc.targets.lowering import Lowering
 from dimc.targets.tensors import Tensor
 from dimc.targets.work import Amount
 
-_BLOCK_ELEMENTS = 16384
+_FEWEST_ELEMENTS, _FINEST_ELEMENTS = 2048, 16384  # For a worker, and for a share.
+_LOOKAHEAD = 1024  # While a row is written, the elements so far ahead are prefetched.
 _PARTIAL_SUMS = 4  # Independent chains, so that a sum does not wait for each addition in turn.
 _FOLDS: dict[str, tuple[Callable[[Ssa, Ssa], Ssa], str]] = {
     "sum": (Ssa.__add__, "add"),
@@ -31,16 +33,19 @@ def lower(machine: Machine, low: Lowering, op: ops.Normalize, value: Value) -> T
     widest = max(tensors, key=lambda tensor: len(tensor.dims))
     row_dims = [dim for dim in dict.fromkeys([*widest.dims, *value.dims]) if dim != op.dim]
     row_count = host.index(product(map(host.width, row_dims)))
-    block_rows = (host.index(_BLOCK_ELEMENTS) // host.width(op.dim)).max(1)
 
     kernel = Kernel(low, machine, "normalize")
     operands = {
         argument: Operand.of(kernel, tensor, row_dims, [op.dim])
         for argument, tensor in zip(op.body.arguments, tensors, strict=True)
     }
-    out = kernel.output([*row_dims, *[op.dim] * len(result.dims)])
-    first_row = kernel.workgroup(0) * kernel.size(block_rows)
-    with kernel.loop(first_row, (first_row + kernel.size(block_rows)).min(kernel.size(row_count))) as row:
+    dims = (*row_dims, *[op.dim] * len(result.dims))
+    # Memory that was just read is much quicker to write.
+    spent = [low[each] for each in value.operands if low.is_spent_by(each, value) and low[each].dims == dims]
+    out = kernel.overwriting(spent[0]) if spent and result.dims else kernel.output(dims)
+    least = (host.index(each).ceildiv(host.width(op.dim)) for each in (_FEWEST_ELEMENTS, _FINEST_ELEMENTS))
+    share = share_of(kernel, row_count, *least)
+    with kernel.loop(share.start, share.stop) as row:
         columns = kernel.stride(host.size(op.dim))
         if lengths.dims:
             (place,) = located(kernel, [View.whole(host, lengths)], row_dims, row)
@@ -61,16 +66,19 @@ def lower(machine: Machine, low: Lowering, op: ops.Normalize, value: Value) -> T
                 compute(kernel, step, of_row)
 
         if result.dims:
-            _write_row(kernel, out + row * kernel.stride(host.width(op.dim)), columns, along(result))
+            read = [operand.at(row) for operand in operands.values() if operand.is_full]
+            _write_row(kernel, out + row * kernel.stride(host.width(op.dim)), columns, along(result), read)
         else:
             (out + row).set_scalar(of_row[result])
     steps = sum(any(operand.dims for operand in step.operands) for step in op.body.values)
-    return kernel.dispatch([(row_count + block_rows - 1) // block_rows], Amount(steps, [*row_dims, op.dim]))
+    return kernel.dispatch([share.workgroups], Amount(steps, [*row_dims, op.dim]))
 
 
-def _write_row(kernel: Kernel, out: Memory, columns: Size, elements: Along) -> None:
+def _write_row(kernel: Kernel, out: Memory, columns: Size, elements: Along, read: Sequence[Memory]) -> None:
     whole = columns // out.lanes * out.lanes
     with kernel.loop(0, whole, out.lanes) as column:
+        for place in read:
+            (place + column + _LOOKAHEAD).prefetch()
         (out + column).set_vector(elements(column, None))
     with kernel.loop(whole, columns, out.lanes) as column:
         mask = kernel.first_lanes(kernel.index(columns) - column)
