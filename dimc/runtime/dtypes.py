@@ -27,6 +27,10 @@ def stored_dtype(name: str) -> str:
     return "int32" if name == "bool" else COMPLEX.get(name, name)
 
 
+def stored_itemsize(name: str) -> int:
+    return numpy_dtype(stored_dtype(name)).itemsize
+
+
 def from_stored(array: Array, name: str) -> Array:
     """What a contiguous buffer stands for."""
     if name in COMPLEX:

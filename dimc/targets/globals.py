@@ -41,8 +41,8 @@ def storing(buffer: Buffer, handle: Ssa) -> str:
     return f"util.global.store {handle}, {_name(buffer, 'state')} : {HANDLE}"
 
 
-def declare(buffers: Sequence[Buffer]) -> str:
-    code, mutable = TensorCode(), [buffer for buffer in buffers if buffer.mutable]
+def declare(code: TensorCode, buffers: Sequence[Buffer]) -> str:
+    mutable = [buffer for buffer in buffers if buffer.mutable]
     for buffer in buffers:
         if not buffer.starts_at_zero:
             named = f"#flow.parameter.named<{quoted(PARAMETER_SCOPE)}::{quoted(buffer.name)}>"
@@ -52,9 +52,13 @@ def declare(buffers: Sequence[Buffer]) -> str:
         code.line(f"util.global private mutable {_name(buffer, 'state')} : {HANDLE}")
     if mutable:
         with code.region("util.initializer"):
-            values = [_first_value(code, buffer, [*map(Dim, buffer.shape)]) for buffer in mutable]
-            for buffer, value in zip(mutable, values, strict=True):
-                code.line(storing(buffer, code.hidden(code.handle(value))))
+            # Nothing is updated in place, so zeros of one type can be one buffer.
+            kinds = {each: (each.shape, each.dtype) if each.starts_at_zero else each for each in mutable}
+            firsts = {kind: each for each, kind in kinds.items()}
+            values = [_first_value(code, each, [*map(Dim, each.shape)]) for each in firsts.values()]
+            handles = dict(zip(firsts, map(code.handle, code.short_lived(values)), strict=True))
+            for buffer, kind in kinds.items():
+                code.line(storing(buffer, code.hidden(handles[kind])))
             code.line("util.return")
         _state_functions(code, buffers, mutable)
     return "\n".join(code.lines)

@@ -10,7 +10,7 @@ import numpy as np
 from dimc.ir import ops
 from dimc.ir.graph import Value
 from dimc.ir.program import Program
-from dimc.runtime.dtypes import HALVES, Array, numpy_dtype, stored_dtype
+from dimc.runtime.dtypes import HALVES, Array, numpy_dtype, stored_dtype, stored_itemsize
 from dimc.runtime.manifest import Panels, ParameterInfo
 from dimc.runtime.mesh import Cuts
 
@@ -99,7 +99,7 @@ class Storage:
         return np.ascontiguousarray(matrix.reshape(depth, count, width).swapaxes(0, 1))
 
     def total_bytes(self) -> int:
-        return sum(math.prod(each.shape) * numpy_dtype(stored_dtype(each.dtype)).itemsize for each in self.buffers)
+        return sum(math.prod(each.shape) * stored_itemsize(each.dtype) for each in self.buffers)
 
     def table(self, weights: Mapping[str, Array], cuts: Mapping[str, Cuts]) -> Sequence[ParameterInfo]:
         return [

@@ -6,7 +6,7 @@ from functools import partial
 
 from dimc.ir import ops
 from dimc.ir.graph import Argument, Block, Value
-from dimc.runtime.dtypes import numpy_dtype, stored_dtype
+from dimc.runtime.dtypes import stored_itemsize
 from dimc.targets.code import Ssa
 from dimc.targets.host import HANDLE, product
 from dimc.targets.lowering import Lowering, Slot
@@ -87,7 +87,7 @@ def _get(low: Lowering, op: ops.Get, value: Value) -> Tensor:
     needed = code.index(code.width(dims[0])) + slot.growth
 
     def grown() -> Ssa:
-        frame_bytes = product(map(code.width, dims[1:])) * numpy_dtype(stored_dtype(op.dtype)).itemsize
+        frame_bytes = product(map(code.width, dims[1:])) * stored_itemsize(op.dtype)
         frames = code.capacity((needed * 2).max(_LEAST_CAPACITY), frame_bytes)
         return code.handle(moved_to_room(code, code.prefix(room(slot.handle), dims[0]), frames))
 

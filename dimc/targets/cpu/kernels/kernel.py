@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dimc.ir.dims import Dim
-from dimc.runtime.dtypes import numpy_dtype, stored_dtype
+from dimc.runtime.dtypes import stored_itemsize
 from dimc.targets.code import Code, Size, Ssa, listed, vector
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.host import product
@@ -68,7 +68,7 @@ class Memory:
 
     def prefetch(self, count: int = 1) -> None:
         """Ask for `count` elements in the second-level cache. They may lie outside the buffer."""
-        for offset in range(0, count, _LINE_BYTES // numpy_dtype(stored_dtype(self.dtype)).itemsize):
+        for offset in range(0, count, _LINE_BYTES // stored_itemsize(self.dtype)):
             place = (self + offset)._place()
             self.memref.code.line(f"memref.prefetch {place}, read, locality<2>, data : {self.memref.type}")
 
@@ -171,9 +171,7 @@ class Kernel(Code):
         host = self.low.code
         name, counts = self._define(), listed(map(host.index, [grid[0] * _CLAIM, *grid[1:], 1, 1][:3]))
         tensors = [tensor for tensor, _, _ in self._inputs.values()]
-        read = read or [
-            Amount(numpy_dtype(stored_dtype(each.dtype)).itemsize, each.dims) for each in self._read.values()
-        ]
+        read = read or [Amount(stored_itemsize(each.dtype), each.dims) for each in self._read.values()]
         outputs = [self._overwritten.dims] if self._overwritten else [dims for dims, _ in self._outputs]
         self.low.work.add(name, [flops], [*read, floats(outputs[0])])
         types = [host.shaped_type(each.dims, each.dtype) for each in tensors] + ["index"] * len(self._sizes)
