@@ -1,4 +1,6 @@
-"""Composites that both differentiation and the passes recognise."""
+"""Composites that differentiation or the passes recognise."""
+
+from math import inf
 
 from dimc.ir import ops
 from dimc.ir.graph import Op, Value
@@ -16,4 +18,21 @@ def softmax_steps(weights: Value) -> list[Value] | None:
                 match operands(shifted, ops.Binary("sub")):
                     case (scores, largest) if operands(largest, ops.Reduce("max", (dim,))) == (scores,):
                         return [weights, total, powers, shifted, largest, scores]
+    return None
+
+
+def argmax_steps(first: Value) -> list[Value] | None:
+    """The values of `min(where((x == max(x)) | (x != x), position, nowhere))` along one dim, from it to `x`."""
+    match first:
+        case Value(ops.Reduce("min", (dim,)), (Value(ops.Select(), (either, position, nowhere)) as chosen,)):
+            is_position = position.op == ops.Cast("float32") and position.operands[0].op == ops.Iota(dim)
+            is_beyond = (
+                isinstance(nowhere.op, ops.Constant) and (nowhere.op.value.array >= (dim.dimension or inf)).all()
+            )
+            match either:
+                case Value(ops.Binary("or"), (Value(ops.Compare("eq"), (x, largest)) as equal, unequal)):
+                    steps = [(each.op, each.operands) for each in (largest, unequal)]
+                    is_extreme = steps == [(ops.Reduce("max", (dim,)), (x,)), (ops.Compare("ne"), (x, x))]
+                    if is_position and is_beyond and is_extreme:
+                        return [first, chosen, either, unequal, equal, largest, x]
     return None

@@ -50,6 +50,7 @@ def _described(value: Value) -> str:
     match op := value.op:
         case ops.Linear(tail=body) | ops.Depthwise(tail=body) | ops.Normalize(body=body):
             steps = [getattr(each.op, "kind", each.op.mnemonic) for each in body.values if each.operands]
+            steps += ["argmax"] * (isinstance(op, ops.Linear) and op.argmax)
             merged = value.operands[1].op if isinstance(op, ops.Linear) else None
             siblings = f" of {len(merged.parts)} merged layers" if isinstance(merged, ops.Concat) else ""
             return f"{op.mnemonic} kernel{siblings}" + f", with {' '.join(steps)}" * bool(steps)

@@ -107,14 +107,14 @@ class Lowering:
             code.line(f"return {returned} : {results}" if results else "return")
         return "\n".join(code.lines)
 
-    def block(self, block: Block, flag: Value | None = None) -> Ssa | None:
-        """Lower a block's values. Returns the `flag` among them on the host."""
-        outside, self.work = (dict(self._on_host), self._for_host, self.work), work.Work()
+    def block(self, block: Block, wanted: Sequence[Value] = (), known: Mapping[Value, Ssa] | None = None) -> list[Ssa]:
+        """Lower a block's values, of which the host already has the `known`. Returns the `wanted` on the host."""
+        outside, self.work = (self._on_host, self._for_host, self.work), work.Work()
         scalars = [each.operands[0] for each in block.values if isinstance(each.op, ops.Bind | ops.Check | ops.Control)]
-        self._for_host = list(dict.fromkeys([*scalars, *filter(None, [flag])]))
+        self._on_host, self._for_host = {**self._on_host, **(known or {})}, [*dict.fromkeys([*scalars, *wanted])]
         for value in block.values:
             self._lower(value)
-        result = self.holds(flag) if flag else None
+        result = self.fetch(wanted)
         self.work.record(self.code, self.module.counters)
         self._on_host, self._for_host, self.work = outside
         return result
@@ -178,6 +178,11 @@ class Lowering:
 
     def load(self, buffer: Buffer) -> Tensor:
         return self._state.get(buffer) or globals.load(self.code, buffer)
+
+    def fetch(self, scalars: Sequence[Value]) -> list[Ssa]:
+        """Several scalars on the host, after one wait."""
+        self._for_host = [*dict.fromkeys([*self._for_host, *scalars])]
+        return [*map(self.on_host, scalars)]
 
     def on_host(self, scalar: Value) -> Ssa:
         """A scalar's value for the host's own code, which has to wait for the device to compute it.

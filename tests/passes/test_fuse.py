@@ -90,6 +90,7 @@ def test_attention_whose_weights_are_an_output_keeps_them():
         ),
         (lambda x, z: rf.log_softmax(x, axis=feat), ["normalize"]),
         (lambda x, z: rf.reduce_sum(x, axis=feat), ["reduce"]),
+        (lambda x, z: rf.reduce_argmax(model[0](x), axis=feat), ["linear", "select"]),
     ],
 )
 def test_tails_and_norms(function, expected):
@@ -136,3 +137,17 @@ def test_the_passes_say_why_they_left_something():
             "padded, but it skips the padding",
         ),
     }
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, z: {"scores": (y := model[0](x)), "best": rf.reduce_argmax(y, axis=feat)},
+        lambda x, z: {"largest": rf.reduce_max(y := model[0](x), axis=feat), "best": rf.reduce_argmax(y, axis=feat)},
+        lambda x, z: rf.reduce_argmin(model[0](x), axis=feat),
+        lambda x, z: rf.reduce_argmax(model[0](x), axis=x.dims[1]),
+    ],
+)
+def test_only_a_private_argmax_over_the_columns_joins_its_layer(function):
+    values = run_passes(traced(exported(function, rf.Dim(9, name="fixed"))), ["fuse"]).values()
+    assert [each.op.argmax for each in values if each.op.mnemonic == "linear"] == [False]

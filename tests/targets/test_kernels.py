@@ -128,6 +128,11 @@ def dense_attention(x=floats(batch, steps, DIMS[5]), lone=floats(steps, DIMS[5])
 
 
 @suite.export
+def best(x=floats(batch, time, DIMS[3]), bias=floats(batch, time, DIMS[257])):
+    return rf.reduce_argmax(model.linear[3](x) + bias, axis=DIMS[257])
+
+
+@suite.export
 def overwriting(x=floats(steps, DIMS[3]), gain=floats()):
     """To IREE, the twins' layers are one, and the layer without an input is a constant."""
     twins = [x, rf.replace_dim(x, in_dim=steps)[0]]
@@ -185,6 +190,18 @@ def test_the_bits_depend_neither_on_the_workers_nor_on_the_other_rows(threads):
     for number, together in enumerate(results(_built("AVX2", threads), slice(None))):
         (alone,) = results(_built("AVX2"), slice(number, number + 1))
         assert_rows(together, alone, 0)
+
+
+@pytest.mark.parametrize("lengths", [[0], [7, 0, 1], [7, 3000]])
+def test_a_layer_with_its_argmax(kernels, lengths):
+    assert op_counts(best, ["fuse"]).keys() & {"linear", "normalize"} == {"linear"}
+    x, bias = random_rows(lengths, 3), random_rows(lengths, 257, seed=1)
+    special = [([256], 99), ([200, 72, 40, 41], np.inf), ([130, 66, 256], np.nan), (slice(None), -np.inf)]
+    for row, (places, value) in zip(bias[0], special, strict=False):
+        row[places] = value
+    expected = [(reference.linear(a, suite.weights, "linear.3") + b).argmax(1) for a, b in zip(x, bias, strict=True)]
+    for built in (kernels, _built("AVX2", 16)):
+        assert_rows(built.best(x=poisoned(x), bias=poisoned(bias), time=lengths).rows("output"), expected)
 
 
 def test_a_norm_overwrites_only_what_nothing_else_needs(kernels):

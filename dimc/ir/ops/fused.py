@@ -37,11 +37,14 @@ class Linear(Op):
 
     The operands are the input, the weight and whatever else the tail reads. `dims` of the input meet `weight_dims` of
     the weight one by one. The tail's arguments are the product and the further operands, all as scalars.
+
+    With `argmax`, the weight has one further dim, and the result is where along that the tail's is largest, as a float.
     """
 
     dims: tuple[Dim, ...]
     weight_dims: tuple[Dim, ...]
     tail: Block
+    argmax: bool = False
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         source, weight, *others = operands
@@ -54,7 +57,9 @@ class Linear(Op):
         result = TensorType(dims, common_dtype("linear", operands, ["float32"]))
         result.require([dim for other in others for dim in other.dims], "linear's tail")
         _require_body(self.tail, [result, *others], [])
-        return result
+        if self.argmax and len(weight.without(self.weight_dims)) != 1:
+            raise DimcError(f"linear's argmax runs along one dim, not {show(weight.without(self.weight_dims))}")
+        return TensorType(dims[:-1], result.dtype) if self.argmax else result
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
         contracted = [dict.fromkeys(dims, Reduced(0)) for dims in (self.dims, self.weight_dims)]
@@ -63,8 +68,10 @@ class Linear(Op):
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         source, weight, *others = operands
         axes = [*map(source.dims.index, self.dims)], [*map(weight.dims.index, self.weight_dims)]
-        product = Named(np.tensordot(source.array, weight.array, axes), result.dims)
-        return run.block(self.tail, [product, *others])[0].aligned(result.dims)
+        dims = (*result.dims, *(dim for dim in weight.dims if self.argmax and dim not in self.weight_dims))
+        product = Named(np.tensordot(source.array, weight.array, axes), dims)
+        array = np.broadcast_to(run.block(self.tail, [product, *others])[0].aligned(dims), product.array.shape)
+        return np.asarray(array.argmax(-1), np.float32) if self.argmax else array
 
 
 @dataclass(frozen=True)

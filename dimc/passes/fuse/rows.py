@@ -3,6 +3,7 @@
 from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Block, Value
+from dimc.ir.patterns import argmax_steps
 from dimc.ir.rewrite import Rewriter
 from dimc.passes.fuse.groups import Group, grow_backward, grow_forward, recomputing
 
@@ -19,6 +20,7 @@ class FuseRows(Rewriter):
         self._claimed: set[Value] = set()
         self._linears: dict[Value, Group] = {}
         self._norms: dict[Value, tuple[Group, Dim]] = {}
+        self._argmaxes = {steps[-1]: steps for steps in map(argmax_steps, old.walk()) if steps}
         # Tails go first: there, an op costs no memory traffic at all.
         for find in (self.find_linear, self.find_norm):
             for value in old.walk():
@@ -47,9 +49,21 @@ class FuseRows(Rewriter):
         if not group or any(value.dtype != "float32" for value in group.inputs()):
             group = Group([product])
         self._claimed.update(group.members)
-        self._linears[group.result] = recomputing(
-            self.old, group, lambda value: admits(value) and self.is_passing(value)
+        steps = self.argmax_of(group.result, product) or [group.result]
+        self._claimed.update(steps)
+        self._linears[steps[0]] = recomputing(self.old, group, lambda value: admits(value) and self.is_passing(value))
+
+    def argmax_of(self, scores: Value, product: Value) -> list[Value] | None:
+        """The steps of an argmax over a layer's columns, if nothing else needs them or its scores."""
+        steps, operands = self._argmaxes.get(scores), _source_and_weight(product)
+        if not steps or not operands or not isinstance(product.op, ops.Dot):
+            return None
+        columns = operands[1].type.without(product.op.dims)
+        is_along_columns = scores.type.without(steps[0].dims) == columns and columns[0] not in operands[0].dims
+        is_private = all(
+            set(self.old.users[each]) <= set(steps) and each not in self.old.returned for each in steps[1:]
         )
+        return steps if is_along_columns and is_private and self.old.home[steps[0]] is self.old.home[scores] else None
 
     def find_norm(self, seed: Value) -> None:
         if not isinstance(seed.op, ops.Reduce) or len(seed.op.dims) != 1:
@@ -75,7 +89,7 @@ class FuseRows(Rewriter):
 
     def rewrite(self, value: Value) -> Value | None:
         if value in self._linears:
-            return self.linear(self._linears[value])
+            return self.linear(self._linears[value], argmax=value is not self._linears[value].result)
         if value in self._norms:
             group, dim = self._norms[value]
             inputs = {each: self.new(each) for each in group.inputs()}
@@ -83,7 +97,7 @@ class FuseRows(Rewriter):
             return self.emit(ops.Normalize(dim, group.region(inputs, dim)), *inputs.values(), lengths)
         return super().rewrite(value)
 
-    def linear(self, group: Group) -> Value:
+    def linear(self, group: Group, argmax: bool) -> Value:
         product, *tail = group.members
         operands = _source_and_weight(product)
         assert operands and isinstance(product.op, ops.Dot)
@@ -99,7 +113,7 @@ class FuseRows(Rewriter):
         while isinstance(rename := source.op, ops.Rename) and rename.new in dims and rename.old.is_static():
             source, dims = source.operands[0], tuple(rename.old if dim == rename.new else dim for dim in dims)
         return self.emit(
-            ops.Linear(dims, product.op.dims, region), self.new(source), self.new(weight), *others.values()
+            ops.Linear(dims, product.op.dims, region, argmax), self.new(source), self.new(weight), *others.values()
         )
 
 

@@ -58,7 +58,7 @@ class MergeSiblings(Rewriter):
 
 def _kinship(layer: Value) -> Hashable:
     """What siblings have in common; None unless the layer reads plain [in, out] and [out] parameters."""
-    if not isinstance(layer.op, ops.Linear) or len(layer.op.dims) != 1:
+    if not isinstance(layer.op, ops.Linear) or len(layer.op.dims) != 1 or layer.op.argmax:
         return None
     source, weight, *others = layer.operands
     columns = layer.dims[-1:]

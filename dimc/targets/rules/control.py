@@ -12,6 +12,7 @@ from dimc.targets.host import HANDLE, product
 from dimc.targets.lowering import Lowering, Slot
 from dimc.targets.rules.common import rule
 from dimc.targets.rules.growth import growth, moved_to_room, next_append, room_to_return
+from dimc.targets.rules.lookahead import early_sizes, given_state
 from dimc.targets.tensors import Tensor
 
 _LEAST_CAPACITY = 32
@@ -50,22 +51,26 @@ def _first_slots(low: Lowering, op: ops.While, operands: Sequence[Value]) -> lis
 
 @rule
 def _while(low: Lowering, op: ops.While, value: Value) -> None:
-    goes_on, (flag, *slots) = low.holds(value.operands[0]), _first_slots(low, op, value.operands)
+    sizes = early_sizes(op.body, value.operands)
+    goes_on, *first_sizes = low.fetch([value.operands[0], *given_state(op.body, sizes, value.operands)])
+    flag, *slots = _first_slots(low, op, value.operands)
 
-    def with_handles(handles: Sequence[Ssa]) -> list[Slot]:
-        return [flag, *(dataclasses.replace(slot, handle=handle) for slot, handle in zip(slots, handles, strict=True))]
+    def with_handles(carried: Sequence[Ssa]) -> list[Slot]:
+        pairs = zip(slots, carried[len(sizes) :], strict=True)
+        return [flag, *(dataclasses.replace(slot, handle=handle) for slot, handle in pairs)]
 
-    def step(handles: Sequence[Ssa]) -> list[Ssa]:
-        low.tuples[op.body.arguments[0]] = with_handles(handles)
-        again, following = low.block(op.body, op.body.results[0]), []
+    def step(carried: Sequence[Ssa]) -> list[Ssa]:
+        low.tuples[op.body.arguments[0]] = with_handles(carried)
+        wanted = [op.body.results[0], *given_state(op.body, sizes, op.body.results)]
+        again, *following = low.block(op.body, wanted, dict(zip(sizes, carried, strict=False)))
         for slot, result in zip(slots, op.body.results[1:], strict=True):
             following.append(
                 _handle(low, result, slot.order, room_to_return(low, op.body, result) if slot.growth else None)
             )
-        assert again
-        return [again, *following]
+        return [again.compare("ne", 0), *following]
 
-    low.tuples[value] = with_handles(low.code.repeat(goes_on, [slot.handle for slot in slots], step))
+    first = [*first_sizes, *(slot.handle for slot in slots)]
+    low.tuples[value] = with_handles(low.code.repeat(goes_on.compare("ne", 0), first, step))
 
 
 @rule

@@ -77,7 +77,8 @@ def _append(low: Lowering, op: ops.Append, value: Value) -> Tensor:
     split = max((others.index(dim) + 1 for dim in lengths.dims), default=0)
     rows, own = others[:split], [others[split:]] * (split < len(others))
     row_count, slots, *columns = (code.flat_dim(dims) for dims in (rows, [capacity, *rows], *own))
-    last = code.index(code.width(capacity)) - 1
+    # Unlike the capacity, this bound is the same for all caches, which can then share their places.
+    last = code.index(code.size(op.history))
 
     def place(position: Position, given: Sequence[Ssa]) -> Ssa:
         step = given[0].max(0).to_index().min(last)

@@ -5,6 +5,7 @@ block of rows stays in cache while all panels pass it, a stretch at a time. Its 
 stretch. Each sum is taken in order, so its bits depend neither on the other rows nor on the number of workers.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from dimc.targets.code import Ssa
 from dimc.targets.cpu.kernels.elementwise import Operand, compute
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.shares import share_of
+from dimc.targets.cpu.kernels.sinks import Largest, Stored, winners
 from dimc.targets.cpu.machine import Machine, Tile
 from dimc.targets.host import Position, product
 from dimc.targets.lowering import Lowering
@@ -41,7 +43,17 @@ def lower(machine: Machine, low: Lowering, op: ops.Linear, value: Value) -> Tens
     block_tiles = max(min(_BLOCK_ROWS, _BLOCK_BYTES // (4 * depth)) // tile.rows, _FEW_TILES)
 
     kernel = Kernel(low, machine, "linear")
-    layer = _Layer(
+    panel_count, tiles = panels.dims[0].size, row_count.ceildiv(tile.rows)
+    are_few = tiles.compare("le", _FEW_TILES)
+    grain = are_few.select(tiles, 1)
+    steps = host.index(_FEWEST_STEPS), are_few.select(host.index(_FINEST_COLD_STEPS), _FEWEST_STEPS)
+    share = share_of(kernel, tiles // grain * panel_count, *(each.ceildiv(grain * depth) for each in steps))
+    sink = (
+        Largest.of(kernel, share.workgroups, row_count, block_tiles * tile.rows)
+        if op.argmax
+        else Stored(kernel.output([*row_dims, *column_dims]), columns)
+    )
+    _Layer(
         kernel,
         tile,
         depth,
@@ -50,19 +62,11 @@ def lower(machine: Machine, low: Lowering, op: ops.Linear, value: Value) -> Tens
         weights=kernel.input(panels),
         tail=op.tail,
         operands=[Operand.of(kernel, low[other], row_dims, column_dims) for other in others],
-        out=kernel.output([*row_dims, *column_dims]),
+        sink=sink,
         sums=kernel.stack(block_tiles * tile.rows * tile.width),
-    )
-    tiles = row_count.ceildiv(tile.rows)
-    are_few = tiles.compare("le", _FEW_TILES)
-    grain = are_few.select(tiles, 1)
-    fewest, finest = (
-        steps.ceildiv(grain * depth)
-        for steps in (host.index(_FEWEST_STEPS), are_few.select(host.index(_FINEST_COLD_STEPS), _FEWEST_STEPS))
-    )
-    share = share_of(kernel, tiles // grain * layer.panels, fewest, finest)
-    layer.run(share.start * kernel.size(grain), share.stop * kernel.size(grain), kernel.size(row_count), block_tiles)
-    return kernel.dispatch([share.workgroups], Amount(2, [*value.dims, *op.dims]))
+    ).run(share.start * kernel.size(grain), share.stop * kernel.size(grain), kernel.size(row_count), block_tiles)
+    result = kernel.dispatch([share.workgroups], Amount(2, [*row_dims, *column_dims, *op.dims]))
+    return winners(machine, low, result, row_dims) if op.argmax else result
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class _Layer:
     weights: Memory
     tail: Block
     operands: Sequence[Operand]
-    out: Memory
+    sink: Stored | Largest
     sums: Memory  # Of a block's rows, in one panel.
 
     @property
@@ -92,12 +96,15 @@ class _Layer:
             top = block * block_tiles
             height = (tiles - top).min(block_tiles)
             begin, end = (first - block * span).max(0), (last - block * span).min(height * self.panels)
-            with kernel.loop(begin // height, end.ceildiv(height)) as panel:
+            with (
+                self.sink.block(top * self.tile.rows, ((top + height) * self.tile.rows).min(rows)) as sink,
+                kernel.loop(begin // height, end.ceildiv(height)) as panel,
+            ):
                 first_row, end_row = (
                     ((top + (each - panel * height).max(0).min(height)) * self.tile.rows).min(rows)
                     for each in (begin, end)
                 )
-                self.pass_panel(panel, first_row, end_row, stretch)
+                dataclasses.replace(self, sink=sink).pass_panel(panel, first_row, end_row, stretch)
 
     def pass_panel(self, panel: Ssa, first_row: Ssa, end_row: Ssa, stretch: Ssa) -> None:
         kernel, tile, depth = self.kernel, self.tile, self.depth
@@ -111,7 +118,7 @@ class _Layer:
             ahead = has_company.select(following + within // tile.rows * pace * (stop - start), own)
             sums, is_last = self.sums + within * tile.width, stop.compare("eq", depth)
             with kernel.when(is_last), kernel.loop(top, top + height) as row:
-                for place in (self.out + row * self.columns, *(each.at(row) for each in self.operands if each.is_full)):
+                for place in (*self.sink.places(row), *(each.at(row) for each in self.operands if each.is_full)):
                     (place + panel * tile.width).prefetch(tile.width)
             steps = _Steps(kernel, tile, self.weights + own, start, stop, self.weights + ahead, pace)
             is_whole, left = panel.compare("lt", self.columns // tile.width), panel * tile.width
@@ -146,7 +153,7 @@ class _Layer:
     def write(self, total: Ssa, row: Ssa, column: Ssa, mask: Ssa | None = None) -> None:
         arguments = [total, *(operand.load(row, column, mask) for operand in self.operands)]
         result = compute(self.kernel, self.tail.results[0], dict(zip(self.tail.arguments, arguments, strict=True)))
-        (self.out + row * self.columns + column).set_vector(result, mask)
+        self.sink.write(result, row, column, mask)
 
 
 def _unrolling(tile: Tile, rows: int) -> int:
