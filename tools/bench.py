@@ -25,6 +25,14 @@ BENCHMARKS = [
 ]
 
 
+def on_gpu(given: argparse.Namespace, folder: Path) -> None:
+    gpu = importlib.import_module("benchmarks.gpu")
+    if given.build_only or not gpu.packed_path(folder, given.gpu).exists():
+        gpu.build(folder, given.gpu, given.arch)
+    if not given.build_only:
+        gpu.run(folder, given.gpu, given.rounds or 5)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; by default all")
@@ -34,12 +42,20 @@ def main() -> None:
     parser.add_argument("--quantize", choices=["int8"], help="for the decoders, on both sides")
     parser.add_argument("--check", choices=["cpu", "vulkan"], help="time nothing; compare results on this target")
     parser.add_argument("--keep", type=Path, help="a folder in which artifacts are kept, and used again")
+    parser.add_argument("--gpu", choices=["cuda", "vulkan"], help="time MiniLM on this target, beside PyTorch")
+    parser.add_argument("--build-only", action="store_true", help="with --gpu and --keep, for another machine to run")
     given = parser.parse_args()
     if unknown := set(given.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark of {', '.join(unknown)}")
+    if given.gpu and (given.names or given.check or given.quantize):
+        parser.error("--gpu takes no NAME, --check or --quantize")
+    if given.build_only and not (given.gpu and given.keep):
+        parser.error("--build-only needs --gpu and --keep")
     print(f"{platform.machine()}, {given.threads} threads")
     with tempfile.TemporaryDirectory() as scratch:
         (folder := given.keep or Path(scratch)).mkdir(exist_ok=True)
+        if given.gpu:
+            return on_gpu(given, folder)
         options = Options(folder, given.check or "cpu", given.arch, given.quantize, given.threads, given.rounds)
         for name in given.names or BENCHMARKS:
             if run := getattr(importlib.import_module(f"benchmarks.{name}"), "check" if given.check else "time", None):
