@@ -55,7 +55,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         (folder := given.keep or Path(scratch)).mkdir(exist_ok=True)
         if given.gpu:
-            return on_gpu(given, folder)
+            on_gpu(given, folder)
+            return
         options = Options(folder, given.check or "cpu", given.arch, given.quantize, given.threads, given.rounds)
         for name in given.names or BENCHMARKS:
             if run := getattr(importlib.import_module(f"benchmarks.{name}"), "check" if given.check else "time", None):

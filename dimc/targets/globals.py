@@ -41,8 +41,8 @@ def storing(buffer: Buffer, handle: Ssa) -> str:
     return f"util.global.store {handle}, {_name(buffer, 'state')} : {HANDLE}"
 
 
-def declare(code: TensorCode, buffers: Sequence[Buffer]) -> str:
-    mutable = [buffer for buffer in buffers if buffer.mutable]
+def declare(buffers: Sequence[Buffer]) -> str:
+    code, mutable = TensorCode(), [buffer for buffer in buffers if buffer.mutable]
     for buffer in buffers:
         if not buffer.starts_at_zero:
             named = f"#flow.parameter.named<{quoted(PARAMETER_SCOPE)}::{quoted(buffer.name)}>"
@@ -56,7 +56,8 @@ def declare(code: TensorCode, buffers: Sequence[Buffer]) -> str:
             kinds = {each: (each.shape, each.dtype) if each.starts_at_zero else each for each in mutable}
             firsts = {kind: each for each, kind in kinds.items()}
             values = [_first_value(code, each, [*map(Dim, each.shape)]) for each in firsts.values()]
-            handles = dict(zip(firsts, map(code.handle, code.short_lived(values)), strict=True))
+            # Handed over together, they share one allocation. If that is large, the CPU's pool does not keep it.
+            handles = dict(zip(firsts, map(code.handle, values), strict=True))
             for buffer, kind in kinds.items():
                 code.line(storing(buffer, code.hidden(handles[kind])))
             code.line("util.return")

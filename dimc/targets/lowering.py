@@ -65,7 +65,7 @@ class Module:
         ]
         executables = [text for _, text in self.executables.values()]
         declarations = [
-            globals.declare(self.new_code(), self.storage.buffers),
+            globals.declare(self.storage.buffers),
             work.declare(self.counters, [name for name, _ in self.executables.values()]),
         ]
         return "\n".join([*executables, *self.declarations.values(), *functions, *declarations])

@@ -131,10 +131,6 @@ class TensorCode(HostCode):
         """How many frames to make room for, if these are wanted."""
         return frames
 
-    def short_lived(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Static tensors, in memory that goes back to the system once they have all been dropped."""
-        return tensors
-
     def limit_loop(self, dims: Sequence[Dim], what: str) -> None:
         """Refuse a serial loop over `dims` that the target would get wrong."""
 

@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 
 from dimc.errors import DimcError
 from dimc.ir.dims import Dim
 from dimc.ir.types import Scalar, highest, lowest
-from dimc.runtime.device import ALIGNMENT
-from dimc.runtime.dtypes import FLOATS, stored_itemsize
+from dimc.runtime.dtypes import FLOATS
 from dimc.targets.code import Size, Ssa
 from dimc.targets.host import Position, product
 from dimc.targets.tensors import Tensor, TensorCode, element_type
@@ -71,28 +69,6 @@ class CpuCode(TensorCode):
         """A large cache outgrows a slab, and so stays out of the pool. Its untouched pages take no memory."""
         beyond_slab = self.index(self.SLAB_BYTES) // frame_bytes + 1
         return (frames * frame_bytes).compare("ge", self.LARGE_BYTES).select(frames.max(beyond_slab), frames)
-
-    def short_lived(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The pool would keep their pages, so they get an allocation of their own."""
-        sizes = [math.prod(dim.size for dim in each.dims) * stored_itemsize(each.dtype) for each in tensors]
-        *starts, total = accumulate((-(-size // ALIGNMENT) * ALIGNMENT for size in sizes), initial=0)
-        device = self.value(f"hal.devices.get {self.index(0)} : !hal.device", "!hal.device")
-        allocator = self.value(f"hal.device.allocator<{device} : !hal.device> : !hal.allocator", "!hal.allocator")
-        kind = self.value('hal.memory_type<"DeviceLocal|HostVisible"> : i32', "i32")
-        usage = self.value('hal.buffer_usage<"Transfer|DispatchStorage|Mapping"> : i32', "i32")
-        whole = self.value(
-            f"hal.allocator.allocate<{allocator} : !hal.allocator> affinity({self.constant(-1, 'i64')}) "
-            f"type({kind}) usage({usage}) : !hal.buffer{{{self.index(total)}}}",
-            "!hal.buffer",
-        )
-
-        def placed(tensor: Tensor, start: int, size: int) -> Tensor:
-            span = f"{self.index(start)}, {self.index(size)}"
-            part = self.value(f"hal.buffer.subspan<{whole} : !hal.buffer>[{span}] : !hal.buffer", "!hal.buffer")
-            text = f"hal.tensor.alias {tensor} : {tensor.type} to {part} : !hal.buffer"
-            return self.define(text, tensor.dims, tensor.dtype)
-
-        return [*map(placed, tensors, starts, sizes)]
 
 
 class VulkanCode(TensorCode):

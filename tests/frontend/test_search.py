@@ -6,8 +6,13 @@ import math
 import numpy as np
 import pytest
 
+import dimc
 import dimc.frontend as rf
+from dimc.ir import ops
+from dimc.passes import PASSES, run_passes
+from dimc.targets.rules.lookahead import early_sizes
 from tests.support import reference
+from tests.support.programs import traced
 from tests.support.suite import Suite, batch, floats, ints
 
 feat, vocab = rf.Dim(4, name="feat"), rf.Dim(3, name="vocab")
@@ -116,3 +121,16 @@ def test_samples_follow_their_distribution_and_are_independent(backend):
         pairs = np.bincount(result[name] @ [3, 1], minlength=9) / 4000
         np.testing.assert_allclose(pairs, np.outer(probs, probs).ravel(), atol=0.03, err_msg=name)
         assert not pairs[np.outer(probs, probs).ravel() == 0].any()
+
+
+def test_a_steps_sizes_are_known_before_it_begins():
+    """So the host waits for the device only at a step's end."""
+
+    def search(context):
+        return rf.search.greedy(**decoding(context), max_steps=STEPS)[0]
+
+    program = run_passes(traced(dimc.export({"context": floats(batch, feat)}, model=model)(search)), PASSES)
+    (loop,) = (each for each in program.values() if isinstance(each.op, ops.While))
+    sizes = [each.operands[0] for each in loop.op.body.values if isinstance(each.op, ops.Bind)]
+    assert sizes
+    assert early_sizes(loop.op.body, loop.operands) == sizes

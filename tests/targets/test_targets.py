@@ -1,11 +1,8 @@
 import dataclasses
 import os
-import re
-import shutil
 import struct
 import subprocess
 import sysconfig
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +14,7 @@ from dimc.ir import ops
 from dimc.ir.graph import OPS
 from dimc.runtime.host import cpu_features
 from dimc.targets import find_target, rules
+from tests.support.ptx import spills
 from tests.support.random_programs import WEIGHTS, RandomProgram, check_programs
 from tests.support.suite import assert_rows, batch, floats, load, other, random_rows, time
 
@@ -51,31 +49,18 @@ def encoder(x):
     return {"mean": rf.reduce_mean(rf.gelu(hidden), axis=time), "sign": rf.sin(x) > 0}
 
 
-def _ptxas():
-    try:
-        import nvidia
-    except ImportError:
-        return shutil.which("ptxas")
-    return next(
-        (path for folder in nvidia.__path__ for path in Path(folder).glob("*/bin/ptxas")), shutil.which("ptxas")
-    )
-
-
 @pytest.mark.parametrize(("arch", "built"), [("sm_75", "sm_75"), ("sm_89", "sm_89"), ("sm_90", "sm_80")])
-def test_ptxas_accepts_the_ptx(tmp_path, recwarn, arch, built):
+def test_ptxas_accepts_the_ptx(recwarn, arch, built):
     ptx = dimc.compile([encoder, *PROGRAMS[:1]], target="cuda", arch=arch, weights=WEIGHTS).text("ptx")
     assert f".target {built}" in ptx
     assert [f"{arch} gets sm_80 PTX" in str(note.message) for note in recwarn] == [True] * (arch != built)
-    if not _ptxas():
-        (pytest.fail if os.environ.get("DIMC_REQUIRE_DEVICES") else pytest.skip)("there is no ptxas here")
-    (tmp_path / "all.ptx").write_text(ptx)
-    subprocess.run([_ptxas(), f"-arch={arch}", "all.ptx"], cwd=tmp_path, check=True)
+    assert spills(ptx, arch) == {0}
 
 
 @pytest.mark.parametrize(
     ("dtype", "name"), [("float16", "f16"), pytest.param("bfloat16", "bf16", marks=pytest.mark.thorough)]
 )
-def test_16_bit_contractions_reach_tensor_cores(tmp_path, dtype, name):
+def test_16_bit_contractions_reach_tensor_cores(dtype, name):
     """The same lowering is run on the CPU, to check its values."""
 
     def products(x, z, w):
@@ -87,13 +72,8 @@ def test_16_bit_contractions_reach_tensor_cores(tmp_path, dtype, name):
         dimc.export({key: dimc.Spec(each, dtype) for key, each in dims.items()})(products),
         find_target("cuda", None),
     )
-    (tmp_path / "all.ptx").write_text(ptx := dimc.compile(export, target="cuda").text("ptx"))
+    ptx = dimc.compile(export, target="cuda").text("ptx")
     assert sum(f"mma.sync.aligned.m16n8k16.row.col.f32.{name}" in entry for entry in ptx.split(".entry")) == 3
-    if _ptxas():
-        report = subprocess.run(
-            [_ptxas(), "-v", "-arch=sm_80", "all.ptx"], cwd=tmp_path, capture_output=True, check=True
-        )
-        assert set(re.findall(rb"(\d+) bytes spill", report.stderr)) == {b"0"}
     cpu = find_target("cpu", None)
     model = load(Artifact(Build.trace(export, dataclasses.replace(cuda, info=cpu.info, flags=cpu.flags), None, print)))
     x, z, (w,) = (
@@ -102,6 +82,7 @@ def test_16_bit_contractions_reach_tensor_cores(tmp_path, dtype, name):
     result = model.products(x=x, z=z, w=w)
     assert_rows([row.astype(float) for row in result.rows("linear")], [row @ w for row in x])
     assert_rows([row.astype(float) for row in result.rows("back")], [a @ b.T @ b for a, b in zip(x, z, strict=True)])
+    assert spills(ptx) == {0}
 
 
 def test_default_vulkan_build_is_portable(tmp_path):

@@ -197,3 +197,24 @@ def test_vulkan_refuses_a_contraction_that_lavapipe_would_cut_short(vulkan):
     )
     with pytest.raises(dimc.DimcError, match="at most 32768 elements"):
         load(dimc.compile(export, target="vulkan")).forward(x=np.ones((70_000, 64)))
+
+
+def test_the_first_state_is_given_back():
+    """The 80 MB of a step take the place of the first 80 MB, which the pool would keep if they came in two pieces."""
+    model = rf.Module()
+    model.parts = [rf.Parameter([rf.Dim(10_000_000 + extra)]) for extra in range(2)]
+    weights = {name: np.zeros(each.dims[0].size, "float32") for name, each in model.named_parameters()}
+
+    @dimc.export({"x": floats()}, model=model)
+    def step(x):
+        for part in model.parts:
+            part.assign_add(x)
+        return x
+
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+    loaded = load(dimc.compile(step, weights=weights), threads=6)
+    before = resident()
+    loaded.step(x=1)
+    assert resident() - before < 40e6
