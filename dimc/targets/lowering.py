@@ -64,11 +64,11 @@ class Module:
             for position, (name, body) in enumerate(program.functions.items())
         ]
         executables = [text for _, text in self.executables.values()]
-        declarations = [
+        state = [
             globals.declare(self.storage.buffers),
             work.declare(self.counters, [name for name, _ in self.executables.values()]),
         ]
-        return "\n".join([*executables, *self.declarations.values(), *functions, *declarations])
+        return "\n".join([*executables, *self.declarations.values(), *functions, *state])
 
 
 class Lowering:

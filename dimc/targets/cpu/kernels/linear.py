@@ -113,36 +113,40 @@ class _Layer:
         has_company = tiles.compare("gt", 1)
         pace = has_company.select(kernel.index(tile.width).ceildiv(tiles), 0)
         with kernel.loop(0, depth, stretch) as start, kernel.loop(first_row, end_row, tile.rows) as top:
-            stop, height, within = (start + stretch).min(depth), (end_row - top).min(tile.rows), top - first_row
+            stop, within = (start + stretch).min(depth), top - first_row
             following = (own + stop * tile.width) % (self.panels * depth * tile.width)
             ahead = has_company.select(following + within // tile.rows * pace * (stop - start), own)
-            sums, is_last = self.sums + within * tile.width, stop.compare("eq", depth)
-            with kernel.when(is_last), kernel.loop(top, top + height) as row:
-                for place in (*self.sink.places(row), *(each.at(row) for each in self.operands if each.is_full)):
-                    (place + panel * tile.width).prefetch(tile.width)
             steps = _Steps(kernel, tile, self.weights + own, start, stop, self.weights + ahead, pace)
-            is_whole, left = panel.compare("lt", self.columns // tile.width), panel * tile.width
-            # The commonest tile goes through the tail straight from its registers, which halves its stores.
-            is_direct = is_last & is_whole & height.compare("eq", tile.rows)
-            # There is code for every second height. The others repeat their last row, so the loop needs no mask.
-            for tallest in range(tile.rows, 0, -2):
-                with kernel.when(height.compare("le", tallest) & height.compare("gt", tallest - 2)):
-                    rows = [self.inputs + top * depth + row * depth for row in (*range(tallest - 1), height - 1)]
-                    totals = steps.add(rows, sums, math.gcd(depth, _unrolling(tile, tallest)))
-                    if tallest == tile.rows:
-                        with kernel.when(is_direct):
-                            for at, total in enumerate(totals):
-                                self.write(total, top + at // tile.vectors, left + at % tile.vectors * tile.lanes)
-                    with kernel.when(~is_direct):
+            self.add_tile(steps, self.sums + within * tile.width, top, (end_row - top).min(tile.rows), panel)
+
+    def add_tile(self, steps: "_Steps", sums: Memory, top: Ssa, height: Ssa, panel: Ssa) -> None:
+        """Take a tile through a stretch, and after the last one through the tail."""
+        kernel, tile, left = self.kernel, self.tile, panel * self.tile.width
+        is_last, is_whole = steps.stop.compare("eq", self.depth), panel.compare("lt", self.columns // tile.width)
+        with kernel.when(is_last), kernel.loop(top, top + height) as row:
+            for place in (*self.sink.places(row), *(each.at(row) for each in self.operands if each.is_full)):
+                (place + left).prefetch(tile.width)
+        # The commonest tile goes through the tail straight from its registers, which halves its stores.
+        is_direct = is_last & is_whole & height.compare("eq", tile.rows)
+        # There is code for every second height. The others repeat their last row, so the loop needs no mask.
+        for tallest in range(tile.rows, 0, -2):
+            with kernel.when(height.compare("le", tallest) & height.compare("gt", tallest - 2)):
+                rows = [self.inputs + top * self.depth + row * self.depth for row in (*range(tallest - 1), height - 1)]
+                totals = steps.add(rows, sums, math.gcd(self.depth, _unrolling(tile, tallest)))
+                if tallest == tile.rows and self.columns >= tile.width:
+                    with kernel.when(is_direct):
                         for at, total in enumerate(totals):
-                            (sums + at * tile.lanes).set_vector(total)
-            # A masked store is slow on some machines, so only a last panel that overhangs has one.
-            if self.columns >= tile.width:
-                with kernel.when(is_last & is_whole & ~is_direct):
-                    self.finish(sums, top, height, left, tile.width)
-            if rest := self.columns % tile.width:
-                with kernel.when(is_last & ~is_whole):
-                    self.finish(sums, top, height, left, rest)
+                            self.write(total, top + at // tile.vectors, left + at % tile.vectors * tile.lanes)
+                with kernel.when(~is_direct):
+                    for at, total in enumerate(totals):
+                        (sums + at * tile.lanes).set_vector(total)
+        # A masked store is slow on some machines, so only a last panel that overhangs has one.
+        if self.columns >= tile.width:
+            with kernel.when(is_last & is_whole & ~is_direct):
+                self.finish(sums, top, height, left, tile.width)
+        if rest := self.columns % tile.width:
+            with kernel.when(is_last & ~is_whole):
+                self.finish(sums, top, height, left, rest)
 
     def finish(self, sums: Memory, top: Ssa, height: Ssa, left: Ssa, width: int) -> None:
         kernel, tile = self.kernel, self.tile

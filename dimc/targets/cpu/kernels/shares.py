@@ -38,7 +38,10 @@ def worker_count(low: Lowering) -> Ssa:
 
 
 def share_of(kernel: Kernel, units: Ssa, fewest: Size, finest: Size) -> Share:
-    """The `fewest` units repay another worker, and the `finest` share another round. The host knows these numbers."""
+    """The `fewest` units repay another worker, and the `finest` share another round. No share is empty.
+
+    The host knows all three numbers, and none is 0.
+    """
     host, workers = kernel.low.code, worker_count(kernel.low).min(units // fewest).max(1)
     smallest_shares = workers.compare("gt", 1).select(units // (workers * finest), 1)
     halvings = host.index(0)
