@@ -9,6 +9,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the library and of sharding, the quick tests run only the rules for padding on Vulkan."""
+    for item in items:
+        is_slow = item.path.parent.name in ("frontend", "sharding") and item.path.name != "test_ragged.py"
+        if is_slow and hasattr(item, "callspec") and item.callspec.params.get("backend") == "vulkan":
+            item.add_marker(pytest.mark.thorough)
+
+
 @functools.cache
 def _has_vulkan():
     try:

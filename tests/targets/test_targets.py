@@ -28,6 +28,7 @@ def test_random_programs_on_the_cpu(first):
     check_programs(range(first, first + 10), "cpu")
 
 
+@pytest.mark.thorough
 def test_random_programs_on_vulkan(vulkan):
     check_programs(range(30, 34), "vulkan")
 
