@@ -15,6 +15,7 @@ Scalar = bool | int | float
 
 MLIR_ELEMENTS = {
     "bool": "i1",
+    "int8": "i8",
     "int32": "i32",
     "int64": "i64",
     "float16": "f16",

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from dimc.ir.graph import Location
+from dimc.targets.mlir_types import F32, F64, I1, I32, INDEX, ScalarType, Type
 
 
 def quoted(text: str) -> str:
@@ -18,28 +19,24 @@ def listed(items: Iterable[object]) -> str:
     return ", ".join(map(str, items))
 
 
-def vector(lanes: int, element: str = "f32") -> str:
-    return f"vector<{lanes}x{element}>"
-
-
 @dataclass(frozen=True, eq=False)
 class Ssa:
     """A value in the code being written. Operators emit `arith` ops; integers are signed."""
 
     code: Code
     name: str
-    type: str
+    type: Type
 
     def __str__(self) -> str:
         return self.name
 
     @property
-    def element(self) -> str:
-        return self.type.rpartition("x")[2].rstrip(">") if "<" in self.type else self.type
+    def element(self) -> ScalarType:
+        return self.type.element
 
     @property
     def is_float(self) -> bool:
-        return self.element[0] in "fb"
+        return self.element.is_float
 
     def like(self, other: Ssa | float) -> Ssa:
         """A number or a scalar as a value of this one's type."""
@@ -47,16 +44,21 @@ class Ssa:
             return self.code.constant(other, self.type)
         return other.spread(self.type)
 
-    def spread(self, type: str) -> Ssa:
+    def spread(self, type: Type) -> Ssa:
         """A scalar in every lane of a vector as wide as `type`. Anything else stays as it is."""
-        if self.type.startswith("vector") or not type.startswith("vector"):
+        if self.type.is_vector or not type.is_vector:
             return self
-        wide = f"{type.partition('x')[0]}x{self.type}>"
+        wide = type.with_element(self.element)
         return self.code.value(f"vector.broadcast {self} : {self.type} to {wide}", wide)
+
+    def _beside(self, *others: Ssa | float) -> Ssa:
+        """In every lane, if one of the others is a vector."""
+        vectors = [each.type for each in others if isinstance(each, Ssa) and each.type.is_vector]
+        return self.spread(vectors[0]) if vectors else self
 
     def call(self, op: str, *others: Ssa | float) -> Ssa:
         """An op whose operands and result all have one type."""
-        first = self.spread(max((each.type for each in others if isinstance(each, Ssa)), key=len, default=""))
+        first = self._beside(*others)
         return self.code.value(f"{op} {listed([first, *map(first.like, others)])} : {first.type}", first.type)
 
     def _arith(self, on_floats: str, on_integers: str, other: Ssa | float) -> Ssa:
@@ -111,28 +113,28 @@ class Ssa:
 
     def compare(self, kind: str, other: Ssa | float) -> Ssa:
         """`kind` is "eq", "ne", "lt", "le", "gt" or "ge". Only "ne" is true of NaN."""
-        left = self.spread(other.type) if isinstance(other, Ssa) else self
+        left = self._beside(other)
         if self.is_float:
             op = f"arith.cmpf {'u' if kind == 'ne' else 'o'}{kind}"
         else:
-            op = f"arith.cmpi {'' if kind in ('eq', 'ne') else 'u' if self.element == 'i1' else 's'}{kind}"
-        return self.code.value(f"{op}, {left}, {left.like(other)} : {left.type}", left.type.replace(left.element, "i1"))
+            op = f"arith.cmpi {'' if kind in ('eq', 'ne') else 'u' if self.element == I1 else 's'}{kind}"
+        return self.code.value(f"{op}, {left}, {left.like(other)} : {left.type}", left.type.with_element(I1))
 
     def select(self, if_true: Ssa, if_false: Ssa | float) -> Ssa:
-        if_true = if_true.spread(self.type).spread(if_false.type if isinstance(if_false, Ssa) else "")
+        if_true = if_true._beside(self, if_false)
         operands = listed([self, if_true, if_true.like(if_false)])
         return self.code.value(f"arith.select {operands} : {self.type}, {if_true.type}", if_true.type)
 
-    def convert(self, op: str, element: str) -> Ssa:
-        type = self.type.replace(self.element, element)
+    def convert(self, op: str, element: ScalarType) -> Ssa:
+        type = self.type.with_element(element)
         return self.code.value(f"{op} {self} : {self.type} to {type}", type)
 
     def to_index(self) -> Ssa:
-        return self.convert("arith.index_cast", "index")
+        return self.convert("arith.index_cast", INDEX)
 
     def to_int32(self) -> Ssa:
         """Of an index."""
-        return self.convert("arith.index_cast", "i32")
+        return self.convert("arith.index_cast", I32)
 
 
 Size = Ssa | int
@@ -144,7 +146,7 @@ class Code:
         self.location: Location | None = None
         self._names = 0
 
-    def fresh(self, type: str) -> Ssa:
+    def fresh(self, type: Type) -> Ssa:
         self._names += 1
         return Ssa(self, f"%{self._names}", type)
 
@@ -152,7 +154,7 @@ class Code:
         where = f" loc({quoted(self.location.file)}:{self.location.line}:0)" if self.location else ""
         self.lines.append(text + where)
 
-    def value(self, text: str, type: str) -> Ssa:
+    def value(self, text: str, type: Type) -> Ssa:
         result = self.fresh(type)
         self.line(f"{result} = {text}")
         return result
@@ -163,14 +165,14 @@ class Code:
         yield
         (self.line if is_last else self.lines.append)(f"}}{closing}")  # An op has one location, at its end.
 
-    def constant(self, value: float, type: str = "index") -> Ssa:
-        element = Ssa(self, "", type).element
-        if element == "f32":  # In hexadecimal, which also spells infinity.
+    def constant(self, value: float, type: Type = INDEX) -> Ssa:
+        element = type.element
+        if element == F32:  # In hexadecimal, which also spells infinity.
             text = f"0x{struct.pack('>f', value).hex()}"
-        elif element == "f64":
+        elif element == F64:
             text = f"0x{struct.pack('>d', value).hex()}"
         else:
-            text = repr(float(value)) if element[0] in "fb" else str(int(value))
+            text = repr(float(value)) if element.is_float else str(int(value))
         return self.value(f"arith.constant {text if element == type else f'dense<{text}>'} : {type}", type)
 
     def index(self, size: Size) -> Ssa:
@@ -178,7 +180,7 @@ class Code:
 
     @contextmanager
     def loop(self, start: Size, stop: Size, step: Size = 1) -> Iterator[Ssa]:
-        position = self.fresh("index")
+        position = self.fresh(INDEX)
         with self.region(f"scf.for {position} = {self.index(start)} to {self.index(stop)} step {self.index(step)}"):
             yield position
 
@@ -191,7 +193,7 @@ class Code:
         body: Callable[[Ssa, Sequence[Ssa]], Sequence[Ssa]],
     ) -> list[Ssa]:
         """A loop that carries values: `body(position, values)` gives the next ones."""
-        position, types = self.fresh("index"), listed(value.type for value in initial)
+        position, types = self.fresh(INDEX), listed(value.type for value in initial)
         carried, results = ([self.fresh(value.type) for value in initial] for _ in range(2))
         bounds = f"{position} = {self.index(start)} to {self.index(stop)} step {self.index(step)}"
         starts = listed(f"{inner} = {outer}" for inner, outer in zip(carried, initial, strict=True))
@@ -202,7 +204,7 @@ class Code:
     def when(self, condition: Ssa) -> AbstractContextManager[None]:
         return self.region(f"scf.if {condition}")
 
-    def either(self, condition: Ssa, type: str, if_true: Callable[[], Ssa], if_false: Callable[[], Ssa]) -> Ssa:
+    def either(self, condition: Ssa, type: Type, if_true: Callable[[], Ssa], if_false: Callable[[], Ssa]) -> Ssa:
         result = self.fresh(type)
         with self.region(f"{result} = scf.if {condition} -> {type}"):
             self.line(f"scf.yield {if_true()} : {type}")

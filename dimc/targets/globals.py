@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dimc.ir.dims import Dim
 from dimc.runtime.manifest import PARAMETER_SCOPE, READ_STATE, WRITE_STATE
 from dimc.targets.code import Ssa, listed, quoted
-from dimc.targets.host import HANDLE
+from dimc.targets.mlir_types import HANDLE, element_type, tensor_type
 from dimc.targets.storage import Buffer
-from dimc.targets.tensors import Tensor, TensorCode, element_type, tensor_type
+from dimc.targets.tensors import Tensor, TensorCode
 
 
 def _name(buffer: Buffer, kind: str) -> str:

@@ -7,9 +7,9 @@ from functools import reduce
 
 from dimc.ir.dims import Dim, Root
 from dimc.targets.code import Code, Size, Ssa, listed, quoted
+from dimc.targets.mlir_types import HANDLE, I1, I32
 
 _INVALID_ARGUMENT = 3  # IREE's status code.
-HANDLE = "!hal.buffer_view"
 
 # Inside a `generate`, the element's position along a dim.
 Position = Callable[[Dim], Ssa]
@@ -83,13 +83,13 @@ class HostCode(Code):
 
         def run() -> Ssa:
             self.line(text)
-            return self.hidden(self.constant(1, "i1"))
+            return self.hidden(self.constant(1, I1))
 
-        self._token = self.either(self._token, "i1", run, lambda: self.constant(0, "i1")) if self._token else run()
+        self._token = self.either(self._token, I1, run, lambda: self.constant(0, I1)) if self._token else run()
 
     def repeat(self, goes_on: Ssa, first: Sequence[Ssa], body: Callable[[Sequence[Ssa]], Sequence[Ssa]]) -> list[Ssa]:
         """A while loop. `body(values)` gives whether to go on, and then the next values."""
-        start = [goes_on, *first, self._token or self.constant(1, "i1")]
+        start = [goes_on, *first, self._token or self.constant(1, I1)]
         tested, carried, results = ([self.fresh(each.type) for each in start] for _ in range(3))
         types, initial = listed(each.type for each in start), listed(map("{} = {}".format, tested, start))
         with self.region(f"{listed(results)} = scf.while ({initial}) : ({types}) -> ({types})"):
@@ -102,7 +102,7 @@ class HostCode(Code):
 
     def branch(self, condition: Ssa, count: int, *sides: Callable[[], Sequence[Ssa]]) -> list[Ssa]:
         """The `count` handles that one of two sides gives."""
-        before, types = self._token or self.constant(1, "i1"), [*[HANDLE] * count, "i1"]
+        before, types = self._token or self.constant(1, I1), [*[HANDLE] * count, I1]
         results = [self.fresh(type) for type in types]
         self.branch_depth += 1
         for opening, side in zip(
@@ -117,7 +117,7 @@ class HostCode(Code):
 
     def require(self, condition: Ssa, message: str) -> None:
         # Not cf.assert, which IREE drops when it optimises. And it refuses a status that it knows to be 0.
-        status = self.hidden(condition).select(self.constant(0, "i32"), _INVALID_ARGUMENT)
+        status = self.hidden(condition).select(self.constant(0, I32), _INVALID_ARGUMENT)
         self.effect(f"util.status.check_ok {status}, {quoted(message)}")
 
     def bind(self, dim: Dim, size: Ssa) -> None:

@@ -12,8 +12,9 @@ from dimc.ir.graph import Block, Op, Value
 from dimc.ir.program import Program
 from dimc.targets import globals, work
 from dimc.targets.code import Ssa, listed, quoted
+from dimc.targets.mlir_types import INDEX, Type, element_type, tensor_type
 from dimc.targets.storage import Buffer, Storage
-from dimc.targets.tensors import Tensor, TensorCode, element_type, tensor_type
+from dimc.targets.tensors import Tensor, TensorCode
 
 # These stay within their buffers even if a check that precedes them would fail, so they may run ahead of it.
 _NEED_NO_CHECK = (
@@ -148,7 +149,7 @@ class Lowering:
         code = self.code
         for axis, dim in enumerate(value.dims):
             if dim.is_dynamic():
-                size = code.value(f"tensor.dim {argument}, {code.index(axis)} : {argument.type}", "index")
+                size = code.value(f"tensor.dim {argument}, {code.index(axis)} : {argument.type}", INDEX)
                 known = code.root_sizes.setdefault(dim.roots[0], size)
                 if known is not size:
                     code.require(size.compare("eq", known), f"the arguments disagree about the size of {dim}")
@@ -207,5 +208,5 @@ class Lowering:
         return True
 
 
-def _interface_type(value: Value) -> str:
+def _interface_type(value: Value) -> Type:
     return tensor_type([dim.dimension for dim in value.dims], element_type(value.dtype))

@@ -14,6 +14,7 @@ from dimc.runtime.dtypes import HALVES
 from dimc.targets.code import Ssa, listed
 from dimc.targets.host import Position
 from dimc.targets.lowering import Lowering
+from dimc.targets.mlir_types import F32
 from dimc.targets.rules import RULES
 from dimc.targets.rules.common import unless_empty
 from dimc.targets.tensors import Tensor, TensorCode
@@ -80,7 +81,7 @@ def _product(code: TensorCode, left: Tensor, right: Tensor, dims: Sequence[Dim])
     """StableHLO's form takes only one dynamic dim of each kind, and no static one beside it."""
     loops, start = [*dims, *(dim for dim in left.dims if dim not in dims)], code.empty(dims, "float32")
     start = code.define(
-        f"linalg.fill ins({code.constant(0, 'f32')} : f32) outs({start} : {start.type}) -> {start.type}",
+        f"linalg.fill ins({code.constant(0, F32)} : f32) outs({start} : {start.type}) -> {start.type}",
         dims,
         "float32",
     )

@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from dimc.ir.dims import Dim, unique
-from dimc.ir.types import MLIR_ELEMENTS, Scalar
+from dimc.ir.types import Scalar
 from dimc.runtime.dtypes import Array, numpy_dtype, stored_dtype
 from dimc.targets.code import Size, Ssa, listed
-from dimc.targets.host import HANDLE, HostCode, Position
+from dimc.targets.host import HostCode, Position
+from dimc.targets.mlir_types import HANDLE, I1, INDEX, ShapedType, Type, element_type, tensor_type
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,20 +33,12 @@ class Tensor:
         return self.ssa.name
 
     @property
-    def type(self) -> str:
+    def type(self) -> Type:
         return self.ssa.type
 
 
-def element_type(dtype: str) -> str:
-    return "i8" if dtype == "int8" else MLIR_ELEMENTS[stored_dtype(dtype)]  # Only weights are int8.
-
-
-def tensor_type(shape: Iterable[Size | None], element: str) -> str:
-    return f"tensor<{''.join(f'{size}x' if isinstance(size, int) else '?x' for size in shape)}{element}>"
-
-
 class TensorCode(HostCode):
-    def type_of(self, dims: Iterable[Dim], dtype: str) -> str:
+    def type_of(self, dims: Iterable[Dim], dtype: str) -> ShapedType:
         return tensor_type(map(self.width, dims), element_type(dtype))
 
     def dynamic_widths(self, dims: Iterable[Dim]) -> str:
@@ -54,7 +47,7 @@ class TensorCode(HostCode):
     def shaped_type(self, dims: Sequence[Dim], dtype: str) -> str:
         """A type with its dynamic sizes, as IREE's `flow` ops spell it."""
         widths = self.dynamic_widths(dims)
-        return self.type_of(dims, dtype) + (f"{{{widths}}}" if widths else "")
+        return str(self.type_of(dims, dtype)) + (f"{{{widths}}}" if widths else "")
 
     def define(self, text: str, dims: Sequence[Dim], dtype: str) -> Tensor:
         return Tensor(self.value(text, self.type_of(dims, dtype)), tuple(dims), dtype)
@@ -79,7 +72,7 @@ class TensorCode(HostCode):
         text = f"hal.tensor.import {'consume ' * consume}{handle} : {HANDLE} -> {self.shaped_type(dims, dtype)}"
         return self.define(text, dims, dtype)
 
-    def _op(self, name: str, operands: Sequence[Tensor | Ssa], type: str, attributes: str = "") -> Ssa:
+    def _op(self, name: str, operands: Sequence[Tensor | Ssa], type: Type, attributes: str = "") -> Ssa:
         properties = f" <{{{attributes}}}>" if attributes else ""
         signature = f"({listed(operand.type for operand in operands)}) -> {type}"
         return self.value(f'"{name}"({listed(operands)}){properties} : {signature}', type)
@@ -93,7 +86,7 @@ class TensorCode(HostCode):
 
     def _vector_of(self, sizes: Iterable[Size]) -> Ssa:
         elements = [self.index(size) for size in sizes]
-        type = f"tensor<{len(elements)}xindex>"
+        type = tensor_type([len(elements)], INDEX)
         return self.value(f"tensor.from_elements {listed(elements)} : {type}", type)
 
     def literal(self, value: Array | Scalar, dtype: str, dims: Sequence[Dim] = ()) -> Tensor:
@@ -172,7 +165,7 @@ class TensorCode(HostCode):
 
     def _compare(self, kind: str, left: Tensor, right: Tensor) -> Ssa:
         direction = f"comparison_direction = #stablehlo<comparison_direction {kind.upper()}>"
-        return self._op("stablehlo.compare", [left, right], tensor_type(map(self.width, left.dims), "i1"), direction)
+        return self._op("stablehlo.compare", [left, right], tensor_type(map(self.width, left.dims), I1), direction)
 
     def compare(self, kind: str, left: Tensor, right: Tensor | Scalar) -> Tensor:
         left, right = self.line_up([left, right])
@@ -310,7 +303,7 @@ class TensorCode(HostCode):
         opening = f"{result} = linalg.generic {{indexing_maps = [{maps}], iterator_types = [{iterators}]}}"
         with self.region(f"{opening}{ins} outs({out} : {out.type})", f" -> {out.type}"):
             self.lines.append(f"^bb0({listed(f'{each}: {each.type}' for each in elements)}):")
-            at = {dim: self.value(f"linalg.index {axis} : index", "index") for axis, dim in enumerate(dims)}
+            at = {dim: self.value(f"linalg.index {axis} : index", INDEX) for axis, dim in enumerate(dims)}
             element = body(at.__getitem__, elements[:-1])
             self.line(f"linalg.yield {element} : {element.type}")
         return Tensor(result, tuple(dims), dtype)

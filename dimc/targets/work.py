@@ -12,6 +12,7 @@ from dimc.ir.dims import Dim
 from dimc.runtime.manifest import READ_WORK
 from dimc.targets.code import Code, listed, quoted
 from dimc.targets.host import HostCode, product
+from dimc.targets.mlir_types import I64
 
 _MEASURES = ("flops", "bytes")
 
@@ -48,10 +49,10 @@ class Work:
         for key, terms in self._terms.items():
             own = counters.setdefault(key, [])
             own.append(name := "@" + quoted(".".join([*key, str(len(own))])))
-            total = code.value(f"util.global.load {name} : i64", "i64")
+            total = code.value(f"util.global.load {name} : i64", I64)
             for (dims, per), factor in terms.items():
                 amount = code.index(product([factor, *map(code.size, dims)])) // (code.width(per) if per else 1)
-                total += amount.convert("arith.index_cast", "i64")
+                total += amount.convert("arith.index_cast", I64)
             code.line(f"util.global.store {total}, {name} : i64")
 
 
@@ -60,8 +61,8 @@ def declare(counters: Counters, kernels: Sequence[str]) -> str:
     code, groups = Code(), [counters[kernel, measure] for kernel in kernels for measure in _MEASURES]
     for name in (name for group in groups for name in group):
         code.line(f"util.global private mutable {name} = 0 : i64")
-    if types := listed(["i64"] * len(groups)):
+    if types := listed([I64] * len(groups)):
         with code.region(f"func.func @{quoted(READ_WORK)}() -> ({types})"):
-            totals = [sum(code.value(f"util.global.load {name} : i64", "i64") for name in group) for group in groups]
+            totals = [sum(code.value(f"util.global.load {name} : i64", I64) for name in group) for group in groups]
             code.line(f"return {listed(totals)} : {types}")
     return "\n".join(code.lines)

@@ -9,7 +9,8 @@ from dimc.ir.types import Scalar, highest, lowest
 from dimc.runtime.dtypes import FLOATS
 from dimc.targets.code import Size, Ssa
 from dimc.targets.host import Position, product
-from dimc.targets.tensors import Tensor, TensorCode, element_type
+from dimc.targets.mlir_types import element_type
+from dimc.targets.tensors import Tensor, TensorCode
 
 
 def signed_power(code: TensorCode, base: Tensor, exponent: Tensor) -> Tensor:

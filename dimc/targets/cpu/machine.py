@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dimc.targets.code import vector
+from dimc.targets.mlir_types import ShapedType, vector
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Machine:
     registers: int
 
     @property
-    def vector(self) -> str:
+    def vector(self) -> ShapedType:
         return vector(self.lanes)
 
     def _tile(self, vectors: int) -> Tile:

@@ -7,14 +7,14 @@ from dimc.ir.graph import Value
 from dimc.runtime.collectives import KINDS
 from dimc.runtime.imports import MODULE
 from dimc.targets.code import Ssa, listed
-from dimc.targets.host import HANDLE
 from dimc.targets.lowering import Lowering
+from dimc.targets.mlir_types import HANDLE, I32, Type
 from dimc.targets.rules.common import rule
 from dimc.targets.tensors import Tensor
 
 
-def _call(low: Lowering, name: str, handles: Sequence[Ssa], numbers: Sequence[int], result: str) -> Ssa:
-    arguments = [*handles, *(low.code.constant(number, "i32") for number in numbers)]
+def _call(low: Lowering, name: str, handles: Sequence[Ssa], numbers: Sequence[int], result: Type) -> Ssa:
+    arguments = [*handles, *(low.code.constant(number, I32) for number in numbers)]
     signature = f"({listed(each.type for each in arguments)}) -> {result}"
     low.module.declarations[name] = f"func.func private @{MODULE}.{name}{signature}"
     return low.code.value(f"func.call @{MODULE}.{name}({listed(arguments)}) : {signature}", result)
@@ -22,7 +22,7 @@ def _call(low: Lowering, name: str, handles: Sequence[Ssa], numbers: Sequence[in
 
 @rule
 def _mesh_index(low: Lowering, op: ops.MeshIndex, value: Value) -> Tensor:
-    return low.code.splat(_call(low, "coordinate", [], [op.axis], "i32"), [], "int32")
+    return low.code.splat(_call(low, "coordinate", [], [op.axis], I32), [], "int32")
 
 
 @rule
@@ -38,7 +38,7 @@ def _collective(low: Lowering, op: ops.Collective, value: Value) -> Tensor:
     boxes: list[Tensor | Ssa] = []
     for side, its_starts in ((source.dims, starts[: len(op.old)]), (dims, starts[len(op.old) :])):
         start_of = dict(zip(op.old, its_starts, strict=True))
-        boxes += [start_of.get(dim) or code.constant(0, "i32") for dim in source.dims]
+        boxes += [start_of.get(dim) or code.constant(0, I32) for dim in source.dims]
         boxes += [code.index(code.size(dim)).to_int32() for dim in side]
     handles = [code.handle(source), code.handle(code.stack(boxes))]
     return code.held_by(_call(low, "exchange", handles, numbers, HANDLE), dims, value.dtype)

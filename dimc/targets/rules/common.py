@@ -9,6 +9,7 @@ from dimc.ir.graph import Op, Value
 from dimc.ir.types import Scalar
 from dimc.targets.code import Ssa
 from dimc.targets.lowering import Lowering, Rule
+from dimc.targets.mlir_types import F32
 from dimc.targets.storage import as_stored
 from dimc.targets.tensors import Tensor, TensorCode
 
@@ -65,6 +66,6 @@ def reader(low: Lowering, value: Value) -> Callable[[Mapping[Dim, Ssa]], Ssa]:
     def read(at: Mapping[Dim, Ssa]) -> Ssa:
         element = code.element(stored, place(at))
         widening = "arith.sitofp" if buffer.dtype == "int8" else "arith.extf"
-        return element if buffer.dtype == value.dtype else element.convert(widening, "f32")
+        return element if buffer.dtype == value.dtype else element.convert(widening, F32)
 
     return read

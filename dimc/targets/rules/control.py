@@ -8,8 +8,9 @@ from dimc.ir import ops
 from dimc.ir.graph import Argument, Block, Value
 from dimc.runtime.dtypes import stored_itemsize
 from dimc.targets.code import Ssa
-from dimc.targets.host import HANDLE, product
+from dimc.targets.host import product
 from dimc.targets.lowering import Lowering, Slot
+from dimc.targets.mlir_types import HANDLE, INDEX
 from dimc.targets.rules.common import rule
 from dimc.targets.rules.growth import growth, moved_to_room, next_append, room_to_return
 from dimc.targets.rules.lookahead import early_sizes, given_state
@@ -81,7 +82,7 @@ def _get(low: Lowering, op: ops.Get, value: Value) -> Tensor:
         return code.held_by(slot.handle, dims, op.dtype)
 
     def capacity(handle: Ssa) -> Ssa:
-        return code.value(f"hal.buffer_view.dim<{handle} : {HANDLE}>[0] : index", "index")
+        return code.value(f"hal.buffer_view.dim<{handle} : {HANDLE}>[0] : index", INDEX)
 
     def room(handle: Ssa, consume: bool = False) -> Tensor:
         return code.held_by(handle, [code.new_dim(capacity(handle)), *dims[1:]], op.dtype, consume=consume)

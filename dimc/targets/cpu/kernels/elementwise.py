@@ -10,6 +10,7 @@ from dimc.targets.code import Code, Size, Ssa
 from dimc.targets.cpu.kernels.functions import erf
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.host import product
+from dimc.targets.mlir_types import F32, I1
 from dimc.targets.tensors import Tensor
 
 _UNARY = {"neg": "arith.negf", "abs": "math.absf", "round": "math.roundeven"}
@@ -32,10 +33,10 @@ def compute(code: Code, value: Value, known: dict[Value, Ssa]) -> Ssa:
         operands = [compute(code, operand, known) for operand in value.operands]
         match value.op:
             case ops.Constant(literal):
-                known[value] = code.constant(literal.array.item(), "i1" if literal.dtype == "bool" else "f32")
+                known[value] = code.constant(literal.array.item(), I1 if literal.dtype == "bool" else F32)
             case ops.Unary("not"):
                 known[value] = ~operands[0]
-            case ops.Unary("erf") if operands[0].type.startswith("vector"):
+            case ops.Unary("erf") if operands[0].type.is_vector:
                 known[value] = erf(operands[0])
             case ops.Unary(kind):
                 known[value] = operands[0].call(_UNARY.get(kind, f"math.{kind}"))

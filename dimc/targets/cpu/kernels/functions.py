@@ -6,6 +6,7 @@ from functools import reduce
 import numpy as np
 
 from dimc.targets.code import Ssa
+from dimc.targets.mlir_types import F32, I32
 
 # 2**x on [-1/2, 1/2], from the highest power down: a Chebyshev interpolant, good to float32's last bit.
 _EXP2 = np.polynomial.Chebyshev.interpolate(np.exp2, 6, [-0.5, 0.5]).convert(kind=np.polynomial.Polynomial).coef[::-1]
@@ -41,4 +42,4 @@ def exp2(x: Ssa) -> Ssa:
     shifted = x + rounder
     fraction = x - (shifted - rounder)
     power = _polynomial(fraction, _EXP2)
-    return power * shifted.convert("arith.bitcast", "i32").call("arith.shli", 23).convert("arith.bitcast", "f32")
+    return power * shifted.convert("arith.bitcast", I32).call("arith.shli", 23).convert("arith.bitcast", F32)

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 from dimc.ir.dims import Dim
 from dimc.runtime.dtypes import stored_itemsize
-from dimc.targets.code import Code, Size, Ssa, listed, vector
+from dimc.targets.code import Code, Size, Ssa, listed
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.host import product
 from dimc.targets.lowering import Lowering
-from dimc.targets.tensors import Tensor, element_type
+from dimc.targets.mlir_types import BINDING, F16, F32, I1, I8, I16, I32, INDEX, element_type, memref, vector
+from dimc.targets.tensors import Tensor
 from dimc.targets.work import Amount
 
 # A worker of IREE's claims 8 workgroups at a time, which leaves two workers with 16 and 8 of 24. So only every eighth
@@ -20,7 +21,7 @@ from dimc.targets.work import Amount
 _CLAIM = 8
 STACK_BYTES = 2**16  # Half of a worker's.
 _LINE_BYTES = 64
-_NARROW = {"float16": "i16", "bfloat16": "i16", "int8": "i8"}
+_NARROW = {"float16": I16, "bfloat16": I16, "int8": I8}
 _PIPELINE = "translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<Default>>"
 
 
@@ -75,10 +76,10 @@ class Memory:
 
 def _widened(bits: Ssa, dtype: str) -> Ssa:
     if dtype == "int8":
-        return bits.convert("arith.sitofp", "f32")
+        return bits.convert("arith.sitofp", F32)
     if dtype == "float16":
-        return bits.convert("arith.bitcast", "f16").convert("arith.extf", "f32")
-    return bits.convert("arith.extui", "i32").call("arith.shli", 16).convert("arith.bitcast", "f32")
+        return bits.convert("arith.bitcast", F16).convert("arith.extf", F32)
+    return bits.convert("arith.extui", I32).call("arith.shli", 16).convert("arith.bitcast", F32)
 
 
 def floats(dims: Sequence[Dim]) -> Amount:
@@ -102,7 +103,7 @@ class Kernel(Code):
         """A size that the host knows."""
         if isinstance(on_host, int):
             return self.constant(on_host)
-        return self._sizes.setdefault(on_host, self.fresh("index"))
+        return self._sizes.setdefault(on_host, self.fresh(INDEX))
 
     def stride(self, on_host: Size) -> Size:
         return on_host if isinstance(on_host, int) else self.size(on_host)
@@ -125,25 +126,25 @@ class Kernel(Code):
         return self.input(tensor)
 
     def _bind(self, dims: Sequence[Dim], dtype: str) -> tuple[Ssa, Memory]:
-        binding, type = self.fresh("!stream.binding"), f"memref<?x{_NARROW.get(dtype) or element_type(dtype)}>"
+        binding, type = self.fresh(BINDING), memref(None, _NARROW.get(dtype) or element_type(dtype))
         count = self.size(product(map(self.low.code.width, dims)))
         text = f"stream.binding.subspan {binding}[{self.index(0)}] : !stream.binding -> {type}{{{count}}}"
         return binding, Memory(self.value(text, type), self.machine.lanes, dtype=dtype)
 
     def stack(self, floats: int) -> Memory:
-        memref = self.fresh(f"memref<{floats}xf32>")
-        self._allocations.append(f"{memref} = memref.alloca() alignment = 64 : {memref.type}")
-        return Memory(memref, self.machine.lanes)
+        buffer = self.fresh(memref(floats, F32))
+        self._allocations.append(f"{buffer} = memref.alloca() alignment = 64 : {buffer.type}")
+        return Memory(buffer, self.machine.lanes)
 
     def workgroup(self, axis: int) -> Ssa:
-        number = self.value(f"stream.dispatch.workgroup.id[{axis}] : index", "index")
+        number = self.value(f"stream.dispatch.workgroup.id[{axis}] : index", INDEX)
         return number if axis else number // _CLAIM
 
     def splat(self, value: float) -> Ssa:
         return self.constant(value, self.machine.vector)
 
     def across_lanes(self, kind: str, values: Ssa) -> Ssa:
-        return self.value(f"vector.reduction <{kind}>, {values} fastmath<reassoc> : {values.type} into f32", "f32")
+        return self.value(f"vector.reduction <{kind}>, {values} fastmath<reassoc> : {values.type} into f32", F32)
 
     def transposed(self, vectors: Sequence[Ssa]) -> Sequence[Ssa]:
         """Of as many vectors as each has lanes. Each round interleaves the first half of them with the second."""
@@ -160,7 +161,7 @@ class Kernel(Code):
 
     def first_lanes(self, count: Size) -> Ssa:
         """A mask of the first `count` lanes; `count` may be negative, or more than there are."""
-        type = vector(self.machine.lanes, "i1")
+        type = vector(self.machine.lanes, I1)
         return self.value(f"vector.create_mask {self.index(count)} : {type}", type)
 
     def dispatch(self, grid: Sequence[Size], flops: Amount, read: Sequence[Amount] = ()) -> Tensor:
@@ -174,7 +175,7 @@ class Kernel(Code):
         read = read or [Amount(stored_itemsize(each.dtype), each.dims) for each in self._read.values()]
         outputs = [self._overwritten.dims] if self._overwritten else [dims for dims, _ in self._outputs]
         self.low.work.add(name, [flops], [*read, floats(outputs[0])])
-        types = [host.shaped_type(each.dims, each.dtype) for each in tensors] + ["index"] * len(self._sizes)
+        types = [host.shaped_type(each.dims, each.dtype) for each in tensors] + [INDEX] * len(self._sizes)
         results = [host.fresh(host.type_of(dims, "float32")) for dims in outputs]
         tie = f"{self._overwritten} as " if self._overwritten else ""
         signature = f"({listed(types)}) -> ({tie}{listed(host.shaped_type(dims, 'float32') for dims in outputs)})"
@@ -188,7 +189,7 @@ class Kernel(Code):
         arguments += [binding for _, binding in self._outputs]
         body = f"({listed(f'{each}: {each.type}' for each in arguments)}) attributes {{{_PIPELINE}}} {{\n"
         work, self.lines = self.lines, []
-        with self.when((self.value("stream.dispatch.workgroup.id[0] : index", "index") % _CLAIM).compare("eq", 0)):
+        with self.when((self.value("stream.dispatch.workgroup.id[0] : index", INDEX) % _CLAIM).compare("eq", 0)):
             self.lines += work
         body += "\n".join([*self._allocations, *self.lines, "return", "}"])
         executables = self.low.module.executables

@@ -20,6 +20,7 @@ from dimc.targets.cpu.kernels.views import View, located, view_of
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.host import product
 from dimc.targets.lowering import Lowering
+from dimc.targets.mlir_types import F32
 from dimc.targets.tensors import Tensor
 from dimc.targets.work import Amount
 
@@ -102,7 +103,7 @@ class _Query:
         # The maximum starts finite, so that a block of scores that are all -inf weighs 0 rather than NaN.
         start = [kernel.splat(float(np.finfo(np.float32).min)), kernel.splat(0)]
         _, totals = kernel.fold(0, count, _BLOCK_KEYS, start, block)
-        factor = count.compare("gt", 0).select(kernel.constant(1, "f32") / kernel.across_lanes("add", totals), 0)
+        factor = count.compare("gt", 0).select(kernel.constant(1, F32) / kernel.across_lanes("add", totals), 0)
         for at, mask in pieces:
             (self.out + at).set_vector((self.out + at).vector(mask) * factor, mask)
 

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dimc.targets.code import Size, Ssa, listed, vector
+from dimc.targets.code import Size, Ssa, listed
 from dimc.targets.cpu.kernels.functions import exp2
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.linear import outer_product
 from dimc.targets.cpu.machine import Tile
+from dimc.targets.mlir_types import I1, vector
 
 BLOCK_KEYS = 64
 LOG2_E = math.log2(math.e)
@@ -192,7 +193,7 @@ class QueryTile:
             self.products(relative.queries, relative.table, tokens, spread, relative.scores, largest)
             for shift in (1 << bit for bit in range(lanes.bit_length() - 1)):
                 bits = listed("true" if lane & shift else "false" for lane in range(lanes))
-                stays = kernel.value(f"arith.constant dense<[{bits}]> : {vector(lanes, 'i1')}", vector(lanes, "i1"))
+                stays = kernel.value(f"arith.constant dense<[{bits}]> : {vector(lanes, I1)}", vector(lanes, I1))
                 with kernel.loop(0, (spread - shift) * width, lanes) as at:
                     place = relative.scores + at
                     place.set_vector(stays.select(place.vector(), (place + shift * width).vector()))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from dimc.targets.code import Size, Ssa
 from dimc.targets.cpu.kernels.kernel import Kernel
 from dimc.targets.lowering import Lowering
+from dimc.targets.mlir_types import INDEX
 
 _MOST_ROUNDS = 10
 _WORKERS = '@"device.workers"'
@@ -34,7 +35,7 @@ class Share:
 
 def worker_count(low: Lowering) -> Ssa:
     low.module.declarations[_WORKERS] = _DECLARATION
-    return low.code.value(f"util.global.load {_WORKERS} : index", "index")
+    return low.code.value(f"util.global.load {_WORKERS} : index", INDEX)
 
 
 def share_of(kernel: Kernel, units: Ssa, fewest: Size, finest: Size) -> Share:

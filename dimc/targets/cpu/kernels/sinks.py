@@ -14,6 +14,7 @@ from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.shares import share_of
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.lowering import Lowering
+from dimc.targets.mlir_types import F32
 from dimc.targets.tensors import Tensor
 from dimc.targets.work import Amount
 
@@ -53,7 +54,7 @@ class Largest:
         out += kernel.workgroup(0) * kernel.size(rows) * 2
         with kernel.loop(0, kernel.size(rows)) as row:
             for offset, number in enumerate((-math.inf, 0)):
-                (out + row * 2 + offset).set_scalar(kernel.constant(number, "f32"))
+                (out + row * 2 + offset).set_scalar(kernel.constant(number, F32))
         return cls(kernel, out, kernel.stack(block_rows * 2 * kernel.machine.lanes))
 
     def _candidates(self, row: Ssa) -> list[Memory]:
@@ -81,7 +82,7 @@ class Largest:
         offsets = self.kernel.value(f"arith.constant dense<{[*map(float, range(self.lanes.lanes))]}> : {type}", type)
         new = (
             mask.select(values, -math.inf) if mask else values,
-            offsets + column.to_int32().convert("arith.sitofp", "f32"),
+            offsets + column.to_int32().convert("arith.sitofp", F32),
         )
         for place, each in zip(places, _better([place.vector() for place in places], new), strict=True):
             place.set_vector(each)
