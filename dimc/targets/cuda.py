@@ -14,14 +14,14 @@ from dimc.targets.lowering import Module
 from dimc.targets.rules import RULES
 from dimc.targets.storage import Storage
 from dimc.targets.target import Target
-from dimc.targets.tensors import TensorCode
+from dimc.targets.workarounds import CudaCode
 
 _BUILDABLE = (75, 80, 86, 89)
 
 
 class _Cuda(Target):
     def module(self, program: Program, weights: Mapping[str, Array]) -> Module:
-        return Module(Storage(program, weights), RULES | {ops.Dot: tensor_cores.lower_dot}, TensorCode)
+        return Module(Storage(program, weights), RULES | {ops.Dot: tensor_cores.lower_dot}, CudaCode)
 
 
 def cuda_target(arch: str | None) -> Target:

@@ -1,80 +1,18 @@
-"""What IREE 3.14 gets wrong, and the forms that it gets right. tests/targets/test_workarounds.py shows each fault."""
+"""The forms that only Vulkan needs."""
 
 import math
 from collections.abc import Callable, Sequence
 
 from dimc.errors import DimcError
 from dimc.ir.dims import Dim
-from dimc.ir.types import Scalar, highest, lowest
+from dimc.ir.types import Scalar
 from dimc.runtime.dtypes import FLOATS
 from dimc.targets.code import Size, Ssa
 from dimc.targets.host import Position, product
-from dimc.targets.mlir_types import element_type
 from dimc.targets.tensors import Tensor, TensorCode
 
 
-def signed_power(code: TensorCode, base: Tensor, exponent: Tensor) -> Tensor:
-    """IREE's power is exp(log(base) * exponent), which is NaN for a negative base and for 0 ** 0."""
-    size = code.map("abs", base)
-    magnitude = code.select(code.compare("eq", size, 1), 1, code.map("power", size, exponent))
-    half = code.map("multiply", exponent, 0.5)
-    is_whole, is_even = (code.compare("eq", code.map("floor", each), each) for each in (exponent, half))
-    of_fraction = code.select(code.compare("eq", size, math.inf), magnitude, math.nan)
-    of_negative = code.select(is_whole, code.select(is_even, magnitude, code.map("negate", magnitude)), of_fraction)
-    return code.select(
-        code.compare("eq", exponent, 0), 1, code.select(code.compare("lt", base, 0), of_negative, magnitude)
-    )
-
-
-def saturating_convert(code: TensorCode, source: Tensor, dtype: str) -> Tensor:
-    """Converting NaN or a huge float is undefined in LLVM, and the result may become an index."""
-    source = source if source.dtype == "float64" else code.convert(source, "float32")
-    limit = -float(lowest(dtype))
-    fits = code.compare("lt", code.map("abs", source), limit)
-    converted = code.convert(code.select(fits, source, 0), dtype)
-    converted = code.select(code.compare("ge", source, limit), highest(dtype), converted)
-    return code.select(code.compare("le", source, -limit), lowest(dtype), converted)
-
-
-def bounded_wave(code: TensorCode, name: str, angle: Tensor) -> Tensor:
-    """IREE's sine and cosine lose a digit for each digit of the angle, and are infinite at 1e30."""
-    turns = code.map("round_nearest_even", code.map("multiply", angle, 1 / math.tau))
-    # 2 pi in pieces of few bits, whose products with `turns` are exact.
-    rest = math.tau
-    for bits in (5, 12, 19, 26, 60):
-        piece = math.floor(rest * 2**bits) / 2**bits
-        angle, rest = code.map("subtract", angle, code.map("multiply", turns, piece)), rest - piece
-    return code.map(name, code.map("minimum", code.map("maximum", angle, -math.tau), math.tau))
-
-
-def unshared_fill(code: TensorCode, value: Scalar, dims: Sequence[Dim], dtype: str) -> Tensor:
-    """IREE merges two equal fills, and then lets a scatter overwrite the one buffer for both.
-
-    It also folds the comparison of a fill into a fill of bits, for which a reduction asks for unbounded stack.
-    """
-    return code.splat(code.hidden(code.constant(value, element_type(dtype))), dims, dtype)
-
-
-def sealed_rename(code: TensorCode, tensor: Tensor, dims: Sequence[Dim]) -> Tensor:
-    """IREE takes a tensor's sizes from any of its uses, even from a branch in which alone two dims are equal."""
-    return code.held_by(code.hidden(code.handle(tensor)), dims, tensor.dtype)
-
-
-class CpuCode(TensorCode):
-    """The forms that only the CPU needs."""
-
-    # The runtime's pool is made of slabs. It looks for free space in five of them, and else adds one, for good.
-    SLAB_BYTES, LARGE_BYTES = 2**26, 2**22
-
-    def capacity(self, frames: Ssa, frame_bytes: Size) -> Ssa:
-        """A large cache outgrows a slab, and so stays out of the pool. Its untouched pages take no memory."""
-        beyond_slab = self.index(self.SLAB_BYTES) // frame_bytes + 1
-        return (frames * frame_bytes).compare("ge", self.LARGE_BYTES).select(frames.max(beyond_slab), frames)
-
-
 class VulkanCode(TensorCode):
-    """The forms that only Vulkan needs."""
-
     # lavapipe silently ends a shader's loops after 65,535 iterations in all.
     LONGEST_LOOP = 32768
 

@@ -1,0 +1,17 @@
+"""What IREE 3.14 gets wrong, and the forms that it gets right. tests/targets/test_workarounds.py shows each fault."""
+
+from dimc.targets.workarounds.common import bounded_wave, saturating_convert, sealed_rename, signed_power, unshared_fill
+from dimc.targets.workarounds.cpu import CpuCode
+from dimc.targets.workarounds.cuda import CudaCode
+from dimc.targets.workarounds.vulkan import VulkanCode
+
+__all__ = [
+    "CpuCode",
+    "CudaCode",
+    "VulkanCode",
+    "bounded_wave",
+    "saturating_convert",
+    "sealed_rename",
+    "signed_power",
+    "unshared_fill",
+]

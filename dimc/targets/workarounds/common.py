@@ -1,0 +1,56 @@
+"""The forms that every target needs."""
+
+import math
+from collections.abc import Sequence
+
+from dimc.ir.dims import Dim
+from dimc.ir.types import Scalar, highest, lowest
+from dimc.targets.mlir_types import element_type
+from dimc.targets.tensors import Tensor, TensorCode
+
+
+def signed_power(code: TensorCode, base: Tensor, exponent: Tensor) -> Tensor:
+    """IREE's power is exp(log(base) * exponent), which is NaN for a negative base and for 0 ** 0."""
+    size = code.map("abs", base)
+    magnitude = code.select(code.compare("eq", size, 1), 1, code.map("power", size, exponent))
+    half = code.map("multiply", exponent, 0.5)
+    is_whole, is_even = (code.compare("eq", code.map("floor", each), each) for each in (exponent, half))
+    of_fraction = code.select(code.compare("eq", size, math.inf), magnitude, math.nan)
+    of_negative = code.select(is_whole, code.select(is_even, magnitude, code.map("negate", magnitude)), of_fraction)
+    return code.select(
+        code.compare("eq", exponent, 0), 1, code.select(code.compare("lt", base, 0), of_negative, magnitude)
+    )
+
+
+def saturating_convert(code: TensorCode, source: Tensor, dtype: str) -> Tensor:
+    """Converting NaN or a huge float is undefined in LLVM, and the result may become an index."""
+    source = source if source.dtype == "float64" else code.convert(source, "float32")
+    limit = -float(lowest(dtype))
+    fits = code.compare("lt", code.map("abs", source), limit)
+    converted = code.convert(code.select(fits, source, 0), dtype)
+    converted = code.select(code.compare("ge", source, limit), highest(dtype), converted)
+    return code.select(code.compare("le", source, -limit), lowest(dtype), converted)
+
+
+def bounded_wave(code: TensorCode, name: str, angle: Tensor) -> Tensor:
+    """IREE's sine and cosine lose a digit for each digit of the angle, and are infinite at 1e30."""
+    turns = code.map("round_nearest_even", code.map("multiply", angle, 1 / math.tau))
+    # 2 pi in pieces of few bits, whose products with `turns` are exact.
+    rest = math.tau
+    for bits in (5, 12, 19, 26, 60):
+        piece = math.floor(rest * 2**bits) / 2**bits
+        angle, rest = code.map("subtract", angle, code.map("multiply", turns, piece)), rest - piece
+    return code.map(name, code.map("minimum", code.map("maximum", angle, -math.tau), math.tau))
+
+
+def unshared_fill(code: TensorCode, value: Scalar, dims: Sequence[Dim], dtype: str) -> Tensor:
+    """IREE merges two equal fills, and then lets a scatter overwrite the one buffer for both.
+
+    It also folds the comparison of a fill into a fill of bits, for which a reduction asks for unbounded stack.
+    """
+    return code.splat(code.hidden(code.constant(value, element_type(dtype))), dims, dtype)
+
+
+def sealed_rename(code: TensorCode, tensor: Tensor, dims: Sequence[Dim]) -> Tensor:
+    """IREE takes a tensor's sizes from any of its uses, even from a branch in which alone two dims are equal."""
+    return code.held_by(code.hidden(code.handle(tensor)), dims, tensor.dtype)

@@ -1,0 +1,14 @@
+"""The forms that only the CPU needs."""
+
+from dimc.targets.code import Size, Ssa
+from dimc.targets.tensors import TensorCode
+
+
+class CpuCode(TensorCode):
+    # The runtime's pool is made of slabs. It looks for free space in five of them, and else adds one, for good.
+    SLAB_BYTES, LARGE_BYTES = 2**26, 2**22
+
+    def capacity(self, frames: Ssa, frame_bytes: Size) -> Ssa:
+        """A large cache outgrows a slab, and so stays out of the pool. Its untouched pages take no memory."""
+        beyond_slab = self.index(self.SLAB_BYTES) // frame_bytes + 1
+        return (frames * frame_bytes).compare("ge", self.LARGE_BYTES).select(frames.max(beyond_slab), frames)

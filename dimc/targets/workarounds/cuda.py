@@ -1,0 +1,102 @@
+"""The forms that only CUDA needs."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from enum import Flag, auto
+from functools import reduce
+from operator import or_
+
+from dimc.ir.dims import Dim
+from dimc.ir.types import Scalar
+from dimc.targets.code import Size, Ssa
+from dimc.targets.host import Position
+from dimc.targets.mlir_types import Type
+from dimc.targets.tensors import Tensor, TensorCode
+
+
+class _Fused(Flag):
+    """What IREE may fuse into whatever uses a tensor."""
+
+    NOTHING = 0
+    SLICE = auto()
+    GATHER = auto()
+    REDUCTION = auto()
+
+
+class CudaCode(TensorCode):
+    """A gather ignores the strides of a slice that it is fused with, and reads past the end when it is fused with a
+    reduction. Only those pairs are kept apart, since each cut costs a launch.
+    """
+
+    _ORIGINS = (
+        (("stablehlo.slice", "tensor.extract_slice"), _Fused.SLICE),
+        (("stablehlo.reduce", "stablehlo.dot_general", "linalg.contract"), _Fused.REDUCTION),
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._fused: dict[str, _Fused] = {}
+        # Inside a `generate`: the tensors that it gathers from, and the lines that must precede it.
+        self._sources: dict[str, Tensor] | None = None
+        self._prologue: list[str] = []
+
+    def _fused_with(self, names: Iterable[object]) -> _Fused:
+        return reduce(or_, (self._fused.get(str(name), _Fused.NOTHING) for name in names), _Fused.NOTHING)
+
+    def _cut(self, tensor: Tensor, kind: _Fused) -> Tensor:
+        return self.unfused(tensor) if kind in self._fused_with([tensor]) else tensor
+
+    def value(self, text: str, type: Type) -> Ssa:
+        result = super().value(text, type)
+        if str(type).startswith("tensor"):
+            own = next((kind for ops, kind in self._ORIGINS if text.lstrip('"').startswith(ops)), _Fused.NOTHING)
+            self._fused[result.name] = own | self._fused_with(re.findall(r"%\d+", text))
+        return result
+
+    def unfused(self, tensor: Tensor) -> Tensor:
+        result = super().unfused(tensor)
+        del self._fused[str(result)]
+        return result
+
+    def element(self, tensor: Tensor, position: Sequence[Size] = ()) -> Ssa:
+        if self._sources is None:
+            return super().element(tensor, position)
+        if str(tensor) not in self._sources:
+            start = len(self.lines)
+            self._sources[str(tensor)] = self._cut(tensor, _Fused.SLICE)
+            self._prologue += self.lines[start:]
+            del self.lines[start:]
+        return super().element(self._sources[str(tensor)], position)
+
+    def generate(
+        self,
+        dims: Sequence[Dim],
+        dtype: str,
+        inputs: Sequence[Tensor],
+        body: Callable[[Position, Sequence[Ssa]], Ssa],
+    ) -> Tensor:
+        inputs = self._apart(inputs)
+        start = len(self.lines)
+        self._sources = {}
+        result = super().generate(dims, dtype, inputs, body)
+        self.lines[start:start] = self._prologue
+        fused = self._fused_with(inputs) | (_Fused.GATHER if self._sources else _Fused.NOTHING)
+        self._sources = None
+        self._prologue = []
+        if _Fused.GATHER | _Fused.REDUCTION in fused:  # Only its body shows that this op is a gather.
+            return self.generate(dims, dtype, [self._cut(each, _Fused.REDUCTION) for each in inputs], body)
+        self._fused[str(result)] = fused
+        return result
+
+    def line_up(self, operands: Sequence[Tensor | Scalar]) -> list[Tensor]:
+        tensors = iter(self._apart([each for each in operands if isinstance(each, Tensor)]))
+        return super().line_up([next(tensors) if isinstance(each, Tensor) else each for each in operands])
+
+    def _apart(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The operands of an elementwise op, which would join a gather in one to a reduction in another."""
+        if _Fused.GATHER not in self._fused_with(operands):
+            return operands
+        return [self._cut(each, _Fused.REDUCTION) for each in operands]
+
+    def reduce(self, name: str, tensor: Tensor, dims: Sequence[Dim], identity: Scalar) -> Tensor:
+        return super().reduce(name, self._cut(tensor, _Fused.GATHER), dims, identity)
