@@ -5,16 +5,26 @@ import iree.runtime as rt
 import pytest
 from hypothesis import settings
 
+from tools import cudasim
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")
+
+GPUS = ("vulkan", "cuda")
+_STDERR = pytest.StashKey[int]()
+
+
+def pytest_configure(config):
+    # Nothing is captured yet. The simulator reports a fault here, since its abort would lose captured output.
+    config.stash[_STDERR] = os.dup(2)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of the library and of sharding, the quick tests run only the rules for padding on Vulkan."""
+    """Of the library and of sharding, the quick tests run only the rules for padding on the GPU targets."""
     for item in items:
         is_slow = item.path.parent.name in ("frontend", "sharding") and item.path.name != "test_ragged.py"
-        if is_slow and hasattr(item, "callspec") and item.callspec.params.get("backend") == "vulkan":
+        if is_slow and hasattr(item, "callspec") and item.callspec.params.get("backend") in GPUS:
             item.add_marker(pytest.mark.thorough)
 
 
@@ -26,16 +36,28 @@ def _has_vulkan():
         return False
 
 
+def _missing(reason):
+    (pytest.fail if os.environ.get("DIMC_REQUIRE_DEVICES") else pytest.skip)(reason)
+
+
 @pytest.fixture
 def vulkan():
     if not _has_vulkan():
-        reason = "no Vulkan device; on Debian, `apt-get install mesa-vulkan-drivers libvulkan1` gives a software one"
-        (pytest.fail if os.environ.get("DIMC_REQUIRE_DEVICES") else pytest.skip)(reason)
+        _missing("no Vulkan device; on Debian, `apt-get install mesa-vulkan-drivers libvulkan1` gives a software one")
 
 
-@pytest.fixture(params=["numpy", "cpu", "vulkan"])
+@pytest.fixture(scope="session")
+def cuda(pytestconfig):
+    """The simulator, as the CUDA driver of this process and of those that it starts."""
+    try:
+        cudasim.install(pytestconfig.stash[_STDERR])
+    except cudasim.NoCompilerError as error:
+        _missing(str(error))
+
+
+@pytest.fixture(params=["numpy", "cpu", *GPUS])
 def backend(request):
     """Each way of running a program that this machine may have."""
-    if request.param == "vulkan":
-        request.getfixturevalue("vulkan")
+    if request.param in GPUS:
+        request.getfixturevalue(request.param)
     return request.param

@@ -1,7 +1,7 @@
 """Checks random programs: compiled against the NumPy backend, and each row against itself alone.
 
 Programs are compiled in groups, each in a process of its own. A group that fails or crashes is tried again one program
-at a time, and the seeds that still fail are listed. For CUDA, the programs are only compiled.
+at a time, and the seeds that still fail are listed. CUDA programs run on the simulator.
 """
 
 import argparse
@@ -12,8 +12,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cudasim
+
 GROUP = 20
 CHECK = "from tests.support.random_programs import check_programs; check_programs({}, {!r}, **{})"
+REASON = re.compile(r"^[ |]*(cudasim: .*|[\w.]*Error\b(?:.*\n){1,8})", re.MULTILINE)
 
 
 def failures(seeds: range, target: str, options: dict[str, bool]) -> list[int]:
@@ -25,9 +28,7 @@ def failures(seeds: range, target: str, options: dict[str, bool]) -> list[int]:
         return []
     failed = [seed for seed in seeds if len(seeds) > 1 and failures(range(seed, seed + 1), target, options)]
     if not failed:
-        reason = next(
-            iter(re.findall(r"^[ |]*([\w.]*Error\b(?:.*\n){1,8})", finished.stderr + "\n", re.MULTILINE)), ""
-        ).strip()
+        reason = next(iter(REASON.findall(finished.stderr + "\n")), "").strip()
         print(f"seeds {list(seeds)} ended with status {finished.returncode}: {reason}\n", flush=True)
     return failed or list(seeds)
 
@@ -41,6 +42,8 @@ def main() -> None:
     parser.add_argument("--sharded", action="store_true", help="give each group a random mesh and layout")
     parser.add_argument("--jobs", type=int, default=2)
     arguments = parser.parse_args()
+    if arguments.target == "cuda":
+        cudasim.install()
     seeds = range(arguments.first, arguments.first + arguments.count)
     # The layouts that suit many programs at once are few.
     size, options = 4 if arguments.sharded else GROUP, {"gradients": arguments.gradients, "sharded": arguments.sharded}

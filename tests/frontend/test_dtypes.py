@@ -38,7 +38,7 @@ for dtype in DTYPES:
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("backend", ["numpy", "cpu"])
+@pytest.mark.parametrize("backend", ["numpy", "cpu", "cuda"], indirect=True)
 def test_nothing_is_lost(backend, dtype):
     exact = {"float16": 1.5, "bfloat16": 2.0**100, "float64": 1 + 2.0**-40, "int64": 2**40 + 1}[dtype]
     result = suite.on(backend)[dtype](x=[[1] * 3072, [exact], []])
@@ -51,7 +51,7 @@ def test_nothing_is_lost(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:3])
-@pytest.mark.parametrize("backend", ["numpy", "cpu"])
+@pytest.mark.parametrize("backend", ["numpy", "cpu", "cuda"], indirect=True)
 def test_functions_have_the_precision_of_their_dtype(backend, dtype):
     x = np.array([1e-4, 0.01, 0.124, 0.126, 0.7, 1.5, 2.5, 3.1, 9.9], numpy_dtype(dtype))
     result = suite.on(backend)[dtype](x=[x])

@@ -192,7 +192,7 @@ def test_random_programs_against_differences(seed):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("backend", ["cpu", "vulkan"], indirect=True)
+@pytest.mark.parametrize("backend", ["cpu", "vulkan", "cuda"], indirect=True)
 def test_random_programs_compiled(backend):
     check_programs(range(8 if backend == "cpu" else 3), backend, gradients=True)
 

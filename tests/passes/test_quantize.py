@@ -30,6 +30,7 @@ def rounded(weight, axis):
         ("cpu", {}),
         ("cpu", {"mesh": "all:2", "layout": "vocab:all"}),
         pytest.param("vulkan", {}, marks=pytest.mark.thorough),
+        pytest.param("cuda", {}, marks=pytest.mark.thorough),
     ],
     indirect=["backend"],
 )
@@ -46,7 +47,7 @@ def test_it_computes_with_rounded_weights(backend, options, tmp_path):
     assert_rows(result.rows("logits"), [np.tanh(table[row] @ mix + WEIGHTS["mix.bias"]) @ table.T for row in ids])
     assert_rows(result["sums"], mix.sum(1))
     narrow = {each.name for each in open_artifact(path).manifest.parameters if each.dtype == "int8"}
-    assert narrow == ({"embedding.weight", "mix.weight"} if backend == "cpu" else set())
+    assert narrow == (set() if backend == "vulkan" else {"embedding.weight", "mix.weight"})
 
 
 def test_it_compiles_for_cuda():

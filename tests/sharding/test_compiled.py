@@ -113,7 +113,7 @@ def encode(x):
 OPTIONS = {"weights": ENCODER_WEIGHTS, "mesh": "rows:2,cols:2", "layout": "batch:rows,heads:cols,hidden:cols"}
 
 
-@pytest.mark.parametrize("backend", ["cpu", "vulkan"], indirect=True)
+@pytest.mark.parametrize("backend", ["cpu", "vulkan", "cuda"], indirect=True)
 def test_an_encoder(backend, tmp_path, monkeypatch):
     artifact = dimc.compile(encode, target=backend, external_weights=backend == "cpu", **OPTIONS)
     artifact.save(path := tmp_path / "model.vmfb")

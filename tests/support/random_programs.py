@@ -120,10 +120,7 @@ def check_programs(seeds, target, gradients=False, sharded=False):
     if sharded:
         layout = random_layout(traced(exports), chosen[0].seed)
         options = {"mesh": str(layout.mesh), "layout": str(layout)}
-    artifact = dimc.compile(exports, target=target, weights=WEIGHTS, **options)
-    if target == "cuda":
-        return
-    model = load(artifact)
+    model = load(dimc.compile(exports, target=target, weights=WEIGHTS, **options))
 
     @given(batches)
     @settings(max_examples=3, deadline=None, database=None, suppress_health_check=list(HealthCheck))

@@ -22,6 +22,7 @@ INPUTS = {
     "ids2": ints(batch, other, sparse_dim=vocab),
     "n": ints(batch),
 }
+BACKENDS = ["numpy", "cpu", *(pytest.param(gpu, marks=pytest.mark.thorough) for gpu in ("vulkan", "cuda"))]
 BATCHES = [{time: [7, 0, 1, 12, 2], other: [3, 2, 0, 5, 9]}, {time: [0], other: [0]}, {time: [], other: []}]
 
 
@@ -74,9 +75,7 @@ class Table:
 
     def test(self):
         @pytest.mark.parametrize("name", self.cases)
-        @pytest.mark.parametrize(
-            "backend", ["numpy", "cpu", pytest.param("vulkan", marks=pytest.mark.thorough)], indirect=True
-        )
+        @pytest.mark.parametrize("backend", BACKENDS, indirect=True)
         def test(backend, name):
             for lengths, result in zip(BATCHES, self.results(backend), strict=True):
                 rows = [{each: _rows(each, lengths)[row] for each in INPUTS} for row in range(len(lengths[time]))]

@@ -29,8 +29,9 @@ def test_random_programs_on_the_cpu(first):
 
 
 @pytest.mark.thorough
-def test_random_programs_on_vulkan(vulkan):
-    check_programs(range(30, 34), "vulkan")
+@pytest.mark.parametrize("backend", ["vulkan", "cuda"], indirect=True)
+def test_random_programs_on_a_gpu(backend):
+    check_programs(range(30, 34), backend)
 
 
 def test_every_op_has_a_lowering():

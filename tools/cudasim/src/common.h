@@ -1,0 +1,70 @@
+// Number types, errors and settings that every part uses.
+#pragma once
+
+#include <cstdint>
+#include <cstdlib>
+#include <sstream>
+#include <string>
+
+using u8 = uint8_t;
+using u16 = uint16_t;
+using u32 = uint32_t;
+using u64 = uint64_t;
+using s8 = int8_t;
+using s16 = int16_t;
+using s32 = int32_t;
+using s64 = int64_t;
+
+// The driver API's result codes, under their own names.
+enum Result {
+  CUDA_SUCCESS = 0,
+  CUDA_ERROR_INVALID_VALUE = 1,
+  CUDA_ERROR_OUT_OF_MEMORY = 2,
+  CUDA_ERROR_NOT_INITIALIZED = 3,
+  CUDA_ERROR_INVALID_DEVICE = 101,
+  CUDA_ERROR_INVALID_CONTEXT = 201,
+  CUDA_ERROR_INVALID_PTX = 218,
+  CUDA_ERROR_INVALID_HANDLE = 400,
+  CUDA_ERROR_NOT_FOUND = 500,
+  CUDA_ERROR_NOT_READY = 600,
+  CUDA_ERROR_ILLEGAL_ADDRESS = 700,
+  CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED = 712,
+  CUDA_ERROR_MISALIGNED_ADDRESS = 716,
+  CUDA_ERROR_LAUNCH_FAILED = 719,
+  CUDA_ERROR_NOT_PERMITTED = 800,
+  CUDA_ERROR_NOT_SUPPORTED = 801,
+};
+
+struct Error {
+  Result code;
+  std::string message;  // Empty if there is nothing to print: it was printed before, or callers expect the code.
+};
+
+template <class... Parts>
+std::string join(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+template <class... Parts>
+[[noreturn, gnu::cold]] void fail(Result code, const Parts&... parts) {
+  throw Error{code, join(parts...)};
+}
+
+inline std::string hex(u64 value) { return join("0x", std::hex, value); }
+
+inline u64 setting(const char* name, u64 otherwise) {
+  const char* text = std::getenv(name);
+  return text && *text ? std::strtoull(text, nullptr, 10) : otherwise;
+}
+
+// api_control.cpp changes these while the device is idle.
+inline u64 sampled_blocks = setting("CUDASIM_SAMPLE", 0);
+inline u64 memory_capacity = setting("CUDASIM_MEMORY", 80ull << 30);
+
+inline bool checks_races() {
+  static const bool in_whole_runs = setting("CUDASIM_RACES", 1);
+  static const bool in_sampled_runs = setting("CUDASIM_RACES", 0);
+  return sampled_blocks ? in_sampled_runs : in_whole_runs;
+}
