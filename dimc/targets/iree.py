@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import iree.runtime as rt
@@ -17,6 +18,7 @@ import numpy as np
 from dimc.errors import DimcError
 from dimc.runtime.dtypes import Array
 from dimc.runtime.manifest import PARAMETER_SCOPE
+from dimc.targets.workarounds.operands import limit_fusion
 
 _SOURCE, _WEIGHTS, _OUTPUT, _BINARIES = "module.mlir", "weights.irpa", "module.vmfb", "binaries"
 
@@ -31,6 +33,8 @@ _FLAGS = (
     "--iree-vm-bytecode-module-strip-source-map",
     "--iree-hal-executable-debug-level=0",
 )
+# How many tensors and sizes a chain of fused ops may have, in each further attempt.
+_BUDGETS = (14, 7, 0)
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,6 @@ def compile_module(text: str, buffers: Iterable[tuple[str, Array]], flags: Seque
     """Compile a module, with `buffers` embedded as the values of its parameters."""
     with tempfile.TemporaryDirectory(prefix="dimc-") as name:
         folder = Path(name)
-        (folder / _SOURCE).write_text(text, encoding="utf-8")
         arguments = [_SOURCE, "-o", _OUTPUT, *_FLAGS, *flags]
         embedding = [
             f"--iree-parameter-import={PARAMETER_SCOPE}={_WEIGHTS}",
@@ -52,12 +55,36 @@ def compile_module(text: str, buffers: Iterable[tuple[str, Array]], flags: Seque
         ]
         command = [*_COMPILER, *arguments, f"--iree-hal-dump-executable-binaries-to={_BINARIES}"]
         command += embedding if write_archive(folder / _WEIGHTS, buffers) else []
-        finished = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
+        finished = _run_within_limits(command, folder, text)
         if finished.returncode:
             raise _failure(folder, arguments, finished)
         ptx = [path.read_text(encoding="utf-8") for path in sorted((folder / _BINARIES).glob("*.ptx"))]
         lines = folder / f"{_OUTPUT}.json"  # Stock iree-compile, which the tests compare with, writes none.
         return Compiled((folder / _OUTPUT).read_bytes(), ptx, json.loads(lines.read_bytes()) if lines.exists() else {})
+
+
+def _run_within_limits(command: Sequence[str], folder: Path, text: str) -> subprocess.CompletedProcess[str]:
+    """IREE first fuses as it likes, and then less and less, until each dispatch fits the target."""
+    excess = folder / f"{_OUTPUT}.excess"
+    for source in chain([text], (limit_fusion(text, budget) for budget in _BUDGETS)):
+        (folder / _SOURCE).write_text(source, encoding="utf-8")
+        finished = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
+        if not excess.exists():
+            return finished
+        oversized = json.loads(excess.read_bytes())
+        excess.unlink()
+        if generated := [each for each in oversized if "_dispatch_" not in each["kernel"]]:
+            raise _too_many_operands(folder, **generated[0])  # No cut changes a kernel that IREE did not form.
+    raise _too_many_operands(folder, **oversized[0])
+
+
+def _too_many_operands(folder: Path, kernel: str, reason: str) -> DimcError:
+    lines = json.loads((folder / f"{_OUTPUT}.json").read_bytes()).get(kernel)
+    return DimcError(
+        f"the kernel {kernel} {reason}. Each tensor and each dynamic size of an op counts, so split the op up, or "
+        "merge some of its dynamic dims",
+        where=lines[-1] if lines else None,
+    )
 
 
 def write_archive(path: Path, buffers: Iterable[tuple[str, Array]]) -> bool:

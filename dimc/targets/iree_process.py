@@ -1,6 +1,7 @@
 """What `iree-compile` does, with repairs on the way. Run as: SOURCE -o OUTPUT FLAGS...
 
-OUTPUT.json gets the source lines of each kernel.
+OUTPUT.json gets the source lines of each kernel. If a dispatch has more operands than the device takes, there is no
+OUTPUT, and OUTPUT.excess describes each such dispatch.
 """
 
 import ctypes
@@ -18,6 +19,9 @@ from iree.compiler.dialects._ods_common import _cext
 
 # Inside a region that carries no plain tensor, IREE forgets that some work has to wait for other work.
 FLATTEN_REGIONS = "util.func(convert-scf-to-cf)"
+
+# The most 32-bit constants and bindings of a dispatch. Vulkan guarantees 128 bytes of push constants.
+LIMITS = {"local": (64, 32), "cuda": (64, 16), "vulkan": (32, 16)}
 
 
 def repair_registers(module: Any) -> None:
@@ -77,6 +81,25 @@ def kernel_lines(module: Any, source: str) -> dict[str, list[str]]:
     return {kernel: [f"{unescaped(file)}:{line}" for file, line in sorted(own)] for kernel, own in places.items()}
 
 
+def oversized_dispatches(module: Any, flags: Sequence[str]) -> list[dict[str, str]]:
+    """Of a module in the stream dialect, whose operands are packed into 32-bit constants by then."""
+    device = next(flag.partition("=")[2] for flag in flags if flag.startswith("--iree-hal-target-device="))
+    most_constants, most_bindings = LIMITS[device]
+    found = []
+
+    def visit(op: Any) -> Any:
+        if op.name == "stream.cmd.dispatch":
+            _, constants, bindings, *_ = op.attributes["operandSegmentSizes"]
+            if constants > most_constants or bindings > most_bindings:
+                needs = f"{constants} constants and {bindings} buffers"
+                reason = f"needs {needs}, and the target takes {most_constants} and {most_bindings}"
+                found.append({"kernel": op.attributes["entry_points"][0].value[-1], "reason": reason})
+        return ir.WalkResult.SKIP if op.name.endswith(".executable") else ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
+
+
 def unescaped(text: str) -> str:
     return urllib.parse.unquote(text.replace("%", "%25").replace("\\", "%"))
 
@@ -95,7 +118,7 @@ def main(source: str, _: str, output: str, *flags: str) -> bool:
     api._initializeGlobalCL("iree-compile", *flags)
     session = api.Session()
     with session.context:
-        starting, compiling, writing = invocations = [session.invocation() for _ in range(3)]
+        starting, scheduling, compiling, writing = invocations = [session.invocation() for _ in range(4)]
         for each in invocations:
             each.enable_console_diagnostics()
         if not (
@@ -105,8 +128,14 @@ def main(source: str, _: str, output: str, *flags: str) -> bool:
         ):
             return False
         Path(f"{output}.json").write_text(json.dumps(kernel_lines(module := starting.export_module(), source)))
+        scheduling.import_module(module)
+        if not run_phases(scheduling, b"flow", b"stream"):
+            return False
+        if oversized := oversized_dispatches(module, flags):
+            Path(f"{output}.excess").write_text(json.dumps(oversized))
+            return False
         compiling.import_module(module)
-        if not run_phases(compiling, b"flow", b"end"):
+        if not run_phases(compiling, b"stream", b"end"):
             return False
         repair_registers(module)
         writing.import_module(module)

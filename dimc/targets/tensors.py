@@ -38,6 +38,9 @@ class Tensor:
 
 
 class TensorCode(HostCode):
+    # Of one op. A dispatch takes only so many operands, and `workarounds.operands` can cut only between ops.
+    MOST_PIECES = 12
+
     def type_of(self, dims: Iterable[Dim], dtype: str) -> ShapedType:
         return tensor_type(map(self.width, dims), element_type(dtype))
 
@@ -110,11 +113,21 @@ class TensorCode(HostCode):
 
     def stack(self, scalars: Sequence[Tensor | Ssa]) -> Tensor:
         """A vector of int32 scalars, each on the device or on the host."""
-        slots, tensors = Dim(len(scalars)), [*dict.fromkeys(each for each in scalars if isinstance(each, Tensor))]
+        slots = Dim(len(scalars))
+        stacked = None
+        for first in range(0, len(scalars), self.MOST_PIECES):
+            stacked = self._fill_slots(stacked, slots, first, scalars[first : first + self.MOST_PIECES])
+        assert stacked
+        return stacked
+
+    def _fill_slots(self, before: Tensor | None, slots: Dim, first: int, scalars: Sequence[Tensor | Ssa]) -> Tensor:
+        """The vector `before`, with `scalars` in its slots from `first` on."""
+        pieces = [before, *scalars] if before else scalars
+        tensors = [*dict.fromkeys(each for each in pieces if isinstance(each, Tensor))]
 
         def pick(position: Position, given: Sequence[Ssa]) -> Ssa:
-            chosen, *others = (given[tensors.index(each)] if isinstance(each, Tensor) else each for each in scalars)
-            for slot, scalar in enumerate(others, 1):
+            chosen, *others = (given[tensors.index(each)] if isinstance(each, Tensor) else each for each in pieces)
+            for slot, scalar in enumerate(others, first if before else 1):
                 chosen = position(slots).compare("eq", slot).select(scalar, chosen)
             return chosen
 
@@ -211,8 +224,19 @@ class TensorCode(HostCode):
         return self.define(text, target.dims, target.dtype)
 
     def concat(self, tensors: Sequence[Tensor], axis: int, whole: Dim) -> Tensor:
+        if len(tensors) > self.MOST_PIECES:
+            return self.concat_by_insertion(tensors, axis, whole)
         dims = [*tensors[0].dims[:axis], whole, *tensors[0].dims[axis + 1 :]]
         return self.stablehlo("concatenate", tensors, dims, tensors[0].dtype, f"dimension = {axis} : i64")
+
+    def concat_by_insertion(self, tensors: Sequence[Tensor], axis: int, whole: Dim) -> Tensor:
+        """With a dispatch or a copy for each piece."""
+        joined = self.empty([*tensors[0].dims[:axis], whole, *tensors[0].dims[axis + 1 :]], tensors[0].dtype)
+        start = 0
+        for piece in tensors:
+            joined = self.insert(joined, piece, axis, start)
+            start += piece.dims[axis].size
+        return joined
 
     def collapse(self, tensor: Tensor, groups: Sequence[Sequence[Dim]], dims: Sequence[Dim]) -> Tensor:
         """Each group of dims flattened into its counterpart among `dims`."""

@@ -159,6 +159,21 @@ def test_on_vulkan(lavapipe, monkeypatch, name, plain, function, x):
     assert not agrees(function, floats(batch, time, feat), x, "vulkan")
 
 
+def test_vulkans_remainder_of_the_lowest_integer(lavapipe, monkeypatch):
+    edges = np.int32([-(2**31), -(2**31) + 1, -7, -1, 0, 1, 3, 2**31 - 1])
+    a, b = edges.repeat(8), np.tile(edges, 8)
+    export = dimc.export({"a": ints(batch), "b": ints(batch)})(lambda a, b: {"rest": a % b, "quotient": a // b})
+
+    def agree():
+        result = load(dimc.compile(export, target="vulkan")).forward(a=a, b=b)
+        with np.errstate(divide="ignore", over="ignore"):
+            return np.array_equal([result["quotient"], result["rest"]], np.divmod(a, b))
+
+    assert agree()
+    monkeypatch.setattr(VulkanCode, "map", TensorCode.map)
+    assert not agree()
+
+
 def test_vulkan_replays_a_copy_with_an_earlier_calls_buffers(lavapipe, monkeypatch):
     def agree():
         export = dimc.export({"x": floats(feat)})(lambda x: rf.concat((x, feat), (x, feat))[0])

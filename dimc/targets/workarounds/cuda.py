@@ -28,6 +28,9 @@ class CudaCode(TensorCode):
     reduction. Only those pairs are kept apart, since each cut costs a launch.
     """
 
+    # Beside narrower values, IREE plans to reduce these across a warp, which it can do only up to 32 bits.
+    WIDE_DTYPES: tuple[str, ...] = ("float64", "int64")
+
     _ORIGINS = (
         (("stablehlo.slice", "tensor.extract_slice"), _Fused.SLICE),
         (("stablehlo.reduce", "stablehlo.dot_general", "linalg.contract"), _Fused.REDUCTION),
@@ -99,4 +102,6 @@ class CudaCode(TensorCode):
         return [self._cut(each, _Fused.REDUCTION) for each in operands]
 
     def reduce(self, name: str, tensor: Tensor, dims: Sequence[Dim], identity: Scalar) -> Tensor:
+        if tensor.dtype in self.WIDE_DTYPES:
+            return self.unfused(super().reduce(name, self.unfused(tensor), dims, identity))
         return super().reduce(name, self._cut(tensor, _Fused.GATHER), dims, identity)

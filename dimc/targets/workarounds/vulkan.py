@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dimc.errors import DimcError
 from dimc.ir.dims import Dim
 from dimc.ir.types import Scalar
-from dimc.runtime.dtypes import FLOATS
+from dimc.runtime.dtypes import INTEGERS
 from dimc.targets.code import Size, Ssa
 from dimc.targets.host import Position, product
 from dimc.targets.tensors import Tensor, TensorCode
@@ -17,26 +17,27 @@ class VulkanCode(TensorCode):
     LONGEST_LOOP = 32768
 
     def map(self, name: str, *operands: Tensor | Scalar) -> Tensor:
-        """SPIR-V has no log1p, and its stand-in loses all digits near 0; and x % inf is NaN there."""
+        """SPIR-V has no log1p, and its stand-in loses all digits near 0; and x % inf is NaN there.
+
+        An integer's remainder is taken of its absolute value, which the lowest integer does not have.
+        """
+        if name == "remainder" and any(isinstance(each, Tensor) and each.dtype in INTEGERS for each in operands):
+            dividend, divisor = operands
+            return self.map("subtract", dividend, self.map("multiply", self.map("divide", *operands), divisor))
         result, x = super().map(name, *operands), operands[0]
         if name == "log_plus_one" and isinstance(x, Tensor):
             series = x
             for power in range(6, 1, -1):
                 series = self.map("multiply", x, self.map("add", self.map("multiply", series, (1 - power) / power), 1))
             return self.select(self.compare("lt", self.map("abs", x), 0.1), series, result)
-        if name == "remainder" and result.dtype in FLOATS:
+        if name == "remainder":
             is_smaller = self.compare("lt", *(self.map("abs", each) for each in operands))
             return self.select(is_smaller, x, result)
         return result
 
     def concat(self, tensors: Sequence[Tensor], axis: int, whole: Dim) -> Tensor:
         """IREE makes one shader with a branch for each piece, and then takes like branches for the same."""
-        dims, start = [*tensors[0].dims[:axis], whole, *tensors[0].dims[axis + 1 :]], 0
-        joined = self.empty(dims, tensors[0].dtype)
-        for piece in tensors:
-            joined = self.insert(joined, piece, axis, start)
-            start += piece.dims[axis].size
-        return joined
+        return self.concat_by_insertion(tensors, axis, whole)
 
     def reduce(self, name: str, tensor: Tensor, dims: Sequence[Dim], identity: Scalar) -> Tensor:
         """Fused with its broadcast, a reduction over a middle axis is wrong at 32, 64 and 256 features."""
