@@ -13,8 +13,9 @@ import iree.runtime as rt
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.runtime.device import IREE_ERRORS, aligned_bytes, iree_message
 from dimc.runtime.dtypes import Array
+from dimc.runtime.gpu.alloca import redirect_import
+from dimc.runtime.hal import IREE_ERRORS, aligned_bytes, iree_message
 from dimc.runtime.manifest import REFLECTION_KEY, Manifest
 from dimc.runtime.seal import Seal, damaged
 
@@ -106,4 +107,7 @@ def open_artifact(path: StrPath) -> Opened:
             inner = mmap.mmap(file.fileno(), seal.archive.size, access=mmap.ACCESS_READ, offset=seal.archive.start)
         functions = filter(None, map(module.lookup_function, module.function_names))
         text = next(each.reflection[REFLECTION_KEY] for each in functions if REFLECTION_KEY in each.reflection)
-        return Opened(module, Manifest.from_json(text), seal, crc32, Path(path), inner)
+        manifest = Manifest.from_json(text)
+        if manifest.target.name == "cuda":
+            redirect_import(contents)
+        return Opened(module, manifest, seal, crc32, Path(path), inner)

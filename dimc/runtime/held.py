@@ -5,14 +5,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dimc.runtime.device import Device
 from dimc.runtime.dtypes import Array, from_stored, numpy_dtype
+from dimc.runtime.hal import Device
 
 
 class Owner(Protocol):
     """A loaded model. It must outlive its results, which may lie in its weights."""
 
-    device: Device
+    @property
+    def device(self) -> Device: ...
 
 
 class DeviceArray:
@@ -40,6 +41,11 @@ class DeviceArray:
 
 def lengths_by_axis(array: DeviceArray) -> Mapping[int, Array]:
     return array._lengths
+
+
+def view_held_on(device: Device, array: Array | DeviceArray) -> Any:
+    """The array's buffer view if it lies on that device, and else None."""
+    return array._contents if isinstance(array, DeviceArray) and array._device is device else None
 
 
 def view_on(device: Device, array: Array | DeviceArray, dtype: str, borrowed: list[Array] | None) -> Any:

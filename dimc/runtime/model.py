@@ -10,8 +10,8 @@ from dimc.runtime.device import open_device
 from dimc.runtime.inputs import Argument, prepare_arguments
 from dimc.runtime.manifest import Signature
 from dimc.runtime.result import Result
-from dimc.runtime.session import Session
 from dimc.runtime.sharded import ShardedSession
+from dimc.runtime.startup import open_session
 from dimc.runtime.state import Stateful
 from dimc.runtime.values import check_values
 
@@ -96,4 +96,4 @@ def load(
     if manifest.mesh:
         return Model(manifest.functions, ShardedSession(opened, manifest.mesh, device, threads, weights, timeout))
     (own,) = opened.weights([()], weights)
-    return Model(manifest.functions, Session(opened, open_device(manifest.target, device, threads), own))
+    return Model(manifest.functions, open_session(opened, open_device(manifest.target, device, threads), own))

@@ -18,7 +18,7 @@ from dimc.runtime.dtypes import numpy_dtype, stored_dtype
 from dimc.runtime.inputs import prepare_arguments
 from dimc.runtime.manifest import PARAMETER_SCOPE, Signature
 from dimc.runtime.model import Function
-from dimc.runtime.session import Session
+from dimc.runtime.session import CpuSession
 
 _CALLS = 3  # Only the last counts: the first ones fault the weights in.
 
@@ -43,7 +43,7 @@ def profile(
 ) -> Profile:
     if opened.manifest.target.name != "cpu" or opened.manifest.mesh:
         raise DimcError("only a CPU build without a mesh can be profiled; dimc plan shows what a mesh costs")
-    session = Session(opened, open_device(opened.manifest.target, None, threads), opened.weights([()], weights)[0])
+    session = CpuSession(opened, open_device(opened.manifest.target, None, threads), opened.weights([()], weights)[0])
     Function(signature, session)(**inputs)
     totals, flags = session.work(), [f"--module={opened.path}", f"--function={signature.name}"]
     flags += ["--device=local-task", f"--task_topology_group_count={threads or 0}", f"--benchmark_min_time={_CALLS}x"]

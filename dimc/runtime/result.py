@@ -1,14 +1,14 @@
 """What a call returns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from dimc.errors import DimcError, suggest
-from dimc.runtime.dtypes import Array
+from dimc.runtime.dtypes import Array, from_stored
 from dimc.runtime.held import DeviceArray, Owner
-from dimc.runtime.manifest import Signature, TensorInfo
+from dimc.runtime.manifest import Signature
 
 
 class _UnknownOutput(DimcError, KeyError):
@@ -20,60 +20,68 @@ class Result(Mapping[str, Array]):
 
     def __init__(self, signature: Signature, results: Sequence[Any], owner: Owner | None = None) -> None:
         """`results` are buffer views of `owner`'s, or else arrays. An output is fetched when it is first read."""
-        count, self._signature = len(signature.outputs), signature
-        self._lengths = {
-            index: owner.device.download(each, "int32") if owner else each
-            for index, each in zip(signature.output_lengths, results[count:], strict=True)
-        }
-        self._outputs: dict[str, tuple[TensorInfo, DeviceArray]] = {}
+        self._signature = signature
+        self._results = list(results)
+        self._owner = owner
+        self._positions = {info.name: position for position, info in enumerate(signature.outputs)}
+        self._stored: dict[int, Array] = {} if owner else {at: np.asarray(each) for at, each in enumerate(results)}
         self._fetched: dict[str, Array] = {}
-        for info, contents in zip(signature.outputs, results[:count], strict=True):
-            lengths = {axis: self._lengths[index] for axis, index in enumerate(info.dims) if index in self._lengths}
-            self._outputs[info.name] = info, DeviceArray(contents, owner, info.dtype, lengths)
 
     def __getitem__(self, name: str) -> Array:
         if name not in self._fetched:
-            self._fetched[name] = np.asarray(self.on_device(name))
+            position = self._position(name)
+            self._fetched[name] = from_stored(self._stored_at(position), self._signature.outputs[position].dtype)
         return self._fetched[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._outputs
+        return name in self._positions
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._outputs)
+        return iter(self._positions)
 
     def __len__(self) -> int:
-        return len(self._outputs)
+        return len(self._positions)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Result, (self._signature, stored_arrays(self), None)
 
     def __repr__(self) -> str:
         outputs = [
-            f"{name}: {self._signature.describe(info)} {array.shape}" for name, (info, array) in self._outputs.items()
+            f"{info.name}: {self._signature.describe(info)} {self.on_device(info.name).shape}"
+            for info in self._signature.outputs
         ]
         return f"Result({', '.join(outputs)})"
 
     def on_device(self, name: str) -> DeviceArray:
         """An output as it lies on the device, to be the input of a later call."""
-        return self._output(name)[1]
+        position = self._position(name)
+        info = self._signature.outputs[position]
+        ragged = {axis: index for axis, index in enumerate(info.dims) if index in self._signature.output_lengths}
+        lengths = {axis: self._lengths_of(index) for axis, index in ragged.items()}
+        return DeviceArray(self._results[position], self._owner, info.dtype, lengths)
 
     def lengths(self, name: str, dim: str | None = None) -> Array:
         """The lengths of an output's first ragged dim, or of the one named `dim`."""
-        info, _ = self._output(name)
+        info = self._signature.outputs[self._position(name)]
         for index in self._signature.ragged_dims(info):
             if dim in (None, self._signature.dims[index].name):
-                return self._lengths[index]
+                return self._lengths_of(index)
         which = "no ragged dim" if dim is None else f"no ragged dim {dim!r}"
         raise DimcError(f"output {name} is {self._signature.describe(info)}, which has {which}")
 
     def rows(self, name: str) -> list[Array]:
         """An output row by row, without padding. If it has no ragged dim, this just splits its first axis."""
-        (info, _), array = self._output(name), self[name]
+        array = self[name]
+        info = self._signature.outputs[self._position(name)]
         ragged = self._signature.ragged_dims(info)
         outer = {index for dim in ragged for index in self._signature.dims[dim].over}
         if not info.dims or len(outer) > 1:
             raise DimcError(f"output {name} is {self._signature.describe(info)}, which has no one dim of rows")
         if not ragged:
             return list(array)
-        batch, count = outer.pop(), len(self._lengths[ragged[0]])
+        lengths = {index: self._lengths_of(index) for index in ragged}
+        batch = outer.pop()
+        count = len(lengths[ragged[0]])
         is_shared = batch not in info.dims
         rows = (
             np.broadcast_to(array, (count, *array.shape))
@@ -82,27 +90,59 @@ class Result(Mapping[str, Array]):
         )
         row_dims = [index for index in info.dims if index != batch]
         return [
-            row[tuple(slice(self._lengths[index][number] if index in ragged else None) for index in row_dims)]
+            row[tuple(slice(lengths[index][number] if index in ragged else None) for index in row_dims)]
             for number, row in enumerate(rows)
         ]
 
-    def _output(self, name: str) -> tuple[TensorInfo, DeviceArray]:
-        if name not in self._outputs:
-            known = ", ".join(self._outputs) or "none"
+    def _position(self, name: str) -> int:
+        if name not in self._positions:
+            known = ", ".join(self._positions) or "none"
             raise _UnknownOutput(
-                f"there is no output {name!r}{suggest(str(name), self._outputs)}; the outputs are {known}"
+                f"there is no output {name!r}{suggest(str(name), self._positions)}; the outputs are {known}"
             )
-        return self._outputs[name]
+        return self._positions[name]
+
+    def _lengths_of(self, index: int) -> Array:
+        return self._stored_at(len(self._positions) + self._signature.output_lengths.index(index))
+
+    def _stored_at(self, position: int) -> Array:
+        if position not in self._stored and self._owner:
+            device = self._owner.device
+            if device.prefetch_bytes:
+                self._fetch(self._companions(position, device.prefetch_bytes))
+            else:
+                dtype = self._signature.results[position].dtype
+                self._stored[position] = device.download(self._results[position], dtype)
+        return self._stored[position]
+
+    def _companions(self, position: int, limit: int) -> list[int]:
+        """Lengths come together, and an output also brings the small outputs."""
+        lengths = range(len(self._positions), len(self._results))
+        if position in lengths:
+            return list(lengths)
+        outputs = [at for at in self._positions.values() if at == position or self._results[at].byte_length <= limit]
+        return [*outputs, *lengths]
+
+    def _fetch(self, positions: Iterable[int]) -> None:
+        """In one transfer, since on a GPU each costs a wait."""
+        missing = [at for at in positions if at not in self._stored]
+        if missing and self._owner:
+            views = [self._results[at] for at in missing]
+            dtypes = [self._signature.results[at].dtype for at in missing]
+            self._stored.update(zip(missing, self._owner.device.download_all(views, dtypes), strict=True))
 
 
 def with_lengths(result: Result) -> dict[str, Array]:
     """The outputs, and then their lengths."""
-    arrays, signature = dict(result), result._signature
-    for output in signature.outputs:
-        arrays |= {name: result._lengths[index] for name, index in signature.named_lengths(output).items()}
+    result._fetch(range(len(result._results)))
+    arrays = dict(result)
+    for output in result._signature.outputs:
+        arrays |= {name: result._lengths_of(index) for name, index in result._signature.named_lengths(output).items()}
     return arrays
 
 
 def stored_arrays(result: Result) -> list[Array]:
     """What a `Result` is made of: the outputs as buffers hold them, and then the lengths."""
-    return [*(array._stored() for _, array in result._outputs.values()), *result._lengths.values()]
+    positions = range(len(result._results))
+    result._fetch(positions)
+    return [result._stored[at] for at in positions]

@@ -5,6 +5,7 @@ import math
 import os
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,8 +13,9 @@ import iree.runtime as rt
 
 from dimc.errors import DimcError
 from dimc.runtime.artifact import Opened
-from dimc.runtime.device import IREE_ERRORS, Device, iree_message, never_empty, open_device
+from dimc.runtime.device import open_device
 from dimc.runtime.dtypes import Array
+from dimc.runtime.hal import IREE_ERRORS, Device, iree_message, never_empty
 from dimc.runtime.held import view_on
 from dimc.runtime.inputs import Argument
 from dimc.runtime.manifest import PARAMETER_SCOPE, READ_STATE, READ_WORK, WRITE_STATE, Signature
@@ -23,9 +25,9 @@ from dimc.runtime.state import unpacked
 from dimc.runtime.tuning import without_preempting
 
 
-def _context(opened: Opened, device: Device, weights: Mapping[str, Array], imports: Any) -> Any:
+def create_context(opened: Opened, device: Device, weights: Mapping[str, Array], *imports: Any) -> Any:
     instance = rt.VmInstance()
-    modules = [rt.create_hal_module(instance, device.handle), *filter(None, [imports]), opened.module]
+    modules = [rt.create_hal_module(instance, device.handle), *filter(None, imports), opened.module]
     if weights:
         index = rt.ParameterIndex()
         for name, contents in weights.items():
@@ -40,32 +42,36 @@ def _context(opened: Opened, device: Device, weights: Mapping[str, Array], impor
         raise DimcError(f"{device.name} cannot run the artifact: {iree_message(error)}\n{advice}") from None
 
 
-class Session:
+def result_views(outputs: Any) -> list[Any]:
+    return [outputs.get_as_object(position, rt.HalBufferView) for position in range(len(outputs))]
+
+
+class Session(ABC):
     """A VM context, which holds the mutable parameters and runs one call at a time."""
 
-    def __init__(self, opened: Opened, device: Device, weights: Mapping[str, Array], imports: Any = None) -> None:
-        manifest, self.device = opened.manifest, device
-        self._context = _context(opened, device, weights, imports)
-        # Without state, a second context can make the quickest calls on the caller's own thread.
-        may_inline = device.has_workers and not imports and not any(each.mutable for each in manifest.parameters)
-        self._paces = {each.name: Pace() for each in manifest.functions if may_inline}
-        self._inline = functools.cache(lambda: _context(opened, open_device(manifest.target, None, 1), weights, None))
+    def __init__(self, opened: Opened, device: Device) -> None:
+        manifest = opened.manifest
         names = [READ_STATE, READ_WORK, WRITE_STATE, *(each.name for each in manifest.functions)]
+        self.device = device
+        self.parameters = manifest.parameters
         self._functions = {name: opened.module.lookup_function(name) for name in names}
-        self.parameters, self._buffers = manifest.parameters, manifest.buffers()
-        self._lock, self._process = threading.Lock(), os.getpid()
+        self._buffers = manifest.buffers()
+        self._lock = threading.Lock()
+        self._process = os.getpid()
 
-    def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
-        # A parameter could come to be an argument's memory.
-        borrowed: list[Array] | None = None if signature.writes_state else []
-        views = self._invoke(signature.name, arguments, signature.dtypes, borrowed)
-        return Result(signature, [self.device.detached(view, borrowed) for view in views] if borrowed else views, self)
+    @abstractmethod
+    def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result: ...
+
+    @abstractmethod
+    def _invoke(self, name: str, arguments: Sequence[Argument], dtypes: Sequence[str]) -> list[Any]:
+        """The buffer views that a function returns."""
 
     def read(self) -> dict[str, Array]:
         if not self._functions[READ_STATE]:
             raise DimcError("no function of this model writes a parameter, so it has no state to save")
-        views = zip(self._buffers.items(), self._invoke(READ_STATE, [], []), strict=True)
-        contents = {name: self.device.download(view, info.dtype) for (name, info), view in views}
+        views = self._invoke(READ_STATE, [], [])
+        arrays = self.device.download_all(views, [info.dtype for info in self._buffers.values()])
+        contents = dict(zip(self._buffers, arrays, strict=True))
         return {each.name: unpacked(each, contents[each.buffer]) for each in self.parameters}
 
     def write(self, values: Mapping[str, Array]) -> None:
@@ -73,16 +79,33 @@ class Session:
             filled = [never_empty(values[each.name]) for each in mutable]
             self._invoke(WRITE_STATE, filled, [each.dtype for each in mutable])
 
+    def require_own_process(self) -> None:
+        if os.getpid() != self._process:
+            raise DimcError("a loaded model does not survive a fork; call dimc.load in the child process")
+
+
+class CpuSession(Session):
+    def __init__(self, opened: Opened, device: Device, weights: Mapping[str, Array], imports: Any = None) -> None:
+        super().__init__(opened, device)
+        manifest = opened.manifest
+        self._context = create_context(opened, device, weights, imports)
+        # Without state, a second context can make the quickest calls on the caller's own thread.
+        may_inline = device.has_workers and not imports and not any(each.mutable for each in manifest.parameters)
+        self._paces = {each.name: Pace() for each in manifest.functions if may_inline}
+        self._inline = functools.cache(lambda: create_context(opened, open_device(manifest.target, None, 1), weights))
+
+    def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
+        # A parameter could come to be an argument's memory.
+        borrowed: list[Array] | None = None if signature.writes_state else []
+        views = self._invoke(signature.name, arguments, signature.dtypes, borrowed)
+        return Result(signature, [self.device.detached(view, borrowed) for view in views] if borrowed else views, self)
+
     def work(self) -> list[tuple[int, int]]:
         """The FLOPs and bytes so far of each of dimc's own kernels."""
         outputs = rt.VmVariantList(0)
         if self._functions[READ_WORK]:
             self._context.invoke(self._functions[READ_WORK], rt.VmVariantList(0), outputs)
         return [(outputs.get_variant(at), outputs.get_variant(at + 1)) for at in range(0, len(outputs), 2)]
-
-    def require_own_process(self) -> None:
-        if os.getpid() != self._process:
-            raise DimcError("a loaded model does not survive a fork; call dimc.load in the child process")
 
     def _invoke(
         self, name: str, arguments: Sequence[Argument], dtypes: Sequence[str], borrowed: list[Array] | None = None
@@ -104,4 +127,4 @@ class Session:
                     pace.note(size, time.perf_counter() - start)
         except IREE_ERRORS as error:
             raise DimcError(f"{name} failed: {iree_message(error)}") from None
-        return [outputs.get_as_object(position, rt.HalBufferView) for position in range(len(outputs))]
+        return result_views(outputs)

@@ -20,6 +20,7 @@ from dimc.runtime.manifest import Signature
 from dimc.runtime.mesh import Mesh, put_shard, shard_of
 from dimc.runtime.result import Result
 from dimc.runtime.session import Session
+from dimc.runtime.startup import open_session
 from dimc.runtime.threads import ThreadJob
 from dimc.runtime.values import unpadded
 
@@ -56,7 +57,7 @@ class ShardedSession:
         shards = opened.weights([rank.coordinates for rank in self._job.ranks], weights)
         for place, (rank, own) in enumerate(zip(self._job.ranks, shards, strict=True), self._job.first_on_host):
             imports = Imports(rank, its_device := open_device(opened.manifest.target, device, threads, place))
-            self._ranks[rank] = Session(opened, its_device, own, imports.module()), imports
+            self._ranks[rank] = open_session(opened, its_device, own, imports.module()), imports
         self._everywhere(lambda rank, session: None, lambda: "loading")
 
     def _everywhere(self, work: Callable[[Rank, Session], T], summary: Callable[[], str]) -> T:

@@ -8,7 +8,7 @@ from hypothesis.extra import numpy as arrays
 
 import dimc
 import dimc.frontend as rf
-from dimc.runtime.device import Device, aligned_bytes
+from dimc.runtime.hal import Device, aligned_bytes
 from tests.support.suite import Suite, batch, floats, ints, time
 
 feat, vocab = rf.Dim(4, name="feat"), rf.Dim(5, name="vocab")

@@ -8,7 +8,8 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
-from dimc.runtime.device import Device
+from dimc.runtime.gpu.device import GpuDevice
+from dimc.runtime.hal import Device
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, load, other, random_rows, time
 
 feat = rf.Dim(3, name="feat")
@@ -40,6 +41,12 @@ def test_state_goes_round_without_the_host(backend, monkeypatch):
         original = getattr(Device, name)
         monkeypatch.setattr(
             Device, name, lambda self, x, dtype, move=original: moved.append(dtype) or move(self, x, dtype)
+        )
+        batched = getattr(GpuDevice, f"{name}_all")
+        monkeypatch.setattr(
+            GpuDevice,
+            f"{name}_all",
+            lambda self, x, dtypes, move=batched: moved.extend(dtypes) or move(self, x, dtypes),
         )
     states = []
     for chunk in chunks[1:]:

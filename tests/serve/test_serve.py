@@ -19,7 +19,7 @@ from tritonclient import http as triton
 
 import dimc
 import dimc.frontend as rf
-from tests.support.suite import Suite, batch, floats, ints, time
+from tests.support.suite import Suite, assert_rows, batch, floats, ints, time
 
 feat, vocab = rf.Dim(2, name="feat"), rf.Dim(3, name="vocab")
 embedding = rf.Embedding(vocab, feat)
@@ -76,6 +76,19 @@ def request(**changes):
     ids = {"name": "ids", "datatype": "INT32", "shape": [2, 2], "data": [[0, 2], [1, 9]]} | changes
     others = [("time", "INT64", [2], [2, 1]), ("scale", "FP32", [], [2])]
     return {"inputs": [ids, *(dict(zip(["name", "datatype", "shape", "data"], each, strict=True)) for each in others)]}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("backend", ["vulkan", "cuda"], indirect=True)
+def test_it_serves_from_a_gpu(backend, tmp_path):
+    dimc.compile(suite.exports, target=backend, weights=suite.weights).save(path := tmp_path / "model.vmfb")
+    with serving(path) as (address, _), ThreadPoolExecutor(4) as clients:
+        answers = list(clients.map(lambda _: ask(address, "/v2/models/embed/infer", request()), range(8)))
+    for status, text in answers:
+        assert status == 200
+        outputs = {each["name"]: each["data"] for each in json.loads(text)["outputs"]}
+        assert_rows(outputs["frames"], np.ravel([TABLE[[0, 2]] * 2, [TABLE[1] * 2, [0, 0]]]))
+        assert outputs["frames.lengths"] == [2, 1]
 
 
 @pytest.mark.parametrize("binary", [False, True])

@@ -97,6 +97,18 @@ def test_training_with_uneven_shards_and_its_saved_state(tmp_path):
     assert_rows([*ours.values()], [theirs[name] for name in ours], 1e-4)
 
 
+@pytest.mark.thorough
+def test_data_parallel_training_on_cuda(cuda, tmp_path):
+    model = load(dimc.compile(train_step, target="cuda", weights=NET_WEIGHTS, mesh="all:2", layout="batch:all"))
+    reference = dimc.interpret(train_step, weights=NET_WEIGHTS)
+    dimc.save_state(model, tmp_path / "state")
+    batches = [random_rows(lengths, D) for lengths in ([5, 0, 9], [3])]
+    losses = [reference(x=x)["output"] for x in batches]
+    for _ in range(2):
+        np.testing.assert_allclose([model.train_step(x=x)["output"] for x in batches], losses, rtol=1e-4)
+        dimc.restore_state(model, tmp_path / "state")
+
+
 encoder = rf.Module()
 encoder.attention = rf.SelfAttention(
     width, width, key_dim_total=width, value_dim_total=width, num_heads=rf.Dim(2, name="heads")
@@ -139,10 +151,6 @@ def test_an_encoder(backend, tmp_path, monkeypatch):
         patch.setattr(Rank, "all_reduce", failing)
         check([2, 3])
     check([2, 3])
-
-
-def test_it_compiles_for_cuda():
-    assert ".visible .entry" in dimc.compile(encode, target="cuda", **OPTIONS).text("ptx")
 
 
 @pytest.mark.thorough
