@@ -1,15 +1,20 @@
 """Times dimc beside its peers, after checking that they agree. Use an idle machine.
 
 All run on the same number of threads, through their public Python calls. Each figure is a median.
+`simulated` times nothing: it prints the counts and estimates of the CUDA simulator.
 """
 
 import argparse
 import importlib
 import platform
+import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.gpu.contents import INDEX, PRECISIONS
 from benchmarks.options import Options
+
+from dimc import DimcError
 
 BENCHMARKS = [
     "minilm",
@@ -22,15 +27,24 @@ BENCHMARKS = [
     "serving",
     "scaling",
     "int8",
+    "simulated",
 ]
 
 
 def on_gpu(given: argparse.Namespace, folder: Path) -> None:
-    gpu = importlib.import_module("benchmarks.gpu")
-    if given.build_only or not gpu.packed_path(folder, given.gpu).exists():
-        gpu.build(folder, given.gpu, given.arch)
-    if not given.build_only:
-        gpu.run(folder, given.gpu, given.rounds or 5)
+    """The encoder's part of bench_gpu.py."""
+    precisions = PRECISIONS[:2]
+    try:
+        if given.build_only or not (folder / given.gpu / INDEX).exists():
+            from benchmarks.gpu import building
+
+            building.build(folder, given.gpu, given.arch, ["encoder"], precisions, is_small=False)
+        if not given.build_only:
+            from benchmarks.gpu import running
+
+            running.run_all(folder, [given.gpu], running.Settings(["encoder"], precisions, given.rounds or 5))
+    except DimcError as error:
+        sys.exit(f"error: {error}")
 
 
 def main() -> None:

@@ -87,6 +87,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--target", required=True, choices=["cpu", "cuda", "vulkan"])
     parser.add_argument("--arch")
+    parser.add_argument("--test", action="append", help="a test file to record in place of the usual ones")
     parser.add_argument("folder", type=Path)
     parser.add_argument("script", nargs=argparse.REMAINDER)
     given = parser.parse_args()
@@ -98,7 +99,7 @@ def main() -> None:
             sys.argv, sys.path[0] = given.script, str(Path(given.script[0]).parent)
             runpy.run_path(given.script[0], run_name="__main__")
         else:
-            sys.exit(pytest.main(["-q", "-k", "cpu", *(str(ROOT / test) for test in TESTS)]))
+            sys.exit(pytest.main(["-q", "-k", "cpu", *(str(ROOT / test) for test in given.test or TESTS)]))
     finally:
         for artifact in given.folder.glob(f"*/{ARTIFACT}"):
             if not any(artifact.parent.glob("call-*")):

@@ -21,12 +21,12 @@ class Options:
     threads: int
     rounds: int | None
 
-    def example(self, name: str | Path, **changes: str | None) -> Path:
-        """A model file, compiled with the command. `changes` are further options."""
+    def example(self, name: str | Path, label: str = "", **changes: str | None) -> Path:
+        """A model file, compiled with the command. `changes` are further options; `label` marks its file."""
         source = name if isinstance(name, Path) else EXAMPLES / f"{name}.py"
         options = {"target": self.target, "arch": self.arch, "quantize": self.quantize} | changes
         flags = [f"--{option}={value}" for option, value in options.items() if value]
-        output = self.folder / f"{source.stem}{''.join(flags).replace('/', '')}.vmfb"
+        output = self.folder / f"{source.stem}{label}{''.join(flags).replace('/', '')}.vmfb"
         if not output.exists():
             start = time.perf_counter()
             subprocess.run([sys.executable, "-m", "dimc", "compile", source, "-o", output, *flags], check=True)

@@ -1,0 +1,54 @@
+"""What the encoder and the decoder have in common: PyTorch's side, and one row of a table."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+Weights = Mapping[str, torch.Tensor]
+Call = Callable[[], Any]
+# Leaves a function as it is, or compiles it.
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Work:
+    """Each call starts from the host's memory and ends there, so its time includes all that the device did."""
+
+    name: str
+    ours: Call
+    theirs: Callable[[Wrapper], Call]
+    # How far each side's whole answer lies from that of PyTorch in float32.
+    our_error: Callable[[], float]
+    error_of: Callable[[Any], float]
+    divisor: int = 1
+
+
+def torch_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def on_device(weights: Mapping[str, np.ndarray], precision: str) -> dict[str, torch.Tensor]:
+    return {
+        name: torch.from_numpy(each).to(torch_device(), getattr(torch, precision)) for name, each in weights.items()
+    }
+
+
+def joined(weights: Weights, layer: str, names: list[str], kind: str = "weight") -> torch.Tensor:
+    """Of linear layers that share an input, as one in PyTorch's layout."""
+    return torch.cat([weights[f"{layer}.{name}.{kind}"].t() for name in names]).contiguous()
+
+
+def layer_names(weights: Weights) -> list[str]:
+    count = len({name.split(".")[1] for name in weights if name.startswith("layers.")})
+    return [f"layers.{number}" for number in range(count)]
+
+
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.pin_memory() if torch.cuda.is_available() else tensor
+
+
+def upload(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch_device(), non_blocking=True)
