@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import iree.runtime as rt
 
-_EXACT_BYTES = 2**16
+_SMALL_BYTES = 2**16
+_VECTOR_BYTES = 16  # LLVM widens an aligned load of three floats to four.
 _LARGEST_STEP = 2**25
 _SLACK_BYTES = 2**24
 _LEAST_CHARGE = 2**14  # So that the number of small buffers is bounded too.
@@ -24,10 +25,8 @@ class Request(NamedTuple):
 
 
 def size_class(size: int) -> int:
-    """There are four for each doubling. The driver allocates small buffers cheaply, so those are exact."""
-    if size <= _EXACT_BYTES:
-        return size
-    step = min(1 << (size.bit_length() - 3), _LARGEST_STEP)
+    """There are four for each doubling. The driver allocates small buffers cheaply, so those are barely rounded."""
+    step = _VECTOR_BYTES if size <= _SMALL_BYTES else min(1 << (size.bit_length() - 3), _LARGEST_STEP)
     return size + -size % step
 
 
