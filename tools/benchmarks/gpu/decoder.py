@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import dimc
-from benchmarks.gpu.work import Call, Weights, Work, Wrapper, joined, layer_names, pinned, upload
+from benchmarks.gpu.work import Call, Weights, Work, Wrapper, joined, layer_names, pinned, static, upload
 from benchmarks.timing import token_rows
 
 WHAT = "a call divided by its steps, from the prompts on the host to the new tokens there"
@@ -43,8 +43,8 @@ class Peer:
         }
         rates = 1e5 ** -(np.arange(_HEAD // 2) / (_HEAD // 2))
         angles = torch.from_numpy(np.outer(np.arange(_LONGEST), [*-rates, *rates]))
-        self.cos = angles.cos().to(self.table)
-        self.sin = angles.sin().to(self.table)
+        self.cos = static(angles.cos().to(self.table))
+        self.sin = static(angles.sin().to(self.table))
 
     def norm(self, name: str, x: torch.Tensor) -> torch.Tensor:
         return functional.rms_norm(x, x.shape[-1:], self.weights[f"{name}.scale"], 1e-5)
@@ -97,9 +97,7 @@ class Peer:
         """It never waits to see whether a row has ended, as dimc does after each step."""
         rows, given = prompts.shape
         shape = (rows, _GROUPS, given + steps, _HEAD)
-        caches = [(self.table.new_zeros(shape), self.table.new_zeros(shape)) for _ in self.layers]
-        for cache in (each for pair in caches for each in pair):
-            torch._dynamo.mark_static_address(cache)  # Else a step that writes it cannot be a CUDA graph.
+        caches = [(static(self.table.new_zeros(shape)), static(self.table.new_zeros(shape))) for _ in self.layers]
         positions = [torch.tensor([each], device=self.table.device) for each in range(given, given + steps - 1)]
         on_host = pinned(torch.from_numpy(prompts))
         read, step = wrap(self.read), wrap(self.step)

@@ -30,15 +30,20 @@ def torch_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def static(tensor: torch.Tensor) -> torch.Tensor:
+    """A CUDA graph uses such a tensor in place, as it does a module's parameter. Any other it copies in each call."""
+    torch._dynamo.mark_static_address(tensor)
+    return tensor
+
+
 def on_device(weights: Mapping[str, np.ndarray], precision: str) -> dict[str, torch.Tensor]:
-    return {
-        name: torch.from_numpy(each).to(torch_device(), getattr(torch, precision)) for name, each in weights.items()
-    }
+    dtype = getattr(torch, precision)
+    return {name: static(torch.from_numpy(each).to(torch_device(), dtype)) for name, each in weights.items()}
 
 
 def joined(weights: Weights, layer: str, names: list[str], kind: str = "weight") -> torch.Tensor:
     """Of linear layers that share an input, as one in PyTorch's layout."""
-    return torch.cat([weights[f"{layer}.{name}.{kind}"].t() for name in names]).contiguous()
+    return static(torch.cat([weights[f"{layer}.{name}.{kind}"].t() for name in names]).contiguous())
 
 
 def layer_names(weights: Weights) -> list[str]:
