@@ -23,6 +23,7 @@ def check_command(
     target: options.Target = "cpu",
     arch: options.Arch = None,
     weights: options.Weights = None,
+    precision: options.Precision = "float32",
     mesh: options.Mesh = None,
     layout: options.Layout = None,
     size: options.Sizes = None,
@@ -50,13 +51,12 @@ def check_command(
         and (record.is_file() or any(record.iterdir()))
     ):
         raise DimcError(f"{record} exists and is not a bundle; name a new or an empty folder")
-    build = Build.trace(
-        model, find_target(target, arch), weights, lambda _: None, LayoutRequest.parse(mesh, layout, sizes, None)
-    )
+    request = LayoutRequest.parse(mesh, layout, sizes, None)
+    build = Build.trace(model, find_target(target, arch), weights, lambda _: None, request, precision=precision)
     check_sizes([*build.signatures], sizes)
-    artifact, reference = Artifact(build), interpret(model, weights=build.weights)
+    artifact, reference = Artifact(build), interpret(model, weights=build.weights, precision=precision)
     calls = [
-        Call.made(reference, signature.name, inputs)
+        Call.made(reference, signature.name, inputs, precision)
         for signature in build.signatures
         for inputs in itertools.islice(samples(signature, sizes, seed), cases)
     ]

@@ -32,6 +32,7 @@ def compile_command(
     quantize: Annotated[
         str | None, typer.Option(help="int8: round the weights, with a scale for each channel.")
     ] = None,
+    precision: options.Precision = "float32",
     mesh: options.Mesh = None,
     layout: options.Layout = None,
     size: options.Sizes = None,
@@ -54,7 +55,8 @@ def compile_command(
     request = LayoutRequest.parse(mesh, layout, options.parse_sizes(size), memory_limit)
     # The files are opened first, so that a bad path does not cost a whole compilation.
     with new_files(output, external_weights and not emit) as files, console.status("starting") as status:
-        build = Build.trace(model, found, weights, status.update, request, external_weights).quantized(quantize)
+        build = Build.trace(model, found, weights, status.update, request, external_weights, precision)
+        build = build.quantized(quantize)
         if emit:
             files[0].write(build.text(emit).encode())
         else:
@@ -68,7 +70,7 @@ def compile_command(
 def _explain(build: "Build") -> None:
     from dimc.passes.explain import explain
 
-    for name, remarks in explain(build.sharded.program, build.target.passes).items():
+    for name, remarks in explain(build.sharded.program, build.target.kernels).items():
         print(name if remarks else f"{name} has no contraction and no normalisation")
         rows = [[short_location(each.location), str(times), each.packing, each.what] for each, times in remarks.items()]
         if rows:

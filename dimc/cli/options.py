@@ -12,6 +12,9 @@ Model = Annotated[Path, typer.Argument(help="A Python file with functions marked
 Target = Annotated[str, typer.Option(help="cpu, cuda or vulkan.")]
 Arch = Annotated[str | None, typer.Option(help="For example x86-64-v3, aarch64 or sm_89.")]
 Weights = Annotated[str | None, typer.Option(help="A .safetensors, .npz or .pt file, or what load_weights takes.")]
+Precision = Annotated[
+    str, typer.Option(help="float32, bfloat16 or float16: the operands of contractions and attention.")
+]
 Mesh = Annotated[str | None, typer.Option(help="The ranks to split the model over, such as rows:2,cols:4.")]
 Layout = Annotated[str | None, typer.Option(help="Which dims to split, such as batch:rows,hidden:cols; or auto.")]
 Sizes = Annotated[list[str] | None, typer.Option("--size", help="DIM=N: a size to reckon with, such as batch=32.")]

@@ -15,8 +15,10 @@ from dimc.driver.weights import Weights, resolve_weights
 from dimc.errors import DimcError
 from dimc.frontend.generator import STATE_NAMES
 from dimc.ir import mlir
+from dimc.ir.ops.contraction import require_precision
 from dimc.ir.program import Program
-from dimc.passes import run_passes
+from dimc.passes import PASSES, run_passes
+from dimc.passes.precision import rounded_weights
 from dimc.passes.quantize import quantize
 from dimc.passes.shard import Layout, Sharded, shard
 from dimc.runtime.artifact import StrPath
@@ -53,10 +55,12 @@ class Build:
         report: Callable[[str], None],
         request: LayoutRequest | None = None,
         external_weights: bool = False,
+        precision: str = "float32",
     ) -> "Build":
+        require_precision(precision)
         report("tracing")
         with open_source(exports) as source:
-            program, signatures = trace_program(source)
+            program, signatures = trace_program(source, precision)
             layout = request.resolve(program) if request else None
             report("reading weights")
             values = resolve_weights(source, weights)
@@ -65,10 +69,21 @@ class Build:
     def quantized(self, kind: str | None) -> "Build":
         if kind not in (None, "int8"):
             raise DimcError(f'quantize takes "int8", not {kind!r}')
-        if kind and self.program.written_parameters() - set(STATE_NAMES.values()):
+        if kind and self.is_stateful:
             raise DimcError("a model that writes its parameters cannot be quantized; compile its inference alone")
-        program, weights = quantize(self.program, self.weights) if kind else (self.program, self.weights)
+        if not kind:
+            return self
+        program, weights = quantize(self.program, self.weights, "int8" if self.target.has_int8 else "float32")
         return replace(self, program=program, weights=weights)
+
+    @property
+    def is_stateful(self) -> bool:
+        return bool(self.program.written_parameters() - set(STATE_NAMES.values()))
+
+    @cached_property
+    def stored_weights(self) -> Mapping[str, Array]:
+        """A model that can save its state must give back its weights as they came."""
+        return self.weights if self.is_stateful else rounded_weights(self.program, self.weights)
 
     @cached_property
     def sharded(self) -> Sharded:
@@ -78,9 +93,9 @@ class Build:
     def lowered(self) -> tuple[str, Storage, Manifest]:
         self.report("optimising")
         self.target.check(self.program)
-        program = run_passes(self.sharded.program, self.target.passes)
-        module = self.target.module(program, self.weights)
-        table, size = module.storage.table(self.weights, self.sharded.cuts), module.storage.total_bytes()
+        program = run_passes(self.sharded.program, PASSES, self.target.kernels)
+        module = self.target.module(program, self.stored_weights)
+        table, size = module.storage.table(self.stored_weights, self.sharded.cuts), module.storage.total_bytes()
         mesh = self.layout.mesh if self.layout else None
         manifest = Manifest(self.target.info, self.signatures, table, size, mesh, str(self.layout or ""))
         return module.lower(program, {REFLECTION_KEY: manifest.to_json()}), module.storage, manifest
@@ -97,7 +112,7 @@ class Build:
         infos = {info.name: info for info in manifest.parameters}
         for buffer in (buffer for buffer in storage.buffers if not buffer.starts_at_zero):
             for key, at in {infos[buffer.members[0]].key(at): at for at in places}.items():
-                shards = {name: shard_of(self.weights[name], infos[name].cuts, at) for name in buffer.members}
+                shards = {name: shard_of(self.stored_weights[name], infos[name].cuts, at) for name in buffer.members}
                 yield key, storage.contents(buffer, shards)
 
     @cached_property
@@ -145,6 +160,7 @@ def compile(
     weights: Weights = None,
     external_weights: bool = False,
     quantize: str | None = None,
+    precision: str = "float32",
     mesh: str | None = None,
     layout: str | None = None,
     sizes: Mapping[str, int] | None = None,
@@ -152,8 +168,11 @@ def compile(
 ) -> Artifact:
     """Compile an export, a list of exports, or all the exports of a model file into one artifact.
 
+    `precision` is the type to which the float32 operands of contractions and attention are rounded.
     `sizes` and `memory_limit` guide `layout="auto"`.
     """
     request = LayoutRequest.parse(mesh, layout, sizes or {}, memory_limit)
-    build = Build.trace(exports, find_target(target, arch), weights, lambda _: None, request, external_weights)
+    build = Build.trace(
+        exports, find_target(target, arch), weights, lambda _: None, request, external_weights, precision
+    )
     return Artifact(build.quantized(quantize))

@@ -13,6 +13,7 @@ from dimc.frontend.export import Export
 from dimc.frontend.function import trace_function
 from dimc.frontend.trace import Trace
 from dimc.ir.evaluate import Evaluator
+from dimc.ir.ops.contraction import require_precision
 from dimc.runtime.dtypes import Array
 from dimc.runtime.inputs import Argument
 from dimc.runtime.manifest import ParameterInfo, Signature
@@ -20,24 +21,27 @@ from dimc.runtime.model import Functions
 from dimc.runtime.result import Result
 
 
-def interpret(exports: Exports, *, weights: Weights = None) -> Any:
+def interpret(exports: Exports, *, weights: Weights = None, precision: str = "float32") -> Any:
     """Run without compiling. Tensors have values while the model's code runs, for `print` and debuggers.
 
     One export gives a function like a loaded model's; a list or a model file gives an object like a loaded model.
+    `precision` rounds the operands of contractions, as it does in `compile`.
     """
+    require_precision(precision)
     with open_source(exports) as source:
-        interpreter = _Interpreter(source, resolve_weights(source, weights))
+        interpreter = _Interpreter(source, resolve_weights(source, weights), precision)
     functions = Functions([signature_of(export, {}) for export in source.exports], interpreter)
     return functions[exports.name] if isinstance(exports, Export) else functions
 
 
 class _Interpreter:
-    def __init__(self, source: Source, values: dict[str, Array]) -> None:
+    def __init__(self, source: Source, values: dict[str, Array], precision: str) -> None:
+        self.precision = precision
         self.names, self.values = parameter_names(source), values
         self.exports, self.lock = {export.name: export for export in source.exports}, threading.RLock()
 
     def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
-        export, trace = self.exports[signature.name], Trace(self.names, Evaluator(self.values))
+        export, trace = self.exports[signature.name], Trace(self.names, Evaluator(self.values), self.precision)
         with self.lock:
             traced = trace_function(export, trace, [*map(np.asarray, arguments)])
         arrays = [np.array(trace.arrays[value].array, order="C") for value in traced.body.results]

@@ -16,9 +16,9 @@ from dimc.ir.rows import keeps_rows_apart
 from dimc.runtime.manifest import DimInfo, Signature, TensorInfo
 
 
-def trace_program(source: Source) -> tuple[Program, list[Signature]]:
+def trace_program(source: Source, precision: str = "float32") -> tuple[Program, list[Signature]]:
     names = parameter_names(source)
-    traced = {export: trace_function(export, Trace(names)) for export in source.exports}
+    traced = {export: trace_function(export, Trace(names, precision=precision)) for export in source.exports}
     program = Program.of({export.name: function.body for export, function in traced.items()})
     return program, [signature_of(export, function.outputs, function.body) for export, function in traced.items()]
 

@@ -3,10 +3,12 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from dimc.errors import DimcError
 from dimc.frontend.arithmetic import broadcasting, promoted, where
-from dimc.frontend.contraction import matmul
-from dimc.frontend.creation import cast, widened
+from dimc.frontend.contraction import contract
+from dimc.frontend.creation import cast
 from dimc.frontend.dims import Dim, as_dim
 from dimc.frontend.distributions import dropout
 from dimc.frontend.joining import split
@@ -16,6 +18,9 @@ from dimc.frontend.positions import in_place_of, positions
 from dimc.frontend.reductions import softmax
 from dimc.frontend.shape import merge_dims, replace_dim, split_dims
 from dimc.frontend.tensor import Tensor, as_tensor
+from dimc.runtime.dtypes import FLOATS, HALVES
+
+_FARTHEST = 2**31 - 1
 
 
 def dot_attention(
@@ -29,18 +34,34 @@ def dot_attention(
     att_dropout_broadcast: bool | None = None,
     causal_query_spatial_dim: Dim | None = None,
     scale: float | None = None,
+    bias: Tensor | None = None,
+    window: int | tuple[int, int] | None = None,
+    query_spatial_dim: Dim | None = None,
 ) -> Tensor:
-    """`softmax(scale * query . keys) . values`, with the softmax over `axis`. `scale` defaults to `key_dim ** -0.5`.
+    """`softmax(scale * query . keys + bias) . values` over `axis`. `scale` defaults to `key_dim ** -0.5`.
 
-    The query may hold `axis` too. With `causal_query_spatial_dim`, no query sees the keys after its own position.
+    The query may hold `axis` too; in the bias, `axis` always stands for the keys. With `causal_query_spatial_dim`, no
+    query sees the keys after its own position. With `window=n` it sees only those less than n positions away, and with
+    `window=(left, right)` that many before and after its own. Its position is that along `query_spatial_dim`, by
+    default the causal dim or `axis`. A query without such a dim is a decoding step, and stands at the last key.
     """
     query, keys, values = promoted(*map(as_tensor, (query, keys, values)))
+    spatial_dim = query_spatial_dim or causal_query_spatial_dim or (axis if axis in query.dims else None)
     if axis in query.dims:
         keys, key_axis = replace_dim(keys, in_dim=axis)
+        if bias is not None and axis in as_tensor(bias).dims:
+            bias, _ = replace_dim(bias, in_dim=axis, out_dim=key_axis)
         values, axis = replace_dim(values, in_dim=axis, out_dim=key_axis)
     if scale is None:
         scale = max(as_dim(key_dim, "key_dim").size, 1) ** -0.5
-    scores = matmul(widened(query), widened(keys), reduce=key_dim) * scale
+    scores = contract(query, keys, key_dim) * scale
+    if bias is not None:
+        scores.type.require(as_tensor(bias).dims, "attention's bias")
+        if bias.dtype not in FLOATS:
+            raise DimcError(f"attention's bias is a float tensor, not {bias.type}; a mask is where(mask, 0.0, -inf)")
+        scores += cast(bias, scores.dtype)
+    if window is not None:
+        scores = _hide_far_keys(scores, axis, _query_position(query, keys, axis, spatial_dim), window)
     if causal_query_spatial_dim:
         query.type.require([causal_query_spatial_dim], "causal attention's query")
         scores = hide_later_keys(scores, axis, positions(causal_query_spatial_dim))
@@ -53,9 +74,34 @@ def hide_later_keys(scores: Tensor, keys: Dim, query_position: Tensor) -> Tensor
     return in_place_of(scores, hidden, {})
 
 
+def _query_position(query: Tensor, keys: Tensor, axis: Dim, spatial_dim: Dim | None) -> Tensor:
+    if spatial_dim:
+        query.type.require([as_dim(spatial_dim, "query_spatial_dim")], "a window's query")
+        return positions(spatial_dim)
+    for dim in query.type.without(keys.dims):
+        if dim.is_dynamic() or dim.dimension == axis.dimension:
+            raise DimcError(f"a window needs the queries' positions; if they run along {dim}, pass query_spatial_dim")
+    return axis.get_size_tensor() - 1
+
+
+@broadcasting()
+def _hide_far_keys(scores: Tensor, keys: Dim, query_position: Tensor, window: int | tuple[int, int]) -> Tensor:
+    match window:
+        case int() | np.integer() if window >= 1:
+            left = right = int(window) - 1
+        case (int() | np.integer() as before, int() | np.integer() as after) if min(before, after) >= 0:
+            left, right = int(before), int(after)
+        case _:
+            raise DimcError(f"window is a number from 1 on, or a pair (left, right) from 0 on, not {window!r}")
+    distance = positions(keys) - query_position
+    is_near = (distance >= -min(left, _FARTHEST)) & (distance <= min(right, _FARTHEST))
+    return in_place_of(scores, where(is_near, scores, -math.inf), {})
+
+
 def weigh(scores: Tensor, values: Tensor, keys: Dim, drop_prob: float, drop_whole_keys: bool | None) -> Tensor:
     weights = dropout(softmax(scores, axis=keys), drop_prob, axis=keys if drop_whole_keys else None)
-    return cast(matmul(weights, widened(values), reduce=keys), values.dtype).labelled_like(values)
+    operand_type = values.dtype if values.dtype in HALVES else None
+    return cast(contract(weights, values, keys, operand_type=operand_type), values.dtype).labelled_like(values)
 
 
 class _MultiHead(Module):

@@ -7,7 +7,7 @@ import numpy as np
 from dimc.errors import DimcError
 from dimc.frontend.activations import safe_log
 from dimc.frontend.complex_numbers import imag, real
-from dimc.frontend.contraction import matmul
+from dimc.frontend.contraction import exact_matmul
 from dimc.frontend.creation import as_float, cast, convert_to_tensor
 from dimc.frontend.dims import Dim, as_dim
 from dimc.frontend.fourier import stft
@@ -38,7 +38,7 @@ def mel_filterbank(
     bank = convert_to_tensor(
         np.transpose(triangles), dims=[in_dim, out_dim], dtype=as_float(x).dtype, feature_dim=out_dim
     )
-    return matmul(x, bank, reduce=in_dim)
+    return exact_matmul(x, bank, reduce=in_dim)
 
 
 def log_mel_filterbank_from_raw(

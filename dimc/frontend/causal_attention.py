@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from dimc.errors import DimcError
 from dimc.frontend.attention import SelfAttentionBase, hide_later_keys, weigh
-from dimc.frontend.contraction import matmul
-from dimc.frontend.creation import widened, zeros
+from dimc.frontend.contraction import contract
+from dimc.frontend.creation import zeros
 from dimc.frontend.dims import Dim, as_dim, single_step_dim
 from dimc.frontend.joining import concat
 from dimc.frontend.module import State
@@ -46,7 +46,7 @@ class CausalSelfAttention(SelfAttentionBase):
             )
         keys, key_axis = replace_dim(k, in_dim=history, out_dim=None if history in q.dims else history)
         values, _ = replace_dim(v, in_dim=history, out_dim=key_axis)
-        scores = matmul(widened(q), widened(keys), reduce=self.key_dim_per_head) * self.key_dim_per_head.size**-0.5
+        scores = contract(q, keys, self.key_dim_per_head) * self.key_dim_per_head.size**-0.5
         scores = scores if is_step else hide_later_keys(scores, key_axis, position)
         heads = weigh(scores, values, key_axis, self.att_dropout, self.att_dropout_broadcast)
         return self._output(q, heads), State(k_accum=k, v_accum=v, accum_axis=history)

@@ -4,19 +4,40 @@ from collections.abc import Sequence
 
 from dimc.errors import DimcError
 from dimc.frontend.arithmetic import promoted
-from dimc.frontend.creation import cast, widened
+from dimc.frontend.creation import cast
 from dimc.frontend.dims import Dim, as_dims
 from dimc.frontend.padding import as_dense, as_ragged, with_lengths_of
 from dimc.frontend.reductions import Axes, reduce_sum
 from dimc.frontend.tensor import Tensor, apply, as_tensor
+from dimc.frontend.trace import current_trace
 from dimc.ir import ops
 from dimc.ir.dims import unique
+from dimc.ir.ops.contraction import arithmetic_in
+from dimc.runtime.dtypes import COMPLEX
 
 
 def matmul(a: Tensor, b: Tensor, *, reduce: Axes, use_mask: bool = True) -> Tensor:
     """Sum `a * b` over `reduce`. The result has the shared dims, then the rest of `a`'s, then the rest of `b`'s."""
-    axes = as_dims(reduce, "matmul's reduce")
     a, b = promoted(as_tensor(a), as_tensor(b))
+    return cast(contract(a, b, reduce, use_mask=use_mask), a.dtype)
+
+
+def exact_matmul(a: Tensor, b: Tensor, *, reduce: Axes) -> Tensor:
+    """For signal processing and losses, whose operands the build's precision does not round."""
+    a, b = promoted(as_tensor(a), as_tensor(b))
+    return cast(contract(a, b, reduce, operand_type=COMPLEX.get(a.dtype, a.dtype)), a.dtype)
+
+
+def contract(a: Tensor, b: Tensor, reduce: Axes, *, use_mask: bool = True, operand_type: str | None = None) -> Tensor:
+    """Like `matmul`, but the result stays in the type in which it was summed.
+
+    By default the operands are brought to one dtype, and float32 is rounded to the build's precision.
+    """
+    axes = as_dims(reduce, "matmul's reduce")
+    if not operand_type:
+        a, b = promoted(a, b)
+        dtype = COMPLEX.get(a.dtype, a.dtype)
+        operand_type = current_trace().precision if dtype == "float32" else dtype
     if use_mask:
         left, right = (with_lengths_of(operand, axes, "matmul") for operand in (a, b))
     else:
@@ -24,7 +45,7 @@ def matmul(a: Tensor, b: Tensor, *, reduce: Axes, use_mask: bool = True) -> Tens
             operand.type.require(axes, "matmul")
         (left, dense_axes), (right, _) = as_dense(a, axes), as_dense(b, axes)
         axes = tuple(dense_axes)
-    product = cast(as_ragged(apply(ops.Dot(axes), widened(left), widened(right))), a.dtype)
+    product = as_ragged(apply(ops.Dot(axes, **arithmetic_in(operand_type)), left, right))
     product.feature_dim = next((dim for dim in (b.feature_dim, a.feature_dim) if dim in product.dims), None)
     return product
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from dimc.errors import DimcError
 from dimc.frontend.arithmetic import broadcasting, promoted
-from dimc.frontend.contraction import matmul
-from dimc.frontend.creation import cast, convert_to_tensor, widened
+from dimc.frontend.contraction import contract, matmul
+from dimc.frontend.creation import cast, convert_to_tensor
 from dimc.frontend.dims import Dim, as_dim, as_dims
 from dimc.frontend.positions import dim_with, divide, in_place_of, positions, read
 from dimc.frontend.reductions import reduce_sum
@@ -101,7 +101,7 @@ def transposed_conv(
     """
     axes, taps = as_dims(in_spatial_dims, "in_spatial_dims"), as_dims(filter_size, "filter_size")
     channels, (values, filter) = _channels(source, filter, in_dim, out_dim, taps, 1), promoted(source, filter)
-    out = matmul(replace_dim(widened(values), in_dim=in_dim, out_dim=channels)[0], widened(filter), reduce=channels)
+    out = contract(replace_dim(values, in_dim=in_dim, out_dim=channels)[0], filter, channels)
     each = zip(
         axes,
         per_axis(taps, len(axes), "filter_size"),

@@ -7,7 +7,7 @@ import numpy as np
 from dimc.errors import DimcError
 from dimc.frontend.arithmetic import broadcasting
 from dimc.frontend.complex_numbers import complex_as_real, real_as_complex
-from dimc.frontend.contraction import matmul
+from dimc.frontend.contraction import exact_matmul
 from dimc.frontend.creation import as_float, cast, convert_to_tensor, widened
 from dimc.frontend.dims import Dim, as_dim
 from dimc.frontend.positions import dim_with, in_place_of, positions, read
@@ -78,7 +78,7 @@ def _times(x: Tensor, matrix: Array, rows: list[Dim], columns: Dim) -> Tensor:
     """A real tensor times a complex matrix, as one real product."""
     pair = Dim(2, name="pair")
     parts = convert_to_tensor(np.stack([matrix.real, matrix.imag], -1), dims=[*rows, columns, pair], dtype=x.dtype)
-    return real_as_complex(matmul(x, parts, reduce=rows), pair_dim=pair)
+    return real_as_complex(exact_matmul(x, parts, reduce=rows), pair_dim=pair)
 
 
 def _transform(x: Tensor, axis: Dim) -> tuple[Tensor, Dim]:

@@ -5,7 +5,7 @@ import math
 from dimc.errors import DimcError
 from dimc.frontend.activations import identity, log
 from dimc.frontend.arithmetic import broadcasting, log_add_exp, maximum, where
-from dimc.frontend.contraction import matmul
+from dimc.frontend.contraction import exact_matmul
 from dimc.frontend.creation import cast, full, widened
 from dimc.frontend.dims import Dim, as_dim
 from dimc.frontend.indexing import gather
@@ -28,7 +28,7 @@ def cross_entropy(*, estimated: Tensor, target: Tensor, axis: Dim, estimated_typ
     if axis not in as_tensor(target).dims:
         return -gather(log_probs, indices=target, axis=axis)
     # A class with no probability on either side adds nothing.
-    return -matmul(target, where(target == 0, 0, log_probs, allow_broadcast_all_sources=True), reduce=axis)
+    return -exact_matmul(target, where(target == 0, 0, log_probs, allow_broadcast_all_sources=True), reduce=axis)
 
 
 @broadcasting()

@@ -3,8 +3,7 @@
 from dimc.frontend.arithmetic import broadcasting
 from dimc.frontend.attention import SelfAttention, SelfAttentionBase, weigh
 from dimc.frontend.causal_attention import CausalSelfAttention
-from dimc.frontend.contraction import matmul
-from dimc.frontend.creation import widened
+from dimc.frontend.contraction import contract
 from dimc.frontend.dims import Dim, as_dim
 from dimc.frontend.distributions import dropout
 from dimc.frontend.init import Glorot
@@ -90,7 +89,7 @@ class RelPosSelfAttention(SelfAttentionBase):
         # All rows share the distances of the longest.
         distances, reach = 2 * longest_dim(axis) - 1, longest_dim(axis).get_size_tensor() - 1
         by_content, by_distance = (
-            matmul(widened(q if bias is None else q + bias), widened(other), reduce=features)
+            contract(q if bias is None else q + bias, other, features)
             for bias, other in (
                 (self.pos_bias_u, k),
                 (self.pos_bias_v, self._distance_keys(positions(distances) - reach)),

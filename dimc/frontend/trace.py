@@ -24,8 +24,12 @@ _active: ContextVar[Trace | None] = ContextVar("dimc_trace", default=None)
 
 
 class Trace(Builder):
-    def __init__(self, parameter_names: Mapping[Parameter, str], evaluator: Evaluator | None = None) -> None:
+    def __init__(
+        self, parameter_names: Mapping[Parameter, str], evaluator: Evaluator | None = None, precision: str = "float32"
+    ) -> None:
+        """`precision` is the type to which the float32 operands of contractions are rounded."""
         super().__init__()
+        self.precision = precision
         self.is_training = False
         self.parameter_names = parameter_names
         self.evaluator = evaluator

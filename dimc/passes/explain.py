@@ -1,18 +1,17 @@
 """Says what the passes made of a program's costly ops, and why they left some alone."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dimc.ir import ops
 from dimc.ir.graph import Block, Location, Value
+from dimc.ir.kernels import KernelTable
 from dimc.ir.program import Program
-from dimc.passes import run_passes
-from dimc.passes.fuse.attention import match_attention
+from dimc.passes.fuse import fuse
+from dimc.passes.fuse.fusion import Refusal
 from dimc.passes.fuse.rows import why_not_linear
 from dimc.passes.pack import plan, why_not_packed
-
-_COSTLY = (ops.Attention, ops.Depthwise, ops.Dot, ops.Linear, ops.Normalize, ops.PrefixAttention, ops.Product)
 
 
 @dataclass(frozen=True)
@@ -22,41 +21,57 @@ class Remark:
     packing: str
 
 
-def explain(program: Program, passes: Sequence[str]) -> dict[str, Counter[Remark]]:
+def explain(program: Program, kernels: KernelTable) -> dict[str, Counter[Remark]]:
     """For each function, how often each remark holds."""
-    fuses, remarks = "fuse" in passes, {}
-    for name, body in run_passes(program, ["fuse"] * fuses).functions.items():
-        before = program.functions[name]
-        matches = ((value.location, match_attention(before, value)) for value in before.walk() if fuses)
-        found = Counter(_remarks(body, fuses))
-        found.update(
-            Remark(location, f"attention, not fused: {reason}", "")
-            for location, reason in matches
-            if isinstance(reason, str)
+    remarks = {}
+    for name, body in program.functions.items():
+        refusals: list[Refusal] = []
+        remarks[name] = Counter(_remarks(fuse(body, kernels, refusals)))
+        remarks[name].update(
+            Remark(each.location, f"{each.pattern}, not fused: {each.reason}", "") for each in refusals
         )
-        remarks[name] = found
     return remarks
 
 
-def _remarks(function: Block, fuses: bool) -> Iterator[Remark]:
+def _remarks(function: Block) -> Iterator[Remark]:
     packed = plan(function)
     for value in function.walk():
-        if isinstance(value.op, _COSTLY):
+        if isinstance(value.op, ops.Contraction | ops.Normalize):
             packing = "packed" if value in packed else why_not_packed(value)
-            yield Remark(value.location, _described(value) if fuses else "contraction, left to IREE", packing)
+            yield Remark(value.location, _described(value), packing)
 
 
 def _described(value: Value) -> str:
-    match op := value.op:
-        case ops.Linear(tail=body) | ops.Depthwise(tail=body) | ops.Normalize(body=body):
-            steps = [getattr(each.op, "kind", each.op.mnemonic) for each in body.values if each.operands]
-            steps += ["argmax"] * (isinstance(op, ops.Linear) and op.argmax)
-            merged = value.operands[1].op if isinstance(op, ops.Linear) else None
-            siblings = f" of {len(merged.parts)} merged layers" if isinstance(merged, ops.Concat) else ""
-            return f"{op.mnemonic} kernel{siblings}" + f", with {' '.join(steps)}" * bool(steps)
-        case ops.Attention():
-            terms = {"a causal mask": op.is_causal, "a bias": op.has_bias, "relative positions": op.distances}
-            return ", with ".join(["attention kernel", *(name for name, holds in terms.items() if holds)])
-        case ops.PrefixAttention():
-            return "attention kernel, one query at a time"
-    return f"contraction, with no tail fused: {why_not_linear(value)}"
+    op = value.op
+    match op:
+        case ops.Linear():
+            weight = value.operands[1].op
+            siblings = f" of {len(weight.parts)} merged layers" if isinstance(weight, ops.Concat) else ""
+            kernel = f"linear kernel{siblings}"
+            steps = [*_steps(op.epilogue), "argmax"] if op.argmax else _steps(op.epilogue)
+        case ops.Depthwise():
+            kernel, steps = "depthwise kernel", _steps(op.epilogue)
+        case ops.Normalize():
+            kernel, steps = "normalize kernel", _steps(op.body)
+        case ops.AnyAttention():
+            kernel, steps = _attention_kernel(op), _steps(op.score)
+        case _:
+            return f"contraction, with no epilogue fused: {why_not_linear(value)}"
+    if isinstance(op, ops.Contraction) and op.operand_type != "float32":
+        kernel += f", on {op.operand_type} operands"
+    return f"{kernel}, with {' '.join(steps)}" if steps else kernel
+
+
+def _attention_kernel(op: ops.AnyAttention) -> str:
+    phrases = ["attention kernel"]
+    if isinstance(op, ops.PrefixAttention):
+        phrases.append("one query at a time")
+    if "first_key" in op.operand_names or "end_key" in op.operand_names:
+        phrases.append("skipping hidden keys")
+    if "relative_table" in op.operand_names:
+        phrases.append("with relative positions")
+    return ", ".join(phrases)
+
+
+def _steps(region: Block) -> list[str]:
+    return [getattr(each.op, "kind", each.op.mnemonic) for each in region.values if each.operands]

@@ -4,6 +4,7 @@ Packing starts at the ops whose cost grows with the tokens, and spreads both way
 both dims. A value that is needed in the other form is packed or unpacked by one gather.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from dimc.ir import ops
 from dimc.ir.builder import Builder
 from dimc.ir.dims import Dim, show, unique
 from dimc.ir.graph import Block, Value
+from dimc.ir.ops.attention import ROWS
 from dimc.ir.rewrite import Rewriter
 
 _WORTH_PACKING = (ops.Depthwise, ops.Dot, ops.Linear, ops.Normalize)
@@ -192,25 +194,28 @@ class _Pack(Rewriter):
     def attention(self, op: ops.Attention, value: Value) -> Value:
         query_axes, key_axes = _attention_axes(op)
         queries, keys = _packing(self, query_axes), _packing(self, key_axes)
-        bias, relative = op.terms(value.operands)
-        return self.emit(
-            _packed_attention(op, queries.tokens, keys.tokens),
-            *map(self.packed, value.operands, (query_axes, key_axes, key_axes)),
-            *(queries.starts, queries.counts, keys.starts, keys.counts),
-            *map(self.new, bias),
-            *(self.packed(each, query_axes) for each in relative),
-        )
+        packed_along = {"query": query_axes, "relative_query": query_axes, "key": key_axes, "value": key_axes}
+        named = {
+            name: self.packed(operand, packed_along[name]) if name in packed_along else self.new(operand)
+            for name, operand in op.named(value.operands).items()
+        }
+        named |= zip(ROWS, (queries.starts, queries.counts, keys.starts, keys.counts), strict=True)
+        return self.packed_attention(op, value, named, queries.tokens, keys.tokens)
 
     def lone_attention(self, op: ops.Attention, value: Value) -> Value:
         """Without a batch dim there is one row, which is packed as it stands."""
         one = [Dim(1, name="row")]
         start = self.broadcast(self.constant(0, "int32"), one)
         queries, keys = (self.broadcast(self.emit(ops.Length(dim)), one) for dim in (op.queries, op.keys))
-        operands = [*map(self.new, value.operands)]
-        rows = start, queries, start, keys
-        return self.emit(_packed_attention(op, op.queries, op.keys), *operands[:3], *rows, *operands[3:])
+        named = op.named([*map(self.new, value.operands)])
+        named |= zip(ROWS, (start, queries, start, keys), strict=True)
+        return self.packed_attention(op, value, named, op.queries, op.keys)
 
-
-def _packed_attention(op: ops.Attention, queries: Dim, keys: Dim) -> ops.PackedAttention:
-    terms = op.is_causal, op.has_bias, op.distances
-    return ops.PackedAttention(queries, keys, op.key_dim, op.value_dim, op.scale, *terms, (op.queries, op.keys))
+    def packed_attention(
+        self, op: ops.Attention, value: Value, named: Mapping[str, Value], queries: Dim, keys: Dim
+    ) -> Value:
+        fields = op.attributes()
+        fields.update(queries=queries, keys=keys, operand_names=tuple(named))
+        del fields["batch"]
+        packed = ops.PackedAttention(**fields, padded=(op.queries, op.keys))
+        return self.emit(packed, *named.values(), *map(self.new, op.captured(value.operands)))

@@ -1,10 +1,11 @@
 """Rounds read-only weights to int8, with a scale for each output channel. Activations stay in float32.
 
-A weight becomes a float32 parameter of whole numbers, which storage keeps narrow, and its scale follows the product.
+A weight becomes a parameter of whole numbers, and its scale follows the product.
 """
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,7 +21,8 @@ _LEAST_SIZE, _LEAST_DEPTH = 4096, 16
 _LEVELS = 127
 
 
-def quantize(program: Program, weights: Mapping[str, Array]) -> tuple[Program, dict[str, Array]]:
+def quantize(program: Program, weights: Mapping[str, Array], dtype: str = "int8") -> tuple[Program, dict[str, Array]]:
+    """`dtype` holds the whole numbers: float32 for a target that has no int8."""
     scales, values, parameters = _scales(program), dict(weights), program.parameters()
     for name, scale in list(scales.items()):
         weight, dims = weights[name].astype(np.float32), parameters[name].dims
@@ -31,7 +33,7 @@ def quantize(program: Program, weights: Mapping[str, Array]) -> tuple[Program, d
             continue
         values[name] = np.rint(weight / np.where(step > 0, step, 1)).clip(-_LEVELS, _LEVELS).astype(np.int8)
         values[scale.name] = step.squeeze(axes)
-    return program.map(lambda body: _Quantize(body, scales).run()), values
+    return program.map(lambda body: _Quantize(body, scales, dtype).run()), values
 
 
 def _scales(program: Program) -> dict[str, ops.Parameter]:
@@ -51,9 +53,19 @@ def _size(dims: tuple[Dim, ...]) -> int:
 
 
 class _Quantize(Rewriter):
-    def __init__(self, old: Block, scales: Mapping[str, ops.Parameter]) -> None:
+    def __init__(self, old: Block, scales: Mapping[str, ops.Parameter], dtype: str) -> None:
         super().__init__(old)
         self._scales = scales
+        self._dtype = dtype
+
+    def _levels(self, weight: Value) -> Value:
+        assert isinstance(weight.op, ops.Parameter)
+        return self.emit(replace(weight.op, dtype=self._dtype))
+
+    def _scaled(self, levels: Value, scale: Value) -> Value:
+        return self.binary(
+            "mul", levels if levels.dtype == "float32" else self.emit(ops.Cast("float32"), levels), scale
+        )
 
     def _scale(self, value: Value) -> Value | None:
         scale = self._scales.get(value.op.name) if isinstance(value.op, ops.Parameter) else None
@@ -61,7 +73,7 @@ class _Quantize(Rewriter):
 
     def rewrite(self, value: Value) -> Value | None:
         if scale := self._scale(value):  # For whatever reads the weight in another way.
-            return self.binary("mul", self.emit(value.op), scale)
+            return self._scaled(self._levels(value), scale)
         operands = [*map(self.new, value.operands)]
         for position, operand in enumerate(value.operands if isinstance(value.op, ops.Dot | ops.Gather) else ()):
             if not (scale := self._scale(operand)):
@@ -71,6 +83,6 @@ class _Quantize(Rewriter):
                 scale = self.emit(ops.Gather(tuple(at)), scale, *at.values()) if at else scale
             elif not set(scale.dims) <= set(value.dims):
                 continue
-            operands[position] = self.emit(operand.op)
-            return self.binary("mul", self.emit(value.op, *operands), scale)
+            operands[position] = self._levels(operand)
+            return self._scaled(self.emit(value.op, *operands), scale)
         return self.emit(value.op, *operands)

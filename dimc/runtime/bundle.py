@@ -1,7 +1,8 @@
 """A folder with an artifact, some calls and what each should give. This is a stored format.
 
 `model.vmfb` is the artifact. Each `call-N.npz` holds the name of a `function`, its arguments as `input.NAME`, and
-either its results as `output.NAME` or the message of its `refusal`. The calls are made in order.
+either its results as `output.NAME` or the message of its `refusal`. The calls are made in order. A build with
+16-bit operands also has its `precision` there.
 """
 
 import subprocess
@@ -15,7 +16,7 @@ import numpy as np
 
 from dimc.errors import DimcError
 from dimc.runtime.arrays import read_npz, write_npz
-from dimc.runtime.dtypes import Array
+from dimc.runtime.dtypes import HALVES, Array
 from dimc.runtime.model import Functions, load
 from dimc.runtime.result import with_lengths
 
@@ -36,19 +37,22 @@ class Call:
     function: str
     inputs: Mapping[str, Array]
     answer: Mapping[str, Array] | str
+    precision: str = "float32"
 
     @classmethod
-    def made(cls, model: Functions, function: str, inputs: Mapping[str, Array]) -> Self:
+    def made(cls, model: Functions, function: str, inputs: Mapping[str, Array], precision: str = "float32") -> Self:
         try:
-            return cls(function, inputs, with_lengths(model[function](**inputs)))
+            return cls(function, inputs, with_lengths(model[function](**inputs)), precision)
         except DimcError as error:
-            return cls(function, inputs, error.message)
+            return cls(function, inputs, error.message, precision)
 
     def __str__(self) -> str:
         return f"{self.function}({', '.join(f'{name}{list(array.shape)}' for name, array in self.inputs.items())})"
 
     def save(self, folder: Path, number: int) -> None:
         arrays = {"function": np.array(self.function)} | {f"input.{name}": each for name, each in self.inputs.items()}
+        if self.precision != "float32":
+            arrays["precision"] = np.array(self.precision)
         if isinstance(self.answer, str):
             arrays["refusal"] = np.array(self.answer)
         else:
@@ -64,7 +68,8 @@ class Call:
             {name.removeprefix(prefix): each for name, each in arrays.items() if name.startswith(prefix)}
             for prefix in ("input.", "output.")
         )
-        return cls(str(arrays["function"]), inputs, str(arrays["refusal"]) if "refusal" in arrays else outputs)
+        answer = str(arrays["refusal"]) if "refusal" in arrays else outputs
+        return cls(str(arrays["function"]), inputs, answer, str(arrays.get("precision", "float32")))
 
     def fault(self, model: Functions, tolerance: float | None) -> str | None:
         """How the model's answer differs from this one."""
@@ -75,15 +80,18 @@ class Call:
             return f"it should have been refused: {wanted}"
         if got.keys() != wanted.keys():
             return f"its outputs are {', '.join(got)}, not {', '.join(wanted)}"
-        faults = ((name, _difference(got[name], wanted[name], tolerance)) for name in wanted)
+        faults = ((name, _difference(got[name], wanted[name], tolerance, self.precision)) for name in wanted)
         return next((f"{name} {fault}" for name, fault in faults if fault), None)
 
 
-def _difference(got: Array, wanted: Array, tolerance: float | None) -> str | None:
+def _difference(got: Array, wanted: Array, tolerance: float | None, precision: str) -> str | None:
     if got.shape != wanted.shape:
         return f"has shape {got.shape}, not {wanted.shape}"
     if got.dtype.name in _TOLERANCES:
-        tolerance = _TOLERANCES[got.dtype.name] if tolerance is None else tolerance
+        if tolerance is None:
+            tolerance = _TOLERANCES[got.dtype.name]
+            if precision in HALVES:  # A last bit can tip a rounding, whose error then spreads.
+                tolerance = max(tolerance, _TOLERANCES[precision])
         got, wanted = (each.astype(complex if got.dtype.kind == "c" else float) for each in (got, wanted))
         # Masks such as -1e30 must not hide the errors of the other values.
         scale = np.abs(wanted[np.abs(wanted) < 1e4]).max(initial=1)

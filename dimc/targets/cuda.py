@@ -1,27 +1,69 @@
 """The CUDA target. Artifacts hold PTX, which the driver compiles for the GPU at hand."""
 
+import math
+import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import metadata
 
 from dimc.errors import DimcError
 from dimc.ir import ops
 from dimc.ir.program import Program
 from dimc.runtime.dtypes import Array
 from dimc.runtime.manifest import TargetInfo
-from dimc.targets import tensor_cores
+from dimc.targets.gpu.table import Gpu, panel_width
+from dimc.targets.gpu.tiled import LARGEST_FLASH_HEAD, TiledBackend
+from dimc.targets.kernels.table import Kernels
 from dimc.targets.lowering import Module
-from dimc.targets.rules import RULES
 from dimc.targets.storage import Storage
 from dimc.targets.target import Target
 from dimc.targets.workarounds import CudaCode
 
 _BUILDABLE = (75, 80, 86, 89)
+_LEAST_FOR_TRITON = 80  # Before that it uses no tensor cores.
+_TRITON_SERIES = "3.9."
+_WITHOUT_TRITON = (
+    "this build uses no tensor cores; with the extra dimc[cuda], which installs Triton 3.9 for compiling only, "
+    "linear layers and attention run on them"
+)
 
 
+@dataclass(frozen=True)
 class _Cuda(Target):
+    capability: int
+
+    @property
+    def _may_use_triton(self) -> bool:
+        return self.capability >= _LEAST_FOR_TRITON and os.environ.get("DIMC_TRITON") != "0"
+
+    @cached_property
+    def _gpu(self) -> Gpu:
+        if not self._may_use_triton or not _has_triton():
+            return Gpu(TiledBackend(), LARGEST_FLASH_HEAD)
+        from dimc.targets.gpu.triton.backend import TritonBackend
+
+        return Gpu(TritonBackend(self.capability), largest_flash_head=math.inf)
+
+    @property
+    def kernels(self) -> Kernels:
+        return self._gpu.kernels
+
     def module(self, program: Program, weights: Mapping[str, Array]) -> Module:
-        return Module(Storage(program, weights), RULES | {ops.Dot: tensor_cores.lower_dot}, CudaCode)
+        has_contraction = any(isinstance(value.op, ops.Contraction) for value in program.values())
+        if has_contraction and self._may_use_triton and not _has_triton():
+            warnings.warn(_WITHOUT_TRITON, stacklevel=1)
+        return Module(Storage(program, weights, panel_width), self._gpu.rules, CudaCode)
+
+
+def _has_triton() -> bool:
+    """PyTorch brings a Triton of its own, which may be of another version."""
+    try:
+        return metadata.version("triton").startswith(_TRITON_SERIES)
+    except metadata.PackageNotFoundError:
+        return False
 
 
 def cuda_target(arch: str | None) -> Target:
@@ -33,9 +75,8 @@ def cuda_target(arch: str | None) -> Target:
     built = 80 if wanted >= 90 else max(each for each in _BUILDABLE if each <= wanted)
     if built != wanted:
         warnings.warn(f"{arch} gets sm_{built} PTX, which its driver compiles at load time", stacklevel=4)
-    return _Cuda(
-        TargetInfo("cuda", f"sm_{built}", []), ["--iree-hal-target-device=cuda", f"--iree-cuda-target=sm_{built}"]
-    )
+    flags = ["--iree-hal-target-device=cuda", f"--iree-cuda-target=sm_{built}"]
+    return _Cuda(TargetInfo("cuda", f"sm_{built}", []), flags, built)
 
 
 def join_ptx(modules: Sequence[str]) -> str:
@@ -44,7 +85,8 @@ def join_ptx(modules: Sequence[str]) -> str:
     declared = re.compile(
         r"^(?:\.\w+ +)*\.(?:func|global|shared|const)\b(?:\s*\([^)]*\))?[^(\[;=]*?([\w$]+)\s*[(\[;=]", re.MULTILINE
     )
-    parts = ["".join(header.findall(modules[0]))] if modules else []
+    # The headers differ only in their versions, and the newest serves all.
+    parts = [max(("".join(header.findall(module)) for module in modules), default="")]
     for number, module in enumerate(modules):
         body = header.sub("", module.rstrip("\0"))
         for symbol in set(declared.findall(body)):

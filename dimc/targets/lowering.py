@@ -67,7 +67,7 @@ class Module:
         executables = [text for _, text in self.executables.values()]
         state = [
             globals.declare(self.storage.buffers),
-            work.declare(self.counters, [name for name, _ in self.executables.values()]),
+            work.declare(self.counters, [name for name, _ in self.executables.values()] if self.counters else []),
         ]
         return "\n".join([*executables, *self.declarations.values(), *functions, *state])
 

@@ -38,7 +38,7 @@ class Storage:
         panel_width: Callable[[int], int] | None = None,
         keeps_narrow: bool = True,
     ) -> None:
-        """With `keeps_narrow`, a read-only float32 parameter that is `given` in 16 or 8 bits stays that narrow."""
+        """With `keeps_narrow`, a read-only float32 parameter that is `given` in 16 bits stays that narrow."""
         self._keeps_narrow = keeps_narrow
         self.parameters = program.parameters()
         self._given = given
@@ -60,7 +60,7 @@ class Storage:
 
     def _add_buffer(self, members: tuple[str, ...], shape: tuple[int, ...], mutable: bool) -> Buffer:
         dtype, given = self.parameters[members[0]].dtype, {self._given[name].dtype.name for name in members}
-        if self._keeps_narrow and not mutable and dtype == "float32" and given in ({"float16"}, {"bfloat16"}, {"int8"}):
+        if self._keeps_narrow and not mutable and dtype == "float32" and given in ({"float16"}, {"bfloat16"}):
             dtype = str(given.pop())
         # IREE makes symbols of these names by replacing punctuation, so only the number keeps them apart.
         is_zero = mutable and not np.ascontiguousarray(self._given[members[0]]).view(np.uint8).any()

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from dimc.ir.program import Program
 from dimc.runtime.dtypes import Array
 from dimc.runtime.manifest import TargetInfo
+from dimc.targets.kernels.table import Kernels
 from dimc.targets.lowering import Module
 
 
@@ -14,9 +16,11 @@ class Target:
     info: TargetInfo
     flags: Sequence[str]
 
+    has_int8: ClassVar[bool] = True
+
     @property
-    def passes(self) -> Sequence[str]:
-        return ("pack", "mask", "lengths")
+    def kernels(self) -> Kernels:
+        raise NotImplementedError
 
     def check(self, program: Program) -> None:
         """Refuse what the target cannot compute."""

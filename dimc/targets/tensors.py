@@ -307,6 +307,10 @@ class TensorCode(HostCode):
     def empty(self, dims: Sequence[Dim], dtype: str) -> Tensor:
         return self.define(f"tensor.empty({self.dynamic_widths(dims)}) : {self.type_of(dims, dtype)}", dims, dtype)
 
+    def allocate(self, dims: Sequence[Dim], dtype: str) -> Tensor:
+        """Unlike two empty tensors, two allocations are never merged."""
+        return self.define(f"flow.tensor.alloca : {self.shaped_type(dims, dtype)}", dims, dtype)
+
     def generate(
         self,
         dims: Sequence[Dim],

@@ -4,16 +4,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dimc.errors import DimcError
+from dimc.ir import ops
 from dimc.ir.program import Program
 from dimc.runtime.dtypes import Array
 from dimc.runtime.manifest import TargetInfo
+from dimc.targets.gpu.table import Gpu, panel_width
+from dimc.targets.gpu.tiled import LARGEST_FLASH_HEAD, TiledBackend
+from dimc.targets.kernels.table import Kernels
 from dimc.targets.lowering import Module
-from dimc.targets.rules import RULES
 from dimc.targets.storage import Storage
 from dimc.targets.target import Target
 from dimc.targets.workarounds import VulkanCode
 
 _PORTABLE_DTYPES = ("none", "tuple", "bool", "int32", "float32")
+# Within these, the loops of the kernels end before lavapipe cuts them short.
+_LARGEST_HEAD = 256
+_LONGEST_ROW = 2**20
 # A command buffer that is used again may still copy between the buffers of an earlier call.
 _NO_REPLAY = "--iree-hal-memoization=false"
 
@@ -35,6 +41,24 @@ _ARCHS = {
 
 
 class _Vulkan(Target):
+    has_int8 = False
+
+    @property
+    def _gpu(self) -> Gpu:
+        return Gpu(
+            TiledBackend(),
+            LARGEST_FLASH_HEAD,
+            largest_head=_LARGEST_HEAD,
+            longest_row=_LONGEST_ROW,
+            result_types=_ARCHS[self.info.arch].dtypes,
+            inexact_steps=[ops.Unary("log1p")],
+            reduces_by_block=False,
+        )
+
+    @property
+    def kernels(self) -> Kernels:
+        return self._gpu.kernels
+
     def check(self, program: Program) -> None:
         arguments = [argument for body in program.functions.values() for argument in body.arguments]
         for value in (*arguments, *program.values()):
@@ -46,7 +70,7 @@ class _Vulkan(Target):
 
     def module(self, program: Program, weights: Mapping[str, Array]) -> Module:
         """Weights are widened beforehand, since a portable shader has no 16-bit types."""
-        return Module(Storage(program, weights, keeps_narrow=False), RULES, VulkanCode)
+        return Module(Storage(program, weights, panel_width, keeps_narrow=False), self._gpu.rules, VulkanCode)
 
 
 def vulkan_target(arch: str | None) -> Target:

@@ -7,9 +7,9 @@ import dimc.frontend as rf
 from dimc.ir.evaluate import Evaluator
 from dimc.ir.graph import OPS
 from dimc.ir.program import Program
-from dimc.passes import PASSES, run_passes
+from dimc.passes import PASSES
 from dimc.passes.shard import Layout, parse_mesh, shard
-from tests.support.programs import traced
+from tests.support.programs import after, traced
 from tests.support.suite import batch, floats, ints, time
 
 feat, vocab = rf.Dim(8, name="größe"), rf.Dim(5, name="größe")
@@ -52,19 +52,19 @@ STAGES = [list(PASSES)[:count] for count in range(len(PASSES) + 1)]
 
 @pytest.mark.parametrize("passes", STAGES, ids=",".join)
 def test_text_round_trip(passes):
-    text = run_passes(traced(everything), passes).text()
+    text = after(traced(everything), passes).text()
     assert Program.of(Program.parse(text).functions).text() == text
 
 
 def test_the_round_trip_covers_every_op():
-    seen = {value.op.mnemonic for passes in STAGES for value in run_passes(traced(everything), passes).values()}
+    seen = {value.op.mnemonic for passes in STAGES for value in after(traced(everything), passes).values()}
     sharded = shard(traced(everything), Layout.parse(parse_mesh("all:2"), "time:all")).program
     assert Program.of(Program.parse(sharded.text()).functions).text() == sharded.text()
     assert seen | {value.op.mnemonic for value in sharded.values()} == set(OPS)
 
 
 def test_values_keep_the_users_line_through_the_passes():
-    program = run_passes(traced(everything), PASSES)
+    program = after(traced(everything), PASSES)
     (location,) = {value.location for value in program.values() if value.op.mnemonic == "packed_attention"}
     assert location == (__file__, everything.function.__code__.co_firstlineno + 2)
 

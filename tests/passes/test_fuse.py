@@ -6,9 +6,9 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
-from dimc.passes import PASSES, run_passes
 from dimc.passes.explain import explain
-from tests.support.programs import op_counts, traced
+from dimc.targets import find_target
+from tests.support.programs import after, op_counts, traced
 from tests.support.suite import batch, floats, other, time
 
 feat, heads, head = rf.Dim(12, name="feat"), rf.Dim(3, name="heads"), rf.Dim(4, name="head")
@@ -22,7 +22,7 @@ def exported(function, time=time):
 
 def work(function, time=time):
     """The ops that do arithmetic on floats, after fusion."""
-    values = run_passes(traced(exported(function, time)), ["fuse"]).values()
+    values = after(traced(exported(function, time)), ["fuse"]).values()
     idle = ("parameter", "constant", "slice", "split", "merge", "rename", "concat", "mask", "broadcast")
     return [each.op.mnemonic for each in values if each.dtype == "float32" and each.op.mnemonic not in idle]
 
@@ -93,7 +93,7 @@ def test_attention_whose_weights_are_an_output_keeps_them():
         (lambda x, z: rf.reduce_argmax(model[0](x), axis=feat), ["linear", "select"]),
     ],
 )
-def test_tails_and_norms(function, expected):
+def test_epilogues_and_norms(function, expected):
     assert work(function) == expected
 
 
@@ -102,7 +102,7 @@ def test_a_whole_layer_stays_packed():
         attended = by_hand(x + rf.range_over_dim(time), lambda q, k: rf.matmul(q, k, reduce=head))
         return rf.normalize(x + model[0](rf.merge_dims(attended, dims=[heads, head], out_dim=feat)[0]), axis=feat)
 
-    values = run_passes(traced(exported(layer)), ["fuse", "pack"]).values()
+    values = after(traced(exported(layer)), ["fuse", "pack"]).values()
     padded = [each.op.mnemonic for each in values if {"batch", "time"} <= {dim.name for dim in each.dims}]
     assert padded == ["slice", "binary", "gather", "mask"]  # The input; each token's place, unpacking, zero padding.
     assert op_counts(exported(layer), ["fuse", "pack"])["search"] == 1
@@ -117,7 +117,7 @@ def test_a_backward_pass_is_packed_and_its_products_reach_kernels():
         heads_out = by_hand(rf.gelu(model[0](x)), lambda q, k: rf.matmul(q, k, reduce=head))
         return dict(zip("abc", rf.gradients(heads_out**2, [layer.weight for layer in model]), strict=True))
 
-    values = list(run_passes(traced(exported(gradients)), ["fuse", "pack"]).values())
+    values = list(after(traced(exported(gradients)), ["fuse", "pack"]).values())
     dots = [each for each in values if each.op.mnemonic == "dot"]
     assert [[dim.name for dim in each.op.dims] for each in dots] == [["time_tokens"]] * 4
     assert sum(each.op.mnemonic == "product" for each in values) == 6
@@ -129,11 +129,11 @@ def test_the_passes_say_why_they_left_something():
         weights = rf.softmax(rf.matmul(x, z, reduce=feat), axis=other)
         return {"weights": weights, "out": rf.matmul(weights, z, reduce=other)}
 
-    (remarks,) = explain(traced(exported(inspected)), PASSES).values()
+    (remarks,) = explain(traced(exported(inspected)), find_target("cpu", None).kernels).values()
     assert {(each.what, each.packing) for each in remarks} >= {
         ("attention, not fused: its scores or weights are used elsewhere too", ""),
         (
-            "contraction, with no tail fused: neither side is a matrix of static size",
+            "contraction, with no epilogue fused: neither side is a matrix of static size",
             "padded, but it skips the padding",
         ),
     }
@@ -149,5 +149,5 @@ def test_the_passes_say_why_they_left_something():
     ],
 )
 def test_only_a_private_argmax_over_the_columns_joins_its_layer(function):
-    values = run_passes(traced(exported(function, rf.Dim(9, name="fixed"))), ["fuse"]).values()
+    values = after(traced(exported(function, rf.Dim(9, name="fixed"))), ["fuse"]).values()
     assert [each.op.argmax for each in values if each.op.mnemonic == "linear"] == [False]

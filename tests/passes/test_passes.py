@@ -8,8 +8,7 @@ import dimc
 import dimc.frontend as rf
 from dimc.ir.evaluate import Evaluator
 from dimc.ir.program import Program
-from dimc.passes import run_passes
-from tests.support.programs import op_counts, traced
+from tests.support.programs import after, op_counts, traced
 from tests.support.random_programs import WEIGHTS, batches, programs
 from tests.support.suite import batch, floats, time
 
@@ -29,7 +28,7 @@ def test_passes_keep_the_meaning(passes, example, sizes):
     program, arguments = traced(example.export), list(example.inputs(*sizes).values())
     expected = Evaluator(WEIGHTS).function(*program.functions.values(), arguments)
     for name in passes:
-        program = run_passes(program, [name])
+        program = after(program, [name])
         for result, wanted in zip(
             Evaluator(WEIGHTS).function(*program.functions.values(), arguments), expected, strict=True
         ):
@@ -46,12 +45,12 @@ def test_masks_stand_only_where_padding_is_read():
 
 
 def test_lengths_leaves_no_ragged_dim():
-    program = run_passes(traced(pooled), ["mask", "lengths"])
+    program = after(traced(pooled), ["mask", "lengths"])
     assert not any(dim.over for value in program.values() for dim in value.dims)
 
 
 def test_passes_say_what_they_need():
     with pytest.raises(dimc.DimcError, match="run mask before lengths"):
-        run_passes(traced(pooled), ["lengths"])
+        after(traced(pooled), ["lengths"])
     with pytest.raises(dimc.DimcError, match="did you mean 'pack'"):
-        run_passes(Program.of({}), ["pak"])
+        after(Program.of({}), ["pak"])

@@ -3,11 +3,11 @@
 import random
 
 from dimc.ir.evaluate import Evaluator
-from dimc.passes import run_passes
 from dimc.passes.shard import Layout, parse_mesh, shard
 from dimc.passes.shard.layout import tensors
 from dimc.runtime.mesh import shard_of
 from dimc.runtime.threads import ThreadJob
+from tests.support.programs import after
 
 MESHES = ["all:2", "all:3", "all:4", "rows:2,cols:2", "rows:2,cols:3", "rows:3,cols:2"]
 
@@ -27,7 +27,7 @@ def random_layout(program, seed):
 def run_sharded(program, layout, weights, arguments, passes=()):
     """Each rank's results, and the ranks."""
     sharded, job = shard(program, layout), ThreadJob(layout.mesh, timeout=60)
-    (body,) = run_passes(sharded.program, passes).functions.values()
+    (body,) = after(sharded.program, passes).functions.values()
 
     def work(rank):
         own = {name: shard_of(weights[name], cuts, rank.coordinates) for name, cuts in sharded.cuts.items()}

@@ -140,7 +140,8 @@ def _dot(sweep: Sweep, op: ops.Dot, value: Value, g: Term) -> None:
             factor = factor.where(is_used.binary("or", _is_finite(factor)))
         columns = other.type.without(own.dims)
         # In the operands' order, so that the result needs no transposing.
-        sweep.give(own, g.dot(factor, columns) if own is value.operands[0] else factor.dot(g, columns))
+        left, right = (g, factor) if own is value.operands[0] else (factor, g)
+        sweep.give(own, left.dot(right, columns, op.arithmetic))
 
 
 @rule

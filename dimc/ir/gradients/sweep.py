@@ -16,7 +16,7 @@ from dimc.ir.dims import Dim
 from dimc.ir.gradients.terms import Term
 from dimc.ir.graph import Op, Value
 from dimc.ir.patterns import softmax_steps
-from dimc.runtime.dtypes import FLOATS
+from dimc.runtime.dtypes import FLOATS, HALVES
 
 # A rule gets the sweep, the op, its value and that value's cotangent, and passes shares of it on with `Sweep.give`.
 Rule = Callable[["Sweep", Any, Value, Any], None]
@@ -99,7 +99,9 @@ class Sweep:
                 runs.append(run := [])
             run.append((op, share))
         shares += [self._joined(value, run) for run in runs]
-        return reduce(operator.add, shares) if shares else None
+        if len(shares) > 1 and value.dtype in HALVES:
+            shares = [share.cast("float32") for share in shares]
+        return reduce(operator.add, shares).cast(value.dtype) if shares else None
 
     def _joined(self, value: Value, run: Sequence[tuple[ops.Slice, Term]]) -> Term:
         whole, pieces, end = run[0][0].whole, list[tuple[Dim, Term]](), 0

@@ -9,6 +9,7 @@ from dimc.ir import ops
 from dimc.ir.builder import Builder
 from dimc.ir.dims import Dim, unique
 from dimc.ir.graph import Op, Value
+from dimc.ir.ops.contraction import Arithmetic
 from dimc.ir.types import Scalar, TensorType
 from dimc.runtime.dtypes import HALVES
 
@@ -111,10 +112,10 @@ class Term:
         """With those of the other's dims that the lengths of `dims` range over."""
         return self.spread(unique([*(each for dim in dims for each in dim.over if each in other.dims), *self.dims]))
 
-    def dot(self, other: Term, dims: Sequence[Dim]) -> Term:
+    def dot(self, other: Term, dims: Sequence[Dim], arithmetic: Arithmetic) -> Term:
         left, right = self.beside(other, dims), other.beside(self, dims)
         names = {dim: left.extent(dim) for dim in dims}
-        return left.renamed(names).apply(ops.Dot(tuple(names.values())), right.renamed(names))
+        return left.renamed(names).apply(ops.Dot(tuple(names.values()), **arithmetic), right.renamed(names))
 
 
 def widest(builder: Builder, dim: Dim, across: Sequence[Dim]) -> Dim:

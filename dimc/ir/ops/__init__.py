@@ -1,7 +1,8 @@
 """The ops of the `dim` dialect."""
 
-from dimc.ir.ops.attention import Attention, PackedAttention, PrefixAttention
+from dimc.ir.ops.attention import AnyAttention, Attention, PackedAttention, PrefixAttention
 from dimc.ir.ops.collectives import Collective, MeshIndex
+from dimc.ir.ops.contraction import Contraction, Dot
 from dimc.ir.ops.control import Cond, Control, Get, While
 from dimc.ir.ops.effects import Check, Print, Store
 from dimc.ir.ops.elementwise import Binary, Cast, Compare, Elementwise, Select, Unary
@@ -10,12 +11,13 @@ from dimc.ir.ops.indexing import Gather, Scatter
 from dimc.ir.ops.lengths import Bind, Length, Mask
 from dimc.ir.ops.markers import Detach, Marker, Regrade
 from dimc.ir.ops.ordering import Search, Sort
-from dimc.ir.ops.reduction import Cumulate, Dot, Reduce
+from dimc.ir.ops.reduction import Cumulate, Reduce
 from dimc.ir.ops.shape import Append, Broadcast, Concat, Merge, Rename, Slice, Split
 from dimc.ir.ops.sources import Constant, Iota, Parameter
 from dimc.ir.ops.threefry import Threefry
 
 __all__ = [
+    "AnyAttention",
     "Append",
     "Attention",
     "Binary",
@@ -28,6 +30,7 @@ __all__ = [
     "Concat",
     "Cond",
     "Constant",
+    "Contraction",
     "Control",
     "Cumulate",
     "Depthwise",

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 import numpy as np
 
 from dimc.errors import DimcError
 from dimc.ir.dims import Dim, unique
-from dimc.ir.graph import Op, Roles, Whole
-from dimc.ir.ops.rules import common_dtype, require_static, require_with_lengths
+from dimc.ir.graph import Block, Roles, Whole
+from dimc.ir.ops.contraction import PRECISIONS, Contraction, Dot
+from dimc.ir.ops.rules import common_dtype, require_region, require_static, require_with_lengths
 from dimc.ir.types import Named, TensorType
 from dimc.runtime.dtypes import Array
 
@@ -20,78 +21,171 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-
-def _softmax(scores: Array, is_seen: Array | bool) -> Array:
-    scores = np.where(is_seen, scores, -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
-    return np.where(is_seen, weights / weights.sum(-1, keepdims=True), 0)
+FACTORS = ("query", "key", "value")
+ROWS = ("query_start", "query_count", "key_start", "key_count")
+RELATIVE = ("relative_query", "relative_table", "relative_offset")
+KEY_RANGE = ("first_key", "end_key")
 
 
 @dataclass(frozen=True)
-class _Attention(Op, abstract=True):
-    """softmax(scale * q k + further terms) v. Dims other than `queries`, `keys` and the two feature dims broadcast.
+class AnyAttention(Contraction, abstract=True):
+    """softmax(score(scale * query . key)) . value. Dims other than `keys` and the two feature dims broadcast.
 
-    The terms' operands come last. With `has_bias`, one tensor. With `distances`, one dim, three more: other queries,
-    a table of keys along that dim, and an int32 scalar. A query meets the table at that scalar, plus the key's
-    position, less its own.
+    `operand_names` names the first operands, and the others are those that `score` captures. Its arguments, all as
+    scalars, are the scaled product, the key's position, any relative term, and the captured operands.
+
+    With `first_key` or `end_key`, int32 tensors that do not have the keys, the score is known to be -inf before the
+    first and from the end on. A kernel may leave those keys out.
     """
 
-    queries: Dim
     keys: Dim
     key_dim: Dim
     value_dim: Dim
     scale: float
-    is_causal: bool
-    has_bias: bool
-    distances: tuple[Dim, ...]
+    score: Block
+    operand_names: tuple[str, ...]
+    result_type: str = field(default="float32", kw_only=True)
 
-    def heads(self, operands: Sequence[TensorType]) -> tuple[Dim, ...]:
-        own = [self.queries, self.keys, self.key_dim, self.value_dim]
-        return unique(dim for operand in operands[:3] for dim in operand.without(own))
+    FACTOR_COUNT = len(FACTORS)
+    REQUIRED: ClassVar[Sequence[str]] = FACTORS
+    OPTIONAL: ClassVar[Sequence[str]] = KEY_RANGE
 
-    def terms(self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
-        """The operands of the bias, and those of the distances."""
-        start = len(operands) - 3 * len(self.distances)
-        return operands[start - self.has_bias : start], operands[start:]
+    def named(self, operands: Sequence[T]) -> dict[str, T]:
+        return dict(zip(self.operand_names, operands, strict=False))
 
-    def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        (query, key, value), (bias, relative) = operands[:3], self.terms(operands)
-        require_with_lengths(query, [self.queries, self.key_dim], "attention's query")
-        require_with_lengths(key, [self.keys, self.key_dim], "attention's key")
-        require_with_lengths(value, [self.keys, self.value_dim], "attention's value")
-        if relative:
-            relative[0].require([self.queries, self.key_dim], "attention's other query")
-            relative[1].require([*self.distances, self.key_dim], "attention's table")
-        dtype = common_dtype("attention", [*operands[:3], *bias, *relative[:2]], ["float32"])
-        return TensorType((self.queries, *self.heads(operands), self.value_dim), dtype)
+    def captured(self, operands: Sequence[T]) -> Sequence[T]:
+        return operands[len(self.operand_names) :]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the score is the scaled product itself."""
+        return self.score.results[0] is self.score.arguments[0]
+
+    def _check(self, operands: Sequence[TensorType]) -> str:
+        """The result's dtype, if the operands suit the op."""
+        named = self.named(operands)
+        if not set(self.REQUIRED) <= named.keys() <= {*self.REQUIRED, *self.OPTIONAL}:
+            raise DimcError(f"it takes {', '.join(self.REQUIRED)}, and may take {', '.join(self.OPTIONAL)}")
+        if self.operand_names[: len(FACTORS)] != FACTORS:
+            raise DimcError(f"its first operands are {', '.join(FACTORS)}")
+        named["query"].require([self.key_dim], "attention's query")
+        named["key"].require([self.keys, self.key_dim], "attention's key")
+        named["value"].require([self.keys, self.value_dim], "attention's value")
+        for name, operand in named.items():
+            if name in (*FACTORS, "relative_query", "relative_table"):
+                self.sum_dtype([operand], "attention")
+            else:
+                common_dtype(f"attention's {name}", [operand], ["int32"])
+        leading = ["float32", "int32", "float32"] if "relative_query" in named else ["float32", "int32"]
+        arguments = [*(TensorType((), dtype) for dtype in leading), *self.captured(operands)]
+        require_region(self.score, arguments, [], ["float32"])
+        return common_dtype("attention", [TensorType((), self.result_type)], PRECISIONS)
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
-        return [dict.fromkeys([self.keys, self.key_dim, *self.distances], Whole(None)) for _ in operands]
+        return [dict.fromkeys([self.keys, self.key_dim], Whole(None)) for _ in operands]
 
-    def attend(self, operands: Sequence[Named], heads: Sequence[Dim], is_seen: Array | bool = True) -> Array:
-        """The result as [heads..., queries, value_dim]. `is_seen` is [heads..., 1, keys]."""
+    def _product(self, query: Named, key: Named) -> Named:
+        return Dot((self.key_dim,), **self.arithmetic).contract(query, key)
 
-        def scores(query: Named, key: Named, along: Dim) -> Array:
-            matrices = query.aligned([*heads, self.queries, self.key_dim]).astype(np.float64)
-            return np.asarray(matrices @ key.aligned([*heads, self.key_dim, along]))
+    def _attend(self, operands: Sequence[Named], exists: Named, run: Evaluator, *relative: Named) -> Named:
+        """The result in NumPy. `exists` says which keys are not padding."""
+        named = self.named(operands)
+        product = self._product(named["query"], named["key"])
+        scaled = Named(product.array * np.float32(self.scale), product.dims)
+        position = _positions(named["key"], self.keys)
+        (score,) = run.block(self.score, [scaled, position, *relative, *self.captured(operands)])
 
-        (query, key, value), (bias, relative) = operands[:3], self.terms(operands)
-        total = self.scale * scores(query, key, self.keys)
-        distance = np.arange(total.shape[-1]) - np.arange(total.shape[-2])[:, None]
-        if bias:
-            total = total + bias[0].aligned([*heads, self.queries, self.keys])
-        if relative and (table := scores(relative[0], relative[1], self.distances[0])).size:
-            places = np.clip(distance + relative[2].array, 0, table.shape[-1] - 1)
-            total = total + table[..., np.arange(len(places))[:, None], places]
-        weights, values = (
-            _softmax(total, is_seen & (distance <= 0) if self.is_causal else is_seen),
-            value.aligned([*heads, self.keys, self.value_dim]),
-        )
-        return np.asarray(weights @ values)
+        rows = unique(dim for each in (product, score, exists) for dim in each.dims if dim != self.keys)
+        dims = (*rows, self.keys)
+        is_there = exists.aligned(dims)
+        is_visible = is_there
+        if first := named.get("first_key"):
+            is_visible = is_visible & (position.aligned(dims) >= first.aligned(dims))
+        if end := named.get("end_key"):
+            is_visible = is_visible & (position.aligned(dims) < end.aligned(dims))
+        scores = np.where(is_visible, score.aligned(dims).astype(np.float64), -np.inf)
+        powers = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+        weights = np.where(is_there, powers / powers.sum(-1, keepdims=True), 0)
+
+        value_dims = unique([*named["value"].dims, *exists.dims])
+        values = np.where(exists.aligned(value_dims), named["value"].aligned(value_dims).astype(np.float32), 0)
+        return Dot((self.keys,), **self.arithmetic).contract(Named(weights, dims), Named(values, value_dims))
+
+
+def _positions(operand: Named, dim: Dim) -> Named:
+    return Named(np.arange(operand.width(dim), dtype=np.int32), (dim,))
 
 
 @dataclass(frozen=True)
-class Attention(_Attention):
+class PrefixAttention(AnyAttention):
+    """Takes one query at a time, as a decoding step does. Each has the first `key_count` keys."""
+
+    REQUIRED = (*FACTORS, "key_count")
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        dtype = self._check(operands)
+        own = [self.keys, self.key_dim, self.value_dim]
+        rows = unique(dim for operand in operands for dim in operand.without(own))
+        return TensorType((*rows, self.value_dim), dtype)
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        named = self.named(operands)
+        count = named["key_count"]
+        positions = _positions(named["key"], self.keys)
+        exists = Named(positions.array < count.array[..., None], (*count.dims, self.keys))
+        return self._attend(operands, exists, run).aligned(result.dims)
+
+
+@dataclass(frozen=True)
+class _ManyQueries(AnyAttention, abstract=True):
+    """Takes the queries along a dim together.
+
+    With `distances`, one dim, there is a relative term: the product of `relative_query` and `relative_table`, which is
+    read at `relative_offset`, plus the key's position, less the query's.
+    """
+
+    queries: Dim
+    distances: tuple[Dim, ...]
+
+    OPTIONAL = (*KEY_RANGE, *RELATIVE)
+
+    def heads(self, operands: Sequence[TensorType]) -> tuple[Dim, ...]:
+        own = [self.queries, self.keys, self.key_dim, self.value_dim]
+        named = self.named(operands)
+        return unique(dim for name in FACTORS for dim in named[name].without(own))
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        dtype = self._check(operands)
+        named = self.named(operands)
+        require_with_lengths(named["query"], [self.queries], "attention's query")
+        require_with_lengths(named["key"], [self.keys], "attention's key")
+        require_with_lengths(named["value"], [self.keys], "attention's value")
+        if any((name in named) != bool(self.distances) for name in RELATIVE):
+            raise DimcError(f"attention takes {', '.join(RELATIVE)} exactly if it has distances")
+        if self.distances:
+            named["relative_query"].require([self.queries, self.key_dim], "attention's relative query")
+            named["relative_table"].require([*self.distances, self.key_dim], "attention's table")
+        return TensorType((self.queries, *self.heads(operands), self.value_dim), dtype)
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        return [dict.fromkeys([*roles, *self.distances], Whole(None)) for roles in super().roles(operands)]
+
+    def _relative_terms(self, operands: Sequence[Named]) -> list[Named]:
+        if not self.distances:
+            return []
+        named = self.named(operands)
+        table = self._product(named["relative_query"], named["relative_table"])
+        heads = table.type.without([self.queries, *self.distances])
+        scores = table.aligned([*heads, self.queries, *self.distances])
+        if not scores.shape[-1]:
+            return [Named(np.zeros((), np.float32), ())]
+        query = _positions(table, self.queries).array[:, None]
+        distance = _positions(named["key"], self.keys).array - query + named["relative_offset"].array
+        return [Named(scores[..., query, distance.clip(0, scores.shape[-1] - 1)], (*heads, self.queries, self.keys))]
+
+
+@dataclass(frozen=True)
+class Attention(_ManyQueries):
     """Attention on padded tensors. All dims but `queries`, `keys` and `batch` (one dim, or none) are static."""
 
     batch: tuple[Dim, ...]
@@ -102,87 +196,61 @@ class Attention(_Attention):
         return TensorType((*self.batch, *result.without(self.batch)), result.dtype)
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
-        query, key, value, *terms = operands
-        heads = result.without([self.queries, self.value_dim])
-        valid_keys = run.valid(self.keys).aligned([*heads, self.queries, self.keys])
-        out = self.attend([query, key, run.masked(value, self.keys, 0), *terms], heads, valid_keys)
-        return np.moveaxis(out, -2, len(self.batch))
+        return self._attend(operands, run.valid(self.keys), run, *self._relative_terms(operands)).aligned(result.dims)
 
 
 @dataclass(frozen=True)
-class PackedAttention(_Attention):
+class PackedAttention(_ManyQueries):
     """Attention within each row of packed tensors; `queries` and `keys` count the tokens of all rows.
 
-    Four int32 vectors follow q, k and v: where each row's queries start, their number, and the same for its keys.
-    `padded` are the dims that the queries and the keys had before packing, and that a bias still has.
+    Four int32 vectors say where each row's queries start, their number, and the same for its keys. `padded` are the
+    dims that the queries and the keys had before packing. The key range and the captured operands still have those.
     """
 
     padded: tuple[Dim, ...]
 
+    REQUIRED = (*FACTORS, *ROWS)
+
+    def batch(self, operands: Sequence[TensorType]) -> Dim:
+        return self.named(operands)["key_count"].dims[0]
+
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        is_complete = len(operands) == 7 + self.has_bias + 3 * len(self.distances)
-        if not is_complete or len(set(operands[3:7])) != 1 or len(operands[3].dims) != 1:
-            raise DimcError("packed attention takes q, k, v, four vectors over one dim, and its terms")
-        common_dtype("packed attention's rows", operands[3:7], ["int32"])
+        result = super().infer(operands)
+        rows = {self.named(operands)[name].dims for name in ROWS}
+        if [len(dims) for dims in rows] != [1]:
+            raise DimcError(f"packed attention's {', '.join(ROWS)} are vectors over one dim")
         require_static([*self.heads(operands), self.key_dim, self.value_dim], "packed attention")
-        return super().infer(operands)
+        return result
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
         return [dict.fromkeys([*self.padded, *roles], Whole(None)) for roles in super().roles(operands)]
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
-        def part(operand: Named, key: Mapping[Dim, slice | int], renamed: Mapping[Dim, Dim]) -> Named:
-            dims = (renamed.get(dim, dim) for dim in operand.dims if not isinstance(key.get(dim), int))
-            return Named(operand.array[tuple(key.get(dim, slice(None)) for dim in operand.dims)], tuple(dims))
-
         # In self attention the keys are the same tokens as the queries.
-        op, (query, key, value), (bias, relative) = (
-            replace(self, keys=Dim(name="keys")),
-            operands[:3],
-            self.terms(operands),
-        )
-        out, (batch,) = np.zeros([run.width(dim) for dim in result.dims], np.float32), operands[3].dims
-        for row, (start, count, first, seen) in enumerate(zip(*(each.array for each in operands[3:7]), strict=True)):
-            queries, keys = {self.queries: slice(start, start + count)}, {self.keys: slice(first, first + seen)}
-            parts = [part(query, queries, {}), *(part(each, keys, {self.keys: op.keys}) for each in (key, value))]
-            corner: dict[Dim, slice | int] = {batch: row, self.padded[0]: slice(count), self.padded[1]: slice(seen)}
-            parts += [part(each, corner, dict(zip(self.padded, (op.queries, op.keys), strict=True))) for each in bias]
-            parts += [part(each, queries, {}) for each in relative]
-            out[start : start + count] = np.moveaxis(op.attend(parts, result.dims[1:-1]), -2, 0)
+        op = replace(self, keys=Dim(name="keys"))
+        named = self.named(operands)
+        batch = self.batch([operand.type for operand in operands])
+        out = np.zeros([run.width(dim) for dim in result.dims], np.float32)
+        for row in range(run.width(batch)):
+            query_start, query_count, key_start, key_count = (named[name].array[row] for name in ROWS)
+            queries = slice(query_start, query_start + query_count)
+            keys = slice(key_start, key_start + key_count)
+            corner: dict[Dim, slice | int] = {batch: row}
+            corner |= zip(self.padded, (slice(query_count), slice(key_count)), strict=True)
+            parts = []
+            for position, operand in enumerate(operands):
+                match self.operand_names[position : position + 1]:
+                    case ["query" | "relative_query"]:
+                        parts.append(_part(operand, {self.queries: queries}, {}))
+                    case ["key" | "value"]:
+                        parts.append(_part(operand, {self.keys: keys}, {self.keys: op.keys}))
+                    case _:
+                        parts.append(_part(operand, corner, dict(zip(self.padded, (op.queries, op.keys), strict=True))))
+            exists = Named(np.ones(key_count, bool), (op.keys,))
+            out[queries] = op._attend(parts, exists, run, *op._relative_terms(parts)).aligned(result.dims)
         return out
 
 
-@dataclass(frozen=True)
-class PrefixAttention(Op):
-    """softmax(scale * q k) v, in which each query sees as many keys as an int32 tensor, the fourth operand, says.
-
-    It takes one query at a time, so all other dims broadcast by name. That suits a decoding step and a causal mask.
-    """
-
-    keys: Dim
-    key_dim: Dim
-    value_dim: Dim
-    scale: float
-
-    def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        query, key, value, counts = operands
-        query.require([self.key_dim], "attention's query")
-        key.require([self.keys, self.key_dim], "attention's key")
-        value.require([self.keys, self.value_dim], "attention's value")
-        common_dtype("attention's counts", [counts], ["int32"])
-        own = [self.keys, self.key_dim, self.value_dim]
-        rows = unique(dim for operand in operands for dim in operand.without(own))
-        return TensorType((*rows, self.value_dim), common_dtype("attention", operands[:3], ["float32"]))
-
-    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
-        keys, key_dim = {self.keys: Whole(None)}, {self.key_dim: Whole(None)}
-        return [key_dim, keys | key_dim, keys, {}]
-
-    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
-        (query, key, value, counts), rows = operands, result.dims[:-1]
-        is_seen = np.arange(run.width(self.keys)) < counts.aligned([*rows, self.keys])
-        scores = key.aligned([*rows, self.keys, self.key_dim]) @ query.aligned([*rows, self.key_dim, self.keys])
-        weights = _softmax(self.scale * scores[..., 0].astype(np.float64), is_seen)[..., None]
-        return np.asarray(
-            np.where(is_seen[..., None], weights * value.aligned([*rows, self.keys, self.value_dim]), 0).sum(-2)
-        )
+def _part(operand: Named, key: Mapping[Dim, slice | int], renamed: Mapping[Dim, Dim]) -> Named:
+    dims = (renamed.get(dim, dim) for dim in operand.dims if not isinstance(key.get(dim), int))
+    return Named(np.asarray(operand.array[tuple(key.get(dim, slice(None)) for dim in operand.dims)]), tuple(dims))

@@ -14,7 +14,7 @@ from dimc.ir.dims import unique
 from dimc.ir.graph import Op
 from dimc.ir.ops.rules import common_dtype
 from dimc.ir.types import Named, TensorType, highest, lowest
-from dimc.runtime.dtypes import DTYPES, FLOATS, INTEGERS, Array, numpy_dtype
+from dimc.runtime.dtypes import DTYPES, FLOATS, INTEGERS, IR_DTYPES, Array, numpy_dtype
 
 if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
@@ -133,7 +133,7 @@ class Select(Elementwise):
     def result_dtype(self, operands: Sequence[TensorType]) -> str:
         condition, if_true, if_false = operands
         common_dtype("a condition", [condition], ["bool"])
-        return common_dtype("select", [if_true, if_false], DTYPES)
+        return common_dtype("select", [if_true, if_false], IR_DTYPES)
 
     def apply(self, arrays: Sequence[Array]) -> Any:
         return np.where(arrays[0], arrays[1], arrays[2])

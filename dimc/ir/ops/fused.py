@@ -11,8 +11,9 @@ import numpy as np
 from dimc.errors import DimcError
 from dimc.ir.dims import Dim, show, unique
 from dimc.ir.graph import Block, Op, Reduced, Roles, Whole
-from dimc.ir.ops.reduction import Dot, Reduce
-from dimc.ir.ops.rules import common_dtype, require_static
+from dimc.ir.ops.contraction import PRECISIONS, Contraction, Dot
+from dimc.ir.ops.reduction import Reduce
+from dimc.ir.ops.rules import common_dtype, require_region, require_static
 from dimc.ir.types import Named, Scalar, TensorType
 from dimc.runtime.dtypes import Array
 
@@ -20,30 +21,19 @@ if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
 
 
-def _require_body(body: Block, operands: Sequence[TensorType], dims: Sequence[Dim]) -> None:
-    """A body sees one row of each operand: all that is left in its types is one static dim, in place of `dims`."""
-    ranks = [(len(set(operand.dims) & set(dims)), operand.dtype) for operand in operands]
-    if [(len(argument.dims), argument.dtype) for argument in body.arguments] != ranks:
-        raise DimcError(
-            f"the region's arguments must be the rows of {', '.join(map(str, operands))} along {show(dims)}"
-        )
-    if [result.dtype for result in body.results] != ["float32"]:
-        raise DimcError("the region must give one float32 tensor")
-
-
 @dataclass(frozen=True)
-class Linear(Op):
-    """A contraction with a static weight, and an elementwise tail.
+class Linear(Contraction):
+    """A contraction with a static weight, and an elementwise epilogue.
 
-    The operands are the input, the weight and whatever else the tail reads. `dims` of the input meet `weight_dims` of
-    the weight one by one. The tail's arguments are the product and the further operands, all as scalars.
+    The operands are the input, the weight and whatever else the epilogue reads. `dims` of the input meet `weight_dims`
+    of the weight one by one. The epilogue's arguments are the product and the further operands, all as scalars.
 
-    With `argmax`, the weight has one further dim, and the result is where along that the tail's is largest, as a float.
+    With `argmax`, the weight has one further dim, and the result is the position of the largest along it, as a float.
     """
 
     dims: tuple[Dim, ...]
     weight_dims: tuple[Dim, ...]
-    tail: Block
+    epilogue: Block
     argmax: bool = False
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
@@ -54,12 +44,12 @@ class Linear(Op):
         if [dim.dimension for dim in self.dims] != [dim.dimension for dim in self.weight_dims]:
             raise DimcError(f"linear cannot contract {show(self.dims)} with {show(self.weight_dims)}")
         dims = source.without(self.dims) + weight.without(self.weight_dims)
-        result = TensorType(dims, common_dtype("linear", operands, ["float32"]))
-        result.require([dim for other in others for dim in other.dims], "linear's tail")
-        _require_body(self.tail, [result, *others], [])
+        result = TensorType(dims, self.sum_dtype([source, weight], "linear"))
+        result.require([dim for other in others for dim in other.dims], "linear's epilogue")
+        dtype = require_region(self.epilogue, [result, *others], [], PRECISIONS)
         if self.argmax and len(weight.without(self.weight_dims)) != 1:
             raise DimcError(f"linear's argmax runs along one dim, not {show(weight.without(self.weight_dims))}")
-        return TensorType(dims[:-1], result.dtype) if self.argmax else result
+        return TensorType(dims[:-1], "float32") if self.argmax else TensorType(dims, dtype)
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
         contracted = [dict.fromkeys(dims, Reduced(0)) for dims in (self.dims, self.weight_dims)]
@@ -69,38 +59,40 @@ class Linear(Op):
         source, weight, *others = operands
         axes = [*map(source.dims.index, self.dims)], [*map(weight.dims.index, self.weight_dims)]
         dims = (*result.dims, *(dim for dim in weight.dims if self.argmax and dim not in self.weight_dims))
-        product = Named(np.tensordot(source.array, weight.array, axes), dims)
-        array = np.broadcast_to(run.block(self.tail, [product, *others])[0].aligned(dims), product.array.shape)
+        product = Named(
+            np.tensordot(self.rounded(source.array), self.rounded(weight.array), axes).astype(np.float32), dims
+        )
+        array = np.broadcast_to(run.block(self.epilogue, [product, *others])[0].aligned(dims), product.array.shape)
         return np.asarray(array.argmax(-1), np.float32) if self.argmax else array
 
 
 @dataclass(frozen=True)
-class Depthwise(Op):
+class Depthwise(Contraction):
     """Like `Linear`, but each of the `channels` has weights of its own along `dims`, and meets no other."""
 
     dims: tuple[Dim, ...]
     channels: Dim
-    tail: Block
+    epilogue: Block
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         source, weight, *others = operands
         require_static(weight.dims, "a depthwise weight")
         if set(weight.dims) != {*self.dims, self.channels}:
             raise DimcError(f"a depthwise weight has {show([*self.dims, self.channels])}, unlike {weight}")
-        result = Dot(self.dims).infer([source, weight])
-        result.require([dim for other in others for dim in other.dims], "a depthwise tail")
-        _require_body(self.tail, [result, *others], [])
-        return TensorType(source.without(self.dims), common_dtype("depthwise", operands, ["float32"]))
+        result = Dot(self.dims, **self.arithmetic).infer([source, weight])
+        result.require([dim for other in others for dim in other.dims], "a depthwise epilogue")
+        return TensorType(source.without(self.dims), require_region(self.epilogue, [result, *others], [], PRECISIONS))
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
         return [*Dot(self.dims).roles(operands), *({} for _ in operands[2:])]
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
-        return run.block(self.tail, [Dot(self.dims).contract(*operands[:2]), *operands[2:]])[0].aligned(result.dims)
+        product = Dot(self.dims, **self.arithmetic).contract(*operands[:2])
+        return run.block(self.epilogue, [product, *operands[2:]])[0].aligned(result.dims)
 
 
 @dataclass(frozen=True)
-class Product(Op):
+class Product(Contraction):
     """A `Dot` that takes the lengths of its `ragged` dims as further operands, and reads no padding."""
 
     dims: tuple[Dim, ...]
@@ -108,7 +100,7 @@ class Product(Op):
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         common_dtype("a product's lengths", operands[2:], ["int32"])
-        return Dot(self.dims).infer(operands[:2])
+        return Dot(self.dims, **self.arithmetic).infer(operands[:2])
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
         return [dict.fromkeys(self.dims, Whole(None)) for _ in operands]
@@ -117,13 +109,13 @@ class Product(Op):
         left, right, *lengths = operands
         for dim, counts in zip(self.ragged, lengths, strict=True):
             left, right = (_filled(each, dim, counts, 0) if dim in each.dims else each for each in (left, right))
-        return Dot(self.dims).evaluate([left, right], result, run)
+        return Dot(self.dims, **self.arithmetic).evaluate([left, right], result, run)
 
 
 def _filled(source: Named, dim: Dim, counts: Named, fill: Scalar) -> Named:
     dims = unique([*source.dims, *counts.dims])
     is_seen = Named(np.arange(source.width(dim)), (dim,)).aligned(dims) < counts.aligned(dims)
-    return Named(np.where(is_seen, source.aligned(dims), np.float32(fill)), dims)
+    return Named(np.where(is_seen, source.aligned(dims), np.asarray(fill, source.array.dtype)), dims)
 
 
 @dataclass(frozen=True)
@@ -137,11 +129,11 @@ class Normalize(Op):
     body: Block
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        _require_body(self.body, operands[:-1], [self.dim])
+        dtype = require_region(self.body, operands[:-1], [self.dim], PRECISIONS)
         common_dtype("normalize's lengths", operands[-1:], ["int32"])
         rows = unique(dim for operand in operands for dim in operand.without([self.dim]))
         row = [self.dim] if self.body.results[0].dims else []
-        return TensorType((*rows, *row), common_dtype("normalize", operands[:-1], ["float32"]))
+        return TensorType((*rows, *row), dtype)
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
         return [{self.dim: Whole(None)} for _ in operands]

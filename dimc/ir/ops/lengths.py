@@ -11,7 +11,7 @@ from dimc.ir.dims import Dim, show
 from dimc.ir.graph import Op
 from dimc.ir.ops.rules import common_dtype, require_with_lengths
 from dimc.ir.types import NOTHING, Named, TensorType
-from dimc.runtime.dtypes import DTYPES, Array
+from dimc.runtime.dtypes import IR_DTYPES, Array
 
 if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
@@ -55,7 +55,7 @@ class Mask(Op):
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         source, fill = operands
         require_with_lengths(source, [self.dim], "mask")
-        common_dtype("mask", operands, DTYPES)
+        common_dtype("mask", operands, IR_DTYPES)
         if fill.dims:
             raise DimcError(f"mask fills with a scalar, not with {fill}")
         return source

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -76,39 +75,3 @@ class Cumulate(Op):
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         return np.cumsum(accumulable(operands[0].array), operands[0].dims.index(self.dim))
-
-
-@dataclass(frozen=True)
-class Dot(Op):
-    """A contraction. The result has the shared dims, then the left operand's own, then the right one's."""
-
-    dims: tuple[Dim, ...]
-
-    def groups(self, left: Sequence[Dim], right: Sequence[Dim]) -> tuple[tuple[Dim, ...], ...]:
-        shared = tuple(dim for dim in left if dim in right and dim not in self.dims)
-        return shared, tuple(dim for dim in left if dim not in right), tuple(dim for dim in right if dim not in left)
-
-    def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        left, right = operands
-        for operand in operands:
-            require_with_lengths(operand, self.dims, "matmul")
-        dtype = common_dtype("matmul", operands, (*INTEGERS, *FLOATS))
-        return TensorType(sum(self.groups(left.dims, right.dims), ()), dtype)
-
-    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
-        # Both sides are masked, since 0 times NaN is NaN.
-        return [dict.fromkeys(self.dims, Reduced(0))] * 2
-
-    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
-        return self.contract(*operands).aligned(result.dims)
-
-    def contract(self, left: Named, right: Named) -> Named:
-        shared, rows, columns = self.groups(left.dims, right.dims)
-
-        def matrices(operand: Named, *groups: Sequence[Dim]) -> Array:
-            ordered = accumulable(operand.aligned([dim for group in groups for dim in group]))
-            return ordered.reshape([math.prod(map(operand.width, group)) for group in groups])
-
-        product = matrices(left, shared, rows, self.dims) @ matrices(right, shared, self.dims, columns)
-        shape = [*map(left.width, shared + rows), *map(right.width, columns)]
-        return Named(product.reshape(shape).astype(left.array.dtype), shared + rows + columns)

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from dimc.errors import DimcError
-from dimc.ir.dims import Dim
+from dimc.ir.dims import Dim, show
+from dimc.ir.graph import Block
 from dimc.ir.types import TensorType
 
 
@@ -19,6 +20,18 @@ def common_dtype(what: str, operands: Sequence[TensorType], allowed: Collection[
 def require_with_lengths(operand: TensorType, dims: Sequence[Dim], what: str) -> None:
     """An op that depends on the lengths of `dims` needs the dims that those lengths range over."""
     operand.require([*dims, *(outer for dim in dims for outer in dim.over)], what)
+
+
+def require_region(region: Block, operands: Sequence[TensorType], dims: Sequence[Dim], gives: Collection[str]) -> str:
+    """The dtype of a fused op's region, which sees one row of each operand: one static dim, in place of `dims`."""
+    ranks = [(len(set(operand.dims) & set(dims)), operand.dtype) for operand in operands]
+    if [(len(argument.dims), argument.dtype) for argument in region.arguments] != ranks:
+        raise DimcError(
+            f"the region's arguments must be the rows of {', '.join(map(str, operands))} along {show(dims)}"
+        )
+    if len(region.results) != 1 or region.results[0].dtype not in gives:
+        raise DimcError(f"the region must give one tensor of {' or '.join(gives)}")
+    return region.results[0].dtype
 
 
 def require_static(dims: Sequence[Dim], what: str) -> None:

@@ -14,7 +14,7 @@ from dimc.ir.dims import Dim, show
 from dimc.ir.graph import Op, Roles, Whole
 from dimc.ir.ops.rules import common_dtype, require_static
 from dimc.ir.types import Named, TensorType
-from dimc.runtime.dtypes import DTYPES, Array
+from dimc.runtime.dtypes import DTYPES, IR_DTYPES, Array
 
 if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
@@ -138,7 +138,7 @@ class Concat(Op):
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         require_static([*self.parts, self.whole], "concat")
         _require_same_size(self.whole, self.parts, sum, "concat")
-        common_dtype("concat", operands, DTYPES)
+        common_dtype("concat", operands, IR_DTYPES)
         for operand, part in zip(operands, self.parts, strict=True):
             operand.require([part], "concat")
             if set(operand.without([part])) != set(operands[0].without(self.parts[:1])):

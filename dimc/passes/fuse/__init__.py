@@ -1,18 +1,25 @@
-"""Finds the patterns that the CPU target has kernels for. It looks at ops alone: never at a layer, a name or a size."""
+"""Forms the fused ops that a target has kernels for. It looks at ops alone: never at a layer or a name."""
 
 from dimc.ir import ops
 from dimc.ir.graph import Block, Value
+from dimc.ir.kernels import KernelTable
 from dimc.ir.rewrite import Rewriter
 from dimc.passes.fuse.attention import FuseAttention
+from dimc.passes.fuse.fusion import Refusal
+from dimc.passes.fuse.narrowing import NarrowResults
 from dimc.passes.fuse.products import FuseProducts
 from dimc.passes.fuse.rows import FuseRows
 from dimc.passes.fuse.siblings import MergeSiblings
 
+# Attention goes first: its contractions and its softmax would each pass for a smaller pattern.
+_STEPS = (FuseAttention, FuseRows, MergeSiblings, FuseProducts, NarrowResults)
 
-def fuse(function: Block) -> Block:
-    # Attention goes first: its contractions and its softmax would each pass for a smaller pattern.
-    for step in (_DropMarkers, FuseAttention, FuseRows, MergeSiblings, FuseProducts):
-        function = step(function).run()
+
+def fuse(function: Block, kernels: KernelTable, refusals: list[Refusal] | None = None) -> Block:
+    """What was found and left as it is joins `refusals`."""
+    function = _DropMarkers(function).run()
+    for step in _STEPS:
+        function = step(function, kernels, [] if refusals is None else refusals).run()
     return function
 
 

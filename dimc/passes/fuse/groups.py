@@ -1,7 +1,7 @@
 """Grows a set of ops that can become one op, and turns it into a region."""
 
 import heapq
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from dimc.ir import ops
@@ -28,20 +28,26 @@ class Group:
     def inputs(self) -> list[Value]:
         """What the members read from outside. Scalar constants are copied into the region instead."""
         read = dict.fromkeys(operand for member in self.members for operand in member.operands)
-        return [value for value in read if value not in self.members and not _is_scalar_constant(value)]
+        return [value for value in read if value not in self.members and not is_scalar_constant(value)]
 
-    def region(self, arguments: Mapping[Value, Value], along: Dim | None = None) -> Block:
-        """The members as a block that sees one dim at most. `arguments` maps what it reads to the new op's operands."""
+    def region(self, arguments: Sequence[Value], along: Dim | None = None) -> Block:
+        """The members as a block that sees one dim at most."""
         builder, inside = Builder(), {}
-        for value, operand in arguments.items():
+        for value in arguments:
             builder.location = value.location
-            inside[value] = builder.argument(TensorType((_ROW,) * (along in operand.dims), operand.dtype))
+            inside[value] = builder.argument(TensorType((_ROW,) if along in value.dims else (), value.dtype))
         for member in self.members:
             if member not in inside:
                 builder.location = member.location
                 operands = [inside.get(operand) or builder.emit(operand.op) for operand in member.operands]
                 inside[member] = builder.emit(member.op.map_dims(lambda _: _ROW), *operands)
         return builder.finish([inside[self.result]])
+
+
+def with_result_cast(region: Block, dtype: str) -> Block:
+    (result,) = region.results
+    cast = Value(ops.Cast(dtype), (result,), TensorType(result.dims, dtype), result.location)
+    return Block(region.arguments, (*region.values, cast), (cast,))
 
 
 def grow_forward(function: Block, seed: Value, admits: Predicate, can_end: Predicate) -> Group | None:
@@ -92,8 +98,8 @@ def recomputing(function: Block, group: Group, admits: Predicate) -> Group:
     first, *others = group.members
     larger = Group([first, *sorted({*others, *copies} - {first}, key=function.position.__getitem__)])
     old, new = (sum(len(value.dims) == len(group.result.dims) for value in each.inputs()) for each in (group, larger))
-    return larger if new < old and all(value.dtype == "float32" for value in larger.inputs()) else group
+    return larger if new < old else group
 
 
-def _is_scalar_constant(value: Value) -> bool:
+def is_scalar_constant(value: Value) -> bool:
     return isinstance(value.op, ops.Constant) and not value.dims

@@ -2,10 +2,10 @@
 
 from dimc.ir import ops
 from dimc.ir.graph import Value
-from dimc.ir.rewrite import Rewriter
+from dimc.passes.fuse.fusion import Fusion
 
 
-class FuseProducts(Rewriter):
+class FuseProducts(Fusion):
     def rewrite(self, value: Value) -> Value | None:
         if not isinstance(op := value.op, ops.Dot) or value.dtype != "float32":
             return super().rewrite(value)
@@ -17,5 +17,9 @@ class FuseProducts(Rewriter):
         # With one ragged dim of rows, packing does better.
         if not (is_matrix and is_by_entry) or is_tangled or not (len(ragged) > 1 or set(ragged) & set(op.dims)):
             return super().rewrite(value)
-        lengths = [self.emit(ops.Length(dim)) for dim in ragged]
-        return self.emit(ops.Product(op.dims, tuple(ragged)), *map(self.new, value.operands), *lengths)
+        product = ops.Product(op.dims, tuple(ragged), **op.arithmetic)
+        operands = [*map(self.new, value.operands), *(self.emit(ops.Length(dim)) for dim in ragged)]
+        if reason := self.refusal(product, operands):
+            self.note(value, "product of ragged rows", reason)
+            return super().rewrite(value)
+        return self.emit(product, *operands)

@@ -1,36 +1,43 @@
-"""Fuses the two patterns that work row by row: a contraction with weights plus its tail, and normalisation."""
+"""Fuses the two patterns that work row by row: a contraction with weights plus its epilogue, and normalisation."""
+
+from dataclasses import dataclass
 
 from dimc.ir import ops
 from dimc.ir.dims import Dim
-from dimc.ir.graph import Block, Value
+from dimc.ir.graph import Block, Op, Value
+from dimc.ir.kernels import KernelTable, computes, refusal
+from dimc.ir.ops.contraction import PRECISIONS
 from dimc.ir.patterns import argmax_steps
-from dimc.ir.rewrite import Rewriter
+from dimc.ir.types import TensorType
+from dimc.passes.fuse.fusion import Fusion, Refusal
 from dimc.passes.fuse.groups import Group, grow_backward, grow_forward, recomputing
 
-# These need guards that only the StableHLO lowering has.
-_UNFUSED = (ops.Binary("pow"), ops.Binary("rem"), ops.Unary("sin"), ops.Unary("cos"))
-# A shorter row that is only reduced does not repay a kernel of its own.
-_LONG_ROW = 64
-_FEWEST_CHANNELS = 8
+
+@dataclass(frozen=True)
+class _Fused:
+    """A fused op, on values of the old function."""
+
+    op: Op
+    operands: list[Value]
+    seed: Value
 
 
-class FuseRows(Rewriter):
-    def __init__(self, old: Block) -> None:
-        super().__init__(old)
+class FuseRows(Fusion):
+    def __init__(self, old: Block, kernels: KernelTable, refusals: list[Refusal]) -> None:
+        super().__init__(old, kernels, refusals)
         self._claimed: set[Value] = set()
-        self._linears: dict[Value, Group] = {}
-        self._norms: dict[Value, tuple[Group, Dim]] = {}
+        self._fused: dict[Value, _Fused] = {}
         self._argmaxes = {steps[-1]: steps for steps in map(argmax_steps, old.walk()) if steps}
-        # Tails go first: there, an op costs no memory traffic at all.
+        # Epilogues go first: there, an op costs no memory traffic at all.
         for find in (self.find_linear, self.find_norm):
             for value in old.walk():
                 if value not in self._claimed and _suits_kernels(value):
                     find(value)
 
-    def is_free_elementwise(self, value: Value) -> bool:
-        is_plain = isinstance(value.op, ops.Elementwise) and not isinstance(value.op, ops.Cast)
-        dtypes = {each.dtype for each in (value, *value.operands)}
-        return is_plain and value.op not in _UNFUSED and dtypes <= {"float32", "bool"} and value not in self._claimed
+    def is_free_step(self, value: Value, kind: type[Op]) -> bool:
+        """Whether the value can join the region of such an op."""
+        is_free = isinstance(value.op, ops.Elementwise) and value not in self._claimed
+        return is_free and computes(self.kernels, kind, value)
 
     def is_passing(self, value: Value) -> bool:
         """Whether nothing but elementwise ops needs the value."""
@@ -41,29 +48,44 @@ class FuseRows(Rewriter):
     def find_linear(self, product: Value) -> None:
         if not _source_and_weight(product):
             return
+        alone = Group([product])
+        bare = _linear(alone, argmax=False)
+        if reason := self.refusal(bare.op, bare.operands):
+            self.note(product, "contraction with weights", reason)
+            return
 
         def admits(value: Value) -> bool:
-            return self.is_free_elementwise(value) and set(value.dims) == set(product.dims)
+            return self.is_free_step(value, type(bare.op)) and set(value.dims) == set(product.dims)
 
-        group = grow_forward(self.old, product, admits, lambda value: value.dtype == "float32")
-        if not group or any(value.dtype != "float32" for value in group.inputs()):
-            group = Group([product])
+        def is_accepted(group: Group, argmax: bool = False) -> bool:
+            fused = _linear(group, argmax)
+            return not self.refusal(fused.op, fused.operands)
+
+        group = grow_forward(self.old, product, admits, lambda value: value.dtype in PRECISIONS) or alone
+        whole = _linear(group, argmax=False)
+        if reason := self.refusal(whole.op, whole.operands):
+            self.note(group.result, "epilogue", reason)
+            group = alone
         self._claimed.update(group.members)
-        steps = self.argmax_of(group.result, product) or [group.result]
+        steps = self.argmax_of(group.result, product)
+        if not is_accepted(group, argmax=bool(steps)):
+            steps = []
         self._claimed.update(steps)
-        self._linears[steps[0]] = recomputing(self.old, group, lambda value: admits(value) and self.is_passing(value))
+        larger = recomputing(self.old, group, lambda value: admits(value) and self.is_passing(value))
+        fused = _linear(larger if is_accepted(larger) else group, argmax=bool(steps))
+        self._fused[steps[0] if steps else group.result] = fused
 
-    def argmax_of(self, scores: Value, product: Value) -> list[Value] | None:
+    def argmax_of(self, scores: Value, product: Value) -> list[Value]:
         """The steps of an argmax over a layer's columns, if nothing else needs them or its scores."""
         steps, operands = self._argmaxes.get(scores), _source_and_weight(product)
         if not steps or not operands or not isinstance(product.op, ops.Dot):
-            return None
+            return []
         columns = operands[1].type.without(product.op.dims)
         is_along_columns = scores.type.without(steps[0].dims) == columns and columns[0] not in operands[0].dims
         is_private = all(
             set(self.old.users[each]) <= set(steps) and each not in self.old.returned for each in steps[1:]
         )
-        return steps if is_along_columns and is_private and self.old.home[steps[0]] is self.old.home[scores] else None
+        return steps if is_along_columns and is_private and self.old.home[steps[0]] is self.old.home[scores] else []
 
     def find_norm(self, seed: Value) -> None:
         if not isinstance(seed.op, ops.Reduce) or len(seed.op.dims) != 1:
@@ -76,45 +98,59 @@ class FuseRows(Rewriter):
             if isinstance(value.op, ops.Reduce):
                 is_alike = value.op.dims == (dim,) and set(value.operands[0].dims) == full
                 return is_alike and value.dtype == "float32" and value not in self._claimed
-            return self.is_free_elementwise(value) and set(value.dims) in (full, full - {dim})
+            return self.is_free_step(value, ops.Normalize) and set(value.dims) in (full, full - {dim})
 
         def can_end(value: Value) -> bool:
-            return value.dtype == "float32" and (dim in value.dims or (dim.dimension or 0) >= _LONG_ROW)
+            return value.dtype in PRECISIONS
 
-        group = grow_forward(self.old, seed, admits, can_end)
-        group = group and grow_backward(self.old, group, admits)
-        if group and all(value.dtype == "float32" for value in group.inputs()):
-            self._claimed.update(group.members)
-            self._norms[group.result] = group, dim
+        reason = None
+        # A kernel may refuse to go on to one number for each row, and still take the row before that.
+        for ending in (can_end, lambda value: can_end(value) and dim in value.dims):
+            if not (group := grow_forward(self.old, seed, admits, ending)):
+                break
+            group = grow_backward(self.old, group, admits)
+            fused = _normalize(group, dim)
+            types = [*(each.type for each in fused.operands), TensorType(dim.over, "int32")]
+            if not (reason := refusal(self.kernels, fused.op, types)):
+                self._claimed.update(group.members)
+                self._fused[group.result] = fused
+                return
+        if reason:
+            self.note(seed, "row reduction", reason)
 
     def rewrite(self, value: Value) -> Value | None:
-        if value in self._linears:
-            return self.linear(self._linears[value], argmax=value is not self._linears[value].result)
-        if value in self._norms:
-            group, dim = self._norms[value]
-            inputs = {each: self.new(each) for each in group.inputs()}
-            lengths = self.constant(dim.size, "int32") if dim.is_static() else self.emit(ops.Length(dim))
-            return self.emit(ops.Normalize(dim, group.region(inputs, dim)), *inputs.values(), lengths)
-        return super().rewrite(value)
+        if not (fused := self._fused.get(value)):
+            return super().rewrite(value)
+        self.location = fused.seed.location
+        operands = [*map(self.new, fused.operands)]
+        if isinstance(fused.op, ops.Normalize):
+            dim = fused.op.dim
+            operands.append(self.constant(dim.size, "int32") if dim.is_static() else self.emit(ops.Length(dim)))
+        return self.emit(fused.op, *operands)
 
-    def linear(self, group: Group, argmax: bool) -> Value:
-        product, *tail = group.members
-        operands = _source_and_weight(product)
-        assert operands and isinstance(product.op, ops.Dot)
-        self.location = product.location
-        (source, weight), dims = operands, product.op.dims
-        others = {each: self.new(each) for each in Group(tail).inputs() if each is not product}
-        region = group.region({product: product, **others})
-        if channels := [dim for dim in source.type.without(dims) if dim in weight.dims]:
-            return self.emit(
-                ops.Depthwise(dims, channels[0], region), self.new(source), self.new(weight), *others.values()
-            )
-        # A square layer renames its input first. The fused op needs no such help, and siblings must see one input.
-        while isinstance(rename := source.op, ops.Rename) and rename.new in dims and rename.old.is_static():
-            source, dims = source.operands[0], tuple(rename.old if dim == rename.new else dim for dim in dims)
-        return self.emit(
-            ops.Linear(dims, product.op.dims, region, argmax), self.new(source), self.new(weight), *others.values()
-        )
+
+def _normalize(group: Group, dim: Dim) -> _Fused:
+    """Its operands lack the lengths."""
+    return _Fused(ops.Normalize(dim, group.region(group.inputs(), dim)), group.inputs(), group.result)
+
+
+def _linear(group: Group, argmax: bool) -> _Fused:
+    product, *epilogue = group.members
+    operands = _source_and_weight(product)
+    assert operands and isinstance(product.op, ops.Dot)
+    source, weight = operands
+    dims = product.op.dims
+    others = [each for each in Group(epilogue).inputs() if each is not product]
+    region = group.region([product, *others])
+    if channels := [dim for dim in source.type.without(dims) if dim in weight.dims]:
+        depthwise = ops.Depthwise(dims, channels[0], region, **product.op.arithmetic)
+        return _Fused(depthwise, [source, weight, *others], product)
+    # A square layer renames its input first. The fused op needs no such help, and siblings must see one input.
+    while isinstance(rename := source.op, ops.Rename) and rename.new in dims and rename.old.is_static():
+        source = source.operands[0]
+        dims = tuple(rename.old if dim == rename.new else dim for dim in dims)
+    linear = ops.Linear(dims, product.op.dims, region, argmax, **product.op.arithmetic)
+    return _Fused(linear, [source, weight, *others], product)
 
 
 def _suits_kernels(value: Value) -> bool:
@@ -132,15 +168,16 @@ def _source_and_weight(product: Value) -> tuple[Value, Value] | None:
         return None
     pairs = [pair for pair in ((left, right), (right, left)) if all(dim.is_static() for dim in pair[1].dims)]
     if shared:
-        is_wide = len(shared) == 1 and (shared[0].dimension or 0) >= _FEWEST_CHANNELS
-        pairs = [pair for pair in pairs if is_wide and pair[1].type.without(product.op.dims) == shared]
+        pairs = [pair for pair in pairs if len(shared) == 1 and pair[1].type.without(product.op.dims) == shared]
     return max(pairs, key=lambda pair: isinstance(pair[1].op, ops.Parameter), default=None)
 
 
 def why_not_linear(product: Value) -> str:
     """Of a contraction that is left after this pass."""
     if product.dtype != "float32":
-        return "it is not in float32"
+        return "its sums are not in float32"
+    if _source_and_weight(product):
+        return "no kernel takes it"
     if not any(all(dim.is_static() for dim in operand.dims) for operand in product.operands[:2]):
         return "neither side is a matrix of static size"
     return "its sides share a dim that stays, or it contracts the rows of a ragged dim"

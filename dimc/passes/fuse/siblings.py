@@ -9,14 +9,15 @@ from collections.abc import Hashable, Sequence
 from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Block, Value
-from dimc.ir.rewrite import Rewriter
+from dimc.ir.kernels import KernelTable
+from dimc.passes.fuse.fusion import Fusion, Refusal
 
 _VIEWS = (ops.Rename, ops.Slice, ops.Split)
 
 
-class MergeSiblings(Rewriter):
-    def __init__(self, old: Block) -> None:
-        super().__init__(old)
+class MergeSiblings(Fusion):
+    def __init__(self, old: Block, kernels: KernelTable, refusals: list[Refusal]) -> None:
+        super().__init__(old, kernels, refusals)
         families: dict[Hashable, list[Value]] = defaultdict(list)
         for value in old.walk():
             if self.feeds_only_attention(value) and (kinship := _kinship(value)):
@@ -25,8 +26,7 @@ class MergeSiblings(Rewriter):
 
     def feeds_only_attention(self, value: Value) -> bool:
         return value not in self.old.returned and all(
-            isinstance(user.op, ops.Attention | ops.PrefixAttention)
-            or (isinstance(user.op, _VIEWS) and self.feeds_only_attention(user))
+            isinstance(user.op, ops.AnyAttention) or (isinstance(user.op, _VIEWS) and self.feeds_only_attention(user))
             for user in self.old.users[value]
         )
 
@@ -66,6 +66,7 @@ def _kinship(layer: Value) -> Hashable:
         return None
     if not all(isinstance(each.op, ops.Parameter) for each in (weight, *others)):
         return None
-    tail = layer.op.tail
-    steps = tuple((step.op, *map(tail.position.get, step.operands)) for step in tail.values)
-    return source, layer.op.dims, len(others), steps
+    epilogue = layer.op.epilogue
+    steps = tuple((step.op, *map(epilogue.position.get, step.operands)) for step in epilogue.values)
+    dtypes = tuple(each.dtype for each in (weight, *others))
+    return source, layer.op.dims, layer.op.operand_type, dtypes, steps

@@ -17,7 +17,7 @@ from dimc.ir.graph import Argument, Block, Location, Value
 from dimc.ir.program import Program
 from dimc.ir.types import Named
 from dimc.runtime.collectives import Rank, label, overlap
-from dimc.runtime.dtypes import DTYPES, FLOATS, numpy_dtype
+from dimc.runtime.dtypes import FLOATS, IR_DTYPES, numpy_dtype
 from dimc.runtime.mesh import Mesh
 
 # A machine to compare layouts on: a CPU core, a fast link, and the fixed cost of a collective.
@@ -115,7 +115,7 @@ class _Sizes:
         return math.prod(map(self.run.width, dims))
 
     def bytes(self, value: Value) -> int:
-        return self.count(value.dims) * numpy_dtype(value.dtype).itemsize if value.dtype in DTYPES else 0
+        return self.count(value.dims) * numpy_dtype(value.dtype).itemsize if value.dtype in IR_DTYPES else 0
 
     def cost(self) -> Cost:
         values, loops = [*self.function.walk()], self._first_states.values()

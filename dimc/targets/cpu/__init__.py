@@ -1,6 +1,6 @@
 """The CPU target: StableHLO, plus a generated kernel for each fused op."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,9 +11,11 @@ from dimc.ir.program import Program
 from dimc.runtime.dtypes import Array
 from dimc.runtime.host import cpu_features
 from dimc.runtime.manifest import TargetInfo
-from dimc.targets.cpu.kernels import attention, depthwise, gather, linear, normalize, prefix_attention, product
+from dimc.targets.cpu.kernels import gather, product
 from dimc.targets.cpu.kernels.kernel import STACK_BYTES
+from dimc.targets.cpu.kernels.table import kernels_for
 from dimc.targets.cpu.machine import AVX2, AVX512, NEON, SSE, Machine
+from dimc.targets.kernels.table import Kernels, rules_of
 from dimc.targets.lowering import Module, Rule
 from dimc.targets.rules import RULES
 from dimc.targets.storage import Storage
@@ -37,23 +39,18 @@ class CpuTarget(Target):
     machine: Machine = field(kw_only=True)
 
     @property
-    def passes(self) -> Sequence[str]:
-        return ("fuse", *super().passes)
+    def kernels(self) -> Kernels:
+        return kernels_for(self.machine)
 
     def module(self, program: Program, weights: Mapping[str, Array]) -> Module:
-        kernels: dict[type[Op], Rule] = {
+        # These kernels take plain ops, and leave the forms that they do not suit to the shared rules.
+        plain: dict[type[Op], Rule] = {
             ops.Dot: partial(product.lower_dot, self.machine),
-            ops.Product: partial(product.lower, self.machine),
             ops.Gather: partial(gather.lower, self.machine),
             ops.Select: partial(gather.lower, self.machine),
-            ops.Depthwise: partial(depthwise.lower, self.machine),
-            ops.Linear: partial(linear.lower, self.machine),
-            ops.Normalize: partial(normalize.lower, self.machine),
-            ops.PackedAttention: partial(attention.lower, self.machine),
-            ops.PrefixAttention: partial(prefix_attention.lower, self.machine),
         }
         storage = Storage(program, weights, lambda columns: self.machine.linear_tile(columns).width)
-        return Module(storage, RULES | kernels, CpuCode)
+        return Module(storage, RULES | plain | rules_of(self.kernels), CpuCode)
 
 
 def cpu_target(arch: str | None) -> CpuTarget:

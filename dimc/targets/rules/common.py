@@ -65,7 +65,6 @@ def reader(low: Lowering, value: Value) -> Callable[[Mapping[Dim, Ssa]], Ssa]:
 
     def read(at: Mapping[Dim, Ssa]) -> Ssa:
         element = code.element(stored, place(at))
-        widening = "arith.sitofp" if buffer.dtype == "int8" else "arith.extf"
-        return element if buffer.dtype == value.dtype else element.convert(widening, F32)
+        return element if buffer.dtype == value.dtype else element.convert("arith.extf", F32)
 
     return read

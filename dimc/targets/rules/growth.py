@@ -60,10 +60,7 @@ def room_to_return(low: Lowering, block: Block, result: Value) -> Tensor | None:
 
 def moved_to_room(code: TensorCode, tensor: Tensor, capacity: Size) -> Tensor:
     dims = [code.new_dim(code.index(capacity)), *tensor.dims[1:]]
-    # Unlike two empty tensors, two allocations are never merged.
-    return code.insert(
-        code.define(f"flow.tensor.alloca : {code.shaped_type(dims, tensor.dtype)}", dims, tensor.dtype), tensor, 0, 0
-    )
+    return code.insert(code.allocate(dims, tensor.dtype), tensor, 0, 0)
 
 
 @rule

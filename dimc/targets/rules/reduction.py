@@ -3,6 +3,7 @@
 from dimc.ir import ops
 from dimc.ir.graph import Value
 from dimc.targets.lowering import Lowering
+from dimc.targets.rounding import as_factor
 from dimc.targets.rules.common import NAMES, rule, unless_empty
 from dimc.targets.tensors import Tensor
 
@@ -27,7 +28,8 @@ def _cumulate(low: Lowering, op: ops.Cumulate, value: Value) -> Tensor:
 @rule
 def _dot(low: Lowering, op: ops.Dot, value: Value) -> Tensor:
     """IREE takes a dynamic dot_general only as a product of true matrices, with one dim of each kind."""
-    code, (left, right) = low.code, low.operands(value)
+    code = low.code
+    left, right = (as_factor(code, each, op) for each in low.operands(value))
     shared, rows, columns = op.groups(left.dims, right.dims)
     if any(all(dim.dimension == 1 for dim in group) for group in (rows, columns, op.dims)):
         # The products are then no more than the elements of one operand, or of the result.

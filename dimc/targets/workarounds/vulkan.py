@@ -102,9 +102,11 @@ class VulkanCode(TensorCode):
     def limit_loop(self, dims: Sequence[Dim], what: str) -> None:
         message = f"on Vulkan, {what} runs over at most {self.LONGEST_LOOP} elements"
         length: Size = product(map(self.width, dims))
+        if math.prod(map(_bound, dims)) <= self.LONGEST_LOOP:
+            return
         if isinstance(length, Ssa):
             self.require(length.compare("le", self.LONGEST_LOOP), message)
-        elif length > self.LONGEST_LOOP:
+        else:
             raise DimcError(f"{message}, not {length}")
 
 

@@ -9,12 +9,16 @@ from itertools import accumulate
 from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Value
+from dimc.ir.ops.attention import KEY_RANGE, ROWS
 from dimc.targets.code import Size, Ssa
 from dimc.targets.cpu.kernels.kernel import STACK_BYTES, Kernel, Memory
-from dimc.targets.cpu.kernels.query_tile import BLOCK_KEYS, LOG2_E, Matrix, QueryTile, Relative
+from dimc.targets.cpu.kernels.places import factor_view, start_of
+from dimc.targets.cpu.kernels.query_tile import BLOCK_KEYS, Matrix, QueryTile, Relative
+from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction, captured_view
 from dimc.targets.cpu.kernels.shares import worker_count
-from dimc.targets.cpu.kernels.views import row_major, view_of
 from dimc.targets.cpu.machine import Machine, Tile
+from dimc.targets.kernels.softmax import LOG2_E
+from dimc.targets.kernels.views import Extent, row_major, view_of
 from dimc.targets.lowering import Lowering
 from dimc.targets.tensors import Tensor
 from dimc.targets.work import Amount
@@ -29,7 +33,9 @@ _ByHead = Callable[[Ssa], Matrix]
 
 def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value) -> Tensor:
     host, tile, heads = low.code, machine.attention_tile(), value.dims[1:-1]
-    (batch,), head_count = value.operands[3].dims, math.prod(dim.size for dim in heads)
+    named = op.named(value.operands)
+    (batch,) = named["key_count"].dims
+    head_count = math.prod(dim.size for dim in heads)
     full_blocks = host.index(host.width(op.queries)).ceildiv(_BLOCK_QUERIES)
     groups = (worker_count(low) * _WORKGROUPS_PER_WORKER).ceildiv(full_blocks).min(head_count)
     grid: list[Size] = [host.index(host.size(op.padded[0])).ceildiv(_BLOCK_QUERIES), groups, host.size(batch)]
@@ -37,10 +43,10 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
     kernel = Kernel(low, machine, "attention")
     block, group, row = map(kernel.workgroup, range(3))
     query_start, query_count, key_start, key_count = (
-        (kernel.input(low[vector]) + row).scalar().to_index() for vector in value.operands[3:7]
+        (kernel.input(low[named[name]]) + row).scalar().to_index() for name in ROWS
     )
 
-    def by_head(base: Memory, layout: Mapping[Dim, Size], tokens: Dim, start: Size, features: Dim) -> _ByHead:
+    def by_head(base: Memory, layout: Mapping[Dim, Extent], tokens: Dim, start: Size, features: Dim) -> _ByHead:
         strides = defaultdict[Dim, Size](int, {dim: kernel.stride(stride) for dim, stride in layout.items()})
         base += start * strides[tokens] + row * strides[batch]
 
@@ -52,22 +58,33 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
 
         return matrix
 
-    def read(operand: Value, tokens: Dim, start: Size, features: Dim) -> _ByHead:
-        view = view_of(low, operand)
-        return by_head(kernel.input(view.tensor) + kernel.stride(view.offset), view.strides, tokens, start, features)
+    def factor(name: str, tokens: Dim, start: Size, features: Dim) -> _ByHead:
+        view = factor_view(low, view_of(low, named[name]), op)
+        return by_head(start_of(kernel, view), view.strides, tokens, start, features)
+
+    def by_position(operand: Value) -> Callable[[Ssa], ByPosition]:
+        view = captured_view(low, operand)
+        matrices = by_head(start_of(kernel, view), view.strides, op.padded[0], 0, op.padded[1])
+
+        def of_head(head: Ssa) -> ByPosition:
+            matrix = matrices(head)
+            return ByPosition(matrix.memory, matrix.token_stride, matrix.feature_stride)
+
+        return of_head
 
     matrices = [
-        read(value.operands[0], op.queries, query_start, op.key_dim),
-        read(value.operands[1], op.keys, key_start, op.key_dim),
-        read(value.operands[2], op.keys, key_start, op.value_dim),
-        by_head(kernel.output(value.dims), row_major(host, value.dims), op.queries, query_start, op.value_dim),
+        factor("query", op.queries, query_start, op.key_dim),
+        factor("key", op.keys, key_start, op.key_dim),
+        factor("value", op.keys, key_start, op.value_dim),
+        by_head(kernel.output(value.dims), row_major(value.dims), op.queries, query_start, op.value_dim),
     ]
-    biases, by_distance = op.terms(value.operands)
-    bias = read(biases[0], op.padded[0], 0, op.padded[1]) if biases else None
-    if by_distance:
-        relative_queries = read(by_distance[0], op.queries, query_start, op.key_dim)
-        table, distances = read(by_distance[1], op.distances[0], 0, op.key_dim), host.size(op.distances[0])
-        offset = kernel.input(low[by_distance[2]]).scalar().to_index()
+    captured = [*map(by_position, op.captured(value.operands))]
+    bounds = {name: by_position(named[name]) for name in KEY_RANGE if name in named}
+    if op.distances:
+        relative_queries = factor("relative_query", op.queries, query_start, op.key_dim)
+        table = factor("relative_table", op.distances[0], 0, op.key_dim)
+        distances = kernel.size(host.size(op.distances[0]))
+        offset = kernel.input(low[named["relative_offset"]]).scalar().to_index()
 
     lines = [op.key_dim.size, op.value_dim.size, *[op.key_dim.size, BLOCK_KEYS + tile.width] * len(op.distances)]
     if (floats := sum(lines) * tile.width) <= _STACK_FLOATS:
@@ -82,16 +99,23 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
 
     def attend(tile: Tile, head: Ssa, top: Ssa, count: Ssa) -> None:
         queries, keys, values, out = (each(head) for each in matrices)
-        following = [each((head + 1).min(end_head - 1)) for each in matrices]
-        relative = (
-            Relative(buffers[2], table(head), kernel.size(distances), offset, buffers[3]) if by_distance else None
+        own = QueryTile(
+            kernel,
+            tile,
+            top,
+            count,
+            queries=buffers[0],
+            sums=buffers[1],
+            scores=scores,
+            function=None if op.is_plain else ScoreFunction(op.score, [each(head) for each in captured]),
+            relative=Relative(buffers[2], table(head), distances, offset, buffers[3]) if op.distances else None,
+            operand_type=op.operand_type,
+            following=[each((head + 1).min(end_head - 1)) for each in matrices],
         )
-        terms = op.is_causal, bias(head) if bias else None, relative
-        own = QueryTile(kernel, tile, top, count, buffers[0], buffers[1], scores, *terms, following)
-        own.load_queries(queries, own.queries, op.scale * LOG2_E)
-        if relative:
-            own.load_queries(relative_queries(head), relative.queries, LOG2_E)
-        own.attend(keys, values, key_count.min(top + count) if op.is_causal else key_count)
+        own.load_queries(queries, own.queries, op.scale * LOG2_E if op.is_plain else op.scale)
+        if own.relative:
+            own.load_queries(relative_queries(head), own.relative.queries, 1)
+        own.attend(keys, values, key_count, {name: each(head) for name, each in bounds.items()})
         own.store(out)
 
     with kernel.loop(first_head, end_head) as head, kernel.loop(first, end, tile.width) as top:
@@ -102,5 +126,5 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
             with kernel.when(count.compare("le", narrow)):
                 attend(dataclasses.replace(tile, vectors=1), head, top, count)
     products = op.key_dim.size * (1 + len(op.distances)) + op.value_dim.size
-    # As if all rows were alike.
-    return kernel.dispatch(grid, Amount(products * (2 - op.is_causal), [op.queries, op.keys, *heads], per=batch))
+    # As if all rows were alike, and a mask hid half of the keys.
+    return kernel.dispatch(grid, Amount(products * (1 if bounds else 2), [op.queries, op.keys, *heads], per=batch))

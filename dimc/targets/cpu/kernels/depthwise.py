@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from dimc.ir import ops
 from dimc.ir.graph import Value
 from dimc.targets.code import Ssa
-from dimc.targets.cpu.kernels.elementwise import Operand, compute
+from dimc.targets.cpu.kernels.elementwise import Operand
+from dimc.targets.cpu.kernels.functions import FUNCTIONS
 from dimc.targets.cpu.kernels.gather import Gathered
 from dimc.targets.cpu.kernels.kernel import Kernel, floats
-from dimc.targets.cpu.kernels.views import View
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.host import product
+from dimc.targets.kernels.regions import apply_region
+from dimc.targets.kernels.views import View
 from dimc.targets.lowering import Lowering
+from dimc.targets.rounding import as_factor
 from dimc.targets.tensors import Tensor
 from dimc.targets.work import Amount
 
@@ -22,16 +25,16 @@ _BLOCK_PRODUCTS = 2**17
 def lower(machine: Machine, low: Lowering, op: ops.Depthwise, value: Value) -> Tensor:
     host, (source, weight, *others), channels = low.code, value.operands, op.channels.size
     rows, taps = value.type.without([op.channels]), math.prod(dim.size for dim in op.dims)
-    gathered = Gathered.of(low, source)
+    gathered = Gathered.of(low, source) if op.operand_type == "float32" else None
     if not gathered or gathered.run()[-1:] != [op.channels]:
-        gathered = Gathered(View.whole(host, host.arrange(low[source], [*rows, *op.dims, op.channels])))
+        gathered = Gathered(View.whole(host.arrange(as_factor(host, low[source], op), [*rows, *op.dims, op.channels])))
     count, block = host.index(product(map(host.width, rows))), max(_BLOCK_PRODUCTS // (taps * channels), 1)
     vectors = min(machine.registers // 2, -(-channels // machine.lanes))
     width = vectors * machine.lanes
 
     kernel = Kernel(low, machine, "depthwise")
-    weights = kernel.input(host.arrange(low[weight], [*op.dims, op.channels]))
-    tail_operands = [Operand.of(kernel, low[other], rows, [op.channels]) for other in others]
+    weights = kernel.input(host.arrange(as_factor(host, low[weight], op), [*op.dims, op.channels]))
+    epilogue_operands = [Operand.of(kernel, low[other], rows, [op.channels]) for other in others]
     out, sums, first = kernel.output([*rows, op.channels]), kernel.stack(width), kernel.workgroup(0) * block
     with kernel.loop(0, channels, width) as left, kernel.loop(first, (first + block).min(kernel.size(count))) as row:
         reader, offsets = gathered.reader(kernel, rows, row), range(0, width, machine.lanes)
@@ -54,7 +57,10 @@ def lower(machine: Machine, low: Lowering, op: ops.Depthwise, value: Value) -> T
         for offset, total in zip(offsets, kernel.fold(0, taps, 1, [kernel.splat(0)] * vectors, add_tap), strict=True):
             (sums + offset).set_vector(total)
         with kernel.loop(0, (kernel.index(channels) - left).min(width), machine.lanes) as at:
-            arguments = [(sums + at).vector(), *(operand.load(row, left + at, mask(at)) for operand in tail_operands)]
-            result = compute(kernel, op.tail.results[0], dict(zip(op.tail.arguments, arguments, strict=True)))
+            arguments = [
+                (sums + at).vector(),
+                *(operand.load(row, left + at, mask(at)) for operand in epilogue_operands),
+            ]
+            result = apply_region(kernel, op.epilogue, arguments, FUNCTIONS)
             (out + row * channels + left + at).set_vector(result, mask(at))
     return kernel.dispatch([count.ceildiv(block)], Amount(2 * taps, value.dims), [floats(value.dims)])

@@ -29,6 +29,8 @@ def _clamped(x: Ssa, limit: float) -> Ssa:
 
 
 def erf(x: Ssa) -> Ssa:
+    if not x.type.is_vector:
+        return x.call("math.erf")
     x = _clamped(x, _ERF_LIMIT + 0.5)  # There the ratio has passed 1, with or without fused multiplication.
     square = x * x
     return _clamped(x * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW), 1)
@@ -43,3 +45,6 @@ def exp2(x: Ssa) -> Ssa:
     fraction = x - (shifted - rounder)
     power = _polynomial(fraction, _EXP2)
     return power * shifted.convert("arith.bitcast", I32).call("arith.shli", 23).convert("arith.bitcast", F32)
+
+
+FUNCTIONS = {"erf": erf}

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Op, Value
-from dimc.targets.code import Size, Ssa
+from dimc.targets.code import Ssa
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory, floats
-from dimc.targets.cpu.kernels.views import View, located, view_of
+from dimc.targets.cpu.kernels.places import located
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.host import product
+from dimc.targets.kernels.views import Extent, View, view_of
 from dimc.targets.lowering import Lowering
 from dimc.targets.rules import RULES
 from dimc.targets.storage import as_stored
@@ -32,7 +33,7 @@ class Gathered:
     """A value as a kernel reads it in place: `source` moved along each axis by an index, or else `fill`."""
 
     source: View
-    axes: Sequence[tuple[Dim, Size]] = ()  # With their strides.
+    axes: Sequence[tuple[Dim, Extent]] = ()  # With their strides.
     indices: Sequence[View] = ()
     conditions: Sequence[View] = ()
     fill: float = 0
@@ -44,7 +45,7 @@ class Gathered:
             case ops.Gather(axes), (source, *indices) if value.dtype == "float32" and _lies_plainly(low, source):
                 view = view_of(low, source)
                 # An axis that is also a dim of the result moves with its index alone.
-                kept = View(view.tensor, view.offset, {dim: view.strides[dim] for dim in source.type.without(axes)})
+                kept = dataclasses.replace(view, strides={dim: view.strides[dim] for dim in source.type.without(axes)})
                 return cls(
                     kept, [(axis, view.strides[axis]) for axis in axes], [view_of(low, each) for each in indices]
                 )
@@ -68,7 +69,7 @@ class Gathered:
         """The static dims that lie together in memory, outermost first."""
         run: list[Dim] = []
         by_stride = {step: dim for dim, step in self.source.strides.items() if dim.is_static() and dim.size > 1}
-        while (dim := by_stride.get(product(each.size for each in run))) and dim not in self.indexed:
+        while (dim := by_stride.get(math.prod(each.size for each in run))) and dim not in self.indexed:
             run.insert(0, dim)
         return run
 

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 from dimc.ir.dims import Dim
 from dimc.runtime.dtypes import stored_itemsize
-from dimc.targets.code import Code, Size, Ssa, listed
+from dimc.targets.code import Size, Ssa, listed
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.host import product
+from dimc.targets.kernels.frame import KernelCode
 from dimc.targets.lowering import Lowering
 from dimc.targets.mlir_types import BINDING, F16, F32, I1, I8, I16, I32, INDEX, element_type, memref, vector
+from dimc.targets.rounding import rounded
 from dimc.targets.tensors import Tensor
 from dimc.targets.work import Amount
 
@@ -22,7 +24,7 @@ _CLAIM = 8
 STACK_BYTES = 2**16  # Half of a worker's.
 _LINE_BYTES = 64
 _NARROW = {"float16": I16, "bfloat16": I16, "int8": I8}
-_PIPELINE = "translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<Default>>"
+_PIPELINE = "pipeline = #iree_cpu.pipeline<Default>"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Memory:
     lanes: int
     offset: Size = 0
     dtype: str = "float32"
+    rounded_to: str = "float32"  # For vectors that are loaded.
 
     def __add__(self, distance: Size) -> Memory:
         return dataclasses.replace(self, offset=self.offset + distance)
@@ -48,6 +51,9 @@ class Memory:
 
     def vector(self, mask: Ssa | None = None) -> Ssa:
         """The lanes that `mask` turns off are not read, and hold 0. Narrow weights are widened, and take no mask."""
+        return rounded(self._loaded(mask), self.rounded_to)
+
+    def _loaded(self, mask: Ssa | None) -> Ssa:
         code, type = self.memref.code, vector(self.lanes)
         if self.dtype in _NARROW:
             narrow = vector(self.lanes, _NARROW[self.dtype])
@@ -86,27 +92,17 @@ def floats(dims: Sequence[Dim]) -> Amount:
     return Amount(4, dims)
 
 
-class Kernel(Code):
-    """The code of one workgroup. Declare what it reads and writes first, then write its body, then dispatch it."""
+class Kernel(KernelCode):
+    """Declare what it reads and writes first, then write its body, then dispatch it."""
 
     def __init__(self, low: Lowering, machine: Machine, name: str) -> None:
-        super().__init__()
-        self.low, self.machine, self.name = low, machine, name
+        super().__init__(low, name)
+        self.machine = machine
         self._inputs: dict[Ssa, tuple[Tensor, Ssa, Memory]] = {}
         self._outputs: list[tuple[tuple[Dim, ...], Ssa]] = []
         self._overwritten: Tensor | None = None
         self._read: dict[Ssa, Tensor] = {}
-        self._sizes: dict[Ssa, Ssa] = {}
         self._allocations: list[str] = []
-
-    def size(self, on_host: Size) -> Ssa:
-        """A size that the host knows."""
-        if isinstance(on_host, int):
-            return self.constant(on_host)
-        return self._sizes.setdefault(on_host, self.fresh(INDEX))
-
-    def stride(self, on_host: Size) -> Size:
-        return on_host if isinstance(on_host, int) else self.size(on_host)
 
     def input(self, tensor: Tensor) -> Memory:
         self._read[tensor.ssa] = tensor
@@ -170,7 +166,8 @@ class Kernel(Code):
         `read` are the bytes that it reads, if it does not read its inputs whole.
         """
         host = self.low.code
-        name, counts = self._define(), listed(map(host.index, [grid[0] * _CLAIM, *grid[1:], 1, 1][:3]))
+        name = self._finish()
+        counts = listed(map(host.index, [grid[0] * _CLAIM, *grid[1:], 1, 1][:3]))
         tensors = [tensor for tensor, _, _ in self._inputs.values()]
         read = read or [Amount(stored_itemsize(each.dtype), each.dims) for each in self._read.values()]
         outputs = [self._overwritten.dims] if self._overwritten else [dims for dims, _ in self._outputs]
@@ -183,24 +180,10 @@ class Kernel(Code):
         host.line(f"{listed(results)} = flow.dispatch @{name}::@{name}[{counts}]({operands}) : {signature}")
         return Tensor(results[0], outputs[0], "float32")
 
-    def _define(self) -> str:
-        """Add the kernel to the module, unless an earlier layer made the same one."""
+    def _finish(self) -> str:
         arguments = [*(binding for _, binding, _ in self._inputs.values()), *self._sizes.values()]
         arguments += [binding for _, binding in self._outputs]
-        body = f"({listed(f'{each}: {each.type}' for each in arguments)}) attributes {{{_PIPELINE}}} {{\n"
         work, self.lines = self.lines, []
         with self.when((self.value("stream.dispatch.workgroup.id[0] : index", INDEX) % _CLAIM).compare("eq", 0)):
             self.lines += work
-        body += "\n".join([*self._allocations, *self.lines, "return", "}"])
-        executables = self.low.module.executables
-        if body not in executables:
-            name, frame = f"dimc.{self.name}.{len(executables)}", Code()
-            frame.location = self.low.code.location
-            with frame.region(f"stream.executable private @{name}"):
-                counts = "workgroups(%x: index, %y: index, %z: index) -> (index, index, index)"
-                with frame.region(f"stream.executable.export public @{name} {counts}"):
-                    frame.line("stream.return %x, %y, %z : index, index, index")
-                with frame.region("builtin.module"):
-                    frame.line(f"func.func @{name}{body}")
-            executables[body] = name, "\n".join(frame.lines)
-        return executables[body][0]
+        return self._define(arguments, _PIPELINE, [*self._allocations, *self.lines])

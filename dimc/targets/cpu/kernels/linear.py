@@ -1,4 +1,4 @@
-"""The linear kernel: rows times a weight that is stored in panels, and then the elementwise tail.
+"""The linear kernel: rows times a weight that is stored in panels, and then the elementwise epilogue.
 
 A panel is the weight's full depth for as many columns as a tile is wide, so the inner loop reads it front to back. A
 block of rows stays in cache while all panels pass it, a stretch at a time. Its tiles take turns to prefetch the next
@@ -14,13 +14,16 @@ from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Block, Value
 from dimc.targets.code import Ssa
-from dimc.targets.cpu.kernels.elementwise import Operand, compute
+from dimc.targets.cpu.kernels.elementwise import Operand
+from dimc.targets.cpu.kernels.functions import FUNCTIONS
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.shares import share_of
 from dimc.targets.cpu.kernels.sinks import Largest, Stored, winners
 from dimc.targets.cpu.machine import Machine, Tile
 from dimc.targets.host import Position, product
+from dimc.targets.kernels.regions import apply_region
 from dimc.targets.lowering import Lowering
+from dimc.targets.rounding import as_factor, needs_rounding
 from dimc.targets.tensors import Tensor, TensorCode
 from dimc.targets.work import Amount
 
@@ -39,7 +42,11 @@ def lower(machine: Machine, low: Lowering, op: ops.Linear, value: Value) -> Tens
     depth, columns = (math.prod(dim.size for dim in dims) for dims in (op.dims, column_dims))
     row_count, tile = host.index(product(map(host.width, row_dims))), machine.linear_tile(columns)
     buffer = low.module.storage.panels_for(value)
-    panels = low.load(buffer) if buffer else _repack(host, low[weight], op.weight_dims, column_dims, tile.width)
+    if buffer:
+        panels = low.load(buffer)
+    else:
+        panels = _repack(host, as_factor(host, low[weight], op), op.weight_dims, column_dims, tile.width)
+    rounding = op.operand_type if buffer and needs_rounding(buffer.dtype, op) else "float32"
     block_tiles = max(min(_BLOCK_ROWS, _BLOCK_BYTES // (4 * depth)) // tile.rows, _FEW_TILES)
 
     kernel = Kernel(low, machine, "linear")
@@ -58,9 +65,9 @@ def lower(machine: Machine, low: Lowering, op: ops.Linear, value: Value) -> Tens
         tile,
         depth,
         columns,
-        inputs=kernel.input(host.arrange(low[source], [*row_dims, *op.dims])),
-        weights=kernel.input(panels),
-        tail=op.tail,
+        inputs=kernel.input(host.arrange(as_factor(host, low[source], op), [*row_dims, *op.dims])),
+        weights=dataclasses.replace(kernel.input(panels), rounded_to=rounding),
+        epilogue=op.epilogue,
         operands=[Operand.of(kernel, low[other], row_dims, column_dims) for other in others],
         sink=sink,
         sums=kernel.stack(block_tiles * tile.rows * tile.width),
@@ -77,7 +84,7 @@ class _Layer:
     columns: int
     inputs: Memory
     weights: Memory
-    tail: Block
+    epilogue: Block
     operands: Sequence[Operand]
     sink: Stored | Largest
     sums: Memory  # Of a block's rows, in one panel.
@@ -120,13 +127,13 @@ class _Layer:
             self.add_tile(steps, self.sums + within * tile.width, top, (end_row - top).min(tile.rows), panel)
 
     def add_tile(self, steps: "_Steps", sums: Memory, top: Ssa, height: Ssa, panel: Ssa) -> None:
-        """Take a tile through a stretch, and after the last one through the tail."""
+        """Take a tile through a stretch, and after the last one through the epilogue."""
         kernel, tile, left = self.kernel, self.tile, panel * self.tile.width
         is_last, is_whole = steps.stop.compare("eq", self.depth), panel.compare("lt", self.columns // tile.width)
         with kernel.when(is_last), kernel.loop(top, top + height) as row:
             for place in (*self.sink.places(row), *(each.at(row) for each in self.operands if each.is_full)):
                 (place + left).prefetch(tile.width)
-        # The commonest tile goes through the tail straight from its registers, which halves its stores.
+        # The commonest tile goes through the epilogue straight from its registers, which halves its stores.
         is_direct = is_last & is_whole & height.compare("eq", tile.rows)
         # There is code for every second height. The others repeat their last row, so the loop needs no mask.
         for tallest in range(tile.rows, 0, -2):
@@ -156,7 +163,7 @@ class _Layer:
 
     def write(self, total: Ssa, row: Ssa, column: Ssa, mask: Ssa | None = None) -> None:
         arguments = [total, *(operand.load(row, column, mask) for operand in self.operands)]
-        result = compute(self.kernel, self.tail.results[0], dict(zip(self.tail.arguments, arguments, strict=True)))
+        result = apply_region(self.kernel, self.epilogue, arguments, FUNCTIONS)
         self.sink.write(result, row, column, mask)
 
 

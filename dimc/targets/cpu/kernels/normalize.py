@@ -6,12 +6,15 @@ from functools import reduce
 from dimc.ir import ops
 from dimc.ir.graph import Value
 from dimc.targets.code import Size, Ssa
-from dimc.targets.cpu.kernels.elementwise import Operand, compute
+from dimc.targets.cpu.kernels.elementwise import Operand
+from dimc.targets.cpu.kernels.functions import FUNCTIONS
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.cpu.kernels.places import located
 from dimc.targets.cpu.kernels.shares import share_of
-from dimc.targets.cpu.kernels.views import View, located
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.host import product
+from dimc.targets.kernels.regions import compute
+from dimc.targets.kernels.views import View
 from dimc.targets.lowering import Lowering
 from dimc.targets.tensors import Tensor
 from dimc.targets.work import Amount
@@ -48,14 +51,14 @@ def lower(machine: Machine, low: Lowering, op: ops.Normalize, value: Value) -> T
     with kernel.loop(share.start, share.stop) as row:
         columns = kernel.stride(host.size(op.dim))
         if lengths.dims:
-            (place,) = located(kernel, [View.whole(host, lengths)], row_dims, row)
+            (place,) = located(kernel, [View.whole(lengths)], row_dims, row)
             columns = place.scalar().max(0).to_index().min(columns)
         of_row = {argument: operand.load(row) for argument, operand in operands.items() if not operand.has_columns}
 
         def along(wanted: Value) -> Along:
             def at(column: Size, mask: Ssa | None) -> Ssa:
                 loaded = {key: each.load(row, column, mask) for key, each in operands.items() if each.has_columns}
-                return compute(kernel, wanted, of_row | loaded)
+                return compute(kernel, wanted, of_row | loaded, FUNCTIONS)
 
             return at
 
@@ -63,7 +66,7 @@ def lower(machine: Machine, low: Lowering, op: ops.Normalize, value: Value) -> T
             if isinstance(step.op, ops.Reduce):
                 of_row[step] = _reduce(kernel, step.op, columns, along(step.operands[0]))
             elif not step.dims:
-                compute(kernel, step, of_row)
+                compute(kernel, step, of_row, FUNCTIONS)
 
         if result.dims:
             read = [operand.at(row) for operand in operands.values() if operand.is_full]

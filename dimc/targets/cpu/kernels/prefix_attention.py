@@ -4,23 +4,25 @@ Features lie across the vector lanes, so keys and values stream from wherever th
 blocks under a running maximum.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Value
+from dimc.ir.ops.attention import KEY_RANGE
 from dimc.targets.code import Size, Ssa
 from dimc.targets.cpu.kernels.functions import exp2
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
-from dimc.targets.cpu.kernels.views import View, located, view_of
+from dimc.targets.cpu.kernels.places import factor_view, located
+from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction, captured_view
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.host import product
+from dimc.targets.kernels.softmax import FIRST_MAXIMUM, LOG2_E
+from dimc.targets.kernels.views import View, view_of
 from dimc.targets.lowering import Lowering
 from dimc.targets.mlir_types import F32
+from dimc.targets.rounding import rounded
 from dimc.targets.tensors import Tensor
 from dimc.targets.work import Amount
 
@@ -40,15 +42,18 @@ class _Rows:
 
 def lower(machine: Machine, low: Lowering, op: ops.PrefixAttention, value: Value) -> Tensor:
     host, rows = low.code, value.dims[:-1]
+    named = op.named(value.operands)
 
     def contiguous(operand: Value, features: Dim) -> View:
         view = view_of(low, operand)
-        if view.strides[features] == 1:
-            return view
-        return View.whole(host, host.arrange(low[operand], [*operand.type.without([features]), features]))
+        if view.strides[features] != 1:
+            view = View.whole(host.arrange(low[operand], [*operand.type.without([features]), features]))
+        return factor_view(low, view, op)
 
-    features = [op.key_dim, op.key_dim, op.value_dim]
-    views = [*map(contiguous, value.operands, features), view_of(low, value.operands[3])]
+    features = {"query": op.key_dim, "key": op.key_dim, "value": op.value_dim}
+    factors = [contiguous(named[name], dim) for name, dim in features.items()]
+    limits = {name: view_of(low, named[name]) for name in ("key_count", *KEY_RANGE) if name in named}
+    captured = [captured_view(low, each) for each in op.captured(value.operands)]
     queries = host.index(product(map(host.width, rows)))
     together = queries.ceildiv(_MOST_WORKGROUPS)
 
@@ -56,22 +61,29 @@ def lower(machine: Machine, low: Lowering, op: ops.PrefixAttention, value: Value
     out, scores = kernel.output(value.dims), kernel.stack(_BLOCK_KEYS)
     first = kernel.workgroup(0) * kernel.size(together)
     with kernel.loop(first, (first + kernel.size(together)).min(kernel.size(queries))) as number:
-        places = located(kernel, views, rows, number)
+
+        def by_key(views: Sequence[View]) -> list[ByPosition]:
+            places = zip(located(kernel, views, rows, number), views, strict=True)
+            return [ByPosition(place, 0, kernel.stride(view.strides.get(op.keys, 0))) for place, view in places]
+
         query, keys, values = (
-            _Rows(place, kernel.stride(view.strides.get(op.keys, 0)), dim.size)
-            for place, view, dim in zip(places, views, features, strict=False)
+            _Rows(each.memory, each.key_stride, dim.size)
+            for each, dim in zip(by_key(factors), features.values(), strict=True)
         )
-        # In padding, a count may be anything.
-        count = places[3].scalar().max(0).to_index().min(kernel.size(host.size(op.keys)))
-        _Query(kernel, query.memory, keys, values, out + number * values.features, scores).attend(count, op.scale)
-    return kernel.dispatch(
-        [(queries + together - 1) // together], Amount(2 * (op.key_dim.size + op.value_dim.size), [*rows, op.keys])
-    )
+        bounds = {name: each.bound(0) for name, each in zip(limits, by_key([*limits.values()]), strict=True)}
+        count = bounds["key_count"].min(kernel.size(host.size(op.keys)))  # In padding, it may be anything.
+        function = ScoreFunction(op.score, by_key(captured))
+        own = _Query(kernel, op, function, query.memory, keys, values, out + number * values.features, scores)
+        own.attend(bounds.get("first_key", 0), bounds.get("end_key", count).min(count), count.compare("gt", 0))
+    flops = Amount(2 * (op.key_dim.size + op.value_dim.size), [*rows, op.keys])
+    return kernel.dispatch([queries.ceildiv(together)], flops)
 
 
 @dataclass(frozen=True)
 class _Query:
     kernel: Kernel
+    op: ops.PrefixAttention
+    function: ScoreFunction
     query: Memory
     keys: _Rows
     values: _Rows
@@ -86,37 +98,40 @@ class _Query:
             for at in range(0, features, lanes)
         ]
 
-    def attend(self, count: Ssa, scale: float) -> None:
+    def power(self, score: Ssa, largest: Ssa) -> Ssa:
+        return exp2((score - largest) * LOG2_E)
+
+    def attend(self, first_key: Size, end_key: Ssa, has_keys: Ssa) -> None:
         kernel, pieces = self.kernel, self.pieces(self.values.features)
         for at, mask in pieces:
             (self.out + at).set_vector(kernel.splat(0), mask)
 
         def block(first: Ssa, carried: Sequence[Ssa]) -> list[Ssa]:
-            size, (largest, total) = (count - first).min(_BLOCK_KEYS), carried
-            new_largest = self.score(first, size, scale * math.log2(math.e), largest)
-            decay = exp2(largest - new_largest)
+            size, (largest, total) = (end_key - first).min(_BLOCK_KEYS), carried
+            new_largest = self.score(first, size, largest)
+            decay = self.power(largest, new_largest)
             total = total * decay + self.exponentiate(size, new_largest)
             for start in range(0, len(pieces), _VECTORS_AT_ONCE):
                 self.add_values(first, size, pieces[start : start + _VECTORS_AT_ONCE], decay)
             return [new_largest, total]
 
-        # The maximum starts finite, so that a block of scores that are all -inf weighs 0 rather than NaN.
-        start = [kernel.splat(float(np.finfo(np.float32).min)), kernel.splat(0)]
-        _, totals = kernel.fold(0, count, _BLOCK_KEYS, start, block)
-        factor = count.compare("gt", 0).select(kernel.constant(1, F32) / kernel.across_lanes("add", totals), 0)
+        start = [kernel.splat(FIRST_MAXIMUM), kernel.splat(0)]
+        _, totals = kernel.fold(first_key, end_key, _BLOCK_KEYS, start, block)
+        factor = has_keys.select(kernel.constant(1, F32) / kernel.across_lanes("add", totals), 0)
         for at, mask in pieces:
             (self.out + at).set_vector((self.out + at).vector(mask) * factor, mask)
 
-    def score(self, first: Ssa, size: Ssa, scale: float, largest: Ssa) -> Ssa:
+    def score(self, first: Ssa, size: Ssa, largest: Ssa) -> Ssa:
         """Fill `scores` for a block of keys, and return the largest so far in every lane."""
         kernel, pieces = self.kernel, self.pieces(self.keys.features)
         query = [(self.query + at).vector(mask) for at, mask in pieces]
+        function = self.function.for_queries([0])
 
         def one_key(number: Ssa, best: Sequence[Ssa]) -> list[Ssa]:
             key, products = self.keys.memory + (first + number) * self.keys.stride, kernel.splat(0)
             for factor, (at, mask) in zip(query, pieces, strict=True):
                 products = factor.fma((key + at).vector(mask), products)
-            score = kernel.across_lanes("add", products) * scale
+            score = function(kernel.across_lanes("add", products) * self.op.scale, first + number, [])
             (self.scores + number).set_scalar(score)
             return [score.compare("gt", best[0]).select(score, best[0])]
 
@@ -127,8 +142,8 @@ class _Query:
         """Turn `scores` into weights, and return their sums by lane."""
 
         def step(at: Ssa, total: Sequence[Ssa]) -> list[Ssa]:
-            weights = self.kernel.first_lanes(size - at).select(exp2((self.scores + at).vector() - largest), 0)
-            (self.scores + at).set_vector(weights)
+            weights = self.kernel.first_lanes(size - at).select(self.power((self.scores + at).vector(), largest), 0)
+            (self.scores + at).set_vector(rounded(weights, self.op.operand_type))
             return [total[0] + weights]
 
         return self.kernel.fold(0, size, self.kernel.machine.lanes, [self.kernel.splat(0)], step)[0]

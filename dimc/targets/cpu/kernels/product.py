@@ -6,7 +6,6 @@ it in tiles. Given lengths, it leaves out the padding.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 from dimc.ir import ops
 from dimc.ir.dims import Dim, unique
@@ -14,9 +13,10 @@ from dimc.ir.graph import Value
 from dimc.targets.code import Size, Ssa
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.linear import outer_product
-from dimc.targets.cpu.kernels.views import View, located, offsets, row_major, view_of
+from dimc.targets.cpu.kernels.places import factor_view, located, offsets
 from dimc.targets.cpu.machine import Machine, Tile
 from dimc.targets.host import product
+from dimc.targets.kernels.views import Extent, View, row_major, view_of
 from dimc.targets.lowering import Lowering
 from dimc.targets.rules import RULES
 from dimc.targets.tensors import Tensor
@@ -40,21 +40,23 @@ def lower_dot(machine: Machine, low: Lowering, op: ops.Dot, value: Value) -> Ten
     _, *own = op.groups(*(operand.dims for operand in value.operands))
     if value.dtype != "float32" or any(all(dim.dimension == 1 for dim in group) for group in (*own, op.dims)):
         return RULES[ops.Dot](low, op, value)
-    return _lower(machine, low, op.dims, value.operands, {})
+    return _lower(machine, low, op, value.operands, {})
 
 
 def lower(machine: Machine, low: Lowering, op: ops.Product, value: Value) -> Tensor:
-    return _lower(machine, low, op.dims, value.operands[:2], dict(zip(op.ragged, value.operands[2:], strict=True)))
+    return _lower(machine, low, op, value.operands[:2], dict(zip(op.ragged, value.operands[2:], strict=True)))
 
 
 def _lower(
-    machine: Machine, low: Lowering, depth: Sequence[Dim], factors: Sequence[Value], lengths: Mapping[Dim, Value]
+    machine: Machine, low: Lowering, op: ops.Dot | ops.Product, factors: Sequence[Value], lengths: Mapping[Dim, Value]
 ) -> Tensor:
     host, (left, right) = low.code, factors
-    shared, rows, columns = ops.Dot(tuple(depth)).groups(left.dims, right.dims)
+    depth = op.dims
+    shared, rows, columns = ops.Dot(depth).groups(left.dims, right.dims)
     if all(dim.is_static() for dim in rows) and any(dim.is_dynamic() for dim in columns):
         left, right, rows, columns = right, left, columns, rows
     views = [_as_matrices(low, left, shared, rows, depth), _as_matrices(low, right, shared, depth, columns)]
+    views = [factor_view(low, view, op) for view in views]
     # Features stay last, and the rows go where the depth was: an attention's result then lies like its values.
     order = [dim for dim in right.dims if dim not in columns] if all(dim.is_static() for dim in columns) else shared
     dims = unique([*(each for dim in order for each in (rows if dim in depth else [dim])), *rows, *columns])
@@ -63,7 +65,7 @@ def _lower(
     column_blocks, row_blocks = grid[0].ceildiv(_BLOCK_COLUMNS), grid[1].ceildiv(_BLOCK_ROWS)
 
     kernel = Kernel(low, machine, "product")
-    out, out_strides = kernel.output(dims), row_major(host, dims)
+    out, out_strides = kernel.output(dims), row_major(dims)
     number, top = kernel.workgroup(0) // kernel.size(column_blocks), kernel.workgroup(0) % kernel.size(column_blocks)
     entry, first_row = number // kernel.size(row_blocks), number % kernel.size(row_blocks) * _BLOCK_ROWS
     a, b, *counts = located(kernel, [*views, *(view_of(low, each) for each in lengths.values())], shared, entry)
@@ -72,7 +74,7 @@ def _lower(
         size, given = kernel.size(product(map(host.size, group))), dict(zip(lengths, counts, strict=True)).get(group[0])
         return given.scalar().max(0).to_index().min(size) if given else size
 
-    def matrix(memory: Memory, strides: Mapping[Dim, Size], *groups: Sequence[Dim]) -> _Matrix:
+    def matrix(memory: Memory, strides: Mapping[Dim, Extent], *groups: Sequence[Dim]) -> _Matrix:
         return _Matrix(memory, *(kernel.stride(strides[group[-1]]) for group in groups))
 
     block = _Block(
@@ -95,16 +97,9 @@ def _lower(
 def _as_matrices(low: Lowering, operand: Value, shared: Sequence[Dim], *groups: Sequence[Dim]) -> View:
     """A view in which each group of dims has one stride."""
     view = view_of(low, operand)
-    places = {dim: place for place, dim in enumerate(view.tensor.dims)}
-
-    def follows(outer: Dim, inner: Dim) -> bool:
-        if inner.is_static() and isinstance(step := view.strides[inner], int):
-            return view.strides[outer] == step * inner.size
-        return view.tensor is low[operand] and places[inner] == places[outer] + 1
-
-    if all(follows(*pair) for group in groups for pair in pairwise(group)):
+    if all(map(view.is_flat, groups)):
         return view
-    return View.whole(low.code, low.code.arrange(low[operand], [*shared, *groups[0], *groups[1]]))
+    return View.whole(low.code.arrange(low[operand], [*shared, *groups[0], *groups[1]]))
 
 
 @dataclass(frozen=True)

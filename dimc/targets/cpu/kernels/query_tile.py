@@ -2,24 +2,23 @@
 
 The queries lie across the vector lanes, so softmax needs no horizontal reduction, and keys and values are read as
 scalars where they are, whatever their strides. Keys pass in blocks under a running maximum, so a row may be of any
-length. Terms are added to a block's scores while those are on the stack.
+length. The score function is applied to a block's scores while those are on the stack.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from dimc.targets.code import Size, Ssa, listed
 from dimc.targets.cpu.kernels.functions import exp2
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.linear import outer_product
+from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction
 from dimc.targets.cpu.machine import Tile
+from dimc.targets.kernels.softmax import FIRST_MAXIMUM, LOG2_E
 from dimc.targets.mlir_types import I1, vector
+from dimc.targets.rounding import rounded
 
 BLOCK_KEYS = 64
-LOG2_E = math.log2(math.e)
 _MOST_PREFETCHED = 128  # Of a token's features. The processor follows a longer run by itself.
 
 
@@ -56,9 +55,9 @@ class QueryTile:
     queries: Memory  # A line for each key feature.
     sums: Memory  # A line for each value feature.
     scores: Memory  # A line for each key of the block.
-    is_causal: bool
-    bias: Matrix | None  # Queries by keys.
+    function: ScoreFunction | None  # Without one, the queries are scaled so that the scores are powers of 2.
     relative: Relative | None
+    operand_type: str
     following: Sequence[Matrix]  # The next head's.
 
     def line(self, buffer: Memory, number: Size) -> list[Memory]:
@@ -90,19 +89,41 @@ class QueryTile:
         with kernel.loop(0, self.count) as lane, kernel.loop(whole, out.features) as feature:
             out.at(self.top + lane, feature).set_scalar((self.sums + feature * width + lane).scalar())
 
-    def attend(self, keys: Matrix, values: Matrix, key_count: Ssa) -> None:
+    def power(self, score: Ssa, largest: Ssa) -> Ssa:
+        """The score is scaled only now, since a mask may be as low as a float can be."""
+        return exp2((score - largest) * (LOG2_E if self.function else 1))
+
+    def key_range(self, key_count: Ssa, bounds: Mapping[str, ByPosition]) -> tuple[Ssa, Ssa]:
+        """The first key that any of the queries sees, and the end of those."""
+
+        def outermost(bound: ByPosition, further: Callable[[Ssa, Ssa], Ssa]) -> Ssa:
+            def step(query: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
+                return [further(so_far[0], bound.bound(query))]
+
+            return self.kernel.fold(self.top, self.top + self.count, 1, [bound.bound(self.top)], step)[0]
+
+        first, end = self.kernel.index(0), key_count
+        if "first_key" in bounds:
+            # Blocks begin where they would without it, so that no result depends on the other queries.
+            first = outermost(bounds["first_key"], Ssa.min) // BLOCK_KEYS * BLOCK_KEYS
+        if "end_key" in bounds:
+            end = outermost(bounds["end_key"], Ssa.max).min(key_count)
+        return first, end
+
+    def attend(self, keys: Matrix, values: Matrix, key_count: Ssa, bounds: Mapping[str, ByPosition]) -> None:
         """Leave the attention's result in `sums`."""
         kernel, vectors = self.kernel, self.tile.vectors
         with kernel.loop(0, values.features) as feature:
             for place in self.line(self.sums, feature):
                 place.set_vector(kernel.splat(0))
 
-        pace = kernel.index(self.tile.width * self.tile.rows).ceildiv(key_count.max(1))
+        first_key, end_key = self.key_range(key_count, bounds)
+        pace = kernel.index(self.tile.width * self.tile.rows).ceildiv(end_key.max(1))
 
         def block(first: Ssa, carried: Sequence[Ssa]) -> list[Ssa]:
-            count, largest, totals = (key_count - first).min(BLOCK_KEYS), carried[:vectors], carried[vectors:]
+            count, largest, totals = (end_key - first).min(BLOCK_KEYS), carried[:vectors], carried[vectors:]
             new_largest = self.score(keys, first, count, largest, pace)
-            decays = [exp2(old - new) for old, new in zip(largest, new_largest, strict=True)]
+            decays = [self.power(old, new) for old, new in zip(largest, new_largest, strict=True)]
             totals = self.exponentiate(count, new_largest, [*map(Ssa.__mul__, totals, decays)])
             whole = values.features - values.features % self.tile.rows
             with kernel.loop(0, whole, self.tile.rows) as feature:
@@ -111,9 +132,8 @@ class QueryTile:
                 self.add_values(values, first, count, range(whole, values.features), decays)
             return [*new_largest, *totals]
 
-        # The maximum starts finite, so that a block of scores that are all -inf weighs 0 rather than NaN.
-        start = [kernel.splat(float(np.finfo(np.float32).min))] * vectors + [kernel.splat(0)] * vectors
-        totals = kernel.fold(0, key_count, BLOCK_KEYS, start, block)[vectors:]
+        start = [kernel.splat(FIRST_MAXIMUM)] * vectors + [kernel.splat(0)] * vectors
+        totals = kernel.fold(first_key, end_key, BLOCK_KEYS, start, block)[vectors:]
         factors = [key_count.compare("gt", 0).select(kernel.splat(1) / total, 0) for total in totals]
         with kernel.loop(0, values.features) as feature:
             for place, factor in zip(self.line(self.sums, feature), factors, strict=True):
@@ -134,24 +154,27 @@ class QueryTile:
             return [first + (top + row).min(count - 1) for row in range(self.tile.rows)]
 
         best = self.products(self.queries, keys, tokens, count, self.scores, largest)
-        if not (self.is_causal or self.bias or self.relative):
+        if not self.function:
             return best
-        kernel, width = self.kernel, self.tile.width
+        width, lanes = self.tile.width, self.tile.lanes
+        starts = range(0, width, lanes)
+        functions = [self.function.for_queries([*map(self.query, range(start, start + lanes))]) for start in starts]
         if self.relative:
-            self.add_relative(self.relative, first, count, largest)
-        if self.bias:
-            with kernel.loop(0, width) as lane, kernel.loop(0, count) as key:
-                place = self.scores + key * width + lane
-                place.set_scalar(place.scalar() + self.bias.at(self.query(lane), first + key).scalar() * LOG2_E)
+            self.fill_relative(self.relative, first, count, largest)
+
+        def relative_terms(key: Ssa, start: int) -> list[Ssa]:
+            if not self.relative:
+                return []
+            return [(self.relative.scores + (key + (width - lanes - start)) * width + start).vector()]
 
         def one_key(key: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
-            places = self.line(self.scores, key)
-            for start, place in zip(range(0, width, self.tile.lanes), places, strict=True) if self.is_causal else ():
-                is_hidden = kernel.first_lanes(first + key - self.top - start)
-                place.set_vector(is_hidden.select(kernel.splat(-math.inf), place.vector()))
-            return [*map(_larger, (place.vector() for place in places), so_far)]
+            scores = []
+            for start, place, function in zip(starts, self.line(self.scores, key), functions, strict=True):
+                scores.append(function(place.vector(), first + key, relative_terms(key, start)))
+                place.set_vector(scores[-1])
+            return [*map(_larger, scores, so_far)]
 
-        return kernel.fold(0, count, 1, largest, one_key)
+        return self.kernel.fold(0, count, 1, largest, one_key)
 
     def products(
         self,
@@ -181,7 +204,7 @@ class QueryTile:
 
         return kernel.fold(0, count, tile.rows, largest, tile_of_keys)
 
-    def add_relative(self, relative: Relative, first: Ssa, count: Ssa, largest: Sequence[Ssa]) -> None:
+    def fill_relative(self, relative: Relative, first: Ssa, count: Ssa, largest: Sequence[Ssa]) -> None:
         """A key's term for lane `n` lies in the line `n` before that for lane 0. Each bit of `n` is one pass."""
         kernel, width, lanes = self.kernel, self.tile.width, self.tile.lanes
         nearest, spread = relative.offset + first - self.top - (width - 1), count + (width - 1)
@@ -189,6 +212,8 @@ class QueryTile:
         def tokens(top: Ssa) -> list[Ssa]:
             return [(nearest + top + row).min(relative.length - 1).max(0) for row in range(self.tile.rows)]
 
+        with kernel.when(relative.length.compare("eq", 0)), kernel.loop(0, spread * width, lanes) as at:
+            (relative.scores + at).set_vector(kernel.splat(0))
         with kernel.when(relative.length.compare("gt", 0)):
             self.products(relative.queries, relative.table, tokens, spread, relative.scores, largest)
             for shift in (1 << bit for bit in range(lanes.bit_length() - 1)):
@@ -197,19 +222,15 @@ class QueryTile:
                 with kernel.loop(0, (spread - shift) * width, lanes) as at:
                     place = relative.scores + at
                     place.set_vector(stays.select(place.vector(), (place + shift * width).vector()))
-            with kernel.loop(0, count) as key:
-                for start, place in zip(range(0, width, lanes), self.line(self.scores, key), strict=True):
-                    term = relative.scores + (key + (width - lanes - start)) * width + start
-                    place.set_vector(place.vector() + term.vector())
 
     def exponentiate(self, count: Ssa, largest: Sequence[Ssa], totals: Sequence[Ssa]) -> list[Ssa]:
         """Turn `scores` into weights, and add them to `totals`."""
 
         def step(key: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
             places = self.line(self.scores, key)
-            weights = [exp2(place.vector() - shift) for place, shift in zip(places, largest, strict=True)]
+            weights = [self.power(place.vector(), shift) for place, shift in zip(places, largest, strict=True)]
             for place, weight in zip(places, weights, strict=True):
-                place.set_vector(weight)
+                place.set_vector(rounded(weight, self.operand_type))
             return [*map(Ssa.__add__, so_far, weights)]
 
         return self.kernel.fold(0, count, 1, totals, step)

@@ -1,0 +1,28 @@
+"""What the fuse pass knows of a target: the fused ops that it has kernels for, and their limits."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from dimc.ir.graph import Op, Value
+from dimc.ir.types import TensorType
+
+
+class KernelLimits(Protocol):
+    def refuses(self, op: Any, operands: Sequence[TensorType], /) -> str | None:
+        """Why the kernel does not take this op, in words for `--explain`; None if it does."""
+
+    def computes(self, step: Value, /) -> bool:
+        """Whether an elementwise op can be part of the fused op's region."""
+
+
+KernelTable = Mapping[type[Op], KernelLimits]
+
+
+def refusal(kernels: KernelTable, op: Op, operands: Sequence[TensorType]) -> str | None:
+    if type(op) not in kernels:
+        return f"the target has no {op.mnemonic.replace('_', ' ')} kernel"
+    return kernels[type(op)].refuses(op, operands)
+
+
+def computes(kernels: KernelTable, kind: type[Op], step: Value) -> bool:
+    return kind in kernels and kernels[kind].computes(step)

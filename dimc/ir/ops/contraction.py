@@ -1,0 +1,106 @@
+"""Sums of products, and the types in which they are computed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar, TypedDict
+
+import numpy as np
+
+from dimc.errors import DimcError
+from dimc.ir.dims import Dim
+from dimc.ir.graph import Op, Reduced, Roles
+from dimc.ir.ops.reduction import accumulable
+from dimc.ir.ops.rules import common_dtype, require_with_lengths
+from dimc.ir.types import Named, TensorType
+from dimc.runtime.dtypes import HALVES, INTEGERS, Array, numpy_dtype
+
+if TYPE_CHECKING:
+    from dimc.ir.evaluate import Evaluator
+
+# The types to which the operands of a float32 sum can be rounded.
+PRECISIONS = ("float32", "bfloat16", "float16")
+
+
+def require_precision(precision: str) -> None:
+    if precision not in PRECISIONS:
+        raise DimcError(f"precision is one of {', '.join(PRECISIONS)}, not {precision!r}")
+
+
+class Arithmetic(TypedDict):
+    operand_type: str
+    accumulator_type: str
+
+
+def arithmetic_in(dtype: str) -> Arithmetic:
+    """For operands of this type. Sums of 16-bit floats are kept in float32."""
+    return {"operand_type": dtype, "accumulator_type": "float32" if dtype in HALVES else dtype}
+
+
+@dataclass(frozen=True)
+class Contraction(Op, abstract=True):
+    """The factors are rounded to `operand_type`, and their products are summed in `accumulator_type`.
+
+    A factor of a float32 sum may come in any type up to 32 bits: a weight may be int8, and an input already rounded.
+    """
+
+    operand_type: str = field(default="float32", kw_only=True)
+    accumulator_type: str = field(default="float32", kw_only=True)
+
+    FACTOR_COUNT: ClassVar[int] = 2  # They are the first operands.
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return {"operand_type": self.operand_type, "accumulator_type": self.accumulator_type}
+
+    def sum_dtype(self, factors: Sequence[TensorType], what: str) -> str:
+        """The accumulator's type, if the factors suit it."""
+        if self.accumulator_type == "float32" and self.operand_type in PRECISIONS:
+            for factor in factors:
+                common_dtype(what, [factor], ("int8", *PRECISIONS))
+            return "float32"
+        dtype = common_dtype(what, factors, (*INTEGERS, "float32", "float64"))
+        if self.arithmetic != arithmetic_in(dtype):
+            raise DimcError(f"{what} cannot round {dtype} to {self.operand_type} and sum it in {self.accumulator_type}")
+        return dtype
+
+    def rounded(self, factor: Array) -> Array:
+        """A factor as it is multiplied, in a type that loses nothing in the sum."""
+        return accumulable(factor.astype(numpy_dtype(self.operand_type), copy=False))
+
+
+@dataclass(frozen=True)
+class Dot(Contraction):
+    """The result has the shared dims, then the left operand's own, then the right one's."""
+
+    dims: tuple[Dim, ...]
+
+    def groups(self, left: Sequence[Dim], right: Sequence[Dim]) -> tuple[tuple[Dim, ...], ...]:
+        shared = tuple(dim for dim in left if dim in right and dim not in self.dims)
+        return shared, tuple(dim for dim in left if dim not in right), tuple(dim for dim in right if dim not in left)
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        left, right = operands
+        for operand in operands:
+            require_with_lengths(operand, self.dims, "matmul")
+        return TensorType(sum(self.groups(left.dims, right.dims), ()), self.sum_dtype(operands, "matmul"))
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        # Both sides are masked, since 0 times NaN is NaN.
+        return [dict.fromkeys(self.dims, Reduced(0))] * 2
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        return self.contract(*operands).aligned(result.dims)
+
+    def contract(self, left: Named, right: Named) -> Named:
+        shared, rows, columns = self.groups(left.dims, right.dims)
+
+        def matrices(operand: Named, *groups: Sequence[Dim]) -> Array:
+            ordered = self.rounded(operand.aligned([dim for group in groups for dim in group]))
+            return ordered.reshape([math.prod(map(operand.width, group)) for group in groups])
+
+        product = matrices(left, shared, rows, self.dims) @ matrices(right, shared, self.dims, columns)
+        shape = [*map(left.width, shared + rows), *map(right.width, columns)]
+        return Named(np.asarray(product.reshape(shape), self.accumulator_type), shared + rows + columns)

@@ -1,0 +1,28 @@
+"""What the steps of the fuse pass share: asking the target's kernels, and noting what they refuse."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dimc.ir.graph import Block, Location, Op, Value
+from dimc.ir.kernels import KernelTable, refusal
+from dimc.ir.rewrite import Rewriter
+
+
+@dataclass(frozen=True)
+class Refusal:
+    location: Location | None
+    pattern: str
+    reason: str
+
+
+class Fusion(Rewriter):
+    def __init__(self, old: Block, kernels: KernelTable, refusals: list[Refusal]) -> None:
+        super().__init__(old)
+        self.kernels = kernels
+        self._refusals = refusals
+
+    def refusal(self, op: Op, operands: Sequence[Value]) -> str | None:
+        return refusal(self.kernels, op, [operand.type for operand in operands])
+
+    def note(self, value: Value, pattern: str, reason: str) -> None:
+        self._refusals.append(Refusal(value.location, pattern, reason))

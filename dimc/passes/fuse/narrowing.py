@@ -1,0 +1,31 @@
+"""Lets a kernel write 16-bit results if its readers would round them anyway, which halves the memory traffic."""
+
+from dataclasses import replace
+
+from dimc.ir import ops
+from dimc.ir.graph import Op, Value
+from dimc.ir.uses import rounding_of
+from dimc.passes.fuse.fusion import Fusion
+from dimc.passes.fuse.groups import with_result_cast
+
+
+class NarrowResults(Fusion):
+    def rewrite(self, value: Value) -> Value | None:
+        operands = [*map(self.new, value.operands)]
+        if isinstance(value.op, ops.Cast) and value.op.dtype == operands[0].dtype:
+            return operands[0]
+        is_fused = isinstance(value.op, ops.Linear | ops.Normalize | ops.AnyAttention)
+        dtype = rounding_of(self.old, value) if is_fused and value.dtype == "float32" else None
+        narrow = _giving(value.op, dtype) if dtype else None
+        return self.emit(narrow if narrow and not self.refusal(narrow, operands) else value.op, *operands)
+
+
+def _giving(op: Op, dtype: str) -> Op | None:
+    match op:
+        case ops.Linear(argmax=False):
+            return replace(op, epilogue=with_result_cast(op.epilogue, dtype))
+        case ops.Normalize():
+            return replace(op, body=with_result_cast(op.body, dtype))
+        case ops.AnyAttention():
+            return replace(op, result_type=dtype)
+    return None

@@ -1,0 +1,58 @@
+"""Attention's score function and its range of keys, as the kernels read them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from dimc.ir.graph import Block, Value
+from dimc.runtime.dtypes import HALVES
+from dimc.targets.code import Size, Ssa, listed
+from dimc.targets.cpu.kernels.functions import FUNCTIONS
+from dimc.targets.cpu.kernels.kernel import Memory
+from dimc.targets.kernels.regions import apply_region
+from dimc.targets.kernels.views import View, view_of
+from dimc.targets.lowering import Lowering
+from dimc.targets.mlir_types import vector
+
+
+def captured_view(low: Lowering, value: Value) -> View:
+    view = view_of(low, value)
+    return replace(view, tensor=low.code.convert(view.tensor, "float32")) if value.dtype in HALVES else view
+
+
+@dataclass(frozen=True)
+class ByPosition:
+    """One head's part of one row of a tensor that may have the queries, the keys, both or neither."""
+
+    memory: Memory
+    query_stride: Size
+    key_stride: Size
+
+    def load(self, queries: Sequence[Size], key: Size) -> Ssa:
+        """A lane for each query, or a scalar if they all have the same."""
+        start = self.memory + key * self.key_stride
+        if self.query_stride == 0:
+            element = start.scalar()
+        else:
+            lanes = [(start + query * self.query_stride).scalar() for query in queries]
+            type = vector(len(lanes), lanes[0].element)
+            element = lanes[0].code.value(f"vector.from_elements {listed(lanes)} : {type}", type)
+        return element.compare("ne", 0) if self.memory.dtype == "bool" else element
+
+    def bound(self, query: Size) -> Ssa:
+        return (self.memory + query * self.query_stride).scalar().max(0).to_index()
+
+
+@dataclass(frozen=True)
+class ScoreFunction:
+    region: Block
+    captured: Sequence[ByPosition]
+
+    def for_queries(self, queries: Sequence[Size]) -> Callable[[Ssa, Ssa, Sequence[Ssa]], Ssa]:
+        """A function of the product, the key and any relative term. What is the same for all keys is loaded now."""
+        fixed = [each.load(queries, 0) if each.key_stride == 0 else None for each in self.captured]
+
+        def score(product: Ssa, key: Ssa, relative: Sequence[Ssa]) -> Ssa:
+            captured = [known or each.load(queries, key) for each, known in zip(self.captured, fixed, strict=True)]
+            return apply_region(key.code, self.region, [product, key.to_int32(), *relative, *captured], FUNCTIONS)
+
+        return score

@@ -1,0 +1,63 @@
+"""The CPU's kernels and their limits."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from dimc.ir import ops
+from dimc.ir.graph import Block, Value
+from dimc.ir.types import TensorType
+from dimc.targets.cpu.kernels import attention, depthwise, linear, normalize, prefix_attention, product
+from dimc.targets.cpu.machine import Machine
+from dimc.targets.kernels.regions import is_computable
+from dimc.targets.kernels.table import KernelEntry, Kernels, too_few_queries, too_many
+
+_MOST_OPERANDS = 24
+_FEWEST_QUERIES = 9  # They lie across a vector's lanes.
+_FEWEST_CHANNELS = 8
+_LONG_ROW = 64
+
+
+def kernels_for(machine: Machine) -> Kernels:
+    return {
+        ops.Attention: KernelEntry(partial(attention.lower, machine), _refuses_attention),
+        ops.Depthwise: KernelEntry(partial(depthwise.lower, machine), _refuses_depthwise, _is_in_float32),
+        ops.Linear: KernelEntry(partial(linear.lower, machine), _refuses_linear, _is_in_float32),
+        ops.Normalize: KernelEntry(partial(normalize.lower, machine), _refuses_normalize, _is_in_float32),
+        ops.PrefixAttention: KernelEntry(partial(prefix_attention.lower, machine), _refuses_any_attention),
+        ops.Product: KernelEntry(partial(product.lower, machine)),
+    }
+
+
+def _is_in_float32(step: Value) -> bool:
+    dtypes = {each.dtype for each in (step, *step.operands)}
+    return is_computable(step) and not isinstance(step.op, ops.Cast) and dtypes <= {"float32", "bool"}
+
+
+def _refuses_region(region: Block, operands: Sequence[TensorType]) -> str | None:
+    if any(each.dtype != "float32" for each in (*region.arguments, *region.results)):
+        return "the kernel reads and writes only float32 there"
+    return too_many(operands, _MOST_OPERANDS)
+
+
+def _refuses_linear(op: ops.Linear, operands: Sequence[TensorType]) -> str | None:
+    return _refuses_region(op.epilogue, operands)
+
+
+def _refuses_depthwise(op: ops.Depthwise, operands: Sequence[TensorType]) -> str | None:
+    if op.channels.size < _FEWEST_CHANNELS:
+        return f"its {op.channels.size} channels would not fill a vector"
+    return _refuses_region(op.epilogue, operands)
+
+
+def _refuses_normalize(op: ops.Normalize, operands: Sequence[TensorType]) -> str | None:
+    if not op.body.results[0].dims and (op.dim.dimension or 0) < _LONG_ROW:
+        return f"a row that is only reduced repays a kernel from a static length of {_LONG_ROW} on"
+    return _refuses_region(op.body, operands)
+
+
+def _refuses_any_attention(op: ops.AnyAttention, operands: Sequence[TensorType]) -> str | None:
+    return "the kernel writes only float32" if op.result_type != "float32" else too_many(operands, _MOST_OPERANDS - 4)
+
+
+def _refuses_attention(op: ops.Attention, operands: Sequence[TensorType]) -> str | None:
+    return too_few_queries(op, _FEWEST_QUERIES) or _refuses_any_attention(op, operands)

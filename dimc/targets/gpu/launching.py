@@ -1,0 +1,93 @@
+"""The host's side of a GPU kernel: which of its tiles to launch, how many blocks, and the dispatch itself."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Protocol, TypeVar
+
+from dimc.targets.code import Size, Ssa, listed
+from dimc.targets.gpu.problems import Matmul
+from dimc.targets.lowering import Lowering
+from dimc.targets.mlir_types import I1
+from dimc.targets.tensors import Tensor, TensorCode
+
+# About as many as a large GPU has multiprocessors.
+FULL_GRID = 96
+_LARGE_WEIGHT = 2**16
+
+
+class MatmulTile(Protocol):
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def columns(self) -> int: ...
+
+    @property
+    def fewest_blocks(self) -> int:
+        """With fewer, the next smaller tile keeps more of the GPU busy."""
+
+
+TileT = TypeVar("TileT", bound=MatmulTile)
+
+
+def ceildiv(size: Size, step: int) -> Size:
+    return size.ceildiv(step) if isinstance(size, Ssa) else -(-size // step)
+
+
+def power_of_two(least: int) -> int:
+    """The smallest that is not less."""
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def fitted(size: Size, most: int, least: int = 1) -> int:
+    """A tile's side: a power of two, and no larger than a static size needs."""
+    return max(min(power_of_two(size), most), least) if isinstance(size, int) else most
+
+
+def repays_several_tiles(problem: Matmul) -> bool:
+    """Each tile is a kernel to compile."""
+    columns, depth = problem.columns, problem.depth
+    return isinstance(columns, int) and isinstance(depth, int) and columns >= 64 and columns * depth >= _LARGE_WEIGHT
+
+
+def launch_matmul(
+    low: Lowering, problem: Matmul, tiles: Sequence[TileT], launch: Callable[[Lowering, Matmul, TileT, Size], Tensor]
+) -> Tensor:
+    """Use the first of the tiles that gives enough blocks, or else the last.
+
+    Where that depends on the call, each is dispatched and all but one get no blocks. A branch on the host would end
+    IREE's batch of work.
+    """
+    for tile, blocks in _choices(low.code, problem, tiles):
+        problem = replace(problem, out=replace(problem.out, tensor=launch(low, problem, tile, blocks)))
+    return problem.out.tensor
+
+
+def _choices(code: TensorCode, problem: Matmul, tiles: Sequence[TileT]) -> Iterator[tuple[TileT, Size]]:
+    def blocks_of(tile: TileT) -> Size:
+        return problem.entries * ceildiv(problem.rows, tile.rows) * ceildiv(problem.columns, tile.columns)
+
+    *larger, smallest = tiles
+    is_open = code.constant(1, I1)
+    for tile in larger:
+        blocks = blocks_of(tile)
+        if isinstance(problem.rows, int) and problem.rows <= smallest.rows:
+            continue
+        if isinstance(blocks, Ssa):
+            is_enough = blocks.compare("ge", tile.fewest_blocks) & code.index(problem.rows).compare("gt", smallest.rows)
+            yield tile, (is_open & is_enough).select(blocks, 0)
+            is_open &= ~is_enough
+        elif blocks >= tile.fewest_blocks:
+            yield tile, blocks
+            return
+    yield smallest, is_open.select(code.index(blocks_of(smallest)), 0)
+
+
+def dispatch(
+    code: TensorCode, entry: str, grid: Sequence[Ssa], tensors: Sequence[Tensor], scalars: Sequence[Ssa], out: Tensor
+) -> Tensor:
+    """Run a kernel that writes into `out`, which is one of the tensors."""
+    types = [*(code.shaped_type(each.dims, each.dtype) for each in tensors), *(each.type for each in scalars)]
+    result = f"{out} as {code.shaped_type(out.dims, out.dtype)}"
+    text = f"flow.dispatch {entry}[{listed(grid)}]({listed([*tensors, *scalars])}) : ({listed(types)}) -> {result}"
+    return code.define(text, out.dims, out.dtype)

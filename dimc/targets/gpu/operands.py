@@ -1,0 +1,97 @@
+"""A GPU kernel's operands: tensors that are read in place, along a few axes that each stand for a group of dims."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from dimc.ir import ops
+from dimc.ir.dims import Dim
+from dimc.ir.graph import Value
+from dimc.runtime.dtypes import HALVES
+from dimc.targets.kernels.views import Extent, View, extent, view_of
+from dimc.targets.lowering import Lowering
+from dimc.targets.tensors import Tensor, TensorCode
+
+_FRESH = (ops.AnyAttention, ops.Gather, ops.Linear, ops.Normalize, ops.Product)
+_MAY_ALIAS = (ops.Broadcast, ops.Elementwise, ops.Merge, ops.Rename, ops.Split)
+_DEEPEST_SEARCH = 8
+
+
+class Digit(NamedTuple):
+    """An index along an axis is a number in mixed radix, and each of its digits has a stride."""
+
+    radix: Extent
+    stride: Extent
+
+
+# From the lowest digit on. An operand that is the same all along an axis has no digits there.
+Axis = tuple[Digit, ...]
+
+
+@dataclass(frozen=True)
+class Strided:
+    """`is_aligned` says that the tensor surely begins at a multiple of 16 bytes, as wide loads need."""
+
+    tensor: Tensor
+    axes: tuple[Axis, ...]
+    offsets: tuple[Extent, ...] = ()
+    is_aligned: bool = False
+
+    @classmethod
+    def of(cls, low: Lowering, value: Value, *groups: Sequence[Dim]) -> Self:
+        view = view_of(low, value, _as_stored)
+        axes = tuple(_axis(view, group) for group in groups)
+        return cls(view.tensor.room or view.tensor, axes, view.offsets, view.is_aligned)
+
+    @classmethod
+    def output(cls, code: TensorCode, dims: Sequence[Dim], dtype: str, *groups: Sequence[Dim]) -> Self:
+        """A buffer of its own. IREE would else have the kernel write straight into a concat, at any offset."""
+        view = View.whole(code.allocate(dims, dtype))
+        return cls(view.tensor, tuple(_axis(view, group) for group in groups), is_aligned=True)
+
+    def is_contiguous(self, axis: int) -> bool:
+        return bool(self.axes[axis]) and self.axes[axis][0].stride == 1
+
+
+def _axis(view: View, dims: Sequence[Dim]) -> Axis:
+    digits: list[Digit] = []
+    for dim in reversed(dims):
+        radix, stride = extent([dim]), view.strides.get(dim, 0)
+        if digits and stride == digits[-1].radix * digits[-1].stride:
+            digits[-1] = Digit(radix * digits[-1].radix, digits[-1].stride)
+        elif radix != 1:
+            digits.append(Digit(radix, stride))
+    return tuple(digits) if any(digit.stride for digit in digits) else ()
+
+
+def _as_stored(low: Lowering, value: Value) -> View:
+    """The kernels widen as they load, so a 16-bit tensor needs no float32 copy."""
+    if value.op == ops.Cast("float32") and value.operands[0].dtype in HALVES:
+        return view_of(low, value.operands[0], _as_stored)
+    tensor = low[value]
+    if isinstance(value.op, ops.Parameter):
+        buffer, panels = low.module.storage.places[value.op.name]
+        if buffer.mutable:
+            return View.whole(tensor)
+        if not panels:
+            tensor = low.code.relabel(low.load(buffer), value.dims)
+        return replace(View.whole(tensor), is_aligned=True)
+    return replace(View.whole(tensor), is_aligned=bool(tensor.room) or _is_aligned(low, value, _DEEPEST_SEARCH))
+
+
+def _is_aligned(low: Lowering, value: Value, depth: int) -> bool:
+    """IREE reads a contiguous slice in place, at any offset, and an argument may be such a slice. It also drops ops
+    that change nothing. So a result is surely aligned only if all that it could turn out to be is."""
+    if isinstance(value.op, ops.Parameter):
+        return not low.module.storage.places[value.op.name][0].mutable
+    if isinstance(value.op, _FRESH):
+        return True
+    if not depth or not isinstance(value.op, _MAY_ALIAS):
+        return False
+    is_reshape = not isinstance(value.op, ops.Broadcast | ops.Elementwise)
+    sources = [each for each in value.operands if is_reshape or _rank(each) == _rank(value)]
+    return all(_is_aligned(low, each, depth - 1) for each in sources)
+
+
+def _rank(value: Value) -> int:
+    return sum(dim.dimension != 1 for dim in value.dims)

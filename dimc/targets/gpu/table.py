@@ -1,0 +1,168 @@
+"""The table of a GPU's kernels and their limits, and the lowering of the contractions that no fused op took."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from dimc.ir import ops
+from dimc.ir.dims import Dim, unique
+from dimc.ir.graph import Block, Op, Value
+from dimc.ir.ops.attention import ROWS
+from dimc.ir.ops.contraction import PRECISIONS
+from dimc.ir.types import TensorType
+from dimc.targets.code import Ssa
+from dimc.targets.gpu.launching import fitted
+from dimc.targets.gpu.problems import Backend, DecodeAttention, FlashAttention, Matmul, RowReduction
+from dimc.targets.gpu.tiled import TiledBackend
+from dimc.targets.host import Position, product
+from dimc.targets.kernels.regions import is_computable
+from dimc.targets.kernels.table import KernelEntry, Kernels, rules_of, too_few_queries, too_many
+from dimc.targets.lowering import Lowering, Rule
+from dimc.targets.mlir_types import element_type
+from dimc.targets.rounding import as_factor
+from dimc.targets.rules import RULES
+from dimc.targets.tensors import Tensor
+
+_MOST_OPERANDS = 14  # CUDA takes 16 buffers, and each buffer's offset is one of Vulkan's 32 constants.
+_FEWEST_QUERIES = 16
+_PANEL_WIDTH = 64
+_SHORT_SUM = 1024
+_MANY_SUMS = 32
+
+
+def panel_width(columns: int) -> int:
+    return fitted(columns, _PANEL_WIDTH)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A back end, and what its device can do.
+
+    `largest_flash_head` and `largest_head` bound the key features of attention for many queries, and for one.
+    `longest_row` bounds a row's length times its number of passes.
+    """
+
+    backend: Backend
+    largest_flash_head: float
+    largest_head: float = math.inf
+    longest_row: float = math.inf
+    result_types: Collection[str] = PRECISIONS
+    inexact_steps: Collection[Op] = ()
+    reduces_by_block: bool = True  # IREE gives each element of a reduction's result a whole block.
+
+    @property
+    def kernels(self) -> Kernels:
+        return {
+            ops.Attention: KernelEntry(self._flash_attention, self._refuses_flash_attention, self._computes),
+            ops.Linear: KernelEntry(self._linear, self._refuses_linear, self._computes),
+            ops.Normalize: KernelEntry(self._normalize, self._refuses_normalize, self._computes),
+            ops.PrefixAttention: KernelEntry(self._decode_attention, self._refuses_attention, self._computes),
+            ops.Product: KernelEntry(self._product),
+        }
+
+    @property
+    def rules(self) -> dict[type[Op], Rule]:
+        return RULES | {ops.Dot: self._dot, ops.Reduce: self._reduce} | rules_of(self.kernels)
+
+    def _computes(self, step: Value) -> bool:
+        return is_computable(step) and step.op not in self.inexact_steps
+
+    def _refuses_result(self, dtype: str) -> str | None:
+        return None if dtype in self.result_types else f"the device cannot store {dtype}"
+
+    def _refuses_region(self, region: Block, operands: Sequence[TensorType]) -> str | None:
+        return self._refuses_result(region.results[0].dtype) or too_many(operands, _MOST_OPERANDS)
+
+    def _refuses_linear(self, op: ops.Linear, operands: Sequence[TensorType]) -> str | None:
+        return "an argmax is a kernel of its own here" if op.argmax else self._refuses_region(op.epilogue, operands)
+
+    def _refuses_normalize(self, op: ops.Normalize, operands: Sequence[TensorType]) -> str | None:
+        passes = 1 + sum(isinstance(step.op, ops.Reduce) for step in op.body.values)
+        if (op.dim.dimension or op.dim.max or math.inf) * passes > self.longest_row:
+            return f"{op.dim} may be too long for one shader's loops; give it a max"
+        return self._refuses_region(op.body, operands)
+
+    def _refuses_attention(self, op: ops.AnyAttention, operands: Sequence[TensorType]) -> str | None:
+        if op.key_dim.size > self.largest_head:
+            return f"a head has {op.key_dim.size} features, and the kernel takes {self.largest_head}"
+        return self._refuses_result(op.result_type) or too_many(operands, _MOST_OPERANDS)
+
+    def _refuses_flash_attention(self, op: ops.Attention, operands: Sequence[TensorType]) -> str | None:
+        if op.distances:
+            return "the kernel takes relative positions only as a bias"
+        if op.key_dim.size > self.largest_flash_head:
+            return f"a head has {op.key_dim.size} features, and the kernel takes {self.largest_flash_head}"
+        return (
+            too_few_queries(op, _FEWEST_QUERIES)
+            or too_many(operands, _MOST_OPERANDS - len(ROWS))
+            or self._refuses_result(op.result_type)
+        )
+
+    def _linear(self, low: Lowering, op: ops.Linear, value: Value) -> Tensor:
+        low.code.limit_loop(op.dims, "a matmul")
+        return self.backend.matmul(low, Matmul.of_linear(low, op, value))
+
+    def _product(self, low: Lowering, op: ops.Dot | ops.Product, value: Value) -> Tensor:
+        low.code.limit_loop(op.dims, "a matmul")
+        return self.backend.matmul(low, Matmul.of_product(low, op, value))
+
+    def _flash_attention(self, low: Lowering, op: ops.PackedAttention, value: Value) -> Tensor:
+        low.code.limit_loop([op.padded[1]], "attention")
+        return self.backend.flash_attention(low, FlashAttention.of(low, op, value))
+
+    def _decode_attention(self, low: Lowering, op: ops.PrefixAttention, value: Value) -> Tensor:
+        low.code.limit_loop([op.keys], "attention")
+        return self.backend.decode_attention(low, DecodeAttention.of(low, op, value))
+
+    def _normalize(self, low: Lowering, op: ops.Normalize, value: Value) -> Tensor:
+        return self.backend.row_reduction(low, RowReduction.of(low, op, value))
+
+    def _reduce(self, low: Lowering, op: ops.Reduce, value: Value) -> Tensor | None:
+        """A block for each element would read an outer dim, such as time under features, one float at a time."""
+        is_outer = bool(op.dims) and low[value.operands[0]].dims[-1] not in op.dims
+        if self.reduces_by_block and value.dtype == "float32" and is_outer and _are_many(value.dims):
+            return TiledBackend.row_reduction(low, RowReduction.of_reduce(low, op, value))
+        return RULES[ops.Reduce](low, op, value)
+
+    def _dot(self, low: Lowering, op: ops.Dot, value: Value) -> Tensor | None:
+        """IREE's own matmul would launch a block for each element of the result."""
+        _, rows, columns = op.groups(*(operand.dims for operand in value.operands))
+        if _is_unit(op.dims):
+            return RULES[ops.Dot](low, op, value)
+        is_matrix = not _is_unit(rows) and not _is_unit(columns)
+        if is_matrix and value.dtype == "float32":
+            return self._product(low, op, value)
+        is_short = math.prod(dim.dimension or math.inf for dim in op.dims) <= _SHORT_SUM
+        if is_matrix or (self.reduces_by_block and (is_short or _are_many(value.dims))):
+            return _sum_in_each_thread(low, op, value)
+        return RULES[ops.Dot](low, op, value)
+
+
+def _are_many(dims: Sequence[Dim]) -> bool:
+    return math.prod(dim.dimension or 1 for dim in dims) >= _MANY_SUMS
+
+
+def _is_unit(dims: Sequence[Dim]) -> bool:
+    return all(dim.dimension == 1 for dim in dims)
+
+
+def _sum_in_each_thread(low: Lowering, op: ops.Dot, value: Value) -> Tensor:
+    code = low.code
+    code.limit_loop(op.dims, "a matmul")
+    factors = [code.unfused(as_factor(code, each, op)) for each in low.operands(value)]
+    larger_first = sorted(factors, key=lambda each: -len(each.dims))
+    dims = unique(dim for each in larger_first for dim in each.dims if dim not in op.dims)
+    depth = product(map(code.size, op.dims))
+
+    def element(position: Position, _: Sequence[Ssa]) -> Ssa:
+        def step(number: Ssa, total: Sequence[Ssa]) -> list[Ssa]:
+            at = {dim: position(dim) for dim in dims}
+            for dim in reversed(op.dims):
+                at[dim] = number % code.width(dim)
+                number //= code.width(dim)
+            left, right = (code.element(each, [at[dim] for dim in each.dims]) for each in factors)
+            return [total[0] + left * right]
+
+        return code.fold(0, depth, 1, [code.constant(0, element_type(value.dtype))], step)[0]
+
+    return code.generate(dims, value.dtype, [], element)

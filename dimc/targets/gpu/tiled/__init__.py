@@ -1,0 +1,16 @@
+"""Tiled kernels in MLIR, for Vulkan and for CUDA without Triton.
+
+They keep to what every Vulkan device has: 128 threads and 16 KB of shared memory in a workgroup, 65,535 workgroups
+along an axis, and no subgroup operations. They load single elements from global memory, and so need no alignment.
+"""
+
+from dimc.targets.gpu.tiled import decode_attention, flash_attention, matmul, row_reduction
+
+LARGEST_FLASH_HEAD = flash_attention.LARGEST_HEAD
+
+
+class TiledBackend:
+    matmul = staticmethod(matmul.launch)
+    flash_attention = staticmethod(flash_attention.launch)
+    decode_attention = staticmethod(decode_attention.launch)
+    row_reduction = staticmethod(row_reduction.launch)

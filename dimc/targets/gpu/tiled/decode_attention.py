@@ -1,0 +1,111 @@
+"""Attention for one query in each workgroup, with an online softmax. For a block of keys, each thread first scores one
+key, and then sums a few value features."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from dimc.targets.code import Ssa
+from dimc.targets.gpu.problems import DecodeAttention
+from dimc.targets.gpu.tiled.workgroup import Workgroup
+from dimc.targets.kernels.regions import apply_region
+from dimc.targets.kernels.softmax import FIRST_MAXIMUM
+from dimc.targets.lowering import Lowering
+from dimc.targets.mlir_types import F32
+from dimc.targets.rounding import rounded
+from dimc.targets.tensors import Tensor
+
+_THREADS = 64
+_MOST_FEATURES = 4  # Of one thread. More value features are split among workgroups.
+_UNROLLED = 4  # Which also keeps a shader's loops short enough for lavapipe.
+
+
+def launch(low: Lowering, problem: DecodeAttention) -> Tensor:
+    per_thread = min(math.ceil(problem.op.value_dim.size / _THREADS), _MOST_FEATURES)
+    parts = math.ceil(problem.op.value_dim.size / (per_thread * _THREADS))
+    kernel = Workgroup(low, "decode_attention", _THREADS)
+    first_feature = kernel.number % parts * (per_thread * _THREADS) + kernel.thread
+    features = [first_feature + each * _THREADS for each in range(per_thread)]
+    _Query(kernel, problem, kernel.number // parts, features).run()
+    return kernel.dispatch(problem.queries * parts, problem.out)
+
+
+@dataclass(frozen=True)
+class _Query:
+    kernel: Workgroup
+    problem: DecodeAttention
+    number: Ssa
+    features: Sequence[Ssa]  # The thread's value features.
+
+    def run(self) -> None:
+        kernel, problem, op = self.kernel, self.problem, self.problem.op
+        count = kernel.load_count(problem.key_count, kernel.size(problem.most_keys), self.number)
+        first = kernel.load_count(problem.first_key, count, self.number) if problem.first_key else 0
+        end = kernel.load_count(problem.end_key, count, self.number)
+        scores, weights = (kernel.shared_floats(_THREADS) for _ in range(2))
+
+        def one_block(start: Ssa, state: Sequence[Ssa]) -> Sequence[Ssa]:
+            old_largest, *sums = state
+            size = (end - start).min(_THREADS)
+            score = kernel.thread.compare("lt", size).select(
+                self.score((start + kernel.thread).min(end - 1)), -math.inf
+            )
+            scores.store(kernel.thread, score)
+            kernel.barrier()
+
+            def larger(key: Ssa, best: Sequence[Ssa]) -> list[Ssa]:
+                other = scores.load(key)
+                return [other.compare("gt", best[0]).select(other, best[0])]
+
+            (largest,) = self.unrolled(size, [old_largest], larger)
+            weights.store(kernel.thread, (score - largest).call("math.exp"))
+            kernel.barrier()
+
+            def add_key(key: Ssa, sums: Sequence[Ssa]) -> list[Ssa]:
+                weight = weights.load(key)
+                factor = rounded(weight, op.operand_type)
+                values = [key.compare("lt", size).select(each, 0) for each in self.values((start + key).min(end - 1))]
+                return [
+                    sums[0] + weight,
+                    *(total + factor * each for total, each in zip(sums[1:], values, strict=True)),
+                ]
+
+            decay = (old_largest - largest).call("math.exp")
+            return [largest, *self.unrolled(size, [each * decay for each in sums], add_key)]
+
+        initial = [kernel.constant(FIRST_MAXIMUM, F32), *[kernel.constant(0, F32)] * (1 + len(self.features))]
+        _, total, *sums = kernel.fold(first, end, _THREADS, initial, one_block)
+        for feature, result in zip(self.features, sums, strict=True):
+            with kernel.when(feature.compare("lt", op.value_dim.size)):
+                kernel.store(problem.out, count.compare("gt", 0).select(result / total, 0), self.number, feature)
+
+    def unrolled(
+        self, count: Ssa | int, initial: Sequence[Ssa], step: Callable[[Ssa, Sequence[Ssa]], Sequence[Ssa]]
+    ) -> list[Ssa]:
+        """A loop whose count is rounded up to whole groups of steps."""
+
+        def steps(first: Ssa, state: Sequence[Ssa]) -> Sequence[Ssa]:
+            for number in range(_UNROLLED):
+                state = step(first + number, state)
+            return state
+
+        return self.kernel.fold(0, count, _UNROLLED, initial, steps)
+
+    def score(self, key: Ssa) -> Ssa:
+        kernel, problem, op = self.kernel, self.problem, self.problem.op
+
+        def add_feature(feature: Ssa | int, total: Sequence[Ssa]) -> list[Ssa]:
+            left = kernel.load_factor(problem.query, op, self.number, feature)
+            return [total[0] + left * kernel.load_factor(problem.key, op, self.number, key, feature)]
+
+        whole = op.key_dim.size // _UNROLLED * _UNROLLED
+        product = self.unrolled(whole, [kernel.constant(0, F32)], add_feature)
+        for feature in range(whole, op.key_dim.size):
+            product = add_feature(feature, product)
+        captured = [kernel.load(each, self.number, key) for each in problem.captured]
+        return apply_region(kernel, op.score, [product[0] * op.scale, key.to_int32(), *captured], {})
+
+    def values(self, key: Ssa) -> list[Ssa]:
+        op = self.problem.op
+        features = [each.min(op.value_dim.size - 1) for each in self.features]
+        return [self.kernel.load_factor(self.problem.value, op, self.number, key, each) for each in features]

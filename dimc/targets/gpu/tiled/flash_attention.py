@@ -1,0 +1,161 @@
+"""Attention for many queries, with an online softmax. Each thread keeps one query and its result in registers, so no
+reduction crosses threads. Keys and values pass through shared memory in blocks."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from dimc.targets.code import Ssa
+from dimc.targets.gpu.launching import ceildiv
+from dimc.targets.gpu.operands import Strided
+from dimc.targets.gpu.problems import FlashAttention
+from dimc.targets.gpu.tiled.workgroup import QUAD, SharedQuads, Workgroup, lanes_of
+from dimc.targets.kernels.regions import apply_region
+from dimc.targets.kernels.softmax import FIRST_MAXIMUM
+from dimc.targets.lowering import Lowering
+from dimc.targets.mlir_types import F32
+from dimc.targets.rounding import rounded
+from dimc.targets.tensors import Tensor
+
+LARGEST_HEAD = 128
+_QUERIES, _KEYS = 64, 16
+_MOST_VALUE_QUADS = 16  # More value features are split among workgroups.
+
+
+def launch(low: Lowering, problem: FlashAttention) -> Tensor:
+    features = problem.op.value_dim.size
+    value_quads = min(math.ceil(features / 4), _MOST_VALUE_QUADS)
+    parts = math.ceil(features / (4 * value_quads))
+    blocks = ceildiv(problem.most_queries, _QUERIES)
+
+    kernel = Workgroup(low, "flash_attention", _QUERIES)
+    top = kernel.number % kernel.size(blocks) * _QUERIES
+    rest = kernel.number // kernel.size(blocks)
+    first_feature = rest % parts * (4 * value_quads)
+    head = rest // parts % problem.heads
+    row = rest // parts // problem.heads
+    spans = [kernel.load(each, row).to_index() for each in problem.rows]
+    block = _Block(kernel, problem, value_quads, row, head, top, first_feature, *spans)
+    with kernel.when(top.compare("lt", block.query_count)):
+        block.run()
+    return kernel.dispatch(problem.row_count * blocks * (problem.heads * parts), problem.out)
+
+
+@dataclass(frozen=True)
+class _Block:
+    """The queries of one row and head from `top` on, and their value features from `first_feature` on."""
+
+    kernel: Workgroup
+    problem: FlashAttention
+    value_quads: int
+    row: Ssa
+    head: Ssa
+    top: Ssa
+    first_feature: Ssa
+    query_start: Ssa
+    query_count: Ssa
+    key_start: Ssa
+    key_count: Ssa
+
+    def run(self) -> None:
+        kernel, problem, op = self.kernel, self.problem, self.problem.op
+        query = (self.top + kernel.thread).min(self.query_count - 1)  # Spare threads repeat the last.
+        token = self.query_start + query
+        features = [kernel.load_factor(problem.query, op, self.head, token, each) for each in range(op.key_dim.size)]
+        keys = kernel.shared_quads(_KEYS // 4 * op.key_dim.size)
+        values = kernel.shared_quads(_KEYS * self.value_quads)
+        first = self.outermost(problem.first_key, Ssa.min) if problem.first_key else kernel.index(0)
+        end = self.outermost(problem.end_key, Ssa.max) if problem.end_key else self.key_count
+
+        def one_block(start: Ssa, state: Sequence[Ssa]) -> Sequence[Ssa]:
+            def four_keys(quad: Ssa, state: Sequence[Ssa]) -> Sequence[Ssa]:
+                products = kernel.constant(0, QUAD)
+                for number, feature in enumerate(features):
+                    products = keys.load(quad * len(features) + number).fma(feature, products)
+                scores = [
+                    self.score(each * op.scale, query, start + quad * 4 + lane, end)
+                    for lane, each in enumerate(lanes_of(products))
+                ]
+                return self.weigh(scores, values, quad * 4, state)
+
+            self.stage_keys(keys, start)
+            self.stage_values(values, start, end)
+            kernel.barrier()
+            state = kernel.fold(0, (end - start).min(_KEYS).ceildiv(4), 1, state, four_keys)
+            kernel.barrier()
+            return state
+
+        initial = [kernel.constant(FIRST_MAXIMUM, F32), kernel.constant(0, F32)]
+        initial += [kernel.constant(0, QUAD)] * self.value_quads
+        _, total, *sums = kernel.fold(first, end, _KEYS, initial, one_block)
+        with kernel.when((self.top + kernel.thread).compare("lt", self.query_count)):
+            self.write(token, total, sums)
+
+    def outermost(self, bound: Strided, further: Callable[[Ssa, Ssa], Ssa]) -> Ssa:
+        """Of the bounds of all the block's queries."""
+
+        def of(query: Ssa) -> Ssa:
+            return self.kernel.load_count(bound, self.key_count, self.row, self.head, query)
+
+        stop = (self.top + _QUERIES).min(self.query_count)
+        return self.kernel.fold(self.top, stop, 1, [of(self.top)], lambda query, best: [further(best[0], of(query))])[0]
+
+    def key_token(self, key: Ssa) -> Ssa:
+        return self.key_start + key.min(self.key_count - 1)
+
+    def stage_keys(self, shared: SharedQuads, start: Ssa) -> None:
+        """A quad holds one feature of four keys."""
+        kernel, problem, features = self.kernel, self.problem, self.problem.op.key_dim.size
+        with kernel.slots(_KEYS // 4 * features) as slot:
+            tokens = [self.key_token(start + slot // features * 4 + lane) for lane in range(4)]
+            feature = slot % features
+            shared.store(
+                slot, [kernel.load_factor(problem.key, problem.op, self.head, each, feature) for each in tokens]
+            )
+
+    def value_feature(self, quad: Ssa | int, lane: int) -> Ssa:
+        return self.first_feature + quad + lane * self.value_quads
+
+    def stage_values(self, shared: SharedQuads, start: Ssa, end: Ssa) -> None:
+        """A quad holds four features of one key."""
+        kernel, problem = self.kernel, self.problem
+        with kernel.slots(_KEYS * self.value_quads) as slot:
+            key = start + slot // self.value_quads
+            lanes = []
+            for lane in range(4):
+                feature = self.value_feature(slot % self.value_quads, lane).min(problem.op.value_dim.size - 1)
+                value = kernel.load_factor(problem.value, problem.op, self.head, self.key_token(key), feature)
+                lanes.append(key.compare("lt", end).select(value, 0))
+            shared.store(slot, lanes)
+
+    def score(self, product: Ssa, query: Ssa, key: Ssa, end: Ssa) -> Ssa:
+        place = self.row, self.head, query, key.min(self.key_count - 1)
+        captured = [self.kernel.load(each, *place) for each in self.problem.captured]
+        score = apply_region(self.kernel, self.problem.op.score, [product, key.to_int32(), *captured], {})
+        return key.compare("lt", end).select(score, -math.inf)
+
+    def weigh(self, scores: Sequence[Ssa], values: SharedQuads, first: Ssa, state: Sequence[Ssa]) -> list[Ssa]:
+        """One step of the online softmax. The state is the largest score, the sum of the weights, and the results."""
+        old_largest, total, *sums = state
+        largest = old_largest
+        for score in scores:
+            largest = score.compare("gt", largest).select(score, largest)
+        decay = (old_largest - largest).call("math.exp")
+        total *= decay
+        sums = [each * decay for each in sums]
+        for lane, score in enumerate(scores):
+            weight = (score - largest).call("math.exp")
+            total += weight
+            weight = rounded(weight, self.problem.op.operand_type)
+            line = (first + lane) * self.value_quads
+            sums = [values.load(line + quad).fma(weight, each) for quad, each in enumerate(sums)]
+        return [largest, total, *sums]
+
+    def write(self, token: Ssa, total: Ssa, sums: Sequence[Ssa]) -> None:
+        kernel, problem = self.kernel, self.problem
+        factor = self.key_count.compare("gt", 0).select(total.like(1) / total, 0)
+        for quad, results in enumerate(sums):
+            for lane, result in enumerate(lanes_of(results * factor)):
+                feature = self.value_feature(quad, lane)
+                with kernel.when(feature.compare("lt", problem.op.value_dim.size)):
+                    kernel.store(problem.out, result, self.head, token, feature)

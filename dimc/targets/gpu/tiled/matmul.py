@@ -1,0 +1,145 @@
+"""The matmul kernel. A workgroup stages a K block of both factors in shared memory, and each thread keeps a register
+tile of sums. A thread's rows and columns lie apart, so that neighbouring threads touch neighbouring memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from dimc.targets.code import Size, Ssa
+from dimc.targets.gpu.launching import FULL_GRID, fitted, launch_matmul, repays_several_tiles
+from dimc.targets.gpu.problems import Matmul
+from dimc.targets.gpu.tiled.workgroup import QUAD, SharedQuads, Workgroup, lanes_of
+from dimc.targets.kernels.regions import apply_region
+from dimc.targets.lowering import Lowering
+from dimc.targets.tensors import Tensor
+
+_K_BLOCK = 16
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """`down` by `across` threads. Each has `row_quads` times four rows, and four columns."""
+
+    down: int
+    across: int
+    row_quads: int = 1
+    fewest_blocks: int = FULL_GRID
+
+    @property
+    def rows(self) -> int:
+        return 4 * self.row_quads * self.down
+
+    @property
+    def columns(self) -> int:
+        return 4 * self.across
+
+
+def launch(low: Lowering, problem: Matmul) -> Tensor:
+    if repays_several_tiles(problem):
+        tiles = [_Tile(8, 16, row_quads=2), _Tile(4, 8)]
+    else:
+        across = fitted(problem.columns, 64, least=4) // 4
+        tiles = [_Tile(min(fitted(problem.rows, 128, least=4) // 4, 128 // across), across)]
+    return launch_matmul(low, problem, tiles, _launch_tile)
+
+
+def _launch_tile(low: Lowering, problem: Matmul, tile: _Tile, workgroups: Size) -> Tensor:
+    kernel = Workgroup(low, "matmul", tile.down * tile.across)
+    sizes = [*map(kernel.size, (problem.rows, problem.columns, problem.depth))]
+    down, across = sizes[0].ceildiv(tile.rows), sizes[1].ceildiv(tile.columns)
+    entry = kernel.number // across // down
+    top = kernel.number // across % down * tile.rows
+    left = kernel.number % across * tile.columns
+    rows, columns, depth = (
+        kernel.load_count(lengths, size, entry) for lengths, size in zip(problem.lengths, sizes, strict=True)
+    )
+    with kernel.when(top.compare("lt", rows) & left.compare("lt", columns)):
+        block = _Block(kernel, problem, tile, entry, top, left, rows, columns, depth)
+        block.write(block.sums())
+    return kernel.dispatch(workgroups, problem.out)
+
+
+@dataclass(frozen=True)
+class _Block:
+    """A workgroup's part of the result. `rows`, `columns` and `depth` are those of its whole entry."""
+
+    kernel: Workgroup
+    problem: Matmul
+    tile: _Tile
+    entry: Ssa
+    top: Ssa
+    left: Ssa
+    rows: Ssa
+    columns: Ssa
+    depth: Ssa
+
+    @property
+    def k_block(self) -> int:
+        return fitted(self.problem.depth, _K_BLOCK)
+
+    def sums(self) -> list[Ssa]:
+        """A quad of columns for each of the thread's rows."""
+        kernel, problem, tile = self.kernel, self.problem, self.tile
+        # A spare quad in each line keeps the threads that stage a column from meeting in one bank.
+        left_pitch, right_pitch = tile.rows // 4 + 1, tile.across + 1
+        lefts = kernel.shared_quads(self.k_block * left_pitch)
+        rights = kernel.shared_quads(self.k_block * right_pitch)
+        unrolled = min(self.k_block, 4)
+
+        def left_factor(row: Ssa, k: Ssa) -> Ssa:
+            return kernel.load_factor(problem.left, problem.op, self.entry, (self.top + row).min(self.rows - 1), k)
+
+        def right_factor(column: Ssa, k: Ssa) -> Ssa:
+            column = (self.left + column).min(self.columns - 1)
+            return kernel.load_factor(problem.right, problem.op, self.entry, k, column)
+
+        def outer_products(first: Ssa, sums: Sequence[Ssa]) -> Sequence[Ssa]:
+            for k in (first + step for step in range(unrolled)):
+                right = rights.load(k * right_pitch + kernel.thread % tile.across)
+                own = k * left_pitch + kernel.thread // tile.across
+                factors = [
+                    each for quad in range(tile.row_quads) for each in lanes_of(lefts.load(own + quad * tile.down))
+                ]
+                sums = [right.fma(factor, total) for factor, total in zip(factors, sums, strict=True)]
+            return sums
+
+        def one_block(start: Ssa, sums: Sequence[Ssa]) -> Sequence[Ssa]:
+            self.stage(lefts, tile.rows // 4, start, left_factor, problem.left.is_contiguous(2))
+            self.stage(rights, tile.across, start, right_factor, problem.right.is_contiguous(1))
+            kernel.barrier()
+            sums = kernel.fold(0, self.k_block, unrolled, sums, outer_products)
+            kernel.barrier()
+            return sums
+
+        return kernel.fold(0, self.depth, self.k_block, [kernel.constant(0, QUAD)] * (4 * tile.row_quads), one_block)
+
+    def stage(
+        self, shared: SharedQuads, quads: int, start: Ssa, factor: Callable[[Ssa, Ssa], Ssa], is_k_fastest: bool
+    ) -> None:
+        """Copy a K block of `factor(row or column, k)`. Each k gets a line of quads, whose lanes lie `quads` apart."""
+        depth = self.problem.depth
+        is_whole = isinstance(depth, int) and not depth % self.k_block and not self.problem.lengths[2]
+        with self.kernel.slots(quads * self.k_block) as slot:
+            line = slot % self.k_block if is_k_fastest else slot // quads
+            quad = slot // self.k_block if is_k_fastest else slot % quads
+            k = start + line
+            lanes = [factor(quad + lane * quads, k if is_whole else k.min(self.depth - 1)) for lane in range(4)]
+            if not is_whole:
+                lanes = [k.compare("lt", self.depth).select(each, 0) for each in lanes]
+            shared.store(line * (quads + 1) + quad, lanes)
+
+    def write(self, sums: Sequence[Ssa]) -> None:
+        """The sums rotate through a loop, so that the epilogue's code stands once and not for each row."""
+        kernel, problem, tile = self.kernel, self.problem, self.tile
+
+        def one_row(number: Ssa, pending: Sequence[Ssa]) -> Sequence[Ssa]:
+            row = self.top + kernel.thread // tile.across + number // 4 * tile.down + number % 4 * (tile.rows // 4)
+            for lane, total in enumerate(lanes_of(pending[0])):
+                column = self.left + kernel.thread % tile.across + lane * tile.across
+                with kernel.when(row.compare("lt", self.rows) & column.compare("lt", self.columns)):
+                    if problem.epilogue:
+                        captured = [kernel.load(each, self.entry, row, column) for each in problem.captured]
+                        total = apply_region(kernel, problem.epilogue, [total, *captured], {})
+                    kernel.store(problem.out, total, self.entry, row, column)
+            return [*pending[1:], pending[0]]
+
+        kernel.fold(0, len(sums), 1, sums, one_row)

@@ -1,0 +1,170 @@
+"""The builder of a GPU kernel in MLIR: its threads, its global and shared memory, and its dispatch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from dimc.ir import ops
+from dimc.targets.code import Size, Ssa, listed
+from dimc.targets.gpu.launching import dispatch
+from dimc.targets.gpu.operands import Strided
+from dimc.targets.kernels.frame import KernelCode
+from dimc.targets.kernels.views import extent
+from dimc.targets.lowering import Lowering
+from dimc.targets.mlir_types import BINDING, F16, F32, I16, I32, INDEX, ShapedType, element_type, memref, vector
+from dimc.targets.rounding import needs_rounding, rounded
+from dimc.targets.tensors import Tensor
+
+QUAD = vector(4)
+_LONGEST_AXIS = 32768
+_SHARED = "#gpu.address_space<workgroup>"
+_AT_ANY_OFFSET = "strided<[1], offset: ?>"
+
+
+def lanes_of(quad: Ssa) -> list[Ssa]:
+    return [quad.code.value(f"vector.extract {quad}[{lane}] : f32 from {QUAD}", F32) for lane in range(4)]
+
+
+@dataclass(frozen=True)
+class SharedFloats:
+    memory: Ssa
+
+    def load(self, place: Size) -> Ssa:
+        code = self.memory.code
+        return code.value(f"memref.load {self.memory}[{code.index(place)}] : {self.memory.type}", F32)
+
+    def store(self, place: Ssa, value: Ssa) -> None:
+        self.memory.code.line(f"memref.store {value}, {self.memory}[{place}] : {self.memory.type}")
+
+
+@dataclass(frozen=True)
+class SharedQuads:
+    """Shared memory that is read and written four floats at a time."""
+
+    memory: Ssa
+
+    def _place(self, number: Size) -> str:
+        return f"{self.memory}[{self.memory.code.index(number)}, {self.memory.code.index(0)}]"
+
+    def load(self, number: Size) -> Ssa:
+        code = self.memory.code
+        operands = f"{self._place(number)}, {code.constant(0, F32)}"
+        return code.value(f"vector.transfer_read {operands} {{in_bounds = [true]}} : {self.memory.type}, {QUAD}", QUAD)
+
+    def store(self, number: Size, lanes: Sequence[Ssa]) -> None:
+        code = self.memory.code
+        quad = code.value(f"vector.from_elements {listed(lanes)} : {QUAD}", QUAD)
+        operands = f"{quad}, {self._place(number)}"
+        code.line(f"vector.transfer_write {operands} {{in_bounds = [true]}} : {QUAD}, {self.memory.type}")
+
+
+class Workgroup(KernelCode):
+    """`number` counts the workgroups, and `thread` the threads in one."""
+
+    def __init__(self, low: Lowering, name: str, threads: int) -> None:
+        super().__init__(low, name)
+        self.threads = threads
+        self._bound: dict[Ssa, tuple[Tensor, Ssa, Ssa]] = {}
+        self.thread = self.value("gpu.thread_id x", INDEX)
+        x, y = (self.value(f"stream.dispatch.workgroup.id[{axis}] : index", INDEX) for axis in range(2))
+        self.number = y * _LONGEST_AXIS + x
+        # SPIR-V wants `offset: ?` exactly where the offset is no constant 0, and only IREE knows that. So it never is.
+        self._origin = self.value(f"util.optimization_barrier {self.index(0)} : index", INDEX)
+        self._prologue = self.lines
+        self.lines = []
+
+    @contextmanager
+    def _in_prologue(self) -> Iterator[None]:
+        body, self.lines = self.lines, self._prologue
+        yield
+        self.lines = body
+
+    def _shared(self, *shape: int) -> Ssa:
+        type = ShapedType("memref", shape, F32, (_SHARED,))
+        with self._in_prologue():
+            return self.value(f"memref.alloc() : {type}", type)
+
+    def shared_floats(self, count: int) -> SharedFloats:
+        return SharedFloats(self._shared(count))
+
+    def shared_quads(self, count: int) -> SharedQuads:
+        return SharedQuads(self._shared(count, 4))
+
+    def barrier(self) -> None:
+        self.line("gpu.barrier")
+
+    def _memory(self, tensor: Tensor) -> Ssa:
+        if tensor.ssa not in self._bound:
+            binding = self.fresh(BINDING)
+            type = memref(None, I16 if tensor.dtype == "bfloat16" else element_type(tensor.dtype), _AT_ANY_OFFSET)
+            with self._in_prologue():
+                count = self.index(self.stride(extent(tensor.dims)))
+                text = f"stream.binding.subspan {binding}[{self._origin}] : {BINDING} -> {type}{{{count}}}"
+                self._bound[tensor.ssa] = tensor, binding, self.value(text, type)
+        return self._bound[tensor.ssa][2]
+
+    def _place(self, operand: Strided, indices: Sequence[Size]) -> str:
+        place = self.offset(operand.offsets)
+        for axis, index in zip(operand.axes, indices, strict=True):
+            for digit in axis[:-1]:
+                radix = self.stride(digit.radix)
+                place += self.index(index) % radix * self.stride(digit.stride)
+                index = self.index(index) // radix
+            if axis:
+                place += index * self.stride(axis[-1].stride)
+        memory = self._memory(operand.tensor)
+        return f"{memory}[{self.index(place)}] : {memory.type}"
+
+    def load(self, operand: Strided, *indices: Size) -> Ssa:
+        """An element, as a float32, an int32 or a truth value."""
+        stored = self.value(f"memref.load {self._place(operand, indices)}", self._memory(operand.tensor).element)
+        match operand.tensor.dtype:
+            case "bool":
+                return stored.compare("ne", 0)
+            case "int8":
+                return stored.convert("arith.sitofp", F32)
+            case "float16":
+                return stored.convert("arith.extf", F32)
+            case "bfloat16":
+                return stored.convert("arith.extui", I32).call("arith.shli", 16).convert("arith.bitcast", F32)
+        return stored
+
+    def load_factor(self, operand: Strided, op: ops.Contraction, *indices: Size) -> Ssa:
+        element = self.load(operand, *indices)
+        return rounded(element, op.operand_type) if needs_rounding(operand.tensor.dtype, op) else element
+
+    def load_count(self, operand: Strided | None, most: Ssa, *indices: Size) -> Ssa:
+        """A length or a position, from 0 to `most`. In padding, the tensor may hold anything."""
+        return self.load(operand, *indices).max(0).to_index().min(most) if operand else most
+
+    def store(self, operand: Strided, value: Ssa, *indices: Size) -> None:
+        if operand.tensor.dtype == "float16":
+            value = value.convert("arith.truncf", F16)
+        elif operand.tensor.dtype == "bfloat16":
+            bits = rounded(value, "bfloat16").convert("arith.bitcast", I32)
+            value = bits.call("arith.shrui", 16).convert("arith.trunci", I16)
+        self.line(f"memref.store {value}, {self._place(operand, indices)}")
+
+    @contextmanager
+    def slots(self, count: int) -> Iterator[Ssa]:
+        """Deal out the numbers below `count` among the threads."""
+        with self.loop(0, count, self.threads) as first:
+            slot = first + self.thread
+            if count % self.threads:
+                with self.when(slot.compare("lt", count)):
+                    yield slot
+            else:
+                yield slot
+
+    def dispatch(self, workgroups: Size, out: Strided) -> Tensor:
+        host = self.low.code
+        body, self.lines = self.lines, self._prologue
+        with self.when(self.number.compare("lt", self.size(workgroups))):
+            self.lines += body
+        tensors = [tensor for tensor, _, _ in self._bound.values()]
+        arguments = [*(binding for _, binding, _ in self._bound.values()), *self._sizes.values()]
+        translation = f"pipeline = #iree_codegen.no_pipeline workgroup_size = [{self.threads}, 1, 1]"
+        name = self._define(arguments, translation, self.lines)
+        count = host.index(workgroups)
+        grid = [count.min(_LONGEST_AXIS), count.ceildiv(_LONGEST_AXIS), count.min(1)]
+        return dispatch(host, f"@{name}::@{name}", grid, tensors, [*self._sizes], out.tensor)

@@ -1,0 +1,73 @@
+"""Reads and writes strided operands. Each takes one index for each of its axes, and the indices broadcast."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Strided(NamedTuple):
+    """For each axis, the (radix, stride) of each digit of an index, from the lowest on."""
+
+    pointer: Any
+    axes: Any
+
+
+@triton.jit
+def _pointers(operand: Strided, indices: tl.tuple) -> tl.tensor:
+    pointers = operand.pointer
+    for axis in tl.static_range(len(indices)):
+        pointers = _advanced(pointers, operand.axes[axis], indices[axis])
+    return pointers
+
+
+@triton.jit
+def _advanced(pointers: tl.tensor, digits: tl.tuple, index: tl.tensor) -> tl.tensor:
+    for place in tl.static_range(len(digits)):
+        digit = index if place == len(digits) - 1 else index % digits[place][0]
+        pointers += tl.cast(digit, tl.int64) * digits[place][1]
+        index = index // digits[place][0]
+    return pointers
+
+
+@triton.jit
+def load(operand: Strided, indices: tl.tuple, mask: tl.tensor) -> tl.tensor:
+    """A tile of the mask's shape, with 0 where that is false."""
+    return tl.load(tl.broadcast_to(_pointers(operand, indices), mask.shape), mask, other=0)
+
+
+@triton.jit
+def load_scalar(operand: Strided, indices: tl.tuple) -> tl.tensor:
+    return tl.load(_pointers(operand, indices))
+
+
+@triton.jit
+def load_count(operand: Strided | None, indices: tl.tuple, most: tl.tensor) -> tl.tensor:
+    """A length or a position, from 0 to `most`. In padding, the tensor may hold anything."""
+    if operand is None:
+        return most
+    else:
+        return tl.minimum(tl.maximum(load_scalar(operand, indices), 0), most)
+
+
+@triton.jit
+def _load_along_own_axes(operand: Strided, indices: tl.tuple, masks: tl.tuple) -> tl.tensor:
+    mask = tl.full((), True, tl.int1)
+    for axis in tl.static_range(len(indices)):
+        if len(operand.axes[axis]) > 0:
+            mask &= masks[axis]
+    return tl.load(_pointers(operand, indices), mask, other=0)
+
+
+@triton.jit
+def load_each(operands: tl.tuple, indices: tl.tuple, masks: tl.tuple) -> tl.tuple:
+    """For a region's arguments. Each is only as large as the axes that it has, and there is a mask for each axis."""
+    tiles = ()
+    for number in tl.static_range(len(operands)):
+        tiles += (_load_along_own_axes(operands[number], indices, masks),)
+    return tiles
+
+
+@triton.jit
+def store(operand: Strided, indices: tl.tuple, mask: tl.tensor, values: tl.tensor) -> None:
+    tl.store(tl.broadcast_to(_pointers(operand, indices), mask.shape), values, mask)

@@ -1,0 +1,70 @@
+"""Normalisation and row reductions: a pass over a block of rows for each reduction, and one for the result."""
+
+import triton
+import triton.language as tl
+
+from dimc.targets.gpu.triton.kernels.operands import Strided, load, load_each, store
+
+
+@triton.jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _combined(a: tl.tensor, b: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "sum":
+        return a + b
+    else:
+        return maximum(a, b) if KIND == "max" else minimum(a, b)
+
+
+@triton.jit
+def _across_columns(partial: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "sum":
+        return tl.sum(partial, 1, keep_dims=True)
+    elif KIND == "max":
+        return tl.reduce(partial, 1, maximum, keep_dims=True)
+    else:
+        return tl.reduce(partial, 1, minimum, keep_dims=True)
+
+
+@triton.jit
+def row_reduction(
+    operands: tl.tuple,
+    lengths: Strided | None,
+    out: Strided,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    TERMS: tl.tuple,
+    KINDS: tl.tuple,
+    IDENTITIES: tl.tuple,
+    RESULT: tl.constexpr,
+    GIVES_ROWS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    """Each of `TERMS`, and then `RESULT`, is a function of the operands and of the reductions before it."""
+    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    is_row = row < rows
+    own_columns = columns if lengths is None else load(lengths, (row,), is_row)
+    reduced = ()
+    for step in tl.static_range(len(TERMS)):
+        partial = tl.full((BLOCK_ROWS, BLOCK_COLUMNS), IDENTITIES[step], tl.float32)
+        for start in range(0, columns, BLOCK_COLUMNS):
+            column = start + tl.arange(0, BLOCK_COLUMNS)[None, :]
+            terms = TERMS[step](load_each(operands, (row, column), (is_row, column < columns)) + reduced)
+            partial = _combined(partial, tl.where(column < own_columns, terms, IDENTITIES[step]), KINDS[step])
+        reduced += (_across_columns(partial, KINDS[step]),)
+    if GIVES_ROWS:
+        for start in range(0, columns, BLOCK_COLUMNS):
+            column = start + tl.arange(0, BLOCK_COLUMNS)[None, :]
+            results = RESULT(load_each(operands, (row, column), (is_row, column < columns)) + reduced)
+            store(out, (row, column), is_row & (column < columns), results)
+    else:
+        store(out, (row, 0), is_row, RESULT(load_each(operands, (row, 0), (is_row, False)) + reduced))

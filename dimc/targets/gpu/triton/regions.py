@@ -1,0 +1,83 @@
+"""Writes a fused op's region as a Triton function. A 16-bit float is held as a float32 of the same value."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dimc.ir import ops
+from dimc.ir.graph import Block, Value
+from dimc.runtime.dtypes import FLOATS, HALVES
+from dimc.targets.kernels.regions import steps_to
+
+_HELD_AS = {"bool": "tl.int1", "int32": "tl.int32"} | dict.fromkeys(FLOATS, "tl.float32")
+# Triton's own exp, division and square root are approximations. Other kinds have their name in libdevice.
+_UNARY = {"abs": "tl.abs({})", "not": "~{}", "sqrt": "tl.sqrt_rn({})", "round": "libdevice.rint({})"}
+_BINARY = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "scale": "tl.where({0} != 0, {0} * {1}, 0.0)",
+    "div": "tl.div_rn({}, {})",
+    "max": "maximum({}, {})",
+    "min": "minimum({}, {})",
+    "and": "{} & {}",
+    "or": "{} | {}",
+}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+
+
+def literal(number: float) -> str:
+    return repr(number) if math.isfinite(number) else f'float("{number}")'
+
+
+@dataclass(frozen=True)
+class Function:
+    """Computes `result` from a tuple of the `arguments`, as they were loaded."""
+
+    arguments: Sequence[Value]
+    result: Value
+
+    @classmethod
+    def of(cls, region: Block) -> "Function":
+        return cls(region.arguments, region.results[0])
+
+    def source(self, name: str) -> str:
+        names = {argument: f"a{number}" for number, argument in enumerate(self.arguments)}
+        lines = [
+            f"{names[each]} = {_converted(f'arguments[{at}]', each.dtype)}" for at, each in enumerate(self.arguments)
+        ]
+        for number, step in enumerate(steps_to(self.result, names)):
+            expression = _expression(step, [names[operand] for operand in step.operands])
+            names[step] = f"v{number}"
+            rounding = f"({expression}).to(tl.{step.dtype}).to(tl.float32)" if step.dtype in HALVES else expression
+            lines.append(f"{names[step]} = {rounding}")
+        lines.append(f"return {names[self.result]}")
+        return "\n    ".join([f"@triton.jit\ndef {name}(arguments):", *lines]) + "\n"
+
+
+def _converted(text: str, dtype: str) -> str:
+    return f"{text} != 0" if dtype == "bool" else f"{text}.to({_HELD_AS[dtype]})"
+
+
+def _expression(step: Value, operands: Sequence[str]) -> str:
+    match step.op:
+        case ops.Constant(value):
+            number = float(value.array) if value.dtype in FLOATS else int(value.array)
+            return f"tl.full((), {literal(number)}, {_HELD_AS[value.dtype]})"
+        case ops.Unary("neg"):  # Triton's minus subtracts from 0, which loses the sign of 0.
+            return f"{operands[0]} * -1"
+        case ops.Unary(kind):
+            return _UNARY.get(kind, f"libdevice.{kind}({{}})").format(*operands)
+        case ops.Binary("max" | "min" as kind) if step.dtype == "bool":
+            return _BINARY["or" if kind == "max" else "and"].format(*operands)
+        case ops.Binary(kind):
+            return _BINARY[kind].format(*operands)
+        case ops.Compare(kind) if step.operands[0].dtype == "bool":
+            return f" {_COMPARISONS[kind]} ".join(_converted(each, "int32") for each in operands)
+        case ops.Compare(kind):
+            return f" {_COMPARISONS[kind]} ".join(operands)
+        case ops.Select():
+            return "tl.where({}, {}, {})".format(*operands)
+        case ops.Cast(dtype):
+            return _converted(operands[0], dtype)
+    raise NotImplementedError(f"no kernel computes {step}")

@@ -1,0 +1,1 @@
+"""What the generated kernels of all targets share."""

@@ -1,0 +1,92 @@
+"""Lets a kernel read slices, splits and broadcasts of a tensor in place, through strides.
+
+Strides are symbolic. So a kernel needs only the dynamic widths from the host, and knows what divides a stride.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from dimc.ir import ops
+from dimc.ir.dims import Dim
+from dimc.ir.graph import Value
+from dimc.targets.lowering import Lowering
+from dimc.targets.tensors import Tensor
+
+
+@dataclass(frozen=True)
+class Monomial:
+    """A factor times the widths of some dynamic dims."""
+
+    factor: int
+    dims: tuple[Dim, ...]
+
+    def __mul__(self, other: Extent) -> Extent:
+        if isinstance(other, Monomial):
+            return Monomial(self.factor * other.factor, self.dims + other.dims)
+        return Monomial(self.factor * other, self.dims) if other else 0
+
+    __rmul__ = __mul__
+
+
+Extent = int | Monomial
+
+
+def extent(dims: Iterable[Dim]) -> Extent:
+    """The number of elements in a buffer with these dims."""
+    count: Extent = 1
+    for dim in dims:
+        count = count * (max(dim.size, 1) if dim.is_static() else Monomial(1, (dim,)))
+    return count
+
+
+def row_major(dims: Sequence[Dim]) -> dict[Dim, Extent]:
+    return {dim: extent(dims[axis + 1 :]) for axis, dim in enumerate(dims)}
+
+
+@dataclass(frozen=True)
+class View:
+    """An element lies at the sum of the `offsets`, plus its position along each dim times that dim's stride."""
+
+    tensor: Tensor
+    strides: Mapping[Dim, Extent]
+    offsets: tuple[Extent, ...] = ()
+    is_aligned: bool = False
+
+    @classmethod
+    def whole(cls, tensor: Tensor) -> View:
+        return cls(tensor, row_major(tensor.dims))
+
+    def replaced(self, old: Dim, factors: Mapping[Dim, Extent], start: int = 0) -> View:
+        kept = {dim: stride for dim, stride in self.strides.items() if dim != old}
+        new = {dim: factor * self.strides[old] for dim, factor in factors.items()}
+        offsets = (*self.offsets, start * self.strides[old]) if start else self.offsets
+        return replace(self, strides=kept | new, offsets=offsets)
+
+    def is_flat(self, dims: Sequence[Dim]) -> bool:
+        """Whether one stride, the last dim's, goes through all positions of these dims in row-major order."""
+        return all(self.strides[outer] == extent([inner]) * self.strides[inner] for outer, inner in pairwise(dims))
+
+
+def _as_lowered(low: Lowering, value: Value) -> View:
+    return View.whole(low[value])
+
+
+def view_of(low: Lowering, value: Value, origin: Callable[[Lowering, Value], View] = _as_lowered) -> View:
+    """`origin` gives the view of the first value on the way that is no view of another."""
+    match value.op:
+        case ops.Rename(old, new):
+            return view_of(low, value.operands[0], origin).replaced(old, {new: 1})
+        case ops.Slice(whole, part, start):
+            return view_of(low, value.operands[0], origin).replaced(whole, {part: 1}, start)
+        case ops.Split(whole, parts):
+            return view_of(low, value.operands[0], origin).replaced(whole, row_major(parts))
+        case ops.Merge(parts, whole) if parts and (inner := view_of(low, value.operands[0], origin)).is_flat(parts):
+            kept = {dim: stride for dim, stride in inner.strides.items() if dim not in parts}
+            return replace(inner, strides=kept | {whole: inner.strides[parts[-1]]})
+        case ops.Broadcast(dims):
+            inner = view_of(low, value.operands[0], origin)
+            return replace(inner, strides={dim: inner.strides.get(dim, 0) for dim in dims})
+    return origin(low, value)

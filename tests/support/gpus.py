@@ -1,0 +1,18 @@
+"""The builds that run GPU kernels: CUDA has those of Triton, and without it those of MLIR, as Vulkan does."""
+
+import os
+from unittest import mock
+
+import dimc
+
+GPU_BUILDS = {"vulkan": "vulkan", "cuda": "cuda", "cuda-mlir": "cuda"}
+
+
+def require_device(request, build):
+    if build in GPU_BUILDS:
+        request.getfixturevalue(GPU_BUILDS[build])
+
+
+def compile_for(build, exports, **options):
+    with mock.patch.dict(os.environ, DIMC_TRITON="0" if build == "cuda-mlir" else "1"):
+        return dimc.compile(exports, target=GPU_BUILDS.get(build, build), **options)
