@@ -24,7 +24,7 @@ def finished(*command, **options):
 def bundle(cuda, tmp_path_factory):
     pytest.importorskip("torch")
     folder = tmp_path_factory.mktemp("bundle")
-    built = finished(sys.executable, COMMAND, "build", folder, "--small", "--targets=cuda", "--precisions=float32")
+    built = finished(sys.executable, COMMAND, "build", folder, "--small", "--targets=cuda", "--precisions=float16")
     assert built.returncode == 0, built.stdout + built.stderr
     return folder
 

@@ -35,7 +35,8 @@ LARGEST_CALL = 2**18
 class Recording:
     """Stands in for an artifact, and for the model that is loaded from it."""
 
-    def __init__(self, folder: Path | None, model: Any) -> None:
+    def __init__(self, folder: Path | None, model: Any, precision: str) -> None:
+        self.precision = precision
         self.folder, self.model, self.numbers = folder, model, itertools.count()
 
     def save(self, path: Path) -> None:
@@ -49,9 +50,9 @@ class Recording:
             try:
                 result = self.model[name](**inputs)
             except dimc.DimcError as error:
-                self.note(Call(name, inputs, error.message), signature.writes_state)
+                self.note(Call(name, inputs, error.message, self.precision), signature.writes_state)
                 raise
-            self.note(Call(name, inputs, with_lengths(result)), signature.writes_state)
+            self.note(Call(name, inputs, with_lengths(result), self.precision), signature.writes_state)
             return result
 
         return call
@@ -76,8 +77,10 @@ def record_into(folder: Path, target: str, arch: str | None) -> None:
         except dimc.DimcError as error:
             print(f"left out, since it does not compile for {target}: {error}", file=sys.__stderr__)
             own = None
-        model = dimc.interpret([exports] if isinstance(exports, Export) else exports, weights=options.get("weights"))
-        recording = Recording(own, model)
+        precision = options.get("precision", "float32")
+        listed = [exports] if isinstance(exports, Export) else exports
+        model = dimc.interpret(listed, weights=options.get("weights"), precision=precision)
+        recording = Recording(own, model, precision)
         return recordings.setdefault(str(id(recording)), recording)
 
     dimc.compile, dimc.load = compile, lambda path, **_: recordings[Path(path).read_text()]

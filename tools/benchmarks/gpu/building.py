@@ -76,11 +76,11 @@ def _compile(folder: Path, model: str, precision: str, target: str, arch: str | 
     if is_small:
         example["model"].layers = example["model"].layers[:1]
     weights = {
-        name: seeded(name, [dim.size for dim in each.dims]) for name, each in example["model"].named_parameters()
+        name: seeded(name, [dim.size for dim in each.dims], precision)
+        for name, each in example["model"].named_parameters()
     }
-    options = {} if precision == "float32" else {"precision": precision}
     artifact = dimc.compile(
-        example[function], target=target, arch=arch, weights=weights, external_weights=True, **options
+        example[function], target=target, arch=arch, weights=weights, external_weights=True, precision=precision
     )
     path = folder / f"{model}.{precision}.vmfb"
     artifact.save(path)
@@ -93,7 +93,7 @@ def _compile(folder: Path, model: str, precision: str, target: str, arch: str | 
 def _drop_weights(artifact: Path, built: Built) -> None:
     """After showing that the other machine will be able to make them again."""
     compiled = weights_path(artifact).rename(artifact.with_suffix(".compiled"))
-    write_weights(artifact, built.buffers)
+    write_weights(artifact, built)
     if not filecmp.cmp(compiled, weights_path(artifact), shallow=False):
         raise dimc.DimcError(f"the weights of {artifact.name} are stored in a way that its manifest does not describe")
     compiled.unlink()

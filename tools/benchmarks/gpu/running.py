@@ -98,8 +98,8 @@ def _check(built: Built, artifact: Path, is_small: bool) -> _Checked:
     tolerance = module.TOLERANCES[built.precision]
     print(f"\n## Results of the {built.model} in {built.precision}\n")
     print(f"Against PyTorch in float32 without TF32: the {module.MEASURE}. It may be {tolerance:g}.", flush=True)
-    write_weights(artifact, built.buffers)
-    weights = weights_of(artifact)
+    write_weights(artifact, built)
+    weights = weights_of(artifact, built.precision)
     reference = module.Peer(on_device(weights, "float32"))
     peer = reference if built.precision == "float32" else module.Peer(on_device(weights, built.precision))
     with _matmuls(allow_tf32=False):
