@@ -115,7 +115,7 @@ class Peer:
 
 
 def work(model: dimc.Model, peer: Peer, reference: Peer, is_small: bool) -> Iterator[Work]:
-    for rows, given, steps in [(2, 5, 3)] if is_small else [(1, 32, 64), (8, 32, 64)]:
+    for rows, given, steps in [(2, 5, 2)] if is_small else [(1, 32, 64), (8, 32, 64)]:
         yield _on_prompts(model, peer, reference, np.stack(token_rows([given] * rows)), steps)
 
 

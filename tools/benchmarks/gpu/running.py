@@ -129,7 +129,7 @@ def _time(checked: _Checked, settings: Settings, is_simulated: bool, failures: l
     print(f"\n## Times of the {built.model} in {built.precision}\n")
     print(_precisions(built.precision, settings.allows_tf32))
     if is_simulated:
-        print("The device is simulated, so every side runs but no time is shown.\n")
+        print("The device is simulated, so every side runs but none is timed.\n")
     else:
         print(f"Each is the median of {checked.module.WHAT}.")
         print(f"The sides take turns (rounds: {settings.rounds}). The speed-up is over the faster peer.\n")
@@ -146,10 +146,14 @@ def _time(checked: _Checked, settings: Settings, is_simulated: bool, failures: l
             with _noting(failures, f"{side}, {built.model} in {built.precision}, {work.name}", Exception):
                 calls[side] = _warmed_up(work, wrap, settings.allows_tf32, tolerance)
         calls["dimc"] = work.ours
+        sides = [*wrappers, "dimc"]
+        if is_simulated:  # dimc has run in the check.
+            _print_row([work.name, *("ran" if side in calls else "failed" for side in sides), "-"])
+            continue
         with _matmuls(settings.allows_tf32):
-            medians = median_milliseconds([*calls.values()], 1 if is_simulated else settings.rounds)
+            medians = median_milliseconds([*calls.values()], settings.rounds)
         times = {side: median / work.divisor for side, median in zip(calls, medians, strict=True)}
-        _print_row([work.name, *_cells([*wrappers], times, is_simulated)])
+        _print_row([work.name, *(f"{times[side]:.3f}" if side in times else "failed" for side in sides), _gain(times)])
 
 
 def _wrappers(mode: str) -> dict[str, Wrapper]:
@@ -184,15 +188,9 @@ def _warmed_up(work: Work, wrap: Wrapper, allows_tf32: bool, tolerance: float) -
     return call
 
 
-def _cells(peers: Sequence[str], times: dict[str, float], is_simulated: bool) -> list[str]:
-    cells = []
-    for side in (*peers, "dimc"):
-        if side not in times:
-            cells.append("failed")
-        else:
-            cells.append("ran" if is_simulated else f"{times[side]:.3f}")
-    others = [times[side] for side in peers if side in times]
-    return [*cells, f"{min(others) / times['dimc']:.2f}x" if others and not is_simulated else "-"]
+def _gain(times: dict[str, float]) -> str:
+    peers = [time for side, time in times.items() if side != "dimc"]
+    return f"{min(peers) / times['dimc']:.2f}x" if peers else "-"
 
 
 def _print_row(cells: Sequence[str]) -> None:
