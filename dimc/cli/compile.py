@@ -1,5 +1,6 @@
 """`dimc compile`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -39,6 +40,7 @@ def compile_command(
     memory_limit: options.MemoryLimit = None,
     explain: Annotated[bool, typer.Option("--explain", help="Say what was fused and packed, and why not.")] = False,
     emit: Annotated[str | None, typer.Option(help="Write a stage's text instead: dim, stablehlo or ptx.")] = None,
+    cache: Annotated[bool, typer.Option(help="Reuse what IREE has compiled before, and keep this build.")] = True,
 ) -> None:
     """Compile every export of a model file into one artifact."""
     # Imported here, so that the other commands never load the compiler.
@@ -56,7 +58,7 @@ def compile_command(
     # The files are opened first, so that a bad path does not cost a whole compilation.
     with new_files(output, external_weights and not emit) as files, console.status("starting") as status:
         build = Build.trace(model, found, weights, status.update, request, external_weights, precision)
-        build = build.quantized(quantize)
+        build = replace(build, use_cache=cache).quantized(quantize)
         if emit:
             files[0].write(build.text(emit).encode())
         else:

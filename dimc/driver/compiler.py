@@ -45,6 +45,7 @@ class Build:
     report: Callable[[str], None]
     layout: Layout | None = None
     external_weights: bool = False
+    use_cache: bool = True
 
     @classmethod
     def trace(
@@ -119,7 +120,7 @@ class Build:
     def compiled(self) -> Compiled:
         text = self.lowered[0]
         self.report("generating code")
-        return compile_module(text, self.buffers() if self.embeds_weights else (), self.target.flags)
+        return compile_module(text, self.buffers() if self.embeds_weights else (), self.target.flags, self.use_cache)
 
     def write(self, file: BinaryIO, external: BinaryIO | None) -> None:
         write_artifact(self.compiled, None if self.embeds_weights else self.buffers(), file, external)
@@ -165,14 +166,15 @@ def compile(
     layout: str | None = None,
     sizes: Mapping[str, int] | None = None,
     memory_limit: int | str | None = None,
+    cache: bool = True,
 ) -> Artifact:
     """Compile an export, a list of exports, or all the exports of a model file into one artifact.
 
     `precision` is the type to which the float32 operands of contractions and attention are rounded.
-    `sizes` and `memory_limit` guide `layout="auto"`.
+    `sizes` and `memory_limit` guide `layout="auto"`. Without `cache`, IREE compiles anew and nothing is kept.
     """
     request = LayoutRequest.parse(mesh, layout, sizes or {}, memory_limit)
     build = Build.trace(
         exports, find_target(target, arch), weights, lambda _: None, request, external_weights, precision
     )
-    return Artifact(build.quantized(quantize))
+    return Artifact(replace(build, use_cache=cache).quantized(quantize))

@@ -1,6 +1,9 @@
 """Runs IREE's compiler in a process of its own, so a crash in it is an error here and its memory is given back."""
 
+import hashlib
+import inspect
 import json
+import platform
 import re
 import shlex
 import shutil
@@ -8,21 +11,27 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
+from typing import Self
 
 import iree.runtime as rt
 import numpy as np
 
 from dimc.errors import DimcError
 from dimc.runtime.dtypes import Array
+from dimc.runtime.host import cpu_features
 from dimc.runtime.manifest import PARAMETER_SCOPE
+from dimc.targets import cache
 from dimc.targets.workarounds.operands import limit_fusion
 
 _SOURCE, _WEIGHTS, _OUTPUT, _BINARIES = "module.mlir", "weights.irpa", "module.vmfb", "binaries"
 
-_COMPILER = (sys.executable, "-P", str(Path(__file__).with_name("iree_process.py")))
+_SCRIPT = Path(__file__).with_name("iree_process.py")
+_COMPILER = (sys.executable, "-P", str(_SCRIPT))
 _FLAGS = (
     "--iree-input-type=stablehlo",
     "--iree-input-demote-f64-to-f32=false",
@@ -43,8 +52,16 @@ class Compiled:
     ptx: Sequence[str]
     lines: Mapping[str, Sequence[str]]
 
+    @classmethod
+    def of(cls, files: Mapping[str, bytes]) -> Self:
+        ptx = [contents.decode() for name, contents in files.items() if name.endswith(".ptx")]
+        # Stock iree-compile, which the tests compare with, writes no lines.
+        return cls(files[_OUTPUT], ptx, json.loads(files.get(f"{_OUTPUT}.json", "{}")))
 
-def compile_module(text: str, buffers: Iterable[tuple[str, Array]], flags: Sequence[str]) -> Compiled:
+
+def compile_module(
+    text: str, buffers: Iterable[tuple[str, Array]], flags: Sequence[str], use_cache: bool = True
+) -> Compiled:
     """Compile a module, with `buffers` embedded as the values of its parameters."""
     with tempfile.TemporaryDirectory(prefix="dimc-") as name:
         folder = Path(name)
@@ -55,12 +72,39 @@ def compile_module(text: str, buffers: Iterable[tuple[str, Array]], flags: Seque
         ]
         command = [*_COMPILER, *arguments, f"--iree-hal-dump-executable-binaries-to={_BINARIES}"]
         command += embedding if write_archive(folder / _WEIGHTS, buffers) else []
+        key = _cache_key(text, command, folder / _WEIGHTS) if use_cache else None
+        if key and (files := cache.lookup(key)):
+            return Compiled.of(files)
         finished = _run_within_limits(command, folder, text)
         if finished.returncode:
             raise _failure(folder, arguments, finished)
-        ptx = [path.read_text(encoding="utf-8") for path in sorted((folder / _BINARIES).glob("*.ptx"))]
-        lines = folder / f"{_OUTPUT}.json"  # Stock iree-compile, which the tests compare with, writes none.
-        return Compiled((folder / _OUTPUT).read_bytes(), ptx, json.loads(lines.read_bytes()) if lines.exists() else {})
+        written = [*folder.glob(f"{_OUTPUT}*"), *sorted((folder / _BINARIES).glob("*.ptx"))]
+        files = {path.name: path.read_bytes() for path in written}
+    if key:
+        cache.store(key, files)
+    return Compiled.of(files)
+
+
+def _cache_key(text: str, command: Sequence[str], weights: Path) -> str:
+    """A digest of all that decides the result. Of a source location, that is the file's name and not its folder."""
+    with weights.open("rb") as file:
+        digest = hashlib.file_digest(file, "blake2b")
+    scripts = [inspect.getsource(sys.modules[name]) for name in (__name__, limit_fusion.__module__)]
+    scripts.append(_SCRIPT.read_text(encoding="utf-8"))
+    words = [word for word in command if word not in (sys.executable, str(_SCRIPT))]
+    host = [platform.machine(), *(_host_cpu() if any(word.endswith("=host") for word in words) else [])]
+    module = re.sub(r' loc\("[^"]*/', ' loc("', text)
+    digest.update(json.dumps([version("iree-base-compiler"), scripts, _BUDGETS, words, host, module]).encode())
+    return digest.hexdigest()[:64]
+
+
+def _host_cpu() -> list[str]:
+    """What LLVM builds for. It knows more features than the runtime checks."""
+    facts = [platform.processor(), *cpu_features()]
+    with suppress(OSError):
+        first_core = Path("/proc/cpuinfo").read_text(encoding="utf-8").partition("\n\n")[0]
+        facts += re.findall(r"^(?:model|cpu family|flags|Features|CPU part)\b.*", first_core, re.MULTILINE)
+    return facts
 
 
 def _run_within_limits(command: Sequence[str], folder: Path, text: str) -> subprocess.CompletedProcess[str]:

@@ -105,10 +105,25 @@ def unescaped(text: str) -> str:
 
 
 def run_phases(invocation: Any, first: bytes, last: bytes) -> bool:
+    """It leaves verifying to its caller. Doing that after each pass would take a quarter of the time."""
     library, handle = ctypes_dl._dylib, ctypes.c_void_p(invocation._inv_p)
+    library.ireeCompilerInvocationSetVerifyIR(handle, False)
     library.ireeCompilerInvocationSetCompileFromPhase(handle, first)
     library.ireeCompilerInvocationSetCompileToPhase(handle, last)
     return bool(invocation.execute())
+
+
+def continue_phases(invocation: Any, module: Any, first: bytes, last: bytes) -> bool:
+    invocation.import_module(module)
+    return run_phases(invocation, first, last) and is_valid(module)
+
+
+def is_valid(module: Any) -> bool:
+    try:
+        return bool(module.verify())
+    except ir.MLIRError as error:
+        print(error, file=sys.stderr)
+        return False
 
 
 def main(source: str, _: str, output: str, *flags: str) -> bool:
@@ -118,7 +133,8 @@ def main(source: str, _: str, output: str, *flags: str) -> bool:
     api._initializeGlobalCL("iree-compile", *flags)
     session = api.Session()
     with session.context:
-        starting, scheduling, compiling, writing = invocations = [session.invocation() for _ in range(4)]
+        invocations = [session.invocation() for _ in range(5)]
+        starting, scheduling, translating, compiling, writing = invocations
         for each in invocations:
             each.enable_console_diagnostics()
         if not (
@@ -128,14 +144,14 @@ def main(source: str, _: str, output: str, *flags: str) -> bool:
         ):
             return False
         Path(f"{output}.json").write_text(json.dumps(kernel_lines(module := starting.export_module(), source)))
-        scheduling.import_module(module)
-        if not run_phases(scheduling, b"flow", b"stream"):
+        if not is_valid(module) or not continue_phases(scheduling, module, b"flow", b"stream"):
             return False
         if oversized := oversized_dispatches(module, flags):
             Path(f"{output}.excess").write_text(json.dumps(oversized))
             return False
-        compiling.import_module(module)
-        if not run_phases(compiling, b"stream", b"end"):
+        if not continue_phases(translating, module, b"stream", b"executable-targets"):
+            return False
+        if not continue_phases(compiling, module, b"executable-targets", b"end"):
             return False
         repair_registers(module)
         writing.import_module(module)

@@ -32,7 +32,7 @@ def test_interpreting_shows_values_and_compiling_shows_types(capsys):
 
 
 def test_an_artifact_shows_its_stages_and_is_reproducible(tmp_path):
-    first, second = (dimc.compile(forward, weights=WEIGHTS) for _ in range(2))
+    first, second = (dimc.compile(forward, weights=WEIGHTS, cache=False) for _ in range(2))
     assert '"dim.dot"' in first.text("dim")
     assert "stablehlo.select" in first.text("stablehlo")
     with pytest.raises(dimc.DimcError, match="only the cuda target has PTX"):
