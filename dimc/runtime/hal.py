@@ -10,6 +10,7 @@ import numpy as np
 from dimc.runtime.dtypes import Array, numpy_dtype, stored_dtype
 
 _ELEMENT_TYPES = {
+    "int8": rt.HalElementType.INT_8,
     "int32": rt.HalElementType.INT_32,
     "int64": rt.HalElementType.INT_64,
     "float16": rt.HalElementType.FLOAT_16,

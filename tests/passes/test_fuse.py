@@ -131,7 +131,7 @@ def test_the_passes_say_why_they_left_something():
 
     (remarks,) = explain(traced(exported(inspected)), find_target("cpu", None).kernels).values()
     assert {(each.what, each.packing) for each in remarks} >= {
-        ("attention, not fused: its scores or weights are used elsewhere too", ""),
+        ("attention, not fused: its weights are used elsewhere too", ""),
         (
             "contraction, with no epilogue fused: neither side is a matrix of static size",
             "padded, but it skips the padding",

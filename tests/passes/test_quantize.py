@@ -3,7 +3,9 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
+from dimc.passes.quantize import quantize
 from dimc.runtime.artifact import open_artifact
+from tests.support.programs import after, traced
 from tests.support.suite import assert_rows, batch, floats, ints, random_weights, time
 
 vocab, feat = rf.Dim(70, name="vocab"), rf.Dim(65, name="feat")
@@ -50,8 +52,10 @@ def test_it_computes_with_rounded_weights(backend, options, tmp_path):
     assert narrow == (set() if backend == "vulkan" else {"embedding.weight", "mix.weight"})
 
 
-def test_it_compiles_for_cuda():
-    assert "s8" in dimc.compile(forward, target="cuda", weights=WEIGHTS, quantize="int8").text("ptx")
+def test_the_kernels_read_int8_weights():
+    program, _ = quantize(traced(forward), WEIGHTS)
+    layers = [each for each in after(program, ["fuse"], "cuda").values() if each.op.mnemonic == "linear"]
+    assert [layer.operands[1].dtype for layer in layers] == ["int8", "int8"]
 
 
 def test_what_cannot_be_quantized():

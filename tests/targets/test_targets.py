@@ -1,4 +1,3 @@
-import dataclasses
 import os
 import struct
 import subprocess
@@ -9,9 +8,9 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
-from dimc.driver.compiler import Artifact, Build
 from dimc.ir import ops
 from dimc.ir.graph import OPS
+from dimc.ir.program import Program
 from dimc.runtime.host import cpu_features
 from dimc.targets import find_target, rules
 from tests.support.ptx import spills
@@ -34,12 +33,11 @@ def test_random_programs_on_a_gpu(backend):
     check_programs(range(30, 34), backend)
 
 
-def test_every_op_has_a_lowering():
-    removed_by_passes, kernels = (
-        {ops.Mask, ops.Attention},
-        {ops.Depthwise, ops.Linear, ops.Normalize, ops.PackedAttention, ops.PrefixAttention, ops.Product},
-    )
-    assert set(OPS.values()) == set(rules.RULES) | removed_by_passes | kernels
+@pytest.mark.parametrize("target", ["cpu", "cuda", "vulkan"])
+def test_every_op_has_a_lowering(target):
+    """Only the CPU has the depthwise kernel, and fuse forms no op that has none."""
+    never_seen = {ops.Mask, ops.Attention} | (set() if target == "cpu" else {ops.Depthwise})
+    assert set(OPS.values()) - never_seen == set(find_target(target, None).module(Program.of({}), {}).rules)
 
 
 @dimc.export({"x": floats(batch, time, feat)})
@@ -59,29 +57,22 @@ def test_ptxas_accepts_the_ptx(recwarn, arch, built):
     assert spills(ptx, arch) == {0}
 
 
-@pytest.mark.parametrize(
-    ("dtype", "name"), [("float16", "f16"), pytest.param("bfloat16", "bf16", marks=pytest.mark.thorough)]
-)
-def test_16_bit_contractions_reach_tensor_cores(dtype, name):
-    """The same lowering is run on the CPU, to check its values."""
-
+@pytest.mark.thorough
+@pytest.mark.parametrize(("dtype", "name"), [("float16", "f16"), ("bfloat16", "bf16")])
+def test_16_bit_contractions_reach_tensor_cores(cuda, dtype, name):
     def products(x, z, w):
         scores = rf.matmul(x, z, reduce=feat)
         return {"linear": rf.matmul(x, w, reduce=feat), "scores": scores, "back": rf.matmul(scores, z, reduce=other)}
 
     dims = {"x": [batch, time, feat], "z": [batch, other, feat], "w": [feat, rf.Dim(128)]}
-    export, cuda = (
-        dimc.export({key: dimc.Spec(each, dtype) for key, each in dims.items()})(products),
-        find_target("cuda", None),
-    )
-    ptx = dimc.compile(export, target="cuda").text("ptx")
+    export = dimc.export({key: dimc.Spec(each, dtype) for key, each in dims.items()})(products)
+    artifact = dimc.compile(export, target="cuda")
+    ptx = artifact.text("ptx")
     assert sum(f"mma.sync.aligned.m16n8k16.row.col.f32.{name}" in entry for entry in ptx.split(".entry")) == 3
-    cpu = find_target("cpu", None)
-    model = load(Artifact(Build.trace(export, dataclasses.replace(cuda, info=cpu.info, flags=cpu.flags), None, print)))
     x, z, (w,) = (
         [np.sign(row) for row in random_rows(*each)] for each in [([3, 0, 70], 64), ([5, 2, 1], 64), ([64], 128)]
     )
-    result = model.products(x=x, z=z, w=w)
+    result = load(artifact).products(x=x, z=z, w=w)
     assert_rows([row.astype(float) for row in result.rows("linear")], [row @ w for row in x])
     assert_rows([row.astype(float) for row in result.rows("back")], [a @ b.T @ b for a, b in zip(x, z, strict=True)])
     assert spills(ptx) == {0}

@@ -117,11 +117,11 @@ def _match(function: Block, result: Value, softmax: Sequence[Value], value: Valu
     own = value.type.without(weights.dims)
     if len(own) != 1 or not own[0].dimension or any(dim.dimension == 0 for dim in weights.dims):
         return "its values do not have one static dim of their own"
-    # If anything else reads the scores or the weights, they have to exist in memory after all.
-    inside = {*softmax, *scores.following(scores.product)}
+    # If anything else reads the weights, they have to exist in memory after all.
+    inside = set(softmax[:-1])
     users = {user for each in inside for user in function.users[each]}
     if value in inside or not users <= {result, *inside} or not inside.isdisjoint(function.returned):
-        return "its scores or weights are used elsewhere too"
+        return "its weights are used elsewhere too"
     if not (operand_type := _operand_type(scores.product, result)):
         return "its two contractions differ in precision"
     query, key = sorted(scores.product.operands, key=lambda each: keys in each.dims)

@@ -41,6 +41,9 @@ class Matmul:
     captured: Sequence[Strided] = ()
     lengths: Sequence[Strided | None] = (None, None, None)
 
+    def has_whole_blocks(self, k_block: int) -> bool:
+        return isinstance(self.depth, int) and not self.depth % k_block and not self.lengths[2]
+
     @classmethod
     def of_linear(cls, low: Lowering, op: ops.Linear, value: Value) -> Self:
         source, weight, *captured = value.operands

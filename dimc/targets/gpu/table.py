@@ -21,7 +21,8 @@ from dimc.targets.lowering import Lowering, Rule
 from dimc.targets.mlir_types import element_type
 from dimc.targets.rounding import as_factor
 from dimc.targets.rules import RULES
-from dimc.targets.tensors import Tensor
+from dimc.targets.rules.common import NAMES, unless_empty
+from dimc.targets.tensors import Tensor, TensorCode
 
 _MOST_OPERANDS = 14  # CUDA takes 16 buffers, and each buffer's offset is one of Vulkan's 32 constants.
 _FEWEST_QUERIES = 16
@@ -118,9 +119,15 @@ class Gpu:
         return self.backend.row_reduction(low, RowReduction.of(low, op, value))
 
     def _reduce(self, low: Lowering, op: ops.Reduce, value: Value) -> Tensor | None:
-        """A block for each element would read an outer dim, such as time under features, one float at a time."""
-        is_outer = bool(op.dims) and low[value.operands[0]].dims[-1] not in op.dims
-        if self.reduces_by_block and value.dtype == "float32" and is_outer and _are_many(value.dims):
+        source = low[value.operands[0]]
+        reduced = [dim for dim in source.dims if dim in op.dims]
+        if not self.reduces_by_block or not reduced:
+            return RULES[ops.Reduce](low, op, value)
+        if not _are_many(value.dims):
+            is_large = sum(dim.is_dynamic() for dim in reduced) > 1
+            return _in_two_stages(low.code, op, source, reduced) if is_large else RULES[ops.Reduce](low, op, value)
+        if value.dtype == "float32" and source.dims[-1] not in reduced:
+            # A block for each element would read an outer dim, such as time under features, one float at a time.
             return TiledBackend.row_reduction(low, RowReduction.of_reduce(low, op, value))
         return RULES[ops.Reduce](low, op, value)
 
@@ -144,6 +151,14 @@ def _are_many(dims: Sequence[Dim]) -> bool:
 
 def _is_unit(dims: Sequence[Dim]) -> bool:
     return all(dim.dimension == 1 for dim in dims)
+
+
+def _in_two_stages(code: TensorCode, op: ops.Reduce, source: Tensor, reduced: Sequence[Dim]) -> Tensor:
+    """A whole batch would else pass through a single block. So each of its rows first gets one."""
+    outer = next(dim for dim in reduced if dim.is_dynamic())
+    identity = op.identity(source.dtype)
+    by_row = code.reduce(NAMES[op.kind], source, [dim for dim in reduced if dim != outer], identity)
+    return unless_empty(code, code.reduce(NAMES[op.kind], code.unfused(by_row), [outer], identity), reduced, identity)
 
 
 def _sum_in_each_thread(low: Lowering, op: ops.Dot, value: Value) -> Tensor:

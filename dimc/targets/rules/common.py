@@ -51,6 +51,9 @@ def unless_empty(code: TensorCode, tensor: Tensor, dims: Sequence[Dim], instead:
 def reader(low: Lowering, value: Value) -> Callable[[Mapping[Dim, Ssa]], Ssa]:
     """Reads one element of a value. A parameter is read where it lies, in whatever layout and dtype."""
     code, origin = low.code, as_stored(value).op
+    if isinstance(cut := value.op, ops.Slice) and not cut.start and cut.whole.is_dynamic():
+        of_whole = reader(low, value.operands[0])  # Cutting out an argument's longest row would be a copy.
+        return lambda at: of_whole({**at, cut.whole: at[cut.part]})
     if not isinstance(origin, ops.Parameter):
         return lambda at: code.element(low[value], [at[dim] for dim in low[value].dims])
     buffer, panels = low.module.storage.places[origin.name]

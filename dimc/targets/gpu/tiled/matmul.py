@@ -35,7 +35,7 @@ class _Tile:
 
 def launch(low: Lowering, problem: Matmul) -> Tensor:
     if repays_several_tiles(problem):
-        tiles = [_Tile(8, 16, row_quads=2), _Tile(4, 8)]
+        tiles = [_Tile(8, 16, row_quads=2, fewest_blocks=3 * FULL_GRID), _Tile(8, 16), _Tile(4, 8)]
     else:
         across = fitted(problem.columns, 64, least=4) // 4
         tiles = [_Tile(min(fitted(problem.rows, 128, least=4) // 4, 128 // across), across)]
@@ -116,8 +116,7 @@ class _Block:
         self, shared: SharedQuads, quads: int, start: Ssa, factor: Callable[[Ssa, Ssa], Ssa], is_k_fastest: bool
     ) -> None:
         """Copy a K block of `factor(row or column, k)`. Each k gets a line of quads, whose lanes lie `quads` apart."""
-        depth = self.problem.depth
-        is_whole = isinstance(depth, int) and not depth % self.k_block and not self.problem.lengths[2]
+        is_whole = self.problem.has_whole_blocks(self.k_block)
         with self.kernel.slots(quads * self.k_block) as slot:
             line = slot % self.k_block if is_k_fastest else slot // quads
             quad = slot // self.k_block if is_k_fastest else slot % quads

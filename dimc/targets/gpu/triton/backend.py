@@ -31,10 +31,11 @@ class _Tile:
     fewest_blocks: int = FULL_GRID
 
 
-# From many rows to a few. The float32 tiles have one depth, since the bits of tf32x3's sums depend on it.
+# From many rows to a few. The float32 tiles have one depth, since the bits of tf32x3's sums depend on it. Triton lays
+# all of their warps along the longer side, 16 rows or 8 columns to each.
 _FLOAT32_TILES = (
     _Tile(128, 64, 32, warps=8),
-    _Tile(64, 64, 32, warps=8, fewest_blocks=FULL_GRID // 2),
+    _Tile(128, 32, 32, warps=8, fewest_blocks=FULL_GRID // 2),
     _Tile(16, 32, 32, warps=4, stages=4),
 )
 _HALF_TILES = (
