@@ -14,6 +14,7 @@ from dimc.ir import ops
 from dimc.ir.program import Program
 from dimc.runtime.dtypes import Array
 from dimc.runtime.manifest import TargetInfo
+from dimc.targets.gpu import scalars
 from dimc.targets.gpu.table import Gpu, panel_width
 from dimc.targets.gpu.tiled import LARGEST_FLASH_HEAD, TiledBackend
 from dimc.targets.kernels.table import Kernels
@@ -55,7 +56,7 @@ class _Cuda(Target):
         has_contraction = any(isinstance(value.op, ops.Contraction) for value in program.values())
         if has_contraction and self._may_use_triton and not _has_triton():
             warnings.warn(_WITHOUT_TRITON, stacklevel=1)
-        return Module(Storage(program, weights, panel_width), self._gpu.rules, CudaCode)
+        return Module(Storage(program, weights, panel_width), self._gpu.rules, CudaCode, scalars.to_host)
 
 
 def _has_triton() -> bool:

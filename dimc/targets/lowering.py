@@ -12,7 +12,7 @@ from dimc.ir.graph import Block, Op, Value
 from dimc.ir.program import Program
 from dimc.targets import globals, work
 from dimc.targets.code import Ssa, listed, quoted
-from dimc.targets.mlir_types import INDEX, Type, element_type, tensor_type
+from dimc.targets.mlir_types import HANDLE, INDEX, Type, element_type, tensor_type
 from dimc.targets.storage import Buffer, Storage
 from dimc.targets.tensors import Tensor, TensorCode
 
@@ -44,6 +44,10 @@ class Slot:
     growth: int | None = None
 
 
+def _to_host(low: Lowering, scalars: Sequence[Value]) -> list[Ssa]:
+    return low.code.to_host([low[each] for each in scalars])
+
+
 @dataclass
 class Module:
     """What the functions of one artifact share."""
@@ -51,6 +55,7 @@ class Module:
     storage: Storage
     rules: Mapping[type[Op], Rule]
     new_code: Callable[[], TensorCode]
+    to_host: Callable[[Lowering, Sequence[Value]], list[Ssa]] = _to_host
     executables: dict[str, tuple[str, str]] = field(default_factory=dict)
     declarations: dict[str, str] = field(default_factory=dict)
     counters: work.Counters = field(default_factory=dict)
@@ -94,7 +99,7 @@ class Lowering:
         code = self.code
         arguments = [code.fresh(_interface_type(argument)) for argument in self.body.arguments]
         parameters = listed(f"{argument}: {argument.type}" for argument in arguments)
-        results = listed(map(_interface_type, self.body.results))
+        results = listed([HANDLE] * len(self.body.results))
         with code.region(f"func.func @{quoted(name)}({parameters}) -> ({results}){attributes}"):
             for value, argument in zip(self.body.arguments, arguments, strict=True):
                 code.location = value.location
@@ -104,7 +109,8 @@ class Lowering:
             buffers = [self.module.storage.places[name][0] for name in used]
             self._state = {buffer: globals.load(code, buffer) for buffer in buffers if buffer.mutable}
             self.block(self.body)
-            returned = listed([self._leave(value) for value in self.body.results])
+            handles = [code.handle(code.arrange(self[value], value.dims)) for value in self.body.results]
+            returned = listed([*map(self._leave, self.body.results, handles)])
             code.line(f"return {returned} : {results}" if results else "return")
         return "\n".join(code.lines)
 
@@ -158,24 +164,27 @@ class Lowering:
         if not (is_empty := code.is_empty(value.dims)):
             return Tensor(argument, value.dims, value.dtype)
 
-        def slot() -> Ssa:
-            return code.splat(code.constant(0, element_type(value.dtype)), value.dims, value.dtype).ssa
+        def slot() -> Tensor:
+            return code.splat(code.constant(0, element_type(value.dtype)), value.dims, value.dtype)
+
+        def given() -> Ssa:
+            return _exported(code, argument, value)
 
         if any(dim.dimension == 0 for dim in value.dims):
-            return Tensor(slot(), value.dims, value.dtype)
-        return code.tie(code.either(is_empty, argument.type, slot, lambda: argument), value.dims, value.dtype)
+            return slot()
+        # IREE would copy a plain tensor that comes out of a branch.
+        return code.held_by(code.either(is_empty, HANDLE, lambda: code.handle(slot()), given), value.dims, value.dtype)
 
-    def _leave(self, value: Value) -> Ssa:
+    def _leave(self, value: Value, handle: Ssa) -> Ssa:
+        """The result's handle, or where it is empty, one without the slot of garbage."""
         code, type = self.code, _interface_type(value)
-        tensor = code.arrange(self[value], value.dims)
         if not (is_empty := code.is_empty(value.dims)):
-            return tensor.ssa
-        sizes = listed(code.size(dim) for dim in value.dims if dim.is_dynamic())
+            return handle
 
         def nothing() -> Ssa:
-            return code.value(f"flow.tensor.empty : {type}" + (f"{{{sizes}}}" if sizes else ""), type)
+            return _exported(code, code.value(f"flow.tensor.empty : {_with_sizes(code, value)}", type), value)
 
-        return nothing() if type != tensor.type else code.either(is_empty, type, nothing, lambda: tensor.ssa)
+        return code.either(is_empty, HANDLE, nothing, lambda: handle)
 
     def load(self, buffer: Buffer) -> Tensor:
         return self._state.get(buffer) or globals.load(self.code, buffer)
@@ -194,7 +203,7 @@ class Lowering:
             location = self.code.location
             ready = [each for each in self._for_host if each not in self._on_host and self._lower_early(each)]
             self.code.location = location
-            self._on_host.update(zip(ready, self.code.to_host([self[each] for each in ready]), strict=True))
+            self._on_host.update(zip(ready, self.module.to_host(self, ready), strict=True))
         return self._on_host[scalar]
 
     def _lower_early(self, value: Value, depth: int = _LOOKAHEAD) -> bool:
@@ -206,6 +215,16 @@ class Lowering:
                 return False
             self._lower(value)
         return True
+
+
+def _with_sizes(code: TensorCode, value: Value) -> str:
+    """An argument's or a result's type, with its true sizes."""
+    sizes = listed(code.size(dim) for dim in value.dims if dim.is_dynamic())
+    return f"{_interface_type(value)}{{{sizes}}}" if sizes else str(_interface_type(value))
+
+
+def _exported(code: TensorCode, tensor: Ssa, value: Value) -> Ssa:
+    return code.value(f"hal.tensor.export {tensor} : {_with_sizes(code, value)} -> {HANDLE}", HANDLE)
 
 
 def _interface_type(value: Value) -> Type:

@@ -13,7 +13,7 @@ from dimc.ir.types import TensorType
 from dimc.targets.code import Ssa
 from dimc.targets.gpu.launching import fitted
 from dimc.targets.gpu.problems import Backend, DecodeAttention, FlashAttention, Matmul, RowReduction
-from dimc.targets.gpu.tiled import TiledBackend
+from dimc.targets.gpu.reductions import are_many, lower_reduce
 from dimc.targets.host import Position, product
 from dimc.targets.kernels.regions import is_computable
 from dimc.targets.kernels.table import KernelEntry, Kernels, rules_of, too_few_queries, too_many
@@ -21,14 +21,12 @@ from dimc.targets.lowering import Lowering, Rule
 from dimc.targets.mlir_types import element_type
 from dimc.targets.rounding import as_factor
 from dimc.targets.rules import RULES
-from dimc.targets.rules.common import NAMES, unless_empty
-from dimc.targets.tensors import Tensor, TensorCode
+from dimc.targets.tensors import Tensor
 
 _MOST_OPERANDS = 14  # CUDA takes 16 buffers, and each buffer's offset is one of Vulkan's 32 constants.
 _FEWEST_QUERIES = 16
 _PANEL_WIDTH = 64
 _SHORT_SUM = 1024
-_MANY_SUMS = 32
 
 
 def panel_width(columns: int) -> int:
@@ -63,7 +61,10 @@ class Gpu:
 
     @property
     def rules(self) -> dict[type[Op], Rule]:
-        return RULES | {ops.Dot: self._dot, ops.Reduce: self._reduce} | rules_of(self.kernels)
+        plain: dict[type[Op], Rule] = {ops.Dot: self._dot}
+        if self.reduces_by_block:
+            plain[ops.Reduce] = lower_reduce
+        return RULES | plain | rules_of(self.kernels)
 
     def _computes(self, step: Value) -> bool:
         return is_computable(step) and step.op not in self.inexact_steps
@@ -118,19 +119,6 @@ class Gpu:
     def _normalize(self, low: Lowering, op: ops.Normalize, value: Value) -> Tensor:
         return self.backend.row_reduction(low, RowReduction.of(low, op, value))
 
-    def _reduce(self, low: Lowering, op: ops.Reduce, value: Value) -> Tensor | None:
-        source = low[value.operands[0]]
-        reduced = [dim for dim in source.dims if dim in op.dims]
-        if not self.reduces_by_block or not reduced:
-            return RULES[ops.Reduce](low, op, value)
-        if not _are_many(value.dims):
-            is_large = sum(dim.is_dynamic() for dim in reduced) > 1
-            return _in_two_stages(low.code, op, source, reduced) if is_large else RULES[ops.Reduce](low, op, value)
-        if value.dtype == "float32" and source.dims[-1] not in reduced:
-            # A block for each element would read an outer dim, such as time under features, one float at a time.
-            return TiledBackend.row_reduction(low, RowReduction.of_reduce(low, op, value))
-        return RULES[ops.Reduce](low, op, value)
-
     def _dot(self, low: Lowering, op: ops.Dot, value: Value) -> Tensor | None:
         """IREE's own matmul would launch a block for each element of the result."""
         _, rows, columns = op.groups(*(operand.dims for operand in value.operands))
@@ -140,25 +128,13 @@ class Gpu:
         if is_matrix and value.dtype == "float32":
             return self._product(low, op, value)
         is_short = math.prod(dim.dimension or math.inf for dim in op.dims) <= _SHORT_SUM
-        if is_matrix or (self.reduces_by_block and (is_short or _are_many(value.dims))):
+        if is_matrix or (self.reduces_by_block and (is_short or are_many(value.dims))):
             return _sum_in_each_thread(low, op, value)
         return RULES[ops.Dot](low, op, value)
 
 
-def _are_many(dims: Sequence[Dim]) -> bool:
-    return math.prod(dim.dimension or 1 for dim in dims) >= _MANY_SUMS
-
-
 def _is_unit(dims: Sequence[Dim]) -> bool:
     return all(dim.dimension == 1 for dim in dims)
-
-
-def _in_two_stages(code: TensorCode, op: ops.Reduce, source: Tensor, reduced: Sequence[Dim]) -> Tensor:
-    """A whole batch would else pass through a single block. So each of its rows first gets one."""
-    outer = next(dim for dim in reduced if dim.is_dynamic())
-    identity = op.identity(source.dtype)
-    by_row = code.reduce(NAMES[op.kind], source, [dim for dim in reduced if dim != outer], identity)
-    return unless_empty(code, code.reduce(NAMES[op.kind], code.unfused(by_row), [outer], identity), reduced, identity)
 
 
 def _sum_in_each_thread(low: Lowering, op: ops.Dot, value: Value) -> Tensor:

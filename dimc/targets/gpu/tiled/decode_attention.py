@@ -42,7 +42,7 @@ class _Query:
         count = kernel.load_count(problem.key_count, kernel.size(problem.most_keys), self.number)
         first = kernel.load_count(problem.first_key, count, self.number) if problem.first_key else 0
         end = kernel.load_count(problem.end_key, count, self.number)
-        scores, weights = (kernel.shared_floats(_THREADS) for _ in range(2))
+        scores, weights = (kernel.shared_scalars(_THREADS) for _ in range(2))
 
         def one_block(start: Ssa, state: Sequence[Ssa]) -> Sequence[Ssa]:
             old_largest, *sums = state

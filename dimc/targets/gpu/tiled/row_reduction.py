@@ -44,7 +44,7 @@ def launch(low: Lowering, problem: RowReduction) -> Tensor:
     columns = kernel.load_count(problem.lengths, kernel.size(problem.columns), row)
     operands = dict(zip(problem.body.arguments, problem.operands, strict=True))
     of_row = {argument: kernel.load(each, row, 0) for argument, each in operands.items() if not argument.dims}
-    partials = kernel.shared_floats(_THREADS)
+    partials = kernel.shared_scalars(_THREADS)
 
     def element(wanted: Value, column: Ssa) -> Ssa:
         loaded = {argument: kernel.load(each, row, column) for argument, each in operands.items() if argument.dims}

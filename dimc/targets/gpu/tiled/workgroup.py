@@ -11,7 +11,19 @@ from dimc.targets.gpu.operands import Strided
 from dimc.targets.kernels.frame import KernelCode
 from dimc.targets.kernels.views import extent
 from dimc.targets.lowering import Lowering
-from dimc.targets.mlir_types import BINDING, F16, F32, I16, I32, INDEX, ShapedType, element_type, memref, vector
+from dimc.targets.mlir_types import (
+    BINDING,
+    F16,
+    F32,
+    I16,
+    I32,
+    INDEX,
+    ScalarType,
+    ShapedType,
+    element_type,
+    memref,
+    vector,
+)
 from dimc.targets.rounding import needs_rounding, rounded
 from dimc.targets.tensors import Tensor
 
@@ -26,12 +38,12 @@ def lanes_of(quad: Ssa) -> list[Ssa]:
 
 
 @dataclass(frozen=True)
-class SharedFloats:
+class SharedScalars:
     memory: Ssa
 
     def load(self, place: Size) -> Ssa:
         code = self.memory.code
-        return code.value(f"memref.load {self.memory}[{code.index(place)}] : {self.memory.type}", F32)
+        return code.value(f"memref.load {self.memory}[{code.index(place)}] : {self.memory.type}", self.memory.element)
 
     def store(self, place: Ssa, value: Ssa) -> None:
         self.memory.code.line(f"memref.store {value}, {self.memory}[{place}] : {self.memory.type}")
@@ -79,16 +91,16 @@ class Workgroup(KernelCode):
         yield
         self.lines = body
 
-    def _shared(self, *shape: int) -> Ssa:
-        type = ShapedType("memref", shape, F32, (_SHARED,))
+    def _shared(self, shape: tuple[int, ...], element: ScalarType) -> Ssa:
+        type = ShapedType("memref", shape, element, (_SHARED,))
         with self._in_prologue():
             return self.value(f"memref.alloc() : {type}", type)
 
-    def shared_floats(self, count: int) -> SharedFloats:
-        return SharedFloats(self._shared(count))
+    def shared_scalars(self, count: int, element: ScalarType = F32) -> SharedScalars:
+        return SharedScalars(self._shared((count,), element))
 
     def shared_quads(self, count: int) -> SharedQuads:
-        return SharedQuads(self._shared(count, 4))
+        return SharedQuads(self._shared((count, 4), F32))
 
     def barrier(self) -> None:
         self.line("gpu.barrier")
