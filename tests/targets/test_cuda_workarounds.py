@@ -36,7 +36,8 @@ def of_slices(x=floats(batch, feat), ids=ints(batch)):
 
 @suite.export
 def in_a_reduction(x=floats(batch, feat), ids=ints(batch)):
-    return rf.reduce_sum(rf.gather(x, indices=ids, axis=feat) * 2, axis=batch)
+    """Of integers, which no kernel of dimc's takes."""
+    return rf.reduce_sum(rf.cast(rf.gather(x, indices=ids, axis=feat) * 100, "int32"), axis=batch)
 
 
 @suite.export
