@@ -38,6 +38,8 @@ class Tensor:
 
 
 class TensorCode(HostCode):
+    KERNEL_ATTRIBUTES: tuple[str, ...] = ()  # Of the functions of generated GPU kernels.
+
     # Of one op. A dispatch takes only so many operands, and `workarounds.operands` can cut only between ops.
     MOST_PIECES = 12
 

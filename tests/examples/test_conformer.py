@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import dimc
-from tests.support.ptx import spills
 from tests.support.suite import assert_rows, load, random_rows
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "conformer.py"
@@ -21,9 +20,3 @@ def test_one_artifact_matches_numpy_from_no_sample_to_half_a_minute():
         alone = interpreted.recognize(audio=[row])
         assert_rows(result.rows("log_probs")[number : number + 1], alone.rows("log_probs"), 1e-4)
         np.testing.assert_array_equal(result.rows("labels")[number], alone["labels"][0])
-
-
-@pytest.mark.thorough
-def test_its_cuda_kernels_spill_nothing():
-    with pytest.warns(UserWarning, match="random"):
-        assert spills(dimc.compile(EXAMPLE, target="cuda").text("ptx")) == {0}

@@ -33,11 +33,10 @@ class KernelCode(Code):
     def offset(self, terms: Sequence[Extent]) -> Size:
         return sum(map(self.stride, terms))
 
-    def _define(self, arguments: Sequence[Ssa], translation: str, lines: Sequence[str]) -> str:
+    def _define(self, arguments: Sequence[Ssa], attributes: str, lines: Sequence[str]) -> str:
         """Add the kernel to the module, unless an earlier layer made the same one. Returns its name."""
         signature = f"({listed(f'{each}: {each.type}' for each in arguments)})"
-        attributes = f"attributes {{translation_info = #iree_codegen.translation_info<{translation}>}}"
-        body = "\n".join([f"{signature} {attributes} {{", *lines, "return", "}"])
+        body = "\n".join([f"{signature} attributes {{{attributes}}} {{", *lines, "return", "}"])
         executables = self.low.module.executables
         if body not in executables:
             name = f"dimc.{self.name}.{len(executables)}"

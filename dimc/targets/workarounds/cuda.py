@@ -31,6 +31,9 @@ class CudaCode(TensorCode):
     # Beside narrower values, IREE plans to reduce these across a warp, which it can do only up to 32 bits.
     WIDE_DTYPES: tuple[str, ...] = ("float64", "int64")
 
+    # Left to itself, ptxas spills a few registers to fit one more block on a multiprocessor.
+    KERNEL_ATTRIBUTES = ("nvvm.minctasm = 1 : i32",)
+
     _ORIGINS = (
         (("stablehlo.slice", "tensor.extract_slice"), _Fused.SLICE),
         (("stablehlo.reduce", "stablehlo.dot_general", "linalg.contract"), _Fused.REDUCTION),

@@ -24,7 +24,7 @@ _CLAIM = 8
 STACK_BYTES = 2**16  # Half of a worker's.
 _LINE_BYTES = 64
 _NARROW = {"float16": I16, "bfloat16": I16, "int8": I8}
-_PIPELINE = "pipeline = #iree_cpu.pipeline<Default>"
+_PIPELINE = "translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<Default>>"
 
 
 @dataclass(frozen=True)

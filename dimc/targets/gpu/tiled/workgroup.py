@@ -176,7 +176,11 @@ class Workgroup(KernelCode):
         tensors = [tensor for tensor, _, _ in self._bound.values()]
         arguments = [*(binding for _, binding, _ in self._bound.values()), *self._sizes.values()]
         translation = f"pipeline = #iree_codegen.no_pipeline workgroup_size = [{self.threads}, 1, 1]"
-        name = self._define(arguments, translation, self.lines)
+        name = self._define(
+            arguments,
+            listed([f"translation_info = #iree_codegen.translation_info<{translation}>", *host.KERNEL_ATTRIBUTES]),
+            self.lines,
+        )
         count = host.index(workgroups)
         grid = [count.min(_LONGEST_AXIS), count.ceildiv(_LONGEST_AXIS), count.min(1)]
         return dispatch(host, f"@{name}::@{name}", grid, tensors, [*self._sizes], out.tensor)
