@@ -108,6 +108,19 @@ def test_check_records_and_replays(dimc, folder):
     assert "1 of 10 calls differ" in printed
 
 
+def test_a_bundle_remembers_its_precision(dimc, folder):
+    (folder / "half.py").write_text(
+        MODEL.replace('model(ids), "file', 'rf.matmul(model(ids) / 3, model.weight, reduce=feat), "file')
+    )
+    assert "all 4 calls agree" in dimc("check", "half.py", "--precision=bfloat16", "--record=half", "--cases=2")
+    with np.load(folder / "half/call-00000.npz") as call:
+        assert call["precision"] == "bfloat16"
+        # The row [2, 3] / 3 meets [0, 1], [2, 3] and [4, 5], and 2 / 3 becomes 171 / 256.
+        assert 171 / 128 + 3 in call["output.frames"]
+    assert "all 4 calls agree" in dimc("check", "half")
+    assert "precision is one of" in dimc("compile", "half.py", "--precision=half", status=1)
+
+
 def test_profile_and_explain(dimc, folder):
     lines = MODEL.replace('model(ids), "file', 'rf.relu(rf.matmul(model(ids), model.weight, reduce=feat)), "file')
     (folder / "tïed.py").write_text(lines)

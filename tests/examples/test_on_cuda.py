@@ -44,8 +44,9 @@ def test_conformer(cuda, tmp_path):
 
 def test_whisper(cuda, tmp_path):
     changes = {"30 * RATE": "6400", "1500": "20", "range(4)": "range(1)", "Dim(384": "Dim(96", "1536": "64"}
+    changes |= {"positions.size - len(PROMPT)": "3", "@exported\ndef transcribe_beam": "def transcribe_beam"}
     example = changed(tmp_path, "whisper.py", changes)
-    result, expected = both_results(example, "transcribe", audio=random_rows([6400, 1000]), max_tokens=3)
+    result, expected = both_results(example, "transcribe", audio=random_rows([6400, 1000]))
     assert result.lengths("tokens").tolist() == [3, 3]
     assert_rows(result.rows("tokens"), expected.rows("tokens"), 0)
 
