@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import iree.runtime as rt
 import numpy as np
@@ -42,6 +42,7 @@ _FLAGS = (
     "--iree-vm-bytecode-module-strip-source-map",
     "--iree-hal-executable-debug-level=0",
 )
+_ONE_RESULT_EACH = "--iree-dispatch-creation-fuse-multi-use=false"
 # How many tensors and sizes a chain of fused ops may have, in each further attempt.
 _BUDGETS = (14, 7, 0)
 
@@ -112,7 +113,7 @@ def _run_within_limits(command: Sequence[str], folder: Path, text: str) -> subpr
     excess = folder / f"{_OUTPUT}.excess"
     for source in chain([text], (limit_fusion(text, budget) for budget in _BUDGETS)):
         (folder / _SOURCE).write_text(source, encoding="utf-8")
-        finished = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
+        finished = _run_without_repeats(command, folder)
         if not excess.exists():
             return finished
         oversized = json.loads(excess.read_bytes())
@@ -120,6 +121,18 @@ def _run_within_limits(command: Sequence[str], folder: Path, text: str) -> subpr
         if generated := [each for each in oversized if "_dispatch_" not in each["kernel"]]:
             raise _too_many_operands(folder, **generated[0])  # No cut changes a kernel that IREE did not form.
     raise _too_many_operands(folder, **oversized[0])
+
+
+def _run_without_repeats(command: Sequence[str], folder: Path) -> subprocess.CompletedProcess[str]:
+    """Two values may turn out equal only once they are results of one dispatch, and IREE then mixes its results up."""
+    repeats = folder / f"{_OUTPUT}.repeats"
+    for flags in ([], [_ONE_RESULT_EACH]):
+        options: dict[str, Any] = {"cwd": folder, "capture_output": True, "text": True, "errors": "replace"}
+        finished = subprocess.run([*command, *flags], check=False, **options)
+        if not repeats.exists():
+            return finished
+        repeats.unlink()
+    raise DimcError("IREE would mix up the results of one of its kernels. That is a fault in dimc or IREE")
 
 
 def _too_many_operands(folder: Path, kernel: str, reason: str) -> DimcError:

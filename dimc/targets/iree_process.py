@@ -1,12 +1,14 @@
 """What `iree-compile` does, with repairs on the way. Run as: SOURCE -o OUTPUT FLAGS...
 
 OUTPUT.json gets the source lines of each kernel. If a dispatch has more operands than the device takes, there is no
-OUTPUT, and OUTPUT.excess describes each such dispatch.
+OUTPUT, and OUTPUT.excess describes each such dispatch. If IREE would mix up a dispatch's results, there is
+OUTPUT.repeats instead.
 """
 
 import ctypes
 import json
 import re
+import shutil
 import sys
 import urllib.parse
 from collections.abc import Sequence
@@ -19,6 +21,9 @@ from iree.compiler.dialects._ods_common import _cext
 
 # Inside a region that carries no plain tensor, IREE forgets that some work has to wait for other work.
 FLATTEN_REGIONS = "util.func(convert-scf-to-cf)"
+
+# This pass hands a dispatch's first result to the users of any result that repeats an earlier one.
+MERGING_PASS = "iree-dispatch-creation-fuse-encoding-ops-into-dispatch-regions-pass"
 
 # The most 32-bit constants and bindings of a dispatch. Vulkan guarantees 128 bytes of push constants.
 LIMITS = {"local": (64, 32), "cuda": (64, 16), "vulkan": (32, 16)}
@@ -100,6 +105,16 @@ def oversized_dispatches(module: Any, flags: Sequence[str]) -> list[dict[str, st
     return found
 
 
+def repeats_a_result(folder: Path) -> bool:
+    """Of the functions as they were printed before `MERGING_PASS`. No phase ends there."""
+    for path in folder.rglob("*.mlir"):
+        for returned in re.findall(r"flow\.return (%[^:]*) :", path.read_text(encoding="utf-8", errors="replace")):
+            first, *others = returned.split(", ")
+            if any(others.count(each) > 1 for each in others if each != first):
+                return True
+    return False
+
+
 def unescaped(text: str) -> str:
     return urllib.parse.unquote(text.replace("%", "%25").replace("\\", "%"))
 
@@ -130,7 +145,10 @@ def main(source: str, _: str, output: str, *flags: str) -> bool:
     api: Any = ctypes_dl
     # Else each handle of an op would search the disk for its dialect's module.
     _cext.globals.dialect_search_modules = []
-    api._initializeGlobalCL("iree-compile", *flags)
+    printed = Path(output).with_name("regions")
+    shutil.rmtree(printed, ignore_errors=True)
+    printing = f"--mlir-print-ir-before={MERGING_PASS}", f"--mlir-print-ir-tree-dir={printed}"
+    api._initializeGlobalCL("iree-compile", *printing, *flags)
     session = api.Session()
     with session.context:
         invocations = [session.invocation() for _ in range(5)]
@@ -142,6 +160,9 @@ def main(source: str, _: str, output: str, *flags: str) -> bool:
             and run_phases(starting, b"start", b"flow")
             and starting.execute_text_pass_pipeline(FLATTEN_REGIONS)
         ):
+            return False
+        if repeats_a_result(printed):
+            Path(f"{output}.repeats").touch()
             return False
         Path(f"{output}.json").write_text(json.dumps(kernel_lines(module := starting.export_module(), source)))
         if not is_valid(module) or not continue_phases(scheduling, module, b"flow", b"stream"):

@@ -11,7 +11,7 @@ from dimc.ir import ops
 from dimc.ir.graph import Block, Op, Value
 from dimc.ir.program import Program
 from dimc.targets import globals, work
-from dimc.targets.code import Ssa, listed, quoted
+from dimc.targets.code import Size, Ssa, listed, quoted
 from dimc.targets.mlir_types import HANDLE, INDEX, Type, element_type, tensor_type
 from dimc.targets.storage import Buffer, Storage
 from dimc.targets.tensors import Tensor, TensorCode
@@ -152,10 +152,11 @@ class Lowering:
 
     def _enter(self, value: Value, argument: Ssa) -> Tensor:
         """Bind or check the sizes, which IREE does not compare, and put one slot in place of an empty buffer."""
-        code = self.code
+        code, sizes = self.code, []
         for axis, dim in enumerate(value.dims):
             if dim.is_dynamic():
                 size = code.value(f"tensor.dim {argument}, {code.index(axis)} : {argument.type}", INDEX)
+                sizes.append(size)
                 known = code.root_sizes.setdefault(dim.roots[0], size)
                 if known is not size:
                     code.require(size.compare("eq", known), f"the arguments disagree about the size of {dim}")
@@ -168,7 +169,7 @@ class Lowering:
             return code.splat(code.constant(0, element_type(value.dtype)), value.dims, value.dtype)
 
         def given() -> Ssa:
-            return _exported(code, argument, value)
+            return _exported(code, argument, sizes)
 
         if any(dim.dimension == 0 for dim in value.dims):
             return slot()
@@ -182,7 +183,8 @@ class Lowering:
             return handle
 
         def nothing() -> Ssa:
-            return _exported(code, code.value(f"flow.tensor.empty : {_with_sizes(code, value)}", type), value)
+            sizes = [code.size(dim) for dim in value.dims if dim.is_dynamic()]
+            return _exported(code, code.value(f"flow.tensor.empty : {_with_sizes(type, sizes)}", type), sizes)
 
         return code.either(is_empty, HANDLE, nothing, lambda: handle)
 
@@ -217,14 +219,12 @@ class Lowering:
         return True
 
 
-def _with_sizes(code: TensorCode, value: Value) -> str:
-    """An argument's or a result's type, with its true sizes."""
-    sizes = listed(code.size(dim) for dim in value.dims if dim.is_dynamic())
-    return f"{_interface_type(value)}{{{sizes}}}" if sizes else str(_interface_type(value))
+def _with_sizes(type: Type, sizes: Sequence[Size]) -> str:
+    return f"{type}{{{listed(sizes)}}}" if sizes else str(type)
 
 
-def _exported(code: TensorCode, tensor: Ssa, value: Value) -> Ssa:
-    return code.value(f"hal.tensor.export {tensor} : {_with_sizes(code, value)} -> {HANDLE}", HANDLE)
+def _exported(code: TensorCode, tensor: Ssa, sizes: Sequence[Size]) -> Ssa:
+    return code.value(f"hal.tensor.export {tensor} : {_with_sizes(tensor.type, sizes)} -> {HANDLE}", HANDLE)
 
 
 def _interface_type(value: Value) -> Type:

@@ -57,10 +57,6 @@ class TensorCode(HostCode):
     def define(self, text: str, dims: Sequence[Dim], dtype: str) -> Tensor:
         return Tensor(self.value(text, self.type_of(dims, dtype)), tuple(dims), dtype)
 
-    def tie(self, ssa: Ssa, dims: Sequence[Dim], dtype: str) -> Tensor:
-        """A value whose sizes IREE would not know to be those of `dims`."""
-        return self.define(f"flow.tensor.tie_shape {ssa} : {self.shaped_type(dims, dtype)}", dims, dtype)
-
     def unfused(self, tensor: Tensor) -> Tensor:
         """IREE fuses nothing across this copy, and drops it later. An optimisation barrier would make the host wait."""
         text = f"flow.tensor.clone {tensor} : {self.shaped_type(tensor.dims, tensor.dtype)}"

@@ -115,10 +115,10 @@ def test_bad_options(options, message):
 
 def test_an_iree_failure_names_the_users_line_and_leaves_a_reproducer(monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setitem(rules.common.NAMES, "exp", "no_such_op")
+    monkeypatch.setitem(rules.common.NAMES, "sin", "no_such_op")
     with pytest.raises(dimc.DimcError, match="IREE could not compile this") as caught:
         dimc.compile(encoder, target="cuda")
-    assert caught.value.where == f"{__file__}:{encoder.function.__code__.co_firstlineno + 2}"
+    assert caught.value.where == f"{__file__}:{encoder.function.__code__.co_firstlineno + 6}"
     (kept,) = tmp_path.iterdir()
     assert str(kept) in str(caught.value)
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.defpath])

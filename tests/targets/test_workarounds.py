@@ -14,6 +14,7 @@ from dimc.runtime.device import open_device
 from dimc.runtime.manifest import TargetInfo
 from dimc.targets import iree, workarounds
 from dimc.targets.cpu import cpu_target
+from dimc.targets.lowering import Lowering
 from dimc.targets.tensors import TensorCode
 from dimc.targets.workarounds import CpuCode, VulkanCode
 from tests.support.suite import batch, floats, ints, load, other, random_rows, time
@@ -59,18 +60,48 @@ def repeated(x):
     return rf.while_loop(lambda now: now[0] < batch.get_size_tensor(), lambda now: (now[0] + 1, now[1] + x), (0, x))[1]
 
 
-@pytest.mark.parametrize(
-    ("function", "spec", "x"),
-    [
-        (lambda x: rf.expand_dim(x, rf.Dim(0)), ints(batch, time, sparse_dim=feat), [[]]),
-        (lambda x: repeated(x), floats(batch, time), [[1, 2], [3]]),
-    ],
-    ids=["a register is overwritten", "a loop does not wait"],
-)
-def test_repairs_between_the_phases(monkeypatch, function, spec, x):
+def only_the_repairs_make_it_agree(monkeypatch, function, spec, x):
     assert agrees(function, spec, x, "cpu")
     monkeypatch.setattr(iree, "_COMPILER", [find_tool("iree-compile")])
     assert not agrees(function, spec, x, "cpu")
+
+
+def test_a_register_is_overwritten(monkeypatch):
+    spec = ints(batch, time, sparse_dim=feat)
+    only_the_repairs_make_it_agree(monkeypatch, lambda x: rf.expand_dim(x, rf.Dim(0)), spec, [[]])
+
+
+def test_a_loop_does_not_wait(monkeypatch):
+    """For the copy that IREE makes of a tensor that comes out of a branch."""
+    enter = Lowering._enter
+
+    def through_a_branch(low, value, argument):
+        code, tensor = low.code, enter(low, value, argument)
+
+        def zeros():
+            return code.splat(code.constant(0, tensor.type.element), tensor.dims, tensor.dtype).ssa
+
+        either = code.either(code.is_empty(value.dims), tensor.type, zeros, lambda: tensor.ssa)
+        shaped = code.shaped_type(tensor.dims, tensor.dtype)
+        return code.define(f"flow.tensor.tie_shape {either} : {shaped}", tensor.dims, tensor.dtype)
+
+    monkeypatch.setattr(Lowering, "_enter", through_a_branch)
+    only_the_repairs_make_it_agree(monkeypatch, lambda x: repeated(x), floats(batch, time), [[1, 2], [3]])
+
+
+@pytest.mark.thorough
+def test_a_repeated_result_becomes_the_first(cuda, monkeypatch):
+    """The entry masks the lengths of `letters` twice, and the dispatch that does both also gives the mask."""
+    letters = rf.Dim(name="letters", over=[batch, time])
+    export = dimc.export({"ids": ints(batch, time, letters)})(lambda ids: rf.reduce_sum(ids, axis=letters))
+
+    def sums():
+        model = load(dimc.compile(export, target="cuda"))
+        return model.forward(ids=[[[1, 2], [6, 9]]], time=[2], letters=[[2, 1]])["output"].tolist()
+
+    assert sums() == [[3, 6]]
+    monkeypatch.setattr(iree, "_COMPILER", [find_tool("iree-compile")])
+    assert sums() == [[1, 6]]
 
 
 MIXED_WIDTHS = """
@@ -123,10 +154,11 @@ def test_the_pool_grows_with_each_call_that_has_many_large_caches(monkeypatch):
 
     def growth():
         model, sizes = load(dimc.compile(caching)), []
-        for _ in range(8):
+        for _ in range(12):
             assert model.caching(x=np.zeros(400_000))["output"][0] == 2 * sum(range(12))
             sizes.append(int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize())
-        return (sizes[-1] - sizes[2]) / CpuCode.SLAB_BYTES
+        # Over five calls. A call's own buffers may not have been freed yet, so the least of five counts.
+        return (min(sizes[7:]) - min(sizes[2:7])) / CpuCode.SLAB_BYTES
 
     assert growth() < 5
     monkeypatch.setattr(CpuCode, "capacity", TensorCode.capacity)
