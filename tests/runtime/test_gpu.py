@@ -201,6 +201,7 @@ def test_transfers_larger_than_the_staging_buffer(backend, monkeypatch):
 
 @pytest.mark.parametrize("sizes", [range(2**16, 2**15, -64), range(MIB, 32 * MIB, MIB)], ids=["small", "growing"])
 def test_memory_stays_bounded_while_sizes_change(model, capfd, sizes):
+    gc.collect()  # The models of earlier tests give their memory back now, not in the middle.
     before = cudasim.device_bytes()
     check_same(model, max(sizes))
     one_call = cudasim.device_bytes() - before

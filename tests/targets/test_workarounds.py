@@ -93,11 +93,14 @@ def test_a_loop_does_not_wait(monkeypatch):
 def test_a_repeated_result_becomes_the_first(cuda, monkeypatch):
     """The entry masks the lengths of `letters` twice, and the dispatch that does both also gives the mask."""
     letters = rf.Dim(name="letters", over=[batch, time])
-    export = dimc.export({"ids": ints(batch, time, letters)})(lambda ids: rf.reduce_sum(ids, axis=letters))
+
+    @dimc.export({"ids": ints(batch, time, letters)})
+    def words(ids):
+        return {"sums": rf.reduce_sum(ids, axis=letters), "mean": rf.reduce_mean(ids, axis=[time, letters]), "ids": ids}
 
     def sums():
-        model = load(dimc.compile(export, target="cuda"))
-        return model.forward(ids=[[[1, 2], [6, 9]]], time=[2], letters=[[2, 1]])["output"].tolist()
+        model = load(dimc.compile(words, target="cuda"))
+        return model.words(ids=[[[1, 2], [6, 9]]], time=[2], letters=[[2, 1]])["sums"].tolist()
 
     assert sums() == [[3, 6]]
     monkeypatch.setattr(iree, "_COMPILER", [find_tool("iree-compile")])
