@@ -13,10 +13,15 @@ import safetensors
 import safetensors.numpy
 
 from dimc.errors import DimcError, listing
+from dimc.runtime.arrays import read_npz
 from dimc.runtime.dtypes import Array, numpy_dtype
 
 # How torch.save began a file before it wrote zip archives: a pickle of its magic number.
 _OLD_TORCH = b"\x80\x02\x8a\x0a"
+# What is looked for in a folder, the best first.
+_PATTERNS = ("*.safetensors.index.json", "*.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
+# Where training checkpoints keep their state dict.
+_STATE_KEYS = ("model", "state_dict", "model_state_dict")
 
 
 def read_checkpoint(path: Path) -> Mapping[str, Any]:
@@ -30,12 +35,10 @@ def read_checkpoint(path: Path) -> Mapping[str, Any]:
                 return _read_shards(path)
             start = start[:4]
             if start != b"PK\x03\x04":
-                return _read_torch(path) if start == _OLD_TORCH else safetensors.numpy.load_file(path)
+                return _read_torch(path) if start == _OLD_TORCH else _read_safetensors(path)
             if any(name.endswith("/data.pkl") for name in zipfile.ZipFile(file).namelist()):
                 return _read_torch(path)
-            file.seek(0)
-            with np.load(file) as archive:
-                return dict(archive)
+            return read_npz(path)
     except OSError as error:
         raise DimcError(f"cannot read the weights {path}: {error.strerror or error}") from None
     except (safetensors.SafetensorError, zipfile.BadZipFile, ValueError, TypeError) as error:
@@ -43,10 +46,25 @@ def read_checkpoint(path: Path) -> Mapping[str, Any]:
 
 
 def _file_in(folder: Path) -> Path:
-    found = sorted(folder.glob("*.safetensors.index.json")) or sorted(folder.glob("*.safetensors"))
-    if len(found) != 1:
-        raise DimcError(f"the folder {folder} holds {len(found)} .safetensors files or indexes; name the one to read")
-    return found[0]
+    for pattern in _PATTERNS:
+        # macOS leaves a file's attributes beside it, under its name with "._" in front.
+        found = [path for path in folder.glob(pattern) if not path.name.startswith("._")]
+        if len(found) > 1:
+            raise DimcError(f"the folder {folder} holds {len(found)} {pattern[1:]} files; name the one to read")
+        if found:
+            return found[0]
+    raise DimcError(f"the folder {folder} holds no .safetensors file and no pytorch_model.bin; name the file to read")
+
+
+def _read_safetensors(path: Path) -> Mapping[str, Array]:
+    with safetensors.safe_open(path, "numpy") as file:
+        for name in file.keys():  # noqa: SIM118  (It is no mapping.)
+            if (dtype := file.get_slice(name).get_dtype()).startswith(("F8_", "F6_", "F4")):
+                raise DimcError(
+                    f"{name} in {path} is {dtype}, which dimc does not read; such weights come with scales, "
+                    "so take the model's 16-bit checkpoint, and --quantize=int8 to make it small"
+                )
+    return safetensors.numpy.load_file(path)
 
 
 def _read_shards(index: Path) -> Mapping[str, Any]:
@@ -65,7 +83,7 @@ def _read_shards(index: Path) -> Mapping[str, Any]:
 
 
 def _read_torch(path: Path) -> Mapping[str, Any]:
-    """A state dict, or a checkpoint that holds one under "model", as RETURNN's do."""
+    """A state dict, or a checkpoint that holds one, as RETURNN's do."""
     try:
         torch = importlib.import_module("torch")
     except ImportError:
@@ -73,7 +91,8 @@ def _read_torch(path: Path) -> Mapping[str, Any]:
             f"{path} was saved by PyTorch; install torch to read it, or convert it to .safetensors"
         ) from None
     try:
-        contents = torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(_numpy_scalars()):
+            contents = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise DimcError(
             f"{path} holds more than tensors, and loading it could run code; save its state dict alone"
@@ -82,8 +101,15 @@ def _read_torch(path: Path) -> Mapping[str, Any]:
         raise DimcError(f"cannot read the weights {path}: {error}") from None
     if not isinstance(contents, Mapping):
         raise DimcError(f"{path} holds a {type(contents).__name__}, not a state dict")
-    inner = (contents[key] for key in ("model", "state_dict") if isinstance(contents.get(key), Mapping))
+    inner = (contents[key] for key in _STATE_KEYS if isinstance(contents.get(key), Mapping))
     return next(inner, contents)
+
+
+def _numpy_scalars() -> list[Any]:
+    """What a pickled NumPy number refers to, such as a learning rate from np.linspace. It runs no code of the file."""
+    make_scalar = np.float32(0).__reduce__()[0]
+    dtypes = {type(np.dtype(code)) for code in np.typecodes["AllInteger"] + np.typecodes["Float"] + "?"}
+    return [make_scalar, (make_scalar, "numpy.core.multiarray.scalar"), np.dtype, *dtypes]  # NumPy 1 had that name.
 
 
 def as_array(value: Any) -> Array:

@@ -15,7 +15,8 @@ from dimc.frontend.export import name_parameters
 from dimc.frontend.generator import STATE_NAMES, initial_state
 from dimc.frontend.parameter import Parameter, initial_value
 from dimc.ir.dims import show
-from dimc.runtime.dtypes import HALVES, Array, kind_of, numpy_dtype
+from dimc.runtime.dtypes import FLOATS, HALVES, Array, kind_of, numpy_dtype
+from dimc.runtime.values import overflowed
 
 Weights = Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -80,4 +81,15 @@ def _value(parameter: Parameter, names: Sequence[str], weights: Mapping[str, Any
         raise DimcError(f"{given[0]} is {array.dtype}, but the parameter is {parameter.dtype}")
     if any(not np.array_equal(array, other, equal_nan=True) for other in tied):
         raise DimcError(f"{' and '.join(given)} are one parameter, but their values differ")
-    return array if parameter.dtype == "float32" and array.dtype.name in HALVES else array.astype(dtype, copy=False)
+    if array.dtype == dtype or (parameter.dtype == "float32" and array.dtype.name in HALVES):
+        return array
+    return _narrowed(given[0], array, parameter.dtype)
+
+
+def _narrowed(name: str, array: Array, dtype: str) -> Array:
+    with np.errstate(over="ignore"):
+        narrow = array.astype(numpy_dtype(dtype))
+    is_lost = overflowed(array, narrow) if dtype in FLOATS else narrow != array
+    if is_lost.any():
+        raise DimcError(f"{name} holds {array[is_lost][0]}, which does not fit in {dtype}")
+    return narrow

@@ -1,5 +1,6 @@
 """Files that PyTorch saved. A stand-in plays its part, since the tests must not need it."""
 
+import contextlib
 import json
 import pickle
 import sys
@@ -33,11 +34,12 @@ def torch_that_loads(contents):
             raise contents
         return contents
 
-    return types.SimpleNamespace(load=load)
+    return types.SimpleNamespace(load=load, serialization=types.SimpleNamespace(safe_globals=contextlib.nullcontext))
 
 
 @pytest.mark.parametrize(
-    "contents", [{"scale": np.float32(3)}, {"model": {"scale": np.float32(3)}, "epoch": 1, "step": 9}]
+    "contents",
+    [{"scale": np.float32(3)}, *({key: {"scale": np.float32(3)}, "epoch": 1} for key in ("model", "model_state_dict"))],
 )
 def test_state_dicts_and_checkpoints(monkeypatch, checkpoint, contents):
     monkeypatch.setitem(sys.modules, "torch", torch_that_loads(contents))
@@ -76,3 +78,42 @@ def test_shards_with_an_index(tmp_path):
         index.write_text(json.dumps(contents))
         with pytest.raises(dimc.DimcError, match=message):
             read_checkpoint(index)
+
+
+def test_a_folder_with_pytorch_model_bin(monkeypatch, checkpoint):
+    with pytest.raises(dimc.DimcError, match=r"no \.safetensors file and no pytorch_model\.bin"):
+        read_checkpoint(checkpoint.parent)
+    checkpoint.rename(checkpoint.with_name("pytorch_model.bin"))
+    monkeypatch.setitem(sys.modules, "torch", torch_that_loads({"scale": np.float32(3)}))
+    assert read_checkpoint(checkpoint.parent) == {"scale": 3}
+
+
+def test_numpy_scalars_load_and_code_does_not(tmp_path):
+    torch = pytest.importorskip("torch")
+    state = {"scale": torch.tensor(3.0)}
+    torch.save({"model": state, "rate": np.linspace(0, 1, 5)[1], "step": np.int64(7)}, tmp_path / "plain.pt")
+    assert dimc.interpret(forward, weights=tmp_path / "plain.pt")()["output"] == 6
+    torch.save({"model": state, "hook": json.dumps}, tmp_path / "code.pt")
+    with pytest.raises(dimc.DimcError, match="could run code"):
+        read_checkpoint(tmp_path / "code.pt")
+
+
+def test_a_folder_that_was_on_a_mac(tmp_path):
+    safetensors.numpy.save_file({"scale": np.ones(1)}, tmp_path / "model.safetensors")
+    (tmp_path / "._model.safetensors").write_bytes(b"\0\5\x16\7" + bytes(100))
+    assert read_checkpoint(tmp_path) == {"scale": 1}
+
+
+def test_float8_is_refused_by_name(tmp_path):
+    header = json.dumps({"scale": {"dtype": "F8_E4M3", "shape": [1], "data_offsets": [0, 1]}}).encode()
+    (tmp_path / "w.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(1))
+    with pytest.raises(dimc.DimcError, match=r"scale in .* is F8_E4M3"):
+        read_checkpoint(tmp_path / "w.safetensors")
+
+
+def test_a_damaged_compressed_archive(tmp_path):
+    np.savez_compressed(path := tmp_path / "w.npz", scale=np.eye(2))
+    whole = path.read_bytes()
+    path.write_bytes(whole[:60] + b"\xff" * 10 + whole[70:])
+    with pytest.raises(dimc.DimcError, match=r"cannot read .*w\.npz"):
+        read_checkpoint(path)

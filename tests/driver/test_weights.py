@@ -76,3 +76,15 @@ def test_unreadable_files(tmp_path, contents):
         (tmp_path / "w").write_bytes(contents)
     with pytest.raises(dimc.DimcError, match="cannot read the weights"):
         run(tmp_path / "w")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fitting", "beyond"),
+    [("float16", -np.inf, 70000.0), ("float32", 2.0**127, 1e300), ("int32", -(2**31), 2**32 + 5)],
+)
+def test_a_weight_must_fit_its_dtype(dtype, fitting, beyond):
+    weight = rf.Parameter([], dtype)
+    export = dimc.export({}, model={"w": weight})(lambda: weight + 0)
+    assert dimc.interpret(export, weights={"w": fitting})()["output"] == fitting
+    with pytest.raises(dimc.DimcError, match=f"w holds .*, which does not fit in {dtype}"):
+        dimc.interpret(export, weights={"w": beyond})
