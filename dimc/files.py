@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -28,6 +29,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         draft = target.with_name(f".dimc-{secrets.token_hex(8)}.tmp")
         try:
             with draft.open("xb") as file:
+                with suppress(OSError):  # There may be no older file, or no permissions on this file system.
+                    shutil.copymode(target, draft)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

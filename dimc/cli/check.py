@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from dimc.cli import options
+from dimc.cli.signals import unwinding_on_sigterm
 from dimc.errors import DimcError
 from dimc.runtime.bundle import ARTIFACT, Call, replay, verify
 from dimc.runtime.device import NoDeviceError
@@ -54,7 +55,9 @@ def check_command(
     request = LayoutRequest.parse(mesh, layout, sizes, None)
     build = Build.trace(model, find_target(target, arch), weights, lambda _: None, request, precision=precision)
     check_sizes([*build.signatures], sizes)
-    artifact, reference = Artifact(build), interpret(model, weights=build.weights, precision=precision)
+    with unwinding_on_sigterm():
+        artifact = Artifact(build)
+    reference = interpret(model, weights=build.weights, precision=precision)
     calls = [
         Call.made(reference, signature.name, inputs, precision)
         for signature in build.signatures

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.filesize import decimal
 
 from dimc.cli import options
+from dimc.cli.signals import unwinding_on_sigterm
 from dimc.cli.tables import print_table, short_location
 from dimc.errors import DimcError
 from dimc.files import require_distinct
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _SUFFIXES = {None: ".vmfb", "dim": ".dim.mlir", "stablehlo": ".stablehlo.mlir", "ptx": ".ptx"}
 
 
+@unwinding_on_sigterm()
 def compile_command(
     model: options.Model,
     output: Annotated[

@@ -9,7 +9,7 @@ from dimc.cli import options
 from dimc.cli.inputs import choose_function, read_inputs
 from dimc.files import require_distinct
 from dimc.runtime.arrays import write_npz
-from dimc.runtime.artifact import weights_path
+from dimc.runtime.artifact import open_artifact, weights_path
 from dimc.runtime.model import TIMEOUT, load
 from dimc.runtime.mpi import launched_rank
 from dimc.runtime.result import with_lengths
@@ -34,7 +34,8 @@ def run_command(
     given = read_inputs(inputs or ())
     model = load(artifact, device=device, threads=threads, weights=weights, timeout=timeout)
     arrays = with_lengths(model[choose_function(artifact, [*model], function)](**given))
-    if launched_rank():  # Every rank has the results, and the first speaks for all.
+    # Every rank of a mesh has the results, and the first speaks for all. Without a mesh, each task is on its own.
+    if launched_rank() and open_artifact(artifact).manifest.mesh:
         return
     if output:
         write_npz(output, arrays)

@@ -10,6 +10,7 @@ import typer
 
 from dimc.cli import options
 from dimc.errors import DimcError
+from dimc.runtime.artifact import open_artifact
 from dimc.runtime.batcher import MAX_DELAY, MAX_QUEUE, MAX_TOKENS, Batcher
 from dimc.runtime.model import load
 from dimc.runtime.mpi import is_launched
@@ -37,7 +38,7 @@ def serve_command(
         from dimc.serve.app import Limits, create_app
     except ImportError as error:
         raise DimcError(f"dimc serve needs {error.name}: pip install 'dimc[serve]'") from None
-    if is_launched():
+    if is_launched() and open_artifact(artifact).manifest.mesh:
         raise DimcError("dimc serve runs in one process, with a thread for each rank; start it without mpiexec")
     model = load(artifact, device=device, threads=threads, weights=weights)
     with ExitStack() as stack:

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from dimc.driver.layouts import LayoutRequest
-from dimc.driver.packaging import new_files, write_artifact
+from dimc.driver.packaging import needing_temporary_files, new_files, write_artifact
 from dimc.driver.signatures import trace_program
 from dimc.driver.source import Exports, open_source
 from dimc.driver.weights import Weights, resolve_weights
@@ -120,7 +120,9 @@ class Build:
     def compiled(self) -> Compiled:
         text = self.lowered[0]
         self.report("generating code")
-        return compile_module(text, self.buffers() if self.embeds_weights else (), self.target.flags, self.use_cache)
+        buffers = self.buffers() if self.embeds_weights else ()
+        with needing_temporary_files():
+            return compile_module(text, buffers, self.target.flags, self.use_cache)
 
     def write(self, file: BinaryIO, external: BinaryIO | None) -> None:
         write_artifact(self.compiled, None if self.embeds_weights else self.buffers(), file, external)

@@ -12,6 +12,7 @@ from dimc.errors import DimcError
 from dimc.files import replacing
 from dimc.runtime.artifact import StrPath, weights_path
 from dimc.runtime.dtypes import Array
+from dimc.runtime.hal import IREE_ERRORS
 from dimc.runtime.seal import PAGE, Archive, Seal
 from dimc.targets.iree import Compiled, write_archive
 
@@ -27,6 +28,18 @@ def new_files(path: StrPath, external_weights: bool) -> Iterator[tuple[BinaryIO,
         artifact = files.enter_context(replacing(path))
         yield artifact, files.enter_context(replacing(weights_path(path))) if external_weights else None
         artifact.flush()
+
+
+@contextmanager
+def needing_temporary_files() -> Iterator[None]:
+    """A build passes a copy of its weights through the temporary folder, which may be too small for them."""
+    try:
+        yield
+    except (OSError, *IREE_ERRORS) as error:
+        if not isinstance(error, OSError) and "parameter archive" not in str(error):
+            raise
+        reason = error.strerror if isinstance(error, OSError) else "it has no room for the weights"
+        raise DimcError(f"cannot write to the temporary folder: {reason}; TMPDIR chooses another") from None
 
 
 def write_artifact(compiled: Compiled, buffers: Buffers | None, file: BinaryIO, external: BinaryIO | None) -> None:
@@ -45,7 +58,7 @@ def write_artifact(compiled: Compiled, buffers: Buffers | None, file: BinaryIO, 
 
 
 def _archived(buffers: Buffers) -> Iterator[bytes]:
-    with tempfile.TemporaryDirectory(prefix="dimc-") as folder:
+    with needing_temporary_files(), tempfile.TemporaryDirectory(prefix="dimc-") as folder:
         write_archive(path := Path(folder) / "weights.irpa", buffers)
         with path.open("rb") as file:
             while piece := file.read(2**22):

@@ -14,6 +14,8 @@ from dimc.frontend.export import Export
 from dimc.frontend.generator import default_seed, scoped_seed
 
 Exports = Export | Sequence[Export] | str | os.PathLike[str]
+# The modules that model files have imported from beside them, each with its folder.
+_siblings: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,31 @@ def open_source(exports: Exports) -> Iterator[Source]:
         return
     path = Path(exports)
     folder = str(path.resolve().parent)
+    _forget_siblings_outside(folder)
+    imported = set(sys.modules)
     sys.path.insert(0, folder)
     try:
         with scoped_seed():
             yield _run_model_file(path)
     finally:
         sys.path.remove(folder)
+        if folder not in sys.path:
+            _siblings.update({name: folder for name in sys.modules.keys() - imported if _lies_in(name, folder)})
+
+
+def _lies_in(name: str, folder: str) -> bool:
+    """Whether the module, or its package, stands in the folder itself. An environment below it does not count."""
+    top = sys.modules.get(name.partition(".")[0])
+    spec = getattr(top, "__spec__", None)
+    places = spec and (spec.submodule_search_locations or [spec.origin or ""])
+    return any(str(Path(place).parent) == folder for place in places or ())
+
+
+def _forget_siblings_outside(folder: str) -> None:
+    """Two model files may each have a `config.py` beside them, and Python would give the second the first one's."""
+    for name in [name for name, home in _siblings.items() if home != folder]:
+        del _siblings[name]
+        sys.modules.pop(name, None)
 
 
 def _run_model_file(path: Path) -> Source:

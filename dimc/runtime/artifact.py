@@ -65,7 +65,8 @@ class Opened:
 def _copied(contents: Array, archive: mmap.mmap) -> Array:
     copy = aligned_bytes(contents.size)
     copy[:] = contents
-    archive.madvise(mmap.MADV_DONTNEED)
+    if hasattr(mmap, "MADV_DONTNEED"):  # Windows has none.
+        archive.madvise(mmap.MADV_DONTNEED)
     return copy
 
 

@@ -12,7 +12,7 @@ from iree.runtime._binding import create_hal_driver  # Unlike get_driver, it rea
 from dimc.errors import DimcError
 from dimc.runtime.gpu import cuda, vulkan
 from dimc.runtime.hal import IREE_ERRORS, Device, iree_message
-from dimc.runtime.host import cpu_features
+from dimc.runtime.host import cpu_features, cpu_quota
 from dimc.runtime.manifest import TargetInfo
 from dimc.runtime.tuning import use_huge_pages
 
@@ -21,6 +21,7 @@ _GPU_NEEDS = {"cuda": cuda.needs, "vulkan": vulkan.needs}
 # While one of these is set, IREE looks for an MPI library of its own for each device.
 _MPI_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MPIEXEC_HOSTNAME")
 _MOST_THREADS = 256  # IREE's limit for one executor.
+_MOST_DEFAULT_THREADS = 64  # IREE's default for the workers that it starts unasked.
 # IREE takes the number of workers from a process-wide flag.
 _flags_lock = threading.Lock()
 
@@ -76,7 +77,8 @@ def _create(uri: str, threads: int | None, place: int, process: int) -> Device:
     """Models share devices, and so their worker threads; a forked `process` inherits none of those."""
     driver_name, _, which = uri.partition(":")
     which = which.removeprefix("//")
-    rt.flags.parse_flags(f"--task_topology_group_count={threads or 0}")
+    most = min(cpu_quota() or _MOST_DEFAULT_THREADS, _MOST_DEFAULT_THREADS)
+    rt.flags.parse_flags(f"--task_topology_group_count={threads or 0}", f"--task_topology_max_group_count={most}")
     driver = create_hal_driver(driver_name)
     found = driver.query_available_devices()
     if which:

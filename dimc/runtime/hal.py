@@ -1,6 +1,7 @@
 """What all of IREE's devices have in common, and the CPU's way of moving arrays to and from one."""
 
 import ctypes
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ _ELEMENT_TYPES = {
     "float64": rt.HalElementType.FLOAT_64,
 }
 IREE_ERRORS = (RuntimeError, ValueError, IndexError, NotImplementedError)
+# A check of the artifact's own. Its message is the user's text, with any lines and semicolons.
+_REFUSAL = re.compile(r"<vm>:0: INVALID_ARGUMENT; (.*?); (?:\Z|\n\[ *0\] )", re.DOTALL)
 ALIGNMENT = 64  # IREE uses memory in place if it is aligned to this.
 _DTYPES = {int(element): dtype for dtype, element in _ELEMENT_TYPES.items()}
 BYTE = np.dtype(np.uint8)
@@ -54,6 +57,8 @@ def buffer_view(buffer: Any, shape: Sequence[int], dtype: str) -> Any:
 
 def iree_message(error: Exception) -> str:
     """The explanation in an IREE status, which reads "context: file:line: CODE; explanation; while ..."."""
+    if refusal := _REFUSAL.search(str(error)):
+        return refusal[1]
     parts = str(error).partition("\n")[0].split("; ")
     return "; ".join(part for part in parts[1:] if part.strip() and not part.startswith("while ")) or parts[0]
 

@@ -1,6 +1,10 @@
 """The CPU that this process runs on."""
 
+import math
+import os
 import platform
+from contextlib import suppress
+from pathlib import Path
 
 # NumPy probes the CPU on every platform that it supports, and no public interface gives the answer.
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
@@ -11,6 +15,9 @@ _FEATURES = (
     *("AVX512F", "AVX512CD", "AVX512VL", "AVX512BW", "AVX512DQ", "AVX512VBMI", "AVX512VBMI2", "AVX512FP16"),
     *("ASIMD", "ASIMDHP", "ASIMDDP", "SVE"),
 )
+# A container sees its own control group here. Version 2 has its quota and period in one file, and version 1 in two.
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 
 
 def cpu_features() -> list[str]:
@@ -18,3 +25,17 @@ def cpu_features() -> list[str]:
     machine = platform.machine().lower()
     family = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
     return [family, *(name for name in _FEATURES if __cpu_features__.get(name))]
+
+
+def own_cores() -> frozenset[int]:
+    """The logical cores that this process may run on. Only Linux tells."""
+    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def cpu_quota() -> int | None:
+    """How many cores' worth of time the container gets, rounded up, if it has a limit."""
+    for names in _QUOTA_FILES:
+        with suppress(OSError):
+            quota, period = b" ".join((_CGROUP / name).read_bytes() for name in names).split()
+            return math.ceil(int(quota) / int(period)) if quota.isdigit() else None
+    return None

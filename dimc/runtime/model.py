@@ -35,14 +35,21 @@ class Function:
         arguments = prepare_arguments(self._signature, inputs)
         try:
             return self._dimc_state.run(self._signature, arguments)
-        except DimcError as error:
-            refusal = error
-        check_values(self._signature, arguments)
-        raise refusal
+        except DimcError:
+            _blame_inputs(self._signature, arguments)
+            raise
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{tensor.name}: {self._signature.describe(tensor)}" for tensor in self._signature.inputs)
         return f"<function {self._signature.name}({inputs})>"
+
+
+def _blame_inputs(signature: Signature, arguments: Sequence[Argument]) -> None:
+    """The artifact only knows that a value is bad. The host can say which."""
+    try:
+        check_values(signature, arguments)
+    except DimcError as error:
+        raise error from None
 
 
 class _UnknownFunction(DimcError, AttributeError):

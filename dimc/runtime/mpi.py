@@ -24,6 +24,7 @@ import numpy as np
 from dimc.errors import DimcError
 from dimc.runtime.collectives import Rank
 from dimc.runtime.dtypes import Array
+from dimc.runtime.host import own_cores
 from dimc.runtime.mesh import Mesh
 
 T = TypeVar("T")
@@ -77,6 +78,7 @@ class _World:
             except (ImportError, RuntimeError) as error:
                 raise DimcError(f"running under mpiexec needs mpi4py: pip install 'dimc[mpi]' ({error})") from None
             self.comm = self.mpi.COMM_WORLD.Dup()
+            self.cores_on_host = self.comm.Split_type(self.mpi.COMM_TYPE_SHARED).allgather(own_cores())
         self.number, self.size, self.timeout = self.comm.rank, self.comm.size, timeout
         self.others = [peer for peer in range(self.size) if peer != self.number]
         self.lock, self.process = threading.Lock(), os.getpid()
@@ -187,7 +189,7 @@ class MpiJob:
                 f"start it with mpiexec -n {mesh.ranks}"
             )
         self.ranks = [Rank(mesh, self._world.number, self._world)]
-        self.ranks_on_host = _variable("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE") or 1
+        self.cores_on_host: Sequence[frozenset[int]] = self._world.cores_on_host
         self.first_on_host = _variable("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID") or 0
 
     def run(self, work: Callable[[Rank], T], summary: Callable[[], str]) -> list[T]:

@@ -1,6 +1,5 @@
 """A loaded artifact that runs on a mesh. It takes and returns whole arrays."""
 
-import os
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeVar
@@ -14,6 +13,7 @@ from dimc.runtime.collectives import Rank
 from dimc.runtime.device import open_device
 from dimc.runtime.dtypes import Array
 from dimc.runtime.held import DeviceArray
+from dimc.runtime.host import cpu_quota, own_cores
 from dimc.runtime.imports import Imports
 from dimc.runtime.inputs import Argument
 from dimc.runtime.manifest import Signature
@@ -33,11 +33,21 @@ class Job(Protocol):
     @property
     def ranks(self) -> Sequence[Rank]: ...
 
-    ranks_on_host: int
+    cores_on_host: Sequence[frozenset[int]]  # The cores of each rank on this host.
     first_on_host: int
 
     def run(self, work: Callable[[Rank], T], summary: Callable[[], str]) -> list[T]:
         """Each rank's result. Ranks in several processes first compare their summaries of the work."""
+
+
+def share_of_cores(cores_on_host: Sequence[frozenset[int]]) -> int:
+    """This rank's number of workers. Ranks that a launcher has bound to other cores take nothing from it."""
+    own = own_cores()
+    sharers = sum(bool(own & cores) for cores in cores_on_host)
+    share = len(own) // max(sharers, 1)
+    if quota := cpu_quota():
+        share = min(share, quota // len(cores_on_host))
+    return max(share, 1)
 
 
 class ShardedSession:
@@ -53,7 +63,7 @@ class ShardedSession:
         self._job: Job = mpi.MpiJob(mesh, timeout) if mpi.is_launched() else ThreadJob(mesh, timeout)
         self.parameters, self._mesh, self._name = opened.manifest.parameters, mesh, f"artifact {opened.crc32:08x}"
         self._ranks: dict[Rank, tuple[Session, Imports]] = {}
-        threads = max(len(os.sched_getaffinity(0)) // self._job.ranks_on_host, 1) if threads is None else threads
+        threads = share_of_cores(self._job.cores_on_host) if threads is None else threads
         shards = opened.weights([rank.coordinates for rank in self._job.ranks], weights)
         for place, (rank, own) in enumerate(zip(self._job.ranks, shards, strict=True), self._job.first_on_host):
             imports = Imports(rank, its_device := open_device(opened.manifest.target, device, threads, place))

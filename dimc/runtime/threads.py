@@ -9,6 +9,7 @@ from typing import TypeVar
 from dimc.errors import DimcError
 from dimc.runtime.collectives import Rank
 from dimc.runtime.dtypes import Array
+from dimc.runtime.host import own_cores
 from dimc.runtime.mesh import Mesh
 
 T = TypeVar("T")
@@ -47,7 +48,8 @@ class ThreadJob:
         numbers = range(mesh.ranks)
         self._boxes: _Boxes = {(sender, receiver): queue.SimpleQueue() for sender in numbers for receiver in numbers}
         self.ranks = [Rank(mesh, number, _Links(number, self._boxes, timeout)) for number in numbers]
-        self.ranks_on_host, self.first_on_host = mesh.ranks, 0
+        self.cores_on_host: Sequence[frozenset[int]] = [own_cores()] * mesh.ranks
+        self.first_on_host = 0
         self._threads = [ThreadPoolExecutor(1, f"dimc-rank-{number}") for number in numbers]
         self._lock, self._timeout = threading.Lock(), timeout
         self._stall: str | None = None
