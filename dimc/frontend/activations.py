@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from dimc.frontend.arithmetic import maximum, minimum, where
+from dimc.frontend.arithmetic import maximum, where
 from dimc.frontend.creation import as_float, cast, widened
 from dimc.frontend.tensor import Tensor, apply, as_tensor
 from dimc.ir import ops
@@ -68,7 +68,8 @@ def sigmoid(a: Tensor) -> Tensor:
 
 @_on_floats
 def log_sigmoid(a: Tensor) -> Tensor:
-    return minimum(a, 0) - log1p(exp(-abs(a)))
+    is_negative = a < 0  # One test for both terms, so that every derivative is right at 0.
+    return where(is_negative, a, 0) - log1p(exp(where(is_negative, a, -a)))
 
 
 @_on_floats

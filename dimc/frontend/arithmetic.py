@@ -1,9 +1,11 @@
 """Elementwise functions of two or more operands: how they line up, which dtype they get, and what they compute."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial, reduce
+from numbers import Real
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from dimc.frontend.tensor import Operand, Tensor, apply, as_tensor
 from dimc.ir import ops
 from dimc.ir.dims import show, unique
 from dimc.ir.types import lookalike
-from dimc.runtime.dtypes import COMPLEX, DTYPES, FLOATS, kind_of
+from dimc.runtime.dtypes import COMPLEX, DTYPES, FLOATS, float_info, kind_of
 
 _WIDTHS = (*DTYPES, *COMPLEX)
 _NARROWEST = {"integer": "int32", "float": "float16", "complex": "complex64"}
@@ -36,6 +38,20 @@ def promoted(*operands: Operand) -> list[Tensor]:
     if dtype in COMPLEX and "float64" in dtypes:
         dtype = "complex128"
     return [convert_to_tensor(operand, dtype=dtype) for operand in operands]
+
+
+def _needs_float32(tensor: Operand, number: Operand) -> bool:
+    """Whether float16 would turn the number into infinity, or lose digits of it on the way to 0."""
+    if not isinstance(tensor, Tensor) or tensor.dtype != "float16" or not isinstance(number, Real):
+        return False
+    size, limits = abs(float(number)), float_info("float16")
+    return 0 < size < float(limits.smallest_normal) or float(limits.max) < size < math.inf
+
+
+def _paired(a: Operand, b: Operand) -> list[Tensor]:
+    if _needs_float32(a, b) or _needs_float32(b, a):
+        return [convert_to_tensor(each, dtype="float32") for each in (a, b)]
+    return promoted(a, b)
 
 
 @contextmanager
@@ -121,8 +137,10 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
 
 
 def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
-    # Equal infinities have no difference.
-    return maximum(a, b) + rf.log1p(rf.exp(-abs(where(a == b, 0, a - b))))
+    is_first = a >= b  # One test for both terms, so that every derivative is right where they are equal.
+    larger, smaller = where(is_first, a, b), where(is_first, b, a)
+    difference = where((a == b) & rf.is_infinite(a), 0, smaller - larger)
+    return larger + rf.log1p(rf.exp(difference))
 
 
 def _whole_power(base: Tensor, exponent: int) -> Tensor:
@@ -169,7 +187,8 @@ def combine(
     function = _COMBINATIONS[kind]
     if kind == "pow" and isinstance(b, int | float) and b in range(17):
         function = _widely(lambda base, _: _whole_power(base, int(b)))
-    return _lined_up(kind, function, promoted(a, b), allow_broadcast_all_sources, dim_order)
+    result = _lined_up(kind, function, _paired(a, b), allow_broadcast_all_sources, dim_order)
+    return cast(result, "float16") if _needs_float32(a, b) or _needs_float32(b, a) else result
 
 
 def compare(
@@ -184,7 +203,7 @@ def compare(
     if kind not in _COMPARISONS:
         raise DimcError(f"compare has no kind {kind!r}{suggest(kind, _COMPARISONS)}")
     function = partial(apply, ops.Compare(_COMPARISONS[kind]))
-    return _lined_up("comparison", function, promoted(a, b), allow_broadcast_all_sources, dim_order)
+    return _lined_up("comparison", function, _paired(a, b), allow_broadcast_all_sources, dim_order)
 
 
 def combine_bc(a: Operand, kind: str, b: Operand, *, dim_order: Sequence[Dim] | None = None) -> Tensor:

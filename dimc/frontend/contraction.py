@@ -1,6 +1,7 @@
 """Sums of products."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 from dimc.errors import DimcError
 from dimc.frontend.arithmetic import promoted
@@ -8,6 +9,7 @@ from dimc.frontend.creation import cast
 from dimc.frontend.dims import Dim, as_dims
 from dimc.frontend.padding import as_dense, as_ragged, with_lengths_of
 from dimc.frontend.reductions import Axes, reduce_sum
+from dimc.frontend.shape import alias_of, replace_dim
 from dimc.frontend.tensor import Tensor, apply, as_tensor
 from dimc.frontend.trace import current_trace
 from dimc.ir import ops
@@ -15,11 +17,36 @@ from dimc.ir.dims import unique
 from dimc.ir.ops.contraction import arithmetic_in
 from dimc.runtime.dtypes import COMPLEX
 
+# The input dim of each square matrix, with the dim that it stands for.
+_input_aliases: WeakKeyDictionary[Dim, Dim] = WeakKeyDictionary()
+
+
+def input_alias(dim: Dim) -> Dim:
+    """For a matrix from `dim` to `dim`. `matmul` takes this alias where it is told to reduce `dim`."""
+    alias = alias_of(dim)
+    _input_aliases[alias] = dim
+    return alias
+
+
+def _facing_input(source: Tensor, matrix: Tensor, axes: tuple[Dim, ...]) -> tuple[Tensor, tuple[Dim, ...]]:
+    for alias in matrix.dims:
+        dim = _input_aliases.get(alias)
+        if dim in axes and dim in matrix.dims and dim in source.dims and alias not in (*axes, *source.dims):
+            source, _ = replace_dim(source, in_dim=dim, out_dim=alias)
+            axes = tuple(alias if axis == dim else axis for axis in axes)
+    return source, axes
+
 
 def matmul(a: Tensor, b: Tensor, *, reduce: Axes, use_mask: bool = True) -> Tensor:
     """Sum `a * b` over `reduce`. The result has the shared dims, then the rest of `a`'s, then the rest of `b`'s."""
-    a, b = promoted(as_tensor(a), as_tensor(b))
-    return cast(contract(a, b, reduce, use_mask=use_mask), a.dtype)
+    a, axes = _facing_input(as_tensor(a), as_tensor(b), as_dims(reduce, "matmul's reduce"))
+    b, axes = _facing_input(b, a, axes)
+    return _product(a, b, axes, use_mask)
+
+
+def _product(a: Tensor, b: Tensor, axes: Axes, use_mask: bool = True) -> Tensor:
+    a, b = promoted(a, b)
+    return cast(contract(a, b, axes, use_mask=use_mask), a.dtype)
 
 
 def exact_matmul(a: Tensor, b: Tensor, *, reduce: Axes) -> Tensor:
@@ -79,5 +106,5 @@ def einsum(sources: Sequence[Tensor], *, out_dims: Sequence[Dim] | None = None) 
         product = summed(product, rest)
         factor = summed(rest.pop(0), [product, *rest])
         shared = [dim for dim in finished(product, rest) if dim in factor.dims]
-        product = matmul(product, factor, reduce=shared)
+        product = _product(product, factor, shared)
     return summed(product, []).copy_transpose(kept)

@@ -7,6 +7,7 @@ from typing import cast
 
 import dimc.frontend as rf
 from dimc.errors import DimcError
+from dimc.frontend.effects import require
 from dimc.frontend.tensor import Tensor, apply
 from dimc.frontend.trace import current_trace
 from dimc.ir import dims as algebra
@@ -79,7 +80,7 @@ def bind(dim: Dim, lengths: Tensor, *, within: int | None = None) -> None:
     if not current_trace().is_active:
         raise DimcError(f"dim {dim} can get lengths only inside an exported function")
     if dim.max is not None and (within is None or within > dim.max):
-        rf.assert_(lengths <= dim.max, f"a length of {dim} exceeds its max of {dim.max}")
+        require(lengths <= dim.max, f"a length of {dim} exceeds its max of {dim.max}")
     apply(ops.Bind(dim), rf.expand_dims(lengths, [outer for outer in over(dim) if outer not in lengths.dims]))
 
 

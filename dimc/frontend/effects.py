@@ -2,12 +2,24 @@
 
 import dimc.frontend as rf
 from dimc.frontend.tensor import Tensor, apply
+from dimc.frontend.trace import current_trace
 from dimc.ir import ops
 
 
 def assert_(condition: Tensor | bool, message: str, *, stop: bool = True) -> None:
-    """Refuse the call unless `condition` holds everywhere outside the padding; or without `stop`, print `message`."""
+    """Refuse the call unless `condition` holds everywhere outside the padding; or without `stop`, print `message`.
+
+    In a scan, the rows that have finished count as padding.
+    """
     holds = rf.convert_to_tensor(condition)
+    for is_active in current_trace().active_rows:
+        if holds.dims_set & is_active.dims_set:
+            holds = rf.combine_bc(rf.cast(holds, "bool"), "or", ~is_active)
+    require(holds, message, stop=stop)
+
+
+def require(holds: Tensor, message: str, *, stop: bool = True) -> None:
+    """`assert_` for finished rows too, where a buffer's size depends on it."""
     while holds.dims:  # Reducing a ragged dim may bring in the dims that its lengths range over.
         holds = rf.reduce_all(holds, axis=holds.dims)
     holds = rf.cast(holds, "bool")

@@ -1,13 +1,13 @@
 """The basic layers."""
 
 from dimc.errors import DimcError
-from dimc.frontend.contraction import matmul
+from dimc.frontend.contraction import input_alias, matmul
 from dimc.frontend.dims import Dim, as_dim
 from dimc.frontend.indexing import gather
 from dimc.frontend.init import Glorot
 from dimc.frontend.module import Module
 from dimc.frontend.parameter import Parameter
-from dimc.frontend.shape import alias_of, replace_dim
+from dimc.frontend.shape import replace_dim
 from dimc.frontend.tensor import Tensor, as_tensor
 from dimc.ir.types import lookalike
 
@@ -15,7 +15,7 @@ from dimc.ir.types import lookalike
 def _matrix(in_dim: Dim, out_dim: Dim) -> Parameter:
     """No tensor holds a dim twice, so a square matrix gets a private alias as its input dim."""
     is_square = as_dim(in_dim, "in_dim") == as_dim(out_dim, "out_dim")
-    return Parameter([alias_of(in_dim) if is_square else in_dim, out_dim], initial=Glorot())
+    return Parameter([input_alias(in_dim) if is_square else in_dim, out_dim], initial=Glorot())
 
 
 class Linear(Module):

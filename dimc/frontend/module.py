@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import count
 from typing import Any, Self
 
 from dimc.errors import DimcError
@@ -70,7 +71,8 @@ class ModuleList(Module):
         setattr(self, key, module)
 
     def append(self, module: Any) -> Self:
-        self._add(str(len(self)), module)
+        # A slice keeps its members' names, so the next position's may be taken.
+        self._add(next(key for key in map(str, count(len(self))) if key not in self._keys), module)
         return self
 
     def extend(self, modules: Iterable[Any]) -> Self:

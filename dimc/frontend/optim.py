@@ -62,7 +62,8 @@ class _Optimizer:
         rate = self.learning_rate if learning_rate is None else learning_rate
         self._begin()
         for parameter, grad in zip(self.parameters, grads, strict=True):
-            self._update(parameter, widened(grad), rate, parameter.weight_decay or self.weight_decay)
+            decay = self.weight_decay if parameter._weight_decay is None else parameter._weight_decay
+            self._update(parameter, widened(grad), rate, decay)
 
     def _begin(self) -> None:
         pass

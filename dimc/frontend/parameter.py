@@ -36,7 +36,7 @@ class Parameter(Tensor):
         trainable: bool | None = None,
         auxiliary: bool = False,
         non_critical_for_restore: bool = False,
-        weight_decay: float = 0.0,
+        weight_decay: float | None = None,
         initial: Any = None,
         raw_tensor: Array | None = None,
         device: str | None = None,
@@ -53,7 +53,8 @@ class Parameter(Tensor):
             raise DimcError(f"a Parameter's dims are static, unlike {show(dims)}")
         super().__init__(None, dims, dtype_name(dtype or ("int32" if sparse_dim else "float32")), sparse_dim=sparse_dim)
         self.initial = initial if raw_tensor is None else raw_tensor
-        self.trainable, self.auxiliary, self.weight_decay = trainable, auxiliary, weight_decay
+        self.trainable, self.auxiliary = trainable, auxiliary
+        self._weight_decay = weight_decay
         self.non_critical_for_restore = non_critical_for_restore
         self._slots: dict[str, Parameter] = {}
 
@@ -61,6 +62,15 @@ class Parameter(Tensor):
         clone = super().__deepcopy__(memo)
         vars(clone)["_slots"] = {}
         return clone
+
+    @property
+    def weight_decay(self) -> float:
+        """Once it is given, it replaces an optimiser's, even if it is 0."""
+        return self._weight_decay or 0.0
+
+    @weight_decay.setter
+    def weight_decay(self, decay: float | None) -> None:
+        self._weight_decay = decay
 
     @property
     def raw_tensor(self) -> Array | None:

@@ -9,7 +9,7 @@ from dimc.errors import DimcError
 from dimc.frontend.arithmetic import broadcasting, clip_by_value, compare_bc, maximum, where
 from dimc.frontend.creation import cast, convert_to_tensor
 from dimc.frontend.dims import Dim, as_dim, bind
-from dimc.frontend.effects import assert_
+from dimc.frontend.effects import require
 from dimc.frontend.padding import zero_padding
 from dimc.frontend.tensor import Operand, Tensor, apply, as_tensor
 from dimc.frontend.trace import current_trace
@@ -86,5 +86,5 @@ def equate(known: Dim | Tensor, new: Dim, name: str = "dim") -> bool:
         if trace.original(known) == trace.original(new) or (known.is_static() and new.is_static()):
             return True
     same = compare_bc(as_index(known, "lengths"), "==", new.get_size_tensor())
-    assert_(same, f"dims {name} and {new} must have the same lengths")
+    require(same, f"dims {name} and {new} must have the same lengths")
     return False

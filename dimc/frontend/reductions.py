@@ -23,7 +23,8 @@ def _along(function: _Along, source: Tensor, axis: Axes, use_mask: bool, what: s
     axes = as_dims(axis, f"{what}'s axis")
     as_tensor(source).type.require(axes, what)
     if use_mask:
-        return function(with_lengths_of(source, axes, what), axes)
+        nested = [dim for dim in source.dims if dim not in axes and any(outer in axes for outer in dim.over)]
+        return function(with_lengths_of(source, [*axes, *nested], what), axes)
     dense, dense_axes = as_dense(source, axes)
     return as_ragged(function(dense, tuple(dense_axes)))
 

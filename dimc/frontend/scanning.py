@@ -46,6 +46,8 @@ def scan(
         raise DimcError("a scan with cond= needs cond_dims=, and takes no xs")
     else:
         rows = as_dims(cond_dims, "cond_dims")
+    trace = current_trace()
+    enclosing = [is_active for is_active in trace.active_rows if is_active.dims_set & set(rows)]
 
     def goes_on(step: Tensor, state: Any, is_asked: bool = True) -> Tensor:
         if cond is None:
@@ -54,6 +56,8 @@ def scan(
         wanted = convert_to_tensor(cond(None, state) if is_asked else True)
         Tensor(None, rows).type.require(wanted.dims, "with this cond, cond_dims")
         with broadcasting():
+            for is_active in enclosing:  # A row that an outer scan has finished holds padding, and may never stop.
+                wanted &= reduce_any(is_active, axis=[dim for dim in is_active.dims if dim not in rows])
             return full(dims=rows, fill_value=wanted if max_seq_len is None else wanted & (step < max_seq_len))
 
     def frame(x: Tensor | None, step: Tensor) -> Tensor | None:
@@ -62,15 +66,17 @@ def scan(
 
     def one_step(carried: tuple[Tensor, Tensor, Tensor, Any, Any]) -> tuple[Tensor, Tensor, Tensor, Any, Any]:
         step, is_active, lengths, state, arrays = carried
-        returned = body(
-            None if cond else map_leaves(lambda x: frame(x, step), xs), map_leaves(lambda leaf: leaf, state)
-        )
+        x = None if cond else map_leaves(lambda leaf: frame(leaf, step), xs)
+        with trace.stepping(is_active):
+            returned = body(x, map_leaves(lambda leaf: leaf, state))
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise DimcError("scan's body returns a pair: its y, which may be None, and the next state")
         frames = matching(ys, returned[0], "the templates in ys= and the y that the body returns", "y").values()
         arrays = [array and array.push_back(y) for array, (_, y) in zip(arrays, frames, strict=True)]
         state = _frozen_unless(is_active, state, returned[1]) if rows else returned[1]
-        return step + 1, is_active & goes_on(step + 1, state), lengths + cast(is_active, "int32"), state, arrays
+        with trace.stepping(is_active):
+            stays_active = is_active & goes_on(step + 1, state)
+        return step + 1, stays_active, lengths + cast(is_active, "int32"), state, arrays
 
     def by_row(leaf: Any) -> Any:
         leaf = as_leaf(leaf)

@@ -1,13 +1,16 @@
 """Decoding: greedy, by sampling, and by beam search.
 
 Each takes `step(tokens, state) -> (logits, state)`, which gets each row's latest token, at first `first`. The classes
-are the sparse dim of `first`. A row ends with the token `end`, or after `max_steps` tokens, and the result holds its
-`end` only with `keep_end`.
+are the sparse dim of `first`. A row ends with the token `end`, or any of several, or after `max_steps` tokens. The
+result holds its `end` only with `keep_end`.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from dimc.errors import DimcError
 from dimc.frontend.arithmetic import broadcasting, maximum, where
@@ -29,10 +32,11 @@ from dimc.frontend.tensor_array import cum_concat_step
 __all__ = ["beam_search", "gather_state", "greedy", "sample"]
 
 Step = Callable[[Tensor, Any], tuple[Tensor, Any]]
+End = int | Sequence[int] | None
 
 
 def greedy(
-    step: Step, *, first: Tensor, state: Any, end: int | None, max_steps: int | Tensor, keep_end: bool = False
+    step: Step, *, first: Tensor, state: Any, end: End, max_steps: int | Tensor, keep_end: bool = False
 ) -> tuple[Tensor, Dim]:
     """The most likely token in each step, and the dim of those steps."""
     vocab = _vocab(first)
@@ -49,7 +53,7 @@ def sample(
     *,
     first: Tensor,
     state: Any,
-    end: int | None,
+    end: End,
     max_steps: int | Tensor,
     temperature: float | Tensor = 1.0,
     top_k: int | Tensor | None = None,
@@ -77,7 +81,7 @@ def beam_search(
     *,
     first: Tensor,
     state: Any,
-    end: int | None,
+    end: End,
     max_steps: int | Tensor,
     beam: Dim,
     length_exponent: float = 0.0,
@@ -154,15 +158,26 @@ def _is_unfinished(now: State) -> Tensor:
 
 
 @broadcasting()
-def _extended(now: State, token: Tensor, state: Any, end: int | None, max_steps: int | Tensor) -> State:
+def _extended(now: State, token: Tensor, state: Any, end: End, max_steps: int | Tensor) -> State:
     """A finished row goes on too, since nothing reads its later tokens. So no state has to be frozen."""
     tokens, steps = cum_concat_step(token, prev_accum=now.tokens, axis=now.steps)
     length = now.length + cast(now.is_open, "int32")
-    has_ended = now.has_ended if end is None else now.has_ended | now.is_open & (token == end)
+    has_ended = now.has_ended
+    for each in _end_tokens(end):
+        has_ended = has_ended | now.is_open & (token == each)
     is_open = now.is_open & ~has_ended & (length < max_steps)
     return State(
         token=token, state=state, steps=steps, tokens=tokens, length=length, has_ended=has_ended, is_open=is_open
     )
+
+
+def _end_tokens(end: End) -> list[Any]:
+    if end is None:
+        return []
+    tokens: list[Any] = [end] if isinstance(end, Tensor) or not np.iterable(end) else [*end]
+    if not all(isinstance(each, Tensor | Real) for each in tokens):
+        raise DimcError(f"end= takes a token's number, a list of those, or None, not {end!r}")
+    return tokens
 
 
 def _tokens(last: State, keep_end: bool) -> tuple[Tensor, Dim]:

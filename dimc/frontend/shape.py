@@ -9,7 +9,7 @@ from dimc.errors import DimcError
 from dimc.frontend.arithmetic import broadcasting, maximum
 from dimc.frontend.creation import convert_to_tensor, copy, range_over_dim
 from dimc.frontend.dims import Dim, as_dim, as_dims, over, shared_dim
-from dimc.frontend.effects import assert_
+from dimc.frontend.effects import require
 from dimc.frontend.numbering import are_nested, numbering
 from dimc.frontend.positions import dim_with, equate, in_place_of, positions, read
 from dimc.frontend.reductions import num_elements_of_shape
@@ -158,7 +158,7 @@ def _fit(axis: Dim, dims: Sequence[Dim], may_pad: bool) -> None:
         spare = convert_to_tensor(num_elements_of_shape(dims)) - length
         chunk = math.prod(dim.size for dim in dims if dim.is_static()) if may_pad and not are_nested(dims) else 1
         message = f"split_dims: {show(dims)} do not make the lengths of {axis}"
-        assert_((spare >= 0) & (spare < max(chunk, 1)), message)
+        require((spare >= 0) & (spare < max(chunk, 1)), message)
 
 
 def reshape(source: Tensor, in_dims: Sequence[Dim], out_dims: Sequence[Dim]) -> Tensor:

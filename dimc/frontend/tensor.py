@@ -39,6 +39,12 @@ def _comparison(kind: str) -> Callable[[Tensor, Any], Tensor]:
     return compare
 
 
+def _exclusive_or(a: Tensor, b: Operand) -> Tensor:
+    if (dtype := rf.arithmetic.promoted(a, b)[0].dtype) != "bool":
+        raise DimcError(f"^ takes bool, as & and | do, not {dtype}; for a power, write **")
+    return rf.compare(a, "!=", b)
+
+
 class Tensor:
     """A value in a traced function. Its axes are dims; their order matters only for a function's outputs."""
 
@@ -173,7 +179,7 @@ class Tensor:
     __pow__, __rpow__ = _arithmetic("pow")
     __and__, __rand__ = _arithmetic("logical_and")
     __or__, __ror__ = _arithmetic("logical_or")
-    __xor__ = __rxor__ = _comparison("!=")
+    __xor__ = __rxor__ = _exclusive_or
     __eq__ = _comparison("==")  # type: ignore[assignment]
     __ne__ = _comparison("!=")  # type: ignore[assignment]
     __lt__ = _comparison("<")

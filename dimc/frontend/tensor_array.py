@@ -33,6 +33,7 @@ def cum_concat_step(
     longer = apply(ops.Append(axis, axis + 1), earlier, frame, axis.get_size_tensor())
     longer = longer.labelled_like(earlier)
     longer.sparse_dim = earlier.sparse_dim or frame.sparse_dim
+    longer.feature_dim = longer.feature_dim or frame.feature_dim
     return replace_dim(longer, in_dim=axis + 1, out_dim=out_spatial_dim or axis + 1)
 
 

@@ -41,6 +41,8 @@ class Trace(Builder):
         self.ragged_originals: dict[Dim, Dim] = {}
         self._idle: set[Scope] = set()
         self.static_draws = 0
+        # For each scan whose step is being traced, which of its rows have not finished.
+        self.active_rows: list[Tensor] = []
         # Stands in for the user's line while dimc traces a function's entry and exit.
         self.fixed_location: Location | None = None
 
@@ -64,6 +66,14 @@ class Trace(Builder):
             yield
         finally:
             self._keeps_locations = False
+
+    @contextlib.contextmanager
+    def stepping(self, is_active: Tensor) -> Iterator[None]:
+        self.active_rows.append(is_active)
+        try:
+            yield
+        finally:
+            self.active_rows.pop()
 
     def emit(self, op: Op, *operands: Value) -> Value:
         if not self._keeps_locations:

@@ -9,6 +9,7 @@ from dimc.ir.dims import Dim, unique
 from dimc.ir.gradients.sweep import Rule, Sweep
 from dimc.ir.gradients.terms import Term, is_number, widest
 from dimc.ir.graph import Op, Value
+from dimc.runtime.dtypes import HALVES
 
 RULES: dict[type[Op], Rule] = {}
 
@@ -230,7 +231,9 @@ def scattered(g: Term, source: Value, axes: Sequence[Dim], indices: Sequence[Ter
     names = {dim: g.extent(dim) for dim in folded}
     index = index.spread(unique([*index.dims, *folded])).beside(g, folded).renamed(names)
     slots = axes[0] if len(axes) == 1 else math.prod(dense[1:], start=dense[0])
-    sums = g.renamed(names).apply(ops.Scatter("sum", tuple(names.values()), slots), index)
+    dtype = g.value.dtype
+    terms = g.renamed(names).cast("float32" if dtype in HALVES else dtype)
+    sums = terms.apply(ops.Scatter("sum", tuple(names.values()), slots), index).cast(dtype)
     return sums if len(axes) == 1 else sums.apply(ops.Gather((slots,), masked=False), every)
 
 

@@ -50,6 +50,7 @@ def _scatter(low: Lowering, op: ops.Scatter, value: Value) -> Tensor:
     places = code.collapse(code.generate(index.dims, "int32", [index], place), [index.dims], [updates])
     features = [columns] if own else []
     source = code.collapse(source, [index.dims, own][: 1 + len(features)], [updates, *features])
+    source = code.unfused(source)  # IREE would move a widening into the scatter, and cannot compile it there.
     with_spare = code.new_dim(code.width(used) + 1)
     start = workarounds.unshared_fill(code, op.fold.identity(value.dtype), [with_spare, *features], value.dtype)
     folded = code.slice(code.scatter(_FOLDS[op.kind], start, places, source), with_spare, used)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from dimc.ir.dims import Dim
 from dimc.ir.types import Scalar, highest, lowest
+from dimc.runtime.dtypes import HALVES
 from dimc.targets.mlir_types import element_type
 from dimc.targets.tensors import Tensor, TensorCode
 
@@ -48,6 +49,8 @@ def unshared_fill(code: TensorCode, value: Scalar, dims: Sequence[Dim], dtype: s
 
     It also folds the comparison of a fill into a fill of bits, for which a reduction asks for unbounded stack.
     """
+    if dtype in HALVES:  # The host, which hides the value, has no such numbers.
+        return code.convert(unshared_fill(code, value, dims, "float32"), dtype)
     return code.splat(code.hidden(code.constant(value, element_type(dtype))), dims, dtype)
 
 

@@ -1,0 +1,167 @@
+"""Programs that are easily misread. Every expected value is worked out by hand."""
+
+import numpy as np
+import pytest
+
+import dimc
+import dimc.frontend as rf
+from tests.support.suite import Suite, assert_rows, batch, floats, ints, time
+
+feat, vocab = rf.Dim(2, name="feat"), rf.Dim(5, name="vocab")
+points, channel = rf.Dim(name="points"), rf.Dim(name="channel")
+frames = rf.Dim(name="frames", over=[batch, channel])
+square = rf.Linear(feat, feat, with_bias=False)
+suite = Suite(square)
+suite.weights["weight"] = np.float32([[1, 2], [3, 4]])
+narrow = Suite()
+with_halves = pytest.mark.parametrize("backend", ["numpy", "cpu", "cuda"], indirect=True)  # Portable Vulkan has none.
+MESSAGE = "too quiet; while recording, raise the gain\nsee the manual"
+
+
+def interpreted(function, **specs):
+    return dimc.interpret(dimc.export(specs)(function))
+
+
+@suite.export
+def square_products(x=floats(feat)):
+    transposed, _ = rf.replace_dim(square.weight, in_dim=feat, out_dim=(columns := rf.Dim(2)))
+    return {
+        "right": rf.matmul(x, square.weight, reduce=square.in_dim) + x,
+        "left": rf.matmul(square.weight * 2, x, reduce=square.in_dim),
+        "transposed": rf.matmul(rf.replace_dim(x, in_dim=feat, out_dim=columns)[0], transposed, reduce=columns),
+    }
+
+
+def test_a_square_weight_is_reduced_over_its_input(backend):
+    result = suite.on(backend).square_products(x=[1, 10])
+    assert {name: array.tolist() for name, array in result.items()} == {
+        "right": [32, 52],
+        "left": [62, 84],
+        "transposed": [21, 43],
+    }
+
+
+@narrow.export
+def halves(x=dimc.Spec([batch, time], "float16")):
+    start = rf.zeros([batch], dtype="float16")
+    _, total, _ = rf.scan(spatial_dim=time, xs=x, initial=start, body=lambda frame, so_far: (None, so_far + frame))
+    return {"total": total, "shrunk": x / 100000, "grown": x * 1e-8 * 1e5, "is_less": x < 1e5}
+
+
+@with_halves
+def test_float16_fills_and_numbers_beyond_its_range(backend):
+    result = narrow.on(backend).halves(x=[[20000, 12000], [np.inf]])
+    assert result["total"].tolist() == [32000, np.inf]
+    assert result["shrunk"].dtype == np.float16
+    assert_rows(result.rows("shrunk"), [[0.2, 0.12], [np.inf]], 1e-3)
+    assert_rows(result.rows("grown"), [[20, 12], [np.inf]], 2e-3)
+    assert_rows(result.rows("is_less"), [[True, True], [False]], 0)
+
+
+@narrow.export
+def table_slope(table=dimc.Spec([vocab, feat], "bfloat16"), ids=ints(points, sparse_dim=vocab)):
+    embedded = rf.cast(rf.gather(table, indices=ids), "float32")
+    return rf.cast(rf.gradient(embedded, table), "float32").copy_transpose([vocab, feat])
+
+
+@with_halves
+def test_a_narrow_tables_gradient_is_summed_in_float32(backend):
+    slope = narrow.on(backend).table_slope(table=np.ones((5, 2)), ids=[0] * 1024 + [2] * 5)["output"]
+    assert slope.tolist() == [[1024] * 2, [0] * 2, [5] * 2, [0] * 2, [0] * 2]
+
+
+@suite.export
+def curvatures(x=floats(points)):
+    functions = {"log_sigmoid": rf.log_sigmoid, "log_add_exp": lambda x: -rf.log_add_exp(x, 0.0)}
+    return {name: rf.gradient(rf.gradient(function(x), x), x) for name, function in functions.items()}
+
+
+def test_smooth_functions_have_their_curvature_at_zero(backend):
+    x = np.array([-1.0, 0.0, 2.0])
+    for curvature in suite.on(backend).curvatures(x=x).values():
+        np.testing.assert_allclose(curvature, -1 / (2 + 2 * np.cosh(x)), atol=1e-5)
+
+
+@suite.export
+def doublings(x=floats(batch, time)):
+    def body(frame, total):
+        rf.assert_(frame > 0, MESSAGE)
+        _, (_, steps), _ = rf.scan(
+            cond_dims=[batch],
+            cond=lambda _, now: now[0] < 1,
+            body=lambda _, now: (None, (2 * now[0], now[1] + 1)),
+            initial=(frame, 0),
+        )
+        return None, total + steps
+
+    return rf.scan(spatial_dim=time, xs=x, initial=0, body=body)[1]
+
+
+def test_finished_rows_neither_fail_an_assert_nor_keep_an_inner_scan_going(backend):
+    x = [[0.3, 0.1], [0.2, 0], [0, 0]]
+    assert suite.on(backend).doublings(x=x, time=[2, 1, 0])["output"].tolist() == [6, 3, 0]
+
+
+def test_an_assert_keeps_its_whole_message(backend):
+    with pytest.raises(dimc.DimcError) as refusal:
+        suite.on(backend).doublings(x=[[0.3, -1], [0.2]])
+    assert str(refusal.value).endswith(MESSAGE)
+
+
+@suite.export
+def mixed_down(x=floats(batch, channel, frames)):
+    return rf.reduce_mean(x, axis=channel)
+
+
+def test_a_mean_over_one_of_two_outer_dims(backend):
+    result = suite.on(backend).mixed_down(x=[[[1, 2], [3, 9]], [[4, 9], [8, 5]]], frames=[[2, 1], [1, 2]])
+    assert result["output"].tolist() == [[2, 2], [6, 5]]
+
+
+@suite.export
+def counted(first=ints(batch, sparse_dim=vocab)):
+    def step(token, state):
+        return rf.one_hot(rf.set_sparse_dim((token + 1) % 5, vocab)), state
+
+    search = {"first": first, "state": None, "end": [1, 3], "max_steps": 9, "keep_end": True}
+    return rf.search.greedy(step, **search)[0]
+
+
+def test_a_search_ends_at_any_of_its_end_tokens(backend):
+    assert_rows(suite.on(backend).counted(first=[1, 3, 0]).rows("output"), [[2, 3], [4, 0, 1], [1]], 0)
+
+
+def test_a_scan_keeps_its_frames_feature_dim():
+    def with_running_sum(x):
+        zeros = rf.zeros([batch, feat])
+        sums, _, _ = rf.scan(spatial_dim=time, xs=x, initial=zeros, ys=zeros, body=lambda a, b: (a + b, a + b))
+        return rf.concat_features(x, sums)
+
+    result = interpreted(with_running_sum, x=floats(batch, time, feat))(x=[[[1, 2], [3, 4]], [[5, 6]]])
+    assert_rows(result.rows("output"), [[[1, 2, 1, 2], [3, 4, 4, 6]], [[5, 6, 5, 6]]])
+
+
+def test_exclusive_or_takes_bool_alone():
+    assert interpreted(lambda x: (x > 0) ^ True, x=ints(points))(x=[0, 2])["output"].tolist() == [True, False]
+    with pytest.raises(dimc.DimcError, match=r"\^ takes bool"):
+        interpreted(lambda x: x ^ 1, x=ints(points))(x=[2])
+
+
+def test_appending_to_a_slice_keeps_its_members():
+    first, second, third, fourth = (rf.Linear(feat, feat) for _ in range(4))
+    assert list(rf.ModuleList(first, second, third)[1:].append(fourth)) == [second, third, fourth]
+
+
+def test_a_parameters_own_weight_decay_may_be_zero():
+    model = {name: rf.Parameter([], initial=1.0) for name in ("set", "unset")}
+    model["given"] = rf.Parameter([], initial=1.0, weight_decay=0)
+    model["set"].weight_decay = 0.0
+    optimizer = rf.optim.AdamW([*model.values()], 0.1, weight_decay=0.5)
+
+    @dimc.export({}, model=model, train=True)
+    def step():
+        optimizer.minimize(0 * sum(model.values()))
+        return model
+
+    assert dict(dimc.interpret(step)()) == pytest.approx({"set": 1, "unset": 0.95, "given": 1})
+    assert model["unset"].weight_decay == 0
