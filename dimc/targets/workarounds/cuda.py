@@ -1,5 +1,6 @@
 """The forms that only CUDA needs."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from enum import Flag, auto
@@ -8,6 +9,7 @@ from operator import or_
 
 from dimc.ir.dims import Dim
 from dimc.ir.types import Scalar
+from dimc.runtime.dtypes import stored_itemsize
 from dimc.targets.code import Size, Ssa
 from dimc.targets.host import Position
 from dimc.targets.mlir_types import Type
@@ -21,6 +23,7 @@ class _Fused(Flag):
     SLICE = auto()
     GATHER = auto()
     REDUCTION = auto()
+    SMALL_CONSTANT = auto()
 
 
 class CudaCode(TensorCode):
@@ -34,6 +37,8 @@ class CudaCode(TensorCode):
     # Left to itself, ptxas spills a few registers to fit one more block on a multiprocessor.
     KERNEL_ATTRIBUTES = ("nvvm.minctasm = 1 : i32",)
 
+    _MOST_INLINED_BYTES = 256  # IREE copies a constant up to this size into the kernels that read it.
+    _CONSTANTS = ("stablehlo.constant", "util.global.load")
     _ORIGINS = (
         (("stablehlo.slice", "tensor.extract_slice"), _Fused.SLICE),
         (("stablehlo.reduce", "stablehlo.dot_general", "linalg.contract"), _Fused.REDUCTION),
@@ -57,6 +62,14 @@ class CudaCode(TensorCode):
         if str(type).startswith("tensor"):
             own = next((kind for ops, kind in self._ORIGINS if text.lstrip('"').startswith(ops)), _Fused.NOTHING)
             self._fused[result.name] = own | self._fused_with(re.findall(r"%\d+", text))
+        return result
+
+    def define(self, text: str, dims: Sequence[Dim], dtype: str) -> Tensor:
+        result = super().define(text, dims, dtype)
+        if dims and text.startswith(self._CONSTANTS):
+            size = math.prod(dim.size for dim in dims) * stored_itemsize(dtype)
+            if size <= self._MOST_INLINED_BYTES:
+                self._fused[str(result)] |= _Fused.SMALL_CONSTANT
         return result
 
     def unfused(self, tensor: Tensor) -> Tensor:
@@ -93,6 +106,16 @@ class CudaCode(TensorCode):
             return self.generate(dims, dtype, [self._cut(each, _Fused.REDUCTION) for each in inputs], body)
         self._fused[str(result)] = fused
         return result
+
+    def concat(self, tensors: Sequence[Tensor], axis: int, whole: Dim) -> Tensor:
+        """IREE turns a concatenation into a gather from its pieces."""
+        joined = super().concat(tensors, axis, whole)
+        self._fused[str(joined)] |= _Fused.GATHER
+        return joined
+
+    def slice(self, tensor: Tensor, whole: Dim, part: Dim, start: Size = 0) -> Tensor:
+        """IREE moves a slice up to the operands of elementwise ops, and crashes on one of a constant in a kernel."""
+        return super().slice(self._cut(tensor, _Fused.SMALL_CONSTANT), whole, part, start)
 
     def line_up(self, operands: Sequence[Tensor | Scalar]) -> list[Tensor]:
         tensors = iter(self._apart([each for each in operands if isinstance(each, Tensor)]))
