@@ -126,3 +126,9 @@ def test_an_iree_failure_names_the_users_line_and_leaves_a_reproducer(monkeypatc
         ["sh", kept / "reproduce.sh"], env={"PATH": path}, capture_output=True, text=True, check=False
     )
     assert "no_such_op" in again.stderr
+
+
+@pytest.mark.thorough
+def test_fusions_that_cuda_cannot_compile(cuda):
+    """The first slices the sum with a small bias, and the second reduces a concatenation."""
+    check_programs([134, 195], "cuda")
