@@ -76,7 +76,7 @@ def test_minilm(cuda, tmp_path, build, precision, tolerance, most_ms, ragged_sha
     assert_rows(model.encode(ids=ids).rows("hidden"), expected.rows("hidden"), tolerance)
 
     def estimate(lengths):
-        with cudasim.recording(sample=4) as log:
+        with cudasim.recording(sample=8) as log:
             dict(model.encode(ids=[[1] * length for length in lengths]))
         return log
 

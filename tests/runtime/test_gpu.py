@@ -200,7 +200,9 @@ def test_transfers_larger_than_the_staging_buffer(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("sizes", [range(2**16, 2**15, -64), range(MIB, 32 * MIB, MIB)], ids=["small", "growing"])
-def test_memory_stays_bounded_while_sizes_change(model, capfd, sizes):
+def test_memory_stays_bounded_while_sizes_change(cuda, capfd, sizes):
+    # Under this name the device has a cache of its own, whose bound the models of other test files do not raise.
+    model = load(compiled("cuda"), device="cuda://0")
     gc.collect()  # The models of earlier tests give their memory back now, not in the middle.
     before = cudasim.device_bytes()
     check_same(model, max(sizes))
