@@ -288,3 +288,23 @@ def test_vulkan_refuses_a_tensor_that_a_shader_cannot_address(vulkan, monkeypatc
     ]:
         with pytest.raises(dimc.DimcError, match=f"{what} has 16 bytes, but .* only 12 .maxStorageBufferRange"):
             call()
+
+
+@gpus
+def test_a_buffer_may_outlive_every_object_of_its_device(backend):
+    """As may happen at a process's exit."""
+    code = f"""
+import gc
+import iree.runtime as rt
+from dimc.runtime import device
+from dimc.targets import find_target
+instance = rt.VmInstance()  # It registers the types of buffers, as loading does.
+opened = device.open_device(find_target({backend!r}, None).info, None, None)
+with opened.current():
+    buffer = opened.allocate(64)
+del opened
+device._create.cache_clear()
+gc.collect()
+del buffer
+"""
+    assert run_script(code).stderr == ""

@@ -1,5 +1,6 @@
 """What CUDA and Vulkan devices have in common."""
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -7,6 +8,7 @@ from typing import Any
 
 import iree.runtime as rt
 import numpy as np
+from iree.runtime._binding import disable_leak_checker
 
 from dimc.errors import DimcError
 from dimc.runtime.callbacks import Callbacks
@@ -19,12 +21,19 @@ def is_out_of_memory(error: Exception) -> bool:
     return "RESOURCE_EXHAUSTED" in str(error)
 
 
+def _never_destroy(handle: Any) -> None:
+    """At its exit Python frees objects in any order, and freeing a buffer after its device crashes the process."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
+    disable_leak_checker()
+
+
 class GpuDevice(Device, ABC):
     prefetch_bytes = 2**16  # A bus carries this in less time than a wait takes.
 
     def __init__(self, handle: Any, name: str) -> None:
         super().__init__(handle, name)
         self._staging = Staging(handle)
+        _never_destroy(handle)
 
     @abstractmethod
     def needs(self) -> str:
