@@ -5,6 +5,7 @@ import json
 import pickle
 import zipfile
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +92,8 @@ def _read_torch(path: Path) -> Mapping[str, Any]:
             f"{path} was saved by PyTorch; install torch to read it, or convert it to .safetensors"
         ) from None
     try:
-        with torch.serialization.safe_globals(_numpy_scalars()):
+        # An older PyTorch cannot be told of these, and still reads every checkpoint without them.
+        with torch.serialization.safe_globals(_numpy_scalars()) if torch.__version__ >= (2, 6) else nullcontext():
             contents = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise DimcError(

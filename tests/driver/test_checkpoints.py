@@ -1,6 +1,5 @@
 """Files that PyTorch saved. A stand-in plays its part, since the tests must not need it."""
 
-import contextlib
 import json
 import pickle
 import sys
@@ -34,7 +33,7 @@ def torch_that_loads(contents):
             raise contents
         return contents
 
-    return types.SimpleNamespace(load=load, serialization=types.SimpleNamespace(safe_globals=contextlib.nullcontext))
+    return types.SimpleNamespace(load=load, __version__=(2, 1))
 
 
 @pytest.mark.parametrize(
