@@ -66,19 +66,26 @@ def compile_module(
     """Compile a module, with `buffers` embedded as the values of its parameters."""
     with tempfile.TemporaryDirectory(prefix="dimc-") as name:
         folder = Path(name)
-        arguments = [_SOURCE, "-o", _OUTPUT, *_FLAGS, *flags]
         embedding = [
             f"--iree-parameter-import={PARAMETER_SCOPE}={_WEIGHTS}",
             f"--iree-parameter-import-maximum-size={2**62}",
         ]
-        command = [*_COMPILER, *arguments, f"--iree-hal-dump-executable-binaries-to={_BINARIES}"]
+        command = [
+            *_COMPILER,
+            _SOURCE,
+            "-o",
+            _OUTPUT,
+            *_FLAGS,
+            *flags,
+            f"--iree-hal-dump-executable-binaries-to={_BINARIES}",
+        ]
         command += embedding if write_archive(folder / _WEIGHTS, buffers) else []
         key = _cache_key(text, command, folder / _WEIGHTS) if use_cache else None
         if key and (files := cache.lookup(key)):
             return Compiled.of(files)
         finished = _run_within_limits(command, folder, text)
         if finished.returncode:
-            raise _failure(folder, arguments, finished)
+            raise _failure(folder, embedding, finished)
         written = [*folder.glob(f"{_OUTPUT}*"), *sorted((folder / _BINARIES).glob("*.ptx"))]
         files = {path.name: path.read_bytes() for path in written}
     if key:
@@ -153,13 +160,15 @@ def write_archive(path: Path, buffers: Iterable[tuple[str, Array]]) -> bool:
     return bool(len(index))
 
 
-def _failure(folder: Path, arguments: Sequence[str], finished: subprocess.CompletedProcess[str]) -> DimcError:
+def _failure(folder: Path, embedding: Sequence[str], finished: subprocess.CompletedProcess[str]) -> DimcError:
     """Keep what reproduces the failure, which leaves the weights out, and name the user's line that IREE blames."""
     kept = Path(tempfile.mkdtemp(prefix="dimc-reproducer-"))
     shutil.copy(folder / _SOURCE, kept)
-    (kept / "reproduce.sh").write_text(
-        f'cd "$(dirname "$0")" && {shlex.join(["iree-compile", *arguments])}\n', encoding="utf-8"
-    )
+    shutil.copy(_SCRIPT, kept)
+    arguments = [word for word in finished.args[len(_COMPILER) :] if word not in embedding]
+    command = shlex.join(["python3", _SCRIPT.name, *arguments])
+    script = f'# Needs iree-base-compiler=={version("iree-base-compiler")}.\ncd "$(dirname "$0")" && {command}\n'
+    (kept / "reproduce.sh").write_text(script, encoding="utf-8")
     (kept / "stderr.txt").write_text(finished.stderr, encoding="utf-8")
     error = re.search(r"error: (.*)", finished.stderr)
     blamed = re.findall(r"^(.+?):(\d+):\d+: (?:error|note):", finished.stderr, re.MULTILINE)

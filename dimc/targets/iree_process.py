@@ -19,7 +19,7 @@ from iree.compiler import ir
 from iree.compiler.api import ctypes_dl
 from iree.compiler.dialects._ods_common import _cext
 
-# Inside a region that carries no plain tensor, IREE forgets that some work has to wait for other work.
+# Inside a region that carries no plain tensor, IREE drops fills, and forgets that some work has to wait for the rest.
 FLATTEN_REGIONS = "util.func(convert-scf-to-cf)"
 
 # This pass hands a dispatch's first result to the users of any result that repeats an earlier one.

@@ -126,6 +126,7 @@ def test_an_iree_failure_names_the_users_line_and_leaves_a_reproducer(monkeypatc
         ["sh", kept / "reproduce.sh"], env={"PATH": path}, capture_output=True, text=True, check=False
     )
     assert "no_such_op" in again.stderr
+    assert again.stderr == (kept / "stderr.txt").read_text()  # iree-compile would run other phases, and say more.
 
 
 @pytest.mark.thorough

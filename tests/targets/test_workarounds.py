@@ -1,6 +1,9 @@
 """Each workaround with the fault that it avoids. When a test here fails without it, IREE has mended the fault."""
 
+import re
 import resource
+import subprocess
+from collections import Counter
 from pathlib import Path
 
 import iree.runtime as rt
@@ -60,19 +63,18 @@ def repeated(x):
     return rf.while_loop(lambda now: now[0] < batch.get_size_tensor(), lambda now: (now[0] + 1, now[1] + x), (0, x))[1]
 
 
-def only_the_repairs_make_it_agree(monkeypatch, function, spec, x):
-    assert agrees(function, spec, x, "cpu")
-    monkeypatch.setattr(iree, "_COMPILER", [find_tool("iree-compile")])
-    assert not agrees(function, spec, x, "cpu")
-
-
 def test_a_register_is_overwritten(monkeypatch):
+    def forward(x):
+        return rf.expand_dim(x, rf.Dim(0))
+
     spec = ints(batch, time, sparse_dim=feat)
-    only_the_repairs_make_it_agree(monkeypatch, lambda x: rf.expand_dim(x, rf.Dim(0)), spec, [[]])
+    assert agrees(forward, spec, [[]], "cpu")
+    monkeypatch.setattr(iree, "_COMPILER", [find_tool("iree-compile")])
+    assert not agrees(forward, spec, [[]], "cpu")
 
 
-def test_a_loop_does_not_wait(monkeypatch):
-    """For the copy that IREE makes of a tensor that comes out of a branch."""
+def test_a_loop_loses_the_fill_of_a_buffer(monkeypatch):
+    """The stock build reads whatever the memory held, which may be right by chance. So this looks at its schedule."""
     enter = Lowering._enter
 
     def through_a_branch(low, value, argument):
@@ -86,7 +88,14 @@ def test_a_loop_does_not_wait(monkeypatch):
         return code.define(f"flow.tensor.tie_shape {either} : {shaped}", tensor.dims, tensor.dtype)
 
     monkeypatch.setattr(Lowering, "_enter", through_a_branch)
-    only_the_repairs_make_it_agree(monkeypatch, lambda x: repeated(x), floats(batch, time), [[1, 2], [3]])
+    spec = floats(batch, time)
+    assert agrees(lambda x: repeated(x), spec, [[1, 2], [3]], "cpu")
+    text = dimc.compile(dimc.export({"x": spec})(lambda x: repeated(x))).text("stablehlo")
+    command = [find_tool("iree-compile"), "-", *iree._FLAGS, *cpu_target(None).flags, "--compile-to=stream"]
+    schedule = subprocess.run(command, input=text, capture_output=True, text=True, check=True).stdout
+    timepoints = re.findall(r"(%\w+) = stream.resource.alloca uninitialized .*<transient>", schedule)
+    mentions = Counter(re.findall(r"%\w+", schedule))
+    assert any(mentions[timepoint] == 1 for timepoint in timepoints)
 
 
 @pytest.mark.thorough
