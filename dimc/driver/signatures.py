@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from dimc.driver.source import Source
 from dimc.driver.weights import parameter_names
 from dimc.frontend.export import Export, Spec, ragged_dims
-from dimc.frontend.function import trace_function
+from dimc.frontend.function import Traced, trace_function
 from dimc.frontend.tensor import Tensor
 from dimc.frontend.trace import Trace
 from dimc.ir import ops
 from dimc.ir.dims import Dim, unique
-from dimc.ir.graph import Block
 from dimc.ir.program import Program
 from dimc.ir.rows import keeps_rows_apart
 from dimc.runtime.manifest import DimInfo, Signature, TensorInfo
@@ -20,11 +19,11 @@ def trace_program(source: Source, precision: str = "float32") -> tuple[Program, 
     names = parameter_names(source)
     traced = {export: trace_function(export, Trace(names, precision=precision)) for export in source.exports}
     program = Program.of({export.name: function.body for export, function in traced.items()})
-    return program, [signature_of(export, function.outputs, function.body) for export, function in traced.items()]
+    return program, [signature_of(export, function.outputs, function) for export, function in traced.items()]
 
 
-def signature_of(export: Export, outputs: Mapping[str, Tensor], body: Block | None = None) -> Signature:
-    """Without its `body`, a function counts as one that mixes its rows."""
+def signature_of(export: Export, outputs: Mapping[str, Tensor], traced: Traced | None = None) -> Signature:
+    """Unless it is `traced`, a function counts as one that mixes its rows."""
     positions: dict[Dim, int] = {}
     table: list[DimInfo] = []
 
@@ -46,10 +45,10 @@ def signature_of(export: Export, outputs: Mapping[str, Tensor], body: Block | No
 
     inputs, outputs_and_lengths = describe(export.specs), describe(outputs)
     dense = unique(dim for spec in export.specs.values() for dim in spec.dims if dim.is_dynamic() and not dim.over)
-    rows = next(
-        (position(dim) for dim in dense if body and _is_in_rows(export, dim) and keeps_rows_apart(body, dim)), None
-    )
-    writes = any(isinstance(value.op, ops.Store) for value in (body.values if body else ()))
+    candidates = (dim for dim in dense if _is_in_rows(export, dim))
+    apart = (dim for dim in candidates if traced and keeps_rows_apart(traced.body, dim, traced.upper_bounds))
+    rows = next(map(position, apart), None)
+    writes = any(isinstance(value.op, ops.Store) for value in (traced.body.values if traced else ()))
     return Signature(export.name, table, *inputs, *outputs_and_lengths, rows, writes)
 
 

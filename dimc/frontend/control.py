@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from dimc.errors import DimcError
+from dimc.frontend.active_rows import over_active_rows
 from dimc.frontend.carrying import Layout, as_leaf, lined_up
 from dimc.frontend.creation import convert_to_tensor, copy
 from dimc.frontend.nested import flatten, map_leaves, matching, unflatten
@@ -79,7 +80,7 @@ def while_loop(cond: Callable[[T], Tensor | bool], body: Callable[[T], T], initi
     A dynamic dim of the state may change from step to step, and leaves the loop as a fresh dim. `cond` and `body` are
     called a few times while compiling, until it is known which dims change.
     """
-    return loop(cond, body, initial)
+    return loop(lambda state: over_active_rows(convert_to_tensor(cond(state))), body, initial)
 
 
 def loop(

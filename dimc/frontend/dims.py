@@ -8,6 +8,7 @@ from typing import cast
 import dimc.frontend as rf
 from dimc.errors import DimcError
 from dimc.frontend.effects import require
+from dimc.frontend.overflow import require_int32, require_no_overflow
 from dimc.frontend.tensor import Tensor, apply
 from dimc.frontend.trace import current_trace
 from dimc.ir import dims as algebra
@@ -36,13 +37,16 @@ class Dim(algebra.Dim):
         if dimension.dtype not in INTEGERS or over:
             raise DimcError(f"Dim(lengths) takes an integer tensor and no over=; it got {dimension.type}")
         super().__init__(name=name, over=dimension.dims, max=max)
+        require_int32(dimension, f"a length of {self}")
         bind(self, rf.cast(rf.clip_by_value(dimension, 0, 2**31 - 1), "int32"))
 
     def get_size_tensor(self, *, device: str | None = None) -> Tensor:
         """The lengths: int32, with the dims that they range over."""
         if self.is_static():
             return rf.convert_to_tensor(self.size)
-        return apply(ops.Length(self))
+        lengths = apply(ops.Length(self))
+        require_no_overflow(self)
+        return lengths
 
     def get_dim_value_tensor(self) -> int | Tensor:
         """The size of the axis: a number if the dim is static, and otherwise a scalar holding the longest length."""

@@ -1,6 +1,7 @@
 """Run-time checks and printing."""
 
 import dimc.frontend as rf
+from dimc.frontend.active_rows import over_active_rows
 from dimc.frontend.tensor import Tensor, apply
 from dimc.frontend.trace import current_trace
 from dimc.ir import ops
@@ -11,7 +12,7 @@ def assert_(condition: Tensor | bool, message: str, *, stop: bool = True) -> Non
 
     In a scan, the rows that have finished count as padding.
     """
-    holds = rf.convert_to_tensor(condition)
+    holds = over_active_rows(rf.convert_to_tensor(condition))
     for is_active in current_trace().active_rows:
         if holds.dims_set & is_active.dims_set:
             holds = rf.combine_bc(rf.cast(holds, "bool"), "or", ~is_active)
@@ -23,10 +24,11 @@ def require(holds: Tensor, message: str, *, stop: bool = True) -> None:
     while holds.dims:  # Reducing a ragged dim may bring in the dims that its lengths range over.
         holds = rf.reduce_all(holds, axis=holds.dims)
     holds = rf.cast(holds, "bool")
-    if stop:
-        apply(ops.Check(message), holds)
-    else:
+    trace = current_trace()
+    if not stop:
         rf.cond(holds, lambda: None, lambda: print(holds, message))
+    elif not trace.has_emitted(ops.Check(message), holds.value_in(trace)):
+        apply(ops.Check(message), holds)
 
 
 def print(tensor: Tensor, label: str = "") -> None:

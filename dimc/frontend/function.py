@@ -5,7 +5,7 @@ cuts each buffer to its longest row. The exit zeroes the padding, adds the lengt
 this is ordinary ops, so it is part of the artifact.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from dimc.errors import DimcError, blame_user_code
@@ -27,6 +27,7 @@ from dimc.runtime.dtypes import Array
 class Traced:
     body: Block
     outputs: Mapping[str, Tensor]
+    upper_bounds: Collection[Dim]
 
 
 def trace_function(export: Export, trace: Trace, arguments: Sequence[Array] = ()) -> Traced:
@@ -44,7 +45,7 @@ def trace_function(export: Export, trace: Trace, arguments: Sequence[Array] = ()
         results = [trace.broadcast(tensor.value_in(trace), stored_dims(tensor)) for tensor in padded]
         for parameter, value in trace.assigned.items():
             trace.emit(ops.Store(trace.parameter_names[parameter], parameter.dims), value)
-    return Traced(trace.finish(results), outputs)
+    return Traced(trace.finish(results), outputs, trace.upper_bounds)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dimc.errors import DimcError
 from dimc.frontend.arithmetic import combine_bc, compare_bc, where
 from dimc.frontend.creation import convert_to_tensor
 from dimc.frontend.dims import Dim, as_dim, shared_dim
+from dimc.frontend.filled import padding_fill
 from dimc.frontend.padding import with_lengths_of
 from dimc.frontend.positions import as_index, positions, read
 from dimc.frontend.tensor import Operand, Tensor, apply
@@ -19,8 +20,10 @@ def indexed_dim(given: Dim | None, indices: Tensor, what: str) -> Dim:
 def gather(source: Tensor, *, indices: Tensor | int, axis: Dim | None = None, clip_to_valid: bool = False) -> Tensor:
     """`source[indices]` along `axis`, which defaults to the sparse dim of `indices`. Shared dims are batch dims.
 
-    Indices are always clamped to the row, whatever `clip_to_valid` says, and an empty row reads as 0. A negative Python
-    int counts from the row's end. A dim that is ragged over `axis` becomes a new one with the chosen rows' lengths.
+    Indices are clamped to the row, and an empty row reads as 0. Only if the program has filled the padding, as
+    `where(axis.get_mask(), x, fill)` does, an index beyond the row reads that fill, unless `clip_to_valid` is set.
+    A negative Python int counts from the row's end. A dim that is ragged over `axis` becomes a new one with the chosen
+    rows' lengths.
     """
     axis = indexed_dim(axis, convert_to_tensor(indices), "gather needs axis=")
     source, index = with_lengths_of(source, [axis], "gather"), as_index(indices, "gather's indices")
@@ -29,6 +32,10 @@ def gather(source: Tensor, *, indices: Tensor | int, axis: Dim | None = None, cl
             raise DimcError(f"index {indices} is outside dim {axis}")
         if indices < 0:
             index = axis.get_size_tensor() + index
+    if not clip_to_valid and (fill := padding_fill(source, axis)) is not None:
+        frames = gather(source, indices=indices, axis=axis, clip_to_valid=True)
+        chosen = apply(ops.Select(), compare_bc(index, "<", axis.get_size_tensor()), frames, fill)
+        return chosen.copy_transpose(frames.dims).labelled_like(frames)
     if axis.over:
         index = combine_bc(index, "minimum", axis.get_size_tensor() - 1)
     inner = [dim for dim in source.dims if axis in dim.over]

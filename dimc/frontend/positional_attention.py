@@ -8,7 +8,7 @@ from dimc.frontend.dims import Dim, as_dim
 from dimc.frontend.distributions import dropout
 from dimc.frontend.init import Glorot
 from dimc.frontend.layers import Linear
-from dimc.frontend.padding import longest_dim
+from dimc.frontend.padding import covering_dim
 from dimc.frontend.parameter import Parameter
 from dimc.frontend.positional import LearnedRelativePositionalEncoding, distance_encoding, rotate_pairs
 from dimc.frontend.positions import positions, read
@@ -87,7 +87,7 @@ class RelPosSelfAttention(SelfAttentionBase):
         k, keys = replace_dim(k, in_dim=axis)
         v, _ = replace_dim(v, in_dim=axis, out_dim=keys)
         # All rows share the distances of the longest.
-        distances, reach = 2 * longest_dim(axis) - 1, longest_dim(axis).get_size_tensor() - 1
+        distances, reach = 2 * covering_dim(axis) - 1, covering_dim(axis).get_size_tensor() - 1
         by_content, by_distance = (
             contract(q if bias is None else q + bias, other, features)
             for bias, other in (

@@ -10,6 +10,7 @@ from dimc.frontend.arithmetic import broadcasting, clip_by_value, compare_bc, ma
 from dimc.frontend.creation import cast, convert_to_tensor
 from dimc.frontend.dims import Dim, as_dim, bind
 from dimc.frontend.effects import require
+from dimc.frontend.overflow import require_no_overflow
 from dimc.frontend.padding import zero_padding
 from dimc.frontend.tensor import Operand, Tensor, apply, as_tensor
 from dimc.frontend.trace import current_trace
@@ -21,7 +22,9 @@ Amount = int | Dim | Tensor
 
 
 def positions(dim: Dim) -> Tensor:
-    return apply(ops.Iota(dim))
+    numbers = apply(ops.Iota(dim))
+    require_no_overflow(dim)
+    return numbers
 
 
 def as_index(value: Amount, what: str) -> Tensor:

@@ -11,9 +11,11 @@ from dimc.frontend.activations import exp, is_finite, log, square
 from dimc.frontend.arithmetic import combine_bc, maximum, where
 from dimc.frontend.creation import as_float, cast, convert_to_tensor, copy, ones, range_over_dim, widened
 from dimc.frontend.dims import Dim, as_dim, as_dims
+from dimc.frontend.overflow import checked
 from dimc.frontend.padding import as_dense, as_ragged, with_lengths_of
 from dimc.frontend.tensor import Operand, Tensor, apply, as_tensor
 from dimc.ir import ops
+from dimc.ir.dims import show
 
 Axes = Dim | Sequence[Dim]
 _Along = Callable[[Tensor, tuple[Dim, ...]], Tensor]
@@ -44,23 +46,25 @@ def _sum(source: Tensor, axes: tuple[Dim, ...]) -> Tensor:
     return total
 
 
-def _count(axes: Sequence[Dim], beside: Sequence[Dim] = ()) -> int | Tensor:
-    """How many elements a reduction over `axes` takes in, in a tensor that also holds the dims `beside`."""
+def _count_factors(axes: Sequence[Dim], beside: Sequence[Dim] = ()) -> tuple[int, list[Tensor]]:
+    """A reduction over `axes` takes in as many elements as their product, in a tensor that also holds `beside`."""
     nested = [dim for dim in (*axes, *beside) if any(outer in axes for outer in dim.over)]
     tangled = [dim for dim in axes if dim in nested or any(dim in inner.over for inner in nested)]
-    count: int | Tensor = math.prod(dim.size for dim in axes if dim.is_static() and dim not in tangled)
-    for dim in axes:
-        if dim.is_dynamic() and dim not in tangled:
-            count = combine_bc(dim.get_size_tensor(), "mul", count)
+    static = math.prod(dim.size for dim in axes if dim.is_static() and dim not in tangled)
+    dynamic = [dim.get_size_tensor() for dim in axes if dim.is_dynamic() and dim not in tangled]
     if tangled:
         every = ones(list(dict.fromkeys([*tangled, *nested])), dtype="int32")
-        count = combine_bc(reduce_sum(every, axis=tangled), "mul", count)
-    return count
+        dynamic.append(reduce_sum(every, axis=tangled))
+    return static, dynamic
 
 
 def _divisor(source: Tensor, axes: tuple[Dim, ...]) -> Tensor:
-    count = _count(axes, source.dims)
-    return convert_to_tensor(maximum(count, 1) if isinstance(count, Tensor) else max(count, 1), dtype=source.dtype)
+    """The factors are multiplied as floats, which do not wrap."""
+    static, dynamic = _count_factors(axes, source.dims)
+    count = convert_to_tensor(float(max(static, 1)), dtype=source.dtype)
+    for factor in dynamic:
+        count = combine_bc(cast(maximum(factor, 1), source.dtype), "mul", count)
+    return count
 
 
 def _mean(source: Tensor, axes: tuple[Dim, ...]) -> Tensor:
@@ -142,7 +146,17 @@ def num_elements_of_shape(
 ) -> int | Tensor:
     """How many elements `dims` span together, padding left out."""
     axes = as_dims(dims, "num_elements_of_shape")
-    return _count(axes) if use_mask else math.prod(dim.get_dim_value_tensor() for dim in axes)
+    if use_mask:
+        static, dynamic = _count_factors(axes)
+    else:
+        static = math.prod(dim.size for dim in axes if dim.is_static())
+        dynamic = [convert_to_tensor(dim.get_dim_value_tensor()) for dim in axes if dim.is_dynamic()]
+    if not dynamic:
+        return static
+    count, *others = dynamic if static == 1 else [*dynamic, convert_to_tensor(static)]
+    for factor in others:
+        count = checked("mul", factor, count, f"the number of elements of {show(axes)}")
+    return count
 
 
 def moments(

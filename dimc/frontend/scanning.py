@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dimc.errors import DimcError
+from dimc.frontend.active_rows import over_active_rows
 from dimc.frontend.arithmetic import broadcasting, where
 from dimc.frontend.carrying import as_leaf, dims_of, lined_up
 from dimc.frontend.control import loop
@@ -54,6 +55,8 @@ def scan(
             assert spatial_dim
             return step < spatial_dim.get_size_tensor()
         wanted = convert_to_tensor(cond(None, state) if is_asked else True)
+        if not rows:
+            wanted = over_active_rows(wanted)
         Tensor(None, rows).type.require(wanted.dims, "with this cond, cond_dims")
         with broadcasting():
             for is_active in enclosing:  # A row that an outer scan has finished holds padding, and may never stop.

@@ -8,7 +8,8 @@ from dimc.frontend.arithmetic import broadcasting, clip_by_value, maximum, minim
 from dimc.frontend.creation import cast
 from dimc.frontend.dims import Dim, as_dim, as_dims
 from dimc.frontend.numbering import search_running_sum
-from dimc.frontend.padding import as_dense, as_ragged, with_lengths_of
+from dimc.frontend.overflow import checked, checked_sum
+from dimc.frontend.padding import as_dense, as_ragged, overflowing_rows, with_lengths_of
 from dimc.frontend.positions import Amount, as_index, dim_with, in_place_of, positions, read
 from dimc.frontend.reductions import cumsum, reduce_sum
 from dimc.frontend.shape import expand_dims, replace_dim
@@ -67,7 +68,10 @@ def pad(
 
 def _padded_lengths(axis: Dim, left: Amount, right: Amount) -> Dim | Tensor:
     if isinstance(left, Tensor) or isinstance(right, Tensor):
-        return maximum(axis.get_size_tensor() + as_index(left, "padding") + as_index(right, "padding"), 0)
+        amounts = as_index(left, "padding"), as_index(right, "padding")
+        what = "the length of a padded row"
+        grown = checked("add", axis.get_size_tensor(), maximum(*amounts), what)
+        return maximum(checked("add", maximum(grown, 0), minimum(*amounts), what), 0)
     return axis + (left + right)
 
 
@@ -142,9 +146,17 @@ def shift_left(source: Tensor, *, axis: Dim, pad_value: Operand, amount: Amount 
 
 @broadcasting()
 def reverse_sequence(tensor: Tensor, *, axis: Dim, handle_dynamic_dims: bool = True) -> Tensor:
+    """Each row from its end to its start.
+
+    Without `handle_dynamic_dims`, a short row's frames move into its padding. They stay there for whatever else reads
+    padding, such as a second reversal. Any other use refuses rows of different lengths, which would lose those frames.
+    """
     if not handle_dynamic_dims and as_dim(axis, "axis").over:
         dense, (dense_axis,) = as_dense(tensor, [axis])
-        return as_ragged(reverse_sequence(dense, axis=dense_axis))
+        reversed_dense = reverse_sequence(dense, axis=dense_axis)
+        if tensor.value_in(current_trace()) in current_trace().overflowing:  # The frames are back in their rows.
+            return as_ragged(reversed_dense)
+        return overflowing_rows(reversed_dense, axis, "reverse_sequence(handle_dynamic_dims=False)")
     return _moved(tensor, axis, as_dim(axis, "axis").get_size_tensor() - 1 - positions(axis), axis)
 
 
@@ -168,6 +180,6 @@ def repeat(
         room = maximum(axis.get_size_tensor() * float(max_len_factor) - reduce_sum(once, axis=axis), 0)
         further = reduce_sum(counts - once, axis=axis)
         counts = where(further > room, once + cast((counts - once) * (room / further), "int32"), counts)
-    out_dim = dim_with(reduce_sum(counts, axis=axis), out_spatial_dim, "repeated")
+    out_dim = dim_with(checked_sum(counts, [axis], "the length of a repeated row"), out_spatial_dim, "repeated")
     index = search_running_sum(cumsum(counts, spatial_dim=axis), axis, positions(out_dim))
     return _moved(values, axis, index, out_dim), out_dim

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
@@ -39,6 +39,12 @@ class Trace(Builder):
         self.new_number = itertools.count(1).__next__
         self._keeps_locations = False
         self.ragged_originals: dict[Dim, Dim] = {}
+        # Ragged values that have frames in their padding, each with the check that any op on it needs.
+        self.overflowing: dict[Value, Callable[[], None]] = {}
+        # Dims as long as the longest row, on whose exact size no result depends.
+        self.upper_bounds: set[Dim] = set()
+        # The ragged dim that each dim of selected rows stands for.
+        self.selected_from: dict[Dim, Dim] = {}
         self._idle: set[Scope] = set()
         self.static_draws = 0
         # For each scan whose step is being traced, which of its rows have not finished.
@@ -76,6 +82,8 @@ class Trace(Builder):
             self.active_rows.pop()
 
     def emit(self, op: Op, *operands: Value) -> Value:
+        for check in filter(None, map(self.overflowing.get, operands)):
+            check()
         if not self._keeps_locations:
             self.location = self.fixed_location or _user_location()
         value = super().emit(op, *operands)

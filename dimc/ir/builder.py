@@ -77,6 +77,9 @@ class Builder:
         home.known[op, operands] = value
         return value
 
+    def has_emitted(self, op: Op, *operands: Value) -> bool:
+        return any((op, operands) in scope.known for scope in self._scopes)
+
     def _place(self, value: Value) -> Scope:
         """The current scope, or one outside of all the loops in which the value would be the same in each step."""
         needed = max(map(self._depth, self._needs(value)), default=0)

@@ -11,13 +11,15 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 from numbers import Integral
 from typing import Any, Self, TypeVar
+from weakref import WeakValueDictionary
 
 from dimc.errors import DimcError
 
 T = TypeVar("T")
+_LONGEST_FACTOR = 80  # In characters.
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,20 +32,30 @@ class Root:
     max: int | None
 
 
-@dataclass(frozen=True)
-class _Quotient:
+@dataclass(frozen=True, eq=False)
+class _Pair:
+    """Equal pairs are one object (hash consing), so that comparing two dims need not look inside their factors."""
+
     left: Dim
     right: Dim
 
+    @classmethod
+    def of(cls, left: Dim, right: Dim) -> Self:
+        pair: Self = _PAIRS.setdefault((cls, left, right), cls(left, right))
+        return pair
+
+
+_PAIRS: WeakValueDictionary[tuple[type, Dim, Dim], Any] = WeakValueDictionary()
+
+
+class _Quotient(_Pair):
     @property
     def is_exact(self) -> bool:
         return self.left.is_static() and self.left.size % self.right.size == 0
 
 
-@dataclass(frozen=True)
-class _Difference:
-    left: Dim
-    right: Dim
+class _Difference(_Pair):
+    """It stops at 0."""
 
 
 _Factor = Root | _Quotient | _Difference
@@ -163,7 +175,7 @@ class Dim:
             return left
         if isinstance(inner := left._lone_factor(), _Difference):
             return self._operand(inner.left) - (inner.right + right)
-        return self._from_terms({(_Difference(left, right),): 1})
+        return self._from_terms({(_Difference.of(left, right),): 1})
 
     def __rsub__(self, other: int) -> Self:
         return self._operand(other) - self
@@ -186,7 +198,7 @@ class Dim:
         factor = divisor._lone_factor()
         if all(factor in term for term in self._terms):
             return self._normalise([(_without(term, factor), n) for term, n in self._terms.items()])
-        return self._from_terms({(_Quotient(self, divisor),): 1})
+        return self._from_terms({(_Quotient.of(self, divisor),): 1})
 
     def ceildiv_right(self, other: Dim | int) -> Self:
         """Division that rounds up."""
@@ -195,10 +207,11 @@ class Dim:
     def compute(self, root: Callable[[Root], T], number: Callable[[int], T], apply: Callable[[str, T, T], T]) -> T:
         """Work out the length in any domain. `apply` gets "add", "sub", "mul", "div" (of naturals) or "max"."""
 
+        @cache
         def of_factor(factor: _Factor) -> T:
             if isinstance(factor, Root):
                 return root(factor)
-            left, right = (side.compute(root, number, apply) for side in (factor.left, factor.right))
+            left, right = of_dim(factor.left), of_dim(factor.right)
             if isinstance(factor, _Quotient):
                 return apply("div", left, right)
             return apply("max", apply("sub", left, right), number(0))
@@ -209,25 +222,44 @@ class Dim:
                 factors.append(number(coefficient))
             return reduce(lambda a, b: apply("mul", a, b), factors)
 
-        terms = [of_term(term, coefficient) for term, coefficient in self._terms.items()]
-        return reduce(lambda a, b: apply("add", a, b), terms) if terms else number(0)
+        def of_dim(dim: Dim) -> T:
+            terms = [of_term(term, coefficient) for term, coefficient in dim._terms.items()]
+            return reduce(lambda a, b: apply("add", a, b), terms) if terms else number(0)
+
+        return of_dim(self)
 
     def render(self, spell: Callable[[Root], str]) -> str:
-        """The normal form as a Python expression that evaluates to this dim again."""
+        """The normal form as Python that evaluates to this dim again.
+
+        A long factor is assigned to a name first, as in `_1=time//2;_1+_1*_1`. Else nesting could take exponential space.
+        """
+        assignments: list[str] = []
 
         def grouped(dim: Dim) -> str:
-            return dim.render(spell) if dim.root or not dim.roots else f"({dim.render(spell)})"
+            return of_dim(dim) if dim.root or not dim.roots else f"({of_dim(dim)})"
 
-        def of_factor(factor: _Factor) -> str:
-            if isinstance(factor, Root):
-                return spell(factor)
-            sign = "//" if isinstance(factor, _Quotient) else "-"
-            text = f"{grouped(factor.left)}{sign}{grouped(factor.right)}"
-            return text if self._lone_factor() else f"({text})"
+        @cache
+        def of_pair(pair: _Pair) -> str:
+            sign = "//" if isinstance(pair, _Quotient) else "-"
+            text = f"{grouped(pair.left)}{sign}{grouped(pair.right)}"
+            if len(text) <= _LONGEST_FACTOR:
+                return text
+            name = f"_{len(assignments) + 1}"
+            assignments.append(f"{name}={text};")
+            return name
 
-        terms = sorted("*".join([str(n)] * (n != 1) + [*map(of_factor, t)]) for t, n in self._terms.items() if t)
-        constant = self._terms.get((), 0)
-        return "+".join([*terms, str(constant)] if constant or not terms else terms)
+        def of_dim(dim: Dim) -> str:
+            def of_factor(factor: _Factor) -> str:
+                if isinstance(factor, Root):
+                    return spell(factor)
+                return of_pair(factor) if dim._lone_factor() else f"({of_pair(factor)})"
+
+            terms = sorted("*".join([str(n)] * (n != 1) + [*map(of_factor, t)]) for t, n in dim._terms.items() if t)
+            constant = dim._terms.get((), 0)
+            return "+".join([*terms, str(constant)] if constant or not terms else terms)
+
+        expression = of_dim(self)
+        return "".join(assignments) + expression
 
     def _lone_factor(self) -> _Factor | None:
         match list(self._terms.items()):
@@ -248,7 +280,7 @@ class Dim:
         inner = left._lone_factor()
         if isinstance(inner, _Quotient) and not inner.right.roots:
             return divided + (inner.left + inner.right * constant) // (inner.right * divisor)
-        return divided + self._from_terms({(_Quotient(left + constant, self._operand(divisor)),): 1})
+        return divided + self._from_terms({(_Quotient.of(left + constant, self._operand(divisor)),): 1})
 
     @classmethod
     def _operand(cls, value: Dim | int) -> Self:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
@@ -177,6 +177,18 @@ class Block:
     @cached_property
     def position(self) -> Mapping[Value, int]:
         return {value: position for position, value in enumerate((*self.arguments, *self.walk()))}
+
+
+def postorder(root: Value, inputs: Callable[[Value], Iterable[Value]]) -> list[Value]:
+    """The values that `root` is made from, each after its `inputs`. A chain may be longer than Python's stack is deep."""
+    done: dict[Value, None] = {}
+    pending = [root]
+    while pending:
+        if missing := [each for each in inputs(pending[-1]) if each not in done]:
+            pending += missing
+        else:
+            done[pending.pop()] = None
+    return list(done)
 
 
 def padding_to_fill(operand: TensorType, roles: Roles) -> list[tuple[Dim, Scalar]]:

@@ -1,16 +1,21 @@
 """Finds out whether a function keeps its rows apart, so that calls can be merged into one. If in doubt, it does not."""
 
+from collections.abc import Collection
+
 from dimc.ir import ops
 from dimc.ir.dims import Dim, Root
 from dimc.ir.graph import Block, Value
 
 
-def keeps_rows_apart(function: Block, batch: Dim) -> bool:
-    """Whether each row's results are what it gives alone, and a call that passes has no row that would be refused."""
+def keeps_rows_apart(function: Block, batch: Dim, upper_bounds: Collection[Dim] = ()) -> bool:
+    """Whether each row's results are what it gives alone, and a call that passes has no row that would be refused.
+
+    No result depends on the exact sizes of the `upper_bounds`.
+    """
     values = list(function.walk())
     if any(isinstance(value.op, ops.Store) for value in values):
         return False
-    mixed = _Mixed(function, batch)
+    mixed = _Mixed(function, batch, upper_bounds)
     while mixed.grow(values):
         pass
     checks = [value.operands[0] for value in values if isinstance(value.op, ops.Check)]
@@ -20,7 +25,8 @@ def keeps_rows_apart(function: Block, batch: Dim) -> bool:
 class _Mixed:
     """The values and dims that depend on more than one row, on a row's number, or on how many rows there are."""
 
-    def __init__(self, function: Block, batch: Dim) -> None:
+    def __init__(self, function: Block, batch: Dim, upper_bounds: Collection[Dim]) -> None:
+        self.upper_bounds = upper_bounds
         self.batch, self.values, self.roots = batch, set[Value](), set[Root]()
         controls = [value for value in function.walk() if value.op.regions]
         self.controls = {bundle: each for each in controls for bundle in (each, *each.op.regions[0].arguments)}
@@ -30,7 +36,8 @@ class _Mixed:
         for value in values:
             if value not in self.values and self._is_mixed(value):
                 self.values.add(value)
-                self.roots.update(value.op.dim.roots if isinstance(value.op, ops.Bind) else ())
+                if isinstance(value.op, ops.Bind) and value.op.dim not in self.upper_bounds:
+                    self.roots.update(value.op.dim.roots)
         return len(self.values) > before
 
     def _is_mixed(self, value: Value) -> bool:

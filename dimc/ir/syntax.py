@@ -3,7 +3,7 @@
 import ast
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dimc.errors import DimcError
@@ -65,7 +65,7 @@ class Reader:
         text = text.strip()
         if text not in self._dims:
             try:
-                self._dims[text] = self._evaluate(ast.parse(text.replace("@", "_"), mode="eval").body)
+                self._dims[text] = self._run(ast.parse(text.replace("@", "_")).body)
             except SyntaxError:
                 raise DimcError(f"{text!r} is not a dim") from None
         return self._dims[text]
@@ -79,8 +79,22 @@ class Reader:
         dims = tuple(self.dim(dim) for dim in match[1].split(",") if dim.strip())
         return TensorType(dims, DTYPE_OF_ELEMENT[match[2]])
 
-    def _evaluate(self, node: ast.expr) -> Dim:
+    def _run(self, statements: Sequence[ast.stmt]) -> Dim:
+        assigned: dict[str, Dim] = {}
+        for statement in statements:
+            match statement:
+                case ast.Assign([ast.Name(id=name)], node):
+                    assigned[name] = self._evaluate(node, assigned)
+                case ast.Expr(node) if statement is statements[-1]:
+                    return self._evaluate(node, assigned)
+                case _:
+                    break
+        raise SyntaxError
+
+    def _evaluate(self, node: ast.expr, assigned: Mapping[str, Dim]) -> Dim:
         match node:
+            case ast.Name(id=name) if name in assigned:
+                return assigned[name]
             case ast.Name(id=name):
                 if (symbol := f"@{name[1:]}") not in self._dims:
                     raise DimcError(f"dim {symbol} is not declared")
@@ -88,6 +102,6 @@ class Reader:
             case ast.Constant(value=int(size)):
                 return constant_dim(size)
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                result: Dim = _OPERATORS[type(op)](self._evaluate(left), self._evaluate(right))
+                result: Dim = _OPERATORS[type(op)](self._evaluate(left, assigned), self._evaluate(right, assigned))
                 return result
         raise SyntaxError

@@ -33,17 +33,6 @@ def saturating_convert(code: TensorCode, source: Tensor, dtype: str) -> Tensor:
     return code.select(code.compare("le", source, -limit), lowest(dtype), converted)
 
 
-def bounded_wave(code: TensorCode, name: str, angle: Tensor) -> Tensor:
-    """IREE's sine and cosine lose a digit for each digit of the angle, and are infinite at 1e30."""
-    turns = code.map("round_nearest_even", code.map("multiply", angle, 1 / math.tau))
-    # 2 pi in pieces of few bits, whose products with `turns` are exact.
-    rest = math.tau
-    for bits in (5, 12, 19, 26, 60):
-        piece = math.floor(rest * 2**bits) / 2**bits
-        angle, rest = code.map("subtract", angle, code.map("multiply", turns, piece)), rest - piece
-    return code.map(name, code.map("minimum", code.map("maximum", angle, -math.tau), math.tau))
-
-
 def unshared_fill(code: TensorCode, value: Scalar, dims: Sequence[Dim], dtype: str) -> Tensor:
     """IREE merges two equal fills, and then lets a scatter overwrite the one buffer for both.
 
