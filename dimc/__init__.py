@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dimc.driver.saving import restore_state, save_state
     from dimc.frontend.export import Spec, export
     from dimc.runtime.batcher import Batcher, QueueFullError
+    from dimc.runtime.cancellation import Cancellation, CancelledError
     from dimc.runtime.held import DeviceArray
     from dimc.runtime.model import Model, load
     from dimc.runtime.result import Result
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Artifact",
     "Batcher",
+    "Cancellation",
+    "CancelledError",
     "DeviceArray",
     "DimcError",
     "Model",
@@ -46,6 +49,8 @@ _HOMES = {
     "export": "frontend.export",
     "Batcher": "runtime.batcher",
     "QueueFullError": "runtime.batcher",
+    "Cancellation": "runtime.cancellation",
+    "CancelledError": "runtime.cancellation",
     "DeviceArray": "runtime.held",
     "Model": "runtime.model",
     "load": "runtime.model",

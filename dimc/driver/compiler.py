@@ -18,6 +18,7 @@ from dimc.ir import mlir
 from dimc.ir.ops.contraction import require_precision
 from dimc.ir.program import Program
 from dimc.passes import PASSES, run_passes
+from dimc.passes.pack.interface import accept_packed_rows, repays_packed_rows
 from dimc.passes.precision import rounded_weights
 from dimc.passes.quantize import quantize
 from dimc.passes.shard import Layout, Sharded, shard
@@ -94,12 +95,22 @@ class Build:
     def lowered(self) -> tuple[str, Storage, Manifest]:
         self.report("optimising")
         self.target.check(self.program)
-        program = run_passes(self.sharded.program, PASSES, self.target.kernels)
+        program, taking_rows = self._accepting_packed_rows()
+        program = run_passes(program, PASSES, self.target.kernels)
         module = self.target.module(program, self.stored_weights)
         table, size = module.storage.table(self.stored_weights, self.sharded.cuts), module.storage.total_bytes()
         mesh = self.layout.mesh if self.layout else None
         manifest = Manifest(self.target.info, self.signatures, table, size, mesh, str(self.layout or ""))
-        return module.lower(program, {REFLECTION_KEY: manifest.to_json()}), module.storage, manifest
+        return module.lower(program, {REFLECTION_KEY: manifest.to_json()}, taking_rows), module.storage, manifest
+
+    def _accepting_packed_rows(self) -> tuple[Program, list[Signature]]:
+        """On a mesh every rank gets whole, padded arrays."""
+        functions = dict(self.sharded.program.functions)
+        candidates = [] if self.layout else self.signatures
+        chosen = [each for each in candidates if repays_packed_rows(functions[each.name], each)]
+        for signature in chosen:
+            functions[signature.name] = accept_packed_rows(functions[signature.name], signature)
+        return Program.of(functions) if chosen else self.sharded.program, chosen
 
     @property
     def embeds_weights(self) -> bool:

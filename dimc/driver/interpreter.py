@@ -47,6 +47,9 @@ class _Interpreter:
         arrays = [np.array(trace.arrays[value].array, order="C") for value in traced.body.results]
         return Result(signature_of(export, traced.outputs), arrays)
 
+    def can_stop(self, signature: Signature) -> bool:
+        return False  # Its loops are Python, and need no flag.
+
     @property
     def parameters(self) -> Sequence[ParameterInfo]:
         return [

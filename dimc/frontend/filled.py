@@ -1,6 +1,6 @@
 """Finds the value with which a program has filled a tensor's padding, as `where(time.get_mask(), x, 0.0)` does.
 
-No buffer keeps that value, since the passes may drop the padding. It is computed again from the ops that made the tensor.
+No buffer keeps that value, since the passes may drop the padding. It is computed again from the tensor's ops.
 """
 
 from collections.abc import Sequence

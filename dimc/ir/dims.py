@@ -231,7 +231,7 @@ class Dim:
     def render(self, spell: Callable[[Root], str]) -> str:
         """The normal form as Python that evaluates to this dim again.
 
-        A long factor is assigned to a name first, as in `_1=time//2;_1+_1*_1`. Else nesting could take exponential space.
+        A long factor gets a name first, as in `_1=time//2;_1+_1*_1`. Else nesting could take exponential space.
         """
         assignments: list[str] = []
 

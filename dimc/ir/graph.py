@@ -180,7 +180,7 @@ class Block:
 
 
 def postorder(root: Value, inputs: Callable[[Value], Iterable[Value]]) -> list[Value]:
-    """The values that `root` is made from, each after its `inputs`. A chain may be longer than Python's stack is deep."""
+    """The values that `root` is made from, each after its `inputs`. A chain may be too long for recursion."""
     done: dict[Value, None] = {}
     pending = [root]
     while pending:

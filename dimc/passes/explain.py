@@ -11,7 +11,7 @@ from dimc.ir.program import Program
 from dimc.passes.fuse import fuse
 from dimc.passes.fuse.fusion import Refusal
 from dimc.passes.fuse.rows import why_not_linear
-from dimc.passes.pack import plan, why_not_packed
+from dimc.passes.pack.planning import plan, why_not_packed
 
 
 @dataclass(frozen=True)

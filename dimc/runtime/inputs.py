@@ -9,21 +9,24 @@ from dimc.errors import DimcError, suggest
 from dimc.runtime.dtypes import Array, kind_of, numpy_dtype
 from dimc.runtime.held import DeviceArray, lengths_by_axis
 from dimc.runtime.manifest import Signature, TensorInfo
+from dimc.runtime.packed import with_packed_inputs
 from dimc.runtime.values import check_values, overflowed
 
 Argument = Array | DeviceArray
 
 
-def prepare_arguments(signature: Signature, given: Mapping[str, Any]) -> list[Argument]:
-    """The padded inputs in order, then the lengths of each ragged dim."""
+def prepare_arguments(signature: Signature, given: Mapping[str, Any], *, packed: bool = False) -> list[Argument]:
+    """The inputs in order, then the lengths of each ragged dim. Rows are padded, or else `packed` where they can be."""
     _check_names(signature, given)
     call = _Call(signature, given)
-    arrays = [call.padded(tensor) for tensor in signature.inputs]
+    packing = signature.packable_inputs if packed else ()
+    arrays = [call.packed(each) if at in packing else call.padded(each) for at, each in enumerate(signature.inputs)]
     arrays += [call.lengths_of(index) for index in signature.input_lengths]
     dtypes = [numpy_dtype(tensor.dtype) for tensor in signature.arguments]
     if all(array.dtype == dtype for array, dtype in zip(arrays, dtypes, strict=True)):
         return arrays
-    check_values(signature, arrays)  # Narrowing could make a wrong value look right.
+    # Narrowing could make a wrong value look right.
+    check_values(with_packed_inputs(signature) if packed else signature, arrays)
     with np.errstate(over="ignore"):
         return [each if each.dtype == to else np.asarray(each, to) for each, to in zip(arrays, dtypes, strict=True)]
 
@@ -85,20 +88,27 @@ class _Call:
             )
         return self.lengths[index][0]
 
-    def from_rows(self, tensor: TensorInfo, value: Sequence[Any], batch: int) -> Array:
+    def rows(self, tensor: TensorInfo, value: Sequence[Any], batch: int) -> list[Array]:
         self.agree_on_size(batch, len(value), tensor.name)
         dims = [index for index in tensor.dims if index != batch]
         rows = [
             self.array(row, tensor.dtype, dims, f"row {number} of {tensor.name}") for number, row in enumerate(value)
         ]
-        shape = [len(rows)]
         for axis, index in enumerate(dims):
-            sizes = [row.shape[axis] for row in rows]
-            shape.append(max(sizes, default=self.dims[index].size or 0))
             if self.dims[index].over:
-                self.agree_on_lengths(index, np.array(sizes, np.int32), f"the rows of {tensor.name}")
-        dtype = numpy_dtype(tensor.dtype)
-        padded = np.zeros(shape, next((row.dtype for row in rows if row.dtype != dtype), dtype))
+                sizes = np.array([row.shape[axis] for row in rows], np.int32)
+                self.agree_on_lengths(index, sizes, f"the rows of {tensor.name}")
+        return rows
+
+    def packed(self, tensor: TensorInfo) -> Array:
+        rows = self.rows(tensor, self.given[tensor.name], tensor.dims[0])
+        return np.concatenate(rows, dtype=_widest_dtype(tensor, rows))[None]
+
+    def from_rows(self, tensor: TensorInfo, value: Sequence[Any], batch: int) -> Array:
+        rows = self.rows(tensor, value, batch)
+        dims = [self.dims[index] for index in tensor.dims if index != batch]
+        widths = [max((row.shape[axis] for row in rows), default=dim.size or 0) for axis, dim in enumerate(dims)]
+        padded = np.zeros([len(rows), *widths], _widest_dtype(tensor, rows))
         for number, row in enumerate(rows):
             padded[number][tuple(map(slice, row.shape))] = row
         return padded if tensor.dims[0] == batch else np.moveaxis(padded, 0, tensor.dims.index(batch))
@@ -134,6 +144,11 @@ class _Call:
         if known is not lengths and not np.array_equal(known, lengths):
             name = self.dims[index].name
             raise DimcError(f"the lengths of {name} are {lengths} in {source}, but {known} in {known_from}")
+
+
+def _widest_dtype(tensor: TensorInfo, rows: Sequence[Array]) -> np.dtype[Any]:
+    dtype = numpy_dtype(tensor.dtype)
+    return next((row.dtype for row in rows if row.dtype != dtype), dtype)
 
 
 def _are_even(rows: Sequence[Any]) -> bool:

@@ -16,6 +16,9 @@ REFLECTION_KEY = "dimc.manifest"
 # An artifact with mutable parameters has a function that returns every buffer, and one that takes the mutable ones.
 READ_STATE, WRITE_STATE = "dimc$read_state", "dimc$write_state"
 READ_WORK = "dimc$read_work"
+# An artifact with loops has a function that returns their stop flag. Each function with one has this reflection key.
+STOP_FLAG = "dimc$stop_flag"
+LOOPS_KEY = "dimc.loops"
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,29 @@ class Signature:
     @cached_property
     def dtypes(self) -> list[str]:
         return [tensor.dtype for tensor in self.arguments]
+
+    @property
+    def rows_entry(self) -> str:
+        """The name of the entry point that takes packed rows, if the artifact has one."""
+        return f"{self.name}.rows"
+
+    @cached_property
+    def packable_inputs(self) -> list[int]:
+        """The positions of the inputs that the entry point for rows takes packed."""
+        return self._packable(self.inputs)
+
+    @cached_property
+    def packable_outputs(self) -> list[int]:
+        return self._packable(self.outputs)
+
+    def _packable(self, tensors: Sequence[TensorInfo]) -> list[int]:
+        batch = next((tensor.dims[0] for tensor in self.inputs if self._is_list_of_rows(tensor)), None)
+        return [at for at, tensor in enumerate(tensors) if self._is_list_of_rows(tensor) and tensor.dims[0] == batch]
+
+    def _is_list_of_rows(self, tensor: TensorInfo) -> bool:
+        if len(tensor.dims) < 2 or self.ragged_dims(tensor) != [tensor.dims[1]]:
+            return False
+        return self.dims[tensor.dims[0]].size is None and list(self.dims[tensor.dims[1]].over) == [tensor.dims[0]]
 
     def describe_dim(self, index: int) -> str:
         dim = self.dims[index]

@@ -1,15 +1,19 @@
 """A loaded artifact."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 from dimc.errors import DimcError, suggest
 from dimc.runtime.artifact import StrPath, open_artifact
+from dimc.runtime.cancellation import CancelledError, interruptible, raise_if_cancelled
 from dimc.runtime.device import open_device
 from dimc.runtime.inputs import Argument, prepare_arguments
 from dimc.runtime.manifest import Signature
+from dimc.runtime.packed import repays_packing, with_packed_inputs
 from dimc.runtime.result import Result
+from dimc.runtime.session import Session
 from dimc.runtime.sharded import ShardedSession
 from dimc.runtime.startup import open_session
 from dimc.runtime.state import Stateful
@@ -21,22 +25,35 @@ TIMEOUT = 60.0
 class Runner(Stateful, Protocol):
     def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result: ...
 
+    def can_stop(self, signature: Signature) -> bool:
+        """Whether the function has loops that read a stop flag."""
+
 
 class Function:
     """One function of a model: call it with its inputs as keyword arguments."""
 
     def __init__(self, signature: Signature, runner: Runner) -> None:
         self._signature, self._dimc_state = signature, runner
+        self._can_stop = runner.can_stop(signature)
+        self._run_packed: Callable[..., Result] | None = None
+        if isinstance(runner, Session) and runner.takes_packed_rows(signature):
+            self._run_packed = partial(runner.run, packed=True)
 
     def __call__(self, /, *positional: Any, **inputs: Any) -> Result:
         if positional:
             keywords = ", ".join(f"{tensor.name}=..." for tensor in self._signature.inputs)
             raise DimcError(f"inputs are passed by name: {self._signature.name}({keywords})")
-        arguments = prepare_arguments(self._signature, inputs)
+        raise_if_cancelled()
+        signature = self._signature
+        run_packed = self._run_packed if self._run_packed and repays_packing(signature, inputs) else None
+        arguments = prepare_arguments(signature, inputs, packed=bool(run_packed))
+        call = partial(run_packed or self._dimc_state.run, signature, arguments)
         try:
-            return self._dimc_state.run(self._signature, arguments)
+            return interruptible(call) if self._can_stop else call()
+        except CancelledError:
+            raise
         except DimcError:
-            _blame_inputs(self._signature, arguments)
+            _blame_inputs(with_packed_inputs(signature) if run_packed else signature, arguments)
             raise
 
     def __repr__(self) -> str:

@@ -9,6 +9,7 @@ from dimc.errors import DimcError, suggest
 from dimc.runtime.dtypes import Array, from_stored
 from dimc.runtime.held import DeviceArray, Owner
 from dimc.runtime.manifest import Signature
+from dimc.runtime.packed import pad_rows, split_rows
 
 
 class _UnknownOutput(DimcError, KeyError):
@@ -18,8 +19,14 @@ class _UnknownOutput(DimcError, KeyError):
 class Result(Mapping[str, Array]):
     """The outputs by name. Along a ragged dim, each is as wide as the longest row and padded with zeros."""
 
-    def __init__(self, signature: Signature, results: Sequence[Any], owner: Owner | None = None) -> None:
-        """`results` are buffer views of `owner`'s, or else arrays. An output is fetched when it is first read."""
+    def __init__(
+        self, signature: Signature, results: Sequence[Any], owner: Owner | None = None, *, packed: bool = False
+    ) -> None:
+        """`results` are buffer views of `owner`'s, or else arrays. An output is fetched when it is first read.
+
+        Those of the entry point for rows are `packed`, and are padded only on request.
+        """
+        self._packed = signature.packable_outputs if packed else []
         self._signature = signature
         self._results = list(results)
         self._owner = owner
@@ -30,7 +37,7 @@ class Result(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         if name not in self._fetched:
             position = self._position(name)
-            self._fetched[name] = from_stored(self._stored_at(position), self._signature.outputs[position].dtype)
+            self._fetched[name] = from_stored(self._padded_at(position), self._signature.outputs[position].dtype)
         return self._fetched[name]
 
     def __contains__(self, name: object) -> bool:
@@ -47,7 +54,7 @@ class Result(Mapping[str, Array]):
 
     def __repr__(self) -> str:
         outputs = [
-            f"{info.name}: {self._signature.describe(info)} {self.on_device(info.name).shape}"
+            f"{info.name}: {self._signature.describe(info)} {self._shape(info.name)}"
             for info in self._signature.outputs
         ]
         return f"Result({', '.join(outputs)})"
@@ -58,6 +65,8 @@ class Result(Mapping[str, Array]):
         info = self._signature.outputs[position]
         ragged = {axis: index for axis, index in enumerate(info.dims) if index in self._signature.output_lengths}
         lengths = {axis: self._lengths_of(index) for axis, index in ragged.items()}
+        if position in self._packed:
+            return DeviceArray(self._padded_at(position), None, info.dtype, lengths)
         return DeviceArray(self._results[position], self._owner, info.dtype, lengths)
 
     def lengths(self, name: str, dim: str | None = None) -> Array:
@@ -71,8 +80,10 @@ class Result(Mapping[str, Array]):
 
     def rows(self, name: str) -> list[Array]:
         """An output row by row, without padding. If it has no ragged dim, this just splits its first axis."""
+        info = self._signature.outputs[position := self._position(name)]
+        if position in self._packed:
+            return split_rows(from_stored(self._stored_at(position), info.dtype), self.lengths(name))
         array = self[name]
-        info = self._signature.outputs[self._position(name)]
         ragged = self._signature.ragged_dims(info)
         outer = {index for dim in ragged for index in self._signature.dims[dim].over}
         if not info.dims or len(outer) > 1:
@@ -104,6 +115,19 @@ class Result(Mapping[str, Array]):
 
     def _lengths_of(self, index: int) -> Array:
         return self._stored_at(len(self._positions) + self._signature.output_lengths.index(index))
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        position = self._position(name)
+        if position not in self._packed:
+            return self.on_device(name).shape
+        lengths, rank = self.lengths(name), len(self._signature.outputs[position].dims)
+        return (len(lengths), int(lengths.max(initial=0)), *self._results[position].shape[2:rank])
+
+    def _padded_at(self, position: int) -> Array:
+        stored = self._stored_at(position)
+        if position not in self._packed:
+            return stored
+        return pad_rows(stored, self._lengths_of(self._signature.outputs[position].dims[1]))
 
     def _stored_at(self, position: int) -> Array:
         if position not in self._stored and self._owner:
@@ -145,4 +169,4 @@ def stored_arrays(result: Result) -> list[Array]:
     """What a `Result` is made of: the outputs as buffers hold them, and then the lengths."""
     positions = range(len(result._results))
     result._fetch(positions)
-    return [result._stored[at] for at in positions]
+    return [*map(result._padded_at, positions)]

@@ -3,22 +3,23 @@
 import functools
 import math
 import os
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import iree.runtime as rt
 
 from dimc.errors import DimcError
 from dimc.runtime.artifact import Opened
+from dimc.runtime.cancellation import Turns, watching
 from dimc.runtime.device import open_device
 from dimc.runtime.dtypes import Array
 from dimc.runtime.hal import IREE_ERRORS, Device, iree_message, never_empty
 from dimc.runtime.held import view_on
 from dimc.runtime.inputs import Argument
-from dimc.runtime.manifest import PARAMETER_SCOPE, READ_STATE, READ_WORK, WRITE_STATE, Signature
+from dimc.runtime.manifest import LOOPS_KEY, PARAMETER_SCOPE, READ_STATE, READ_WORK, STOP_FLAG, WRITE_STATE, Signature
 from dimc.runtime.pace import Pace
 from dimc.runtime.result import Result
 from dimc.runtime.state import unpacked
@@ -46,25 +47,48 @@ def result_views(outputs: Any) -> list[Any]:
     return [outputs.get_as_object(position, rt.HalBufferView) for position in range(len(outputs))]
 
 
+def function_name(entry: str) -> str:
+    return entry.partition(".")[0]
+
+
 class Session(ABC):
     """A VM context, which holds the mutable parameters and runs one call at a time."""
 
     def __init__(self, opened: Opened, device: Device) -> None:
         manifest = opened.manifest
-        names = [READ_STATE, READ_WORK, WRITE_STATE, *(each.name for each in manifest.functions)]
+        names = [READ_STATE, READ_WORK, WRITE_STATE, STOP_FLAG]
+        names += [name for each in manifest.functions for name in (each.name, each.rows_entry)]
         self.device = device
         self.parameters = manifest.parameters
         self._functions = {name: opened.module.lookup_function(name) for name in names}
         self._buffers = manifest.buffers()
-        self._lock = threading.Lock()
+        self._looping = {each.name for each in manifest.functions if LOOPS_KEY in self._functions[each.name].reflection}
+        self._stop_flags: dict[int, memoryview] = {}
+        self._lock = Turns()
         self._process = os.getpid()
 
     @abstractmethod
-    def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result: ...
+    def run(self, signature: Signature, arguments: Sequence[Argument], *, packed: bool = False) -> Result: ...
 
     @abstractmethod
     def _invoke(self, name: str, arguments: Sequence[Argument], dtypes: Sequence[str]) -> list[Any]:
-        """The buffer views that a function returns."""
+        """The buffer views that an entry point returns."""
+
+    def takes_packed_rows(self, signature: Signature) -> bool:
+        return bool(self._functions[signature.rows_entry])
+
+    def can_stop(self, signature: Signature) -> bool:
+        return signature.name in self._looping
+
+    def _watching(self, context: Any, name: str) -> AbstractContextManager[None]:
+        """Around a call of this entry point."""
+        if function_name(name) not in self._looping:
+            return nullcontext()
+        if id(context) not in self._stop_flags:
+            outputs = rt.VmVariantList(0)
+            context.invoke(self._functions[STOP_FLAG], rt.VmVariantList(0), outputs)
+            self._stop_flags[id(context)] = memoryview(outputs.get_as_object(0, rt.VmBuffer))
+        return watching(self._stop_flags[id(context)])
 
     def read(self) -> dict[str, Array]:
         if not self._functions[READ_STATE]:
@@ -94,11 +118,13 @@ class CpuSession(Session):
         self._paces = {each.name: Pace() for each in manifest.functions if may_inline}
         self._inline = functools.cache(lambda: create_context(opened, open_device(manifest.target, None, 1), weights))
 
-    def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
+    def run(self, signature: Signature, arguments: Sequence[Argument], *, packed: bool = False) -> Result:
         # A parameter could come to be an argument's memory.
         borrowed: list[Array] | None = None if signature.writes_state else []
-        views = self._invoke(signature.name, arguments, signature.dtypes, borrowed)
-        return Result(signature, [self.device.detached(view, borrowed) for view in views] if borrowed else views, self)
+        views = self._invoke(signature.rows_entry if packed else signature.name, arguments, signature.dtypes, borrowed)
+        if borrowed:
+            views = [self.device.detached(view, borrowed) for view in views]
+        return Result(signature, views, self, packed=packed)
 
     def work(self) -> list[tuple[int, int]]:
         """The FLOPs and bytes so far of each of dimc's own kernels."""
@@ -119,12 +145,13 @@ class CpuSession(Session):
                 pace, size = self._paces.get(name), sum([math.prod(each.shape) for each in arguments])
                 inline = self._inline() if pace and pace.expects_quick(size) else None
                 start = time.perf_counter()
-                if inline:
-                    inline.invoke(self._functions[name], inputs, outputs)
-                else:
-                    without_preempting(self._context.invoke, self._functions[name], inputs, outputs)
+                with self._watching(inline or self._context, name):
+                    if inline:
+                        inline.invoke(self._functions[name], inputs, outputs)
+                    else:
+                        without_preempting(self._context.invoke, self._functions[name], inputs, outputs)
                 if pace:
                     pace.note(size, time.perf_counter() - start)
         except IREE_ERRORS as error:
-            raise DimcError(f"{name} failed: {iree_message(error)}") from None
+            raise DimcError(f"{function_name(name)} failed: {iree_message(error)}") from None
         return result_views(outputs)

@@ -9,6 +9,7 @@ import numpy as np
 from dimc.errors import DimcError
 from dimc.runtime import mpi
 from dimc.runtime.artifact import Opened, StrPath
+from dimc.runtime.cancellation import shielded
 from dimc.runtime.collectives import Rank
 from dimc.runtime.device import open_device
 from dimc.runtime.dtypes import Array
@@ -80,7 +81,17 @@ class ShardedSession:
         return self._job.run(on_rank, lambda: f"{summary()} in {self._name}")[0]
 
     def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
-        return self._everywhere(lambda _, own: own.run(signature, arguments), lambda: _summary(signature, arguments))
+        def call() -> Result:
+            return self._everywhere(
+                lambda _, own: own.run(signature, arguments), lambda: _summary(signature, arguments)
+            )
+
+        return call() if self.can_stop(signature) else shielded(call)
+
+    def can_stop(self, signature: Signature) -> bool:
+        """Ranks may stop at different steps. In several processes, or with state, they would then disagree."""
+        session, _ = self._ranks[self._job.ranks[0]]
+        return session.can_stop(signature) and isinstance(self._job, ThreadJob) and not signature.writes_state
 
     def read(self) -> dict[str, Array]:
         def assembled(rank: Rank, session: Session) -> dict[str, Array]:

@@ -1,12 +1,13 @@
 """All ranks of a mesh in this process, each on a thread of its own."""
 
+import contextvars
 import queue
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from dimc.errors import DimcError
+from dimc.runtime.cancellation import Turns
 from dimc.runtime.collectives import Rank
 from dimc.runtime.dtypes import Array
 from dimc.runtime.host import own_cores
@@ -51,7 +52,7 @@ class ThreadJob:
         self.cores_on_host: Sequence[frozenset[int]] = [own_cores()] * mesh.ranks
         self.first_on_host = 0
         self._threads = [ThreadPoolExecutor(1, f"dimc-rank-{number}") for number in numbers]
-        self._lock, self._timeout = threading.Lock(), timeout
+        self._lock, self._timeout = Turns(), timeout
         self._stall: str | None = None
 
     def run(self, work: Callable[[Rank], T], summary: Callable[[], str] = str) -> list[T]:
@@ -68,7 +69,9 @@ class ThreadJob:
         with self._lock:
             if self._stall:
                 raise DimcError(f"{self._stall}; load the model again")
-            futures = [thread.submit(guarded, rank) for thread, rank in zip(self._threads, self.ranks, strict=True)]
+            pairs = zip(self._threads, self.ranks, strict=True)
+            # The caller's cancellations reach each rank.
+            futures = [thread.submit(contextvars.copy_context().run, guarded, rank) for thread, rank in pairs]
             self._stall = "an earlier call was interrupted"
             done, _ = wait(futures, return_when=FIRST_EXCEPTION)
             if any(future.exception() for future in done):

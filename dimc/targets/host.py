@@ -120,6 +120,10 @@ class HostCode(Code):
         status = self.hidden(condition).select(self.constant(0, I32), _INVALID_ARGUMENT)
         self.effect(f"util.status.check_ok {status}, {quoted(message)}")
 
+    def after_effects(self, ssa: Ssa) -> Ssa:
+        """The same value, once the effects so far have run."""
+        return self.either(self._token, ssa.type, lambda: ssa, lambda: self.hidden(ssa)) if self._token else ssa
+
     def bind(self, dim: Dim, size: Ssa) -> None:
         """Whatever uses the size waits for the checks so far, which may be all that keeps it within its buffers."""
         self.root_sizes[dim.roots[0]] = self._token.select(size, 0) if self._token else size

@@ -10,9 +10,10 @@ from dimc.errors import DimcError
 from dimc.ir import ops
 from dimc.ir.graph import Block, Op, Value
 from dimc.ir.program import Program
-from dimc.targets import globals, work
+from dimc.runtime.manifest import LOOPS_KEY, Signature
+from dimc.targets import entries, globals, stop_flag, work
 from dimc.targets.code import Size, Ssa, listed, quoted
-from dimc.targets.mlir_types import HANDLE, INDEX, Type, element_type, tensor_type
+from dimc.targets.mlir_types import HANDLE, INDEX, ShapedType, Type, element_type, tensor_type
 from dimc.targets.storage import Buffer, Storage
 from dimc.targets.tensors import Tensor, TensorCode
 
@@ -60,15 +61,25 @@ class Module:
     declarations: dict[str, str] = field(default_factory=dict)
     counters: work.Counters = field(default_factory=dict)
 
-    def lower(self, program: Program, reflection: Mapping[str, str]) -> str:
-        """The module's text. `reflection` is attached to the first function, where the runtime can read it."""
-        attributes = listed(f"{quoted(key)} = {quoted(text)}" for key, text in reflection.items())
-        functions = [
-            Lowering(self, body).function(
-                name, "" if position else f" attributes {{iree.reflection = {{{attributes}}}}}"
-            )
-            for position, (name, body) in enumerate(program.functions.items())
-        ]
+    def lower(self, program: Program, reflection: Mapping[str, str], taking_rows: Sequence[Signature] = ()) -> str:
+        """The module's text. `reflection` is attached to the first function, where the runtime can read it.
+
+        The functions `taking_rows` accept packed rows too, and get a second entry point.
+        """
+        signatures = {signature.name: signature for signature in taking_rows}
+        looping = {name for name, body in program.functions.items() if _has_loop(body)}
+        functions = []
+        for name, body in program.functions.items():
+            keys = {} if functions else dict(reflection)
+            if name in looping:
+                keys[LOOPS_KEY] = "true"
+            if name in signatures:
+                functions.append(entries.padded_entry(signatures[name], keys))
+                functions.append(Lowering(self, body).shared_function(signatures[name].rows_entry))
+            else:
+                functions.append(Lowering(self, body).function(name, keys))
+        if looping:
+            functions.append(stop_flag.declare())
         executables = [text for _, text in self.executables.values()]
         state = [
             globals.declare(self.storage.buffers),
@@ -95,15 +106,25 @@ class Lowering:
     def operands(self, value: Value) -> list[Tensor]:
         return [self[operand] for operand in value.operands]
 
-    def function(self, name: str, attributes: str) -> str:
+    def function(self, name: str, reflection: Mapping[str, str]) -> str:
+        arguments = [self.code.fresh(_interface_type(argument)) for argument in self.body.arguments]
+        return self._function(name, arguments, entries.reflecting(reflection))
+
+    def shared_function(self, name: str) -> str:
+        """One that another entry point calls, and of which IREE therefore must make no copy."""
+        return self._function(name, [self.code.fresh(HANDLE) for _ in self.body.arguments], entries.SHARED)
+
+    def _function(self, name: str, arguments: Sequence[Ssa], attributes: str) -> str:
         code = self.code
-        arguments = [code.fresh(_interface_type(argument)) for argument in self.body.arguments]
         parameters = listed(f"{argument}: {argument.type}" for argument in arguments)
         results = listed([HANDLE] * len(self.body.results))
         with code.region(f"func.func @{quoted(name)}({parameters}) -> ({results}){attributes}"):
             for value, argument in zip(self.body.arguments, arguments, strict=True):
                 code.location = value.location
-                self._tensors[value] = self._enter(value, argument)
+                tensor = (
+                    entries.imported(code, argument, _interface_type(value)) if argument.type == HANDLE else argument
+                )
+                self._tensors[value] = self._enter(value, tensor)
             # IREE ends a batch of work at each import, and plans memory only within a batch.
             used = [value.op.name for value in self.body.walk() if isinstance(value.op, ops.Parameter)]
             buffers = [self.module.storage.places[name][0] for name in used]
@@ -219,6 +240,10 @@ class Lowering:
         return True
 
 
+def _has_loop(body: Block) -> bool:
+    return any(isinstance(value.op, ops.While) for value in body.walk())
+
+
 def _with_sizes(type: Type, sizes: Sequence[Size]) -> str:
     return f"{type}{{{listed(sizes)}}}" if sizes else str(type)
 
@@ -227,5 +252,5 @@ def _exported(code: TensorCode, tensor: Ssa, sizes: Sequence[Size]) -> Ssa:
     return code.value(f"hal.tensor.export {tensor} : {_with_sizes(tensor.type, sizes)} -> {HANDLE}", HANDLE)
 
 
-def _interface_type(value: Value) -> Type:
+def _interface_type(value: Value) -> ShapedType:
     return tensor_type([dim.dimension for dim in value.dims], element_type(value.dtype))

@@ -109,6 +109,169 @@ def test_an_assert_keeps_its_whole_message(backend):
 
 
 @suite.export
+def doublings_of_all(x=floats(batch, time)):
+    def body(frame, total):
+        rf.assert_(rf.reduce_min(frame, axis=batch) > 0, "a frame is not positive")
+
+        def step(now):
+            return rf.where(now[0] < 1, 2 * now[0], now[0]), now[1] + rf.cast(now[0] < 1, "int32")
+
+        return None, rf.while_loop(lambda now: rf.reduce_any(now[0] < 1, axis=batch), step, (frame, total))[1]
+
+    return rf.scan(spatial_dim=time, xs=x, initial=0, body=body)[1]
+
+
+def test_finished_rows_do_not_count_in_a_condition_on_all_rows(backend):
+    with dimc.Cancellation(timeout=200):  # Padding of 0 would keep the loop going.
+        result = suite.on(backend).doublings_of_all(x=[[0.3, 0.1], [0.2, 0], [0, 0]], time=[2, 1, 0])
+    assert result["output"].tolist() == [6, 3, 0]
+
+
+@suite.export
+def filled(x=floats(batch, time, feat)):
+    blank = rf.sparse_to_dense(1, axis=feat, label_value=7.0, other_value=-1.0)
+    frames = rf.where(time.get_mask(), x, blank, allow_broadcast_all_sources=True)
+    best, _, _ = rf.top_k(2 * frames, axis=feat, k=1)
+    array = rf.TensorArray.unstack(rf.reduce_sum(best, axis=best.remaining_dims([batch, time])), axis=time)
+    _, total = rf.while_loop(
+        lambda now: now[0] < time.get_dim_value_tensor(),
+        lambda now: (now[0] + 1, now[1] + array[now[0]]),
+        (0, rf.zeros([batch])),
+    )
+    is_frame = rf.cast(rf.compare_bc(rf.range_over_dim(time), "<", time.get_size_tensor()), "float32")
+    return {
+        "total": total,
+        "beyond": rf.gather(frames, indices=9, axis=time),
+        "clipped": rf.gather(frames, indices=9, axis=time, clip_to_valid=True),
+        "multiplied": rf.gather(x * is_frame, indices=1, axis=time),
+        "never filled": rf.gather(x + is_frame, indices=1, axis=time),
+        "unmasked": rf.reduce_sum(frames, axis=time, use_mask=False),
+    }
+
+
+def test_padding_that_the_program_has_filled_is_read_as_filled(backend):
+    result = suite.on(backend).filled(x=[[[1, 2], [4, 3]], [[5, 6]]])
+    assert {name: array.tolist() for name, array in result.items()} == {
+        "total": [12, 26],
+        "beyond": [[-1, 7], [-1, 7]],
+        "clipped": [[4, 3], [5, 6]],
+        "multiplied": [[4, 3], [0, 0]],
+        "never filled": [[5, 4], [6, 7]],
+        "unmasked": [[5, 5], [4, 13]],
+    }
+
+
+def reversed_densely(x):
+    return rf.reverse_sequence(x, axis=time, handle_dynamic_dims=False)
+
+
+@suite.export
+def reversed_twice(x=floats(batch, time)):
+    return {
+        "twice": reversed_densely(reversed_densely(x)),
+        "sum": rf.reduce_sum(reversed_densely(x), axis=time, use_mask=False),
+    }
+
+
+def test_a_reversal_keeps_the_frames_that_it_moves_into_the_padding(backend):
+    result = suite.on(backend).reversed_twice(x=[[1, 2, 3], [4]])
+    assert_rows(result.rows("twice"), [[1, 2, 3], [4]], 0)
+    assert result["sum"].tolist() == [6, 4]
+
+
+def test_a_reversal_that_would_lose_frames_is_refused():
+    function = interpreted(lambda x: reversed_densely(x) + 1, x=floats(batch, time))
+    assert function(x=[[1, 2], [3, 4]])["output"].tolist() == [[3, 2], [5, 4]]
+    with pytest.raises(dimc.DimcError, match="has moved frames into the padding of time"):
+        function(x=[[1, 2], [3]])
+
+
+@suite.export
+def selected_rows(x=floats(batch, time), keep=dimc.Spec([batch], "bool")):
+    picked, rows = rf.masked_select(x, mask=keep, dims=[batch])
+    _, frames = picked.dims
+    back = {"mask": keep, "dims": [batch], "in_dim": rows}
+    return {
+        "means": rf.masked_scatter(rf.reduce_mean(picked, axis=frames), **back),
+        "negated": rf.masked_scatter(-picked, x, **back) + x,
+        "longer": rf.masked_scatter(rf.pad(picked, axes=[frames], padding=[(1, 0)], value=9)[0], x, **back),
+    }
+
+
+def test_selected_rows_keep_their_lengths(backend):
+    result = suite.on(backend).selected_rows(x=[[1, 3], [5, 6, 7, 8], [10]], keep=[True, False, True])
+    assert result["means"].tolist() == [2, 0, 10]
+    assert_rows(result.rows("negated"), [[0, 0], [10, 12, 14, 16], [0]], 0)
+    assert_rows(result.rows("longer"), [[9, 1, 3], [5, 6, 7, 8], [9, 10]], 0)
+
+
+@suite.export
+def nine_pieces(x=floats(batch, time)):
+    pieces = [rf.slice(x + 10 * number, axis=time, start=number % 3) for number in range(9)]
+    return rf.concat(*pieces)[0]
+
+
+def test_a_ragged_concatenation_of_many_pieces(backend):
+    rows = [np.arange(4.0), np.ones(1)]
+    expected = [np.concatenate([row[number % 3 :] + 10 * number for number in range(9)]) for row in rows]
+    assert_rows(suite.on(backend).nine_pieces(x=rows).rows("output"), expected, 0)
+
+
+@suite.export
+def waves(angle=floats(points)):
+    return {"sin": rf.sin(angle), "cos": rf.cos(angle)}
+
+
+def test_sines_of_angles_of_any_size(backend):
+    angle = np.float32(np.geomspace(1e-3, 3e38, 2000) * np.resize([1, -1], 2000))
+    result = suite.on(backend).waves(angle=angle)
+    np.testing.assert_allclose(result["sin"], np.sin(angle.astype(float)), atol=2e-6, rtol=0)
+    np.testing.assert_allclose(result["cos"], np.cos(angle.astype(float)), atol=2e-6, rtol=0)
+    assert np.isnan(suite.on(backend).waves(angle=[np.inf, -np.inf, np.nan])["sin"]).all()
+
+
+@suite.export
+def halved_often(x=floats(batch, time)):
+    dim = time
+    for _ in range(14):
+        dim = (dim + (dim - dim // 2 * 2)) // 2
+    return rf.slice(x, axis=time, size=dim)[0]
+
+
+def test_deeply_nested_dims(backend):
+    result = suite.on(backend).halved_often(x=[np.arange(2**14 + 1.0), np.ones(3)])
+    assert_rows(result.rows("output"), [[0, 1], [1]], 0)
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda x: rf.num_elements_of_shape([rf.Dim(x), rf.Dim(x)]),
+        lambda x: (rf.Dim(x) * rf.Dim(x)).get_size_tensor(),
+        lambda x: (rf.Dim(x) * 50_000).get_size_tensor(),
+        lambda x: rf.Dim(rf.cast(x, "int64") * rf.cast(x, "int64")).get_size_tensor(),
+    ],
+)
+def test_a_count_is_right_or_refused(count):
+    function = interpreted(lambda x: count(x) // x, x=ints())
+    assert function(x=40_000)["output"] in (40_000, 50_000)
+    with pytest.raises(dimc.DimcError, match=r"exceeds 2\*\*31 - 1"):
+        function(x=70_000)
+
+
+@pytest.mark.parametrize(
+    "grown",
+    [
+        lambda x: rf.repeat(x, in_spatial_dim=time, repeats=x)[0],
+        lambda x: rf.pad(x, axes=[time], padding=[(rf.reduce_max(x, axis=time),) * 2])[0],
+    ],
+)
+def test_a_length_that_would_wrap_is_refused(grown):
+    with pytest.raises(dimc.DimcError, match=r"exceeds 2\*\*31 - 1"):
+        interpreted(grown, x=ints(batch, time))(x=[[2**30] * 4 + [5]])
+
+
+@suite.export
 def mixed_down(x=floats(batch, channel, frames)):
     return rf.reduce_mean(x, axis=channel)
 

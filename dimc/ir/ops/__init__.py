@@ -11,7 +11,7 @@ from dimc.ir.ops.indexing import Gather, Scatter
 from dimc.ir.ops.lengths import Bind, Length, Mask
 from dimc.ir.ops.markers import Detach, Marker, Regrade
 from dimc.ir.ops.ordering import Search, Sort
-from dimc.ir.ops.reduction import Cumulate, Reduce
+from dimc.ir.ops.reduction import Cumulate, Reduce, SegmentReduce
 from dimc.ir.ops.shape import Append, Broadcast, Concat, Merge, Rename, Slice, Split
 from dimc.ir.ops.sources import Constant, Iota, Parameter
 from dimc.ir.ops.threefry import Threefry
@@ -57,6 +57,7 @@ __all__ = [
     "Rename",
     "Scatter",
     "Search",
+    "SegmentReduce",
     "Select",
     "Slice",
     "Sort",

@@ -11,6 +11,7 @@ from dimc.errors import DimcError
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Block, Op, Value
 from dimc.ir.types import TUPLE, Bundle, Named, TensorType
+from dimc.runtime.cancellation import raise_if_cancelled
 from dimc.runtime.dtypes import Array
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ class While(Control):
 
     def run(self, operands: Sequence[Array], run: Evaluator) -> Sequence[Array]:
         while operands[0]:
+            raise_if_cancelled()
             operands = run.arrays(self.body, [Bundle.of(operands)])
         return operands
 

@@ -57,6 +57,40 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True)
+class SegmentReduce(Op):
+    """`Reduce` along each of the packed rows. The operands are the tokens, and each row's start and count.
+
+    No row is longer than the dim `padded`.
+    """
+
+    kind: str
+    tokens: Dim
+    padded: Dim
+
+    @property
+    def fold(self) -> Reduce:
+        return Reduce(self.kind, (self.tokens,))
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        source, starts, counts = operands
+        if len(starts.dims) != 1 or starts != counts or starts.dtype != "int32":
+            raise DimcError(f"the rows' starts and counts are two like vectors of int32, not {starts} and {counts}")
+        folded = self.fold.infer([source])
+        return TensorType((*starts.dims, *folded.dims), folded.dtype)
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        return [{self.tokens: Whole(None)}, {}, {}]
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        source, starts, counts = operands
+        tokens = accumulable(source.aligned([self.tokens, *result.dims[1:]]))
+        out = np.empty([len(starts.array), *tokens.shape[1:]], tokens.dtype)
+        for row, (start, count) in enumerate(zip(starts.array, counts.array, strict=True)):
+            out[row] = FOLDS[self.kind].reduce(tokens[start:][:count], initial=self.fold.identity(result.dtype))
+        return out
+
+
+@dataclass(frozen=True)
 class Cumulate(Op):
     """The running sum along a dim, each element included in its own."""
 

@@ -19,7 +19,7 @@ from dimc.runtime.inputs import Argument
 from dimc.runtime.manifest import Signature
 from dimc.runtime.mesh import shard_shape
 from dimc.runtime.result import Result
-from dimc.runtime.session import Session, create_context, result_views
+from dimc.runtime.session import Session, create_context, function_name, result_views
 from dimc.runtime.tuning import without_preempting
 
 
@@ -44,14 +44,14 @@ class GpuSession(Session):
             weakref.finalize(self, device.release, self._handles).atexit = False
             device.trim()  # Of the buffers that the weights came through.
 
-    def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
+    def run(self, signature: Signature, arguments: Sequence[Argument], *, packed: bool = False) -> Result:
         for tensor, array in zip(signature.arguments, arguments, strict=True):
             size = math.prod(array.shape) * stored_itemsize(tensor.dtype)
             self.device.require_bindable(f"the input {tensor.name}", size)
-        views = self._invoke(signature.name, arguments, signature.dtypes)
+        views = self._invoke(signature.rows_entry if packed else signature.name, arguments, signature.dtypes)
         for tensor, view in zip(signature.results, views, strict=True):
             self.device.require_bindable(f"the output {tensor.name}", view.byte_length)
-        return Result(signature, views, self)
+        return Result(signature, views, self, packed=packed)
 
     def _invoke(self, name: str, arguments: Sequence[Argument], dtypes: Sequence[str]) -> list[Any]:
         self.require_own_process()
@@ -66,7 +66,7 @@ class GpuSession(Session):
             # Only now has the traceback let go of the call's buffers.
             if is_full:
                 self.device.trim()
-            raise DimcError(f"{name} failed: {reason}")
+            raise DimcError(f"{function_name(name)} failed: {reason}")
 
     def _execute(self, name: str, arguments: Sequence[Argument], dtypes: Sequence[str]) -> list[Any]:
         held = [view_held_on(self.device, array) for array in arguments]
@@ -79,6 +79,6 @@ class GpuSession(Session):
             inputs.push_ref(next(uploaded) if view is None else view)
         outputs = rt.VmVariantList(0)
         (context,) = self._handles
-        with self._callbacks.unwrapping():
+        with self._watching(context, name), self._callbacks.unwrapping():
             without_preempting(context.invoke, self._functions[name], inputs, outputs)
         return result_views(outputs)

@@ -15,6 +15,7 @@ from dimc.targets.code import Size
 from dimc.targets.gpu.operands import Digit, Strided
 from dimc.targets.host import product
 from dimc.targets.lowering import Lowering
+from dimc.targets.summation import LONGEST_DEPTH, most_terms
 from dimc.targets.tensors import Tensor
 
 
@@ -36,10 +37,14 @@ class Matmul:
     rows: Size
     columns: Size
     depth: Size
-    op: ops.Contraction
+    op: ops.Dot | ops.Linear | ops.Product
     epilogue: Block | None = None
     captured: Sequence[Strided] = ()
     lengths: Sequence[Strided | None] = (None, None, None)
+
+    @property
+    def most_terms(self) -> int:
+        return most_terms(self.op.dims)
 
     def has_whole_blocks(self, k_block: int) -> bool:
         return isinstance(self.depth, int) and not self.depth % k_block and not self.lengths[2]
@@ -110,6 +115,10 @@ class FlashAttention:
     most_queries: Size
     op: ops.PackedAttention
 
+    @property
+    def is_long(self) -> bool:
+        return most_terms([self.op.padded[1]]) > LONGEST_DEPTH
+
     @classmethod
     def of(cls, low: Lowering, op: ops.PackedAttention, value: Value) -> Self:
         named = op.named(value.operands)
@@ -152,6 +161,10 @@ class DecodeAttention:
     most_keys: Size
     op: ops.PrefixAttention
 
+    @property
+    def is_long(self) -> bool:
+        return most_terms([self.op.keys]) > LONGEST_DEPTH
+
     @classmethod
     def of(cls, low: Lowering, op: ops.PrefixAttention, value: Value) -> Self:
         named = op.named(value.operands)
@@ -184,6 +197,7 @@ class RowReduction:
     out: Strided
     rows: Size
     columns: Size
+    most_columns: int
     body: Block
 
     @classmethod
@@ -198,6 +212,7 @@ class RowReduction:
             out=Strided.output(low.code, [*rows, *columns], value.dtype, rows, columns),
             rows=_count(low, rows),
             columns=low.code.size(op.dim),
+            most_columns=most_terms([op.dim]),
             body=op.body,
         )
 
@@ -214,6 +229,7 @@ class RowReduction:
             out=Strided.output(low.code, rows, value.dtype, rows, ()),
             rows=_count(low, rows),
             columns=product(map(low.code.size, columns)),
+            most_columns=most_terms(columns),
             body=builder.finish([result]),
         )
 

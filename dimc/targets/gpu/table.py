@@ -21,6 +21,7 @@ from dimc.targets.lowering import Lowering, Rule
 from dimc.targets.mlir_types import element_type
 from dimc.targets.rounding import as_factor
 from dimc.targets.rules import RULES
+from dimc.targets.summation import blocked_sum, most_terms, row_blocks
 from dimc.targets.tensors import Tensor
 
 _MOST_OPERANDS = 14  # CUDA takes 16 buffers, and each buffer's offset is one of Vulkan's 32 constants.
@@ -154,6 +155,7 @@ def _sum_in_each_thread(low: Lowering, op: ops.Dot, value: Value) -> Tensor:
             left, right = (code.element(each, [at[dim] for dim in each.dims]) for each in factors)
             return [total[0] + left * right]
 
-        return code.fold(0, depth, 1, [code.constant(0, element_type(value.dtype))], step)[0]
+        zero = code.constant(0, element_type(value.dtype))
+        return blocked_sum(code, 0, depth, 1, [zero], step, row_blocks(most_terms(op.dims), 1))[0]
 
     return code.generate(dims, value.dtype, [], element)

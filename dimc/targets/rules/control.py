@@ -7,6 +7,7 @@ from functools import partial
 from dimc.ir import ops
 from dimc.ir.graph import Argument, Block, Value
 from dimc.runtime.dtypes import stored_itemsize
+from dimc.targets import stop_flag
 from dimc.targets.code import Ssa
 from dimc.targets.host import product
 from dimc.targets.lowering import Lowering, Slot
@@ -68,6 +69,7 @@ def _while(low: Lowering, op: ops.While, value: Value) -> None:
             following.append(
                 _handle(low, result, slot.order, room_to_return(low, op.body, result) if slot.growth else None)
             )
+        stop_flag.check(low.code)
         return [again.compare("ne", 0), *following]
 
     first = [*first_sizes, *(slot.handle for slot in slots)]

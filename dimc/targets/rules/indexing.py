@@ -1,18 +1,17 @@
 """Ops that read or write elements by index."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from dimc.ir import ops
 from dimc.ir.dims import unique
 from dimc.ir.graph import Value
 from dimc.targets import workarounds
-from dimc.targets.code import Ssa
-from dimc.targets.host import Position
+from dimc.targets.code import Size, Ssa
+from dimc.targets.host import Position, product
 from dimc.targets.lowering import Lowering
-from dimc.targets.rules.common import reader, rule, unless_empty
-from dimc.targets.tensors import Tensor
-
-_FOLDS = {"sum": Ssa.__add__, "max": Ssa.max, "min": Ssa.min}
+from dimc.targets.rules.common import NAMES, reader, rule, unless_empty
+from dimc.targets.summation import COMBINERS, LONGEST_CHAIN, is_long_sum
+from dimc.targets.tensors import Tensor, TensorCode
 
 
 @rule
@@ -38,7 +37,10 @@ def _scatter(low: Lowering, op: ops.Scatter, value: Value) -> Tensor:
     code, (source, index) = low.code, low.operands(value)
     position = value.dims.index(op.slots)
     rows, own = value.dims[:position], value.dims[position + 1 :]
-    used, updates, columns = (code.flat_dim(dims) for dims in ([*rows, op.slots], index.dims, own))
+    is_long = is_long_sum(NAMES[op.kind], source, op.dims)
+    in_blocks = is_long and not code.HAS_FLOAT64
+    order = [*op.dims, *rows] if in_blocks else index.dims
+    used, updates, columns = (code.flat_dim(dims) for dims in ([*rows, op.slots], order, own))
     spare, size, is_empty = code.index(code.width(used)), code.index(code.size(op.slots)), code.is_empty(op.dims)
     size = is_empty.select(code.index(0), size) if is_empty else size
 
@@ -47,11 +49,36 @@ def _scatter(low: Lowering, op: ops.Scatter, value: Value) -> Tensor:
         flat = code.flat_position(rows, position) * code.width(op.slots) + slot
         return (given[0].compare("ge", 0) & slot.compare("lt", size)).select(flat, spare).to_int32()
 
-    places = code.collapse(code.generate(index.dims, "int32", [index], place), [index.dims], [updates])
+    places = code.collapse(code.generate(order, "int32", [index], place), [order], [updates])
     features = [columns] if own else []
-    source = code.collapse(source, [index.dims, own][: 1 + len(features)], [updates, *features])
+    source = code.collapse(source, [order, own][: 1 + len(features)], [updates, *features])
+    if is_long and code.HAS_FLOAT64:
+        source = code.convert(source, "float64")
     source = code.unfused(source)  # IREE would move a widening into the scatter, and cannot compile it there.
     with_spare = code.new_dim(code.width(used) + 1)
-    start = workarounds.unshared_fill(code, op.fold.identity(value.dtype), [with_spare, *features], value.dtype)
-    folded = code.slice(code.scatter(_FOLDS[op.kind], start, places, source), with_spare, used)
+
+    def start() -> Tensor:
+        return workarounds.unshared_fill(code, op.fold.identity(value.dtype), [with_spare, *features], source.dtype)
+
+    if in_blocks:
+        folded = _scatter_in_blocks(code, start, places, source, product(map(code.width, rows)) * LONGEST_CHAIN)
+    else:
+        folded = code.scatter(COMBINERS[NAMES[op.kind]], start(), places, source)
+    folded = code.convert(code.slice(folded, with_spare, used), value.dtype)
     return code.expand(folded, [[*rows, op.slots], own][: 1 + len(features)])
+
+
+def _scatter_in_blocks(
+    code: TensorCode, zeros: Callable[[], Tensor], places: Tensor, rows: Tensor, block: Size
+) -> Tensor:
+    """Sums each block of the updates on its own."""
+    (updates,) = places.dims
+    count, first_totals = code.index(code.width(updates)), zeros()
+
+    def add_block(first: Ssa, so_far: Sequence[Ssa]) -> Sequence[Ssa]:
+        part = code.new_dim((count - first).min(block))
+        sums = code.scatter(Ssa.__add__, zeros(), *(code.slice(each, updates, part, first) for each in (places, rows)))
+        return [code.handle(code.map("add", code.held_by(so_far[0], sums.dims, sums.dtype), sums))]
+
+    (totals,) = code.fold(0, count, block, [code.handle(first_totals)], add_block)
+    return code.held_by(totals, first_totals.dims, first_totals.dtype)

@@ -1,6 +1,6 @@
 """Sorting and searching. IREE's own sort is quadratic, and it has no search."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from dimc.ir import ops
 from dimc.ir.dims import Dim
@@ -8,6 +8,7 @@ from dimc.ir.graph import Value
 from dimc.targets.code import Ssa
 from dimc.targets.host import Position
 from dimc.targets.lowering import Lowering
+from dimc.targets.rules.bisection import bit_length, count_leading
 from dimc.targets.rules.common import rule
 from dimc.targets.tensors import Tensor
 
@@ -17,39 +18,18 @@ def _precedes(a: Ssa, b: Ssa) -> Ssa:
     return is_less | (a.compare("eq", a) & b.compare("ne", b)) if a.is_float else is_less
 
 
-def _bit_length(number: Ssa) -> Ssa:
-    length = number.like(0)
-    for bits in (16, 8, 4, 2, 1):
-        length = number.call("arith.shrui", length + bits).compare("ne", 0).select(length + bits, length)
-    return length + 1
-
-
-def _count(limit: Ssa, bits: Ssa, holds: Callable[[Ssa], Ssa]) -> Ssa:
-    """For how many of the numbers below `limit` something holds that is true up to some point and false after it.
-
-    Each step settles one of the count's `bits`. `holds` may be asked about 0 even if `limit` is 0.
-    """
-    code = limit.code
-
-    def step(number: Ssa, found: Sequence[Ssa]) -> Sequence[Ssa]:
-        more = found[0] + code.index(1).call("arith.shli", bits - number - 1)
-        return [(holds(more.min(limit).max(1) - 1) & more.compare("le", limit)).select(more, found[0])]
-
-    return code.fold(0, bits, 1, [code.index(0)], step)[0]
-
-
 @rule
 def _search(low: Lowering, op: ops.Search, value: Value) -> Tensor:
     code, (ordered, wanted) = low.code, low.operands(value)
     size = code.index(code.size(op.dim))
-    bits = _bit_length(size)
+    bits = bit_length(size)
 
     def element(position: Position, given: Sequence[Ssa]) -> Ssa:
         def counts(along: Ssa) -> Ssa:
             key = code.element(ordered, [along if dim == op.dim else position(dim) for dim in ordered.dims])
             return ~_precedes(given[0], key) if op.inclusive else _precedes(key, given[0])
 
-        return _count(size, bits, counts).to_int32()
+        return count_leading(size, bits, counts).to_int32()
 
     return code.generate(value.dims, "int32", [wanted], element)
 
@@ -70,7 +50,7 @@ def _sort(low: Lowering, op: ops.Sort, value: Value) -> Tensor:
     def merge(number: Ssa, carried: Sequence[Ssa]) -> Sequence[Ssa]:
         span = code.index(1).call("arith.shli", number)
         old, new, kept = slots(span), slots(span * 2), span.min(wanted)
-        order, last, bits = code.held_by(carried[0], [*rows, old], "int32"), code.width(old) - 1, _bit_length(kept)
+        order, last, bits = code.held_by(carried[0], [*rows, old], "int32"), code.width(old) - 1, bit_length(kept)
 
         def element(position: Position, _: Sequence[Ssa]) -> Ssa:
             run, rank = position(new) // (span * 2).min(wanted) * 2, position(new) % (span * 2).min(wanted)
@@ -89,14 +69,14 @@ def _sort(low: Lowering, op: ops.Sort, value: Value) -> Tensor:
             # How many of the `rank` elements before this one come from the left run.
             least = (rank - right_count).max(0)
             more = (rank.min(left_count) - least).max(0)
-            left = least + _count(more, bits, lambda n: left_first(least + n, rank - least - n - 1))
+            left = least + count_leading(more, bits, lambda n: left_first(least + n, rank - least - n - 1))
             right = rank - left
             is_left = left.compare("lt", left_count) & (right.compare("ge", right_count) | left_first(left, right))
             return is_left.select(entry(run, left), entry(run + 1, right))
 
         return [code.handle(code.generate([*rows, new], "int32", [], element))]
 
-    rounds, unsorted = _bit_length(size - 1), slots(code.index(1))
+    rounds, unsorted = bit_length(size - 1), slots(code.index(1))
     (merged,) = code.fold(0, rounds, 1, [code.handle(code.arrange(code.iota(unsorted), [*rows, unsorted]))], merge)
     order = code.held_by(merged, [*rows, slots(code.index(1).call("arith.shli", rounds))], "int32")
 

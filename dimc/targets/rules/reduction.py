@@ -5,6 +5,7 @@ from dimc.ir.graph import Value
 from dimc.targets.lowering import Lowering
 from dimc.targets.rounding import as_factor
 from dimc.targets.rules.common import NAMES, rule, unless_empty
+from dimc.targets.summation import is_long_sum
 from dimc.targets.tensors import Tensor
 
 
@@ -22,7 +23,9 @@ def _cumulate(low: Lowering, op: ops.Cumulate, value: Value) -> Tensor:
     axis = source.dims.index(op.dim)
     groups = [group for group in (source.dims[:axis], (op.dim,), source.dims[axis + 1 :]) if group]
     flat = code.collapse(source, groups, [group[0] if len(group) == 1 else code.flat_dim(group) for group in groups])
-    return code.expand(code.cumulate(flat, op.dim), groups)
+    if code.HAS_FLOAT64 and is_long_sum("add", flat, [op.dim]):
+        flat = code.unfused(code.convert(flat, "float64"))
+    return code.expand(code.convert(code.cumulate(flat, op.dim), source.dtype), groups)
 
 
 @rule

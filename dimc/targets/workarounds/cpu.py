@@ -1,7 +1,12 @@
 """The forms that only the CPU needs."""
 
+from collections.abc import Sequence
+
+from dimc.ir.dims import Dim
+from dimc.ir.types import Scalar
 from dimc.targets.code import Size, Ssa
-from dimc.targets.tensors import TensorCode
+from dimc.targets.summation import is_long_sum
+from dimc.targets.tensors import Tensor, TensorCode
 
 
 class CpuCode(TensorCode):
@@ -12,3 +17,9 @@ class CpuCode(TensorCode):
         """A large cache outgrows a slab, and so stays out of the pool. Its untouched pages take no memory."""
         beyond_slab = self.index(self.SLAB_BYTES) // frame_bytes + 1
         return (frames * frame_bytes).compare("ge", self.LARGE_BYTES).select(frames.max(beyond_slab), frames)
+
+    def reduce(self, name: str, tensor: Tensor, dims: Sequence[Dim], identity: Scalar) -> Tensor:
+        """IREE adds in one chain, which drifts in float32."""
+        if not is_long_sum(name, tensor, dims):
+            return super().reduce(name, tensor, dims, identity)
+        return self.convert(super().reduce(name, self.convert(tensor, "float64"), dims, identity), "float32")

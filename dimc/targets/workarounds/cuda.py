@@ -13,6 +13,7 @@ from dimc.runtime.dtypes import stored_itemsize
 from dimc.targets.code import Size, Ssa
 from dimc.targets.host import Position
 from dimc.targets.mlir_types import Type
+from dimc.targets.summation import is_long_sum, staged_reduce
 from dimc.targets.tensors import Tensor, TensorCode
 
 
@@ -130,4 +131,10 @@ class CudaCode(TensorCode):
     def reduce(self, name: str, tensor: Tensor, dims: Sequence[Dim], identity: Scalar) -> Tensor:
         if tensor.dtype in self.WIDE_DTYPES:
             return self.unfused(super().reduce(name, self.unfused(tensor), dims, identity))
-        return super().reduce(name, self._cut(tensor, _Fused.GATHER), dims, identity)
+
+        def at_once(source: Tensor, along: Sequence[Dim]) -> Tensor:
+            return TensorCode.reduce(self, name, self._cut(source, _Fused.GATHER), along, identity)
+
+        if is_long_sum(name, tensor, dims):
+            return staged_reduce(self, name, tensor, dims, identity, at_once)
+        return at_once(tensor, dims)

@@ -1,7 +1,7 @@
 """The forms that only Vulkan needs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from dimc.errors import DimcError
 from dimc.ir.dims import Dim
@@ -9,12 +9,15 @@ from dimc.ir.types import Scalar
 from dimc.runtime.dtypes import INTEGERS
 from dimc.targets.code import Size, Ssa
 from dimc.targets.host import Position, product
+from dimc.targets.summation import BLOCK, LONGEST_CHAIN, most_terms, staged_reduce
 from dimc.targets.tensors import Tensor, TensorCode
 
 
 class VulkanCode(TensorCode):
     # lavapipe silently ends a shader's loops after 65,535 iterations in all.
     LONGEST_LOOP = 32768
+
+    HAS_FLOAT64 = False
 
     def map(self, name: str, *operands: Tensor | Scalar) -> Tensor:
         """SPIR-V has no log1p, and its stand-in loses all digits near 0; and x % inf is NaN there.
@@ -41,36 +44,53 @@ class VulkanCode(TensorCode):
 
     def reduce(self, name: str, tensor: Tensor, dims: Sequence[Dim], identity: Scalar) -> Tensor:
         """Fused with its broadcast, a reduction over a middle axis is wrong at 32, 64 and 256 features."""
-        if math.prod(map(_bound, dims)) <= self.LONGEST_LOOP:
-            return self.unfused(super().reduce(name, tensor, dims, identity))
-        for dim in sorted(dims, key=tensor.dims.index, reverse=True):
-            stages = [dim]
-            if _bound(dim) > self.LONGEST_LOOP:
-                tensor, stages = self.in_chunks(tensor, dim, identity)
-            for stage in stages:
-                tensor = self.unfused(super().reduce(name, tensor, [stage], identity))
-        return tensor
+
+        def at_once(source: Tensor, along: Sequence[Dim]) -> Tensor:
+            return self.unfused(TensorCode.reduce(self, name, source, along, identity))
+
+        block, longest = self._limits(name, tensor)
+        if most_terms(dims) <= longest:
+            return at_once(tensor, dims)
+        return staged_reduce(self, name, tensor, dims, identity, at_once, block=block, longest=longest)
+
+    def _limits(self, name: str, tensor: Tensor) -> tuple[int, int]:
+        """How many elements make a block, and how many need no blocks."""
+        is_rounded = name == "add" and tensor.dtype not in INTEGERS
+        return (BLOCK, LONGEST_CHAIN) if is_rounded else (self.LONGEST_LOOP, self.LONGEST_LOOP)
 
     def cumulate(self, tensor: Tensor, dim: Dim) -> Tensor:
-        if _bound(dim) <= self.LONGEST_LOOP:
+        return self._cumulate(tensor, dim, most_terms([dim]))
+
+    def _cumulate(self, tensor: Tensor, dim: Dim, terms: int) -> Tensor:
+        block, longest = self._limits("add", tensor)
+        if terms <= longest:
             return super().cumulate(tensor, dim)
-        chunked, (within, chunks) = self.in_chunks(tensor, dim, 0)
-        sums = super().cumulate(chunked, within)
-        totals = super().cumulate(self.unfused(super().reduce("add", chunked, [within], 0)), chunks)
+        width = self.index(self.width(dim))
+        blocks, within = self.new_dim(width.ceildiv(block)), self.new_dim(width.min(block))
 
-        def element(position: Position, _: Sequence[Ssa]) -> Ssa:
-            def read(source: Tensor, at: dict[Dim, Ssa]) -> Ssa:
-                return self.element(source, [at.get(each) or position(each) for each in source.dims])
+        def read(source: Tensor, position: Position, at: Mapping[Dim, Ssa]) -> Ssa:
+            return self.element(source, [at.get(each) or position(each) for each in source.dims])
 
-            chunk = position(dim) // self.width(within)
-            before = chunk.compare("gt", 0).select(read(totals, {chunks: chunk.max(1) - 1}), 0)
-            return before + read(sums, {chunks: chunk, within: position(dim) % self.width(within)})
+        def cut(position: Position, _: Sequence[Ssa]) -> Ssa:
+            return read(tensor, position, {dim: (position(blocks) * block + position(within)).min(width - 1)})
 
-        return self.generate(tensor.dims, tensor.dtype, [], element)
+        in_blocks = [new for each in tensor.dims for new in ((blocks, within) if each == dim else (each,))]
+        sums = super().cumulate(self.generate(in_blocks, tensor.dtype, [], cut), within)
+        last = self.index(self.width(within)) - 1
+        by_block = [each for each in in_blocks if each != within]
+        totals = self.generate(by_block, tensor.dtype, [], lambda position, _: read(sums, position, {within: last}))
+        so_far = self._cumulate(self.unfused(totals), blocks, math.ceil(terms / block))
+
+        def joined(position: Position, _: Sequence[Ssa]) -> Ssa:
+            number = position(dim) // block
+            before = number.compare("gt", 0).select(read(so_far, position, {blocks: number.max(1) - 1}), 0)
+            return before + read(sums, position, {blocks: number, within: position(dim) % block})
+
+        return self.generate(tensor.dims, tensor.dtype, [], joined)
 
     def scatter(self, combine: Callable[[Ssa, Ssa], Ssa], start: Tensor, places: Tensor, rows: Tensor) -> Tensor:
         (updates,), at_once = places.dims, super().scatter
-        if _bound(updates) <= self.LONGEST_LOOP:
+        if most_terms([updates]) <= self.LONGEST_LOOP:
             return at_once(combine, start, places, rows)
         count = self.index(self.width(updates))
 
@@ -82,33 +102,12 @@ class VulkanCode(TensorCode):
         (result,) = self.fold(0, count, self.LONGEST_LOOP, [self.handle(start)], step)
         return self.held_by(result, start.dims, start.dtype)
 
-    def in_chunks(self, tensor: Tensor, dim: Dim, identity: Scalar) -> tuple[Tensor, list[Dim]]:
-        """The tensor with `dim` as two dims, each short enough for one loop."""
-        width = self.index(self.width(dim))
-        count = width.ceildiv(self.LONGEST_LOOP)
-        chunks, within = self.new_dim(count), self.new_dim((width + count - 1) // count)
-        length, filler = self.width(within), self.literal(identity, tensor.dtype)
-
-        def element(position: Position, given: Sequence[Ssa]) -> Ssa:
-            along = position(chunks) * length + position(within)
-            read = self.element(
-                tensor, [along.min(width - 1) if each == dim else position(each) for each in tensor.dims]
-            )
-            return along.compare("lt", width).select(read, given[0])
-
-        dims = [new for each in tensor.dims for new in ((chunks, within) if each == dim else (each,))]
-        return self.generate(dims, tensor.dtype, [filler], element), [within, chunks]
-
     def limit_loop(self, dims: Sequence[Dim], what: str) -> None:
         message = f"on Vulkan, {what} runs over at most {self.LONGEST_LOOP} elements"
         length: Size = product(map(self.width, dims))
-        if math.prod(map(_bound, dims)) <= self.LONGEST_LOOP:
+        if most_terms(dims) <= self.LONGEST_LOOP:
             return
         if isinstance(length, Ssa):
             self.require(length.compare("le", self.LONGEST_LOOP), message)
         else:
             raise DimcError(f"{message}, not {length}")
-
-
-def _bound(dim: Dim) -> float:
-    return dim.size if dim.is_static() else math.inf if dim.max is None else dim.max

@@ -20,6 +20,7 @@ from dimc.targets.cpu.machine import Machine, Tile
 from dimc.targets.kernels.softmax import LOG2_E
 from dimc.targets.kernels.views import Extent, row_major, view_of
 from dimc.targets.lowering import Lowering
+from dimc.targets.summation import LONGEST_DEPTH, most_terms
 from dimc.targets.tensors import Tensor
 from dimc.targets.work import Amount
 
@@ -87,6 +88,9 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
         offset = kernel.input(low[named["relative_offset"]]).scalar().to_index()
 
     lines = [op.key_dim.size, op.value_dim.size, *[op.key_dim.size, BLOCK_KEYS + tile.width] * len(op.distances)]
+    is_long = most_terms([op.padded[1]]) > LONGEST_DEPTH
+    if is_long:
+        lines.append(op.value_dim.size)
     if (floats := sum(lines) * tile.width) <= _STACK_FLOATS:
         scratch = kernel.stack(floats)
     else:
@@ -106,6 +110,7 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
             count,
             queries=buffers[0],
             sums=buffers[1],
+            span_sums=buffers[len(lines) - 1] if is_long else None,
             scores=scores,
             function=None if op.is_plain else ScoreFunction(op.score, [each(head) for each in captured]),
             relative=Relative(buffers[2], table(head), distances, offset, buffers[3]) if op.distances else None,

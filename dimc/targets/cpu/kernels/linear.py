@@ -24,6 +24,7 @@ from dimc.targets.host import Position, product
 from dimc.targets.kernels.regions import apply_region
 from dimc.targets.lowering import Lowering
 from dimc.targets.rounding import as_factor, needs_rounding
+from dimc.targets.summation import LONGEST_DEPTH
 from dimc.targets.tensors import Tensor, TensorCode
 from dimc.targets.work import Amount
 
@@ -93,11 +94,18 @@ class _Layer:
     def panels(self) -> int:
         return -(-self.columns // self.tile.width)
 
+    @property
+    def is_deep(self) -> bool:
+        """Then each stretch is summed on its own, so all rows must have the same stretches."""
+        return self.depth > LONGEST_DEPTH
+
     def run(self, first: Ssa, last: Ssa, rows: Ssa, most_tiles: int) -> None:
         """Compute a range of tiles. They are numbered by block, then by panel, and then from the block's top."""
         kernel, tiles = self.kernel, rows.ceildiv(self.tile.rows)
         block_tiles = tiles.ceildiv(tiles.ceildiv(most_tiles))
-        stretch = tiles.compare("le", _FEW_TILES).select(kernel.index(_SHORT_STRETCH), _STRETCH)
+        stretch = kernel.index(_STRETCH)
+        if not self.is_deep:
+            stretch = tiles.compare("le", _FEW_TILES).select(kernel.index(_SHORT_STRETCH), stretch)
         span = block_tiles * self.panels
         with kernel.loop(first // span, last.ceildiv(span)) as block:
             top = block * block_tiles
@@ -123,7 +131,7 @@ class _Layer:
             stop, within = (start + stretch).min(depth), top - first_row
             following = (own + stop * tile.width) % (self.panels * depth * tile.width)
             ahead = has_company.select(following + within // tile.rows * pace * (stop - start), own)
-            steps = _Steps(kernel, tile, self.weights + own, start, stop, self.weights + ahead, pace)
+            steps = _Steps(kernel, tile, self.weights + own, start, stop, self.weights + ahead, pace, self.is_deep)
             self.add_tile(steps, self.sums + within * tile.width, top, (end_row - top).min(tile.rows), panel)
 
     def add_tile(self, steps: "_Steps", sums: Memory, top: Ssa, height: Ssa, panel: Ssa) -> None:
@@ -183,6 +191,7 @@ class _Steps:
     stop: Ssa
     ahead: Memory
     pace: Ssa
+    is_summed_alone: bool
 
     def add(self, rows: Sequence[Memory], sums: Memory, unroll: int) -> list[Ssa]:
         """`rows @ panel`, plus the `sums` of any earlier stretches."""
@@ -196,8 +205,14 @@ class _Steps:
             return totals
 
         places = [sums + offset for offset in range(0, len(rows) * tile.width, tile.lanes)]
-        so_far = [self.start.compare("gt", 0).select(place.vector(), 0) for place in places]
-        return self.kernel.fold(self.start, self.stop, unroll, so_far, steps)
+
+        def so_far() -> list[Ssa]:
+            return [self.start.compare("gt", 0).select(place.vector(), 0) for place in places]
+
+        if not self.is_summed_alone:
+            return self.kernel.fold(self.start, self.stop, unroll, so_far(), steps)
+        own = self.kernel.fold(self.start, self.stop, unroll, [self.kernel.splat(0)] * len(places), steps)
+        return [*map(Ssa.__add__, so_far(), own)]
 
 
 def outer_product(tile: Tile, scalars: Sequence[Memory], line: Memory, totals: Sequence[Ssa]) -> list[Ssa]:

@@ -16,6 +16,7 @@ from dimc.targets.host import product
 from dimc.targets.kernels.regions import compute
 from dimc.targets.kernels.views import View
 from dimc.targets.lowering import Lowering
+from dimc.targets.summation import blocked_sum, most_terms, row_blocks
 from dimc.targets.tensors import Tensor
 from dimc.targets.work import Amount
 
@@ -64,7 +65,7 @@ def lower(machine: Machine, low: Lowering, op: ops.Normalize, value: Value) -> T
 
         for step in op.body.values:
             if isinstance(step.op, ops.Reduce):
-                of_row[step] = _reduce(kernel, step.op, columns, along(step.operands[0]))
+                of_row[step] = _reduce(kernel, step.op, columns, most_terms([op.dim]), along(step.operands[0]))
             elif not step.dims:
                 compute(kernel, step, of_row, FUNCTIONS)
 
@@ -88,7 +89,7 @@ def _write_row(kernel: Kernel, out: Memory, columns: Size, elements: Along, read
         (out + column).set_vector(elements(column, mask), mask)
 
 
-def _reduce(kernel: Kernel, op: ops.Reduce, columns: Size, elements: Along) -> Ssa:
+def _reduce(kernel: Kernel, op: ops.Reduce, columns: Size, terms: int, elements: Along) -> Ssa:
     (combine, across_lanes), lanes = _FOLDS[op.kind], kernel.machine.lanes
     identity, stride = kernel.splat(op.identity("float32")), _PARTIAL_SUMS * lanes
 
@@ -100,5 +101,6 @@ def _reduce(kernel: Kernel, op: ops.Reduce, columns: Size, elements: Along) -> S
         return [combine(total[0], mask.select(elements(column, mask), identity))]
 
     unrolled = columns // stride * stride
-    total = reduce(combine, kernel.fold(0, unrolled, stride, [identity] * _PARTIAL_SUMS, step))
+    blocks = row_blocks(terms, stride) if op.kind == "sum" else []
+    total = reduce(combine, blocked_sum(kernel, 0, unrolled, stride, [identity] * _PARTIAL_SUMS, step, blocks))
     return kernel.across_lanes(across_lanes, kernel.fold(unrolled, columns, lanes, [total], rest)[0])

@@ -23,12 +23,15 @@ from dimc.targets.kernels.views import View, view_of
 from dimc.targets.lowering import Lowering
 from dimc.targets.mlir_types import F32
 from dimc.targets.rounding import rounded
+from dimc.targets.summation import most_terms
 from dimc.targets.tensors import Tensor
 from dimc.targets.work import Amount
 
 _BLOCK_KEYS = 256
 _MOST_WORKGROUPS = 64
 _VECTORS_AT_ONCE = 8
+_SPAN_KEYS = 64 * _BLOCK_KEYS  # Each span is summed on its own.
+_WIDEST_SPAN_SUMS = 8192  # They lie on the stack.
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ def lower(machine: Machine, low: Lowering, op: ops.PrefixAttention, value: Value
 
     kernel = Kernel(low, machine, "prefix_attention")
     out, scores = kernel.output(value.dims), kernel.stack(_BLOCK_KEYS)
+    has_spans = most_terms([op.keys]) > _SPAN_KEYS and op.value_dim.size <= _WIDEST_SPAN_SUMS
+    earlier = kernel.stack(op.value_dim.size + machine.lanes) if has_spans else None
     first = kernel.workgroup(0) * kernel.size(together)
     with kernel.loop(first, (first + kernel.size(together)).min(kernel.size(queries))) as number:
 
@@ -73,7 +78,7 @@ def lower(machine: Machine, low: Lowering, op: ops.PrefixAttention, value: Value
         bounds = {name: each.bound(0) for name, each in zip(limits, by_key([*limits.values()]), strict=True)}
         count = bounds["key_count"].min(kernel.size(host.size(op.keys)))  # In padding, it may be anything.
         function = ScoreFunction(op.score, by_key(captured))
-        own = _Query(kernel, op, function, query.memory, keys, values, out + number * values.features, scores)
+        own = _Query(kernel, op, function, query.memory, keys, values, out + number * values.features, scores, earlier)
         own.attend(bounds.get("first_key", 0), bounds.get("end_key", count).min(count), count.compare("gt", 0))
     flops = Amount(2 * (op.key_dim.size + op.value_dim.size), [*rows, op.keys])
     return kernel.dispatch([queries.ceildiv(together)], flops)
@@ -89,6 +94,7 @@ class _Query:
     values: _Rows
     out: Memory
     scores: Memory
+    earlier: Memory | None  # The sums of earlier spans of keys.
 
     def pieces(self, features: int) -> list[tuple[int, Ssa | None]]:
         """Where each vector of the features begins, and its mask if it is not whole."""
@@ -102,6 +108,38 @@ class _Query:
         return exp2((score - largest) * LOG2_E)
 
     def attend(self, first_key: Size, end_key: Ssa, has_keys: Ssa) -> None:
+        kernel = self.kernel
+        largest = kernel.splat(FIRST_MAXIMUM)
+        if self.earlier:
+            _, totals = self.sum_spans(self.earlier, kernel.index(first_key), end_key, largest)
+        else:
+            _, totals = self.sum_keys(first_key, end_key, largest)
+        factor = has_keys.select(kernel.constant(1, F32) / kernel.across_lanes("add", totals), 0)
+        for at, mask in self.pieces(self.values.features):
+            (self.out + at).set_vector((self.out + at).vector(mask) * factor, mask)
+
+    def sum_spans(self, earlier: Memory, first_key: Ssa, end_key: Ssa, largest: Ssa) -> list[Ssa]:
+        """`sum_keys` for very many."""
+        kernel = self.kernel
+
+        def add_span(start: Ssa, state: Sequence[Ssa]) -> list[Ssa]:
+            new_largest, total = self.sum_keys(start, (start + _SPAN_KEYS).min(end_key), state[0])
+            decay = self.power(state[0], new_largest)
+            with (
+                kernel.when((end_key - first_key).compare("gt", _SPAN_KEYS)),
+                kernel.loop(0, self.values.features, kernel.machine.lanes) as at,
+            ):
+                mask = kernel.first_lanes(kernel.index(self.values.features) - at)
+                so_far = start.compare("gt", first_key).select((earlier + at).vector(), 0)
+                sums = so_far.fma(decay, (self.out + at).vector(mask))
+                (earlier + at).set_vector(sums)
+                (self.out + at).set_vector(sums, mask)
+            return [new_largest, state[1].fma(decay, total)]
+
+        return kernel.fold(first_key, end_key.max(first_key + 1), _SPAN_KEYS, [largest, kernel.splat(0)], add_span)
+
+    def sum_keys(self, first_key: Size, end_key: Ssa, largest: Ssa) -> list[Ssa]:
+        """Fill `out` for these keys. Returns the largest score so far, and the totals of these keys' weights."""
         kernel, pieces = self.kernel, self.pieces(self.values.features)
         for at, mask in pieces:
             (self.out + at).set_vector(kernel.splat(0), mask)
@@ -115,11 +153,7 @@ class _Query:
                 self.add_values(first, size, pieces[start : start + _VECTORS_AT_ONCE], decay)
             return [new_largest, total]
 
-        start = [kernel.splat(FIRST_MAXIMUM), kernel.splat(0)]
-        _, totals = kernel.fold(first_key, end_key, _BLOCK_KEYS, start, block)
-        factor = has_keys.select(kernel.constant(1, F32) / kernel.across_lanes("add", totals), 0)
-        for at, mask in pieces:
-            (self.out + at).set_vector((self.out + at).vector(mask) * factor, mask)
+        return kernel.fold(first_key, end_key, _BLOCK_KEYS, [largest, kernel.splat(0)], block)
 
     def score(self, first: Ssa, size: Ssa, largest: Ssa) -> Ssa:
         """Fill `scores` for a block of keys, and return the largest so far in every lane."""
@@ -155,6 +189,6 @@ class _Query:
                 (row + at).vector(mask).fma(weight, total) for (at, mask), total in zip(pieces, totals, strict=True)
             ]
 
-        decayed = [(self.out + at).vector(mask) * decay for at, mask in pieces]
-        for (at, mask), total in zip(pieces, self.kernel.fold(0, size, 1, decayed, step), strict=True):
-            (self.out + at).set_vector(total, mask)
+        sums = self.kernel.fold(0, size, 1, [self.kernel.splat(0)] * len(pieces), step)
+        for (at, mask), own in zip(pieces, sums, strict=True):
+            (self.out + at).set_vector((self.out + at).vector(mask).fma(decay, own), mask)

@@ -1,7 +1,7 @@
 """The kernel for a product of two tensors that are both computed, as in a weight's gradient.
 
 It reads both in place through strides. A stretch of one is copied into a panel on the stack, and the other's rows pass
-it in tiles. Given lengths, it leaves out the padding.
+it in tiles. Given lengths, it leaves out the padding. Each stretch is summed on its own, and so is each span of them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,11 +19,13 @@ from dimc.targets.host import product
 from dimc.targets.kernels.views import Extent, View, row_major, view_of
 from dimc.targets.lowering import Lowering
 from dimc.targets.rules import RULES
+from dimc.targets.summation import most_terms
 from dimc.targets.tensors import Tensor
 from dimc.targets.work import Amount
 
 _BLOCK_ROWS, _BLOCK_COLUMNS = 192, 128
 _PANEL_FLOATS = 4096
+_SPAN = 16384
 
 
 @dataclass(frozen=True)
@@ -77,12 +79,21 @@ def _lower(
     def matrix(memory: Memory, strides: Mapping[Dim, Extent], *groups: Sequence[Dim]) -> _Matrix:
         return _Matrix(memory, *(kernel.stride(strides[group[-1]]) for group in groups))
 
+    def result_in(buffer: Memory) -> _Matrix:
+        return matrix(buffer + offsets(kernel, [out_strides], shared, entry)[0], out_strides, rows, columns)
+
+    earlier = None
+    if most_terms(depth) > _SPAN:
+        is_needed = host.index(product(map(host.size, depth))).compare("gt", _SPAN)
+        floats = is_needed.select(host.index(product(map(host.width, dims))), 1)
+        earlier = result_in(kernel.output([host.new_dim(floats)]))
     block = _Block(
         kernel,
         tile,
         matrix(a, views[0].strides, rows, depth),
         matrix(b, views[1].strides, depth, columns),
-        matrix(out + offsets(kernel, [out_strides], shared, entry)[0], out_strides, rows, columns),
+        result_in(out),
+        earlier,
         kernel.stack(_PANEL_FLOATS),
     )
     first_column = top * _BLOCK_COLUMNS
@@ -111,20 +122,35 @@ class _Block:
     left: _Matrix
     right: _Matrix
     out: _Matrix
+    earlier: _Matrix | None  # The sums of the spans before the present one, if there may be several.
     panel: Memory
 
     def multiply(self, rows: tuple[Ssa, Ssa], columns: tuple[Ssa, Ssa], depth: Ssa) -> None:
+        kernel, earlier = self.kernel, self.earlier
+        if not earlier:
+            self.sum_span(rows, columns, kernel.index(0), depth)
+            return
+        with kernel.loop(0, depth.max(1), _SPAN) as first:
+            self.sum_span(rows, columns, first, (first + _SPAN).min(depth))
+            with kernel.when(depth.compare("gt", _SPAN)), kernel.loop(*rows) as row, kernel.loop(*columns) as column:
+                places = self.out.at(row, column), earlier.at(row, column)
+                total = places[0].scalar() + first.compare("gt", 0).select(places[1].scalar(), 0)
+                for place in places:
+                    place.set_scalar(total)
+
+    def sum_span(self, rows: tuple[Ssa, Ssa], columns: tuple[Ssa, Ssa], first: Ssa, end: Ssa) -> None:
         kernel, tile, stretch = self.kernel, self.tile, _PANEL_FLOATS // self.tile.width
         with (
             kernel.when(rows[0].compare("lt", rows[1])),
-            kernel.loop(0, depth.max(1), stretch) as start,  # Without depth there are still zeros to write.
+            kernel.loop(first, end.max(1), stretch) as start,  # Without depth there are still zeros to write.
             kernel.loop(*columns, tile.width) as column,
         ):
-            count, width = (depth - start).min(stretch), (columns[1] - column).min(tile.width)
+            count, width = (end - start).min(stretch), (columns[1] - column).min(tile.width)
             self.fill_panel(start, count, column, width)
             with kernel.loop(*rows, tile.rows) as top:
                 # A tile that overhangs the end repeats the last row.
-                self.add_tile([(top + row).min(rows[1] - 1) for row in range(tile.rows)], start, count, column, width)
+                own_rows = [(top + row).min(rows[1] - 1) for row in range(tile.rows)]
+                self.add_tile(own_rows, start, count, column, width, is_first=start.compare("eq", first))
 
     def fill_panel(self, start: Ssa, count: Ssa, column: Ssa, width: Ssa) -> None:
         kernel, tile = self.kernel, self.tile
@@ -138,7 +164,7 @@ class _Block:
                 element = self.right.at(start + step, column + lane.min(width - 1)).scalar()
                 (self.panel + step * tile.width + lane).set_scalar(element)
 
-    def add_tile(self, rows: Sequence[Ssa], start: Ssa, count: Ssa, column: Ssa, width: Ssa) -> None:
+    def add_tile(self, rows: Sequence[Ssa], start: Ssa, count: Ssa, column: Ssa, width: Ssa, is_first: Ssa) -> None:
         kernel, tile = self.kernel, self.tile
         vectors = range(0, tile.width, tile.lanes)
         places = [(self.out.at(row, column + at), kernel.first_lanes(width - at)) for row in rows for at in vectors]
@@ -147,8 +173,9 @@ class _Block:
             scalars = [self.left.at(row, start + number) for row in rows]
             return outer_product(tile, scalars, self.panel + number * tile.width, totals)
 
-        so_far = [start.compare("gt", 0).select(place.vector(mask), 0) for place, mask in places]
-        totals = kernel.fold(0, count, 1, so_far, step)
+        sums = kernel.fold(0, count, 1, [kernel.splat(0)] * len(places), step)
+        so_far = [(~is_first).select(place.vector(mask), 0) for place, mask in places]
+        totals = [*map(Ssa.__add__, so_far, sums)]
         # A masked store is slow on some machines.
         for is_whole in (True, False):
             with kernel.when(width.compare("eq" if is_whole else "ne", tile.width)):

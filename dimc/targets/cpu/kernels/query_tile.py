@@ -6,7 +6,7 @@ length. The score function is applied to a block's scores while those are on the
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dimc.targets.code import Size, Ssa, listed
 from dimc.targets.cpu.kernels.functions import exp2
@@ -14,7 +14,7 @@ from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.linear import outer_product
 from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction
 from dimc.targets.cpu.machine import Tile
-from dimc.targets.kernels.softmax import FIRST_MAXIMUM, LOG2_E
+from dimc.targets.kernels.softmax import FIRST_MAXIMUM, KEY_SPAN, LOG2_E
 from dimc.targets.mlir_types import I1, vector
 from dimc.targets.rounding import rounded
 
@@ -54,6 +54,7 @@ class QueryTile:
     count: Ssa
     queries: Memory  # A line for each key feature.
     sums: Memory  # A line for each value feature.
+    span_sums: Memory | None  # More of those in the same buffer, if there may be very many keys.
     scores: Memory  # A line for each key of the block.
     function: ScoreFunction | None  # Without one, the queries are scaled so that the scores are powers of 2.
     relative: Relative | None
@@ -113,12 +114,26 @@ class QueryTile:
     def attend(self, keys: Matrix, values: Matrix, key_count: Ssa, bounds: Mapping[str, ByPosition]) -> None:
         """Leave the attention's result in `sums`."""
         kernel, vectors = self.kernel, self.tile.vectors
+        first_key, end_key = self.key_range(key_count, bounds)
+        pace = kernel.index(self.tile.width * self.tile.rows).ceildiv(end_key.max(1))
+        largest = [kernel.splat(FIRST_MAXIMUM)] * vectors
+        if self.span_sums:
+            state = self.sum_spans(self.span_sums, keys, values, first_key, end_key, largest, pace)
+        else:
+            state = self.sum_keys(keys, values, first_key, end_key, largest, pace)
+        factors = [key_count.compare("gt", 0).select(kernel.splat(1) / total, 0) for total in state[vectors:]]
+        with kernel.loop(0, values.features) as feature:
+            for place, factor in zip(self.line(self.sums, feature), factors, strict=True):
+                place.set_vector(place.vector() * factor)
+
+    def sum_keys(
+        self, keys: Matrix, values: Matrix, first_key: Ssa, end_key: Ssa, largest: Sequence[Ssa], pace: Ssa
+    ) -> list[Ssa]:
+        """Fill `sums` for these keys. Returns the largest scores so far, and then the totals of these keys' weights."""
+        kernel, vectors = self.kernel, self.tile.vectors
         with kernel.loop(0, values.features) as feature:
             for place in self.line(self.sums, feature):
                 place.set_vector(kernel.splat(0))
-
-        first_key, end_key = self.key_range(key_count, bounds)
-        pace = kernel.index(self.tile.width * self.tile.rows).ceildiv(end_key.max(1))
 
         def block(first: Ssa, carried: Sequence[Ssa]) -> list[Ssa]:
             count, largest, totals = (end_key - first).min(BLOCK_KEYS), carried[:vectors], carried[vectors:]
@@ -132,12 +147,37 @@ class QueryTile:
                 self.add_values(values, first, count, range(whole, values.features), decays)
             return [*new_largest, *totals]
 
-        start = [kernel.splat(FIRST_MAXIMUM)] * vectors + [kernel.splat(0)] * vectors
-        totals = kernel.fold(first_key, end_key, BLOCK_KEYS, start, block)[vectors:]
-        factors = [key_count.compare("gt", 0).select(kernel.splat(1) / total, 0) for total in totals]
-        with kernel.loop(0, values.features) as feature:
-            for place, factor in zip(self.line(self.sums, feature), factors, strict=True):
-                place.set_vector(place.vector() * factor)
+        return kernel.fold(first_key, end_key, BLOCK_KEYS, [*largest, *[kernel.splat(0)] * vectors], block)
+
+    def sum_spans(
+        self,
+        span_sums: Memory,
+        keys: Matrix,
+        values: Matrix,
+        first_key: Ssa,
+        end_key: Ssa,
+        largest: Sequence[Ssa],
+        pace: Ssa,
+    ) -> list[Ssa]:
+        """`sum_keys` for very many. The first span goes straight to `sums`, so a short row costs no more."""
+        kernel, vectors = self.kernel, self.tile.vectors
+        first_span = first_key // KEY_SPAN * KEY_SPAN
+
+        def add_span(start: Ssa, state: Sequence[Ssa]) -> list[Ssa]:
+            is_later = start.compare("gt", first_span)
+            offset = is_later.select(kernel.index(span_sums.offset), kernel.index(self.sums.offset))
+            own = replace(self, sums=replace(self.sums, offset=offset))
+            span = start.max(first_key), (start + KEY_SPAN).min(end_key)
+            new_state = own.sum_keys(keys, values, *span, state[:vectors], pace)
+            decays = [*map(self.power, state[:vectors], new_state[:vectors])]
+            with kernel.when(is_later), kernel.loop(0, values.features) as feature:
+                lines = self.line(self.sums, feature), self.line(span_sums, feature)
+                for place, addend, decay in zip(*lines, decays, strict=True):
+                    place.set_vector(place.vector().fma(decay, addend.vector()))
+            return [*new_state[:vectors], *map(Ssa.fma, state[vectors:], decays, new_state[vectors:])]
+
+        initial = [*largest, *[kernel.splat(0)] * vectors]
+        return kernel.fold(first_span, end_key.max(first_span + 1), KEY_SPAN, initial, add_span)
 
     def prefetch(self, key: Ssa, pace: Ssa) -> None:
         """With each tile of keys, ask for `pace` more of this tile's tokens in the next head."""

@@ -10,11 +10,13 @@ from dimc.targets.cpu.kernels import attention, depthwise, linear, normalize, pr
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.kernels.regions import is_computable
 from dimc.targets.kernels.table import KernelEntry, Kernels, too_few_queries, too_many
+from dimc.targets.summation import LONGEST_DEPTH, most_terms
 
 _MOST_OPERANDS = 24
 _FEWEST_QUERIES = 9  # They lie across a vector's lanes.
 _FEWEST_CHANNELS = 8
 _LONG_ROW = 64
+_DEEPEST_LAYER = 2**18
 
 
 def kernels_for(machine: Machine) -> Kernels:
@@ -40,12 +42,16 @@ def _refuses_region(region: Block, operands: Sequence[TensorType]) -> str | None
 
 
 def _refuses_linear(op: ops.Linear, operands: Sequence[TensorType]) -> str | None:
+    if most_terms(op.dims) > _DEEPEST_LAYER:
+        return f"the kernel sums at most {_DEEPEST_LAYER} terms accurately"
     return _refuses_region(op.epilogue, operands)
 
 
 def _refuses_depthwise(op: ops.Depthwise, operands: Sequence[TensorType]) -> str | None:
     if op.channels.size < _FEWEST_CHANNELS:
         return f"its {op.channels.size} channels would not fill a vector"
+    if most_terms(op.dims) > LONGEST_DEPTH:
+        return f"the kernel sums at most {LONGEST_DEPTH} taps accurately"
     return _refuses_region(op.epilogue, operands)
 
 

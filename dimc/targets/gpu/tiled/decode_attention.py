@@ -9,7 +9,7 @@ from dimc.targets.code import Ssa
 from dimc.targets.gpu.problems import DecodeAttention
 from dimc.targets.gpu.tiled.workgroup import Workgroup
 from dimc.targets.kernels.regions import apply_region
-from dimc.targets.kernels.softmax import FIRST_MAXIMUM
+from dimc.targets.kernels.softmax import FIRST_MAXIMUM, fold_keys
 from dimc.targets.lowering import Lowering
 from dimc.targets.mlir_types import F32
 from dimc.targets.rounding import rounded
@@ -74,7 +74,7 @@ class _Query:
             return [largest, *self.unrolled(size, [each * decay for each in sums], add_key)]
 
         initial = [kernel.constant(FIRST_MAXIMUM, F32), *[kernel.constant(0, F32)] * (1 + len(self.features))]
-        _, total, *sums = kernel.fold(first, end, _THREADS, initial, one_block)
+        _, total, *sums = fold_keys(kernel, first, end, _THREADS, initial, one_block, is_long=problem.is_long)
         for feature, result in zip(self.features, sums, strict=True):
             with kernel.when(feature.compare("lt", op.value_dim.size)):
                 kernel.store(problem.out, count.compare("gt", 0).select(result / total, 0), self.number, feature)

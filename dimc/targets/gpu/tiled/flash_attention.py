@@ -11,7 +11,7 @@ from dimc.targets.gpu.operands import Strided
 from dimc.targets.gpu.problems import FlashAttention
 from dimc.targets.gpu.tiled.workgroup import QUAD, SharedQuads, Workgroup, lanes_of
 from dimc.targets.kernels.regions import apply_region
-from dimc.targets.kernels.softmax import FIRST_MAXIMUM
+from dimc.targets.kernels.softmax import FIRST_MAXIMUM, fold_keys
 from dimc.targets.lowering import Lowering
 from dimc.targets.mlir_types import F32
 from dimc.targets.rounding import rounded
@@ -87,7 +87,7 @@ class _Block:
 
         initial = [kernel.constant(FIRST_MAXIMUM, F32), kernel.constant(0, F32)]
         initial += [kernel.constant(0, QUAD)] * self.value_quads
-        _, total, *sums = kernel.fold(first, end, _KEYS, initial, one_block)
+        _, total, *sums = fold_keys(kernel, first, end, _KEYS, initial, one_block, is_long=problem.is_long)
         with kernel.when((self.top + kernel.thread).compare("lt", self.query_count)):
             self.write(token, total, sums)
 

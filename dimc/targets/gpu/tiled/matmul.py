@@ -10,6 +10,7 @@ from dimc.targets.gpu.problems import Matmul
 from dimc.targets.gpu.tiled.workgroup import QUAD, SharedQuads, Workgroup, lanes_of
 from dimc.targets.kernels.regions import apply_region
 from dimc.targets.lowering import Lowering
+from dimc.targets.summation import blocked_sum, depth_blocks
 from dimc.targets.tensors import Tensor
 
 _K_BLOCK = 16
@@ -110,7 +111,8 @@ class _Block:
             kernel.barrier()
             return sums
 
-        return kernel.fold(0, self.depth, self.k_block, [kernel.constant(0, QUAD)] * (4 * tile.row_quads), one_block)
+        zeros = [kernel.constant(0, QUAD)] * (4 * tile.row_quads)
+        return blocked_sum(kernel, 0, self.depth, self.k_block, zeros, one_block, depth_blocks(problem.most_terms))
 
     def stage(
         self, shared: SharedQuads, quads: int, start: Ssa, factor: Callable[[Ssa, Ssa], Ssa], is_k_fastest: bool

@@ -12,6 +12,7 @@ from dimc.targets.gpu.tiled.workgroup import Workgroup
 from dimc.targets.kernels.regions import compute
 from dimc.targets.lowering import Lowering
 from dimc.targets.mlir_types import F32
+from dimc.targets.summation import blocked_sum, row_blocks
 from dimc.targets.tensors import Tensor
 
 _THREADS = 128
@@ -60,7 +61,8 @@ def launch(low: Lowering, problem: RowReduction) -> Tensor:
         def all_parts(other: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
             return [combine(so_far[0], partials.load(kernel.thread - lane * lane_step + other * lane_step))]
 
-        (result,) = kernel.fold(lane, columns, lanes, identity, own_part)
+        blocks = row_blocks(problem.most_columns, lanes) if op.kind == "sum" else []
+        (result,) = blocked_sum(kernel, lane, columns, lanes, identity, own_part, blocks)
         if lanes > 1:
             partials.store(kernel.thread, result)
             kernel.barrier()

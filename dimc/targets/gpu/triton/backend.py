@@ -15,6 +15,7 @@ from dimc.targets.gpu.triton.kernels import attention, matmul, row_reduction
 from dimc.targets.gpu.triton.launch import launch
 from dimc.targets.gpu.triton.regions import Function
 from dimc.targets.lowering import Lowering
+from dimc.targets.summation import depth_blocks, row_blocks
 from dimc.targets.tensors import Tensor
 
 _MMA_SIDE = 16
@@ -89,6 +90,7 @@ class TritonBackend:
             BLOCK_ROWS=tile.rows,
             BLOCK_COLUMNS=tile.columns,
             BLOCK_DEPTH=fitted(problem.depth, tile.depth),
+            SPAN=next(iter(depth_blocks(problem.most_terms)), None),
         )
 
     def flash_attention(self, low: Lowering, problem: FlashAttention) -> Tensor:
@@ -131,6 +133,7 @@ class TritonBackend:
             BLOCK_KEYS=keys,
             BLOCK_KEY_DIM=key_features,
             BLOCK_VALUE_DIM=value_features,
+            IS_LONG=problem.is_long,
         )
 
     def decode_attention(self, low: Lowering, problem: DecodeAttention) -> Tensor:
@@ -163,6 +166,7 @@ class TritonBackend:
             BLOCK_KEYS=_ELEMENTS_PER_BLOCK // max(key_features, value_features),
             BLOCK_KEY_DIM=key_features,
             BLOCK_VALUE_DIM=value_features,
+            IS_LONG=problem.is_long,
         )
 
     def row_reduction(self, low: Lowering, problem: RowReduction) -> Tensor:
@@ -193,4 +197,5 @@ class TritonBackend:
             GIVES_ROWS=problem.gives_rows,
             BLOCK_ROWS=rows,
             BLOCK_COLUMNS=columns,
+            SPAN=next(iter(row_blocks(problem.most_columns, columns)), None),
         )

@@ -12,6 +12,7 @@ from dimc.targets.kernels import softmax
 
 FIRST_MAXIMUM = tl.constexpr(softmax.FIRST_MAXIMUM)
 LOG2_E = tl.constexpr(softmax.LOG2_E)
+KEY_SPAN = tl.constexpr(softmax.KEY_SPAN)
 
 
 @triton.jit
@@ -24,6 +25,13 @@ def _online_softmax(scores: tl.tensor, largest: tl.tensor, total: tl.tensor, KEY
     decay = tl.exp2((largest - new_largest) * LOG2_E)
     weights = tl.exp2((scores - new_largest) * LOG2_E)
     return weights, decay, new_largest, total * decay + tl.sum(weights, KEY_AXIS, keep_dims=True)
+
+
+@triton.jit
+def _joined(earlier: tl.tuple, largest: tl.tensor, total: tl.tensor, sums: tl.tensor) -> tl.tuple:
+    """The state of earlier spans of keys, with that of one more."""
+    decay = tl.exp2((earlier[0] - largest) * LOG2_E)
+    return largest, earlier[1] * decay + total, earlier[2] * decay + sums
 
 
 @triton.jit
@@ -52,6 +60,7 @@ def flash_attention(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_KEY_DIM: tl.constexpr,
     BLOCK_VALUE_DIM: tl.constexpr,
+    IS_LONG: tl.constexpr,
 ) -> None:
     PARTS: tl.constexpr = (VALUE_DIM + BLOCK_VALUE_DIM - 1) // BLOCK_VALUE_DIM
     top = tl.program_id(0) % blocks * BLOCK_QUERIES
@@ -79,6 +88,7 @@ def flash_attention(
         largest = tl.full((BLOCK_QUERIES, 1), FIRST_MAXIMUM, tl.float32)
         total = tl.zeros((BLOCK_QUERIES, 1), tl.float32)
         sums = tl.zeros((BLOCK_QUERIES, BLOCK_VALUE_DIM), tl.float32)
+        earlier = largest, total, sums
         for start in range(first, end, BLOCK_KEYS):
             keys = start + tl.arange(0, BLOCK_KEYS)
             is_key = keys[None, :] < end
@@ -97,6 +107,12 @@ def flash_attention(
             is_value = (keys[:, None] < end) & (value_feature < VALUE_DIM)
             values = load(value, (head, key_start + keys[:, None], value_feature), is_value)
             sums = multiply_add(weights, values, sums * decay, OPERAND_TYPE)
+            if IS_LONG and (start - first + BLOCK_KEYS) % KEY_SPAN == 0:
+                earlier = _joined(earlier, largest, total, sums)
+                total = tl.zeros_like(total)
+                sums = tl.zeros_like(sums)
+        if IS_LONG:
+            largest, total, sums = _joined(earlier, largest, total, sums)
         is_result = is_query & (value_feature < VALUE_DIM)
         store(out, (head, token, value_feature), is_result, _normalised(sums, total, key_count))
 
@@ -125,6 +141,7 @@ def decode_attention(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_KEY_DIM: tl.constexpr,
     BLOCK_VALUE_DIM: tl.constexpr,
+    IS_LONG: tl.constexpr,
 ) -> None:
     """One query cannot fill a tensor core's tile, and the step waits for the cache's memory anyway."""
     PARTS: tl.constexpr = (VALUE_DIM + BLOCK_VALUE_DIM - 1) // BLOCK_VALUE_DIM
@@ -139,6 +156,7 @@ def decode_attention(
     largest = tl.full((1, 1), FIRST_MAXIMUM, tl.float32)
     total = tl.zeros((1, 1), tl.float32)
     sums = tl.zeros((BLOCK_KEYS, BLOCK_VALUE_DIM), tl.float32)
+    earlier = largest, total, sums
     for start in range(first, end, BLOCK_KEYS):
         keys = start + tl.arange(0, BLOCK_KEYS)[:, None]
         is_key = keys < end
@@ -153,5 +171,11 @@ def decode_attention(
         weights, decay, largest, total = _online_softmax(tl.where(is_key, scores, float("-inf")), largest, total, 0)
         values = load(value, (number, keys, value_feature), is_key & (value_feature < VALUE_DIM))
         sums = sums * decay + _factor(weights, OPERAND_TYPE) * _factor(values, OPERAND_TYPE)
+        if IS_LONG and (start - first + BLOCK_KEYS) % (4 * KEY_SPAN) == 0:
+            earlier = _joined(earlier, largest, total, sums)
+            total = tl.zeros_like(total)
+            sums = tl.zeros_like(sums)
+    if IS_LONG:
+        largest, total, sums = _joined(earlier, largest, total, sums)
     results = _normalised(tl.sum(sums, 0, keep_dims=True), total, count)
     store(out, (number, value_feature), value_feature < VALUE_DIM, results)

@@ -36,7 +36,9 @@ def matmul(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> None:
+    """Unless `SPAN` is None, each span of so much depth is summed on its own."""
     down = (rows + BLOCK_ROWS - 1) // BLOCK_ROWS
     across = (columns + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
     entry = tl.program_id(0) // across // down
@@ -51,11 +53,17 @@ def matmul(
         is_row = row < own_rows
         is_column = column < own_columns
         sums = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+        earlier = sums
         for block in range((own_depth + BLOCK_DEPTH - 1) // BLOCK_DEPTH):
             k = block * BLOCK_DEPTH + tl.arange(0, BLOCK_DEPTH)
             lefts = load(left, (entry, row, k[None, :]), is_row & (k[None, :] < own_depth))
             rights = load(right, (entry, k[:, None], column), (k[:, None] < own_depth) & is_column)
             sums = multiply_add(lefts, rights, sums, OPERAND_TYPE)
+            if SPAN is not None and (block + 1) % (SPAN // BLOCK_DEPTH) == 0:
+                earlier += sums
+                sums = tl.zeros_like(sums)
+        if SPAN is not None:
+            sums += earlier
         if EPILOGUE is not None:
             sums = EPILOGUE((sums,) + load_each(captured, (entry, row, column), (True, is_row, is_column)))
         store(out, (entry, row, column), is_row & is_column, sums)

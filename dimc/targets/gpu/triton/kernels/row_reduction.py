@@ -48,18 +48,29 @@ def row_reduction(
     GIVES_ROWS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> None:
-    """Each of `TERMS`, and then `RESULT`, is a function of the operands and of the reductions before it."""
+    """Each of `TERMS`, and then `RESULT`, is a function of the operands and of the reductions before it.
+
+    Unless `SPAN` is None, each span of so many columns is reduced on its own.
+    """
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     is_row = row < rows
     own_columns = columns if lengths is None else load(lengths, (row,), is_row)
     reduced = ()
     for step in tl.static_range(len(TERMS)):
-        partial = tl.full((BLOCK_ROWS, BLOCK_COLUMNS), IDENTITIES[step], tl.float32)
+        identity = tl.full((BLOCK_ROWS, BLOCK_COLUMNS), IDENTITIES[step], tl.float32)
+        partial = identity
+        earlier = identity
         for start in range(0, columns, BLOCK_COLUMNS):
             column = start + tl.arange(0, BLOCK_COLUMNS)[None, :]
             terms = TERMS[step](load_each(operands, (row, column), (is_row, column < columns)) + reduced)
             partial = _combined(partial, tl.where(column < own_columns, terms, IDENTITIES[step]), KINDS[step])
+            if SPAN is not None and (start + BLOCK_COLUMNS) % SPAN == 0:
+                earlier = _combined(earlier, partial, KINDS[step])
+                partial = identity
+        if SPAN is not None:
+            partial = _combined(earlier, partial, KINDS[step])
         reduced += (_across_columns(partial, KINDS[step]),)
     if GIVES_ROWS:
         for start in range(0, columns, BLOCK_COLUMNS):

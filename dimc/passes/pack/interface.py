@@ -1,0 +1,115 @@
+"""Lets a function take and give packed rows as well as padded ones, so that one body serves both entry points.
+
+A buffer over `[batch, time, ...]` gets a first axis of its own. If that is not as long as `batch`, it is one line that
+holds the rows end to end. The outputs have the form of the inputs.
+"""
+
+from collections.abc import Sequence
+
+from dimc.ir import ops
+from dimc.ir.dims import Dim
+from dimc.ir.graph import Block, Value
+from dimc.ir.rewrite import Rewriter
+from dimc.ir.types import TensorType
+from dimc.passes.pack.decomposition import Decompose
+from dimc.passes.pack.planning import plan
+from dimc.runtime.manifest import Signature
+
+
+def repays_packed_rows(function: Block, signature: Signature) -> bool:
+    """Whether an input is only read in packed form, or an output is computed in it."""
+    if not signature.packable_inputs:
+        return False
+    function = Decompose(function).run()
+    packed = plan(function)
+    arguments = [function.arguments[position] for position in signature.packable_inputs]
+    cuts = [user for argument in arguments for user in function.users[argument] if isinstance(user.op, ops.Slice)]
+    outputs = [_unmasked(function.results[position]) for position in signature.packable_outputs]
+    is_read_packed = any(all(user in packed for user in function.users[cut]) for cut in cuts)
+    return is_read_packed or any(output in packed for output in outputs)
+
+
+def accept_packed_rows(function: Block, signature: Signature) -> Block:
+    return _AcceptPackedRows(function, signature).run()
+
+
+def _unmasked(result: Value) -> Value:
+    """What the function's exit has zeroed the padding of."""
+    masked = result.operands[0] if isinstance(result.op, ops.Broadcast) else result
+    return masked.operands[0] if isinstance(masked.op, ops.Mask) else result
+
+
+class _AcceptPackedRows(Rewriter):
+    """Only the function's entry sees a buffer's own width: to check the lengths and the indices, and to cut it."""
+
+    def __init__(self, old: Block, signature: Signature) -> None:
+        super().__init__(old)
+        self._signature = signature
+        self._batch = old.arguments[signature.packable_inputs[0]].dims[0]
+        self._lines = Dim(name=self._batch.name)
+        # The argument with the rows' lengths, by a buffer's width.
+        self._lengths: dict[Dim, Value] = {}
+        for position in signature.packable_inputs:
+            number = signature.input_lengths.index(signature.inputs[position].dims[1])
+            self._lengths[old.arguments[position].dims[1]] = old.arguments[len(signature.inputs) + number]
+
+    def argument(self, type: TensorType) -> Value:
+        is_packable = not self._lengths.keys().isdisjoint(type.dims)
+        return super().argument(type.replace([self._batch], [self._lines]) if is_packable else type)
+
+    def rewrite(self, value: Value) -> Value | None:
+        op, operands = value.op, [*map(self.new, value.operands)]
+        if isinstance(op, ops.Length) and op.dim in self._lengths:
+            return self.room(op.dim)
+        width = next((dim for operand in value.operands for dim in operand.dims if dim in self._lengths), None)
+        if width is None:
+            return super().rewrite(value)
+        if isinstance(op, ops.Slice):
+            line = self.either(self.constant(0, "int32"), self.emit(ops.Iota(self._batch)))
+            column = self.binary("add", self.starts(width), self.emit(ops.Iota(op.part)))
+            return self.emit(ops.Gather((self._lines, width), masked=False), operands[0], line, column)
+        operands = [self.by_line(each) if each.dims == (self._batch,) else each for each in operands]
+        return self.emit(op.map_dims(lambda dim: self._lines if dim == self._batch else dim), *operands)
+
+    def either(self, if_packed: Value, if_padded: Value) -> Value:
+        lines, rows = (self.emit(ops.Length(dim)) for dim in (self._lines, self._batch))
+        return self.emit(ops.Select(), self.emit(ops.Compare("ne"), lines, rows), if_packed, if_padded)
+
+    def starts(self, width: Dim) -> Value:
+        """Where each row begins in its line."""
+        lengths = self.new(self._lengths[width])
+        ends = self.emit(ops.Cumulate(self._batch), lengths)
+        return self.either(self.binary("sub", ends, lengths), self.constant(0, "int32"))
+
+    def room(self, width: Dim) -> Value:
+        """How long each row may be."""
+        return self.binary("sub", self.emit(ops.Length(width)), self.starts(width))
+
+    def by_line(self, lengths: Value) -> Value:
+        """How much of each line is not padding."""
+        own = self.emit(ops.Gather((self._batch,), masked=False), lengths, self.emit(ops.Iota(self._lines)))
+        return self.either(self.constant(2**31 - 1, "int32"), own)
+
+    def handed_on(self, values: Sequence[Value], control: Value | None) -> list[Value]:
+        results = super().handed_on(values, control)
+        if values is self.old.results:
+            for position in self._signature.packable_outputs:
+                results[position] = self.output(self.new(_unmasked(values[position])), values[position].dims)
+        return results
+
+    def output(self, source: Value, dims: tuple[Dim, ...]) -> Value:
+        batch, time, *features = dims
+        lengths = self.broadcast(self.emit(ops.Length(self.original(time))), [batch])
+        total, longest = (self.emit(ops.Reduce(kind, (batch,)), lengths) for kind in ("sum", "max"))
+        extent = self.either(total, self.binary("max", longest, 0))
+        width = self.dim_for("width", extent, lambda: Dim(name=f"{time.name}_width"))
+
+        column, ends = self.emit(ops.Iota(width)), self.emit(ops.Cumulate(batch), lengths)
+        row = self.either(self.emit(ops.Search(batch), ends, column), self.emit(ops.Iota(self._lines)))
+        of_row = ops.Gather((batch,), masked=False)
+        start = self.either(self.emit(of_row, self.binary("sub", ends, lengths), row), self.constant(0, "int32"))
+        position = self.binary("sub", column, start)
+        found = self.emit(ops.Gather((batch, time), masked=False), source, row, position)
+        is_frame = self.emit(ops.Compare("lt"), position, self.emit(of_row, lengths, row))
+        zeroed = self.emit(ops.Select(), is_frame, found, self.constant(0, source.dtype))
+        return self.broadcast(zeroed, [self._lines, width, *features])

@@ -1,0 +1,42 @@
+"""Where the tokens of packed rows lie."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dimc.ir import ops
+from dimc.ir.builder import Builder
+from dimc.ir.dims import Dim
+from dimc.ir.graph import Value
+
+
+class Axes(NamedTuple):
+    batch: Dim
+    time: Dim
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Where each row lies among the tokens, and where each token lies among the rows."""
+
+    tokens: Dim
+    starts: Value
+    counts: Value
+    row: Value
+    position: Value
+
+
+def packing_of(builder: Builder, axes: Axes) -> Packing:
+    """Dims with the same lengths share one packing, so renaming `time` to a key axis costs nothing."""
+    batch, time = axes
+    counts = (
+        builder.constant(time.size, "int32") if time.is_static() else builder.emit(ops.Length(builder.original(time)))
+    )
+    counts = builder.broadcast(counts, [batch])
+    ends = builder.emit(ops.Cumulate(batch), counts)
+    starts = builder.binary("sub", ends, counts)
+    total = builder.emit(ops.Reduce("sum", (batch,)), counts)
+    tokens = builder.dim_for("tokens", total, lambda: Dim(name=f"{time.name}_tokens"))
+    token = builder.emit(ops.Iota(tokens))
+    row = builder.emit(ops.Search(batch), ends, token)
+    position = builder.binary("sub", token, builder.emit(ops.Gather((batch,)), starts, row))
+    return Packing(tokens, starts, counts, row, position)

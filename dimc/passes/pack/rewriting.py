@@ -1,0 +1,135 @@
+"""Rewrites the planned values in packed form."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from dimc.ir import ops
+from dimc.ir.dims import Dim
+from dimc.ir.graph import Block, Value
+from dimc.ir.ops.attention import ROWS
+from dimc.ir.rewrite import Rewriter
+from dimc.passes.pack.packing import Axes, packing_of
+from dimc.passes.pack.planning import attention_axes, folded_axes, plan
+from dimc.passes.pack.running_sums import running_sum
+
+
+class Pack(Rewriter):
+    def __init__(self, old: Block) -> None:
+        super().__init__(old)
+        self._plan = plan(old)
+        self._packed: dict[Value, Value] = {}
+
+    def rewrite(self, value: Value) -> Value | None:
+        op, axes = value.op, self._plan.get(value)
+        if axes is None:
+            return self.unpacked(value)
+        if isinstance(op, ops.Reduce) and folded_axes(value) and axes.batch not in op.dims:
+            return self.reduce_rows(op, value.operands[0], axes)
+        if isinstance(op, ops.Dot | ops.Reduce | ops.Scatter) and folded_axes(value):
+            op = replace(op, dims=(packing_of(self, axes).tokens, *(dim for dim in op.dims if dim not in axes)))
+            return self.emit(op, *(self.packed(operand, axes) for operand in value.operands))
+        if isinstance(op, ops.Attention):
+            self._packed[value] = self.attention(op, value)
+        elif isinstance(op, ops.Gather) and not op.masked:
+            self._packed[value] = self.gather(op, value, axes)
+        elif op == ops.Cumulate(axes.time):
+            self._packed[value] = running_sum(self, self.packed(value.operands[0], axes), axes, packing_of(self, axes))
+        elif isinstance(op, ops.Rename) and op.new == axes.time:
+            before = Axes(axes.batch, op.old)
+            if packing_of(self, before) != packing_of(self, axes):
+                return super().rewrite(value)
+            self._packed[value] = self.packed(value.operands[0], before)
+        else:
+            if isinstance(op, ops.Broadcast):
+                op = ops.Broadcast((packing_of(self, axes).tokens, *value.type.without(axes)))
+            self._packed[value] = self.emit(op, *(self.packed(operand, axes) for operand in value.operands))
+        return None
+
+    def unpacked(self, value: Value) -> Value | None:
+        """An op whose result is not packed. A gather along packed rows still reads them where they lie."""
+        if isinstance(op := value.op, ops.Attention):
+            return self.lone_attention(op, value)
+        if isinstance(op, ops.Gather) and not op.masked and value.operands[0] in self._packed:
+            source, *indices = value.operands
+            batch, time = self._plan[source]
+            if time in op.axes:
+                at = dict(zip(op.axes, map(self.new, indices), strict=True))
+                at.setdefault(batch, self.emit(ops.Iota(batch)))
+                return self.read_tokens(source, at)
+        return super().rewrite(value)
+
+    def reduce_rows(self, op: ops.Reduce, source: Value, axes: Axes) -> Value:
+        packing, tokens = packing_of(self, axes), self.packed(source, axes)
+        if others := tuple(dim for dim in op.dims if dim != axes.time):
+            tokens = self.emit(ops.Reduce(op.kind, others), tokens)
+        return self.emit(ops.SegmentReduce(op.kind, packing.tokens, axes.time), tokens, packing.starts, packing.counts)
+
+    def new(self, value: Value) -> Value:
+        if value not in self._packed:
+            return super().new(value)
+        packing = packing_of(self, self._plan[value])
+        token = self.binary("add", packing.starts, self.emit(ops.Iota(self._plan[value].time)))
+        return self.emit(ops.Gather((packing.tokens,), masked=False), self._packed[value], token)
+
+    def packed(self, value: Value, axes: Axes) -> Value:
+        if value in self._packed and self._plan[value] == axes:
+            return self._packed[value]
+        packing = packing_of(self, axes)
+        indices = {
+            dim: index for dim, index in zip(axes, (packing.row, packing.position), strict=True) if dim in value.dims
+        }
+        if not indices:
+            return self.new(value)
+        return self.emit(ops.Gather(tuple(indices), masked=False), self.new(value), *indices.values())
+
+    def gather(self, op: ops.Gather, value: Value, axes: Axes) -> Value:
+        """Each token reads the source where it lies, packed or not. So windows over time need no padded copy."""
+        (source, *indices), packing = value.operands, packing_of(self, axes)
+        at = {
+            dim: index for dim, index in zip(axes, (packing.row, packing.position), strict=True) if dim in source.dims
+        }
+        at |= {dim: self.packed(index, axes) for dim, index in zip(op.axes, indices, strict=True)}
+        if source not in self._packed or not at.keys() >= set(self._plan[source]):
+            return self.emit(ops.Gather(tuple(at), masked=False), self.new(source), *at.values())
+        if self._plan[source] == axes and not set(axes) & set(op.axes):
+            at = {dim: index for dim, index in at.items() if dim not in axes}
+            return self.emit(ops.Gather(tuple(at), masked=False), self._packed[source], *at.values())
+        return self.read_tokens(source, at)
+
+    def read_tokens(self, source: Value, at: Mapping[Dim, Value]) -> Value:
+        """A packed value at an index for its rows, one for its positions, and any others."""
+        axes = self._plan[source]
+        packing = packing_of(self, axes)
+        start = self.emit(ops.Gather((axes.batch,)), packing.starts, at[axes.batch])
+        indices = {dim: index for dim, index in at.items() if dim not in axes}
+        indices[packing.tokens] = self.binary("add", start, at[axes.time])
+        return self.emit(ops.Gather(tuple(indices), masked=False), self._packed[source], *indices.values())
+
+    def attention(self, op: ops.Attention, value: Value) -> Value:
+        query_axes, key_axes = attention_axes(op)
+        queries, keys = packing_of(self, query_axes), packing_of(self, key_axes)
+        packed_along = {"query": query_axes, "relative_query": query_axes, "key": key_axes, "value": key_axes}
+        named = {
+            name: self.packed(operand, packed_along[name]) if name in packed_along else self.new(operand)
+            for name, operand in op.named(value.operands).items()
+        }
+        named |= zip(ROWS, (queries.starts, queries.counts, keys.starts, keys.counts), strict=True)
+        return self.packed_attention(op, value, named, queries.tokens, keys.tokens)
+
+    def lone_attention(self, op: ops.Attention, value: Value) -> Value:
+        """Without a batch dim there is one row, which is packed as it stands."""
+        one = [Dim(1, name="row")]
+        start = self.broadcast(self.constant(0, "int32"), one)
+        queries, keys = (self.broadcast(self.emit(ops.Length(dim)), one) for dim in (op.queries, op.keys))
+        named = op.named([*map(self.new, value.operands)])
+        named |= zip(ROWS, (start, queries, start, keys), strict=True)
+        return self.packed_attention(op, value, named, op.queries, op.keys)
+
+    def packed_attention(
+        self, op: ops.Attention, value: Value, named: Mapping[str, Value], queries: Dim, keys: Dim
+    ) -> Value:
+        fields = op.attributes()
+        fields.update(queries=queries, keys=keys, operand_names=tuple(named))
+        del fields["batch"]
+        packed = ops.PackedAttention(**fields, padded=(op.queries, op.keys))
+        return self.emit(packed, *named.values(), *map(self.new, op.captured(value.operands)))
