@@ -1,5 +1,8 @@
 """Checks random programs: compiled against the NumPy backend, and each row against itself alone.
 
+With --stress, the programs are short, and get what ordinary ones rarely see: every dtype, rows of a million, skewed
+batches and non-finite values. Their reference is plain NumPy in float64.
+
 Programs are compiled in groups, each in a process of its own. A group that fails or crashes is tried again one program
 at a time, and the seeds that still fail are listed. CUDA programs run on the simulator.
 """
@@ -16,11 +19,13 @@ import cudasim
 
 GROUP = 20
 CHECK = "from tests.support.random_programs import check_programs; check_programs({}, {!r}, **{})"
+STRESS = "from tests.support.stress_programs import check_programs; check_programs({}, {!r})"
 REASON = re.compile(r"^[ |]*(cudasim: .*|[\w.]*Error\b(?:.*\n){1,8})", re.MULTILINE)
 
 
-def failures(seeds: range, target: str, options: dict[str, bool]) -> list[int]:
-    command = [sys.executable, "-c", CHECK.format(seeds, target, options)]
+def failures(seeds: range, target: str, options: dict[str, bool] | None) -> list[int]:
+    """Without `options`, of stress programs."""
+    command = [sys.executable, "-c", (STRESS if options is None else CHECK).format(seeds, target, options)]
     # The jobs fill the cores already.
     where = {"cwd": Path(__file__).parent.parent, "env": os.environ | {"OMP_NUM_THREADS": "1"}}
     finished = subprocess.run(command, capture_output=True, text=True, check=False, **where)
@@ -40,13 +45,17 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--gradients", action="store_true", help="check the programs' gradients instead")
     parser.add_argument("--sharded", action="store_true", help="give each group a random mesh and layout")
+    parser.add_argument("--stress", action="store_true", help="check programs under extreme sizes, types and values")
     parser.add_argument("--jobs", type=int, default=2)
     arguments = parser.parse_args()
+    if arguments.stress and (arguments.gradients or arguments.sharded):
+        parser.error("--stress takes neither --gradients nor --sharded")
     if arguments.target == "cuda":
         cudasim.install()
     seeds = range(arguments.first, arguments.first + arguments.count)
     # The layouts that suit many programs at once are few.
-    size, options = 4 if arguments.sharded else GROUP, {"gradients": arguments.gradients, "sharded": arguments.sharded}
+    size = 4 if arguments.sharded else GROUP
+    options = None if arguments.stress else {"gradients": arguments.gradients, "sharded": arguments.sharded}
     groups = [seeds[start : start + size] for start in range(0, len(seeds), size)]
     with ThreadPoolExecutor(arguments.jobs) as pool:
         failed = [

@@ -64,6 +64,10 @@ def _print(measured: Profile, top: int) -> None:
         for each, after in itertools.pairwise(measured.dispatches)
     )
     print(f"\n{total / 1e6:.3f} ms in {len(measured.dispatches)} dispatches, and {sum(gaps) / 1e6:.3f} ms between them")
+    if measured.dropped_events:
+        print(
+            f"The profiler could not keep up, and lost {measured.dropped_events} events. So these totals are too low."
+        )
 
 
 def _trace(measured: Profile) -> dict[str, object]:

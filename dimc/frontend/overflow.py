@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import dimc.frontend as rf
 from dimc.frontend.effects import require
@@ -53,7 +54,7 @@ def require_no_overflow(dim: Dim) -> None:
         return apply(ops.Length(root_dim(root))) if root.size is None else rf.convert_to_tensor(root.size)
 
     if dim.is_dynamic() and not dim.root and _may_overflow(dim):
-        dim.compute(lengths, rf.convert_to_tensor, lambda *step: checked(*step, f"a length of {dim}"))
+        dim.compute(lengths, rf.convert_to_tensor, partial(checked, what=f"a length of {dim}"))
 
 
 def _may_overflow(dim: Dim) -> bool:

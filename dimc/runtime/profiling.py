@@ -1,7 +1,6 @@
 """Times each kernel of a call. Python has no way into IREE's profiler, so its command line tools make the call."""
 
 import importlib.resources
-import json
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -18,16 +17,11 @@ from dimc.runtime.dtypes import numpy_dtype, stored_dtype
 from dimc.runtime.inputs import prepare_arguments
 from dimc.runtime.manifest import PARAMETER_SCOPE, Signature
 from dimc.runtime.model import Function
+from dimc.runtime.profile_file import Dispatch, dispatches, dropped_events, function_names
 from dimc.runtime.session import CpuSession
 
 _CALLS = 3  # Only the last counts: the first ones fault the weights in.
-
-
-@dataclass(frozen=True)
-class Dispatch:
-    kernel: str
-    start_ns: int
-    duration_ns: int
+_FLUSH_MS = 2  # The profiler holds 4096 events, and drops any more.
 
 
 @dataclass(frozen=True)
@@ -36,6 +30,7 @@ class Profile:
     # The FLOPs and bytes of all dispatches of a kernel. Those that IREE generates have none.
     work: Mapping[str, tuple[int, int]]
     lines: Mapping[str, Sequence[str]]
+    dropped_events: int
 
 
 def profile(
@@ -46,7 +41,7 @@ def profile(
     session = CpuSession(opened, open_device(opened.manifest.target, None, threads), opened.weights([()], weights)[0])
     Function(signature, session)(**inputs)
     totals, flags = session.work(), [f"--module={opened.path}", f"--function={signature.name}"]
-    flags += ["--device=local-task", f"--task_topology_group_count={threads or 0}", f"--benchmark_min_time={_CALLS}x"]
+    flags += ["--device=local-task", f"--task_topology_group_count={threads or 0}"]
     with tempfile.TemporaryDirectory(prefix="dimc-") as name:
         folder = Path(name)
         if opened.seal.archive:  # IREE goes by the suffix.
@@ -58,26 +53,23 @@ def profile(
             np.asarray(array, numpy_dtype(stored_dtype(dtype))).tofile(folder / f"{number}.bin")
             element = stored_dtype(dtype).replace("float", "f").replace("int", "i")
             flags.append(f"--input={'x'.join([*map(str, array.shape), element])}=@{folder / f'{number}.bin'}")
-        flags += [
-            "--device_profiling_mode=host-execution,executable-metadata",
-            f"--device_profiling_output={folder / 'raw'}",
-        ]
-        _tool("iree-benchmark-module", *flags, "--device_profiling_flush_interval_ms=20")  # Else it drops events.
-        lines = _tool("iree-profile", "export", "--format=ireeperf-jsonl", str(folder / "raw")).splitlines()
-    events = (json.loads(line) for line in lines if '"host_execution_event"' in line)
-    dispatches = [
-        Dispatch(each["key"], each["start_host_time_ns"], each["duration_ns"])
-        for each in events
-        if each["op"] == "dispatch"
-    ]
-    last = sorted(dispatches, key=lambda each: each.start_ns)[len(dispatches) - len(dispatches) // _CALLS :]
+        flags.append("--device_profiling_mode=host-execution,executable-metadata")
+        flags.append(f"--device_profiling_output={folder / 'raw'}")
+        _benchmark(*flags, "--benchmark_min_time=1x")  # With no thread that flushes events, the metadata is in order.
+        names = function_names((folder / "raw").read_bytes())
+        _benchmark(*flags, f"--benchmark_min_time={_CALLS}x", f"--device_profiling_flush_interval_ms={_FLUSH_MS}")
+        contents = (folder / "raw").read_bytes()
+    every = dispatches(contents, names)
+    last = every[len(every) - len(every) // _CALLS :]
     ours = {each.kernel: int(each.kernel.rpartition(".")[2]) for each in last if each.kernel.startswith("dimc.")}
-    return Profile(last, {kernel: totals[number] for kernel, number in ours.items()}, opened.seal.lines)
+    return Profile(
+        last, {kernel: totals[number] for kernel, number in ours.items()}, opened.seal.lines, dropped_events(contents)
+    )
 
 
-def _tool(name: str, *arguments: str) -> str:
+def _benchmark(*arguments: str) -> None:
+    name = "iree-benchmark-module"
     command = [str(importlib.resources.files("iree._runtime_libs") / name), *arguments]
     finished = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if finished.returncode:
         raise DimcError(f"{name} failed: {finished.stderr.strip()[:1000]}")
-    return finished.stdout

@@ -68,7 +68,7 @@ class Module:
         """
         signatures = {signature.name: signature for signature in taking_rows}
         looping = {name for name, body in program.functions.items() if _has_loop(body)}
-        functions = []
+        functions: list[str] = []
         for name, body in program.functions.items():
             keys = {} if functions else dict(reflection)
             if name in looping:

@@ -135,6 +135,27 @@ def test_profile_and_explain(dimc, folder):
     assert flops == 2 * 4 * 2 * 3
 
 
+def test_profile_of_a_long_loop(dimc, folder):
+    """Each step records a command buffer, which IREE's profiler writes down while another thread writes its events."""
+    loop = """
+import dimc
+import dimc.frontend as rf
+
+points = rf.Dim(name="points")
+
+
+@dimc.export({"x": dimc.Spec([points], "float32")})
+def smooth(x):
+    step = lambda now: (now[0] + 1, rf.softmax(now[1], axis=points))
+    return rf.while_loop(lambda now: now[0] < 3000, step, (0, x))[1]
+"""
+    (folder / "loop.py").write_text(loop)
+    dimc("compile", "loop.py")
+    printed = dimc("profile", "loop.vmfb")
+    times = int(re.search(r"% +(\d+) .* dimc.normalize", printed)[1])
+    assert times == 3000 or (0 < times < 3100 and "could not keep up" in printed)
+
+
 def test_plan(dimc):
     printed = dimc("plan", "model.py", "--mesh=all:512", "--layout=vocab:all", "--size=batch=4", "--size=time=8")
     assert re.search(r"all-reduce sum +all +1 +64 +256 +model.py:11 +float32\[batch, time, feat=2\]", printed)

@@ -13,6 +13,8 @@ from tests.support.random_programs import RandomProgram
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, random_rows, time
 
 feat, vocab = rf.Dim(3, name="feat"), rf.Dim(5, name="vocab")
+wide = rf.Dim(2 * feat.size, name="wide")
+by_distance = rf.RelPosSelfAttention(wide, wide, key_dim_total=wide, value_dim_total=wide, num_heads=1)
 counter = rf.Module()
 counter.total = rf.Parameter([])
 suite = Suite()
@@ -58,6 +60,7 @@ def counted(x, ids):
         (counted, False),
         (lambda x, ids: rf.reduce_sum(x, axis=[batch, time]), False),
         (lambda x, ids: rf.reduce_mean(x, axis=time, use_mask=False), False),
+        (lambda x, ids: by_distance(rf.concat((x, feat), (x, feat), out_dim=wide)[0], axis=time), True),
         (lambda x, ids: ids + rf.range_over_dim(batch), False),
         (lambda x, ids: ids + batch.get_size_tensor(), False),
         (lambda x, ids: rf.dropout(x, 0.5, on_forward=True), False),
@@ -69,7 +72,7 @@ def counted(x, ids):
 )
 def test_the_compiler_knows_which_functions_keep_rows_apart(function, merges):
     specs = {"x": floats(batch, time, feat), "ids": ints(batch, time, sparse_dim=vocab)}
-    _, (signature,) = trace_program(Source([dimc.export(specs, model=counter)(function)]))
+    _, (signature,) = trace_program(Source([dimc.export(specs, model=[counter, by_distance])(function)]))
     assert (signature.rows is not None) == merges
 
 

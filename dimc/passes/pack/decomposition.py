@@ -19,9 +19,10 @@ class Decompose(Rewriter):
         super().__init__(old)
         self._packed_along: dict[Value, Dim] = {}
         for value in old.walk():
-            time = _only_ragged_dim(value)
+            if not (time := _only_ragged_dim(value)):
+                continue
             starts_packing = is_worth_packing(value) and time not in value.op.named_dims()
-            if time and (starts_packing or any(operand in self._packed_along for operand in value.operands)):
+            if starts_packing or any(operand in self._packed_along for operand in value.operands):
                 self._packed_along[value] = time
 
     def rewrite(self, value: Value) -> Value | None:
