@@ -175,6 +175,7 @@ def test_every_op_has_a_rule_that_is_checked():
         for op in OPS.values()
         if op.__module__ in {each.__module__ for each in (ops.Linear, ops.Attention, ops.Collective)}
     }
+    made_by_passes.add(ops.SegmentReduce)
     assert set(gradients.RULES) == set(OPS.values()) - no_float_operand - no_float_result - made_by_passes - {
         ops.Detach
     }

@@ -192,7 +192,7 @@ def three_pieces(x):
     [
         ("concat", TensorCode.concat, lambda x: three_pieces(abs(x) + 1), random_rows([7, 5], 64)),
         ("unfused", lambda _, tensor: tensor, lambda x: x - rf.reduce_sum(x, axis=time), random_rows([7, 5], 64)),
-        ("LONGEST_LOOP", 2**30, lambda x: rf.reduce_sum(x, axis=time), [np.ones((300_000, 64))]),
+        ("LONGEST_LOOP", 2**30, lambda x: rf.reduce_max(x, axis=time), [np.mgrid[:300_000, :64][0] * 1.0]),
         ("map", TensorCode.map, lambda x: rf.log1p(x), [np.full((1, 64), 1e-7)]),
         ("map", TensorCode.map, lambda x: x % np.inf, [np.ones((1, 64))]),
     ],
