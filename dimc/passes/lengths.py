@@ -44,6 +44,8 @@ class _Lengths(Rewriter):
                 return self.constant(root.size, "int32")
             return self._ragged_roots.get(root) or self.bound_lengths(root) or self.emit(ops.Length(root_dim(root)))
 
+        if dim.is_dynamic() and not dim.over and not any(map(self.bound_lengths, dim.roots)):
+            return self.emit(ops.Length(dim))  # The host has the arguments' sizes, and needs no dispatch.
         computed = dim.compute(of_root, lambda size: self.constant(size, "int32"), self.binary)
         return self.broadcast(computed, self.new_dims(dim.over))
 

@@ -10,11 +10,11 @@ from dimc.runtime.dtypes import Array
 from dimc.runtime.manifest import DimInfo, Signature
 
 # Less padding than this costs next to nothing, and padded outputs can stay on their device.
-_MOST_PADDING = 2**12
+_MOST_PADDING = 2**10
 
 
 def repays_packing(signature: Signature, given: Mapping[str, Any]) -> bool:
-    """Whether the inputs are lists of rows, which would be mostly padding."""
+    """Whether the inputs are lists of rows, which would need much padding."""
     inputs = [given.get(signature.inputs[position].name) for position in signature.packable_inputs]
     try:
         lengths = [[len(row) for row in rows] for rows in inputs if isinstance(rows, list | tuple)]
@@ -22,7 +22,7 @@ def repays_packing(signature: Signature, given: Mapping[str, Any]) -> bool:
         return False
     if len(lengths) < len(inputs):
         return False
-    return any(len(each) * max(each, default=0) > 2 * sum(each) + _MOST_PADDING for each in lengths)
+    return any(len(each) * max(each, default=0) > sum(each) + _MOST_PADDING for each in lengths)
 
 
 def with_packed_inputs(signature: Signature) -> Signature:

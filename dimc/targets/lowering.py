@@ -21,7 +21,9 @@ from dimc.targets.tensors import Tensor, TensorCode
 _NEED_NO_CHECK = (
     ops.Broadcast,
     ops.Constant,
+    ops.Cumulate,
     ops.Elementwise,
+    ops.Gather,
     ops.Get,
     ops.Iota,
     ops.Length,

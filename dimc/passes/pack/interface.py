@@ -65,15 +65,17 @@ class _AcceptPackedRows(Rewriter):
         if width is None:
             return super().rewrite(value)
         if isinstance(op, ops.Slice):
-            line = self.either(self.constant(0, "int32"), self.emit(ops.Iota(self._batch)))
+            line = self.emit(ops.Iota(self._batch))  # A gather clamps it, to the one line of packed rows.
             column = self.binary("add", self.starts(width), self.emit(ops.Iota(op.part)))
             return self.emit(ops.Gather((self._lines, width), masked=False), operands[0], line, column)
         operands = [self.by_line(each) if each.dims == (self._batch,) else each for each in operands]
         return self.emit(op.map_dims(lambda dim: self._lines if dim == self._batch else dim), *operands)
 
     def either(self, if_packed: Value, if_padded: Value) -> Value:
-        lines, rows = (self.emit(ops.Length(dim)) for dim in (self._lines, self._batch))
-        return self.emit(ops.Select(), self.emit(ops.Compare("ne"), lines, rows), if_packed, if_padded)
+        """Of integers. The flag is a dim's size, which the host works out, so it costs no dispatch."""
+        distance = (self._lines - self._batch) + (self._batch - self._lines)
+        is_padded = self.emit(ops.Length(1 - distance))
+        return self.binary("add", if_packed, self.binary("mul", self.binary("sub", if_padded, if_packed), is_padded))
 
     def starts(self, width: Dim) -> Value:
         """Where each row begins in its line."""
@@ -106,9 +108,10 @@ class _AcceptPackedRows(Rewriter):
 
         column, ends = self.emit(ops.Iota(width)), self.emit(ops.Cumulate(batch), lengths)
         row = self.either(self.emit(ops.Search(batch), ends, column), self.emit(ops.Iota(self._lines)))
+        row = self.broadcast(row, [self._lines, width])
         of_row = ops.Gather((batch,), masked=False)
         start = self.either(self.emit(of_row, self.binary("sub", ends, lengths), row), self.constant(0, "int32"))
-        position = self.binary("sub", column, start)
+        position = self.broadcast(self.binary("sub", column, start), row.dims)
         found = self.emit(ops.Gather((batch, time), masked=False), source, row, position)
         is_frame = self.emit(ops.Compare("lt"), position, self.emit(of_row, lengths, row))
         zeroed = self.emit(ops.Select(), is_frame, found, self.constant(0, source.dtype))

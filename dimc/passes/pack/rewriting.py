@@ -80,6 +80,8 @@ class Pack(Rewriter):
         }
         if not indices:
             return self.new(value)
+        if isinstance(value.op, ops.Iota):
+            return indices[value.op.dim]
         return self.emit(ops.Gather(tuple(indices), masked=False), self.new(value), *indices.values())
 
     def gather(self, op: ops.Gather, value: Value, axes: Axes) -> Value:
