@@ -26,6 +26,7 @@ BENCHMARKS = [
     "sharding",
     "serving",
     "scaling",
+    "skewed",
     "int8",
     "simulated",
 ]
