@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from dimc.runtime.result import Result
     from dimc.runtime.sharded import traffic
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Artifact",
     "Batcher",

@@ -1,12 +1,13 @@
 """The `dimc` command."""
 
+import logging
 import sys
 import warnings
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+import dimc
 from dimc.cli.check import check_command
 from dimc.cli.compile import compile_command
 from dimc.cli.inspect import inspect_command
@@ -28,15 +29,19 @@ app.command("serve")(serve_command)
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"dimc {version('dimc')}")
+        print(f"dimc {dimc.__version__}")
         raise typer.Exit
 
 
 @app.callback()
 def _options(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Log each stage of a build, with its time.")] = False,
 ) -> None:
     """Compile tensor programs with named dims, and run them."""
+    if verbose:
+        logging.basicConfig(format="%(name)s: %(message)s")
+        logging.getLogger("dimc").setLevel(logging.INFO)
 
 
 def _print_warning(message: Warning | str, *_: object, **__: object) -> None:

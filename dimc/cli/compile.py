@@ -17,7 +17,7 @@ from dimc.files import require_distinct
 if TYPE_CHECKING:
     from dimc.driver.compiler import Build
 
-_SUFFIXES = {None: ".vmfb", "dim": ".dim.mlir", "stablehlo": ".stablehlo.mlir", "ptx": ".ptx"}
+_SUFFIXES = {None: ".vmfb", "dim": ".dim.mlir", "iree": ".iree.mlir", "stablehlo": ".stablehlo.mlir", "ptx": ".ptx"}
 
 
 @unwinding_on_sigterm()
@@ -41,7 +41,9 @@ def compile_command(
     size: options.Sizes = None,
     memory_limit: options.MemoryLimit = None,
     explain: Annotated[bool, typer.Option("--explain", help="Say what was fused and packed, and why not.")] = False,
-    emit: Annotated[str | None, typer.Option(help="Write a stage's text instead: dim, stablehlo or ptx.")] = None,
+    emit: Annotated[
+        str | None, typer.Option(help="Write a stage's text instead: dim, iree (also called stablehlo) or ptx.")
+    ] = None,
     cache: Annotated[bool, typer.Option(help="Reuse what IREE has compiled before, and keep this build.")] = True,
 ) -> None:
     """Compile every export of a model file into one artifact."""
@@ -52,7 +54,7 @@ def compile_command(
     from dimc.targets import find_target
 
     if emit not in _SUFFIXES:
-        raise DimcError(f"--emit takes dim, stablehlo or ptx, not {emit!r}")
+        raise DimcError(f"--emit takes dim, iree, stablehlo or ptx, not {emit!r}")
     output = output or Path(model.stem + _SUFFIXES[emit])
     require_distinct(output, [model, weights])
     found, console = find_target(target, arch), Console(stderr=True, markup=False, highlight=False)

@@ -1,5 +1,6 @@
 """`dimc.compile`: trace, run the passes, lower, and have IREE build the artifact."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,11 +18,11 @@ from dimc.frontend.generator import STATE_NAMES
 from dimc.ir import mlir
 from dimc.ir.ops.contraction import require_precision
 from dimc.ir.program import Program
-from dimc.passes import PASSES, run_passes
+from dimc.logs import logged
+from dimc.passes import PIPELINE, PassContext, run_passes
 from dimc.passes.pack.interface import accept_packed_rows, repays_packed_rows
 from dimc.passes.precision import rounded_weights
-from dimc.passes.quantize import quantize
-from dimc.passes.shard import Layout, Sharded, shard
+from dimc.passes.shard import Layout, Sharded
 from dimc.runtime.artifact import StrPath
 from dimc.runtime.dtypes import Array
 from dimc.runtime.manifest import REFLECTION_KEY, Manifest, Signature
@@ -32,7 +33,9 @@ from dimc.targets.iree import Compiled, compile_module
 from dimc.targets.storage import Storage
 from dimc.targets.target import Target
 
-STAGES = ("dim", "stablehlo", "ptx")
+STAGES = ("dim", "iree", "stablehlo", "ptx")
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -62,10 +65,12 @@ class Build:
         require_precision(precision)
         report("tracing")
         with open_source(exports) as source:
-            program, signatures = trace_program(source, precision)
+            with logged(_log, "tracing"):
+                program, signatures = trace_program(source, precision)
             layout = request.resolve(program) if request else None
             report("reading weights")
-            values = resolve_weights(source, weights)
+            with logged(_log, "reading the weights"):
+                values = resolve_weights(source, weights)
         return cls(target, program, signatures, values, report, layout, external_weights)
 
     def quantized(self, kind: str | None) -> "Build":
@@ -75,8 +80,13 @@ class Build:
             raise DimcError("a model that writes its parameters cannot be quantized; compile its inference alone")
         if not kind:
             return self
-        program, weights = quantize(self.program, self.weights, "int8" if self.target.has_int8 else "float32")
-        return replace(self, program=program, weights=weights)
+        context = self._pass_context()
+        program = run_passes(self.program, ["quantize"], context)
+        return replace(self, program=program, weights=context.weights)
+
+    def _pass_context(self) -> PassContext:
+        quantized_dtype = "int8" if self.target.has_int8 else "float32"
+        return PassContext(self.target.kernels, self.layout, quantized_dtype, self.weights)
 
     @property
     def is_stateful(self) -> bool:
@@ -89,19 +99,23 @@ class Build:
 
     @cached_property
     def sharded(self) -> Sharded:
-        return shard(self.program, self.layout) if self.layout else Sharded(self.program, {})
+        context = self._pass_context()
+        program = run_passes(self.program, ["shard"], context) if self.layout else self.program
+        return Sharded(program, context.parameter_shardings)
 
     @cached_property
     def lowered(self) -> tuple[str, Storage, Manifest]:
         self.report("optimising")
         self.target.check(self.program)
         program, taking_rows = self._accepting_packed_rows()
-        program = run_passes(program, PASSES, self.target.kernels)
+        program = run_passes(program, PIPELINE, self._pass_context())
         module = self.target.module(program, self.stored_weights)
         table, size = module.storage.table(self.stored_weights, self.sharded.cuts), module.storage.total_bytes()
         mesh = self.layout.mesh if self.layout else None
         manifest = Manifest(self.target.info, self.signatures, table, size, mesh, str(self.layout or ""))
-        return module.lower(program, {REFLECTION_KEY: manifest.to_json()}, taking_rows), module.storage, manifest
+        with logged(_log, "lowering"):
+            text = module.lower(program, {REFLECTION_KEY: manifest.to_json()}, taking_rows)
+        return text, module.storage, manifest
 
     def _accepting_packed_rows(self) -> tuple[Program, list[Signature]]:
         """On a mesh every rank gets whole, padded arrays."""
@@ -132,8 +146,12 @@ class Build:
         text = self.lowered[0]
         self.report("generating code")
         buffers = self.buffers() if self.embeds_weights else ()
-        with needing_temporary_files():
+        with needing_temporary_files(), logged(_log, "generating code with IREE"):
             return compile_module(text, buffers, self.target.flags, self.use_cache)
+
+    def compile(self) -> Compiled:
+        """Run every stage now, so that no error is left for later."""
+        return self.compiled
 
     def write(self, file: BinaryIO, external: BinaryIO | None) -> None:
         write_artifact(self.compiled, None if self.embeds_weights else self.buffers(), file, external)
@@ -141,7 +159,7 @@ class Build:
     def text(self, stage: str) -> str:
         if stage == "dim":
             return self.sharded.program.text()
-        if stage == "stablehlo":
+        if stage in ("iree", "stablehlo"):
             return mlir.text(mlir.parse(self.lowered[0]), locations=False)
         if stage != "ptx":
             raise DimcError(f"there is no stage {stage!r}; the stages are {', '.join(STAGES)}")
@@ -154,7 +172,8 @@ class Artifact:
     """What `dimc.compile` returns."""
 
     def __init__(self, build: Build) -> None:
-        self._build, _ = build, build.compiled
+        build.compile()
+        self._build = build
 
     def save(self, path: StrPath) -> None:
         """Write the `.vmfb`, and any `.irpa` beside it. If that fails, older files stay whole."""
@@ -162,7 +181,10 @@ class Artifact:
             self._build.write(*files)
 
     def text(self, stage: str) -> str:
-        """The program after any quantising and sharding ("dim"), as given to IREE ("stablehlo"), or as PTX ("ptx")."""
+        """The program after any quantising and sharding ("dim"), as given to IREE ("iree"), or as PTX ("ptx").
+
+        "stablehlo" is another name for "iree".
+        """
         return self._build.text(stage)
 
 

@@ -136,10 +136,9 @@ def _candidates(program: Program) -> list[str]:
     """The dims that are worth a rule: those of parameters, contractions and reductions, without their aliases."""
     heavy = [value for value in program.values() if isinstance(value.op, ops.Parameter | ops.Dot | ops.Reduce)]
     dims = [dim for value in heavy for tensor in (value, *value.operands) for dim in tensor.dims]
-    widths = {op.whole for value in program.values() if isinstance(op := value.op, ops.Slice) and op.part.over}
-    return sorted(
-        {dim.name for dim in dims if dim.root and dim not in widths and dim.dimension != 1 and "'" not in dim.name}
-    )
+    sliced = {op.whole for value in program.values() if isinstance(op := value.op, ops.Slice) and op.part.over}
+    own = [dim for dim in dims if dim.root and not dim.root.origin]
+    return sorted({dim.name for dim in own if dim not in sliced and dim.dimension != 1})
 
 
 def _bytes(limit: int | str) -> int:

@@ -11,12 +11,12 @@ from dimc.frontend.tensor import PARTS, Tensor, apply, as_tensor
 from dimc.frontend.trace import current_trace
 from dimc.ir import ops
 from dimc.ir.graph import Op
+from dimc.ir.traits import Trait
 from dimc.ir.types import Literal, TensorType
 from dimc.runtime.dtypes import COMPLEX
 
 # These treat both parts alike.
-_MOVES = (ops.Broadcast, ops.Concat, ops.Gather, ops.Merge, ops.Rename, ops.Select, ops.Slice, ops.Split)
-_LINEAR_KINDS = ("add", "sub", "neg", "sum")
+_LINEAR = ("add", "sub", "neg", "sum", "cumulate")
 
 
 def _parts(x: Tensor) -> Tensor:
@@ -86,6 +86,6 @@ def apply_to_parts(op: Op, operands: Sequence[Tensor]) -> Tensor:
         case ops.Compare("eq" | "ne" as kind):
             return apply(ops.Reduce("min" if kind == "eq" else "max", (PARTS,)), apply(op, *lifted))
     name = getattr(op, "kind", op.mnemonic)
-    if isinstance(op, (*_MOVES, ops.Cumulate)) or name in _LINEAR_KINDS:
+    if op.has(Trait.DATA_MOVEMENT) or name in _LINEAR:
         return _of_parts(apply(op, *lifted))
     raise DimcError(f"{name} does not take a complex tensor; take rf.abs, rf.real or rf.imag of it first")

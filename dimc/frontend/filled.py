@@ -49,8 +49,7 @@ def _is_by_frame(value: Value, dim: Dim) -> bool:
     """Whether the op computes each frame along `dim` from that frame of its operands."""
     if isinstance(value.op, ops.Broadcast):
         return True
-    worked_along = {*value.op.named_dims(), *(each for roles in value.roles() for each in roles)}
-    return worked_along.isdisjoint([dim, *dim.over])
+    return value.worked_along().isdisjoint([dim, *dim.over])
 
 
 def _inputs_by_frame(value: Value, dim: Dim) -> list[Value]:

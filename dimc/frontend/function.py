@@ -18,6 +18,7 @@ from dimc.frontend.padding import zero_padding
 from dimc.frontend.tensor import Tensor, apply, as_tensor, stored_dims
 from dimc.frontend.trace import Trace
 from dimc.ir import ops
+from dimc.ir.dims import Origin, with_origin
 from dimc.ir.graph import Block
 from dimc.ir.types import TensorType
 from dimc.runtime.dtypes import Array
@@ -65,7 +66,9 @@ class _Buffer:
 
 def _enter(export: Export, trace: Trace, arrays: Iterator[Array]) -> dict[str, Tensor]:
     def argument(name: str, dims: Sequence[Dim], dtype: str) -> _Buffer:
-        widths = {dim: Dim(name=f"{name}_{dim.name}") for dim in dims if dim.over}
+        widths = {
+            dim: with_origin(Dim(name=f"{name}_{dim.name}"), Origin("width", dim.name)) for dim in dims if dim.over
+        }
         value = trace.argument(TensorType(tuple(widths.get(dim, dim) for dim in dims), dtype))
         if trace.evaluator:
             trace.arrays[value] = trace.evaluator.argument(next(arrays), value.dims)

@@ -8,7 +8,7 @@ from functools import reduce
 from dimc.errors import DimcError
 from dimc.frontend.arithmetic import broadcasting, maximum
 from dimc.frontend.creation import convert_to_tensor, copy, range_over_dim
-from dimc.frontend.dims import Dim, as_dim, as_dims, over, shared_dim
+from dimc.frontend.dims import Dim, as_dim, as_dims, bind, over, shared_dim
 from dimc.frontend.effects import require
 from dimc.frontend.numbering import are_nested, numbering
 from dimc.frontend.positions import dim_with, equate, in_place_of, positions, read
@@ -16,7 +16,7 @@ from dimc.frontend.reductions import num_elements_of_shape
 from dimc.frontend.tensor import Operand, Tensor, apply, as_tensor
 from dimc.frontend.trace import current_trace
 from dimc.ir import ops
-from dimc.ir.dims import show, unique
+from dimc.ir.dims import Origin, show, unique, with_origin
 
 
 def replace_dim(source: Tensor, *, in_dim: Dim, out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
@@ -38,7 +38,11 @@ def replace_dim(source: Tensor, *, in_dim: Dim, out_dim: Dim | None = None) -> t
 
 
 def alias_of(dim: Dim) -> Dim:
-    return Dim(dim.dimension, name=f"{dim.name}'", over=over(dim), max=dim.max)
+    return _alias(dim, over(dim), dim.max)
+
+
+def _alias(dim: Dim, outer: Sequence[Dim], bound: int | None) -> Dim:
+    return with_origin(Dim(dim.dimension, name=f"{dim.name}'", over=outer, max=bound), Origin("alias", dim.name))
 
 
 def anonymize(source: Tensor) -> tuple[Tensor, list[Dim]]:
@@ -50,7 +54,9 @@ def anonymize(source: Tensor) -> tuple[Tensor, list[Dim]]:
         return in_place_of(tensor, read(tensor, at), {dim: [fresh[dim]] for dim in at}) if at else tensor
 
     for dim in unique(each for held in as_tensor(source).dims for each in (*over(held), held)):
-        fresh[dim] = Dim(dim.size if dim.is_static() else renamed(dim.get_size_tensor()), name=f"{dim.name}'")
+        fresh[dim] = _alias(dim, [fresh[outer] for outer in over(dim)], None)
+        if dim.is_dynamic():
+            bind(fresh[dim], renamed(dim.get_size_tensor()))
     return renamed(source), [fresh[dim] for dim in source.dims]
 
 

@@ -10,7 +10,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, reduce
 from numbers import Integral
 from typing import Any, Self, TypeVar
@@ -19,7 +19,19 @@ from weakref import WeakValueDictionary
 from dimc.errors import DimcError
 
 T = TypeVar("T")
+DimT = TypeVar("DimT", bound="Dim")
 _LONGEST_FACTOR = 80  # In characters.
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Says that dimc made a root to stand in for the dim named `original`.
+
+    The kinds are "alias" (it has the same lengths), "width" (of an argument's buffer along a ragged dim) and "shard".
+    """
+
+    kind: str
+    original: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +42,7 @@ class Root:
     size: int | None
     over: tuple[Dim, ...]
     max: int | None
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,6 +164,10 @@ class Dim:
     def max(self) -> int | None:
         """The declared bound on a dynamic root's lengths."""
         return self.root.max if self.root else None
+
+    def stands_in_as(self, kind: str) -> bool:
+        """Whether this is a root with that kind of `Origin`."""
+        return bool(self.root and self.root.origin and self.root.origin.kind == kind)
 
     def is_static(self) -> bool:
         return self.dimension is not None
@@ -337,6 +354,12 @@ def _without(term: _Term, factor: _Factor | None) -> _Term:
 def constant_dim(size: int) -> Dim:
     """The dim that a bare number stands for in dim arithmetic. Unlike roots, two of one size are equal."""
     return Dim._operand(size)
+
+
+def with_origin(dim: DimT, origin: Origin) -> DimT:
+    """A fresh root like `dim`."""
+    (root,) = dim.roots
+    return dim._from_terms({(replace(root, origin=origin),): 1})
 
 
 def root_dim(root: Root) -> Dim:

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
+from dimc.errors import DimcError
 from dimc.ir.dims import Dim
+from dimc.ir.traits import Trait
 from dimc.ir.types import Named, Scalar, TensorType
 from dimc.runtime.dtypes import Array
 
@@ -30,9 +32,18 @@ class Location(NamedTuple):
 
 @dataclass(frozen=True)
 class Reduced:
-    """The op folds the dim away, and `fill` is the identity of that fold."""
+    """The op reduces the dim away, and an element of `fill` changes nothing.
+
+    `combine` is "sum", "max" or "min" if that turns the op's results on parts of the dim into its result on the whole.
+    Without it, a mesh gathers the dim first.
+    """
 
     fill: Scalar
+    combine: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.combine not in (None, "sum", "max", "min"):
+            raise DimcError(f'partial results combine by "sum", "max" or "min", not by {self.combine!r}')
 
 
 @dataclass(frozen=True)
@@ -53,11 +64,15 @@ class Op:
     """An operation of the `dim` dialect. Its fields are its attributes, and a `Block` field is its region."""
 
     mnemonic: ClassVar[str]
+    traits: ClassVar[Trait] = Trait.NONE
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         cls.mnemonic = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
         if not abstract:
             OPS[cls.mnemonic] = cls
+
+    def has(self, trait: Trait) -> bool:
+        return trait in self.traits
 
     @property
     def is_effect(self) -> bool:
@@ -106,6 +121,8 @@ class Op:
 class Argument(Op, abstract=True):
     """Stands as the op of a block's arguments."""
 
+    traits = Trait.REMATERIALIZABLE
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
@@ -129,6 +146,10 @@ class Value:
 
     def roles(self) -> Sequence[Roles]:
         return self.op.roles([operand.type for operand in self.operands])
+
+    def worked_along(self) -> set[Dim]:
+        """The dims that the op names or has a role for."""
+        return {*self.op.named_dims(), *(dim for roles in self.roles() for dim in roles)}
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Writes blocks into an MLIR module and reads them back. The only module that touches MLIR's bindings.
+"""Writes blocks into an MLIR module and reads them back.
 
 The bindings cannot register a dialect from Python, so `dim` is unregistered and `verify` checks it. Erasing an op
 that has uses crashes them, and so does inferring result types: modules are only ever built, with explicit types.
@@ -7,6 +7,7 @@ that has uses crashes them, and so does inferring result types: modules are only
 import dataclasses
 import functools
 import re
+import typing
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from iree.compiler.dialects._ods_common import _cext
 
 from dimc.errors import DimcError, suggest
 from dimc.ir import ops  # noqa: F401 (defining the ops registers them)
-from dimc.ir.dims import Dim
+from dimc.ir.dims import Dim, Origin, with_origin
 from dimc.ir.graph import OPS, Argument, Block, Location, Op, Value
 from dimc.ir.syntax import DTYPE_OF_ELEMENT, Reader, Speller
 from dimc.ir.types import NOTHING, Literal, TensorType
@@ -24,6 +25,8 @@ from dimc.ir.types import NOTHING, Literal, TensorType
 _cext.globals.append_dialect_search_prefix("dimc.ir._dialects")
 
 Module = Any
+
+_DECLARED = {"symbol", "name", "size", "over", "max", "origin"}
 
 
 def _new_context() -> Any:
@@ -63,16 +66,24 @@ def read(module: Module) -> dict[str, Block]:
     for op in module.body.operations:
         attributes = reader.attributes(op)
         match op.operation.name, attributes:
-            case "dim.declare", {"symbol": str(symbol)} if set(attributes) <= {"symbol", "name", "size", "over", "max"}:
-                name, over = attributes.get("name", symbol), attributes.get("over", ())
-                reader.syntax.declare(
-                    symbol, Dim(attributes.get("size"), name=name, over=over, max=attributes.get("max"))
-                )
+            case "dim.declare", {"symbol": str(symbol)} if set(attributes) <= _DECLARED:
+                reader.syntax.declare(symbol, _declared_dim(attributes))
             case "dim.func", {"name": str(name)} if len(op.regions) == 1 and name not in functions:
                 functions[name] = reader.region(op.regions[0])
             case other, _:
                 raise DimcError(f"expected a dim.declare with a symbol or a dim.func with a new name, not this {other}")
     return functions
+
+
+def _declared_dim(attributes: Mapping[str, Any]) -> Dim:
+    name = attributes.get("name", attributes["symbol"])
+    dim = Dim(attributes.get("size"), name=name, over=attributes.get("over", ()), max=attributes.get("max"))
+    match attributes.get("origin"):
+        case None:
+            return dim
+        case (str(kind), str(original)):
+            return with_origin(dim, Origin(kind, original))
+    raise DimcError(f"the origin of dim {name} is its kind and the name of the original")
 
 
 class _Writer:
@@ -84,7 +95,14 @@ class _Writer:
     def declare_dims(self) -> None:
         for root, symbol in self.syntax.symbols.items():
             name = root.name if root.name != symbol else None
-            fields = {"symbol": symbol, "name": name, "size": root.size, "over": root.over or None, "max": root.max}
+            fields: dict[str, object] = {
+                "symbol": symbol,
+                "name": name,
+                "size": root.size,
+                "over": root.over or None,
+                "max": root.max,
+            }
+            fields["origin"] = dataclasses.astuple(root.origin) if root.origin else None
             attributes = {key: self.attribute(value) for key, value in fields.items() if value is not None}
             ir.Operation.create("dim.declare", attributes=attributes)
 
@@ -175,12 +193,13 @@ class _Reader:
         if dialect != "dim" or name not in OPS:
             raise DimcError(f"there is no op {op.operation.name} in the dim dialect{suggest(name, OPS)}")
         fields = dataclasses.fields(OPS[name])
-        regions = [field.name for field in fields if field.type == "Block"]
+        expected = _field_types(name)
+        regions = [field.name for field in fields if expected[field.name] is Block]
         given = self.attributes(op) | dict(zip(regions, map(self.region, op.regions), strict=False))
-        expected = {field.name: str(field.type).partition("[")[0] for field in fields}
         required = {field.name for field in fields if field.default is dataclasses.MISSING}
-        if required - set(given) or any(expected.get(key) != type(value).__name__ for key, value in given.items()):
-            raise DimcError(f"dim.{name} takes ({', '.join(f'{field.name}: {field.type}' for field in fields)})")
+        if required - set(given) or any(expected.get(key) is not type(value) for key, value in given.items()):
+            takes = ", ".join(f"{key}: {kind.__name__}" for key, kind in expected.items())
+            raise DimcError(f"dim.{name} takes ({takes})")
         return OPS[name](**given)
 
     def attributes(self, op: Any) -> dict[str, Any]:
@@ -198,6 +217,17 @@ class _Reader:
         elif (spelled := str(attribute)).startswith("#dim.of<"):
             return self.syntax.dim(spelled.removeprefix("#dim.of<").removesuffix(">"))
         raise DimcError(f"{attribute} is not an attribute of the dim dialect")
+
+
+@functools.cache
+def _field_types(mnemonic: str) -> dict[str, type]:
+    """The class of each attribute as it is read back. The frontend's dims come back as plain ones."""
+    kind = OPS[mnemonic]
+    hints = typing.get_type_hints(kind)
+    types = {
+        field.name: typing.get_origin(hints[field.name]) or hints[field.name] for field in dataclasses.fields(kind)
+    }
+    return {name: Dim if issubclass(each, Dim) else each for name, each in types.items()}
 
 
 def _location(location: Any) -> Location | None:

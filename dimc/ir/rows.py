@@ -45,7 +45,7 @@ class _Mixed:
         if op.regions:  # It stands for its condition.
             flags = [value.operands[0], *(op.body.results[:1] if isinstance(op, ops.While) else ())]
             return any(self._asked_of_rows(flag, op) in self.values for flag in flags)
-        for dim in op.named_dims():
+        for dim in value.worked_along():
             is_kept = dim == self.batch and isinstance(op, ops.Broadcast | ops.Get)
             if not self.roots.isdisjoint(dim.roots) or (self.batch.root in dim.roots and not is_kept):
                 return True

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from dimc.ir import ops
 from dimc.ir.graph import Block, Value
+from dimc.ir.traits import Trait
 from dimc.runtime.dtypes import HALVES
-
-_VIEWS = (ops.Broadcast, ops.Merge, ops.Rename, ops.Slice, ops.Split)
 
 
 def rounding_of(function: Block, value: Value) -> str | None:
@@ -21,7 +20,7 @@ def _types_read(function: Block, value: Value) -> Iterator[str]:
     if value in function.returned:
         yield value.dtype
     for user in function.users[value]:
-        if isinstance(user.op, _VIEWS):
+        if user.op.has(Trait.VIEW):
             yield from _types_read(function, user)
         elif isinstance(user.op, ops.Cast):
             yield user.dtype

@@ -54,7 +54,9 @@ def _verify_element(value: Value, block: Block, state: Sequence[Value]) -> None:
 def _verify_type(value: Value, replay: Builder) -> None:
     try:
         inferred = replay.emit(value.op, *value.operands).type
-    except ValueError:  # Each op unpacks its operands.
+    except ValueError as error:
+        if "values to unpack" not in str(error):  # Each op unpacks its operands.
+            raise DimcError(f"its type rule failed: {error}") from error
         raise DimcError(f"it does not take {len(value.operands)} operands") from None
     if inferred != value.type:
         raise DimcError(f"its result is {inferred}, not {value.type}")

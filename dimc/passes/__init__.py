@@ -1,26 +1,70 @@
-"""The passes. Each takes a valid program and gives a new valid program that computes the same."""
+"""The passes. Each takes a valid program and gives a new valid program."""
 
-from collections.abc import Callable, Iterable
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 from dimc.errors import DimcError, suggest
-from dimc.ir.graph import Block
 from dimc.ir.kernels import KernelTable
 from dimc.ir.program import Program
+from dimc.logs import logged
 from dimc.passes.fuse import fuse
 from dimc.passes.lengths import lengths
 from dimc.passes.mask import mask
 from dimc.passes.pack import pack
+from dimc.passes.quantize import quantize
+from dimc.passes.shard import Layout, shard
+from dimc.runtime.dtypes import Array
+from dimc.runtime.mesh import Cuts
 
-# In the order in which they run. `fuse` and `pack` are optional, but the attention that `fuse` makes needs `pack`.
-PASSES = ("fuse", "pack", "mask", "lengths")
+_log = logging.getLogger(__name__)
 
 
-def run_passes(program: Program, names: Iterable[str], kernels: KernelTable) -> Program:
-    """`kernels` are the target's, for `fuse`."""
-    functions: list[Callable[[Block], Block]] = [partial(fuse, kernels=kernels), pack, mask, lengths]
+@dataclass
+class PassContext:
+    """What the passes read beside the program, and what they say about its parameters."""
+
+    kernels: KernelTable
+    layout: Layout | None = None
+    # What holds a quantized weight: float32 for a target that has no int8.
+    quantized_dtype: str = "int8"
+    # `quantize` replaces those that it rounds. Without them, it only rewrites the program.
+    weights: Mapping[str, Array] = field(default_factory=dict)
+    # `shard` says here how to take a rank's part of each parameter.
+    parameter_shardings: Mapping[str, Cuts] = field(default_factory=dict)
+
+
+def _quantize(program: Program, context: PassContext) -> Program:
+    program, context.weights = quantize(program, context.weights, context.quantized_dtype)
+    return program
+
+
+def _shard(program: Program, context: PassContext) -> Program:
+    if not context.layout:
+        raise DimcError("the pass shard needs a mesh and a layout")
+    sharded = shard(program, context.layout)
+    context.parameter_shardings = sharded.cuts
+    return sharded.program
+
+
+# In the order in which they run. A lowering needs only the last two, but the attention that `fuse` makes needs `pack`.
+PASSES: dict[str, Callable[[Program, PassContext], Program]] = {
+    "quantize": _quantize,
+    "shard": _shard,
+    "fuse": lambda program, context: program.map(partial(fuse, kernels=context.kernels)),
+    "pack": lambda program, _: program.map(pack),
+    "mask": lambda program, _: program.map(mask),
+    "lengths": lambda program, _: program.map(lengths),
+}
+# Those of every build.
+PIPELINE = ("fuse", "pack", "mask", "lengths")
+
+
+def run_passes(program: Program, names: Iterable[str], context: PassContext) -> Program:
     for name in names:
         if name not in PASSES:
             raise DimcError(f"there is no pass {name!r}{suggest(name, PASSES)}; the passes are {', '.join(PASSES)}")
-        program = program.map(functions[PASSES.index(name)])
+        with logged(_log, f"pass {name}"):
+            program = PASSES[name](program, context)
     return program

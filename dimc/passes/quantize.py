@@ -25,6 +25,8 @@ def quantize(program: Program, weights: Mapping[str, Array], dtype: str = "int8"
     """`dtype` holds the whole numbers: float32 for a target that has no int8."""
     scales, values, parameters = _scales(program), dict(weights), program.parameters()
     for name, scale in list(scales.items()):
+        if name not in weights:
+            continue
         weight, dims = weights[name].astype(np.float32), parameters[name].dims
         axes = tuple(axis for axis, dim in enumerate(dims) if dim not in scale.dims)
         step = np.abs(weight).max(axes, keepdims=True) / np.float32(_LEVELS)

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import json
+import logging
 import platform
 import re
 import shlex
@@ -46,6 +47,8 @@ _ONE_RESULT_EACH = "--iree-dispatch-creation-fuse-multi-use=false"
 # How many tensors and sizes a chain of fused ops may have, in each further attempt.
 _BUDGETS = (14, 7, 0)
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Compiled:
@@ -82,6 +85,7 @@ def compile_module(
         command += embedding if write_archive(folder / _WEIGHTS, buffers) else []
         key = _cache_key(text, command, folder / _WEIGHTS) if use_cache else None
         if key and (files := cache.lookup(key)):
+            _log.info("found the module in the cache")
             return Compiled.of(files)
         finished = _run_within_limits(command, folder, text)
         if finished.returncode:

@@ -10,6 +10,7 @@ from dimc.errors import DimcError
 from dimc.ir import ops
 from dimc.ir.graph import Block, Op, Value
 from dimc.ir.program import Program
+from dimc.ir.traits import Trait
 from dimc.runtime.manifest import LOOPS_KEY, Signature
 from dimc.targets import entries, globals, stop_flag, work
 from dimc.targets.code import Size, Ssa, listed, quoted
@@ -17,19 +18,6 @@ from dimc.targets.mlir_types import HANDLE, INDEX, ShapedType, Type, element_typ
 from dimc.targets.storage import Buffer, Storage
 from dimc.targets.tensors import Tensor, TensorCode
 
-# These stay within their buffers even if a check that precedes them would fail, so they may run ahead of it.
-_NEED_NO_CHECK = (
-    ops.Broadcast,
-    ops.Constant,
-    ops.Cumulate,
-    ops.Elementwise,
-    ops.Gather,
-    ops.Get,
-    ops.Iota,
-    ops.Length,
-    ops.MeshIndex,
-    ops.Reduce,
-)
 _LOOKAHEAD = 12
 
 Rule = Callable[["Lowering", Any, Value], Tensor | None]
@@ -152,7 +140,7 @@ class Lowering:
     def is_spent_by(self, value: Value, user: Value) -> bool:
         """Whether a kernel has made the value's buffer for this user alone, who may therefore overwrite it."""
         is_private = set(self.body.users[value]) == {user} and value not in self.body.returned
-        is_fresh = isinstance(value.op, ops.Linear | ops.Product | ops.Depthwise)
+        is_fresh = isinstance(value.op, ops.Contraction) and value.op.has(Trait.FRESH_BUFFER)
         return is_fresh and is_private and self.body.home[value] is self.body.home[user]
 
     def holds(self, flag: Value) -> Ssa:
@@ -165,6 +153,8 @@ class Lowering:
         try:
             if any(dim.dimension == 0 for dim in value.dims):
                 result: Tensor | None = self.code.arrange(self.code.literal(0, value.dtype), value.dims)
+            elif type(value.op) not in self.module.rules:
+                raise DimcError(f"dim.{value.op.mnemonic} has no lowering rule for this target")
             else:
                 result = self.module.rules[type(value.op)](self, value.op, value)
         except DimcError as error:
@@ -234,7 +224,7 @@ class Lowering:
     def _lower_early(self, value: Value, depth: int = _LOOKAHEAD) -> bool:
         if value not in self._tensors and value not in self.tuples:
             roots = [root for dim in value.op.named_dims() for root in dim.roots if root.size is None]
-            if not depth or not isinstance(value.op, _NEED_NO_CHECK) or not all(map(self.code.root_sizes.get, roots)):
+            if not depth or not value.op.has(Trait.SPECULATABLE) or not all(map(self.code.root_sizes.get, roots)):
                 return False
             if not all(self._lower_early(operand, depth - 1) for operand in value.operands):
                 return False

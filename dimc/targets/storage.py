@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dimc.ir import ops
+from dimc.ir.dims import Dim
 from dimc.ir.graph import Value
 from dimc.ir.program import Program
 from dimc.runtime.dtypes import HALVES, Array, numpy_dtype, stored_dtype, stored_itemsize
@@ -105,7 +106,7 @@ class Storage:
         return [
             ParameterInfo(
                 name=name,
-                dims=[dim.name.partition("@")[0] for dim in self.parameters[name].dims],
+                dims=[_name_before_sharding(dim) for dim in self.parameters[name].dims],
                 shape=weights[name].shape,
                 dtype=buffer.dtype,
                 mutable=buffer.mutable,
@@ -116,6 +117,11 @@ class Storage:
             )
             for name, (buffer, panels) in sorted(self.places.items())
         ]
+
+
+def _name_before_sharding(dim: Dim) -> str:
+    origin = dim.root.origin if dim.root else None
+    return origin.original if origin and origin.kind == "shard" else dim.name
 
 
 def as_stored(value: Value) -> Value:

@@ -6,9 +6,8 @@ import pytest
 import dimc
 import dimc.frontend as rf
 from dimc.ir import gradients, ops
-from dimc.ir.graph import OPS
 from dimc.runtime.dtypes import FLOATS
-from tests.support.programs import traced
+from tests.support.programs import own, traced
 from tests.support.random_programs import RandomProgram, check_programs, check_slope
 from tests.support.suite import Suite, assert_rows, batch, floats, load, other, time
 
@@ -171,16 +170,12 @@ def test_every_op_has_a_rule_that_is_checked():
     no_float_operand = {ops.Constant, ops.Iota, ops.Parameter, ops.Bind, ops.Length, ops.Check, ops.Threefry}
     no_float_result = {ops.Compare, ops.Sort, ops.Search, ops.Print, ops.Store}
     made_by_passes = {
-        op
-        for op in OPS.values()
-        if op.__module__ in {each.__module__ for each in (ops.Linear, ops.Attention, ops.Collective)}
+        op for op in own() if op.__module__ in {each.__module__ for each in (ops.Linear, ops.Attention, ops.Collective)}
     }
     made_by_passes.add(ops.SegmentReduce)
-    assert set(gradients.RULES) == set(OPS.values()) - no_float_operand - no_float_result - made_by_passes - {
-        ops.Detach
-    }
+    assert own(gradients.RULES) == own() - no_float_operand - no_float_result - made_by_passes - {ops.Detach}
     seen = [each.op for name in CASES for each in traced(_export(name)).values() if each.dtype in (*FLOATS, "tuple")]
-    assert set(gradients.RULES) - set(map(type, seen)) == {ops.Regrade}  # It is not the slope of anything.
+    assert own(gradients.RULES) - set(map(type, seen)) == {ops.Regrade}  # It is not the slope of anything.
     for op, table in ((ops.Unary, gradients.rules.UNARY), (ops.Binary, gradients.rules.BINARY)):
         on_floats = {kind for kind, (_, dtypes) in op.KINDS.items() if "float32" in dtypes}
         assert set(table) == on_floats == {each.kind for each in seen if isinstance(each, op)}

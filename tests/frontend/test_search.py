@@ -9,7 +9,7 @@ import pytest
 import dimc
 import dimc.frontend as rf
 from dimc.ir import ops
-from dimc.passes import PASSES
+from dimc.passes import PIPELINE
 from dimc.targets.rules.lookahead import early_sizes
 from tests.support import reference
 from tests.support.programs import after, traced
@@ -129,7 +129,7 @@ def test_a_steps_sizes_are_known_before_it_begins():
     def search(context):
         return rf.search.greedy(**decoding(context), max_steps=STEPS)[0]
 
-    program = after(traced(dimc.export({"context": floats(batch, feat)}, model=model)(search)), PASSES)
+    program = after(traced(dimc.export({"context": floats(batch, feat)}, model=model)(search)), PIPELINE)
     (loop,) = (each for each in program.values() if isinstance(each.op, ops.While))
     sizes = [each.operands[0] for each in loop.op.body.values if isinstance(each.op, ops.Bind)]
     assert sizes

@@ -5,11 +5,10 @@ import pytest
 import dimc
 import dimc.frontend as rf
 from dimc.ir.evaluate import Evaluator
-from dimc.ir.graph import OPS
 from dimc.ir.program import Program
-from dimc.passes import PASSES
+from dimc.passes import PIPELINE
 from dimc.passes.shard import Layout, parse_mesh, shard
-from tests.support.programs import after, traced
+from tests.support.programs import after, own, traced
 from tests.support.suite import batch, floats, ints, time
 
 feat, vocab = rf.Dim(8, name="größe"), rf.Dim(5, name="größe")
@@ -47,7 +46,7 @@ def everything(ids):
     }
 
 
-STAGES = [list(PASSES)[:count] for count in range(len(PASSES) + 1)]
+STAGES = [list(PIPELINE)[:count] for count in range(len(PIPELINE) + 1)]
 
 
 @pytest.mark.parametrize("passes", STAGES, ids=",".join)
@@ -60,11 +59,11 @@ def test_the_round_trip_covers_every_op():
     seen = {value.op.mnemonic for passes in STAGES for value in after(traced(everything), passes).values()}
     sharded = shard(traced(everything), Layout.parse(parse_mesh("all:2"), "time:all")).program
     assert Program.of(Program.parse(sharded.text()).functions).text() == sharded.text()
-    assert seen | {value.op.mnemonic for value in sharded.values()} == set(OPS)
+    assert seen | {value.op.mnemonic for value in sharded.values()} == {kind.mnemonic for kind in own()}
 
 
 def test_values_keep_the_users_line_through_the_passes():
-    program = after(traced(everything), PASSES)
+    program = after(traced(everything), PIPELINE)
     (location,) = {value.location for value in program.values() if value.op.mnemonic == "packed_attention"}
     assert location == (__file__, everything.function.__code__.co_firstlineno + 2)
 

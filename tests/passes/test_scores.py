@@ -10,7 +10,7 @@ import dimc.frontend as rf
 from dimc.frontend.arithmetic import broadcasting
 from dimc.ir import ops
 from dimc.ir.evaluate import Evaluator
-from dimc.passes import PASSES
+from dimc.passes import PIPELINE
 from dimc.passes.explain import explain
 from dimc.targets import find_target
 from tests.support.programs import after, traced
@@ -67,7 +67,7 @@ def test_it_fuses_and_keeps_its_meaning(name, is_step):
     x = np.random.default_rng(0).normal(size=(4, 9, 4)).astype("float32")
     arguments = [x, np.int32([2, 1, 2**31 - 1, 0]), np.int32([9, 0, 6, 1])]
     expected, fused = (
-        Evaluator({}).function(*each.functions.values(), arguments) for each in (program, after(program, PASSES))
+        Evaluator({}).function(*each.functions.values(), arguments) for each in (program, after(program, PIPELINE))
     )
     np.testing.assert_allclose(fused[0], expected[0], atol=1e-5)
 

@@ -9,7 +9,7 @@ import pytest
 import dimc
 import dimc.frontend as rf
 from dimc.ir import ops
-from dimc.passes import run_passes
+from dimc.passes import PassContext, run_passes
 from dimc.targets.cpu import cpu_target
 from tests.support import reference
 from tests.support.programs import traced
@@ -124,6 +124,6 @@ def test_work_along_time_unpacks_no_features():
         return {name: rf.reduce_max(each, axis=each.dims) for name, each in along_time(suite.model(ids)).items()}
 
     program = traced([dimc.export({"ids": ints(batch, time, sparse_dim=vocab)}, model=suite.model)(pooled)])
-    values = run_passes(program, ["fuse", "pack"], cpu_target(None).kernels).values()
+    values = run_passes(program, ["fuse", "pack"], PassContext(cpu_target(None).kernels)).values()
     assert any(isinstance(value.op, ops.SegmentReduce) for value in values)
     assert not [value for value in values if {"time", "feat"} <= {dim.name for dim in value.dims}]

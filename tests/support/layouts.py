@@ -16,7 +16,8 @@ def random_layout(program, seed):
     choices = random.Random(seed)
     mesh, rules = parse_mesh(choices.choice(MESHES)), []
     together = {frozenset(dim.name for dim in value.dims if dim.root) for value in tensors(program)}
-    names = sorted(name for each in together for name in each if "_" not in name and "'" not in name)
+    stand_ins = {dim.name for value in tensors(program) for dim in value.dims if dim.root and dim.root.origin}
+    names = sorted(name for each in together for name in each if name not in stand_ins)
     for name in choices.choices(names, k=choices.choice([1, 2, 3, 6])):
         larger = Layout(mesh, [*rules, (name, choices.choice(mesh.names))])
         if not any(map(larger.problem, together)):

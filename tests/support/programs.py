@@ -4,8 +4,14 @@ from collections import Counter
 
 from dimc.driver.signatures import trace_program
 from dimc.driver.source import open_source
-from dimc.passes import run_passes
+from dimc.ir.graph import OPS
+from dimc.passes import PassContext, run_passes
 from dimc.targets import find_target
+
+
+def own(kinds=None):
+    """The op classes that dimc defines, without those of test_outside_ops.py."""
+    return {kind for kind in (OPS.values() if kinds is None else kinds) if kind.__module__.startswith("dimc.")}
 
 
 def traced(exports, precision="float32"):
@@ -14,7 +20,7 @@ def traced(exports, precision="float32"):
 
 
 def after(program, passes, target="cpu"):
-    return run_passes(program, passes, find_target(target, None).kernels)
+    return run_passes(program, passes, PassContext(find_target(target, None).kernels))
 
 
 def op_counts(export, passes, target="cpu"):

@@ -9,10 +9,10 @@ import pytest
 import dimc
 import dimc.frontend as rf
 from dimc.ir import ops
-from dimc.ir.graph import OPS
 from dimc.ir.program import Program
 from dimc.runtime.host import cpu_features
 from dimc.targets import find_target, rules
+from tests.support.programs import own
 from tests.support.ptx import spills
 from tests.support.random_programs import WEIGHTS, RandomProgram, check_programs
 from tests.support.suite import assert_rows, batch, floats, load, other, random_rows, time
@@ -37,7 +37,7 @@ def test_random_programs_on_a_gpu(backend):
 def test_every_op_has_a_lowering(target):
     """Only the CPU has the depthwise kernel, and fuse forms no op that has none."""
     never_seen = {ops.Mask, ops.Attention} | (set() if target == "cpu" else {ops.Depthwise})
-    assert set(OPS.values()) - never_seen == set(find_target(target, None).module(Program.of({}), {}).rules)
+    assert own() - never_seen == own(find_target(target, None).module(Program.of({}), {}).rules)
 
 
 @dimc.export({"x": floats(batch, time, feat)})

@@ -13,6 +13,7 @@ from dimc.ir.dims import Dim, unique
 from dimc.ir.graph import Block, Roles, Whole
 from dimc.ir.ops.contraction import PRECISIONS, Contraction, Dot
 from dimc.ir.ops.rules import common_dtype, require_region, require_static, require_with_lengths
+from dimc.ir.traits import Trait
 from dimc.ir.types import Named, TensorType
 from dimc.runtime.dtypes import Array
 
@@ -49,6 +50,8 @@ class AnyAttention(Contraction, abstract=True):
     FACTOR_COUNT = len(FACTORS)
     REQUIRED: ClassVar[Sequence[str]] = FACTORS
     OPTIONAL: ClassVar[Sequence[str]] = KEY_RANGE
+
+    traits = Trait.FRESH_BUFFER
 
     def named(self, operands: Sequence[T]) -> dict[str, T]:
         return dict(zip(self.operand_names, operands, strict=False))
@@ -189,6 +192,8 @@ class Attention(_ManyQueries):
     """Attention on padded tensors. All dims but `queries`, `keys` and `batch` (one dim, or none) are static."""
 
     batch: tuple[Dim, ...]
+
+    traits = AnyAttention.traits | Trait.COMPUTE_BOUND
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         result = super().infer(operands)

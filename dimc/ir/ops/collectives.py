@@ -11,6 +11,7 @@ import numpy as np
 from dimc.errors import DimcError
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Op
+from dimc.ir.traits import Trait
 from dimc.ir.types import Named, TensorType
 from dimc.runtime.collectives import KINDS
 from dimc.runtime.dtypes import Array
@@ -26,6 +27,8 @@ class MeshIndex(Op):
     """This rank's coordinate along a mesh axis."""
 
     axis: int
+
+    traits = Trait.SPECULATABLE
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         return _INDEX

@@ -14,6 +14,7 @@ from dimc.ir.dims import Dim
 from dimc.ir.graph import Op, Reduced, Roles
 from dimc.ir.ops.reduction import accumulable
 from dimc.ir.ops.rules import common_dtype, require_with_lengths
+from dimc.ir.traits import Trait
 from dimc.ir.types import Named, TensorType
 from dimc.runtime.dtypes import HALVES, INTEGERS, Array, numpy_dtype
 
@@ -77,6 +78,8 @@ class Dot(Contraction):
 
     dims: tuple[Dim, ...]
 
+    traits = Trait.COMPUTE_BOUND | Trait.NEVER_REMATERIALIZED
+
     def groups(self, left: Sequence[Dim], right: Sequence[Dim]) -> tuple[tuple[Dim, ...], ...]:
         shared = tuple(dim for dim in left if dim in right and dim not in self.dims)
         return shared, tuple(dim for dim in left if dim not in right), tuple(dim for dim in right if dim not in left)
@@ -89,7 +92,7 @@ class Dot(Contraction):
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
         # Both sides are masked, since 0 times NaN is NaN.
-        return [dict.fromkeys(self.dims, Reduced(0))] * 2
+        return [dict.fromkeys(self.dims, Reduced(0, "sum"))] * 2
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         return self.contract(*operands).aligned(result.dims)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from dimc.errors import DimcError
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Block, Op, Value
+from dimc.ir.traits import Trait
 from dimc.ir.types import TUPLE, Bundle, Named, TensorType
 from dimc.runtime.cancellation import raise_if_cancelled
 from dimc.runtime.dtypes import Array
@@ -27,6 +28,8 @@ def shape_of(type: TensorType) -> tuple[object, ...]:
 
 @dataclass(frozen=True)
 class Control(Op, abstract=True):
+    traits = Trait.NEVER_REMATERIALIZED
+
     @cached_property
     def is_effect(self) -> bool:
         return any(value.op.is_effect for region in self.regions for value in region.values)
@@ -94,6 +97,8 @@ class Get(Op):
     index: int
     dims: tuple[Dim, ...]
     dtype: str
+
+    traits = Trait.NEVER_REMATERIALIZED | Trait.NO_ALLOCATION | Trait.PARALLEL_IN_NAMED_DIMS | Trait.SPECULATABLE
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         if list(operands) != [TUPLE]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from dimc.errors import DimcError
 from dimc.ir.dims import Dim, show
 from dimc.ir.graph import Op, Roles, Whole
+from dimc.ir.traits import Trait
 from dimc.ir.types import NOTHING, Named, TensorType
 
 if TYPE_CHECKING:
@@ -63,6 +64,8 @@ class Store(_Effect):
 
     name: str
     dims: tuple[Dim, ...]
+
+    traits = Trait.PARALLEL_IN_NAMED_DIMS
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (value,) = operands

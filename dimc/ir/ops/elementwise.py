@@ -13,6 +13,7 @@ from dimc.errors import DimcError
 from dimc.ir.dims import unique
 from dimc.ir.graph import Op
 from dimc.ir.ops.rules import common_dtype
+from dimc.ir.traits import Trait
 from dimc.ir.types import Named, TensorType, highest, lowest
 from dimc.runtime.dtypes import DTYPES, FLOATS, INTEGERS, IR_DTYPES, Array, numpy_dtype
 
@@ -25,6 +26,8 @@ _NUMBERS = (*INTEGERS, *FLOATS)
 
 @dataclass(frozen=True)
 class Elementwise(Op, abstract=True):
+    traits = Trait.SPECULATABLE
+
     def result_dtype(self, operands: Sequence[TensorType]) -> str:
         raise NotImplementedError
 
@@ -45,6 +48,8 @@ class _OneOfMany(Elementwise, abstract=True):
     ARITY: ClassVar[int]
     # For each kind, its NumPy function and the dtypes that it takes.
     KINDS: ClassVar[dict[str, tuple[Callable[..., Any], Sequence[str]]]]
+
+    traits = Elementwise.traits | Trait.FUSIBLE
 
     def result_dtype(self, operands: Sequence[TensorType]) -> str:
         if self.kind not in self.KINDS or len(operands) != self.ARITY:
@@ -130,6 +135,8 @@ class Compare(_OneOfMany):
 
 @dataclass(frozen=True)
 class Select(Elementwise):
+    traits = Elementwise.traits | Trait.FUSIBLE | Trait.DATA_MOVEMENT
+
     def result_dtype(self, operands: Sequence[TensorType]) -> str:
         condition, if_true, if_false = operands
         common_dtype("a condition", [condition], ["bool"])
@@ -144,6 +151,8 @@ class Cast(Elementwise):
     """A float becomes an integer by truncating and saturating, and NaN becomes 0."""
 
     dtype: str
+
+    traits = Elementwise.traits | Trait.FUSIBLE
 
     def result_dtype(self, operands: Sequence[TensorType]) -> str:
         (source,) = operands

@@ -14,6 +14,7 @@ from dimc.ir.graph import Block, Op, Reduced, Roles, Whole
 from dimc.ir.ops.contraction import PRECISIONS, Contraction, Dot
 from dimc.ir.ops.reduction import Reduce
 from dimc.ir.ops.rules import common_dtype, require_region, require_static
+from dimc.ir.traits import Trait
 from dimc.ir.types import Named, Scalar, TensorType
 from dimc.runtime.dtypes import Array
 
@@ -35,6 +36,8 @@ class Linear(Contraction):
     weight_dims: tuple[Dim, ...]
     epilogue: Block
     argmax: bool = False
+
+    traits = Trait.COMPUTE_BOUND | Trait.FRESH_BUFFER
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         source, weight, *others = operands
@@ -74,6 +77,8 @@ class Depthwise(Contraction):
     channels: Dim
     epilogue: Block
 
+    traits = Trait.COMPUTE_BOUND | Trait.FRESH_BUFFER
+
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         source, weight, *others = operands
         require_static(weight.dims, "a depthwise weight")
@@ -84,7 +89,8 @@ class Depthwise(Contraction):
         return TensorType(source.without(self.dims), require_region(self.epilogue, [result, *others], [], PRECISIONS))
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
-        return [*Dot(self.dims).roles(operands), *({} for _ in operands[2:])]
+        contracted = dict.fromkeys(self.dims, Reduced(0))  # Partial sums would not survive the epilogue.
+        return [contracted, contracted, *({} for _ in operands[2:])]
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         product = Dot(self.dims, **self.arithmetic).contract(*operands[:2])
@@ -97,6 +103,8 @@ class Product(Contraction):
 
     dims: tuple[Dim, ...]
     ragged: tuple[Dim, ...]
+
+    traits = Trait.FRESH_BUFFER
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         common_dtype("a product's lengths", operands[2:], ["int32"])
@@ -127,6 +135,8 @@ class Normalize(Op):
 
     dim: Dim
     body: Block
+
+    traits = Trait.COMPUTE_BOUND | Trait.FRESH_BUFFER
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         dtype = require_region(self.body, operands[:-1], [self.dim], PRECISIONS)

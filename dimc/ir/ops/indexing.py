@@ -13,6 +13,7 @@ from dimc.ir.dims import Dim, show, unique
 from dimc.ir.graph import Op, Reduced, Roles, Whole
 from dimc.ir.ops.reduction import FOLDS, Reduce, accumulable
 from dimc.ir.ops.rules import common_dtype, require_with_lengths
+from dimc.ir.traits import Trait
 from dimc.ir.types import Named, TensorType
 from dimc.runtime.dtypes import Array
 
@@ -30,6 +31,8 @@ class Gather(Op):
     axes: tuple[Dim, ...]
     # False where no valid index points into padding, which then needs no filling.
     masked: bool = True
+
+    traits = Trait.DATA_MOVEMENT | Trait.FRESH_BUFFER | Trait.SPECULATABLE
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         source, *indices = operands
@@ -67,6 +70,8 @@ class Scatter(Op):
     dims: tuple[Dim, ...]
     slots: Dim
 
+    traits = Trait.PARALLEL_IN_NAMED_DIMS
+
     @property
     def fold(self) -> Reduce:
         return Reduce(self.kind, self.dims)
@@ -80,7 +85,7 @@ class Scatter(Op):
         return TensorType(dims, self.fold.infer([source]).dtype)
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
-        return [*self.fold.roles(operands), dict.fromkeys(self.dims, Reduced(-1))]
+        return [*self.fold.roles(operands), dict.fromkeys(self.dims, Reduced(-1, self.kind))]
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         source, index = operands

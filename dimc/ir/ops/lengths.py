@@ -10,6 +10,7 @@ from dimc.errors import DimcError
 from dimc.ir.dims import Dim, show
 from dimc.ir.graph import Op
 from dimc.ir.ops.rules import common_dtype, require_with_lengths
+from dimc.ir.traits import Trait
 from dimc.ir.types import NOTHING, Named, TensorType
 from dimc.runtime.dtypes import IR_DTYPES, Array
 
@@ -22,6 +23,8 @@ class Bind(Op):
     """Gives a dynamic or ragged root dim its lengths, none of them negative, for the rest of the function."""
 
     dim: Dim
+
+    traits = Trait.PARALLEL_IN_NAMED_DIMS
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (lengths,) = operands
@@ -39,6 +42,8 @@ class Bind(Op):
 class Length(Op):
     dim: Dim
 
+    traits = Trait.PARALLEL_IN_NAMED_DIMS | Trait.SPECULATABLE
+
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         return TensorType(self.dim.over, "int32")
 
@@ -51,6 +56,8 @@ class Mask(Op):
     """The first operand, with the second, a scalar, in the padding of a ragged dim."""
 
     dim: Dim
+
+    traits = Trait.KEEPS_ELEMENTS | Trait.PARALLEL_IN_NAMED_DIMS | Trait.REMATERIALIZABLE
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         source, fill = operands

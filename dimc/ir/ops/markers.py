@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Op
 from dimc.ir.ops.rules import common_dtype
+from dimc.ir.traits import Trait
 from dimc.ir.types import Named, TensorType
 from dimc.runtime.dtypes import FLOATS, Array
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Marker(Op, abstract=True):
     number: int
+
+    traits = Trait.PARALLEL_IN_NAMED_DIMS | Trait.REMATERIALIZABLE
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         common_dtype("a gradient", operands, FLOATS)

@@ -13,6 +13,7 @@ from dimc.ir.dims import Dim, unique
 from dimc.ir.graph import Op, Roles, Whole
 from dimc.ir.ops.reduction import accumulable
 from dimc.ir.ops.rules import common_dtype, require_with_lengths
+from dimc.ir.traits import Trait
 from dimc.ir.types import Named, Scalar, TensorType, highest, lowest
 from dimc.runtime.dtypes import DTYPES, FLOATS, Array
 
@@ -34,6 +35,8 @@ class Sort(Op):
     dim: Dim
     ranks: Dim
     descending: bool = False
+
+    traits = Trait.NEVER_REMATERIALIZED
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (keys,) = operands

@@ -12,6 +12,7 @@ from dimc.errors import DimcError
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Op, Reduced, Roles, Whole
 from dimc.ir.ops.rules import common_dtype, require_with_lengths
+from dimc.ir.traits import Trait
 from dimc.ir.types import Named, Scalar, TensorType, highest, lowest
 from dimc.runtime.dtypes import DTYPES, FLOATS, INTEGERS, Array
 
@@ -36,6 +37,8 @@ class Reduce(Op):
     kind: str
     dims: tuple[Dim, ...]
 
+    traits = Trait.SPECULATABLE
+
     def identity(self, dtype: str) -> Scalar:
         return _identity(self.kind, dtype)
 
@@ -48,7 +51,7 @@ class Reduce(Op):
         return TensorType(source.without(self.dims), common_dtype(self.kind, operands, allowed))
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
-        return [dict.fromkeys(self.dims, Reduced(self.identity(operands[0].dtype)))]
+        return [dict.fromkeys(self.dims, Reduced(self.identity(operands[0].dtype), self.kind))]
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         (source,) = operands
@@ -95,6 +98,8 @@ class Cumulate(Op):
     """The running sum along a dim, each element included in its own."""
 
     dim: Dim
+
+    traits = Trait.SPECULATABLE
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (source,) = operands

@@ -13,11 +13,14 @@ from dimc.errors import DimcError
 from dimc.ir.dims import Dim, show
 from dimc.ir.graph import Op, Roles, Whole
 from dimc.ir.ops.rules import common_dtype, require_static
+from dimc.ir.traits import Trait
 from dimc.ir.types import Named, TensorType
 from dimc.runtime.dtypes import DTYPES, IR_DTYPES, Array
 
 if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
+
+_VIEW = Trait.VIEW | Trait.DATA_MOVEMENT | Trait.NO_ALLOCATION | Trait.REMATERIALIZABLE
 
 
 def _require_same_size(whole: Dim, parts: Sequence[Dim], size: Callable[[list[int]], int], what: str) -> None:
@@ -30,6 +33,8 @@ class Broadcast(Op):
     """The operand with exactly these dims in this order, repeated along those that it lacks."""
 
     dims: tuple[Dim, ...]
+
+    traits = _VIEW | Trait.KEEPS_AXES | Trait.KEEPS_ELEMENTS | Trait.PARALLEL_IN_NAMED_DIMS | Trait.SPECULATABLE
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (source,) = operands
@@ -47,6 +52,8 @@ class Rename(Op):
 
     old: Dim
     new: Dim
+
+    traits = _VIEW | Trait.RESHAPE | Trait.KEEPS_AXES | Trait.KEEPS_ELEMENTS
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (source,) = operands
@@ -68,6 +75,8 @@ class Merge(Op):
 
     parts: tuple[Dim, ...]
     whole: Dim
+
+    traits = _VIEW | Trait.RESHAPE | Trait.KEEPS_ELEMENTS
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (source,) = operands
@@ -91,6 +100,8 @@ class Split(Op):
     whole: Dim
     parts: tuple[Dim, ...]
 
+    traits = _VIEW | Trait.RESHAPE | Trait.KEEPS_ELEMENTS
+
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (source,) = operands
         source.require([self.whole], "split_dims")
@@ -113,6 +124,8 @@ class Slice(Op):
     part: Dim
     start: int = 0
 
+    traits = _VIEW | Trait.RESHAPE | Trait.KEEPS_AXES
+
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (source,) = operands
         source.require([self.whole], "slice")
@@ -134,6 +147,8 @@ class Concat(Op):
 
     parts: tuple[Dim, ...]
     whole: Dim
+
+    traits = Trait.RESHAPE | Trait.DATA_MOVEMENT
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         require_static([*self.parts, self.whole], "concat")
@@ -164,6 +179,8 @@ class Append(Op):
 
     history: Dim
     longer: Dim
+
+    traits = Trait.NEVER_REMATERIALIZED
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         earlier, frame, lengths = operands

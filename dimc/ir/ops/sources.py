@@ -11,6 +11,7 @@ import numpy as np
 from dimc.errors import DimcError
 from dimc.ir.dims import Dim, show
 from dimc.ir.graph import Op
+from dimc.ir.traits import Trait
 from dimc.ir.types import Literal, Named, TensorType
 from dimc.runtime.dtypes import Array
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 class Constant(Op):
     value: Literal
     dims: tuple[Dim, ...] = ()
+
+    traits = Trait.REMATERIALIZABLE | Trait.SPECULATABLE
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         if self.value.shape != tuple(dim.dimension for dim in self.dims):
@@ -38,6 +41,8 @@ class Iota(Op):
 
     dim: Dim
 
+    traits = Trait.PARALLEL_IN_NAMED_DIMS | Trait.SPECULATABLE
+
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         return TensorType((self.dim,), "int32")
 
@@ -52,6 +57,8 @@ class Parameter(Op):
     name: str
     dims: tuple[Dim, ...]
     dtype: str
+
+    traits = Trait.NEVER_REMATERIALIZED | Trait.NO_ALLOCATION | Trait.PARALLEL_IN_NAMED_DIMS
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         if any(dim.is_dynamic() for dim in self.dims):

@@ -10,9 +10,8 @@ from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Block, Value
 from dimc.ir.kernels import KernelTable
+from dimc.ir.traits import Trait
 from dimc.passes.fuse.fusion import Fusion, Refusal
-
-_VIEWS = (ops.Rename, ops.Slice, ops.Split)
 
 
 class MergeSiblings(Fusion):
@@ -26,7 +25,7 @@ class MergeSiblings(Fusion):
 
     def feeds_only_attention(self, value: Value) -> bool:
         return value not in self.old.returned and all(
-            isinstance(user.op, ops.AnyAttention) or (isinstance(user.op, _VIEWS) and self.feeds_only_attention(user))
+            isinstance(user.op, ops.AnyAttention) or (user.op.has(Trait.VIEW) and self.feeds_only_attention(user))
             for user in self.old.users[value]
         )
 

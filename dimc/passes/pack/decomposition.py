@@ -4,7 +4,7 @@ from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Block, Value
 from dimc.ir.rewrite import Rewriter
-from dimc.passes.pack.planning import is_worth_packing
+from dimc.ir.traits import Trait
 
 
 def _only_ragged_dim(value: Value) -> Dim | None:
@@ -21,7 +21,7 @@ class Decompose(Rewriter):
         for value in old.walk():
             if not (time := _only_ragged_dim(value)):
                 continue
-            starts_packing = is_worth_packing(value) and time not in value.op.named_dims()
+            starts_packing = value.op.has(Trait.COMPUTE_BOUND) and time not in value.op.named_dims()
             if starts_packing or any(operand in self._packed_along for operand in value.operands):
                 self._packed_along[value] = time
 

@@ -3,11 +3,8 @@
 from dimc.ir import ops
 from dimc.ir.dims import show, unique
 from dimc.ir.graph import Block, Value
+from dimc.ir.traits import Trait
 from dimc.passes.pack.packing import Axes
-
-
-def is_worth_packing(value: Value) -> bool:
-    return isinstance(value.op, ops.Attention | ops.Depthwise | ops.Dot | ops.Linear | ops.Normalize)
 
 
 def attention_axes(op: ops.Attention) -> list[Axes]:
@@ -28,7 +25,7 @@ def _can_pack(value: Value, axes: Axes) -> bool:
         return False
     if value.op == ops.Cumulate(axes.time):
         return True
-    if not isinstance(value.op, ops.Broadcast) and set(value.op.named_dims()) & set(axes):
+    if not isinstance(value.op, ops.Broadcast) and value.worked_along() & set(axes):
         return False
     # An operand with only one of the two dims is repeated for each token: fine, unless that outgrows the result.
     repeated = [operand for operand in value.operands if len(set(operand.dims) & set(axes)) == 1]
@@ -64,7 +61,7 @@ def plan(function: Block) -> dict[Value, Axes]:
             chosen[value] = attentions[value][0]
             continue
         is_fed = any(operand in chosen and not folded_axes(operand) for operand in value.operands)
-        if (is_fed or is_worth_packing(value)) and (axes := folded_axes(value) or packable(value)):
+        if (is_fed or value.op.has(Trait.COMPUTE_BOUND)) and (axes := folded_axes(value) or packable(value)):
             chosen[value] = axes
     for value in reversed(values):
         users = function.users[value]
@@ -82,6 +79,6 @@ def why_not_packed(value: Value) -> str:
         return "padded, but it skips the padding"
     if len(ragged) > 1 or len(ragged[0].over) > 1:
         return f"padded: {show(ragged)} are not one dim that is ragged over one other"
-    if {ragged[0], *ragged[0].over} & {*value.op.named_dims()}:
+    if {ragged[0], *ragged[0].over} & value.worked_along():
         return f"padded: it works along {ragged[0]} or its rows"
     return f"padded: an operand without {ragged[0]} or its rows would be repeated for each token"

@@ -15,6 +15,7 @@ from dimc.ir.dims import Dim
 from dimc.ir.evaluate import Evaluator
 from dimc.ir.graph import Argument, Block, Location, Value
 from dimc.ir.program import Program
+from dimc.ir.traits import Trait
 from dimc.ir.types import Named
 from dimc.runtime.collectives import Rank, label, overlap
 from dimc.runtime.dtypes import FLOATS, IR_DTYPES, numpy_dtype
@@ -22,8 +23,6 @@ from dimc.runtime.mesh import Mesh
 
 # A machine to compare layouts on: a CPU core, a fast link, and the fixed cost of a collective.
 _FLOPS_PER_SECOND, _BYTES_PER_SECOND, _LATENCY = 1e11, 1e10, 2e-5
-_PASSING = (ops.Broadcast, ops.Mask, ops.Merge, ops.Rename)
-_VIEWS = (ops.Broadcast, ops.Get, ops.Merge, ops.Parameter, ops.Rename, ops.Slice, ops.Split)
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class _Sizes:
         }
         # An argument has a dense dim for each ragged one, to which it is cut.
         slices = (op for each in function.values if isinstance(op := each.op, ops.Slice))
-        ragged = {op.whole: op.part for op in slices if op.part.over and op.whole.name.endswith(f"_{op.part.name}")}
+        ragged = {op.whole: op.part for op in slices if op.part.over and op.whole.stands_in_as("width")}
         for dim in dict.fromkeys(dim for argument in function.arguments for dim in argument.dims if dim.is_dynamic()):
             self.run.bind(dim, Named(np.array(size_of(ragged.get(dim, dim)), np.int32), ()))
         for value in function.walk():
@@ -138,13 +137,13 @@ class _Sizes:
         origin: dict[Value, Value] = {}
         last_use: dict[Value, int] = {}
         for position, value in enumerate(values):
-            is_view = isinstance(value.op, _VIEWS) and value.operands
+            is_view = value.op.has(Trait.NO_ALLOCATION) and value.operands
             origin[value] = origin.get(value.operands[0], value.operands[0]) if is_view else value
             last_use |= {origin.get(each, each): position for each in (value, *value.operands)}
         last_use |= {origin.get(each, each): len(values) for each in self.function.returned}
         freed, live = [0] * (len(values) + 1), sum(map(self.bytes, self.function.arguments))
         for position, value in enumerate(values):
-            size = 0 if isinstance(value.op, _VIEWS) else self.bytes(value)
+            size = 0 if value.op.has(Trait.NO_ALLOCATION) else self.bytes(value)
             freed[last_use.get(value, position)] += size
             live += size
             yield live
@@ -164,6 +163,8 @@ class _Sizes:
 
     def needed_by(self, value: Value) -> str | None:
         for user in self.function.users[value]:
-            if name := self.needed_by(user) if isinstance(user.op, _PASSING) else user.op.mnemonic:
+            # The pass may put such ops between a collective and its user, but never a split.
+            is_between = user.op.has(Trait.KEEPS_ELEMENTS) and not isinstance(user.op, ops.Split)
+            if name := self.needed_by(user) if is_between else user.op.mnemonic:
                 return name
         return "loop" if value in self.function.returned and value not in self.function.results else None

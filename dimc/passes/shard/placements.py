@@ -9,14 +9,13 @@ from collections.abc import Iterable, Sequence
 
 from dimc.ir import ops
 from dimc.ir.dims import Dim, with_outer_dims
-from dimc.ir.graph import Argument, Block, Value
+from dimc.ir.graph import Block, Value
 from dimc.ir.program import Program
+from dimc.ir.traits import Trait
 from dimc.passes.shard.layout import Layout, Placement, extended, tensors, within
 from dimc.passes.shard.ways import Way, Ways
 from dimc.runtime.mesh import Cut
 
-_VIEWS = (Argument, ops.Broadcast, ops.Constant, ops.Marker, ops.Mask, ops.Merge, ops.Rename, ops.Slice, ops.Split)
-_COSTLY = (ops.Append, ops.Control, ops.Dot, ops.Get, ops.Parameter, ops.Sort)
 # A loop or a branch, and the position of an element in its tuple.
 Slot = tuple[Value, int]
 
@@ -137,8 +136,7 @@ class Placements:
 
     def _cut_derived_dims(self) -> None:
         """A static dim such as `width//2` follows its root, unless it is reshaped, which has its own cuts."""
-        reshaping = (ops.Concat, ops.Merge, ops.Slice, ops.Split)
-        reshaped = {value.op.whole for value in self._values if isinstance(value.op, reshaping)}
+        reshaped = {value.op.attributes().get("whole") for value in self._values if value.op.has(Trait.RESHAPE)}
         for value in self._values:
             derived = [dim for dim in value.dims if not dim.root and dim not in reshaped]
             self._add(value, [(dim, cut) for dim in derived if (cut := self._layout.cut(dim))])
@@ -147,8 +145,8 @@ class Placements:
         """Inputs, positions, lengths and the integers that follow from them are never worth sending."""
         demands: dict[Value, list[Placement]] = {}
         for value in self._values:
-            is_cheap = isinstance(value.op, _VIEWS) or value.dtype in ("bool", "int32", "int64")
-            is_cheap &= not isinstance(value.op, _COSTLY) and value.dtype != "tuple"
+            is_cheap = value.op.has(Trait.REMATERIALIZABLE) or value.dtype in ("bool", "int32", "int64")
+            is_cheap &= not value.op.has(Trait.NEVER_REMATERIALIZED) and value.dtype != "tuple"
             if is_cheap and all(operand in demands or not self[operand] for operand in value.operands):
                 demands[value] = [{}] * (value in self._returned)
         for value in reversed(self._values):

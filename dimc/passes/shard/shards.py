@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dimc.ir import ops
 from dimc.ir.builder import Builder
-from dimc.ir.dims import Dim
+from dimc.ir.dims import Dim, Origin, with_origin
 from dimc.ir.graph import Value
 from dimc.ir.types import Scalar
 from dimc.passes.shard.layout import Placement, within
@@ -36,8 +36,10 @@ class Shards:
             return dim
         cut = cuts.get(dim)
         name = f"{dim.name}@{self._mesh.names[cut.axis]}" if cut else dim.name
+        origin = Origin("shard", dim.name)
         if cut and dim.is_static():
-            return self._static_dims.setdefault((dim, cut), Dim(cut.shard_size(dim.size), name=name))
+            shard = with_origin(Dim(cut.shard_size(dim.size), name=name), origin)
+            return self._static_dims.setdefault((dim, cut), shard)
         original = build.original(dim)
         if original != dim and original.is_dynamic() and set(original.over) == set(dim.over):
             # An alias stays one, so that the two share a packing.
@@ -48,8 +50,8 @@ class Shards:
             if cut:
                 left = build.binary("max", build.binary("sub", lengths, self.start(dim, cut)), 0)
                 lengths = build.binary("min", left, self._chunk(dim, cut))
-        over = self.dims(dim.over, cuts)
-        return build.dim_for((dim, frozenset(cuts.items())), lengths, lambda: Dim(name=name, over=over, max=dim.max))
+        shard = with_origin(Dim(name=name, over=self.dims(dim.over, cuts), max=dim.max), origin)
+        return build.dim_for((dim, frozenset(cuts.items())), lengths, lambda: shard)
 
     def dims(self, dims: Sequence[Dim], placement: Placement) -> tuple[Dim, ...]:
         return tuple(self.dim(dim, placement) for dim in dims)

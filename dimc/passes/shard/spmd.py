@@ -6,13 +6,13 @@ from dataclasses import replace
 from dimc.ir import ops
 from dimc.ir.builder import Scope
 from dimc.ir.dims import Dim
-from dimc.ir.graph import Argument, Block, Op, Value
+from dimc.ir.graph import Argument, Block, Op, Reduced, Value
 from dimc.ir.rewrite import Rewriter
 from dimc.passes.shard.along import Along, Local
 from dimc.passes.shard.layout import Placement, within
 from dimc.passes.shard.placements import Placements
 from dimc.passes.shard.shards import Shards
-from dimc.passes.shard.ways import Way
+from dimc.passes.shard.ways import Way, combiner_of
 from dimc.runtime.mesh import Cut, Mesh
 
 
@@ -124,18 +124,16 @@ class Spmd(Rewriter):
             case ops.Sort(dim) if dim in cuts:
                 return self._along.top(op, operands, way)
         folded: set[int] = set()
-        for position, roles in enumerate(value.roles() if isinstance(op, ops.Dot | ops.Reduce | ops.Scatter) else ()):
+        for position, roles in enumerate(value.roles()):
             for dim, role in roles.items():
-                if (cut := cuts.get(dim)) and role.fill is not None:
+                if isinstance(role, Reduced) and (cut := cuts.get(dim)):
                     folded.add(cut.axis)
                     if role.fill or not self._ends_in_zeros(operands[position]):
                         operands[position] = shards.fill_overhang(operands[position], dim, cut, role.fill)
         if isinstance(op, ops.Scatter) and op.slots in way.result:
             return self._along.scatter(op, operands, way)
         result = self.emit(self._on_shards(op, way, cuts), *operands)
-        return Local(
-            result, way.result, op.kind if isinstance(op, ops.Reduce | ops.Scatter) else "sum", frozenset(folded)
-        )
+        return Local(result, way.result, combiner_of(value) or "sum", frozenset(folded))
 
     def _ends_in_zeros(self, value: Value) -> bool:
         """A read-only weight does, and a mask would keep it from its kernel's layout."""

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Reduced, Value
+from dimc.ir.traits import Trait
 from dimc.passes.shard.layout import Placement, extended, within
 from dimc.runtime.mesh import Cut, Mesh
 
 Original = Callable[[Dim], Dim]
-_RESHAPES = (ops.Concat, ops.Merge, ops.Rename, ops.Slice, ops.Split)
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Ways:
         """The way that moves least, if the operands lie as `held` and the result is `wanted`."""
         op, whole = value.op, _whole_dims(value)
         parallel = {dim: cut for dim, cut in wanted.items() if dim not in whole}
-        if isinstance(op, _RESHAPES):
+        if op.has(Trait.RESHAPE):
             return self._reshape(value, wanted, held, whole)
         if isinstance(op, ops.Gather):
             return _gather(op, value, wanted, held[0])
@@ -136,12 +136,24 @@ def _has_rows(value: Value, dim: Dim) -> bool:
     return any(dim in each.over for tensor in (value, *value.operands) for each in tensor.dims)
 
 
+def combiner_of(value: Value) -> str | None:
+    """How the op's results on shards of its reduced dims make up its result, if they do."""
+    roles = [role for by_dim in value.roles() for role in by_dim.values()]
+    combiners = {role.combine for role in roles if isinstance(role, Reduced)}
+    return combiners.pop() if len(combiners) == 1 else None
+
+
+def _dims_needed_at_once(value: Value) -> set[Dim]:
+    return {dim for roles in value.roles() for dim, role in roles.items() if not isinstance(role, Reduced)}
+
+
 def _whole_dims(value: Value) -> set[Dim]:
     """The dims that the op cannot simply run on shards of."""
     op = value.op
-    whole = {dim for roles in value.roles() for dim, role in roles.items() if not isinstance(role, Reduced)}
-    if isinstance(op, (ops.Append, ops.Constant, ops.Sort, *_RESHAPES)):
-        whole.update(op.named_dims())
+    with_role = {dim for roles in value.roles() for dim in roles}
+    whole = set(with_role) if combiner_of(value) is None else _dims_needed_at_once(value)
+    if not op.has(Trait.PARALLEL_IN_NAMED_DIMS):
+        whole.update(dim for dim in op.named_dims() if dim not in with_role)
     if isinstance(op, ops.Scatter) and op.slots in op.dims:
         whole.add(op.slots)
     if isinstance(op, ops.Rename | ops.Slice):

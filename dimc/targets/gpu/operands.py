@@ -7,13 +7,12 @@ from typing import NamedTuple, Self
 from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Value
+from dimc.ir.traits import Trait
 from dimc.runtime.dtypes import HALVES
 from dimc.targets.kernels.views import Extent, View, extent, view_of
 from dimc.targets.lowering import Lowering
 from dimc.targets.tensors import Tensor, TensorCode
 
-_FRESH = (ops.AnyAttention, ops.Gather, ops.Linear, ops.Normalize, ops.Product)
-_MAY_ALIAS = (ops.Broadcast, ops.Elementwise, ops.Merge, ops.Rename, ops.Split)
 _DEEPEST_SEARCH = 8
 
 
@@ -84,12 +83,12 @@ def _is_aligned(low: Lowering, value: Value, depth: int) -> bool:
     that change nothing. So a result is surely aligned only if all that it could turn out to be is."""
     if isinstance(value.op, ops.Parameter):
         return not low.module.storage.places[value.op.name][0].mutable
-    if isinstance(value.op, _FRESH):
+    if value.op.has(Trait.FRESH_BUFFER):
         return True
-    if not depth or not isinstance(value.op, _MAY_ALIAS):
+    may_be_operand = value.op.has(Trait.KEEPS_ELEMENTS) or isinstance(value.op, ops.Elementwise)
+    if not depth or not may_be_operand:
         return False
-    is_reshape = not isinstance(value.op, ops.Broadcast | ops.Elementwise)
-    sources = [each for each in value.operands if is_reshape or _rank(each) == _rank(value)]
+    sources = [each for each in value.operands if value.op.has(Trait.RESHAPE) or _rank(each) == _rank(value)]
     return all(_is_aligned(low, each, depth - 1) for each in sources)
 
 

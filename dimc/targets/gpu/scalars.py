@@ -47,8 +47,7 @@ def _leaves(value: Value, depth: int = _DEEPEST) -> list[Value]:
     """What the value is a short elementwise function of."""
     if isinstance(value.op, ops.Constant) and not value.dims:
         return []
-    is_step = isinstance(value.op, ops.Elementwise) and is_computable(value)
-    if not depth or not is_step or any(each.dtype not in ("int32", "bool") for each in value.operands):
+    if not depth or not is_computable(value) or any(each.dtype not in ("int32", "bool") for each in value.operands):
         return [value]
     return [*dict.fromkeys(leaf for each in value.operands for leaf in _leaves(each, depth - 1))]
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 
 from dimc.ir import ops
 from dimc.ir.graph import Block, Value
+from dimc.ir.traits import Trait
 from dimc.runtime.dtypes import HALVES
 from dimc.targets.code import Code, Ssa
 from dimc.targets.mlir_types import F32, I1, I32
@@ -29,7 +30,9 @@ _BINARY: dict[str, Callable[[Ssa, Ssa], Ssa]] = {
 
 
 def is_computable(step: Value) -> bool:
-    """Of an elementwise op."""
+    """Whether a kernel can compute the op in a region."""
+    if not step.op.has(Trait.FUSIBLE):
+        return False
     if any(each.dtype not in _HELD_AS for each in (step, *step.operands)):
         return False
     if step.op == ops.Cast("int32"):

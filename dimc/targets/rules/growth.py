@@ -10,20 +10,19 @@ from collections.abc import Sequence
 from dimc.ir import ops
 from dimc.ir.dims import Dim
 from dimc.ir.graph import Block, Value
+from dimc.ir.traits import Trait
 from dimc.targets.code import Size, Ssa
 from dimc.targets.host import Position
 from dimc.targets.lowering import Lowering
 from dimc.targets.rules.common import rule
 from dimc.targets.tensors import Tensor, TensorCode
 
-_VIEWS = (ops.Broadcast, ops.Rename, ops.Slice)
-
 
 def _claims(function: Block, value: Value) -> list[Value | None]:
     """The appends to a value or a view of it, and a None for each time that a block returns one."""
     found: list[Value | None] = [None] * function.returned[value]
     for user in function.users[value]:
-        if isinstance(user.op, _VIEWS):
+        if user.op.has(Trait.KEEPS_AXES):
             found += _claims(function, user)
         elif isinstance(user.op, ops.Append) and user.operands[0] is value:
             found.append(user)
@@ -47,7 +46,7 @@ def growth(function: Block, value: Value) -> int:
 
 
 def _origin(value: Value) -> Value:
-    while isinstance(value.op, _VIEWS):
+    while value.op.has(Trait.KEEPS_AXES):
         value = value.operands[0]
     return value
 
