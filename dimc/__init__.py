@@ -12,13 +12,13 @@ if TYPE_CHECKING:
     from dimc.driver.compiler import Artifact, compile
     from dimc.driver.interpreter import interpret
     from dimc.driver.saving import restore_state, save_state
-    from dimc.frontend.export import Spec, export
-    from dimc.runtime.batcher import Batcher, QueueFullError
-    from dimc.runtime.cancellation import Cancellation, CancelledError
-    from dimc.runtime.held import DeviceArray
+    from dimc.frontend.exports.declaration import Spec, export
+    from dimc.runtime.batching.batcher import Batcher, QueueFullError
+    from dimc.runtime.calls.result import Result
+    from dimc.runtime.devices.device_array import DeviceArray
+    from dimc.runtime.distributed.sharded import traffic
     from dimc.runtime.model import Model, load
-    from dimc.runtime.result import Result
-    from dimc.runtime.sharded import traffic
+    from dimc.support.cancellation import Cancellation, CancelledError
 
 __version__ = "0.1.0"
 
@@ -47,19 +47,19 @@ _HOMES = {
     "Artifact": "driver.compiler",
     "compile": "driver.compiler",
     "interpret": "driver.interpreter",
-    "Spec": "frontend.export",
-    "export": "frontend.export",
-    "Batcher": "runtime.batcher",
-    "QueueFullError": "runtime.batcher",
-    "Cancellation": "runtime.cancellation",
-    "CancelledError": "runtime.cancellation",
-    "DeviceArray": "runtime.held",
+    "Spec": "frontend.exports.declaration",
+    "export": "frontend.exports.declaration",
+    "Batcher": "runtime.batching.batcher",
+    "QueueFullError": "runtime.batching.batcher",
+    "Cancellation": "support.cancellation",
+    "CancelledError": "support.cancellation",
+    "DeviceArray": "runtime.devices.device_array",
     "Model": "runtime.model",
     "load": "runtime.model",
-    "Result": "runtime.result",
+    "Result": "runtime.calls.result",
     "restore_state": "driver.saving",
     "save_state": "driver.saving",
-    "traffic": "runtime.sharded",
+    "traffic": "runtime.distributed.sharded",
 }
 
 

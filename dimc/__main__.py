@@ -13,7 +13,7 @@ def main() -> None:
         from dimc import cli
 
         return cli.main()
-    from dimc.runtime.bundle import replay
+    from dimc.runtime.checking.bundle import replay
 
     # Where only the runtime is installed, a recorded check is all that the command can do.
     parser = argparse.ArgumentParser(prog="dimc", usage="dimc check DIR; other commands need: pip install typer rich")

@@ -29,8 +29,10 @@ def is_ours(filename: str) -> bool:
 
 
 def listing(heading: str, problems: Sequence[str], most: int = 20) -> DimcError:
-    more = len(problems) - most
-    return DimcError("\n  ".join([heading, *problems[:most], *[f"and {more} more"] * (more > 0)]))
+    lines = [heading, *problems[:most]]
+    if len(problems) > most:
+        lines.append(f"and {len(problems) - most} more")
+    return DimcError("\n  ".join(lines))
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -13,7 +13,8 @@ from dimc.frontend.encoder.conformer import ConformerConvSubsample, ConformerEnc
 batch = rf.Dim(name="batch")
 samples = rf.Dim(name="samples", over=batch)  # At 16 kHz.
 steps = rf.Dim(name="steps", over=batch)  # Of 40 ms.
-mel, width = rf.Dim(80, name="mel"), rf.Dim(256, name="width")
+mel = rf.Dim(80, name="mel")
+width = rf.Dim(256, name="width")
 vocab = rf.Dim(1024, name="vocab")
 classes = vocab + 1  # The blank comes last.
 

@@ -20,16 +20,22 @@ REPOSITORY = "sentence-transformers/all-MiniLM-L6-v2"
 
 batch = rf.Dim(name="batch")
 time = rf.Dim(name="time", over=batch, max=512)
-vocab, positions, segments = rf.Dim(30522, name="vocab"), rf.Dim(512, name="positions"), rf.Dim(2, name="segments")
-width, inner = rf.Dim(384, name="width"), rf.Dim(1536, name="hidden")
-heads, head = rf.Dim(12, name="heads"), rf.Dim(32, name="head")
+vocab = rf.Dim(30522, name="vocab")
+positions = rf.Dim(512, name="positions")
+segments = rf.Dim(2, name="segments")
+width = rf.Dim(384, name="width")
+inner = rf.Dim(1536, name="hidden")
+heads = rf.Dim(12, name="heads")
+head = rf.Dim(32, name="head")
 
 
 class Layer(rf.Module):
     def __init__(self) -> None:
         self.query, self.key, self.value, self.mix = (rf.Linear(width, width) for _ in range(4))
-        self.expand, self.shrink = rf.Linear(width, inner), rf.Linear(inner, width)
-        self.attention_norm, self.output_norm = rf.LayerNorm(width, eps=1e-12), rf.LayerNorm(width, eps=1e-12)
+        self.expand = rf.Linear(width, inner)
+        self.shrink = rf.Linear(inner, width)
+        self.attention_norm = rf.LayerNorm(width, eps=1e-12)
+        self.output_norm = rf.LayerNorm(width, eps=1e-12)
 
     def __call__(self, x: rf.Tensor) -> rf.Tensor:
         q, k, v = (rf.split_dims(f(x), axis=width, dims=[heads, head]) for f in (self.query, self.key, self.value))

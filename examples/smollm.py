@@ -24,10 +24,15 @@ CHAT = (
 
 batch = rf.Dim(name="batch")
 time = rf.Dim(name="time", over=batch, max=8192)
-vocab, width, inner = rf.Dim(49152, name="vocab"), rf.Dim(576, name="width"), rf.Dim(1536, name="hidden")
+vocab = rf.Dim(49152, name="vocab")
+width = rf.Dim(576, name="width")
+inner = rf.Dim(1536, name="hidden")
 # Each group of three query heads shares one head of keys and values.
-groups, heads, head = rf.Dim(3, name="groups"), rf.Dim(3, name="heads"), rf.Dim(64, name="head")
-halves, pairs = rf.Dim(2, name="halves"), rf.Dim(32, name="pairs")
+groups = rf.Dim(3, name="groups")
+heads = rf.Dim(3, name="heads")
+head = rf.Dim(64, name="head")
+halves = rf.Dim(2, name="halves")
+pairs = rf.Dim(32, name="pairs")
 
 
 def rotated(x: rf.Tensor, position: rf.Tensor) -> rf.Tensor:
@@ -69,7 +74,8 @@ class FeedForward(rf.Module):
 
 class Layer(rf.Module):
     def __init__(self) -> None:
-        self.self_attn, self.mlp = Attention(), FeedForward()
+        self.self_attn = Attention()
+        self.mlp = FeedForward()
         self.input_layernorm, self.post_attention_layernorm = (rf.RMSNorm(width, eps=1e-5) for _ in range(2))
 
     def __call__(self, x: rf.Tensor, cache: rf.State | None, axis: rf.Dim) -> tuple[rf.Tensor, rf.State]:
@@ -80,12 +86,14 @@ class Layer(rf.Module):
 
 class SmolLM(rf.Module):
     def __init__(self) -> None:
-        self.embed_tokens, self.norm = rf.Embedding(vocab, width), rf.RMSNorm(width, eps=1e-5)
+        self.embed_tokens = rf.Embedding(vocab, width)
+        self.norm = rf.RMSNorm(width, eps=1e-5)
         self.layers = rf.ModuleList(Layer() for _ in range(30))
 
     def read(self, tokens: rf.Tensor, axis: rf.Dim) -> rf.State:
         """The state after a whole sequence."""
-        x, caches = self.embed_tokens(tokens), []
+        x = self.embed_tokens(tokens)
+        caches = []
         for layer in self.layers:
             x, cache = layer(x, None, axis)
             caches.append(cache)
@@ -93,7 +101,8 @@ class SmolLM(rf.Module):
 
     def step(self, token: rf.Tensor, state: rf.State) -> tuple[rf.Tensor, rf.State]:
         """The logits of the next token, and the state after this one."""
-        x, caches = self.embed_tokens(token), []
+        x = self.embed_tokens(token)
+        caches = []
         for layer, earlier in zip(self.layers, state.caches, strict=True):
             x, cache = layer(x, earlier, state.history)
             caches.append(cache)

@@ -18,14 +18,18 @@ import dimc.frontend as rf
 BLANK = 0
 
 batch = rf.Dim(name="batch")
-time, length = rf.Dim(name="time", over=batch), rf.Dim(name="length", over=batch)
-feat, hidden, symbols = rf.Dim(16, name="feat"), rf.Dim(64, name="hidden"), rf.Dim(11, name="symbols")
+time = rf.Dim(name="time", over=batch)
+length = rf.Dim(name="length", over=batch)
+feat = rf.Dim(16, name="feat")
+hidden = rf.Dim(64, name="hidden")
+symbols = rf.Dim(11, name="symbols")
 
 
 class Reader(rf.Module):
     def __init__(self) -> None:
         self.convs = rf.ModuleList(rf.Conv1d(dim, hidden, 5, padding="same") for dim in (feat, hidden))
-        self.norm, self.out = rf.BatchNorm(hidden), rf.Linear(hidden, symbols)
+        self.norm = rf.BatchNorm(hidden)
+        self.out = rf.Linear(hidden, symbols)
 
     def __call__(self, x: rf.Tensor) -> rf.Tensor:
         for conv in self.convs:
@@ -56,10 +60,8 @@ def predict(x: rf.Tensor) -> dict[str, rf.Tensor]:
 
 
 def examples(seed: int, count: int) -> dict[str, list[np.ndarray]]:
-    patterns, generator = (
-        np.random.default_rng(0).normal(size=(symbols.size, feat.size)),
-        np.random.default_rng([1, seed]),
-    )
+    patterns = np.random.default_rng(0).normal(size=(symbols.size, feat.size))
+    generator = np.random.default_rng([1, seed])
     targets = [generator.integers(1, symbols.size, generator.integers(1, 9)) for _ in range(count)]
     spelt = [np.stack([row, np.full_like(row, BLANK)], 1).ravel() for row in targets]
     frames = [patterns[row.repeat(generator.integers(2, 5, len(row)))] for row in spelt]

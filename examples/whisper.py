@@ -21,7 +21,8 @@ import dimc.frontend as rf
 REPOSITORY = "openai/whisper-tiny"
 RATE = 16000
 PROMPT = [50258, 50259, 50359, 50363]  # A transcript, in English, not translated, without timestamps.
-SPACE, END = 220, 50257
+SPACE = 220
+END = 50257
 # Symbols that nobody speaks, and control tokens.
 NEVER = np.fromstring(
     """1 2 7 8 9 10 14 25 26 27 28 29 31 58 59 60 61 62 63 90 91 92 93 359 503 522 542 873 893 902 918 922 931 1350 1853
@@ -34,9 +35,14 @@ NEVER = np.fromstring(
 
 batch = rf.Dim(name="batch")
 samples = rf.Dim(name="samples", over=batch, max=30 * RATE)
-window, mels, frames = rf.Dim(30 * RATE, name="window"), rf.Dim(80, name="mels"), rf.Dim(1500, name="frames")
-vocab, positions = rf.Dim(51865, name="vocab"), rf.Dim(448, name="positions")
-width, inner, heads = rf.Dim(384, name="width"), rf.Dim(1536, name="inner"), rf.Dim(6, name="heads")
+window = rf.Dim(30 * RATE, name="window")
+mels = rf.Dim(80, name="mels")
+frames = rf.Dim(1500, name="frames")
+vocab = rf.Dim(51865, name="vocab")
+positions = rf.Dim(448, name="positions")
+width = rf.Dim(384, name="width")
+inner = rf.Dim(1536, name="inner")
+heads = rf.Dim(6, name="heads")
 beam = rf.Dim(5, name="beam")
 ATTENTION = {"key_dim_total": width, "value_dim_total": width, "num_heads": heads}
 
@@ -64,7 +70,8 @@ def log_mel(audio: rf.Tensor) -> tuple[rf.Tensor, rf.Dim]:
 class Layer(rf.Module):
     def __init__(self) -> None:
         self.self_attn_layer_norm, self.final_layer_norm = (rf.LayerNorm(width, eps=1e-5) for _ in range(2))
-        self.fc1, self.fc2 = rf.Linear(width, inner), rf.Linear(inner, width)
+        self.fc1 = rf.Linear(width, inner)
+        self.fc2 = rf.Linear(inner, width)
 
     def feed_forward(self, x: rf.Tensor) -> rf.Tensor:
         return x + self.fc2(rf.gelu(self.fc1(self.final_layer_norm(x))))
@@ -83,7 +90,8 @@ class Encoder(rf.Module):
     def __init__(self) -> None:
         self.conv1 = rf.Conv1d(mels, width, 3, padding=1)
         self.conv2 = rf.Conv1d(width, width, 3, padding=1, strides=2)
-        self.embed_positions, self.layer_norm = rf.Embedding(frames, width), rf.LayerNorm(width, eps=1e-5)
+        self.embed_positions = rf.Embedding(frames, width)
+        self.layer_norm = rf.LayerNorm(width, eps=1e-5)
         self.layers = rf.Sequential(EncoderLayer() for _ in range(4))
 
     def __call__(self, audio: rf.Tensor) -> rf.Tensor:
@@ -110,13 +118,16 @@ class DecoderLayer(Layer):
 
 class Decoder(rf.Module):
     def __init__(self) -> None:
-        self.embed_tokens, self.embed_positions = rf.Embedding(vocab, width), rf.Embedding(positions, width)
-        self.layers, self.layer_norm = rf.ModuleList(DecoderLayer() for _ in range(4)), rf.LayerNorm(width, eps=1e-5)
+        self.embed_tokens = rf.Embedding(vocab, width)
+        self.embed_positions = rf.Embedding(positions, width)
+        self.layers = rf.ModuleList(DecoderLayer() for _ in range(4))
+        self.layer_norm = rf.LayerNorm(width, eps=1e-5)
 
     def __call__(
         self, tokens: rf.Tensor, position: rf.Tensor, axis: rf.Dim, heard: list[rf.State], caches: list[Any]
     ) -> tuple[rf.Tensor, list[rf.State]]:
-        x, following = self.embed_tokens(tokens) + self.embed_positions(rf.set_sparse_dim(position, positions)), []
+        x = self.embed_tokens(tokens) + self.embed_positions(rf.set_sparse_dim(position, positions))
+        following = []
         for layer, keys, earlier in zip(self.layers, heard, caches, strict=True):
             x, cache = layer(x, axis, keys, earlier)
             following.append(cache)
@@ -125,14 +136,16 @@ class Decoder(rf.Module):
 
 class Whisper(rf.Module):
     def __init__(self) -> None:
-        self.encoder, self.decoder = Encoder(), Decoder()
+        self.encoder = Encoder()
+        self.decoder = Decoder()
 
     def listen(self, audio: rf.Tensor) -> dict[str, Any]:
         """The arguments of a search for the text of `audio`."""
         encoded = self.encoder(audio)
         heard = [layer.encoder_attn.transform_encoder(encoded, axis=frames) for layer in self.decoder.layers]
         start = rf.Dim(rf.convert_to_tensor(len(PROMPT) - 1), name="start")  # Dynamic, so that it can grow.
-        position, forced = rf.range_over_dim(start), rf.Dim(len(PROMPT), name="forced")
+        position = rf.range_over_dim(start)
+        forced = rf.Dim(len(PROMPT), name="forced")
         prompt = rf.convert_to_tensor(PROMPT, dims=[forced], dtype="int32", sparse_dim=vocab)
         prompt = rf.expand_dim(rf.gather(prompt, indices=position, axis=forced), batch)
         _, caches = self.decoder(prompt, position, start, heard, [None] * len(heard))
@@ -201,7 +214,9 @@ def load_weights(source: str | None) -> dict[str, np.ndarray]:
 def read_wav(path: str) -> np.ndarray:
     """A PCM file of any rate and any number of channels, as one channel at 16 kHz."""
     with wave.open(path) as file:
-        size, channels, rate = file.getsampwidth(), file.getnchannels(), file.getframerate()
+        size = file.getsampwidth()
+        channels = file.getnchannels()
+        rate = file.getframerate()
         raw = np.frombuffer(file.readframes(file.getnframes()), np.uint8)
     raw = raw[: len(raw) - len(raw) % (size * channels)].reshape(-1, size)
     words = np.pad(raw ^ 128 if size == 1 else raw, [(0, 0), (4 - size, 0)])  # Only 8-bit samples are unsigned.

@@ -21,10 +21,9 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of the library and of sharding, the quick tests run only the rules for padding on the GPU targets."""
     for item in items:
-        is_slow = item.path.parent.name in ("frontend", "sharding") and item.path.name != "test_ragged.py"
-        if is_slow and hasattr(item, "callspec") and item.callspec.params.get("backend") in GPUS:
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        if backend in GPUS and item.get_closest_marker("thorough_on_gpus"):
             item.add_marker(pytest.mark.thorough)
 
 

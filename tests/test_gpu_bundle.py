@@ -32,7 +32,8 @@ def bundle(cuda, tmp_path_factory):
 @pytest.fixture(scope="module")
 def run_elsewhere(tmp_path_factory):
     """With this Python's packages, except for dimc and those that only building needs."""
-    folder, packages = tmp_path_factory.mktemp("venv"), Path(sysconfig.get_path("purelib"))
+    folder = tmp_path_factory.mktemp("venv")
+    packages = Path(sysconfig.get_path("purelib"))
     venv.create(folder)
     (site,) = folder.glob("lib/*/site-packages")
     kept = [each for each in packages.iterdir() if not each.name.startswith(ABSENT) and each.suffix != ".pth"]

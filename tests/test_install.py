@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dimc.runtime.host import cpu_features
+from dimc.support.host import cpu_features
 
 ROOT = Path(__file__).parent.parent
 PROGRAM = """

@@ -16,8 +16,9 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
-from dimc.files import replacing
-from dimc.runtime import host, sharded
+from dimc.runtime.distributed import sharded
+from dimc.support import host
+from dimc.support.files import replacing
 from tests.support.suite import batch, floats, load
 
 DIMC = [sys.executable, "-m", "dimc"]
@@ -88,7 +89,8 @@ def artifact(tmp_path_factory):
 
 
 def test_a_refused_call_lets_go_of_its_inputs(artifact):
-    model, x = dimc.load(artifact), np.ones(9, np.float32)
+    model = dimc.load(artifact)
+    x = np.ones(9, np.float32)
     reference = weakref.ref(x)
     gc.disable()
     try:
@@ -136,8 +138,8 @@ def test_a_containers_quota(tmp_path, monkeypatch, files, quota):
 
 def test_the_quota_bounds_the_workers(artifact):
     code = f"""
-import pathlib, dimc, dimc.runtime.device
-dimc.runtime.device.cpu_quota = lambda: 1
+import pathlib, dimc, dimc.runtime.devices.discovery
+dimc.runtime.devices.discovery.cpu_quota = lambda: 1
 model = dimc.load({str(artifact)!r})
 print(sum("worker" in name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")))
 """

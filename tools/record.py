@@ -18,15 +18,15 @@ import numpy as np
 import pytest
 
 import dimc
-from dimc.frontend.export import Export
-from dimc.runtime.bundle import ARTIFACT, Call
-from dimc.runtime.inputs import prepare_arguments
-from dimc.runtime.result import with_lengths
+from dimc.frontend.exports.declaration import Export
+from dimc.runtime.calls.inputs import prepare_arguments
+from dimc.runtime.calls.result import with_lengths
+from dimc.runtime.checking.bundle import ARTIFACT, RecordedCall
 
 ROOT = Path(__file__).parent.parent
-TESTS = [f"tests/frontend/test_{name}.py" for name in ("control", "elementwise", "indexing", "layers", "networks")]
-TESTS += [
-    f"tests/frontend/test_{name}.py" for name in ("ragged", "recurrence", "search", "sequences", "shape", "signals")
+_NAMES = "control elementwise indexing layers networks ragged recurrence search sequences shape signals"
+TESTS = [
+    str(path.relative_to(ROOT)) for name in _NAMES.split() for path in ROOT.glob(f"tests/frontend/**/test_{name}.py")
 ]
 TESTS += ["tests/targets/test_targets.py::test_random_programs_on_the_cpu"]
 LARGEST_CALL = 2**18
@@ -37,7 +37,9 @@ class Recording:
 
     def __init__(self, folder: Path | None, model: Any, precision: str) -> None:
         self.precision = precision
-        self.folder, self.model, self.numbers = folder, model, itertools.count()
+        self.folder = folder
+        self.model = model
+        self.numbers = itertools.count()
 
     def save(self, path: Path) -> None:
         Path(path).write_text(str(id(self)))
@@ -50,23 +52,24 @@ class Recording:
             try:
                 result = self.model[name](**inputs)
             except dimc.DimcError as error:
-                self.note(Call(name, inputs, error.message, self.precision), signature.writes_state)
+                self.note(RecordedCall(name, inputs, error.message, self.precision), signature.writes_state)
                 raise
-            self.note(Call(name, inputs, with_lengths(result), self.precision), signature.writes_state)
+            self.note(RecordedCall(name, inputs, with_lengths(result), self.precision), signature.writes_state)
             return result
 
         return call
 
     __getattr__ = __getitem__
 
-    def note(self, call: Call, is_needed: bool) -> None:
+    def note(self, call: RecordedCall, is_needed: bool) -> None:
         arrays = [*call.inputs.values(), *(() if isinstance(call.answer, str) else call.answer.values())]
         if self.folder and (is_needed or sum(array.nbytes for array in arrays) <= LARGEST_CALL):
             call.save(self.folder, next(self.numbers))
 
 
 def record_into(folder: Path, target: str, arch: str | None) -> None:
-    real_compile, recordings = dimc.compile, {}
+    real_compile = dimc.compile
+    recordings = {}
 
     def compile(exports: Any, **options: Any) -> Recording:
         own: Path | None = folder / f"{len(recordings):03}"
@@ -83,7 +86,8 @@ def record_into(folder: Path, target: str, arch: str | None) -> None:
         recording = Recording(own, model, precision)
         return recordings.setdefault(str(id(recording)), recording)
 
-    dimc.compile, dimc.load = compile, lambda path, **_: recordings[Path(path).read_text()]
+    dimc.compile = compile
+    dimc.load = lambda path, **_: recordings[Path(path).read_text()]
 
 
 def main() -> None:
@@ -99,7 +103,8 @@ def main() -> None:
     record_into(given.folder.resolve(), given.target, given.arch)
     try:
         if given.script:
-            sys.argv, sys.path[0] = given.script, str(Path(given.script[0]).parent)
+            sys.argv = given.script
+            sys.path[0] = str(Path(given.script[0]).parent)
             runpy.run_path(given.script[0], run_name="__main__")
         else:
             sys.exit(pytest.main(["-q", "-k", "cpu", *(str(ROOT / test) for test in given.test or TESTS)]))

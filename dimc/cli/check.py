@@ -12,10 +12,10 @@ import typer
 from dimc.cli import options
 from dimc.cli.signals import unwinding_on_sigterm
 from dimc.errors import DimcError
-from dimc.runtime.bundle import ARTIFACT, Call, replay, verify
-from dimc.runtime.device import NoDeviceError
+from dimc.runtime.checking.bundle import ARTIFACT, RecordedCall, replay, verify
+from dimc.runtime.checking.samples import check_sizes, samples
+from dimc.runtime.devices.discovery import NoDeviceError
 from dimc.runtime.model import load
-from dimc.runtime.samples import check_sizes, samples
 
 
 def check_command(
@@ -59,7 +59,7 @@ def check_command(
         artifact = Artifact(build)
     reference = interpret(model, weights=build.weights, precision=precision)
     calls = [
-        Call.made(reference, signature.name, inputs, precision)
+        RecordedCall.made(reference, signature.name, inputs, precision)
         for signature in build.signatures
         for inputs in itertools.islice(samples(signature, sizes, seed), cases)
     ]
@@ -67,8 +67,9 @@ def check_command(
     with tempfile.TemporaryDirectory(prefix="dimc-") as scratch:
         folder = _emptied(record) if record else Path(scratch)
         artifact.save(folder / ARTIFACT)
-        for number, call in enumerate(calls if record else ()):
-            call.save(folder, number)
+        if record:
+            for number, call in enumerate(calls):
+                call.save(folder, number)
         try:
             compiled = load(folder / ARTIFACT, device=device, threads=threads)
         except NoDeviceError as error:
@@ -78,7 +79,7 @@ def check_command(
     return verify(compiled, calls, tolerance)
 
 
-def _require_answers(calls: Sequence[Call]) -> None:
+def _require_answers(calls: Sequence[RecordedCall]) -> None:
     for function, group in itertools.groupby(calls, lambda call: call.function):
         answers = [call.answer for call in group]
         if all(isinstance(answer, str) for answer in answers):

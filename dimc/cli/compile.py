@@ -12,7 +12,7 @@ from dimc.cli import options
 from dimc.cli.signals import unwinding_on_sigterm
 from dimc.cli.tables import print_table, short_location
 from dimc.errors import DimcError
-from dimc.files import require_distinct
+from dimc.support.files import require_distinct
 
 if TYPE_CHECKING:
     from dimc.driver.compiler import Build
@@ -57,7 +57,8 @@ def compile_command(
         raise DimcError(f"--emit takes dim, iree, stablehlo or ptx, not {emit!r}")
     output = output or Path(model.stem + _SUFFIXES[emit])
     require_distinct(output, [model, weights])
-    found, console = find_target(target, arch), Console(stderr=True, markup=False, highlight=False)
+    found = find_target(target, arch)
+    console = Console(stderr=True, markup=False, highlight=False)
     request = LayoutRequest.parse(mesh, layout, options.parse_sizes(size), memory_limit)
     # The files are opened first, so that a bad path does not cost a whole compilation.
     with new_files(output, external_weights and not emit) as files, console.status("starting") as status:

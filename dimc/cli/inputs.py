@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dimc.errors import DimcError, suggest
-from dimc.runtime.arrays import read_npy, read_npz, reading
+from dimc.runtime.checking.array_files import read_npy, read_npz, reading
 
 
 def choose_function(artifact: Path, names: Sequence[str], given: str | None) -> str:

@@ -7,8 +7,8 @@ import typer
 from rich.filesize import decimal
 
 from dimc.cli import options
+from dimc.format.manifest import DimInfo, Manifest, Signature
 from dimc.runtime.artifact import open_artifact, weights_path
-from dimc.runtime.manifest import DimInfo, Manifest, Signature
 
 
 def inspect_command(
@@ -17,16 +17,20 @@ def inspect_command(
 ) -> None:
     """Show an artifact's target, weight size, functions and named shapes."""
     opened = open_artifact(artifact)
-    manifest, seal = opened.manifest, opened.seal
+    manifest = opened.manifest
+    trailer = opened.trailer
     print(f"target   {manifest.target.name} ({manifest.target.arch})")
-    print(f"format   {seal.format} (IREE {seal.iree_version})")
+    print(f"format   {trailer.format} (IREE {trailer.iree_version})")
     if manifest.mesh:
         print(f"mesh     {manifest.mesh}\nlayout   {manifest.layout or 'none'}")
-    count, where = len(manifest.parameters), " on each rank" * bool(manifest.mesh)
-    where += f", from {weights_path(artifact).name}" if seal.archive and seal.archive.start is None else ""
-    print(f"weights  {decimal(manifest.weight_bytes)} in {count} parameter{'s' * (count != 1)}{where}")
-    for line in _parameters(manifest) if parameters else ():
-        print(f"  {line}")
+    count = len(manifest.parameters)
+    where = " on each rank" if manifest.mesh else ""
+    where += f", from {weights_path(artifact).name}" if trailer.archive and trailer.archive.start is None else ""
+    noun = "parameter" if count == 1 else "parameters"
+    print(f"weights  {decimal(manifest.weight_bytes)} in {count} {noun}{where}")
+    if parameters:
+        for line in _parameters(manifest):
+            print(f"  {line}")
     for signature in manifest.functions:
         print(f"\n{signature.name}")
         rows = list(_rows(signature))
@@ -39,7 +43,8 @@ def _rows(signature: Signature) -> Iterator[tuple[str, str, str]]:
     sides = [("input", signature.arguments, signature.inputs), ("output", signature.results, signature.outputs)]
     for role, tensors, declared in sides:
         for position, tensor in enumerate(tensors):
-            yield role, tensor.name, signature.describe(tensor) + " (lengths)" * (position >= len(declared))
+            remark = " (lengths)" if position >= len(declared) else ""
+            yield role, tensor.name, signature.describe(tensor) + remark
     yield from (("dim", dim.name, _kind(signature, dim)) for dim in signature.dims if dim.size is None)
     if signature.rows is not None:
         yield "rows", signature.dims[signature.rows].name, "independent, so calls can be merged"
@@ -54,5 +59,7 @@ def _parameters(manifest: Manifest) -> Iterator[str]:
     for each in manifest.parameters:
         axes = [f" over {manifest.mesh.names[cut.axis]}" if cut and manifest.mesh else "" for cut in each.cuts]
         dims = ", ".join(map("{}={}{}".format, each.dims, each.shape, axes))
-        remarks = ", mutable" * each.mutable + (f", in panels of {each.panels.width}" if each.panels else "")
+        remarks = ", mutable" if each.mutable else ""
+        if each.panels:
+            remarks += f", in panels of {each.panels.width}"
         yield f"{each.name}  {each.dtype}[{dims}]{remarks}"

@@ -43,7 +43,7 @@ def plan_command(
         ["function", ">FLOPs per rank", ">weights per rank", ">activations per rank"],
         [
             [
-                name + " (loops: one step)" * cost.has_loop,
+                f"{name} (loops: one step)" if cost.has_loop else name,
                 f"{cost.flops:,}",
                 *map(decimal, (plan.weight_bytes, cost.activation_bytes)),
             ]
@@ -57,7 +57,8 @@ def plan_command(
 
 
 def _print_transfers(plan: "Plan", cost: "Cost") -> None:
-    rows, totals = [], dict[str, list[int]]()
+    rows = []
+    totals: dict[str, list[int]] = {}
     for each, times in Counter(cost.transfers).items():
         axes = ",".join(plan.layout.mesh.names[axis] for axis in each.axes)
         figures = [times, each.values * times, each.bytes * times]
@@ -72,4 +73,7 @@ def _print_transfers(plan: "Plan", cost: "Cost") -> None:
 def _why(transfer: "Transfer") -> str:
     needs = {None: "results are whole", "bind": "every rank knows all lengths"}
     reason = needs.get(transfer.needed_by, f"gathered for {transfer.needed_by}, which has no better rule")
-    return ", ".join([reason] * (transfer.kind == "all-gather") + ["in each step"] * transfer.is_in_loop)
+    remarks = [reason] if transfer.kind == "all-gather" else []
+    if transfer.is_in_loop:
+        remarks.append("in each step")
+    return ", ".join(remarks)

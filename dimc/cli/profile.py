@@ -11,10 +11,10 @@ import typer
 from dimc.cli import options
 from dimc.cli.inputs import choose_function, read_inputs
 from dimc.cli.tables import print_table
-from dimc.files import replacing, require_distinct
 from dimc.runtime.artifact import open_artifact
-from dimc.runtime.profiling import Profile, profile
-from dimc.runtime.samples import check_sizes, samples
+from dimc.runtime.checking.profiling import Profile, profile
+from dimc.runtime.checking.samples import check_sizes, samples
+from dimc.support.files import replacing, require_distinct
 
 _MOST_LINES = 4
 
@@ -32,11 +32,13 @@ def profile_command(
     """Show where a call's time goes. An input that is not given is random, of the sizes that --size gives."""
     if trace:
         require_distinct(trace, [artifact, weights])
-    opened, sizes = open_artifact(artifact), options.parse_sizes(size)
+    opened = open_artifact(artifact)
+    sizes = options.parse_sizes(size)
     signatures = {each.name: each for each in opened.manifest.functions}
     signature = signatures[choose_function(artifact, [*signatures], function)]
     check_sizes([signature], sizes)
-    given, drawn = read_inputs(inputs or ()), next(samples(signature, sizes, seed=0))
+    given = read_inputs(inputs or ())
+    drawn = next(samples(signature, sizes, seed=0))
     # An input that is given brings its own lengths.
     own = {signature.dims[index].name for each in signature.inputs if each.name in given for index in each.dims}
     measured = profile(opened, signature, {name: drawn[name] for name in drawn.keys() - own} | given, threads, weights)
@@ -50,13 +52,19 @@ def _print(measured: Profile, top: int) -> None:
     durations: dict[str, list[int]] = defaultdict(list)
     for each in measured.dispatches:
         durations[each.kernel].append(each.duration_ns)
-    ranked, total = sorted(durations.items(), key=lambda item: -sum(item[1])), sum(map(sum, durations.values()))
+    ranked = sorted(durations.items(), key=lambda item: -sum(item[1]))
+    total = sum(map(sum, durations.values()))
     rest = [duration for _, own in ranked[top:] for duration in own]
     rows = []
-    for kernel, own in [*ranked[:top], *[(f"{len(ranked) - top} others", rest)] * bool(rest)]:
+    listed = ranked[:top]
+    if rest:
+        listed.append((f"{len(ranked) - top} others", rest))
+    for kernel, own in listed:
         rates = [f"{amount / max(sum(own), 1):.1f}" for amount in measured.work.get(kernel, ())] or ["", ""]
         lines = measured.lines.get(kernel, [])
-        where = " ".join([*lines[:_MOST_LINES], *["..."] * (len(lines) > _MOST_LINES)])
+        where = " ".join(lines[:_MOST_LINES])
+        if len(lines) > _MOST_LINES:
+            where += " ..."
         rows.append([f"{sum(own) / 1e6:.3f}", f"{sum(own) / max(total, 1):.1%}", str(len(own)), *rates, kernel, where])
     print_table([">ms", ">share", ">times", ">GFLOP/s", ">GB/s", "kernel", "source"], rows)
     gaps = (
@@ -72,11 +80,13 @@ def _print(measured: Profile, top: int) -> None:
 
 def _trace(measured: Profile) -> dict[str, object]:
     """In Chrome's trace event format. Dispatches that overlap go on different tracks."""
-    events, ends = [], list[int]()
+    events = []
+    ends: list[int] = []
     for each in measured.dispatches:
         track = next((number for number, end in enumerate(ends) if end <= each.start_ns), len(ends))
         ends[track : track + 1] = [each.start_ns + each.duration_ns]
-        start, source = each.start_ns - measured.dispatches[0].start_ns, " ".join(measured.lines.get(each.kernel, []))
+        start = each.start_ns - measured.dispatches[0].start_ns
+        source = " ".join(measured.lines.get(each.kernel, []))
         times = {"ts": start / 1000, "dur": each.duration_ns / 1000}
         events.append({"name": each.kernel, "ph": "X", "pid": 1, "tid": track + 1, **times, "args": {"source": source}})
     return {"traceEvents": events}

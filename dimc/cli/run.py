@@ -7,12 +7,12 @@ import typer
 
 from dimc.cli import options
 from dimc.cli.inputs import choose_function, read_inputs
-from dimc.files import require_distinct
-from dimc.runtime.arrays import write_npz
 from dimc.runtime.artifact import open_artifact, weights_path
+from dimc.runtime.calls.result import with_lengths
+from dimc.runtime.checking.array_files import write_npz
+from dimc.runtime.distributed.mpi import launched_rank
 from dimc.runtime.model import TIMEOUT, load
-from dimc.runtime.mpi import launched_rank
-from dimc.runtime.result import with_lengths
+from dimc.support.files import require_distinct
 
 
 def run_command(

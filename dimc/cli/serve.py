@@ -11,9 +11,9 @@ import typer
 from dimc.cli import options
 from dimc.errors import DimcError
 from dimc.runtime.artifact import open_artifact
-from dimc.runtime.batcher import MAX_DELAY, MAX_QUEUE, MAX_TOKENS, Batcher
+from dimc.runtime.batching.batcher import MAX_DELAY, MAX_QUEUE, MAX_TOKENS, Batcher
+from dimc.runtime.distributed.mpi import is_launched
 from dimc.runtime.model import load
-from dimc.runtime.mpi import is_launched
 
 
 def serve_command(
@@ -48,10 +48,8 @@ def serve_command(
             )
             for name in model
         }
-        app, listener = (
-            create_app(batchers, artifact.stem, Limits(max_body_bytes, max_tokens)),
-            stack.enter_context(_listen(host, port)),
-        )
+        app = create_app(batchers, artifact.stem, Limits(max_body_bytes, max_tokens))
+        listener = stack.enter_context(_listen(host, port))
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
         # uvicorn finishes its requests and then raises the signal again, which should not count as a crash.
         for stop in (signal.SIGTERM, signal.SIGINT):

@@ -14,8 +14,8 @@ import safetensors
 import safetensors.numpy
 
 from dimc.errors import DimcError, listing
-from dimc.runtime.arrays import read_npz
-from dimc.runtime.dtypes import Array, numpy_dtype
+from dimc.format.dtypes import Array, numpy_dtype
+from dimc.runtime.checking.array_files import read_npz
 
 # How torch.save began a file before it wrote zip archives: a pickle of its magic number.
 _OLD_TORCH = b"\x80\x02\x8a\x0a"

@@ -14,23 +14,23 @@ from dimc.driver.signatures import trace_program
 from dimc.driver.source import Exports, open_source
 from dimc.driver.weights import Weights, resolve_weights
 from dimc.errors import DimcError
-from dimc.frontend.generator import STATE_NAMES
+from dimc.format.dtypes import Array
+from dimc.format.manifest import REFLECTION_KEY, Manifest, Signature
+from dimc.format.mesh import shard_of
+from dimc.frontend.rng.state import STATE_NAMES
 from dimc.ir import mlir
 from dimc.ir.ops.contraction import require_precision
 from dimc.ir.program import Program
-from dimc.logs import logged
 from dimc.passes import PIPELINE, PassContext, run_passes
 from dimc.passes.pack.interface import accept_packed_rows, repays_packed_rows
 from dimc.passes.precision import rounded_weights
 from dimc.passes.shard import Layout, Sharded
 from dimc.runtime.artifact import StrPath
-from dimc.runtime.dtypes import Array
-from dimc.runtime.manifest import REFLECTION_KEY, Manifest, Signature
-from dimc.runtime.mesh import shard_of
+from dimc.support.logs import logged
 from dimc.targets import find_target
 from dimc.targets.cuda import join_ptx
-from dimc.targets.iree import Compiled, compile_module
-from dimc.targets.storage import Storage
+from dimc.targets.iree.compiler import Compiled, compile_module
+from dimc.targets.lowering.storage import Storage
 from dimc.targets.target import Target
 
 STAGES = ("dim", "iree", "stablehlo", "ptx")
@@ -110,7 +110,8 @@ class Build:
         program, taking_rows = self._accepting_packed_rows()
         program = run_passes(program, PIPELINE, self._pass_context())
         module = self.target.module(program, self.stored_weights)
-        table, size = module.storage.table(self.stored_weights, self.sharded.cuts), module.storage.total_bytes()
+        table = module.storage.table(self.stored_weights, self.sharded.dim_shardings)
+        size = module.storage.total_bytes()
         mesh = self.layout.mesh if self.layout else None
         manifest = Manifest(self.target.info, self.signatures, table, size, mesh, str(self.layout or ""))
         with logged(_log, "lowering"):

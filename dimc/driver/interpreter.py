@@ -9,16 +9,16 @@ import numpy as np
 from dimc.driver.signatures import signature_of
 from dimc.driver.source import Exports, Source, open_source
 from dimc.driver.weights import Weights, parameter_names, resolve_weights
-from dimc.frontend.export import Export
-from dimc.frontend.function import trace_function
-from dimc.frontend.trace import Trace
+from dimc.format.dtypes import Array
+from dimc.format.manifest import ParameterInfo, Signature
+from dimc.frontend.core.trace import Trace
+from dimc.frontend.exports.boundary import trace_function
+from dimc.frontend.exports.declaration import Export
 from dimc.ir.evaluate import Evaluator
 from dimc.ir.ops.contraction import require_precision
-from dimc.runtime.dtypes import Array
-from dimc.runtime.inputs import Argument
-from dimc.runtime.manifest import ParameterInfo, Signature
+from dimc.runtime.calls.inputs import Argument
+from dimc.runtime.calls.result import Result
 from dimc.runtime.model import Functions
-from dimc.runtime.result import Result
 
 
 def interpret(exports: Exports, *, weights: Weights = None, precision: str = "float32") -> Any:
@@ -37,11 +37,14 @@ def interpret(exports: Exports, *, weights: Weights = None, precision: str = "fl
 class _Interpreter:
     def __init__(self, source: Source, values: dict[str, Array], precision: str) -> None:
         self.precision = precision
-        self.names, self.values = parameter_names(source), values
-        self.exports, self.lock = {export.name: export for export in source.exports}, threading.RLock()
+        self.names = parameter_names(source)
+        self.values = values
+        self.exports = {export.name: export for export in source.exports}
+        self.lock = threading.RLock()
 
     def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
-        export, trace = self.exports[signature.name], Trace(self.names, Evaluator(self.values), self.precision)
+        export = self.exports[signature.name]
+        trace = Trace(self.names, Evaluator(self.values), self.precision)
         with self.lock:
             traced = trace_function(export, trace, [*map(np.asarray, arguments)])
         arrays = [np.array(trace.arrays[value].array, order="C") for value in traced.body.results]

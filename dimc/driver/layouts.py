@@ -9,17 +9,18 @@ from dataclasses import dataclass
 from rich.filesize import decimal
 
 from dimc.errors import DimcError
+from dimc.format.mesh import Mesh
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.program import Program
 from dimc.passes.shard import Layout, parse_mesh, shard
 from dimc.passes.shard.costs import Cost, cost_of, weight_bytes
 from dimc.passes.shard.layout import tensors
-from dimc.runtime.mesh import Mesh
-from dimc.runtime.samples import check_size_names
+from dimc.runtime.checking.samples import check_size_names
 
 # What a dim that is given no size counts as.
-DENSE_SIZE, RAGGED_SIZE = 32, 128
+DENSE_SIZE = 32
+RAGGED_SIZE = 128
 # Up to this many ops in all layouts together, every layout is tried. Beyond it, one rule is changed at a time.
 _EXHAUSTIVE_WORK = 100_000
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -59,7 +60,8 @@ class LayoutRequest:
         for name, size in sizes.items():
             if not isinstance(size, int) or not 0 <= size < 2**31:
                 raise DimcError(f"the size of {name} must be a whole number from 0 to 2**31 - 1, not {size!r}")
-        parsed, limit = parse_mesh(mesh), None if memory_limit is None else _bytes(memory_limit)
+        parsed = parse_mesh(mesh)
+        limit = None if memory_limit is None else _bytes(memory_limit)
         if layout is None and parsed.ranks > 1:
             warnings.warn("no layout was given, so every rank does all the work", stacklevel=3)
         return cls(
@@ -85,9 +87,10 @@ class LayoutRequest:
         return plan.layout
 
     def plan(self, program: Program, layout: Layout) -> Plan:
-        sharded, used = shard(program, layout).program, dict[str, int]()
+        sharded = shard(program, layout).program
+        used: dict[str, int] = {}
 
-        def size_of(dim: Dim) -> int:
+        def size_of(dim: DimExpr) -> int:
             usual = RAGGED_SIZE if dim.over else DENSE_SIZE
             return used.setdefault(
                 dim.name, self.sizes.get(dim.name, usual if dim.max is None else min(usual, dim.max))
@@ -97,7 +100,8 @@ class LayoutRequest:
         return Plan(layout, weight_bytes(sharded), costs, used)
 
     def _cheapest(self, program: Program) -> Plan:
-        names, plans = _candidates(program), dict[Sequence[str | None], Plan]()
+        names = _candidates(program)
+        plans: dict[Sequence[str | None], Plan] = {}
         together = {frozenset(dim.name for dim in value.dims if dim.root) for value in tensors(program)}
         choices = [None, *(name for name, size in zip(self.mesh.names, self.mesh.sizes, strict=True) if size > 1)]
 
@@ -114,7 +118,9 @@ class LayoutRequest:
                 yield from all_legal(longer)
 
         def badness(axes: tuple[str | None, ...]) -> tuple[int, float, int]:
-            plan = plans[axes] = plans.get(axes) or self.plan(program, layout(axes))
+            if axes not in plans:
+                plans[axes] = self.plan(program, layout(axes))
+            plan = plans[axes]
             excess = 0 if self.memory_limit is None else max(plan.memory - self.memory_limit, 0)
             return excess, plan.seconds, len(plan.layout.rules)
 
@@ -128,13 +134,14 @@ class LayoutRequest:
 
         current: tuple[str | None, ...] = (None,) * len(names)
         while current != best:
-            best, current = current, min([current, *filter(is_legal, near(current))], key=badness)
+            best = current
+            current = min([current, *filter(is_legal, near(current))], key=badness)
         return plans[current]
 
 
 def _candidates(program: Program) -> list[str]:
     """The dims that are worth a rule: those of parameters, contractions and reductions, without their aliases."""
-    heavy = [value for value in program.values() if isinstance(value.op, ops.Parameter | ops.Dot | ops.Reduce)]
+    heavy = [value for value in program.values() if isinstance(value.op, ops.ReadParameter | ops.Dot | ops.Reduce)]
     dims = [dim for value in heavy for tensor in (value, *value.operands) for dim in tensor.dims]
     sliced = {op.whole for value in program.values() if isinstance(op := value.op, ops.Slice) and op.part.over}
     own = [dim for dim in dims if dim.root and not dim.root.origin]

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dimc.errors import DimcError
-from dimc.files import replacing
+from dimc.format.dtypes import Array
+from dimc.format.trailer import PAGE, Archive, Trailer
 from dimc.runtime.artifact import StrPath, weights_path
-from dimc.runtime.dtypes import Array
-from dimc.runtime.hal import IREE_ERRORS
-from dimc.runtime.seal import PAGE, Archive, Seal
-from dimc.targets.iree import Compiled, write_archive
+from dimc.runtime.devices.hal import IREE_ERRORS
+from dimc.support.files import replacing
+from dimc.targets.iree.compiler import Compiled, write_archive
 
 Buffers = Iterable[tuple[str, Array]]
 
@@ -45,16 +45,20 @@ def needing_temporary_files() -> Iterator[None]:
 def write_artifact(compiled: Compiled, buffers: Buffers | None, file: BinaryIO, external: BinaryIO | None) -> None:
     """`buffers` are the weights that the module does not embed. They follow it, or go into the `external` file."""
     file.write(module := compiled.vmfb)
-    crc32, archive = zlib.crc32(module), None
+    crc32 = zlib.crc32(module)
+    archive = None
     if buffers is not None:
         padding = b"" if external else bytes(-len(module) % PAGE)
         file.write(padding)
-        crc32, own_crc32, size = zlib.crc32(padding, crc32), 0, 0
+        crc32 = zlib.crc32(padding, crc32)
+        own_crc32 = 0
+        size = 0
         for piece in _archived(buffers):
             size += (external or file).write(piece)
-            own_crc32, crc32 = zlib.crc32(piece, own_crc32), crc32 if external else zlib.crc32(piece, crc32)
+            own_crc32 = zlib.crc32(piece, own_crc32)
+            crc32 = crc32 if external else zlib.crc32(piece, crc32)
         archive = Archive(size, own_crc32, None if external else len(module) + len(padding))
-    file.write(Seal(len(module), archive, version("iree-base-compiler"), compiled.lines).ending(crc32))
+    file.write(Trailer(len(module), archive, version("iree-base-compiler"), compiled.lines).ending(crc32))
 
 
 def _archived(buffers: Buffers) -> Iterator[bytes]:

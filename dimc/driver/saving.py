@@ -8,10 +8,10 @@ from pathlib import Path
 import safetensors.numpy
 
 from dimc.errors import DimcError, listing, suggest
-from dimc.files import replacing
-from dimc.runtime.dtypes import Array, kind_of, numpy_dtype
-from dimc.runtime.manifest import ParameterInfo
-from dimc.runtime.state import Stateful
+from dimc.format.dtypes import Array, kind_of, numpy_dtype
+from dimc.format.manifest import ParameterInfo
+from dimc.runtime.calls.state import Stateful
+from dimc.support.files import replacing
 
 
 def _state_of(model: object) -> Stateful:
@@ -51,7 +51,8 @@ def _problem(info: ParameterInfo, saved: Mapping[str, Array], spare: set[str]) -
     if info.name not in saved:
         # A model that draws no random numbers saves no random state.
         return None if info.name.startswith("random:") else f"{info.name} is missing{suggest(info.name, spare)}"
-    array, dtype = saved[info.name], numpy_dtype(info.dtype)
+    array = saved[info.name]
+    dtype = numpy_dtype(info.dtype)
     if array.shape != tuple(info.shape) or kind_of(array.dtype) != kind_of(dtype):
         return f"{info.name} is {array.dtype}{list(array.shape)}, not {info.dtype}{list(info.shape)}"
     if not info.mutable and zlib.crc32(array.astype(dtype).tobytes()) != info.crc32:

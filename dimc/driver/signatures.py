@@ -4,15 +4,15 @@ from collections.abc import Mapping
 
 from dimc.driver.source import Source
 from dimc.driver.weights import parameter_names
-from dimc.frontend.export import Export, Spec, ragged_dims
-from dimc.frontend.function import Traced, trace_function
-from dimc.frontend.tensor import Tensor
-from dimc.frontend.trace import Trace
+from dimc.format.manifest import DimInfo, Signature, TensorInfo
+from dimc.frontend.core.tensor import Tensor
+from dimc.frontend.core.trace import Trace
+from dimc.frontend.exports.boundary import Traced, trace_function
+from dimc.frontend.exports.declaration import Export, Spec, ragged_dims
 from dimc.ir import ops
-from dimc.ir.dims import Dim, unique
+from dimc.ir.dims import DimExpr, unique
 from dimc.ir.program import Program
 from dimc.ir.rows import keeps_rows_apart
-from dimc.runtime.manifest import DimInfo, Signature, TensorInfo
 
 
 def trace_program(source: Source, precision: str = "float32") -> tuple[Program, list[Signature]]:
@@ -24,10 +24,10 @@ def trace_program(source: Source, precision: str = "float32") -> tuple[Program, 
 
 def signature_of(export: Export, outputs: Mapping[str, Tensor], traced: Traced | None = None) -> Signature:
     """Unless it is `traced`, a function counts as one that mixes its rows."""
-    positions: dict[Dim, int] = {}
+    positions: dict[DimExpr, int] = {}
     table: list[DimInfo] = []
 
-    def position(dim: Dim) -> int:
+    def position(dim: DimExpr) -> int:
         if dim not in positions:
             info = DimInfo(dim.name, dim.dimension, [*map(position, dim.over)], dim.max)
             positions[dim] = len(table)
@@ -43,7 +43,8 @@ def signature_of(export: Export, outputs: Mapping[str, Tensor], traced: Traced |
         ]
         return infos, [*map(position, ragged_dims([each.dims for each in tensors.values()]))]
 
-    inputs, outputs_and_lengths = describe(export.specs), describe(outputs)
+    inputs = describe(export.specs)
+    outputs_and_lengths = describe(outputs)
     dense = unique(dim for spec in export.specs.values() for dim in spec.dims if dim.is_dynamic() and not dim.over)
     candidates = (dim for dim in dense if _is_in_rows(export, dim))
     apart = (dim for dim in candidates if traced and keeps_rows_apart(traced.body, dim, traced.upper_bounds))
@@ -52,7 +53,7 @@ def signature_of(export: Export, outputs: Mapping[str, Tensor], traced: Traced |
     return Signature(export.name, table, *inputs, *outputs_and_lengths, rows, writes)
 
 
-def _is_in_rows(export: Export, batch: Dim) -> bool:
+def _is_in_rows(export: Export, batch: DimExpr) -> bool:
     """An input that holds `time` but not `batch` belongs to a whole call."""
     specs = export.specs.values()
     is_indexed = any(spec.sparse_dim and batch.root in spec.sparse_dim.roots for spec in specs)

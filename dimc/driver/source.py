@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from dimc.errors import DimcError, blame_user_code
-from dimc.frontend.export import Export
-from dimc.frontend.generator import default_seed, scoped_seed
+from dimc.frontend.exports.declaration import Export
+from dimc.frontend.rng.state import default_seed, scoped_seed
 
 Exports = Export | Sequence[Export] | str | os.PathLike[str]
 # The modules that model files have imported from beside them, each with its folder.

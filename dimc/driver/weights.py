@@ -11,12 +11,11 @@ import numpy as np
 from dimc.driver.checkpoints import as_array, read_checkpoint
 from dimc.driver.source import Source
 from dimc.errors import DimcError, blame_user_code, listing, suggest
-from dimc.frontend.export import name_parameters
-from dimc.frontend.generator import STATE_NAMES, initial_state
-from dimc.frontend.parameter import Parameter, initial_value
+from dimc.format.dtypes import FLOATS, HALVES, Array, kind_of, numpy_dtype, overflowed
+from dimc.frontend.core.parameter import Parameter, initial_value
+from dimc.frontend.exports.declaration import name_parameters
+from dimc.frontend.rng.state import STATE_NAMES, initial_state
 from dimc.ir.dims import show
-from dimc.runtime.dtypes import FLOATS, HALVES, Array, kind_of, numpy_dtype
-from dimc.runtime.values import overflowed
 
 Weights = Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -53,7 +52,8 @@ def _match(weights: Mapping[str, Any], paths: Mapping[Parameter, Sequence[str]])
     known = {name for names in paths.values() for name in names}
     # A name with a colon is training state, which a model may not need.
     unexpected = [str(name) for name in weights if name not in known and ":" not in str(name)]
-    values, problems = {}, []
+    values = {}
+    problems = []
     for parameter, names in paths.items():
         try:
             values[names[0]] = _value(parameter, names, weights, unexpected)
@@ -73,7 +73,8 @@ def _value(parameter: Parameter, names: Sequence[str], weights: Mapping[str, Any
         array, *tied = (as_array(weights[name]) for name in given)
     except (ValueError, TypeError, RuntimeError) as error:
         raise DimcError(f"{given[0]} is not an array: {error}") from None
-    shape, dtype = tuple(dim.size for dim in parameter.dims), numpy_dtype(parameter.dtype)
+    shape = tuple(dim.size for dim in parameter.dims)
+    dtype = numpy_dtype(parameter.dtype)
     if array.shape != shape:
         hint = "; it needs transposing" if array.shape == shape[::-1] else ""
         raise DimcError(f"{given[0]} has shape {array.shape}, but its dims are {show(parameter.dims)}{hint}")

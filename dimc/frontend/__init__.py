@@ -1,7 +1,55 @@
 """The library that models are written in: `import dimc.frontend as rf`."""
 
 from dimc.frontend import audio, decoder, encoder, init, optim, search, tensor_array
-from dimc.frontend.activations import (
+from dimc.frontend.control.loops import cond, while_loop
+from dimc.frontend.control.scan import scan
+from dimc.frontend.core.arithmetic import (
+    add,
+    ceil_divide,
+    clip_by_value,
+    combine,
+    combine_bc,
+    compare,
+    compare_bc,
+    equal,
+    floor_divide,
+    greater,
+    greater_equal,
+    lerp,
+    less,
+    less_equal,
+    log_add_exp,
+    logical_and,
+    logical_or,
+    maximum,
+    minimum,
+    mod,
+    mul,
+    not_equal,
+    pow,
+    squared_difference,
+    sub,
+    true_divide,
+    where,
+)
+from dimc.frontend.core.creation import (
+    cast,
+    constant,
+    convert_to_tensor,
+    copy,
+    full,
+    ones,
+    ones_like,
+    range_over_dim,
+    zeros,
+    zeros_like,
+)
+from dimc.frontend.core.dims import Dim, batch_dim, single_step_dim
+from dimc.frontend.core.effects import assert_, print
+from dimc.frontend.core.parameter import Parameter
+from dimc.frontend.core.run_context import get_run_ctx
+from dimc.frontend.core.tensor import Tensor
+from dimc.frontend.functional.activations import (
     abs,
     ceil,
     cos,
@@ -35,56 +83,9 @@ from dimc.frontend.activations import (
     swish,
     tanh,
 )
-from dimc.frontend.arithmetic import (
-    add,
-    ceil_divide,
-    clip_by_value,
-    combine,
-    combine_bc,
-    compare,
-    compare_bc,
-    equal,
-    floor_divide,
-    greater,
-    greater_equal,
-    lerp,
-    less,
-    less_equal,
-    log_add_exp,
-    logical_and,
-    logical_or,
-    maximum,
-    minimum,
-    mod,
-    mul,
-    not_equal,
-    pow,
-    squared_difference,
-    sub,
-    true_divide,
-    where,
-)
-from dimc.frontend.attention import CrossAttention, SelfAttention, SelfAttentionBase, dot_attention
-from dimc.frontend.building import build_dict, build_from_dict
-from dimc.frontend.causal_attention import CausalSelfAttention
-from dimc.frontend.complex_numbers import complex_as_real, imag, make_complex, real, real_as_complex
-from dimc.frontend.contraction import dot, einsum, matmul
-from dimc.frontend.control import cond, while_loop
-from dimc.frontend.conv_layers import Conv1d, Conv2d, Conv3d, TransposedConv1d, TransposedConv2d, TransposedConv3d
-from dimc.frontend.convolution import conv, transposed_conv
-from dimc.frontend.creation import (
-    cast,
-    constant,
-    convert_to_tensor,
-    copy,
-    full,
-    ones,
-    ones_like,
-    range_over_dim,
-    zeros,
-    zeros_like,
-)
-from dimc.frontend.differentiation import (
+from dimc.frontend.functional.complex_numbers import complex_as_real, imag, make_complex, real, real_as_complex
+from dimc.frontend.functional.contraction import dot, einsum, matmul
+from dimc.frontend.functional.differentiation import (
     gradient,
     gradients,
     scaled_gradient,
@@ -92,34 +93,10 @@ from dimc.frontend.differentiation import (
     set_requires_gradient,
     stop_gradient,
 )
-from dimc.frontend.dims import Dim, batch_dim, single_step_dim
-from dimc.frontend.distributions import (
-    dropout,
-    random,
-    random_normal,
-    random_truncated_normal,
-    random_uniform,
-    sample_with_temperature,
-)
-from dimc.frontend.effects import assert_, print
-from dimc.frontend.fourier import stft
-from dimc.frontend.generator import get_random_state, set_random_seed, set_random_state
-from dimc.frontend.indexing import gather, one_hot, sparse_to_dense
-from dimc.frontend.joining import concat, concat_features, gating, split, stack, unstack
-from dimc.frontend.layers import Embedding, Linear
-from dimc.frontend.losses import cross_entropy, ctc_greedy_decode, ctc_loss
-from dimc.frontend.module import Module, ModuleList, Sequential, State
-from dimc.frontend.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm, normalize
-from dimc.frontend.parameter import Parameter
-from dimc.frontend.pooling import max_pool, max_pool1d, pool, pool1d, pool2d, pool3d
-from dimc.frontend.positional import (
-    LearnedRelativePositionalEncoding,
-    relative_positional_encoding,
-    sinusoidal_positional_encoding,
-)
-from dimc.frontend.positional_attention import RelPosSelfAttention, RotaryPosCausalSelfAttention, RotaryPosSelfAttention
-from dimc.frontend.recurrent import LSTM, LstmState
-from dimc.frontend.reductions import (
+from dimc.frontend.functional.indexing import gather, one_hot, sparse_to_dense
+from dimc.frontend.functional.joining import concat, concat_features, gating, split, stack, unstack
+from dimc.frontend.functional.padding import pad
+from dimc.frontend.functional.reductions import (
     cumsum,
     log_softmax,
     moments,
@@ -137,12 +114,10 @@ from dimc.frontend.reductions import (
     reduce_sum,
     softmax,
 )
-from dimc.frontend.run_context import get_run_ctx
-from dimc.frontend.scanning import scan
-from dimc.frontend.scattering import scatter, scatter_argmax, scatter_logmeanexp, scatter_logsumexp
-from dimc.frontend.selection import masked_scatter, masked_select, pack_padded, pad_packed, sequence_mask
-from dimc.frontend.sequences import pad, repeat, reverse_sequence, shift, shift_left, shift_right, slice
-from dimc.frontend.shape import (
+from dimc.frontend.functional.scattering import scatter, scatter_argmax, scatter_logmeanexp, scatter_logsumexp
+from dimc.frontend.functional.selection import masked_scatter, masked_select, pack_padded, pad_packed, sequence_mask
+from dimc.frontend.functional.sequences import repeat, reverse_sequence, shift, shift_left, shift_right, slice
+from dimc.frontend.functional.shape import (
     anonymize,
     broadcast,
     expand_dim,
@@ -155,10 +130,40 @@ from dimc.frontend.shape import (
     squeeze,
     transpose,
 )
-from dimc.frontend.sorting import search_sorted, sort, top_1, top_k, top_k_mask, top_p_mask
-from dimc.frontend.tensor import Tensor
+from dimc.frontend.functional.sorting import search_sorted, sort, top_1, top_k, top_k_mask, top_p_mask
+from dimc.frontend.nn.attention import CrossAttention, SelfAttention, SelfAttentionBase, dot_attention
+from dimc.frontend.nn.causal_attention import CausalSelfAttention
+from dimc.frontend.nn.convolution import Conv1d, Conv2d, Conv3d, TransposedConv1d, TransposedConv2d, TransposedConv3d
+from dimc.frontend.nn.descriptions import build_dict, build_from_dict
+from dimc.frontend.nn.linear import Embedding, Linear
+from dimc.frontend.nn.losses import cross_entropy, ctc_greedy_decode, ctc_loss
+from dimc.frontend.nn.module import Module, ModuleList, Sequential, State
+from dimc.frontend.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm, normalize
+from dimc.frontend.nn.position_encodings import (
+    LearnedRelativePositionalEncoding,
+    relative_positional_encoding,
+    sinusoidal_positional_encoding,
+)
+from dimc.frontend.nn.recurrent import LSTM, LstmState
+from dimc.frontend.nn.relative_attention import (
+    RelPosSelfAttention,
+    RotaryPosCausalSelfAttention,
+    RotaryPosSelfAttention,
+)
+from dimc.frontend.rng.distributions import (
+    dropout,
+    random,
+    random_normal,
+    random_truncated_normal,
+    random_uniform,
+    sample_with_temperature,
+)
+from dimc.frontend.rng.state import get_random_state, set_random_seed, set_random_state
+from dimc.frontend.signal.convolution import conv, transposed_conv
+from dimc.frontend.signal.fourier import stft
+from dimc.frontend.signal.pooling import max_pool, max_pool1d, pool, pool1d, pool2d, pool3d
+from dimc.frontend.signal.windows import window
 from dimc.frontend.tensor_array import TensorArray, cum_concat_step
-from dimc.frontend.windows import window
 
 __all__ = [
     "LSTM",

@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.frontend.activations import safe_log
-from dimc.frontend.complex_numbers import imag, real
-from dimc.frontend.contraction import exact_matmul
-from dimc.frontend.creation import as_float, cast, convert_to_tensor
-from dimc.frontend.dims import Dim, as_dim
-from dimc.frontend.fourier import stft
-from dimc.frontend.shape import squeeze
-from dimc.frontend.tensor import Tensor, as_tensor
+from dimc.frontend.core.creation import as_float, cast, convert_to_tensor
+from dimc.frontend.core.dims import Dim, as_dim
+from dimc.frontend.core.tensor import Tensor, as_tensor
+from dimc.frontend.functional.activations import safe_log
+from dimc.frontend.functional.complex_numbers import imag, real
+from dimc.frontend.functional.contraction import exact_matmul
+from dimc.frontend.functional.shape import squeeze
+from dimc.frontend.signal.fourier import stft
 
 __all__ = ["log_mel_filterbank_from_raw", "mel_filterbank"]
 
@@ -28,7 +28,8 @@ def mel_filterbank(
     f_max: float | None = None,
 ) -> Tensor:
     """Sums a spectrum's bins under triangles of height 1, evenly spaced on the scale `log(1 + hertz / 700)`."""
-    bins, count = as_dim(in_dim, "in_dim").size, as_dim(out_dim, "out_dim").size
+    bins = as_dim(in_dim, "in_dim").size
+    count = as_dim(out_dim, "out_dim").size
     fft_length = fft_length or 2 * (bins - 1)
     if fft_length // 2 + 1 != bins:
         raise DimcError(f"a transform of length {fft_length} has {fft_length // 2 + 1} bins, not {in_dim}")
@@ -55,7 +56,8 @@ def log_mel_filterbank_from_raw(
     """The logarithm of the mel-filtered power spectrum, and the dim of its frames. The two lengths are in seconds."""
     if (channel := as_tensor(raw_audio).feature_dim) and channel.dimension == 1:
         raw_audio = squeeze(raw_audio, channel)
-    length, step = int(window_len * sampling_rate), int(step_len * sampling_rate)
+    length = int(window_len * sampling_rate)
+    step = int(step_len * sampling_rate)
     n_fft = n_fft or 1 << (length - 1).bit_length()
     spectrum, frames, bins = stft(
         raw_audio, in_spatial_dim=in_spatial_dim, frame_step=step, frame_length=length, fft_length=n_fft

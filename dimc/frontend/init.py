@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.runtime.dtypes import Array
+from dimc.format.dtypes import Array
 
 __all__ = ["Glorot", "He", "Normal", "ParamInit"]
 
@@ -18,6 +18,7 @@ class ParamInit:
     """A distribution that a parameter's initial value is drawn from."""
 
     def sample(self, shape: tuple[int, ...], generator: np.random.Generator) -> Array:
+        """An array of that shape."""
         raise NotImplementedError
 
 

@@ -7,15 +7,15 @@ import math
 from collections.abc import Iterable, Sequence
 
 from dimc.errors import DimcError
-from dimc.frontend.activations import expm1, sqrt, square
-from dimc.frontend.arithmetic import minimum
-from dimc.frontend.creation import cast, convert_to_tensor, widened
-from dimc.frontend.differentiation import gradients
-from dimc.frontend.module import Module, parameter_paths
-from dimc.frontend.parameter import Parameter, slot
-from dimc.frontend.reductions import reduce_sum
-from dimc.frontend.tensor import Operand, Tensor, as_tensor
-from dimc.runtime.dtypes import FLOATS, HALVES
+from dimc.format.dtypes import FLOATS, HALVES
+from dimc.frontend.core.arithmetic import minimum
+from dimc.frontend.core.creation import cast, convert_to_tensor, widened
+from dimc.frontend.core.parameter import Parameter, slot
+from dimc.frontend.core.tensor import Operand, Tensor, as_tensor
+from dimc.frontend.functional.activations import expm1, sqrt, square
+from dimc.frontend.functional.differentiation import gradients
+from dimc.frontend.functional.reductions import reduce_sum
+from dimc.frontend.nn.module import Module, parameter_paths
 
 __all__ = ["SGD", "AdamW", "clip_by_global_norm"]
 
@@ -40,7 +40,8 @@ class _Optimizer:
         ]
         if not self.parameters:
             raise DimcError(f"{type(self).__name__} got no trainable parameters")
-        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.learning_rate = learning_rate
+        self.weight_decay = weight_decay
 
     def _slots(self, name: str) -> dict[Parameter, Parameter]:
         return {
@@ -85,7 +86,8 @@ class SGD(_Optimizer):
         nesterov: bool = False,
     ) -> None:
         super().__init__(parameters, learning_rate, weight_decay)
-        self.momentum, self.nesterov = momentum, nesterov
+        self.momentum = momentum
+        self.nesterov = nesterov
         self._velocities = self._slots("velocity") if momentum else {}
 
     def _update(self, parameter: Parameter, grad: Tensor, rate: float | Tensor, decay: float) -> None:
@@ -111,15 +113,19 @@ class AdamW(_Optimizer):
         super().__init__(parameters, learning_rate, weight_decay)
         if not all(0 <= beta < 1 for beta in betas):
             raise DimcError(f"betas lie in [0, 1), unlike {betas}")
-        self.betas, self.eps = betas, eps
-        self._means, self._squares = self._slots("mean"), self._slots("square")
+        self.betas = betas
+        self.eps = eps
+        self._means = self._slots("mean")
+        self._squares = self._slots("square")
         self.steps = slot(self.parameters[0], "steps", [], "int32")
 
     def _begin(self) -> None:
         self.steps.assign_add(1)
 
     def _update(self, parameter: Parameter, grad: Tensor, rate: float | Tensor, decay: float) -> None:
-        mean, squares, (first, second) = self._means[parameter], self._squares[parameter], self.betas
+        mean = self._means[parameter]
+        squares = self._squares[parameter]
+        (first, second) = self.betas
         mean.assign(first * mean + (1 - first) * grad)
         squares.assign(second * squares + (1 - second) * square(grad))
         # 1 - beta ** steps, without losing digits near 1.

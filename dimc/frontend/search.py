@@ -13,20 +13,20 @@ from typing import Any
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.frontend.arithmetic import broadcasting, maximum, where
-from dimc.frontend.control import loop
-from dimc.frontend.creation import cast, convert_to_tensor, full, widened, zeros
-from dimc.frontend.dims import Dim, as_dim
-from dimc.frontend.distributions import sample_with_temperature
-from dimc.frontend.indexing import gather, gathered_dim
-from dimc.frontend.module import State
-from dimc.frontend.nested import map_leaves
-from dimc.frontend.positions import positions, read
-from dimc.frontend.reductions import log_softmax, reduce_any, reduce_argmax, softmax
-from dimc.frontend.shape import expand_dims
-from dimc.frontend.sorting import top_k as best
-from dimc.frontend.sorting import top_k_mask, top_p_mask
-from dimc.frontend.tensor import Tensor, as_tensor
+from dimc.frontend.control.loops import loop
+from dimc.frontend.control.nested import map_leaves
+from dimc.frontend.core.arithmetic import broadcasting, maximum, where
+from dimc.frontend.core.creation import cast, convert_to_tensor, full, widened, zeros
+from dimc.frontend.core.dims import Dim, as_dim
+from dimc.frontend.core.index_arithmetic import positions, read
+from dimc.frontend.core.tensor import Tensor, as_tensor
+from dimc.frontend.functional.indexing import gather, gathered_dim
+from dimc.frontend.functional.reductions import log_softmax, reduce_any, reduce_argmax, softmax
+from dimc.frontend.functional.shape import expand_dims
+from dimc.frontend.functional.sorting import top_k as best
+from dimc.frontend.functional.sorting import top_k_mask, top_p_mask
+from dimc.frontend.nn.module import State
+from dimc.frontend.rng.distributions import sample_with_temperature
 from dimc.frontend.tensor_array import cum_concat_step
 
 __all__ = ["beam_search", "gather_state", "greedy", "sample"]
@@ -116,7 +116,8 @@ def beam_search(
         return State(_extended(chosen, token, chosen.state, end, max_steps), log_prob=log_prob, score=score)
 
     start = _start(with_beam(first), map_leaves(with_beam, state), max_steps)
-    start.log_prob = start.score = with_beam(where(positions(as_dim(beam, "beam")) == 0, 0.0, -math.inf))
+    start.log_prob = with_beam(where(positions(as_dim(beam, "beam")) == 0, 0.0, -math.inf))
+    start.score = start.log_prob
     last = loop(_is_unfinished, advance, start, is_by_row=True)
     tokens, dim = _tokens(last, keep_end)
     return tokens, last.score.copy_transpose([*first.dims, beam]), dim

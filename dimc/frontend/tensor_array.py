@@ -5,13 +5,13 @@ from __future__ import annotations
 import copy
 
 from dimc.errors import DimcError
-from dimc.frontend.creation import convert_to_tensor, zeros
-from dimc.frontend.dims import Dim, as_dim, over, shared_dim
-from dimc.frontend.indexing import gather
-from dimc.frontend.positions import dim_with, in_place_of, positions, read
-from dimc.frontend.shape import expand_dims, replace_dim
-from dimc.frontend.tensor import Operand, Tensor, apply, as_tensor
-from dimc.frontend.trace import current_trace
+from dimc.frontend.core.creation import convert_to_tensor, zeros
+from dimc.frontend.core.dims import Dim, as_dim, over, shared_dim
+from dimc.frontend.core.index_arithmetic import dim_with, in_place_of, positions, read
+from dimc.frontend.core.tensor import Operand, Tensor, apply, as_tensor
+from dimc.frontend.core.trace import current_trace
+from dimc.frontend.functional.indexing import gather
+from dimc.frontend.functional.shape import expand_dims, replace_dim
 from dimc.ir import ops
 from dimc.ir.dims import unique
 
@@ -37,7 +37,7 @@ def cum_concat_step(
     return replace_dim(longer, in_dim=axis + 1, out_dim=out_spatial_dim or axis + 1)
 
 
-def empty_history() -> Dim:
+def empty_cache_dim() -> Dim:
     """A dim of length 0 that may grow. All layers get the same one, so a loop carries one length for all of them."""
     return shared_dim("history", convert_to_tensor(0), "history")
 
@@ -46,7 +46,8 @@ class TensorArray:
     """A list of tensors that a loop can carry. It grows as needed, so `capacity` has no effect."""
 
     def __init__(self, tensor_template: Tensor, *, capacity: int | None = None) -> None:
-        self.tensor_template, self.capacity = as_tensor(tensor_template).copy_template(), capacity
+        self.tensor_template = as_tensor(tensor_template).copy_template()
+        self.capacity = capacity
         self._dim = Dim(0, name="frames")
         self._frames = zeros([self._dim, *tensor_template.dims], dtype=tensor_template.dtype).labelled_like(
             tensor_template
@@ -54,8 +55,10 @@ class TensorArray:
 
     @classmethod
     def unstack(cls, tensor: Tensor, *, axis: Dim) -> TensorArray:
+        """An array of the frames of `tensor` along `axis`."""
         array = cls(Tensor(None, as_tensor(tensor).remaining_dims(axis), tensor.dtype).labelled_like(tensor))
-        array._dim, array._frames = axis, tensor
+        array._dim = axis
+        array._frames = tensor
         return array
 
     def push_back(self, tensor: Operand) -> TensorArray:
@@ -64,7 +67,8 @@ class TensorArray:
             self.tensor_template.type.require(tensor.dims, "a tensor that joins this array")
             if tensor.dtype != self.tensor_template.dtype:
                 raise DimcError(f"this array holds {self.tensor_template.type}, and cannot take {tensor.type}")
-        longer, frame = copy.copy(self), convert_to_tensor(tensor, dtype=self._frames.dtype)
+        longer = copy.copy(self)
+        frame = convert_to_tensor(tensor, dtype=self._frames.dtype)
         longer._frames, longer._dim = cum_concat_step(frame, prev_accum=self._frames, axis=self._dim)
         return longer
 

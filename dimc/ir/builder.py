@@ -1,4 +1,4 @@
-"""Builds a block value by value. It shares subexpressions, moves invariants out of loops, and drops dead code."""
+"""Builds a block value by value. It shares subexpressions, hoists loop invariants, and drops dead code."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from dimc.errors import DimcError
 from dimc.ir import ops
-from dimc.ir.dims import Dim, Root, with_outer_dims
+from dimc.ir.dims import DimExpr, Root, with_outer_dims
 from dimc.ir.evaluate import Evaluator
 from dimc.ir.graph import Argument, Block, Location, Op, Value
 from dimc.ir.types import Literal, Named, Scalar, TensorType
@@ -29,7 +29,7 @@ class Builder:
         self.location: Location | None = None
         self._scopes = [Scope()]
         self._homes: dict[Value, Scope] = {}
-        self._dims: dict[tuple[Hashable, Value], Dim] = {}
+        self._dims: dict[tuple[Hashable, Value], DimExpr] = {}
 
     def scope(self, *, is_loop: bool) -> Scope:
         return Scope(is_loop)
@@ -42,14 +42,16 @@ class Builder:
 
     @contextmanager
     def _among(self, scopes: list[Scope]) -> Iterator[None]:
-        before, self._scopes = self._scopes, scopes
+        before = self._scopes
+        self._scopes = scopes
         try:
             yield
         finally:
             self._scopes = before
 
     def argument(self, type: TensorType) -> Value:
-        value, scope = Value(Argument(), (), type, self.location), self._scopes[-1]
+        value = Value(Argument(), (), type, self.location)
+        scope = self._scopes[-1]
         for dim in type.dims:
             if dim.is_dynamic():
                 if dim.root is None or dim.over:
@@ -60,11 +62,12 @@ class Builder:
         return value
 
     def emit(self, op: Op, *operands: Value) -> Value:
-        for scope in () if op.is_effect else self._scopes:
-            if known := scope.known.get((op, operands)):
-                return known
+        if not op.is_effect:
+            for scope in self._scopes:
+                if known := scope.known.get((op, operands)):
+                    return known
         value = Value(op, operands, op.infer([operand.type for operand in operands]), self.location)
-        if folded := self._fold(value):
+        if folded := self._constant_fold(value):
             return folded
         if isinstance(op, ops.Bind) and op.dim.root:
             if self._binder(op.dim.root):
@@ -72,7 +75,8 @@ class Builder:
             self._scopes[-1].binders[op.dim.root] = value
             self._homes[value] = self._scopes[-1]
         self.require_bound(op.named_dims())
-        home = self._homes[value] = self._place(value)
+        home = self._place(value)
+        self._homes[value] = home
         home.values.append(value)
         home.known[op, operands] = value
         return value
@@ -81,7 +85,7 @@ class Builder:
         return any((op, operands) in scope.known for scope in self._scopes)
 
     def _place(self, value: Value) -> Scope:
-        """The current scope, or one outside of all the loops in which the value would be the same in each step."""
+        """Loop-invariant code motion: the outermost scope in which the value is the same in each step."""
         needed = max(map(self._depth, self._needs(value)), default=0)
         # A widened weight outside its loop would be a second copy in memory.
         stays = value.op.is_effect or value.op.regions or (isinstance(value.op, ops.Cast) and value.dims)
@@ -103,7 +107,7 @@ class Builder:
             raise DimcError(f"this {value.type} was made inside a loop or a branch; return it from there to use it")
         return self._scopes.index(home)
 
-    def _fold(self, value: Value) -> Value | None:
+    def _constant_fold(self, value: Value) -> Value | None:
         """Arithmetic on scalar constants and idle broadcasts would only hide patterns from the passes."""
         if isinstance(value.op, ops.Broadcast) and value.dims == value.operands[0].dims:
             self._depth(value.operands[0])
@@ -128,10 +132,10 @@ class Builder:
     def _binder(self, root: Root) -> Value | None:
         return next((scope.binders[root] for scope in self._scopes if root in scope.binders), None)
 
-    def is_bound(self, dim: Dim) -> bool:
+    def is_bound(self, dim: DimExpr) -> bool:
         return all(map(self._binder, _dynamic_roots([dim])))
 
-    def require_bound(self, dims: Iterable[Dim]) -> None:
+    def require_bound(self, dims: Iterable[DimExpr]) -> None:
         for root in _dynamic_roots(dims):
             if not self._binder(root):
                 raise DimcError(
@@ -139,7 +143,7 @@ class Builder:
                     "Dim(lengths), or as the out_dim of replace_dim, and keeps them to the end of its loop or branch"
                 )
 
-    def dim_for(self, purpose: Hashable, lengths: Value, make: Callable[[], Dim]) -> Dim:
+    def dim_for(self, purpose: Hashable, lengths: Value, make: Callable[[], DimExpr]) -> DimExpr:
         """A fresh dim, bound wherever `lengths` can be seen. The same purpose and lengths give the same dim."""
         if (purpose, lengths) not in self._dims:
             self._dims[purpose, lengths] = make()
@@ -152,7 +156,7 @@ class Builder:
         binder = self._binder(root)
         return binder.operands[0] if binder and binder.operands else None
 
-    def original(self, dim: Dim) -> Dim:
+    def original(self, dim: DimExpr) -> DimExpr:
         """The dim that `dim` is an alias of, or else itself. Dims with one original have the same lengths."""
         lengths = self.bound_lengths(dim.root) if dim.root else None
         return self.original(lengths.op.dim) if lengths and isinstance(lengths.op, ops.Length) else dim
@@ -165,13 +169,13 @@ class Builder:
             ops.Binary(kind), left, right if isinstance(right, Value) else self.constant(right, left.dtype)
         )
 
-    def broadcast(self, value: Value, dims: Sequence[Dim]) -> Value:
+    def broadcast(self, value: Value, dims: Sequence[DimExpr]) -> Value:
         return self.emit(ops.Broadcast(tuple(dims)), value)
 
-    def mask(self, value: Value, dim: Dim, fill: Scalar) -> Value:
+    def mask(self, value: Value, dim: DimExpr, fill: Scalar) -> Value:
         value = self.broadcast(value, with_outer_dims(value.dims, of=[dim]))
         return self.emit(ops.Mask(dim), value, self.constant(fill, value.dtype))
 
 
-def _dynamic_roots(dims: Iterable[Dim]) -> list[Root]:
+def _dynamic_roots(dims: Iterable[DimExpr]) -> list[Root]:
     return [root for dim in dims for root in dim.roots if root.size is None]

@@ -19,7 +19,7 @@ from weakref import WeakValueDictionary
 from dimc.errors import DimcError
 
 T = TypeVar("T")
-DimT = TypeVar("DimT", bound="Dim")
+DimT = TypeVar("DimT", bound="DimExpr")
 _LONGEST_FACTOR = 80  # In characters.
 
 
@@ -36,11 +36,11 @@ class Origin:
 
 @dataclass(frozen=True, eq=False)
 class Root:
-    """What `Dim(...)` creates. Roots are equal by identity."""
+    """What `DimExpr(...)` creates. Roots are equal by identity."""
 
     name: str
     size: int | None
-    over: tuple[Dim, ...]
+    over: tuple[DimExpr, ...]
     max: int | None
     origin: Origin | None = None
 
@@ -49,16 +49,16 @@ class Root:
 class _Pair:
     """Equal pairs are one object (hash consing), so that comparing two dims need not look inside their factors."""
 
-    left: Dim
-    right: Dim
+    left: DimExpr
+    right: DimExpr
 
     @classmethod
-    def of(cls, left: Dim, right: Dim) -> Self:
+    def of(cls, left: DimExpr, right: DimExpr) -> Self:
         pair: Self = _PAIRS.setdefault((cls, left, right), cls(left, right))
         return pair
 
 
-_PAIRS: WeakValueDictionary[tuple[type, Dim, Dim], Any] = WeakValueDictionary()
+_PAIRS: WeakValueDictionary[tuple[type, DimExpr, DimExpr], Any] = WeakValueDictionary()
 
 
 class _Quotient(_Pair):
@@ -75,7 +75,7 @@ _Factor = Root | _Quotient | _Difference
 _Term = tuple[_Factor, ...]
 
 
-class Dim:
+class DimExpr:
     """An immutable name for an axis: static, dynamic (one size per call) or ragged (one length per entry of `over`)."""
 
     _terms: Mapping[_Term, int]
@@ -85,7 +85,7 @@ class Dim:
         dimension: int | None = None,
         *,
         name: str | None = None,
-        over: Dim | Sequence[Dim] = (),
+        over: DimExpr | Sequence[DimExpr] = (),
         max: int | None = None,
     ) -> None:
         if name is not None and not isinstance(name, str):
@@ -108,7 +108,7 @@ class Dim:
         return self
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Dim) and self._terms == other._terms)
+        return self is other or (isinstance(other, DimExpr) and self._terms == other._terms)
 
     def __hash__(self) -> int:
         return self._hash
@@ -142,7 +142,7 @@ class Dim:
         return self.dimension
 
     @cached_property
-    def over(self) -> tuple[Dim, ...]:
+    def over(self) -> tuple[DimExpr, ...]:
         """The dims that this one's lengths range over; empty unless it is ragged."""
         return unique(dim for root in self.roots for dim in root.over)
 
@@ -170,12 +170,14 @@ class Dim:
         return bool(self.root and self.root.origin and self.root.origin.kind == kind)
 
     def is_static(self) -> bool:
+        """Whether the size is known at compile time."""
         return self.dimension is not None
 
     def is_dynamic(self) -> bool:
+        """Whether the size is known only in a call, as that of a ragged dim is too."""
         return self.dimension is None
 
-    def __add__(self, other: Dim | int) -> Self:
+    def __add__(self, other: DimExpr | int) -> Self:
         if isinstance(other, Integral) and other < 0:
             return self - -int(other)
         return self._normalise([*self._terms.items(), *self._operand(other)._terms.items()])
@@ -183,11 +185,13 @@ class Dim:
     def __radd__(self, other: int) -> Self:
         return self + other
 
-    def __sub__(self, other: Dim | int) -> Self:
+    def __sub__(self, other: DimExpr | int) -> Self:
         if isinstance(other, Integral) and other < 0:
             return self + -int(other)
-        mine, theirs = Counter(self._terms), Counter(self._operand(other)._terms)
-        left, right = self._from_terms(mine - theirs), self._from_terms(theirs - mine)
+        mine = Counter(self._terms)
+        theirs = Counter(self._operand(other)._terms)
+        left = self._from_terms(mine - theirs)
+        right = self._from_terms(theirs - mine)
         if not left._terms or not right._terms:
             return left
         if isinstance(inner := left._lone_factor(), _Difference):
@@ -197,14 +201,14 @@ class Dim:
     def __rsub__(self, other: int) -> Self:
         return self._operand(other) - self
 
-    def __mul__(self, other: Dim | int) -> Self:
+    def __mul__(self, other: DimExpr | int) -> Self:
         theirs = self._operand(other)._terms.items()
         return self._normalise([(a + b, m * n) for a, m in self._terms.items() for b, n in theirs])
 
     def __rmul__(self, other: int) -> Self:
         return self * other
 
-    def __floordiv__(self, other: Dim | int) -> Self:
+    def __floordiv__(self, other: DimExpr | int) -> Self:
         divisor = self._operand(other)
         if not divisor.dimension:
             raise DimcError(f"cannot divide dim {self} by {divisor}: a divisor is static and positive")
@@ -217,7 +221,7 @@ class Dim:
             return self._normalise([(_without(term, factor), n) for term, n in self._terms.items()])
         return self._from_terms({(_Quotient.of(self, divisor),): 1})
 
-    def ceildiv_right(self, other: Dim | int) -> Self:
+    def ceildiv_right(self, other: DimExpr | int) -> Self:
         """Division that rounds up."""
         return (self + (self._operand(other) - 1)) // other
 
@@ -228,7 +232,8 @@ class Dim:
         def of_factor(factor: _Factor) -> T:
             if isinstance(factor, Root):
                 return root(factor)
-            left, right = of_dim(factor.left), of_dim(factor.right)
+            left = of_dim(factor.left)
+            right = of_dim(factor.right)
             if isinstance(factor, _Quotient):
                 return apply("div", left, right)
             return apply("max", apply("sub", left, right), number(0))
@@ -239,7 +244,7 @@ class Dim:
                 factors.append(number(coefficient))
             return reduce(lambda a, b: apply("mul", a, b), factors)
 
-        def of_dim(dim: Dim) -> T:
+        def of_dim(dim: DimExpr) -> T:
             terms = [of_term(term, coefficient) for term, coefficient in dim._terms.items()]
             return reduce(lambda a, b: apply("add", a, b), terms) if terms else number(0)
 
@@ -252,7 +257,7 @@ class Dim:
         """
         assignments: list[str] = []
 
-        def grouped(dim: Dim) -> str:
+        def grouped(dim: DimExpr) -> str:
             return of_dim(dim) if dim.root or not dim.roots else f"({of_dim(dim)})"
 
         @cache
@@ -265,13 +270,17 @@ class Dim:
             assignments.append(f"{name}={text};")
             return name
 
-        def of_dim(dim: Dim) -> str:
+        def of_dim(dim: DimExpr) -> str:
             def of_factor(factor: _Factor) -> str:
                 if isinstance(factor, Root):
                     return spell(factor)
                 return of_pair(factor) if dim._lone_factor() else f"({of_pair(factor)})"
 
-            terms = sorted("*".join([str(n)] * (n != 1) + [*map(of_factor, t)]) for t, n in dim._terms.items() if t)
+            def of_term(term: _Term, coefficient: int) -> str:
+                factors = "*".join(map(of_factor, term))
+                return factors if coefficient == 1 else f"{coefficient}*{factors}"
+
+            terms = sorted(of_term(term, n) for term, n in dim._terms.items() if term)
             constant = dim._terms.get((), 0)
             return "+".join([*terms, str(constant)] if constant or not terms else terms)
 
@@ -293,15 +302,16 @@ class Dim:
             return divided
         common = math.gcd(divisor, *rest.values())
         left = self._from_terms({term: n // common for term, n in rest.items()})
-        constant, divisor = constant // common, divisor // common
+        constant = constant // common
+        divisor = divisor // common
         inner = left._lone_factor()
         if isinstance(inner, _Quotient) and not inner.right.roots:
             return divided + (inner.left + inner.right * constant) // (inner.right * divisor)
         return divided + self._from_terms({(_Quotient.of(left + constant, self._operand(divisor)),): 1})
 
     @classmethod
-    def _operand(cls, value: Dim | int) -> Self:
-        return cls._from_terms(value._terms if isinstance(value, Dim) else {(): _count(value, "a dim's operand")})
+    def _operand(cls, value: DimExpr | int) -> Self:
+        return cls._from_terms(value._terms if isinstance(value, DimExpr) else {(): _count(value, "a dim's operand")})
 
     @classmethod
     def _from_terms(cls, terms: Mapping[_Term, int]) -> Self:
@@ -320,9 +330,12 @@ class Dim:
                 if not isinstance(factor, _Quotient) or not factor.is_exact:
                     continue
                 if not factor.right.roots and n >= factor.right.size:
-                    before, (count, left_over) = term[:i], divmod(n, factor.right.size)
+                    before = term[:i]
+                    (count, left_over) = divmod(n, factor.right.size)
                 elif i > 0 and term[i - 1] == factor.right._lone_factor():
-                    before, count, left_over = term[: i - 1], n, 0
+                    before = term[: i - 1]
+                    count = n
+                    left_over = 0
                 else:
                     continue
                 total[term] = left_over
@@ -351,9 +364,9 @@ def _without(term: _Term, factor: _Factor | None) -> _Term:
     return term[:position] + term[position + 1 :]
 
 
-def constant_dim(size: int) -> Dim:
+def constant_dim(size: int) -> DimExpr:
     """The dim that a bare number stands for in dim arithmetic. Unlike roots, two of one size are equal."""
-    return Dim._operand(size)
+    return DimExpr._operand(size)
 
 
 def with_origin(dim: DimT, origin: Origin) -> DimT:
@@ -362,15 +375,15 @@ def with_origin(dim: DimT, origin: Origin) -> DimT:
     return dim._from_terms({(replace(root, origin=origin),): 1})
 
 
-def root_dim(root: Root) -> Dim:
-    return Dim._from_terms({(root,): 1})
+def root_dim(root: Root) -> DimExpr:
+    return DimExpr._from_terms({(root,): 1})
 
 
 def unique(items: Iterable[T]) -> tuple[T, ...]:
     return tuple(dict.fromkeys(items))
 
 
-def with_outer_dims(dims: Sequence[Dim], of: Iterable[Dim] | None = None) -> tuple[Any, ...]:
+def with_outer_dims(dims: Sequence[DimExpr], of: Iterable[DimExpr] | None = None) -> tuple[Any, ...]:
     """`dims`, preceded by whichever dims they lack that the lengths of `of` (by default, their own) range over."""
     outer = unique(outer for dim in (dims if of is None else of) for outer in dim.over)
     return (*(dim for dim in outer if dim not in dims), *dims)
@@ -380,12 +393,12 @@ def as_dims(value: Any, what: str) -> tuple[Any, ...]:
     """One dim or several, as a tuple."""
     dims = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     for position, dim in enumerate(dims):
-        if not isinstance(dim, Dim):
+        if not isinstance(dim, DimExpr):
             raise DimcError(f"{what} takes Dim objects, not {dim!r}: dimc has no axis numbers, sizes or dim strings")
         if dim in dims[:position]:
             raise DimcError(f"{what} holds dim {dim} twice; give one of the two its own dim with replace_dim")
     return dims
 
 
-def show(dims: Iterable[Dim]) -> str:
+def show(dims: Iterable[DimExpr]) -> str:
     return f"[{', '.join(map(str, dims))}]"

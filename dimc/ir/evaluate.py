@@ -5,23 +5,24 @@ from collections.abc import MutableMapping, Sequence
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.ir.dims import Dim, Root, with_outer_dims
+from dimc.format.dtypes import Array, numpy_dtype
+from dimc.ir.dims import DimExpr, Root, with_outer_dims
 from dimc.ir.graph import Block, Op, Value, padding_to_fill
 from dimc.ir.ops import Binary, Control
-from dimc.ir.types import Bundle, Named, Scalar
-from dimc.runtime.collectives import Rank
-from dimc.runtime.dtypes import Array, numpy_dtype
+from dimc.ir.types import Named, Scalar, TupleValue
+from dimc.support.collectives import Rank
 
 
 class Evaluator:
     """The state of one call: the values and lengths so far, and the parameters."""
 
     def __init__(self, parameters: MutableMapping[str, Array], rank: Rank | None = None) -> None:
-        self.parameters, self._rank = parameters, rank
+        self.parameters = parameters
+        self._rank = rank
         self.known: dict[Value, Named] = {}
         self.is_muted = False
         self._bound: dict[Root | None, Named] = {}
-        self._widths: dict[Dim, int] = {}
+        self._widths: dict[DimExpr, int] = {}
 
     @property
     def rank(self) -> Rank:
@@ -37,7 +38,7 @@ class Evaluator:
         results = zip(self.block(block, arguments), block.results, strict=True)
         return [result.aligned(value.dims) for result, value in results]
 
-    def argument(self, array: Array, dims: tuple[Dim, ...]) -> Named:
+    def argument(self, array: Array, dims: tuple[DimExpr, ...]) -> Named:
         """A function's argument. Its shape binds the dynamic dims that it is the first to hold."""
         for dim, size in zip(dims, array.shape, strict=True):
             if dim.is_dynamic() and dim.root not in self._bound:
@@ -58,7 +59,7 @@ class Evaluator:
         types = [operand.type for operand in operands]
         result = op.infer(types)
         if isinstance(op, Control):
-            return Bundle.of(op.run([operand.array for operand in operands], self))
+            return TupleValue.of(op.run([operand.array for operand in operands], self))
         filled = []
         for operand, roles in zip(operands, op.roles(types), strict=True):
             for dim, fill in padding_to_fill(operand.type, roles):
@@ -70,12 +71,12 @@ class Evaluator:
                 return Named(np.zeros(()), ())
             return Named(np.asarray(array).astype(numpy_dtype(result.dtype), copy=False), result.dims)
 
-    def bind(self, dim: Dim, lengths: Named) -> None:
+    def bind(self, dim: DimExpr, lengths: Named) -> None:
         if dim.root in self._bound:  # In the next step of a loop.
             self._widths = {each: width for each, width in self._widths.items() if dim.root not in each.roots}
         self._bound[dim.root] = lengths
 
-    def lengths(self, dim: Dim) -> Named:
+    def lengths(self, dim: DimExpr) -> Named:
         def number(size: int) -> Named:
             return Named(np.array(size, np.int32), ())
 
@@ -86,7 +87,7 @@ class Evaluator:
         )
         return Named(lengths.aligned(dim.over), dim.over)
 
-    def width(self, dim: Dim) -> int:
+    def width(self, dim: DimExpr) -> int:
         """The size of the dim's axis: for a ragged dim, its longest length."""
         if dim not in self._widths:
             lengths = self.lengths(dim)
@@ -95,11 +96,11 @@ class Evaluator:
             self._widths[dim] = int(lengths.array.max(initial=0))
         return self._widths[dim]
 
-    def valid(self, dim: Dim) -> Named:
+    def valid(self, dim: DimExpr) -> Named:
         """Which positions of the dim are not padding."""
         return Named(np.arange(self.width(dim)) < self.lengths(dim).array[..., None], (*dim.over, dim))
 
-    def masked(self, source: Named, dim: Dim, fill: Scalar | Array) -> Named:
+    def masked(self, source: Named, dim: DimExpr, fill: Scalar | Array) -> Named:
         if not dim.over:
             return source
         dims = with_outer_dims(source.dims, of=[dim])

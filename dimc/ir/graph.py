@@ -11,10 +11,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from dimc.errors import DimcError
-from dimc.ir.dims import Dim
+from dimc.format.dtypes import Array
+from dimc.ir.dims import DimExpr
 from dimc.ir.traits import Trait
 from dimc.ir.types import Named, Scalar, TensorType
-from dimc.runtime.dtypes import Array
 
 if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
@@ -54,7 +54,7 @@ class Whole:
 
 
 Role = Reduced | Whole
-Roles = Mapping[Dim, Role]
+Roles = Mapping[DimExpr, Role]
 
 OPS: dict[str, type[Op]] = {}
 
@@ -103,16 +103,16 @@ class Op:
     def attributes(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
-    def named_dims(self) -> Iterator[Dim]:
+    def named_dims(self) -> Iterator[DimExpr]:
         """The dims that the attributes mention."""
         for value in self.attributes().values():
-            yield from (item for item in (value if isinstance(value, tuple) else [value]) if isinstance(item, Dim))
+            yield from (item for item in (value if isinstance(value, tuple) else [value]) if isinstance(item, DimExpr))
 
-    def map_dims(self, change: Callable[[Dim], Dim]) -> Self:
+    def map_dims(self, change: Callable[[DimExpr], DimExpr]) -> Self:
         def mapped(value: Any) -> Any:
             if isinstance(value, tuple):
                 return tuple(map(mapped, value))
-            return change(value) if isinstance(value, Dim) else value
+            return change(value) if isinstance(value, DimExpr) else value
 
         return dataclasses.replace(self, **{name: mapped(value) for name, value in self.attributes().items()})
 
@@ -137,7 +137,7 @@ class Value:
         return f"<dim.{self.op.mnemonic}: {self.type}>"
 
     @property
-    def dims(self) -> tuple[Dim, ...]:
+    def dims(self) -> tuple[DimExpr, ...]:
         return self.type.dims
 
     @property
@@ -147,7 +147,7 @@ class Value:
     def roles(self) -> Sequence[Roles]:
         return self.op.roles([operand.type for operand in self.operands])
 
-    def worked_along(self) -> set[Dim]:
+    def worked_along(self) -> set[DimExpr]:
         """The dims that the op names or has a role for."""
         return {*self.op.named_dims(), *(dim for roles in self.roles() for dim in roles)}
 
@@ -212,7 +212,7 @@ def postorder(root: Value, inputs: Callable[[Value], Iterable[Value]]) -> list[V
     return list(done)
 
 
-def padding_to_fill(operand: TensorType, roles: Roles) -> list[tuple[Dim, Scalar]]:
+def padding_to_fill(operand: TensorType, roles: Roles) -> list[tuple[DimExpr, Scalar]]:
     """The ragged dims whose padding an op would read, each with the value that it wants there.
 
     Working along `batch` reads the padding of every dim whose lengths range over `batch`.

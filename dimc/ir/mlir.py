@@ -17,14 +17,14 @@ from iree.compiler.dialects._ods_common import _cext
 
 from dimc.errors import DimcError, suggest
 from dimc.ir import ops  # noqa: F401 (defining the ops registers them)
-from dimc.ir.dims import Dim, Origin, with_origin
+from dimc.ir.dims import DimExpr, Origin, with_origin
 from dimc.ir.graph import OPS, Argument, Block, Location, Op, Value
-from dimc.ir.syntax import DTYPE_OF_ELEMENT, Reader, Speller
+from dimc.ir.syntax import DTYPE_OF_ELEMENT, DimParser, DimPrinter
 from dimc.ir.types import NOTHING, Literal, TensorType
 
 _cext.globals.append_dialect_search_prefix("dimc.ir._dialects")
 
-Module = Any
+MlirModule = Any
 
 _DECLARED = {"symbol", "name", "size", "over", "max", "origin"}
 
@@ -36,7 +36,7 @@ def _new_context() -> Any:
     return context
 
 
-def parse(text: str) -> Module:
+def parse(text: str) -> MlirModule:
     try:
         return ir.Module.parse(text, _new_context())
     except ir.MLIRError as error:
@@ -45,13 +45,14 @@ def parse(text: str) -> Module:
         raise DimcError(f"invalid MLIR{f' in line {line[1]}' if line else ''}: {first.message}") from None
 
 
-def text(module: Module, *, locations: bool) -> str:
+def text(module: MlirModule, *, locations: bool) -> str:
     return str(module.operation.get_asm(enable_debug_info=locations, use_local_scope=True)).rstrip() + "\n"
 
 
-def write(functions: Mapping[str, Block]) -> Module:
+def write(functions: Mapping[str, Block]) -> MlirModule:
     with _new_context(), ir.Location.unknown():
-        module, writer = ir.Module.create(), _Writer()
+        module = ir.Module.create()
+        writer = _ModuleWriter()
         with ir.InsertionPoint(module.body):
             for name, body in functions.items():
                 function = ir.Operation.create("dim.func", attributes={"name": ir.StringAttr.get(name)}, regions=1)
@@ -61,8 +62,9 @@ def write(functions: Mapping[str, Block]) -> Module:
         return module
 
 
-def read(module: Module) -> dict[str, Block]:
-    reader, functions = _Reader(), {}
+def read(module: MlirModule) -> dict[str, Block]:
+    reader = _ModuleReader()
+    functions = {}
     for op in module.body.operations:
         attributes = reader.attributes(op)
         match op.operation.name, attributes:
@@ -75,9 +77,9 @@ def read(module: Module) -> dict[str, Block]:
     return functions
 
 
-def _declared_dim(attributes: Mapping[str, Any]) -> Dim:
+def _declared_dim(attributes: Mapping[str, Any]) -> DimExpr:
     name = attributes.get("name", attributes["symbol"])
-    dim = Dim(attributes.get("size"), name=name, over=attributes.get("over", ()), max=attributes.get("max"))
+    dim = DimExpr(attributes.get("size"), name=name, over=attributes.get("over", ()), max=attributes.get("max"))
     match attributes.get("origin"):
         case None:
             return dim
@@ -86,9 +88,9 @@ def _declared_dim(attributes: Mapping[str, Any]) -> Dim:
     raise DimcError(f"the origin of dim {name} is its kind and the name of the original")
 
 
-class _Writer:
+class _ModuleWriter:
     def __init__(self) -> None:
-        self.syntax = Speller()
+        self.syntax = DimPrinter()
         self._written: dict[Value, Any] = {}
         self.type = functools.cache(lambda type: ir.Type.parse(self.syntax.type(type)))
 
@@ -146,7 +148,7 @@ class _Writer:
                 return ir.StringAttr.get(value)
             case tuple():
                 return ir.ArrayAttr.get([self.attribute(item) for item in value])
-            case Dim():
+            case DimExpr():
                 return ir.Attribute.parse(f"#dim.of<{self.syntax.dim(value)}>")
             case Literal(dtype="bfloat16"):  # The buffer protocol has no bfloat16, so its bits travel unsigned.
                 return ir.DenseElementsAttr.get(value.array.view(np.uint16).copy(), signless=False)
@@ -155,9 +157,9 @@ class _Writer:
         raise TypeError(f"no MLIR attribute holds {value!r}")
 
 
-class _Reader:
+class _ModuleReader:
     def __init__(self) -> None:
-        self.syntax = Reader()
+        self.syntax = DimParser()
         self._types: dict[Any, TensorType] = {}
         self._values: dict[Any, Value] = {}
 
@@ -227,7 +229,7 @@ def _field_types(mnemonic: str) -> dict[str, type]:
     types = {
         field.name: typing.get_origin(hints[field.name]) or hints[field.name] for field in dataclasses.fields(kind)
     }
-    return {name: Dim if issubclass(each, Dim) else each for name, each in types.items()}
+    return {name: DimExpr if issubclass(each, DimExpr) else each for name, each in types.items()}
 
 
 def _location(location: Any) -> Location | None:

@@ -11,7 +11,7 @@ from dimc.ir.verify import verify
 class Program:
     """An MLIR module in the `dim` dialect. `functions` is a read-only view of it, verified on construction."""
 
-    def __init__(self, module: mlir.Module) -> None:
+    def __init__(self, module: mlir.MlirModule) -> None:
         self._module = module
         self.functions: Mapping[str, Block] = mlir.read(module)
         for body in self.functions.values():
@@ -34,14 +34,14 @@ class Program:
     def values(self) -> list[Value]:
         return [value for body in self.functions.values() for value in body.walk()]
 
-    def parameters(self) -> dict[str, ops.Parameter]:
+    def parameters(self) -> dict[str, ops.ReadParameter]:
         """Every parameter that is read or written, by name."""
         found = {}
         for value in self.values():
-            if isinstance(value.op, ops.Parameter):
+            if isinstance(value.op, ops.ReadParameter):
                 found[value.op.name] = value.op
             elif isinstance(value.op, ops.Store):
-                found[value.op.name] = ops.Parameter(value.op.name, value.op.dims, value.operands[0].dtype)
+                found[value.op.name] = ops.ReadParameter(value.op.name, value.op.dims, value.operands[0].dtype)
         return found
 
     def written_parameters(self) -> set[str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dimc.ir import ops
 from dimc.ir.builder import Builder, Scope
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 
 
@@ -35,7 +35,8 @@ class Rewriter(Builder):
 
     def _control(self, value: Value) -> Value:
         """A pass sees the ops inside a loop or a branch like any others."""
-        is_loop, regions = isinstance(value.op, ops.While), []
+        is_loop = isinstance(value.op, ops.While)
+        regions = []
         operands = self.handed_on(value.operands, value if is_loop else None)
         for region in value.op.regions:
             with self.inside(Scope(is_loop)):
@@ -55,5 +56,5 @@ class Rewriter(Builder):
         """What stands for an old value in the new function."""
         return self.replacements[value]
 
-    def new_dims(self, dims: Sequence[Dim]) -> Sequence[Dim]:
+    def new_dims(self, dims: Sequence[DimExpr]) -> Sequence[DimExpr]:
         return dims

@@ -3,11 +3,11 @@
 from collections.abc import Collection
 
 from dimc.ir import ops
-from dimc.ir.dims import Dim, Root
+from dimc.ir.dims import DimExpr, Root
 from dimc.ir.graph import Block, Value
 
 
-def keeps_rows_apart(function: Block, batch: Dim, upper_bounds: Collection[Dim] = ()) -> bool:
+def keeps_rows_apart(function: Block, batch: DimExpr, upper_bounds: Collection[DimExpr] = ()) -> bool:
     """Whether each row's results are what it gives alone, and a call that passes has no row that would be refused.
 
     No result depends on the exact sizes of the `upper_bounds`.
@@ -25,11 +25,15 @@ def keeps_rows_apart(function: Block, batch: Dim, upper_bounds: Collection[Dim] 
 class _Mixed:
     """The values and dims that depend on more than one row, on a row's number, or on how many rows there are."""
 
-    def __init__(self, function: Block, batch: Dim, upper_bounds: Collection[Dim]) -> None:
+    def __init__(self, function: Block, batch: DimExpr, upper_bounds: Collection[DimExpr]) -> None:
         self.upper_bounds = upper_bounds
-        self.batch, self.values, self.roots = batch, set[Value](), set[Root]()
+        self.batch = batch
+        self.values: set[Value] = set()
+        self.roots: set[Root] = set()
         controls = [value for value in function.walk() if value.op.regions]
-        self.controls = {bundle: each for each in controls for bundle in (each, *each.op.regions[0].arguments)}
+        self.controls = {
+            tuple_value: each for each in controls for tuple_value in (each, *each.op.regions[0].arguments)
+        }
 
     def grow(self, values: list[Value]) -> bool:
         before = len(self.values)
@@ -52,9 +56,9 @@ class _Mixed:
         sources = value.operands
         if isinstance(op, ops.Get):
             control = self.controls[value.operands[0]]
-            sides = [control.operands] * isinstance(control.op, ops.While) + [
-                each.results for each in control.op.regions
-            ]
+            sides = [each.results for each in control.op.regions]
+            if isinstance(control.op, ops.While):
+                sides.append(control.operands)
             sources = (control, *(side[op.index] for side in sides))
         return not self.values.isdisjoint(sources)
 

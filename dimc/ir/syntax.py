@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dimc.errors import DimcError
-from dimc.ir.dims import Dim, Root, constant_dim
+from dimc.ir.dims import DimExpr, Root, constant_dim
 from dimc.ir.types import MLIR_ELEMENTS, TUPLE, TensorType
 
-_OPERATORS: dict[type[ast.operator], Callable[[Dim, Dim], Any]] = {
+_OPERATORS: dict[type[ast.operator], Callable[[DimExpr, DimExpr], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -20,14 +20,14 @@ _TUPLE = "!dim.tuple"
 DTYPE_OF_ELEMENT = {element: dtype for dtype, element in MLIR_ELEMENTS.items()}
 
 
-class Speller:
+class DimPrinter:
     """Gives each root a symbol of its own when it first appears."""
 
     def __init__(self) -> None:
         self.symbols: dict[Root, str] = {}
         self._taken: set[str] = set()
 
-    def dim(self, dim: Dim) -> str:
+    def dim(self, dim: DimExpr) -> str:
         # "//" would begin a comment.
         return dim.render(lambda root: f"@{self._symbol(root)}").replace("//", "/")
 
@@ -40,7 +40,8 @@ class Speller:
         if root not in self.symbols:
             for outer in root.over:
                 self.dim(outer)
-            symbol = stem = re.sub(r"\W|^(?=\d)", "_", root.name, flags=re.ASCII)
+            stem = re.sub(r"\W|^(?=\d)", "_", root.name, flags=re.ASCII)
+            symbol = stem
             count = 0
             while symbol in self._taken:
                 count += 1
@@ -50,18 +51,18 @@ class Speller:
         return self.symbols[root]
 
 
-class Reader:
-    """The inverse of `Speller`, over the dims declared so far."""
+class DimParser:
+    """The inverse of `DimPrinter`, over the dims declared so far."""
 
     def __init__(self) -> None:
-        self._dims: dict[str, Dim] = {}
+        self._dims: dict[str, DimExpr] = {}
 
-    def declare(self, symbol: str, dim: Dim) -> None:
+    def declare(self, symbol: str, dim: DimExpr) -> None:
         if f"@{symbol}" in self._dims:
             raise DimcError(f"dim @{symbol} is declared twice")
         self._dims[f"@{symbol}"] = dim
 
-    def dim(self, text: str) -> Dim:
+    def dim(self, text: str) -> DimExpr:
         text = text.strip()
         if text not in self._dims:
             try:
@@ -79,8 +80,8 @@ class Reader:
         dims = tuple(self.dim(dim) for dim in match[1].split(",") if dim.strip())
         return TensorType(dims, DTYPE_OF_ELEMENT[match[2]])
 
-    def _run(self, statements: Sequence[ast.stmt]) -> Dim:
-        assigned: dict[str, Dim] = {}
+    def _run(self, statements: Sequence[ast.stmt]) -> DimExpr:
+        assigned: dict[str, DimExpr] = {}
         for statement in statements:
             match statement:
                 case ast.Assign([ast.Name(id=name)], node):
@@ -91,7 +92,7 @@ class Reader:
                     break
         raise SyntaxError
 
-    def _evaluate(self, node: ast.expr, assigned: Mapping[str, Dim]) -> Dim:
+    def _evaluate(self, node: ast.expr, assigned: Mapping[str, DimExpr]) -> DimExpr:
         match node:
             case ast.Name(id=name) if name in assigned:
                 return assigned[name]
@@ -102,6 +103,6 @@ class Reader:
             case ast.Constant(value=int(size)):
                 return constant_dim(size)
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                result: Dim = _OPERATORS[type(op)](self._evaluate(left, assigned), self._evaluate(right, assigned))
+                result: DimExpr = _OPERATORS[type(op)](self._evaluate(left, assigned), self._evaluate(right, assigned))
                 return result
         raise SyntaxError

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.ir.dims import Dim, show
-from dimc.runtime.dtypes import FLOATS, Array, numpy_dtype
+from dimc.format.dtypes import FLOATS, Array, numpy_dtype
+from dimc.ir.dims import DimExpr, show
 
 Scalar = bool | int | float
 
@@ -25,31 +25,38 @@ MLIR_ELEMENTS = {
 }
 
 
+def _require_distinct(dims: Sequence[DimExpr]) -> None:
+    if len(set(dims)) < len(dims):
+        twice = next(dim for dim in dims if dims.count(dim) > 1)
+        raise DimcError(
+            f"the result {show(dims)} would hold dim {twice} twice; give one of the two its own dim with replace_dim"
+        )
+
+
 @dataclass(frozen=True)
 class TensorType:
-    dims: tuple[Dim, ...]
+    dims: tuple[DimExpr, ...]
     dtype: str
 
     def __post_init__(self) -> None:
-        if len(set(self.dims)) < len(self.dims):
-            twice = next(dim for dim in self.dims if self.dims.count(dim) > 1)
-            raise DimcError(
-                f"the result {show(self.dims)} would hold dim {twice} twice; "
-                "give one of the two its own dim with replace_dim"
-            )
+        _require_distinct(self.dims)
 
     def __str__(self) -> str:
         return f"{self.dtype}{show(self.dims)}"
 
-    def require(self, dims: Iterable[Dim], what: str) -> None:
+    def require(self, dims: Iterable[DimExpr], what: str) -> None:
         for dim in dims:
             if dim not in self.dims:
                 raise DimcError(f"{what} needs dim {dim}, but the tensor is {self}{lookalike([dim], self.dims)}")
 
-    def without(self, dims: Sequence[Dim]) -> tuple[Dim, ...]:
+    def require_free(self, dim: DimExpr, *, once_gone: Sequence[DimExpr] = ()) -> None:
+        """A result can get a new axis `dim` only if the dims that it keeps do not include it."""
+        _require_distinct((*self.without(once_gone), dim))
+
+    def without(self, dims: Sequence[DimExpr]) -> tuple[DimExpr, ...]:
         return tuple(dim for dim in self.dims if dim not in dims)
 
-    def replace(self, old: Sequence[Dim], new: Sequence[Dim]) -> TensorType:
+    def replace(self, old: Sequence[DimExpr], new: Sequence[DimExpr]) -> TensorType:
         """This type with `new` standing where the first of `old` stood, or else at the end."""
         position = min(map(self.dims.index, old), default=len(self.dims))
         rest = self.without(old)
@@ -60,7 +67,7 @@ NOTHING = TensorType((), "none")  # The type of an op that has no result.
 TUPLE = TensorType((), "tuple")  # The type of a loop's state, and of the results of a loop or a branch.
 
 
-def lookalike(wanted: Iterable[Dim], present: Sequence[Dim]) -> str:
+def lookalike(wanted: Iterable[DimExpr], present: Sequence[DimExpr]) -> str:
     """A hint for the commonest mistake: a second Dim made with the same name or size."""
     pairs = [(dim, other) for dim in wanted for other in present if dim != other]
     alike = [(a, b) for a, b in pairs if a.name == b.name] or [
@@ -106,29 +113,29 @@ class Named:
     """An array with a dim for each axis. A ragged axis is as wide as its longest row."""
 
     array: Array
-    dims: tuple[Dim, ...]
+    dims: tuple[DimExpr, ...]
 
     @property
     def type(self) -> TensorType:
         return TensorType(self.dims, self.array.dtype.name)
 
-    def aligned(self, dims: Sequence[Dim]) -> Array:
+    def aligned(self, dims: Sequence[DimExpr]) -> Array:
         """The array with its axes in the order of `dims`, and an axis of size 1 for each dim that it lacks."""
         ordered = self.array.transpose([self.dims.index(dim) for dim in dims if dim in self.dims])
         return np.expand_dims(ordered, [axis for axis, dim in enumerate(dims) if dim not in self.dims])
 
-    def width(self, dim: Dim) -> int:
+    def width(self, dim: DimExpr) -> int:
         return int(self.array.shape[self.dims.index(dim)])
 
 
 @dataclass(frozen=True, eq=False)
-class Bundle(Named):
+class TupleValue(Named):
     """The value of a tuple."""
 
     items: Sequence[Array]
 
     @classmethod
-    def of(cls, items: Sequence[Array]) -> Bundle:
+    def of(cls, items: Sequence[Array]) -> TupleValue:
         return cls(np.zeros(()), (), items)
 
     @property

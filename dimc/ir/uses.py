@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from dimc.format.dtypes import HALVES
 from dimc.ir import ops
 from dimc.ir.graph import Block, Value
 from dimc.ir.traits import Trait
-from dimc.runtime.dtypes import HALVES
 
 
 def rounding_of(function: Block, value: Value) -> str | None:

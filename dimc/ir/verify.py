@@ -34,9 +34,10 @@ def _verify(block: Block, replay: Builder, outside: set[Value], state: Sequence[
         for region in value.op.regions:
             with replay.inside(Scope()):
                 _verify(region, replay, defined, value.operands)
-        for attribute in () if value.op.regions else value.op.attributes().values():
-            if isinstance(attribute, Block):
-                verify(attribute)
+        if not value.op.regions:
+            for attribute in value.op.attributes().values():
+                if isinstance(attribute, Block):
+                    verify(attribute)
         has_stored |= isinstance(value.op, ops.Store)
         defined.add(value)
     if not defined.issuperset(block.results):

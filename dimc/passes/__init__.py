@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from dimc.errors import DimcError, suggest
+from dimc.format.dtypes import Array
+from dimc.format.mesh import DimShardings
 from dimc.ir.kernels import KernelTable
 from dimc.ir.program import Program
-from dimc.logs import logged
 from dimc.passes.fuse import fuse
 from dimc.passes.lengths import lengths
 from dimc.passes.mask import mask
 from dimc.passes.pack import pack
 from dimc.passes.quantize import quantize
 from dimc.passes.shard import Layout, shard
-from dimc.runtime.dtypes import Array
-from dimc.runtime.mesh import Cuts
+from dimc.support.logs import logged
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class PassContext:
     # `quantize` replaces those that it rounds. Without them, it only rewrites the program.
     weights: Mapping[str, Array] = field(default_factory=dict)
     # `shard` says here how to take a rank's part of each parameter.
-    parameter_shardings: Mapping[str, Cuts] = field(default_factory=dict)
+    parameter_shardings: Mapping[str, DimShardings] = field(default_factory=dict)
 
 
 def _quantize(program: Program, context: PassContext) -> Program:
@@ -44,7 +44,7 @@ def _shard(program: Program, context: PassContext) -> Program:
     if not context.layout:
         raise DimcError("the pass shard needs a mesh and a layout")
     sharded = shard(program, context.layout)
-    context.parameter_shardings = sharded.cuts
+    context.parameter_shardings = sharded.dim_shardings
     return sharded.program
 
 

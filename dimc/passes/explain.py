@@ -36,7 +36,7 @@ def explain(program: Program, kernels: KernelTable) -> dict[str, Counter[Remark]
 def _remarks(function: Block) -> Iterator[Remark]:
     packed = plan(function)
     for value in function.walk():
-        if isinstance(value.op, ops.Contraction | ops.Normalize):
+        if isinstance(value.op, ops.Contraction | ops.RowReduction):
             packing = "packed" if value in packed else why_not_packed(value)
             yield Remark(value.location, _described(value), packing)
 
@@ -44,17 +44,20 @@ def _remarks(function: Block) -> Iterator[Remark]:
 def _described(value: Value) -> str:
     op = value.op
     match op:
-        case ops.Linear():
+        case ops.FusedLinear():
             weight = value.operands[1].op
             siblings = f" of {len(weight.parts)} merged layers" if isinstance(weight, ops.Concat) else ""
             kernel = f"linear kernel{siblings}"
             steps = [*_steps(op.epilogue), "argmax"] if op.argmax else _steps(op.epilogue)
         case ops.Depthwise():
-            kernel, steps = "depthwise kernel", _steps(op.epilogue)
-        case ops.Normalize():
-            kernel, steps = "normalize kernel", _steps(op.body)
+            kernel = "depthwise kernel"
+            steps = _steps(op.epilogue)
+        case ops.RowReduction():
+            kernel = "normalize kernel"
+            steps = _steps(op.body)
         case ops.AnyAttention():
-            kernel, steps = _attention_kernel(op), _steps(op.score)
+            kernel = _attention_kernel(op)
+            steps = _steps(op.score)
         case _:
             return f"contraction, with no epilogue fused: {why_not_linear(value)}"
     if isinstance(op, ops.Contraction) and op.operand_type != "float32":
@@ -64,7 +67,7 @@ def _described(value: Value) -> str:
 
 def _attention_kernel(op: ops.AnyAttention) -> str:
     phrases = ["attention kernel"]
-    if isinstance(op, ops.PrefixAttention):
+    if isinstance(op, ops.DecodeAttention):
         phrases.append("one query at a time")
     if "first_key" in op.operand_names or "end_key" in op.operand_names:
         phrases.append("skipping hidden keys")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dimc.errors import DimcError
 from dimc.ir import ops
-from dimc.ir.dims import Dim, Root, root_dim
+from dimc.ir.dims import DimExpr, Root, root_dim
 from dimc.ir.graph import Block, Value
 from dimc.ir.rewrite import Rewriter
 from dimc.passes.mask import missing_masks
@@ -35,10 +35,10 @@ class _Lengths(Rewriter):
                 return self.masked(operands[0], dim, operands[1])
         return self.emit(value.op.map_dims(self.dense), *operands)
 
-    def new_dims(self, dims: Sequence[Dim]) -> Sequence[Dim]:
+    def new_dims(self, dims: Sequence[DimExpr]) -> Sequence[DimExpr]:
         return [self.dense(dim) for dim in dims]
 
-    def lengths(self, dim: Dim) -> Value:
+    def lengths(self, dim: DimExpr) -> Value:
         def of_root(root: Root) -> Value:
             if root.size is not None:
                 return self.constant(root.size, "int32")
@@ -49,11 +49,11 @@ class _Lengths(Rewriter):
         computed = dim.compute(of_root, lambda size: self.constant(size, "int32"), self.binary)
         return self.broadcast(computed, self.new_dims(dim.over))
 
-    def masked(self, source: Value, dim: Dim, fill: Value) -> Value:
+    def masked(self, source: Value, dim: DimExpr, fill: Value) -> Value:
         is_valid = self.emit(ops.Compare("gt"), self.lengths(dim), self.emit(ops.Iota(self.dense(dim))))
         return self.emit(ops.Select(), is_valid, source, fill)
 
-    def dense(self, dim: Dim) -> Dim:
+    def dense(self, dim: DimExpr) -> DimExpr:
         if not dim.over:
             return dim
         lengths = self.lengths(dim)
@@ -61,4 +61,4 @@ class _Lengths(Rewriter):
             if outer.over:
                 lengths = self.masked(lengths, outer, self.constant(0, "int32"))
         longest = self.binary("max", self.emit(ops.Reduce("max", lengths.dims), lengths), 0)
-        return self.dim_for(dim, longest, lambda: Dim(name=dim.name, max=dim.max))
+        return self.dim_for(dim, longest, lambda: DimExpr(name=dim.name, max=dim.max))

@@ -6,18 +6,17 @@ from collections.abc import Mapping
 import numpy as np
 
 from dimc.errors import DimcError
+from dimc.format.dtypes import Array, numpy_dtype, overflowed
 from dimc.ir import ops
 from dimc.ir.program import Program
 from dimc.ir.uses import rounding_of
-from dimc.runtime.dtypes import Array, numpy_dtype
-from dimc.runtime.values import overflowed
 
 
 def rounded_weights(program: Program, weights: Mapping[str, Array]) -> dict[str, Array]:
     uses: dict[str, set[str | None]] = defaultdict(set)
     for function in program.functions.values():
         for value in function.walk():
-            if isinstance(value.op, ops.Parameter) and value.dtype == "float32":
+            if isinstance(value.op, ops.ReadParameter) and value.dtype == "float32":
                 uses[value.op.name].add(rounding_of(function, value))
     rounded = dict(weights)
     for name, (dtype, *others) in uses.items():

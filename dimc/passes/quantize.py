@@ -9,25 +9,29 @@ from dataclasses import replace
 
 import numpy as np
 
+from dimc.format.dtypes import Array
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.program import Program
 from dimc.ir.rewrite import Rewriter
-from dimc.runtime.dtypes import Array
 
 # A smaller weight costs little, and one with fewer inputs would not outweigh its scales.
-_LEAST_SIZE, _LEAST_DEPTH = 4096, 16
+_LEAST_SIZE = 4096
+_LEAST_DEPTH = 16
 _LEVELS = 127
 
 
 def quantize(program: Program, weights: Mapping[str, Array], dtype: str = "int8") -> tuple[Program, dict[str, Array]]:
     """`dtype` holds the whole numbers: float32 for a target that has no int8."""
-    scales, values, parameters = _scales(program), dict(weights), program.parameters()
+    scales = _scales(program)
+    values = dict(weights)
+    parameters = program.parameters()
     for name, scale in list(scales.items()):
         if name not in weights:
             continue
-        weight, dims = weights[name].astype(np.float32), parameters[name].dims
+        weight = weights[name].astype(np.float32)
+        dims = parameters[name].dims
         axes = tuple(axis for axis, dim in enumerate(dims) if dim not in scale.dims)
         step = np.abs(weight).max(axes, keepdims=True) / np.float32(_LEVELS)
         if not np.isfinite(step).all():
@@ -38,30 +42,31 @@ def quantize(program: Program, weights: Mapping[str, Array], dtype: str = "int8"
     return program.map(lambda body: _Quantize(body, scales, dtype).run()), values
 
 
-def _scales(program: Program) -> dict[str, ops.Parameter]:
+def _scales(program: Program) -> dict[str, ops.ReadParameter]:
     """For each weight of a contraction, the parameter of its scales. The first contraction picks the channels."""
-    scales, written = dict[str, ops.Parameter](), program.written_parameters()
+    scales: dict[str, ops.ReadParameter] = {}
+    written = program.written_parameters()
     for value in program.values():
         for operand in value.operands if isinstance(value.op, ops.Dot) else ():
-            if isinstance(op := operand.op, ops.Parameter) and op.dtype == "float32" and op.name not in written:
+            if isinstance(op := operand.op, ops.ReadParameter) and op.dtype == "float32" and op.name not in written:
                 channels = tuple(dim for dim in op.dims if dim in value.dims)
                 if _size(op.dims) >= max(_LEAST_SIZE, _LEAST_DEPTH * _size(channels)):
-                    scales.setdefault(op.name, ops.Parameter(f"{op.name}:scale", channels, "float32"))
+                    scales.setdefault(op.name, ops.ReadParameter(f"{op.name}:scale", channels, "float32"))
     return scales
 
 
-def _size(dims: tuple[Dim, ...]) -> int:
+def _size(dims: tuple[DimExpr, ...]) -> int:
     return math.prod(dim.size for dim in dims)
 
 
 class _Quantize(Rewriter):
-    def __init__(self, old: Block, scales: Mapping[str, ops.Parameter], dtype: str) -> None:
+    def __init__(self, old: Block, scales: Mapping[str, ops.ReadParameter], dtype: str) -> None:
         super().__init__(old)
         self._scales = scales
         self._dtype = dtype
 
     def _levels(self, weight: Value) -> Value:
-        assert isinstance(weight.op, ops.Parameter)
+        assert isinstance(weight.op, ops.ReadParameter)
         return self.emit(replace(weight.op, dtype=self._dtype))
 
     def _scaled(self, levels: Value, scale: Value) -> Value:
@@ -70,7 +75,7 @@ class _Quantize(Rewriter):
         )
 
     def _scale(self, value: Value) -> Value | None:
-        scale = self._scales.get(value.op.name) if isinstance(value.op, ops.Parameter) else None
+        scale = self._scales.get(value.op.name) if isinstance(value.op, ops.ReadParameter) else None
         return self.emit(scale) if scale else None
 
     def rewrite(self, value: Value) -> Value | None:

@@ -13,11 +13,11 @@ import iree.runtime as rt
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.runtime.dtypes import Array
-from dimc.runtime.gpu.alloca import redirect_import
-from dimc.runtime.hal import IREE_ERRORS, aligned_bytes, iree_message
-from dimc.runtime.manifest import REFLECTION_KEY, Manifest
-from dimc.runtime.seal import Seal, damaged
+from dimc.format.dtypes import Array
+from dimc.format.manifest import REFLECTION_KEY, Manifest
+from dimc.format.trailer import Trailer, damaged
+from dimc.runtime.devices.alloca import redirect_import
+from dimc.runtime.devices.hal import IREE_ERRORS, aligned_bytes, iree_message
 
 StrPath = str | os.PathLike[str]
 _PIECE = 2**20
@@ -31,19 +31,20 @@ def weights_path(artifact: StrPath) -> Path:
 class Opened:
     module: Any
     manifest: Manifest
-    seal: Seal
+    trailer: Trailer
     crc32: int
     path: Path
     inner_archive: mmap.mmap | None
 
     def weights(self, ranks: Sequence[Sequence[int]], path: StrPath | None) -> list[dict[str, Array]]:
         """For the rank at each of these coordinates, the bytes of the buffers that the module does not embed."""
-        if path is not None and (not self.seal.archive or self.inner_archive):
+        if path is not None and (not self.trailer.archive or self.inner_archive):
             raise DimcError(f"{self.path} holds its own weights; compile with --external-weights to keep them apart")
-        if not self.seal.archive:
+        if not self.trailer.archive:
             return [{} for _ in ranks]
         archive = self.inner_archive or self._map_archive(weights_path(self.path) if path is None else Path(path))
-        contents, index = np.frombuffer(archive, np.uint8), rt.ParameterIndex()
+        contents = np.frombuffer(archive, np.uint8)
+        index = rt.ParameterIndex()
         index.load_from_file_handle(rt.FileHandle.wrap_memory(contents), "irpa")
         stored = {key: contents[entry.file_storage[1] :][: entry.length] for key, entry in index.items()}
         keys = [{name: info.key(at) for name, info in self.manifest.buffers().items()} for at in ranks]
@@ -53,9 +54,10 @@ class Opened:
         return [{name: used[key] for name, key in own.items() if key in used} for own in keys]
 
     def _map_archive(self, path: Path) -> mmap.mmap:
-        assert self.seal.archive
+        assert self.trailer.archive
         with _blaming(f"the weights {path} of {self.path}"), path.open("rb") as file:
-            size, wanted = os.fstat(file.fileno()).st_size, self.seal.archive
+            size = os.fstat(file.fileno()).st_size
+            wanted = self.trailer.archive
             if size != wanted.size or _crc32(file, size) != wanted.crc32:
                 how = "its checksum differs" if size == wanted.size else f"it has {size} bytes, not {wanted.size}"
                 raise DimcError(f"it is damaged, or is of another build: {how}; copy both files again, or rebuild")
@@ -93,22 +95,27 @@ def open_artifact(path: StrPath) -> Opened:
     if not isinstance(path, str | os.PathLike):
         raise DimcError(f"expected the path of a .vmfb file, not {type(path).__name__}; save an artifact to load it")
     with _blaming(path), Path(path).open("rb") as file:
-        (seal, crc32), size = Seal.read(file), file.seek(0, 2)
+        (trailer, crc32) = Trailer.read(file)
+        size = file.seek(0, 2)
         file.seek(0)
-        contents, so_far = aligned_bytes(seal.module_size), 0
+        contents = aligned_bytes(trailer.module_size)
+        so_far = 0
         for start in range(0, contents.size, _PIECE):  # Each piece is summed while it is still in the cache.
             piece = contents[start : start + _PIECE].data
             file.readinto(piece)
             so_far = zlib.crc32(piece, so_far)
         if _crc32(file, size - 4 - contents.size, so_far) != crc32:
             raise damaged()
-        seal.check_runtime()
-        module, inner = rt.VmModule.wrap_buffer(rt.VmInstance(), contents), None
-        if seal.archive and seal.archive.start is not None:
-            inner = mmap.mmap(file.fileno(), seal.archive.size, access=mmap.ACCESS_READ, offset=seal.archive.start)
+        trailer.check_runtime()
+        module = rt.VmModule.wrap_buffer(rt.VmInstance(), contents)
+        inner = None
+        if trailer.archive and trailer.archive.start is not None:
+            inner = mmap.mmap(
+                file.fileno(), trailer.archive.size, access=mmap.ACCESS_READ, offset=trailer.archive.start
+            )
         functions = filter(None, map(module.lookup_function, module.function_names))
         text = next(each.reflection[REFLECTION_KEY] for each in functions if REFLECTION_KEY in each.reflection)
         manifest = Manifest.from_json(text)
         if manifest.target.name == "cuda":
             redirect_import(contents)
-        return Opened(module, manifest, seal, crc32, Path(path), inner)
+        return Opened(module, manifest, trailer, crc32, Path(path), inner)

@@ -6,18 +6,18 @@ from functools import partial
 from typing import Any, Protocol
 
 from dimc.errors import DimcError, suggest
+from dimc.format.manifest import Signature
 from dimc.runtime.artifact import StrPath, open_artifact
-from dimc.runtime.cancellation import CancelledError, interruptible, raise_if_cancelled
-from dimc.runtime.device import open_device
-from dimc.runtime.inputs import Argument, prepare_arguments
-from dimc.runtime.manifest import Signature
-from dimc.runtime.packed import repays_packing, with_packed_inputs
-from dimc.runtime.result import Result
-from dimc.runtime.session import Session
-from dimc.runtime.sharded import ShardedSession
-from dimc.runtime.startup import open_session
-from dimc.runtime.state import Stateful
-from dimc.runtime.values import check_values
+from dimc.runtime.calls.inputs import Argument, prepare_arguments
+from dimc.runtime.calls.packed import repays_packing, with_packed_inputs
+from dimc.runtime.calls.result import Result
+from dimc.runtime.calls.state import Stateful
+from dimc.runtime.calls.validation import check_values
+from dimc.runtime.devices.discovery import open_device
+from dimc.runtime.distributed.sharded import ShardedSession
+from dimc.runtime.sessions.session import Session
+from dimc.runtime.sessions.startup import open_session
+from dimc.support.cancellation import CancelledError, interruptible, raise_if_cancelled
 
 TIMEOUT = 60.0
 
@@ -33,7 +33,8 @@ class Function:
     """One function of a model: call it with its inputs as keyword arguments."""
 
     def __init__(self, signature: Signature, runner: Runner) -> None:
-        self._signature, self._dimc_state = signature, runner
+        self._signature = signature
+        self._dimc_state = runner
         self._can_stop = runner.can_stop(signature)
         self._run_packed: Callable[..., Result] | None = None
         if isinstance(runner, Session) and runner.takes_packed_rows(signature):

@@ -18,9 +18,9 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from dimc.errors import DimcError
-from dimc.runtime.batcher import Batcher, QueueFullError
-from dimc.runtime.manifest import Signature
-from dimc.runtime.result import with_lengths
+from dimc.format.manifest import Signature
+from dimc.runtime.batching.batcher import Batcher, QueueFullError
+from dimc.runtime.calls.result import with_lengths
 from dimc.serve import protocol
 from dimc.serve.metrics import Metrics
 
@@ -38,7 +38,9 @@ class Limits:
 
 class _Server:
     def __init__(self, batchers: Mapping[str, Batcher], alias: str, limits: Limits) -> None:
-        self.batchers, self.limits, self.metrics = batchers, limits, Metrics(batchers)
+        self.batchers = batchers
+        self.limits = limits
+        self.metrics = Metrics(batchers)
         self.names = ({alias: next(iter(batchers))} if len(batchers) == 1 else {}) | {name: name for name in batchers}
 
     def signature(self, request: Request) -> Signature:
@@ -70,7 +72,8 @@ class _Server:
         return JSONResponse({"name": request.path_params["name"], "versions": ["1"], "platform": "dimc", **tensors})
 
     async def infer(self, request: Request) -> Response:
-        signature, start = self.signature(request), time.perf_counter()
+        signature = self.signature(request)
+        start = time.perf_counter()
         try:
             response = await self._infer(request, signature)
         except HTTPException as error:
@@ -82,7 +85,8 @@ class _Server:
         return response
 
     async def _infer(self, request: Request, signature: Signature) -> Response:
-        body, header_length = await self._body(request), request.headers.get(protocol.HEADER_LENGTH)
+        body = await self._body(request)
+        header_length = request.headers.get(protocol.HEADER_LENGTH)
         inference = await _run(len(body), protocol.decode, signature, body, header_length, self.limits.tokens)
         result = await self.batchers[signature.name].call_async(**inference.inputs)
         arrays = with_lengths(result)
@@ -95,7 +99,8 @@ class _Server:
         )
 
     async def _body(self, request: Request) -> bytes:
-        limit, body = self.limits.body_bytes, bytearray()
+        limit = self.limits.body_bytes
+        body = bytearray()
         too_large = HTTPException(413, f"a request's body may have {limit} bytes")
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large

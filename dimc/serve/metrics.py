@@ -6,14 +6,15 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from dimc.runtime.batcher import Batcher
+from dimc.runtime.batching.batcher import Batcher
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
 class Metrics(Collector):
     def __init__(self, batchers: Mapping[str, Batcher]) -> None:
-        self._batchers, self.registry = batchers, CollectorRegistry()
+        self._batchers = batchers
+        self.registry = CollectorRegistry()
         self.requests = Counter("dimc_requests", "Inference requests.", ["model", "code"], registry=self.registry)
         self.seconds = Histogram(
             "dimc_request_seconds", "From request to response.", ["model"], buckets=_SECONDS, registry=self.registry

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from dimc.errors import DimcError, suggest
-from dimc.runtime.dtypes import COMPLEX, Array, numpy_dtype
-from dimc.runtime.manifest import Signature, TensorInfo
-from dimc.runtime.merging import count_tokens
+from dimc.format.dtypes import COMPLEX, Array, numpy_dtype
+from dimc.format.manifest import Signature, TensorInfo
+from dimc.runtime.batching.merging import count_tokens
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 MOST_NESTING = 32
@@ -42,7 +42,9 @@ def outputs_of(signature: Signature) -> list[TensorInfo]:
 def metadata(signature: Signature, tensor: TensorInfo) -> dict[str, Any]:
     shape = [-1 if (size := signature.dims[index].size) is None else size for index in tensor.dims]
     datatype = _DATATYPES[COMPLEX.get(tensor.dtype, tensor.dtype)]
-    return {"name": tensor.name, "datatype": datatype, "shape": shape + [2] * (tensor.dtype in COMPLEX)}
+    if tensor.dtype in COMPLEX:
+        shape = [*shape, 2]
+    return {"name": tensor.name, "datatype": datatype, "shape": shape}
 
 
 def decode(signature: Signature, body: bytes, header_length: str | None, max_tokens: int) -> Inference:
@@ -51,13 +53,16 @@ def decode(signature: Signature, body: bytes, header_length: str | None, max_tok
     ):
         raise DimcError(f"{HEADER_LENGTH} must be a number of bytes within the body, not {header_length!r}")
     end = len(body) if header_length is None else int(header_length)
-    request, binary = _parse(body[:end]), memoryview(body)[end:]
-    known, inputs = {tensor.name: tensor for tensor in signature.arguments}, dict[str, Array]()
+    request = _parse(body[:end])
+    binary = memoryview(body)[end:]
+    known = {tensor.name: tensor for tensor in signature.arguments}
+    inputs: dict[str, Array] = {}
     for entry in _field(request, "inputs", list):
         name = _known(entry, known, "input", signature)
         if name in inputs:
             raise DimcError(f"the input {name} is given twice")
-        shape, dtype = _shape(signature, known[name], entry, max_tokens), _dtype(entry)
+        shape = _shape(signature, known[name], entry, max_tokens)
+        dtype = _dtype(entry)
         if (size := _parameter(entry, "binary_data_size", int)) is None:
             inputs[name] = _from_json(name, _field(entry, "data", list), shape, dtype)
         elif size != math.prod(shape) * dtype.itemsize or size > len(binary):
@@ -66,13 +71,12 @@ def decode(signature: Signature, body: bytes, header_length: str | None, max_tok
             )
         else:
             contents = np.frombuffer(binary[:size], np.uint8).reshape(*shape, dtype.itemsize)
-            inputs[name], binary = (contents != 0 if dtype.kind == "b" else contents.view(dtype))[..., 0], binary[size:]
+            inputs[name] = (contents != 0 if dtype.kind == "b" else contents.view(dtype))[..., 0]
+            binary = binary[size:]
     if len(binary):
         raise DimcError(f"{len(binary)} bytes follow the last input")
-    as_binary, offered = (
-        bool(_parameter(request, "binary_data_output", bool)),
-        [each.name for each in outputs_of(signature)],
-    )
+    as_binary = bool(_parameter(request, "binary_data_output", bool))
+    offered = [each.name for each in outputs_of(signature)]
     outputs = {}
     for entry in _field(request, "outputs", list, optional=True) or ():
         own = _parameter(entry, "binary_data", bool)
@@ -158,7 +162,8 @@ def _from_json(name: str, data: list[Any], shape: Sequence[int], dtype: np.dtype
 
 def encode(model: str, inference: Inference, arrays: Mapping[str, Array]) -> tuple[bytes, list[bytes]]:
     """The response's JSON, and the tensors that follow it."""
-    outputs, binary = [], []
+    outputs = []
+    binary = []
     for name, as_binary in inference.outputs.items():
         array = arrays[name]
         array = np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array

@@ -10,16 +10,16 @@ from functools import cached_property
 from importlib import metadata
 
 from dimc.errors import DimcError
+from dimc.format.dtypes import Array
+from dimc.format.manifest import TargetInfo
 from dimc.ir import ops
 from dimc.ir.program import Program
-from dimc.runtime.dtypes import Array
-from dimc.runtime.manifest import TargetInfo
 from dimc.targets.gpu import scalars
 from dimc.targets.gpu.table import Gpu, panel_width
 from dimc.targets.gpu.tiled import LARGEST_FLASH_HEAD, TiledBackend
 from dimc.targets.kernels.table import Kernels
-from dimc.targets.lowering import Module
-from dimc.targets.storage import Storage
+from dimc.targets.lowering.functions import ModuleBuilder
+from dimc.targets.lowering.storage import Storage
 from dimc.targets.target import Target
 from dimc.targets.workarounds import CudaCode
 
@@ -52,11 +52,11 @@ class _Cuda(Target):
     def kernels(self) -> Kernels:
         return self._gpu.kernels
 
-    def module(self, program: Program, weights: Mapping[str, Array]) -> Module:
+    def module(self, program: Program, weights: Mapping[str, Array]) -> ModuleBuilder:
         has_contraction = any(isinstance(value.op, ops.Contraction) for value in program.values())
         if has_contraction and self._may_use_triton and not _has_triton():
             warnings.warn(_WITHOUT_TRITON, stacklevel=1)
-        return Module(Storage(program, weights, panel_width), self._gpu.rules, CudaCode, scalars.to_host)
+        return ModuleBuilder(Storage(program, weights, panel_width), self._gpu.rules, CudaCode, scalars.to_host)
 
 
 def _has_triton() -> bool:

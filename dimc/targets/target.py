@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from dimc.format.dtypes import Array
+from dimc.format.manifest import TargetInfo
 from dimc.ir.program import Program
-from dimc.runtime.dtypes import Array
-from dimc.runtime.manifest import TargetInfo
 from dimc.targets.kernels.table import Kernels
-from dimc.targets.lowering import Module
+from dimc.targets.lowering.functions import ModuleBuilder
 
 
 @dataclass(frozen=True)
@@ -25,5 +25,5 @@ class Target:
     def check(self, program: Program) -> None:
         """Refuse what the target cannot compute."""
 
-    def module(self, program: Program, weights: Mapping[str, Array]) -> Module:
+    def module(self, program: Program, weights: Mapping[str, Array]) -> ModuleBuilder:
         raise NotImplementedError

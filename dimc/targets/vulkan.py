@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dimc.errors import DimcError
+from dimc.format.dtypes import Array
+from dimc.format.manifest import TargetInfo
 from dimc.ir import ops
 from dimc.ir.program import Program
-from dimc.runtime.dtypes import Array
-from dimc.runtime.manifest import TargetInfo
 from dimc.targets.gpu.table import Gpu, panel_width
 from dimc.targets.gpu.tiled import LARGEST_FLASH_HEAD, TiledBackend
 from dimc.targets.kernels.table import Kernels
-from dimc.targets.lowering import Module
-from dimc.targets.storage import Storage
+from dimc.targets.lowering.functions import ModuleBuilder
+from dimc.targets.lowering.storage import Storage
 from dimc.targets.target import Target
 from dimc.targets.workarounds import VulkanCode
 
@@ -68,9 +68,9 @@ class _Vulkan(Target):
                     where=str(value.location) if value.location else None,
                 )
 
-    def module(self, program: Program, weights: Mapping[str, Array]) -> Module:
+    def module(self, program: Program, weights: Mapping[str, Array]) -> ModuleBuilder:
         """Weights are widened beforehand, since a portable shader has no 16-bit types."""
-        return Module(Storage(program, weights, panel_width, keeps_narrow=False), self._gpu.rules, VulkanCode)
+        return ModuleBuilder(Storage(program, weights, panel_width, keeps_narrow=False), self._gpu.rules, VulkanCode)
 
 
 def vulkan_target(arch: str | None) -> Target:

@@ -13,7 +13,7 @@ import safetensors.numpy
 
 from dimc import cli
 from dimc.runtime.artifact import open_artifact
-from dimc.runtime.profiling import profile
+from dimc.runtime.checking.profiling import profile
 
 MODEL = """\
 import dimc

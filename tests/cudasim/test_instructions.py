@@ -31,7 +31,8 @@ def random():
 def test_maths(run, random):
     for dtype in (np.float32, np.float64):
         given = (random.normal(size=128) * 10.0 ** random.integers(-3, 12, 128)).astype(dtype)
-        x, size = given.astype(np.float64), np.abs(given.astype(np.float64))
+        x = given.astype(np.float64)
+        size = np.abs(given.astype(np.float64))
         want = [np.sin(x), np.tan(x), np.exp(-size), np.log(size), np.tanh(x), np.arctan(x), np.cbrt(x)]
         want += [
             size ** float(dtype(0.3)),
@@ -54,7 +55,10 @@ def test_integers(run):
 
     x = INTS.tolist()
     for i, got in enumerate(run("integers", 2, 64, np.zeros((128, 16), np.int64), INTS).tolist()):
-        a, b, u, wide = x[i], x[i ^ 1] >> 20 | 1, x[i] % 2**32, signed(x[i] * x[i ^ 2] * 3, 64)
+        a = x[i]
+        b = x[i ^ 1] >> 20 | 1
+        u = x[i] % 2**32
+        wide = signed(x[i] * x[i ^ 2] * 3, 64)
         want = [quotient(a, b), a - b * quotient(a, b), u // 7, quotient(wide, b), a * b >> 32, wide * wide >> 64]
         want += [u.bit_count(), 32 - (u >> b % 32).bit_length(), int(f"{u:032b}"[::-1], 2)]
         want += [int.from_bytes(u.to_bytes(4, "little"), "big"), (u << b % 32 | u >> 32 - b % 32) % 2**32]
@@ -80,7 +84,8 @@ def test_halves(run, random):
 
 
 def test_across_lanes(run):
-    x, lane = INTS[:32], np.arange(32)
+    x = INTS[:32]
+    lane = np.arange(32)
     sources = [
         np.where(lane < 3, lane, lane - 3),
         np.where(lane % 8 > 5, lane, lane + 2),

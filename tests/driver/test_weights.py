@@ -7,7 +7,8 @@ import dimc
 import dimc.frontend as rf
 from tests.support.suite import batch, floats
 
-feat, hidden = rf.Dim(2, name="feat"), rf.Dim(3, name="hidden")
+feat = rf.Dim(2, name="feat")
+hidden = rf.Dim(3, name="hidden")
 model = rf.Module()
 model.layer = rf.Linear(feat, hidden)
 model.tied = model.layer.bias

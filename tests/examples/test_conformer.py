@@ -12,7 +12,8 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "conformer.py"
 @pytest.mark.thorough
 def test_one_artifact_matches_numpy_from_no_sample_to_half_a_minute():
     with pytest.warns(UserWarning, match="random"):
-        compiled, interpreted = load(dimc.compile(EXAMPLE)), dimc.interpret(EXAMPLE)
+        compiled = load(dimc.compile(EXAMPLE))
+        interpreted = dimc.interpret(EXAMPLE)
     rows = random_rows([0, 1, 399, 400, 16_000, 480_000])
     result = compiled.recognize(audio=rows)
     assert result.lengths("log_probs").tolist() == [0, 0, 0, 1, 25, 750]

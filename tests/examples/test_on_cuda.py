@@ -71,7 +71,8 @@ def test_minilm(cuda, tmp_path, build, precision, tolerance, most_ms, ragged_sha
     path, weights = changed(tmp_path, "minilm.py", {"30522": "100"})
     artifact = compile_for(build, path, weights=weights, precision=precision)
     assert spills(artifact.text("ptx")) == {0}
-    model, ids = load(artifact), [[1, 99, 7], [], [4] * 9]
+    model = load(artifact)
+    ids = [[1, 99, 7], [], [4] * 9]
     expected = dimc.interpret(path, weights=weights, precision=precision).encode(ids=ids)
     assert_rows(model.encode(ids=ids).rows("hidden"), expected.rows("hidden"), tolerance)
 

@@ -7,8 +7,12 @@ import dimc
 import dimc.frontend as rf
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, time
 
-feat, vocab = rf.Dim(2, name="feat"), rf.Dim(5, name="vocab")
-points, channel = rf.Dim(name="points"), rf.Dim(name="channel")
+pytestmark = pytest.mark.thorough_on_gpus
+
+feat = rf.Dim(2, name="feat")
+vocab = rf.Dim(5, name="vocab")
+points = rf.Dim(name="points")
+channel = rf.Dim(name="channel")
 frames = rf.Dim(name="frames", over=[batch, channel])
 square = rf.Linear(feat, feat, with_bias=False)
 suite = Suite(square)

@@ -15,10 +15,15 @@ from tests.support import reference
 from tests.support.programs import after, traced
 from tests.support.suite import Suite, batch, floats, ints
 
-feat, vocab = rf.Dim(4, name="feat"), rf.Dim(3, name="vocab")
-END, STEPS = 0, 4
+pytestmark = pytest.mark.thorough_on_gpus
+
+feat = rf.Dim(4, name="feat")
+vocab = rf.Dim(3, name="vocab")
+END = 0
+STEPS = 4
 model = rf.Module()
-model.embedding, model.out = rf.Embedding(vocab, feat), rf.Linear(feat, vocab)
+model.embedding = rf.Embedding(vocab, feat)
+model.out = rf.Linear(feat, vocab)
 suite = Suite(model)
 
 
@@ -50,7 +55,8 @@ def greedy(context=floats(batch, feat), limit=ints(batch)):
 
 
 def test_greedy(backend):
-    limits, expected = [40, 0, 1, *[6] * 9], []
+    limits = [40, 0, 1, *[6] * 9]
+    expected = []
     for context, limit in zip(CONTEXTS, limits, strict=True):
         tokens = []
         while len(tokens) < limit and (best := _probs(context, tokens).argmax()) != END:

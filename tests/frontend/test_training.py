@@ -25,12 +25,18 @@ from tests.support.suite import (
     time,
 )
 
-feat, hidden, three = rf.Dim(4, name="feat"), rf.Dim(20, name="hidden"), rf.Dim(3, name="three")
+pytestmark = pytest.mark.thorough_on_gpus
+
+feat = rf.Dim(4, name="feat")
+hidden = rf.Dim(20, name="hidden")
+three = rf.Dim(3, name="three")
 
 
 class Net(rf.Module):
     def __init__(self):
-        self.frozen, self.norm, self.out = rf.Linear(feat, hidden), rf.BatchNorm(hidden), rf.Linear(hidden, feat)
+        self.frozen = rf.Linear(feat, hidden)
+        self.norm = rf.BatchNorm(hidden)
+        self.out = rf.Linear(hidden, feat)
         self.frozen.weight.trainable = False
 
     def __call__(self, x):
@@ -38,7 +44,8 @@ class Net(rf.Module):
 
 
 net = Net()
-WEIGHTS, optimizer = random_weights(net), rf.optim.AdamW(net, 0.01)
+WEIGHTS = random_weights(net)
+optimizer = rf.optim.AdamW(net, 0.01)
 SPECS = {"x": floats(batch, time, feat)}
 
 
@@ -80,8 +87,11 @@ def saved(model, path):
 
 
 def test_a_restored_run_has_the_same_bits(fresh, tmp_path):
-    unbroken, first, second = fresh(), fresh(), fresh()
-    losses, start = train(unbroken, range(30)), train(first, range(12))
+    unbroken = fresh()
+    first = fresh()
+    second = fresh()
+    losses = train(unbroken, range(30))
+    start = train(first, range(12))
     dimc.save_state(first, tmp_path / "state")
     dimc.restore_state(second, tmp_path / "state")
     assert start + train(second, range(12, 30)) == losses
@@ -90,7 +100,8 @@ def test_a_restored_run_has_the_same_bits(fresh, tmp_path):
 
 
 def test_the_state_makes_an_inference_artifact(fresh, tmp_path):
-    model, x = fresh(), random_rows([3, 2], 4)
+    model = fresh()
+    x = random_rows([3, 2], 4)
     before = model.predict(x=x)["output"]
     train(model, range(3))
     dimc.save_state(model, tmp_path / "state")
@@ -119,10 +130,12 @@ def test_calls_that_write_take_turns(fresh, tmp_path):
 
 
 def test_batch_norm_leaves_out_the_padding(fresh, tmp_path):
-    model, rows = fresh(), random_rows([5, 0, 9], 4)
+    model = fresh()
+    rows = random_rows([5, 0, 9], 4)
     model.train_step(x=poisoned(rows), time=[5, 0, 9])
     model.train_step(x=[])
-    state, frames = saved(model, tmp_path / "state"), np.concatenate(rows) @ WEIGHTS["frozen.weight"]
+    state = saved(model, tmp_path / "state")
+    frames = np.concatenate(rows) @ WEIGHTS["frozen.weight"]
     for name, moment in (("mean", frames.mean(0) + WEIGHTS["frozen.bias"]), ("variance", frames.var(0))):
         running = np.frombuffer(state[f"norm.running_{name}"], "float32")
         assert_rows(running, 0.9 * WEIGHTS[f"norm.running_{name}"] + 0.1 * moment)
@@ -130,8 +143,10 @@ def test_batch_norm_leaves_out_the_padding(fresh, tmp_path):
 
 @pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 def test_a_state_that_does_not_fit_changes_nothing(fresh, tmp_path):
-    model, path = fresh(), tmp_path / "state"
-    before, state = saved(model, path), safetensors.numpy.load_file(path)
+    model = fresh()
+    path = tmp_path / "state"
+    before = saved(model, path)
+    state = safetensors.numpy.load_file(path)
     state["out.wieght"] = state.pop("out.weight")
     safetensors.numpy.save_file(state | {"out.bias": np.ones(9), "frozen.weight": np.ones((4, 20))}, path)
     with pytest.raises(
@@ -162,7 +177,8 @@ dimc.save_state(model, sys.argv[2])
 def test_a_killed_save_leaves_the_old_file(fresh, folder, tmp_path):
     train(model := fresh(), range(2))
     dimc.save_state(model, tmp_path / "state")
-    before, command = (tmp_path / "state").read_bytes(), [sys.executable, "-B", "-c", KILLED_WHILE_SAVING]
+    before = (tmp_path / "state").read_bytes()
+    command = [sys.executable, "-B", "-c", KILLED_WHILE_SAVING]
     killed = subprocess.run([*command, folder / "cpu.vmfb", tmp_path / "state"], env=os.environ, check=False)
     assert killed.returncode == -signal.SIGXFSZ
     assert (tmp_path / "state").read_bytes() == before
@@ -203,7 +219,8 @@ def write(rows=ints(batch), values=floats(batch, feat)):
     model.table.assign(0)
     model.table.assign_key(three, rows, None, values)
     model.table.assign_key([three, feat], [-2, slice(1, None, 2)], [None, None], 9)
-    state, first = rf.get_random_state(), rf.random_uniform([feat])
+    state = rf.get_random_state()
+    first = rf.random_uniform([feat])
     rf.set_random_state(state)
     return {
         "table": model.table,

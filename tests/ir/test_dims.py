@@ -5,12 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dimc import DimcError
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.syntax import Reader, Speller
 
-batch, beam = Dim(name="batch"), Dim(4, name="beam")
-t, u = Dim(name="t", over=batch), Dim(name="u", over=[batch, beam])
-feat, heads = Dim(8, name="feat"), Dim(2, name="heads")
+batch = DimExpr(name="batch")
+beam = DimExpr(4, name="beam")
+t = DimExpr(name="t", over=batch)
+u = DimExpr(name="u", over=[batch, beam])
+feat = DimExpr(8, name="feat")
+heads = DimExpr(2, name="heads")
 
 
 @pytest.mark.parametrize(
@@ -45,10 +48,10 @@ def test_equal_by_normal_form(left, right):
     [
         ((t - 3) + 3, t),
         (2 * (t // 2), t),
-        (feat // 2, Dim(4)),
+        (feat // 2, DimExpr(4)),
         (feat * heads, heads * feat),
-        (Dim(8, name="feat"), feat),
-        (Dim(name="t", over=batch), t),
+        (DimExpr(8, name="feat"), feat),
+        (DimExpr(name="t", over=batch), t),
         (3 * (feat // 3), feat),
     ],
     ids=str,
@@ -62,7 +65,7 @@ def test_kinds():
     assert feat.is_static()
     assert batch.is_dynamic()
     assert (batch.over, (t + 1).over, (t + u).over) == ((), (batch,), (batch, beam))
-    assert Dim(over=t).over == (batch, t)
+    assert DimExpr(over=t).over == (batch, t)
 
 
 def test_is_immutable_and_copies_to_itself():
@@ -74,12 +77,12 @@ def test_is_immutable_and_copies_to_itself():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Dim(-1), "whole number"),
-        (lambda: Dim(2.5), "whole number"),
-        (lambda: Dim("time"), "whole number"),
-        (lambda: Dim(3, over=batch), "static dim takes neither"),
-        (lambda: Dim(over="batch"), "takes Dim objects"),
-        (lambda: Dim(over=[batch, batch]), "twice"),
+        (lambda: DimExpr(-1), "whole number"),
+        (lambda: DimExpr(2.5), "whole number"),
+        (lambda: DimExpr("time"), "whole number"),
+        (lambda: DimExpr(3, over=batch), "static dim takes neither"),
+        (lambda: DimExpr(over="batch"), "takes Dim objects"),
+        (lambda: DimExpr(over=[batch, batch]), "twice"),
         (lambda: t // 0, "static and positive"),
         (lambda: feat // t, "static and positive"),
         (lambda: t * 0.5, "whole number"),
@@ -98,7 +101,13 @@ def _extend(expressions):
 
 
 EXPRESSIONS = st.recursive(st.sampled_from([t, u, batch, feat, heads]), _extend, max_leaves=6)
-ON_DIMS = {"+": Dim.__add__, "-": Dim.__sub__, "*": Dim.__mul__, "//": Dim.__floordiv__, "ceil": Dim.ceildiv_right}
+ON_DIMS = {
+    "+": DimExpr.__add__,
+    "-": DimExpr.__sub__,
+    "*": DimExpr.__mul__,
+    "//": DimExpr.__floordiv__,
+    "ceil": DimExpr.ceildiv_right,
+}
 ON_NUMBERS = {"+": int.__add__, "-": lambda a, b: max(a - b, 0), "*": int.__mul__, "//": int.__floordiv__}
 ON_NUMBERS |= {"ceil": lambda a, b: -(-a // b)}
 PRIMITIVES = {"add": int.__add__, "sub": int.__sub__, "mul": int.__mul__, "div": int.__floordiv__, "max": max}
@@ -120,7 +129,8 @@ def test_normal_form_keeps_the_length(expression, sizes):
 
 @given(EXPRESSIONS)
 def test_text_gives_the_same_dim_back(expression):
-    dim, reader = _fold(expression, ON_DIMS, lambda leaf: leaf), Reader()
+    dim = _fold(expression, ON_DIMS, lambda leaf: leaf)
+    reader = Reader()
     for root in (t, u, batch, feat, heads):
         reader.declare(root.name, root)
     assert reader.dim(Speller().dim(dim)) == dim

@@ -7,9 +7,9 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
-from dimc.frontend.tensor import apply
+from dimc.frontend.core.tensor import apply
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.gradients.rules import rule as vjp_rule
 from dimc.ir.graph import Op, Reduced
 from dimc.ir.program import Program
@@ -42,14 +42,14 @@ def _lower_softsign(low, op: Softsign, value):
 
 
 @vjp_rule
-def _softsign_vjp(sweep, op: Softsign, value, g):
-    denominator = sweep.term(value.operands[0]).unary("abs") + op.shift
-    sweep.give(value.operands[0], g.chain(op.shift / (denominator * denominator)))
+def _softsign_vjp(backward, op: Softsign, value, g):
+    denominator = backward.term(value.operands[0]).unary("abs") + op.shift
+    backward.accumulate(value.operands[0], g.chain(op.shift / (denominator * denominator)))
 
 
 @dataclass(frozen=True)
 class SumSquares(Op):
-    dim: Dim
+    dim: DimExpr
     says_how_it_combines: bool = True
 
     def infer(self, operands):
@@ -72,15 +72,15 @@ def _lower_sum_squares(low, op: SumSquares, value):
 
 
 @vjp_rule
-def _sum_squares_vjp(sweep, op: SumSquares, value, g):
-    sweep.give(value.operands[0], g.chain(sweep.term(value.operands[0]) * 2))
+def _sum_squares_vjp(backward, op: SumSquares, value, g):
+    backward.accumulate(value.operands[0], g.chain(backward.term(value.operands[0]) * 2))
 
 
 @dataclass(frozen=True)
 class Countdown(Op):
     """It names a dim and gives it no role. It has no lowering rule either."""
 
-    dim: Dim
+    dim: DimExpr
 
     def infer(self, operands):
         return TensorType((self.dim,), "float32")
@@ -135,7 +135,7 @@ def test_they_run_on_ragged_rows_and_have_gradients(backend):
 def test_they_are_masked_and_packed_and_their_neighbours_are_fused():
     values = after(traced(forward), ["fuse", "pack", "mask"]).values()
     (softsign,) = (value for value in values if isinstance(value.op, Softsign))
-    assert isinstance(softsign.operands[0].op, ops.Linear | ops.Unary)
+    assert isinstance(softsign.operands[0].op, ops.FusedLinear | ops.Unary)
     assert op_counts(forward, ["fuse"])["linear"] == 2
     assert [dim.name for dim in softsign.dims] == ["time_tokens", "hidden"]
     sources = [value.operands[0].op for value in values if isinstance(value.op, SumSquares) and value.op.dim.over]

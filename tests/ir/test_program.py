@@ -11,12 +11,14 @@ from dimc.passes.shard import Layout, parse_mesh, shard
 from tests.support.programs import after, own, traced
 from tests.support.suite import batch, floats, ints, time
 
-feat, vocab = rf.Dim(8, name="größe"), rf.Dim(5, name="größe")
+feat = rf.Dim(8, name="größe")
+vocab = rf.Dim(5, name="größe")
 
 
 class Everything(rf.Module):
     def __init__(self):
-        self.embedding, self.norm = rf.Embedding(vocab, feat), rf.LayerNorm(feat)
+        self.embedding = rf.Embedding(vocab, feat)
+        self.norm = rf.LayerNorm(feat)
         self.attention = rf.SelfAttention(feat, feat, key_dim_total=feat, value_dim_total=feat, num_heads=2)
         self.calls = rf.Parameter([feat])
 
@@ -89,7 +91,8 @@ def test_shares_common_work_and_drops_dead_work_but_no_effect():
     assert [value.op.mnemonic for value in traced(forward).values()] == ["print", "print", "unary", "binary"]
 
 
-VECTOR, TRUTH = "!dim.tensor<[@n], f32>", "!dim.tensor<[], i1>"
+VECTOR = "!dim.tensor<[@n], f32>"
+TRUTH = "!dim.tensor<[], i1>"
 
 
 def module(*lines):

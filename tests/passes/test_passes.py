@@ -25,7 +25,8 @@ def test_a_row_is_the_same_alone(example, sizes):
 @settings(max_examples=60)
 @pytest.mark.parametrize("passes", [["fuse", "pack", "mask", "lengths"], ["mask", "lengths"]], ids=",".join)
 def test_passes_keep_the_meaning(passes, example, sizes):
-    program, arguments = traced(example.export), list(example.inputs(*sizes).values())
+    program = traced(example.export)
+    arguments = list(example.inputs(*sizes).values())
     expected = Evaluator(WEIGHTS).function(*program.functions.values(), arguments)
     for name in passes:
         program = after(program, [name])

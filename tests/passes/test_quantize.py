@@ -8,9 +8,11 @@ from dimc.runtime.artifact import open_artifact
 from tests.support.programs import after, traced
 from tests.support.suite import assert_rows, batch, floats, ints, random_weights, time
 
-vocab, feat = rf.Dim(70, name="vocab"), rf.Dim(65, name="feat")
+vocab = rf.Dim(70, name="vocab")
+feat = rf.Dim(65, name="feat")
 model = rf.Module()
-model.embedding, model.mix = rf.Embedding(vocab, feat), rf.Linear(feat, feat)
+model.embedding = rf.Embedding(vocab, feat)
+model.mix = rf.Linear(feat, feat)
 WEIGHTS = random_weights(model)
 WEIGHTS["mix.weight"][:, 3] = 0
 
@@ -40,11 +42,9 @@ def test_it_computes_with_rounded_weights(backend, options, tmp_path):
     dimc.compile(forward, target=backend, weights=WEIGHTS, quantize="int8", **options).save(
         path := tmp_path / "model.vmfb"
     )
-    table, mix, ids = (
-        rounded(WEIGHTS["embedding.weight"], 1),
-        rounded(WEIGHTS["mix.weight"], 0),
-        [[3, 69, 0], [], [7] * 40],
-    )
+    table = rounded(WEIGHTS["embedding.weight"], 1)
+    mix = rounded(WEIGHTS["mix.weight"], 0)
+    ids = [[3, 69, 0], [], [7] * 40]
     result = dimc.load(path).forward(ids=ids)
     assert_rows(result.rows("logits"), [np.tanh(table[row] @ mix + WEIGHTS["mix.bias"]) @ table.T for row in ids])
     assert_rows(result["sums"], mix.sum(1))

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import dimc
-from dimc.runtime.bundle import replay
-from dimc.runtime.host import cpu_features
+from dimc.runtime.checking.bundle import replay
+from dimc.support.host import cpu_features
 
 # Never rebuild these files: they stand for what users have stored. They were built for x86-64-v2.
 STORED = Path(__file__).with_name("stored")
@@ -47,10 +47,11 @@ def resealed(contents, old, new):
 )
 def test_every_corruption_is_refused(tmp_path, name, count):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
-    whole, choices = (STORED / name).read_bytes(), random.Random(0)
+    whole = (STORED / name).read_bytes()
+    choices = random.Random(0)
     for number in range(count):
         damaged = bytearray(whole)
-        # The seal is small, and is read before it is checked.
+        # The trailer is small, and is read before it is checked.
         at = choices.randrange(len(whole) - 150 if number % 5 == 0 else 0, len(whole))
         if number % 3 == 0:
             del damaged[at : choices.choice([None, at + 1])]

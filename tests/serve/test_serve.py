@@ -21,7 +21,8 @@ import dimc
 import dimc.frontend as rf
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, time
 
-feat, vocab = rf.Dim(2, name="feat"), rf.Dim(3, name="vocab")
+feat = rf.Dim(2, name="feat")
+vocab = rf.Dim(3, name="vocab")
 embedding = rf.Embedding(vocab, feat)
 suite = Suite(embedding)
 TABLE = suite.weights["weight"]

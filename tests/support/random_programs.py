@@ -28,7 +28,9 @@ class RandomProgram:
 
     def __init__(self, seed, steps=None, gradients=False, dtype="float32"):
         choices = random.Random(seed)
-        feat, self.seed, self.may_mix_rows = choices.choice(FEATURES), seed, choices.random() < 0.25
+        feat = choices.choice(FEATURES)
+        self.seed = seed
+        self.may_mix_rows = choices.random() < 0.25
         self.specs = {
             "x": dimc.Spec([batch, time, feat], dtype),
             "y": dimc.Spec([other, batch, feat], dtype),
@@ -61,7 +63,8 @@ class RandomProgram:
     def inputs(self, rows, slot_count):
         """Buffers that are wider than need be, with poison in their padding."""
         times, others = np.reshape(rows, (-1, 2)).T.astype("int32")
-        generator, lengths = np.random.default_rng(self.seed), {time: times, other: others}
+        generator = np.random.default_rng(self.seed)
+        lengths = {time: times, other: others}
         sizes = {batch: len(times), slots: slot_count} | {
             dim: max(each, default=0) + 2 for dim, each in lengths.items()
         }
@@ -83,7 +86,8 @@ class RandomProgram:
 
     def check(self, function, sizes):
         inputs = self.inputs(*sizes)
-        expected, result = self.interpreted(**inputs), function(**inputs)
+        expected = self.interpreted(**inputs)
+        result = function(**inputs)
         for name in expected:
             assert np.isfinite(expected[name]).all(), name
             _assert_close(result[name], expected[name], f"output {name} of {self}")
@@ -95,7 +99,8 @@ class RandomProgram:
 
 def check_slope(function, inputs, names, step=1e-6, tolerance=1e-5):
     """`function` gives `loss`, and its gradient under each of `names`. Compare them with a central difference."""
-    result, generator = function(**inputs), np.random.default_rng(0)
+    result = function(**inputs)
+    generator = np.random.default_rng(0)
     for name in names:
         direction = generator.normal(size=inputs[name].shape)
         above, below = (function(**inputs | {name: inputs[name] + side * direction})["loss"] for side in (step, -step))
@@ -116,7 +121,8 @@ def _assert_close(actual, expected, where):
 def check_programs(seeds, target, gradients=False, sharded=False):
     """Compile the programs into one artifact, and check each on the awkward batches and on some that are drawn."""
     chosen = [RandomProgram(seed, gradients=gradients) for seed in seeds]
-    exports, options = [program.export for program in chosen], {}
+    exports = [program.export for program in chosen]
+    options = {}
     if sharded:
         layout = random_layout(traced(exports), chosen[0].seed)
         options = {"mesh": str(layout.mesh), "layout": str(layout)}

@@ -10,9 +10,12 @@ import numpy as np
 import dimc
 import dimc.frontend as rf
 
-batch, slots = rf.Dim(name="batch"), rf.Dim(name="slots")
-time, other = rf.Dim(name="time", over=batch), rf.Dim(name="other", over=batch, max=200)
-vocab, heads = rf.Dim(7, name="vocab"), rf.Dim(2, name="heads")
+batch = rf.Dim(name="batch")
+slots = rf.Dim(name="slots")
+time = rf.Dim(name="time", over=batch)
+other = rf.Dim(name="other", over=batch, max=200)
+vocab = rf.Dim(7, name="vocab")
+heads = rf.Dim(2, name="heads")
 FEATURES = [rf.Dim(size, name=f"feat{size}") for size in (1, 3, 8, 64, 257)]
 MOST_ELEMENTS_IN_A_ROW = 300_000
 
@@ -61,10 +64,13 @@ class Steps:
     """Each `step_` method makes a tensor from earlier ones, or gives None if it does not apply to `x`."""
 
     def __init__(self, inputs, may_mix_rows, only_scans=False):
-        self.choices, self.may_mix_rows, self.depth = None, may_mix_rows, 0
+        self.choices = None
+        self.may_mix_rows = may_mix_rows
+        self.depth = 0
         self.loop = _scan_while if only_scans else rf.while_loop
         # Whatever a result jumps on must come from these, in which no backend has rounded.
-        self.ids, self.exact = inputs.pop("ids"), list(inputs.values())
+        self.ids = inputs.pop("ids")
+        self.exact = list(inputs.values())
         self.pool = list(self.exact)
 
     def pick(self, options):
@@ -98,7 +104,8 @@ class Steps:
 
         def function(start):
             inner = copy.copy(self)
-            inner.pool, inner.depth = [*self.pool, start], self.depth + 1
+            inner.pool = [*self.pool, start]
+            inner.depth = self.depth + 1
             out = rf.tanh(inner.run(seeds)["last"])
             while extra := [dim for dim in out.dims if dim not in start.dims]:
                 out = rf.reduce_mean(out, axis=extra)
@@ -110,7 +117,8 @@ class Steps:
         """One step for each seed."""
         steps = [getattr(self, name) for name in dir(self) if name.startswith("step_")]
         for seed in seeds:
-            self.choices, result = random.Random(seed), None
+            self.choices = random.Random(seed)
+            result = None
             while result is None or _elements(result.dims) > 4 * MOST_ELEMENTS_IN_A_ROW:
                 x = self.pool[-1] if self.choices.random() < 0.7 else self.pick(self.pool)
                 try:
@@ -140,7 +148,8 @@ class Steps:
         return rf.combine_bc(x * rf.cast(rf.is_finite(x), "float32"), "add", count % 3 - count // 100)
 
     def step_reduce(self, x):
-        axes, mode = self.some(self.axes(x)), self.pick(["sum", "mean", "max", "min", "logsumexp"])
+        axes = self.some(self.axes(x))
+        mode = self.pick(["sum", "mean", "max", "min", "logsumexp"])
         return axes and rf.clip_by_value(rf.reduce(x, mode=mode, axis=axes, use_mask=self.use_mask()), -3, 3)
 
     def step_centre(self, x):
@@ -224,7 +233,8 @@ class Steps:
         dim = self.pick([dim for dim in x.dims if (dim.dimension or 0) > 1])
         if dim is None:
             return None
-        first, rest = rf.Dim(1, name="first"), rf.Dim(dim.size - 1, name="rest")
+        first = rf.Dim(1, name="first")
+        rest = rf.Dim(dim.size - 1, name="rest")
         head, tail = rf.split(x, axis=dim, out_dims=[first, rest])
         return rf.concat((tail, rest), (head, first), out_dim=dim)[0]
 
@@ -245,20 +255,23 @@ class Steps:
         )
 
     def step_concat(self, x):
-        dim, y = self.along(x), self.partner(x, self.pool)
+        dim = self.along(x)
+        y = self.partner(x, self.pool)
         theirs = None if y is None else self.along(y)
         if not dim or not theirs or dim in y.remaining_dims(theirs) or theirs in x.remaining_dims(dim):
             return None
         return rf.concat((x, dim), (y, theirs), allow_broadcast=True)[0]
 
     def step_pad(self, x):
-        dim, mode = self.along(x), self.pick(["constant", "reflect", "replicate", "circular"])
+        dim = self.along(x)
+        mode = self.pick(["constant", "reflect", "replicate", "circular"])
         if dim in (None, batch):
             return None
         return rf.pad(x, axes=[dim], padding=[(self.amount(), self.amount())], mode=mode, value=0.5)[0]
 
     def step_slice(self, x):
-        dim, start = self.along(x), self.pick([-2, self.amount()])
+        dim = self.along(x)
+        start = self.pick([-2, self.amount()])
         extent = self.pick([{}, {"end": -1}, {"end": 4}, {"size": 2}, {"step": 2}])
         return None if dim in (None, batch) else rf.slice(x, axis=dim, start=start, **extent)[0]
 
@@ -271,15 +284,18 @@ class Steps:
         )
 
     def step_window(self, x):
-        dim, options = self.along(x), {"padding": self.pick(["same", "valid"]), "stride": self.pick([1, 2])}
+        dim = self.along(x)
+        options = {"padding": self.pick(["same", "valid"]), "stride": self.pick([1, 2])}
         return dim and rf.window(x, spatial_dim=dim, window_dim=heads, **options)[0]
 
     def step_pool(self, x):
-        dim, options = self.along(x), {"padding": self.pick(["same", "valid"]), "strides": self.pick([1, 2])}
+        dim = self.along(x)
+        options = {"padding": self.pick(["same", "valid"]), "strides": self.pick([1, 2])}
         return dim and rf.pool1d(x, mode=self.pick(["max", "avg"]), pool_size=3, in_spatial_dim=dim, **options)[0]
 
     def step_conv(self, x):
-        dim, axis = self.feature(x), self.along(x)
+        dim = self.feature(x)
+        axis = self.along(x)
         return self.pick(LAYERS.conv[dim.name])(x, in_spatial_dim=axis)[0] if dim and axis not in (None, dim) else None
 
     def step_stft(self, x):
@@ -300,7 +316,8 @@ class Steps:
     def step_scatter(self, x):
         if time not in x.dims:
             return None
-        mode, out_dim = self.pick(["sum", "mean", "max", "logsumexp"]), self.pick([vocab, other])
+        mode = self.pick(["sum", "mean", "max", "logsumexp"])
+        out_dim = self.pick([vocab, other])
         return rf.scatter(x, indices=self.ids - 1, indices_dim=time, mode=mode, fill_value=1, out_dim=out_dim)
 
     def step_select(self, x):
@@ -324,7 +341,8 @@ class Steps:
     def step_branch(self, x):
         if self.depth > 1:
             return None
-        x, dim = self.with_rows(x), self.pick([slots, batch] if self.may_mix_rows else [slots])
+        x = self.with_rows(x)
+        dim = self.pick([slots, batch] if self.may_mix_rows else [slots])
         sides = [self.keeping_dims(x), self.pick([self.keeping_dims(x), rf.copy])]
         return rf.cond(dim.get_size_tensor() % 2 == 1, *(functools.partial(side, x) for side in sides))
 
@@ -337,7 +355,8 @@ class Steps:
     def step_loop(self, x):
         if self.depth > 1:
             return None
-        count, body = slots.get_size_tensor(), self.keeping_dims(x := self.with_rows(x))
+        count = slots.get_size_tensor()
+        body = self.keeping_dims(x := self.with_rows(x))
         return self.loop(lambda now: now[0] < count, lambda now: (now[0] + 1, body(now[1])), (0, x))[1]
 
     def step_scan(self, x):
@@ -352,7 +371,8 @@ class Steps:
     def step_rows_stop(self, x):
         if self.depth > 1:
             return None
-        limit, body = other.get_size_tensor() % 4, self.keeping_dims(x := self.with_rows(x))
+        limit = other.get_size_tensor() % 4
+        body = self.keeping_dims(x := self.with_rows(x))
         ys, (_, last), _ = rf.scan(
             cond_dims=[batch],
             cond=lambda _, now: now[0] < limit,
@@ -364,7 +384,8 @@ class Steps:
 
     def step_grow(self, x):
         """A cache that begins as `x`, and gets a frame in each step."""
-        dim, count = self.along(x := self.with_rows(x)), slots.get_size_tensor()
+        dim = self.along(x := self.with_rows(x))
+        count = slots.get_size_tensor()
         if dim in (None, batch) or dim.is_static():
             return None
 

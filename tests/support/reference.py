@@ -32,7 +32,8 @@ def attention(q, k, v, scale=None):
 
 def windows(x, sizes, padding, strides, dilations, fill=0.0):
     """[places..., taps..., channels] of an array [spatial..., channels]."""
-    margins, counts = [], []
+    margins = []
+    counts = []
     for length, size, stride, dilation in zip(x.shape, sizes, strides, dilations, strict=False):
         reach = (size - 1) * dilation
         left = {"same": reach // 2, "valid": 0}.get(padding, padding)
@@ -48,7 +49,8 @@ def windows(x, sizes, padding, strides, dilations, fill=0.0):
 def conv(x, weights, name, padding="same", strides=None, dilations=None):
     """The filter is [out, in / groups, taps...]."""
     filters = weights[f"{name}.filter"]
-    (outputs, inputs), sizes = filters.shape[:2], filters.shape[2:]
+    (outputs, inputs) = filters.shape[:2]
+    sizes = filters.shape[2:]
     taps = windows(x, sizes, padding, strides or [1] * len(sizes), dilations or [1] * len(sizes))
     channels = []
     for number, kernel in enumerate(filters):

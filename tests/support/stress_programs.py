@@ -30,7 +30,9 @@ def numpy_dtype(name):
 class StressProgram:
     def __init__(self, seed, target):
         choices = random.Random(seed)
-        self.seed, self.target, self.step = seed, target, None
+        self.seed = seed
+        self.target = target
+        self.step = None
         self.dtype = choices.choice(PORTABLE_DTYPES if target == "vulkan" else DTYPES)
         self.feat = choices.choice(FEATURES)
         while not self.step:
@@ -109,7 +111,8 @@ class StressProgram:
 
 def assert_within(actual, exact, magnitude, where):
     """The result must be what some number near the exact one rounds to. That may be infinite."""
-    actual, exact = np.asarray(actual), np.asarray(exact)
+    actual = np.asarray(actual)
+    exact = np.asarray(exact)
     assert actual.shape == exact.shape, f"{where}: shape {actual.shape}, not {exact.shape}"
     if actual.dtype.name in TOLERANCES:
         slack = TOLERANCES[actual.dtype.name] * magnitude + _TINY

@@ -143,7 +143,8 @@ def contraction(choices, dtype):
 
 
 def wave(choices, dtype):
-    name, factor = choices.choice(["sin", "cos"]), 2.0 ** choices.choice([0, 10, 20])
+    name = choices.choice(["sin", "cos"])
+    factor = 2.0 ** choices.choice([0, 10, 20])
     if dtype != "float32":
         return None
     return Step(
@@ -220,7 +221,8 @@ _SCORE_FUNCTIONS = {
 def attention(choices, dtype):
     """`y` holds the queries, so that there can be very many keys."""
     name = choices.choice([*_SCORE_FUNCTIONS])
-    function, lowest = _SCORE_FUNCTIONS[name], float(np.finfo("float32").min)
+    function = _SCORE_FUNCTIONS[name]
+    lowest = float(np.finfo("float32").min)
 
     def program(s):
         queries, keys = (rf.cast(each, "float64" if dtype == "float64" else "float32") for each in (s.y, s.x))

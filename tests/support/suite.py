@@ -10,7 +10,8 @@ import dimc
 import dimc.frontend as rf
 
 batch = rf.Dim(name="batch")
-time, other = rf.Dim(name="time", over=batch), rf.Dim(name="other", over=batch)
+time = rf.Dim(name="time", over=batch)
+other = rf.Dim(name="other", over=batch)
 
 
 def floats(*dims):
@@ -58,7 +59,9 @@ def assert_rows(actual, expected, tolerance=1e-5):
 
 class Suite:
     def __init__(self, model=None):
-        self.model, self.exports, self._built = model, [], {}
+        self.model = model
+        self.exports = []
+        self._built = {}
         self.weights = random_weights(model) if model else None
 
     def export(self, function):

@@ -9,7 +9,8 @@ import dimc
 import dimc.frontend as rf
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, other, time
 
-feat, vocab = rf.Dim(4, name="feat"), rf.Dim(5, name="vocab")
+feat = rf.Dim(4, name="feat")
+vocab = rf.Dim(5, name="vocab")
 height = rf.Dim(5, name="height")
 
 # A program asks for inputs by these names.
@@ -27,7 +28,8 @@ BATCHES = [{time: [7, 0, 1, 12, 2], other: [3, 2, 0, 5, 9]}, {time: [0], other: 
 
 
 def _rows(name, lengths):
-    spec, generator = INPUTS[name], np.random.default_rng(list(INPUTS).index(name))
+    spec = INPUTS[name]
+    generator = np.random.default_rng(list(INPUTS).index(name))
     shapes = [
         [lengths[dim][row] if dim.over else dim.size for dim in spec.dims[1:]] for row in range(len(lengths[time]))
     ]
@@ -53,7 +55,10 @@ class Table:
     """`cases` maps a name to a program and its reference. All of them make one function of one artifact."""
 
     def __init__(self, cases, model=None, tolerance=2e-5):
-        self.cases, self.tolerance, self.suite, self._results = cases, tolerance, Suite(model), {}
+        self.cases = cases
+        self.tolerance = tolerance
+        self.suite = Suite(model)
+        self._results = {}
         self.inputs = {name for program, _ in cases.values() for name in inspect.signature(program).parameters}
         specs = {name: spec for name, spec in INPUTS.items() if name in self.inputs}
         self.suite.exports.append(dimc.export(specs, model=model)(self._forward))
@@ -64,7 +69,8 @@ class Table:
 
     def results(self, backend):
         if backend not in self._results:
-            function, ragged = self.suite.on(backend)["_forward"], self.suite.exports[0].ragged_dims
+            function = self.suite.on(backend)["_forward"]
+            ragged = self.suite.exports[0].ragged_dims
             self._results[backend] = [
                 function(
                     **{name: _poisoned(name, each) for name in self.inputs}, **{dim.name: each[dim] for dim in ragged}

@@ -10,7 +10,7 @@ import dimc
 import dimc.frontend as rf
 from dimc.ir import ops
 from dimc.ir.program import Program
-from dimc.runtime.host import cpu_features
+from dimc.support.host import cpu_features
 from dimc.targets import find_target, rules
 from tests.support.programs import own
 from tests.support.ptx import spills
@@ -18,7 +18,9 @@ from tests.support.random_programs import WEIGHTS, RandomProgram, check_programs
 from tests.support.suite import assert_rows, batch, floats, load, other, random_rows, time
 
 feat = rf.Dim(64, name="feat")
-OP_CAPABILITY, MATRIX, SHADER = 0x20011, 0, 1
+OP_CAPABILITY = 0x20011
+MATRIX = 0
+SHADER = 1
 PROGRAMS = [RandomProgram(seed).export for seed in range(3)]
 
 
@@ -90,7 +92,8 @@ def test_default_vulkan_build_is_portable(tmp_path):
 
 @pytest.mark.parametrize("arch", ["x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64"])
 def test_a_cpu_build_runs_or_is_refused(arch):
-    artifact, x = dimc.compile(encoder, arch=arch), [np.eye(5, 64, dtype="float32")]
+    artifact = dimc.compile(encoder, arch=arch)
+    x = [np.eye(5, 64, dtype="float32")]
     needed = {"x86-64-v2": "SSE42", "x86-64-v3": "AVX2", "x86-64-v4": "AVX512BW", "aarch64": "aarch64"}[arch]
     if needed in cpu_features():
         np.testing.assert_allclose(load(artifact).encoder(x=x)["mean"], dimc.interpret(encoder)(x=x)["mean"], atol=1e-5)

@@ -17,7 +17,9 @@ from benchmarks.options import EXAMPLES, Options
 from benchmarks.timing import Rows, median_milliseconds, report, report_memory
 
 TOLERANCE = 1e-3
-WIDTH, HEADS, LAYERS = 256, 4, 12
+WIDTH = 256
+HEADS = 4
+LAYERS = 12
 
 
 def clips() -> Rows:
@@ -26,7 +28,8 @@ def clips() -> Rows:
 
 
 def random_weights(folder: Path) -> Path:
-    generator, weights = np.random.default_rng(0), {}
+    generator = np.random.default_rng(0)
+    weights = {}
     for name, parameter in runpy.run_path(str(EXAMPLES / "conformer.py"))["model"].named_parameters():
         shape = [dim.size for dim in parameter.dims]
         inputs = np.prod(shape[1:]) if name.endswith("filter") else shape[0]
@@ -63,7 +66,8 @@ class Recogniser:
     def attention(self, name: str, x: torch.Tensor, waves: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         """With PyTorch's fused attention, which takes the scores by distance as its mask."""
         q, k, v = self.linear(f"{name}.qkv", x).unflatten(2, (HEADS, 3, -1)).permute(3, 0, 2, 1, 4)
-        (u, w), steps = self.own(name, "pos_bias_u", "pos_bias_v"), x.shape[1]
+        (u, w) = self.own(name, "pos_bias_u", "pos_bias_v")
+        steps = x.shape[1]
         keys = self.linear(f"{name}.linear_pos", waves).unflatten(1, (HEADS, -1)).permute(1, 2, 0)
         scores = ((q + w[:, None]) * q.shape[-1] ** -0.5) @ keys
         shifted = scores.as_strided((*q.shape[:3], steps), (*scores.stride()[:2], 2 * steps - 2, 1), steps - 1)
@@ -111,7 +115,8 @@ def theirs(weights: Path, threads: int) -> Callable[[], Rows]:
 
 
 def ours(artifact: Path, threads: int) -> Callable[[], Rows]:
-    model, audio = dimc.load(artifact, threads=threads), clips()
+    model = dimc.load(artifact, threads=threads)
+    audio = clips()
     return lambda: model.recognize(audio=audio).rows("log_probs")
 
 

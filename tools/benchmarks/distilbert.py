@@ -23,7 +23,8 @@ class Encoder(torch.nn.Module):
 
 
 def exported(folder: Path) -> Path:
-    ids, names = torch.ones((2, 8), dtype=torch.int64), ["input_ids", "attention_mask"]
+    ids = torch.ones((2, 8), dtype=torch.int64)
+    names = ["input_ids", "attention_mask"]
     axes = {name: {0: "batch", 1: "time"} for name in names}
     if not (path := folder / "distilbert.onnx").exists():
         torch.onnx.export(Encoder().eval(), (ids, ids), path, input_names=names, dynamic_axes=axes, dynamo=False)
@@ -36,12 +37,11 @@ def check(options: Options) -> None:
 
 
 def time(options: Options) -> None:
-    model, onnx = (
-        dimc.load(options.example(Path(distilbert_model.__file__)), threads=options.threads),
-        exported(options.folder),
-    )
+    model = dimc.load(options.example(Path(distilbert_model.__file__)), threads=options.threads)
+    onnx = exported(options.folder)
     compare(model, workloads(), onnx)
-    peer, rounds = onnx_runtime(onnx, options.threads), options.rounds or 3
+    peer = onnx_runtime(onnx, options.threads)
+    rounds = options.rounds or 3
     times = {
         name: median_milliseconds([padded_call(peer, rows), ours(model, rows)], rounds)
         for name, rows in workloads().items()

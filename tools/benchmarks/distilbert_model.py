@@ -10,14 +10,18 @@ import dimc.frontend as rf
 REPOSITORY = "distilbert/distilbert-base-uncased"
 batch = rf.Dim(name="batch")
 time = rf.Dim(name="time", over=batch, max=512)
-vocab, positions = rf.Dim(30522, name="vocab"), rf.Dim(512, name="positions")
-width, hidden, heads = rf.Dim(768, name="width"), rf.Dim(3072, name="hidden"), rf.Dim(12, name="heads")
+vocab = rf.Dim(30522, name="vocab")
+positions = rf.Dim(512, name="positions")
+width = rf.Dim(768, name="width")
+hidden = rf.Dim(3072, name="hidden")
+heads = rf.Dim(12, name="heads")
 
 
 class Layer(rf.Module):
     def __init__(self) -> None:
         self.q_lin, self.k_lin, self.v_lin, self.out_lin = (rf.Linear(width, width) for _ in range(4))
-        self.lin1, self.lin2 = rf.Linear(width, hidden), rf.Linear(hidden, width)
+        self.lin1 = rf.Linear(width, hidden)
+        self.lin2 = rf.Linear(hidden, width)
         self.sa_layer_norm, self.output_layer_norm = (rf.LayerNorm(width, eps=1e-12) for _ in range(2))
 
     def __call__(self, x: rf.Tensor) -> rf.Tensor:
@@ -31,8 +35,10 @@ class Layer(rf.Module):
 
 
 model = rf.Module()
-model.word_embeddings, model.position_embeddings = rf.Embedding(vocab, width), rf.Embedding(positions, width)
-model.LayerNorm, model.layer = rf.LayerNorm(width, eps=1e-12), rf.Sequential(Layer() for _ in range(6))
+model.word_embeddings = rf.Embedding(vocab, width)
+model.position_embeddings = rf.Embedding(positions, width)
+model.LayerNorm = rf.LayerNorm(width, eps=1e-12)
+model.layer = rf.Sequential(Layer() for _ in range(6))
 
 
 @dimc.export({"ids": dimc.Spec([batch, time], "int32", sparse_dim=vocab)}, model=model)

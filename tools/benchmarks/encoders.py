@@ -10,7 +10,8 @@ import dimc
 import dimc.frontend as rf
 
 Rows = Sequence[np.ndarray]
-LEARNING_RATE, MAX_NORM = 1e-3, 1.0
+LEARNING_RATE = 1e-3
+MAX_NORM = 1.0
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Sizes:
     def weights(self) -> dict[str, np.ndarray]:
         """Under the names that both sides use, with linear layers as [in, out]."""
         shapes = {"word.weight": (self.vocab, self.width), "position.weight": (self.positions, self.width)}
-        linears, norms = {"out": (self.width, self.classes)}, ["norm"]
+        linears = {"out": (self.width, self.classes)}
+        norms = ["norm"]
         for layer in (f"layers.{number}" for number in range(self.layers)):
             linears |= {f"{layer}.{name}": (self.width, self.width) for name in ("query", "key", "value", "mix")}
             linears |= {f"{layer}.expand": (self.width, self.inner), f"{layer}.shrink": (self.inner, self.width)}
@@ -54,7 +56,8 @@ def export(sizes: Sizes) -> Any:
     class Layer(rf.Module):
         def __init__(self) -> None:
             self.query, self.key, self.value, self.mix = (rf.Linear(width, width) for _ in range(4))
-            self.expand, self.shrink = rf.Linear(width, inner), rf.Linear(inner, width)
+            self.expand = rf.Linear(width, inner)
+            self.shrink = rf.Linear(inner, width)
             self.attention_norm, self.output_norm = (rf.LayerNorm(width, eps=1e-5) for _ in range(2))
 
         def __call__(self, x: rf.Tensor) -> rf.Tensor:
@@ -65,15 +68,18 @@ def export(sizes: Sizes) -> Any:
             return self.output_norm(x + self.shrink(rf.gelu(self.expand(x))))
 
     model = rf.Module()
-    model.word, model.position = rf.Embedding(vocab, width), rf.Embedding(positions, width)
-    model.norm, model.out = rf.LayerNorm(width, eps=1e-5), rf.Linear(width, classes)
+    model.word = rf.Embedding(vocab, width)
+    model.position = rf.Embedding(positions, width)
+    model.norm = rf.LayerNorm(width, eps=1e-5)
+    model.out = rf.Linear(width, classes)
     model.layers = rf.Sequential(Layer() for _ in range(sizes.layers))
     optimizer = rf.optim.AdamW(model, LEARNING_RATE)
 
     @dimc.export({"ids": dimc.Spec([batch, time], "int32", sparse_dim=vocab)}, model=model, train=True)
     def train_step(ids: rf.Tensor) -> dict[str, rf.Tensor]:
         x = model.word(ids) + model.position(rf.set_sparse_dim(rf.range_over_dim(time), positions))
-        logits, target = model.out(model.layers(model.norm(x))), rf.set_sparse_dim(ids % classes.size, classes)
+        logits = model.out(model.layers(model.norm(x)))
+        target = rf.set_sparse_dim(ids % classes.size, classes)
         losses = rf.cross_entropy(estimated=logits, target=target, axis=classes, estimated_type="logits")
         optimizer.minimize(loss := rf.reduce_mean(losses, axis=[batch, time]), max_norm=MAX_NORM)
         return {"loss": loss}

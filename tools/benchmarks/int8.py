@@ -22,10 +22,8 @@ def check(options: Options) -> None:
     print(f"MiniLM: the least cosine between the two embeddings of {len(ids)} texts is {cosine:.5f}")
 
     # Both go on from each prefix of the exact model's text, so that one difference does not cause the next.
-    models, prompts = (
-        both(options, "smollm"),
-        smollm.prompts(transformers.AutoTokenizer.from_pretrained(smollm.REPOSITORY)),
-    )
+    models = both(options, "smollm")
+    prompts = smollm.prompts(transformers.AutoTokenizer.from_pretrained(smollm.REPOSITORY))
     prompts = [prompt for prompt in prompts if len(prompt) < 100]
     texts = models[0].generate(prompt=prompts, max_new_tokens=_STEPS).rows("tokens")
     prefixes = [

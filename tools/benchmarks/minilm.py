@@ -21,9 +21,11 @@ def exported() -> Path:
 
 
 def compare(model: dimc.Model, batches: Mapping[str, Rows], onnx: Path) -> None:
-    peer, differences = PEERS[ONNX_RUNTIME](onnx, 2), {}
+    peer = PEERS[ONNX_RUNTIME](onnx, 2)
+    differences = {}
     for name, rows in batches.items():
-        result, hidden = model.encode(ids=rows), padded_call(peer, rows)()
+        result = model.encode(ids=rows)
+        hidden = padded_call(peer, rows)()
         expected = [padded[: len(row)] for padded, row in zip(hidden, rows, strict=True)]
         means = np.stack([row.mean(axis=0) for row in expected])
         expected.append(means / np.linalg.norm(means, axis=1, keepdims=True))
@@ -60,13 +62,12 @@ def every_workload(side: str, path: Path, threads: int) -> Callable[[], object]:
 
 
 def time(options: Options) -> None:
-    artifact, rounds = options.example("minilm"), options.rounds or 10
+    artifact = options.example("minilm")
+    rounds = options.rounds or 10
     paths = dict.fromkeys(PEERS, exported()) | {"dimc": artifact}
     report_memory({side: partial(every_workload, side, path, options.threads) for side, path in paths.items()})
-    model, peers = (
-        dimc.load(artifact, threads=options.threads),
-        [load(exported(), options.threads) for load in PEERS.values()],
-    )
+    model = dimc.load(artifact, threads=options.threads)
+    peers = [load(exported(), options.threads) for load in PEERS.values()]
     compare(model, workloads(), exported())
     work = [(name, rows, padded_call) for name, rows in workloads().items()]
     work.append(("the same, peers row by row", work[-1][1], row_by_row_call))

@@ -18,7 +18,8 @@ ONNX_RUNTIME = f"ONNX Runtime {onnxruntime.__version__}"
 
 def onnx_runtime(path: Path, threads: int) -> Peer:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     names = [each.name for each in session.get_inputs()]
     return lambda feed: session.run(None, {name: feed[name] for name in names})[0]
@@ -27,7 +28,8 @@ def onnx_runtime(path: Path, threads: int) -> Peer:
 def open_vino(path: Path, threads: int) -> Peer:
     options = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
     compiled = openvino.Core().compile_model(str(path), "CPU", options)
-    request, names = compiled.create_infer_request(), [each.any_name for each in compiled.inputs]
+    request = compiled.create_infer_request()
+    names = [each.any_name for each in compiled.inputs]
     return lambda feed: request.infer({name: feed[name] for name in names})[0]
 
 

@@ -13,7 +13,8 @@ from benchmarks.minilm import ours
 from benchmarks.options import Options
 from benchmarks.timing import median_milliseconds, report_memory, token_rows
 
-batch, width = rf.Dim(name="batch"), rf.Dim(256, name="width")
+batch = rf.Dim(name="batch")
+width = rf.Dim(256, name="width")
 steps = rf.Dim(name="steps", over=batch)
 
 

@@ -15,9 +15,13 @@ import dimc.frontend as rf
 from benchmarks.options import Options
 from benchmarks.timing import Rows, median_milliseconds, process_kibibytes, token_rows
 
-CLIENTS, REQUESTS, CALLS = 32, 10, 100_000
-batch, feat = rf.Dim(name="batch"), rf.Dim(8, name="feat")
-steps, layer = rf.Dim(name="steps", over=batch), rf.Linear(feat, feat)
+CLIENTS = 32
+REQUESTS = 10
+CALLS = 100_000
+batch = rf.Dim(name="batch")
+feat = rf.Dim(8, name="feat")
+steps = rf.Dim(name="steps", over=batch)
+layer = rf.Linear(feat, feat)
 WEIGHTS = {"weight": np.random.default_rng(0).normal(size=(8, 8)), "bias": np.ones(8)}
 
 
@@ -60,10 +64,8 @@ def check(options: Options) -> None:
 
 
 def time(options: Options) -> None:
-    small, x = (
-        dimc.load(options.compile(trivial, weights=WEIGHTS), threads=options.threads),
-        np.ones((2, 8), np.float32),
-    )
+    small = dimc.load(options.compile(trivial, weights=WEIGHTS), threads=options.threads)
+    x = np.ones((2, 8), np.float32)
     call = statistics.median(seconds(lambda: small.trivial(x=x)["output"]) for _ in range(20_000))
     script = f"import dimc; dimc.load({str(options.example('minilm'))!r}).encode(ids=[[101, 7592, 102]])['embedding']"
     start = statistics.median(
@@ -71,7 +73,8 @@ def time(options: Options) -> None:
     )
     print(f"a trivial call takes {call * 1e6:.0f} µs; a fresh process loads MiniLM and answers in {start:.2f} s")
 
-    model, generator = dimc.load(options.example("minilm"), threads=options.threads), np.random.default_rng(0)
+    model = dimc.load(options.example("minilm"), threads=options.threads)
+    generator = np.random.default_rng(0)
     sentences = [token_rows(generator.integers(8, 40, REQUESTS)) for _ in range(CLIENTS)]
     latencies: list[float] = []
 
@@ -84,7 +87,8 @@ def time(options: Options) -> None:
 
     with dimc.Batcher(model.encode) as batcher, ThreadPoolExecutor(CLIENTS) as pool:
         theirs, ours = median_milliseconds([direct, lambda: list(pool.map(client, sentences))], options.rounds or 5)
-    tokens, (median, slowest) = sum(map(len, itertools.chain(*sentences))), np.percentile(latencies, [50, 99]) * 1000
+    tokens = sum(map(len, itertools.chain(*sentences)))
+    (median, slowest) = np.percentile(latencies, [50, 99]) * 1000
     print(f"direct calls of {CLIENTS} sentences: {tokens / theirs * 1000:.0f} tokens/s")
     print(f"{CLIENTS} clients of the batcher: {tokens / ours * 1000:.0f} tokens/s ({theirs / ours:.0%})", end=", ")
     print(f"median latency {median:.0f} ms, 99th percentile {slowest:.0f} ms")

@@ -18,10 +18,8 @@ LAYOUTS = ["batch:all", "heads:all,hidden:all"]
 
 
 def launch(*arguments: object) -> None:
-    mpiexec, here = (
-        Path(sysconfig.get_path("scripts")) / "mpiexec",
-        os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])},
-    )
+    mpiexec = Path(sysconfig.get_path("scripts")) / "mpiexec"
+    here = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     subprocess.run([mpiexec, "-n", "2", sys.executable, "-m", __name__, *map(str, arguments)], check=True, env=here)
 
 
@@ -50,13 +48,15 @@ def on_each_rank(rounds: str, whole: str, sharded: str) -> None:
     from dimc.runtime.artifact import open_artifact
 
     _first = dimc.load(sharded, threads=1)  # So that starting MPI does not count as memory.
-    (split, its_memory), (alone, memory), manifest = loaded(sharded), loaded(whole), open_artifact(sharded).manifest
-    (name,), rows = alone, token_rows([128] * 8 if rounds != "compare" else [20, 3, 11])
-    inputs, is_first = (
-        {"ids": rows} if name == "encode" else {"prompt": rows, "max_new_tokens": 24},
-        os.environ["PMI_RANK"] == "0",
-    )
-    got, expected = split[name](**inputs), alone[name](**inputs)
+    (split, its_memory) = loaded(sharded)
+    (alone, memory) = loaded(whole)
+    manifest = open_artifact(sharded).manifest
+    (name,) = alone
+    rows = token_rows([128] * 8 if rounds != "compare" else [20, 3, 11])
+    inputs = {"ids": rows} if name == "encode" else {"prompt": rows, "max_new_tokens": 24}
+    is_first = os.environ["PMI_RANK"] == "0"
+    got = split[name](**inputs)
+    expected = alone[name](**inputs)
     for output in expected:
         np.testing.assert_allclose(got[output], expected[output], atol=2e-4)
     line = f"{name}, {manifest.layout}: results agree; a rank takes {its_memory:.1f} MB"

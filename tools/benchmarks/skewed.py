@@ -13,7 +13,8 @@ BATCHES = {"1x512 and 2000x5": [512, *[5] * 2000], "1752x6": [6] * 1752, "146x72
 
 
 def prepare(artifact: Path, threads: int, lengths: list[int]) -> Callable[[], object]:
-    model, rows = dimc.load(artifact, threads=threads), token_rows(lengths)
+    model = dimc.load(artifact, threads=threads)
+    rows = token_rows(lengths)
 
     def call() -> object:
         result = model.encode(ids=rows)

@@ -30,8 +30,10 @@ def prompts(tokenizer: transformers.PreTrainedTokenizerBase) -> list[list[int]]:
 
 
 def check(options: Options) -> None:
-    model, thorough = dimc.load(options.example("smollm")), options.target == "cpu"
-    rows, count = prompts(transformers.AutoTokenizer.from_pretrained(REPOSITORY)), TOKENS
+    model = dimc.load(options.example("smollm"))
+    thorough = options.target == "cpu"
+    rows = prompts(transformers.AutoTokenizer.from_pretrained(REPOSITORY))
+    count = TOKENS
     rows, count = (rows, count) if thorough else (rows[1:3], 4)
     peer = transformers.AutoModelForCausalLM.from_pretrained(REPOSITORY, dtype=torch.float32)
     expected = [
@@ -56,8 +58,10 @@ def ours(artifact: Path, threads: int, prompt: list[int]) -> Callable[[], list[i
 
 
 def time(options: Options) -> None:
-    tokenizer, kind = transformers.AutoTokenizer.from_pretrained(REPOSITORY), options.quantize or "float32"
-    prompt, folder = prompts(tokenizer)[0], converted(REPOSITORY, kind, options.folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(REPOSITORY)
+    kind = options.quantize or "float32"
+    prompt = prompts(tokenizer)[0]
+    folder = converted(REPOSITORY, kind, options.folder)
     sides = {
         PEER: partial(theirs, folder, kind, options.threads, tokenizer.convert_ids_to_tokens(prompt)),
         "dimc": partial(ours, options.example("smollm"), options.threads, prompt),

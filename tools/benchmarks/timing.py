@@ -68,7 +68,8 @@ def process_kibibytes(field: str) -> int:
 
 
 def _growth_in_megabytes(prepare: Callable[[], Callable[[], object]]) -> int:
-    before, call = process_kibibytes("VmRSS"), prepare()
+    before = process_kibibytes("VmRSS")
+    call = prepare()
     for _ in range(3):
         call()
     return (process_kibibytes("VmHWM") - before) // 1024

@@ -44,10 +44,12 @@ def prepare(artifact: Path | None, threads: int, rows: Rows) -> Callable[[], flo
 
 
 def time(options: Options) -> None:
-    (name, rows), artifact = list(workloads().items())[-1], options.compile(export(MINILM), weights=MINILM.weights())
+    (name, rows) = list(workloads().items())[-1]
+    artifact = options.compile(export(MINILM), weights=MINILM.weights())
     report_memory(
         {side: partial(prepare, path, options.threads, rows) for side, path in (("PyTorch", None), ("dimc", artifact))}
     )
-    ours, theirs = dimc_step(artifact, options.threads), torch_step(MINILM, options.threads)
+    ours = dimc_step(artifact, options.threads)
+    theirs = torch_step(MINILM, options.threads)
     compare(ours, theirs, [rows] * 3)
     report(["PyTorch"], {name: median_milliseconds([lambda: theirs(rows), lambda: ours(rows)], options.rounds or 5)})

@@ -16,7 +16,8 @@ from benchmarks.timing import median_milliseconds, report, report_memory
 
 REPOSITORY = "openai/whisper-tiny"
 RATE = 16000
-PROMPT, END = [50258, 50259, 50359, 50363], 50257
+PROMPT = [50258, 50259, 50359, 50363]
+END = 50257
 SENTENCES = [
     "The morning train was late again, so we walked along the river, bought some bread, and still reached the office "
     "before anyone else had come in.",
@@ -35,7 +36,8 @@ def speech(text: str) -> np.ndarray:
 
 
 def check(options: Options) -> None:
-    model, thorough = dimc.load(options.example("whisper")), options.target == "cpu"
+    model = dimc.load(options.example("whisper"))
+    thorough = options.target == "cpu"
     clips = [*map(speech, SENTENCES), np.zeros(RATE, np.float32)] if thorough else [speech(SENTENCES[2])]
     extractor = transformers.WhisperFeatureExtractor.from_pretrained(REPOSITORY)
     peer = transformers.WhisperForConditionalGeneration.from_pretrained(REPOSITORY)
@@ -68,7 +70,8 @@ def ours(artifact: Path, threads: int, clip: np.ndarray) -> Callable[[], list[in
 
 
 def time(options: Options) -> None:
-    clip, kind = speech(SENTENCES[0]), options.quantize or "float32"
+    clip = speech(SENTENCES[0])
+    kind = options.quantize or "float32"
     # The log-mel features stay outside the peer's time, but are inside dimc's.
     features = transformers.WhisperFeatureExtractor.from_pretrained(REPOSITORY)(clip, sampling_rate=RATE).input_features
     sides = {

@@ -4,23 +4,25 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dimc.errors import DimcError
-from dimc.frontend.attention import CrossAttention
-from dimc.frontend.building import build, given
-from dimc.frontend.causal_attention import CausalSelfAttention
-from dimc.frontend.dims import Dim, single_step_dim
-from dimc.frontend.feed_forward import FeedForward, FeedForwardGated, InnerDim
-from dimc.frontend.indexing import gather
-from dimc.frontend.layers import Embedding, Linear
-from dimc.frontend.module import Sequential, State
-from dimc.frontend.normalization import LayerNorm
-from dimc.frontend.positional import sinusoidal_positional_encoding
-from dimc.frontend.stacks import DEFAULT_WIDTH, ResidualLayer, TransformerStack
-from dimc.frontend.tensor import Tensor
+from dimc.frontend.core.dims import Dim, single_step_dim
+from dimc.frontend.core.tensor import Tensor
+from dimc.frontend.functional.indexing import gather
+from dimc.frontend.nn.attention import CrossAttention
+from dimc.frontend.nn.causal_attention import CausalSelfAttention
+from dimc.frontend.nn.descriptions import build, given
+from dimc.frontend.nn.feed_forward import FeedForward, FeedForwardGated, InnerDim
+from dimc.frontend.nn.linear import Embedding, Linear
+from dimc.frontend.nn.module import Sequential, State
+from dimc.frontend.nn.normalization import LayerNorm
+from dimc.frontend.nn.position_encodings import sinusoidal_positional_encoding
+from dimc.frontend.nn.transformer_base import DEFAULT_WIDTH, ResidualLayer, TransformerStack
 
 __all__ = ["FeedForward", "FeedForwardGated", "TransformerDecoder", "TransformerDecoderLayer"]
 
 
 class TransformerDecoderLayer(ResidualLayer):
+    """Causal self attention, cross attention if there is an `encoder_dim`, and a feed-forward block."""
+
     def __init__(
         self,
         encoder_dim: Dim | None,
@@ -37,7 +39,8 @@ class TransformerDecoderLayer(ResidualLayer):
         cross_att: Any = None,
         norm: Any = LayerNorm,
     ) -> None:
-        super().__init__(out_dim, dropout, norm, "self_att", "ff", *["cross_att"] * bool(encoder_dim))
+        norms = ["self_att", "ff", "cross_att"] if encoder_dim else ["self_att", "ff"]
+        super().__init__(out_dim, dropout, norm, *norms)
         heads = {"num_heads": num_heads, "att_dropout": att_dropout}
         self.self_att = self._attention(self_att, CausalSelfAttention, self_att_opts, in_dim=out_dim, **heads)
         self.cross_att = encoder_dim and self._attention(
@@ -46,10 +49,12 @@ class TransformerDecoderLayer(ResidualLayer):
         self.ff = build(ff, FeedForward, out_dim=out_dim, ff_dim=ff_dim, dropout=dropout, activation=ff_activation)
 
     def default_initial_state(self, *, batch_dims: Sequence[Dim], capacity: int | None = None) -> State:
+        """An empty KV cache."""
         options = {"capacity": capacity} if isinstance(self.self_att, CausalSelfAttention) else {}
         return State(self_att=self.self_att.default_initial_state(batch_dims=batch_dims, **options))
 
     def transform_encoder(self, encoder: Tensor, *, axis: Dim) -> State:
+        """The keys and values of the cross attention."""
         if not self.cross_att:
             raise DimcError("this decoder was made without an encoder_dim, so it takes no encoder")
         return State(cross_att=self.cross_att.transform_encoder(encoder, axis=axis))
@@ -57,13 +62,13 @@ class TransformerDecoderLayer(ResidualLayer):
     def __call__(
         self, x: Tensor, *, spatial_dim: Dim, state: State, encoder: State | None = None
     ) -> tuple[Tensor, State]:
-        attended, history = self.self_att(self._normed("self_att", x), axis=spatial_dim, state=state.self_att)
+        attended, cache = self.self_att(self._normed("self_att", x), axis=spatial_dim, state=state.self_att)
         x += self._dropped(attended)
         if self.cross_att:
             if not isinstance(encoder, State):
                 raise DimcError("the decoder needs encoder=, the result of its transform_encoder(encoder, axis=...)")
             x += self._dropped(self.cross_att(self._normed("cross_att", x), encoder.cross_att))
-        return x + self._dropped(self.ff(self._normed("ff", x))), State(self_att=history)
+        return x + self._dropped(self.ff(self._normed("ff", x))), State(self_att=cache)
 
 
 class TransformerDecoder(TransformerStack):

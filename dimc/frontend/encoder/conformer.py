@@ -7,22 +7,22 @@ from types import EllipsisType
 from typing import Any
 
 from dimc.errors import DimcError
-from dimc.frontend.activations import relu, swish
-from dimc.frontend.building import build, build_encoding, given
-from dimc.frontend.conv_layers import Conv1d, Conv2d
-from dimc.frontend.dims import Dim
-from dimc.frontend.distributions import dropout
-from dimc.frontend.feed_forward import FeedForward, InnerDim, sized
-from dimc.frontend.joining import gating
-from dimc.frontend.layers import Linear
-from dimc.frontend.module import Module, ModuleList, Sequential
-from dimc.frontend.normalization import BatchNorm, LayerNorm
-from dimc.frontend.pooling import max_pool
-from dimc.frontend.positional_attention import RelPosSelfAttention
-from dimc.frontend.shape import expand_dim, merge_dims
-from dimc.frontend.stacks import DEFAULT_WIDTH, ResidualLayer
-from dimc.frontend.tensor import Tensor, as_tensor
-from dimc.frontend.windows import Sizes, per_axis, slides
+from dimc.frontend.core.dims import Dim
+from dimc.frontend.core.tensor import Tensor, as_tensor
+from dimc.frontend.functional.activations import relu, swish
+from dimc.frontend.functional.joining import gating
+from dimc.frontend.functional.shape import expand_dim, merge_dims
+from dimc.frontend.nn.convolution import Conv1d, Conv2d
+from dimc.frontend.nn.descriptions import build, build_encoding, given
+from dimc.frontend.nn.feed_forward import FeedForward, InnerDim, sized
+from dimc.frontend.nn.linear import Linear
+from dimc.frontend.nn.module import Module, ModuleList, Sequential
+from dimc.frontend.nn.normalization import BatchNorm, LayerNorm
+from dimc.frontend.nn.relative_attention import RelPosSelfAttention
+from dimc.frontend.nn.transformer_base import DEFAULT_WIDTH, ResidualLayer
+from dimc.frontend.rng.distributions import dropout
+from dimc.frontend.signal.pooling import max_pool
+from dimc.frontend.signal.windows import Sizes, per_axis, slides
 
 __all__ = [
     "ConformerConvBlock",
@@ -34,14 +34,20 @@ __all__ = [
 
 
 class ConformerPositionwiseFeedForward(FeedForward):
+    """`FeedForward` with `swish` as its default activation."""
+
     def __init__(self, out_dim: Dim, *, activation: Any = swish, **options: Any) -> None:
         super().__init__(out_dim, activation=activation, **options)
 
 
 class ConformerConvBlock(Module):
+    """A gated linear layer, a depthwise convolution, `norm`, `swish` and another linear layer."""
+
     def __init__(self, out_dim: Dim, *, kernel_size: int, norm: Callable[..., Tensor]) -> None:
-        self.out_dim, self.norm = out_dim, norm
-        self.positionwise_conv1, self.positionwise_conv2 = Linear(out_dim, 2 * out_dim), Linear(out_dim, out_dim)
+        self.out_dim = out_dim
+        self.norm = norm
+        self.positionwise_conv1 = Linear(out_dim, 2 * out_dim)
+        self.positionwise_conv2 = Linear(out_dim, out_dim)
         self.depthwise_conv = Conv1d(out_dim, out_dim, kernel_size, padding="same", groups=out_dim.size)
 
     def __call__(self, inp: Tensor, *, spatial_dim: Dim) -> Tensor:
@@ -71,7 +77,8 @@ class ConformerConvSubsample(Module):
     ) -> None:
         if not out_dims or not len(out_dims) == len(filter_sizes) == len(strides or out_dims):
             raise DimcError("out_dims, filter_sizes and strides need one entry for each convolution")
-        self.in_dim, self.activation = in_dim, build(activation, relu)
+        self.in_dim = in_dim
+        self.activation = build(activation, relu)
         self.pool_sizes = [per_axis(size, 2, "a pool's size") for size in pool_sizes or ()][: len(out_dims)]
         channels = [Dim(1, name="channel"), *(sized(dim, "channels") for dim in out_dims)]
         self.conv_layers = ModuleList(
@@ -93,10 +100,12 @@ class ConformerConvSubsample(Module):
         return dim
 
     def get_out_spatial_dim(self, in_spatial_dim: Dim) -> Dim:
+        """The dim that a call gives for this input dim."""
         return self._subsampled(in_spatial_dim, 0)
 
     def __call__(self, source: Tensor, *, in_spatial_dim: Dim) -> tuple[Tensor, Dim]:
-        x, axes = expand_dim(source, self.conv_layers[0].in_dim), [in_spatial_dim, self.in_dim]
+        x = expand_dim(source, self.conv_layers[0].in_dim)
+        axes = [in_spatial_dim, self.in_dim]
         for number, layer in enumerate(self.conv_layers):
             x, axes = layer(x, in_spatial_dims=axes)
             x = self.activation(x)
@@ -175,7 +184,9 @@ class ConformerEncoder(Module):
         encoder_layer_opts: Mapping[str, Any] | None = None,
         sequential: Callable[..., Any] = Sequential,
     ) -> None:
-        self.in_dim, self.out_dim, self.input_dropout = in_dim, sized(out_dim, "model"), input_dropout
+        self.in_dim = in_dim
+        self.out_dim = sized(out_dim, "model")
+        self.input_dropout = input_dropout
         self.input_layer = build(input_layer, None, in_dim) if isinstance(input_layer, Mapping) else input_layer
         features = in_dim if self.input_layer is None else self.input_layer.out_dim
         self.input_projection = Linear(features, self.out_dim, with_bias=False) if features != self.out_dim else None
@@ -193,7 +204,8 @@ class ConformerEncoder(Module):
         self, source: Tensor, *, in_spatial_dim: Dim, collected_outputs: dict[str, Tensor] | None = None
     ) -> tuple[Tensor, Dim]:
         """`source` may have been through the input layer, or the projection too, already."""
-        x, time = as_tensor(source), in_spatial_dim
+        x = as_tensor(source)
+        time = in_spatial_dim
         if self.input_layer is not None and self.in_dim in x.dims:
             x, time = self.input_layer(x, in_spatial_dim=time)
         if self.input_projection and self.input_projection.in_dim in x.dims:

@@ -3,21 +3,23 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from dimc.frontend.attention import SelfAttention
-from dimc.frontend.building import build, given
-from dimc.frontend.dims import Dim
-from dimc.frontend.feed_forward import FeedForward
-from dimc.frontend.layers import Embedding
-from dimc.frontend.module import Module, Sequential, State
-from dimc.frontend.normalization import LayerNorm
-from dimc.frontend.positional import sinusoidal_positional_encoding
-from dimc.frontend.stacks import DEFAULT_WIDTH, ResidualLayer, TransformerStack
-from dimc.frontend.tensor import Tensor
+from dimc.frontend.core.dims import Dim
+from dimc.frontend.core.tensor import Tensor
+from dimc.frontend.nn.attention import SelfAttention
+from dimc.frontend.nn.descriptions import build, given
+from dimc.frontend.nn.feed_forward import FeedForward
+from dimc.frontend.nn.linear import Embedding
+from dimc.frontend.nn.module import Module, Sequential, State
+from dimc.frontend.nn.normalization import LayerNorm
+from dimc.frontend.nn.position_encodings import sinusoidal_positional_encoding
+from dimc.frontend.nn.transformer_base import DEFAULT_WIDTH, ResidualLayer, TransformerStack
 
 __all__ = ["TransformerEncoder", "TransformerEncoderLayer"]
 
 
 class TransformerEncoderLayer(ResidualLayer):
+    """Self attention and a feed-forward block, each after its norm and added to its input."""
+
     def __init__(
         self,
         out_dim: Dim = DEFAULT_WIDTH,
@@ -74,7 +76,8 @@ class TransformerEncoder(TransformerStack):
     ) -> None:
         input_dropout = dropout if input_dropout is None else input_dropout
         super().__init__(vocab_dim, model_dim, embed_dim, pos_enc, norm, input_embedding_scale, input_dropout)
-        self.out_dim, self.input_embedding = self.model_dim, input_embedding
+        self.out_dim = self.model_dim
+        self.input_embedding = input_embedding
         if input_embedding is not None and not isinstance(input_embedding, Module):  # A given module stays shared.
             self.input_embedding = build(input_embedding, None, vocab_dim, embed_dim or self.model_dim)
         options = given(out_dim=self.model_dim, ff=ff, dropout=dropout, num_heads=num_heads, att_dropout=att_dropout)

@@ -5,8 +5,8 @@ dim is masked later, as all sums are, so padding never reaches a gradient.
 """
 
 from dimc.ir.gradients import control
+from dimc.ir.gradients.backward import BackwardPass
 from dimc.ir.gradients.rules import RULES
-from dimc.ir.gradients.sweep import Sweep
 from dimc.ir.gradients.terms import Term
 
-__all__ = ["RULES", "Sweep", "Term", "control"]
+__all__ = ["RULES", "BackwardPass", "Term", "control"]

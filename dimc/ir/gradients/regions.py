@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dimc.ir import ops
 from dimc.ir.builder import Builder
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.gradients.terms import Term
 from dimc.ir.graph import Block, Value
 from dimc.ir.types import TUPLE, TensorType
@@ -18,7 +18,8 @@ def replay(builder: Builder, block: Block, known: dict[Value, Value]) -> list[Va
         return builder.broadcast(known[value], value.dims) if value in known and value.dims else known.get(value, value)
 
     for value in block.values:
-        op, regions = value.op, []
+        op = value.op
+        regions = []
         if value in known or (op.is_effect and not op.regions):
             continue
         for region in op.regions:
@@ -35,26 +36,29 @@ class Loop:
 
     def __init__(self, builder: Builder, first: Sequence[Value]) -> None:
         """`first` is the start of the state. The body must set `following` for each element of it."""
-        self.builder, self.scope, self._first = builder, builder.scope(is_loop=True), list(first)
+        self.builder = builder
+        self.scope = builder.scope(is_loop=True)
+        self._first = list(first)
         self.following: dict[int, Term] = {}
-        self._steps, self._stacks = Dim(name="steps"), dict[int, TensorType]()
+        self._steps = DimExpr(name="steps")
+        self._stacks: dict[int, TensorType] = {}
         with builder.inside(self.scope):
-            self.bundle = builder.argument(TUPLE)
+            self.tuple_value = builder.argument(TUPLE)
             self._counter, self.step = self.carry(Term(builder, builder.constant(0, "int32")))
             self.following[self._counter] = self.step + 1
             builder.emit(ops.Bind(self._steps), self.step.value)
 
-    def carry(self, first: Term, dims: Sequence[Dim] | None = None) -> tuple[int, Term]:
+    def carry(self, first: Term, dims: Sequence[DimExpr] | None = None) -> tuple[int, Term]:
         """A new element's index, and its value in the body."""
         self._first.append(first.value)
         index = len(self._first) - 1
         return index, element(
-            self.builder, self.bundle, index, TensorType(tuple(dims or first.dims), first.value.dtype)
+            self.builder, self.tuple_value, index, TensorType(tuple(dims or first.dims), first.value.dtype)
         )
 
     def stack(self, frame: Term) -> int:
         """Keep this value of each step."""
-        none = self.builder.dim_for("no steps", self.builder.constant(0, "int32"), lambda: Dim(name="steps"))
+        none = self.builder.dim_for("no steps", self.builder.constant(0, "int32"), lambda: DimExpr(name="steps"))
         empty = Term.zeros(self.builder, TensorType((none, *frame.dims), frame.value.dtype))
         index, earlier = self.carry(empty, [self._steps, *frame.dims])
         self.following[index] = earlier.apply(ops.Append(self._steps, self._steps + 1), frame, self.step)
@@ -67,7 +71,7 @@ class Loop:
             body = self.builder.finish([self.following[index].value for index in range(len(self._first))])
         value = self.builder.emit(ops.While(body, is_scan=True), *self._first)
         count = element(self.builder, value, self._counter, TensorType((), "int32"))
-        steps = self.builder.dim_for("steps", count.value, lambda: Dim(name="steps"))
+        steps = self.builder.dim_for("steps", count.value, lambda: DimExpr(name="steps"))
         types = [each.type for each in self._first]
         for index, frame in self._stacks.items():
             types[index] = TensorType((steps, *frame.dims), frame.dtype)
@@ -81,11 +85,11 @@ class Finished:
     value: Value
     types: Sequence[TensorType]
     count: Term
-    steps: Dim
+    steps: DimExpr
 
     def __getitem__(self, index: int) -> Term:
         return element(self.count.builder, self.value, index, self.types[index])
 
 
-def element(builder: Builder, bundle: Value, index: int, type: TensorType) -> Term:
-    return Term(builder, builder.emit(ops.Get(index, type.dims, type.dtype), bundle))
+def element(builder: Builder, tuple_value: Value, index: int, type: TensorType) -> Term:
+    return Term(builder, builder.emit(ops.Get(index, type.dims, type.dtype), tuple_value))

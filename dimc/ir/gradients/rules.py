@@ -1,20 +1,20 @@
-"""The gradient of each op that takes and gives floats. `g` is the cotangent of its result."""
+"""The vector-Jacobian product of each op that takes and gives floats. `g` is the cotangent of its result."""
 
 import math
 import typing
 from collections.abc import Callable, Sequence
 
+from dimc.format.dtypes import HALVES
 from dimc.ir import ops
-from dimc.ir.dims import Dim, unique
-from dimc.ir.gradients.sweep import Rule, Sweep
+from dimc.ir.dims import DimExpr, unique
+from dimc.ir.gradients.backward import BackwardPass, VjpRule
 from dimc.ir.gradients.terms import Term, is_number, widest
 from dimc.ir.graph import Op, Value
-from dimc.runtime.dtypes import HALVES
 
-RULES: dict[type[Op], Rule] = {}
+RULES: dict[type[Op], VjpRule] = {}
 
 
-def rule(function: Rule) -> Rule:
+def rule(function: VjpRule) -> VjpRule:
     RULES[typing.get_type_hints(function)["op"]] = function
     return function
 
@@ -44,10 +44,10 @@ UNARY: dict[str, Callable[[Term, Term], Term] | None] = {
     **dict.fromkeys(["floor", "ceil", "round"]),
 }
 
-_Share = Callable[[Term, Term, Term, Term], Term]
+_Partial = Callable[[Term, Term, Term, Term], Term]
 
 
-def _winner(kind: str) -> _Share:
+def _winner(kind: str) -> _Partial:
     """A tie is shared evenly."""
     return lambda g, a, b, y: g.where(a.compare(kind, b), (g * 0.5).where(a.compare("eq", b)))
 
@@ -56,8 +56,8 @@ def _over(g: Term, divisor: Term) -> Term:
     return g / divisor if is_number(divisor.value) else g.chain(1 / divisor)
 
 
-# The shares of the operands a and b.
-BINARY: dict[str, tuple[_Share, _Share]] = {
+# The cotangents of the operands a and b.
+BINARY: dict[str, tuple[_Partial, _Partial]] = {
     "add": (lambda g, a, b, y: g, lambda g, a, b, y: g),
     "sub": (lambda g, a, b, y: g, lambda g, a, b, y: -g),
     "mul": (lambda g, a, b, y: g.chain(b), lambda g, a, b, y: g.chain(a)),
@@ -77,107 +77,108 @@ BINARY: dict[str, tuple[_Share, _Share]] = {
 
 
 @rule
-def _unary(sweep: Sweep, op: ops.Unary, value: Value, g: Term) -> None:
+def _unary(backward: BackwardPass, op: ops.Unary, value: Value, g: Term) -> None:
     if derivative := UNARY[op.kind]:
-        sweep.give(value.operands[0], g.chain(derivative(*map(sweep.term, (*value.operands, value)))))
+        backward.accumulate(value.operands[0], g.chain(derivative(*map(backward.term, (*value.operands, value)))))
 
 
 @rule
-def _binary(sweep: Sweep, op: ops.Binary, value: Value, g: Term) -> None:
-    for operand, share in zip(value.operands, BINARY[op.kind], strict=True):
-        if sweep.is_active(operand):
-            sweep.give(operand, share(g, *map(sweep.term, (*value.operands, value))))
+def _binary(backward: BackwardPass, op: ops.Binary, value: Value, g: Term) -> None:
+    for operand, partial in zip(value.operands, BINARY[op.kind], strict=True):
+        if backward.is_active(operand):
+            backward.accumulate(operand, partial(g, *map(backward.term, (*value.operands, value))))
 
 
 @rule
-def _select(sweep: Sweep, op: ops.Select, value: Value, g: Term) -> None:
+def _select(backward: BackwardPass, op: ops.Select, value: Value, g: Term) -> None:
     condition, if_true, if_false = value.operands
-    sweep.give(if_true, g.where(sweep.term(condition)))
-    sweep.give(if_false, g.like(0).where(sweep.term(condition), g))
+    backward.accumulate(if_true, g.where(backward.term(condition)))
+    backward.accumulate(if_false, g.like(0).where(backward.term(condition), g))
 
 
 @rule
-def _cast(sweep: Sweep, op: ops.Cast, value: Value, g: Term) -> None:
-    sweep.give(value.operands[0], g.cast(value.operands[0].dtype))
+def _cast(backward: BackwardPass, op: ops.Cast, value: Value, g: Term) -> None:
+    backward.accumulate(value.operands[0], g.cast(value.operands[0].dtype))
 
 
 @rule
-def _regrade(sweep: Sweep, op: ops.Regrade, value: Value, g: Term) -> None:
+def _regrade(backward: BackwardPass, op: ops.ScaleGradient, value: Value, g: Term) -> None:
     if len(value.operands) > 1:
-        scale, shift = map(sweep.term, value.operands[1:])
+        scale, shift = map(backward.term, value.operands[1:])
         g = g * scale + (shift * g.unary("abs").sum(op.summed) if op.summed else shift)
-    sweep.give(value.operands[0], g)
+    backward.accumulate(value.operands[0], g)
 
 
 @rule
-def _reduce(sweep: Sweep, op: ops.Reduce, value: Value, g: Term) -> None:
-    source = sweep.term(value.operands[0])
+def _reduce(backward: BackwardPass, op: ops.Reduce, value: Value, g: Term) -> None:
+    source = backward.term(value.operands[0])
     if op.kind != "sum":
-        has_won = source.compare("eq", sweep.term(value))
+        has_won = source.compare("eq", backward.term(value))
         g = (g / g.like(1).where(has_won).sum(op.dims)).where(has_won)
-    sweep.give(source.value, g)
+    backward.accumulate(source.value, g)
 
 
 @rule
-def _cumulate(sweep: Sweep, op: ops.Cumulate, value: Value, g: Term) -> None:
+def _cumulate(backward: BackwardPass, op: ops.Cumulate, value: Value, g: Term) -> None:
     """The running sum from the other end. Turning a dim round moves padding, so there must be none."""
     ragged = sorted((dim for dim in g.dims if dim.over and op.dim in (dim, *dim.over)), key=lambda dim: -len(dim.over))
-    dense = {dim: widest(sweep.builder, dim, dim.over) for dim in ragged}
+    dense = {dim: widest(backward.builder, dim, dim.over) for dim in ragged}
     axis = dense.get(op.dim, op.dim)
-    turn, backwards = ops.Gather((axis,), masked=False), g.new(ops.Length(axis)) - 1 - g.positions(axis)
+    turn = ops.Gather((axis,), masked=False)
+    backwards = g.new(ops.Length(axis)) - 1 - g.positions(axis)
     sums = g.masked(ragged).renamed(dense).apply(turn, backwards).apply(ops.Cumulate(axis)).apply(turn, backwards)
-    sweep.give(value.operands[0], sums.renamed({dense[dim]: dim for dim in reversed(ragged)}))
+    backward.accumulate(value.operands[0], sums.renamed({dense[dim]: dim for dim in reversed(ragged)}))
 
 
 @rule
-def _dot(sweep: Sweep, op: ops.Dot, value: Value, g: Term) -> None:
+def _dot(backward: BackwardPass, op: ops.Dot, value: Value, g: Term) -> None:
     for own, other in (value.operands, value.operands[::-1]):
-        if not sweep.is_active(own):
+        if not backward.is_active(own):
             continue
-        factor = sweep.term(other)
-        if sweep.in_loop and not sweep.builder.is_invariant(other):
+        factor = backward.term(other)
+        if backward.in_loop and not backward.builder.is_invariant(other):
             # A row that has finished its loop goes on with garbage, which its cotangent of 0 must not pick up.
             is_used = g.like(1).where(g.compare("ne", 0)).sum(g.value.type.without(other.dims)).compare("gt", 0)
             factor = factor.where(is_used.binary("or", _is_finite(factor)))
         columns = other.type.without(own.dims)
         # In the operands' order, so that the result needs no transposing.
         left, right = (g, factor) if own is value.operands[0] else (factor, g)
-        sweep.give(own, left.dot(right, columns, op.arithmetic))
+        backward.accumulate(own, left.dot(right, columns, op.arithmetic))
 
 
 @rule
-def _broadcast(sweep: Sweep, op: ops.Broadcast, value: Value, g: Term) -> None:
-    sweep.give(value.operands[0], g)
+def _broadcast(backward: BackwardPass, op: ops.Broadcast, value: Value, g: Term) -> None:
+    backward.accumulate(value.operands[0], g)
 
 
 @rule
-def _mask(sweep: Sweep, op: ops.Mask, value: Value, g: Term) -> None:
-    sweep.give(value.operands[0], g)
+def _mask(backward: BackwardPass, op: ops.Mask, value: Value, g: Term) -> None:
+    backward.accumulate(value.operands[0], g)
 
 
 @rule
-def _rename(sweep: Sweep, op: ops.Rename, value: Value, g: Term) -> None:
+def _rename(backward: BackwardPass, op: ops.Rename, value: Value, g: Term) -> None:
     # What is padding under the new dim may be none under the old.
     g = g if set(op.new.over) == set(op.old.over) else g.masked([op.new])
-    sweep.give(value.operands[0], g.renamed({op.new: op.old}))
+    backward.accumulate(value.operands[0], g.renamed({op.new: op.old}))
 
 
 @rule
-def _merge(sweep: Sweep, op: ops.Merge, value: Value, g: Term) -> None:
-    sweep.give(value.operands[0], g.apply(ops.Split(op.whole, op.parts)))
+def _merge(backward: BackwardPass, op: ops.Merge, value: Value, g: Term) -> None:
+    backward.accumulate(value.operands[0], g.apply(ops.Split(op.whole, op.parts)))
 
 
 @rule
-def _split(sweep: Sweep, op: ops.Split, value: Value, g: Term) -> None:
-    sweep.give(value.operands[0], g.apply(ops.Merge(op.parts, op.whole)))
+def _split(backward: BackwardPass, op: ops.Split, value: Value, g: Term) -> None:
+    backward.accumulate(value.operands[0], g.apply(ops.Merge(op.parts, op.whole)))
 
 
 @rule
-def _slice(sweep: Sweep, op: ops.Slice, value: Value, g: Term) -> None:
+def _slice(backward: BackwardPass, op: ops.Slice, value: Value, g: Term) -> None:
     if op.whole.is_static() and op.part.is_static():
-        sweep.give_slice(value.operands[0], op, g)
+        backward.accumulate_slice(value.operands[0], op, g)
     else:
-        sweep.give(value.operands[0], padded(g, op))
+        backward.accumulate(value.operands[0], padded(g, op))
 
 
 def padded(g: Term, op: ops.Slice) -> Term:
@@ -185,7 +186,7 @@ def padded(g: Term, op: ops.Slice) -> Term:
     return _read(g, op.part, g.positions(op.whole) - op.start)
 
 
-def _read(g: Term, dim: Dim, index: Term) -> Term:
+def _read(g: Term, dim: DimExpr, index: Term) -> Term:
     """0 beyond the row."""
     is_inside = index.compare("ge", 0).binary("and", index.compare("lt", g.lengths(dim)))
     inner = [each for each in g.dims if dim in each.over]
@@ -193,27 +194,27 @@ def _read(g: Term, dim: Dim, index: Term) -> Term:
 
 
 @rule
-def _concat(sweep: Sweep, op: ops.Concat, value: Value, g: Term) -> None:
+def _concat(backward: BackwardPass, op: ops.Concat, value: Value, g: Term) -> None:
     start = 0
     for operand, part in zip(value.operands, op.parts, strict=True):
-        sweep.give(operand, g.apply(ops.Slice(op.whole, part, start)))
+        backward.accumulate(operand, g.apply(ops.Slice(op.whole, part, start)))
         start += part.size
 
 
 @rule
-def _append(sweep: Sweep, op: ops.Append, value: Value, g: Term) -> None:
+def _append(backward: BackwardPass, op: ops.Append, value: Value, g: Term) -> None:
     earlier, frame, lengths = value.operands
-    sweep.give(earlier, g.apply(ops.Slice(op.longer, op.history)))
-    sweep.give(frame, g.apply(ops.Gather((op.longer,), masked=False), sweep.term(lengths)))
+    backward.accumulate(earlier, g.apply(ops.Slice(op.longer, op.axis)))
+    backward.accumulate(frame, g.apply(ops.Gather((op.longer,), masked=False), backward.term(lengths)))
 
 
 @rule
-def _gather(sweep: Sweep, op: ops.Gather, value: Value, g: Term) -> None:
+def _gather(backward: BackwardPass, op: ops.Gather, value: Value, g: Term) -> None:
     source, *indices = value.operands
-    sweep.give(source, scattered(g, source, op.axes, [*map(sweep.term, indices)]))
+    backward.accumulate(source, scattered(g, source, op.axes, [*map(backward.term, indices)]))
 
 
-def scattered(g: Term, source: Value, axes: Sequence[Dim], indices: Sequence[Term]) -> Term:
+def scattered(g: Term, source: Value, axes: Sequence[DimExpr], indices: Sequence[Term]) -> Term:
     """The cotangent of a gather's source. Several axes count as one, in row-major order."""
     dense = [widest(g.builder, axis, axis.over) for axis in axes]
 
@@ -226,10 +227,10 @@ def scattered(g: Term, source: Value, axes: Sequence[Dim], indices: Sequence[Ter
     last = [g.new(ops.Length(axis)) - 1 for axis in dense]
     index = flat([each.binary("min", end).binary("max", 0) for each, end in zip(indices, last, strict=True)])
     every = flat([*map(g.positions, axes)])
-    if not (folded := g.value.type.without(source.type.without(axes))):
+    if not (summed := g.value.type.without(source.type.without(axes))):
         return g.where(every.compare("eq", index))
-    names = {dim: g.extent(dim) for dim in folded}
-    index = index.spread(unique([*index.dims, *folded])).beside(g, folded).renamed(names)
+    names = {dim: g.extent(dim) for dim in summed}
+    index = index.spread(unique([*index.dims, *summed])).beside(g, summed).renamed(names)
     slots = axes[0] if len(axes) == 1 else math.prod(dense[1:], start=dense[0])
     dtype = g.value.dtype
     terms = g.renamed(names).cast("float32" if dtype in HALVES else dtype)
@@ -238,16 +239,16 @@ def scattered(g: Term, source: Value, axes: Sequence[Dim], indices: Sequence[Ter
 
 
 @rule
-def _scatter(sweep: Sweep, op: ops.Scatter, value: Value, g: Term) -> None:
-    source, index = map(sweep.term, value.operands)
+def _scatter(backward: BackwardPass, op: ops.Scatter, value: Value, g: Term) -> None:
+    source, index = map(backward.term, value.operands)
     if op.kind == "sum":
-        sweep.give(source.value, _read(g, op.slots, index))
+        backward.accumulate(source.value, _read(g, op.slots, index))
         return
-    has_won = source.compare("eq", _read(sweep.term(value), op.slots, index))
+    has_won = source.compare("eq", _read(backward.term(value), op.slots, index))
     winners = g.like(1).where(has_won).apply(ops.Scatter("sum", op.dims, op.slots), index)
-    sweep.give(source.value, _read(g / winners, op.slots, index).where(has_won))
+    backward.accumulate(source.value, _read(g / winners, op.slots, index).where(has_won))
 
 
 @rule
-def _get(sweep: Sweep, op: ops.Get, value: Value, g: Term) -> None:
-    sweep.give_element(value.operands[0], op, g)
+def _get(backward: BackwardPass, op: ops.Get, value: Value, g: Term) -> None:
+    backward.accumulate_element(value.operands[0], op, g)

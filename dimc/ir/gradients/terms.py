@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from dimc.format.dtypes import HALVES
 from dimc.ir import ops
 from dimc.ir.builder import Builder
-from dimc.ir.dims import Dim, unique
+from dimc.ir.dims import DimExpr, unique
 from dimc.ir.graph import Op, Value
 from dimc.ir.ops.contraction import Arithmetic
 from dimc.ir.types import Scalar, TensorType
-from dimc.runtime.dtypes import HALVES
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,7 @@ class Term:
         return cls(builder, builder.constant(0, type.dtype)).spread(type.dims)
 
     @property
-    def dims(self) -> tuple[Dim, ...]:
+    def dims(self) -> tuple[DimExpr, ...]:
         return self.value.dims
 
     def new(self, op: Op, *operands: Term) -> Term:
@@ -76,54 +76,56 @@ class Term:
         """A cotangent times a derivative. Where the result was not used, the derivative may be anything."""
         return self * derivative if is_number(derivative.value) else self.binary("scale", derivative)
 
-    def spread(self, dims: Iterable[Dim]) -> Term:
+    def spread(self, dims: Iterable[DimExpr]) -> Term:
         return self.apply(ops.Broadcast(tuple(dims)))
 
-    def renamed(self, names: Mapping[Dim, Dim]) -> Term:
+    def renamed(self, names: Mapping[DimExpr, DimExpr]) -> Term:
         for old, new in names.items():
             self = self.apply(ops.Rename(old, new)) if old != new and old in self.dims else self
         return self
 
-    def masked(self, dims: Iterable[Dim]) -> Term:
+    def masked(self, dims: Iterable[DimExpr]) -> Term:
         """With zeros in whatever padding it has along `dims`."""
         for dim in dims:
             self = self.apply(ops.Mask(dim), 0) if dim.over and set(dim.over) <= set(self.dims) else self
         return self
 
-    def positions(self, dim: Dim) -> Term:
+    def positions(self, dim: DimExpr) -> Term:
         return self.new(ops.Iota(dim))
 
-    def lengths(self, dim: Dim) -> Term:
+    def lengths(self, dim: DimExpr) -> Term:
         """How far this tensor reaches along a dim."""
         return self.new(ops.Length(self.extent(dim)))
 
-    def extent(self, dim: Dim) -> Dim:
+    def extent(self, dim: DimExpr) -> DimExpr:
         """Without some of the dims that a dim is ragged over, a tensor reaches as far as the longest of those rows."""
         return widest(self.builder, dim, [outer for outer in dim.over if outer not in self.dims])
 
-    def sum(self, dims: Sequence[Dim]) -> Term:
+    def sum(self, dims: Sequence[DimExpr]) -> Term:
         if not dims:
             return self
-        names, dtype = {dim: self.extent(dim) for dim in dims}, self.value.dtype
+        names = {dim: self.extent(dim) for dim in dims}
+        dtype = self.value.dtype
         wide = self.cast("float32" if dtype in HALVES else dtype).renamed(names)
         return wide.apply(ops.Reduce("sum", tuple(names.values()))).cast(dtype)
 
-    def beside(self, other: Term, dims: Sequence[Dim]) -> Term:
+    def beside(self, other: Term, dims: Sequence[DimExpr]) -> Term:
         """With those of the other's dims that the lengths of `dims` range over."""
         return self.spread(unique([*(each for dim in dims for each in dim.over if each in other.dims), *self.dims]))
 
-    def dot(self, other: Term, dims: Sequence[Dim], arithmetic: Arithmetic) -> Term:
-        left, right = self.beside(other, dims), other.beside(self, dims)
+    def dot(self, other: Term, dims: Sequence[DimExpr], arithmetic: Arithmetic) -> Term:
+        left = self.beside(other, dims)
+        right = other.beside(self, dims)
         names = {dim: left.extent(dim) for dim in dims}
         return left.renamed(names).apply(ops.Dot(tuple(names.values()), **arithmetic), right.renamed(names))
 
 
-def widest(builder: Builder, dim: Dim, across: Sequence[Dim]) -> Dim:
+def widest(builder: Builder, dim: DimExpr, across: Sequence[DimExpr]) -> DimExpr:
     """A dim as wide as `dim`, whose lengths are the longest across some of its outer dims."""
     if not across:
         return dim
     longest = builder.binary("max", builder.emit(ops.Reduce("max", tuple(across)), builder.emit(ops.Length(dim))), 0)
-    return builder.dim_for(("widest", dim), longest, lambda: Dim(name=dim.name, over=longest.dims, max=dim.max))
+    return builder.dim_for(("widest", dim), longest, lambda: DimExpr(name=dim.name, over=longest.dims, max=dim.max))
 
 
 def is_number(value: Value) -> bool:

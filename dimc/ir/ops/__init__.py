@@ -1,19 +1,19 @@
 """The ops of the `dim` dialect."""
 
-from dimc.ir.ops.attention import AnyAttention, Attention, PackedAttention, PrefixAttention
+from dimc.ir.ops.attention import AnyAttention, Attention, DecodeAttention, PackedAttention
 from dimc.ir.ops.collectives import Collective, MeshIndex
 from dimc.ir.ops.contraction import Contraction, Dot
 from dimc.ir.ops.control import Cond, Control, Get, While
 from dimc.ir.ops.effects import Check, Print, Store
 from dimc.ir.ops.elementwise import Binary, Cast, Compare, Elementwise, Select, Unary
-from dimc.ir.ops.fused import Depthwise, Linear, Normalize, Product
+from dimc.ir.ops.fused import Depthwise, FusedLinear, RaggedMatmul, RowReduction
 from dimc.ir.ops.indexing import Gather, Scatter
 from dimc.ir.ops.lengths import Bind, Length, Mask
-from dimc.ir.ops.markers import Detach, Marker, Regrade
-from dimc.ir.ops.ordering import Search, Sort
+from dimc.ir.ops.markers import Detach, Marker, ScaleGradient
+from dimc.ir.ops.ordering import SearchSorted, Sort
 from dimc.ir.ops.reduction import Cumulate, Reduce, SegmentReduce
 from dimc.ir.ops.shape import Append, Broadcast, Concat, Merge, Rename, Slice, Split
-from dimc.ir.ops.sources import Constant, Iota, Parameter
+from dimc.ir.ops.sources import Constant, Iota, ReadParameter
 from dimc.ir.ops.threefry import Threefry
 
 __all__ = [
@@ -33,30 +33,30 @@ __all__ = [
     "Contraction",
     "Control",
     "Cumulate",
+    "DecodeAttention",
     "Depthwise",
     "Detach",
     "Dot",
     "Elementwise",
+    "FusedLinear",
     "Gather",
     "Get",
     "Iota",
     "Length",
-    "Linear",
     "Marker",
     "Mask",
     "Merge",
     "MeshIndex",
-    "Normalize",
     "PackedAttention",
-    "Parameter",
-    "PrefixAttention",
     "Print",
-    "Product",
+    "RaggedMatmul",
+    "ReadParameter",
     "Reduce",
-    "Regrade",
     "Rename",
+    "RowReduction",
+    "ScaleGradient",
     "Scatter",
-    "Search",
+    "SearchSorted",
     "SegmentReduce",
     "Select",
     "Slice",

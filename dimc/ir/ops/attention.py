@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, ClassVar, TypeVar
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.ir.dims import Dim, unique
+from dimc.format.dtypes import Array
+from dimc.ir.dims import DimExpr, unique
 from dimc.ir.graph import Block, Roles, Whole
 from dimc.ir.ops.contraction import PRECISIONS, Contraction, Dot
-from dimc.ir.ops.rules import common_dtype, require_region, require_static, require_with_lengths
+from dimc.ir.ops.type_checks import common_dtype, require_region, require_static, require_with_lengths
 from dimc.ir.traits import Trait
 from dimc.ir.types import Named, TensorType
-from dimc.runtime.dtypes import Array
 
 if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
@@ -39,9 +39,9 @@ class AnyAttention(Contraction, abstract=True):
     first and from the end on. A kernel may leave those keys out.
     """
 
-    keys: Dim
-    key_dim: Dim
-    value_dim: Dim
+    keys: DimExpr
+    key_dim: DimExpr
+    value_dim: DimExpr
     scale: float
     score: Block
     operand_names: tuple[str, ...]
@@ -115,12 +115,12 @@ class AnyAttention(Contraction, abstract=True):
         return Dot((self.keys,), **self.arithmetic).contract(Named(weights, dims), Named(values, value_dims))
 
 
-def _positions(operand: Named, dim: Dim) -> Named:
+def _positions(operand: Named, dim: DimExpr) -> Named:
     return Named(np.arange(operand.width(dim), dtype=np.int32), (dim,))
 
 
 @dataclass(frozen=True)
-class PrefixAttention(AnyAttention):
+class DecodeAttention(AnyAttention):
     """Takes one query at a time, as a decoding step does. Each has the first `key_count` keys."""
 
     REQUIRED = (*FACTORS, "key_count")
@@ -147,12 +147,12 @@ class _ManyQueries(AnyAttention, abstract=True):
     read at `relative_offset`, plus the key's position, less the query's.
     """
 
-    queries: Dim
-    distances: tuple[Dim, ...]
+    queries: DimExpr
+    distances: tuple[DimExpr, ...]
 
     OPTIONAL = (*KEY_RANGE, *RELATIVE)
 
-    def heads(self, operands: Sequence[TensorType]) -> tuple[Dim, ...]:
+    def heads(self, operands: Sequence[TensorType]) -> tuple[DimExpr, ...]:
         own = [self.queries, self.keys, self.key_dim, self.value_dim]
         named = self.named(operands)
         return unique(dim for name in FACTORS for dim in named[name].without(own))
@@ -191,7 +191,7 @@ class _ManyQueries(AnyAttention, abstract=True):
 class Attention(_ManyQueries):
     """Attention on padded tensors. All dims but `queries`, `keys` and `batch` (one dim, or none) are static."""
 
-    batch: tuple[Dim, ...]
+    batch: tuple[DimExpr, ...]
 
     traits = AnyAttention.traits | Trait.COMPUTE_BOUND
 
@@ -212,11 +212,11 @@ class PackedAttention(_ManyQueries):
     dims that the queries and the keys had before packing. The key range and the captured operands still have those.
     """
 
-    padded: tuple[Dim, ...]
+    padded: tuple[DimExpr, ...]
 
     REQUIRED = (*FACTORS, *ROWS)
 
-    def batch(self, operands: Sequence[TensorType]) -> Dim:
+    def batch(self, operands: Sequence[TensorType]) -> DimExpr:
         return self.named(operands)["key_count"].dims[0]
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
@@ -232,7 +232,7 @@ class PackedAttention(_ManyQueries):
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         # In self attention the keys are the same tokens as the queries.
-        op = replace(self, keys=Dim(name="keys"))
+        op = replace(self, keys=DimExpr(name="keys"))
         named = self.named(operands)
         batch = self.batch([operand.type for operand in operands])
         out = np.zeros([run.width(dim) for dim in result.dims], np.float32)
@@ -240,7 +240,7 @@ class PackedAttention(_ManyQueries):
             query_start, query_count, key_start, key_count = (named[name].array[row] for name in ROWS)
             queries = slice(query_start, query_start + query_count)
             keys = slice(key_start, key_start + key_count)
-            corner: dict[Dim, slice | int] = {batch: row}
+            corner: dict[DimExpr, slice | int] = {batch: row}
             corner |= zip(self.padded, (slice(query_count), slice(key_count)), strict=True)
             parts = []
             for position, operand in enumerate(operands):
@@ -256,6 +256,6 @@ class PackedAttention(_ManyQueries):
         return out
 
 
-def _part(operand: Named, key: Mapping[Dim, slice | int], renamed: Mapping[Dim, Dim]) -> Named:
+def _part(operand: Named, key: Mapping[DimExpr, slice | int], renamed: Mapping[DimExpr, DimExpr]) -> Named:
     dims = (renamed.get(dim, dim) for dim in operand.dims if not isinstance(key.get(dim), int))
     return Named(np.asarray(operand.array[tuple(key.get(dim, slice(None)) for dim in operand.dims)]), tuple(dims))

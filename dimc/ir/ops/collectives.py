@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.ir.dims import Dim
+from dimc.format.dtypes import Array
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Op
 from dimc.ir.traits import Trait
 from dimc.ir.types import Named, TensorType
-from dimc.runtime.collectives import KINDS
-from dimc.runtime.dtypes import Array
+from dimc.support.collectives import KINDS
 
 if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
@@ -42,14 +42,14 @@ class Collective(Op):
     """Moves a tensor between the ranks along `axes`. Every rank reaches it, since all run one program in step.
 
     The operand's dims `old` are a part of longer ones, and the result has another part, `new`. Scalars follow the
-    operand: where each of `old` starts, and then each of `new`. A kind that is a fold combines what several ranks hold,
+    operand: where each of `old` starts, and then each of `new`. A kind that reduces combines what several ranks hold,
     so with no dims it is an all-reduce. The other kinds differ only in reports.
     """
 
     kind: str
     axes: tuple[int, ...]
-    old: tuple[Dim, ...] = ()
-    new: tuple[Dim, ...] = ()
+    old: tuple[DimExpr, ...] = ()
+    new: tuple[DimExpr, ...] = ()
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         source, *starts = operands
@@ -59,9 +59,10 @@ class Collective(Op):
         renamed = dict(zip(self.old, self.new, strict=True))
         return TensorType(tuple(renamed.get(dim, dim) for dim in source.dims), source.dtype)
 
-    def boxes(self, dims: Sequence[Dim], starts: Sequence[Named], run: Evaluator) -> tuple[Array, Array]:
+    def boxes(self, dims: Sequence[DimExpr], starts: Sequence[Named], run: Evaluator) -> tuple[Array, Array]:
         """The box that an operand over `dims` is, and the one that the result is."""
-        count, renamed = len(self.old), dict(zip(self.old, self.new, strict=True))
+        count = len(self.old)
+        renamed = dict(zip(self.old, self.new, strict=True))
         held, wanted = (dict(zip(self.old, side, strict=True)) for side in (starts[:count], starts[count:]))
         return (
             np.array([[held[dim].array if dim in held else 0, run.width(dim)] for dim in dims]).T,

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, ClassVar, TypedDict
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.ir.dims import Dim
+from dimc.format.dtypes import HALVES, INTEGERS, Array, numpy_dtype
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Op, Reduced, Roles
 from dimc.ir.ops.reduction import accumulable
-from dimc.ir.ops.rules import common_dtype, require_with_lengths
+from dimc.ir.ops.type_checks import common_dtype, require_with_lengths
 from dimc.ir.traits import Trait
 from dimc.ir.types import Named, TensorType
-from dimc.runtime.dtypes import HALVES, INTEGERS, Array, numpy_dtype
 
 if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
@@ -76,11 +76,11 @@ class Contraction(Op, abstract=True):
 class Dot(Contraction):
     """The result has the shared dims, then the left operand's own, then the right one's."""
 
-    dims: tuple[Dim, ...]
+    dims: tuple[DimExpr, ...]
 
     traits = Trait.COMPUTE_BOUND | Trait.NEVER_REMATERIALIZED
 
-    def groups(self, left: Sequence[Dim], right: Sequence[Dim]) -> tuple[tuple[Dim, ...], ...]:
+    def groups(self, left: Sequence[DimExpr], right: Sequence[DimExpr]) -> tuple[tuple[DimExpr, ...], ...]:
         shared = tuple(dim for dim in left if dim in right and dim not in self.dims)
         return shared, tuple(dim for dim in left if dim not in right), tuple(dim for dim in right if dim not in left)
 
@@ -100,7 +100,7 @@ class Dot(Contraction):
     def contract(self, left: Named, right: Named) -> Named:
         shared, rows, columns = self.groups(left.dims, right.dims)
 
-        def matrices(operand: Named, *groups: Sequence[Dim]) -> Array:
+        def matrices(operand: Named, *groups: Sequence[DimExpr]) -> Array:
             ordered = self.rounded(operand.aligned([dim for group in groups for dim in group]))
             return ordered.reshape([math.prod(map(operand.width, group)) for group in groups])
 

@@ -8,12 +8,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from dimc.errors import DimcError
-from dimc.ir.dims import Dim
+from dimc.format.dtypes import Array
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Op, Value
 from dimc.ir.traits import Trait
-from dimc.ir.types import TUPLE, Bundle, Named, TensorType
-from dimc.runtime.cancellation import raise_if_cancelled
-from dimc.runtime.dtypes import Array
+from dimc.ir.types import TUPLE, Named, TensorType, TupleValue
+from dimc.support.cancellation import raise_if_cancelled
 
 if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
@@ -67,7 +67,7 @@ class While(Control):
     def run(self, operands: Sequence[Array], run: Evaluator) -> Sequence[Array]:
         while operands[0]:
             raise_if_cancelled()
-            operands = run.arrays(self.body, [Bundle.of(operands)])
+            operands = run.arrays(self.body, [TupleValue.of(operands)])
         return operands
 
 
@@ -95,7 +95,7 @@ class Get(Op):
     """An element of a tuple, its axes named `dims`. A dim that changes is bound first, from an element of lengths."""
 
     index: int
-    dims: tuple[Dim, ...]
+    dims: tuple[DimExpr, ...]
     dtype: str
 
     traits = Trait.NEVER_REMATERIALIZED | Trait.NO_ALLOCATION | Trait.PARALLEL_IN_NAMED_DIMS | Trait.SPECULATABLE
@@ -106,5 +106,5 @@ class Get(Op):
         return TensorType(self.dims, self.dtype)
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
-        assert isinstance(operands[0], Bundle)
+        assert isinstance(operands[0], TupleValue)
         return operands[0].items[self.index]

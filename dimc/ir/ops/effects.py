@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from dimc.errors import DimcError
-from dimc.ir.dims import Dim, show
+from dimc.ir.dims import DimExpr, show
 from dimc.ir.graph import Op, Roles, Whole
 from dimc.ir.traits import Trait
 from dimc.ir.types import NOTHING, Named, TensorType
@@ -63,7 +63,7 @@ class Store(_Effect):
     """Gives a parameter its value for later calls. Stores come after every check, so a refused call changes nothing."""
 
     name: str
-    dims: tuple[Dim, ...]
+    dims: tuple[DimExpr, ...]
 
     traits = Trait.PARALLEL_IN_NAMED_DIMS
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from dimc.errors import DimcError
+from dimc.format.dtypes import DTYPES, FLOATS, INTEGERS, IR_DTYPES, Array, numpy_dtype
 from dimc.ir.dims import unique
 from dimc.ir.graph import Op
-from dimc.ir.ops.rules import common_dtype
+from dimc.ir.ops.type_checks import common_dtype
 from dimc.ir.traits import Trait
 from dimc.ir.types import Named, TensorType, highest, lowest
-from dimc.runtime.dtypes import DTYPES, FLOATS, INTEGERS, IR_DTYPES, Array, numpy_dtype
 
 if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
@@ -161,7 +161,9 @@ class Cast(Elementwise):
     def apply(self, arrays: Sequence[Array]) -> Any:
         (x,) = arrays
         if x.dtype.name in FLOATS and self.dtype in INTEGERS:
-            x, low, high = x.astype(np.float64), lowest(self.dtype), highest(self.dtype)
+            x = x.astype(np.float64)
+            low = lowest(self.dtype)
+            high = highest(self.dtype)
             inside = np.where(np.abs(x) < -float(low), x, 0).astype(self.dtype)
             return np.where(x <= low, low, np.where(x >= -float(low), high, inside))
         return x.astype(numpy_dtype(self.dtype))

@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.ir.dims import Dim, show, unique
+from dimc.format.dtypes import Array
+from dimc.ir.dims import DimExpr, show, unique
 from dimc.ir.graph import Block, Op, Reduced, Roles, Whole
 from dimc.ir.ops.contraction import PRECISIONS, Contraction, Dot
 from dimc.ir.ops.reduction import Reduce
-from dimc.ir.ops.rules import common_dtype, require_region, require_static
+from dimc.ir.ops.type_checks import common_dtype, require_region, require_static
 from dimc.ir.traits import Trait
 from dimc.ir.types import Named, Scalar, TensorType
-from dimc.runtime.dtypes import Array
 
 if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
 
 
 @dataclass(frozen=True)
-class Linear(Contraction):
+class FusedLinear(Contraction):
     """A contraction with a static weight, and an elementwise epilogue.
 
     The operands are the input, the weight and whatever else the epilogue reads. `dims` of the input meet `weight_dims`
@@ -32,8 +32,8 @@ class Linear(Contraction):
     With `argmax`, the weight has one further dim, and the result is the position of the largest along it, as a float.
     """
 
-    dims: tuple[Dim, ...]
-    weight_dims: tuple[Dim, ...]
+    dims: tuple[DimExpr, ...]
+    weight_dims: tuple[DimExpr, ...]
     epilogue: Block
     argmax: bool = False
 
@@ -71,10 +71,10 @@ class Linear(Contraction):
 
 @dataclass(frozen=True)
 class Depthwise(Contraction):
-    """Like `Linear`, but each of the `channels` has weights of its own along `dims`, and meets no other."""
+    """Like `FusedLinear`, but each of the `channels` has weights of its own along `dims`, and meets no other."""
 
-    dims: tuple[Dim, ...]
-    channels: Dim
+    dims: tuple[DimExpr, ...]
+    channels: DimExpr
     epilogue: Block
 
     traits = Trait.COMPUTE_BOUND | Trait.FRESH_BUFFER
@@ -98,11 +98,11 @@ class Depthwise(Contraction):
 
 
 @dataclass(frozen=True)
-class Product(Contraction):
+class RaggedMatmul(Contraction):
     """A `Dot` that takes the lengths of its `ragged` dims as further operands, and reads no padding."""
 
-    dims: tuple[Dim, ...]
-    ragged: tuple[Dim, ...]
+    dims: tuple[DimExpr, ...]
+    ragged: tuple[DimExpr, ...]
 
     traits = Trait.FRESH_BUFFER
 
@@ -116,24 +116,25 @@ class Product(Contraction):
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         left, right, *lengths = operands
         for dim, counts in zip(self.ragged, lengths, strict=True):
-            left, right = (_filled(each, dim, counts, 0) if dim in each.dims else each for each in (left, right))
+            left = _filled(left, dim, counts, 0) if dim in left.dims else left
+            right = _filled(right, dim, counts, 0) if dim in right.dims else right
         return Dot(self.dims, **self.arithmetic).evaluate([left, right], result, run)
 
 
-def _filled(source: Named, dim: Dim, counts: Named, fill: Scalar) -> Named:
+def _filled(source: Named, dim: DimExpr, counts: Named, fill: Scalar) -> Named:
     dims = unique([*source.dims, *counts.dims])
     is_seen = Named(np.arange(source.width(dim)), (dim,)).aligned(dims) < counts.aligned(dims)
     return Named(np.where(is_seen, source.aligned(dims), np.asarray(fill, source.array.dtype)), dims)
 
 
 @dataclass(frozen=True)
-class Normalize(Op):
+class RowReduction(Op):
     """Elementwise ops and reductions over one dim, row by row: layer norm, RMS norm, softmax and their kin.
 
     The body gives a row, or one number for it. The last operand is not the body's: it holds the rows' lengths.
     """
 
-    dim: Dim
+    dim: DimExpr
     body: Block
 
     traits = Trait.COMPUTE_BOUND | Trait.FRESH_BUFFER
@@ -151,9 +152,11 @@ class Normalize(Op):
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         known = dict(zip(self.body.arguments, operands, strict=False))
         for value in self.body.values:
-            op, sources = value.op, [known[operand] for operand in value.operands]
+            op = value.op
+            sources = [known[operand] for operand in value.operands]
             if isinstance(op, Reduce):
                 source = _filled(sources[0], self.dim, operands[-1], op.identity("float32"))
-                op, sources = Reduce(op.kind, (self.dim,)), [source]
+                op = Reduce(op.kind, (self.dim,))
+                sources = [source]
             known[value] = run.apply(op, sources)
         return known[self.body.results[0]].aligned(result.dims)

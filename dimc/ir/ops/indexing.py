@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.ir.dims import Dim, show, unique
+from dimc.format.dtypes import Array
+from dimc.ir.dims import DimExpr, show, unique
 from dimc.ir.graph import Op, Reduced, Roles, Whole
-from dimc.ir.ops.reduction import FOLDS, Reduce, accumulable
-from dimc.ir.ops.rules import common_dtype, require_with_lengths
+from dimc.ir.ops.reduction import REDUCTIONS, Reduce, accumulable
+from dimc.ir.ops.type_checks import common_dtype, require_with_lengths
 from dimc.ir.traits import Trait
 from dimc.ir.types import Named, TensorType
-from dimc.runtime.dtypes import Array
 
 if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
@@ -28,7 +28,7 @@ class Gather(Op):
     The result has the dims that source and indices share, then the indices' own, then the source's own.
     """
 
-    axes: tuple[Dim, ...]
+    axes: tuple[DimExpr, ...]
     # False where no valid index points into padding, which then needs no filling.
     masked: bool = True
 
@@ -41,7 +41,8 @@ class Gather(Op):
         require_with_lengths(source, self.axes if self.masked else (), "gather")
         source.require(self.axes, "gather")
         common_dtype("gather's index", indices, ["int32"])
-        index_dims, kept = unique(dim for index in indices for dim in index.dims), source.without(self.axes)
+        index_dims = unique(dim for index in indices for dim in index.dims)
+        kept = source.without(self.axes)
         return TensorType(unique([*(dim for dim in kept if dim in index_dims), *index_dims, *kept]), source.dtype)
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
@@ -60,20 +61,20 @@ class Gather(Op):
 
 @dataclass(frozen=True)
 class Scatter(Op):
-    """Folds the source's elements along `dims` into the slots of `slots` that an index tensor names.
+    """Reduces the source's elements along `dims` into the slots of `slots` that an index tensor names.
 
-    An index outside the buffer is dropped, and an untouched slot holds the fold's identity. The result has the index's
+    An index outside the buffer is dropped, and an untouched slot holds the identity. The result has the index's
     other dims, then `slots`, then the source's own.
     """
 
     kind: str
-    dims: tuple[Dim, ...]
-    slots: Dim
+    dims: tuple[DimExpr, ...]
+    slots: DimExpr
 
     traits = Trait.PARALLEL_IN_NAMED_DIMS
 
     @property
-    def fold(self) -> Reduce:
+    def reduction(self) -> Reduce:
         return Reduce(self.kind, self.dims)
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
@@ -82,16 +83,16 @@ class Scatter(Op):
         source.require(index.dims, "scatter")
         common_dtype("scatter's index", [index], ["int32"])
         dims = (*index.without(self.dims), self.slots, *source.without(index.dims))
-        return TensorType(dims, self.fold.infer([source]).dtype)
+        return TensorType(dims, self.reduction.infer([source]).dtype)
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
-        return [*self.fold.roles(operands), dict.fromkeys(self.dims, Reduced(-1, self.kind))]
+        return [*self.reduction.roles(operands), dict.fromkeys(self.dims, Reduced(-1, self.kind))]
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         source, index = operands
         values = accumulable(source.aligned(unique([*index.dims, *source.dims])))
-        out = np.full([run.width(dim) for dim in result.dims], self.fold.identity(result.dtype), values.dtype)
+        out = np.full([run.width(dim) for dim in result.dims], self.reduction.identity(result.dtype), values.dtype)
         inside = np.nonzero((index.array >= 0) & (index.array < run.width(self.slots)))
         rows = [along for along, dim in zip(inside, index.dims, strict=True) if dim not in self.dims]
-        FOLDS[self.kind].at(out, (*rows, index.array[inside]), values[inside])
+        REDUCTIONS[self.kind].at(out, (*rows, index.array[inside]), values[inside])
         return out

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from dimc.errors import DimcError
-from dimc.ir.dims import Dim, show
+from dimc.format.dtypes import IR_DTYPES, Array
+from dimc.ir.dims import DimExpr, show
 from dimc.ir.graph import Op
-from dimc.ir.ops.rules import common_dtype, require_with_lengths
+from dimc.ir.ops.type_checks import common_dtype, require_with_lengths
 from dimc.ir.traits import Trait
 from dimc.ir.types import NOTHING, Named, TensorType
-from dimc.runtime.dtypes import IR_DTYPES, Array
 
 if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Bind(Op):
     """Gives a dynamic or ragged root dim its lengths, none of them negative, for the rest of the function."""
 
-    dim: Dim
+    dim: DimExpr
 
     traits = Trait.PARALLEL_IN_NAMED_DIMS
 
@@ -40,7 +40,7 @@ class Bind(Op):
 
 @dataclass(frozen=True)
 class Length(Op):
-    dim: Dim
+    dim: DimExpr
 
     traits = Trait.PARALLEL_IN_NAMED_DIMS | Trait.SPECULATABLE
 
@@ -55,7 +55,7 @@ class Length(Op):
 class Mask(Op):
     """The first operand, with the second, a scalar, in the padding of a ragged dim."""
 
-    dim: Dim
+    dim: DimExpr
 
     traits = Trait.KEEPS_ELEMENTS | Trait.PARALLEL_IN_NAMED_DIMS | Trait.REMATERIALIZABLE
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from dimc.ir.dims import Dim
+from dimc.format.dtypes import FLOATS, Array
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Op
-from dimc.ir.ops.rules import common_dtype
+from dimc.ir.ops.type_checks import common_dtype
 from dimc.ir.traits import Trait
 from dimc.ir.types import Named, TensorType
-from dimc.runtime.dtypes import FLOATS, Array
 
 if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
@@ -40,10 +40,10 @@ class Detach(Marker):
 
 
 @dataclass(frozen=True)
-class Regrade(Marker):
+class ScaleGradient(Marker):
     """A gradient `g` passes; or with two more operands, `g * scale + shift`.
 
     With `summed`, the shift is multiplied by the sum of `abs(g)` along those dims.
     """
 
-    summed: tuple[Dim, ...] = ()
+    summed: tuple[DimExpr, ...] = ()

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dimc.ir.dims import Dim, unique
+from dimc.format.dtypes import DTYPES, FLOATS, Array
+from dimc.ir.dims import DimExpr, unique
 from dimc.ir.graph import Op, Roles, Whole
 from dimc.ir.ops.reduction import accumulable
-from dimc.ir.ops.rules import common_dtype, require_with_lengths
+from dimc.ir.ops.type_checks import common_dtype, require_with_lengths
 from dimc.ir.traits import Trait
 from dimc.ir.types import Named, Scalar, TensorType, highest, lowest
-from dimc.runtime.dtypes import DTYPES, FLOATS, Array
 
 if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
@@ -32,8 +32,8 @@ class Sort(Op):
     Padding comes last. Where a row has no element of some rank, the result is that rank.
     """
 
-    dim: Dim
-    ranks: Dim
+    dim: DimExpr
+    ranks: DimExpr
     descending: bool = False
 
     traits = Trait.NEVER_REMATERIALIZED
@@ -58,11 +58,11 @@ class Sort(Op):
 
 
 @dataclass(frozen=True)
-class Search(Op):
+class SearchSorted(Op):
     """For each of the second operand's values, how many of the first's along `dim` are less, or with `inclusive` at
     most as great. Those ascend, and their padding counts as the greatest value."""
 
-    dim: Dim
+    dim: DimExpr
     inclusive: bool = True
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:

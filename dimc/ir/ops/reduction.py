@@ -1,4 +1,4 @@
-"""Ops that fold along dims."""
+"""Ops that reduce along dims."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.ir.dims import Dim
+from dimc.format.dtypes import DTYPES, FLOATS, INTEGERS, Array
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Op, Reduced, Roles, Whole
-from dimc.ir.ops.rules import common_dtype, require_with_lengths
+from dimc.ir.ops.type_checks import common_dtype, require_with_lengths
 from dimc.ir.traits import Trait
 from dimc.ir.types import Named, Scalar, TensorType, highest, lowest
-from dimc.runtime.dtypes import DTYPES, FLOATS, INTEGERS, Array
 
 if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
 
 
-FOLDS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+REDUCTIONS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
 def _identity(kind: str, dtype: str) -> Scalar:
@@ -35,7 +35,7 @@ def accumulable(array: Array) -> Array:
 @dataclass(frozen=True)
 class Reduce(Op):
     kind: str
-    dims: tuple[Dim, ...]
+    dims: tuple[DimExpr, ...]
 
     traits = Trait.SPECULATABLE
 
@@ -44,7 +44,7 @@ class Reduce(Op):
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (source,) = operands
-        if self.kind not in FOLDS:
+        if self.kind not in REDUCTIONS:
             raise DimcError(f"there is no reduction {self.kind!r}")
         require_with_lengths(source, self.dims, "the reduction")
         allowed = (*INTEGERS, *FLOATS) if self.kind == "sum" else DTYPES
@@ -56,7 +56,9 @@ class Reduce(Op):
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         (source,) = operands
         axes = tuple(map(source.dims.index, self.dims))
-        return np.asarray(FOLDS[self.kind].reduce(accumulable(source.array), axes, initial=self.identity(result.dtype)))
+        return np.asarray(
+            REDUCTIONS[self.kind].reduce(accumulable(source.array), axes, initial=self.identity(result.dtype))
+        )
 
 
 @dataclass(frozen=True)
@@ -67,19 +69,19 @@ class SegmentReduce(Op):
     """
 
     kind: str
-    tokens: Dim
-    padded: Dim
+    tokens: DimExpr
+    padded: DimExpr
 
     @property
-    def fold(self) -> Reduce:
+    def reduction(self) -> Reduce:
         return Reduce(self.kind, (self.tokens,))
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         source, starts, counts = operands
         if len(starts.dims) != 1 or starts != counts or starts.dtype != "int32":
             raise DimcError(f"the rows' starts and counts are two like vectors of int32, not {starts} and {counts}")
-        folded = self.fold.infer([source])
-        return TensorType((*starts.dims, *folded.dims), folded.dtype)
+        reduced = self.reduction.infer([source])
+        return TensorType((*starts.dims, *reduced.dims), reduced.dtype)
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
         return [{self.tokens: Whole(None)}, {}, {}]
@@ -89,7 +91,9 @@ class SegmentReduce(Op):
         tokens = accumulable(source.aligned([self.tokens, *result.dims[1:]]))
         out = np.empty([len(starts.array), *tokens.shape[1:]], tokens.dtype)
         for row, (start, count) in enumerate(zip(starts.array, counts.array, strict=True)):
-            out[row] = FOLDS[self.kind].reduce(tokens[start:][:count], initial=self.fold.identity(result.dtype))
+            out[row] = REDUCTIONS[self.kind].reduce(
+                tokens[start:][:count], initial=self.reduction.identity(result.dtype)
+            )
         return out
 
 
@@ -97,7 +101,7 @@ class SegmentReduce(Op):
 class Cumulate(Op):
     """The running sum along a dim, each element included in its own."""
 
-    dim: Dim
+    dim: DimExpr
 
     traits = Trait.SPECULATABLE
 

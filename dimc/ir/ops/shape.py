@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.ir.dims import Dim, show
+from dimc.format.dtypes import DTYPES, IR_DTYPES, Array
+from dimc.ir.dims import DimExpr, show
 from dimc.ir.graph import Op, Roles, Whole
-from dimc.ir.ops.rules import common_dtype, require_static
+from dimc.ir.ops.type_checks import common_dtype, require_static
 from dimc.ir.traits import Trait
 from dimc.ir.types import Named, TensorType
-from dimc.runtime.dtypes import DTYPES, IR_DTYPES, Array
 
 if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _VIEW = Trait.VIEW | Trait.DATA_MOVEMENT | Trait.NO_ALLOCATION | Trait.REMATERIALIZABLE
 
 
-def _require_same_size(whole: Dim, parts: Sequence[Dim], size: Callable[[list[int]], int], what: str) -> None:
+def _require_same_size(whole: DimExpr, parts: Sequence[DimExpr], size: Callable[[list[int]], int], what: str) -> None:
     if all(dim.is_static() for dim in (whole, *parts)) and size([dim.size for dim in parts]) != whole.size:
         raise DimcError(f"{what}: {show(parts)} make {size([dim.size for dim in parts])} elements, not {whole}")
 
@@ -32,7 +32,7 @@ def _require_same_size(whole: Dim, parts: Sequence[Dim], size: Callable[[list[in
 class Broadcast(Op):
     """The operand with exactly these dims in this order, repeated along those that it lacks."""
 
-    dims: tuple[Dim, ...]
+    dims: tuple[DimExpr, ...]
 
     traits = _VIEW | Trait.KEEPS_AXES | Trait.KEEPS_ELEMENTS | Trait.PARALLEL_IN_NAMED_DIMS | Trait.SPECULATABLE
 
@@ -50,8 +50,8 @@ class Broadcast(Op):
 class Rename(Op):
     """The same buffer under another dim. Whoever emits this has made sure that the two are equally wide."""
 
-    old: Dim
-    new: Dim
+    old: DimExpr
+    new: DimExpr
 
     traits = _VIEW | Trait.RESHAPE | Trait.KEEPS_AXES | Trait.KEEPS_ELEMENTS
 
@@ -73,8 +73,8 @@ class Rename(Op):
 class Merge(Op):
     """Flattens static dims, the first being the slowest."""
 
-    parts: tuple[Dim, ...]
-    whole: Dim
+    parts: tuple[DimExpr, ...]
+    whole: DimExpr
 
     traits = _VIEW | Trait.RESHAPE | Trait.KEEPS_ELEMENTS
 
@@ -97,8 +97,8 @@ class Merge(Op):
 class Split(Op):
     """The inverse of `Merge`."""
 
-    whole: Dim
-    parts: tuple[Dim, ...]
+    whole: DimExpr
+    parts: tuple[DimExpr, ...]
 
     traits = _VIEW | Trait.RESHAPE | Trait.KEEPS_ELEMENTS
 
@@ -120,8 +120,8 @@ class Split(Op):
 class Slice(Op):
     """The elements of a dim from `start` on. Whoever emits this has made sure that `part` fits in every row."""
 
-    whole: Dim
-    part: Dim
+    whole: DimExpr
+    part: DimExpr
     start: int = 0
 
     traits = _VIEW | Trait.RESHAPE | Trait.KEEPS_AXES
@@ -145,8 +145,8 @@ class Slice(Op):
 class Concat(Op):
     """Joins one static dim of each operand. The operands agree in all other dims."""
 
-    parts: tuple[Dim, ...]
-    whole: Dim
+    parts: tuple[DimExpr, ...]
+    whole: DimExpr
 
     traits = Trait.RESHAPE | Trait.DATA_MOVEMENT
 
@@ -171,33 +171,34 @@ class Concat(Op):
 
 @dataclass(frozen=True)
 class Append(Op):
-    """The first operand with one more frame along `history`, which becomes `longer`.
+    """The first operand with one more frame along `axis`, which becomes `longer`.
 
-    The second operand is the frame, and the third the lengths of `history`. Only padding is written, so the old tensor
+    The second operand is the frame, and the third the lengths of `axis`. Only padding is written, so the old tensor
     stays valid even if the new one takes over its buffer.
     """
 
-    history: Dim
-    longer: Dim
+    axis: DimExpr
+    longer: DimExpr
 
     traits = Trait.NEVER_REMATERIALIZED
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         earlier, frame, lengths = operands
-        earlier.require([self.history], "append")
+        earlier.require([self.axis], "append")
         frame.require(lengths.dims, "append's frame")
         common_dtype("append", [earlier, frame], DTYPES)
         common_dtype("append's lengths", [lengths], ["int32"])
-        if set(frame.dims) != set(earlier.without([self.history])):
+        if set(frame.dims) != set(earlier.without([self.axis])):
             raise DimcError(f"{frame} is not a frame of {earlier}")
-        return earlier.replace([self.history], [self.longer])
+        return earlier.replace([self.axis], [self.longer])
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
-        return [{self.history: Whole(None)}, {}, {}]
+        return [{self.axis: Whole(None)}, {}, {}]
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         earlier, frame, lengths = operands
-        axis, positions = result.dims.index(self.longer), np.arange(run.width(self.longer))
+        axis = result.dims.index(self.longer)
+        positions = np.arange(run.width(self.longer))
         padded = np.pad(earlier.array, [(0, int(dim == self.longer)) for dim in result.dims]).take(positions, axis)
         is_new = Named(positions, (self.longer,)).aligned(result.dims) == lengths.aligned(result.dims)
         return np.where(is_new, frame.aligned(result.dims), padded)

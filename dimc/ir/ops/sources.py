@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.ir.dims import Dim, show
+from dimc.format.dtypes import Array
+from dimc.ir.dims import DimExpr, show
 from dimc.ir.graph import Op
 from dimc.ir.traits import Trait
 from dimc.ir.types import Literal, Named, TensorType
-from dimc.runtime.dtypes import Array
 
 if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Constant(Op):
     value: Literal
-    dims: tuple[Dim, ...] = ()
+    dims: tuple[DimExpr, ...] = ()
 
     traits = Trait.REMATERIALIZABLE | Trait.SPECULATABLE
 
@@ -39,7 +39,7 @@ class Constant(Op):
 class Iota(Op):
     """The positions along a dim."""
 
-    dim: Dim
+    dim: DimExpr
 
     traits = Trait.PARALLEL_IN_NAMED_DIMS | Trait.SPECULATABLE
 
@@ -51,11 +51,11 @@ class Iota(Op):
 
 
 @dataclass(frozen=True)
-class Parameter(Op):
+class ReadParameter(Op):
     """The value that a parameter has when the call begins."""
 
     name: str
-    dims: tuple[Dim, ...]
+    dims: tuple[DimExpr, ...]
     dtype: str
 
     traits = Trait.NEVER_REMATERIALIZED | Trait.NO_ALLOCATION | Trait.PARALLEL_IN_NAMED_DIMS

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from dimc.errors import DimcError
+from dimc.format.dtypes import Array
 from dimc.ir.ops.elementwise import Elementwise
-from dimc.ir.ops.rules import common_dtype
+from dimc.ir.ops.type_checks import common_dtype
 from dimc.ir.types import TensorType
-from dimc.runtime.dtypes import Array
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
@@ -36,11 +36,13 @@ class Threefry(Elementwise):
     def encrypt(self, words: Sequence[Any], rotate: Callable[[Any, int], Any]) -> Any:
         """The rounds, on anything that has `+` and `^` of 32-bit words."""
         keys = [*words[:2], words[0] ^ words[1] ^ _PARITY]
-        left, right = words[2] + keys[0], words[3] + keys[1]
+        left = words[2] + keys[0]
+        right = words[3] + keys[1]
         for number in range(20):
             left = left + right
             right = rotate(right, _ROTATIONS[number % 8]) ^ left
             if number % 4 == 3:
                 step = number // 4 + 1
-                left, right = left + keys[step % 3], right + keys[(step + 1) % 3] + step
+                left = left + keys[step % 3]
+                right = right + keys[(step + 1) % 3] + step
         return (left, right)[self.word]

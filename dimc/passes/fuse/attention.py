@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 from dimc.ir import ops
-from dimc.ir.dims import Dim, unique, with_outer_dims
+from dimc.ir.dims import DimExpr, unique, with_outer_dims
 from dimc.ir.graph import Block, Value
 from dimc.ir.kernels import computes
 from dimc.ir.ops.attention import FACTORS
 from dimc.ir.patterns import softmax_steps
 from dimc.passes.fuse.fusion import Fusion
 from dimc.passes.fuse.positions import key_range
-from dimc.passes.fuse.scores import Relative, Scores, unscaled
+from dimc.passes.fuse.scores import RelativeTerm, Scores, unscaled
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class _Match:
     key: Value
     value: Value
     scores: Scores
-    key_dim: Dim
-    value_dim: Dim
+    key_dim: DimExpr
+    value_dim: DimExpr
     scale: float
     operand_type: str
 
@@ -55,7 +55,7 @@ class FuseAttention(Fusion):
 
     def _one_query(self, match: _Match) -> Value | str:
         named = self._factors(match) | {"key_count": self.emit(ops.Length(match.scores.keys))}
-        return self._attention(ops.PrefixAttention, match, named)
+        return self._attention(ops.DecodeAttention, match, named)
 
     def _many_queries(self, match: _Match) -> Value | str:
         if not (found := _queries_and_batch(match)):
@@ -68,7 +68,7 @@ class FuseAttention(Fusion):
         distances = (relative.distances,) if relative else ()
         return self._attention(ops.Attention, match, named, queries=queries, distances=distances, batch=batch)
 
-    def _relative_operands(self, relative: Relative) -> dict[str, Value]:
+    def _relative_operands(self, relative: RelativeTerm) -> dict[str, Value]:
         offset = self.constant(0, "int32")
         for term, sign in relative.offsets:
             offset = self.binary("add" if sign > 0 else "sub", offset, self.new(term))
@@ -105,7 +105,7 @@ def _match_attention(function: Block, result: Value) -> _Match | str | None:
     return None
 
 
-def _match(function: Block, result: Value, softmax: Sequence[Value], value: Value, keys: Dim) -> _Match | str:
+def _match(function: Block, result: Value, softmax: Sequence[Value], value: Value, keys: DimExpr) -> _Match | str:
     if {result.dtype, softmax[-1].dtype} != {"float32"}:
         return "its sums are not in float32"
     if any(keys in dim.over for dim in result.dims):
@@ -143,7 +143,7 @@ def _operand_type(product: Value, result: Value) -> str | None:
     return "float32" if is_exact and is_alike else None
 
 
-def _queries_and_batch(match: _Match) -> tuple[Dim, tuple[Dim, ...]] | None:
+def _queries_and_batch(match: _Match) -> tuple[DimExpr, tuple[DimExpr, ...]] | None:
     """Sort the dims into their parts. The query's largest dim of its own is that of the queries."""
     keys = match.scores.keys
     own = match.query.type.without([*match.key.dims, *match.value.dims])

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from dimc.ir import ops
 from dimc.ir.builder import Builder
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.types import TensorType
 
 Predicate = Callable[[Value], bool]
 _MOST_COPIES = 24
-_ROW = Dim(1, name="row")
+_ROW = DimExpr(1, name="row")
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,10 @@ class Group:
         read = dict.fromkeys(operand for member in self.members for operand in member.operands)
         return [value for value in read if value not in self.members and not is_scalar_constant(value)]
 
-    def region(self, arguments: Sequence[Value], along: Dim | None = None) -> Block:
+    def region(self, arguments: Sequence[Value], along: DimExpr | None = None) -> Block:
         """The members as a block that sees one dim at most."""
-        builder, inside = Builder(), {}
+        builder = Builder()
+        inside = {}
         for value in arguments:
             builder.location = value.location
             inside[value] = builder.argument(TensorType((_ROW,) if along in value.dims else (), value.dtype))
@@ -52,7 +53,8 @@ def with_result_cast(region: Block, dtype: str) -> Block:
 
 def grow_forward(function: Block, seed: Value, admits: Predicate, can_end: Predicate) -> Group | None:
     """The largest group that begins with `seed` and takes in its users, their users and so on."""
-    members, best = [seed], None
+    members = [seed]
+    best = None
     waiting: list[tuple[int, Value]] = []
     while True:
         last = members[-1]

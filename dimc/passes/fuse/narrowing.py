@@ -14,7 +14,7 @@ class NarrowResults(Fusion):
         operands = [*map(self.new, value.operands)]
         if isinstance(value.op, ops.Cast) and value.op.dtype == operands[0].dtype:
             return operands[0]
-        is_fused = isinstance(value.op, ops.Linear | ops.Normalize | ops.AnyAttention)
+        is_fused = isinstance(value.op, ops.FusedLinear | ops.RowReduction | ops.AnyAttention)
         dtype = rounding_of(self.old, value) if is_fused and value.dtype == "float32" else None
         narrow = _giving(value.op, dtype) if dtype else None
         return self.emit(narrow if narrow and not self.refusal(narrow, operands) else value.op, *operands)
@@ -22,9 +22,9 @@ class NarrowResults(Fusion):
 
 def _giving(op: Op, dtype: str) -> Op | None:
     match op:
-        case ops.Linear(argmax=False):
+        case ops.FusedLinear(argmax=False):
             return replace(op, epilogue=with_result_cast(op.epilogue, dtype))
-        case ops.Normalize():
+        case ops.RowReduction():
             return replace(op, body=with_result_cast(op.body, dtype))
         case ops.AnyAttention():
             return replace(op, result_type=dtype)

@@ -5,22 +5,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
+from dimc.format.dtypes import FLOATS
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.ir.rewrite import Rewriter
 from dimc.ir.types import highest
 from dimc.passes.fuse.groups import Predicate
-from dimc.runtime.dtypes import FLOATS
 
 Summands = Sequence[tuple[Value, int]]
 
 # So few terms of this size cannot overflow, in the mask or in the bound.
-_MOST_TERMS, _LARGEST_TERM = 6, 2**28
+_MOST_TERMS = 6
+_LARGEST_TERM = 2**28
 _NEGATIONS = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 
 
-def is_key_position(value: Value, keys: Dim) -> bool:
+def is_key_position(value: Value, keys: DimExpr) -> bool:
     origin = value
     while isinstance(origin.op, ops.Rename):
         origin = origin.operands[0]
@@ -53,7 +54,7 @@ class _Bound:
     constant: int
 
 
-def key_range(rewriter: Rewriter, scores: Value, keys: Dim) -> dict[str, Value]:
+def key_range(rewriter: Rewriter, scores: Value, keys: DimExpr) -> dict[str, Value]:
     """Attention's `first_key` and `end_key`, as far as the masks in the old function's scores give them."""
     bounds = [bound for mask, holds in _masks(scores, keys) for bound in _bounds(mask, holds, keys)]
     found = {}
@@ -69,9 +70,10 @@ def _scalar(value: Value) -> float | None:
     return float(value.op.value.array) if isinstance(value.op, ops.Constant) and not value.dims else None
 
 
-def _masks(scores: Value, keys: Dim) -> Iterator[tuple[Value, bool]]:
+def _masks(scores: Value, keys: DimExpr) -> Iterator[tuple[Value, bool]]:
     """Conditions, each with the truth value without which a score is -inf."""
-    pending, seen = [scores], set()
+    pending = [scores]
+    seen = set()
     while pending:
         value = pending.pop()
         if value in seen or keys not in value.dims or value.dtype not in FLOATS:
@@ -92,7 +94,7 @@ def _masks(scores: Value, keys: Dim) -> Iterator[tuple[Value, bool]]:
                 pending.append(source)
 
 
-def _bounds(condition: Value, holds: bool, keys: Dim) -> Iterator[_Bound]:
+def _bounds(condition: Value, holds: bool, keys: DimExpr) -> Iterator[_Bound]:
     match condition.op:
         case ops.Broadcast():
             yield from _bounds(condition.operands[0], holds, keys)
@@ -110,7 +112,7 @@ def _bounds(condition: Value, holds: bool, keys: Dim) -> Iterator[_Bound]:
                 yield from _at_most_zero([(left, -1), (right, 1)], int(kind == "gt"), keys)
 
 
-def _at_most_zero(sides: Summands, constant: int, keys: Dim) -> Iterator[_Bound]:
+def _at_most_zero(sides: Summands, constant: int, keys: DimExpr) -> Iterator[_Bound]:
     """The bounds that follow if the sum of the sides and the constant is not positive."""
     parts = [part for side, sign in sides for part in summands(side, lambda value: keys in value.dims, sign)]
     terms = [(value, sign) for value, sign in parts if keys not in value.dims]

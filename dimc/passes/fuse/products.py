@@ -9,7 +9,8 @@ class FuseProducts(Fusion):
     def rewrite(self, value: Value) -> Value | None:
         if not isinstance(op := value.op, ops.Dot) or value.dtype != "float32":
             return super().rewrite(value)
-        shared, *groups = *op.groups(*(operand.dims for operand in value.operands)), op.dims
+        shared, rows, columns = op.groups(*(operand.dims for operand in value.operands))
+        groups = [rows, columns, op.dims]
         ragged = [dim for group in groups for dim in group if dim.over]
         is_matrix = all(any(dim.dimension != 1 for dim in group) for group in groups)
         is_by_entry = all((dim,) in groups and set(dim.over) <= set(shared) for dim in ragged)
@@ -17,7 +18,7 @@ class FuseProducts(Fusion):
         # With one ragged dim of rows, packing does better.
         if not (is_matrix and is_by_entry) or is_tangled or not (len(ragged) > 1 or set(ragged) & set(op.dims)):
             return super().rewrite(value)
-        product = ops.Product(op.dims, tuple(ragged), **op.arithmetic)
+        product = ops.RaggedMatmul(op.dims, tuple(ragged), **op.arithmetic)
         operands = [*map(self.new, value.operands), *(self.emit(ops.Length(dim)) for dim in ragged)]
         if reason := self.refusal(product, operands):
             self.note(value, "product of ragged rows", reason)

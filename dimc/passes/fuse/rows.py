@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Op, Value
 from dimc.ir.kernels import KernelTable, computes, refusal
 from dimc.ir.ops.contraction import PRECISIONS
@@ -14,7 +14,7 @@ from dimc.passes.fuse.groups import Group, grow_backward, grow_forward, recomput
 
 
 @dataclass(frozen=True)
-class _Fused:
+class _FusedOp:
     """A fused op, on values of the old function."""
 
     op: Op
@@ -26,7 +26,7 @@ class FuseRows(Fusion):
     def __init__(self, old: Block, kernels: KernelTable, refusals: list[Refusal]) -> None:
         super().__init__(old, kernels, refusals)
         self._claimed: set[Value] = set()
-        self._fused: dict[Value, _Fused] = {}
+        self._fused: dict[Value, _FusedOp] = {}
         self._argmaxes = {steps[-1]: steps for steps in map(argmax_steps, old.walk()) if steps}
         # Epilogues go first: there, an op costs no memory traffic at all.
         for find in (self.find_linear, self.find_norm):
@@ -77,7 +77,8 @@ class FuseRows(Fusion):
 
     def argmax_of(self, scores: Value, product: Value) -> list[Value]:
         """The steps of an argmax over a layer's columns, if nothing else needs them or its scores."""
-        steps, operands = self._argmaxes.get(scores), _source_and_weight(product)
+        steps = self._argmaxes.get(scores)
+        operands = _source_and_weight(product)
         if not steps or not operands or not isinstance(product.op, ops.Dot):
             return []
         columns = operands[1].type.without(product.op.dims)
@@ -90,7 +91,8 @@ class FuseRows(Fusion):
     def find_norm(self, seed: Value) -> None:
         if not isinstance(seed.op, ops.Reduce) or len(seed.op.dims) != 1:
             return
-        (dim,), full = seed.op.dims, set(seed.operands[0].dims)
+        (dim,) = seed.op.dims
+        full = set(seed.operands[0].dims)
         if dim != seed.operands[0].dims[-1] or any(dim in other.over for other in full):
             return
 
@@ -98,7 +100,7 @@ class FuseRows(Fusion):
             if isinstance(value.op, ops.Reduce):
                 is_alike = value.op.dims == (dim,) and set(value.operands[0].dims) == full
                 return is_alike and value.dtype == "float32" and value not in self._claimed
-            return self.is_free_step(value, ops.Normalize) and set(value.dims) in (full, full - {dim})
+            return self.is_free_step(value, ops.RowReduction) and set(value.dims) in (full, full - {dim})
 
         def can_end(value: Value) -> bool:
             return value.dtype in PRECISIONS
@@ -123,18 +125,18 @@ class FuseRows(Fusion):
             return super().rewrite(value)
         self.location = fused.seed.location
         operands = [*map(self.new, fused.operands)]
-        if isinstance(fused.op, ops.Normalize):
+        if isinstance(fused.op, ops.RowReduction):
             dim = fused.op.dim
             operands.append(self.constant(dim.size, "int32") if dim.is_static() else self.emit(ops.Length(dim)))
         return self.emit(fused.op, *operands)
 
 
-def _normalize(group: Group, dim: Dim) -> _Fused:
+def _normalize(group: Group, dim: DimExpr) -> _FusedOp:
     """Its operands lack the lengths."""
-    return _Fused(ops.Normalize(dim, group.region(group.inputs(), dim)), group.inputs(), group.result)
+    return _FusedOp(ops.RowReduction(dim, group.region(group.inputs(), dim)), group.inputs(), group.result)
 
 
-def _linear(group: Group, argmax: bool) -> _Fused:
+def _linear(group: Group, argmax: bool) -> _FusedOp:
     product, *epilogue = group.members
     operands = _source_and_weight(product)
     assert operands and isinstance(product.op, ops.Dot)
@@ -144,13 +146,13 @@ def _linear(group: Group, argmax: bool) -> _Fused:
     region = group.region([product, *others])
     if channels := [dim for dim in source.type.without(dims) if dim in weight.dims]:
         depthwise = ops.Depthwise(dims, channels[0], region, **product.op.arithmetic)
-        return _Fused(depthwise, [source, weight, *others], product)
+        return _FusedOp(depthwise, [source, weight, *others], product)
     # A square layer renames its input first. The fused op needs no such help, and siblings must see one input.
     while isinstance(rename := source.op, ops.Rename) and rename.new in dims and rename.old.is_static():
         source = source.operands[0]
         dims = tuple(rename.old if dim == rename.new else dim for dim in dims)
-    linear = ops.Linear(dims, product.op.dims, region, argmax, **product.op.arithmetic)
-    return _Fused(linear, [source, weight, *others], product)
+    linear = ops.FusedLinear(dims, product.op.dims, region, argmax, **product.op.arithmetic)
+    return _FusedOp(linear, [source, weight, *others], product)
 
 
 def _suits_kernels(value: Value) -> bool:
@@ -169,7 +171,7 @@ def _source_and_weight(product: Value) -> tuple[Value, Value] | None:
     pairs = [pair for pair in ((left, right), (right, left)) if all(dim.is_static() for dim in pair[1].dims)]
     if shared:
         pairs = [pair for pair in pairs if len(shared) == 1 and pair[1].type.without(product.op.dims) == shared]
-    return max(pairs, key=lambda pair: isinstance(pair[1].op, ops.Parameter), default=None)
+    return max(pairs, key=lambda pair: isinstance(pair[1].op, ops.ReadParameter), default=None)
 
 
 def why_not_linear(product: Value) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from dimc.ir import ops
 from dimc.ir.builder import Builder
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.types import TensorType
 from dimc.passes.fuse.groups import Predicate, is_scalar_constant
@@ -14,14 +14,14 @@ from dimc.passes.fuse.positions import is_key_position, summands
 
 
 @dataclass(frozen=True)
-class Relative:
+class RelativeTerm:
     """The `term` is a product with a table, read at the key's position less the query's, plus some scalars."""
 
     term: Value
     query: Value
     table: Value
-    queries: Dim
-    distances: Dim
+    queries: DimExpr
+    distances: DimExpr
     offsets: Sequence[tuple[Value, int]]
 
 
@@ -29,14 +29,14 @@ class Relative:
 class Scores:
     """`steps` are all the elementwise ops along the keys that lead to the `result`, in the order of definition."""
 
-    keys: Dim
+    keys: DimExpr
     result: Value
     steps: Sequence[Value]
     product: Value
-    relative: Relative | None
+    relative: RelativeTerm | None
 
     @classmethod
-    def behind(cls, function: Block, result: Value, keys: Dim) -> "Scores | None":
+    def behind(cls, function: Block, result: Value, keys: DimExpr) -> "Scores | None":
         steps, leaves = _steps_and_leaves(function, result, keys)
         products = [each for each in leaves if _is_plain_product(each, keys) and {*each.dims} == {*result.dims}]
         if not products:
@@ -54,13 +54,15 @@ class Scores:
 
     def scaled(self) -> tuple[Value, float]:
         """The last constant multiple of the product through which alone it is used, and that constant."""
-        value, scale = self.product, 1.0
+        value = self.product
+        scale = 1.0
         while value is not self.result:
             user, *others = (step for step in self.steps if value in step.operands)
             source, factor = _scaling(user)
             if others or source is not value:
                 break
-            value, scale = user, scale * factor
+            value = user
+            scale = scale * factor
         return value, scale
 
     def region(self, computes: Predicate) -> tuple[Block, list[Value]] | None:
@@ -102,7 +104,8 @@ class Scores:
             large = [each for each in step.operands if len(each.dims) == len(step.dims)]
             if is_computed and all(each in cheap or is_key_position(each, self.keys) for each in large):
                 cheap.add(step)
-        members, needed = [], {self.result}
+        members = []
+        needed = {self.result}
         for step in reversed(self.steps):
             if step in needed and step not in given and (step in mandatory or step in cheap):
                 members.append(step)
@@ -110,7 +113,7 @@ class Scores:
         return members[::-1]
 
 
-def _steps_and_leaves(function: Block, result: Value, keys: Dim) -> tuple[list[Value], list[Value]]:
+def _steps_and_leaves(function: Block, result: Value, keys: DimExpr) -> tuple[list[Value], list[Value]]:
     steps: dict[Value, None] = {}
     leaves: dict[Value, None] = {}
     pending = [result]
@@ -124,13 +127,13 @@ def _steps_and_leaves(function: Block, result: Value, keys: Dim) -> tuple[list[V
     return sorted(steps, key=function.position.__getitem__), [*leaves]
 
 
-def _is_plain_product(scores: Value, keys: Dim) -> bool:
+def _is_plain_product(scores: Value, keys: DimExpr) -> bool:
     """Over one static dim, of one operand that has the keys and one that has not."""
     is_product = isinstance(scores.op, ops.Dot) and [bool(dim.dimension) for dim in scores.op.dims] == [True]
     return is_product and keys in scores.dims and sum(keys in each.dims for each in scores.operands) == 1
 
 
-def _relative(term: Value, content: Value, keys: Dim) -> Relative | None:
+def _relative(term: Value, content: Value, keys: DimExpr) -> RelativeTerm | None:
     if not isinstance(term.op, ops.Gather) or len(term.op.axes) != 1 or term.op.axes[0].over:
         return None
     product, index = term.operands
@@ -141,7 +144,7 @@ def _relative(term: Value, content: Value, keys: Dim) -> Relative | None:
     match sorted(((each, sign) for each, sign in parts if each.dims), key=lambda part: part[1]):
         case [(Value(op=ops.Iota(queries)), -1), (key, 1)] if is_key_position(key, keys):
             query, table = sorted(product.operands, key=lambda each: distances in each.dims)
-            return Relative(term, query, table, queries, distances, [part for part in parts if not part[0].dims])
+            return RelativeTerm(term, query, table, queries, distances, [part for part in parts if not part[0].dims])
     return None
 
 

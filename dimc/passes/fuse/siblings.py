@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.kernels import KernelTable
 from dimc.ir.traits import Trait
@@ -39,7 +39,7 @@ class MergeSiblings(Fusion):
     def merge(self, family: Sequence[Value]) -> None:
         first = family[0]
         parts = tuple(layer.dims[-1] for layer in family)
-        whole = Dim(sum(part.size for part in parts), name="merged")
+        whole = DimExpr(sum(part.size for part in parts), name="merged")
         joined = []
         for parameters in zip(*(layer.operands[1:] for layer in family), strict=True):
             pieces = [self.emit(parameter.op) for parameter in parameters]
@@ -49,7 +49,8 @@ class MergeSiblings(Fusion):
                 for each in pieces
             ]
             joined.append(self.emit(ops.Concat(parts, whole), *aligned))
-        wide, start = self.emit(first.op, self.new(first.operands[0]), *joined), 0
+        wide = self.emit(first.op, self.new(first.operands[0]), *joined)
+        start = 0
         for layer, part in zip(family, parts, strict=True):
             self.replacements[layer] = self.emit(ops.Slice(whole, part, start), wide)
             start += part.size
@@ -57,13 +58,13 @@ class MergeSiblings(Fusion):
 
 def _kinship(layer: Value) -> Hashable:
     """What siblings have in common; None unless the layer reads plain [in, out] and [out] parameters."""
-    if not isinstance(layer.op, ops.Linear) or len(layer.op.dims) != 1 or layer.op.argmax:
+    if not isinstance(layer.op, ops.FusedLinear) or len(layer.op.dims) != 1 or layer.op.argmax:
         return None
     source, weight, *others = layer.operands
     columns = layer.dims[-1:]
     if weight.dims != layer.op.weight_dims + columns or any(other.dims != columns for other in others):
         return None
-    if not all(isinstance(each.op, ops.Parameter) for each in (weight, *others)):
+    if not all(isinstance(each.op, ops.ReadParameter) for each in (weight, *others)):
         return None
     epilogue = layer.op.epilogue
     steps = tuple((step.op, *map(epilogue.position.get, step.operands)) for step in epilogue.values)

@@ -1,13 +1,13 @@
 """Takes apart the ops that work along rows which will be packed, into ops that have a packed form."""
 
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.rewrite import Rewriter
 from dimc.ir.traits import Trait
 
 
-def _only_ragged_dim(value: Value) -> Dim | None:
+def _only_ragged_dim(value: Value) -> DimExpr | None:
     match [dim for dim in value.dims if dim.over]:
         case [dim] if len(dim.over) == 1 and dim.over[0] in value.dims:
             return dim
@@ -17,7 +17,7 @@ def _only_ragged_dim(value: Value) -> Dim | None:
 class Decompose(Rewriter):
     def __init__(self, old: Block) -> None:
         super().__init__(old)
-        self._packed_along: dict[Value, Dim] = {}
+        self._packed_along: dict[Value, DimExpr] = {}
         for value in old.walk():
             if not (time := _only_ragged_dim(value)):
                 continue
@@ -31,7 +31,7 @@ class Decompose(Rewriter):
         match value.op:
             case ops.Gather((time,), masked=True) if time == packed[0]:
                 return self.gather(time, *operands)
-            case ops.Normalize(time) as op if time in packed:
+            case ops.RowReduction(time) as op if time in packed:
                 return self.normalize(op, operands)
             case ops.Dot(dims) as op if any(time in dims and time.over[0] not in dims for time in packed if time):
                 smaller, larger = sorted((set(operand.dims) for operand in operands), key=len)
@@ -39,7 +39,7 @@ class Decompose(Rewriter):
                     return self.dot(op, *operands)
         return super().rewrite(value)
 
-    def gather(self, time: Dim, source: Value, index: Value) -> Value:
+    def gather(self, time: DimExpr, source: Value, index: Value) -> Value:
         lengths = self.emit(ops.Length(time))
         last = self.binary("sub", self.emit(ops.Reduce("max", time.over), lengths), 1)
         clamped = self.binary("max", self.binary("min", index, last), 0)
@@ -47,7 +47,7 @@ class Decompose(Rewriter):
         is_frame = self.emit(ops.Compare("lt"), clamped, lengths)
         return self.emit(ops.Select(), is_frame, found, self.constant(0, source.dtype))
 
-    def normalize(self, op: ops.Normalize, operands: list[Value]) -> Value:
+    def normalize(self, op: ops.RowReduction, operands: list[Value]) -> Value:
         known = dict(zip(op.body.arguments, operands, strict=False))
         for step in op.body.values:
             own = ops.Reduce(step.op.kind, (op.dim,)) if isinstance(step.op, ops.Reduce) else step.op

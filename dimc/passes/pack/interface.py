@@ -6,14 +6,14 @@ holds the rows end to end. The outputs have the form of the inputs.
 
 from collections.abc import Sequence
 
+from dimc.format.manifest import Signature
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.rewrite import Rewriter
 from dimc.ir.types import TensorType
 from dimc.passes.pack.decomposition import Decompose
 from dimc.passes.pack.planning import plan
-from dimc.runtime.manifest import Signature
 
 
 def repays_packed_rows(function: Block, signature: Signature) -> bool:
@@ -46,9 +46,9 @@ class _AcceptPackedRows(Rewriter):
         super().__init__(old)
         self._signature = signature
         self._batch = old.arguments[signature.packable_inputs[0]].dims[0]
-        self._lines = Dim(name=self._batch.name)
+        self._lines = DimExpr(name=self._batch.name)
         # The argument with the rows' lengths, by a buffer's width.
-        self._lengths: dict[Dim, Value] = {}
+        self._lengths: dict[DimExpr, Value] = {}
         for position in signature.packable_inputs:
             number = signature.input_lengths.index(signature.inputs[position].dims[1])
             self._lengths[old.arguments[position].dims[1]] = old.arguments[len(signature.inputs) + number]
@@ -58,9 +58,10 @@ class _AcceptPackedRows(Rewriter):
         return super().argument(type.replace([self._batch], [self._lines]) if is_packable else type)
 
     def rewrite(self, value: Value) -> Value | None:
-        op, operands = value.op, [*map(self.new, value.operands)]
+        op = value.op
+        operands = [*map(self.new, value.operands)]
         if isinstance(op, ops.Length) and op.dim in self._lengths:
-            return self.room(op.dim)
+            return self.capacity(op.dim)
         width = next((dim for operand in value.operands for dim in operand.dims if dim in self._lengths), None)
         if width is None:
             return super().rewrite(value)
@@ -77,13 +78,13 @@ class _AcceptPackedRows(Rewriter):
         is_padded = self.emit(ops.Length(1 - distance))
         return self.binary("add", if_packed, self.binary("mul", self.binary("sub", if_padded, if_packed), is_padded))
 
-    def starts(self, width: Dim) -> Value:
+    def starts(self, width: DimExpr) -> Value:
         """Where each row begins in its line."""
         lengths = self.new(self._lengths[width])
         ends = self.emit(ops.Cumulate(self._batch), lengths)
         return self.either(self.binary("sub", ends, lengths), self.constant(0, "int32"))
 
-    def room(self, width: Dim) -> Value:
+    def capacity(self, width: DimExpr) -> Value:
         """How long each row may be."""
         return self.binary("sub", self.emit(ops.Length(width)), self.starts(width))
 
@@ -99,15 +100,17 @@ class _AcceptPackedRows(Rewriter):
                 results[position] = self.output(self.new(_unmasked(values[position])), values[position].dims)
         return results
 
-    def output(self, source: Value, dims: tuple[Dim, ...]) -> Value:
+    def output(self, source: Value, dims: tuple[DimExpr, ...]) -> Value:
         batch, time, *features = dims
         lengths = self.broadcast(self.emit(ops.Length(self.original(time))), [batch])
-        total, longest = (self.emit(ops.Reduce(kind, (batch,)), lengths) for kind in ("sum", "max"))
+        total = self.emit(ops.Reduce("sum", (batch,)), lengths)
+        longest = self.emit(ops.Reduce("max", (batch,)), lengths)
         extent = self.either(total, self.binary("max", longest, 0))
-        width = self.dim_for("width", extent, lambda: Dim(name=f"{time.name}_width"))
+        width = self.dim_for("width", extent, lambda: DimExpr(name=f"{time.name}_width"))
 
-        column, ends = self.emit(ops.Iota(width)), self.emit(ops.Cumulate(batch), lengths)
-        row = self.either(self.emit(ops.Search(batch), ends, column), self.emit(ops.Iota(self._lines)))
+        column = self.emit(ops.Iota(width))
+        ends = self.emit(ops.Cumulate(batch), lengths)
+        row = self.either(self.emit(ops.SearchSorted(batch), ends, column), self.emit(ops.Iota(self._lines)))
         row = self.broadcast(row, [self._lines, width])
         of_row = ops.Gather((batch,), masked=False)
         start = self.either(self.emit(of_row, self.binary("sub", ends, lengths), row), self.constant(0, "int32"))

@@ -4,18 +4,18 @@ from dimc.ir import ops
 from dimc.ir.dims import show, unique
 from dimc.ir.graph import Block, Value
 from dimc.ir.traits import Trait
-from dimc.passes.pack.packing import Axes
+from dimc.passes.pack.packing import RaggedAxes
 
 
-def attention_axes(op: ops.Attention) -> list[Axes]:
-    return [Axes(batch, time) for batch in op.batch for time in (op.queries, op.keys)]
+def attention_axes(op: ops.Attention) -> list[RaggedAxes]:
+    return [RaggedAxes(batch, time) for batch in op.batch for time in (op.queries, op.keys)]
 
 
 def _is_plain_gather(value: Value) -> bool:
     return isinstance(value.op, ops.Gather) and not value.op.masked
 
 
-def _can_pack(value: Value, axes: Axes) -> bool:
+def _can_pack(value: Value, axes: RaggedAxes) -> bool:
     if isinstance(value.op, ops.Append):  # It would no longer write in place.
         return False
     held = [*value.dims, *value.op.named_dims(), *(dim for operand in value.operands for dim in operand.dims)]
@@ -32,36 +32,36 @@ def _can_pack(value: Value, axes: Axes) -> bool:
     return all(set(operand.dims) <= set(value.dims) for operand in repeated)
 
 
-def folded_axes(value: Value) -> Axes | None:
-    """Of an op that can fold packed tokens: all of them, or if it is a reduction, those of each row."""
+def reduced_axes(value: Value) -> RaggedAxes | None:
+    """Of an op that can reduce packed tokens: all of them, or if it is a reduction, those of each row."""
     if not isinstance(value.op, ops.Dot | ops.Reduce | ops.Scatter):
         return None
     ragged = unique(dim for operand in value.operands for dim in operand.dims if dim.over)
     if len(ragged) != 1 or len(ragged[0].over) != 1 or ragged[0] not in value.op.dims:
         return None
-    axes = Axes(ragged[0].over[0], ragged[0])
+    axes = RaggedAxes(ragged[0].over[0], ragged[0])
     return axes if isinstance(value.op, ops.Reduce) or set(axes).isdisjoint(value.dims) else None
 
 
-def plan(function: Block) -> dict[Value, Axes]:
+def plan(function: Block) -> dict[Value, RaggedAxes]:
     """The values to compute in packed form, or from packed operands."""
     values = list(function.walk())
     attentions = {value: attention_axes(value.op) for value in values if isinstance(value.op, ops.Attention)}
     # Dense rows gain nothing from packing, but attention is defined on packed rows only.
     attended = [axes for pair in attentions.values() for axes in pair]
 
-    def packable(value: Value) -> Axes | None:
-        ragged = [Axes(dim.over[0], dim) for dim in value.dims if len(dim.over) == 1]
+    def packable(value: Value) -> RaggedAxes | None:
+        ragged = [RaggedAxes(dim.over[0], dim) for dim in value.dims if len(dim.over) == 1]
         fitting = (axes for axes in dict.fromkeys(ragged + attended) if set(axes) <= set(value.dims))
         return next((axes for axes in fitting if _can_pack(value, axes)), None)
 
-    chosen: dict[Value, Axes] = {}
+    chosen: dict[Value, RaggedAxes] = {}
     for value in values:
         if attentions.get(value):
             chosen[value] = attentions[value][0]
             continue
-        is_fed = any(operand in chosen and not folded_axes(operand) for operand in value.operands)
-        if (is_fed or value.op.has(Trait.COMPUTE_BOUND)) and (axes := folded_axes(value) or packable(value)):
+        is_fed = any(operand in chosen and not reduced_axes(operand) for operand in value.operands)
+        if (is_fed or value.op.has(Trait.COMPUTE_BOUND)) and (axes := reduced_axes(value) or packable(value)):
             chosen[value] = axes
     for value in reversed(values):
         users = function.users[value]
@@ -75,7 +75,7 @@ def why_not_packed(value: Value) -> str:
     ragged = unique(dim for tensor in (value, *value.operands) for dim in tensor.dims if dim.over)
     if not ragged:
         return "no padding"
-    if isinstance(value.op, ops.PrefixAttention | ops.Product):
+    if isinstance(value.op, ops.DecodeAttention | ops.RaggedMatmul):
         return "padded, but it skips the padding"
     if len(ragged) > 1 or len(ragged[0].over) > 1:
         return f"padded: {show(ragged)} are not one dim that is ragged over one other"

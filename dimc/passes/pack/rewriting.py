@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.ops.attention import ROWS
 from dimc.ir.rewrite import Rewriter
-from dimc.passes.pack.packing import Axes, packing_of
-from dimc.passes.pack.planning import attention_axes, folded_axes, plan
+from dimc.passes.pack.packing import RaggedAxes, packing_of
+from dimc.passes.pack.planning import attention_axes, plan, reduced_axes
 from dimc.passes.pack.running_sums import running_sum
 
 
@@ -20,12 +20,13 @@ class Pack(Rewriter):
         self._packed: dict[Value, Value] = {}
 
     def rewrite(self, value: Value) -> Value | None:
-        op, axes = value.op, self._plan.get(value)
+        op = value.op
+        axes = self._plan.get(value)
         if axes is None:
             return self.unpacked(value)
-        if isinstance(op, ops.Reduce) and folded_axes(value) and axes.batch not in op.dims:
+        if isinstance(op, ops.Reduce) and reduced_axes(value) and axes.batch not in op.dims:
             return self.reduce_rows(op, value.operands[0], axes)
-        if isinstance(op, ops.Dot | ops.Reduce | ops.Scatter) and folded_axes(value):
+        if isinstance(op, ops.Dot | ops.Reduce | ops.Scatter) and reduced_axes(value):
             op = replace(op, dims=(packing_of(self, axes).tokens, *(dim for dim in op.dims if dim not in axes)))
             return self.emit(op, *(self.packed(operand, axes) for operand in value.operands))
         if isinstance(op, ops.Attention):
@@ -35,7 +36,7 @@ class Pack(Rewriter):
         elif op == ops.Cumulate(axes.time):
             self._packed[value] = running_sum(self, self.packed(value.operands[0], axes), axes, packing_of(self, axes))
         elif isinstance(op, ops.Rename) and op.new == axes.time:
-            before = Axes(axes.batch, op.old)
+            before = RaggedAxes(axes.batch, op.old)
             if packing_of(self, before) != packing_of(self, axes):
                 return super().rewrite(value)
             self._packed[value] = self.packed(value.operands[0], before)
@@ -58,8 +59,9 @@ class Pack(Rewriter):
                 return self.read_tokens(source, at)
         return super().rewrite(value)
 
-    def reduce_rows(self, op: ops.Reduce, source: Value, axes: Axes) -> Value:
-        packing, tokens = packing_of(self, axes), self.packed(source, axes)
+    def reduce_rows(self, op: ops.Reduce, source: Value, axes: RaggedAxes) -> Value:
+        packing = packing_of(self, axes)
+        tokens = self.packed(source, axes)
         if others := tuple(dim for dim in op.dims if dim != axes.time):
             tokens = self.emit(ops.Reduce(op.kind, others), tokens)
         return self.emit(ops.SegmentReduce(op.kind, packing.tokens, axes.time), tokens, packing.starts, packing.counts)
@@ -71,7 +73,7 @@ class Pack(Rewriter):
         token = self.binary("add", packing.starts, self.emit(ops.Iota(self._plan[value].time)))
         return self.emit(ops.Gather((packing.tokens,), masked=False), self._packed[value], token)
 
-    def packed(self, value: Value, axes: Axes) -> Value:
+    def packed(self, value: Value, axes: RaggedAxes) -> Value:
         if value in self._packed and self._plan[value] == axes:
             return self._packed[value]
         packing = packing_of(self, axes)
@@ -84,9 +86,10 @@ class Pack(Rewriter):
             return indices[value.op.dim]
         return self.emit(ops.Gather(tuple(indices), masked=False), self.new(value), *indices.values())
 
-    def gather(self, op: ops.Gather, value: Value, axes: Axes) -> Value:
+    def gather(self, op: ops.Gather, value: Value, axes: RaggedAxes) -> Value:
         """Each token reads the source where it lies, packed or not. So windows over time need no padded copy."""
-        (source, *indices), packing = value.operands, packing_of(self, axes)
+        (source, *indices) = value.operands
+        packing = packing_of(self, axes)
         at = {
             dim: index for dim, index in zip(axes, (packing.row, packing.position), strict=True) if dim in source.dims
         }
@@ -98,7 +101,7 @@ class Pack(Rewriter):
             return self.emit(ops.Gather(tuple(at), masked=False), self._packed[source], *at.values())
         return self.read_tokens(source, at)
 
-    def read_tokens(self, source: Value, at: Mapping[Dim, Value]) -> Value:
+    def read_tokens(self, source: Value, at: Mapping[DimExpr, Value]) -> Value:
         """A packed value at an index for its rows, one for its positions, and any others."""
         axes = self._plan[source]
         packing = packing_of(self, axes)
@@ -109,7 +112,8 @@ class Pack(Rewriter):
 
     def attention(self, op: ops.Attention, value: Value) -> Value:
         query_axes, key_axes = attention_axes(op)
-        queries, keys = packing_of(self, query_axes), packing_of(self, key_axes)
+        queries = packing_of(self, query_axes)
+        keys = packing_of(self, key_axes)
         packed_along = {"query": query_axes, "relative_query": query_axes, "key": key_axes, "value": key_axes}
         named = {
             name: self.packed(operand, packed_along[name]) if name in packed_along else self.new(operand)
@@ -120,15 +124,16 @@ class Pack(Rewriter):
 
     def lone_attention(self, op: ops.Attention, value: Value) -> Value:
         """Without a batch dim there is one row, which is packed as it stands."""
-        one = [Dim(1, name="row")]
+        one = [DimExpr(1, name="row")]
         start = self.broadcast(self.constant(0, "int32"), one)
-        queries, keys = (self.broadcast(self.emit(ops.Length(dim)), one) for dim in (op.queries, op.keys))
+        queries = self.broadcast(self.emit(ops.Length(op.queries)), one)
+        keys = self.broadcast(self.emit(ops.Length(op.keys)), one)
         named = op.named([*map(self.new, value.operands)])
         named |= zip(ROWS, (start, queries, start, keys), strict=True)
         return self.packed_attention(op, value, named, op.queries, op.keys)
 
     def packed_attention(
-        self, op: ops.Attention, value: Value, named: Mapping[str, Value], queries: Dim, keys: Dim
+        self, op: ops.Attention, value: Value, named: Mapping[str, Value], queries: DimExpr, keys: DimExpr
     ) -> Value:
         fields = op.attributes()
         fields.update(queries=queries, keys=keys, operand_names=tuple(named))

@@ -6,30 +6,31 @@ Row `r`, which starts at token `s`, gets the blocks from `s // BLOCK + r` on, so
 
 from dimc.ir import ops
 from dimc.ir.builder import Builder
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
-from dimc.passes.pack.packing import Axes, Packing
+from dimc.passes.pack.packing import Packing, RaggedAxes
 
 _BLOCK = 16
 _LEVELS = 3  # What is left of the longest row after these is unpacked.
 
 
-def running_sum(builder: Builder, source: Value, axes: Axes, packing: Packing, levels: int = _LEVELS) -> Value:
+def running_sum(builder: Builder, source: Value, axes: RaggedAxes, packing: Packing, levels: int = _LEVELS) -> Value:
     batch, time = axes
 
-    def read(tensor: Value, at: dict[Dim, Value]) -> Value:
+    def read(tensor: Value, at: dict[DimExpr, Value]) -> Value:
         return builder.emit(ops.Gather(tuple(at), masked=False), tensor, *at.values())
 
-    def positions(dim: Dim) -> Value:
+    def positions(dim: DimExpr) -> Value:
         return builder.emit(ops.Iota(dim))
 
     if not levels:
         padded = read(source, {packing.tokens: builder.binary("add", packing.starts, positions(time))})
         return read(builder.emit(ops.Cumulate(time), padded), {batch: packing.row, time: packing.position})
 
-    blocks, within = packing.tokens // _BLOCK + batch, Dim(_BLOCK, name="within")
+    blocks = packing.tokens // _BLOCK + batch
+    within = DimExpr(_BLOCK, name="within")
     first_blocks = builder.binary("add", builder.binary("div", packing.starts, _BLOCK), positions(batch))
-    row = builder.binary("sub", builder.emit(ops.Search(batch), first_blocks, positions(blocks)), 1)
+    row = builder.binary("sub", builder.emit(ops.SearchSorted(batch), first_blocks, positions(blocks)), 1)
     number = builder.binary("sub", positions(blocks), read(first_blocks, {batch: row}))
     # A row's last block runs on into other rows, which no sum of this row takes in.
     first_token = builder.binary("add", read(packing.starts, {batch: row}), builder.binary("mul", number, _BLOCK))
@@ -39,7 +40,7 @@ def running_sum(builder: Builder, source: Value, axes: Axes, packing: Packing, l
     totals = read(sums, {within: builder.constant(_BLOCK - 1, "int32")})
     counts = builder.binary("div", packing.counts, _BLOCK)
     of_blocks = Packing(blocks, first_blocks, counts, row, number)
-    so_far = running_sum(builder, totals, Axes(batch, time // _BLOCK), of_blocks, levels - 1)
+    so_far = running_sum(builder, totals, RaggedAxes(batch, time // _BLOCK), of_blocks, levels - 1)
 
     own_number = builder.binary("div", packing.position, _BLOCK)
     block = builder.binary("add", read(first_blocks, {batch: packing.row}), own_number)

@@ -10,19 +10,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dimc.format.dtypes import FLOATS, IR_DTYPES, numpy_dtype
+from dimc.format.mesh import Mesh
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.evaluate import Evaluator
 from dimc.ir.graph import Argument, Block, Location, Value
 from dimc.ir.program import Program
 from dimc.ir.traits import Trait
 from dimc.ir.types import Named
-from dimc.runtime.collectives import Rank, label, overlap
-from dimc.runtime.dtypes import FLOATS, IR_DTYPES, numpy_dtype
-from dimc.runtime.mesh import Mesh
+from dimc.support.collectives import Rank, label, overlap
 
 # A machine to compare layouts on: a CPU core, a fast link, and the fixed cost of a collective.
-_FLOPS_PER_SECOND, _BYTES_PER_SECOND, _LATENCY = 1e11, 1e10, 2e-5
+_FLOPS_PER_SECOND = 1e11
+_BYTES_PER_SECOND = 1e10
+_LATENCY = 2e-5
 
 
 @dataclass(frozen=True)
@@ -61,23 +63,25 @@ def weight_bytes(program: Program) -> int:
     return sum(math.prod(dim.size for dim in each.dims) * numpy_dtype(each.dtype).itemsize for each in parameters)
 
 
-def cost_of(function: Block, mesh: Mesh, size_of: Callable[[Dim], int]) -> Cost:
+def cost_of(function: Block, mesh: Mesh, size_of: Callable[[DimExpr], int]) -> Cost:
     """For the busier of the first rank, which has the largest shards, and one with neighbours on both sides."""
     inner = int(np.ravel_multi_index([min(size - 1, 1) for size in mesh.sizes], mesh.sizes))
-    first, second = (_Sizes(function, Rank(mesh, number, _NoLinks()), size_of).cost() for number in (0, inner))
+    first, second = (_Sizes(function, Rank(mesh, number, _NoTransport()), size_of).cost() for number in (0, inner))
     transfers = [max(pair, key=lambda each: each.bytes) for pair in zip(first.transfers, second.transfers, strict=True)]
     most = max(first.flops, second.flops), max(first.activation_bytes, second.activation_bytes)
     return Cost(*most, transfers, first.has_loop)
 
 
-class _NoLinks:
+class _NoTransport:
     def swap(self, *_: object) -> list[np.ndarray]:
         raise NotImplementedError
 
 
 class _Sizes:
-    def __init__(self, function: Block, rank: Rank, size_of: Callable[[Dim], int]) -> None:
-        self.function, self.run, self.size_of = function, Evaluator({}, rank), size_of
+    def __init__(self, function: Block, rank: Rank, size_of: Callable[[DimExpr], int]) -> None:
+        self.function = function
+        self.run = Evaluator({}, rank)
+        self.size_of = size_of
         self._known: dict[Value, Named | None] = {}
         self._first_states = {
             each.op.body.arguments[0]: each for each in function.walk() if isinstance(each.op, ops.While)
@@ -91,7 +95,7 @@ class _Sizes:
             if isinstance(value.op, ops.Bind):
                 self.run.bind(value.op.dim, self.lengths(value.op.dim, value.operands[0]))
 
-    def lengths(self, dim: Dim, given: Value) -> Named:
+    def lengths(self, dim: DimExpr, given: Value) -> Named:
         return self.known(given) or Named(
             np.full([*map(self.run.width, dim.over)], self.size_of(dim), np.int32), dim.over
         )
@@ -103,21 +107,22 @@ class _Sizes:
             if isinstance(value.op, ops.Get) and (loop := self._first_states.get(value.operands[0])):
                 first = self.known(loop.operands[value.op.index])
                 self._known[value] = first and Named(first.aligned(loop.operands[value.op.index].dims), value.dims)
-            elif not isinstance(value.op, Argument | ops.Collective | ops.Control | ops.Parameter):
+            elif not isinstance(value.op, Argument | ops.Collective | ops.Control | ops.ReadParameter):
                 operands = [*filter(None, map(self.known, value.operands))]
                 self._known[value] = (
                     self.run.apply(value.op, operands) if len(operands) == len(value.operands) else None
                 )
         return self._known[value]
 
-    def count(self, dims: Sequence[Dim]) -> int:
+    def count(self, dims: Sequence[DimExpr]) -> int:
         return math.prod(map(self.run.width, dims))
 
     def bytes(self, value: Value) -> int:
         return self.count(value.dims) * numpy_dtype(value.dtype).itemsize if value.dtype in IR_DTYPES else 0
 
     def cost(self) -> Cost:
-        values, loops = [*self.function.walk()], self._first_states.values()
+        values = [*self.function.walk()]
+        loops = self._first_states.values()
         in_loops = {value for loop in loops for value in loop.op.regions[0].walk()}
         transfers = [
             self.transfer(each.op, each, each in in_loops) for each in values if isinstance(each.op, ops.Collective)
@@ -141,7 +146,8 @@ class _Sizes:
             origin[value] = origin.get(value.operands[0], value.operands[0]) if is_view else value
             last_use |= {origin.get(each, each): position for each in (value, *value.operands)}
         last_use |= {origin.get(each, each): len(values) for each in self.function.returned}
-        freed, live = [0] * (len(values) + 1), sum(map(self.bytes, self.function.arguments))
+        freed = [0] * (len(values) + 1)
+        live = sum(map(self.bytes, self.function.arguments))
         for position, value in enumerate(values):
             size = 0 if value.op.has(Trait.NO_ALLOCATION) else self.bytes(value)
             freed[last_use.get(value, position)] += size
@@ -150,15 +156,14 @@ class _Sizes:
             live -= freed[position]
 
     def transfer(self, op: ops.Collective, value: Value, is_in_loop: bool) -> Transfer:
-        count, starts = self.count(value.dims), [*filter(None, map(self.known, value.operands[1:]))]
+        count = self.count(value.dims)
+        starts = [*filter(None, map(self.known, value.operands[1:]))]
         if op.old and len(starts) == len(value.operands) - 1:
             own = int(overlap(*op.boxes(value.operands[0].dims, starts, self.run))[1].prod())
             count = self.count(value.operands[0].dims) - own if op.kind in ("sum", "max", "min") else count - own
         needed_by = self.needed_by(value)
-        itemsize, kind = (
-            numpy_dtype("int32" if value.dtype == "bool" else value.dtype).itemsize,
-            label(op.kind, bool(op.old)),
-        )
+        itemsize = numpy_dtype("int32" if value.dtype == "bool" else value.dtype).itemsize
+        kind = label(op.kind, bool(op.old))
         return Transfer(kind, op.axes, str(value.type), count, count * itemsize, value.location, is_in_loop, needed_by)
 
     def needed_by(self, value: Value) -> str | None:

@@ -1,4 +1,4 @@
-"""The user's mesh and rules, and the cuts that they ask of each tensor."""
+"""The user's mesh and rules, and the shardings that they ask of each tensor."""
 
 import difflib
 import re
@@ -6,14 +6,15 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from dimc.errors import DimcError, suggest
-from dimc.ir.dims import Dim
+from dimc.format.mesh import DimSharding, Mesh
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.ir.program import Program
-from dimc.runtime.mesh import Cut, Mesh
 
-# How a tensor is spread. A ragged dim also changes with the cuts of the dims that its lengths range over.
-Placement = dict[Dim, Cut]
-_MOST_AXES, _MOST_RANKS = 16, 2**20
+# How a tensor is spread. A ragged dim also changes with the shardings of the dims that its lengths range over.
+TensorSharding = dict[DimExpr, DimSharding]
+_MOST_AXES = 16
+_MOST_RANKS = 2**20
 
 
 def _pairs(text: object, what: str, example: str) -> list[tuple[str, str]]:
@@ -45,7 +46,7 @@ def tensors(program: Program) -> Iterator[Value]:
 
 @dataclass(frozen=True)
 class Layout:
-    """Each rule cuts every root dim of one name along a mesh axis."""
+    """Each rule shards every root dim of one name along a mesh axis."""
 
     mesh: Mesh
     rules: Sequence[tuple[str, str]]
@@ -67,7 +68,8 @@ class Layout:
 
     def problem(self, names: Collection[str]) -> str | None:
         """Why no tensor can have dims of these names."""
-        rules, known = [rule for rule in self.rules if rule[0] in names], self.mesh.names
+        rules = [rule for rule in self.rules if rule[0] in names]
+        known = self.mesh.names
         for position, (name, axis) in enumerate(rules):
             if axis not in known:
                 return f"the mesh {self.mesh} has no axis {axis!r}{suggest(axis, known)} to split {name} over"
@@ -88,24 +90,28 @@ class Layout:
             if name not in names
         ]
 
-    def cut(self, dim: Dim) -> Cut | None:
+    def dim_sharding(self, dim: DimExpr) -> DimSharding | None:
         """What the rules ask of a root, or of a dim that is derived from one."""
         for name, axis_name in self.rules:
             count = self.mesh.sizes[axis := self.mesh.names.index(axis_name)]
             if count > 1 and dim.dimension != 0 and any(root.name == name for root in dim.roots):
-                return Cut(axis, dim.size, -(-dim.size // count)) if dim.is_static() else Cut(axis)
+                return DimSharding(axis, dim.size, -(-dim.size // count)) if dim.is_static() else DimSharding(axis)
         return None
 
 
-def extended(placement: Placement, more: Iterable[tuple[Dim, Cut | None]]) -> Placement:
-    """With those of the further cuts whose dim and mesh axis are still free."""
-    placement = dict(placement)
-    for dim, cut in more:
-        if cut and dim not in placement and all(cut.axis != each.axis for each in placement.values()):
-            placement[dim] = cut
-    return placement
+def extended(sharding: TensorSharding, more: Iterable[tuple[DimExpr, DimSharding | None]]) -> TensorSharding:
+    """With those of the further shardings whose dim and mesh axis are still free."""
+    sharding = dict(sharding)
+    for dim, dim_sharding in more:
+        if dim_sharding and dim not in sharding and all(dim_sharding.axis != each.axis for each in sharding.values()):
+            sharding[dim] = dim_sharding
+    return sharding
 
 
-def within(placement: Placement, dims: Sequence[Dim]) -> Placement:
-    """The cuts that bear on a tensor over `dims`."""
-    return {dim: cut for dim, cut in placement.items() if any(dim == each or dim in each.over for each in dims)}
+def within(sharding: TensorSharding, dims: Sequence[DimExpr]) -> TensorSharding:
+    """The shardings that bear on a tensor over `dims`."""
+    return {
+        dim: dim_sharding
+        for dim, dim_sharding in sharding.items()
+        if any(dim == each or dim in each.over for each in dims)
+    }

@@ -3,17 +3,17 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from dimc.format.mesh import DimSharding, Mesh
 from dimc.ir import ops
 from dimc.ir.builder import Scope
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Argument, Block, Op, Reduced, Value
 from dimc.ir.rewrite import Rewriter
-from dimc.passes.shard.along import Along, Local
-from dimc.passes.shard.layout import Placement, within
-from dimc.passes.shard.placements import Placements
+from dimc.passes.shard.layout import TensorSharding, within
+from dimc.passes.shard.partitioned_ops import LocalValue, PartitionedOps
+from dimc.passes.shard.propagation import ShardingPropagation
+from dimc.passes.shard.rules import OpSharding, combiner_of
 from dimc.passes.shard.shards import Shards
-from dimc.passes.shard.ways import Way, combiner_of
-from dimc.runtime.mesh import Cut, Mesh
 
 
 class Spmd(Rewriter):
@@ -21,76 +21,85 @@ class Spmd(Rewriter):
         self,
         old: Block,
         mesh: Mesh,
-        placements: Placements,
-        static_dims: dict[tuple[Dim, Cut], Dim],
+        shardings: ShardingPropagation,
+        static_dims: dict[tuple[DimExpr, DimSharding], DimExpr],
         written: Collection[str],
     ) -> None:
         super().__init__(old)
-        self._mesh, self._placements, self._written = mesh, placements, written
+        self._mesh = mesh
+        self._shardings = shardings
+        self._written = written
         self._shards = Shards(self, mesh, static_dims)
-        self._along = Along(self, self._shards, mesh)
-        self._locals: dict[Value, list[Local]] = {}
+        self._partitioned_ops = PartitionedOps(self, self._shards, mesh)
+        self._locals: dict[Value, list[LocalValue]] = {}
 
     def handed_on(self, values: Sequence[Value], control: Value | None) -> list[Value]:
-        placed = zip(values, self._placements.handed_on(values, control), strict=True)
-        return [self.broadcast(self.at(value, cuts), self._shards.dims(value.dims, cuts)) for value, cuts in placed]
+        placed = zip(values, self._shardings.handed_on(values, control), strict=True)
+        return [
+            self.broadcast(self.at(value, dim_shardings), self._shards.dims(value.dims, dim_shardings))
+            for value, dim_shardings in placed
+        ]
 
     def rewrite(self, value: Value) -> None:
-        if (demands := self._placements.demands.get(value)) is None:
-            self._locals[value] = [self._summed(value) or self._run(value, self._placements.way(value))]
+        if (demands := self._shardings.demands.get(value)) is None:
+            self._locals[value] = [self._summed(value) or self._run(value, self._shardings.op_sharding(value))]
         else:
-            self._locals[value] = [self._run(value, self._placements.local_way(value, each)) for each in demands]
+            self._locals[value] = [self._run(value, self._shardings.local_op_sharding(value, each)) for each in demands]
 
-    def at(self, value: Value, placement: Placement) -> Value:
-        """An old value as it lies in a placement."""
-        placement = within(placement, value.dims)
+    def at(self, value: Value, sharding: TensorSharding) -> Value:
+        """An old value under a sharding."""
+        sharding = within(sharding, value.dims)
         if isinstance(value.op, Argument) or value.op.regions:
-            return self._shards.move(self.new(value), value.dims, {}, placement)
+            return self._shards.move(self.new(value), value.dims, {}, sharding)
 
-        def distance(local: Local) -> tuple[bool, int]:
-            return not local.placement.items() <= placement.items(), -len(local.placement)
+        def distance(local: LocalValue) -> tuple[bool, int]:
+            return not local.sharding.items() <= sharding.items(), -len(local.sharding)
 
-        user, self.location = self.location, value.location
-        local = self._folded(min(self._locals[value], key=distance), value.dims)
+        user = self.location
+        self.location = value.location
+        local = self._all_reduced(min(self._locals[value], key=distance), value.dims)
         self.location = user
-        result = self._shards.move(local.value, value.dims, local.placement, placement)
+        result = self._shards.move(local.value, value.dims, local.sharding, sharding)
         if isinstance(value.op, ops.Mask) and result is not local.value:  # A move does not keep padding.
             result = self.emit(
-                ops.Mask(self._shards.dim(value.op.dim, placement)), result, self.at(value.operands[1], {})
+                ops.Mask(self._shards.dim(value.op.dim, sharding)), result, self.at(value.operands[1], {})
             )
         return result
 
-    def _folded(self, local: Local, dims: Sequence[Dim]) -> Local:
+    def _all_reduced(self, local: LocalValue, dims: Sequence[DimExpr]) -> LocalValue:
         if not local.axes:
             return local
-        placement = {dim: cut for dim, cut in local.placement.items() if cut.axis not in local.axes}
-        moves = self._shards.moves(dims, local.placement, placement)
-        folded = self._shards.collective(local.fold, [*local.axes], local.value, moves)
-        return Local(self.binary("add", folded, local.rest) if local.rest else folded, placement)
+        sharding = {
+            dim: dim_sharding for dim, dim_sharding in local.sharding.items() if dim_sharding.axis not in local.axes
+        }
+        moves = self._shards.moves(dims, local.sharding, sharding)
+        reduced = self._shards.collective(local.combine, [*local.axes], local.value, moves)
+        return LocalValue(self.binary("add", reduced, local.rest) if local.rest else reduced, sharding)
 
-    def _pending(self, value: Value) -> Local | None:
-        """A partial sum that nothing else needs folded."""
+    def _pending(self, value: Value) -> LocalValue | None:
+        """A partial sum that nothing else needs all-reduced."""
         local = self._locals.get(value, [])[:1]
         is_private = len(self.old.users[value]) == 1 and value not in self.old.returned
-        return local[0] if local and local[0].axes and local[0].fold == "sum" and is_private else None
+        return local[0] if local and local[0].axes and local[0].combine == "sum" and is_private else None
 
-    def _summed(self, value: Value) -> Local | None:
-        """Partial sums are added before they are folded, even with other terms between them."""
+    def _summed(self, value: Value) -> LocalValue | None:
+        """Partial sums are added before they are all-reduced, even with other terms between them."""
         pending = [self._pending(each) if set(each.dims) == set(value.dims) else None for each in value.operands]
         first = next(filter(None, pending), None)
-        if not first or any(cut.axis in first.axes for cut in first.placement.values()):
+        if not first or any(dim_sharding.axis in first.axes for dim_sharding in first.sharding.values()):
             return None
         if isinstance(value.op, ops.Broadcast | ops.Marker):
             return pending[0]
         if value.op != ops.Binary("add"):
             return None
-        parts, rests = list[Value](), list[Value]()
+        parts: list[Value] = []
+        rests: list[Value] = []
         for operand, local in zip(value.operands, pending, strict=True):
-            if local and (local.axes, local.placement) == (first.axes, first.placement):
+            if local and (local.axes, local.sharding) == (first.axes, first.sharding):
                 parts.append(local.value)
                 rests += filter(None, [local.rest])
-            elif self._placements[operand].items() <= first.placement.items():
-                rests.append(self.at(operand, first.placement))
+            elif self._shardings[operand].items() <= first.sharding.items():
+                rests.append(self.at(operand, first.sharding))
             else:
                 return None
         return replace(first, value=self._sum(parts), rest=self._sum(rests) if rests else None)
@@ -98,64 +107,72 @@ class Spmd(Rewriter):
     def _sum(self, terms: Sequence[Value]) -> Value:
         return self.binary("add", *terms) if len(terms) == 2 else terms[0]
 
-    def _renamed_sum(self, op: ops.Rename, value: Value) -> Local | None:
+    def _renamed_sum(self, op: ops.Rename, value: Value) -> LocalValue | None:
         local = self._pending(value.operands[0])
-        if not local or local.rest or not op.old.is_static() or not op.new.is_static() or op.old in local.placement:
+        if not local or local.rest or not op.old.is_static() or not op.new.is_static() or op.old in local.sharding:
             return None
         return replace(local, value=self.emit(op, local.value))
 
-    def _run(self, value: Value, way: Way) -> Local:
-        op, shards = value.op, self._shards
+    def _run(self, value: Value, op_sharding: OpSharding) -> LocalValue:
+        op = value.op
+        shards = self._shards
         if isinstance(op, ops.Rename) and (renamed := self._renamed_sum(op, value)):
             return renamed
-        operands = [*map(self.at, value.operands, way.operands)]
-        cuts = {dim: cut for placement in (*way.operands, way.result) for dim, cut in placement.items()}
+        operands = [*map(self.at, value.operands, op_sharding.operands)]
+        dim_shardings = {
+            dim: dim_sharding
+            for sharding in (*op_sharding.operands, op_sharding.result)
+            for dim, dim_sharding in sharding.items()
+        }
         match op:
             case ops.Marker():
-                return Local(operands[0], way.result)
+                return LocalValue(operands[0], op_sharding.result)
             case ops.Iota(dim):
-                return Local(shards.positions(dim, cuts), way.result)
+                return LocalValue(shards.positions(dim, dim_shardings), op_sharding.result)
             case ops.Print():
-                return Local(self._print_once(op, operands[0]), {})
+                return LocalValue(self._print_once(op, operands[0]), {})
             case ops.Gather():
-                return self._along.gather(op, operands, way)
-            case ops.Cumulate(dim) if dim in cuts:
-                return self._along.cumulate(op, operands, way)
-            case ops.Sort(dim) if dim in cuts:
-                return self._along.top(op, operands, way)
-        folded: set[int] = set()
+                return self._partitioned_ops.gather(op, operands, op_sharding)
+            case ops.Cumulate(dim) if dim in dim_shardings:
+                return self._partitioned_ops.cumulate(op, operands, op_sharding)
+            case ops.Sort(dim) if dim in dim_shardings:
+                return self._partitioned_ops.top_k(op, operands, op_sharding)
+        reduced: set[int] = set()
         for position, roles in enumerate(value.roles()):
             for dim, role in roles.items():
-                if isinstance(role, Reduced) and (cut := cuts.get(dim)):
-                    folded.add(cut.axis)
+                if isinstance(role, Reduced) and (dim_sharding := dim_shardings.get(dim)):
+                    reduced.add(dim_sharding.axis)
                     if role.fill or not self._ends_in_zeros(operands[position]):
-                        operands[position] = shards.fill_overhang(operands[position], dim, cut, role.fill)
-        if isinstance(op, ops.Scatter) and op.slots in way.result:
-            return self._along.scatter(op, operands, way)
-        result = self.emit(self._on_shards(op, way, cuts), *operands)
-        return Local(result, way.result, combiner_of(value) or "sum", frozenset(folded))
+                        operands[position] = shards.mask_shard_padding(operands[position], dim, dim_sharding, role.fill)
+        if isinstance(op, ops.Scatter) and op.slots in op_sharding.result:
+            return self._partitioned_ops.scatter(op, operands, op_sharding)
+        result = self.emit(self._on_shards(op, op_sharding, dim_shardings), *operands)
+        return LocalValue(result, op_sharding.result, combiner_of(value) or "sum", frozenset(reduced))
 
     def _ends_in_zeros(self, value: Value) -> bool:
         """A read-only weight does, and a mask would keep it from its kernel's layout."""
         while isinstance(value.op, ops.Cast | ops.Rename):
             value = value.operands[0]
-        return isinstance(value.op, ops.Parameter) and value.op.name not in self._written
+        return isinstance(value.op, ops.ReadParameter) and value.op.name not in self._written
 
-    def _on_shards(self, op: Op, way: Way, cuts: Placement) -> Op:
-        """A reshape may have one dim on both sides, cut in two ways."""
-        before, after = (way.operands or [{}])[0], way.result
-        dim, dims = self._shards.dim, self._shards.dims
+    def _on_shards(self, op: Op, op_sharding: OpSharding, dim_shardings: TensorSharding) -> Op:
+        """A reshape may have one dim on both sides, with two shardings."""
+        before = (op_sharding.operands or [{}])[0]
+        after = op_sharding.result
+        dim = self._shards.dim
+        dims = self._shards.dims
         match op:
             case ops.Split(whole, parts):
                 return ops.Split(dim(whole, before), dims(parts, after))
             case ops.Merge(parts, whole):
                 return ops.Merge(dims(parts, before), dim(whole, after))
-            case ops.Slice(whole, part, start) if cut := before.get(whole):
-                return ops.Slice(dim(whole, before), dim(part, after), cut.shard_size(start))
-        return op.map_dims(lambda each: dim(each, cuts))
+            case ops.Slice(whole, part, start) if dim_sharding := before.get(whole):
+                return ops.Slice(dim(whole, before), dim(part, after), dim_sharding.shard_size(start))
+        return op.map_dims(lambda each: dim(each, dim_shardings))
 
     def _print_once(self, op: ops.Print, operand: Value) -> Value:
-        place, branches = self.constant(0, "int32"), []
+        place = self.constant(0, "int32")
+        branches = []
         for axis in range(len(self._mesh.sizes)):
             place = self.binary("add", place, self.emit(ops.MeshIndex(axis)))
         for prints in (True, False):

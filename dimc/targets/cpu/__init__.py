@@ -5,20 +5,20 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from dimc.errors import DimcError
+from dimc.format.dtypes import Array
+from dimc.format.manifest import TargetInfo
 from dimc.ir import ops
 from dimc.ir.graph import Op
 from dimc.ir.program import Program
-from dimc.runtime.dtypes import Array
-from dimc.runtime.host import cpu_features
-from dimc.runtime.manifest import TargetInfo
-from dimc.targets.cpu.kernels import gather, product
+from dimc.support.host import cpu_features
+from dimc.targets.cpu.kernels import gather, matmul
 from dimc.targets.cpu.kernels.kernel import STACK_BYTES
 from dimc.targets.cpu.kernels.table import kernels_for
 from dimc.targets.cpu.machine import AVX2, AVX512, NEON, SSE, Machine
 from dimc.targets.kernels.table import Kernels, rules_of
-from dimc.targets.lowering import Module, Rule
+from dimc.targets.lowering.functions import LoweringRule, ModuleBuilder
+from dimc.targets.lowering.storage import Storage
 from dimc.targets.rules import RULES
-from dimc.targets.storage import Storage
 from dimc.targets.target import Target
 from dimc.targets.workarounds import CpuCode
 
@@ -42,15 +42,15 @@ class CpuTarget(Target):
     def kernels(self) -> Kernels:
         return kernels_for(self.machine)
 
-    def module(self, program: Program, weights: Mapping[str, Array]) -> Module:
+    def module(self, program: Program, weights: Mapping[str, Array]) -> ModuleBuilder:
         # These kernels take plain ops, and leave the forms that they do not suit to the shared rules.
-        plain: dict[type[Op], Rule] = {
-            ops.Dot: partial(product.lower_dot, self.machine),
+        plain: dict[type[Op], LoweringRule] = {
+            ops.Dot: partial(matmul.lower_dot, self.machine),
             ops.Gather: partial(gather.lower, self.machine),
             ops.Select: partial(gather.lower, self.machine),
         }
         storage = Storage(program, weights, lambda columns: self.machine.linear_tile(columns).width)
-        return Module(storage, RULES | plain | rules_of(self.kernels), CpuCode)
+        return ModuleBuilder(storage, RULES | plain | rules_of(self.kernels), CpuCode)
 
 
 def cpu_target(arch: str | None) -> CpuTarget:

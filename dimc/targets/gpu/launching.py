@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
-from dimc.targets.code import Size, Ssa, listed
-from dimc.targets.gpu.problems import Matmul
-from dimc.targets.lowering import Lowering
-from dimc.targets.mlir_types import I1
-from dimc.targets.tensors import Tensor, TensorCode
+from dimc.targets.emit.code import Size, Ssa, listed
+from dimc.targets.emit.mlir_types import I1
+from dimc.targets.emit.tensors import SsaTensor, TensorCode
+from dimc.targets.gpu.problems import MatmulProblem
+from dimc.targets.lowering.functions import Lowering
 
 # About as many as a large GPU has multiprocessors.
 FULL_GRID = 96
@@ -44,15 +44,19 @@ def fitted(size: Size, most: int, least: int = 1) -> int:
     return max(min(power_of_two(size), most), least) if isinstance(size, int) else most
 
 
-def repays_several_tiles(problem: Matmul) -> bool:
+def repays_several_tiles(problem: MatmulProblem) -> bool:
     """Each tile is a kernel to compile."""
-    columns, depth = problem.columns, problem.depth
+    columns = problem.columns
+    depth = problem.depth
     return isinstance(columns, int) and isinstance(depth, int) and columns >= 64 and columns * depth >= _LARGE_WEIGHT
 
 
 def launch_matmul(
-    low: Lowering, problem: Matmul, tiles: Sequence[TileT], launch: Callable[[Lowering, Matmul, TileT, Size], Tensor]
-) -> Tensor:
+    low: Lowering,
+    problem: MatmulProblem,
+    tiles: Sequence[TileT],
+    launch: Callable[[Lowering, MatmulProblem, TileT, Size], SsaTensor],
+) -> SsaTensor:
     """Use the first of the tiles that gives enough blocks, or else the last.
 
     Where that depends on the call, each is dispatched and all but one get no blocks. A branch on the host would end
@@ -63,7 +67,7 @@ def launch_matmul(
     return problem.out.tensor
 
 
-def _choices(code: TensorCode, problem: Matmul, tiles: Sequence[TileT]) -> Iterator[tuple[TileT, Size]]:
+def _choices(code: TensorCode, problem: MatmulProblem, tiles: Sequence[TileT]) -> Iterator[tuple[TileT, Size]]:
     def blocks_of(tile: TileT) -> Size:
         return problem.entries * ceildiv(problem.rows, tile.rows) * ceildiv(problem.columns, tile.columns)
 
@@ -84,8 +88,13 @@ def _choices(code: TensorCode, problem: Matmul, tiles: Sequence[TileT]) -> Itera
 
 
 def dispatch(
-    code: TensorCode, entry: str, grid: Sequence[Ssa], tensors: Sequence[Tensor], scalars: Sequence[Ssa], out: Tensor
-) -> Tensor:
+    code: TensorCode,
+    entry: str,
+    grid: Sequence[Ssa],
+    tensors: Sequence[SsaTensor],
+    scalars: Sequence[Ssa],
+    out: SsaTensor,
+) -> SsaTensor:
     """Run a kernel that writes into `out`, which is one of the tensors."""
     types = [*(code.shaped_type(each.dims, each.dtype) for each in tensors), *(each.type for each in scalars)]
     result = f"{out} as {code.shaped_type(out.dims, out.dtype)}"

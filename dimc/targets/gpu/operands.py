@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+from dimc.format.dtypes import HALVES
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.ir.traits import Trait
-from dimc.runtime.dtypes import HALVES
+from dimc.targets.emit.tensors import SsaTensor, TensorCode
 from dimc.targets.kernels.views import Extent, View, extent, view_of
-from dimc.targets.lowering import Lowering
-from dimc.targets.tensors import Tensor, TensorCode
+from dimc.targets.lowering.functions import Lowering
 
 _DEEPEST_SEARCH = 8
 
@@ -31,19 +31,19 @@ Axis = tuple[Digit, ...]
 class Strided:
     """`is_aligned` says that the tensor surely begins at a multiple of 16 bytes, as wide loads need."""
 
-    tensor: Tensor
+    tensor: SsaTensor
     axes: tuple[Axis, ...]
     offsets: tuple[Extent, ...] = ()
     is_aligned: bool = False
 
     @classmethod
-    def of(cls, low: Lowering, value: Value, *groups: Sequence[Dim]) -> Self:
+    def of(cls, low: Lowering, value: Value, *groups: Sequence[DimExpr]) -> Self:
         view = view_of(low, value, _as_stored)
         axes = tuple(_axis(view, group) for group in groups)
-        return cls(view.tensor.room or view.tensor, axes, view.offsets, view.is_aligned)
+        return cls(view.tensor.backing or view.tensor, axes, view.offsets, view.is_aligned)
 
     @classmethod
-    def output(cls, code: TensorCode, dims: Sequence[Dim], dtype: str, *groups: Sequence[Dim]) -> Self:
+    def output(cls, code: TensorCode, dims: Sequence[DimExpr], dtype: str, *groups: Sequence[DimExpr]) -> Self:
         """A buffer of its own. IREE would else have the kernel write straight into a concat, at any offset."""
         view = View.whole(code.allocate(dims, dtype))
         return cls(view.tensor, tuple(_axis(view, group) for group in groups), is_aligned=True)
@@ -52,10 +52,11 @@ class Strided:
         return bool(self.axes[axis]) and self.axes[axis][0].stride == 1
 
 
-def _axis(view: View, dims: Sequence[Dim]) -> Axis:
+def _axis(view: View, dims: Sequence[DimExpr]) -> Axis:
     digits: list[Digit] = []
     for dim in reversed(dims):
-        radix, stride = extent([dim]), view.strides.get(dim, 0)
+        radix = extent([dim])
+        stride = view.strides.get(dim, 0)
         if digits and stride == digits[-1].radix * digits[-1].stride:
             digits[-1] = Digit(radix * digits[-1].radix, digits[-1].stride)
         elif radix != 1:
@@ -68,20 +69,20 @@ def _as_stored(low: Lowering, value: Value) -> View:
     if value.op == ops.Cast("float32") and value.operands[0].dtype in HALVES:
         return view_of(low, value.operands[0], _as_stored)
     tensor = low[value]
-    if isinstance(value.op, ops.Parameter):
+    if isinstance(value.op, ops.ReadParameter):
         buffer, panels = low.module.storage.places[value.op.name]
         if buffer.mutable:
             return View.whole(tensor)
         if not panels:
             tensor = low.code.relabel(low.load(buffer), value.dims)
         return replace(View.whole(tensor), is_aligned=True)
-    return replace(View.whole(tensor), is_aligned=bool(tensor.room) or _is_aligned(low, value, _DEEPEST_SEARCH))
+    return replace(View.whole(tensor), is_aligned=bool(tensor.backing) or _is_aligned(low, value, _DEEPEST_SEARCH))
 
 
 def _is_aligned(low: Lowering, value: Value, depth: int) -> bool:
     """IREE reads a contiguous slice in place, at any offset, and an argument may be such a slice. It also drops ops
     that change nothing. So a result is surely aligned only if all that it could turn out to be is."""
-    if isinstance(value.op, ops.Parameter):
+    if isinstance(value.op, ops.ReadParameter):
         return not low.module.storage.places[value.op.name][0].mutable
     if value.op.has(Trait.FRESH_BUFFER):
         return True

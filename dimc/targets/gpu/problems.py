@@ -7,24 +7,24 @@ from typing import Protocol, Self
 
 from dimc.ir import ops
 from dimc.ir.builder import Builder
-from dimc.ir.dims import Dim, unique
+from dimc.ir.dims import DimExpr, unique
 from dimc.ir.graph import Block, Value
 from dimc.ir.ops.attention import ROWS
 from dimc.ir.types import TensorType
-from dimc.targets.code import Size
+from dimc.targets.emit.code import Size
+from dimc.targets.emit.host import product
+from dimc.targets.emit.summation import LONGEST_DEPTH, most_terms
+from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.gpu.operands import Digit, Strided
-from dimc.targets.host import product
-from dimc.targets.lowering import Lowering
-from dimc.targets.summation import LONGEST_DEPTH, most_terms
-from dimc.targets.tensors import Tensor
+from dimc.targets.lowering.functions import Lowering
 
 
-def _count(low: Lowering, dims: Sequence[Dim]) -> Size:
+def _count(low: Lowering, dims: Sequence[DimExpr]) -> Size:
     return product(map(low.code.width, dims))
 
 
 @dataclass(frozen=True)
-class Matmul:
+class MatmulProblem:
     """`out[entry, row, column] = epilogue(left[entry, row, :] . right[entry, :, column], captured...)`.
 
     `lengths` may cut each entry's rows, columns and depth short.
@@ -37,7 +37,7 @@ class Matmul:
     rows: Size
     columns: Size
     depth: Size
-    op: ops.Dot | ops.Linear | ops.Product
+    op: ops.Dot | ops.FusedLinear | ops.RaggedMatmul
     epilogue: Block | None = None
     captured: Sequence[Strided] = ()
     lengths: Sequence[Strided | None] = (None, None, None)
@@ -50,7 +50,7 @@ class Matmul:
         return isinstance(self.depth, int) and not self.depth % k_block and not self.lengths[2]
 
     @classmethod
-    def of_linear(cls, low: Lowering, op: ops.Linear, value: Value) -> Self:
+    def of_linear(cls, low: Lowering, op: ops.FusedLinear, value: Value) -> Self:
         source, weight, *captured = value.operands
         rows = [dim for dim in low[source].dims if dim not in op.dims]
         columns = weight.type.without(op.weight_dims)
@@ -74,13 +74,13 @@ class Matmul:
         )
 
     @classmethod
-    def of_product(cls, low: Lowering, op: ops.Dot | ops.Product, value: Value) -> Self:
+    def of_product(cls, low: Lowering, op: ops.Dot | ops.RaggedMatmul, value: Value) -> Self:
         left, right, *counts = value.operands
         shared, rows, columns = ops.Dot(op.dims).groups(low[left].dims, low[right].dims)
         if all(dim.is_static() for dim in rows) and any(dim.is_dynamic() for dim in columns):
             left, right = right, left  # So that features stay last.
             rows, columns = columns, rows
-        lengths = dict(zip(op.ragged, counts, strict=True)) if isinstance(op, ops.Product) else {}
+        lengths = dict(zip(op.ragged, counts, strict=True)) if isinstance(op, ops.RaggedMatmul) else {}
         return cls(
             left=Strided.of(low, left, shared, rows, op.dims),
             right=Strided.of(low, right, shared, op.dims, columns),
@@ -98,7 +98,7 @@ class Matmul:
 
 
 @dataclass(frozen=True)
-class FlashAttention:
+class FlashAttentionProblem:
     """`query`, `key`, `value` and `out` are [head, token, feature], and `rows` the four vectors that say where each
     row's tokens lie. The key range is [row, head, query], and what is captured is [row, head, query, key]."""
 
@@ -146,7 +146,7 @@ class FlashAttention:
 
 
 @dataclass(frozen=True)
-class DecodeAttention:
+class DecodeAttentionProblem:
     """The first axis of each operand counts the queries. Then come the keys and the features, where it has them."""
 
     query: Strided
@@ -159,14 +159,14 @@ class DecodeAttention:
     captured: Sequence[Strided]
     queries: Size
     most_keys: Size
-    op: ops.PrefixAttention
+    op: ops.DecodeAttention
 
     @property
     def is_long(self) -> bool:
         return most_terms([self.op.keys]) > LONGEST_DEPTH
 
     @classmethod
-    def of(cls, low: Lowering, op: ops.PrefixAttention, value: Value) -> Self:
+    def of(cls, low: Lowering, op: ops.DecodeAttention, value: Value) -> Self:
         named = op.named(value.operands)
         queries = value.dims[:-1]
 
@@ -189,7 +189,7 @@ class DecodeAttention:
 
 
 @dataclass(frozen=True)
-class RowReduction:
+class RowReductionProblem:
     """The operands and `out` are [row, column]. `lengths` may cut each row short."""
 
     operands: Sequence[Strided]
@@ -201,7 +201,7 @@ class RowReduction:
     body: Block
 
     @classmethod
-    def of(cls, low: Lowering, op: ops.Normalize, value: Value) -> Self:
+    def of(cls, low: Lowering, op: ops.RowReduction, value: Value) -> Self:
         *operands, lengths = value.operands
         widest = max(operands, key=lambda each: len(each.dims))
         rows = [dim for dim in unique([*low[widest].dims, *value.dims]) if dim != op.dim]
@@ -221,7 +221,8 @@ class RowReduction:
         (source,) = value.operands
         columns = [dim for dim in low[source].dims if dim in op.dims]
         rows = [dim for dim in low[source].dims if dim not in op.dims]
-        builder, along = Builder(), (Dim(1, name="row"),)
+        builder = Builder()
+        along = (DimExpr(1, name="row"),)
         result = builder.emit(ops.Reduce(op.kind, along), builder.argument(TensorType(along, source.dtype)))
         return cls(
             operands=[Strided.of(low, source, rows, columns)],
@@ -246,10 +247,10 @@ class RowReduction:
 class Backend(Protocol):
     """Writes and dispatches the kernel of each kind of problem, and returns the result."""
 
-    def matmul(self, low: Lowering, problem: Matmul) -> Tensor: ...
+    def matmul(self, low: Lowering, problem: MatmulProblem) -> SsaTensor: ...
 
-    def flash_attention(self, low: Lowering, problem: FlashAttention) -> Tensor: ...
+    def flash_attention(self, low: Lowering, problem: FlashAttentionProblem) -> SsaTensor: ...
 
-    def decode_attention(self, low: Lowering, problem: DecodeAttention) -> Tensor: ...
+    def decode_attention(self, low: Lowering, problem: DecodeAttentionProblem) -> SsaTensor: ...
 
-    def row_reduction(self, low: Lowering, problem: RowReduction) -> Tensor: ...
+    def row_reduction(self, low: Lowering, problem: RowReductionProblem) -> SsaTensor: ...

@@ -4,25 +4,26 @@ import math
 from collections.abc import Sequence
 
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
-from dimc.targets.gpu.problems import RowReduction
+from dimc.targets.emit.tensors import SsaTensor, TensorCode
+from dimc.targets.gpu.problems import RowReductionProblem
 from dimc.targets.gpu.tiled import TiledBackend
-from dimc.targets.lowering import Lowering
+from dimc.targets.lowering.functions import Lowering
 from dimc.targets.rules import RULES
 from dimc.targets.rules.common import NAMES, unless_empty
-from dimc.targets.tensors import Tensor, TensorCode
 
 _MANY_ELEMENTS = 32
 
 
-def are_many(dims: Sequence[Dim]) -> bool:
+def are_many(dims: Sequence[DimExpr]) -> bool:
     """Whether these dims have elements enough for a warp, whatever the call."""
     return math.prod(dim.dimension or 1 for dim in dims) >= _MANY_ELEMENTS
 
 
-def lower_reduce(low: Lowering, op: ops.Reduce, value: Value) -> Tensor | None:
-    code, source = low.code, low[value.operands[0]]
+def lower_reduce(low: Lowering, op: ops.Reduce, value: Value) -> SsaTensor | None:
+    code = low.code
+    source = low[value.operands[0]]
     if not are_many(value.dims) and sum(dim.is_dynamic() for dim in op.dims) > 1:
         # A whole batch would pass through a single block.
         identity = op.identity(value.dtype)
@@ -30,11 +31,11 @@ def lower_reduce(low: Lowering, op: ops.Reduce, value: Value) -> Tensor | None:
         return unless_empty(code, code.reduce(NAMES[op.kind], by_row, [rows], identity), op.dims, identity)
     if are_many(value.dims) and value.dtype == "float32" and op.dims and source.dims[-1] not in op.dims:
         # Each block would read an outer dim, such as time under features, one float at a time.
-        return TiledBackend.row_reduction(low, RowReduction.of_reduce(low, op, value))
+        return TiledBackend.row_reduction(low, RowReductionProblem.of_reduce(low, op, value))
     return RULES[ops.Reduce](low, op, value)
 
 
-def first_stage(code: TensorCode, op: ops.Reduce, source: Tensor) -> tuple[Tensor, Dim]:
+def first_stage(code: TensorCode, op: ops.Reduce, source: SsaTensor) -> tuple[SsaTensor, DimExpr]:
     """The reduction along all of its dims but the outermost dynamic one, and that one."""
     rows = next(dim for dim in source.dims if dim in op.dims and dim.is_dynamic())
     others = [dim for dim in op.dims if dim != rows]

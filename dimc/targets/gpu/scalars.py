@@ -6,16 +6,16 @@ Most are reductions of the rows' lengths. IREE would launch a kernel for each, a
 from collections.abc import Callable, Sequence
 
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
-from dimc.targets.code import Ssa
+from dimc.targets.emit.code import Ssa
+from dimc.targets.emit.host import product
+from dimc.targets.emit.mlir_types import I1, I32
 from dimc.targets.gpu.operands import Digit, Strided
 from dimc.targets.gpu.reductions import first_stage
 from dimc.targets.gpu.tiled.workgroup import SharedScalars, Workgroup
-from dimc.targets.host import product
 from dimc.targets.kernels.regions import compute, is_computable
-from dimc.targets.lowering import Lowering
-from dimc.targets.mlir_types import I1, I32
+from dimc.targets.lowering.functions import Lowering
 
 _THREADS = 128
 _MOST_TENSORS = 14
@@ -28,7 +28,8 @@ def to_host(low: Lowering, scalars: Sequence[Value]) -> list[Ssa]:
     read = {each for leaf in leaves for each in (_leaves(leaf.operands[0]) if _is_by_row(leaf) else [leaf])}
     if len(scalars) <= 1 or len(read) > _MOST_TENSORS:
         return low.code.to_host([low[each] for each in scalars])
-    kernel, slots = Workgroup(low, "scalars", _THREADS), Dim(len(scalars))
+    kernel = Workgroup(low, "scalars", _THREADS)
+    slots = DimExpr(len(scalars))
     out = Strided.output(low.code, [slots], "int32", [slots])
     partials = kernel.shared_scalars(_THREADS, I32)
     known = {
@@ -65,7 +66,9 @@ def _as_int32(x: Ssa) -> Ssa:
 
 
 def _reduce(kernel: Workgroup, partials: SharedScalars, value: Value) -> Ssa:
-    low, op, (source,) = kernel.low, value.op, value.operands
+    low = kernel.low
+    op = value.op
+    (source,) = value.operands
     assert isinstance(op, ops.Reduce)
     if _is_by_row(value):
         (rows,) = op.dims
@@ -87,9 +90,9 @@ def _reduce(kernel: Workgroup, partials: SharedScalars, value: Value) -> Ssa:
         return [combine(so_far[0], partials.load(thread))]
 
     identity = [kernel.constant(op.identity(value.dtype), I32)]
-    (own,) = kernel.fold(kernel.thread, kernel.size(count), _THREADS, identity, add_row)
+    (own,) = kernel.fori_loop(kernel.thread, kernel.size(count), _THREADS, identity, add_row)
     partials.store(kernel.thread, own)
     kernel.barrier()
-    (result,) = kernel.fold(0, kernel.size(count).min(_THREADS), 1, identity, add_thread)
+    (result,) = kernel.fori_loop(0, kernel.size(count).min(_THREADS), 1, identity, add_thread)
     kernel.barrier()
     return result.compare("ne", 0) if value.dtype == "bool" else result

@@ -5,24 +5,30 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from dimc.ir import ops
-from dimc.ir.dims import Dim, unique
+from dimc.ir.dims import DimExpr, unique
 from dimc.ir.graph import Block, Op, Value
 from dimc.ir.ops.attention import ROWS
 from dimc.ir.ops.contraction import PRECISIONS
 from dimc.ir.types import TensorType
-from dimc.targets.code import Ssa
+from dimc.targets.emit.code import Ssa
+from dimc.targets.emit.host import Position, product
+from dimc.targets.emit.mlir_types import element_type
+from dimc.targets.emit.rounding import as_factor
+from dimc.targets.emit.summation import blocked_sum, most_terms, row_blocks
+from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.gpu.launching import fitted
-from dimc.targets.gpu.problems import Backend, DecodeAttention, FlashAttention, Matmul, RowReduction
+from dimc.targets.gpu.problems import (
+    Backend,
+    DecodeAttentionProblem,
+    FlashAttentionProblem,
+    MatmulProblem,
+    RowReductionProblem,
+)
 from dimc.targets.gpu.reductions import are_many, lower_reduce
-from dimc.targets.host import Position, product
 from dimc.targets.kernels.regions import is_computable
 from dimc.targets.kernels.table import KernelEntry, Kernels, rules_of, too_few_queries, too_many
-from dimc.targets.lowering import Lowering, Rule
-from dimc.targets.mlir_types import element_type
-from dimc.targets.rounding import as_factor
+from dimc.targets.lowering.functions import Lowering, LoweringRule
 from dimc.targets.rules import RULES
-from dimc.targets.summation import blocked_sum, most_terms, row_blocks
-from dimc.targets.tensors import Tensor
 
 _MOST_OPERANDS = 14  # CUDA takes 16 buffers, and each buffer's offset is one of Vulkan's 32 constants.
 _FEWEST_QUERIES = 16
@@ -54,15 +60,15 @@ class Gpu:
     def kernels(self) -> Kernels:
         return {
             ops.Attention: KernelEntry(self._flash_attention, self._refuses_flash_attention, self._computes),
-            ops.Linear: KernelEntry(self._linear, self._refuses_linear, self._computes),
-            ops.Normalize: KernelEntry(self._normalize, self._refuses_normalize, self._computes),
-            ops.PrefixAttention: KernelEntry(self._decode_attention, self._refuses_attention, self._computes),
-            ops.Product: KernelEntry(self._product),
+            ops.FusedLinear: KernelEntry(self._linear, self._refuses_linear, self._computes),
+            ops.RowReduction: KernelEntry(self._normalize, self._refuses_normalize, self._computes),
+            ops.DecodeAttention: KernelEntry(self._decode_attention, self._refuses_attention, self._computes),
+            ops.RaggedMatmul: KernelEntry(self._product),
         }
 
     @property
-    def rules(self) -> dict[type[Op], Rule]:
-        plain: dict[type[Op], Rule] = {ops.Dot: self._dot}
+    def rules(self) -> dict[type[Op], LoweringRule]:
+        plain: dict[type[Op], LoweringRule] = {ops.Dot: self._dot}
         if self.reduces_by_block:
             plain[ops.Reduce] = lower_reduce
         return RULES | plain | rules_of(self.kernels)
@@ -76,10 +82,10 @@ class Gpu:
     def _refuses_region(self, region: Block, operands: Sequence[TensorType]) -> str | None:
         return self._refuses_result(region.results[0].dtype) or too_many(operands, _MOST_OPERANDS)
 
-    def _refuses_linear(self, op: ops.Linear, operands: Sequence[TensorType]) -> str | None:
+    def _refuses_linear(self, op: ops.FusedLinear, operands: Sequence[TensorType]) -> str | None:
         return "an argmax is a kernel of its own here" if op.argmax else self._refuses_region(op.epilogue, operands)
 
-    def _refuses_normalize(self, op: ops.Normalize, operands: Sequence[TensorType]) -> str | None:
+    def _refuses_normalize(self, op: ops.RowReduction, operands: Sequence[TensorType]) -> str | None:
         passes = 1 + sum(isinstance(step.op, ops.Reduce) for step in op.body.values)
         if (op.dim.dimension or op.dim.max or math.inf) * passes > self.longest_row:
             return f"{op.dim} may be too long for one shader's loops; give it a max"
@@ -101,26 +107,26 @@ class Gpu:
             or self._refuses_result(op.result_type)
         )
 
-    def _linear(self, low: Lowering, op: ops.Linear, value: Value) -> Tensor:
+    def _linear(self, low: Lowering, op: ops.FusedLinear, value: Value) -> SsaTensor:
         low.code.limit_loop(op.dims, "a matmul")
-        return self.backend.matmul(low, Matmul.of_linear(low, op, value))
+        return self.backend.matmul(low, MatmulProblem.of_linear(low, op, value))
 
-    def _product(self, low: Lowering, op: ops.Dot | ops.Product, value: Value) -> Tensor:
+    def _product(self, low: Lowering, op: ops.Dot | ops.RaggedMatmul, value: Value) -> SsaTensor:
         low.code.limit_loop(op.dims, "a matmul")
-        return self.backend.matmul(low, Matmul.of_product(low, op, value))
+        return self.backend.matmul(low, MatmulProblem.of_product(low, op, value))
 
-    def _flash_attention(self, low: Lowering, op: ops.PackedAttention, value: Value) -> Tensor:
+    def _flash_attention(self, low: Lowering, op: ops.PackedAttention, value: Value) -> SsaTensor:
         low.code.limit_loop([op.padded[1]], "attention")
-        return self.backend.flash_attention(low, FlashAttention.of(low, op, value))
+        return self.backend.flash_attention(low, FlashAttentionProblem.of(low, op, value))
 
-    def _decode_attention(self, low: Lowering, op: ops.PrefixAttention, value: Value) -> Tensor:
+    def _decode_attention(self, low: Lowering, op: ops.DecodeAttention, value: Value) -> SsaTensor:
         low.code.limit_loop([op.keys], "attention")
-        return self.backend.decode_attention(low, DecodeAttention.of(low, op, value))
+        return self.backend.decode_attention(low, DecodeAttentionProblem.of(low, op, value))
 
-    def _normalize(self, low: Lowering, op: ops.Normalize, value: Value) -> Tensor:
-        return self.backend.row_reduction(low, RowReduction.of(low, op, value))
+    def _normalize(self, low: Lowering, op: ops.RowReduction, value: Value) -> SsaTensor:
+        return self.backend.row_reduction(low, RowReductionProblem.of(low, op, value))
 
-    def _dot(self, low: Lowering, op: ops.Dot, value: Value) -> Tensor | None:
+    def _dot(self, low: Lowering, op: ops.Dot, value: Value) -> SsaTensor | None:
         """IREE's own matmul would launch a block for each element of the result."""
         _, rows, columns = op.groups(*(operand.dims for operand in value.operands))
         if _is_unit(op.dims):
@@ -134,11 +140,11 @@ class Gpu:
         return RULES[ops.Dot](low, op, value)
 
 
-def _is_unit(dims: Sequence[Dim]) -> bool:
+def _is_unit(dims: Sequence[DimExpr]) -> bool:
     return all(dim.dimension == 1 for dim in dims)
 
 
-def _sum_in_each_thread(low: Lowering, op: ops.Dot, value: Value) -> Tensor:
+def _sum_in_each_thread(low: Lowering, op: ops.Dot, value: Value) -> SsaTensor:
     code = low.code
     code.limit_loop(op.dims, "a matmul")
     factors = [code.unfused(as_factor(code, each, op)) for each in low.operands(value)]

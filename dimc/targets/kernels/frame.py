@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from dimc.targets.code import Code, Size, Ssa, listed
-from dimc.targets.host import product
+from dimc.targets.emit.code import Code, Size, Ssa, listed
+from dimc.targets.emit.host import product
+from dimc.targets.emit.mlir_types import INDEX
 from dimc.targets.kernels.views import Extent, Monomial
-from dimc.targets.lowering import Lowering
-from dimc.targets.mlir_types import INDEX
+from dimc.targets.lowering.functions import Lowering
 
 
 class KernelCode(Code):

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Container, Mapping, Sequence
 
+from dimc.format.dtypes import HALVES
 from dimc.ir import ops
 from dimc.ir.graph import Block, Value
 from dimc.ir.traits import Trait
-from dimc.runtime.dtypes import HALVES
-from dimc.targets.code import Code, Ssa
-from dimc.targets.mlir_types import F32, I1, I32
-from dimc.targets.rounding import rounded
+from dimc.targets.emit.code import Code, Ssa
+from dimc.targets.emit.mlir_types import F32, I1, I32
+from dimc.targets.emit.rounding import rounded
 
 Functions = Mapping[str, Callable[[Ssa], Ssa]]
 

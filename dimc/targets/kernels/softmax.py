@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dimc.targets.code import Code, Size, Ssa
-from dimc.targets.summation import LONGEST_CHAIN, Body
+from dimc.targets.emit.code import Code, Size, Ssa
+from dimc.targets.emit.summation import LONGEST_CHAIN, Body
 
 LOG2_E = math.log2(math.e)
 # The maximum starts finite, so that a block of scores that are all -inf weighs 0 rather than NaN.
@@ -15,17 +15,17 @@ FIRST_MAXIMUM = float(np.finfo(np.float32).min)
 KEY_SPAN = LONGEST_CHAIN
 
 
-def fold_keys(
+def loop_over_keys(
     code: Code, first: Size, end: Ssa, step: int, initial: Sequence[Ssa], body: Body, *, is_long: bool
 ) -> list[Ssa]:
-    """`Code.fold` over a state of the largest score and then sums, which decay when that grows."""
+    """`Code.fori_loop` over a state of the largest score and then sums, which decay when that grows."""
     if not is_long:
-        return code.fold(first, end, step, initial, body)
+        return code.fori_loop(first, end, step, initial, body)
 
     def add_span(start: Ssa, state: Sequence[Ssa]) -> list[Ssa]:
         old_largest, *totals = state
-        largest, *sums = code.fold(start, (start + KEY_SPAN).min(end), step, [old_largest, *initial[1:]], body)
+        largest, *sums = code.fori_loop(start, (start + KEY_SPAN).min(end), step, [old_largest, *initial[1:]], body)
         decay = (old_largest - largest).call("math.exp")
         return [largest, *(total * decay + each for total, each in zip(totals, sums, strict=True))]
 
-    return code.fold(first, end, KEY_SPAN, initial, add_span)
+    return code.fori_loop(first, end, KEY_SPAN, initial, add_span)

@@ -8,7 +8,7 @@ from dimc.ir import ops
 from dimc.ir.graph import Op, Value
 from dimc.ir.types import TensorType
 from dimc.targets.kernels.regions import is_computable
-from dimc.targets.lowering import Rule
+from dimc.targets.lowering.functions import LoweringRule
 
 
 def _refuses_nothing(op: Any, operands: Sequence[TensorType]) -> None:
@@ -19,7 +19,7 @@ def _refuses_nothing(op: Any, operands: Sequence[TensorType]) -> None:
 class KernelEntry:
     """`refuses` and `computes` are what the fuse pass asks; see `KernelLimits`."""
 
-    lower: Rule
+    lower: LoweringRule
     refuses: Callable[[Any, Sequence[TensorType]], str | None] = _refuses_nothing
     computes: Callable[[Value], bool] = is_computable
 
@@ -27,13 +27,13 @@ class KernelEntry:
 Kernels = Mapping[type[Op], KernelEntry]
 
 
-def rules_of(kernels: Kernels) -> dict[type[Op], Rule]:
+def rules_of(kernels: Kernels) -> dict[type[Op], LoweringRule]:
     """By the time it is lowered, attention has been packed."""
     return {ops.PackedAttention if kind is ops.Attention else kind: entry.lower for kind, entry in kernels.items()}
 
 
 def too_many(operands: Sequence[TensorType], most: int) -> str | None:
-    """A dispatch has room for only so many buffers and offsets."""
+    """A dispatch takes only so many buffers and offsets."""
     return f"it reads {len(operands)} tensors, and the kernel takes {most}" if len(operands) > most else None
 
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
-from dimc.targets.lowering import Lowering
-from dimc.targets.tensors import Tensor
+from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.lowering.functions import Lowering
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Monomial:
     """A factor times the widths of some dynamic dims."""
 
     factor: int
-    dims: tuple[Dim, ...]
+    dims: tuple[DimExpr, ...]
 
     def __mul__(self, other: Extent) -> Extent:
         if isinstance(other, Monomial):
@@ -34,7 +34,7 @@ class Monomial:
 Extent = int | Monomial
 
 
-def extent(dims: Iterable[Dim]) -> Extent:
+def extent(dims: Iterable[DimExpr]) -> Extent:
     """The number of elements in a buffer with these dims."""
     count: Extent = 1
     for dim in dims:
@@ -42,7 +42,7 @@ def extent(dims: Iterable[Dim]) -> Extent:
     return count
 
 
-def row_major(dims: Sequence[Dim]) -> dict[Dim, Extent]:
+def row_major(dims: Sequence[DimExpr]) -> dict[DimExpr, Extent]:
     return {dim: extent(dims[axis + 1 :]) for axis, dim in enumerate(dims)}
 
 
@@ -50,22 +50,22 @@ def row_major(dims: Sequence[Dim]) -> dict[Dim, Extent]:
 class View:
     """An element lies at the sum of the `offsets`, plus its position along each dim times that dim's stride."""
 
-    tensor: Tensor
-    strides: Mapping[Dim, Extent]
+    tensor: SsaTensor
+    strides: Mapping[DimExpr, Extent]
     offsets: tuple[Extent, ...] = ()
     is_aligned: bool = False
 
     @classmethod
-    def whole(cls, tensor: Tensor) -> View:
+    def whole(cls, tensor: SsaTensor) -> View:
         return cls(tensor, row_major(tensor.dims))
 
-    def replaced(self, old: Dim, factors: Mapping[Dim, Extent], start: int = 0) -> View:
+    def replaced(self, old: DimExpr, factors: Mapping[DimExpr, Extent], start: int = 0) -> View:
         kept = {dim: stride for dim, stride in self.strides.items() if dim != old}
         new = {dim: factor * self.strides[old] for dim, factor in factors.items()}
         offsets = (*self.offsets, start * self.strides[old]) if start else self.offsets
         return replace(self, strides=kept | new, offsets=offsets)
 
-    def is_flat(self, dims: Sequence[Dim]) -> bool:
+    def is_flat(self, dims: Sequence[DimExpr]) -> bool:
         """Whether one stride, the last dim's, goes through all positions of these dims in row-major order."""
         return all(self.strides[outer] == extent([inner]) * self.strides[inner] for outer, inner in pairwise(dims))
 

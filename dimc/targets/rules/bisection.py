@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from dimc.targets.code import Ssa
+from dimc.targets.emit.code import Ssa
 
 
 def bit_length(number: Ssa) -> Ssa:
@@ -23,4 +23,4 @@ def count_leading(limit: Ssa, bits: Ssa, holds: Callable[[Ssa], Ssa]) -> Ssa:
         more = found[0] + code.index(1).call("arith.shli", bits - number - 1)
         return [(holds(more.min(limit).max(1) - 1) & more.compare("le", limit)).select(more, found[0])]
 
-    return code.fold(0, bits, 1, [code.index(0)], step)[0]
+    return code.fori_loop(0, bits, 1, [code.index(0)], step)[0]

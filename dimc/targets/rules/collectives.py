@@ -2,40 +2,39 @@
 
 from collections.abc import Sequence
 
+from dimc.format.manifest import MESH_MODULE
 from dimc.ir import ops
 from dimc.ir.graph import Value
-from dimc.runtime.collectives import KINDS
-from dimc.runtime.imports import MODULE
-from dimc.targets.code import Ssa, listed
-from dimc.targets.lowering import Lowering
-from dimc.targets.mlir_types import HANDLE, I32, Type
+from dimc.support.collectives import KINDS
+from dimc.targets.emit.code import Ssa, listed
+from dimc.targets.emit.mlir_types import HANDLE, I32, Type
+from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.lowering.functions import Lowering
 from dimc.targets.rules.common import rule
-from dimc.targets.tensors import Tensor
 
 
 def _call(low: Lowering, name: str, handles: Sequence[Ssa], numbers: Sequence[int], result: Type) -> Ssa:
     arguments = [*handles, *(low.code.constant(number, I32) for number in numbers)]
     signature = f"({listed(each.type for each in arguments)}) -> {result}"
-    low.module.declarations[name] = f"func.func private @{MODULE}.{name}{signature}"
-    return low.code.value(f"func.call @{MODULE}.{name}({listed(arguments)}) : {signature}", result)
+    low.module.declarations[name] = f"func.func private @{MESH_MODULE}.{name}{signature}"
+    return low.code.value(f"func.call @{MESH_MODULE}.{name}({listed(arguments)}) : {signature}", result)
 
 
 @rule
-def _mesh_index(low: Lowering, op: ops.MeshIndex, value: Value) -> Tensor:
+def _mesh_index(low: Lowering, op: ops.MeshIndex, value: Value) -> SsaTensor:
     return low.code.splat(_call(low, "coordinate", [], [op.axis], I32), [], "int32")
 
 
 @rule
-def _collective(low: Lowering, op: ops.Collective, value: Value) -> Tensor:
-    code, (source, *starts) = low.code, low.operands(value)
-    numbers, renamed = (
-        [KINDS.index(op.kind), sum(1 << axis for axis in op.axes)],
-        dict(zip(op.old, op.new, strict=True)),
-    )
+def _collective(low: Lowering, op: ops.Collective, value: Value) -> SsaTensor:
+    code = low.code
+    (source, *starts) = low.operands(value)
+    numbers = [KINDS.index(op.kind), sum(1 << axis for axis in op.axes)]
+    renamed = dict(zip(op.old, op.new, strict=True))
     dims = [renamed.get(dim, dim) for dim in source.dims]
     if not op.old:
         return code.held_by(_call(low, "all_reduce", [code.handle(source)], numbers, HANDLE), dims, value.dtype)
-    boxes: list[Tensor | Ssa] = []
+    boxes: list[SsaTensor | Ssa] = []
     for side, its_starts in ((source.dims, starts[: len(op.old)]), (dims, starts[len(op.old) :])):
         start_of = dict(zip(op.old, its_starts, strict=True))
         boxes += [start_of.get(dim) or code.constant(0, I32) for dim in source.dims]

@@ -4,16 +4,16 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Op, Value
 from dimc.ir.types import Scalar
-from dimc.targets.code import Ssa
-from dimc.targets.lowering import Lowering, Rule
-from dimc.targets.mlir_types import F32
-from dimc.targets.storage import as_stored
-from dimc.targets.tensors import Tensor, TensorCode
+from dimc.targets.emit.code import Ssa
+from dimc.targets.emit.mlir_types import F32
+from dimc.targets.emit.tensors import SsaTensor, TensorCode
+from dimc.targets.lowering.functions import Lowering, LoweringRule
+from dimc.targets.lowering.storage import as_stored
 
-RULES: dict[type[Op], Rule] = {}
+RULES: dict[type[Op], LoweringRule] = {}
 
 # The kinds that StableHLO spells differently.
 NAMES = {
@@ -35,38 +35,39 @@ NAMES = {
 }
 
 
-def rule(function: Rule) -> Rule:
+def rule(function: LoweringRule) -> LoweringRule:
     RULES[typing.get_type_hints(function)["op"]] = function
     return function
 
 
-def unless_empty(code: TensorCode, tensor: Tensor, dims: Sequence[Dim], instead: Scalar) -> Tensor:
-    """What was folded or read along an empty dim came from its one slot of garbage."""
+def unless_empty(code: TensorCode, tensor: SsaTensor, dims: Sequence[DimExpr], instead: Scalar) -> SsaTensor:
+    """What was reduced or read along an empty dim came from its one slot of garbage."""
     if not (is_empty := code.is_empty(dims)):
         return tensor
     inputs = [code.literal(instead, tensor.dtype), tensor]
     return code.generate(tensor.dims, tensor.dtype, inputs, lambda _, given: is_empty.select(*given))
 
 
-def reader(low: Lowering, value: Value) -> Callable[[Mapping[Dim, Ssa]], Ssa]:
+def reader(low: Lowering, value: Value) -> Callable[[Mapping[DimExpr, Ssa]], Ssa]:
     """Reads one element of a value. A parameter is read where it lies, in whatever layout and dtype."""
-    code, origin = low.code, as_stored(value).op
+    code = low.code
+    origin = as_stored(value).op
     if isinstance(cut := value.op, ops.Slice) and not cut.start and cut.whole.is_dynamic():
         of_whole = reader(low, value.operands[0])  # Cutting out an argument's longest row would be a copy.
         return lambda at: of_whole({**at, cut.whole: at[cut.part]})
-    if not isinstance(origin, ops.Parameter):
+    if not isinstance(origin, ops.ReadParameter):
         return lambda at: code.element(low[value], [at[dim] for dim in low[value].dims])
     buffer, panels = low.module.storage.places[origin.name]
     stored = low.load(buffer)
 
-    def place(at: Mapping[Dim, Ssa]) -> list[Ssa]:
+    def place(at: Mapping[DimExpr, Ssa]) -> list[Ssa]:
         if not panels:
             return [at[dim] for dim in value.dims]
         depth_dims = [value.dims[axis] for axis in panels.depth_axes]
         column = code.flat_position(value.type.without(depth_dims), at.__getitem__) + panels.first_column
         return [column // panels.width, code.flat_position(depth_dims, at.__getitem__), column % panels.width]
 
-    def read(at: Mapping[Dim, Ssa]) -> Ssa:
+    def read(at: Mapping[DimExpr, Ssa]) -> Ssa:
         element = code.element(stored, place(at))
         return element if buffer.dtype == value.dtype else element.convert("arith.extf", F32)
 

@@ -4,25 +4,25 @@ import dataclasses
 from collections.abc import Sequence
 from functools import partial
 
+from dimc.format.dtypes import stored_itemsize
 from dimc.ir import ops
 from dimc.ir.graph import Argument, Block, Value
-from dimc.runtime.dtypes import stored_itemsize
-from dimc.targets import stop_flag
-from dimc.targets.code import Ssa
-from dimc.targets.host import product
-from dimc.targets.lowering import Lowering, Slot
-from dimc.targets.mlir_types import HANDLE, INDEX
+from dimc.targets.emit.code import Ssa
+from dimc.targets.emit.host import product
+from dimc.targets.emit.mlir_types import HANDLE, INDEX
+from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.lowering import stop_flag
+from dimc.targets.lowering.functions import Lowering, Slot
 from dimc.targets.rules.common import rule
-from dimc.targets.rules.growth import growth, moved_to_room, next_append, room_to_return
+from dimc.targets.rules.growth import backing_to_return, growth, next_append, with_capacity
 from dimc.targets.rules.lookahead import early_sizes, given_state
-from dimc.targets.tensors import Tensor
 
 _LEAST_CAPACITY = 32
 
 
-def _handle(low: Lowering, value: Value, order: Sequence[int], room: Tensor | None = None) -> Ssa:
+def _handle(low: Lowering, value: Value, order: Sequence[int], backing: SsaTensor | None = None) -> Ssa:
     dims = tuple(value.dims[axis] for axis in order)
-    return low.code.handle(room if room and low[value].dims == dims else low.code.arrange(low[value], dims))
+    return low.code.handle(backing if backing and low[value].dims == dims else low.code.arrange(low[value], dims))
 
 
 @rule
@@ -42,11 +42,13 @@ def _first_slots(low: Lowering, op: ops.While, operands: Sequence[Value]) -> lis
     gets = {user.op.index: user for user in low.body.users[op.body.arguments[0]] if isinstance(user.op, ops.Get)}
     slots = []
     for index, operand in enumerate(operands):
-        order, get, frames = [*range(len(operand.dims))], gets.get(index), None
+        order = [*range(len(operand.dims))]
+        get = gets.get(index)
+        frames = None
         append = get and next_append(low.body, get)
-        if get and append and isinstance(append.op, ops.Append) and append.op.history in get.dims:
-            order.insert(0, order.pop(get.dims.index(append.op.history)))
-            frames = growth(low.body, get) if append.op.history.is_dynamic() else None
+        if get and append and isinstance(append.op, ops.Append) and append.op.axis in get.dims:
+            order.insert(0, order.pop(get.dims.index(append.op.axis)))
+            frames = growth(low.body, get) if append.op.axis.is_dynamic() else None
         slots.append(Slot(_handle(low, operand, order), order, frames))
     return slots
 
@@ -67,7 +69,7 @@ def _while(low: Lowering, op: ops.While, value: Value) -> None:
         again, *following = low.block(op.body, wanted, dict(zip(sizes, carried, strict=False)))
         for slot, result in zip(slots, op.body.results[1:], strict=True):
             following.append(
-                _handle(low, result, slot.order, room_to_return(low, op.body, result) if slot.growth else None)
+                _handle(low, result, slot.order, backing_to_return(low, op.body, result) if slot.growth else None)
             )
         stop_flag.check(low.code)
         return [again.compare("ne", 0), *following]
@@ -77,8 +79,9 @@ def _while(low: Lowering, op: ops.While, value: Value) -> None:
 
 
 @rule
-def _get(low: Lowering, op: ops.Get, value: Value) -> Tensor:
-    code, slot = low.code, low.tuples[value.operands[0]][op.index]
+def _get(low: Lowering, op: ops.Get, value: Value) -> SsaTensor:
+    code = low.code
+    slot = low.tuples[value.operands[0]][op.index]
     dims = [op.dims[axis] for axis in slot.order]
     if not slot.growth:
         return code.held_by(slot.handle, dims, op.dtype)
@@ -86,18 +89,18 @@ def _get(low: Lowering, op: ops.Get, value: Value) -> Tensor:
     def capacity(handle: Ssa) -> Ssa:
         return code.value(f"hal.buffer_view.dim<{handle} : {HANDLE}>[0] : index", INDEX)
 
-    def room(handle: Ssa, consume: bool = False) -> Tensor:
+    def backing(handle: Ssa, consume: bool = False) -> SsaTensor:
         return code.held_by(handle, [code.new_dim(capacity(handle)), *dims[1:]], op.dtype, consume=consume)
 
     if not isinstance(value.operands[0].op, Argument):
-        return code.slice(whole := room(slot.handle), whole.dims[0], dims[0])
-    # A tensor from outside the loop has no room, so the first step copies it, and the original stays as it is.
+        return code.slice(whole := backing(slot.handle), whole.dims[0], dims[0])
+    # A tensor from outside the loop has no spare capacity. So the first step copies it, and the original stays.
     needed = code.index(code.width(dims[0])) + slot.growth
 
     def grown() -> Ssa:
         frame_bytes = product(map(code.width, dims[1:])) * stored_itemsize(op.dtype)
         frames = code.capacity((needed * 2).max(_LEAST_CAPACITY), frame_bytes)
-        return code.handle(moved_to_room(code, code.prefix(room(slot.handle), dims[0]), frames))
+        return code.handle(with_capacity(code, code.prefix(backing(slot.handle), dims[0]), frames))
 
     handle = code.either(capacity(slot.handle).compare("lt", needed), HANDLE, grown, lambda: slot.handle)
-    return code.prefix(room(handle, consume=True), dims[0])
+    return code.prefix(backing(handle, consume=True), dims[0])

@@ -1,21 +1,22 @@
 """Ops that work element by element."""
 
+from dimc.format.dtypes import FLOATS, INTEGERS
 from dimc.ir import ops
 from dimc.ir.graph import Value
-from dimc.runtime.dtypes import FLOATS, INTEGERS
-from dimc.targets import float64, workarounds
-from dimc.targets.code import Ssa
-from dimc.targets.lowering import Lowering
+from dimc.targets import workarounds
+from dimc.targets.emit import float64
+from dimc.targets.emit.code import Ssa
+from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.lowering.functions import Lowering
 from dimc.targets.rules.common import NAMES, rule
-from dimc.targets.tensors import Tensor
 
 
-def _in_float64(low: Lowering, kind: str, value: Value) -> Tensor:
+def _in_float64(low: Lowering, kind: str, value: Value) -> SsaTensor:
     return low.code.generate(value.dims, "float64", low.operands(value), lambda _, each: float64.FUNCTIONS[kind](*each))
 
 
 @rule
-def _unary(low: Lowering, op: ops.Unary, value: Value) -> Tensor:
+def _unary(low: Lowering, op: ops.Unary, value: Value) -> SsaTensor:
     (source,) = low.operands(value)
     if value.dtype == "float64" and op.kind in float64.FUNCTIONS:
         return _in_float64(low, op.kind, value)
@@ -27,7 +28,7 @@ def _unary(low: Lowering, op: ops.Unary, value: Value) -> Tensor:
 
 
 @rule
-def _binary(low: Lowering, op: ops.Binary, value: Value) -> Tensor:
+def _binary(low: Lowering, op: ops.Binary, value: Value) -> SsaTensor:
     if value.dtype == "float64" and op.kind in float64.FUNCTIONS:
         return _in_float64(low, op.kind, value)
     if op.kind == "scale":
@@ -39,17 +40,17 @@ def _binary(low: Lowering, op: ops.Binary, value: Value) -> Tensor:
 
 
 @rule
-def _compare(low: Lowering, op: ops.Compare, value: Value) -> Tensor:
+def _compare(low: Lowering, op: ops.Compare, value: Value) -> SsaTensor:
     return low.code.compare(op.kind, *low.operands(value))
 
 
 @rule
-def _select(low: Lowering, op: ops.Select, value: Value) -> Tensor:
+def _select(low: Lowering, op: ops.Select, value: Value) -> SsaTensor:
     return low.code.select(*low.operands(value))
 
 
 @rule
-def _cast(low: Lowering, op: ops.Cast, value: Value) -> Tensor:
+def _cast(low: Lowering, op: ops.Cast, value: Value) -> SsaTensor:
     (source,) = low.operands(value)
     if op.dtype == "bool":
         return low.code.compare("ne", source, 0)
@@ -61,7 +62,7 @@ def _cast(low: Lowering, op: ops.Cast, value: Value) -> Tensor:
 
 
 @rule
-def _threefry(low: Lowering, op: ops.Threefry, value: Value) -> Tensor:
+def _threefry(low: Lowering, op: ops.Threefry, value: Value) -> SsaTensor:
     def rotate(word: Ssa, bits: int) -> Ssa:
         return word.call("arith.shli", bits) | word.call("arith.shrui", 32 - bits)
 

@@ -8,14 +8,14 @@ buffer is taken over only by the one value that claims it.
 from collections.abc import Sequence
 
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.traits import Trait
-from dimc.targets.code import Size, Ssa
-from dimc.targets.host import Position
-from dimc.targets.lowering import Lowering
+from dimc.targets.emit.code import Size, Ssa
+from dimc.targets.emit.host import Position
+from dimc.targets.emit.tensors import SsaTensor, TensorCode
+from dimc.targets.lowering.functions import Lowering
 from dimc.targets.rules.common import rule
-from dimc.targets.tensors import Tensor, TensorCode
 
 
 def _claims(function: Block, value: Value) -> list[Value | None]:
@@ -41,7 +41,8 @@ def growth(function: Block, value: Value) -> int:
     """How many frames will be appended in the value's buffer."""
     count = 0
     while append := next_append(function, value):
-        value, count = append, count + 1
+        value = append
+        count = count + 1
     return count
 
 
@@ -51,30 +52,33 @@ def _origin(value: Value) -> Value:
     return value
 
 
-def room_to_return(low: Lowering, block: Block, result: Value) -> Tensor | None:
+def backing_to_return(low: Lowering, block: Block, result: Value) -> SsaTensor | None:
     """The buffer of a block's result, if nothing else has a claim to it."""
     origin = _origin(result)
-    return low[result].room if low.body.home[origin] is block and len(_claims(low.body, origin)) == 1 else None
+    return low[result].backing if low.body.home[origin] is block and len(_claims(low.body, origin)) == 1 else None
 
 
-def moved_to_room(code: TensorCode, tensor: Tensor, capacity: Size) -> Tensor:
+def with_capacity(code: TensorCode, tensor: SsaTensor, capacity: Size) -> SsaTensor:
     dims = [code.new_dim(code.index(capacity)), *tensor.dims[1:]]
     return code.insert(code.allocate(dims, tensor.dtype), tensor, 0, 0)
 
 
 @rule
-def _append(low: Lowering, op: ops.Append, value: Value) -> Tensor:
-    code, (earlier, frame, lengths) = low.code, low.operands(value)
-    room = earlier.room
-    if not room or earlier.dims[0] != op.history or next_append(low.body, _origin(value.operands[0])) is not value:
-        earlier = code.arrange(earlier, [op.history, *(dim for dim in earlier.dims if dim != op.history)])
-        room = moved_to_room(code, earlier, code.width(op.history) + 1 + growth(low.body, value))
-    (capacity, *others), one = room.dims, Dim(1)
+def _append(low: Lowering, op: ops.Append, value: Value) -> SsaTensor:
+    code = low.code
+    (earlier, frame, lengths) = low.operands(value)
+    backing = earlier.backing
+    if not backing or earlier.dims[0] != op.axis or next_append(low.body, _origin(value.operands[0])) is not value:
+        earlier = code.arrange(earlier, [op.axis, *(dim for dim in earlier.dims if dim != op.axis)])
+        backing = with_capacity(code, earlier, code.width(op.axis) + 1 + growth(low.body, value))
+    (capacity, *others) = backing.dims
+    one = DimExpr(1)
     split = max((others.index(dim) + 1 for dim in lengths.dims), default=0)
-    rows, own = others[:split], [others[split:]] * (split < len(others))
+    rows = others[:split]
+    own = [others[split:]] if split < len(others) else []
     row_count, slots, *columns = (code.flat_dim(dims) for dims in (rows, [capacity, *rows], *own))
     # Unlike the capacity, this bound is the same for all caches, which can then share their places.
-    last = code.index(code.size(op.history))
+    last = code.index(code.size(op.axis))
 
     def place(position: Position, given: Sequence[Ssa]) -> Ssa:
         step = given[0].max(0).to_index().min(last)
@@ -82,5 +86,5 @@ def _append(low: Lowering, op: ops.Append, value: Value) -> Tensor:
 
     places = code.collapse(code.generate([one, *rows], "int32", [lengths], place), [[one, *rows]], [row_count])
     frames = code.collapse(frame, [[one, *rows], *own], [row_count, *columns])
-    written = code.overwrite(code.collapse(room, [[capacity, *rows], *own], [slots, *columns]), places, frames)
+    written = code.overwrite(code.collapse(backing, [[capacity, *rows], *own], [slots, *columns]), places, frames)
     return code.prefix(code.expand(written, [[capacity, *rows], *own]), op.longer)

@@ -6,19 +6,21 @@ from dimc.ir import ops
 from dimc.ir.dims import unique
 from dimc.ir.graph import Value
 from dimc.targets import workarounds
-from dimc.targets.code import Size, Ssa
-from dimc.targets.host import Position, product
-from dimc.targets.lowering import Lowering
+from dimc.targets.emit.code import Size, Ssa
+from dimc.targets.emit.host import Position, product
+from dimc.targets.emit.summation import COMBINERS, LONGEST_CHAIN, is_long_sum
+from dimc.targets.emit.tensors import SsaTensor, TensorCode
+from dimc.targets.lowering.functions import Lowering
 from dimc.targets.rules.common import NAMES, reader, rule, unless_empty
-from dimc.targets.summation import COMBINERS, LONGEST_CHAIN, is_long_sum
-from dimc.targets.tensors import Tensor, TensorCode
 
 
 @rule
-def _gather(low: Lowering, op: ops.Gather, value: Value) -> Tensor:
+def _gather(low: Lowering, op: ops.Gather, value: Value) -> SsaTensor:
     """IREE refuses a StableHLO gather whose slices have a dynamic size."""
-    code, (source, *indices) = low.code, value.operands
-    read, last = reader(low, source), {axis: code.index(code.width(axis)) - 1 for axis in op.axes}
+    code = low.code
+    (source, *indices) = value.operands
+    read = reader(low, source)
+    last = {axis: code.index(code.width(axis)) - 1 for axis in op.axes}
 
     def element(position: Position, given: Sequence[Ssa]) -> Ssa:
         at = {axis: index.max(0).to_index().min(last[axis]) for axis, index in zip(op.axes, given, strict=True)}
@@ -32,16 +34,20 @@ def _gather(low: Lowering, op: ops.Gather, value: Value) -> Tensor:
 
 
 @rule
-def _scatter(low: Lowering, op: ops.Scatter, value: Value) -> Tensor:
+def _scatter(low: Lowering, op: ops.Scatter, value: Value) -> SsaTensor:
     """One scatter of rows into a matrix. IREE checks no index, so a spare last row takes what is to be dropped."""
-    code, (source, index) = low.code, low.operands(value)
+    code = low.code
+    (source, index) = low.operands(value)
     position = value.dims.index(op.slots)
-    rows, own = value.dims[:position], value.dims[position + 1 :]
+    rows = value.dims[:position]
+    own = value.dims[position + 1 :]
     is_long = is_long_sum(NAMES[op.kind], source, op.dims)
     in_blocks = is_long and not code.HAS_FLOAT64
     order = [*op.dims, *rows] if in_blocks else index.dims
     used, updates, columns = (code.flat_dim(dims) for dims in ([*rows, op.slots], order, own))
-    spare, size, is_empty = code.index(code.width(used)), code.index(code.size(op.slots)), code.is_empty(op.dims)
+    spare = code.index(code.width(used))
+    size = code.index(code.size(op.slots))
+    is_empty = code.is_empty(op.dims)
     size = is_empty.select(code.index(0), size) if is_empty else size
 
     def place(position: Position, given: Sequence[Ssa]) -> Ssa:
@@ -57,28 +63,31 @@ def _scatter(low: Lowering, op: ops.Scatter, value: Value) -> Tensor:
     source = code.unfused(source)  # IREE would move a widening into the scatter, and cannot compile it there.
     with_spare = code.new_dim(code.width(used) + 1)
 
-    def start() -> Tensor:
-        return workarounds.unshared_fill(code, op.fold.identity(value.dtype), [with_spare, *features], source.dtype)
+    def start() -> SsaTensor:
+        return workarounds.unshared_fill(
+            code, op.reduction.identity(value.dtype), [with_spare, *features], source.dtype
+        )
 
     if in_blocks:
-        folded = _scatter_in_blocks(code, start, places, source, product(map(code.width, rows)) * LONGEST_CHAIN)
+        reduced = _scatter_in_blocks(code, start, places, source, product(map(code.width, rows)) * LONGEST_CHAIN)
     else:
-        folded = code.scatter(COMBINERS[NAMES[op.kind]], start(), places, source)
-    folded = code.convert(code.slice(folded, with_spare, used), value.dtype)
-    return code.expand(folded, [[*rows, op.slots], own][: 1 + len(features)])
+        reduced = code.scatter(COMBINERS[NAMES[op.kind]], start(), places, source)
+    reduced = code.convert(code.slice(reduced, with_spare, used), value.dtype)
+    return code.expand(reduced, [[*rows, op.slots], own][: 1 + len(features)])
 
 
 def _scatter_in_blocks(
-    code: TensorCode, zeros: Callable[[], Tensor], places: Tensor, rows: Tensor, block: Size
-) -> Tensor:
+    code: TensorCode, zeros: Callable[[], SsaTensor], places: SsaTensor, rows: SsaTensor, block: Size
+) -> SsaTensor:
     """Sums each block of the updates on its own."""
     (updates,) = places.dims
-    count, first_totals = code.index(code.width(updates)), zeros()
+    count = code.index(code.width(updates))
+    first_totals = zeros()
 
     def add_block(first: Ssa, so_far: Sequence[Ssa]) -> Sequence[Ssa]:
         part = code.new_dim((count - first).min(block))
         sums = code.scatter(Ssa.__add__, zeros(), *(code.slice(each, updates, part, first) for each in (places, rows)))
         return [code.handle(code.map("add", code.held_by(so_far[0], sums.dims, sums.dtype), sums))]
 
-    (totals,) = code.fold(0, count, block, [code.handle(first_totals)], add_block)
+    (totals,) = code.fori_loop(0, count, block, [code.handle(first_totals)], add_block)
     return code.held_by(totals, first_totals.dims, first_totals.dtype)

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
-from dimc.targets.code import Ssa
-from dimc.targets.host import Position
-from dimc.targets.lowering import Lowering
+from dimc.targets.emit.code import Ssa
+from dimc.targets.emit.host import Position
+from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.lowering.functions import Lowering
 from dimc.targets.rules.bisection import bit_length, count_leading
 from dimc.targets.rules.common import rule
-from dimc.targets.tensors import Tensor
 
 
 def _precedes(a: Ssa, b: Ssa) -> Ssa:
@@ -19,8 +19,9 @@ def _precedes(a: Ssa, b: Ssa) -> Ssa:
 
 
 @rule
-def _search(low: Lowering, op: ops.Search, value: Value) -> Tensor:
-    code, (ordered, wanted) = low.code, low.operands(value)
+def _search(low: Lowering, op: ops.SearchSorted, value: Value) -> SsaTensor:
+    code = low.code
+    (ordered, wanted) = low.operands(value)
     size = code.index(code.size(op.dim))
     bits = bit_length(size)
 
@@ -35,25 +36,33 @@ def _search(low: Lowering, op: ops.Search, value: Value) -> Tensor:
 
 
 @rule
-def _sort(low: Lowering, op: ops.Sort, value: Value) -> Tensor:
+def _sort(low: Lowering, op: ops.Sort, value: Value) -> SsaTensor:
     """A merge sort of positions. In each round, every element of the result finds its source by a binary search.
 
     A sorted run keeps no more elements than there are ranks, so the best k of n cost O(n log k).
     """
-    code, (keys,), rows = low.code, low.operands(value), value.dims[:-1]
-    size, wanted = (code.index(code.width(dim)) for dim in (op.dim, op.ranks))
+    code = low.code
+    (keys,) = low.operands(value)
+    rows = value.dims[:-1]
+    size = code.index(code.width(op.dim))
+    wanted = code.index(code.width(op.ranks))
 
-    def slots(span: Ssa) -> Dim:
-        """Room for all runs, when each stands for `span` elements."""
+    def slots(span: Ssa) -> DimExpr:
+        """Slots for all runs, when each stands for `span` elements."""
         return code.new_dim((size + span - 1) // span * span.min(wanted))
 
     def merge(number: Ssa, carried: Sequence[Ssa]) -> Sequence[Ssa]:
         span = code.index(1).call("arith.shli", number)
-        old, new, kept = slots(span), slots(span * 2), span.min(wanted)
-        order, last, bits = code.held_by(carried[0], [*rows, old], "int32"), code.width(old) - 1, bit_length(kept)
+        old = slots(span)
+        new = slots(span * 2)
+        kept = span.min(wanted)
+        order = code.held_by(carried[0], [*rows, old], "int32")
+        last = code.width(old) - 1
+        bits = bit_length(kept)
 
         def element(position: Position, _: Sequence[Ssa]) -> Ssa:
-            run, rank = position(new) // (span * 2).min(wanted) * 2, position(new) % (span * 2).min(wanted)
+            run = position(new) // (span * 2).min(wanted) * 2
+            rank = position(new) % (span * 2).min(wanted)
             left_count, right_count = ((size - each * span).max(0).min(kept) for each in (run, run + 1))
 
             def entry(run: Ssa, rank: Ssa) -> Ssa:
@@ -76,8 +85,9 @@ def _sort(low: Lowering, op: ops.Sort, value: Value) -> Tensor:
 
         return [code.handle(code.generate([*rows, new], "int32", [], element))]
 
-    rounds, unsorted = bit_length(size - 1), slots(code.index(1))
-    (merged,) = code.fold(0, rounds, 1, [code.handle(code.arrange(code.iota(unsorted), [*rows, unsorted]))], merge)
+    rounds = bit_length(size - 1)
+    unsorted = slots(code.index(1))
+    (merged,) = code.fori_loop(0, rounds, 1, [code.handle(code.arrange(code.iota(unsorted), [*rows, unsorted]))], merge)
     order = code.held_by(merged, [*rows, slots(code.index(1).call("arith.shli", rounds))], "int32")
 
     def ranked(position: Position, _: Sequence[Ssa]) -> Ssa:

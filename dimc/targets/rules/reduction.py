@@ -1,25 +1,26 @@
-"""Ops that fold along dims."""
+"""Ops that reduce along dims."""
 
 from dimc.ir import ops
 from dimc.ir.graph import Value
-from dimc.targets.lowering import Lowering
-from dimc.targets.rounding import as_factor
+from dimc.targets.emit.rounding import as_factor
+from dimc.targets.emit.summation import is_long_sum
+from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.lowering.functions import Lowering
 from dimc.targets.rules.common import NAMES, rule, unless_empty
-from dimc.targets.summation import is_long_sum
-from dimc.targets.tensors import Tensor
 
 
 @rule
-def _reduce(low: Lowering, op: ops.Reduce, value: Value) -> Tensor:
+def _reduce(low: Lowering, op: ops.Reduce, value: Value) -> SsaTensor:
     identity = op.identity(value.dtype)
     reduced = low.code.reduce(NAMES[op.kind], low[value.operands[0]], op.dims, identity)
     return unless_empty(low.code, reduced, op.dims, identity)
 
 
 @rule
-def _cumulate(low: Lowering, op: ops.Cumulate, value: Value) -> Tensor:
+def _cumulate(low: Lowering, op: ops.Cumulate, value: Value) -> SsaTensor:
     """With more than one axis on each side of its own, IREE's scan asks for unbounded local memory."""
-    code, (source,) = low.code, low.operands(value)
+    code = low.code
+    (source,) = low.operands(value)
     axis = source.dims.index(op.dim)
     groups = [group for group in (source.dims[:axis], (op.dim,), source.dims[axis + 1 :]) if group]
     flat = code.collapse(source, groups, [group[0] if len(group) == 1 else code.flat_dim(group) for group in groups])
@@ -29,7 +30,7 @@ def _cumulate(low: Lowering, op: ops.Cumulate, value: Value) -> Tensor:
 
 
 @rule
-def _dot(low: Lowering, op: ops.Dot, value: Value) -> Tensor:
+def _dot(low: Lowering, op: ops.Dot, value: Value) -> SsaTensor:
     """IREE takes a dynamic dot_general only as a product of true matrices, with one dim of each kind."""
     code = low.code
     left, right = (as_factor(code, each, op) for each in low.operands(value))

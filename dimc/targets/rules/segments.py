@@ -1,6 +1,6 @@
 """Reductions along packed rows.
 
-A long row is folded in levels, each of which turns a block of it into one slot. Row `r`, which starts at token `s`,
+A long row is reduced in levels, each of which turns a block of it into one slot. Row `r`, which starts at token `s`,
 gets the slots from `s // block + r` on. So no rows overlap, and a level's memory follows the tokens.
 """
 
@@ -8,29 +8,29 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
-from dimc.targets.code import Ssa
-from dimc.targets.host import Position
-from dimc.targets.lowering import Lowering
+from dimc.targets.emit.code import Ssa
+from dimc.targets.emit.host import Position
+from dimc.targets.emit.summation import BLOCK, LONGEST_CHAIN, most_terms, serial_reduce
+from dimc.targets.emit.tensors import SsaTensor, TensorCode
+from dimc.targets.lowering.functions import Lowering
 from dimc.targets.rules.bisection import bit_length, count_leading
 from dimc.targets.rules.common import NAMES, rule
-from dimc.targets.summation import BLOCK, LONGEST_CHAIN, most_terms, serial_fold
-from dimc.targets.tensors import Tensor, TensorCode
 
 _FIRST_BLOCK = 32  # Short, so that a few rows still keep a GPU's threads busy.
 
 
 @dataclass(frozen=True)
 class _Level:
-    """The rows along `slots` of `source`, after they were folded in each of the `blocks`."""
+    """The rows along `slots` of `source`, after they were reduced in each of the `blocks`."""
 
     code: TensorCode
     op: ops.SegmentReduce
-    starts: Tensor
-    counts: Tensor
-    source: Tensor
-    slots: Dim
+    starts: SsaTensor
+    counts: SsaTensor
+    source: SsaTensor
+    slots: DimExpr
     blocks: tuple[int, ...] = ()
 
     def start(self, row: Ssa, *more: int) -> Ssa:
@@ -45,9 +45,10 @@ class _Level:
             slots = slots.ceildiv(block)
         return slots
 
-    def folded(self, outer: Dim, span: Callable[[Ssa], tuple[Ssa, Ssa]]) -> Tensor:
-        """For each position along `outer`, the fold of the slots that `span` gives for it."""
-        code, source = self.code, self.source
+    def reduced(self, outer: DimExpr, span: Callable[[Ssa], tuple[Ssa, Ssa]]) -> SsaTensor:
+        """For each position along `outer`, the reduction of the slots that `span` gives for it."""
+        code = self.code
+        source = self.source
         size = code.index(code.size(self.slots))  # An empty batch has one row of garbage.
 
         def element(position: Position, given: Sequence[Ssa]) -> Ssa:
@@ -55,10 +56,10 @@ class _Level:
                 return code.element(source, [slot if dim == self.slots else position(dim) for dim in source.dims])
 
             first, end = span(position(outer))
-            return serial_fold(NAMES[self.op.kind], given[0], first.min(size), end.min(size), read)
+            return serial_reduce(NAMES[self.op.kind], given[0], first.min(size), end.min(size), read)
 
         dims = [outer, *(dim for dim in source.dims if dim != self.slots)]
-        identity = code.literal(self.op.fold.identity(source.dtype), source.dtype)
+        identity = code.literal(self.op.reduction.identity(source.dtype), source.dtype)
         return code.unfused(code.generate(dims, source.dtype, [identity], element))
 
     def next(self, block: int) -> "_Level":
@@ -72,14 +73,14 @@ class _Level:
             first = self.start(row) + (slot - self.start(row, block)).max(0) * block
             return first, (first + block).min(self.start(row) + self.count(row))
 
-        return replace(self, source=self.folded(slots, span), slots=slots, blocks=(*self.blocks, block))
+        return replace(self, source=self.reduced(slots, span), slots=slots, blocks=(*self.blocks, block))
 
-    def by_row(self) -> Tensor:
-        return self.folded(self.starts.dims[0], lambda row: (self.start(row), self.start(row) + self.count(row)))
+    def by_row(self) -> SsaTensor:
+        return self.reduced(self.starts.dims[0], lambda row: (self.start(row), self.start(row) + self.count(row)))
 
 
 @rule
-def _segment_reduce(low: Lowering, op: ops.SegmentReduce, value: Value) -> Tensor:
+def _segment_reduce(low: Lowering, op: ops.SegmentReduce, value: Value) -> SsaTensor:
     source, starts, counts = map(low.code.unfused, low.operands(value))
     level = _Level(low.code, op, starts, counts, source, op.tokens)
     terms = most_terms([op.padded])

@@ -2,25 +2,25 @@
 
 from dimc.ir import ops
 from dimc.ir.graph import Value
-from dimc.targets import globals
-from dimc.targets.code import quoted
-from dimc.targets.lowering import Lowering
+from dimc.targets.emit.code import quoted
+from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.lowering import globals
+from dimc.targets.lowering.functions import Lowering
 from dimc.targets.rules.common import reader, rule
-from dimc.targets.tensors import Tensor
 
 
 @rule
-def _constant(low: Lowering, op: ops.Constant, value: Value) -> Tensor:
+def _constant(low: Lowering, op: ops.Constant, value: Value) -> SsaTensor:
     return low.code.literal(op.value.array, value.dtype, op.dims)
 
 
 @rule
-def _iota(low: Lowering, op: ops.Iota, value: Value) -> Tensor:
+def _iota(low: Lowering, op: ops.Iota, value: Value) -> SsaTensor:
     return low.code.iota(op.dim)
 
 
 @rule
-def _parameter(low: Lowering, op: ops.Parameter, value: Value) -> Tensor:
+def _parameter(low: Lowering, op: ops.ReadParameter, value: Value) -> SsaTensor:
     buffer, panels = low.module.storage.places[op.name]
     if not panels:
         return low.code.convert(low.code.relabel(low.load(buffer), op.dims), op.dtype)
@@ -34,7 +34,7 @@ def _bind(low: Lowering, op: ops.Bind, value: Value) -> None:
 
 
 @rule
-def _length(low: Lowering, op: ops.Length, value: Value) -> Tensor:
+def _length(low: Lowering, op: ops.Length, value: Value) -> SsaTensor:
     return low.code.splat(low.code.index(low.code.size(op.dim)).to_int32(), [], "int32")
 
 

@@ -1,7 +1,7 @@
-"""What IREE 3.14 gets wrong, and the forms that it gets right. tests/targets/test_workarounds.py shows each fault."""
+"""What IREE 3.14 gets wrong, and the forms that it gets right. tests/targets/workarounds shows the faults."""
 
 from dimc.targets.workarounds.angles import bounded_wave
-from dimc.targets.workarounds.common import saturating_convert, sealed_rename, signed_power, unshared_fill
+from dimc.targets.workarounds.common import opaque_rename, saturating_convert, signed_power, unshared_fill
 from dimc.targets.workarounds.cpu import CpuCode
 from dimc.targets.workarounds.cuda import CudaCode
 from dimc.targets.workarounds.vulkan import VulkanCode
@@ -11,8 +11,8 @@ __all__ = [
     "CudaCode",
     "VulkanCode",
     "bounded_wave",
+    "opaque_rename",
     "saturating_convert",
-    "sealed_rename",
     "signed_power",
     "unshared_fill",
 ]

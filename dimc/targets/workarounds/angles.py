@@ -3,23 +3,23 @@
 import math
 from collections.abc import Sequence
 
-from dimc.targets.code import Ssa
-from dimc.targets.mlir_types import F32, I32
-from dimc.targets.tensors import Tensor, TensorCode
+from dimc.targets.emit.code import Ssa
+from dimc.targets.emit.mlir_types import F32, I32
+from dimc.targets.emit.tensors import SsaTensor, TensorCode
 
 _SMALL = 8192.0
 # The binary digits of 1 / (2 pi), from 32 places before the point.
 _INVERSE_TAU = (0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410)
 
 
-def bounded_wave(code: TensorCode, name: str, angle: Tensor) -> Tensor:
+def bounded_wave(code: TensorCode, name: str, angle: SsaTensor) -> SsaTensor:
     large = code.generate(angle.dims, "float32", [angle], lambda _, given: _payne_hanek(given[0]))
     size = code.map("abs", angle)
     is_large = code.map("and", code.compare("ge", size, _SMALL), code.compare("lt", size, math.inf))
     return code.map(name, code.select(is_large, large, _cody_waite(code, angle)))
 
 
-def _cody_waite(code: TensorCode, angle: Tensor) -> Tensor:
+def _cody_waite(code: TensorCode, angle: SsaTensor) -> SsaTensor:
     """Subtracts 2 pi in pieces of few bits, whose products with a small number of turns are exact."""
     turns = code.map("round_nearest_even", code.map("multiply", angle, 1 / math.tau))
     rest = math.tau
@@ -36,9 +36,13 @@ def _payne_hanek(angle: Ssa) -> Ssa:
     significand = (bits & bits.like(2**23 - 1)) | bits.like(2**23)
     exponent = (bits.call("arith.shrui", 23) & bits.like(255)) - 150
     place = (exponent + 32).max(0)
-    word, shift = place.call("arith.shrui", 5), place & bits.like(31)
-    first, second, third = (_element(_INVERSE_TAU[start : start + 5], word) for start in range(3))
-    high, low = _funnel_shift(first, second, shift), _funnel_shift(second, third, shift)
+    word = place.call("arith.shrui", 5)
+    shift = place & bits.like(31)
+    first = _element(_INVERSE_TAU[0 : 0 + 5], word)
+    second = _element(_INVERSE_TAU[1 : 1 + 5], word)
+    third = _element(_INVERSE_TAU[2 : 2 + 5], word)
+    high = _funnel_shift(first, second, shift)
+    low = _funnel_shift(second, third, shift)
     carried = significand.convert("arith.sitofp", F32) * low.call("arith.shrui", 8).convert("arith.sitofp", F32)
     # In units of 2**-32 turns, so whole turns wrap away.
     phase = significand * high + (carried * 2.0**-24).convert("arith.fptosi", I32)

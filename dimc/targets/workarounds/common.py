@@ -3,19 +3,20 @@
 import math
 from collections.abc import Sequence
 
-from dimc.ir.dims import Dim
+from dimc.format.dtypes import HALVES
+from dimc.ir.dims import DimExpr
 from dimc.ir.types import Scalar, highest, lowest
-from dimc.runtime.dtypes import HALVES
-from dimc.targets.mlir_types import element_type
-from dimc.targets.tensors import Tensor, TensorCode
+from dimc.targets.emit.mlir_types import element_type
+from dimc.targets.emit.tensors import SsaTensor, TensorCode
 
 
-def signed_power(code: TensorCode, base: Tensor, exponent: Tensor) -> Tensor:
+def signed_power(code: TensorCode, base: SsaTensor, exponent: SsaTensor) -> SsaTensor:
     """IREE's power is exp(log(base) * exponent), which is NaN for a negative base and for 0 ** 0."""
     size = code.map("abs", base)
     magnitude = code.select(code.compare("eq", size, 1), 1, code.map("power", size, exponent))
     half = code.map("multiply", exponent, 0.5)
-    is_whole, is_even = (code.compare("eq", code.map("floor", each), each) for each in (exponent, half))
+    is_whole = code.compare("eq", code.map("floor", exponent), exponent)
+    is_even = code.compare("eq", code.map("floor", half), half)
     of_fraction = code.select(code.compare("eq", size, math.inf), magnitude, math.nan)
     of_negative = code.select(is_whole, code.select(is_even, magnitude, code.map("negate", magnitude)), of_fraction)
     return code.select(
@@ -23,7 +24,7 @@ def signed_power(code: TensorCode, base: Tensor, exponent: Tensor) -> Tensor:
     )
 
 
-def saturating_convert(code: TensorCode, source: Tensor, dtype: str) -> Tensor:
+def saturating_convert(code: TensorCode, source: SsaTensor, dtype: str) -> SsaTensor:
     """Converting NaN or a huge float is undefined in LLVM, and the result may become an index."""
     source = source if source.dtype == "float64" else code.convert(source, "float32")
     limit = -float(lowest(dtype))
@@ -33,7 +34,7 @@ def saturating_convert(code: TensorCode, source: Tensor, dtype: str) -> Tensor:
     return code.select(code.compare("le", source, -limit), lowest(dtype), converted)
 
 
-def unshared_fill(code: TensorCode, value: Scalar, dims: Sequence[Dim], dtype: str) -> Tensor:
+def unshared_fill(code: TensorCode, value: Scalar, dims: Sequence[DimExpr], dtype: str) -> SsaTensor:
     """IREE merges two equal fills, and then lets a scatter overwrite the one buffer for both.
 
     It also folds the comparison of a fill into a fill of bits, for which a reduction asks for unbounded stack.
@@ -43,6 +44,6 @@ def unshared_fill(code: TensorCode, value: Scalar, dims: Sequence[Dim], dtype: s
     return code.splat(code.hidden(code.constant(value, element_type(dtype))), dims, dtype)
 
 
-def sealed_rename(code: TensorCode, tensor: Tensor, dims: Sequence[Dim]) -> Tensor:
+def opaque_rename(code: TensorCode, tensor: SsaTensor, dims: Sequence[DimExpr]) -> SsaTensor:
     """IREE takes a tensor's sizes from any of its uses, even from a branch in which alone two dims are equal."""
     return code.held_by(code.hidden(code.handle(tensor)), dims, tensor.dtype)

@@ -2,23 +2,24 @@
 
 from collections.abc import Sequence
 
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.types import Scalar
-from dimc.targets.code import Size, Ssa
-from dimc.targets.summation import is_long_sum
-from dimc.targets.tensors import Tensor, TensorCode
+from dimc.targets.emit.code import Size, Ssa
+from dimc.targets.emit.summation import is_long_sum
+from dimc.targets.emit.tensors import SsaTensor, TensorCode
 
 
 class CpuCode(TensorCode):
     # The runtime's pool is made of slabs. It looks for free space in five of them, and else adds one, for good.
-    SLAB_BYTES, LARGE_BYTES = 2**26, 2**22
+    SLAB_BYTES = 2**26
+    LARGE_BYTES = 2**22
 
     def capacity(self, frames: Ssa, frame_bytes: Size) -> Ssa:
         """A large cache outgrows a slab, and so stays out of the pool. Its untouched pages take no memory."""
         beyond_slab = self.index(self.SLAB_BYTES) // frame_bytes + 1
         return (frames * frame_bytes).compare("ge", self.LARGE_BYTES).select(frames.max(beyond_slab), frames)
 
-    def reduce(self, name: str, tensor: Tensor, dims: Sequence[Dim], identity: Scalar) -> Tensor:
+    def reduce(self, name: str, tensor: SsaTensor, dims: Sequence[DimExpr], identity: Scalar) -> SsaTensor:
         """IREE adds in one chain, which drifts in float32."""
         if not is_long_sum(name, tensor, dims):
             return super().reduce(name, tensor, dims, identity)

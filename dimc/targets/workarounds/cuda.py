@@ -7,17 +7,17 @@ from enum import Flag, auto
 from functools import reduce
 from operator import or_
 
-from dimc.ir.dims import Dim
+from dimc.format.dtypes import stored_itemsize
+from dimc.ir.dims import DimExpr
 from dimc.ir.types import Scalar
-from dimc.runtime.dtypes import stored_itemsize
-from dimc.targets.code import Size, Ssa
-from dimc.targets.host import Position
-from dimc.targets.mlir_types import Type
-from dimc.targets.summation import is_long_sum, staged_reduce
-from dimc.targets.tensors import Tensor, TensorCode
+from dimc.targets.emit.code import Size, Ssa
+from dimc.targets.emit.host import Position
+from dimc.targets.emit.mlir_types import Type
+from dimc.targets.emit.summation import is_long_sum, staged_reduce
+from dimc.targets.emit.tensors import SsaTensor, TensorCode
 
 
-class _Fused(Flag):
+class _Fusible(Flag):
     """What IREE may fuse into whatever uses a tensor."""
 
     NOTHING = 0
@@ -41,99 +41,99 @@ class CudaCode(TensorCode):
     _MOST_INLINED_BYTES = 256  # IREE copies a constant up to this size into the kernels that read it.
     _CONSTANTS = ("stablehlo.constant", "util.global.load")
     _ORIGINS = (
-        (("stablehlo.slice", "tensor.extract_slice"), _Fused.SLICE),
-        (("stablehlo.reduce", "stablehlo.dot_general", "linalg.contract"), _Fused.REDUCTION),
+        (("stablehlo.slice", "tensor.extract_slice"), _Fusible.SLICE),
+        (("stablehlo.reduce", "stablehlo.dot_general", "linalg.contract"), _Fusible.REDUCTION),
     )
 
     def __init__(self) -> None:
         super().__init__()
-        self._fused: dict[str, _Fused] = {}
+        self._fused: dict[str, _Fusible] = {}
         # Inside a `generate`: the tensors that it gathers from, and the lines that must precede it.
-        self._sources: dict[str, Tensor] | None = None
+        self._sources: dict[str, SsaTensor] | None = None
         self._prologue: list[str] = []
 
-    def _fused_with(self, names: Iterable[object]) -> _Fused:
-        return reduce(or_, (self._fused.get(str(name), _Fused.NOTHING) for name in names), _Fused.NOTHING)
+    def _fused_with(self, names: Iterable[object]) -> _Fusible:
+        return reduce(or_, (self._fused.get(str(name), _Fusible.NOTHING) for name in names), _Fusible.NOTHING)
 
-    def _cut(self, tensor: Tensor, kind: _Fused) -> Tensor:
+    def _cut(self, tensor: SsaTensor, kind: _Fusible) -> SsaTensor:
         return self.unfused(tensor) if kind in self._fused_with([tensor]) else tensor
 
     def value(self, text: str, type: Type) -> Ssa:
         result = super().value(text, type)
         if str(type).startswith("tensor"):
-            own = next((kind for ops, kind in self._ORIGINS if text.lstrip('"').startswith(ops)), _Fused.NOTHING)
+            own = next((kind for ops, kind in self._ORIGINS if text.lstrip('"').startswith(ops)), _Fusible.NOTHING)
             self._fused[result.name] = own | self._fused_with(re.findall(r"%\d+", text))
         return result
 
-    def define(self, text: str, dims: Sequence[Dim], dtype: str) -> Tensor:
+    def define(self, text: str, dims: Sequence[DimExpr], dtype: str) -> SsaTensor:
         result = super().define(text, dims, dtype)
         if dims and text.startswith(self._CONSTANTS):
             size = math.prod(dim.size for dim in dims) * stored_itemsize(dtype)
             if size <= self._MOST_INLINED_BYTES:
-                self._fused[str(result)] |= _Fused.SMALL_CONSTANT
+                self._fused[str(result)] |= _Fusible.SMALL_CONSTANT
         return result
 
-    def unfused(self, tensor: Tensor) -> Tensor:
+    def unfused(self, tensor: SsaTensor) -> SsaTensor:
         result = super().unfused(tensor)
         del self._fused[str(result)]
         return result
 
-    def element(self, tensor: Tensor, position: Sequence[Size] = ()) -> Ssa:
+    def element(self, tensor: SsaTensor, position: Sequence[Size] = ()) -> Ssa:
         if self._sources is None:
             return super().element(tensor, position)
         if str(tensor) not in self._sources:
             start = len(self.lines)
-            self._sources[str(tensor)] = self._cut(tensor, _Fused.SLICE)
+            self._sources[str(tensor)] = self._cut(tensor, _Fusible.SLICE)
             self._prologue += self.lines[start:]
             del self.lines[start:]
         return super().element(self._sources[str(tensor)], position)
 
     def generate(
         self,
-        dims: Sequence[Dim],
+        dims: Sequence[DimExpr],
         dtype: str,
-        inputs: Sequence[Tensor],
+        inputs: Sequence[SsaTensor],
         body: Callable[[Position, Sequence[Ssa]], Ssa],
-    ) -> Tensor:
+    ) -> SsaTensor:
         inputs = self._apart(inputs)
         start = len(self.lines)
         self._sources = {}
         result = super().generate(dims, dtype, inputs, body)
         self.lines[start:start] = self._prologue
-        fused = self._fused_with(inputs) | (_Fused.GATHER if self._sources else _Fused.NOTHING)
+        fused = self._fused_with(inputs) | (_Fusible.GATHER if self._sources else _Fusible.NOTHING)
         self._sources = None
         self._prologue = []
-        if _Fused.GATHER | _Fused.REDUCTION in fused:  # Only its body shows that this op is a gather.
-            return self.generate(dims, dtype, [self._cut(each, _Fused.REDUCTION) for each in inputs], body)
+        if _Fusible.GATHER | _Fusible.REDUCTION in fused:  # Only its body shows that this op is a gather.
+            return self.generate(dims, dtype, [self._cut(each, _Fusible.REDUCTION) for each in inputs], body)
         self._fused[str(result)] = fused
         return result
 
-    def concat(self, tensors: Sequence[Tensor], axis: int, whole: Dim) -> Tensor:
+    def concat(self, tensors: Sequence[SsaTensor], axis: int, whole: DimExpr) -> SsaTensor:
         """IREE turns a concatenation into a gather from its pieces."""
         joined = super().concat(tensors, axis, whole)
-        self._fused[str(joined)] |= _Fused.GATHER
+        self._fused[str(joined)] |= _Fusible.GATHER
         return joined
 
-    def slice(self, tensor: Tensor, whole: Dim, part: Dim, start: Size = 0) -> Tensor:
+    def slice(self, tensor: SsaTensor, whole: DimExpr, part: DimExpr, start: Size = 0) -> SsaTensor:
         """IREE moves a slice up to the operands of elementwise ops, and crashes on one of a constant in a kernel."""
-        return super().slice(self._cut(tensor, _Fused.SMALL_CONSTANT), whole, part, start)
+        return super().slice(self._cut(tensor, _Fusible.SMALL_CONSTANT), whole, part, start)
 
-    def line_up(self, operands: Sequence[Tensor | Scalar]) -> list[Tensor]:
-        tensors = iter(self._apart([each for each in operands if isinstance(each, Tensor)]))
-        return super().line_up([next(tensors) if isinstance(each, Tensor) else each for each in operands])
+    def line_up(self, operands: Sequence[SsaTensor | Scalar]) -> list[SsaTensor]:
+        tensors = iter(self._apart([each for each in operands if isinstance(each, SsaTensor)]))
+        return super().line_up([next(tensors) if isinstance(each, SsaTensor) else each for each in operands])
 
-    def _apart(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _apart(self, operands: Sequence[SsaTensor]) -> Sequence[SsaTensor]:
         """The operands of an elementwise op, which would join a gather in one to a reduction in another."""
-        if _Fused.GATHER not in self._fused_with(operands):
+        if _Fusible.GATHER not in self._fused_with(operands):
             return operands
-        return [self._cut(each, _Fused.REDUCTION) for each in operands]
+        return [self._cut(each, _Fusible.REDUCTION) for each in operands]
 
-    def reduce(self, name: str, tensor: Tensor, dims: Sequence[Dim], identity: Scalar) -> Tensor:
+    def reduce(self, name: str, tensor: SsaTensor, dims: Sequence[DimExpr], identity: Scalar) -> SsaTensor:
         if tensor.dtype in self.WIDE_DTYPES:
             return self.unfused(super().reduce(name, self.unfused(tensor), dims, identity))
 
-        def at_once(source: Tensor, along: Sequence[Dim]) -> Tensor:
-            return TensorCode.reduce(self, name, self._cut(source, _Fused.GATHER), along, identity)
+        def at_once(source: SsaTensor, along: Sequence[DimExpr]) -> SsaTensor:
+            return TensorCode.reduce(self, name, self._cut(source, _Fusible.GATHER), along, identity)
 
         if is_long_sum(name, tensor, dims):
             return staged_reduce(self, name, tensor, dims, identity, at_once)

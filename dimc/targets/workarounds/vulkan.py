@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from dimc.errors import DimcError
-from dimc.ir.dims import Dim
+from dimc.format.dtypes import INTEGERS
+from dimc.ir.dims import DimExpr
 from dimc.ir.types import Scalar
-from dimc.runtime.dtypes import INTEGERS
-from dimc.targets.code import Size, Ssa
-from dimc.targets.host import Position, product
-from dimc.targets.summation import BLOCK, LONGEST_CHAIN, most_terms, staged_reduce
-from dimc.targets.tensors import Tensor, TensorCode
+from dimc.targets.emit.code import Size, Ssa
+from dimc.targets.emit.host import Position, product
+from dimc.targets.emit.summation import BLOCK, LONGEST_CHAIN, most_terms, staged_reduce
+from dimc.targets.emit.tensors import SsaTensor, TensorCode
 
 
 class VulkanCode(TensorCode):
@@ -19,16 +19,17 @@ class VulkanCode(TensorCode):
 
     HAS_FLOAT64 = False
 
-    def map(self, name: str, *operands: Tensor | Scalar) -> Tensor:
+    def map(self, name: str, *operands: SsaTensor | Scalar) -> SsaTensor:
         """SPIR-V has no log1p, and its stand-in loses all digits near 0; and x % inf is NaN there.
 
         An integer's remainder is taken of its absolute value, which the lowest integer does not have.
         """
-        if name == "remainder" and any(isinstance(each, Tensor) and each.dtype in INTEGERS for each in operands):
+        if name == "remainder" and any(isinstance(each, SsaTensor) and each.dtype in INTEGERS for each in operands):
             dividend, divisor = operands
             return self.map("subtract", dividend, self.map("multiply", self.map("divide", *operands), divisor))
-        result, x = super().map(name, *operands), operands[0]
-        if name == "log_plus_one" and isinstance(x, Tensor):
+        result = super().map(name, *operands)
+        x = operands[0]
+        if name == "log_plus_one" and isinstance(x, SsaTensor):
             series = x
             for power in range(6, 1, -1):
                 series = self.map("multiply", x, self.map("add", self.map("multiply", series, (1 - power) / power), 1))
@@ -38,14 +39,14 @@ class VulkanCode(TensorCode):
             return self.select(is_smaller, x, result)
         return result
 
-    def concat(self, tensors: Sequence[Tensor], axis: int, whole: Dim) -> Tensor:
+    def concat(self, tensors: Sequence[SsaTensor], axis: int, whole: DimExpr) -> SsaTensor:
         """IREE makes one shader with a branch for each piece, and then takes like branches for the same."""
         return self.concat_by_insertion(tensors, axis, whole)
 
-    def reduce(self, name: str, tensor: Tensor, dims: Sequence[Dim], identity: Scalar) -> Tensor:
+    def reduce(self, name: str, tensor: SsaTensor, dims: Sequence[DimExpr], identity: Scalar) -> SsaTensor:
         """Fused with its broadcast, a reduction over a middle axis is wrong at 32, 64 and 256 features."""
 
-        def at_once(source: Tensor, along: Sequence[Dim]) -> Tensor:
+        def at_once(source: SsaTensor, along: Sequence[DimExpr]) -> SsaTensor:
             return self.unfused(TensorCode.reduce(self, name, source, along, identity))
 
         block, longest = self._limits(name, tensor)
@@ -53,22 +54,23 @@ class VulkanCode(TensorCode):
             return at_once(tensor, dims)
         return staged_reduce(self, name, tensor, dims, identity, at_once, block=block, longest=longest)
 
-    def _limits(self, name: str, tensor: Tensor) -> tuple[int, int]:
+    def _limits(self, name: str, tensor: SsaTensor) -> tuple[int, int]:
         """How many elements make a block, and how many need no blocks."""
         is_rounded = name == "add" and tensor.dtype not in INTEGERS
         return (BLOCK, LONGEST_CHAIN) if is_rounded else (self.LONGEST_LOOP, self.LONGEST_LOOP)
 
-    def cumulate(self, tensor: Tensor, dim: Dim) -> Tensor:
+    def cumulate(self, tensor: SsaTensor, dim: DimExpr) -> SsaTensor:
         return self._cumulate(tensor, dim, most_terms([dim]))
 
-    def _cumulate(self, tensor: Tensor, dim: Dim, terms: int) -> Tensor:
+    def _cumulate(self, tensor: SsaTensor, dim: DimExpr, terms: int) -> SsaTensor:
         block, longest = self._limits("add", tensor)
         if terms <= longest:
             return super().cumulate(tensor, dim)
         width = self.index(self.width(dim))
-        blocks, within = self.new_dim(width.ceildiv(block)), self.new_dim(width.min(block))
+        blocks = self.new_dim(width.ceildiv(block))
+        within = self.new_dim(width.min(block))
 
-        def read(source: Tensor, position: Position, at: Mapping[Dim, Ssa]) -> Ssa:
+        def read(source: SsaTensor, position: Position, at: Mapping[DimExpr, Ssa]) -> Ssa:
             return self.element(source, [at.get(each) or position(each) for each in source.dims])
 
         def cut(position: Position, _: Sequence[Ssa]) -> Ssa:
@@ -88,8 +90,11 @@ class VulkanCode(TensorCode):
 
         return self.generate(tensor.dims, tensor.dtype, [], joined)
 
-    def scatter(self, combine: Callable[[Ssa, Ssa], Ssa], start: Tensor, places: Tensor, rows: Tensor) -> Tensor:
-        (updates,), at_once = places.dims, super().scatter
+    def scatter(
+        self, combine: Callable[[Ssa, Ssa], Ssa], start: SsaTensor, places: SsaTensor, rows: SsaTensor
+    ) -> SsaTensor:
+        (updates,) = places.dims
+        at_once = super().scatter
         if most_terms([updates]) <= self.LONGEST_LOOP:
             return at_once(combine, start, places, rows)
         count = self.index(self.width(updates))
@@ -99,10 +104,10 @@ class VulkanCode(TensorCode):
             pieces = (self.slice(each, updates, chunk, first) for each in (places, rows))
             return [self.handle(at_once(combine, self.held_by(so_far[0], start.dims, start.dtype), *pieces))]
 
-        (result,) = self.fold(0, count, self.LONGEST_LOOP, [self.handle(start)], step)
+        (result,) = self.fori_loop(0, count, self.LONGEST_LOOP, [self.handle(start)], step)
         return self.held_by(result, start.dims, start.dtype)
 
-    def limit_loop(self, dims: Sequence[Dim], what: str) -> None:
+    def limit_loop(self, dims: Sequence[DimExpr], what: str) -> None:
         message = f"on Vulkan, {what} runs over at most {self.LONGEST_LOOP} elements"
         length: Size = product(map(self.width, dims))
         if most_terms(dims) <= self.LONGEST_LOOP:

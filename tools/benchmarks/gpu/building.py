@@ -19,7 +19,7 @@ from dimc.runtime.artifact import weights_path
 MOST_BYTES = 40_000_000
 TOOLS = Path(__file__).parents[2]
 _EXPORTS = {"encoder": ("minilm.py", "encode"), "decoder": ("smollm.py", "generate")}
-_FEW_TESTS = "tests/frontend/test_shape.py"
+_FEW_TESTS = "tests/frontend/functional/test_shape.py"
 _CODE = {
     Path(dimc.__file__).parent: ("**/*.py",),
     TOOLS / "benchmarks": ("__init__.py", "timing.py", "gpu/*.py"),

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import dimc
-from benchmarks.gpu.work import Call, Weights, Work, Wrapper, joined, layer_names, pinned, static, upload
+from benchmarks.gpu.work import RecordedCall, Weights, Work, Wrapper, joined, layer_names, pinned, static, upload
 from benchmarks.timing import token_rows
 
 WHAT = "a call divided by its steps, from the prompts on the host to the new tokens there"
@@ -51,7 +51,8 @@ class Peer:
 
     def hidden(self, tokens: torch.Tensor, positions: torch.Tensor, attend: Attend) -> torch.Tensor:
         x = functional.embedding(tokens, self.table)
-        cos, sin = self.cos[positions], self.sin[positions]
+        cos = self.cos[positions]
+        sin = self.sin[positions]
         for number, layer in enumerate(self.layers):
             qkv = functional.linear(self.norm(f"{layer}.input_layernorm", x), self.linears[layer, "qkv"])
             qk, v = qkv.unflatten(2, (-1, _HEAD)).transpose(1, 2).split([_GROUPS * (_HEADS + 1), _GROUPS], 1)
@@ -93,14 +94,15 @@ class Peer:
 
         return functional.linear(self.hidden(token, position, attend), self.table).argmax(-1)
 
-    def call(self, prompts: np.ndarray, steps: int, wrap: Wrapper) -> Call:
+    def call(self, prompts: np.ndarray, steps: int, wrap: Wrapper) -> RecordedCall:
         """It never waits to see whether a row has ended, as dimc does after each step."""
         rows, given = prompts.shape
         shape = (rows, _GROUPS, given + steps, _HEAD)
         caches = [(static(self.table.new_zeros(shape)), static(self.table.new_zeros(shape))) for _ in self.layers]
         positions = [torch.tensor([each], device=self.table.device) for each in range(given, given + steps - 1)]
         on_host = pinned(torch.from_numpy(prompts))
-        read, step = wrap(self.read), wrap(self.step)
+        read = wrap(self.read)
+        step = wrap(self.step)
         is_compiled = step != self.step
 
         def call() -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import dimc
-from benchmarks.gpu.work import Call, Weights, Work, Wrapper, joined, layer_names, pinned, upload
+from benchmarks.gpu.work import RecordedCall, Weights, Work, Wrapper, joined, layer_names, pinned, upload
 from benchmarks.timing import Rows, token_rows, workloads
 
 WHAT = "a call, from ids on the host to each row's embedding there"
@@ -61,7 +61,7 @@ class Peer:
         total = (x if mask is None else x * mask[..., None]).sum(1, dtype=torch.float32)
         return x, functional.normalize(total)
 
-    def call(self, rows: Rows, wrap: Wrapper, packs: bool = False) -> Call:
+    def call(self, rows: Rows, wrap: Wrapper, packs: bool = False) -> RecordedCall:
         """Padding and masks are made beforehand, which dimc does within its time."""
         ids = torch.nn.utils.rnn.pad_sequence([torch.from_numpy(row) for row in rows], batch_first=True)
         mask = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]

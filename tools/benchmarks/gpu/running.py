@@ -16,11 +16,11 @@ import dimc
 from benchmarks.gpu import decoder, encoder
 from benchmarks.gpu.contents import Built, Contents
 from benchmarks.gpu.weights import weights_of, write_weights
-from benchmarks.gpu.work import Call, Work, Wrapper, on_device, torch_device
+from benchmarks.gpu.work import RecordedCall, Work, Wrapper, on_device, torch_device
 from benchmarks.timing import median_milliseconds
-from dimc.runtime.bundle import replay
-from dimc.runtime.device import open_device
-from dimc.runtime.manifest import TargetInfo
+from dimc.format.manifest import TargetInfo
+from dimc.runtime.checking.bundle import replay
+from dimc.runtime.devices.discovery import open_device
 
 _MODELS = {"encoder": encoder, "decoder": decoder}
 _WARM_UP_CALLS = 3  # torch.compile records a CUDA graph in its second call.
@@ -175,7 +175,7 @@ def _precisions(precision: str, allows_tf32: bool) -> str:
     )
 
 
-def _warmed_up(work: Work, wrap: Wrapper, allows_tf32: bool, tolerance: float) -> Call:
+def _warmed_up(work: Work, wrap: Wrapper, allows_tf32: bool, tolerance: float) -> RecordedCall:
     with _matmuls(allows_tf32):
         call = work.theirs(wrap)
         for _ in range(_WARM_UP_CALLS):

@@ -10,9 +10,9 @@ import iree.runtime as rt
 import numpy as np
 
 from benchmarks.gpu.contents import Built
+from dimc.format.dtypes import numpy_dtype
 from dimc.runtime.artifact import open_artifact, weights_path
-from dimc.runtime.dtypes import numpy_dtype
-from dimc.runtime.state import unpacked
+from dimc.runtime.calls.state import unpacked
 
 END = 2  # The token at which the decoder stops.
 _TABLES = ("word", "position", "segment", "embed_tokens")

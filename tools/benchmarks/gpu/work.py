@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 Weights = Mapping[str, torch.Tensor]
-Call = Callable[[], Any]
+RecordedCall = Callable[[], Any]
 # Leaves a function as it is, or compiles it.
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -18,8 +18,8 @@ class Work:
     """Each call starts from the host's memory and ends there, so its time includes all that the device did."""
 
     name: str
-    ours: Call
-    theirs: Callable[[Wrapper], Call]
+    ours: RecordedCall
+    theirs: Callable[[Wrapper], RecordedCall]
     # How far each side's whole answer lies from that of PyTorch in float32.
     our_error: Callable[[], float]
     error_of: Callable[[Any], float]

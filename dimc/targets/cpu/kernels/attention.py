@@ -7,33 +7,35 @@ from collections.abc import Callable, Mapping
 from itertools import accumulate
 
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.ir.ops.attention import KEY_RANGE, ROWS
-from dimc.targets.code import Size, Ssa
 from dimc.targets.cpu.kernels.kernel import STACK_BYTES, Kernel, Memory
 from dimc.targets.cpu.kernels.places import factor_view, start_of
-from dimc.targets.cpu.kernels.query_tile import BLOCK_KEYS, Matrix, QueryTile, Relative
+from dimc.targets.cpu.kernels.query_tile import BLOCK_KEYS, HeadMatrix, QueryTile, RelativeBuffers
+from dimc.targets.cpu.kernels.scheduling import worker_count
 from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction, captured_view
-from dimc.targets.cpu.kernels.shares import worker_count
-from dimc.targets.cpu.machine import Machine, Tile
+from dimc.targets.cpu.machine import Machine, RegisterTile
+from dimc.targets.emit.code import Size, Ssa
+from dimc.targets.emit.summation import LONGEST_DEPTH, most_terms
+from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.kernels.softmax import LOG2_E
 from dimc.targets.kernels.views import Extent, row_major, view_of
-from dimc.targets.lowering import Lowering
-from dimc.targets.summation import LONGEST_DEPTH, most_terms
-from dimc.targets.tensors import Tensor
-from dimc.targets.work import Amount
+from dimc.targets.lowering.functions import Lowering
+from dimc.targets.lowering.work import Amount
 
 _BLOCK_QUERIES = 128
 _WORKGROUPS_PER_WORKER = 12  # Rows differ in length, so the workers need several each to finish together.
 _STACK_FLOATS = STACK_BYTES // 4 - BLOCK_KEYS * 32  # Beside the scores.
 _WIDE_LANES = 16  # From here on, a row's last few queries repay the code of a narrower tile.
 
-_ByHead = Callable[[Ssa], Matrix]
+_ByHead = Callable[[Ssa], HeadMatrix]
 
 
-def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value) -> Tensor:
-    host, tile, heads = low.code, machine.attention_tile(), value.dims[1:-1]
+def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value) -> SsaTensor:
+    host = low.code
+    tile = machine.attention_tile()
+    heads = value.dims[1:-1]
     named = op.named(value.operands)
     (batch,) = named["key_count"].dims
     head_count = math.prod(dim.size for dim in heads)
@@ -47,19 +49,22 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
         (kernel.input(low[named[name]]) + row).scalar().to_index() for name in ROWS
     )
 
-    def by_head(base: Memory, layout: Mapping[Dim, Extent], tokens: Dim, start: Size, features: Dim) -> _ByHead:
-        strides = defaultdict[Dim, Size](int, {dim: kernel.stride(stride) for dim, stride in layout.items()})
+    def by_head(
+        base: Memory, layout: Mapping[DimExpr, Extent], tokens: DimExpr, start: Size, features: DimExpr
+    ) -> _ByHead:
+        strides = defaultdict[DimExpr, Size](int, {dim: kernel.stride(stride) for dim, stride in layout.items()})
         base += start * strides[tokens] + row * strides[batch]
 
-        def matrix(head: Ssa) -> Matrix:
+        def matrix(head: Ssa) -> HeadMatrix:
             memory = base
             for dim in reversed(heads):
-                memory, head = memory + head % dim.size * strides[dim], head // dim.size
-            return Matrix(memory, strides[tokens], strides[features], features.dimension or 0)
+                memory = memory + head % dim.size * strides[dim]
+                head = head // dim.size
+            return HeadMatrix(memory, strides[tokens], strides[features], features.dimension or 0)
 
         return matrix
 
-    def factor(name: str, tokens: Dim, start: Size, features: Dim) -> _ByHead:
+    def factor(name: str, tokens: DimExpr, start: Size, features: DimExpr) -> _ByHead:
         view = factor_view(low, view_of(low, named[name]), op)
         return by_head(start_of(kernel, view), view.strides, tokens, start, features)
 
@@ -87,7 +92,9 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
         distances = kernel.size(host.size(op.distances[0]))
         offset = kernel.input(low[named["relative_offset"]]).scalar().to_index()
 
-    lines = [op.key_dim.size, op.value_dim.size, *[op.key_dim.size, BLOCK_KEYS + tile.width] * len(op.distances)]
+    lines = [op.key_dim.size, op.value_dim.size]
+    if op.distances:
+        lines += [op.key_dim.size, BLOCK_KEYS + tile.width]
     is_long = most_terms([op.padded[1]]) > LONGEST_DEPTH
     if is_long:
         lines.append(op.value_dim.size)
@@ -95,13 +102,14 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
         scratch = kernel.stack(floats)
     else:
         number = (row * kernel.size(groups) + group) * kernel.size(grid[0]) + block
-        scratch = kernel.output([*map(host.new_dim, grid), Dim(floats)]) + number * floats
+        scratch = kernel.output([*map(host.new_dim, grid), DimExpr(floats)]) + number * floats
     buffers = [scratch + start * tile.width for start in accumulate([0, *lines])]
-    scores, first = kernel.stack(BLOCK_KEYS * tile.width), block * _BLOCK_QUERIES
+    scores = kernel.stack(BLOCK_KEYS * tile.width)
+    first = block * _BLOCK_QUERIES
     end = (first + _BLOCK_QUERIES).min(query_count)
     first_head, end_head = (each * head_count // kernel.size(groups) for each in (group, group + 1))
 
-    def attend(tile: Tile, head: Ssa, top: Ssa, count: Ssa) -> None:
+    def attend(tile: RegisterTile, head: Ssa, top: Ssa, count: Ssa) -> None:
         queries, keys, values, out = (each(head) for each in matrices)
         own = QueryTile(
             kernel,
@@ -113,7 +121,7 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
             span_sums=buffers[len(lines) - 1] if is_long else None,
             scores=scores,
             function=None if op.is_plain else ScoreFunction(op.score, [each(head) for each in captured]),
-            relative=Relative(buffers[2], table(head), distances, offset, buffers[3]) if op.distances else None,
+            relative=RelativeBuffers(buffers[2], table(head), distances, offset, buffers[3]) if op.distances else None,
             operand_type=op.operand_type,
             following=[each((head + 1).min(end_head - 1)) for each in matrices],
         )
@@ -124,7 +132,8 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
         own.store(out)
 
     with kernel.loop(first_head, end_head) as head, kernel.loop(first, end, tile.width) as top:
-        count, narrow = (end - top).min(tile.width), tile.lanes if tile.lanes >= _WIDE_LANES else 0
+        count = (end - top).min(tile.width)
+        narrow = tile.lanes if tile.lanes >= _WIDE_LANES else 0
         with kernel.when(count.compare("gt", narrow)):
             attend(tile, head, top, count)
         if narrow:

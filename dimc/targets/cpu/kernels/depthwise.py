@@ -5,48 +5,58 @@ from collections.abc import Sequence
 
 from dimc.ir import ops
 from dimc.ir.graph import Value
-from dimc.targets.code import Ssa
 from dimc.targets.cpu.kernels.elementwise import Operand
 from dimc.targets.cpu.kernels.functions import FUNCTIONS
 from dimc.targets.cpu.kernels.gather import Gathered
 from dimc.targets.cpu.kernels.kernel import Kernel, floats
 from dimc.targets.cpu.machine import Machine
-from dimc.targets.host import product
+from dimc.targets.emit.code import Ssa
+from dimc.targets.emit.host import product
+from dimc.targets.emit.rounding import as_factor
+from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.kernels.regions import apply_region
 from dimc.targets.kernels.views import View
-from dimc.targets.lowering import Lowering
-from dimc.targets.rounding import as_factor
-from dimc.targets.tensors import Tensor
-from dimc.targets.work import Amount
+from dimc.targets.lowering.functions import Lowering
+from dimc.targets.lowering.work import Amount
 
 _BLOCK_PRODUCTS = 2**17
 
 
-def lower(machine: Machine, low: Lowering, op: ops.Depthwise, value: Value) -> Tensor:
-    host, (source, weight, *others), channels = low.code, value.operands, op.channels.size
-    rows, taps = value.type.without([op.channels]), math.prod(dim.size for dim in op.dims)
+def lower(machine: Machine, low: Lowering, op: ops.Depthwise, value: Value) -> SsaTensor:
+    host = low.code
+    (source, weight, *others) = value.operands
+    channels = op.channels.size
+    rows = value.type.without([op.channels])
+    taps = math.prod(dim.size for dim in op.dims)
     gathered = Gathered.of(low, source) if op.operand_type == "float32" else None
-    if not gathered or gathered.run()[-1:] != [op.channels]:
+    if not gathered or gathered.contiguous_dims()[-1:] != [op.channels]:
         gathered = Gathered(View.whole(host.arrange(as_factor(host, low[source], op), [*rows, *op.dims, op.channels])))
-    count, block = host.index(product(map(host.width, rows))), max(_BLOCK_PRODUCTS // (taps * channels), 1)
+    count = host.index(product(map(host.width, rows)))
+    block = max(_BLOCK_PRODUCTS // (taps * channels), 1)
     vectors = min(machine.registers // 2, -(-channels // machine.lanes))
     width = vectors * machine.lanes
 
     kernel = Kernel(low, machine, "depthwise")
     weights = kernel.input(host.arrange(as_factor(host, low[weight], op), [*op.dims, op.channels]))
     epilogue_operands = [Operand.of(kernel, low[other], rows, [op.channels]) for other in others]
-    out, sums, first = kernel.output([*rows, op.channels]), kernel.stack(width), kernel.workgroup(0) * block
+    out = kernel.output([*rows, op.channels])
+    sums = kernel.stack(width)
+    first = kernel.workgroup(0) * block
     with kernel.loop(0, channels, width) as left, kernel.loop(first, (first + block).min(kernel.size(count))) as row:
-        reader, offsets = gathered.reader(kernel, rows, row), range(0, width, machine.lanes)
+        reader = gathered.reader(kernel, rows, row)
+        offsets = range(0, width, machine.lanes)
 
         def mask(offset: Ssa | int) -> Ssa | None:
             return kernel.first_lanes(kernel.index(channels) - left - offset) if channels % width else None
 
         def add_tap(tap: Ssa, totals: Sequence[Ssa]) -> list[Ssa]:
-            at, rest = {}, tap
+            at = {}
+            rest = tap
             for dim in reversed(op.dims):
-                at[dim], rest = rest % dim.size, rest // dim.size
-            (start, is_there), line = reader.start(at), weights + tap * channels + left
+                at[dim] = rest % dim.size
+                rest = rest // dim.size
+            (start, is_there) = reader.start(at)
+            line = weights + tap * channels + left
             return [
                 is_there.select((start + left + offset).vector(mask(offset)), gathered.fill).fma(
                     (line + offset).vector(mask(offset)), total
@@ -54,7 +64,9 @@ def lower(machine: Machine, low: Lowering, op: ops.Depthwise, value: Value) -> T
                 for offset, total in zip(offsets, totals, strict=True)
             ]
 
-        for offset, total in zip(offsets, kernel.fold(0, taps, 1, [kernel.splat(0)] * vectors, add_tap), strict=True):
+        for offset, total in zip(
+            offsets, kernel.fori_loop(0, taps, 1, [kernel.splat(0)] * vectors, add_tap), strict=True
+        ):
             (sums + offset).set_vector(total)
         with kernel.loop(0, (kernel.index(channels) - left).min(width), machine.lanes) as at:
             arguments = [

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dimc.ir.dims import Dim
-from dimc.targets.code import Size, Ssa
+from dimc.ir.dims import DimExpr
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
-from dimc.targets.host import product
-from dimc.targets.tensors import Tensor
+from dimc.targets.emit.code import Size, Ssa
+from dimc.targets.emit.host import product
+from dimc.targets.emit.tensors import SsaTensor
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,10 @@ class Operand:
     has_columns: bool
 
     @classmethod
-    def of(cls, kernel: Kernel, tensor: Tensor, rows: Sequence[Dim], columns: Sequence[Dim]) -> "Operand":
+    def of(cls, kernel: Kernel, tensor: SsaTensor, rows: Sequence[DimExpr], columns: Sequence[DimExpr]) -> "Operand":
         host = kernel.low.code
-        rows, columns = (dims if set(dims) & set(tensor.dims) else () for dims in (rows, columns))
+        rows = rows if set(rows) & set(tensor.dims) else ()
+        columns = columns if set(columns) & set(tensor.dims) else ()
         memory = kernel.input(host.arrange(tensor, [*rows, *columns]))
         return cls(memory, kernel.stride(product(map(host.width, columns))) if rows else 0, bool(columns))
 

@@ -1,4 +1,4 @@
-"""Reads runs of features at indices, with a fill where conditions fail: a lookup, a window, or an unpacking.
+"""Reads contiguous features at indices, with a fill where conditions fail: a lookup, a window, or an unpacking.
 
 IREE would look up each element on its own, and fill in a second pass.
 """
@@ -9,22 +9,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dimc.ir import ops
-from dimc.ir.dims import Dim
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Op, Value
-from dimc.targets.code import Ssa
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory, floats
 from dimc.targets.cpu.kernels.places import located
 from dimc.targets.cpu.machine import Machine
-from dimc.targets.host import product
+from dimc.targets.emit.code import Ssa
+from dimc.targets.emit.host import product
+from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.kernels.views import Extent, View, view_of
-from dimc.targets.lowering import Lowering
+from dimc.targets.lowering.functions import Lowering
+from dimc.targets.lowering.storage import as_stored
+from dimc.targets.lowering.work import Amount
 from dimc.targets.rules import RULES
-from dimc.targets.storage import as_stored
-from dimc.targets.tensors import Tensor
-from dimc.targets.work import Amount
 
 # Below this, it gains more to let IREE fuse the gather with its neighbours.
-_SHORTEST_RUN = 32
+_SHORTEST_SPAN = 32
 _BLOCK_ELEMENTS = 16384
 
 
@@ -33,7 +33,7 @@ class Gathered:
     """A value as a kernel reads it in place: `source` moved along each axis by an index, or else `fill`."""
 
     source: View
-    axes: Sequence[tuple[Dim, Extent]] = ()  # With their strides.
+    axes: Sequence[tuple[DimExpr, Extent]] = ()  # With their strides.
     indices: Sequence[View] = ()
     conditions: Sequence[View] = ()
     fill: float = 0
@@ -62,30 +62,32 @@ class Gathered:
         return None
 
     @property
-    def indexed(self) -> set[Dim]:
+    def indexed(self) -> set[DimExpr]:
         return {dim for view in (*self.indices, *self.conditions) for dim in view.strides}
 
-    def run(self) -> list[Dim]:
+    def contiguous_dims(self) -> list[DimExpr]:
         """The static dims that lie together in memory, outermost first."""
-        run: list[Dim] = []
+        contiguous_dims: list[DimExpr] = []
         by_stride = {step: dim for dim, step in self.source.strides.items() if dim.is_static() and dim.size > 1}
-        while (dim := by_stride.get(math.prod(each.size for each in run))) and dim not in self.indexed:
-            run.insert(0, dim)
-        return run
+        while (dim := by_stride.get(math.prod(each.size for each in contiguous_dims))) and dim not in self.indexed:
+            contiguous_dims.insert(0, dim)
+        return contiguous_dims
 
-    def reader(self, kernel: Kernel, rows: Sequence[Dim], number: Ssa) -> "Reader":
-        return Reader(kernel, self, located(kernel, [self.source, *self.indices, *self.conditions], rows, number))
+    def reader(self, kernel: Kernel, rows: Sequence[DimExpr], number: Ssa) -> "GatherReader":
+        return GatherReader(kernel, self, located(kernel, [self.source, *self.indices, *self.conditions], rows, number))
 
 
 @dataclass(frozen=True)
-class Reader:
+class GatherReader:
     kernel: Kernel
     gathered: Gathered
     places: Sequence[Memory]
 
-    def start(self, further: Mapping[Dim, Ssa]) -> tuple[Memory, Ssa]:
-        """Where the run begins at these further positions, and whether it is there rather than filled."""
-        kernel, host, gathered = self.kernel, self.kernel.low.code, self.gathered
+    def start(self, further: Mapping[DimExpr, Ssa]) -> tuple[Memory, Ssa]:
+        """Where the contiguous features begin at these further positions, and whether they are no fill."""
+        kernel = self.kernel
+        host = self.kernel.low.code
+        gathered = self.gathered
         views = [gathered.source, *gathered.indices, *gathered.conditions]
         start, *scalars = (
             place + sum(at * kernel.stride(view.strides.get(dim, 0)) for dim, at in further.items())
@@ -100,26 +102,33 @@ class Reader:
 
 
 def _lies_plainly(low: Lowering, source: Value) -> bool:
-    if not isinstance(origin := as_stored(source).op, ops.Parameter):
+    if not isinstance(origin := as_stored(source).op, ops.ReadParameter):
         return True
     buffer, panels = low.module.storage.places[origin.name]
     return buffer.dtype == "float32" and not panels
 
 
-def lower(machine: Machine, low: Lowering, op: Op, value: Value) -> Tensor | None:
-    host, gathered = low.code, Gathered.of(low, value)
+def lower(machine: Machine, low: Lowering, op: Op, value: Value) -> SsaTensor | None:
+    host = low.code
+    gathered = Gathered.of(low, value)
     # A gather that others read too is made anyway.
     is_private = isinstance(op, ops.Gather) or len(low.body.users[value.operands[1]]) == 1
-    if not gathered or not is_private or (length := math.prod(dim.size for dim in gathered.run())) < _SHORTEST_RUN:
+    if (
+        not gathered
+        or not is_private
+        or (length := math.prod(dim.size for dim in gathered.contiguous_dims())) < _SHORTEST_SPAN
+    ):
         return RULES[type(op)](low, op, value)
-    rows, block = value.type.without(gathered.run()), max(_BLOCK_ELEMENTS // length, 1)
-    # A window's taps go next to the run, in the order in which a linear layer will take them.
+    rows = value.type.without(gathered.contiguous_dims())
+    block = max(_BLOCK_ELEMENTS // length, 1)
+    # A window's taps go next to the features, in the order in which a linear layer will take them.
     taps = [dim for dim in _contracted(low, value) if dim in rows]
-    rows = (*sorted((dim for dim in rows if dim not in taps), key=Dim.is_static), *taps)
+    rows = (*sorted((dim for dim in rows if dim not in taps), key=DimExpr.is_static), *taps)
     count = host.index(product(map(host.width, rows)))
 
     kernel = Kernel(low, machine, "gather")
-    out, first = kernel.output([*rows, *gathered.run()]), kernel.workgroup(0) * block
+    out = kernel.output([*rows, *gathered.contiguous_dims()])
+    first = kernel.workgroup(0) * block
     with kernel.loop(first, (first + block).min(kernel.size(count))) as number:
         start, is_there = gathered.reader(kernel, rows, number).start({})
         with kernel.loop(0, length, machine.lanes) as at:
@@ -128,9 +137,9 @@ def lower(machine: Machine, low: Lowering, op: Op, value: Value) -> Tensor | Non
     return kernel.dispatch([count.ceildiv(block)], Amount(0, []), [floats(value.dims)])
 
 
-def _contracted(low: Lowering, value: Value) -> Sequence[Dim]:
+def _contracted(low: Lowering, value: Value) -> Sequence[DimExpr]:
     match low.body.users[value]:
-        case [Value(op=ops.Linear(dims)), *_]:
+        case [Value(op=ops.FusedLinear(dims)), *_]:
             return dims
         case [Value(op=ops.Broadcast() | ops.Rename()) as user, *_]:
             return _contracted(low, user)

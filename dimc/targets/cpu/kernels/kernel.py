@@ -6,17 +6,17 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dimc.ir.dims import Dim
-from dimc.runtime.dtypes import stored_itemsize
-from dimc.targets.code import Size, Ssa, listed
+from dimc.format.dtypes import stored_itemsize
+from dimc.ir.dims import DimExpr
 from dimc.targets.cpu.machine import Machine
-from dimc.targets.host import product
+from dimc.targets.emit.code import Size, Ssa, listed
+from dimc.targets.emit.host import product
+from dimc.targets.emit.mlir_types import BINDING, F16, F32, I1, I8, I16, I32, INDEX, element_type, memref, vector
+from dimc.targets.emit.rounding import rounded
+from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.kernels.frame import KernelCode
-from dimc.targets.lowering import Lowering
-from dimc.targets.mlir_types import BINDING, F16, F32, I1, I8, I16, I32, INDEX, element_type, memref, vector
-from dimc.targets.rounding import rounded
-from dimc.targets.tensors import Tensor
-from dimc.targets.work import Amount
+from dimc.targets.lowering.functions import Lowering
+from dimc.targets.lowering.work import Amount
 
 # A worker of IREE's claims 8 workgroups at a time, which leaves two workers with 16 and 8 of 24. So only every eighth
 # workgroup has work, and each claim is one piece of it.
@@ -54,7 +54,8 @@ class Memory:
         return rounded(self._loaded(mask), self.rounded_to)
 
     def _loaded(self, mask: Ssa | None) -> Ssa:
-        code, type = self.memref.code, vector(self.lanes)
+        code = self.memref.code
+        type = vector(self.lanes)
         if self.dtype in _NARROW:
             narrow = vector(self.lanes, _NARROW[self.dtype])
             bits = code.value(f"vector.load {self._place()} : {self.memref.type}, {narrow}", narrow)
@@ -88,7 +89,7 @@ def _widened(bits: Ssa, dtype: str) -> Ssa:
     return bits.convert("arith.extui", I32).call("arith.shli", 16).convert("arith.bitcast", F32)
 
 
-def floats(dims: Sequence[Dim]) -> Amount:
+def floats(dims: Sequence[DimExpr]) -> Amount:
     return Amount(4, dims)
 
 
@@ -98,31 +99,32 @@ class Kernel(KernelCode):
     def __init__(self, low: Lowering, machine: Machine, name: str) -> None:
         super().__init__(low, name)
         self.machine = machine
-        self._inputs: dict[Ssa, tuple[Tensor, Ssa, Memory]] = {}
-        self._outputs: list[tuple[tuple[Dim, ...], Ssa]] = []
-        self._overwritten: Tensor | None = None
-        self._read: dict[Ssa, Tensor] = {}
+        self._inputs: dict[Ssa, tuple[SsaTensor, Ssa, Memory]] = {}
+        self._outputs: list[tuple[tuple[DimExpr, ...], Ssa]] = []
+        self._overwritten: SsaTensor | None = None
+        self._read: dict[Ssa, SsaTensor] = {}
         self._allocations: list[str] = []
 
-    def input(self, tensor: Tensor) -> Memory:
+    def input(self, tensor: SsaTensor) -> Memory:
         self._read[tensor.ssa] = tensor
-        tensor = tensor.room or tensor  # Cutting it out could be a copy.
+        tensor = tensor.backing or tensor  # Cutting it out could be a copy.
         if tensor.ssa not in self._inputs:
             self._inputs[tensor.ssa] = tensor, *self._bind(tensor.dims, tensor.dtype)
         return self._inputs[tensor.ssa][2]
 
-    def output(self, dims: Sequence[Dim]) -> Memory:
+    def output(self, dims: Sequence[DimExpr]) -> Memory:
         binding, memory = self._bind(dims, "float32")
         self._outputs.append((tuple(dims), binding))
         return memory
 
-    def overwriting(self, tensor: Tensor) -> Memory:
+    def overwriting(self, tensor: SsaTensor) -> Memory:
         """The only output, in the place of an input that nothing else needs."""
         self._overwritten = tensor
         return self.input(tensor)
 
-    def _bind(self, dims: Sequence[Dim], dtype: str) -> tuple[Ssa, Memory]:
-        binding, type = self.fresh(BINDING), memref(None, _NARROW.get(dtype) or element_type(dtype))
+    def _bind(self, dims: Sequence[DimExpr], dtype: str) -> tuple[Ssa, Memory]:
+        binding = self.fresh(BINDING)
+        type = memref(None, _NARROW.get(dtype) or element_type(dtype))
         count = self.size(product(map(self.low.code.width, dims)))
         text = f"stream.binding.subspan {binding}[{self.index(0)}] : !stream.binding -> {type}{{{count}}}"
         return binding, Memory(self.value(text, type), self.machine.lanes, dtype=dtype)
@@ -144,7 +146,8 @@ class Kernel(KernelCode):
 
     def transposed(self, vectors: Sequence[Ssa]) -> Sequence[Ssa]:
         """Of as many vectors as each has lanes. Each round interleaves the first half of them with the second."""
-        lanes, type = len(vectors), vectors[0].type
+        lanes = len(vectors)
+        type = vectors[0].type
         halves = [[at // 2 + at % 2 * lanes + start for at in range(lanes)] for start in (0, lanes // 2)]
         for _ in range(lanes.bit_length() - 1):
             pairs = zip(vectors[: lanes // 2], vectors[lanes // 2 :], strict=True)
@@ -160,7 +163,7 @@ class Kernel(KernelCode):
         type = vector(self.machine.lanes, I1)
         return self.value(f"vector.create_mask {self.index(count)} : {type}", type)
 
-    def dispatch(self, grid: Sequence[Size], flops: Amount, read: Sequence[Amount] = ()) -> Tensor:
+    def dispatch(self, grid: Sequence[Size], flops: Amount, read: Sequence[Amount] = ()) -> SsaTensor:
         """Run a grid of up to three axes of workgroups, and return the first output.
 
         `read` are the bytes that it reads, if it does not read its inputs whole.
@@ -178,12 +181,13 @@ class Kernel(KernelCode):
         signature = f"({listed(types)}) -> ({tie}{listed(host.shaped_type(dims, 'float32') for dims in outputs)})"
         operands = listed([*tensors, *self._sizes])
         host.line(f"{listed(results)} = flow.dispatch @{name}::@{name}[{counts}]({operands}) : {signature}")
-        return Tensor(results[0], outputs[0], "float32")
+        return SsaTensor(results[0], outputs[0], "float32")
 
     def _finish(self) -> str:
         arguments = [*(binding for _, binding, _ in self._inputs.values()), *self._sizes.values()]
         arguments += [binding for _, binding in self._outputs]
-        work, self.lines = self.lines, []
+        work = self.lines
+        self.lines = []
         with self.when((self.value("stream.dispatch.workgroup.id[0] : index", INDEX) % _CLAIM).compare("eq", 0)):
             self.lines += work
         return self._define(arguments, _PIPELINE, [*self._allocations, *self.lines])

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from dimc.ir import ops
-from dimc.ir.dims import Dim
-from dimc.targets.code import Size, Ssa
+from dimc.ir.dims import DimExpr
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.emit.code import Size, Ssa
+from dimc.targets.emit.rounding import as_factor
 from dimc.targets.kernels.views import Extent, View
-from dimc.targets.lowering import Lowering
-from dimc.targets.rounding import as_factor
+from dimc.targets.lowering.functions import Lowering
 
 
 def factor_view(low: Lowering, view: View, op: ops.Contraction) -> View:
@@ -21,16 +21,20 @@ def start_of(kernel: Kernel, view: View) -> Memory:
     return kernel.input(view.tensor) + kernel.offset(view.offsets)
 
 
-def located(kernel: Kernel, views: Sequence[View], dims: Sequence[Dim], number: Ssa) -> list[Memory]:
+def located(kernel: Kernel, views: Sequence[View], dims: Sequence[DimExpr], number: Ssa) -> list[Memory]:
     """The place in each view of the `number`th position of `dims`, in row-major order."""
     distances = offsets(kernel, [view.strides for view in views], dims, number)
     return [start_of(kernel, view) + far for view, far in zip(views, distances, strict=True)]
 
 
-def offsets(kernel: Kernel, layouts: Sequence[Mapping[Dim, Extent]], dims: Sequence[Dim], number: Ssa) -> list[Size]:
+def offsets(
+    kernel: Kernel, layouts: Sequence[Mapping[DimExpr, Extent]], dims: Sequence[DimExpr], number: Ssa
+) -> list[Size]:
     found: list[Size] = [0] * len(layouts)
     for dim in reversed(dims):
         width = kernel.size(kernel.low.code.width(dim))
-        number, position = number // width, number % width
+        outer = number // width
+        position = number % width
+        number = outer
         found = [far + position * kernel.stride(each.get(dim, 0)) for far, each in zip(found, layouts, strict=True)]
     return found

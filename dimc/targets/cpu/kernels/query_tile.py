@@ -1,29 +1,29 @@
 """Attention for one tile of queries. The score matrix never reaches memory.
 
 The queries lie across the vector lanes, so softmax needs no horizontal reduction, and keys and values are read as
-scalars where they are, whatever their strides. Keys pass in blocks under a running maximum, so a row may be of any
+scalars where they are, whatever their strides. Keys pass in blocks through an online softmax, so a row may be of any
 length. The score function is applied to a block's scores while those are on the stack.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from dimc.targets.code import Size, Ssa, listed
 from dimc.targets.cpu.kernels.functions import exp2
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.linear import outer_product
 from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction
-from dimc.targets.cpu.machine import Tile
+from dimc.targets.cpu.machine import RegisterTile
+from dimc.targets.emit.code import Size, Ssa, listed
+from dimc.targets.emit.mlir_types import I1, vector
+from dimc.targets.emit.rounding import rounded
 from dimc.targets.kernels.softmax import FIRST_MAXIMUM, KEY_SPAN, LOG2_E
-from dimc.targets.mlir_types import I1, vector
-from dimc.targets.rounding import rounded
 
 BLOCK_KEYS = 64
 _MOST_PREFETCHED = 128  # Of a token's features. The processor follows a longer run by itself.
 
 
 @dataclass(frozen=True)
-class Matrix:
+class HeadMatrix:
     """One head's part of one row of q, k, v or the result: tokens by features."""
 
     memory: Memory
@@ -36,9 +36,9 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Relative:
+class RelativeBuffers:
     queries: Memory  # A line for each feature.
-    table: Matrix
+    table: HeadMatrix
     length: Ssa
     offset: Ssa
     scores: Memory  # A line for each distance between the block's keys and the queries.
@@ -49,7 +49,7 @@ class QueryTile:
     """Works on `count` queries from `top` on. Each buffer is made of lines with one lane per query."""
 
     kernel: Kernel
-    tile: Tile
+    tile: RegisterTile
     top: Ssa
     count: Ssa
     queries: Memory  # A line for each key feature.
@@ -57,9 +57,9 @@ class QueryTile:
     span_sums: Memory | None  # More of those in the same buffer, if there may be very many keys.
     scores: Memory  # A line for each key of the block.
     function: ScoreFunction | None  # Without one, the queries are scaled so that the scores are powers of 2.
-    relative: Relative | None
+    relative: RelativeBuffers | None
     operand_type: str
-    following: Sequence[Matrix]  # The next head's.
+    following: Sequence[HeadMatrix]  # The next head's.
 
     def line(self, buffer: Memory, number: Size) -> list[Memory]:
         start = buffer + number * self.tile.width
@@ -69,8 +69,10 @@ class QueryTile:
         """Spare lanes repeat the last query."""
         return self.top + (self.count - 1).min(lane)
 
-    def load_queries(self, queries: Matrix, lines: Memory, scale: float) -> None:
-        kernel, lanes, width = self.kernel, self.tile.lanes, self.tile.width
+    def load_queries(self, queries: HeadMatrix, lines: Memory, scale: float) -> None:
+        kernel = self.kernel
+        lanes = self.tile.lanes
+        width = self.tile.width
         whole = queries.features // lanes * lanes if queries.feature_stride == 1 else 0
         with kernel.loop(0, width, lanes) as lane, kernel.loop(0, whole, lanes) as feature:
             square = [queries.at(self.query(lane + step), feature).vector() * scale for step in range(lanes)]
@@ -79,8 +81,10 @@ class QueryTile:
         with kernel.loop(0, width) as lane, kernel.loop(whole, queries.features) as feature:
             (lines + feature * width + lane).set_scalar(queries.at(self.query(lane), feature).scalar() * scale)
 
-    def store(self, out: Matrix) -> None:
-        kernel, lanes, width = self.kernel, self.tile.lanes, self.tile.width
+    def store(self, out: HeadMatrix) -> None:
+        kernel = self.kernel
+        lanes = self.tile.lanes
+        width = self.tile.width
         whole = out.features // lanes * lanes
         with kernel.loop(0, self.count, lanes) as lane, kernel.loop(0, whole, lanes) as feature:
             square = [(self.sums + (feature + step) * width + lane).vector() for step in range(lanes)]
@@ -101,9 +105,10 @@ class QueryTile:
             def step(query: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
                 return [further(so_far[0], bound.bound(query))]
 
-            return self.kernel.fold(self.top, self.top + self.count, 1, [bound.bound(self.top)], step)[0]
+            return self.kernel.fori_loop(self.top, self.top + self.count, 1, [bound.bound(self.top)], step)[0]
 
-        first, end = self.kernel.index(0), key_count
+        first = self.kernel.index(0)
+        end = key_count
         if "first_key" in bounds:
             # Blocks begin where they would without it, so that no result depends on the other queries.
             first = outermost(bounds["first_key"], Ssa.min) // BLOCK_KEYS * BLOCK_KEYS
@@ -111,33 +116,43 @@ class QueryTile:
             end = outermost(bounds["end_key"], Ssa.max).min(key_count)
         return first, end
 
-    def attend(self, keys: Matrix, values: Matrix, key_count: Ssa, bounds: Mapping[str, ByPosition]) -> None:
+    def attend(self, keys: HeadMatrix, values: HeadMatrix, key_count: Ssa, bounds: Mapping[str, ByPosition]) -> None:
         """Leave the attention's result in `sums`."""
-        kernel, vectors = self.kernel, self.tile.vectors
+        kernel = self.kernel
+        vectors = self.tile.vectors
         first_key, end_key = self.key_range(key_count, bounds)
-        pace = kernel.index(self.tile.width * self.tile.rows).ceildiv(end_key.max(1))
+        prefetch_stride = kernel.index(self.tile.width * self.tile.rows).ceildiv(end_key.max(1))
         largest = [kernel.splat(FIRST_MAXIMUM)] * vectors
         if self.span_sums:
-            state = self.sum_spans(self.span_sums, keys, values, first_key, end_key, largest, pace)
+            state = self.sum_spans(self.span_sums, keys, values, first_key, end_key, largest, prefetch_stride)
         else:
-            state = self.sum_keys(keys, values, first_key, end_key, largest, pace)
+            state = self.sum_keys(keys, values, first_key, end_key, largest, prefetch_stride)
         factors = [key_count.compare("gt", 0).select(kernel.splat(1) / total, 0) for total in state[vectors:]]
         with kernel.loop(0, values.features) as feature:
             for place, factor in zip(self.line(self.sums, feature), factors, strict=True):
                 place.set_vector(place.vector() * factor)
 
     def sum_keys(
-        self, keys: Matrix, values: Matrix, first_key: Ssa, end_key: Ssa, largest: Sequence[Ssa], pace: Ssa
+        self,
+        keys: HeadMatrix,
+        values: HeadMatrix,
+        first_key: Ssa,
+        end_key: Ssa,
+        largest: Sequence[Ssa],
+        prefetch_stride: Ssa,
     ) -> list[Ssa]:
         """Fill `sums` for these keys. Returns the largest scores so far, and then the totals of these keys' weights."""
-        kernel, vectors = self.kernel, self.tile.vectors
+        kernel = self.kernel
+        vectors = self.tile.vectors
         with kernel.loop(0, values.features) as feature:
             for place in self.line(self.sums, feature):
                 place.set_vector(kernel.splat(0))
 
         def block(first: Ssa, carried: Sequence[Ssa]) -> list[Ssa]:
-            count, largest, totals = (end_key - first).min(BLOCK_KEYS), carried[:vectors], carried[vectors:]
-            new_largest = self.score(keys, first, count, largest, pace)
+            count = (end_key - first).min(BLOCK_KEYS)
+            largest = carried[:vectors]
+            totals = carried[vectors:]
+            new_largest = self.score(keys, first, count, largest, prefetch_stride)
             decays = [self.power(old, new) for old, new in zip(largest, new_largest, strict=True)]
             totals = self.exponentiate(count, new_largest, [*map(Ssa.__mul__, totals, decays)])
             whole = values.features - values.features % self.tile.rows
@@ -147,20 +162,21 @@ class QueryTile:
                 self.add_values(values, first, count, range(whole, values.features), decays)
             return [*new_largest, *totals]
 
-        return kernel.fold(first_key, end_key, BLOCK_KEYS, [*largest, *[kernel.splat(0)] * vectors], block)
+        return kernel.fori_loop(first_key, end_key, BLOCK_KEYS, [*largest, *[kernel.splat(0)] * vectors], block)
 
     def sum_spans(
         self,
         span_sums: Memory,
-        keys: Matrix,
-        values: Matrix,
+        keys: HeadMatrix,
+        values: HeadMatrix,
         first_key: Ssa,
         end_key: Ssa,
         largest: Sequence[Ssa],
-        pace: Ssa,
+        prefetch_stride: Ssa,
     ) -> list[Ssa]:
         """`sum_keys` for very many. The first span goes straight to `sums`, so a short row costs no more."""
-        kernel, vectors = self.kernel, self.tile.vectors
+        kernel = self.kernel
+        vectors = self.tile.vectors
         first_span = first_key // KEY_SPAN * KEY_SPAN
 
         def add_span(start: Ssa, state: Sequence[Ssa]) -> list[Ssa]:
@@ -168,7 +184,7 @@ class QueryTile:
             offset = is_later.select(kernel.index(span_sums.offset), kernel.index(self.sums.offset))
             own = replace(self, sums=replace(self.sums, offset=offset))
             span = start.max(first_key), (start + KEY_SPAN).min(end_key)
-            new_state = own.sum_keys(keys, values, *span, state[:vectors], pace)
+            new_state = own.sum_keys(keys, values, *span, state[:vectors], prefetch_stride)
             decays = [*map(self.power, state[:vectors], new_state[:vectors])]
             with kernel.when(is_later), kernel.loop(0, values.features) as feature:
                 lines = self.line(self.sums, feature), self.line(span_sums, feature)
@@ -177,26 +193,29 @@ class QueryTile:
             return [*new_state[:vectors], *map(Ssa.fma, state[vectors:], decays, new_state[vectors:])]
 
         initial = [*largest, *[kernel.splat(0)] * vectors]
-        return kernel.fold(first_span, end_key.max(first_span + 1), KEY_SPAN, initial, add_span)
+        return kernel.fori_loop(first_span, end_key.max(first_span + 1), KEY_SPAN, initial, add_span)
 
-    def prefetch(self, key: Ssa, pace: Ssa) -> None:
-        """With each tile of keys, ask for `pace` more of this tile's tokens in the next head."""
-        start = key // self.tile.rows * pace
-        with self.kernel.loop(start, (start + pace).min(self.count)) as lane:
+    def prefetch(self, key: Ssa, prefetch_stride: Ssa) -> None:
+        """With each tile of keys, ask for `prefetch_stride` more of this tile's tokens in the next head."""
+        start = key // self.tile.rows * prefetch_stride
+        with self.kernel.loop(start, (start + prefetch_stride).min(self.count)) as lane:
             for each in (each for each in self.following if each.feature_stride == 1):
                 each.at(self.top + lane, 0).prefetch(min(each.features, _MOST_PREFETCHED))
 
-    def score(self, keys: Matrix, first: Ssa, count: Ssa, largest: Sequence[Ssa], pace: Ssa) -> list[Ssa]:
+    def score(
+        self, keys: HeadMatrix, first: Ssa, count: Ssa, largest: Sequence[Ssa], prefetch_stride: Ssa
+    ) -> list[Ssa]:
         """Fill `scores` for a block of keys, and return each query's largest score so far."""
 
         def tokens(top: Ssa) -> list[Ssa]:
-            self.prefetch(first + top, pace)
+            self.prefetch(first + top, prefetch_stride)
             return [first + (top + row).min(count - 1) for row in range(self.tile.rows)]
 
         best = self.products(self.queries, keys, tokens, count, self.scores, largest)
         if not self.function:
             return best
-        width, lanes = self.tile.width, self.tile.lanes
+        width = self.tile.width
+        lanes = self.tile.lanes
         starts = range(0, width, lanes)
         functions = [self.function.for_queries([*map(self.query, range(start, start + lanes))]) for start in starts]
         if self.relative:
@@ -214,19 +233,20 @@ class QueryTile:
                 place.set_vector(scores[-1])
             return [*map(_larger, scores, so_far)]
 
-        return self.kernel.fold(0, count, 1, largest, one_key)
+        return self.kernel.fori_loop(0, count, 1, largest, one_key)
 
     def products(
         self,
         queries: Memory,
-        keys: Matrix,
+        keys: HeadMatrix,
         tokens_from: Callable[[Ssa], Sequence[Ssa]],
         count: Ssa,
         lines: Memory,
         largest: Sequence[Ssa],
     ) -> list[Ssa]:
         """Fill `count` lines, or up to a tile more, with the products of the queries and a token of `keys` each."""
-        kernel, tile = self.kernel, self.tile
+        kernel = self.kernel
+        tile = self.tile
 
         def tile_of_keys(top: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
             tokens = tokens_from(top)
@@ -236,18 +256,21 @@ class QueryTile:
                 return outer_product(tile, scalars, queries + feature * tile.width, totals)
 
             best = list(so_far)
-            scores = kernel.fold(0, keys.features, 1, [kernel.splat(0)] * (tile.rows * tile.vectors), step)
+            scores = kernel.fori_loop(0, keys.features, 1, [kernel.splat(0)] * (tile.rows * tile.vectors), step)
             for position, score in enumerate(scores):
                 (lines + top * tile.width + position * tile.lanes).set_vector(score)
                 best[position % tile.vectors] = _larger(score, best[position % tile.vectors])
             return best
 
-        return kernel.fold(0, count, tile.rows, largest, tile_of_keys)
+        return kernel.fori_loop(0, count, tile.rows, largest, tile_of_keys)
 
-    def fill_relative(self, relative: Relative, first: Ssa, count: Ssa, largest: Sequence[Ssa]) -> None:
+    def fill_relative(self, relative: RelativeBuffers, first: Ssa, count: Ssa, largest: Sequence[Ssa]) -> None:
         """A key's term for lane `n` lies in the line `n` before that for lane 0. Each bit of `n` is one pass."""
-        kernel, width, lanes = self.kernel, self.tile.width, self.tile.lanes
-        nearest, spread = relative.offset + first - self.top - (width - 1), count + (width - 1)
+        kernel = self.kernel
+        width = self.tile.width
+        lanes = self.tile.lanes
+        nearest = relative.offset + first - self.top - (width - 1)
+        spread = count + (width - 1)
 
         def tokens(top: Ssa) -> list[Ssa]:
             return [(nearest + top + row).min(relative.length - 1).max(0) for row in range(self.tile.rows)]
@@ -273,10 +296,10 @@ class QueryTile:
                 place.set_vector(rounded(weight, self.operand_type))
             return [*map(Ssa.__add__, so_far, weights)]
 
-        return self.kernel.fold(0, count, 1, totals, step)
+        return self.kernel.fori_loop(0, count, 1, totals, step)
 
     def add_values(
-        self, values: Matrix, first: Ssa, count: Ssa, features: Sequence[Size], decays: Sequence[Ssa]
+        self, values: HeadMatrix, first: Ssa, count: Ssa, features: Sequence[Size], decays: Sequence[Ssa]
     ) -> None:
         """`sums = sums * decays + weights @ values`, for a tile of features."""
         places = [place for feature in features for place in self.line(self.sums, feature)]
@@ -286,7 +309,7 @@ class QueryTile:
             scalars = [values.at(first + key, feature) for feature in features]
             return outer_product(self.tile, scalars, self.scores + key * self.tile.width, totals)
 
-        for place, total in zip(places, self.kernel.fold(0, count, 1, decayed, step), strict=True):
+        for place, total in zip(places, self.kernel.fori_loop(0, count, 1, decayed, step), strict=True):
             place.set_vector(total)
 
 

@@ -8,26 +8,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from dimc.ir.dims import Dim
-from dimc.targets.code import Size, Ssa
+from dimc.ir.dims import DimExpr
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
-from dimc.targets.cpu.kernels.shares import share_of
+from dimc.targets.cpu.kernels.scheduling import share_of
 from dimc.targets.cpu.machine import Machine
-from dimc.targets.lowering import Lowering
-from dimc.targets.mlir_types import F32
-from dimc.targets.tensors import Tensor
-from dimc.targets.work import Amount
+from dimc.targets.emit.code import Size, Ssa
+from dimc.targets.emit.mlir_types import F32
+from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.lowering.functions import Lowering
+from dimc.targets.lowering.work import Amount
 
 _FEWEST_ROWS = 256  # For a worker that finds winners.
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoreSink:
     out: Memory
     columns: int
 
     @contextmanager
-    def block(self, first_row: Ssa, end_row: Ssa) -> Iterator[Stored]:
+    def block(self, first_row: Ssa, end_row: Ssa) -> Iterator[StoreSink]:
         yield self
 
     def places(self, row: Ssa) -> Sequence[Memory]:
@@ -39,7 +39,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Largest:
+class ArgmaxSink:
     """A candidate is a score and its column. Each lane keeps one for each row of a block, and each workgroup writes one
     for every row. They begin as -inf in column 0, which is the answer if nothing beats it."""
 
@@ -49,8 +49,8 @@ class Largest:
     first_row: Size = 0
 
     @classmethod
-    def of(cls, kernel: Kernel, workgroups: Ssa, rows: Ssa, block_rows: int) -> Largest:
-        out = kernel.output([*map(kernel.low.code.new_dim, (workgroups, rows)), Dim(2)])
+    def of(cls, kernel: Kernel, workgroups: Ssa, rows: Ssa, block_rows: int) -> ArgmaxSink:
+        out = kernel.output([*map(kernel.low.code.new_dim, (workgroups, rows)), DimExpr(2)])
         out += kernel.workgroup(0) * kernel.size(rows) * 2
         with kernel.loop(0, kernel.size(rows)) as row:
             for offset, number in enumerate((-math.inf, 0)):
@@ -61,8 +61,9 @@ class Largest:
         return [self.lanes + ((row - self.first_row) * 2 + half) * self.lanes.lanes for half in range(2)]
 
     @contextmanager
-    def block(self, first_row: Ssa, end_row: Ssa) -> Iterator[Largest]:
-        kernel, own = self.kernel, dataclasses.replace(self, first_row=first_row)
+    def block(self, first_row: Ssa, end_row: Ssa) -> Iterator[ArgmaxSink]:
+        kernel = self.kernel
+        own = dataclasses.replace(self, first_row=first_row)
         with kernel.loop(first_row, end_row) as row:
             for place, number in zip(own._candidates(row), (-math.inf, 0), strict=True):
                 place.set_vector(kernel.splat(number))
@@ -78,7 +79,8 @@ class Largest:
         return []
 
     def write(self, values: Ssa, row: Ssa, column: Ssa, mask: Ssa | None) -> None:
-        places, type = self._candidates(row), self.kernel.machine.vector
+        places = self._candidates(row)
+        type = self.kernel.machine.vector
         offsets = self.kernel.value(f"arith.constant dense<{[*map(float, range(self.lanes.lanes))]}> : {type}", type)
         new = (
             mask.select(values, -math.inf) if mask else values,
@@ -98,17 +100,19 @@ def _better(earlier: Sequence[Ssa], later: Sequence[Ssa]) -> list[Ssa]:
     return [*map(wins.select, later, earlier)]
 
 
-def winners(machine: Machine, low: Lowering, candidates: Tensor, dims: Sequence[Dim]) -> Tensor:
+def winners(machine: Machine, low: Lowering, candidates: SsaTensor, dims: Sequence[DimExpr]) -> SsaTensor:
     """The column of each row's best candidate. A later workgroup has a row's later columns."""
-    kernel, (workgroups, rows) = Kernel(low, machine, "argmax"), map(low.code.size, candidates.dims[:2])
-    source, out = kernel.input(candidates), kernel.output(dims)
+    kernel = Kernel(low, machine, "argmax")
+    (workgroups, rows) = map(low.code.size, candidates.dims[:2])
+    source = kernel.input(candidates)
+    out = kernel.output(dims)
     share = share_of(kernel, low.code.index(rows), _FEWEST_ROWS, _FEWEST_ROWS)
     with kernel.loop(share.start, share.stop) as row:
 
         def candidate(workgroup: Size) -> list[Ssa]:
             return [(source + (row + workgroup * kernel.size(rows)) * 2 + half).scalar() for half in range(2)]
 
-        _, column = kernel.fold(
+        _, column = kernel.fori_loop(
             1, kernel.size(workgroups), 1, candidate(0), lambda at, best: _better(best, candidate(at))
         )
         (out + row).set_scalar(column)

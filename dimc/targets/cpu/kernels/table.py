@@ -6,11 +6,11 @@ from functools import partial
 from dimc.ir import ops
 from dimc.ir.graph import Block, Value
 from dimc.ir.types import TensorType
-from dimc.targets.cpu.kernels import attention, depthwise, linear, normalize, prefix_attention, product
+from dimc.targets.cpu.kernels import attention, decode_attention, depthwise, linear, matmul, row_reduction
 from dimc.targets.cpu.machine import Machine
+from dimc.targets.emit.summation import LONGEST_DEPTH, most_terms
 from dimc.targets.kernels.regions import is_computable
 from dimc.targets.kernels.table import KernelEntry, Kernels, too_few_queries, too_many
-from dimc.targets.summation import LONGEST_DEPTH, most_terms
 
 _MOST_OPERANDS = 24
 _FEWEST_QUERIES = 9  # They lie across a vector's lanes.
@@ -23,10 +23,10 @@ def kernels_for(machine: Machine) -> Kernels:
     return {
         ops.Attention: KernelEntry(partial(attention.lower, machine), _refuses_attention),
         ops.Depthwise: KernelEntry(partial(depthwise.lower, machine), _refuses_depthwise, _is_in_float32),
-        ops.Linear: KernelEntry(partial(linear.lower, machine), _refuses_linear, _is_in_float32),
-        ops.Normalize: KernelEntry(partial(normalize.lower, machine), _refuses_normalize, _is_in_float32),
-        ops.PrefixAttention: KernelEntry(partial(prefix_attention.lower, machine), _refuses_any_attention),
-        ops.Product: KernelEntry(partial(product.lower, machine)),
+        ops.FusedLinear: KernelEntry(partial(linear.lower, machine), _refuses_linear, _is_in_float32),
+        ops.RowReduction: KernelEntry(partial(row_reduction.lower, machine), _refuses_normalize, _is_in_float32),
+        ops.DecodeAttention: KernelEntry(partial(decode_attention.lower, machine), _refuses_any_attention),
+        ops.RaggedMatmul: KernelEntry(partial(matmul.lower, machine)),
     }
 
 
@@ -41,7 +41,7 @@ def _refuses_region(region: Block, operands: Sequence[TensorType]) -> str | None
     return too_many(operands, _MOST_OPERANDS)
 
 
-def _refuses_linear(op: ops.Linear, operands: Sequence[TensorType]) -> str | None:
+def _refuses_linear(op: ops.FusedLinear, operands: Sequence[TensorType]) -> str | None:
     if most_terms(op.dims) > _DEEPEST_LAYER:
         return f"the kernel sums at most {_DEEPEST_LAYER} terms accurately"
     return _refuses_region(op.epilogue, operands)
@@ -55,7 +55,7 @@ def _refuses_depthwise(op: ops.Depthwise, operands: Sequence[TensorType]) -> str
     return _refuses_region(op.epilogue, operands)
 
 
-def _refuses_normalize(op: ops.Normalize, operands: Sequence[TensorType]) -> str | None:
+def _refuses_normalize(op: ops.RowReduction, operands: Sequence[TensorType]) -> str | None:
     if not op.body.results[0].dims and (op.dim.dimension or 0) < _LONG_ROW:
         return f"a row that is only reduced repays a kernel from a static length of {_LONG_ROW} on"
     return _refuses_region(op.body, operands)

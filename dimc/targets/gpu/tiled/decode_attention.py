@@ -5,44 +5,47 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from dimc.targets.code import Ssa
-from dimc.targets.gpu.problems import DecodeAttention
+from dimc.targets.emit.code import Ssa
+from dimc.targets.emit.mlir_types import F32
+from dimc.targets.emit.rounding import rounded
+from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.gpu.problems import DecodeAttentionProblem
 from dimc.targets.gpu.tiled.workgroup import Workgroup
 from dimc.targets.kernels.regions import apply_region
-from dimc.targets.kernels.softmax import FIRST_MAXIMUM, fold_keys
-from dimc.targets.lowering import Lowering
-from dimc.targets.mlir_types import F32
-from dimc.targets.rounding import rounded
-from dimc.targets.tensors import Tensor
+from dimc.targets.kernels.softmax import FIRST_MAXIMUM, loop_over_keys
+from dimc.targets.lowering.functions import Lowering
 
 _THREADS = 64
 _MOST_FEATURES = 4  # Of one thread. More value features are split among workgroups.
 _UNROLLED = 4  # Which also keeps a shader's loops short enough for lavapipe.
 
 
-def launch(low: Lowering, problem: DecodeAttention) -> Tensor:
+def launch(low: Lowering, problem: DecodeAttentionProblem) -> SsaTensor:
     per_thread = min(math.ceil(problem.op.value_dim.size / _THREADS), _MOST_FEATURES)
     parts = math.ceil(problem.op.value_dim.size / (per_thread * _THREADS))
     kernel = Workgroup(low, "decode_attention", _THREADS)
     first_feature = kernel.number % parts * (per_thread * _THREADS) + kernel.thread
     features = [first_feature + each * _THREADS for each in range(per_thread)]
-    _Query(kernel, problem, kernel.number // parts, features).run()
+    _WorkgroupQuery(kernel, problem, kernel.number // parts, features).run()
     return kernel.dispatch(problem.queries * parts, problem.out)
 
 
 @dataclass(frozen=True)
-class _Query:
+class _WorkgroupQuery:
     kernel: Workgroup
-    problem: DecodeAttention
+    problem: DecodeAttentionProblem
     number: Ssa
     features: Sequence[Ssa]  # The thread's value features.
 
     def run(self) -> None:
-        kernel, problem, op = self.kernel, self.problem, self.problem.op
+        kernel = self.kernel
+        problem = self.problem
+        op = self.problem.op
         count = kernel.load_count(problem.key_count, kernel.size(problem.most_keys), self.number)
         first = kernel.load_count(problem.first_key, count, self.number) if problem.first_key else 0
         end = kernel.load_count(problem.end_key, count, self.number)
-        scores, weights = (kernel.shared_scalars(_THREADS) for _ in range(2))
+        scores = kernel.shared_scalars(_THREADS)
+        weights = kernel.shared_scalars(_THREADS)
 
         def one_block(start: Ssa, state: Sequence[Ssa]) -> Sequence[Ssa]:
             old_largest, *sums = state
@@ -74,7 +77,7 @@ class _Query:
             return [largest, *self.unrolled(size, [each * decay for each in sums], add_key)]
 
         initial = [kernel.constant(FIRST_MAXIMUM, F32), *[kernel.constant(0, F32)] * (1 + len(self.features))]
-        _, total, *sums = fold_keys(kernel, first, end, _THREADS, initial, one_block, is_long=problem.is_long)
+        _, total, *sums = loop_over_keys(kernel, first, end, _THREADS, initial, one_block, is_long=problem.is_long)
         for feature, result in zip(self.features, sums, strict=True):
             with kernel.when(feature.compare("lt", op.value_dim.size)):
                 kernel.store(problem.out, count.compare("gt", 0).select(result / total, 0), self.number, feature)
@@ -89,10 +92,12 @@ class _Query:
                 state = step(first + number, state)
             return state
 
-        return self.kernel.fold(0, count, _UNROLLED, initial, steps)
+        return self.kernel.fori_loop(0, count, _UNROLLED, initial, steps)
 
     def score(self, key: Ssa) -> Ssa:
-        kernel, problem, op = self.kernel, self.problem, self.problem.op
+        kernel = self.kernel
+        problem = self.problem
+        op = self.problem.op
 
         def add_feature(feature: Ssa | int, total: Sequence[Ssa]) -> list[Ssa]:
             left = kernel.load_factor(problem.query, op, self.number, feature)

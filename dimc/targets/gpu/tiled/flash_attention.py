@@ -5,24 +5,25 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from dimc.targets.code import Ssa
+from dimc.targets.emit.code import Ssa
+from dimc.targets.emit.mlir_types import F32
+from dimc.targets.emit.rounding import rounded
+from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.gpu.launching import ceildiv
 from dimc.targets.gpu.operands import Strided
-from dimc.targets.gpu.problems import FlashAttention
+from dimc.targets.gpu.problems import FlashAttentionProblem
 from dimc.targets.gpu.tiled.workgroup import QUAD, SharedQuads, Workgroup, lanes_of
 from dimc.targets.kernels.regions import apply_region
-from dimc.targets.kernels.softmax import FIRST_MAXIMUM, fold_keys
-from dimc.targets.lowering import Lowering
-from dimc.targets.mlir_types import F32
-from dimc.targets.rounding import rounded
-from dimc.targets.tensors import Tensor
+from dimc.targets.kernels.softmax import FIRST_MAXIMUM, loop_over_keys
+from dimc.targets.lowering.functions import Lowering
 
 LARGEST_HEAD = 128
-_QUERIES, _KEYS = 64, 16
+_QUERIES = 64
+_KEYS = 16
 _MOST_VALUE_QUADS = 16  # More value features are split among workgroups.
 
 
-def launch(low: Lowering, problem: FlashAttention) -> Tensor:
+def launch(low: Lowering, problem: FlashAttentionProblem) -> SsaTensor:
     features = problem.op.value_dim.size
     value_quads = min(math.ceil(features / 4), _MOST_VALUE_QUADS)
     parts = math.ceil(features / (4 * value_quads))
@@ -35,18 +36,18 @@ def launch(low: Lowering, problem: FlashAttention) -> Tensor:
     head = rest // parts % problem.heads
     row = rest // parts // problem.heads
     spans = [kernel.load(each, row).to_index() for each in problem.rows]
-    block = _Block(kernel, problem, value_quads, row, head, top, first_feature, *spans)
+    block = _QueryBlock(kernel, problem, value_quads, row, head, top, first_feature, *spans)
     with kernel.when(top.compare("lt", block.query_count)):
         block.run()
     return kernel.dispatch(problem.row_count * blocks * (problem.heads * parts), problem.out)
 
 
 @dataclass(frozen=True)
-class _Block:
+class _QueryBlock:
     """The queries of one row and head from `top` on, and their value features from `first_feature` on."""
 
     kernel: Workgroup
-    problem: FlashAttention
+    problem: FlashAttentionProblem
     value_quads: int
     row: Ssa
     head: Ssa
@@ -58,7 +59,9 @@ class _Block:
     key_count: Ssa
 
     def run(self) -> None:
-        kernel, problem, op = self.kernel, self.problem, self.problem.op
+        kernel = self.kernel
+        problem = self.problem
+        op = self.problem.op
         query = (self.top + kernel.thread).min(self.query_count - 1)  # Spare threads repeat the last.
         token = self.query_start + query
         features = [kernel.load_factor(problem.query, op, self.head, token, each) for each in range(op.key_dim.size)]
@@ -81,13 +84,13 @@ class _Block:
             self.stage_keys(keys, start)
             self.stage_values(values, start, end)
             kernel.barrier()
-            state = kernel.fold(0, (end - start).min(_KEYS).ceildiv(4), 1, state, four_keys)
+            state = kernel.fori_loop(0, (end - start).min(_KEYS).ceildiv(4), 1, state, four_keys)
             kernel.barrier()
             return state
 
         initial = [kernel.constant(FIRST_MAXIMUM, F32), kernel.constant(0, F32)]
         initial += [kernel.constant(0, QUAD)] * self.value_quads
-        _, total, *sums = fold_keys(kernel, first, end, _KEYS, initial, one_block, is_long=problem.is_long)
+        _, total, *sums = loop_over_keys(kernel, first, end, _KEYS, initial, one_block, is_long=problem.is_long)
         with kernel.when((self.top + kernel.thread).compare("lt", self.query_count)):
             self.write(token, total, sums)
 
@@ -98,14 +101,18 @@ class _Block:
             return self.kernel.load_count(bound, self.key_count, self.row, self.head, query)
 
         stop = (self.top + _QUERIES).min(self.query_count)
-        return self.kernel.fold(self.top, stop, 1, [of(self.top)], lambda query, best: [further(best[0], of(query))])[0]
+        return self.kernel.fori_loop(
+            self.top, stop, 1, [of(self.top)], lambda query, best: [further(best[0], of(query))]
+        )[0]
 
     def key_token(self, key: Ssa) -> Ssa:
         return self.key_start + key.min(self.key_count - 1)
 
     def stage_keys(self, shared: SharedQuads, start: Ssa) -> None:
         """A quad holds one feature of four keys."""
-        kernel, problem, features = self.kernel, self.problem, self.problem.op.key_dim.size
+        kernel = self.kernel
+        problem = self.problem
+        features = self.problem.op.key_dim.size
         with kernel.slots(_KEYS // 4 * features) as slot:
             tokens = [self.key_token(start + slot // features * 4 + lane) for lane in range(4)]
             feature = slot % features
@@ -118,7 +125,8 @@ class _Block:
 
     def stage_values(self, shared: SharedQuads, start: Ssa, end: Ssa) -> None:
         """A quad holds four features of one key."""
-        kernel, problem = self.kernel, self.problem
+        kernel = self.kernel
+        problem = self.problem
         with kernel.slots(_KEYS * self.value_quads) as slot:
             key = start + slot // self.value_quads
             lanes = []
@@ -152,7 +160,8 @@ class _Block:
         return [largest, total, *sums]
 
     def write(self, token: Ssa, total: Ssa, sums: Sequence[Ssa]) -> None:
-        kernel, problem = self.kernel, self.problem
+        kernel = self.kernel
+        problem = self.problem
         factor = self.key_count.compare("gt", 0).select(total.like(1) / total, 0)
         for quad, results in enumerate(sums):
             for lane, result in enumerate(lanes_of(results * factor)):

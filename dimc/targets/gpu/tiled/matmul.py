@@ -4,20 +4,20 @@ tile of sums. A thread's rows and columns lie apart, so that neighbouring thread
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from dimc.targets.code import Size, Ssa
+from dimc.targets.emit.code import Size, Ssa
+from dimc.targets.emit.summation import blocked_sum, depth_blocks
+from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.gpu.launching import FULL_GRID, fitted, launch_matmul, repays_several_tiles
-from dimc.targets.gpu.problems import Matmul
+from dimc.targets.gpu.problems import MatmulProblem
 from dimc.targets.gpu.tiled.workgroup import QUAD, SharedQuads, Workgroup, lanes_of
 from dimc.targets.kernels.regions import apply_region
-from dimc.targets.lowering import Lowering
-from dimc.targets.summation import blocked_sum, depth_blocks
-from dimc.targets.tensors import Tensor
+from dimc.targets.lowering.functions import Lowering
 
 _K_BLOCK = 16
 
 
 @dataclass(frozen=True)
-class _Tile:
+class _ThreadTile:
     """`down` by `across` threads. Each has `row_quads` times four rows, and four columns."""
 
     down: int
@@ -34,19 +34,20 @@ class _Tile:
         return 4 * self.across
 
 
-def launch(low: Lowering, problem: Matmul) -> Tensor:
+def launch(low: Lowering, problem: MatmulProblem) -> SsaTensor:
     if repays_several_tiles(problem):
-        tiles = [_Tile(8, 16, row_quads=2, fewest_blocks=3 * FULL_GRID), _Tile(8, 16), _Tile(4, 8)]
+        tiles = [_ThreadTile(8, 16, row_quads=2, fewest_blocks=3 * FULL_GRID), _ThreadTile(8, 16), _ThreadTile(4, 8)]
     else:
         across = fitted(problem.columns, 64, least=4) // 4
-        tiles = [_Tile(min(fitted(problem.rows, 128, least=4) // 4, 128 // across), across)]
+        tiles = [_ThreadTile(min(fitted(problem.rows, 128, least=4) // 4, 128 // across), across)]
     return launch_matmul(low, problem, tiles, _launch_tile)
 
 
-def _launch_tile(low: Lowering, problem: Matmul, tile: _Tile, workgroups: Size) -> Tensor:
+def _launch_tile(low: Lowering, problem: MatmulProblem, tile: _ThreadTile, workgroups: Size) -> SsaTensor:
     kernel = Workgroup(low, "matmul", tile.down * tile.across)
     sizes = [*map(kernel.size, (problem.rows, problem.columns, problem.depth))]
-    down, across = sizes[0].ceildiv(tile.rows), sizes[1].ceildiv(tile.columns)
+    down = sizes[0].ceildiv(tile.rows)
+    across = sizes[1].ceildiv(tile.columns)
     entry = kernel.number // across // down
     top = kernel.number // across % down * tile.rows
     left = kernel.number % across * tile.columns
@@ -54,18 +55,18 @@ def _launch_tile(low: Lowering, problem: Matmul, tile: _Tile, workgroups: Size) 
         kernel.load_count(lengths, size, entry) for lengths, size in zip(problem.lengths, sizes, strict=True)
     )
     with kernel.when(top.compare("lt", rows) & left.compare("lt", columns)):
-        block = _Block(kernel, problem, tile, entry, top, left, rows, columns, depth)
+        block = _OutputBlock(kernel, problem, tile, entry, top, left, rows, columns, depth)
         block.write(block.sums())
     return kernel.dispatch(workgroups, problem.out)
 
 
 @dataclass(frozen=True)
-class _Block:
+class _OutputBlock:
     """A workgroup's part of the result. `rows`, `columns` and `depth` are those of its whole entry."""
 
     kernel: Workgroup
-    problem: Matmul
-    tile: _Tile
+    problem: MatmulProblem
+    tile: _ThreadTile
     entry: Ssa
     top: Ssa
     left: Ssa
@@ -79,9 +80,12 @@ class _Block:
 
     def sums(self) -> list[Ssa]:
         """A quad of columns for each of the thread's rows."""
-        kernel, problem, tile = self.kernel, self.problem, self.tile
+        kernel = self.kernel
+        problem = self.problem
+        tile = self.tile
         # A spare quad in each line keeps the threads that stage a column from meeting in one bank.
-        left_pitch, right_pitch = tile.rows // 4 + 1, tile.across + 1
+        left_pitch = tile.rows // 4 + 1
+        right_pitch = tile.across + 1
         lefts = kernel.shared_quads(self.k_block * left_pitch)
         rights = kernel.shared_quads(self.k_block * right_pitch)
         unrolled = min(self.k_block, 4)
@@ -107,7 +111,7 @@ class _Block:
             self.stage(lefts, tile.rows // 4, start, left_factor, problem.left.is_contiguous(2))
             self.stage(rights, tile.across, start, right_factor, problem.right.is_contiguous(1))
             kernel.barrier()
-            sums = kernel.fold(0, self.k_block, unrolled, sums, outer_products)
+            sums = kernel.fori_loop(0, self.k_block, unrolled, sums, outer_products)
             kernel.barrier()
             return sums
 
@@ -130,7 +134,9 @@ class _Block:
 
     def write(self, sums: Sequence[Ssa]) -> None:
         """The sums rotate through a loop, so that the epilogue's code stands once and not for each row."""
-        kernel, problem, tile = self.kernel, self.problem, self.tile
+        kernel = self.kernel
+        problem = self.problem
+        tile = self.tile
 
         def one_row(number: Ssa, pending: Sequence[Ssa]) -> Sequence[Ssa]:
             row = self.top + kernel.thread // tile.across + number // 4 * tile.down + number % 4 * (tile.rows // 4)
@@ -143,4 +149,4 @@ class _Block:
                     kernel.store(problem.out, total, self.entry, row, column)
             return [*pending[1:], pending[0]]
 
-        kernel.fold(0, len(sums), 1, sums, one_row)
+        kernel.fori_loop(0, len(sums), 1, sums, one_row)

@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 
 from dimc.ir import ops
 from dimc.ir.graph import Value
-from dimc.targets.code import Size, Ssa
+from dimc.targets.emit.code import Size, Ssa
+from dimc.targets.emit.mlir_types import F32
+from dimc.targets.emit.summation import blocked_sum, row_blocks
+from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.gpu.launching import ceildiv, fitted
-from dimc.targets.gpu.problems import RowReduction
+from dimc.targets.gpu.problems import RowReductionProblem
 from dimc.targets.gpu.tiled.workgroup import Workgroup
 from dimc.targets.kernels.regions import compute
-from dimc.targets.lowering import Lowering
-from dimc.targets.mlir_types import F32
-from dimc.targets.summation import blocked_sum, row_blocks
-from dimc.targets.tensors import Tensor
+from dimc.targets.lowering.functions import Lowering
 
 _THREADS = 128
 _ELEMENTS_PER_THREAD = 16
@@ -31,7 +31,7 @@ def _threads_per_row(columns: Size, are_rows_adjacent: bool) -> int:
     return _THREADS if columns >= _LONG_ROW else fitted(columns // _ELEMENTS_PER_THREAD, _WARP)
 
 
-def launch(low: Lowering, problem: RowReduction) -> Tensor:
+def launch(low: Lowering, problem: RowReductionProblem) -> SsaTensor:
     # Neighbouring threads take whatever lies next to each other in memory.
     are_rows_adjacent = not any(each.is_contiguous(1) for each in problem.operands)
     lanes = _threads_per_row(problem.columns, are_rows_adjacent)
@@ -66,7 +66,7 @@ def launch(low: Lowering, problem: RowReduction) -> Tensor:
         if lanes > 1:
             partials.store(kernel.thread, result)
             kernel.barrier()
-            (result,) = kernel.fold(0, lanes, 1, identity, all_parts)
+            (result,) = kernel.fori_loop(0, lanes, 1, identity, all_parts)
             kernel.barrier()
         return result
 

@@ -5,13 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from dimc.ir import ops
-from dimc.targets.code import Size, Ssa, listed
-from dimc.targets.gpu.launching import dispatch
-from dimc.targets.gpu.operands import Strided
-from dimc.targets.kernels.frame import KernelCode
-from dimc.targets.kernels.views import extent
-from dimc.targets.lowering import Lowering
-from dimc.targets.mlir_types import (
+from dimc.targets.emit.code import Size, Ssa, listed
+from dimc.targets.emit.mlir_types import (
     BINDING,
     F16,
     F32,
@@ -24,8 +19,13 @@ from dimc.targets.mlir_types import (
     memref,
     vector,
 )
-from dimc.targets.rounding import needs_rounding, rounded
-from dimc.targets.tensors import Tensor
+from dimc.targets.emit.rounding import needs_rounding, rounded
+from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.gpu.launching import dispatch
+from dimc.targets.gpu.operands import Strided
+from dimc.targets.kernels.frame import KernelCode
+from dimc.targets.kernels.views import extent
+from dimc.targets.lowering.functions import Lowering
 
 QUAD = vector(4)
 _LONGEST_AXIS = 32768
@@ -76,7 +76,7 @@ class Workgroup(KernelCode):
     def __init__(self, low: Lowering, name: str, threads: int) -> None:
         super().__init__(low, name)
         self.threads = threads
-        self._bound: dict[Ssa, tuple[Tensor, Ssa, Ssa]] = {}
+        self._bound: dict[Ssa, tuple[SsaTensor, Ssa, Ssa]] = {}
         self.thread = self.value("gpu.thread_id x", INDEX)
         x, y = (self.value(f"stream.dispatch.workgroup.id[{axis}] : index", INDEX) for axis in range(2))
         self.number = y * _LONGEST_AXIS + x
@@ -87,7 +87,8 @@ class Workgroup(KernelCode):
 
     @contextmanager
     def _in_prologue(self) -> Iterator[None]:
-        body, self.lines = self.lines, self._prologue
+        body = self.lines
+        self.lines = self._prologue
         yield
         self.lines = body
 
@@ -105,7 +106,7 @@ class Workgroup(KernelCode):
     def barrier(self) -> None:
         self.line("gpu.barrier")
 
-    def _memory(self, tensor: Tensor) -> Ssa:
+    def _memory(self, tensor: SsaTensor) -> Ssa:
         if tensor.ssa not in self._bound:
             binding = self.fresh(BINDING)
             type = memref(None, I16 if tensor.dtype == "bfloat16" else element_type(tensor.dtype), _AT_ANY_OFFSET)
@@ -168,9 +169,10 @@ class Workgroup(KernelCode):
             else:
                 yield slot
 
-    def dispatch(self, workgroups: Size, out: Strided) -> Tensor:
+    def dispatch(self, workgroups: Size, out: Strided) -> SsaTensor:
         host = self.low.code
-        body, self.lines = self.lines, self._prologue
+        body = self.lines
+        self.lines = self._prologue
         with self.when(self.number.compare("lt", self.size(workgroups))):
             self.lines += body
         tensors = [tensor for tensor, _, _ in self._bound.values()]

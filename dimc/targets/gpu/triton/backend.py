@@ -7,23 +7,23 @@ from typing import Any
 import triton.language as tl
 
 from dimc.ir import ops
-from dimc.targets.code import Size
+from dimc.targets.emit.code import Size
+from dimc.targets.emit.summation import depth_blocks, row_blocks
+from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.gpu.launching import FULL_GRID, ceildiv, fitted, launch_matmul, repays_several_tiles
-from dimc.targets.gpu.problems import DecodeAttention, FlashAttention, Matmul, RowReduction
+from dimc.targets.gpu.problems import DecodeAttentionProblem, FlashAttentionProblem, MatmulProblem, RowReductionProblem
 from dimc.targets.gpu.tiled import TiledBackend
 from dimc.targets.gpu.triton.kernels import attention, matmul, row_reduction
 from dimc.targets.gpu.triton.launch import launch
-from dimc.targets.gpu.triton.regions import Function
-from dimc.targets.lowering import Lowering
-from dimc.targets.summation import depth_blocks, row_blocks
-from dimc.targets.tensors import Tensor
+from dimc.targets.gpu.triton.regions import RegionFunction
+from dimc.targets.lowering.functions import Lowering
 
 _MMA_SIDE = 16
 _ELEMENTS_PER_BLOCK = 2048  # Of the kernels that use no tensor cores.
 
 
 @dataclass(frozen=True)
-class _Tile:
+class _ProgramTile:
     rows: int
     columns: int
     depth: int
@@ -35,14 +35,14 @@ class _Tile:
 # From many rows to a few. The float32 tiles have one depth, since the bits of tf32x3's sums depend on it. Triton lays
 # all of their warps along the longer side, 16 rows or 8 columns to each.
 _FLOAT32_TILES = (
-    _Tile(128, 64, 32, warps=8),
-    _Tile(128, 32, 32, warps=8, fewest_blocks=FULL_GRID // 2),
-    _Tile(16, 32, 32, warps=4, stages=4),
+    _ProgramTile(128, 64, 32, warps=8),
+    _ProgramTile(128, 32, 32, warps=8, fewest_blocks=FULL_GRID // 2),
+    _ProgramTile(16, 32, 32, warps=4, stages=4),
 )
 _HALF_TILES = (
-    _Tile(128, 128, 32, warps=8),
-    _Tile(64, 128, 64, warps=8, fewest_blocks=FULL_GRID // 3),
-    _Tile(16, 32, 128, warps=4),
+    _ProgramTile(128, 128, 32, warps=8),
+    _ProgramTile(64, 128, 64, warps=8, fewest_blocks=FULL_GRID // 3),
+    _ProgramTile(16, 32, 128, warps=4),
 )
 
 
@@ -58,18 +58,19 @@ def _operand_type(op: ops.Contraction) -> Any:
 class TritonBackend:
     capability: int
 
-    def matmul(self, low: Lowering, problem: Matmul) -> Tensor:
-        columns, depth = problem.columns, problem.depth
+    def matmul(self, low: Lowering, problem: MatmulProblem) -> SsaTensor:
+        columns = problem.columns
+        depth = problem.depth
         if _is_small(columns, depth):
             return TiledBackend.matmul(low, problem)
         if repays_several_tiles(problem):
             tiles = [*(_FLOAT32_TILES if problem.op.operand_type == "float32" else _HALF_TILES)]
         else:
             sides = fitted(problem.rows, 64, _MMA_SIDE), fitted(columns, 64), fitted(depth, 32)
-            tiles = [_Tile(*sides, warps=4)]
+            tiles = [_ProgramTile(*sides, warps=4)]
         return launch_matmul(low, problem, tiles, self._matmul_tile)
 
-    def _matmul_tile(self, low: Lowering, problem: Matmul, tile: _Tile, blocks: Size) -> Tensor:
+    def _matmul_tile(self, low: Lowering, problem: MatmulProblem, tile: _ProgramTile, blocks: Size) -> SsaTensor:
         return launch(
             low,
             self.capability,
@@ -85,7 +86,7 @@ class TritonBackend:
             rows=problem.rows,
             columns=problem.columns,
             depth=problem.depth,
-            EPILOGUE=Function.of(problem.epilogue) if problem.epilogue else None,
+            EPILOGUE=RegionFunction.of(problem.epilogue) if problem.epilogue else None,
             OPERAND_TYPE=_operand_type(problem.op),
             BLOCK_ROWS=tile.rows,
             BLOCK_COLUMNS=tile.columns,
@@ -93,7 +94,7 @@ class TritonBackend:
             SPAN=next(iter(depth_blocks(problem.most_terms)), None),
         )
 
-    def flash_attention(self, low: Lowering, problem: FlashAttention) -> Tensor:
+    def flash_attention(self, low: Lowering, problem: FlashAttentionProblem) -> SsaTensor:
         op = problem.op
         if _is_small(op.key_dim.size) and _is_small(op.value_dim.size):
             return TiledBackend.flash_attention(low, problem)
@@ -123,7 +124,7 @@ class TritonBackend:
             end_key=problem.end_key,
             captured=problem.captured,
             blocks=blocks,
-            SCORE=Function.of(op.score),
+            SCORE=RegionFunction.of(op.score),
             SCALE=op.scale,
             OPERAND_TYPE=_operand_type(op),
             HEADS=problem.heads,
@@ -136,7 +137,7 @@ class TritonBackend:
             IS_LONG=problem.is_long,
         )
 
-    def decode_attention(self, low: Lowering, problem: DecodeAttention) -> Tensor:
+    def decode_attention(self, low: Lowering, problem: DecodeAttentionProblem) -> SsaTensor:
         op = problem.op
         if _is_small(op.key_dim.size) and _is_small(op.value_dim.size):
             return TiledBackend.decode_attention(low, problem)
@@ -158,7 +159,7 @@ class TritonBackend:
             end_key=problem.end_key,
             captured=problem.captured,
             most_keys=problem.most_keys,
-            SCORE=Function.of(op.score),
+            SCORE=RegionFunction.of(op.score),
             SCALE=op.scale,
             OPERAND_TYPE=_operand_type(op),
             KEY_DIM=op.key_dim.size,
@@ -169,14 +170,15 @@ class TritonBackend:
             IS_LONG=problem.is_long,
         )
 
-    def row_reduction(self, low: Lowering, problem: RowReduction) -> Tensor:
+    def row_reduction(self, low: Lowering, problem: RowReductionProblem) -> SsaTensor:
         if _is_small(problem.columns):
             return TiledBackend.row_reduction(low, problem)
         columns = fitted(problem.columns, _ELEMENTS_PER_BLOCK) if isinstance(problem.columns, int) else 128
         rows = fitted(problem.rows, max(_ELEMENTS_PER_BLOCK // 2 // columns, 1))
-        known, terms = [*problem.body.arguments], []
+        known = [*problem.body.arguments]
+        terms = []
         for _, step in problem.reductions:
-            terms.append(Function([*known], step.operands[0]))
+            terms.append(RegionFunction([*known], step.operands[0]))
             known.append(step)
         return launch(
             low,
@@ -193,7 +195,7 @@ class TritonBackend:
             TERMS=terms,
             KINDS=[op.kind for op, _ in problem.reductions],
             IDENTITIES=[float(op.identity("float32")) for op, _ in problem.reductions],
-            RESULT=Function(known, problem.body.results[0]),
+            RESULT=RegionFunction(known, problem.body.results[0]),
             GIVES_ROWS=problem.gives_rows,
             BLOCK_ROWS=rows,
             BLOCK_COLUMNS=columns,

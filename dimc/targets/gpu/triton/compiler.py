@@ -18,18 +18,18 @@ _ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
-class Parameter:
+class KernelParameter:
     name: str
     type: str
     is_aligned: bool = False
 
 
 @dataclass(frozen=True)
-class Source:
+class KernelSource:
     """A module with a function called `ENTRY`, and how to compile that."""
 
     text: str
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[KernelParameter, ...]
     warps: int
     stages: int
 
@@ -41,7 +41,7 @@ class Ptx:
     shared_bytes: int
 
 
-def compile_source(source: Source, name: str, capability: int) -> Ptx:
+def compile_source(source: KernelSource, name: str, capability: int) -> Ptx:
     """Triton keeps what it has compiled in a cache on disk."""
     signature = {each.name: each.type for each in source.parameters}
     aligned = [position for position, each in enumerate(source.parameters) if each.is_aligned]

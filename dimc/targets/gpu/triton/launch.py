@@ -9,30 +9,31 @@ from typing import Any
 
 import triton.language as tl
 
-from dimc.targets.code import Size, Ssa, listed
+from dimc.targets.emit.code import Size, Ssa, listed
+from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.gpu.launching import dispatch
 from dimc.targets.gpu.operands import Strided
-from dimc.targets.gpu.triton.compiler import ENTRY, Parameter, Ptx, Source, compile_source
-from dimc.targets.gpu.triton.regions import Function, literal
+from dimc.targets.gpu.triton.compiler import ENTRY, KernelParameter, KernelSource, Ptx, compile_source
+from dimc.targets.gpu.triton.regions import RegionFunction, literal
 from dimc.targets.kernels.views import Monomial
-from dimc.targets.lowering import Lowering
-from dimc.targets.tensors import Tensor
+from dimc.targets.lowering.functions import Lowering
 
 _ELEMENTS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int8": "i8", "int32": "i32", "bool": "i32"}
 _IMPORTS = """import triton
 import triton.language as tl
 from triton.language.extra import libdevice
-from dimc.targets.gpu.triton.kernels.operands import Strided
+from dimc.targets.gpu.triton.kernels.operands import StridedPointer
 from dimc.targets.gpu.triton.kernels.row_reduction import maximum, minimum
 """
 
 
 def launch(
     low: Lowering, capability: int, kernel: Any, programs: Size, *, warps: int, stages: int, **arguments: Any
-) -> Tensor:
+) -> SsaTensor:
     """Run so many programs of a kernel, and return its argument `out`."""
-    host, entry = low.code, _Entry(low)
-    source = Source(entry.text(kernel, arguments), entry.parameters(), warps, stages)
+    host = low.code
+    entry = _EntryFunction(low)
+    source = KernelSource(entry.text(kernel, arguments), entry.parameters(), warps, stages)
     executables = low.module.executables
     if (key := repr(source)) not in executables:
         name = f"triton_{kernel.__name__}_{len(executables)}"
@@ -45,22 +46,22 @@ def launch(
     return dispatch(host, f"@{name}::@ptx::@{name}", [count, count.min(1)], tensors, sizes, arguments["out"].tensor)
 
 
-class _Entry:
+class _EntryFunction:
     """Collects the entry function's parameters while it spells the kernel's arguments. The output comes first."""
 
     def __init__(self, low: Lowering) -> None:
         self._host = low.code
-        self.tensors: dict[Ssa, Tensor] = {}
+        self.tensors: dict[Ssa, SsaTensor] = {}
         self.sizes: list[Ssa] = []
         self._aligned: set[Ssa] = set()
         self._functions: list[str] = []
 
-    def parameters(self) -> tuple[Parameter, ...]:
+    def parameters(self) -> tuple[KernelParameter, ...]:
         pointers = [
-            Parameter(f"p{number}", f"*{_ELEMENTS[tensor.dtype]}", tensor.ssa in self._aligned)
+            KernelParameter(f"p{number}", f"*{_ELEMENTS[tensor.dtype]}", tensor.ssa in self._aligned)
             for number, tensor in enumerate(self.tensors.values())
         ]
-        return (*pointers, *(Parameter(f"n{number}", "i32") for number in range(len(self.sizes))))
+        return (*pointers, *(KernelParameter(f"n{number}", "i32") for number in range(len(self.sizes))))
 
     def text(self, kernel: Any, arguments: Mapping[str, Any]) -> str:
         self._pointer(arguments["out"])
@@ -78,7 +79,7 @@ class _Entry:
     def _spelled(self, argument: Any) -> str:
         match argument:
             case Strided():
-                return f"Strided({self._pointer(argument)}, {self._spelled(argument.axes)})"
+                return f"StridedPointer({self._pointer(argument)}, {self._spelled(argument.axes)})"
             case Monomial(factor, dims):
                 widths = [f"{self._spelled(self._host.width(dim))}.to(tl.int64)" for dim in dims]
                 return " * ".join([*widths, str(factor)])
@@ -86,7 +87,7 @@ class _Entry:
                 if argument not in self.sizes:
                     self.sizes.append(argument)
                 return f"n{self.sizes.index(argument)}"
-            case Function():
+            case RegionFunction():
                 name = f"region{len(self._functions)}"
                 self._functions.append(argument.source(name))
                 return name

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dimc.format.dtypes import FLOATS, HALVES
 from dimc.ir import ops
 from dimc.ir.graph import Block, Value
-from dimc.runtime.dtypes import FLOATS, HALVES
 from dimc.targets.kernels.regions import steps_to
 
 _HELD_AS = {"bool": "tl.int1", "int32": "tl.int32"} | dict.fromkeys(FLOATS, "tl.float32")
@@ -31,14 +31,14 @@ def literal(number: float) -> str:
 
 
 @dataclass(frozen=True)
-class Function:
+class RegionFunction:
     """Computes `result` from a tuple of the `arguments`, as they were loaded."""
 
     arguments: Sequence[Value]
     result: Value
 
     @classmethod
-    def of(cls, region: Block) -> "Function":
+    def of(cls, region: Block) -> "RegionFunction":
         return cls(region.arguments, region.results[0])
 
     def source(self, name: str) -> str:

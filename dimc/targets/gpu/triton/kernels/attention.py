@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from dimc.targets.gpu.triton.kernels.matmul import multiply_add, rounded
-from dimc.targets.gpu.triton.kernels.operands import Strided, load, load_count, load_each, load_scalar, store
+from dimc.targets.gpu.triton.kernels.operands import StridedPointer, load, load_count, load_each, load_scalar, store
 from dimc.targets.kernels import softmax
 
 FIRST_MAXIMUM = tl.constexpr(softmax.FIRST_MAXIMUM)
@@ -41,13 +41,13 @@ def _normalised(sums: tl.tensor, total: tl.tensor, key_count: tl.tensor) -> tl.t
 
 @triton.jit
 def flash_attention(
-    query: Strided,
-    key: Strided,
-    value: Strided,
-    out: Strided,
+    query: StridedPointer,
+    key: StridedPointer,
+    value: StridedPointer,
+    out: StridedPointer,
     rows: tl.tuple,
-    first_key: Strided | None,
-    end_key: Strided | None,
+    first_key: StridedPointer | None,
+    end_key: StridedPointer | None,
     captured: tl.tuple,
     blocks: tl.tensor,
     SCORE: tl.constexpr,
@@ -124,13 +124,13 @@ def _factor(x: tl.tensor, OPERAND_TYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode_attention(
-    query: Strided,
-    key: Strided,
-    value: Strided,
-    out: Strided,
-    key_count: Strided,
-    first_key: Strided | None,
-    end_key: Strided | None,
+    query: StridedPointer,
+    key: StridedPointer,
+    value: StridedPointer,
+    out: StridedPointer,
+    key_count: StridedPointer,
+    first_key: StridedPointer | None,
+    end_key: StridedPointer | None,
     captured: tl.tuple,
     most_keys: tl.tensor,
     SCORE: tl.constexpr,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from dimc.targets.gpu.triton.kernels.operands import Strided, load, load_count, load_each, store
+from dimc.targets.gpu.triton.kernels.operands import StridedPointer, load, load_count, load_each, store
 
 
 @triton.jit
@@ -23,9 +23,9 @@ def multiply_add(left: tl.tensor, right: tl.tensor, sums: tl.tensor, OPERAND_TYP
 
 @triton.jit
 def matmul(
-    left: Strided,
-    right: Strided,
-    out: Strided,
+    left: StridedPointer,
+    right: StridedPointer,
+    out: StridedPointer,
     captured: tl.tuple,
     lengths: tl.tuple,
     rows: tl.tensor,

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 
-class Strided(NamedTuple):
+class StridedPointer(NamedTuple):
     """For each axis, the (radix, stride) of each digit of an index, from the lowest on."""
 
     pointer: Any
@@ -14,7 +14,7 @@ class Strided(NamedTuple):
 
 
 @triton.jit
-def _pointers(operand: Strided, indices: tl.tuple) -> tl.tensor:
+def _pointers(operand: StridedPointer, indices: tl.tuple) -> tl.tensor:
     pointers = operand.pointer
     for axis in tl.static_range(len(indices)):
         pointers = _advanced(pointers, operand.axes[axis], indices[axis])
@@ -31,18 +31,18 @@ def _advanced(pointers: tl.tensor, digits: tl.tuple, index: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def load(operand: Strided, indices: tl.tuple, mask: tl.tensor) -> tl.tensor:
+def load(operand: StridedPointer, indices: tl.tuple, mask: tl.tensor) -> tl.tensor:
     """A tile of the mask's shape, with 0 where that is false."""
     return tl.load(tl.broadcast_to(_pointers(operand, indices), mask.shape), mask, other=0)
 
 
 @triton.jit
-def load_scalar(operand: Strided, indices: tl.tuple) -> tl.tensor:
+def load_scalar(operand: StridedPointer, indices: tl.tuple) -> tl.tensor:
     return tl.load(_pointers(operand, indices))
 
 
 @triton.jit
-def load_count(operand: Strided | None, indices: tl.tuple, most: tl.tensor) -> tl.tensor:
+def load_count(operand: StridedPointer | None, indices: tl.tuple, most: tl.tensor) -> tl.tensor:
     """A length or a position, from 0 to `most`. In padding, the tensor may hold anything."""
     if operand is None:
         return most
@@ -51,7 +51,7 @@ def load_count(operand: Strided | None, indices: tl.tuple, most: tl.tensor) -> t
 
 
 @triton.jit
-def _load_along_own_axes(operand: Strided, indices: tl.tuple, masks: tl.tuple) -> tl.tensor:
+def _load_along_own_axes(operand: StridedPointer, indices: tl.tuple, masks: tl.tuple) -> tl.tensor:
     mask = tl.full((), True, tl.int1)
     for axis in tl.static_range(len(indices)):
         if len(operand.axes[axis]) > 0:
@@ -69,5 +69,5 @@ def load_each(operands: tl.tuple, indices: tl.tuple, masks: tl.tuple) -> tl.tupl
 
 
 @triton.jit
-def store(operand: Strided, indices: tl.tuple, mask: tl.tensor, values: tl.tensor) -> None:
+def store(operand: StridedPointer, indices: tl.tuple, mask: tl.tensor, values: tl.tensor) -> None:
     tl.store(tl.broadcast_to(_pointers(operand, indices), mask.shape), values, mask)

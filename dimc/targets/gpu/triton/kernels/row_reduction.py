@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from dimc.targets.gpu.triton.kernels.operands import Strided, load, load_each, store
+from dimc.targets.gpu.triton.kernels.operands import StridedPointer, load, load_each, store
 
 
 @triton.jit
@@ -37,8 +37,8 @@ def _across_columns(partial: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 @triton.jit
 def row_reduction(
     operands: tl.tuple,
-    lengths: Strided | None,
-    out: Strided,
+    lengths: StridedPointer | None,
+    out: StridedPointer,
     rows: tl.tensor,
     columns: tl.tensor,
     TERMS: tl.tuple,

@@ -1,0 +1,196 @@
+"""What an artifact says about itself. It travels as JSON in the `.vmfb`, so its fields are a stored format."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from dimc.format.mesh import DimSharding, Mesh
+
+MESH_MODULE = "dimc_mesh"  # What a sharded artifact imports its collectives from.
+PARAMETER_SCOPE = "model"
+REFLECTION_KEY = "dimc.manifest"
+# An artifact with mutable parameters has a function that returns every buffer, and one that takes the mutable ones.
+READ_STATE = "dimc$read_state"
+WRITE_STATE = "dimc$write_state"
+READ_WORK = "dimc$read_work"
+# An artifact with loops has a function that returns their stop flag. Each function with one has this reflection key.
+STOP_FLAG = "dimc$stop_flag"
+LOOPS_KEY = "dimc.loops"
+
+
+@dataclass(frozen=True)
+class DimInfo:
+    """A dim. Here and in `TensorInfo`, dims are referred to by their position in `Signature.dims`."""
+
+    name: str
+    size: int | None
+    over: Sequence[int]
+    max: int | None
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    dtype: str
+    dims: Sequence[int]
+    sparse_dim: int | None
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A function takes `inputs` and then the lengths of `input_lengths`, and returns its outputs in the same way.
+
+    `rows` is a dim along which its calls can be merged, if there is one.
+    """
+
+    name: str
+    dims: Sequence[DimInfo]
+    inputs: Sequence[TensorInfo]
+    input_lengths: Sequence[int]
+    outputs: Sequence[TensorInfo]
+    output_lengths: Sequence[int]
+    rows: int | None
+    writes_state: bool
+
+    @cached_property
+    def arguments(self) -> list[TensorInfo]:
+        return [*self.inputs, *map(self._lengths_tensor, self.input_lengths)]
+
+    @cached_property
+    def results(self) -> list[TensorInfo]:
+        return [*self.outputs, *map(self._lengths_tensor, self.output_lengths)]
+
+    @cached_property
+    def dtypes(self) -> list[str]:
+        return [tensor.dtype for tensor in self.arguments]
+
+    @property
+    def rows_entry(self) -> str:
+        """The name of the entry point that takes packed rows, if the artifact has one."""
+        return f"{self.name}.rows"
+
+    @cached_property
+    def packable_inputs(self) -> list[int]:
+        """The positions of the inputs that the entry point for rows takes packed."""
+        return self._packable(self.inputs)
+
+    @cached_property
+    def packable_outputs(self) -> list[int]:
+        return self._packable(self.outputs)
+
+    def _packable(self, tensors: Sequence[TensorInfo]) -> list[int]:
+        batch = next((tensor.dims[0] for tensor in self.inputs if self._is_list_of_rows(tensor)), None)
+        return [at for at, tensor in enumerate(tensors) if self._is_list_of_rows(tensor) and tensor.dims[0] == batch]
+
+    def _is_list_of_rows(self, tensor: TensorInfo) -> bool:
+        if len(tensor.dims) < 2 or self.ragged_dims(tensor) != [tensor.dims[1]]:
+            return False
+        return self.dims[tensor.dims[0]].size is None and list(self.dims[tensor.dims[1]].over) == [tensor.dims[0]]
+
+    def describe_dim(self, index: int) -> str:
+        dim = self.dims[index]
+        return dim.name if dim.size is None else f"{dim.name}={dim.size}"
+
+    def describe(self, tensor: TensorInfo) -> str:
+        sparse = "" if tensor.sparse_dim is None else f" -> {self.describe_dim(tensor.sparse_dim)}"
+        return f"{tensor.dtype}[{', '.join(map(self.describe_dim, tensor.dims))}]{sparse}"
+
+    def ragged_dims(self, tensor: TensorInfo) -> list[int]:
+        return [index for index in tensor.dims if self.dims[index].over]
+
+    def named_lengths(self, output: TensorInfo) -> dict[str, int]:
+        """An output's ragged dims: the first as NAME.lengths, and any other as NAME.lengths.DIM."""
+        return {
+            f"{output.name}.lengths" + (f".{self.dims[index].name}" if position else ""): index
+            for position, index in enumerate(self.ragged_dims(output))
+        }
+
+    def _lengths_tensor(self, index: int) -> TensorInfo:
+        return TensorInfo(self.dims[index].name, "int32", self.dims[index].over, None)
+
+
+@dataclass(frozen=True)
+class Panels:
+    """The layout of a matrix for the linear kernel: [ceil(columns / width), depth, width], padded with zeros.
+
+    `depth_axes` of the parameter are flattened into the depth and its other axes into columns. Parameters that share a
+    buffer lie side by side, each from its `first_column` on.
+    """
+
+    width: int
+    depth_axes: Sequence[int]
+    first_column: int
+
+
+@dataclass(frozen=True)
+class ParameterInfo:
+    """A row of the parameter table. Without `panels`, the buffer holds this parameter alone, in row-major order.
+
+    On a mesh, each rank's buffer holds its shard, which `cuts` takes from the whole.
+    """
+
+    name: str
+    dims: Sequence[str]
+    shape: Sequence[int]
+    dtype: str
+    mutable: bool
+    buffer: str
+    panels: Panels | None
+    crc32: int  # Of the value in row-major order, whatever the layout.
+    cuts: Sequence[DimSharding | None]
+
+    def key(self, coordinates: Sequence[int]) -> str:
+        """The name in an archive of the buffer of the rank at these coordinates."""
+        return self.buffer + "".join(f"@{coordinates[cut.axis]}" for cut in self.cuts if cut)
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    """`needs` are the CPU features that the code uses, or the words of which a GPU's name must contain one."""
+
+    name: str
+    arch: str
+    needs: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    target: TargetInfo
+    functions: Sequence[Signature]
+    parameters: Sequence[ParameterInfo]
+    weight_bytes: int  # Of one rank.
+    mesh: Mesh | None
+    layout: str
+
+    def buffers(self) -> dict[str, ParameterInfo]:
+        """Each buffer with one of its parameters, in the order of the numbers that their names begin with."""
+        return {each.buffer: each for each in sorted(self.parameters, key=lambda each: int(each.buffer.split(".")[0]))}
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        fields = json.loads(text)
+        fields["mesh"] = fields["mesh"] and Mesh(**fields["mesh"])
+        fields["target"] = TargetInfo(**fields["target"])
+        fields["functions"] = [_signature(each) for each in fields["functions"]]
+        fields["parameters"] = [_parameter(each) for each in fields["parameters"]]
+        return cls(**fields)
+
+
+def _signature(fields: dict[str, Any]) -> Signature:
+    tensors = {key: [TensorInfo(**each) for each in fields[key]] for key in ("inputs", "outputs")}
+    fields.update(tensors, dims=[DimInfo(**each) for each in fields["dims"]])
+    return Signature(**fields)
+
+
+def _parameter(fields: dict[str, Any]) -> ParameterInfo:
+    fields["cuts"] = [cut and DimSharding(**cut) for cut in fields["cuts"]]
+    fields["panels"] = fields["panels"] and Panels(**fields["panels"])
+    return ParameterInfo(**fields)

@@ -1,0 +1,1 @@
+"""Branches and loops, and the nested state that they carry."""

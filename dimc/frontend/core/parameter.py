@@ -1,0 +1,138 @@
+"""Parameters: tensors whose values come from the weights."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import dimc.frontend as rf
+from dimc.errors import DimcError
+from dimc.format.dtypes import Array, numpy_dtype
+from dimc.frontend.core.creation import convert_to_tensor, dtype_name, full
+from dimc.frontend.core.dims import Dim, as_dims
+from dimc.frontend.core.tensor import Operand, Tensor
+from dimc.frontend.core.trace import Trace, current_trace
+from dimc.frontend.init import ParamInit
+from dimc.ir import ops
+from dimc.ir.dims import show
+from dimc.ir.graph import Value
+
+
+class Parameter(Tensor):
+    """A tensor with static dims, named by its attribute path from the exported model.
+
+    `initial` (a number, an array, a constant tensor or one of `rf.init`) is its value when no weights are given, and
+    also when the weights leave out a parameter that is `non_critical_for_restore`.
+    """
+
+    def __init__(
+        self,
+        dims_or_tensor: Sequence[Dim] | Tensor | None = None,
+        dtype: str | None = None,
+        *,
+        dims: Sequence[Dim] | None = None,
+        sparse_dim: Dim | None = None,
+        trainable: bool | None = None,
+        auxiliary: bool = False,
+        non_critical_for_restore: bool = False,
+        weight_decay: float | None = None,
+        initial: Any = None,
+        raw_tensor: Array | None = None,
+        device: str | None = None,
+    ) -> None:
+        if isinstance(dims_or_tensor, Tensor):
+            initial = dims_or_tensor
+            dims = dims or dims_or_tensor.dims
+            dtype = dtype or initial.dtype
+            sparse_dim = sparse_dim or initial.sparse_dim
+        elif dims is None:
+            dims = dims_or_tensor
+        if dims is None:
+            raise DimcError("a Parameter needs its dims")
+        dims = as_dims(dims, "a Parameter")
+        if any(dim.is_dynamic() for dim in dims):
+            raise DimcError(f"a Parameter's dims are static, unlike {show(dims)}")
+        super().__init__(None, dims, dtype_name(dtype or ("int32" if sparse_dim else "float32")), sparse_dim=sparse_dim)
+        self.initial = initial if raw_tensor is None else raw_tensor
+        self.trainable = trainable
+        self.auxiliary = auxiliary
+        self._weight_decay = weight_decay
+        self.non_critical_for_restore = non_critical_for_restore
+        self._slots: dict[str, Parameter] = {}
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        clone = super().__deepcopy__(memo)
+        vars(clone)["_slots"] = {}
+        return clone
+
+    @property
+    def weight_decay(self) -> float:
+        """Once it is given, it replaces an optimiser's, even if it is 0."""
+        return self._weight_decay or 0.0
+
+    @weight_decay.setter
+    def weight_decay(self, decay: float | None) -> None:
+        self._weight_decay = decay
+
+    @property
+    def raw_tensor(self) -> Array | None:
+        trace = current_trace()
+        known = trace.arrays.get(self.value_in(trace)) if trace.is_active else None
+        return known.aligned(self.dims) if known else None
+
+    def value_in(self, trace: Trace) -> Value:
+        if not trace.is_active:
+            raise DimcError("a parameter has a value only inside an exported function; compute with it in __call__")
+        if self not in trace.parameter_names:
+            raise DimcError(
+                f"the parameter {self.type} has no name: make it or its layer an attribute of a Module, "
+                "and pass that to dimc.export as model="
+            )
+        return trace.assigned.get(self) or trace.emit(
+            ops.ReadParameter(trace.parameter_names[self], self.dims, self.dtype)
+        )
+
+    def assign(self, value: Operand) -> None:
+        """Set the value for the rest of this call and for later calls of the loaded model."""
+        trace = current_trace()
+        self.value_in(trace)
+        if isinstance(value, Tensor):
+            self.type.require(value.dims, "a value assigned to a parameter")
+        tensor = convert_to_tensor(value, dims=self.dims if isinstance(value, np.ndarray) else None, dtype=self.dtype)
+        trace.assigned[self] = rf.stop_gradient(full(dims=self.dims, fill_value=tensor)).value_in(trace)
+
+    def assign_add(self, value: Operand) -> None:
+        """`assign(self + value)`."""
+        self.assign(self + value)
+
+    def assign_key(self, axis: Dim | Sequence[Dim], key: Any, key_dim: Any, value: Operand) -> None:
+        """`self[key] = value` along `axis`. A key is an int, an integer tensor, or a slice whose dim is `key_dim`."""
+        from dimc.frontend.functional.assignment import (
+            with_key,  # It is made of the library, which is made of parameters.
+        )
+
+        self.assign(with_key(self, axis, key, key_dim, value))
+
+
+def slot(owner: Parameter, name: str, dims: Sequence[Dim], dtype: str) -> Parameter:
+    """Training state that belongs to a parameter, and begins at 0."""
+    return owner._slots.setdefault(name, Parameter(dims, dtype, auxiliary=True, non_critical_for_restore=True))
+
+
+def slots(owner: Parameter) -> Mapping[str, Parameter]:
+    return owner._slots
+
+
+def initial_value(parameter: Parameter, name: str, seed: int = 0) -> Array:
+    """Random values are seeded by the name too, so that one parameter's do not depend on the others."""
+    initial = parameter.initial
+    shape = tuple(dim.size for dim in parameter.dims)
+    if isinstance(initial, ParamInit):
+        initial = initial.sample(shape, np.random.default_rng([zlib.crc32(name.encode()), seed]))
+    elif isinstance(initial, Tensor):
+        initial = full(dims=parameter.dims, fill_value=initial).raw_tensor
+    array = np.asarray(0 if initial is None else initial)
+    if array.shape not in ((), shape):
+        raise DimcError(f"parameter {name} has shape {shape}, but its initial value has shape {array.shape}")
+    return np.broadcast_to(array, shape).astype(numpy_dtype(parameter.dtype))

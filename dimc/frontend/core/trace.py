@@ -1,0 +1,122 @@
+"""The tracer. It always records ops; given an evaluator, it also runs each one as it is recorded."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from dimc.errors import is_ours
+from dimc.ir.builder import Builder, Scope
+from dimc.ir.evaluate import Evaluator
+from dimc.ir.graph import Location, Op, Value
+from dimc.ir.types import Named
+
+if TYPE_CHECKING:
+    from dimc.frontend.core.dims import Dim
+    from dimc.frontend.core.parameter import Parameter
+    from dimc.frontend.core.tensor import Tensor
+
+_active: ContextVar[Trace | None] = ContextVar("dimc_trace", default=None)
+
+
+class Trace(Builder):
+    def __init__(
+        self, parameter_names: Mapping[Parameter, str], evaluator: Evaluator | None = None, precision: str = "float32"
+    ) -> None:
+        """`precision` is the type to which the float32 operands of contractions are rounded."""
+        super().__init__()
+        self.precision = precision
+        self.is_training = False
+        self.parameter_names = parameter_names
+        self.evaluator = evaluator
+        self.arrays: dict[Value, Named] = evaluator.known if evaluator else {}
+        self.assigned: dict[Parameter, Value] = {}
+        self.watched: dict[Tensor, Value] = {}
+        self.new_number = itertools.count(1).__next__
+        self._keeps_locations = False
+        self.ragged_originals: dict[Dim, Dim] = {}
+        # Ragged values that have frames in their padding, each with the check that any op on it needs.
+        self.overflowing: dict[Value, Callable[[], None]] = {}
+        # Dims as long as the longest row, on whose exact size no result depends.
+        self.upper_bounds: set[Dim] = set()
+        # The ragged dim that each dim of selected rows stands for.
+        self.selected_from: dict[Dim, Dim] = {}
+        self._idle: set[Scope] = set()
+        self.static_draws = 0
+        # For each scan whose step is being traced, which of its rows have not finished.
+        self.active_rows: list[Tensor] = []
+        # Stands in for the user's line while dimc traces a function's entry and exit.
+        self.fixed_location: Location | None = None
+
+    @property
+    def is_active(self) -> bool:
+        return _active.get() is self
+
+    @contextlib.contextmanager
+    def activate(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+    @contextlib.contextmanager
+    def keeping_locations(self) -> Iterator[None]:
+        """So that a gradient's ops get the lines of what they differentiate."""
+        self._keeps_locations = True
+        try:
+            yield
+        finally:
+            self._keeps_locations = False
+
+    @contextlib.contextmanager
+    def stepping(self, is_active: Tensor) -> Iterator[None]:
+        self.active_rows.append(is_active)
+        try:
+            yield
+        finally:
+            self.active_rows.pop()
+
+    def emit(self, op: Op, *operands: Value) -> Value:
+        for check in filter(None, map(self.overflowing.get, operands)):
+            check()
+        if not self._keeps_locations:
+            self.location = self.fixed_location or _user_location()
+        value = super().emit(op, *operands)
+        home = self._homes[value]
+        if self.evaluator and value not in self.arrays and home not in self._idle:
+            self.evaluator.is_muted = home is not self._scopes[0]
+            self.arrays[value] = self.evaluator.apply(op, [self.arrays[operand] for operand in operands])
+        return value
+
+    def scope(self, *, is_loop: bool) -> Scope:
+        """A scope whose ops are evaluated only when its region runs."""
+        self._idle.add(scope := Scope(is_loop))
+        return scope
+
+    def region(self, condition: Value, expected: bool, *, is_loop: bool) -> Scope:
+        """A scope for a region that runs if `condition` is as `expected`.
+
+        If it will run, its ops are evaluated as they are traced, so that a debugger sees the values of its first step.
+        It prints nothing until the loop or the branch itself is evaluated.
+        """
+        scope = Scope(is_loop)
+        if self._scopes[-1] in self._idle or not self.evaluator or bool(self.arrays[condition].array) != expected:
+            self._idle.add(scope)
+        return scope
+
+
+def current_trace() -> Trace:
+    """The trace of the exported function that is running. Outside one, a scratch trace that computes constants."""
+    return _active.get() or Trace({}, Evaluator({}))
+
+
+def _user_location() -> Location | None:
+    frame = inspect.currentframe()
+    while frame and (is_ours(frame.f_code.co_filename) or frame.f_code.co_filename == contextlib.__file__):
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None

@@ -1,0 +1,1 @@
+"""Declaring the functions of an artifact, and tracing their entry and exit."""

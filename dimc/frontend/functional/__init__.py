@@ -1,0 +1,1 @@
+"""Functions of tensors: elementwise ones, reductions, contractions, reshaping, indexing and sorting."""

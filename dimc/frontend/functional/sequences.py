@@ -1,0 +1,131 @@
+"""Moving elements along one dim, each row by its own length."""
+
+from dimc.errors import DimcError
+from dimc.frontend.core.arithmetic import broadcasting, clip_by_value, maximum, minimum, where
+from dimc.frontend.core.creation import cast
+from dimc.frontend.core.dims import Dim, as_dim
+from dimc.frontend.core.index_arithmetic import Amount, as_index, dim_with, moved, positions
+from dimc.frontend.core.overflow import checked_sum
+from dimc.frontend.core.ragged import as_dense, as_ragged, overflowing_rows, with_lengths_of
+from dimc.frontend.core.tensor import Operand, Tensor, apply, as_tensor
+from dimc.frontend.core.trace import current_trace
+from dimc.frontend.functional.numbering import search_running_sum
+from dimc.frontend.functional.reductions import cumsum, reduce_sum
+from dimc.frontend.functional.shape import expand_dims, replace_dim
+from dimc.ir import ops
+
+
+@broadcasting()
+def slice(
+    source: Tensor,
+    *,
+    axis: Dim,
+    start: int | Tensor | None = None,
+    end: int | Tensor | None = None,
+    step: int | Tensor | None = None,
+    size: Amount | None = None,
+    out_dim: Dim | None = None,
+) -> tuple[Tensor, Dim]:
+    """`row[start:end:step]` of each row, where a negative number counts from the row's end.
+
+    With `size`, the result has that many elements. Beyond the row they are 0, or the row's nearest element if `start`
+    is a tensor.
+    """
+    as_tensor(source).type.require([as_dim(axis, "axis")], "slice")
+    start = 0 if start is None else start
+    step = 1 if step is None else step
+    if not isinstance(step, Tensor) and step < 1:
+        raise DimcError(f"slice takes a positive step, not {step}; reverse_sequence reverses")
+    if size is not None and end is not None:
+        raise DimcError("slice takes end= or size=, not both")
+    if size is None and end is None and isinstance(start, Tensor) and out_dim and current_trace().is_bound(out_dim):
+        size = out_dim
+    first: Amount = axis + start if not isinstance(start, Tensor) and start < 0 else start
+    if size is None:
+        out_dim = dim_with(_slice_lengths(axis, first, end, step), out_dim, "slice")
+    else:
+        out_dim = dim_with(size if isinstance(size, Dim) else Dim(size, name="slice"), out_dim)
+    offset = first.dimension if isinstance(first, Dim) else first
+    if isinstance(offset, int) and isinstance(step, int) and step == 1:
+        if offset == 0 and out_dim == axis:
+            return replace_dim(source, in_dim=axis, out_dim=out_dim)
+        if axis.is_static() and out_dim.is_static() and offset + out_dim.size <= axis.size:
+            return apply(ops.Slice(axis, out_dim, offset), source).labelled_like(source, {axis: out_dim}), out_dim
+    index = as_index(first, "start") + positions(out_dim) * as_index(step, "step")
+    if isinstance(start, Tensor):
+        index = clip_by_value(index, 0, axis.get_size_tensor() - 1)
+    is_within = size is None and not isinstance(start, Tensor)
+    return moved(source, axis, index, out_dim, None if is_within else 0), out_dim
+
+
+def _slice_lengths(axis: Dim, first: Amount, end: int | Tensor | None, step: int | Tensor) -> Dim | Tensor:
+    last: Dim | Tensor = axis
+    if isinstance(end, Tensor):
+        last = minimum(as_index(end, "end"), axis.get_size_tensor())
+    elif end is not None:
+        last = axis + end if end < 0 else axis - (axis - end)
+    if isinstance(last, Dim) and not isinstance(first, Tensor) and not isinstance(step, Tensor):
+        return (last - first).ceildiv_right(step)
+    stride = maximum(as_index(step, "step"), 1)
+    return (maximum(as_index(last, "end") - as_index(first, "start"), 0) + stride - 1) // stride
+
+
+@broadcasting()
+def shift(source: Tensor, *, axis: Dim, offset: Amount, wrap: bool = False, pad_value: Operand = 0) -> Tensor:
+    """Move each row right by `offset`, or left if that is negative. With `wrap`, what leaves comes in again."""
+    index = positions(as_dim(axis, "axis")) - as_index(offset, "the offset")
+    return moved(source, axis, index % axis.get_size_tensor() if wrap else index, axis, pad_value)
+
+
+def shift_right(source: Tensor, *, axis: Dim, pad_value: Operand, amount: Amount = 1) -> Tensor:
+    """Move each row `amount` places towards its end, and fill its start with `pad_value`."""
+    return shift(source, axis=axis, offset=amount, pad_value=pad_value)
+
+
+def shift_left(source: Tensor, *, axis: Dim, pad_value: Operand, amount: Amount = 1) -> Tensor:
+    """Move each row `amount` places towards its start, and fill its end with `pad_value`."""
+    return shift(source, axis=axis, offset=-as_index(amount, "the amount"), pad_value=pad_value)
+
+
+@broadcasting()
+def reverse_sequence(tensor: Tensor, *, axis: Dim, handle_dynamic_dims: bool = True) -> Tensor:
+    """Each row from its end to its start.
+
+    Without `handle_dynamic_dims`, a short row's frames move into its padding. They stay there for whatever else reads
+    padding, such as a second reversal. Any other use refuses rows of different lengths, which would lose those frames.
+    """
+    if not handle_dynamic_dims and as_dim(axis, "axis").over:
+        dense, (dense_axis,) = as_dense(tensor, [axis])
+        reversed_dense = reverse_sequence(dense, axis=dense_axis)
+        if tensor.value_in(current_trace()) in current_trace().overflowing:  # The frames are back in their rows.
+            return as_ragged(reversed_dense)
+        return overflowing_rows(reversed_dense, axis, "reverse_sequence(handle_dynamic_dims=False)")
+    return moved(tensor, axis, as_dim(axis, "axis").get_size_tensor() - 1 - positions(axis), axis)
+
+
+@broadcasting()
+def repeat(
+    values: Tensor,
+    *,
+    in_spatial_dim: Dim,
+    repeats: int | Tensor,
+    out_spatial_dim: Dim | None = None,
+    max_len_factor: float | None = None,
+) -> tuple[Tensor, Dim]:
+    """Each element as many times as `repeats` says.
+
+    If a row would grow by more than `max_len_factor`, its repeats beyond the first are scaled down to fit.
+    """
+    axis = as_dim(in_spatial_dim, "in_spatial_dim")
+    counts = maximum(as_index(repeats, "repeats"), 0)
+    if axis not in counts.dims:
+        counts = expand_dims(counts, [axis])
+    counts = with_lengths_of(counts, [axis], "repeat")
+    if max_len_factor is not None:
+        once = minimum(counts, 1)
+        headroom = maximum(axis.get_size_tensor() * float(max_len_factor) - reduce_sum(once, axis=axis), 0)
+        further = reduce_sum(counts - once, axis=axis)
+        counts = where(further > headroom, once + cast((counts - once) * (headroom / further), "int32"), counts)
+    out_dim = dim_with(checked_sum(counts, [axis], "the length of a repeated row"), out_spatial_dim, "repeated")
+    index = search_running_sum(cumsum(counts, spatial_dim=axis), axis, positions(out_dim))
+    return moved(values, axis, index, out_dim), out_dim

@@ -1,0 +1,113 @@
+"""Encodings of positions."""
+
+import numpy as np
+
+from dimc.errors import DimcError
+from dimc.format.dtypes import Array
+from dimc.frontend.core.arithmetic import broadcasting, where
+from dimc.frontend.core.creation import cast, convert_to_tensor, widened
+from dimc.frontend.core.dims import Dim, as_dim, single_step_dim
+from dimc.frontend.core.index_arithmetic import positions, read
+from dimc.frontend.core.parameter import Parameter
+from dimc.frontend.core.tensor import Operand, Tensor
+from dimc.frontend.functional.activations import cos, sin
+from dimc.frontend.functional.indexing import gather
+from dimc.frontend.nn.module import Module
+
+
+def _half(feat_dim: Dim) -> int:
+    if as_dim(feat_dim, "feat_dim").size % 2:
+        raise DimcError(f"a positional encoding has pairs of features, and {feat_dim} is odd")
+    return feat_dim.size // 2
+
+
+@broadcasting()
+def _angles(index: Tensor, rates: Array, feat_dim: Dim, dtype: str | None) -> Tensor:
+    wide = "float64" if dtype == "float64" else "float32"
+    return cast(index, wide) * convert_to_tensor(rates, dims=[feat_dim], dtype=wide, feature_dim=feat_dim)
+
+
+def _waves(index: Tensor, feat_dim: Dim, base: float, steps: int, dtype: str | None) -> Tensor:
+    """Sines in the first half of the features and cosines in the second. The rate falls by `base` in `steps`."""
+    angles = _angles(index, np.tile(base ** -(np.arange(_half(feat_dim)) / max(steps, 1)), 2), feat_dim, dtype)
+    waves = where(positions(feat_dim) < _half(feat_dim), sin(angles), cos(angles))
+    return cast(waves.copy_transpose(angles.dims), dtype or "float32")
+
+
+@broadcasting()
+def offset_positions(spatial_dim: Dim, offset: Operand | None) -> Tensor:
+    if spatial_dim == single_step_dim:
+        if offset is None:
+            raise DimcError("a single step needs offset=, which is its position")
+        return convert_to_tensor(offset)
+    return positions(as_dim(spatial_dim, "spatial_dim")) if offset is None else positions(spatial_dim) + offset
+
+
+def sinusoidal_positional_encoding(
+    *,
+    spatial_dim: Dim,
+    feat_dim: Dim,
+    offset: Operand | None = None,
+    base: float = 1e4,
+    dtype: str | None = None,
+    device: str | None = None,
+) -> Tensor:
+    """Sines and then cosines of the position plus `offset`, at rates from 1 down to `1 / base`."""
+    return _waves(offset_positions(spatial_dim, offset), feat_dim, base, _half(feat_dim) - 1, dtype)
+
+
+def distance_encoding(distance: Tensor, feat_dim: Dim, dtype: str | None = None) -> Tensor:
+    return _waves(distance, feat_dim, 1e4, _half(feat_dim), dtype)
+
+
+@broadcasting()
+def _distances(queries: Dim, keys: Dim, query_offset: Operand | None) -> tuple[Tensor, Dim]:
+    """Every distance from a query to a key of its row, in ascending order. A single step is at the last key."""
+    if queries == single_step_dim:
+        return positions(keys) - (keys.get_size_tensor() - 1), keys
+    dim = (as_dim(queries, "query_spatial_dim") - 1) + keys
+    return positions(dim) - (queries - 1).get_size_tensor() - (0 if query_offset is None else query_offset), dim
+
+
+def relative_positional_encoding(
+    *,
+    query_spatial_dim: Dim,
+    key_value_spatial_dim: Dim,
+    feat_dim: Dim,
+    query_offset: Operand = 0,
+    dtype: str | None = None,
+    device: str | None = None,
+) -> tuple[Tensor, Dim]:
+    """Transformer-XL's encoding of each distance from a query to a key of its row, and the dim of those distances."""
+    distance, dim = _distances(query_spatial_dim, key_value_spatial_dim, query_offset)
+    return distance_encoding(distance, feat_dim, dtype), dim
+
+
+class LearnedRelativePositionalEncoding(Module):
+    """A row of `pos_emb` for each distance up to `clipping`."""
+
+    def __init__(self, feat_dim: Dim, *, clipping: int = 16, dtype: str | None = None, causal: bool = False) -> None:
+        self.feat_dim = feat_dim
+        self.clipping = clipping
+        self.pos_emb = Parameter([Dim(clipping * (1 if causal else 2) + 1, name="distances"), feat_dim], dtype)
+
+    def of_distance(self, distance: Tensor) -> Tensor:
+        """The encoding of each distance from a query to a key."""
+        return gather(self.pos_emb, indices=distance + self.clipping, axis=self.pos_emb.dims[0])
+
+    def __call__(
+        self, *, query_spatial_dim: Dim, key_value_spatial_dim: Dim, query_offset: Operand | None = None
+    ) -> tuple[Tensor, Dim]:
+        distance, dim = _distances(query_spatial_dim, key_value_spatial_dim, query_offset)
+        return self.of_distance(distance), dim
+
+
+@broadcasting()
+def rotate_pairs(x: Tensor, position: Tensor, feat_dim: Dim, base: float = 1e4) -> Tensor:
+    """The rotary encoding: each two neighbouring features turn by the position times their rate."""
+    pairs = np.arange(_half(feat_dim))
+    angles = _angles(position, np.outer(base ** -(pairs / len(pairs)), [-1, 1]).ravel(), feat_dim, x.dtype)
+    partner = read(
+        widened(x), {feat_dim: convert_to_tensor(np.arange(feat_dim.size) ^ 1, dims=[feat_dim], dtype="int32")}
+    )
+    return cast(widened(x) * cos(angles) + partner * sin(angles), x.dtype)

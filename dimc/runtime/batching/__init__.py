@@ -1,0 +1,1 @@
+"""Merging concurrent calls into one."""

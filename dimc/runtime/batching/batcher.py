@@ -1,0 +1,205 @@
+"""Merges concurrent calls of a function."""
+
+import atexit
+import math
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from dimc.errors import DimcError
+from dimc.runtime.batching.merging import Request, merged, taken_apart
+from dimc.runtime.calls.inputs import prepare_arguments
+from dimc.runtime.calls.result import Result
+from dimc.runtime.calls.validation import check_values
+from dimc.runtime.model import Function
+
+MAX_TOKENS = 4096
+MAX_DELAY = 0.002
+MAX_QUEUE = 1024
+# Inputs and outputs are padded, so many short rows beside a long one would take much memory.
+_MOST_PADDING = 16
+
+
+class QueueFullError(DimcError):
+    """A batcher has as many requests waiting as it may. The request was not taken, and can be tried again later."""
+
+
+@dataclass(frozen=True)
+class _Waiting:
+    request: Request
+    future: Future[Result]
+    deadline: float
+
+
+class Batcher:
+    """Takes the same inputs as a function of a loaded model, from any number of threads or tasks.
+
+    A call starts once the waiting requests have `max_tokens` tokens, or the oldest has waited `max_delay` seconds.
+    A function that does not keep its rows apart gets its requests one by one, in order.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        *,
+        max_tokens: int = MAX_TOKENS,
+        max_delay: float = MAX_DELAY,
+        max_queue: int = MAX_QUEUE,
+    ) -> None:
+        if not isinstance(function, Function):
+            raise DimcError(f"a Batcher takes one function of a model, such as model.encode, not {function!r}")
+        for name, limit, least in [
+            ("max_tokens", max_tokens, 1),
+            ("max_delay", max_delay, 0),
+            ("max_queue", max_queue, 1),
+        ]:
+            if not isinstance(limit, int | float) or not least <= limit < math.inf:
+                raise DimcError(f"{name} must be a number from {least} on, not {limit!r}")
+        self._signature = function._signature
+        self._runner = function._dimc_state
+        self._max_tokens = max_tokens
+        self._max_delay = max_delay
+        self._max_queue = max_queue
+        rows = None if self._signature.rows is None else self._signature.dims[self._signature.rows]
+        self._max_rows = math.inf if rows is None or rows.max is None else rows.max
+        self._queue: deque[_Waiting] = deque()
+        self._changed = threading.Condition()
+        self._is_closed = False
+        self._process = os.getpid()
+        self._calls = 0
+        self._waiting_tokens = 0
+        self._worker = threading.Thread(target=self._work, name="dimc-batcher", daemon=True)
+        self._worker.start()
+        atexit.register(self.close)  # A thread that is inside a call would abort the process at its exit.
+
+    @property
+    def merges(self) -> bool:
+        """Whether the compiler found that the function keeps its rows apart."""
+        return self._signature.rows is not None
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queue)
+
+    @property
+    def calls(self) -> int:
+        """How often the function has been called."""
+        return self._calls
+
+    def submit(self, /, **inputs: Any) -> Future[Result]:
+        """The inputs are copied. If they are bad, the future holds the error."""
+        if os.getpid() != self._process:
+            raise DimcError("a Batcher does not survive a fork; load the model and make a new one in the child process")
+        future: Future[Result] = Future()
+        try:
+            arguments = [*map(np.array, prepare_arguments(self._signature, inputs))]
+            check_values(self._signature, arguments)  # In a wider batch, too great a length would pass.
+        except DimcError as error:
+            future.set_exception(error)
+            return future
+        request = Request(self._signature, arguments)
+        with self._changed:
+            if self._is_closed:
+                raise DimcError("the batcher is closed")
+            if len(self._queue) >= self._max_queue:
+                raise QueueFullError(f"{len(self._queue)} requests are waiting already; try again later")
+            self._queue.append(_Waiting(request, future, time.monotonic() + self._max_delay * self.merges))
+            self._waiting_tokens += request.tokens
+            if len(self._queue) == 1 or self._is_ready():
+                self._changed.notify()
+        return future
+
+    def __call__(self, /, **inputs: Any) -> Result:
+        return self.submit(**inputs).result()
+
+    async def call_async(self, /, **inputs: Any) -> Result:
+        """`submit`, to be awaited."""
+        import asyncio  # It takes long to import, and whoever awaits this has done so.
+
+        return await asyncio.wrap_future(self.submit(**inputs))
+
+    def close(self) -> None:
+        """Take no more requests, and finish those that wait."""
+        if os.getpid() == self._process:
+            with self._changed:
+                self._is_closed = True
+                self._changed.notify()
+            if threading.current_thread() is not self._worker:
+                self._worker.join()
+        atexit.unregister(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _work(self) -> None:
+        while batch := self._next_batch():
+            self._answer([each for each in batch if each.future.set_running_or_notify_cancel()])
+
+    def _next_batch(self) -> list[_Waiting]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._is_closed)
+            if not self._queue:
+                return []
+            self._changed.wait_for(self._is_ready, self._queue[0].deadline - time.monotonic())
+            batch = self._fitting()
+            taken = {*map(id, batch)}
+            self._queue = deque(each for each in self._queue if id(each) not in taken)
+            self._waiting_tokens -= sum(each.request.tokens for each in batch)
+            return batch
+
+    def _is_ready(self) -> bool:
+        is_full = len(self._queue) >= self._max_queue
+        return self._is_closed or is_full or self._waiting_tokens >= self._max_tokens
+
+    def _fitting(self) -> list[_Waiting]:
+        """The oldest request, and those of its kind that fit beside it."""
+        batch: list[_Waiting] = []
+        rows = 0
+        tokens = 0
+        width = 0.0
+        for each in self._queue:
+            request = each.request
+            grown = (
+                rows + request.rows,
+                tokens + request.tokens,
+                max(width, request.padded_tokens / max(request.rows, 1)),
+            )
+            fits = grown[0] <= self._max_rows and max(grown[1], grown[0] * grown[2] / _MOST_PADDING) <= self._max_tokens
+            if not batch or (fits and request.kind == batch[0].request.kind):
+                batch.append(each)
+                rows, tokens, width = grown
+        return batch
+
+    def _answer(self, batch: Sequence[_Waiting]) -> None:
+        """A call that fails is tried again in halves, until the bad request stands alone."""
+        try:
+            results = self._run([each.request for each in batch]) if batch else []
+        except Exception as error:
+            if len(batch) == 1:
+                batch[0].future.set_exception(error)
+            else:
+                self._answer(batch[: len(batch) // 2])
+                self._answer(batch[len(batch) // 2 :])
+            return
+        for each, result in zip(batch, results, strict=True):
+            each.future.set_result(result)
+
+    def _run(self, requests: Sequence[Request]) -> list[Result]:
+        self._calls += 1
+        if len(requests) == 1:
+            return [self._runner.run(self._signature, requests[0].arguments)]
+        return [
+            *taken_apart(
+                self._signature, self._runner.run(self._signature, merged(self._signature, requests)), requests
+            )
+        ]

@@ -1,0 +1,1 @@
+"""A call's arguments and its result, whatever runs it."""

@@ -1,0 +1,1 @@
+"""What `dimc check` and `dimc profile` do with an artifact."""

@@ -1,0 +1,1 @@
+"""Opening CPU, CUDA and Vulkan devices, and moving arrays to and from them."""

@@ -1,0 +1,61 @@
+"""An output that has not left its device."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from dimc.format.dtypes import Array, from_stored, numpy_dtype
+from dimc.runtime.devices.hal import Device
+
+
+class Owner(Protocol):
+    """A loaded model. It must outlive its results, which may lie in its weights."""
+
+    @property
+    def device(self) -> Device: ...
+
+
+class DeviceArray:
+    """What `Result.on_device` gives. As the input of a later call it brings its lengths, and is not copied."""
+
+    def __init__(self, contents: Any, owner: Owner | None, dtype: str, lengths: Mapping[int, Array]) -> None:
+        """`contents` is a buffer view of `owner`'s, or else an array. `lengths` are those of each ragged axis."""
+        self._contents = contents
+        self._owner = owner
+        self._dtype = dtype
+        self._lengths = lengths
+        self._device = owner.device if owner else None
+        self.dtype = numpy_dtype(dtype)
+        self.shape: tuple[int, ...] = tuple(contents.shape[: -1 if self.dtype.kind == "c" else None])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(from_stored(self._stored(), self._dtype), dtype, copy=copy or None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DeviceArray, (self._stored(), None, self._dtype, self._lengths)
+
+    def _stored(self) -> Array:
+        return self._device.download(self._contents, self._dtype) if self._device else np.asarray(self._contents)
+
+    def __repr__(self) -> str:
+        return f"<{self._dtype}{list(self.shape)} on {self._device.name if self._device else 'the host'}>"
+
+
+def lengths_by_axis(array: DeviceArray) -> Mapping[int, Array]:
+    return array._lengths
+
+
+def view_held_on(device: Device, array: Array | DeviceArray) -> Any:
+    """The array's buffer view if it lies on that device, and else None."""
+    return array._contents if isinstance(array, DeviceArray) and array._device is device else None
+
+
+def view_on(device: Device, array: Array | DeviceArray, dtype: str, borrowed: list[Array] | None) -> Any:
+    """An array that is used in place joins `borrowed`. Without that list, none is."""
+    if isinstance(array, DeviceArray):
+        return array._contents if array._device is device else device.upload(np.asarray(array), dtype)
+    if borrowed is None or not device.can_borrow(array):
+        return device.upload(array, dtype)
+    borrowed.append(array)
+    return device.borrow(array, dtype)

@@ -1,0 +1,148 @@
+"""A loaded artifact that runs on a mesh. It takes and returns whole arrays."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from dimc.errors import DimcError
+from dimc.format.dtypes import Array
+from dimc.format.manifest import Signature
+from dimc.format.mesh import Mesh, put_shard, shard_of
+from dimc.runtime.artifact import Opened, StrPath
+from dimc.runtime.calls.inputs import Argument
+from dimc.runtime.calls.result import Result
+from dimc.runtime.calls.validation import unpadded
+from dimc.runtime.devices.device_array import DeviceArray
+from dimc.runtime.devices.discovery import open_device
+from dimc.runtime.distributed import mpi
+from dimc.runtime.distributed.imports import Imports
+from dimc.runtime.distributed.threads import ThreadJob
+from dimc.runtime.sessions.session import Session
+from dimc.runtime.sessions.startup import open_session
+from dimc.support.cancellation import shielded
+from dimc.support.collectives import Rank
+from dimc.support.host import cpu_quota, own_cores
+
+T = TypeVar("T")
+
+
+class Job(Protocol):
+    """The ranks that this process runs."""
+
+    @property
+    def ranks(self) -> Sequence[Rank]: ...
+
+    cores_on_host: Sequence[frozenset[int]]  # The cores of each rank on this host.
+    first_on_host: int
+
+    def run(self, work: Callable[[Rank], T], summary: Callable[[], str]) -> list[T]:
+        """Each rank's result. Ranks in several processes first compare their summaries of the work."""
+
+
+def share_of_cores(cores_on_host: Sequence[frozenset[int]]) -> int:
+    """This rank's number of workers. Ranks that a launcher has bound to other cores take nothing from it."""
+    own = own_cores()
+    sharers = sum(bool(own & cores) for cores in cores_on_host)
+    share = len(own) // max(sharers, 1)
+    if quota := cpu_quota():
+        share = min(share, quota // len(cores_on_host))
+    return max(share, 1)
+
+
+class ShardedSession:
+    def __init__(
+        self,
+        opened: Opened,
+        mesh: Mesh,
+        device: str | None,
+        threads: int | None,
+        weights: StrPath | None,
+        timeout: float,
+    ) -> None:
+        self._job: Job = mpi.MpiJob(mesh, timeout) if mpi.is_launched() else ThreadJob(mesh, timeout)
+        self.parameters = opened.manifest.parameters
+        self._mesh = mesh
+        self._name = f"artifact {opened.crc32:08x}"
+        self._ranks: dict[Rank, tuple[Session, Imports]] = {}
+        threads = share_of_cores(self._job.cores_on_host) if threads is None else threads
+        shards = opened.weights([rank.coordinates for rank in self._job.ranks], weights)
+        for place, (rank, own) in enumerate(zip(self._job.ranks, shards, strict=True), self._job.first_on_host):
+            imports = Imports(rank, its_device := open_device(opened.manifest.target, device, threads, place))
+            self._ranks[rank] = open_session(opened, its_device, own, imports.module()), imports
+        self._everywhere(lambda rank, session: None, lambda: "loading")
+
+    def _everywhere(self, work: Callable[[Rank, Session], T], summary: Callable[[], str]) -> T:
+        def on_rank(rank: Rank) -> T:
+            session, imports = self._ranks[rank]
+            with imports.unwrapping():
+                return work(rank, session)
+
+        self._ranks[self._job.ranks[0]][0].require_own_process()
+        return self._job.run(on_rank, lambda: f"{summary()} in {self._name}")[0]
+
+    def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
+        def call() -> Result:
+            return self._everywhere(
+                lambda _, own: own.run(signature, arguments), lambda: _summary(signature, arguments)
+            )
+
+        return call() if self.can_stop(signature) else shielded(call)
+
+    def can_stop(self, signature: Signature) -> bool:
+        """Ranks may stop at different steps. In several processes, or with state, they would then disagree."""
+        session, _ = self._ranks[self._job.ranks[0]]
+        return session.can_stop(signature) and isinstance(self._job, ThreadJob) and not signature.writes_state
+
+    def read(self) -> dict[str, Array]:
+        def assembled(rank: Rank, session: Session) -> dict[str, Array]:
+            values = session.read()
+            for info in (info for info in self.parameters if any(info.cuts)):
+                group = rank.group(tuple(cut.axis for cut in info.cuts if cut))
+                shards = rank.all_gather(group, values[info.name])
+                values[info.name] = np.empty(info.shape, shards[0].dtype)
+                for peer, shard in zip(group, shards, strict=True):
+                    put_shard(values[info.name], shard, info.cuts, self._mesh.coordinates(peer))
+            return values
+
+        return self._everywhere(assembled, lambda: "saving state")
+
+    def write(self, values: Mapping[str, Array]) -> None:
+        def own_part(rank: Rank, session: Session) -> None:
+            mutable = (info for info in self.parameters if info.mutable)
+            session.write({info.name: shard_of(values[info.name], info.cuts, rank.coordinates) for info in mutable})
+
+        self._everywhere(own_part, lambda: "restoring state")
+
+    def traffic(self) -> dict[str, int]:
+        kinds = sorted({kind for rank in self._ranks for kind in rank.traffic})
+        return {kind: max(rank.traffic[kind] for rank in self._ranks) for kind in kinds}
+
+
+def _summary(signature: Signature, arguments: Sequence[Argument]) -> str:
+    """A call's sizes and lengths, and a checksum of the other values that are on the host."""
+    count = len(signature.inputs)
+    crc32 = 0
+    parts = []
+    lengths = dict(zip(signature.input_lengths, map(np.asarray, arguments[count:]), strict=True))
+    for position, (tensor, array) in enumerate(zip(signature.arguments, arguments, strict=True)):
+        if isinstance(array, DeviceArray):
+            parts.append(f"{tensor.name} of shape {array.shape}")
+            continue
+        values = unpadded(signature, lengths, array, tensor.dims)
+        parts.append(
+            f"{tensor.name} of shape {array.shape}" if position < count else f"{tensor.name}={values.tolist()}"
+        )
+        crc32 = zlib.crc32(values.tobytes(), crc32)
+    return f"{signature.name}({', '.join(parts)}) with values {crc32:08x}"
+
+
+def traffic(model: object) -> dict[str, int]:
+    """The bytes that each kind of collective has moved so far, for the busiest of this process's ranks.
+
+    They are counted as `dimc plan` counts them: what a rank puts into an all-reduce, and what it receives otherwise.
+    """
+    if not (state := getattr(model, "_dimc_state", None)):
+        raise DimcError(f"expected what dimc.load returns, not {type(model).__name__}")
+    return state.traffic() if isinstance(state, ShardedSession) else {}

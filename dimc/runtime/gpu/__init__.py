@@ -1,1 +1,0 @@
-"""The runtime on CUDA and Vulkan."""

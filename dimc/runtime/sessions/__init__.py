@@ -1,0 +1,1 @@
+"""A session is one instance of an artifact's module on one device."""

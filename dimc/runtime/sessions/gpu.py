@@ -1,0 +1,84 @@
+"""A session on a GPU."""
+
+import math
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+
+from dimc.errors import DimcError
+from dimc.format.dtypes import Array, stored_itemsize
+from dimc.format.manifest import Signature
+from dimc.format.mesh import shard_shape
+from dimc.runtime.artifact import Opened
+from dimc.runtime.calls.inputs import Argument
+from dimc.runtime.calls.result import Result
+from dimc.runtime.devices.callbacks import Callbacks
+from dimc.runtime.devices.device_array import view_held_on
+from dimc.runtime.devices.gpu import GpuDevice, is_out_of_memory
+from dimc.runtime.devices.hal import IREE_ERRORS, iree_message
+from dimc.runtime.devices.tuning import without_preempting
+from dimc.runtime.sessions.session import Session, create_context, function_name, result_views
+
+
+class GpuSession(Session):
+    device: GpuDevice
+
+    def __init__(self, opened: Opened, device: GpuDevice, weights: Mapping[str, Array], imports: Any = None) -> None:
+        super().__init__(opened, device)
+        self._callbacks = Callbacks()
+        for info in self.parameters:
+            size = math.prod(shard_shape(info.shape, info.cuts)) * stored_itemsize(info.dtype)
+            device.require_bindable(f"the parameter {info.name}", size)
+        with device.current():
+            device.trim()
+            try:
+                with self._callbacks.unwrapping():
+                    self._handles = [create_context(opened, device, weights, imports, device.imports(self._callbacks))]
+            except IREE_ERRORS as error:
+                raise DimcError(f"{device.name} cannot hold the artifact: {iree_message(error)}") from None
+            except DimcError as error:
+                raise DimcError(f"{error}\n{device.needs()}") from None
+            weakref.finalize(self, device.release, self._handles).atexit = False
+            device.trim()  # Of the buffers that the weights came through.
+
+    def run(self, signature: Signature, arguments: Sequence[Argument], *, packed: bool = False) -> Result:
+        for tensor, array in zip(signature.arguments, arguments, strict=True):
+            size = math.prod(array.shape) * stored_itemsize(tensor.dtype)
+            self.device.require_bindable(f"the input {tensor.name}", size)
+        views = self._invoke(signature.rows_entry if packed else signature.name, arguments, signature.dtypes)
+        for tensor, view in zip(signature.results, views, strict=True):
+            self.device.require_bindable(f"the output {tensor.name}", view.byte_length)
+        return Result(signature, views, self, packed=packed)
+
+    def _invoke(self, name: str, arguments: Sequence[Argument], dtypes: Sequence[str]) -> list[Any]:
+        self.require_own_process()
+        with self._lock, self.device.current():
+            try:
+                return self._execute(name, arguments, dtypes)
+            except IREE_ERRORS as error:
+                is_full = is_out_of_memory(error)
+                reason = f"{self.device.name} is out of memory" if is_full else iree_message(error)
+            finally:
+                self.device.end_call()
+            # Only now has the traceback let go of the call's buffers.
+            if is_full:
+                self.device.trim()
+            raise DimcError(f"{function_name(name)} failed: {reason}")
+
+    def _execute(self, name: str, arguments: Sequence[Argument], dtypes: Sequence[str]) -> list[Any]:
+        held = [view_held_on(self.device, array) for array in arguments]
+        missing = [at for at, view in enumerate(held) if view is None]
+        uploaded = iter(
+            self.device.upload_all([np.asarray(arguments[at]) for at in missing], [dtypes[at] for at in missing])
+        )
+        inputs = rt.VmVariantList(len(arguments))
+        for view in held:
+            inputs.push_ref(next(uploaded) if view is None else view)
+        outputs = rt.VmVariantList(0)
+        (context,) = self._handles
+        with self._watching(context, name), self._callbacks.unwrapping():
+            without_preempting(context.invoke, self._functions[name], inputs, outputs)
+        return result_views(outputs)

@@ -1,0 +1,112 @@
+"""The row reduction kernel: one pass over a row for each reduction, and a last one that writes the result."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from dimc.ir import ops
+from dimc.ir.graph import Value
+from dimc.targets.cpu.kernels.elementwise import Operand
+from dimc.targets.cpu.kernels.functions import FUNCTIONS
+from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.cpu.kernels.places import located
+from dimc.targets.cpu.kernels.scheduling import share_of
+from dimc.targets.cpu.machine import Machine
+from dimc.targets.emit.code import Size, Ssa
+from dimc.targets.emit.host import product
+from dimc.targets.emit.summation import blocked_sum, most_terms, row_blocks
+from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.kernels.regions import compute
+from dimc.targets.kernels.views import View
+from dimc.targets.lowering.functions import Lowering
+from dimc.targets.lowering.work import Amount
+
+# For a worker, and for a share.
+_FEWEST_ELEMENTS = 2048
+_FINEST_ELEMENTS = 16384
+_LOOKAHEAD = 1024  # While a row is written, the elements so far ahead are prefetched.
+_PARTIAL_SUMS = 4  # Independent chains, so that a sum does not wait for each addition in turn.
+_REDUCTIONS: dict[str, tuple[Callable[[Ssa, Ssa], Ssa], str]] = {
+    "sum": (Ssa.__add__, "add"),
+    "max": (Ssa.max, "maximumf"),
+    "min": (Ssa.min, "minimumf"),
+}
+
+PartitionedOps = Callable[[Size, Ssa | None], Ssa]
+
+
+def lower(machine: Machine, low: Lowering, op: ops.RowReduction, value: Value) -> SsaTensor:
+    host = low.code
+    (*tensors, lengths) = low.operands(value)
+    (result,) = op.body.results
+    widest = max(tensors, key=lambda tensor: len(tensor.dims))
+    row_dims = [dim for dim in dict.fromkeys([*widest.dims, *value.dims]) if dim != op.dim]
+    row_count = host.index(product(map(host.width, row_dims)))
+
+    kernel = Kernel(low, machine, "normalize")
+    operands = {
+        argument: Operand.of(kernel, tensor, row_dims, [op.dim])
+        for argument, tensor in zip(op.body.arguments, tensors, strict=True)
+    }
+    dims = (*row_dims, op.dim) if result.dims else tuple(row_dims)
+    # Memory that was just read is much quicker to write.
+    spent = [low[each] for each in value.operands if low.is_spent_by(each, value) and low[each].dims == dims]
+    out = kernel.overwriting(spent[0]) if spent and result.dims else kernel.output(dims)
+    least = (host.index(each).ceildiv(host.width(op.dim)) for each in (_FEWEST_ELEMENTS, _FINEST_ELEMENTS))
+    share = share_of(kernel, row_count, *least)
+    with kernel.loop(share.start, share.stop) as row:
+        columns = kernel.stride(host.size(op.dim))
+        if lengths.dims:
+            (place,) = located(kernel, [View.whole(lengths)], row_dims, row)
+            columns = place.scalar().max(0).to_index().min(columns)
+        of_row = {argument: operand.load(row) for argument, operand in operands.items() if not operand.has_columns}
+
+        def along(wanted: Value) -> PartitionedOps:
+            def at(column: Size, mask: Ssa | None) -> Ssa:
+                loaded = {key: each.load(row, column, mask) for key, each in operands.items() if each.has_columns}
+                return compute(kernel, wanted, of_row | loaded, FUNCTIONS)
+
+            return at
+
+        for step in op.body.values:
+            if isinstance(step.op, ops.Reduce):
+                of_row[step] = _reduce(kernel, step.op, columns, most_terms([op.dim]), along(step.operands[0]))
+            elif not step.dims:
+                compute(kernel, step, of_row, FUNCTIONS)
+
+        if result.dims:
+            read = [operand.at(row) for operand in operands.values() if operand.is_full]
+            _write_row(kernel, out + row * kernel.stride(host.width(op.dim)), columns, along(result), read)
+        else:
+            (out + row).set_scalar(of_row[result])
+    steps = sum(any(operand.dims for operand in step.operands) for step in op.body.values)
+    return kernel.dispatch([share.workgroups], Amount(steps, [*row_dims, op.dim]))
+
+
+def _write_row(kernel: Kernel, out: Memory, columns: Size, elements: PartitionedOps, read: Sequence[Memory]) -> None:
+    whole = columns // out.lanes * out.lanes
+    with kernel.loop(0, whole, out.lanes) as column:
+        for place in read:
+            (place + column + _LOOKAHEAD).prefetch()
+        (out + column).set_vector(elements(column, None))
+    with kernel.loop(whole, columns, out.lanes) as column:
+        mask = kernel.first_lanes(kernel.index(columns) - column)
+        (out + column).set_vector(elements(column, mask), mask)
+
+
+def _reduce(kernel: Kernel, op: ops.Reduce, columns: Size, terms: int, elements: PartitionedOps) -> Ssa:
+    (combine, across_lanes) = _REDUCTIONS[op.kind]
+    lanes = kernel.machine.lanes
+    identity = kernel.splat(op.identity("float32"))
+    stride = _PARTIAL_SUMS * lanes
+
+    def step(column: Ssa, partial: Sequence[Ssa]) -> list[Ssa]:
+        return [combine(each, elements(column + chain * lanes, None)) for chain, each in enumerate(partial)]
+
+    def rest(column: Ssa, total: Sequence[Ssa]) -> list[Ssa]:
+        mask = kernel.first_lanes(kernel.index(columns) - column)
+        return [combine(total[0], mask.select(elements(column, mask), identity))]
+
+    unrolled = columns // stride * stride
+    blocks = row_blocks(terms, stride) if op.kind == "sum" else []
+    total = reduce(combine, blocked_sum(kernel, 0, unrolled, stride, [identity] * _PARTIAL_SUMS, step, blocks))
+    return kernel.across_lanes(across_lanes, kernel.fori_loop(unrolled, columns, lanes, [total], rest)[0])

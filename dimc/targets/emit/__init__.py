@@ -1,0 +1,1 @@
+"""Typed builders of MLIR text, for scalars, vectors, tensors and the host. They know nothing of a program."""

@@ -1,0 +1,1 @@
+"""Runs IREE's compiler, and caches what it builds."""

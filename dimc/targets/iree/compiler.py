@@ -1,0 +1,187 @@
+"""Runs IREE's compiler in a process of its own, so a crash in it is an error here and its memory is given back."""
+
+import hashlib
+import inspect
+import json
+import logging
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from itertools import chain
+from pathlib import Path
+from typing import Any, Self
+
+import iree.runtime as rt
+import numpy as np
+
+from dimc.errors import DimcError
+from dimc.format.dtypes import Array
+from dimc.format.manifest import PARAMETER_SCOPE
+from dimc.support.host import cpu_features
+from dimc.targets.iree import cache
+from dimc.targets.workarounds.operands import limit_fusion
+
+_SOURCE = "module.mlir"
+_WEIGHTS = "weights.irpa"
+_OUTPUT = "module.vmfb"
+_BINARIES = "binaries"
+
+_SCRIPT = Path(__file__).with_name("process.py")
+_COMPILER = (sys.executable, "-P", str(_SCRIPT))
+_FLAGS = (
+    "--iree-input-type=stablehlo",
+    "--iree-input-demote-f64-to-f32=false",
+    "--iree-input-demote-i64-to-i32=false",
+    # It would compile and run a second program on this host to fold constants.
+    "--iree-opt-const-eval=false",
+    # The user's paths stay out of the artifact.
+    "--iree-vm-bytecode-module-strip-source-map",
+    "--iree-hal-executable-debug-level=0",
+)
+_ONE_RESULT_EACH = "--iree-dispatch-creation-fuse-multi-use=false"
+# How many tensors and sizes a chain of fused ops may have, in each further attempt.
+_BUDGETS = (14, 7, 0)
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    vmfb: bytes
+    ptx: Sequence[str]
+    lines: Mapping[str, Sequence[str]]
+
+    @classmethod
+    def of(cls, files: Mapping[str, bytes]) -> Self:
+        ptx = [contents.decode() for name, contents in files.items() if name.endswith(".ptx")]
+        # Stock iree-compile, which the tests compare with, writes no lines.
+        return cls(files[_OUTPUT], ptx, json.loads(files.get(f"{_OUTPUT}.json", "{}")))
+
+
+def compile_module(
+    text: str, buffers: Iterable[tuple[str, Array]], flags: Sequence[str], use_cache: bool = True
+) -> Compiled:
+    """Compile a module, with `buffers` embedded as the values of its parameters."""
+    with tempfile.TemporaryDirectory(prefix="dimc-") as name:
+        folder = Path(name)
+        embedding = [
+            f"--iree-parameter-import={PARAMETER_SCOPE}={_WEIGHTS}",
+            f"--iree-parameter-import-maximum-size={2**62}",
+        ]
+        command = [
+            *_COMPILER,
+            _SOURCE,
+            "-o",
+            _OUTPUT,
+            *_FLAGS,
+            *flags,
+            f"--iree-hal-dump-executable-binaries-to={_BINARIES}",
+        ]
+        command += embedding if write_archive(folder / _WEIGHTS, buffers) else []
+        key = _cache_key(text, command, folder / _WEIGHTS) if use_cache else None
+        if key and (files := cache.lookup(key)):
+            _log.info("found the module in the cache")
+            return Compiled.of(files)
+        finished = _run_within_limits(command, folder, text)
+        if finished.returncode:
+            raise _failure(folder, embedding, finished)
+        written = [*folder.glob(f"{_OUTPUT}*"), *sorted((folder / _BINARIES).glob("*.ptx"))]
+        files = {path.name: path.read_bytes() for path in written}
+    if key:
+        cache.store(key, files)
+    return Compiled.of(files)
+
+
+def _cache_key(text: str, command: Sequence[str], weights: Path) -> str:
+    """A digest of all that decides the result. Of a source location, that is the file's name and not its folder."""
+    with weights.open("rb") as file:
+        digest = hashlib.file_digest(file, "blake2b")
+    scripts = [inspect.getsource(sys.modules[name]) for name in (__name__, limit_fusion.__module__)]
+    scripts.append(_SCRIPT.read_text(encoding="utf-8"))
+    words = [word for word in command if word not in (sys.executable, str(_SCRIPT))]
+    host = [platform.machine(), *(_host_cpu() if any(word.endswith("=host") for word in words) else [])]
+    module = re.sub(r' loc\("[^"]*/', ' loc("', text)
+    digest.update(json.dumps([version("iree-base-compiler"), scripts, _BUDGETS, words, host, module]).encode())
+    return digest.hexdigest()[:64]
+
+
+def _host_cpu() -> list[str]:
+    """What LLVM builds for. It knows more features than the runtime checks."""
+    facts = [platform.processor(), *cpu_features()]
+    with suppress(OSError):
+        first_core = Path("/proc/cpuinfo").read_text(encoding="utf-8").partition("\n\n")[0]
+        facts += re.findall(r"^(?:model|cpu family|flags|Features|CPU part)\b.*", first_core, re.MULTILINE)
+    return facts
+
+
+def _run_within_limits(command: Sequence[str], folder: Path, text: str) -> subprocess.CompletedProcess[str]:
+    """IREE first fuses as it likes, and then less and less, until each dispatch fits the target."""
+    excess = folder / f"{_OUTPUT}.excess"
+    for source in chain([text], (limit_fusion(text, budget) for budget in _BUDGETS)):
+        (folder / _SOURCE).write_text(source, encoding="utf-8")
+        finished = _run_without_repeats(command, folder)
+        if not excess.exists():
+            return finished
+        oversized = json.loads(excess.read_bytes())
+        excess.unlink()
+        if generated := [each for each in oversized if "_dispatch_" not in each["kernel"]]:
+            raise _too_many_operands(folder, **generated[0])  # No cut changes a kernel that IREE did not form.
+    raise _too_many_operands(folder, **oversized[0])
+
+
+def _run_without_repeats(command: Sequence[str], folder: Path) -> subprocess.CompletedProcess[str]:
+    """Two values may turn out equal only once they are results of one dispatch, and IREE then mixes its results up."""
+    repeats = folder / f"{_OUTPUT}.repeats"
+    for flags in ([], [_ONE_RESULT_EACH]):
+        options: dict[str, Any] = {"cwd": folder, "capture_output": True, "text": True, "errors": "replace"}
+        finished = subprocess.run([*command, *flags], check=False, **options)
+        if not repeats.exists():
+            return finished
+        repeats.unlink()
+    raise DimcError("IREE would mix up the results of one of its kernels. That is a fault in dimc or IREE")
+
+
+def _too_many_operands(folder: Path, kernel: str, reason: str) -> DimcError:
+    lines = json.loads((folder / f"{_OUTPUT}.json").read_bytes()).get(kernel)
+    return DimcError(
+        f"the kernel {kernel} {reason}. Each tensor and each dynamic size of an op counts, so split the op up, or "
+        "merge some of its dynamic dims",
+        where=lines[-1] if lines else None,
+    )
+
+
+def write_archive(path: Path, buffers: Iterable[tuple[str, Array]]) -> bool:
+    """Returns whether there were any buffers."""
+    index = rt.ParameterIndex()
+    for name, contents in buffers:
+        index.add_buffer(name, contents.reshape(-1).view(np.uint8))
+    index.create_archive_file(str(path))
+    return bool(len(index))
+
+
+def _failure(folder: Path, embedding: Sequence[str], finished: subprocess.CompletedProcess[str]) -> DimcError:
+    """Keep what reproduces the failure, which leaves the weights out, and name the user's line that IREE blames."""
+    kept = Path(tempfile.mkdtemp(prefix="dimc-reproducer-"))
+    shutil.copy(folder / _SOURCE, kept)
+    shutil.copy(_SCRIPT, kept)
+    arguments = [word for word in finished.args[len(_COMPILER) :] if word not in embedding]
+    command = shlex.join(["python3", _SCRIPT.name, *arguments])
+    script = f'# Needs iree-base-compiler=={version("iree-base-compiler")}.\ncd "$(dirname "$0")" && {command}\n'
+    (kept / "reproduce.sh").write_text(script, encoding="utf-8")
+    (kept / "stderr.txt").write_text(finished.stderr, encoding="utf-8")
+    error = re.search(r"error: (.*)", finished.stderr)
+    blamed = re.findall(r"^(.+?):(\d+):\d+: (?:error|note):", finished.stderr, re.MULTILINE)
+    lines = [f"{file}:{line}" for file, line in blamed if file not in (_SOURCE, "<unknown>")]
+    reason = error[1][:300] if error else f"iree-compile ended with status {finished.returncode}"
+    return DimcError(
+        f"IREE could not compile this: {reason}\nThat is a fault in dimc or IREE. A reproducer is in {kept}",
+        where=lines[0] if lines else None,
+    )

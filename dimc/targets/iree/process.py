@@ -1,0 +1,188 @@
+"""What `iree-compile` does, with repairs on the way. Run as: SOURCE -o OUTPUT FLAGS...
+
+OUTPUT.json gets the source lines of each kernel. If a dispatch has more operands than the device takes, there is no
+OUTPUT, and OUTPUT.excess describes each such dispatch. If IREE would mix up a dispatch's results, there is
+OUTPUT.repeats instead.
+"""
+
+import ctypes
+import json
+import re
+import shutil
+import sys
+import urllib.parse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.api import ctypes_dl
+from iree.compiler.dialects._ods_common import _cext
+
+# Inside a region that carries no plain tensor, IREE drops fills, and forgets that some work has to wait for the rest.
+FLATTEN_REGIONS = "util.func(convert-scf-to-cf)"
+
+# This pass hands a dispatch's first result to the users of any result that repeats an earlier one.
+MERGING_PASS = "iree-dispatch-creation-fuse-encoding-ops-into-dispatch-regions-pass"
+
+# The most 32-bit constants and bindings of a dispatch. Vulkan guarantees 128 bytes of push constants.
+LIMITS = {"local": (64, 32), "cuda": (64, 16), "vulkan": (32, 16)}
+
+
+def repair_registers(module: Any) -> None:
+    for function in module.regions[0].blocks[0].operations[0].regions[0].blocks[0].operations:
+        with function.location:
+            blocks = [block for region in function.regions for block in region.blocks]
+            widen_arguments(blocks)
+            pad(blocks)
+
+
+def widen_arguments(blocks: Sequence[Any]) -> None:
+    """At a branch, IREE moves 32-bit and 64-bit values as if their registers could not overlap.
+
+    So a block that takes both gets all as 64 bits.
+    """
+    narrow = ir.IntegerType.get_signless(32)
+    wide = ir.IntegerType.get_signless(64)
+    mixed = {block for block in blocks[1:] if {narrow, wide} <= set(block.arguments.types)}
+    for branch in (block.operations[len(block.operations) - 1] for block in blocks):
+        targets = [(target in mixed, argument) for target in branch.successors for argument in target.arguments]
+        for position, (is_mixed, argument) in enumerate(targets, len(branch.operands) - len(targets)):
+            if is_mixed and argument.type == narrow:
+                widened = ir.Operation.create(
+                    "vm.ext.i32.i64.u", [wide], [branch.operands[position]], ip=ir.InsertionPoint(branch)
+                )
+                branch.operands[position] = widened.result
+    for block in (block for block in blocks if block in mixed):
+        for argument in (argument for argument in block.arguments if argument.type == narrow):
+            argument.set_type(wide)
+            cut = ir.Operation.create(
+                "vm.trunc.i64.i32", [narrow], [argument], ip=ir.InsertionPoint.at_block_begin(block)
+            )
+            argument.replace_all_uses_except(cut.result, cut)
+
+
+def pad(blocks: Sequence[Any]) -> None:
+    """IREE may give a block's argument the register of a value that the block's first op has yet to read.
+
+    So each such block begins with an op that reads nothing.
+    """
+    for block in (block for block in blocks if len(block.arguments)):
+        ir.Operation.create(
+            "vm.const.i32.zero", [ir.IntegerType.get_signless(32)], ip=ir.InsertionPoint.at_block_begin(block)
+        )
+
+
+def kernel_lines(module: Any, source: str) -> dict[str, list[str]]:
+    """Of a module whose functions have no nested regions."""
+    places: dict[str, set[tuple[str, int]]] = {}
+    functions = (each for each in module.regions[0].blocks[0].operations if each.operation.name.startswith("util."))
+    for block in (block for function in functions for region in function.regions for block in region.blocks):
+        for op in block.operations:
+            if op.operation.name == "flow.dispatch":
+                found = re.findall(r'([^"/]+)":(\d+):0', str(op.location))
+                own = places.setdefault(ir.SymbolRefAttr(op.attributes["entry_points"][0]).value[-1], set())
+                # The last is the function's own line, into which everything was inlined.
+                own.update((file, int(line)) for file, line in found[:-1] or found if file != source)
+    return {kernel: [f"{unescaped(file)}:{line}" for file, line in sorted(own)] for kernel, own in places.items()}
+
+
+def oversized_dispatches(module: Any, flags: Sequence[str]) -> list[dict[str, str]]:
+    """Of a module in the stream dialect, whose operands are packed into 32-bit constants by then."""
+    device = next(flag.partition("=")[2] for flag in flags if flag.startswith("--iree-hal-target-device="))
+    most_constants, most_bindings = LIMITS[device]
+    found = []
+
+    def visit(op: Any) -> Any:
+        if op.name == "stream.cmd.dispatch":
+            _, constants, bindings, *_ = op.attributes["operandSegmentSizes"]
+            if constants > most_constants or bindings > most_bindings:
+                needs = f"{constants} constants and {bindings} buffers"
+                reason = f"needs {needs}, and the target takes {most_constants} and {most_bindings}"
+                found.append({"kernel": op.attributes["entry_points"][0].value[-1], "reason": reason})
+        return ir.WalkResult.SKIP if op.name.endswith(".executable") else ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
+
+
+def repeats_a_result(folder: Path) -> bool:
+    """Of the functions as they were printed before `MERGING_PASS`. No phase ends there."""
+    for path in folder.rglob("*.mlir"):
+        for returned in re.findall(r"flow\.return (%[^:]*) :", path.read_text(encoding="utf-8", errors="replace")):
+            first, *others = returned.split(", ")
+            if any(others.count(each) > 1 for each in others if each != first):
+                return True
+    return False
+
+
+def unescaped(text: str) -> str:
+    return urllib.parse.unquote(text.replace("%", "%25").replace("\\", "%"))
+
+
+def run_phases(invocation: Any, first: bytes, last: bytes) -> bool:
+    """It leaves verifying to its caller. Doing that after each pass would take a quarter of the time."""
+    library = ctypes_dl._dylib
+    handle = ctypes.c_void_p(invocation._inv_p)
+    library.ireeCompilerInvocationSetVerifyIR(handle, False)
+    library.ireeCompilerInvocationSetCompileFromPhase(handle, first)
+    library.ireeCompilerInvocationSetCompileToPhase(handle, last)
+    return bool(invocation.execute())
+
+
+def continue_phases(invocation: Any, module: Any, first: bytes, last: bytes) -> bool:
+    invocation.import_module(module)
+    return run_phases(invocation, first, last) and is_valid(module)
+
+
+def is_valid(module: Any) -> bool:
+    try:
+        return bool(module.verify())
+    except ir.MLIRError as error:
+        print(error, file=sys.stderr)
+        return False
+
+
+def main(source: str, _: str, output: str, *flags: str) -> bool:
+    api: Any = ctypes_dl
+    # Else each handle of an op would search the disk for its dialect's module.
+    _cext.globals.dialect_search_modules = []
+    printed = Path(output).with_name("regions")
+    shutil.rmtree(printed, ignore_errors=True)
+    printing = f"--mlir-print-ir-before={MERGING_PASS}", f"--mlir-print-ir-tree-dir={printed}"
+    api._initializeGlobalCL("iree-compile", *printing, *flags)
+    session = api.Session()
+    with session.context:
+        invocations = [session.invocation() for _ in range(5)]
+        starting, scheduling, translating, compiling, writing = invocations
+        for each in invocations:
+            each.enable_console_diagnostics()
+        if not (
+            starting.parse_source(api.Source.open_file(session, source))
+            and run_phases(starting, b"start", b"flow")
+            and starting.execute_text_pass_pipeline(FLATTEN_REGIONS)
+        ):
+            return False
+        if repeats_a_result(printed):
+            Path(f"{output}.repeats").touch()
+            return False
+        Path(f"{output}.json").write_text(json.dumps(kernel_lines(module := starting.export_module(), source)))
+        if not is_valid(module) or not continue_phases(scheduling, module, b"flow", b"stream"):
+            return False
+        if oversized := oversized_dispatches(module, flags):
+            Path(f"{output}.excess").write_text(json.dumps(oversized))
+            return False
+        if not continue_phases(translating, module, b"stream", b"executable-targets"):
+            return False
+        if not continue_phases(compiling, module, b"executable-targets", b"end"):
+            return False
+        repair_registers(module)
+        writing.import_module(module)
+        with api.Output.open_file(output) as file:
+            writing.output_vm_bytecode(file)
+            file.keep()
+    return True
+
+
+if __name__ == "__main__":
+    sys.exit(not main(*sys.argv[1:]))

@@ -1,0 +1,83 @@
+"""State that a function hands back, and takes again."""
+
+import gc
+import pickle
+
+import numpy as np
+import pytest
+
+import dimc
+import dimc.frontend as rf
+from dimc.runtime.devices.gpu import GpuDevice
+from dimc.runtime.devices.hal import Device
+from tests.support.suite import Suite, assert_rows, batch, floats, ints, load, other, random_rows, time
+
+feat = rf.Dim(3, name="feat")
+model = rf.Module()
+model.table = rf.Parameter([feat])
+suite = Suite(model)
+
+
+@suite.export
+def feed(heard=floats(batch, time, feat), chunk=floats(batch, other, feat)):
+    heard, dim = rf.concat((heard, time), (chunk, other))
+    return {"heard": heard, "sum": rf.reduce_sum(heard, axis=dim), "table": model.table}
+
+
+@suite.export
+def dense(x=floats(batch, rf.Dim(name="steps"), feat)):
+    return x
+
+
+@suite.export
+def count(n=ints(batch, feat)):
+    return n
+
+
+def test_state_goes_round_without_the_host(backend, monkeypatch):
+    function = suite.on(backend).feed
+    chunks = [random_rows(each, 3) for each in ([0, 0], [2, 0], [1, 5], [3, 3])]
+    result = function(heard=chunks[0], chunk=chunks[0])
+    moved = []
+    for name in ("upload", "download"):
+        original = getattr(Device, name)
+        monkeypatch.setattr(
+            Device, name, lambda self, x, dtype, move=original: moved.append(dtype) or move(self, x, dtype)
+        )
+        batched = getattr(GpuDevice, f"{name}_all")
+        monkeypatch.setattr(
+            GpuDevice,
+            f"{name}_all",
+            lambda self, x, dtypes, move=batched: moved.extend(dtypes) or move(self, x, dtypes),
+        )
+    states = []
+    for chunk in chunks[1:]:
+        states.append(result := function(heard=result.on_device("heard"), chunk=chunk))
+    assert moved.count("float32") == (0 if backend == "numpy" else 3)  # The chunks.
+    whole = [np.concatenate(pieces) for pieces in zip(*chunks, strict=True)]
+    assert_rows(result.rows("heard"), whole)
+    assert_rows(result["sum"], [row.sum(0) for row in whole])
+    assert_rows(states[0].rows("heard"), chunks[1])  # A later call leaves it as it was.
+
+
+def test_state_is_checked_like_any_input(backend):
+    loaded = suite.on(backend)
+    result = loaded.feed(heard=random_rows([2, 1], 3), chunk=random_rows([0, 0], 3))
+    for call, message in [
+        (lambda: loaded.feed(heard=result.on_device("sum"), chunk=[]), r"heard has shape \(2, 3\)"),
+        (lambda: loaded.feed(heard=result.on_device("heard"), chunk=[]), "batch is 0 in chunk, but 2"),
+        (lambda: loaded.dense(x=result.on_device("heard")), "steps has one size"),
+        (lambda: loaded.count(n=result.on_device("sum")), "n must be int32, not float32"),
+        (lambda: result.on_device("herd"), "did you mean 'heard'"),
+    ]:
+        with pytest.raises(dimc.DimcError, match=message):
+            call()
+
+
+def test_a_result_outlives_its_model_and_moves_to_another():
+    rows = random_rows([2, 1], 3)
+    result = load(dimc.compile(feed, weights=suite.weights)).feed(heard=rows, chunk=rows)
+    gc.collect()
+    assert np.array_equal(pickle.loads(pickle.dumps(result))["table"], suite.weights["table"])
+    again = suite.on("numpy").feed(heard=result.on_device("heard"), chunk=rows)
+    assert_rows(again.rows("heard"), [np.tile(row, (3, 1)) for row in rows])
