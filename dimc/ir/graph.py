@@ -103,10 +103,14 @@ class Op:
     def attributes(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
-    def named_dims(self) -> Iterator[DimExpr]:
+    def named_dims(self) -> Sequence[DimExpr]:
         """The dims that the attributes mention."""
-        for value in self.attributes().values():
-            yield from (item for item in (value if isinstance(value, tuple) else [value]) if isinstance(item, DimExpr))
+        return self._named_dims
+
+    @cached_property
+    def _named_dims(self) -> Sequence[DimExpr]:
+        groups = (value if isinstance(value, tuple) else [value] for value in self.attributes().values())
+        return [item for group in groups for item in group if isinstance(item, DimExpr)]
 
     def map_dims(self, change: Callable[[DimExpr], DimExpr]) -> Self:
         def mapped(value: Any) -> Any:

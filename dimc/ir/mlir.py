@@ -93,6 +93,8 @@ class _ModuleWriter:
         self.syntax = DimPrinter()
         self._written: dict[Value, Any] = {}
         self.type = functools.cache(lambda type: ir.Type.parse(self.syntax.type(type)))
+        self._dim = functools.cache(lambda dim: ir.Attribute.parse(f"#dim.of<{self.syntax.dim(dim)}>"))
+        self._location = functools.cache(lambda at: ir.Location.file(*at, 0) if at else ir.Location.unknown())
 
     def declare_dims(self) -> None:
         for root, symbol in self.syntax.symbols.items():
@@ -110,7 +112,7 @@ class _ModuleWriter:
 
     def region(self, region: Any, block: Block) -> None:
         types = [self.type(argument.type) for argument in block.arguments]
-        target = region.blocks.append(*types, arg_locs=[self.location(argument) for argument in block.arguments])
+        target = region.blocks.append(*types, arg_locs=[self._location(each.location) for each in block.arguments])
         written = self._written
         written.update(zip(block.arguments, target.arguments, strict=True))
         with ir.InsertionPoint(target):
@@ -127,14 +129,11 @@ class _ModuleWriter:
             operands=operands,
             attributes={name: self.attribute(field) for name, field in fields.items() if not isinstance(field, Block)},
             regions=len(blocks),
-            loc=self.location(value),
+            loc=self._location(value.location),
         )
         for region, block in zip(op.regions, blocks, strict=True):
             self.region(region, block)
         return None if value.type == NOTHING else op.result
-
-    def location(self, value: Value) -> Any:
-        return ir.Location.file(*value.location, 0) if value.location else ir.Location.unknown()
 
     def attribute(self, value: object) -> Any:
         match value:
@@ -149,7 +148,7 @@ class _ModuleWriter:
             case tuple():
                 return ir.ArrayAttr.get([self.attribute(item) for item in value])
             case DimExpr():
-                return ir.Attribute.parse(f"#dim.of<{self.syntax.dim(value)}>")
+                return self._dim(value)
             case Literal(dtype="bfloat16"):  # The buffer protocol has no bfloat16, so its bits travel unsigned.
                 return ir.DenseElementsAttr.get(value.array.view(np.uint16).copy(), signless=False)
             case Literal():
@@ -162,6 +161,8 @@ class _ModuleReader:
         self.syntax = DimParser()
         self._types: dict[Any, TensorType] = {}
         self._values: dict[Any, Value] = {}
+        # MLIR keeps one of each attribute, and most come again in every layer.
+        self.attribute = functools.cache(self._attribute)
 
     def type(self, type: Any) -> TensorType:
         if type not in self._types:
@@ -177,11 +178,12 @@ class _ModuleReader:
         known |= {each: Value(Argument(), (), self.type(each.type), _location(each.location)) for each in arguments}
 
         def operands(op: Any) -> tuple[Value, ...]:
-            if not all(operand in known for operand in op.operands):
+            try:
+                return tuple(known[operand] for operand in op.operands)
+            except KeyError:
                 raise DimcError(
                     f"an operand of {op.operation.name} is used before its definition, or outside its region"
-                )
-            return tuple(known[operand] for operand in op.operands)
+                ) from None
 
         values = []
         for op in body[:-1]:
@@ -207,7 +209,7 @@ class _ModuleReader:
     def attributes(self, op: Any) -> dict[str, Any]:
         return {name: self.attribute(op.attributes[name]) for name in op.attributes}
 
-    def attribute(self, attribute: Any) -> object:
+    def _attribute(self, attribute: Any) -> object:
         if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.StringAttr):
             return attribute.value
         if isinstance(attribute, ir.ArrayAttr):

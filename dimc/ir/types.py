@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -108,6 +110,12 @@ class Literal:
         return np.frombuffer(self.data, numpy_dtype(self.dtype)).reshape(self.shape)
 
 
+@cache
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    """NumPy spells it anew each time, slowly."""
+    return dtype.name
+
+
 @dataclass(frozen=True, eq=False)
 class Named:
     """An array with a dim for each axis. A ragged axis is as wide as its longest row."""
@@ -117,12 +125,15 @@ class Named:
 
     @property
     def type(self) -> TensorType:
-        return TensorType(self.dims, self.array.dtype.name)
+        return TensorType(self.dims, _dtype_name(self.array.dtype))
 
     def aligned(self, dims: Sequence[DimExpr]) -> Array:
         """The array with its axes in the order of `dims`, and an axis of size 1 for each dim that it lacks."""
-        ordered = self.array.transpose([self.dims.index(dim) for dim in dims if dim in self.dims])
-        return np.expand_dims(ordered, [axis for axis, dim in enumerate(dims) if dim not in self.dims])
+        if dims == self.dims:
+            return self.array
+        axes = {dim: axis for axis, dim in enumerate(self.dims)}
+        ordered = self.array.transpose([axes[dim] for dim in dims if dim in axes])
+        return ordered.reshape([self.array.shape[axes[dim]] if dim in axes else 1 for dim in dims])
 
     def width(self, dim: DimExpr) -> int:
         return int(self.array.shape[self.dims.index(dim)])

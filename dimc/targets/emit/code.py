@@ -6,11 +6,13 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 
 from dimc.ir.graph import Location
 from dimc.targets.emit.mlir_types import F32, F64, I1, I32, INDEX, ScalarType, Type
 
 
+@lru_cache(maxsize=256)  # Most lines end in the same few files' names.
 def quoted(text: str) -> str:
     return '"' + "".join(chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in text.encode()) + '"'
 
@@ -145,11 +147,11 @@ class Code:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.location: Location | None = None
-        self._names = 0
+        self.name_count = 0
 
     def fresh(self, type: Type) -> Ssa:
-        self._names += 1
-        return Ssa(self, f"%{self._names}", type)
+        self.name_count += 1
+        return Ssa(self, f"%{self.name_count}", type)
 
     def line(self, text: str) -> None:
         where = f" loc({quoted(self.location.file)}:{self.location.line}:0)" if self.location else ""

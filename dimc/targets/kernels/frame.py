@@ -18,6 +18,10 @@ class KernelCode(Code):
         self.name = name
         self._sizes: dict[Ssa, Ssa] = {}
 
+    @property
+    def host_sizes(self) -> Sequence[Ssa]:
+        return [*self._sizes]
+
     def size(self, on_host: Size) -> Ssa:
         """A size that the host knows."""
         if isinstance(on_host, int):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,6 +48,8 @@ class ModuleBuilder:
     new_code: Callable[[], TensorCode]
     to_host: Callable[[Lowering, Sequence[Value]], list[Ssa]] = _to_host
     executables: dict[str, tuple[str, str]] = field(default_factory=dict)
+    # Lines of kernels that a later layer may repeat, and the count of names after them.
+    fragments: dict[Hashable, tuple[Sequence[str], int]] = field(default_factory=dict)
     declarations: dict[str, str] = field(default_factory=dict)
     counters: work.Counters = field(default_factory=dict)
 

@@ -22,6 +22,7 @@ from dimc.targets.emit.mlir_types import F32
 from dimc.targets.emit.rounding import rounded
 from dimc.targets.emit.summation import most_terms
 from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.kernels.memo import memoized
 from dimc.targets.kernels.softmax import FIRST_MAXIMUM, LOG2_E
 from dimc.targets.kernels.views import View, view_of
 from dimc.targets.lowering.functions import Lowering
@@ -111,6 +112,7 @@ class _DecodeQuery:
     def power(self, score: Ssa, largest: Ssa) -> Ssa:
         return exp2((score - largest) * LOG2_E)
 
+    @memoized
     def attend(self, first_key: Size, end_key: Ssa, has_keys: Ssa) -> None:
         kernel = self.kernel
         largest = kernel.splat(FIRST_MAXIMUM)

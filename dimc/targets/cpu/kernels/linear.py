@@ -25,6 +25,7 @@ from dimc.targets.emit.host import Position, product
 from dimc.targets.emit.rounding import as_factor, needs_rounding
 from dimc.targets.emit.summation import LONGEST_DEPTH
 from dimc.targets.emit.tensors import SsaTensor, TensorCode
+from dimc.targets.kernels.memo import memoized
 from dimc.targets.kernels.regions import apply_region
 from dimc.targets.lowering.functions import Lowering
 from dimc.targets.lowering.work import Amount
@@ -107,6 +108,7 @@ class _LinearKernel:
         """Then each K block is summed on its own, so all rows must have the same K blocks."""
         return self.depth > LONGEST_DEPTH
 
+    @memoized
     def run(self, first: Ssa, last: Ssa, rows: Ssa, most_tiles: int) -> None:
         """Compute a range of tiles. They are numbered by block, then by panel, and then from the block's top."""
         kernel = self.kernel

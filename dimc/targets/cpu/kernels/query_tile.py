@@ -16,6 +16,7 @@ from dimc.targets.cpu.machine import RegisterTile
 from dimc.targets.emit.code import Size, Ssa, listed
 from dimc.targets.emit.mlir_types import I1, vector
 from dimc.targets.emit.rounding import rounded
+from dimc.targets.kernels.memo import memoized
 from dimc.targets.kernels.softmax import FIRST_MAXIMUM, KEY_SPAN, LOG2_E
 
 BLOCK_KEYS = 64
@@ -69,6 +70,7 @@ class QueryTile:
         """Spare lanes repeat the last query."""
         return self.top + (self.count - 1).min(lane)
 
+    @memoized
     def load_queries(self, queries: HeadMatrix, lines: Memory, scale: float) -> None:
         kernel = self.kernel
         lanes = self.tile.lanes
@@ -81,6 +83,7 @@ class QueryTile:
         with kernel.loop(0, width) as lane, kernel.loop(whole, queries.features) as feature:
             (lines + feature * width + lane).set_scalar(queries.at(self.query(lane), feature).scalar() * scale)
 
+    @memoized
     def store(self, out: HeadMatrix) -> None:
         kernel = self.kernel
         lanes = self.tile.lanes
@@ -116,6 +119,7 @@ class QueryTile:
             end = outermost(bounds["end_key"], Ssa.max).min(key_count)
         return first, end
 
+    @memoized
     def attend(self, keys: HeadMatrix, values: HeadMatrix, key_count: Ssa, bounds: Mapping[str, ByPosition]) -> None:
         """Leave the attention's result in `sums`."""
         kernel = self.kernel
