@@ -1,6 +1,7 @@
 """`dimc.compile`: trace, run the passes, lower, and have IREE build the artifact."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from dimc.driver.direct_mode import direct_key
 from dimc.driver.layouts import LayoutRequest
 from dimc.driver.packaging import needing_temporary_files, new_files, write_artifact
 from dimc.driver.signatures import trace_program
@@ -29,6 +31,7 @@ from dimc.runtime.artifact import StrPath
 from dimc.support.logs import logged
 from dimc.targets import find_target
 from dimc.targets.cuda import join_ptx
+from dimc.targets.iree.cache import follow, link
 from dimc.targets.iree.compiler import Compiled, compile_module
 from dimc.targets.lowering.storage import Storage
 from dimc.targets.target import Target
@@ -50,6 +53,7 @@ class Build:
     layout: Layout | None = None
     external_weights: bool = False
     use_cache: bool = True
+    is_of_file: bool = False
 
     @classmethod
     def trace(
@@ -71,7 +75,8 @@ class Build:
             report("reading weights")
             with logged(_log, "reading the weights"):
                 values = resolve_weights(source, weights)
-        return cls(target, program, signatures, values, report, layout, external_weights)
+        is_of_file = isinstance(exports, str | os.PathLike)
+        return cls(target, program, signatures, values, report, layout, external_weights, is_of_file=is_of_file)
 
     def quantized(self, kind: str | None) -> "Build":
         if kind not in (None, "int8"):
@@ -144,6 +149,24 @@ class Build:
 
     @cached_property
     def compiled(self) -> Compiled:
+        alias = self._direct_key()
+        if alias and (files := follow(alias)):
+            _log.info("found the traced program in the cache")
+            self.target.check(self.program)
+            return Compiled.of(files)
+        compiled = self._compile_lowered()
+        if alias and compiled.key:
+            link(alias, compiled.key)
+        return compiled
+
+    def _direct_key(self) -> str | None:
+        """Weights that are not embedded need the lowering's table. Exports may come from a process that has patched
+        dimc, which its source files would not show."""
+        if not (self.use_cache and self.embeds_weights and self.is_of_file):
+            return None
+        return direct_key(self.program, self.signatures, self.weights, self.target)
+
+    def _compile_lowered(self) -> Compiled:
         text = self.lowered[0]
         self.report("generating code")
         buffers = self.buffers() if self.embeds_weights else ()

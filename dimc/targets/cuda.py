@@ -52,10 +52,16 @@ class _Cuda(Target):
     def kernels(self) -> Kernels:
         return self._gpu.kernels
 
-    def module(self, program: Program, weights: Mapping[str, Array]) -> ModuleBuilder:
+    @property
+    def generator(self) -> str:
+        return f"triton {metadata.version('triton')}" if self._may_use_triton and _has_triton() else "dimc"
+
+    def check(self, program: Program) -> None:
         has_contraction = any(isinstance(value.op, ops.Contraction) for value in program.values())
         if has_contraction and self._may_use_triton and not _has_triton():
             warnings.warn(_WITHOUT_TRITON, stacklevel=1)
+
+    def module(self, program: Program, weights: Mapping[str, Array]) -> ModuleBuilder:
         return ModuleBuilder(Storage(program, weights, panel_width), self._gpu.rules, CudaCode, scalars.to_host)
 
 

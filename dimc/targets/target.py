@@ -22,8 +22,13 @@ class Target:
     def kernels(self) -> Kernels:
         raise NotImplementedError
 
+    @property
+    def generator(self) -> str:
+        """What writes the kernels, with its version if that is not dimc."""
+        return "dimc"
+
     def check(self, program: Program) -> None:
-        """Refuse what the target cannot compute."""
+        """Refuse what the target cannot compute, and warn of what it computes slowly."""
 
     def module(self, program: Program, weights: Mapping[str, Array]) -> ModuleBuilder:
         raise NotImplementedError

@@ -48,6 +48,16 @@ def store(key: str, files: Mapping[str, bytes]) -> None:
         _evict()
 
 
+def link(alias: str, key: str) -> None:
+    """Let `follow(alias)` find the entry of `key`."""
+    store(alias, {"key": key.encode()})
+
+
+def follow(alias: str) -> dict[str, bytes] | None:
+    entry = lookup(alias)
+    return entry and lookup(entry["key"].decode())
+
+
 def _contents(files: Mapping[str, bytes]) -> bytes:
     """The checksums do not cover the zip file's directory, from which damage could drop a file."""
     return b"%d files" % len(files)

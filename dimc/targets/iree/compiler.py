@@ -58,12 +58,13 @@ class Compiled:
     vmfb: bytes
     ptx: Sequence[str]
     lines: Mapping[str, Sequence[str]]
+    key: str | None  # In the cache.
 
     @classmethod
-    def of(cls, files: Mapping[str, bytes]) -> Self:
+    def of(cls, files: Mapping[str, bytes], key: str | None = None) -> Self:
         ptx = [contents.decode() for name, contents in files.items() if name.endswith(".ptx")]
         # Stock iree-compile, which the tests compare with, writes no lines.
-        return cls(files[_OUTPUT], ptx, json.loads(files.get(f"{_OUTPUT}.json", "{}")))
+        return cls(files[_OUTPUT], ptx, json.loads(files.get(f"{_OUTPUT}.json", "{}")), key)
 
 
 def compile_module(
@@ -89,7 +90,7 @@ def compile_module(
         key = _cache_key(text, command, folder / _WEIGHTS) if use_cache else None
         if key and (files := cache.lookup(key)):
             _log.info("found the module in the cache")
-            return Compiled.of(files)
+            return Compiled.of(files, key)
         finished = _run_within_limits(command, folder, text)
         if finished.returncode:
             raise _failure(folder, embedding, finished)
@@ -97,20 +98,29 @@ def compile_module(
         files = {path.name: path.read_bytes() for path in written}
     if key:
         cache.store(key, files)
-    return Compiled.of(files)
+    return Compiled.of(files, key)
 
 
 def _cache_key(text: str, command: Sequence[str], weights: Path) -> str:
-    """A digest of all that decides the result. Of a source location, that is the file's name and not its folder."""
+    """A digest of all that decides the result."""
     with weights.open("rb") as file:
         digest = hashlib.file_digest(file, "blake2b")
     scripts = [inspect.getsource(sys.modules[name]) for name in (__name__, limit_fusion.__module__)]
     scripts.append(_SCRIPT.read_text(encoding="utf-8"))
     words = [word for word in command if word not in (sys.executable, str(_SCRIPT))]
-    host = [platform.machine(), *(_host_cpu() if any(word.endswith("=host") for word in words) else [])]
-    module = re.sub(r' loc\("[^"]*/', ' loc("', text)
-    digest.update(json.dumps([version("iree-base-compiler"), scripts, _BUDGETS, words, host, module]).encode())
+    digest.update(json.dumps([compiler_facts(words), scripts, _BUDGETS, words, without_folders(text)]).encode())
     return digest.hexdigest()[:64]
+
+
+def compiler_facts(flags: Sequence[str]) -> list[str]:
+    """What decides IREE's result beside its input and its flags."""
+    cpu = _host_cpu() if any(flag.endswith("=host") for flag in flags) else []
+    return [version("iree-base-compiler"), platform.machine(), *cpu]
+
+
+def without_folders(text: str) -> str:
+    """Of a source location, only the file's name reaches an artifact."""
+    return re.sub(r' loc\("[^"]*/', ' loc("', text)
 
 
 def _host_cpu() -> list[str]:

@@ -40,6 +40,26 @@ def test_only_the_same_build_is_reused(monkeypatch, folder):
     assert len(list(folder.iterdir())) == 2
 
 
+def test_an_unchanged_model_file_skips_the_passes(tmp_path, caplog):
+    def build(factor, gain):
+        path = tmp_path / "model.py"
+        path.write_text(
+            "import dimc, dimc.frontend as rf\n"
+            "model = {'gain': rf.Parameter([rf.Dim(2), rf.Dim(2)])}\n"
+            "export = dimc.export({'x': dimc.Spec([], 'float32')}, model=model)\n"
+            f"forward = export(lambda x: x * model['gain'] * {factor})\n"
+        )
+        caplog.clear()
+        with caplog.at_level("INFO", "dimc"):
+            result = load(dimc.compile(path, weights={"gain": gain})).forward(x=1)["output"]
+        np.testing.assert_array_equal(result, gain * factor)
+        return "pass fuse" in caplog.text
+
+    gain = np.float32([[1, 2], [3, 4]])
+    # The transpose has the same bytes in memory.
+    assert [build(5, gain), build(5, gain), build(5, gain.T), build(6, gain)] == [True, False, True, True]
+
+
 def test_a_damaged_entry_is_a_miss(folder):
     files = {"a": b"first" * 9, "b": b"second"}
     cache.store("key", files)
