@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-thorough lint
+.PHONY: demo test-fast test test-thorough lint
 
 demo: $(VENV)/installed-examples
 	$(BIN)/dimc compile examples/minilm.py -o minilm.vmfb
@@ -11,6 +11,9 @@ demo: $(VENV)/installed-examples
 		"A compiler can speed up neural network inference." \
 		"Our train leaves at half past nine." \
 		"Profile the slow parts before you optimise them."
+
+test-fast: $(VENV)/installed-dev
+	$(BIN)/pytest -n auto --dist loadfile -m fast
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -n auto --dist loadfile -m "not thorough"

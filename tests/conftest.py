@@ -1,5 +1,6 @@
 import functools
 import os
+from unittest import mock
 
 import iree.runtime as rt
 import pytest
@@ -11,6 +12,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 GPUS = ("vulkan", "cuda")
+# For each backend, the markers that make its tests thorough.
+_THOROUGH_UNDER = {"cpu": ["thorough_if_compiled"]} | dict.fromkeys(GPUS, ("thorough_if_compiled", "thorough_on_gpus"))
 _STDERR = pytest.StashKey[int]()
 
 
@@ -23,8 +26,19 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     for item in items:
         backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        if backend in GPUS and item.get_closest_marker("thorough_on_gpus"):
+        if any(map(item.get_closest_marker, _THOROUGH_UNDER.get(backend, ()))):
             item.add_marker(pytest.mark.thorough)
+        if backend == "numpy" and not item.get_closest_marker("thorough"):
+            item.add_marker(pytest.mark.fast)
+
+
+@pytest.fixture(autouse=True)
+def _fast_tests_do_not_compile(request):
+    if not request.node.get_closest_marker("fast"):
+        yield
+        return
+    with mock.patch("dimc.driver.compiler.compile_module", side_effect=AssertionError("a fast test compiles")):
+        yield
 
 
 @functools.cache

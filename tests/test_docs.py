@@ -15,9 +15,14 @@ from tests.support.filecheck import assert_lines
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+SLOW_PAGES = ("loops.md", "serving.md", "sharding.md", "training.md", "usage.md")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def _marked(page):
+    return pytest.param(page, marks=[pytest.mark.thorough] if page.name in SLOW_PAGES else [])
+
+
+@pytest.mark.parametrize("page", [*map(_marked, PAGES)], ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", os.pathsep.join([sysconfig.get_path("scripts"), str(ROOT / "tools"), os.defpath]))

@@ -12,6 +12,8 @@ import pytest
 import dimc
 import dimc.frontend as rf
 
+pytestmark = pytest.mark.fast
+
 REFERENCE = (Path(__file__).parent.parent / "docs/reference.md").read_text(encoding="utf-8")
 
 

@@ -135,6 +135,7 @@ def test_profile_and_explain(dimc, folder):
     assert flops == 2 * 4 * 2 * 3
 
 
+@pytest.mark.thorough
 def test_profile_of_a_long_loop(dimc, folder):
     """Each step records a command buffer, which IREE's profiler writes down while another thread writes its events."""
     loop = """
@@ -271,7 +272,7 @@ def test_a_broken_model_is_one_error_and_leaves_the_old_artifact(dimc, folder, c
         ("compile missing.py", "cannot read the model file missing.py"),
         ("compile model.py -o nowhere/model.vmfb", "cannot write nowhere/model.vmfb"),
         ("compile model.py -o model.py", "would overwrite an input"),
-        ("compile model.py --emit=llvm", "--emit takes dim, stablehlo or ptx"),
+        ("compile model.py --emit=llvm", "--emit takes dim, iree, stablehlo or ptx"),
         ("compile model.py --emit=ptx", "only the cuda target has PTX"),
         ("inspect model.py", "not a .vmfb file"),
         ("run model.vmfb", "choose one of embed, double with --function"),

@@ -14,6 +14,8 @@ import dimc
 import dimc.frontend as rf
 from dimc.driver.checkpoints import read_checkpoint
 
+pytestmark = pytest.mark.fast
+
 model = rf.Module()
 model.scale = rf.Parameter([])
 forward = dimc.export({}, model=model)(lambda: model.scale * 2)

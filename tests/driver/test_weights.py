@@ -7,6 +7,8 @@ import dimc
 import dimc.frontend as rf
 from tests.support.suite import batch, floats
 
+pytestmark = pytest.mark.fast
+
 feat = rf.Dim(2, name="feat")
 hidden = rf.Dim(3, name="hidden")
 model = rf.Module()

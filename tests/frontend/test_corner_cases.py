@@ -7,7 +7,7 @@ import dimc
 import dimc.frontend as rf
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, time
 
-pytestmark = pytest.mark.thorough_on_gpus
+pytestmark = pytest.mark.thorough_if_compiled
 
 feat = rf.Dim(2, name="feat")
 vocab = rf.Dim(5, name="vocab")

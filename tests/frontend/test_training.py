@@ -25,7 +25,7 @@ from tests.support.suite import (
     time,
 )
 
-pytestmark = pytest.mark.thorough_on_gpus
+pytestmark = pytest.mark.thorough_if_compiled
 
 feat = rf.Dim(4, name="feat")
 hidden = rf.Dim(20, name="hidden")

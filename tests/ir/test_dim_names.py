@@ -1,6 +1,7 @@
 """A dim's name is a label. What dimc knows of the dims that it makes is their origin."""
 
 import numpy as np
+import pytest
 
 import dimc
 import dimc.frontend as rf
@@ -11,6 +12,8 @@ from dimc.ir.program import Program
 from dimc.targets import find_target
 from tests.support.programs import traced
 from tests.support.suite import batch, floats, time
+
+pytestmark = pytest.mark.fast
 
 
 def layer(name, size):

@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 
 from dimc import DimcError
 from dimc.ir.dims import DimExpr
-from dimc.ir.syntax import Reader, Speller
+from dimc.ir.syntax import DimParser, DimPrinter
+
+pytestmark = pytest.mark.fast
 
 batch = DimExpr(name="batch")
 beam = DimExpr(4, name="beam")
@@ -130,7 +132,7 @@ def test_normal_form_keeps_the_length(expression, sizes):
 @given(EXPRESSIONS)
 def test_text_gives_the_same_dim_back(expression):
     dim = _fold(expression, ON_DIMS, lambda leaf: leaf)
-    reader = Reader()
+    reader = DimParser()
     for root in (t, u, batch, feat, heads):
         reader.declare(root.name, root)
-    assert reader.dim(Speller().dim(dim)) == dim
+    assert reader.dim(DimPrinter().dim(dim)) == dim

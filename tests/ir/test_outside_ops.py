@@ -136,7 +136,7 @@ def test_they_are_masked_and_packed_and_their_neighbours_are_fused():
     values = after(traced(forward), ["fuse", "pack", "mask"]).values()
     (softsign,) = (value for value in values if isinstance(value.op, Softsign))
     assert isinstance(softsign.operands[0].op, ops.FusedLinear | ops.Unary)
-    assert op_counts(forward, ["fuse"])["linear"] == 2
+    assert op_counts(forward, ["fuse"])["fused_linear"] == 2
     assert [dim.name for dim in softsign.dims] == ["time_tokens", "hidden"]
     sources = [value.operands[0].op for value in values if isinstance(value.op, SumSquares) and value.op.dim.over]
     assert [type(op) for op in sources] == [ops.Mask, ops.Mask]

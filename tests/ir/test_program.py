@@ -11,6 +11,8 @@ from dimc.passes.shard import Layout, parse_mesh, shard
 from tests.support.programs import after, own, traced
 from tests.support.suite import batch, floats, ints, time
 
+pytestmark = pytest.mark.fast
+
 feat = rf.Dim(8, name="größe")
 vocab = rf.Dim(5, name="größe")
 

@@ -9,6 +9,8 @@ from dimc.passes.shard import Layout, parse_mesh
 from dimc.targets import find_target
 from tests.support.filecheck import assert_lines
 
+pytestmark = pytest.mark.fast
+
 LENGTHS = "!dim.tensor<[@batch], i32>"
 BUFFER = "!dim.tensor<[@batch, @width, @feat], f32>"
 FRAMES = "!dim.tensor<[@batch, @time, @feat], f32>"

@@ -54,7 +54,7 @@ def test_it_computes_with_rounded_weights(backend, options, tmp_path):
 
 def test_the_kernels_read_int8_weights():
     program, _ = quantize(traced(forward), WEIGHTS)
-    layers = [each for each in after(program, ["fuse"], "cuda").values() if each.op.mnemonic == "linear"]
+    layers = [each for each in after(program, ["fuse"], "cuda").values() if each.op.mnemonic == "fused_linear"]
     assert [layer.operands[1].dtype for layer in layers] == ["int8", "int8"]
 
 

@@ -164,6 +164,7 @@ def test_no_body_does_harm(address, inner, outer, damage):
     assert (status, "error" in json.loads(text)) in [(200, False), (400, True)]
 
 
+@pytest.mark.thorough
 def test_a_full_queue_is_refused_and_accepted_requests_survive_sigterm(artifact):
     body = {"inputs": [{"name": "steps", "datatype": "INT32", "shape": [], "data": [30_000]}]}
     with serving(artifact, "--max-queue=1") as (address, process), ThreadPoolExecutor(2) as pool:

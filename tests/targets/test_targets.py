@@ -24,7 +24,8 @@ SHADER = 1
 PROGRAMS = [RandomProgram(seed).export for seed in range(3)]
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.thorough) for first in (10, 20))])
+@pytest.mark.thorough
+@pytest.mark.parametrize("first", [0, 10, 20])
 def test_random_programs_on_the_cpu(first):
     check_programs(range(first, first + 10), "cpu")
 
@@ -51,6 +52,7 @@ def encoder(x):
     return {"mean": rf.reduce_mean(rf.gelu(hidden), axis=time), "sign": rf.sin(x) > 0}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("arch", "built"), [("sm_75", "sm_75"), ("sm_89", "sm_89"), ("sm_90", "sm_80")])
 def test_ptxas_accepts_the_ptx(recwarn, arch, built):
     ptx = dimc.compile([encoder, *PROGRAMS[:1]], target="cuda", arch=arch, weights=WEIGHTS).text("ptx")
@@ -90,6 +92,7 @@ def test_default_vulkan_build_is_portable(tmp_path):
         assert {operand for opcode, operand in instructions if opcode == OP_CAPABILITY} <= {MATRIX, SHADER}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("arch", ["x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64"])
 def test_a_cpu_build_runs_or_is_refused(arch):
     artifact = dimc.compile(encoder, arch=arch)

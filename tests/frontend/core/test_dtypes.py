@@ -10,7 +10,7 @@ import dimc.frontend as rf
 from dimc.format.dtypes import float_info, numpy_dtype
 from tests.support.suite import Suite, batch, time
 
-pytestmark = pytest.mark.thorough_on_gpus
+pytestmark = pytest.mark.thorough_if_compiled
 
 three = rf.Dim(3, name="three")
 suite = Suite()

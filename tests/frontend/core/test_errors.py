@@ -7,6 +7,8 @@ import dimc
 import dimc.frontend as rf
 from tests.support.suite import batch, floats, ints, random_rows, time
 
+pytestmark = pytest.mark.fast
+
 feat = rf.Dim(8, name="feat")
 twin = rf.Dim(8, name="feat")
 hidden = rf.Dim(5, name="hidden")

@@ -8,6 +8,8 @@ import dimc.frontend as rf
 from tests.support import reference
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, other, poisoned, random_rows, time
 
+pytestmark = pytest.mark.thorough_on_gpus
+
 feat = rf.Dim(64, name="feat")
 slots = rf.Dim(name="slots")
 nothing = rf.Dim(0, name="nothing")

@@ -157,7 +157,7 @@ def _export(name, order=1):
     return dimc.export(SPECS)(function)
 
 
-@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("order", [1, pytest.param(2, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("name", CASES)
 def test_against_differences(name, order):
     check_slope(dimc.interpret(_export(name, order)), _inputs(), "xzw", tolerance=2e-5)

@@ -11,7 +11,7 @@ from tests.support import reference
 from tests.support.suite import Suite, batch, floats, ints, other, time
 from tests.support.table import Table, feat, height, vocab
 
-pytestmark = pytest.mark.thorough_on_gpus
+pytestmark = pytest.mark.thorough_if_compiled
 
 two = rf.Dim(2, name="two")
 

@@ -8,7 +8,7 @@ import dimc.frontend as rf
 from tests.support.suite import Suite, batch, floats, ints, other, poisoned, time
 from tests.support.table import Table, feat
 
-pytestmark = pytest.mark.thorough_on_gpus
+pytestmark = pytest.mark.thorough_if_compiled
 
 two = rf.Dim(2, name="two")
 three = rf.Dim(3, name="three")

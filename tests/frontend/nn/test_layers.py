@@ -8,7 +8,7 @@ from dimc.frontend.core.parameter import initial_value
 from tests.support import reference
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, other, poisoned, random_rows, time
 
-pytestmark = pytest.mark.thorough_on_gpus
+pytestmark = pytest.mark.thorough_if_compiled
 
 feat = rf.Dim(8, name="feat")
 hidden = rf.Dim(5, name="hidden")

@@ -13,6 +13,8 @@ from tests.support.reference import sinusoids
 from tests.support.suite import batch, other, random_weights, time
 from tests.support.table import Table, feat, vocab
 
+pytestmark = pytest.mark.thorough_if_compiled
+
 wide = rf.Dim(8, name="wide")
 inner = rf.Dim(6, name="inner")
 HEADS = {"key_dim_total": wide, "value_dim_total": wide, "num_heads": 2}

@@ -9,7 +9,7 @@ import dimc.frontend as rf
 from tests.support import reference
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, other, poisoned, random_rows, time
 
-pytestmark = pytest.mark.thorough_on_gpus
+pytestmark = pytest.mark.thorough_if_compiled
 
 feat = rf.Dim(4, name="feat")
 hidden = rf.Dim(5, name="hidden")

@@ -9,7 +9,7 @@ from tests.support import reference
 from tests.support.suite import Suite, assert_rows, batch, floats, poisoned, random_rows, random_weights, time
 from tests.support.table import Table, feat, height
 
-pytestmark = pytest.mark.thorough_on_gpus
+pytestmark = pytest.mark.thorough_if_compiled
 
 hidden = rf.Dim(6, name="hidden")
 two = rf.Dim(2, name="two")

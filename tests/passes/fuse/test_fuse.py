@@ -11,6 +11,8 @@ from dimc.targets import find_target
 from tests.support.programs import after, op_counts, traced
 from tests.support.suite import batch, floats, other, time
 
+pytestmark = pytest.mark.fast
+
 feat = rf.Dim(12, name="feat")
 heads = rf.Dim(3, name="heads")
 head = rf.Dim(4, name="head")
@@ -25,7 +27,7 @@ def exported(function, time=time):
 def work(function, time=time):
     """The ops that do arithmetic on floats, after fusion."""
     values = after(traced(exported(function, time)), ["fuse"]).values()
-    idle = ("parameter", "constant", "slice", "split", "merge", "rename", "concat", "mask", "broadcast")
+    idle = ("read_parameter", "constant", "slice", "split", "merge", "rename", "concat", "mask", "broadcast")
     return [each.op.mnemonic for each in values if each.dtype == "float32" and each.op.mnemonic not in idle]
 
 
@@ -59,14 +61,14 @@ def spelled_out_softmax(x, axis):
 )
 @pytest.mark.parametrize("dim", [time, rf.Dim(name="dense"), rf.Dim(9, name="fixed")], ids=str)
 def test_attention_with_merged_projections(attention, dim):
-    assert work(attention, dim) == ["linear", "attention"]
+    assert work(attention, dim) == ["fused_linear", "attention"]
 
 
 def test_cross_attention_merges_keys_and_values():
     def cross(x, z):
         return rf.dot_attention(by_head(x)[0], *by_head(z)[1:], key_dim=head, axis=other)
 
-    assert work(cross) == ["linear", "linear", "attention"]
+    assert work(cross) == ["fused_linear", "fused_linear", "attention"]
 
 
 def test_attention_whose_weights_are_an_output_keeps_them():
@@ -80,19 +82,19 @@ def test_attention_whose_weights_are_an_output_keeps_them():
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
-        (lambda x, z: x + rf.gelu(model[0](x)), ["linear"]),
-        (lambda x, z: rf.elu(model[0](x)) * 2, ["linear"]),
-        (lambda x, z: rf.silu(model[0](x)) * model[1](x), ["linear", "linear"]),
-        (lambda x, z: {"a": (y := model[0](x)), "b": rf.relu(y)}, ["linear", "select"]),
-        (lambda x, z: rf.normalize(x + model[0](x), axis=feat) * model[1].bias, ["linear", "normalize"]),
-        (lambda x, z: x / rf.sqrt(rf.reduce_mean(x**2, axis=feat) + 1e-5), ["normalize"]),
+        (lambda x, z: x + rf.gelu(model[0](x)), ["fused_linear"]),
+        (lambda x, z: rf.elu(model[0](x)) * 2, ["fused_linear"]),
+        (lambda x, z: rf.silu(model[0](x)) * model[1](x), ["fused_linear", "fused_linear"]),
+        (lambda x, z: {"a": (y := model[0](x)), "b": rf.relu(y)}, ["fused_linear", "select"]),
+        (lambda x, z: rf.normalize(x + model[0](x), axis=feat) * model[1].bias, ["fused_linear", "row_reduction"]),
+        (lambda x, z: x / rf.sqrt(rf.reduce_mean(x**2, axis=feat) + 1e-5), ["row_reduction"]),
         (
             lambda x, z: (x - (m := rf.reduce_mean(x, axis=feat))) / (rf.reduce_mean(x * x, axis=feat) - m),
-            ["normalize"],
+            ["row_reduction"],
         ),
-        (lambda x, z: rf.log_softmax(x, axis=feat), ["normalize"]),
+        (lambda x, z: rf.log_softmax(x, axis=feat), ["row_reduction"]),
         (lambda x, z: rf.reduce_sum(x, axis=feat), ["reduce"]),
-        (lambda x, z: rf.reduce_argmax(model[0](x), axis=feat), ["linear", "select"]),
+        (lambda x, z: rf.reduce_argmax(model[0](x), axis=feat), ["fused_linear", "select"]),
     ],
 )
 def test_epilogues_and_norms(function, expected):
@@ -107,7 +109,7 @@ def test_a_whole_layer_stays_packed():
     values = after(traced(exported(layer)), ["fuse", "pack"]).values()
     padded = [each.op.mnemonic for each in values if {"batch", "time"} <= {dim.name for dim in each.dims}]
     assert padded == ["slice", "binary", "gather", "mask"]  # The input; each token's place, unpacking, zero padding.
-    assert op_counts(exported(layer), ["fuse", "pack"])["search"] == 1
+    assert op_counts(exported(layer), ["fuse", "pack"])["search_sorted"] == 1
 
 
 def test_cheap_programs_are_not_packed():
@@ -122,8 +124,8 @@ def test_a_backward_pass_is_packed_and_its_products_reach_kernels():
     values = list(after(traced(exported(gradients)), ["fuse", "pack"]).values())
     dots = [each for each in values if each.op.mnemonic == "dot"]
     assert [[dim.name for dim in each.op.dims] for each in dots] == [["time_tokens"]] * 4
-    assert sum(each.op.mnemonic == "product" for each in values) == 6
-    assert not any(batch in each.dims for each in values if each.op.mnemonic == "linear")
+    assert sum(each.op.mnemonic == "ragged_matmul" for each in values) == 6
+    assert not any(batch in each.dims for each in values if each.op.mnemonic == "fused_linear")
 
 
 def test_the_passes_say_why_they_left_something():
@@ -152,4 +154,4 @@ def test_the_passes_say_why_they_left_something():
 )
 def test_only_a_private_argmax_over_the_columns_joins_its_layer(function):
     values = after(traced(exported(function, rf.Dim(9, name="fixed"))), ["fuse"]).values()
-    assert [each.op.argmax for each in values if each.op.mnemonic == "linear"] == [False]
+    assert [each.op.argmax for each in values if each.op.mnemonic == "fused_linear"] == [False]

@@ -196,10 +196,10 @@ def expanded(x):
         (
             "a:2;b:2",
             "batch:a; hidden:a",
-            r"test_pass.py:\d+: the layout splits two dims, batch and hidden, over the one",
+            r"test_shard.py:\d+: the layout splits two dims, batch and hidden, over the one",
         ),
-        ("a:2,b:2", "hidden:a,hidden:b", r"test_pass.py:\d+: the layout splits hidden over two mesh axes, a and b"),
-        ("rows:2", "hidden:row", r"test_pass.py:\d+: the mesh rows:2 has no axis 'row' \(did you mean 'rows'"),
+        ("a:2,b:2", "hidden:a,hidden:b", r"test_shard.py:\d+: the layout splits hidden over two mesh axes, a and b"),
+        ("rows:2", "hidden:row", r"test_shard.py:\d+: the mesh rows:2 has no axis 'row' \(did you mean 'rows'"),
         ("rows:2", "nothing:cols", "has no axis 'cols'"),
         ("rows", "batch:rows", "a mesh is written like"),
         ("rows:0", "batch:rows", "a whole number from 1 on"),

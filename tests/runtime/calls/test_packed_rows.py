@@ -15,6 +15,8 @@ from tests.support import reference
 from tests.support.programs import traced
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, other, poisoned, random_rows, time
 
+pytestmark = pytest.mark.thorough_on_gpus
+
 vocab = rf.Dim(10, name="vocab")
 feat = rf.Dim(8, name="feat")
 suite = Suite(rf.Sequential(rf.Embedding(vocab, feat), rf.Linear(feat, feat)))

@@ -92,6 +92,7 @@ def train_step(x):
     return loss
 
 
+@pytest.mark.thorough
 def test_training_with_uneven_shards_and_its_saved_state(tmp_path):
     artifact = dimc.compile(train_step, weights=NET_WEIGHTS, mesh="rows:2,cols:3", layout="batch:rows,hidden:cols")
     first = load(artifact)

@@ -14,6 +14,8 @@ import dimc
 import dimc.frontend as rf
 from tests.support.suite import batch, floats, random_rows, random_weights, time
 
+pytestmark = pytest.mark.thorough
+
 MPIEXEC = Path(sysconfig.get_path("scripts")) / "mpiexec"
 width = rf.Dim(8, name="width")
 hidden = rf.Dim(21, name="hidden")

@@ -8,6 +8,8 @@ import dimc.frontend as rf
 from tests.support import reference
 from tests.support.suite import Suite, batch, floats, ints, load, other, time
 
+pytestmark = pytest.mark.thorough_if_compiled
+
 one = rf.Dim(1, name="one")
 pair = rf.Dim(2, name="pair")
 feat = rf.Dim(16, name="feat")
@@ -17,11 +19,6 @@ suite.weights |= {"0.weight": np.float32([[1, 2]]), "0.bias": np.zeros(2, "float
 suite.weights |= {"1.weight": np.full((deep.size, 16), 0.7, "float32"), "1.bias": np.zeros(16, "float32")}
 widen, layer = suite.model
 
-everywhere = pytest.mark.parametrize(
-    "backend",
-    ["numpy", "cpu", *(pytest.param(gpu, marks=pytest.mark.thorough) for gpu in ("vulkan", "cuda"))],
-    indirect=True,
-)
 TOLERANCE = 2e-5
 
 
@@ -58,7 +55,6 @@ def call_along_rows(backend, rows):
     return suite.on(backend).along_rows(x=rows, ids=[np.zeros(len(row), "int32") for row in rows])
 
 
-@everywhere
 def test_reductions_running_sums_and_scatters(backend):
     row = terms(100_000 if backend == "cuda" else 400_000)
     exact = row.astype(float)
@@ -76,7 +72,6 @@ def test_reductions_running_sums_and_scatters(backend):
     assert_close(call_along_rows(backend, [row]), expected)
 
 
-@everywhere
 def test_a_rows_bits_do_not_depend_on_its_batch(backend):
     generator = np.random.default_rng(0)
     row, longer, shorter = (generator.normal(size=length).astype("float32") for length in (2500, 9000, 37))
@@ -92,7 +87,6 @@ def contractions(x=floats(batch, time, feat), wide=floats(batch, deep)):
     return {"gram": rf.matmul(x, renamed, reduce=time).copy_transpose([batch, feat, columns]), "layer": layer(wide)}
 
 
-@everywhere
 def test_contractions(backend):
     x = terms(longest(backend, 400_000), 16)
     wide = terms(1, deep.size)
@@ -109,7 +103,6 @@ def attentions(queries=floats(batch, other, feat), keys=floats(batch, time, feat
     }
 
 
-@everywhere
 def test_attention(backend):
     queries = terms(2, 16)
     keys = terms(longest(backend, 400_000), 16)

@@ -88,7 +88,7 @@ def expected_capped(q, k, distance, reach):
 def test_all_of_them_are_fused():
     for target in ("cpu", "cuda", "vulkan"):
         counts = op_counts(attend, ["fuse"], target)
-        assert [counts[each] for each in ("attention", "prefix_attention", "dot", "product")] == [2, 2, 0, 0]
+        assert [counts[each] for each in ("attention", "decode_attention", "dot", "ragged_matmul")] == [2, 2, 0, 0]
 
 
 def test_sequences(build):

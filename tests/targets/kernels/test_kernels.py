@@ -206,7 +206,7 @@ def test_the_bits_depend_neither_on_the_workers_nor_on_the_other_rows(threads):
 
 @pytest.mark.parametrize("lengths", [[0], [7, 0, 1], [7, 3000]])
 def test_a_layer_with_its_argmax(kernels, lengths):
-    assert op_counts(best, ["fuse"]).keys() & {"linear", "normalize"} == {"linear"}
+    assert op_counts(best, ["fuse"]).keys() & {"fused_linear", "row_reduction"} == {"fused_linear"}
     x = random_rows(lengths, 3)
     bias = random_rows(lengths, 257, seed=1)
     special = [([256], 99), ([200, 72, 40, 41], np.inf), ([130, 66, 256], np.nan), (slice(None), -np.inf)]
@@ -262,7 +262,7 @@ def test_causal_attention(kernels, key, value):
 
 
 def test_attention_with_terms(kernels):
-    assert op_counts(terms, ["fuse"]).keys() & {"attention", "dot", "product"} == {"attention"}
+    assert op_counts(terms, ["fuse"]).keys() & {"attention", "dot", "ragged_matmul"} == {"attention"}
     lengths = [1, 0, 19, 150]
     (table,) = random_rows([90], 19)
     x = random_rows(lengths, 3, 19)

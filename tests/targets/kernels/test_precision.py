@@ -127,7 +127,7 @@ def test_it_reaches_the_tensor_cores(precision):
 def test_a_kernel_writes_16_bits_for_readers_that_round():
     def dtypes(target):
         values = after(traced(forward, "bfloat16"), ["fuse"], target).values()
-        return [each.dtype for each in values if each.op.mnemonic == "linear" and each.dims[-1].name == "inner"]
+        return [each.dtype for each in values if each.op.mnemonic == "fused_linear" and each.dims[-1].name == "inner"]
 
     assert (dtypes("cuda"), dtypes("cpu"), dtypes("vulkan")) == (["bfloat16"], ["float32"], ["float32"])
 

@@ -12,6 +12,8 @@ from dimc.runtime.artifact import open_artifact
 from tests.support import reference
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, random_rows, time
 
+pytestmark = pytest.mark.thorough
+
 feat = rf.Dim(64, name="feat")
 vocab = rf.Dim(192, name="vocab")
 model = rf.Module()

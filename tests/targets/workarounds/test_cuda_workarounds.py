@@ -13,6 +13,8 @@ from dimc.targets.workarounds import CudaCode
 from tests.support.suite import Suite, batch, floats, ints, load, random_rows, time
 from tools import cudasim
 
+pytestmark = pytest.mark.thorough
+
 feat = rf.Dim(64, name="feat")
 half = rf.Dim(32, name="half")
 suite = Suite()

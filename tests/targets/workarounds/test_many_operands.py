@@ -8,6 +8,8 @@ import dimc.frontend as rf
 from dimc.targets.iree import compiler as iree
 from tests.support.suite import batch, floats, ints, load, random_weights
 
+pytestmark = pytest.mark.thorough
+
 feat = rf.Dim(4)
 GENERATOR = np.random.default_rng(0)
 
@@ -39,7 +41,6 @@ def test_a_concat_of_many_ragged_pieces(target):
     assert [row.tolist() for row in run(joined, target, pieces).rows("output")] == expected
 
 
-@pytest.mark.thorough
 def test_many_inputs_and_results(target):
     def sums(xs):
         running = [xs[0]]
@@ -56,7 +57,6 @@ def test_many_inputs_and_results(target):
     np.testing.assert_array_equal([result["step38"], result["step39"]], [inputs[0], 1 - inputs[0]])
 
 
-@pytest.mark.thorough
 def test_many_sizes_are_fetched_together(target):
     specs = [ints(batch, rf.Dim(name=f"length{number}", over=batch)) for number in range(20)]
     total = export(specs, lambda xs: sum(rf.reduce_sum(x, axis=x.dims[1]) for x in xs))
@@ -64,7 +64,6 @@ def test_many_sizes_are_fetched_together(target):
     assert run(total, target, inputs)["output"].tolist() == [190, 190]
 
 
-@pytest.mark.thorough
 def test_a_sum_of_many_layers(target):
     layers = rf.ModuleList([rf.Linear(feat, feat) for _ in range(33)])
 

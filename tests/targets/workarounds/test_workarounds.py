@@ -23,6 +23,8 @@ from dimc.targets.lowering.functions import Lowering
 from dimc.targets.workarounds import CpuCode, VulkanCode
 from tests.support.suite import batch, floats, ints, load, other, random_rows, time
 
+pytestmark = pytest.mark.thorough
+
 feat = rf.Dim(64, name="feat")
 
 
@@ -101,7 +103,6 @@ def test_a_loop_loses_the_fill_of_a_buffer(monkeypatch):
     assert any(mentions[timepoint] == 1 for timepoint in timepoints)
 
 
-@pytest.mark.thorough
 def test_a_repeated_result_becomes_the_first(cuda, monkeypatch):
     """The entry masks the lengths of `letters` twice, and the dispatch that does both also gives the mask."""
     letters = rf.Dim(name="letters", over=[batch, time])
