@@ -151,6 +151,7 @@ class Build:
     def compiled(self) -> Compiled:
         alias = self._direct_key()
         if alias and (files := follow(alias)):
+            self.report("generating code: found in the cache")
             _log.info("found the traced program in the cache")
             self.target.check(self.program)
             return Compiled.of(files)
