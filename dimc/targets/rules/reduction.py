@@ -2,6 +2,7 @@
 
 from dimc.ir import ops
 from dimc.ir.graph import Value
+from dimc.targets import workarounds
 from dimc.targets.emit.rounding import as_factor
 from dimc.targets.emit.summation import is_long_sum
 from dimc.targets.emit.tensors import SsaTensor
@@ -12,7 +13,10 @@ from dimc.targets.rules.common import NAMES, rule, unless_empty
 @rule
 def _reduce(low: Lowering, op: ops.Reduce, value: Value) -> SsaTensor:
     identity = op.identity(value.dtype)
-    reduced = low.code.reduce(NAMES[op.kind], low[value.operands[0]], op.dims, identity)
+    (source,) = low.operands(value)
+    if workarounds.rereads_gather(value, low.body):
+        source = low.code.unfused(source)
+    reduced = low.code.reduce(NAMES[op.kind], source, op.dims, identity)
     return unless_empty(low.code, reduced, op.dims, identity)
 
 

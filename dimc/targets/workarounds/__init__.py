@@ -4,6 +4,7 @@ from dimc.targets.workarounds.angles import bounded_wave
 from dimc.targets.workarounds.common import opaque_rename, saturating_convert, signed_power, unshared_fill
 from dimc.targets.workarounds.cpu import CpuCode
 from dimc.targets.workarounds.cuda import CudaCode
+from dimc.targets.workarounds.gathers import rereads_gather
 from dimc.targets.workarounds.vulkan import VulkanCode
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "VulkanCode",
     "bounded_wave",
     "opaque_rename",
+    "rereads_gather",
     "saturating_convert",
     "signed_power",
     "unshared_fill",

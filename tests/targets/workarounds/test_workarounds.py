@@ -67,6 +67,17 @@ def repeated(x):
     return rf.while_loop(lambda now: now[0] < batch.get_size_tensor(), lambda now: (now[0] + 1, now[1] + x), (0, x))[1]
 
 
+def test_a_gather_is_copied_into_a_softmax(monkeypatch):
+    def forward(x):
+        return rf.softmax(rf.reverse_sequence(x, axis=time), axis=time)
+
+    spec = dimc.Spec([batch, time], "float64")
+    assert agrees(forward, spec, [[1, 2, 4], [3]], "cpu")
+    monkeypatch.setattr(workarounds, "rereads_gather", lambda *_: False)
+    with pytest.raises(dimc.DimcError, match="alloca"):
+        agrees(forward, spec, [[1, 2, 4], [3]], "cpu")
+
+
 def test_a_register_is_overwritten(monkeypatch):
     def forward(x):
         return rf.expand_dim(x, rf.Dim(0))
