@@ -11,7 +11,7 @@ from dimc.ir import ops
 from dimc.ir.graph import Op
 from dimc.ir.program import Program
 from dimc.support.host import cpu_features
-from dimc.targets.cpu.kernels import gather, matmul
+from dimc.targets.cpu.kernels import gather, matmul, sort
 from dimc.targets.cpu.kernels.kernel import STACK_BYTES
 from dimc.targets.cpu.kernels.table import kernels_for
 from dimc.targets.cpu.machine import AVX2, AVX512, NEON, SSE, Machine
@@ -48,6 +48,7 @@ class CpuTarget(Target):
             ops.Dot: partial(matmul.lower_dot, self.machine),
             ops.Gather: partial(gather.lower, self.machine),
             ops.Select: partial(gather.lower, self.machine),
+            ops.Sort: partial(sort.lower, self.machine),
         }
         storage = Storage(program, weights, lambda columns: self.machine.linear_tile(columns).width)
         return ModuleBuilder(storage, RULES | plain | rules_of(self.kernels), CpuCode)

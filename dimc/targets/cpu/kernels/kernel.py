@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from dimc.format.dtypes import stored_itemsize
 from dimc.ir.dims import DimExpr
+from dimc.ir.types import TensorType
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.emit.code import Size, Ssa, listed
 from dimc.targets.emit.host import product
@@ -100,7 +101,7 @@ class Kernel(KernelCode):
         super().__init__(low, name)
         self.machine = machine
         self._inputs: dict[Ssa, tuple[SsaTensor, Ssa, Memory]] = {}
-        self._outputs: list[tuple[tuple[DimExpr, ...], Ssa]] = []
+        self._outputs: list[tuple[TensorType, Ssa]] = []
         self._overwritten: SsaTensor | None = None
         self._read: dict[Ssa, SsaTensor] = {}
         self._allocations: list[str] = []
@@ -112,9 +113,9 @@ class Kernel(KernelCode):
             self._inputs[tensor.ssa] = tensor, *self._bind(tensor.dims, tensor.dtype)
         return self._inputs[tensor.ssa][2]
 
-    def output(self, dims: Sequence[DimExpr]) -> Memory:
-        binding, memory = self._bind(dims, "float32")
-        self._outputs.append((tuple(dims), binding))
+    def output(self, dims: Sequence[DimExpr], dtype: str = "float32") -> Memory:
+        binding, memory = self._bind(dims, dtype)
+        self._outputs.append((TensorType(tuple(dims), dtype), binding))
         return memory
 
     def overwriting(self, tensor: SsaTensor) -> Memory:
@@ -129,10 +130,10 @@ class Kernel(KernelCode):
         text = f"stream.binding.subspan {binding}[{self.index(0)}] : !stream.binding -> {type}{{{count}}}"
         return binding, Memory(self.value(text, type), self.machine.lanes, dtype=dtype)
 
-    def stack(self, floats: int) -> Memory:
-        buffer = self.fresh(memref(floats, F32))
+    def stack(self, count: int, dtype: str = "float32") -> Memory:
+        buffer = self.fresh(memref(count, element_type(dtype)))
         self._allocations.append(f"{buffer} = memref.alloca() alignment = 64 : {buffer.type}")
-        return Memory(buffer, self.machine.lanes)
+        return Memory(buffer, self.machine.lanes, dtype=dtype)
 
     def workgroup(self, axis: int) -> Ssa:
         number = self.value(f"stream.dispatch.workgroup.id[{axis}] : index", INDEX)
@@ -173,15 +174,17 @@ class Kernel(KernelCode):
         counts = listed(map(host.index, [grid[0] * _CLAIM, *grid[1:], 1, 1][:3]))
         tensors = [tensor for tensor, _, _ in self._inputs.values()]
         read = read or [Amount(stored_itemsize(each.dtype), each.dims) for each in self._read.values()]
-        outputs = [self._overwritten.dims] if self._overwritten else [dims for dims, _ in self._outputs]
-        self.low.work.add(name, [flops], [*read, floats(outputs[0])])
+        outputs: Sequence[SsaTensor | TensorType] = [type for type, _ in self._outputs]
+        if self._overwritten:
+            outputs = [self._overwritten]
+        self.low.work.add(name, [flops], [*read, floats(outputs[0].dims)])
         types = [host.shaped_type(each.dims, each.dtype) for each in tensors] + [INDEX] * len(self._sizes)
-        results = [host.fresh(host.type_of(dims, "float32")) for dims in outputs]
+        results = [host.fresh(host.type_of(each.dims, each.dtype)) for each in outputs]
         tie = f"{self._overwritten} as " if self._overwritten else ""
-        signature = f"({listed(types)}) -> ({tie}{listed(host.shaped_type(dims, 'float32') for dims in outputs)})"
+        signature = f"({listed(types)}) -> ({tie}{listed(host.shaped_type(each.dims, each.dtype) for each in outputs)})"
         operands = listed([*tensors, *self._sizes])
         host.line(f"{listed(results)} = flow.dispatch @{name}::@{name}[{counts}]({operands}) : {signature}")
-        return SsaTensor(results[0], outputs[0], "float32")
+        return SsaTensor(results[0], outputs[0].dims, outputs[0].dtype)
 
     def _finish(self) -> str:
         arguments = [*(binding for _, binding, _ in self._inputs.values()), *self._sizes.values()]
