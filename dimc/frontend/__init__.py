@@ -2,6 +2,7 @@
 
 from dimc.frontend import audio, decoder, encoder, init, optim, search, tensor_array
 from dimc.frontend.control.loops import cond, while_loop
+from dimc.frontend.control.products import cumprod, reduce_prod
 from dimc.frontend.control.scan import scan
 from dimc.frontend.core.arithmetic import (
     add,
@@ -59,10 +60,12 @@ from dimc.frontend.functional.activations import (
     expm1,
     floor,
     gelu,
+    gelu_tanh,
     identity,
     is_finite,
     is_infinite,
     is_neg_infinite,
+    leaky_relu,
     log,
     log1p,
     log_sigmoid,
@@ -76,13 +79,16 @@ from dimc.frontend.functional.activations import (
     safe_log,
     selu,
     sigmoid,
+    sign,
     silu,
     sin,
+    softplus,
     sqrt,
     square,
     swish,
     tanh,
 )
+from dimc.frontend.functional.arctangent import atan2
 from dimc.frontend.functional.complex_numbers import complex_as_real, imag, make_complex, real, real_as_complex
 from dimc.frontend.functional.contraction import dot, einsum, matmul
 from dimc.frontend.functional.differentiation import (
@@ -135,16 +141,18 @@ from dimc.frontend.nn.attention import CrossAttention, SelfAttention, SelfAttent
 from dimc.frontend.nn.causal_attention import CausalSelfAttention
 from dimc.frontend.nn.convolution import Conv1d, Conv2d, Conv3d, TransposedConv1d, TransposedConv2d, TransposedConv3d
 from dimc.frontend.nn.descriptions import build_dict, build_from_dict
+from dimc.frontend.nn.grouped_attention import GroupedQueryAttention
 from dimc.frontend.nn.linear import Embedding, Linear
 from dimc.frontend.nn.losses import cross_entropy, ctc_greedy_decode, ctc_loss
 from dimc.frontend.nn.module import Module, ModuleList, Sequential, State
 from dimc.frontend.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm, normalize
 from dimc.frontend.nn.position_encodings import (
     LearnedRelativePositionalEncoding,
+    RotaryEncoding,
     relative_positional_encoding,
     sinusoidal_positional_encoding,
 )
-from dimc.frontend.nn.recurrent import LSTM, LstmState
+from dimc.frontend.nn.recurrent import GRU, LSTM, LstmState
 from dimc.frontend.nn.relative_attention import (
     RelPosSelfAttention,
     RotaryPosCausalSelfAttention,
@@ -160,12 +168,14 @@ from dimc.frontend.rng.distributions import (
 )
 from dimc.frontend.rng.state import get_random_state, set_random_seed, set_random_state
 from dimc.frontend.signal.convolution import conv, transposed_conv
-from dimc.frontend.signal.fourier import stft
+from dimc.frontend.signal.fourier import irfft, istft, rfft, stft
 from dimc.frontend.signal.pooling import max_pool, max_pool1d, pool, pool1d, pool2d, pool3d
+from dimc.frontend.signal.resampling import interpolate
 from dimc.frontend.signal.windows import window
 from dimc.frontend.tensor_array import TensorArray, cum_concat_step
 
 __all__ = [
+    "GRU",
     "LSTM",
     "BatchNorm",
     "CausalSelfAttention",
@@ -176,6 +186,7 @@ __all__ = [
     "Dim",
     "Embedding",
     "GroupNorm",
+    "GroupedQueryAttention",
     "LayerNorm",
     "LearnedRelativePositionalEncoding",
     "Linear",
@@ -185,6 +196,7 @@ __all__ = [
     "Parameter",
     "RMSNorm",
     "RelPosSelfAttention",
+    "RotaryEncoding",
     "RotaryPosCausalSelfAttention",
     "RotaryPosSelfAttention",
     "SelfAttention",
@@ -200,6 +212,7 @@ __all__ = [
     "add",
     "anonymize",
     "assert_",
+    "atan2",
     "audio",
     "batch_dim",
     "broadcast",
@@ -226,6 +239,7 @@ __all__ = [
     "ctc_greedy_decode",
     "ctc_loss",
     "cum_concat_step",
+    "cumprod",
     "cumsum",
     "decoder",
     "dot",
@@ -246,6 +260,7 @@ __all__ = [
     "gather",
     "gating",
     "gelu",
+    "gelu_tanh",
     "get_random_state",
     "get_run_ctx",
     "gradient",
@@ -255,9 +270,13 @@ __all__ = [
     "identity",
     "imag",
     "init",
+    "interpolate",
+    "irfft",
     "is_finite",
     "is_infinite",
     "is_neg_infinite",
+    "istft",
+    "leaky_relu",
     "lerp",
     "less",
     "less_equal",
@@ -316,6 +335,7 @@ __all__ = [
     "reduce_max",
     "reduce_mean",
     "reduce_min",
+    "reduce_prod",
     "reduce_sum",
     "relative_positional_encoding",
     "relu",
@@ -324,6 +344,7 @@ __all__ = [
     "replace_dim",
     "reshape",
     "reverse_sequence",
+    "rfft",
     "round",
     "rsqrt",
     "safe_log",
@@ -347,12 +368,14 @@ __all__ = [
     "shift_left",
     "shift_right",
     "sigmoid",
+    "sign",
     "silu",
     "sin",
     "single_step_dim",
     "sinusoidal_positional_encoding",
     "slice",
     "softmax",
+    "softplus",
     "sort",
     "sparse_to_dense",
     "split",

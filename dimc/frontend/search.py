@@ -2,7 +2,8 @@
 
 Each takes `step(tokens, state) -> (logits, state)`, which gets each row's latest token, at first `first`. The classes
 are the sparse dim of `first`. A row ends with the token `end`, or any of several, or after `max_steps` tokens. The
-result holds its `end` only with `keep_end`.
+result holds its `end` only with `keep_end`. `max_steps` may be one for each row. With `return_state`, a search also
+returns, last, the state after each row's final step. That step has not yet seen the row's last token.
 """
 
 import math
@@ -15,6 +16,7 @@ import numpy as np
 from dimc.errors import DimcError
 from dimc.frontend.control.loops import loop
 from dimc.frontend.control.nested import map_leaves
+from dimc.frontend.control.scan import by_row, frozen_unless
 from dimc.frontend.core.arithmetic import broadcasting, maximum, where
 from dimc.frontend.core.creation import cast, convert_to_tensor, full, widened, zeros
 from dimc.frontend.core.dims import Dim, as_dim
@@ -23,10 +25,10 @@ from dimc.frontend.core.tensor import Tensor, as_tensor
 from dimc.frontend.functional.indexing import gather, gathered_dim
 from dimc.frontend.functional.reductions import log_softmax, reduce_any, reduce_argmax, softmax
 from dimc.frontend.functional.shape import expand_dims
+from dimc.frontend.functional.sorting import nucleus_mask, top_k_mask, top_p_mask
 from dimc.frontend.functional.sorting import top_k as best
-from dimc.frontend.functional.sorting import top_k_mask, top_p_mask
 from dimc.frontend.nn.module import State
-from dimc.frontend.rng.distributions import sample_with_temperature
+from dimc.frontend.rng.distributions import sample_by_seed, sample_with_temperature
 from dimc.frontend.tensor_array import cum_concat_step
 
 __all__ = ["beam_search", "gather_state", "greedy", "sample"]
@@ -36,16 +38,26 @@ End = int | Sequence[int] | None
 
 
 def greedy(
-    step: Step, *, first: Tensor, state: Any, end: End, max_steps: int | Tensor, keep_end: bool = False
-) -> tuple[Tensor, Dim]:
+    step: Step,
+    *,
+    first: Tensor,
+    state: Any,
+    end: End,
+    max_steps: int | Tensor,
+    keep_end: bool = False,
+    return_state: bool = False,
+) -> tuple[Any, ...]:
     """The most likely token in each step, and the dim of those steps."""
     vocab = _vocab(first)
 
     def advance(now: State) -> State:
-        logits, state = step(now.token, now.state)
+        logits, state = _stepped(step, now, return_state)
         return _extended(now, reduce_argmax(logits, axis=vocab), state, end, max_steps)
 
-    return _tokens(loop(_is_unfinished, advance, _start(first, state, max_steps), is_by_row=True), keep_end)
+    start = _start(first, by_row(state, first.dims) if return_state else state, max_steps)
+    last = loop(_is_unfinished, advance, start, is_by_row=True)
+    found = _tokens(last, keep_end)
+    return (*found, last.state) if return_state else found
 
 
 def sample(
@@ -58,22 +70,50 @@ def sample(
     temperature: float | Tensor = 1.0,
     top_k: int | Tensor | None = None,
     top_p: float | Tensor | None = None,
+    seed: int | Tensor | None = None,
     keep_end: bool = False,
-) -> tuple[Tensor, Dim]:
-    """Tokens drawn at `temperature` from the `top_k` most likely, and of those from the fewest that make up `top_p`."""
+    return_state: bool = False,
+) -> tuple[Any, ...]:
+    """Tokens drawn at `temperature` from the `top_k` most likely, and of those from the fewest that make up `top_p`.
+
+    With a `seed`, which may be one for each row, a row's draws depend neither on the batch nor on earlier calls.
+    """
     vocab = _vocab(first)
 
-    def noisy_step(token: Tensor, state: Any) -> tuple[Tensor, Any]:
+    def noisy_step(token: Tensor, counted: tuple[Any, Any]) -> tuple[Tensor, Any]:
+        draw, state = counted
         logits, state = step(token, state)
         with broadcasting():
-            if top_k is not None:
-                logits = where(top_k_mask(logits, axis=vocab, k=top_k), logits, -math.inf)
-            if top_p is not None:
-                probs = softmax(widened(logits) / maximum(temperature, 1e-6), axis=vocab)
-                logits = where(top_p_mask(probs, axis=vocab, p=top_p), logits, -math.inf)
-            return positions(vocab) == sample_with_temperature(logits, axis=vocab, temperature=temperature), state
+            logits = _truncated(logits, vocab, temperature, top_k, top_p)
+            if seed is None:
+                chosen = sample_with_temperature(logits, axis=vocab, temperature=temperature)
+            else:
+                chosen = sample_by_seed(logits, vocab, temperature, seed, draw)
+            return positions(vocab) == chosen, (None if seed is None else draw + 1, state)
 
-    return greedy(noisy_step, first=first, state=state, end=end, max_steps=max_steps, keep_end=keep_end)
+    tokens, dim, *counted = greedy(
+        noisy_step,
+        first=first,
+        state=(None if seed is None else convert_to_tensor(0), state),
+        end=end,
+        max_steps=max_steps,
+        keep_end=keep_end,
+        return_state=return_state,
+    )
+    return tokens, dim, *(state for _, state in counted)
+
+
+def _truncated(
+    logits: Tensor, vocab: Dim, temperature: float | Tensor, top_k: int | Tensor | None, top_p: float | Tensor | None
+) -> Tensor:
+    if top_p is None:
+        return logits if top_k is None else where(top_k_mask(logits, axis=vocab, k=top_k), logits, -math.inf)
+    divisor = maximum(temperature, 1e-6)
+    if top_k is None:
+        is_kept = top_p_mask(softmax(widened(logits) / divisor, axis=vocab), axis=vocab, p=top_p)
+    else:
+        is_kept = nucleus_mask(logits, vocab, top_k, top_p, divisor)
+    return where(is_kept, logits, -math.inf)
 
 
 def beam_search(
@@ -86,7 +126,8 @@ def beam_search(
     beam: Dim,
     length_exponent: float = 0.0,
     keep_end: bool = False,
-) -> tuple[Tensor, Tensor, Dim]:
+    return_state: bool = False,
+) -> tuple[Any, ...]:
     """The best hypotheses along the static dim `beam`, best first: their tokens, their scores, and the tokens' dim.
 
     A score is the log-probability over `length ** length_exponent`, where the length counts `end`. A place in the beam
@@ -102,7 +143,7 @@ def beam_search(
         )
 
     def advance(now: State) -> State:
-        logits, state = step(now.token, now.state)
+        logits, state = _stepped(step, now, return_state)
         with broadcasting():
             # A finished hypothesis goes on in one way only, at no cost.
             stays = where(positions(vocab) == 0, 0.0, -math.inf)
@@ -120,7 +161,8 @@ def beam_search(
     start.score = start.log_prob
     last = loop(_is_unfinished, advance, start, is_by_row=True)
     tokens, dim = _tokens(last, keep_end)
-    return tokens, last.score.copy_transpose([*first.dims, beam]), dim
+    found = (tokens, last.score.copy_transpose([*first.dims, beam]), dim)
+    return (*found, last.state) if return_state else found
 
 
 def gather_state(state: Any, *, indices: Tensor, axis: Dim | None = None) -> Any:
@@ -154,13 +196,19 @@ def _start(first: Tensor, state: Any, max_steps: int | Tensor) -> State:
     )
 
 
+def _stepped(step: Step, now: State, freezes_state: bool) -> tuple[Tensor, Any]:
+    copy = map_leaves(lambda leaf: leaf, now.state)  # A step may change the containers that it gets.
+    logits, state = step(now.token, copy)
+    return logits, frozen_unless(now.is_open, now.state, state) if freezes_state else state
+
+
 def _is_unfinished(now: State) -> Tensor:
     return reduce_any(now.is_open, axis=now.is_open.dims)
 
 
 @broadcasting()
 def _extended(now: State, token: Tensor, state: Any, end: End, max_steps: int | Tensor) -> State:
-    """A finished row goes on too, since nothing reads its later tokens. So no state has to be frozen."""
+    """A finished row goes on too, since nothing reads its later tokens. So a state is frozen only to be returned."""
     tokens, steps = cum_concat_step(token, prev_accum=now.tokens, axis=now.steps)
     length = now.length + cast(now.is_open, "int32")
     has_ended = now.has_ended

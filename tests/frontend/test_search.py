@@ -105,6 +105,9 @@ SAMPLING = {
     "frozen": ({"temperature": 0}, [0, 1, 0]),
     "top_k": ({"top_k": 2}, [0, 0.625, 0.375]),
     "top_p": ({"top_p": 0.45}, [0, 1, 0]),
+    "top_p of the top_k": ({"top_k": 2, "top_p": 0.6}, [0, 1, 0]),
+    "top_k within top_p": ({"top_k": 2, "top_p": 0.9}, [0, 0.625, 0.375]),
+    "seeded": ({}, [0.2, 0.5, 0.3]),
 }
 
 
@@ -115,8 +118,9 @@ def sample(first=ints(batch, sparse_dim=vocab)):
             dims=[batch, vocab], fill_value=rf.convert_to_tensor(np.log([0.2, 0.5, 0.3]), dims=[vocab], dtype="float32")
         ), state
 
+    seeds = {"seeded": rf.range_over_dim(batch)}
     return {
-        name: rf.search.sample(step, first=first, state=None, end=None, max_steps=2, **options)[0]
+        name: rf.search.sample(step, first=first, state=None, end=None, max_steps=2, seed=seeds.get(name), **options)[0]
         for name, (options, _) in SAMPLING.items()
     }
 
@@ -127,6 +131,37 @@ def test_samples_follow_their_distribution_and_are_independent(backend):
         pairs = np.bincount(result[name] @ [3, 1], minlength=9) / 4000
         np.testing.assert_allclose(pairs, np.outer(probs, probs).ravel(), atol=0.03, err_msg=name)
         assert not pairs[np.outer(probs, probs).ravel() == 0].any()
+
+
+@suite.export
+def seeded(context=floats(batch, feat), seed=ints(batch)):
+    return rf.search.sample(**decoding(context) | {"end": None}, max_steps=30, seed=seed, top_k=3, top_p=0.999)[0]
+
+
+def test_a_seeded_row_depends_on_neither_its_batch_nor_earlier_calls(backend):
+    function = suite.on(backend).seeded
+    together = function(context=CONTEXTS[[0, 1, 0]], seed=[7, 8, 9])["output"].tolist()
+    assert function(context=CONTEXTS[[0]], seed=[9])["output"].tolist() == together[2:]
+    assert together[0] != together[2]
+
+
+@suite.export
+def resumed(context=floats(batch, feat), limit=ints(batch)):
+    arguments = decoding(context) | {"end": None}
+    tokens, steps, state = rf.search.greedy(**arguments, max_steps=limit, return_state=True)
+    last = rf.gather(tokens, indices=limit - 1, axis=steps)
+    return rf.search.greedy(**arguments | {"first": last, "state": state}, max_steps=3)[0]
+
+
+def test_a_search_goes_on_from_the_state_that_it_returns(backend):
+    limits = [1, 5, 2] * 4
+    expected = []
+    for context, limit in zip(CONTEXTS, limits, strict=True):
+        tokens = []
+        for _ in range(limit + 3):
+            tokens.append(_probs(context, tokens).argmax())
+        expected.append(tokens[limit:])
+    assert suite.on(backend).resumed(context=CONTEXTS, limit=limits)["output"].tolist() == expected
 
 
 def test_a_steps_sizes_are_known_before_it_begins():

@@ -76,17 +76,13 @@ def scan(
             raise DimcError("scan's body returns a pair: its y, which may be None, and the next state")
         frames = matching(ys, returned[0], "the templates in ys= and the y that the body returns", "y").values()
         arrays = [array and array.push_back(y) for array, (_, y) in zip(arrays, frames, strict=True)]
-        state = _frozen_unless(is_active, state, returned[1]) if rows else returned[1]
+        state = frozen_unless(is_active, state, returned[1]) if rows else returned[1]
         with trace.stepping(is_active):
             stays_active = is_active & goes_on(step + 1, state)
         return step + 1, stays_active, lengths + cast(is_active, "int32"), state, arrays
 
-    def by_row(leaf: Any) -> Any:
-        leaf = as_leaf(leaf)
-        return expand_dims(leaf, [dim for dim in rows if dim not in leaf.dims]) if isinstance(leaf, Tensor) else leaf
-
     zero = convert_to_tensor(0)
-    state = map_leaves(by_row, initial)
+    state = by_row(initial, rows)
     arrays = [None if first is None else TensorArray(first) for first, _ in matching(ys, ys, "ys").values()]
     start = zero, goes_on(zero, state, cond_before_body), zeros(rows, dtype="int32"), state, arrays
     _, _, lengths, state, arrays = loop(
@@ -100,12 +96,22 @@ def scan(
     )
 
 
+def by_row(state: Any, rows: Sequence[Dim]) -> Any:
+    """Nested state in which every tensor has these dims."""
+
+    def expanded(leaf: Any) -> Any:
+        leaf = as_leaf(leaf)
+        return expand_dims(leaf, [dim for dim in rows if dim not in leaf.dims]) if isinstance(leaf, Tensor) else leaf
+
+    return map_leaves(expanded, state)
+
+
 def _any(flags: Tensor) -> Tensor:
     return reduce_any(flags, axis=flags.dims)
 
 
 @broadcasting()
-def _frozen_unless(is_active: Tensor, state: Any, following: Any) -> Any:
+def frozen_unless(is_active: Tensor, state: Any, following: Any) -> Any:
     """`following` in the active rows, and `state` in the others."""
     pairs = matching(state, following, "the state that scan's body gets and the one that it returns")
     for path, (old, new) in pairs.items():

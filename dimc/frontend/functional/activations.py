@@ -124,6 +124,11 @@ def round(a: Tensor) -> Tensor:
     return _rounded("round", a)
 
 
+def sign(a: Tensor) -> Tensor:
+    """-1, 0 or 1, in the dtype of `a`. NaN stays NaN."""
+    return where(as_tensor(a) != a, a, cast(a > 0, a.dtype) - cast(a < 0, a.dtype))
+
+
 def identity(a: Tensor) -> Tensor:
     """`a` as it is."""
     return a
@@ -177,6 +182,23 @@ def swish(a: Tensor) -> Tensor:
 def gelu(a: Tensor) -> Tensor:
     """The exact form, with the error function."""
     return 0.5 * a * (1 + erf(a * math.sqrt(0.5)))
+
+
+@_on_floats
+def gelu_tanh(a: Tensor) -> Tensor:
+    """The approximation of `gelu` with tanh, as in GPT-2."""
+    return a * sigmoid(2 * math.sqrt(2 / math.pi) * (a + 0.044715 * a * a * a))
+
+
+def leaky_relu(a: Tensor, *, negative_slope: float = 0.01) -> Tensor:
+    """`a` where it is positive, and elsewhere `a * negative_slope`."""
+    return where(as_tensor(a) > 0, a, a * negative_slope)
+
+
+@_on_floats
+def softplus(a: Tensor) -> Tensor:
+    """`log(1 + exp(a))`, without overflow."""
+    return -log_sigmoid(-a)
 
 
 @_on_floats

@@ -11,7 +11,7 @@ from dimc.frontend.core.index_arithmetic import dim_with, positions, read
 from dimc.frontend.core.ragged import with_lengths_of
 from dimc.frontend.core.tensor import Operand, Tensor, apply, as_tensor
 from dimc.frontend.functional.numbering import numbering
-from dimc.frontend.functional.reductions import Axes, cumsum, reduce_argmax, reduce_max
+from dimc.frontend.functional.reductions import Axes, cumsum, reduce_argmax, reduce_max, softmax
 from dimc.frontend.functional.scattering import scatter
 from dimc.frontend.functional.shape import alias_of, merge_dims, set_sparse_dim
 from dimc.ir import ops
@@ -82,11 +82,24 @@ def _marked(source: Tensor, is_kept: Tensor, order: Tensor, ranks: Dim) -> Tenso
     return mask.copy_transpose([*(dim for dim in mask.dims if dim not in source.dims), *source.dims])
 
 
+def _at_most(k: int | Tensor, axis: Dim) -> int | Tensor:
+    return min(k, axis.size) if isinstance(k, int) and as_dim(axis, "axis").is_static() else k
+
+
 def top_k_mask(values: Tensor, *, axis: Dim, k: int | Tensor) -> Tensor:
     """True at the `k` greatest values."""
-    count = min(k, axis.size) if isinstance(k, int) and as_dim(axis, "axis").is_static() else k
-    _, order, ranks = top_k(values, axis=axis, k=count)
+    _, order, ranks = top_k(values, axis=axis, k=_at_most(k, axis))
     return _marked(values, convert_to_tensor(True), order, ranks)
+
+
+@broadcasting()
+def nucleus_mask(logits: Tensor, axis: Dim, k: int | Tensor, p: float | Tensor, temperature: Operand) -> Tensor:
+    """`top_p_mask` of the softmax of the `k` greatest logits. Only those are sorted."""
+    best, order, ranks = top_k(logits, axis=axis, k=_at_most(k, axis))
+    probs = softmax(widened(best) / temperature, axis=ranks)
+    return _marked(
+        logits, (cumsum(probs, spatial_dim=ranks, exclusive=True) <= p) | (positions(ranks) < 1), order, ranks
+    )
 
 
 @broadcasting()

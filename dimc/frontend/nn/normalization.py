@@ -1,5 +1,8 @@
 """Normalisation layers."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
 from dimc.errors import DimcError
 from dimc.frontend.core.arithmetic import where
 from dimc.frontend.core.creation import as_float, cast, ones, widened
@@ -26,13 +29,10 @@ class _ScaledNorm(Module):
         self.scale = Parameter(as_dims(in_dim, "in_dim"), initial=1.0)
         self.bias = Parameter(self.scale.dims, initial=0.0) if with_bias else None
 
-    def _normalize(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def __call__(self, x: Tensor) -> Tensor:
+    def _apply(self, x: Tensor, normalized: Callable[[Tensor], Tensor]) -> Tensor:
         x = as_float(x)
         x.type.require(self.scale.dims, type(self).__name__)
-        out = self._normalize(widened(x)) * self.scale
+        out = normalized(widened(x)) * self.scale
         return cast(out if self.bias is None else out + self.bias, x.dtype)
 
 
@@ -41,6 +41,9 @@ class LayerNorm(_ScaledNorm):
 
     def __init__(self, in_dim: Axes, *, eps: float = 1e-6, with_bias: bool = True) -> None:
         super().__init__(in_dim, eps, with_bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._apply(x, self._normalize)
 
     def _normalize(self, x: Tensor) -> Tensor:
         return normalize(x, axis=self.in_dim, epsilon=self.eps)
@@ -52,6 +55,9 @@ class RMSNorm(_ScaledNorm):
     def __init__(self, in_dim: Axes, *, eps: float = 1e-6, with_bias: bool = False) -> None:
         super().__init__(in_dim, eps, with_bias)
 
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._apply(x, self._normalize)
+
     def _normalize(self, x: Tensor) -> Tensor:
         return x * rsqrt(reduce_mean(square(x), axis=self.in_dim) + self.eps)
 
@@ -59,7 +65,8 @@ class RMSNorm(_ScaledNorm):
 class GroupNorm(_ScaledNorm):
     """`LayerNorm` within each of `num_groups` consecutive groups of `in_dim`.
 
-    Unlike PyTorch's, it takes its moments at each position on its own, and not along any spatial dim.
+    It takes its moments at each position on its own. Called with `spatial_dims`, it also takes them along those, as
+    PyTorch's does.
     """
 
     def __init__(self, in_dim: Dim, *, num_groups: int | Dim, eps: float = 1e-6) -> None:
@@ -68,10 +75,13 @@ class GroupNorm(_ScaledNorm):
         if not self.num_groups.size or in_dim.size % self.num_groups.size:
             raise DimcError(f"{in_dim} does not divide into {self.num_groups.size} groups")
 
-    def _normalize(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, *, spatial_dims: Axes = ()) -> Tensor:
+        return self._apply(x, partial(self._normalize, spatial_dims=as_dims(spatial_dims, "spatial_dims")))
+
+    def _normalize(self, x: Tensor, spatial_dims: Sequence[Dim]) -> Tensor:
         (whole,) = self.scale.dims
         parts = [self.num_groups, whole // self.num_groups]
-        normalised = normalize(split_dims(x, axis=whole, dims=parts), axis=parts[1], epsilon=self.eps)
+        normalised = normalize(split_dims(x, axis=whole, dims=parts), axis=[*spatial_dims, parts[1]], epsilon=self.eps)
         return merge_dims(normalised, dims=parts, out_dim=whole)[0]
 
 

@@ -5,13 +5,15 @@ import numpy as np
 from dimc.errors import DimcError
 from dimc.format.dtypes import Array
 from dimc.frontend.core.arithmetic import broadcasting, where
-from dimc.frontend.core.creation import cast, convert_to_tensor, widened
+from dimc.frontend.core.creation import as_float, cast, convert_to_tensor, widened
 from dimc.frontend.core.dims import Dim, as_dim, single_step_dim
 from dimc.frontend.core.index_arithmetic import positions, read
 from dimc.frontend.core.parameter import Parameter
 from dimc.frontend.core.tensor import Operand, Tensor
 from dimc.frontend.functional.activations import cos, sin
 from dimc.frontend.functional.indexing import gather
+from dimc.frontend.functional.sequences import reverse_sequence
+from dimc.frontend.functional.shape import merge_dims, split_dims
 from dimc.frontend.nn.module import Module
 
 
@@ -111,3 +113,43 @@ def rotate_pairs(x: Tensor, position: Tensor, feat_dim: Dim, base: float = 1e4) 
         widened(x), {feat_dim: convert_to_tensor(np.arange(feat_dim.size) ^ 1, dims=[feat_dim], dtype="int32")}
     )
     return cast(widened(x) * cos(angles) + partner * sin(angles), x.dtype)
+
+
+class RotaryEncoding(Module):
+    """Turns pairs of features by the position times a rate, which falls from 1 towards `1 / base`.
+
+    The `layout` "halves" pairs each feature of the first half with its counterpart in the second, as Hugging Face's
+    checkpoints do, and "interleaved" pairs neighbours. `factor` slows all rates down. With `original_length`, it slows
+    only those that turn less than `high_freq_factor` times within that length, and fully from `low_freq_factor` turns
+    down, as in Llama 3.
+    """
+
+    def __init__(
+        self,
+        feat_dim: Dim,
+        *,
+        base: float = 1e4,
+        layout: str = "halves",
+        factor: float = 1.0,
+        original_length: int | None = None,
+        low_freq_factor: float = 1.0,
+        high_freq_factor: float = 4.0,
+    ) -> None:
+        if layout not in ("halves", "interleaved"):
+            raise DimcError(f'a rotary layout is "halves" or "interleaved", not {layout!r}')
+        self.feat_dim = feat_dim
+        self._sides = Dim(2, name="sides")
+        self._pairs = Dim(_half(feat_dim), name="pairs")
+        self._parts = [self._sides, self._pairs] if layout == "halves" else [self._pairs, self._sides]
+        rates = base ** -(np.arange(self._pairs.size) / self._pairs.size)
+        turns = rates * (original_length or 0) / (2 * np.pi)
+        self._rates = rates * np.interp(turns, [low_freq_factor, high_freq_factor], [1 / factor, 1])
+
+    @broadcasting()
+    def __call__(self, x: Tensor, position: Tensor) -> Tensor:
+        wide = widened(as_float(x))
+        rates = convert_to_tensor(np.outer([-1, 1], self._rates), dims=[self._sides, self._pairs], dtype=wide.dtype)
+        angles = cast(position, wide.dtype) * rates
+        paired = split_dims(wide, axis=self.feat_dim, dims=self._parts)
+        turned = paired * cos(angles) + reverse_sequence(paired, axis=self._sides) * sin(angles)
+        return cast(merge_dims(turned, dims=self._parts, out_dim=self.feat_dim)[0], as_float(x).dtype)

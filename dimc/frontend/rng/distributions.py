@@ -9,13 +9,16 @@ from dimc.format.dtypes import FLOATS, INTEGERS, float_info
 from dimc.frontend.core.arithmetic import broadcasting, clip_by_value, maximum, where
 from dimc.frontend.core.creation import as_float, cast, convert_to_tensor, dtype_name, full, widened
 from dimc.frontend.core.dims import Dim, as_dims
+from dimc.frontend.core.index_arithmetic import positions
 from dimc.frontend.core.parameter import Parameter
 from dimc.frontend.core.run_context import get_run_ctx
 from dimc.frontend.core.tensor import Operand, Tensor, as_tensor
 from dimc.frontend.functional.activations import cos, erf, exp, log, log1p, sqrt
 from dimc.frontend.functional.reductions import Axes, reduce_argmax
-from dimc.frontend.rng.state import Words, random_words
+from dimc.frontend.rng.state import Words, keyed_words, random_words
 from dimc.ir.dims import unique, with_outer_dims
+
+_LEAST_FRACTION = 2.0**-25  # So that Gumbel's noise is finite.
 
 
 @broadcasting()
@@ -168,7 +171,17 @@ def dropout(source: Tensor, drop_prob: Operand, *, axis: Axes | bool | None = No
 def sample_with_temperature(logits: Tensor, *, axis: Dim, temperature: Operand = 1.0) -> Tensor:
     """An index along `axis`, drawn from `softmax(logits / temperature)`. A temperature of 0 gives the argmax."""
     if isinstance(temperature, Tensor) or temperature != 0:
-        # Gumbel's noise, from an open interval so that it is finite.
-        fraction = random_uniform(with_outer_dims(as_tensor(logits).dims), minval=2.0**-25)
-        logits = widened(logits) - temperature * log(-log(fraction))
+        fraction = random_uniform(with_outer_dims(as_tensor(logits).dims), minval=_LEAST_FRACTION)
+        logits = _with_gumbel_noise(logits, fraction, temperature)
     return reduce_argmax(logits, axis=axis)
+
+
+@broadcasting()
+def sample_by_seed(logits: Tensor, axis: Dim, temperature: Operand, seed: int | Tensor, draw: Tensor) -> Tensor:
+    """Like `sample_with_temperature`, but a row's noise depends only on its seed and on the number of the `draw`."""
+    fraction = _fraction(keyed_words(seed, [draw, positions(axis)]), "float32")
+    return reduce_argmax(_with_gumbel_noise(logits, maximum(fraction, _LEAST_FRACTION), temperature), axis=axis)
+
+
+def _with_gumbel_noise(logits: Tensor, fraction: Tensor, temperature: Operand) -> Tensor:
+    return widened(logits) - temperature * log(-log(fraction))

@@ -26,7 +26,7 @@ _SEED_HIGH = Parameter([], "int32")
 _DRAWS = Parameter([], "int32")
 STATE_NAMES = {_SEED_LOW: "random:seed_low", _SEED_HIGH: "random:seed_high", _DRAWS: "random:draws"}
 # The second word of a draw's counter, which keeps the kinds of draws apart.
-_RUNNING, _STATIC, _EXPLICIT = range(3)
+_RUNNING, _STATIC, _EXPLICIT, _KEYED = range(4)
 
 _default_seed = 0
 
@@ -87,7 +87,7 @@ def _key(seed: Any) -> Words:
     if isinstance(seed, Tensor):
         if seed.dims or seed.dtype not in INTEGERS:
             raise DimcError(f"a seed is an integer scalar, not {seed.type}")
-        return cast(seed, "int32"), cast(seed // 2**32 if seed.dtype == "int64" else -cast(seed < 0, "int32"), "int32")
+        return _halves(seed)
     first, *others = (tuple(map(convert_to_tensor, _words(each))) for each in (seed if np.ndim(seed) else [seed]))
     return _absorb((first[0], first[1]), [word for words in others for word in words])
 
@@ -127,6 +127,17 @@ def random_words(
         counter = [copy(_DRAWS), convert_to_tensor(_RUNNING)]
         _DRAWS.assign_add(1)
     return _absorb(_absorb(key, counter), [positions(dim) for dim in dims])
+
+
+def keyed_words(seed: int | Tensor, counters: Sequence[Tensor]) -> Words:
+    """64 bits that depend on these alone. The seed may have dims."""
+    if isinstance(seed, Tensor) and seed.dtype not in INTEGERS:
+        raise DimcError(f"seeds are integers, not {seed.type}")
+    return _absorb(_halves(seed) if isinstance(seed, Tensor) else _key(seed), [convert_to_tensor(_KEYED), *counters])
+
+
+def _halves(seed: Tensor) -> Words:
+    return cast(seed, "int32"), cast(seed // 2**32 if seed.dtype == "int64" else -cast(seed < 0, "int32"), "int32")
 
 
 def _advance(state: Tensor, auto_update: bool | None) -> list[Tensor]:

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 from dimc.errors import DimcError
 from dimc.frontend.core.arithmetic import broadcasting, promoted
-from dimc.frontend.core.creation import cast, convert_to_tensor
+from dimc.frontend.core.creation import cast
 from dimc.frontend.core.dims import Dim, as_dim, as_dims
-from dimc.frontend.core.index_arithmetic import dim_with, divide, in_place_of, positions, read
+from dimc.frontend.core.index_arithmetic import dim_with, in_place_of
 from dimc.frontend.core.tensor import Tensor, as_tensor
 from dimc.frontend.functional.contraction import contract, matmul
-from dimc.frontend.functional.reductions import reduce_sum
 from dimc.frontend.functional.shape import merge_dims, replace_dim, split_dims, squeeze
-from dimc.frontend.signal.windows import Padding, Sizes, per_axis, slides, steps, unfold
+from dimc.frontend.signal.windows import Padding, Sizes, overlap_add, per_axis, slides, steps, unfold
 from dimc.ir.dims import show
 
 
@@ -121,7 +120,7 @@ def transposed_conv(
     for axis, tap, given, stride, kind, extra, removed in each:
         cut, growth = _transposed_margins(tap.size, stride, kind, extra)
         replaced[axis] = [dim_with(axis * stride + (growth - removed), given)]
-        out = _overlap_add(out, axis, tap, replaced[axis][0], stride, cut)
+        out = overlap_add(out, axis, tap, replaced[axis][0], stride, cut)
     out = _finished(source, cast(out, values.dtype), bias, replaced | {in_dim: [out_dim]}, out_dim)
     return out, [dims[0] for dims in replaced.values()]
 
@@ -136,11 +135,3 @@ def _transposed_margins(size: int, stride: int, padding: str | int, output_paddi
     if cut is None or cut < 0:
         raise DimcError(f'padding is "same", "valid", "full" or a number of elements, not {padding!r}')
     return cut, size - stride - 2 * cut + (output_padding or 0)
-
-
-def _overlap_add(pieces: Tensor, axis: Dim, taps: Dim, out_dim: Dim, stride: int, cut: int) -> Tensor:
-    """Each place of the result reads the few pieces that reach it."""
-    reaching = Dim(-(-taps.size // stride), name="reaching")
-    latest, tap = divide(positions(out_dim) + cut, convert_to_tensor(stride))
-    at = {axis: latest - positions(reaching), taps: tap + positions(reaching) * stride}
-    return reduce_sum(read(pieces, at, outside=0), axis=reaching)

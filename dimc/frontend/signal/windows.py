@@ -6,10 +6,12 @@ from typing import Any
 
 from dimc.errors import DimcError
 from dimc.frontend.core.arithmetic import broadcasting, where
+from dimc.frontend.core.creation import convert_to_tensor
 from dimc.frontend.core.dims import Dim, as_dim, as_dims
-from dimc.frontend.core.index_arithmetic import Amount, as_index, dim_with, in_place_of, positions, read
+from dimc.frontend.core.index_arithmetic import Amount, as_index, dim_with, divide, in_place_of, positions, read
 from dimc.frontend.core.ragged import zero_padding
 from dimc.frontend.core.tensor import Operand, Tensor, as_tensor
+from dimc.frontend.functional.reductions import reduce_sum
 
 Padding = str | int | Sequence[str | int]
 Sizes = int | Sequence[int]
@@ -100,6 +102,15 @@ def unfold(source: Tensor, along: Sequence[Slide], outside: Operand, use_mask: b
     else:
         windows = read(source, at, outside=outside)
     return in_place_of(source, windows, {slide.axis: [slide.out, slide.taps] for slide in along})
+
+
+@broadcasting()
+def overlap_add(pieces: Tensor, axis: Dim, taps: Dim, out_dim: Dim, stride: int, cut: int) -> Tensor:
+    """Each place of the result reads the few pieces that reach it."""
+    reaching = Dim(-(-taps.size // stride), name="reaching")
+    latest, tap = divide(positions(out_dim) + cut, convert_to_tensor(stride))
+    at = {axis: latest - positions(reaching), taps: tap + positions(reaching) * stride}
+    return reduce_sum(read(pieces, at, outside=0), axis=reaching)
 
 
 @broadcasting()

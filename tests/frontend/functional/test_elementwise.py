@@ -28,6 +28,10 @@ UNARY = {
     "selu": lambda x: 1.0507009873554805 * np.where(x > 0, x, 1.6732632423543772 * np.expm1(x)),
     "silu": lambda x: x / (1 + np.exp(-x)),
     "gelu": reference.gelu,
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "leaky_relu": lambda x: np.where(x > 0, x, 0.01 * x),
+    "softplus": lambda x: np.logaddexp(0, x),
+    "sign": np.sign,
     "neg": np.negative,
     "reciprocal": np.reciprocal,
     "is_finite": np.isfinite,
@@ -67,6 +71,11 @@ def binary(a=floats(batch), b=floats(batch)):
 @suite.export
 def binary_on_integers(a=ints(batch), b=ints(batch)):
     return {name: getattr(rf, name)(a, b) for name in BINARY}
+
+
+@suite.export
+def angle(y=floats(batch), x=floats(batch)):
+    return rf.atan2(y, x)
 
 
 @suite.export
@@ -117,6 +126,12 @@ def test_binary(backend, name):
     result = suite.on(backend).binary(a=a, b=b)[name]
     assert result.dtype == expected.dtype
     np.testing.assert_allclose(result, expected, rtol=1e-5)
+
+
+def test_atan2(backend):
+    values = np.array(ORDINARY + SPECIAL, "float32")
+    y, x = (grid.ravel() for grid in np.meshgrid(values, values))
+    np.testing.assert_allclose(suite.on(backend).angle(y=y, x=x)["output"], np.arctan2(y, x), rtol=2e-6)
 
 
 @pytest.mark.parametrize(("name", "python"), [("floor_divide", operator.floordiv), ("mod", operator.mod)])

@@ -1,4 +1,4 @@
-"""The LSTM, CTC, and attention a step at a time."""
+"""The LSTM, the GRU, CTC, and attention a step at a time."""
 
 import itertools
 
@@ -17,6 +17,7 @@ classes = rf.Dim(3, name="classes")
 model = rf.Module()
 model.lstm = rf.LSTM(feat, hidden)
 model.attention = rf.RotaryPosCausalSelfAttention(feat, feat, key_dim_total=feat, value_dim_total=feat, num_heads=2)
+model.gru = rf.GRU(feat, hidden)
 suite = Suite(model)
 
 
@@ -45,6 +46,30 @@ def test_lstm(backend):
     assert_rows(result.rows("out"), [_lstm(row)[0] for row in rows])
     assert_rows(result["c"], [_lstm(row)[1] for row in rows])
     assert_rows(result["once_more"], [_lstm([*row, np.ones(4)])[0][-1] for row in rows])
+
+
+@suite.export
+def gru(x=floats(batch, time, feat)):
+    out, last = model.gru(x, state=model.gru.default_initial_state(batch_dims=[batch]), spatial_dim=time)
+    return {"out": out, "last": last.h}
+
+
+def _gru(row):
+    weights = {name: suite.weights[f"gru.{name}"] for name in ("ff_weight", "rec_weight", "bias", "rec_bias")}
+    h = [np.zeros(5)]
+    for frame in row:
+        fresh = (weights["ff_weight"] @ frame + weights["bias"]).reshape(3, 5)
+        recurrent = (weights["rec_weight"] @ h[-1] + weights["rec_bias"]).reshape(3, 5)
+        reset, keep, _ = 1 / (1 + np.exp(-fresh - recurrent))
+        h.append((1 - keep) * np.tanh(fresh[2] + reset * recurrent[2]) + keep * h[-1])
+    return np.array(h)
+
+
+def test_gru(backend):
+    rows = random_rows([5, 0, 1, 37], 4)
+    result = suite.on(backend).gru(x=poisoned(rows), time=[5, 0, 1, 37])
+    assert_rows(result.rows("out"), [_gru(row)[1:] for row in rows])
+    assert_rows(result["last"], [_gru(row)[-1] for row in rows])
 
 
 CTC_OPTIONS = {"sum": {}, "best": {"max_approx": True}, "no_loop": {"label_loop": False}}

@@ -1,0 +1,91 @@
+"""Grouped-query attention, as in Llama and its kin."""
+
+from collections.abc import Sequence
+
+from dimc.errors import DimcError
+from dimc.frontend.core.creation import zeros
+from dimc.frontend.core.dims import Dim, as_dim, single_step_dim
+from dimc.frontend.core.tensor import Tensor, as_tensor
+from dimc.frontend.functional.shape import merge_dims, split_dims
+from dimc.frontend.nn.attention import dot_attention
+from dimc.frontend.nn.linear import Linear
+from dimc.frontend.nn.module import Module, State
+from dimc.frontend.nn.normalization import RMSNorm
+from dimc.frontend.nn.position_encodings import RotaryEncoding, offset_positions
+from dimc.frontend.tensor_array import cum_concat_step, empty_cache_dim
+
+
+class GroupedQueryAttention(Module):
+    """Causal self attention in which a `group` of query heads shares each of the `heads` of keys and values.
+
+    Its parameters are `q`, `k`, `v` and `proj`, and with `norm_eps` also `q_norm` and `k_norm` over each head. Its
+    state is the KV cache: `k_accum` and `v_accum`, along `accum_axis`.
+    """
+
+    def __init__(
+        self,
+        in_dim: Dim,
+        *,
+        heads: Dim,
+        group: Dim,
+        head_dim: Dim,
+        rotary: RotaryEncoding | None = None,
+        window: int | None = None,
+        scale: float | None = None,
+        norm_eps: float | None = None,
+        with_bias: bool = False,
+        with_proj_bias: bool = False,
+    ) -> None:
+        self.heads = as_dim(heads, "heads")
+        self.group = as_dim(group, "group")
+        self.head_dim = as_dim(head_dim, "head_dim")
+        self.rotary = rotary
+        self.window = window
+        self.scale = scale
+        self.q = Linear(in_dim, heads * group * head_dim, with_bias=with_bias)
+        self.k = Linear(in_dim, heads * head_dim, with_bias=with_bias)
+        self.v = Linear(in_dim, heads * head_dim, with_bias=with_bias)
+        self.proj = Linear(self.q.out_dim, in_dim, with_bias=with_proj_bias)
+        self.q_norm = None if norm_eps is None else RMSNorm(head_dim, eps=norm_eps)
+        self.k_norm = None if norm_eps is None else RMSNorm(head_dim, eps=norm_eps)
+
+    def default_initial_state(self, *, batch_dims: Sequence[Dim]) -> State:
+        """An empty KV cache."""
+        cache_dim = empty_cache_dim()
+        nothing = zeros([*batch_dims, cache_dim, self.heads, self.head_dim])
+        return State(k_accum=nothing, v_accum=nothing, accum_axis=cache_dim)
+
+    def __call__(self, source: Tensor, axis: Dim, *, state: State | None = None) -> tuple[Tensor, State]:
+        """With `single_step_dim` as its axis, `source` is the one frame that follows the state."""
+        is_step = as_dim(axis, "axis") == single_step_dim
+        as_tensor(source).type.require([] if is_step else [axis], type(self).__name__)
+        earlier = state if state and (is_step or state.accum_axis != empty_cache_dim()) else None
+        if is_step != bool(earlier):
+            raise DimcError("this layer takes a whole sequence with no earlier state, or a single step with state=")
+        position = offset_positions(axis, earlier.accum_axis.get_size_tensor() if earlier else None)
+        q = self._encoded(self._heads(self.q, source, self.group), self.q_norm, position)
+        k = self._encoded(self._heads(self.k, source), self.k_norm, position)
+        v = self._heads(self.v, source)
+        cache_dim = axis
+        if earlier:
+            k, cache_dim = cum_concat_step(k, prev_accum=earlier.k_accum, axis=earlier.accum_axis)
+            v, _ = cum_concat_step(v, prev_accum=earlier.v_accum, axis=earlier.accum_axis)
+        attended = dot_attention(
+            q,
+            k,
+            v,
+            key_dim=self.head_dim,
+            axis=cache_dim,
+            causal_query_spatial_dim=None if is_step else axis,
+            scale=self.scale,
+            window=self.window,
+        )
+        merged, _ = merge_dims(attended, dims=[self.heads, self.group, self.head_dim], out_dim=self.proj.in_dim)
+        return self.proj(merged), State(k_accum=k, v_accum=v, accum_axis=cache_dim)
+
+    def _heads(self, layer: Linear, source: Tensor, *inner: Dim) -> Tensor:
+        return split_dims(layer(source), axis=layer.out_dim, dims=[self.heads, *inner, self.head_dim])
+
+    def _encoded(self, x: Tensor, norm: RMSNorm | None, position: Tensor) -> Tensor:
+        x = norm(x) if norm else x
+        return self.rotary(x, position) if self.rotary else x
