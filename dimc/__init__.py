@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from dimc.driver.interpreter import interpret
     from dimc.driver.saving import restore_state, save_state
     from dimc.frontend.exports.declaration import Spec, export
+    from dimc.pipeline.pipeline import Pipeline
     from dimc.runtime.batching.batcher import Batcher, QueueFullError
     from dimc.runtime.calls.result import Result
     from dimc.runtime.devices.device_array import DeviceArray
@@ -30,6 +31,7 @@ __all__ = [
     "DeviceArray",
     "DimcError",
     "Model",
+    "Pipeline",
     "QueueFullError",
     "Result",
     "Spec",
@@ -55,6 +57,7 @@ _HOMES = {
     "CancelledError": "support.cancellation",
     "DeviceArray": "runtime.devices.device_array",
     "Model": "runtime.model",
+    "Pipeline": "pipeline.pipeline",
     "load": "runtime.model",
     "Result": "runtime.calls.result",
     "restore_state": "driver.saving",

@@ -25,7 +25,8 @@ class DimcError(Exception):
 
 
 def is_ours(filename: str) -> bool:
-    return filename.startswith(_PACKAGE)
+    """The model families count as a user's code, so that a profile names their lines."""
+    return filename.startswith(_PACKAGE) and not filename.startswith(f"{_PACKAGE}models")
 
 
 def listing(heading: str, problems: Sequence[str], most: int = 20) -> DimcError:

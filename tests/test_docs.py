@@ -12,10 +12,12 @@ from pathlib import Path
 import pytest
 
 from tests.support.filecheck import assert_lines
+from tests.support.hub import require_hub
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-SLOW_PAGES = ("loops.md", "serving.md", "sharding.md", "training.md", "usage.md")
+HUB_PAGES = ("README.md", "checkpoints.md")
+SLOW_PAGES = (*HUB_PAGES, "loops.md", "serving.md", "sharding.md", "training.md", "usage.md")
 
 
 def _marked(page):
@@ -24,6 +26,8 @@ def _marked(page):
 
 @pytest.mark.parametrize("page", [*map(_marked, PAGES)], ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
+    if page.name in HUB_PAGES:
+        require_hub("sentence-transformers/all-MiniLM-L6-v2", "config.json")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", os.pathsep.join([sysconfig.get_path("scripts"), str(ROOT / "tools"), os.defpath]))
     names = {}

@@ -19,7 +19,7 @@ from dimc.runtime.model import load
 
 
 def check_command(
-    model: Annotated[Path, typer.Argument(help="A model file, or a folder that --record wrote.")],
+    model: Annotated[Path, typer.Argument(help="A model file, a checkpoint, or a folder that --record wrote.")],
     record: Annotated[Path | None, typer.Option(help="Also save the artifact and the calls in this folder.")] = None,
     target: options.Target = "cpu",
     arch: options.Arch = None,
@@ -35,7 +35,7 @@ def check_command(
     threads: options.Threads = None,
 ) -> None:
     """Compare a compiled model with the NumPy backend on random inputs, or replay such a comparison."""
-    if model.is_dir():
+    if model.is_dir() and not (model / "config.json").exists():
         if record:
             raise DimcError(f"--record takes a model file, and {model} is a folder")
         return replay(model, tolerance, device=device, threads=threads)

@@ -46,16 +46,18 @@ def compile_command(
     ] = None,
     cache: Annotated[bool, typer.Option(help="Reuse what IREE has compiled before, and keep this build.")] = True,
 ) -> None:
-    """Compile every export of a model file into one artifact."""
+    """Compile every export of a model file, or a Hugging Face checkpoint, into one artifact."""
     # Imported here, so that the other commands never load the compiler.
     from dimc.driver.compiler import Build
     from dimc.driver.layouts import LayoutRequest
     from dimc.driver.packaging import new_files
+    from dimc.models import hub
     from dimc.targets import find_target
 
     if emit not in _SUFFIXES:
         raise DimcError(f"--emit takes dim, iree, stablehlo or ptx, not {emit!r}")
-    output = output or Path(model.stem + _SUFFIXES[emit])
+    stem = hub.short_name(model) if hub.is_checkpoint(model) else model.stem
+    output = output or Path(stem + _SUFFIXES[emit])
     require_distinct(output, [model, weights])
     found = find_target(target, arch)
     console = Console(stderr=True, markup=False, highlight=False)

@@ -8,7 +8,10 @@ import typer
 
 from dimc.errors import DimcError
 
-Model = Annotated[Path, typer.Argument(help="A Python file with functions marked @dimc.export.")]
+Model = Annotated[
+    Path,
+    typer.Argument(help="A Python file with functions marked @dimc.export, hf:ORG/NAME, or a checkpoint's folder."),
+]
 Target = Annotated[str, typer.Option(help="cpu, cuda or vulkan.")]
 Arch = Annotated[str | None, typer.Option(help="For example x86-64-v3, aarch64 or sm_89.")]
 Weights = Annotated[str | None, typer.Option(help="A .safetensors, .npz or .pt file, or what load_weights takes.")]

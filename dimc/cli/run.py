@@ -7,6 +7,9 @@ import typer
 
 from dimc.cli import options
 from dimc.cli.inputs import choose_function, read_inputs
+from dimc.cli.tasks import answers, transcripts
+from dimc.errors import DimcError
+from dimc.pipeline.pipeline import Pipeline
 from dimc.runtime.artifact import open_artifact, weights_path
 from dimc.runtime.calls.result import with_lengths
 from dimc.runtime.checking.array_files import write_npz
@@ -18,6 +21,14 @@ from dimc.support.files import require_distinct
 def run_command(
     artifact: options.Artifact,
     inputs: options.Inputs = None,
+    text: Annotated[
+        list[str] | None, typer.Option(help="For a checkpoint: a text to embed, classify or go on from.")
+    ] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Send each --text as a user's message.")] = False,
+    audio: Annotated[list[Path] | None, typer.Option(help="For a checkpoint: a file to transcribe.")] = None,
+    timestamps: Annotated[
+        bool, typer.Option("--timestamps", help="Print Whisper's segments with their times.")
+    ] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="An .npz file. By default, print.")] = None,
     function: options.Function = None,
     device: options.Device = None,
@@ -25,7 +36,19 @@ def run_command(
     weights: options.Archive = None,
     timeout: options.Timeout = TIMEOUT,
 ) -> None:
-    """Call a function of an artifact once."""
+    """Call a function of an artifact once, on arrays, text or audio."""
+    if text or audio:
+        if inputs or output or (text and audio):
+            raise DimcError(
+                "--text and --audio print their results, and take no --input, no --output and not each other"
+            )
+        pipeline = Pipeline(artifact, device=device, threads=threads, weights=weights, timeout=timeout)
+        lines = transcripts(pipeline, audio, timestamps) if audio else answers(pipeline, text or [], function, chat)
+        if _speaks(artifact):
+            print(*lines, sep="\n")
+        return
+    if chat or timestamps:
+        raise DimcError("--chat goes with --text, and --timestamps with --audio")
     if output:
         require_distinct(
             output,
@@ -34,11 +57,15 @@ def run_command(
     given = read_inputs(inputs or ())
     model = load(artifact, device=device, threads=threads, weights=weights, timeout=timeout)
     arrays = with_lengths(model[choose_function(artifact, [*model], function)](**given))
-    # Every rank of a mesh has the results, and the first speaks for all. Without a mesh, each task is on its own.
-    if launched_rank() and open_artifact(artifact).manifest.mesh:
+    if not _speaks(artifact):
         return
     if output:
         write_npz(output, arrays)
     else:
         for name, array in arrays.items():
             print(f"{name}: {array.dtype}{list(array.shape)}\n{array}")
+
+
+def _speaks(artifact: Path) -> bool:
+    """Every rank of a mesh has the results, and the first speaks for all. Without a mesh, each task is on its own."""
+    return not (launched_rank() and open_artifact(artifact).manifest.mesh)

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import BinaryIO
 
@@ -16,6 +16,7 @@ from dimc.driver.signatures import trace_program
 from dimc.driver.source import Exports, open_source
 from dimc.driver.weights import Weights, resolve_weights
 from dimc.errors import DimcError
+from dimc.format.assets import zipped
 from dimc.format.dtypes import Array
 from dimc.format.manifest import REFLECTION_KEY, Manifest, Signature
 from dimc.format.mesh import shard_of
@@ -54,6 +55,7 @@ class Build:
     external_weights: bool = False
     use_cache: bool = True
     is_of_file: bool = False
+    assets: Mapping[str, bytes] = field(default_factory=dict)
 
     @classmethod
     def trace(
@@ -76,7 +78,8 @@ class Build:
             with logged(_log, "reading the weights"):
                 values = resolve_weights(source, weights)
         is_of_file = isinstance(exports, str | os.PathLike)
-        return cls(target, program, signatures, values, report, layout, external_weights, is_of_file=is_of_file)
+        build = cls(target, program, signatures, values, report, layout, external_weights)
+        return replace(build, is_of_file=is_of_file, assets=source.assets)
 
     def quantized(self, kind: str | None) -> "Build":
         if kind not in (None, "int8"):
@@ -179,7 +182,8 @@ class Build:
         return self.compiled
 
     def write(self, file: BinaryIO, external: BinaryIO | None) -> None:
-        write_artifact(self.compiled, None if self.embeds_weights else self.buffers(), file, external)
+        buffers = None if self.embeds_weights else self.buffers()
+        write_artifact(self.compiled, buffers, zipped(self.assets), file, external)
 
     def text(self, stage: str) -> str:
         if stage == "dim":
@@ -228,7 +232,9 @@ def compile(
     memory_limit: int | str | None = None,
     cache: bool = True,
 ) -> Artifact:
-    """Compile an export, a list of exports, or all the exports of a model file into one artifact.
+    """Compile an export, a list of exports, all the exports of a model file, or a checkpoint into one artifact.
+
+    A checkpoint is `hf:ORG/NAME[@REVISION]`, or a folder with a config.json.
 
     `precision` is the type to which the float32 operands of contractions and attention are rounded.
     `sizes` and `memory_limit` guide `layout="auto"`. Without `cache`, IREE compiles anew and nothing is kept.

@@ -42,7 +42,9 @@ def needing_temporary_files() -> Iterator[None]:
         raise DimcError(f"cannot write to the temporary folder: {reason}; TMPDIR chooses another") from None
 
 
-def write_artifact(compiled: Compiled, buffers: Buffers | None, file: BinaryIO, external: BinaryIO | None) -> None:
+def write_artifact(
+    compiled: Compiled, buffers: Buffers | None, assets: bytes, file: BinaryIO, external: BinaryIO | None
+) -> None:
     """`buffers` are the weights that the module does not embed. They follow it, or go into the `external` file."""
     file.write(module := compiled.vmfb)
     crc32 = zlib.crc32(module)
@@ -58,6 +60,8 @@ def write_artifact(compiled: Compiled, buffers: Buffers | None, file: BinaryIO, 
             own_crc32 = zlib.crc32(piece, own_crc32)
             crc32 = crc32 if external else zlib.crc32(piece, crc32)
         archive = Archive(size, own_crc32, None if external else len(module) + len(padding))
+    file.write(assets)
+    crc32 = zlib.crc32(assets, crc32)
     file.write(Trailer(len(module), archive, version("iree-base-compiler"), compiled.lines).ending(crc32))
 
 

@@ -1,17 +1,21 @@
-"""What is to be compiled: exports, given directly or found in a model file."""
+"""What is to be compiled: exports, given directly, found in a model file, or made for a checkpoint."""
 
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from dimc import models
+from dimc.driver.checkpoints import as_array, read_checkpoint
 from dimc.errors import DimcError, blame_user_code
 from dimc.frontend.exports.declaration import Export
 from dimc.frontend.rng.state import default_seed, scoped_seed
+from dimc.models import hub
+from dimc.models.preprocessing import assets
 
 Exports = Export | Sequence[Export] | str | os.PathLike[str]
 # The modules that model files have imported from beside them, each with its folder.
@@ -23,6 +27,8 @@ class Source:
     exports: Sequence[Export]
     load_weights: Callable[[Any], Any] | None = None
     seed: int = field(default_factory=default_seed)
+    assets: Mapping[str, bytes] = field(default_factory=dict)
+    is_checkpoint: bool = False
 
     def __post_init__(self) -> None:
         names = [export.name for export in self.exports]
@@ -40,6 +46,9 @@ def open_source(exports: Exports) -> Iterator[Source]:
             raise DimcError("expected a function marked with @dimc.export, a list of such functions, or a model file")
         yield Source(listed)
         return
+    if hub.is_checkpoint(exports):
+        yield _of_checkpoint(os.fspath(exports))
+        return
     path = Path(exports)
     folder = str(path.resolve().parent)
     _forget_siblings_outside(folder)
@@ -52,6 +61,17 @@ def open_source(exports: Exports) -> Iterator[Source]:
         sys.path.remove(folder)
         if folder not in sys.path:
             _siblings.update({name: folder for name in sys.modules.keys() - imported if _lies_in(name, folder)})
+
+
+def _of_checkpoint(name: str) -> Source:
+    folder = hub.fetch_settings(name)
+    pretrained = models.build(folder)
+
+    def load_weights(path: str | None) -> Mapping[str, Any]:
+        checkpoint = read_checkpoint(Path(path) if path else hub.fetch_weights(name, folder))
+        return pretrained.weights({key: as_array(tensor) for key, tensor in checkpoint.items()})
+
+    return Source(pretrained.exports, load_weights, assets=assets(folder, pretrained.settings), is_checkpoint=True)
 
 
 def _lies_in(name: str, folder: str) -> bool:

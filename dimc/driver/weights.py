@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ def resolve_weights(source: Source, weights: Weights) -> dict[str, Array]:
     """Each parameter's value under its name, and the random state. 16-bit values for float32 stay as they are."""
     paths = name_parameters(source.exports)
     if source.load_weights and not isinstance(weights, Mapping):
-        with blame_user_code():
+        with nullcontext() if source.is_checkpoint else blame_user_code():
             weights = source.load_weights(None if weights is None else os.fspath(weights))
     if weights is None:
         if paths and not any(export.train for export in source.exports):

@@ -1,7 +1,7 @@
 """What dimc appends to a `.vmfb`, where IREE does not look. This is a stored format.
 
-A file is the module, then perhaps an archive of weights, then the trailer as JSON, its length, a mark, and the CRC-32
-of all bytes before that.
+A file is the module, then perhaps an archive of weights, then perhaps assets, then the trailer as JSON, its length, a
+mark, and the CRC-32 of all bytes before that.
 """
 
 import dataclasses
@@ -73,6 +73,15 @@ class Trailer:
         except (ValueError, KeyError, TypeError, RecursionError):
             raise damaged() from None
         return trailer, crc32
+
+    def read_assets(self, file: BinaryIO) -> bytes:
+        """What lies between the module or its weights and the trailer."""
+        start = self.module_size
+        if self.archive and self.archive.start is not None:
+            start = self.archive.start + self.archive.size
+        end = file.seek(-_END.size, 2) - _END.unpack(file.read(_END.size))[0]
+        file.seek(start)
+        return file.read(max(end - start, 0))
 
     def check_runtime(self) -> None:
         built = tuple(map(int, re.findall("\\d+", self.iree_version)[:2]))

@@ -35,6 +35,7 @@ class Opened:
     crc32: int
     path: Path
     inner_archive: mmap.mmap | None
+    assets: bytes
 
     def weights(self, ranks: Sequence[Sequence[int]], path: StrPath | None) -> list[dict[str, Array]]:
         """For the rank at each of these coordinates, the bytes of the buffers that the module does not embed."""
@@ -118,4 +119,4 @@ def open_artifact(path: StrPath) -> Opened:
         manifest = Manifest.from_json(text)
         if manifest.target.name == "cuda":
             redirect_import(contents)
-        return Opened(module, manifest, trailer, crc32, Path(path), inner)
+        return Opened(module, manifest, trailer, crc32, Path(path), inner, trailer.read_assets(file))

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from dimc.errors import DimcError, suggest
 from dimc.format.manifest import Signature
-from dimc.runtime.artifact import StrPath, open_artifact
+from dimc.runtime.artifact import Opened, StrPath, open_artifact
 from dimc.runtime.calls.inputs import Argument, prepare_arguments
 from dimc.runtime.calls.packed import repays_packing, with_packed_inputs
 from dimc.runtime.calls.result import Result
@@ -114,9 +114,14 @@ def load(
     each rank; by default the ranks share out the cores. `weights` is the `.irpa` of a build with external weights, if
     that does not lie beside it. A rank that has waited `timeout` seconds for another ends the job.
     """
+    return load_opened(open_artifact(path), device, threads, weights, timeout)
+
+
+def load_opened(
+    opened: Opened, device: str | None, threads: int | None, weights: StrPath | None, timeout: float
+) -> Model:
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise DimcError(f"timeout is a positive number of seconds, not {timeout!r}")
-    opened = open_artifact(path)
     manifest = opened.manifest
     if manifest.mesh:
         return Model(manifest.functions, ShardedSession(opened, manifest.mesh, device, threads, weights, timeout))

@@ -6,17 +6,15 @@ import sys
 from pathlib import Path
 
 import pytest
-from huggingface_hub import errors, hf_hub_download
+
+from tests.support.hub import require_hub
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("ignore")]
 
 
 def script(name, repository, folder):
-    try:
-        hf_hub_download(repository, "model.safetensors")
-    except errors.LocalEntryNotFoundError:
-        pytest.skip("Hugging Face cannot be reached")
+    require_hub(repository, "model.safetensors")
     subprocess.run([sys.executable, "-m", "dimc", "compile", EXAMPLES / name, "-o", folder / "model.vmfb"], check=True)
     command = [sys.executable, EXAMPLES / name, folder / "model.vmfb"]
     return lambda *arguments: subprocess.run([*command, *arguments], capture_output=True, text=True, check=False)

@@ -1,0 +1,30 @@
+"""Model families, built from the files of a Hugging Face checkpoint. No code of a checkpoint is run."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from dimc.errors import DimcError
+from dimc.models import encoders, gpt2, llama, t5, wav2vec2, whisper
+from dimc.models.config import Config
+from dimc.models.pretrained import Pretrained
+
+# By the `model_type` of config.json.
+_FAMILIES: dict[str, Callable[[Config], Pretrained]] = {
+    **dict.fromkeys(encoders.FAMILIES, encoders.build),
+    **dict.fromkeys(llama.ARCHITECTURES, llama.build),
+    "gpt2": gpt2.build,
+    "t5": t5.build,
+    "wav2vec2": wav2vec2.build,
+    "whisper": whisper.build,
+}
+
+
+def build(folder: Path) -> Pretrained:
+    if not (folder / "config.json").is_file():
+        raise DimcError(f"{folder} has no config.json, so it is no Hugging Face checkpoint")
+    config = Config.read(folder, "config.json")
+    family = config.choice("model_type", _FAMILIES)
+    config.refuse("auto_map", "it names code of the checkpoint's own, which dimc does not run")
+    config.refuse("quantization_config", "take the unquantised checkpoint, and --quantize=int8 to make it small")
+    config.refuse("pruned_heads")
+    return _FAMILIES[family](config)

@@ -1,0 +1,192 @@
+"""BERT and its kin: RoBERTa, XLM-R, DistilBERT and MPNet."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import dimc.frontend as rf
+from dimc.frontend.exports.declaration import Export, Spec, export
+from dimc.models import sentences
+from dimc.models.config import Config
+from dimc.models.layers import (
+    Activation,
+    BlockDims,
+    BucketedBias,
+    EncoderBlock,
+    Mlp,
+    MultiHeadAttention,
+    activation,
+)
+from dimc.models.pretrained import Pretrained
+
+_NAMES = {
+    "words": "embeddings.word_embeddings",
+    "positions": "embeddings.position_embeddings",
+    "segments": "embeddings.token_type_embeddings",
+    "norm": "embeddings.LayerNorm",
+    "layers": "encoder.layer",
+    "attention.q": "attention.self.query",
+    "attention.k": "attention.self.key",
+    "attention.v": "attention.self.value",
+    "attention.proj": "attention.output.dense",
+    "attention_norm": "attention.output.LayerNorm",
+    "ff.up": "intermediate.dense",
+    "ff.down": "output.dense",
+    "ff_norm": "output.LayerNorm",
+    "pooler": "pooler.dense",
+    "sequence_head": "classifier",
+    "token_head": "classifier",
+}
+_ROBERTA_NAMES = _NAMES | {"pooler": "classifier.dense", "sequence_head": "classifier.out_proj"}
+_MPNET_NAMES = _ROBERTA_NAMES | {
+    **{f"attention.{part}": f"attention.attn.{part}" for part in "qkv"},
+    "attention.proj": "attention.attn.o",
+    "attention_norm": "attention.LayerNorm",
+    "distances": "encoder.relative_attention_bias",
+}
+_DISTILBERT_NAMES = _NAMES | {
+    **{f"attention.{part}": f"attention.{part}_lin" for part in "qkv"},
+    "layers": "transformer.layer",
+    "attention.proj": "attention.out_lin",
+    "attention_norm": "sa_layer_norm",
+    "ff.up": "ffn.lin1",
+    "ff.down": "ffn.lin2",
+    "ff_norm": "output_layer_norm",
+    "pooler": "pre_classifier",
+}
+_DISTILBERT_OPTIONS = {
+    "hidden_size": "dim",
+    "intermediate_size": "hidden_dim",
+    "num_attention_heads": "n_heads",
+    "num_hidden_layers": "n_layers",
+    "hidden_act": "activation",
+}
+_HEADS = ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification", "ForTokenClassification")
+
+
+@dataclass(frozen=True)
+class _Family:
+    class_name: str
+    prefix: str
+    names: Mapping[str, str]
+    options: Mapping[str, str] = field(default_factory=dict)  # Those that BERT calls otherwise.
+    has_segments: bool = True
+    has_distances: bool = False
+    counts_from_padding: bool = False  # Whether positions go on from the number of the padding token.
+    pooler_activation: Activation = rf.tanh
+
+    def option(self, name: str) -> str:
+        return self.options.get(name, name)
+
+
+_ROBERTA = _Family("Roberta", "roberta.", _ROBERTA_NAMES, counts_from_padding=True)
+FAMILIES = {
+    "bert": _Family("Bert", "bert.", _NAMES),
+    "roberta": _ROBERTA,
+    "xlm-roberta": replace(_ROBERTA, class_name="XLMRoberta"),
+    "mpnet": _Family("MPNet", "mpnet.", _MPNET_NAMES, has_segments=False, has_distances=True, counts_from_padding=True),
+    "distilbert": _Family(
+        "DistilBert", "distilbert.", _DISTILBERT_NAMES, _DISTILBERT_OPTIONS, False, pooler_activation=rf.relu
+    ),
+}
+
+
+class Bert(rf.Module):
+    def __init__(self, config: Config, family: _Family, head: str, labels: rf.Dim) -> None:
+        width = config.dim(family.option("hidden_size"), "width")
+        hidden = config.dim(family.option("intermediate_size"), "hidden")
+        dims = BlockDims.of(config, width, family.option("num_attention_heads"), hidden)
+        act = activation(config, family.option("hidden_act"), "gelu")
+        norm = partial(rf.LayerNorm, width, eps=config.get("layer_norm_eps", 1e-12))
+        self.family = family
+        self.padding = config.get("pad_token_id", 1) if family.counts_from_padding else None
+        self.words = rf.Embedding(config.dim("vocab_size", "vocab"), width)
+        self.positions = rf.Embedding(config.dim("max_position_embeddings", "positions", 512), width)
+        self.segments = (
+            rf.Embedding(config.dim("type_vocab_size", "segments", 2), width) if family.has_segments else None
+        )
+        self.norm = norm()
+        buckets = config.dim("relative_attention_num_buckets", "buckets", 32)
+        self.distances = BucketedBias(buckets, dims.heads, 128) if family.has_distances else None
+        self.layers = rf.ModuleList(
+            EncoderBlock(MultiHeadAttention(dims), Mlp(dims, act), norm, is_norm_first=False)
+            for _ in range(config.count(family.option("num_hidden_layers")))
+        )
+        self.pooler = rf.Linear(width, width) if head == "ForSequenceClassification" else None
+        self.sequence_head = rf.Linear(width, labels) if self.pooler else None
+        self.token_head = rf.Linear(width, labels) if head == "ForTokenClassification" else None
+
+    @property
+    def longest(self) -> int:
+        return self.positions.in_dim.size - (0 if self.padding is None else self.padding + 1)
+
+    def __call__(self, ids: rf.Tensor, time: rf.Dim, segments: rf.Tensor | None = None) -> rf.Tensor:
+        x = self.words(ids)
+        if self.segments:
+            x += self.segments(rf.zeros([], sparse_dim=self.segments.in_dim) if segments is None else segments)
+        position = rf.range_over_dim(time)
+        if self.padding is not None:
+            is_word = ids != self.padding
+            position = self.padding + rf.where(is_word, rf.cumsum(is_word, spatial_dim=time), 0)
+        x = self.norm(x + self.positions(rf.set_sparse_dim(position, self.positions.in_dim)))
+        keys = rf.replace_dim(ids, in_dim=time)[1] if self.distances else time
+        bias = self.distances(rf.range_over_dim(time), keys) if self.distances else None
+        for layer in self.layers:
+            x = layer(x, time, keys, bias)
+        return x
+
+    def logits(self, hidden: rf.Tensor, time: rf.Dim) -> rf.Tensor:
+        if self.token_head:
+            return self.token_head(hidden)
+        assert self.pooler
+        assert self.sequence_head
+        return self.sequence_head(self.family.pooler_activation(self.pooler(rf.gather(hidden, indices=0, axis=time))))
+
+
+def build(config: Config) -> Pretrained:
+    family = FAMILIES[config.choice("model_type", FAMILIES)]
+    head = config.architecture([family.class_name + each for each in _HEADS]).removeprefix(family.class_name)
+    config.require("position_embedding_type", "absolute")
+    config.require("is_decoder", False)
+    config.require("add_cross_attention", False)
+    if family.has_distances:  # transformers takes these values, whatever MPNet's configuration says.
+        config.require("pad_token_id", 1)
+        config.require("relative_attention_num_buckets", 32)
+    labels = _labels(config)
+    model = Bert(config, family, head, rf.Dim(len(labels), name="labels"))
+    pool = sentences.pooling(config)
+    batch = rf.Dim(name="batch")
+    time = rf.Dim(name="time", over=batch, max=model.longest)
+    width = model.words.out_dim
+    ids = Spec([batch, time], "int32", sparse_dim=model.words.in_dim)
+    segments = Spec([batch, time], "int32", sparse_dim=model.segments.in_dim if model.segments else None)
+
+    @export({"ids": ids}, model=model)
+    def encode(ids: rf.Tensor) -> dict[str, rf.Tensor]:
+        hidden = model(ids, time).copy_transpose([batch, time, width])
+        return {"hidden": hidden, "embedding": pool(hidden, time, width)}
+
+    @export({"ids": ids, "segments": segments}, model=model)
+    def classify(ids: rf.Tensor, segments: rf.Tensor) -> dict[str, rf.Tensor]:
+        return {"logits": model.logits(model(ids, time, segments), time)}
+
+    exports: list[Export] = [encode]
+    settings = sentences.settings(config, model.longest)
+    if model.sequence_head or model.token_head:
+        exports.append(classify)
+        settings |= {"labels": labels, "scores": _score_function(config, len(labels))}
+        settings["classifies"] = "tokens" if model.token_head else "texts"
+        settings["segments"] = model.segments.in_dim.size if model.segments else 1
+    return Pretrained(model, exports, settings, family.prefix, family.names)
+
+
+def _labels(config: Config) -> list[str]:
+    names: dict[str, str] = config.get("id2label", {})
+    return [names.get(str(number), f"LABEL_{number}") for number in range(len(names) or config.count("num_labels", 2))]
+
+
+def _score_function(config: Config, labels: int) -> str:
+    problem = config.get("problem_type", "")
+    if problem == "regression":
+        return "identity"
+    return "sigmoid" if problem == "multi_label_classification" or labels == 1 else "softmax"

@@ -1,0 +1,120 @@
+"""Generating text: what generation_config.json says, and the exported function of a language model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import dimc.frontend as rf
+from dimc.frontend.exports.declaration import Export, Spec, export
+from dimc.models.config import Config
+
+# These would change a greedy result. Those of sampling and of beams do not apply to it.
+_NEUTRAL = {"encoder_repetition_penalty": 1, "guidance_scale": 1, "repetition_penalty": 1}
+_UNSUPPORTED = (
+    "bad_words_ids",
+    "begin_suppress_tokens",
+    "encoder_no_repeat_ngram_size",
+    "exponential_decay_length_penalty",
+    "min_length",
+    "min_new_tokens",
+    "no_repeat_ngram_size",
+    "sequence_bias",
+    "stop_strings",
+    "suppress_tokens",
+    "watermarking_config",
+)
+
+
+def generation_config(config: Config, *supported: str) -> Config:
+    """An older checkpoint has these options in config.json."""
+    own = config.beside("generation_config.json")
+    generation = own if own.options else config
+    for option in _NEUTRAL.keys() - supported:
+        generation.require(option, _NEUTRAL[option])
+    for option in _UNSUPPORTED:
+        if option not in supported:
+            generation.refuse(option)
+    for option in ("forced_bos_token_id", "forced_eos_token_id"):
+        if generation.tokens(option):
+            raise generation.error(option, "dimc supports only checkpoints without it")
+    return generation
+
+
+class CausalBlock(rf.Module):
+    def __init__(self, attention: rf.GroupedQueryAttention, feed_forward: Any, norm: Callable[[], Any]) -> None:
+        self.attention = attention
+        self.attention_norm = norm()
+        self.ff = feed_forward
+        self.ff_norm = norm()
+
+    def __call__(self, x: rf.Tensor, axis: rf.Dim, cache: rf.State | None) -> tuple[rf.Tensor, rf.State]:
+        attended, cache = self.attention(self.attention_norm(x), axis, state=cache)
+        x = x + attended
+        return x + self.ff(self.ff_norm(x)), cache
+
+
+class LanguageModel(rf.Module):
+    """Without `positions`, its attention has to encode them. Without a `head`, the embedding gives the logits."""
+
+    def __init__(
+        self, words: rf.Embedding, positions: rf.Embedding | None, layers: list[CausalBlock], norm: Any, is_tied: bool
+    ) -> None:
+        self.words = words
+        self.positions = positions
+        self.layers = rf.ModuleList(layers)
+        self.norm = norm
+        self.head = None if is_tied else rf.Linear(words.out_dim, words.in_dim, with_bias=False)
+
+    def read(self, tokens: rf.Tensor, axis: rf.Dim) -> list[rf.State]:
+        """The KV caches after a whole sequence."""
+        return self._run(tokens, rf.range_over_dim(axis), axis, [None] * len(self.layers))[1]
+
+    def step(self, token: rf.Tensor, caches: list[rf.State]) -> tuple[rf.Tensor, list[rf.State]]:
+        """The logits of the next token, and the KV caches after this one."""
+        x, caches = self._run(token, caches[0].accum_axis.get_size_tensor(), rf.single_step_dim, caches)
+        x = self.norm(x)
+        return self.head(x) if self.head else rf.matmul(x, self.words.weight, reduce=self.words.out_dim), caches
+
+    def _run(
+        self, tokens: rf.Tensor, position: rf.Tensor, axis: rf.Dim, caches: list[Any]
+    ) -> tuple[rf.Tensor, list[rf.State]]:
+        x = self.words(tokens)
+        if self.positions:
+            x += self.positions(rf.set_sparse_dim(position, self.positions.in_dim))
+        following = []
+        for layer, earlier in zip(self.layers, caches, strict=True):
+            x, cache = layer(x, axis, earlier)
+            following.append(cache)
+        return x, following
+
+
+def exported(model: LanguageModel, config: Config, context: int) -> Export:
+    generation = generation_config(config, "repetition_penalty")
+    end = generation.tokens("eos_token_id")
+    penalty = generation.get("repetition_penalty", 1.0)
+    batch = rf.Dim(name="batch")
+    time = rf.Dim(name="time", over=batch, max=context)
+    vocab = model.words.in_dim
+
+    def penalized_step(token: rf.Tensor, state: rf.State) -> tuple[rf.Tensor, rf.State]:
+        logits, caches = model.step(token, state.caches)
+        is_seen = state.is_seen | rf.compare_bc(token, "==", rf.range_over_dim(vocab))
+        lowered = rf.where(logits < 0, logits * penalty, logits / penalty)
+        return rf.where(is_seen, lowered, logits), rf.State(caches=caches, is_seen=is_seen)
+
+    @export(
+        {"prompt": Spec([batch, time], "int32", sparse_dim=vocab), "max_new_tokens": Spec([], "int32")}, model=model
+    )
+    def generate(prompt: rf.Tensor, max_new_tokens: rf.Tensor) -> dict[str, rf.Tensor]:
+        """Each row's new tokens, up to and with an end token. A row also ends when the context is full."""
+        length = time.get_size_tensor()
+        rf.assert_(length > 0, "a prompt needs at least one token")
+        caches = model.read(*rf.slice(prompt, axis=time, end=-1))
+        search: dict[str, Any] = {"step": model.step, "state": caches}
+        if penalty != 1:
+            is_seen = rf.scatter(rf.ones_like(prompt), indices=prompt, indices_dim=time) > 0
+            search = {"step": penalized_step, "state": rf.State(caches=caches, is_seen=is_seen)}
+        first = rf.gather(prompt, indices=length - 1, axis=time)
+        limit = rf.minimum(max_new_tokens, context - length + 1)
+        return {"tokens": rf.search.greedy(**search, first=first, end=end, max_steps=limit, keep_end=True)[0]}
+
+    return generate

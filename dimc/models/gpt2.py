@@ -1,0 +1,72 @@
+"""GPT-2."""
+
+from functools import partial
+
+import numpy as np
+
+import dimc.frontend as rf
+from dimc.models.config import Config
+from dimc.models.generation import CausalBlock, LanguageModel, exported
+from dimc.models.layers import BlockDims, Mlp, activation
+from dimc.models.pretrained import Pretrained, Tensors
+
+_NAMES = {
+    "words": "wte",
+    "positions": "wpe",
+    "layers": "h",
+    "norm": "ln_f",
+    "head": "lm_head",
+    "attention": "attn",
+    "attention_norm": "ln_1",
+    "proj": "c_proj",
+    "ff.up": "mlp.c_fc",
+    "ff.down": "mlp.c_proj",
+    "ff_norm": "ln_2",
+}
+
+
+def build(config: Config) -> Pretrained:
+    config.architecture(["GPT2LMHeadModel"])
+    config.require("add_cross_attention", False)
+    width = config.dim("n_embd", "width")
+    dims = BlockDims.of(config, width, "n_head", config.dim("n_inner", "hidden", 4 * width.size))
+    act = activation(config, "activation_function", "gelu_new")
+    norm = partial(rf.LayerNorm, width, eps=config.get("layer_norm_epsilon", 1e-5))
+    scale = dims.head.size**-0.5 if config.get("scale_attn_weights", True) else 1.0
+    is_damped = config.get("scale_attn_by_inverse_layer_idx", False)
+    attention = partial(
+        rf.GroupedQueryAttention,
+        width,
+        heads=dims.heads,
+        group=rf.Dim(1, name="group"),
+        head_dim=dims.head,
+        with_bias=True,
+        with_proj_bias=True,
+    )
+    layers = [
+        CausalBlock(attention(scale=scale / (number + 1) if is_damped else scale), Mlp(dims, act), norm)
+        for number in range(config.count("n_layer"))
+    ]
+    words = rf.Embedding(config.dim("vocab_size", "vocab"), width)
+    positions = rf.Embedding(config.dim("n_positions", "positions", 1024), width)
+    model = LanguageModel(words, positions, layers, norm(), config.get("tie_word_embeddings", True))
+    return Pretrained(
+        model,
+        [exported(model, config, positions.in_dim.size)],
+        {"continues_prompt": True},
+        "transformer.",
+        _NAMES,
+        _as_linear,
+    )
+
+
+def _as_linear(tensors: Tensors) -> Tensors:
+    """GPT-2's layers store their weights as [in, out], and one of them gives the queries, keys and values."""
+    prepared: Tensors = {}
+    for name, tensor in tensors.items():
+        if ".c_attn." in name:
+            parts = zip("qkv", np.array_split(tensor, 3, axis=-1), strict=True)
+            prepared |= {name.replace("c_attn", part): piece.T for part, piece in parts}
+        else:
+            prepared[name] = tensor.T if ".c_" in name else tensor
+    return prepared

@@ -1,0 +1,74 @@
+"""Finds a checkpoint's files: in a folder, or on Hugging Face as `hf:ORG/NAME[@REVISION]`."""
+
+import os
+from pathlib import Path
+
+from dimc.errors import DimcError
+from dimc.support.extras import require_extra
+
+_SCHEME = "hf:"
+_SETTINGS = [
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "*_Pooling/config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "vocab.json",
+    "vocab.txt",
+]
+# The best format first.
+_WEIGHTS = [
+    ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors", "model.safetensors-*.safetensors"],
+    ["pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin"],
+]
+
+
+def is_checkpoint(source: str | os.PathLike[str]) -> bool:
+    return os.fspath(source).startswith(_SCHEME) or Path(source).is_dir()
+
+
+def short_name(source: Path) -> str:
+    return (
+        source.resolve().name if source.is_dir() else str(source).partition("@")[0].split("/")[-1].removeprefix(_SCHEME)
+    )
+
+
+def fetch_settings(source: str) -> Path:
+    """A folder with all but the weights."""
+    return _download(source, _SETTINGS) if source.startswith(_SCHEME) else Path(source)
+
+
+def fetch_weights(source: str, folder: Path) -> Path:
+    """The `folder` of the settings, once it has the weights too."""
+    for patterns in _WEIGHTS if source.startswith(_SCHEME) else []:
+        # The folder is named by its commit, so a branch that has moved since cannot mix two versions.
+        _download(f"{source.partition('@')[0]}@{folder.name}", patterns)
+        if any(any(folder.glob(pattern)) for pattern in patterns):
+            break
+    return folder
+
+
+def _download(source: str, patterns: list[str]) -> Path:
+    require_extra("hf", "huggingface_hub")
+    from huggingface_hub import errors, snapshot_download
+
+    repository, _, revision = source.removeprefix(_SCHEME).partition("@")
+    try:
+        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
+    except errors.HFValidationError:
+        raise DimcError(f"{source} is not of the form hf:ORG/NAME or hf:ORG/NAME@REVISION") from None
+    except errors.GatedRepoError:
+        raise DimcError(f"{repository} is gated; accept its terms on Hugging Face, and set HF_TOKEN") from None
+    except errors.RepositoryNotFoundError:
+        raise DimcError(f"Hugging Face has no model {repository}; if it is private, set HF_TOKEN") from None
+    except errors.RevisionNotFoundError:
+        raise DimcError(f"{repository} has no revision {revision}") from None
+    except Exception as error:  # The errors of its HTTP library share no base class with its own.
+        raise DimcError(f"cannot download {repository}: {error}") from None

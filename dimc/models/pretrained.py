@@ -1,0 +1,60 @@
+"""What a family makes of a checkpoint's configuration, and how its parameters get the checkpoint's tensors."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import dimc.frontend as rf
+from dimc.errors import listing
+from dimc.format.dtypes import Array
+from dimc.frontend.exports.declaration import Export
+
+Tensors = dict[str, Array]
+
+# What a checkpoint may call each kind of parameter.
+_KINDS = {"weight": ["weight"], "filter": ["weight"], "scale": ["weight", "gamma"], "bias": ["bias", "beta"]}
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """`names` turns the parts of a module's path into the checkpoint's, after `prefix` has been taken off those.
+
+    `prepare` first rearranges the tensors that have another form there. `settings` are for `dimc.Pipeline`.
+    """
+
+    model: rf.Module
+    exports: Sequence[Export]
+    settings: Mapping[str, Any]
+    prefix: str
+    names: Mapping[str, str]
+    prepare: Callable[[Tensors], Tensors] = dict
+
+    def weights(self, checkpoint: Tensors) -> Tensors:
+        """Tensors of modules that the model lacks, such as a head for pretraining, are left out."""
+        tensors = self.prepare({name.removeprefix(self.prefix): each for name, each in checkpoint.items()})
+        weights = {}
+        problems = []
+        for name, _ in self.model.named_parameters():
+            path, _, kind = name.rpartition(".")
+            module = reduce(getattr, path.split("."), self.model)
+            stored = self._stored_path(path)
+            found = [tensors[key] for each in _KINDS[kind] if (key := f"{stored}.{each}") in tensors]
+            if not found:
+                problems.append(f"it lacks {stored}.{_KINDS[kind][0]}")
+                continue
+            if getattr(module, "bias", None) is None and f"{stored}.bias" in tensors:
+                problems.append(f"it has {stored}.bias, for which the configuration has no place")
+            weights[name] = found[0].T if isinstance(module, rf.Linear) else found[0]
+        if problems:
+            raise listing("the checkpoint does not fit its config.json:", problems)
+        return weights
+
+    def _stored_path(self, path: str) -> str:
+        """The longest part that matches is replaced. A # stands for a layer's number."""
+        numbers = iter(re.findall(r"\b\d+\b", path))
+        parts = "|".join(map(re.escape, sorted(self.names, key=len, reverse=True)))
+        template = re.sub(r"\b\d+\b", "#", path)
+        renamed = re.sub(rf"(?<![^.])({parts})(?![^.])", lambda part: self.names[part[0]], template)
+        return re.sub("#", lambda _: next(numbers), renamed)

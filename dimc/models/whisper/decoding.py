@@ -1,0 +1,120 @@
+"""Whisper's prompt, and its rules for which tokens may follow."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+import dimc.frontend as rf
+from dimc.frontend.core.arithmetic import broadcasting
+from dimc.models.config import Config
+from dimc.models.generation import generation_config
+from dimc.models.whisper.network import Whisper
+
+
+class Transcriber:
+    def __init__(self, config: Config, model: Whisper, batch: rf.Dim, samples: rf.Dim) -> None:
+        generation = generation_config(config, "suppress_tokens", "begin_suppress_tokens")
+        self.model = model
+        self.batch = batch
+        self.samples = samples
+        self.vocab = model.words.in_dim
+        self.start = generation.count("decoder_start_token_id")
+        self.end = min(generation.tokens("eos_token_id") or [generation.count("eos_token_id")])
+        self.no_timestamps = generation.count("no_timestamps_token_id")
+        self.first_timestamp = self.no_timestamps + 1
+        self.latest_start = self.first_timestamp + generation.get("max_initial_timestamp_index", self.vocab.size)
+        self.never = generation.tokens("suppress_tokens")
+        self.not_first = generation.tokens("begin_suppress_tokens")
+        languages = generation.within("lang_to_id")
+        names = languages.options if generation.get("is_multilingual", True) else {}
+        self.languages = {name.strip("<|>"): languages.count(name) for name in names}
+        self.tasks = [generation.within("task_to_id").count(task) for task in ("transcribe", "translate") if names]
+        # A model may have been tuned to one language.
+        forced: dict[int, int | None] = dict(generation.get("forced_decoder_ids", []))
+        own = self.languages.get(generation.get("language", "").strip("<|>"), forced.get(1))
+        self.candidates = [own] if own in self.languages.values() else [*self.languages.values()]
+        if names and generation.options.get("language") and own is None:
+            raise generation.error("language", f"dimc supports the codes {', '.join(self.languages)}")
+        generation.require("task", "transcribe")
+
+    def search(
+        self, audio: rf.Tensor, language: rf.Tensor, translate: rf.Tensor | bool, timestamps: rf.Tensor | bool
+    ) -> tuple[dict[str, Any], rf.Tensor]:
+        """The arguments of a search, and the token of each row's language. That is detected where it is given as -1."""
+        encoded = self.model.encode(audio, self.samples)
+        prompt = self._read_prompt(encoded, language, translate, timestamps)
+        begin = prompt.caches[0].axis.get_size_tensor()
+
+        def step(token: rf.Tensor, state: rf.State) -> tuple[rf.Tensor, rf.State]:
+            count = state.caches[0].axis.get_size_tensor() - begin
+            logits, caches = self.model.step(encoded, token, state.caches)
+            is_barred = self._is_among(self.never) | ((count == 0) & self._is_among(self.not_first))
+            logits = rf.where(is_barred, -math.inf, logits)
+            latest = rf.where(token >= self.first_timestamp, token, state.latest)
+            if timestamps is not False:
+                logits = rf.where(timestamps, self._timed(logits, count, token, state.previous, latest), logits)
+            return logits, rf.State(caches=caches, previous=token, latest=latest)
+
+        state = rf.State(caches=prompt.caches, previous=prompt.token, latest=rf.zeros_like(prompt.token))
+        limit = self.model.decoder_positions.in_dim.size - begin - 1
+        return {
+            "step": step,
+            "first": prompt.token,
+            "state": state,
+            "end": self.end,
+            "max_steps": limit,
+        }, prompt.language
+
+    def _is_among(self, tokens: Collection[Any]) -> rf.Tensor:
+        return rf.convert_to_tensor(np.isin(np.arange(self.vocab.size), [*tokens]), dims=[self.vocab])
+
+    def _read_prompt(
+        self, encoded: list[rf.State], language: rf.Tensor, translate: rf.Tensor | bool, timestamps: rf.Tensor | bool
+    ) -> rf.State:
+        """The prompt's last token, and the KV caches of those before it.
+
+        A prompt is the start token, any language and task, and perhaps the token that rules out timestamps.
+        """
+        length = (4 if self.languages else 2) - rf.cast(rf.convert_to_tensor(timestamps), "int32")
+
+        def read(now: rf.State) -> rf.State:
+            position = now.caches[0].axis.get_size_tensor()
+            logits, caches = self.model.step(encoded, now.token, now.caches)
+            token = rf.full(dims=[self.batch], fill_value=self.no_timestamps)
+            language = now.language
+            if self.languages:
+                likeliest = rf.reduce_argmax(
+                    rf.where(self._is_among(self.candidates), logits, -math.inf), axis=self.vocab
+                )
+                language = rf.where(language < 0, likeliest, language)
+                task = rf.where(translate, self.tasks[1], self.tasks[0])
+                token = rf.where(position == 0, language, rf.where(position == 1, task, token))
+            return rf.State(token=rf.set_sparse_dim(token, self.vocab), language=language, caches=caches)
+
+        history = rf.Dim(0, name="history")
+        first = rf.State(
+            token=rf.full(dims=[self.batch], fill_value=self.start, sparse_dim=self.vocab),
+            language=language,
+            caches=[layer.attention.empty_cache(self.batch, history) for layer in self.model.decoder],
+        )
+        return rf.while_loop(lambda now: now.caches[0].axis.get_size_tensor() < length - 1, read, first)
+
+    @broadcasting()
+    def _timed(
+        self, logits: rf.Tensor, count: rf.Tensor, token: rf.Tensor, previous: rf.Tensor, latest: rf.Tensor
+    ) -> rf.Tensor:
+        """After `count` tokens. Each segment lies between two timestamps, and time does not run backwards."""
+        ids = rf.range_over_dim(self.vocab)
+        is_time = ids >= self.first_timestamp
+        is_after_time = token >= self.first_timestamp
+        has_opened = is_after_time & ((count < 2) | (previous >= self.first_timestamp))
+        has_closed = is_after_time & ~has_opened
+        is_barred = (ids == self.no_timestamps) | (has_opened & is_time) | (has_closed & (ids < self.end))
+        is_barred |= is_time & (ids < rf.where(has_closed, latest, latest + 1))
+        is_barred |= (count == 0) & (~is_time | (ids > self.latest_start))
+        logits = rf.where(is_barred, -math.inf, logits)
+        all_times = rf.reduce_logsumexp(rf.where(is_time, logits, -math.inf), axis=self.vocab)
+        best_word = rf.reduce_max(rf.where(is_time, -math.inf, logits), axis=self.vocab)
+        return rf.where((all_times > best_word) & ~is_time, -math.inf, logits)

@@ -1,0 +1,44 @@
+"""Whisper's log-mel features."""
+
+import numpy as np
+
+import dimc.frontend as rf
+from dimc.format.dtypes import Array
+from dimc.frontend.functional.contraction import exact_matmul
+from dimc.models.config import Config
+from dimc.models.preprocessing import feature_extractor
+
+_HIGHEST_HERTZ = 8000
+
+
+class LogMel:
+    """Whisper always hears a whole window, in which silence follows a shorter row."""
+
+    def __init__(self, config: Config, frames: int) -> None:
+        own = feature_extractor(config)
+        own.require("dither", 0)
+        self.sampling_rate = own.count("sampling_rate", 16000)
+        self.step = own.count("hop_length", 160)
+        self.length = own.count("n_fft", 400)
+        self.window = rf.Dim(frames * self.step, name="window")
+        self.mels = config.dim("num_mel_bins", "mels", 80)
+
+    def __call__(self, audio: rf.Tensor, samples: rf.Dim) -> tuple[rf.Tensor, rf.Dim]:
+        audio, _ = rf.slice(audio, axis=samples, size=self.window)
+        # The frame that would be centred on the window's end is left out.
+        margins = (self.length // 2, self.length // 2 - 1)
+        audio, (padded,) = rf.pad(audio, axes=[self.window], padding=[margins], mode="reflect")
+        spectrum, time, bins = rf.stft(audio, in_spatial_dim=padded, frame_step=self.step, frame_length=self.length)
+        filters = rf.convert_to_tensor(self._filters(bins.size), dims=[bins, self.mels], dtype="float32")
+        energies = exact_matmul(rf.real(spectrum) ** 2 + rf.imag(spectrum) ** 2, filters, reduce=bins)
+        levels = rf.log(rf.maximum(energies, 1e-10)) / np.log(10)
+        return rf.maximum(levels, rf.reduce_max(levels, axis=[time, self.mels]) - 8) / 4 + 1, time
+
+    def _filters(self, bins: int) -> Array:
+        """[bins, mels]: triangles of equal area on Slaney's scale, linear up to 1 kHz and logarithmic above."""
+        step = np.log(6.4) / 27
+        points = np.linspace(0, 15 + np.log(_HIGHEST_HERTZ / 1000) / step, self.mels.size + 2)
+        hertz = np.where(points < 15, points * 200 / 3, 1000 * np.exp(step * (points - 15)))
+        corners = np.lib.stride_tricks.sliding_window_view(hertz, 3)
+        frequencies = np.linspace(0, self.sampling_rate / 2, bins)
+        return np.transpose([np.interp(frequencies, at, [0, 2 / (at[2] - at[0]), 0]) for at in corners])

@@ -1,0 +1,76 @@
+"""Whisper's encoder and decoder."""
+
+from functools import partial
+
+import dimc.frontend as rf
+from dimc.models.config import Config
+from dimc.models.layers import BlockDims, DecoderBlock, EncoderBlock, Mlp, MultiHeadAttention, activation
+from dimc.models.whisper.features import LogMel
+
+NAMES = {
+    "conv1": "encoder.conv1",
+    "conv2": "encoder.conv2",
+    "words": "decoder.embed_tokens",
+    **{stack: f"{stack}.layers" for stack in ("encoder", "decoder")},
+    **{f"{stack}_positions": f"{stack}.embed_positions" for stack in ("encoder", "decoder")},
+    **{f"{stack}_norm": f"{stack}.layer_norm" for stack in ("encoder", "decoder")},
+    **{part: f"{part}_proj" for part in "qkv"},
+    "proj": "out_proj",
+    "attention": "self_attn",
+    "attention_norm": "self_attn_layer_norm",
+    "cross": "encoder_attn",
+    "cross_norm": "encoder_attn_layer_norm",
+    "ff.up": "fc1",
+    "ff.down": "fc2",
+    "ff_norm": "final_layer_norm",
+}
+
+
+class Whisper(rf.Module):
+    def __init__(self, config: Config) -> None:
+        width = config.dim("d_model", "width")
+        act = activation(config, "activation_function", "gelu")
+        norm = partial(rf.LayerNorm, width, eps=1e-5)
+        self.frames = config.dim("max_source_positions", "frames", 1500)
+        self.features = LogMel(config, 2 * self.frames.size)
+        self.conv1 = rf.Conv1d(self.features.mels, width, 3, padding=1)
+        self.conv2 = rf.Conv1d(width, width, 3, padding=1, strides=2)
+
+        dims = BlockDims.of(config, width, "encoder_attention_heads", config.dim("encoder_ffn_dim", "hidden"))
+        self.encoder_positions = rf.Embedding(self.frames, width)
+        self.encoder = rf.ModuleList(
+            EncoderBlock(MultiHeadAttention(dims), Mlp(dims, act), norm, is_norm_first=True)
+            for _ in range(config.count("encoder_layers"))
+        )
+        self.encoder_norm = norm()
+
+        dims = BlockDims.of(config, width, "decoder_attention_heads", config.dim("decoder_ffn_dim", "hidden"))
+        self.words = rf.Embedding(config.dim("vocab_size", "vocab"), width)
+        self.decoder_positions = rf.Embedding(config.dim("max_target_positions", "positions", 448), width)
+        self.decoder = rf.ModuleList(
+            DecoderBlock(partial(MultiHeadAttention, dims), Mlp(dims, act), norm)
+            for _ in range(config.count("decoder_layers"))
+        )
+        self.decoder_norm = norm()
+
+    def encode(self, audio: rf.Tensor, samples: rf.Dim) -> list[rf.State]:
+        """What each layer of the decoder attends to."""
+        x, time = self.features(audio, samples)
+        x, time = self.conv1(x, in_spatial_dim=time)
+        x, _ = self.conv2(rf.gelu(x), in_spatial_dim=time, out_spatial_dim=self.frames)
+        x = rf.gelu(x) + self.encoder_positions.weight
+        for layer in self.encoder:
+            x = layer(x, self.frames)
+        x = self.encoder_norm(x)
+        return [layer.cross.memory(x, self.frames) for layer in self.decoder]
+
+    def step(
+        self, encoded: list[rf.State], token: rf.Tensor, caches: list[rf.State]
+    ) -> tuple[rf.Tensor, list[rf.State]]:
+        position = rf.set_sparse_dim(caches[0].axis.get_size_tensor(), self.decoder_positions.in_dim)
+        x = self.words(token) + self.decoder_positions(position)
+        following = []
+        for layer, earlier, memory in zip(self.decoder, caches, encoded, strict=True):
+            x, cache = layer(x, earlier, memory)
+            following.append(cache)
+        return rf.matmul(self.decoder_norm(x), self.words.weight, reduce=self.words.out_dim), following

@@ -1,0 +1,42 @@
+"""Groups work into calls by a budget of tokens, and shows the progress of long work."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from dimc.support.extras import require_extra
+
+T = TypeVar("T")
+R = TypeVar("R")
+_QUIET_SECONDS = 2
+
+
+def progress(total: float, unit: str) -> Any:
+    """A bar that appears only on a terminal, and only once the work has taken a while."""
+    require_extra("hf", "tqdm")
+    from tqdm import tqdm
+
+    return tqdm(total=total, unit=unit, delay=_QUIET_SECONDS, disable=None, leave=False, unit_scale=True)
+
+
+def groups(sizes: Sequence[int], budget: int) -> Iterator[list[int]]:
+    """The numbers of the items of each call. Like sizes go together, and an item above the budget goes alone."""
+    group: list[int] = []
+    for number in sorted(range(len(sizes)), key=sizes.__getitem__):
+        if group and (len(group) + 1) * sizes[number] > budget:
+            yield group
+            group = []
+        group.append(number)
+    if group:
+        yield group
+
+
+def map_batches(
+    call: Callable[[list[T]], Sequence[R]], items: Sequence[T], sizes: Sequence[int], budget: int
+) -> list[R]:
+    """The results in the order of the items."""
+    results: dict[int, R] = {}
+    with progress(sum(sizes), "token") as bar:
+        for group in groups(sizes, budget):
+            results.update(zip(group, call([items[number] for number in group]), strict=True))
+            bar.update(sum(sizes[number] for number in group))
+    return [results[number] for number in range(len(items))]

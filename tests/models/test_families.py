@@ -1,0 +1,76 @@
+"""A tiny checkpoint of each family gives what transformers gives for each row alone."""
+
+import numpy as np
+import pytest
+
+import dimc
+from tests.support.suite import assert_rows, load
+from tests.support.tiny_checkpoints import AUDIO, NEW_TOKENS, SEGMENTS, TOKENS, recording, write_checkpoint
+
+pytestmark = pytest.mark.thorough_if_compiled
+
+ENCODERS = ["bert", "roberta", "xlm-roberta", "mpnet", "distilbert"]
+DECODERS = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "t5", "flan-t5"]
+CTC = ["wav2vec2", "wav2vec2-norm-first"]
+# One checkpoint of each kind of network is compiled for every target. The others differ from it in options alone.
+COMPILED = ["bert", "mpnet", "qwen2", "gpt2", "t5", "wav2vec2", "whisper"]
+TOLERANCE = 1e-4
+
+
+def tokens_of(result):
+    return [row.tolist() for row in result.rows("tokens")]
+
+
+def check_encoder(model, expected):
+    result = model.encode(ids=TOKENS)
+    assert_rows(result.rows("hidden"), expected["hidden"], TOLERANCE)
+    assert_rows(result["embedding"], [np.mean(row, axis=0) for row in expected["hidden"]], TOLERANCE)
+    assert ("classify" in model) == ("logits" in expected)
+    if "logits" in expected:
+        assert_rows(model.classify(ids=TOKENS, segments=SEGMENTS).rows("logits"), expected["logits"], TOLERANCE)
+
+
+def check_decoder(model, expected):
+    assert tokens_of(model.generate(prompt=TOKENS, max_new_tokens=NEW_TOKENS)) == expected["tokens"]
+    if "beam" in expected:
+        assert tokens_of(model.generate_beam(prompt=TOKENS, max_new_tokens=NEW_TOKENS)) == expected["beam"]
+
+
+def check_ctc(model, expected):
+    result = model.transcribe(audio=AUDIO)
+    assert_rows(result.rows("logits"), expected["logits"], TOLERANCE)
+    paths = [np.argmax(row, axis=1) for row in expected["logits"]]
+    assert tokens_of(result) == [path[(np.diff(path, prepend=0) != 0) & (path != 0)].tolist() for path in paths]
+
+
+def check_whisper(model, expected):
+    result = model.transcribe(audio=AUDIO)
+    assert result["language"].tolist() == expected["language"]
+    assert tokens_of(result) == expected["tokens"]
+
+
+CHECKS = dict.fromkeys(ENCODERS, check_encoder) | dict.fromkeys(DECODERS, check_decoder) | dict.fromkeys(CTC, check_ctc)
+CHECKS["whisper"] = check_whisper
+
+
+def check(name, folder, build):
+    recorded = recording(name)
+    CHECKS[name](build(write_checkpoint(recorded, folder)), recorded["results"])
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize("name", CHECKS)
+def test_interpreted(name, tmp_path):
+    check(name, tmp_path, dimc.interpret)
+
+
+@pytest.mark.parametrize("name", COMPILED)
+@pytest.mark.parametrize("backend", ["cpu", "vulkan", "cuda"], indirect=True)
+def test_compiled(backend, name, tmp_path):
+    check(name, tmp_path, lambda folder: load(dimc.compile(folder, target=backend)))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", COMPILED)
+def test_on_a_mesh(name, tmp_path):
+    check(name, tmp_path, lambda folder: load(dimc.compile(folder, mesh="all:2", layout="heads:all,hidden:all")))

@@ -1,0 +1,164 @@
+"""Compiles a real checkpoint of each family, and compares it with transformers, in one batch and row by row.
+
+It needs the extra `bench`, and espeak-ng and sox for the speech.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+import soxr
+import torch
+import transformers
+from benchmarks.whisper import RATE, SENTENCES, speech
+
+import dimc
+
+TOLERANCE = 2e-4
+TEXTS = ["Hello world.", "Der Zug fährt um halb zehn. 你好!", *SENTENCES[::3]]
+QUESTIONS = ["What is the capital of France?", "Name three fruits.", "Explain in two sentences why the sky is blue."]
+NEW_TOKENS = 24
+
+
+def compare(what: str, call: Callable[[list[Any]], Sequence[Any]], items: list[Any], expected: Sequence[Any]) -> None:
+    for way, results in {"in one batch": call(items), "row by row": [call([item])[0] for item in items]}.items():
+        if isinstance(expected[0], np.ndarray):
+            distance = max(np.abs(got - want).max() for got, want in zip(results, expected, strict=True))
+            if not distance <= TOLERANCE:
+                sys.exit(f"error: {what}, {way}: {distance:.1e} apart")
+            print(f"{what}, {way}: at most {distance:.1e} apart")
+        elif list(results) == list(expected):
+            print(f"{what}, {way}: the same in all {len(items)} rows")
+        else:
+            sys.exit(f"error: {what}, {way}: {results}, not {expected}")
+
+
+def embeddings(pipeline: dimc.Pipeline, name: str) -> None:
+    """Of a model that takes the mean and normalises it."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    peer = transformers.AutoModel.from_pretrained(name)
+    means = [peer(**tokenizer(text, return_tensors="pt"))[0][0].mean(0) for text in TEXTS]
+    compare("embeddings", pipeline.embed, TEXTS, [(mean / mean.norm()).numpy() for mean in means])
+
+
+def pair_logits(pipeline: dimc.Pipeline, name: str) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    peer = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    pairs = [("What did the people do?", text) for text in [*TEXTS, SENTENCES[3] * 20]]
+    expected = [peer(**tokenizer(*pair, truncation=True, return_tensors="pt")).logits[0].numpy() for pair in pairs]
+    compare("logits", lambda rows: [[*each["logits"].values()] for each in pipeline.classify(rows)], pairs, expected)
+
+
+def continuations(pipeline: dimc.Pipeline, name: str) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    peer = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+    def continued(prompt: Any) -> str:
+        if isinstance(prompt, list):
+            prompt = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        tokens = peer.generate(ids, max_new_tokens=NEW_TOKENS, do_sample=False)[0, ids.shape[1] :]
+        return tokenizer.decode(tokens, skip_special_tokens=True)
+
+    prompts = [[{"role": "user", "content": text}] if tokenizer.chat_template else text for text in QUESTIONS]
+    compare(
+        "text", lambda rows: pipeline.generate(rows, max_new_tokens=NEW_TOKENS), prompts, [*map(continued, prompts)]
+    )
+
+
+def translations(pipeline: dimc.Pipeline, name: str) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    peer = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
+    prompts = [f"translate English to German: {text}" for text in [*QUESTIONS, *SENTENCES[:3]]]
+    inputs = [tokenizer(prompt, return_tensors="pt") for prompt in prompts]
+    for beams in (1, 4):
+        tokens = [peer.generate(**each, max_new_tokens=60, num_beams=beams)[0] for each in inputs]
+        compare(
+            f"text of a beam of {beams}",
+            lambda rows, beams=beams: pipeline.generate(rows, max_new_tokens=60, beam=beams > 1),
+            prompts,
+            tokenizer.batch_decode(tokens, skip_special_tokens=True),
+        )
+
+
+def ctc_transcripts(pipeline: dimc.Pipeline, name: str) -> None:
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    peer = transformers.AutoModelForCTC.from_pretrained(name)
+    clips = [*map(speech, SENTENCES[:3])]
+    logits = [peer(**processor(clip, sampling_rate=RATE, return_tensors="pt")).logits[0] for clip in clips]
+    compare("text", pipeline.transcribe, clips, [processor.decode(each.argmax(1)) for each in logits])
+
+
+def whisper_transcripts(pipeline: dimc.Pipeline, name: str) -> None:
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    peer = transformers.WhisperForConditionalGeneration.from_pretrained(name)
+
+    def generated(clip: np.ndarray, **options: Any) -> Any:
+        whole = {"truncation": False, "padding": "longest"} if len(clip) > 30 * RATE else {}
+        features = processor(clip, sampling_rate=RATE, return_tensors="pt", **whole).input_features
+        return peer.generate(features, task="transcribe", **options)
+
+    def text(tokens: Any) -> str:
+        return processor.decode(tokens, skip_special_tokens=True).strip()
+
+    clips = [*map(speech, SENTENCES[:3])]
+    compare("text", pipeline.transcribe, clips, [text(generated(clip)[0]) for clip in clips])
+    expected = [text(generated(clip, num_beams=5)[0]) for clip in clips[1:]]
+    compare("text of a beam", lambda rows: pipeline.transcribe(rows, beam=True), clips[1:], expected)
+
+    def timed(clips: list[Any]) -> list[Any]:
+        transcripts = pipeline.transcribe(clips, timestamps=True)
+        return [[(round(each["start"], 2), each["text"]) for each in segments] for segments in transcripts]
+
+    def peers_timed(clip: np.ndarray) -> list[Any]:
+        segments = generated(clip, return_timestamps=True, return_segments=True)["segments"][0]
+        return [(round(float(each["start"]), 2), text(each["tokens"])) for each in segments]
+
+    long = 0.8 * np.resize(np.concatenate([*map(speech, SENTENCES)]), 90 * RATE)
+    clips = [clips[0], speech(SENTENCES[3])]
+    compare("segments", timed, clips, [*map(peers_timed, clips)])
+    with tempfile.TemporaryDirectory() as folder:
+        convert = ["sox", "-R", "-t", "f32", "-c", "1", "-r", str(RATE), "-", "-r", "44100", "-c", "2", "-b", "24"]
+        subprocess.run([*convert, path := f"{folder}/long.flac"], input=long.tobytes(), check=True)
+        (ours,) = timed([path])
+        theirs = peers_timed(soxr.resample(soundfile.read(path, dtype="float32")[0].mean(axis=1), 44100, RATE))
+    # transformers takes the features of a whole clip at once, so they differ a little at a window's edges.
+    same = len(set(ours) & set(theirs))
+    print(f"90 s of stereo at 44.1 kHz: {len(ours)} segments, of which {same} are among transformers' {len(theirs)}")
+
+
+CHECKS = {
+    "sentence-transformers/all-mpnet-base-v2": embeddings,
+    "cross-encoder/ms-marco-MiniLM-L6-v2": pair_logits,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": continuations,
+    "distilbert/distilgpt2": continuations,
+    "google-t5/t5-small": translations,
+    "facebook/wav2vec2-base-960h": ctc_transcripts,
+    "openai/whisper-base": whisper_transcripts,
+}
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(CHECKS)}; by default all")
+    names = parser.parse_args().names or CHECKS
+    if unknown := set(names) - set(CHECKS):
+        parser.error(f"there is no check of {', '.join(unknown)}")
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            start = time.perf_counter()
+            dimc.compile(f"hf:{name}").save(artifact := Path(folder) / "model.vmfb")
+            print(f"\n{name} is fetched and compiled in {time.perf_counter() - start:.0f} s")
+            CHECKS[name](dimc.Pipeline(artifact), name)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""Records what transformers computes from a tiny checkpoint of each family, so that the tests need no PyTorch."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from safetensors.numpy import load_file
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.support import tiny_checkpoints as tiny
+
+Results = dict[str, list[Any]]
+
+_WIDTHS = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+_ENCODER = _WIDTHS | {"num_attention_heads": 2, "max_position_embeddings": 20}
+_DECODER = _WIDTHS | {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
+_LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 50.0}
+_LLAMA3["original_max_position_embeddings"] = 16
+_T5 = {"vocab_size": 40, "d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 2}
+_T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 9, "decoder_start_token_id": 0}
+_WAV2VEC2 = _WIDTHS | {"num_attention_heads": 2, "conv_dim": [8, 8], "conv_kernel": [10, 3], "conv_stride": [5, 4]}
+_WAV2VEC2 |= {"num_conv_pos_embeddings": 6, "num_conv_pos_embedding_groups": 2, "vocab_size": 6}
+_WHISPER = {"vocab_size": 48, "d_model": 16, "num_mel_bins": 8, "max_source_positions": 50, "max_target_positions": 12}
+_WHISPER |= {"decoder_start_token_id": 31, "pad_token_id": 30, "bos_token_id": 30, "eos_token_id": 30}
+for _stack in ("encoder", "decoder"):
+    _WHISPER |= {f"{_stack}_layers": 1, f"{_stack}_attention_heads": 2, f"{_stack}_ffn_dim": 24}
+_WHISPER_GENERATION = {
+    "lang_to_id": {"<|en|>": 32, "<|de|>": 33},
+    "task_to_id": {"translate": 34, "transcribe": 35},
+    "no_timestamps_token_id": 36,
+    "is_multilingual": True,
+    "suppress_tokens": [1, *range(31, 48)],
+    "begin_suppress_tokens": [2, 30],
+    "max_length": 12,
+}
+
+
+def _batch(row: Any) -> torch.Tensor:
+    return torch.tensor(row, dtype=torch.float32 if row.dtype.kind == "f" else torch.int64)[None]
+
+
+def _encoded(model: Any, _: Path) -> Results:
+    results = {"hidden": [model.base_model(_batch(row))[0][0] for row in tiny.TOKENS]}
+    if hasattr(model, "classifier"):
+        has_segments = getattr(model.config, "type_vocab_size", 0) > 1
+        options = [{"token_type_ids": _batch(row)} if has_segments else {} for row in tiny.SEGMENTS]
+        results["logits"] = [model(_batch(row), **own).logits[0] for row, own in zip(tiny.TOKENS, options, strict=True)]
+    return results
+
+
+def _generated(model: Any, _: Path) -> Results:
+    def new_tokens(row: Any, **options: Any) -> torch.Tensor:
+        tokens = model.generate(_batch(row), max_new_tokens=tiny.NEW_TOKENS, do_sample=False, **options)[0]
+        return tokens[1 if model.config.is_encoder_decoder else len(row) :]
+
+    results = {"tokens": [*map(new_tokens, tiny.TOKENS)]}
+    if model.config.is_encoder_decoder:
+        results["beam"] = [new_tokens(row, num_beams=4) for row in tiny.TOKENS]
+    return results
+
+
+def _ctc_logits(model: Any, folder: Path) -> Results:
+    features = transformers.AutoFeatureExtractor.from_pretrained(folder)
+    inputs = [features(row, sampling_rate=16000, return_tensors="pt").input_values for row in tiny.AUDIO]
+    return {"logits": [model(each).logits[0] for each in inputs]}
+
+
+def _transcribed(model: Any, folder: Path) -> Results:
+    features = transformers.AutoFeatureExtractor.from_pretrained(folder)
+    inputs = [features(row, sampling_rate=16000, return_tensors="pt").input_features for row in tiny.AUDIO]
+    return {
+        "language": [model.detect_language(each)[0] for each in inputs],
+        "tokens": [model.generate(each, task="transcribe")[0] for each in inputs],
+    }
+
+
+def record(
+    name: str,
+    architecture: str,
+    options: dict[str, Any],
+    run: Callable[[Any, Path], Results],
+    generation: dict[str, Any] | None = None,
+    features: Any = None,
+) -> None:
+    model_class = getattr(transformers, architecture)
+    model = model_class(model_class.config_class(**options))
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        model.save_pretrained(folder)
+        if features:
+            features.save_pretrained(folder)
+        files = {path.name: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
+        if generation:
+            files["generation_config.json"] |= generation | {"_from_model_config": False}
+        shapes = {key: tensor.shape for key, tensor in load_file(folder / "model.safetensors").items()}
+        recorded = {"files": files, "shapes": shapes}
+        tiny.write_checkpoint(recorded, folder)
+        results = run(model_class.from_pretrained(folder).eval(), folder)
+    recorded["results"] = {key: [*map(_rounded, rows)] for key, rows in results.items()}
+    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in recorded.items()]
+    (tiny.RECORDINGS / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def _rounded(row: torch.Tensor) -> Any:
+    return np.round(row.double().numpy(), 6).tolist() if row.is_floating_point() else row.tolist()
+
+
+@torch.no_grad()
+def main() -> None:
+    tiny.RECORDINGS.mkdir(exist_ok=True)
+    encoder = partial(record, run=_encoded)
+    encoder("bert", "BertForSequenceClassification", _ENCODER | {"num_labels": 3})
+    encoder("roberta", "RobertaForSequenceClassification", _ENCODER)
+    encoder("xlm-roberta", "XLMRobertaForTokenClassification", _ENCODER | {"hidden_act": "gelu_new"})
+    encoder("mpnet", "MPNetModel", _ENCODER)
+    distilbert = {"vocab_size": 40, "dim": 16, "hidden_dim": 24, "n_layers": 2, "n_heads": 2}
+    encoder("distilbert", "DistilBertForSequenceClassification", distilbert | {"max_position_embeddings": 20})
+
+    decoder = partial(record, run=_generated)
+    decoder("llama", "LlamaForCausalLM", _DECODER | {"rope_parameters": _LLAMA3, "mlp_bias": True})
+    decoder("mistral", "MistralForCausalLM", _DECODER | {"sliding_window": 3})
+    windows = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+    decoder("qwen2", "Qwen2ForCausalLM", _DECODER | windows, generation={"repetition_penalty": 1.5})
+    decoder("qwen3", "Qwen3ForCausalLM", _DECODER | {"head_dim": 8, "tie_word_embeddings": True})
+    gpt2 = {"vocab_size": 40, "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 32}
+    decoder("gpt2", "GPT2LMHeadModel", gpt2 | {"bos_token_id": 2, "eos_token_id": 2})
+    decoder("t5", "T5ForConditionalGeneration", _T5)
+    flan = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+    decoder("flan-t5", "T5ForConditionalGeneration", _T5 | flan)
+
+    ctc = partial(record, run=_ctc_logits, features=transformers.Wav2Vec2FeatureExtractor())
+    ctc("wav2vec2", "Wav2Vec2ForCTC", _WAV2VEC2)
+    large = {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True}
+    ctc("wav2vec2-norm-first", "Wav2Vec2ForCTC", _WAV2VEC2 | large)
+    features = transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1)
+    record("whisper", "WhisperForConditionalGeneration", _WHISPER, _transcribed, _WHISPER_GENERATION, features)
+
+
+if __name__ == "__main__":
+    main()
