@@ -1,5 +1,9 @@
 """Sharded artifacts on threads, and what `dimc plan` says of them."""
 
+import os
+from contextlib import suppress
+from pathlib import Path
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -8,13 +12,16 @@ import dimc
 import dimc.frontend as rf
 from dimc.driver.layouts import LayoutRequest
 from dimc.runtime.artifact import open_artifact
+from dimc.runtime.devices.discovery import open_device
 from dimc.support.collectives import Rank
+from dimc.targets import find_target
 from tests.support.programs import traced
 from tests.support.random_programs import check_programs
 from tests.support.suite import assert_rows, batch, floats, load, random_rows, random_weights, time
 
 pytestmark = pytest.mark.thorough_on_gpus
 
+TASKS = Path("/proc/self/task")
 B = 12
 D = 8
 H = 20
@@ -141,6 +148,22 @@ def encode(x):
 OPTIONS = {"weights": ENCODER_WEIGHTS, "mesh": "rows:2,cols:2", "layout": "batch:rows,heads:cols,hidden:cols"}
 
 
+@pytest.fixture
+def quiet_afterwards(backend):
+    """IREE's threads spin on each rank's lavapipe device until the process ends, and would slow all later tests."""
+    if backend != "vulkan":
+        yield
+        return
+    open_device(find_target(backend, None).info, None, None)  # The first rank's, which other tests share.
+    before = set(TASKS.iterdir())
+    yield
+    for task in set(TASKS.iterdir()) - before:
+        with suppress(OSError):
+            if "State:\tR" in (task / "status").read_text():
+                os.sched_setscheduler(int(task.name), os.SCHED_IDLE, os.sched_param(0))
+
+
+@pytest.mark.usefixtures("quiet_afterwards")
 @pytest.mark.parametrize("backend", ["cpu", "vulkan", "cuda"], indirect=True)
 def test_an_encoder(backend, tmp_path, monkeypatch):
     artifact = dimc.compile(encode, target=backend, external_weights=backend == "cpu", **OPTIONS)
