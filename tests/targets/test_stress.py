@@ -20,6 +20,12 @@ def test_compiled(backend):
     check_programs(range(12 if backend == "cpu" else 5), backend)
 
 
+@pytest.mark.thorough
+def test_a_sum_of_two_nans_is_no_race(cuda):
+    """Every thread of a block computes IREE's scan, so all must get the same bits."""
+    check_programs([91], "cuda")
+
+
 @pytest.mark.parametrize(
     ("actual", "exact"), [(1.0001, 1), (np.nan, 1), (1, np.nan), (np.inf, 1e30), (3e38, np.inf), ([1, 1], 1)]
 )
