@@ -23,14 +23,17 @@ class Options:
 
     def example(self, name: str | Path, label: str = "", **changes: str | None) -> Path:
         """A model file, compiled with the command. `changes` are further options; `label` marks its file."""
-        source = name if isinstance(name, Path) else EXAMPLES / f"{name}.py"
+        return self.built(name if isinstance(name, Path) else EXAMPLES / f"{name}.py", label, **changes)
+
+    def built(self, source: str | Path, label: str = "", **changes: str | None) -> Path:
+        """The same of anything that the command compiles, such as `hf:ORG/NAME`."""
         options = {"target": self.target, "arch": self.arch, "quantize": self.quantize} | changes
         flags = [f"--{option}={value}" for option, value in options.items() if value]
-        output = self.folder / f"{source.stem}{label}{''.join(flags).replace('/', '')}.vmfb"
+        output = self.folder / f"{Path(source).stem}{label}{''.join(flags).replace('/', '')}.vmfb"
         if not output.exists():
             start = time.perf_counter()
             subprocess.run([sys.executable, "-m", "dimc", "compile", source, "-o", output, *flags], check=True)
-            print(f"{source.name} {' '.join(flags)} compiles in {time.perf_counter() - start:.1f} s", flush=True)
+            print(f"{Path(source).name} {' '.join(flags)} compiles in {time.perf_counter() - start:.1f} s", flush=True)
         return output
 
     def compile(self, exports: Any, **options: Any) -> Path:
