@@ -15,16 +15,17 @@ import numpy as np
 
 from dimc.errors import DimcError
 from dimc.frontend.control.loops import loop
-from dimc.frontend.control.nested import map_leaves
+from dimc.frontend.control.nested import flatten, map_leaves
 from dimc.frontend.control.scan import by_row, frozen_unless
+from dimc.frontend.core.active_rows import stays_in_its_rows
 from dimc.frontend.core.arithmetic import broadcasting, maximum, where
-from dimc.frontend.core.creation import cast, convert_to_tensor, full, widened, zeros
+from dimc.frontend.core.creation import as_float, cast, convert_to_tensor, full, widened, zeros
 from dimc.frontend.core.dims import Dim, as_dim
 from dimc.frontend.core.index_arithmetic import positions, read
 from dimc.frontend.core.tensor import Tensor, as_tensor
 from dimc.frontend.functional.indexing import gather, gathered_dim
-from dimc.frontend.functional.reductions import log_softmax, reduce_any, reduce_argmax, softmax
-from dimc.frontend.functional.shape import expand_dims
+from dimc.frontend.functional.reductions import reduce_any, reduce_argmax, reduce_logsumexp, softmax
+from dimc.frontend.functional.shape import expand_dims, set_sparse_dim
 from dimc.frontend.functional.sorting import nucleus_mask, top_k_mask, top_p_mask
 from dimc.frontend.functional.sorting import top_k as best
 from dimc.frontend.nn.module import State
@@ -50,12 +51,11 @@ def greedy(
     """The most likely token in each step, and the dim of those steps."""
     vocab = _vocab(first)
 
-    def advance(now: State) -> State:
-        logits, state = _stepped(step, now, return_state)
+    def advance(now: State, logits: Tensor, state: Any) -> State:
         return _extended(now, reduce_argmax(logits, axis=vocab), state, end, max_steps)
 
     start = _start(first, by_row(state, first.dims) if return_state else state, max_steps)
-    last = loop(_is_unfinished, advance, start, is_by_row=True)
+    last = _search(step, advance, start, return_state)
     found = _tokens(last, keep_end)
     return (*found, last.state) if return_state else found
 
@@ -135,34 +135,43 @@ def beam_search(
     """
     vocab = _vocab(first)
 
-    def with_beam(leaf: Any) -> Any:
-        return (
-            expand_dims(leaf, [dim for dim in (*first.dims, beam) if dim not in leaf.dims])
-            if isinstance(leaf, Tensor)
-            else leaf
-        )
+    rows = [*first.dims, as_dim(beam, "beam")]
 
-    def advance(now: State) -> State:
-        logits, state = _stepped(step, now, return_state)
+    def with_beam(leaf: Any) -> Any:
+        """The rows come first, so that a hypothesis's features lie together."""
+        if not isinstance(leaf, Tensor):
+            return leaf
+        expanded = expand_dims(leaf, [dim for dim in rows if dim not in leaf.dims])
+        return expanded.copy_transpose([*rows, *expanded.remaining_dims(rows)])
+
+    def advance(now: State, logits: Tensor, state: Any) -> State:
         with broadcasting():
+            log_probs, tokens, ranks = _likeliest(logits, vocab, beam.size)
             # A finished hypothesis goes on in one way only, at no cost.
-            stays = where(positions(vocab) == 0, 0.0, -math.inf)
-            totals = now.log_prob + where(now.is_open, cast(log_softmax(widened(logits), axis=vocab), "float32"), stays)
+            totals = now.log_prob + where(now.is_open, log_probs, where(positions(ranks) == 0, 0.0, -math.inf))
             lengths = maximum(now.length + cast(now.is_open, "int32"), 1)
             scores = totals / lengths**length_exponent if length_exponent else totals
-            score, (origin, token), _ = best(scores, axis=[beam, vocab], k_dim=beam)
-            log_prob = read(totals, {beam: origin, vocab: token})
+            score, (origin, rank), _ = best(scores, axis=[beam, ranks], k_dim=beam)
+            log_prob = read(totals, {beam: origin, ranks: rank})
+            token = set_sparse_dim(read(where(now.is_open, tokens, 0), {beam: origin, ranks: rank}), vocab)
         chosen = gather_state(State(now, state=map_leaves(with_beam, state)), indices=origin, axis=beam)
         chosen.is_open &= score > -math.inf
         return State(_extended(chosen, token, chosen.state, end, max_steps), log_prob=log_prob, score=score)
 
     start = _start(with_beam(first), map_leaves(with_beam, state), max_steps)
-    start.log_prob = with_beam(where(positions(as_dim(beam, "beam")) == 0, 0.0, -math.inf))
+    start.log_prob = with_beam(where(positions(beam) == 0, 0.0, -math.inf))
     start.score = start.log_prob
-    last = loop(_is_unfinished, advance, start, is_by_row=True)
+    last = _search(step, advance, start, return_state)
     tokens, dim = _tokens(last, keep_end)
-    found = (tokens, last.score.copy_transpose([*first.dims, beam]), dim)
+    found = (tokens, last.score.copy_transpose(rows), dim)
     return (*found, last.state) if return_state else found
+
+
+def _likeliest(logits: Tensor, vocab: Dim, count: int) -> tuple[Tensor, Tensor, Dim]:
+    """The log-probabilities of the tokens that can stay in a beam of `count`, those tokens, and their dim."""
+    wide = widened(as_float(logits))
+    largest, tokens, ranks = best(wide, axis=vocab, k=min(count, vocab.dimension or count))
+    return cast(largest - reduce_logsumexp(wide, axis=vocab), "float32"), tokens, ranks
 
 
 def gather_state(state: Any, *, indices: Tensor, axis: Dim | None = None) -> Any:
@@ -196,10 +205,22 @@ def _start(first: Tensor, state: Any, max_steps: int | Tensor) -> State:
     )
 
 
-def _stepped(step: Step, now: State, freezes_state: bool) -> tuple[Tensor, Any]:
-    copy = map_leaves(lambda leaf: leaf, now.state)  # A step may change the containers that it gets.
-    logits, state = step(now.token, copy)
-    return logits, frozen_unless(now.is_open, now.state, state) if freezes_state else state
+def _search(step: Step, advance: Callable[[State, Tensor, Any], State], start: State, freezes_state: bool) -> State:
+    """`advance` gets the logits and the state that `step` gives."""
+    keeps_rows_apart = False
+
+    def body(now: State) -> State:
+        nonlocal keeps_rows_apart
+        copy = map_leaves(lambda leaf: leaf, now.state)  # A step may change the containers that it gets.
+        logits, state = step(now.token, copy)
+        carried = [each for each in flatten([now.token, now.state]).values() if isinstance(each, Tensor)]
+        keeps_rows_apart = stays_in_its_rows(carried, now.is_open.dims)
+        return advance(now, logits, frozen_unless(now.is_open, now.state, state) if freezes_state else state)
+
+    def open_rows(now: State) -> Tensor | None:
+        return now.is_open if keeps_rows_apart else None
+
+    return loop(_is_unfinished, body, start, is_by_row=True, open_rows=open_rows)
 
 
 def _is_unfinished(now: State) -> Tensor:

@@ -81,6 +81,10 @@ class Builder:
         home.known[op, operands] = value
         return value
 
+    def local_values(self) -> Sequence[Value]:
+        """Those of the current scope so far."""
+        return tuple(self._scopes[-1].values)
+
     def has_emitted(self, op: Op, *operands: Value) -> bool:
         return any((op, operands) in scope.known for scope in self._scopes)
 

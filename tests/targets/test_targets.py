@@ -38,8 +38,7 @@ def test_random_programs_on_a_gpu(backend):
 
 @pytest.mark.parametrize("target", ["cpu", "cuda", "vulkan"])
 def test_every_op_has_a_lowering(target):
-    """Only the CPU has the depthwise kernel, and fuse forms no op that has none."""
-    never_seen = {ops.Mask, ops.Attention} | (set() if target == "cpu" else {ops.Depthwise})
+    never_seen = {ops.Mask, ops.Attention}
     assert own() - never_seen == own(find_target(target, None).module(Program.of({}), {}).rules)
 
 

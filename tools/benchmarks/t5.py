@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import ctranslate2
+import torch
 import transformers
 
 import dimc
@@ -45,6 +46,12 @@ def ours(artifact: Path, threads: int, rows: list[list[int]]) -> Translation:
     return lambda: model.generate_beam(prompt=rows, max_new_tokens=MOST_TOKENS).rows("tokens")
 
 
+def expected(rows: list[list[int]]) -> list[list[int]]:
+    model = transformers.T5ForConditionalGeneration.from_pretrained(REPOSITORY)
+    searches = (model.generate(torch.tensor([row]), num_beams=4, max_new_tokens=MOST_TOKENS) for row in rows)
+    return [each[0, 1:].tolist() for each in searches]
+
+
 def time(options: Options) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(REPOSITORY)
     rows = tokenizer([f"translate English to German: {each}" for each in SENTENCES]).input_ids
@@ -54,5 +61,8 @@ def time(options: Options) -> None:
     }
     report_memory(sides)
     calls = [prepare() for prepare in sides.values()]
-    require_same(f"against {PEER}", calls[1](), calls[0]())
+    found = calls[1]()
+    require_same("against transformers", found, expected(rows))
+    same = sum(list(own) == other for own, other in zip(found, calls[0](), strict=True))
+    print(f"{same} rows as in {PEER}, which ends a search once 4 hypotheses have ended")
     report([PEER], {f"{len(rows)} sentences, with a beam of 4": median_milliseconds(calls, options.rounds or 7)})

@@ -97,7 +97,9 @@ def loop(
     *,
     is_scan: bool = False,
     is_by_row: bool = False,
+    open_rows: Callable[[T], Tensor | None] = lambda _: None,
 ) -> T:
+    """After the body was traced, `open_rows` may pick the tensor of its state that `While.open_rows` stands for."""
     hint = "reduce it with rf.reduce_any, or let each row stop on its own with rf.scan(cond=...)"
     trace = current_trace()
     initial = map_leaves(as_leaf, initial)
@@ -131,7 +133,10 @@ def loop(
 
     with trace.inside(scope):
         block = trace.finish([goes_on, *carried_dims.pack(last)])
+        flags = open_rows(state)
+        get = None if flags is None else flags.value_in(trace).op
     trace.assigned = before
-    leaves = carried_dims.unpack(trace.emit(ops.While(block, is_scan, is_by_row), *operands), last, 1)
+    op = ops.While(block, is_scan, is_by_row, get.index if isinstance(get, ops.Get) else 0)
+    leaves = carried_dims.unpack(trace.emit(op, *operands), last, 1)
     final: T = unflatten(initial, _take_parameters(leaves, written).values())
     return final

@@ -1,8 +1,11 @@
-"""Keeps the rows that a scan has finished, which hold padding, out of the decisions in its body."""
+"""Keeps the rows that a loop has finished, which hold padding, out of the decisions in its body."""
+
+from collections.abc import Collection, Iterable
 
 from dimc.frontend.core.tensor import Tensor
 from dimc.frontend.core.trace import Trace, current_trace
 from dimc.ir import ops
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value, postorder
 
 
@@ -31,3 +34,18 @@ def _leaving_out_finished(trace: Trace, root: Value, is_active: Value) -> Value:
             operands = [trace.broadcast(chosen, operands[0].dims)]
         new[value] = trace.emit(value.op, *operands) if operands else value
     return new[root]
+
+
+def stays_in_its_rows(carried: Iterable[Tensor], rows: Collection[DimExpr]) -> bool:
+    """Whether, in a loop's step so far, a row of these tensors reaches no other row, and no size, check or decision."""
+    trace = current_trace()
+    reached = {each.value_in(trace) for each in carried if each.dims_set & set(rows)}
+    for value in trace.local_values():
+        if value.op.regions:
+            return False
+        if not reached.isdisjoint(value.operands):
+            mixes = not isinstance(value.op, ops.Broadcast) and value.worked_along() & set(rows)
+            if mixes or value.op.is_effect or isinstance(value.op, ops.Bind):
+                return False
+            reached.add(value)
+    return True

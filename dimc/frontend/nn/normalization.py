@@ -12,7 +12,7 @@ from dimc.frontend.core.run_context import get_run_ctx
 from dimc.frontend.core.tensor import Tensor
 from dimc.frontend.functional.activations import rsqrt, square
 from dimc.frontend.functional.reductions import Axes, moments, reduce_any, reduce_mean
-from dimc.frontend.functional.shape import merge_dims, split_dims
+from dimc.frontend.functional.shape import expand_dim, merge_dims, split_dims
 from dimc.frontend.nn.module import Module
 
 
@@ -81,8 +81,17 @@ class GroupNorm(_ScaledNorm):
     def _normalize(self, x: Tensor, spatial_dims: Sequence[Dim]) -> Tensor:
         (whole,) = self.scale.dims
         parts = [self.num_groups, whole // self.num_groups]
-        normalised = normalize(split_dims(x, axis=whole, dims=parts), axis=[*spatial_dims, parts[1]], epsilon=self.eps)
-        return merge_dims(normalised, dims=parts, out_dim=whole)[0]
+        if not spatial_dims:
+            normalised = normalize(split_dims(x, axis=whole, dims=parts), axis=parts[1], epsilon=self.eps)
+            return merge_dims(normalised, dims=parts, out_dim=whole)[0]
+
+        def mean(values: Tensor) -> Tensor:
+            """For each channel, that of its group. Only the small tensor of the channels' own means is split."""
+            by_group = split_dims(reduce_mean(values, axis=spatial_dims), axis=whole, dims=parts)
+            return merge_dims(expand_dim(reduce_mean(by_group, axis=parts[1]), parts[1]), dims=parts, out_dim=whole)[0]
+
+        centred = x - mean(x)
+        return centred * rsqrt(mean(square(centred)) + self.eps)
 
 
 class BatchNorm(Module):

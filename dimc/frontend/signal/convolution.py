@@ -69,11 +69,11 @@ def conv(
     else:
         group = Dim(groups, name="groups")
         per_group = Dim(out_dim.size // groups, name="outputs")
+        windows, filter = promoted(windows, filter)
         windows = split_dims(windows, axis=in_dim, dims=[group, channels])
         filters = split_dims(filter, axis=out_dim, dims=[group, per_group])
-        out, _ = merge_dims(
-            matmul(windows, filters, reduce=[*taps, channels]), dims=[group, per_group], out_dim=out_dim
-        )
+        out, _ = merge_dims(contract(windows, filters, [*taps, channels]), dims=[group, per_group], out_dim=out_dim)
+        out = cast(out, windows.dtype)
     replaced = {slide.axis: [slide.out] for slide in along} | {in_dim: [out_dim]}
     return _finished(source, out, bias, replaced, out_dim), [slide.out for slide in along]
 

@@ -12,6 +12,7 @@ from dimc.frontend.core.index_arithmetic import Amount, as_index, dim_with, divi
 from dimc.frontend.core.ragged import zero_padding
 from dimc.frontend.core.tensor import Operand, Tensor, as_tensor
 from dimc.frontend.functional.reductions import reduce_sum
+from dimc.frontend.functional.shape import expand_dims
 
 Padding = str | int | Sequence[str | int]
 Sizes = int | Sequence[int]
@@ -64,6 +65,12 @@ class Slide:
         places = (axis + (2 * margin - reach)).ceildiv_right(stride)
         return cls(axis, taps, dim_with(places, out), margin, stride, dilation)
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each window is just the element in its own place."""
+        is_still = isinstance(self.left, int) and isinstance(self.stride, int) and (self.left, self.stride) == (0, 1)
+        return is_still and self.taps.dimension == 1 and self.out == self.axis
+
     @broadcasting()
     def index(self) -> Tensor:
         start = positions(self.out) * as_index(self.stride, "the stride") - as_index(self.left, "the window's offset")
@@ -94,6 +101,10 @@ def slides(
 @broadcasting()
 def unfold(source: Tensor, along: Sequence[Slide], outside: Operand, use_mask: bool | None = None) -> Tensor:
     """All windows: each slide's axis becomes its `out` and its `taps`."""
+    if use_mask is not False and all(slide.is_pointwise for slide in along):
+        as_tensor(source).type.require([slide.axis for slide in along], "this function")
+        repeated = expand_dims(source, [slide.taps for slide in along])
+        return in_place_of(source, repeated, {slide.axis: [slide.out, slide.taps] for slide in along})
     at = {slide.axis: slide.index() for slide in along}
     if use_mask is False:
         windows = read(zero_padding(source, list(at)), at)

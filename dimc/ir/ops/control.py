@@ -48,11 +48,15 @@ class While(Control):
 
     Only a scan has a gradient. A loop that `is_by_row` goes on while any row does, and whoever emits it has made sure
     that further steps change nothing that is read of a finished row.
+
+    Unless `open_rows` is 0, it is the place in the state of truth values for the rows. Where one is false, the body's
+    linear layers may give anything.
     """
 
     body: Block
     is_scan: bool = False
     is_by_row: bool = False
+    open_rows: int = 0
 
     @property
     def regions(self) -> Sequence[Block]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from dimc.ir.types import Named, Scalar, TensorType
 if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class FusedLinear(Contraction):
@@ -30,28 +32,45 @@ class FusedLinear(Contraction):
     of the weight one by one. The epilogue's arguments are the product and the further operands, all as scalars.
 
     With `argmax`, the weight has one further dim, and the result is the position of the largest along it, as a float.
+
+    With several `groups`, the matrix is block diagonal. The input's last contracted dim is that many times as large as
+    the weight's, and each group of the columns meets only its own part of it.
+
+    With `has_open_rows`, a last operand of truth values says which rows are needed. The others may hold anything.
     """
 
     dims: tuple[DimExpr, ...]
     weight_dims: tuple[DimExpr, ...]
     epilogue: Block
     argmax: bool = False
+    groups: int = 1
+    has_open_rows: bool = False
 
     traits = Trait.COMPUTE_BOUND | Trait.FRESH_BUFFER
 
+    def captured(self, operands: Sequence[T]) -> Sequence[T]:
+        """What the epilogue reads beside the product."""
+        return operands[2:-1] if self.has_open_rows else operands[2:]
+
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        source, weight, *others = operands
+        source, weight, *_ = operands
+        others = self.captured(operands)
         source.require(self.dims, "linear")
         weight.require(self.weight_dims, "linear")
         require_static(weight.dims, "linear's weight")
-        if [dim.dimension for dim in self.dims] != [dim.dimension for dim in self.weight_dims]:
+        sizes = [dim.size for dim in self.weight_dims]
+        if [dim.dimension for dim in self.dims] != [*sizes[:-1], *(size * self.groups for size in sizes[-1:])]:
             raise DimcError(f"linear cannot contract {show(self.dims)} with {show(self.weight_dims)}")
+        if self.has_open_rows:
+            common_dtype("linear's open rows", operands[-1:], ["bool"])
+            TensorType(source.without(self.dims), "bool").require(operands[-1].dims, "linear's open rows")
         dims = source.without(self.dims) + weight.without(self.weight_dims)
         result = TensorType(dims, self.sum_dtype([source, weight], "linear"))
         result.require([dim for other in others for dim in other.dims], "linear's epilogue")
         dtype = require_region(self.epilogue, [result, *others], [], PRECISIONS)
-        if self.argmax and len(weight.without(self.weight_dims)) != 1:
-            raise DimcError(f"linear's argmax runs along one dim, not {show(weight.without(self.weight_dims))}")
+        columns = weight.without(self.weight_dims)
+        if (self.argmax or self.groups > 1) and (len(columns) != 1 or columns[0].size % self.groups):
+            raise DimcError(f"linear's argmax and its {self.groups} groups lie along one dim, not {show(columns)}")
         return TensorType(dims[:-1], "float32") if self.argmax else TensorType(dims, dtype)
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
@@ -59,13 +78,15 @@ class FusedLinear(Contraction):
         return [*contracted, *({} for _ in operands[2:])]
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
-        source, weight, *others = operands
-        axes = [*map(source.dims.index, self.dims)], [*map(weight.dims.index, self.weight_dims)]
-        dims = (*result.dims, *(dim for dim in weight.dims if self.argmax and dim not in self.weight_dims))
-        product = Named(
-            np.tensordot(self.rounded(source.array), self.rounded(weight.array), axes).astype(np.float32), dims
-        )
-        array = np.broadcast_to(run.block(self.epilogue, [product, *others])[0].aligned(dims), product.array.shape)
+        source, weight, *_ = operands
+        rows = source.type.without(self.dims)
+        columns = weight.type.without(self.weight_dims)
+        inputs = np.split(self.rounded(source.aligned([*rows, *self.dims])), self.groups, -1)
+        blocks = np.split(self.rounded(weight.aligned([*self.weight_dims, *columns])), self.groups, -1)
+        products = [np.tensordot(*factors, len(self.dims)) for factors in zip(inputs, blocks, strict=True)]
+        product = Named((np.concatenate(products, -1) if columns else products[0]).astype(np.float32), rows + columns)
+        (finished,) = run.block(self.epilogue, [product, *self.captured(operands)])
+        array = np.broadcast_to(finished.aligned(product.dims), product.array.shape)
         return np.asarray(array.argmax(-1), np.float32) if self.argmax else array
 
 

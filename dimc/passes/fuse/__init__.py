@@ -5,14 +5,16 @@ from dimc.ir.graph import Block, Value
 from dimc.ir.kernels import KernelTable
 from dimc.ir.rewrite import Rewriter
 from dimc.passes.fuse.attention import FuseAttention
+from dimc.passes.fuse.beams import ShareBeams
 from dimc.passes.fuse.fusion import Refusal
 from dimc.passes.fuse.narrowing import NarrowResults
+from dimc.passes.fuse.open_rows import SkipFinishedRows
 from dimc.passes.fuse.products import FuseProducts
 from dimc.passes.fuse.rows import FuseRows
 from dimc.passes.fuse.siblings import MergeSiblings
 
 # Attention goes first: its contractions and its softmax would each pass for a smaller pattern.
-_STEPS = (FuseAttention, FuseRows, MergeSiblings, FuseProducts, NarrowResults)
+_STEPS = (FuseAttention, FuseRows, MergeSiblings, FuseProducts, NarrowResults, ShareBeams, SkipFinishedRows)
 
 
 def fuse(function: Block, kernels: KernelTable, refusals: list[Refusal] | None = None) -> Block:

@@ -11,6 +11,7 @@ from dimc.ir.patterns import argmax_steps
 from dimc.ir.types import TensorType
 from dimc.passes.fuse.fusion import Fusion, Refusal
 from dimc.passes.fuse.groups import Group, grow_backward, grow_forward, recomputing
+from dimc.passes.fuse.layers import layer_of
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class FuseRows(Fusion):
         )
 
     def find_linear(self, product: Value) -> None:
-        if not _source_and_weight(product):
+        if not layer_of(product):
             return
         alone = Group([product])
         bare = _linear(alone, argmax=False)
@@ -78,11 +79,10 @@ class FuseRows(Fusion):
     def argmax_of(self, scores: Value, product: Value) -> list[Value]:
         """The steps of an argmax over a layer's columns, if nothing else needs them or its scores."""
         steps = self._argmaxes.get(scores)
-        operands = _source_and_weight(product)
-        if not steps or not operands or not isinstance(product.op, ops.Dot):
+        layer = layer_of(product)
+        if not steps or not layer:
             return []
-        columns = operands[1].type.without(product.op.dims)
-        is_along_columns = scores.type.without(steps[0].dims) == columns and columns[0] not in operands[0].dims
+        is_along_columns = scores.type.without(steps[0].dims) == layer.columns and not layer.channels
         is_private = all(
             set(self.old.users[each]) <= set(steps) and each not in self.old.returned for each in steps[1:]
         )
@@ -138,47 +138,22 @@ def _normalize(group: Group, dim: DimExpr) -> _FusedOp:
 
 def _linear(group: Group, argmax: bool) -> _FusedOp:
     product, *epilogue = group.members
-    operands = _source_and_weight(product)
-    assert operands and isinstance(product.op, ops.Dot)
-    source, weight = operands
-    dims = product.op.dims
+    layer = layer_of(product)
+    assert layer
     others = [each for each in Group(epilogue).inputs() if each is not product]
-    region = group.region([product, *others])
-    if channels := [dim for dim in source.type.without(dims) if dim in weight.dims]:
-        depthwise = ops.Depthwise(dims, channels[0], region, **product.op.arithmetic)
-        return _FusedOp(depthwise, [source, weight, *others], product)
-    # A square layer renames its input first. The fused op needs no such help, and siblings must see one input.
-    while isinstance(rename := source.op, ops.Rename) and rename.new in dims and rename.old.is_static():
-        source = source.operands[0]
-        dims = tuple(rename.old if dim == rename.new else dim for dim in dims)
-    linear = ops.FusedLinear(dims, product.op.dims, region, argmax, **product.op.arithmetic)
-    return _FusedOp(linear, [source, weight, *others], product)
+    op = layer.fused(group.region([product, *others]), argmax)
+    return _FusedOp(op, [layer.source, layer.weight, *others], product)
 
 
 def _suits_kernels(value: Value) -> bool:
     return value.dtype == "float32" and all(dim.dimension != 0 for each in value.operands for dim in each.dims)
 
 
-def _source_and_weight(product: Value) -> tuple[Value, Value] | None:
-    """The operands of a contraction of which one side is static: a matrix that all rows share, or a filter for
-    each channel."""
-    if not isinstance(product.op, ops.Dot) or not product.op.dims:
-        return None
-    left, right = product.operands
-    shared, *_ = product.op.groups(left.dims, right.dims)
-    if any(set(dim.over) & set(product.op.dims) for dim in product.dims):
-        return None
-    pairs = [pair for pair in ((left, right), (right, left)) if all(dim.is_static() for dim in pair[1].dims)]
-    if shared:
-        pairs = [pair for pair in pairs if len(shared) == 1 and pair[1].type.without(product.op.dims) == shared]
-    return max(pairs, key=lambda pair: isinstance(pair[1].op, ops.ReadParameter), default=None)
-
-
 def why_not_linear(product: Value) -> str:
     """Of a contraction that is left after this pass."""
     if product.dtype != "float32":
         return "its sums are not in float32"
-    if _source_and_weight(product):
+    if layer_of(product):
         return "no kernel takes it"
     if not any(all(dim.is_static() for dim in operand.dims) for operand in product.operands[:2]):
         return "neither side is a matrix of static size"

@@ -58,7 +58,7 @@ class MergeSiblings(Fusion):
 
 def _kinship(layer: Value) -> Hashable:
     """What siblings have in common; None unless the layer reads plain [in, out] and [out] parameters."""
-    if not isinstance(layer.op, ops.FusedLinear) or len(layer.op.dims) != 1 or layer.op.argmax:
+    if not isinstance(layer.op, ops.FusedLinear) or len(layer.op.dims) != 1 or layer.op.argmax or layer.op.groups > 1:
         return None
     source, weight, *others = layer.operands
     columns = layer.dims[-1:]

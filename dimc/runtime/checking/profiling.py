@@ -1,6 +1,7 @@
 """Times each kernel of a call. Python has no way into IREE's profiler, so its command line tools make the call."""
 
 import importlib.resources
+import os
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -74,6 +75,8 @@ def profile(
 def _benchmark(*arguments: str) -> None:
     name = "iree-benchmark-module"
     command = [str(importlib.resources.files("iree._runtime_libs") / name), *arguments]
-    finished = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    # The tool lacks the module through which dimc's own runtime asks for huge pages.
+    environment = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ}
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
     if finished.returncode:
         raise DimcError(f"{name} failed: {finished.stderr.strip()[:1000]}")

@@ -10,7 +10,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import iree.runtime as rt
 import numpy as np
+
+from dimc.runtime.devices.callbacks import Callbacks
 
 _SLAB_BYTES = 2**26
 _HUGE_PAGE = 2**21
@@ -50,11 +53,30 @@ def use_huge_pages(device: Any) -> None:
     size = _SLAB_BYTES - _HUGE_PAGE
     slab = device.queue_alloca(size, [(steps, 0)], [(steps, 1)])
     steps.wait(1)
-    address: int = slab.map().asarray([size], np.dtype(np.uint8)).ctypes.data
-    start = address + -address % _HUGE_PAGE
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size - _HUGE_PAGE), mmap.MADV_HUGEPAGE)
+    _ask_for_huge_pages(slab)
     device.queue_dealloca(slab, [(steps, 1)], [(steps, 2)])
     steps.wait(2)
+
+
+def _ask_for_huge_pages(buffer: Any) -> None:
+    size = buffer.byte_length()
+    address: int = buffer.map().asarray([size], np.dtype(np.uint8)).ctypes.data
+    start = address + -address % _HUGE_PAGE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size - _HUGE_PAGE), mmap.MADV_HUGEPAGE)
+
+
+def memory_module(callbacks: Callbacks) -> Any:
+    """What a CPU artifact calls for an allocation that is too large for the pool, and so has fresh pages.
+
+    Faulting small pages in can take as long as the matrix product that fills them.
+    """
+
+    def advise(buffer: Any, ready: Any) -> None:
+        if sys.platform == "linux":
+            ready.deref(rt.HalFence).wait()
+            _ask_for_huge_pages(buffer.deref(rt.HalBuffer))
+
+    return callbacks.create_module("dimc_memory", {"0rr_v": advise})
 
 
 @contextmanager

@@ -18,10 +18,11 @@ from dimc.runtime.artifact import Opened
 from dimc.runtime.calls.inputs import Argument
 from dimc.runtime.calls.result import Result
 from dimc.runtime.calls.state import unpacked
+from dimc.runtime.devices.callbacks import Callbacks
 from dimc.runtime.devices.device_array import view_on
 from dimc.runtime.devices.discovery import open_device
 from dimc.runtime.devices.hal import IREE_ERRORS, Device, iree_message, never_empty
-from dimc.runtime.devices.tuning import without_preempting
+from dimc.runtime.devices.tuning import memory_module, without_preempting
 from dimc.runtime.sessions.inlining import InlineHeuristic
 from dimc.support.cancellation import Turns, watching
 
@@ -112,7 +113,8 @@ class CpuSession(Session):
     def __init__(self, opened: Opened, device: Device, weights: Mapping[str, Array], imports: Any = None) -> None:
         super().__init__(opened, device)
         manifest = opened.manifest
-        self._context = create_context(opened, device, weights, imports)
+        self._callbacks = Callbacks()
+        self._context = create_context(opened, device, weights, imports, memory_module(self._callbacks))
         # Without state, a second context can make the quickest calls on the caller's own thread.
         may_inline = device.has_workers and not imports and not any(each.mutable for each in manifest.parameters)
         self._heuristics = {each.name: InlineHeuristic() for each in manifest.functions if may_inline}
@@ -147,7 +149,7 @@ class CpuSession(Session):
                 size = sum([math.prod(each.shape) for each in arguments])
                 inline = self._inline() if heuristic and heuristic.expects_quick(size) else None
                 start = time.perf_counter()
-                with self._watching(inline or self._context, name):
+                with self._watching(inline or self._context, name), self._callbacks.unwrapping():
                     if inline:
                         inline.invoke(self._functions[name], inputs, outputs)
                     else:

@@ -11,7 +11,7 @@ from dimc.ir import ops
 from dimc.ir.graph import Op
 from dimc.ir.program import Program
 from dimc.support.host import cpu_features
-from dimc.targets.cpu.kernels import gather, matmul, sort
+from dimc.targets.cpu.kernels import depthwise, gather, matmul, pointwise, sort
 from dimc.targets.cpu.kernels.kernel import STACK_BYTES
 from dimc.targets.cpu.kernels.table import kernels_for
 from dimc.targets.cpu.machine import AVX2, AVX512, NEON, SSE, Machine
@@ -47,7 +47,11 @@ class CpuTarget(Target):
         plain: dict[type[Op], LoweringRule] = {
             ops.Dot: partial(matmul.lower_dot, self.machine),
             ops.Gather: partial(gather.lower, self.machine),
-            ops.Select: partial(gather.lower, self.machine),
+            ops.Reduce: partial(depthwise.lower_reduce, self.machine),
+            ops.SegmentReduce: partial(pointwise.lower_segments, self.machine),
+            ops.Select: pointwise.map_rule(self.machine, partial(gather.lower, self.machine)),
+            ops.Binary: pointwise.map_rule(self.machine, RULES[ops.Binary]),
+            ops.Unary: pointwise.map_rule(self.machine, RULES[ops.Unary]),
             ops.Sort: partial(sort.lower, self.machine),
         }
         storage = Storage(program, weights, lambda columns: self.machine.linear_tile(columns).width)

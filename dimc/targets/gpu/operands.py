@@ -10,6 +10,7 @@ from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.ir.traits import Trait
 from dimc.targets.emit.tensors import SsaTensor, TensorCode
+from dimc.targets.kernels.gathered import Indirect
 from dimc.targets.kernels.views import Extent, View, extent, view_of
 from dimc.targets.lowering.functions import Lowering
 
@@ -27,6 +28,14 @@ class Digit(NamedTuple):
 Axis = tuple[Digit, ...]
 
 
+class Frames(NamedTuple):
+    """At an element's indices, `table` holds how many times `stride` further on it lies; with `has_gaps`, -1 for 0."""
+
+    table: "Strided"
+    stride: Extent
+    has_gaps: bool
+
+
 @dataclass(frozen=True)
 class Strided:
     """`is_aligned` says that the tensor surely begins at a multiple of 16 bytes, as wide loads need."""
@@ -35,18 +44,26 @@ class Strided:
     axes: tuple[Axis, ...]
     offsets: tuple[Extent, ...] = ()
     is_aligned: bool = False
+    frames: Frames | None = None
 
     @classmethod
     def of(cls, low: Lowering, value: Value, *groups: Sequence[DimExpr]) -> Self:
-        view = view_of(low, value, _as_stored)
+        return cls.of_view(stored_view(low, value), *groups)
+
+    @classmethod
+    def of_view(cls, view: View, *groups: Sequence[DimExpr]) -> Self:
         axes = tuple(_axis(view, group) for group in groups)
         return cls(view.tensor.backing or view.tensor, axes, view.offsets, view.is_aligned)
 
     @classmethod
+    def of_indirect(cls, low: Lowering, indirect: Indirect, *groups: Sequence[DimExpr]) -> Self:
+        table = cls.of_view(View.whole(indirect.table.generated(low)), *groups)
+        frames = Frames(table, indirect.frame_stride, indirect.has_gaps)
+        return replace(cls.of_view(indirect.view, *groups), frames=frames)
+
+    @classmethod
     def output(cls, code: TensorCode, dims: Sequence[DimExpr], dtype: str, *groups: Sequence[DimExpr]) -> Self:
-        """A buffer of its own. IREE would else have the kernel write straight into a concat, at any offset."""
-        view = View.whole(code.allocate(dims, dtype))
-        return cls(view.tensor, tuple(_axis(view, group) for group in groups), is_aligned=True)
+        return cls.of_view(output_view(code, dims, dtype), *groups)
 
     def is_contiguous(self, axis: int) -> bool:
         return bool(self.axes[axis]) and self.axes[axis][0].stride == 1
@@ -64,10 +81,19 @@ def _axis(view: View, dims: Sequence[DimExpr]) -> Axis:
     return tuple(digits) if any(digit.stride for digit in digits) else ()
 
 
+def output_view(code: TensorCode, dims: Sequence[DimExpr], dtype: str) -> View:
+    """A buffer of its own. IREE would else have the kernel write straight into a concat, at any offset."""
+    return replace(View.whole(code.allocate(dims, dtype)), is_aligned=True)
+
+
+def stored_view(low: Lowering, value: Value) -> View:
+    return view_of(low, value, _as_stored)
+
+
 def _as_stored(low: Lowering, value: Value) -> View:
     """The kernels widen as they load, so a 16-bit tensor needs no float32 copy."""
     if value.op == ops.Cast("float32") and value.operands[0].dtype in HALVES:
-        return view_of(low, value.operands[0], _as_stored)
+        return stored_view(low, value.operands[0])
     tensor = low[value]
     if isinstance(value.op, ops.ReadParameter):
         buffer, panels = low.module.storage.places[value.op.name]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
 from dimc.ir import ops
@@ -15,12 +15,42 @@ from dimc.targets.emit.code import Size
 from dimc.targets.emit.host import product
 from dimc.targets.emit.summation import LONGEST_DEPTH, most_terms
 from dimc.targets.emit.tensors import SsaTensor
-from dimc.targets.gpu.operands import Digit, Strided
+from dimc.targets.gpu.operands import Digit, Strided, output_view, stored_view
+from dimc.targets.kernels.gathered import Gathered, Indirect, Windows
+from dimc.targets.kernels.views import View, row_major
 from dimc.targets.lowering.functions import Lowering
 
 
 def _count(low: Lowering, dims: Sequence[DimExpr]) -> Size:
     return product(map(low.code.width, dims))
+
+
+@dataclass(frozen=True)
+class _Grouped:
+    """Dims of which the last is shared out among a layer's groups. A single group has no dim."""
+
+    whole: Sequence[DimExpr]
+    group: Sequence[DimExpr]
+    own: Sequence[DimExpr]
+
+    @classmethod
+    def of(cls, dims: Sequence[DimExpr], count: int) -> Self:
+        if count == 1:
+            return cls(dims, (), dims)
+        return cls(dims, [DimExpr(count, name="group")], [*dims[:-1], DimExpr(dims[-1].size // count, name="part")])
+
+    def split(self, view: View) -> View:
+        if not self.group or self.whole[-1] not in view.strides:
+            return view
+        return view.replaced(self.whole[-1], row_major([*self.group, self.own[-1]]))
+
+
+def _of_panels(panels: SsaTensor, groups: int) -> Strided:
+    count, depth, width = (dim.size for dim in panels.dims)
+    own = count // groups
+    by_group = (Digit(groups, own * depth * width),) if groups > 1 else ()
+    by_column = (Digit(width, 1), Digit(own, depth * width)) if own > 1 else (Digit(width, 1),)
+    return Strided(panels, (by_group, (Digit(depth, width),), by_column), is_aligned=True)
 
 
 @dataclass(frozen=True)
@@ -51,26 +81,37 @@ class MatmulProblem:
 
     @classmethod
     def of_linear(cls, low: Lowering, op: ops.FusedLinear, value: Value) -> Self:
+        """Each of the layer's groups is an entry."""
         source, weight, *captured = value.operands
-        rows = [dim for dim in low[source].dims if dim not in op.dims]
-        columns = weight.type.without(op.weight_dims)
-        if buffer := low.module.storage.panels_for(value):
-            count, depth, width = buffer.shape
-            by_column = (Digit(width, 1), Digit(count, depth * width)) if count > 1 else (Digit(width, 1),)
-            right = Strided(low.load(buffer), ((), (Digit(depth, width),), by_column), is_aligned=True)
+        windows = Windows.of(low, source, op)
+        rows = windows.rows if windows else [dim for dim in low[source].dims if dim not in op.dims]
+        depth = _Grouped.of(op.dims, op.groups)
+        columns = _Grouped.of(weight.type.without(op.weight_dims), op.groups)
+
+        def like_result(view: View) -> Strided:
+            return Strided.of_view(columns.split(view), columns.group, rows, columns.own)
+
+        if windows:
+            indirect = windows.indirect(low, stored_view)
+            indirect = replace(indirect, view=depth.split(indirect.view))
+            left = Strided.of_indirect(low, indirect, depth.group, rows, depth.own)
         else:
-            right = Strided.of(low, weight, (), op.weight_dims, columns)
+            left = Strided.of_view(depth.split(stored_view(low, source)), depth.group, rows, depth.own)
+        if buffer := low.module.storage.panels_for(value):
+            right = _of_panels(low.load(buffer), op.groups)
+        else:
+            right = Strided.of_view(columns.split(stored_view(low, weight)), columns.group, op.weight_dims, columns.own)
         return cls(
-            left=Strided.of(low, source, (), rows, op.dims),
+            left=left,
             right=right,
-            out=Strided.output(low.code, [*rows, *columns], value.dtype, (), rows, columns),
-            entries=1,
+            out=like_result(output_view(low.code, [*rows, *columns.whole], value.dtype)),
+            entries=op.groups,
             rows=_count(low, rows),
-            columns=_count(low, columns),
-            depth=_count(low, op.dims),
+            columns=_count(low, columns.own),
+            depth=_count(low, depth.own),
             op=op,
             epilogue=op.epilogue,
-            captured=[Strided.of(low, each, (), rows, columns) for each in captured],
+            captured=[like_result(stored_view(low, each)) for each in captured],
         )
 
     @classmethod
@@ -94,6 +135,41 @@ class MatmulProblem:
                 Strided.of(low, lengths[group[0]], shared) if group[0] in lengths else None
                 for group in (rows, columns, op.dims)
             ],
+        )
+
+
+@dataclass(frozen=True)
+class DepthwiseProblem:
+    """`source` is [row, tap, channel], `weight` is [tap, channel], and the others are [row, channel]."""
+
+    source: Strided
+    weight: Strided
+    out: Strided
+    captured: Sequence[Strided]
+    rows: Size
+    taps: Size
+    op: ops.Depthwise
+
+    @classmethod
+    def of(cls, low: Lowering, op: ops.Depthwise, value: Value) -> Self:
+        source, weight, *captured = value.operands
+        channels = [op.channels]
+        gathered = Gathered.of(low, source)
+        if gathered and not gathered.fill and op.channels not in gathered.indexed:
+            rows = [dim for dim in gathered.dims_in_order(low) if dim not in (*op.dims, op.channels)]
+            indirect = Indirect.of(low, gathered, channels, stored_view)
+            windows = Strided.of_indirect(low, indirect, rows, op.dims, channels)
+        else:
+            rows = [dim for dim in low[source].dims if dim not in (*op.dims, op.channels)]
+            windows = Strided.of(low, source, rows, op.dims, channels)
+        return cls(
+            source=windows,
+            weight=Strided.of(low, weight, op.dims, channels),
+            out=Strided.output(low.code, [*rows, *channels], value.dtype, rows, channels),
+            captured=[Strided.of(low, each, rows, channels) for each in captured],
+            rows=_count(low, rows),
+            taps=_count(low, op.dims),
+            op=op,
         )
 
 
@@ -173,10 +249,15 @@ class DecodeAttentionProblem:
         def bound(name: str) -> Strided | None:
             return Strided.of(low, named[name], queries) if name in named else None
 
+        def cached(name: str, features: DimExpr) -> Strided:
+            if indirect := Indirect.of_frames(low, value, named[name], features, stored_view):
+                return Strided.of_indirect(low, indirect, queries, [op.keys], [features])
+            return Strided.of(low, named[name], queries, [op.keys], [features])
+
         return cls(
             query=Strided.of(low, named["query"], queries, [op.key_dim]),
-            key=Strided.of(low, named["key"], queries, [op.keys], [op.key_dim]),
-            value=Strided.of(low, named["value"], queries, [op.keys], [op.value_dim]),
+            key=cached("key", op.key_dim),
+            value=cached("value", op.value_dim),
             out=Strided.output(low.code, value.dims, value.dtype, queries, [op.value_dim]),
             key_count=Strided.of(low, named["key_count"], queries),
             first_key=bound("first_key"),

@@ -14,17 +14,19 @@ from dimc.targets.emit.code import Ssa
 from dimc.targets.emit.host import Position, product
 from dimc.targets.emit.mlir_types import element_type
 from dimc.targets.emit.rounding import as_factor
-from dimc.targets.emit.summation import blocked_sum, most_terms, row_blocks
+from dimc.targets.emit.summation import LONGEST_DEPTH, blocked_sum, most_terms, row_blocks
 from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.gpu.launching import fitted
 from dimc.targets.gpu.problems import (
     Backend,
     DecodeAttentionProblem,
+    DepthwiseProblem,
     FlashAttentionProblem,
     MatmulProblem,
     RowReductionProblem,
 )
 from dimc.targets.gpu.reductions import are_many, lower_reduce
+from dimc.targets.gpu.tiled import depthwise
 from dimc.targets.kernels.regions import is_computable
 from dimc.targets.kernels.table import KernelEntry, Kernels, rules_of, too_few_queries, too_many
 from dimc.targets.lowering.functions import Lowering, LoweringRule
@@ -61,6 +63,7 @@ class Gpu:
         return {
             ops.Attention: KernelEntry(self._flash_attention, self._refuses_flash_attention, self._computes),
             ops.FusedLinear: KernelEntry(self._linear, self._refuses_linear, self._computes),
+            ops.Depthwise: KernelEntry(self._depthwise, self._refuses_depthwise, self._computes),
             ops.RowReduction: KernelEntry(self._normalize, self._refuses_normalize, self._computes),
             ops.DecodeAttention: KernelEntry(self._decode_attention, self._refuses_attention, self._computes),
             ops.RaggedMatmul: KernelEntry(self._product),
@@ -83,7 +86,14 @@ class Gpu:
         return self._refuses_result(region.results[0].dtype) or too_many(operands, _MOST_OPERANDS)
 
     def _refuses_linear(self, op: ops.FusedLinear, operands: Sequence[TensorType]) -> str | None:
+        if op.has_open_rows:
+            return "a few more rows cost nothing here"
         return "an argmax is a kernel of its own here" if op.argmax else self._refuses_region(op.epilogue, operands)
+
+    def _refuses_depthwise(self, op: ops.Depthwise, operands: Sequence[TensorType]) -> str | None:
+        if most_terms(op.dims) > LONGEST_DEPTH:
+            return f"the kernel sums at most {LONGEST_DEPTH} taps accurately"
+        return self._refuses_region(op.epilogue, operands)
 
     def _refuses_normalize(self, op: ops.RowReduction, operands: Sequence[TensorType]) -> str | None:
         passes = 1 + sum(isinstance(step.op, ops.Reduce) for step in op.body.values)
@@ -108,8 +118,11 @@ class Gpu:
         )
 
     def _linear(self, low: Lowering, op: ops.FusedLinear, value: Value) -> SsaTensor:
-        low.code.limit_loop(op.dims, "a matmul")
+        low.code.limit_loop(op.weight_dims, "a matmul")
         return self.backend.matmul(low, MatmulProblem.of_linear(low, op, value))
+
+    def _depthwise(self, low: Lowering, op: ops.Depthwise, value: Value) -> SsaTensor:
+        return depthwise.launch(low, DepthwiseProblem.of(low, op, value))
 
     def _product(self, low: Lowering, op: ops.Dot | ops.RaggedMatmul, value: Value) -> SsaTensor:
         low.code.limit_loop(op.dims, "a matmul")

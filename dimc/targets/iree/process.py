@@ -28,9 +28,60 @@ MERGING_PASS = "iree-dispatch-creation-fuse-encoding-ops-into-dispatch-regions-p
 # The most 32-bit constants and bindings of a dispatch. Vulkan guarantees 128 bytes of push constants.
 LIMITS = {"local": (64, 32), "cuda": (64, 16), "vulkan": (32, 16)}
 
+# A CPU's allocation that outgrows IREE's pool is fresh from the system. If dimc's runtime is there, it hears of each.
+ALLOCA = "hal.device.queue.alloca"
+REPORTING_ALLOCA = f"""
+!buffer = !vm.ref<!hal.buffer>
+!device = !vm.ref<!hal.device>
+!fence = !vm.ref<!hal.fence>
+vm.module @addition {{
+  vm.import private @{ALLOCA}()
+  vm.import private optional @dimc_memory.advise(%buffer: !buffer, %ready: !fence)
+  vm.func private @dimc$alloca(
+    %device: !device, %queue: i64, %wait: !fence, %ready: !fence, %pool: i64, %type: i32, %use: i32, %size: i64,
+    %flags: i64
+  ) -> !buffer {{
+    %buffer = vm.call @{ALLOCA}(%device, %queue, %wait, %ready, %pool, %type, %use, %size, %flags)
+      : (!device, i64, !fence, !fence, i64, i32, i32, i64, i64) -> !buffer
+    %slab = vm.const.i64 {2**26}
+    %is_large = vm.cmp.lt.i64.s %slab, %size : i64
+    %is_heard = vm.import.resolved @dimc_memory.advise : i32
+    %is_reported = vm.and.i32 %is_large, %is_heard : i32
+    vm.cond_br %is_reported, ^report, ^done
+  ^report:
+    vm.call @dimc_memory.advise(%buffer, %ready) : (!buffer, !fence) -> ()
+    vm.br ^done
+  ^done:
+    vm.return %buffer : !buffer
+  }}
+}}"""
+
+
+def members(module: Any) -> Any:
+    """The block of the VM module in a builtin one."""
+    return module.regions[0].blocks[0].operations[0].regions[0].blocks[0]
+
+
+def report_large_allocations(module: Any) -> None:
+    calls = [
+        op
+        for function in members(module)
+        for region in function.regions
+        for block in region.blocks
+        for op in block
+        if op.operation.name == "vm.call" and op.attributes["callee"].value == ALLOCA
+    ]
+    for call in calls:
+        call.attributes["callee"] = ir.FlatSymbolRefAttr.get("dimc$alloca")
+    if calls:
+        addition = ir.Module.parse(REPORTING_ALLOCA)
+        _, *new, _ = members(addition.operation)
+        for op in new:
+            op.move_before(members(module).operations[len(members(module).operations) - 1])
+
 
 def repair_registers(module: Any) -> None:
-    for function in module.regions[0].blocks[0].operations[0].regions[0].blocks[0].operations:
+    for function in members(module):
         with function.location:
             blocks = [block for region in function.regions for block in region.blocks]
             widen_arguments(blocks)
@@ -87,10 +138,13 @@ def kernel_lines(module: Any, source: str) -> dict[str, list[str]]:
     return {kernel: [f"{unescaped(file)}:{line}" for file, line in sorted(own)] for kernel, own in places.items()}
 
 
+def device_of(flags: Sequence[str]) -> str:
+    return next(flag.partition("=")[2] for flag in flags if flag.startswith("--iree-hal-target-device="))
+
+
 def oversized_dispatches(module: Any, flags: Sequence[str]) -> list[dict[str, str]]:
     """Of a module in the stream dialect, whose operands are packed into 32-bit constants by then."""
-    device = next(flag.partition("=")[2] for flag in flags if flag.startswith("--iree-hal-target-device="))
-    most_constants, most_bindings = LIMITS[device]
+    most_constants, most_bindings = LIMITS[device_of(flags)]
     found = []
 
     def visit(op: Any) -> Any:
@@ -176,6 +230,8 @@ def main(source: str, _: str, output: str, *flags: str) -> bool:
             return False
         if not continue_phases(compiling, module, b"executable-targets", b"end"):
             return False
+        if device_of(flags) == "local":
+            report_large_allocations(module)
         repair_registers(module)
         writing.import_module(module)
         with api.Output.open_file(output) as file:

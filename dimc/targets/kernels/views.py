@@ -69,6 +69,10 @@ class View:
         """Whether one stride, the last dim's, goes through all positions of these dims in row-major order."""
         return all(self.strides[outer] == extent([inner]) * self.strides[inner] for outer, inner in pairwise(dims))
 
+    def is_contiguous(self, dims: Sequence[DimExpr]) -> bool:
+        """Whether the positions of these dims lie next to each other, in row-major order."""
+        return all(self.strides[dim] == stride for dim, stride in row_major(dims).items() if dim.dimension != 1)
+
 
 def _as_lowered(low: Lowering, value: Value) -> View:
     return View.whole(low[value])

@@ -143,12 +143,6 @@ class Lowering:
         self._on_host, self._for_host, self.work = outside
         return result
 
-    def is_spent_by(self, value: Value, user: Value) -> bool:
-        """Whether a kernel has made the value's buffer for this user alone, who may therefore overwrite it."""
-        is_private = set(self.body.users[value]) == {user} and value not in self.body.returned
-        is_fresh = isinstance(value.op, ops.Contraction) and value.op.has(Trait.FRESH_BUFFER)
-        return is_fresh and is_private and self.body.home[value] is self.body.home[user]
-
     def holds(self, flag: Value) -> Ssa:
         return self.on_host(flag).compare("ne", 0)
 

@@ -45,12 +45,13 @@ class Storage:
         self._given = given
         self.buffers: list[Buffer] = []
         self.places: dict[str, tuple[Buffer, Panels | None]] = {}
+        self._groups: dict[Buffer, int] = {}  # Those of the layer for which its panels were cut.
         written = program.written_parameters()
         for value in program.values():
             if panel_width and isinstance(value.op, ops.FusedLinear):
                 names, depth_axes = matrix_of(value)
                 if names and len(set(names) - written - set(self.places)) == len(names):
-                    self._add_panels(names, depth_axes, panel_width)
+                    self._add_panels(names, depth_axes, value.op.groups, panel_width)
         for name in self.parameters:
             if name not in self.places:
                 shape = tuple(max(size, 1) for size in self.shape(name))
@@ -70,12 +71,15 @@ class Storage:
         return self.buffers[-1]
 
     def _add_panels(
-        self, names: tuple[str, ...], depth_axes: tuple[int, ...], panel_width: Callable[[int], int]
+        self, names: tuple[str, ...], depth_axes: tuple[int, ...], groups: int, panel_width: Callable[[int], int]
     ) -> None:
         depth = math.prod(self.shape(names[0])[axis] for axis in depth_axes)
         columns = [math.prod(self.shape(name)) // depth for name in names]
-        width = panel_width(sum(columns))
+        width = panel_width(sum(columns) // groups)
+        if groups > 1 and sum(columns) // groups % width:  # A panel would reach into the next group.
+            return
         buffer = self._add_buffer(names, (-(-sum(columns) // width), depth, width), mutable=False)
+        self._groups[buffer] = groups
         for position, name in enumerate(names):
             self.places[name] = buffer, Panels(width, depth_axes, sum(columns[:position]))
 
@@ -83,7 +87,10 @@ class Storage:
         """The buffer that holds this layer's weight just as its kernel wants it, if there is one."""
         names, depth_axes = matrix_of(linear)
         buffer, panels = self.places[names[0]] if names else (None, None)
-        return buffer if buffer and panels and (buffer.members, panels.depth_axes) == (names, depth_axes) else None
+        if not buffer or not panels or not isinstance(linear.op, ops.FusedLinear):
+            return None
+        is_alike = (buffer.members, panels.depth_axes, self._groups[buffer]) == (names, depth_axes, linear.op.groups)
+        return buffer if is_alike else None
 
     def contents(self, buffer: Buffer, weights: Mapping[str, Array]) -> Array:
         dtype = numpy_dtype(stored_dtype(buffer.dtype))

@@ -18,32 +18,57 @@ from dimc.targets.lowering.functions import Lowering
 from dimc.targets.rules.bisection import bit_length, count_leading
 from dimc.targets.rules.common import NAMES, rule
 
-_FIRST_BLOCK = 32  # Short, so that a few rows still keep a GPU's threads busy.
+FIRST_BLOCK = 32  # Short, so that a few rows still keep a GPU's threads busy.
 
 
 @dataclass(frozen=True)
-class _Level:
-    """The rows along `slots` of `source`, after they were reduced in each of the `blocks`."""
+class RowSlots:
+    """Where the rows lie after they were reduced in each of the `blocks`. The functions read a row's operands."""
 
-    code: TensorCode
-    op: ops.SegmentReduce
-    starts: SsaTensor
-    counts: SsaTensor
-    source: SsaTensor
-    slots: DimExpr
+    rows: Ssa
+    first_token: Callable[[Ssa], Ssa]
+    tokens: Callable[[Ssa], Ssa]
     blocks: tuple[int, ...] = ()
 
     def start(self, row: Ssa, *more: int) -> Ssa:
-        slot = self.code.element(self.starts, [row]).max(0).to_index()
+        slot = self.first_token(row).max(0).to_index()
         for block in (*self.blocks, *more):
             slot = slot // block + row
         return slot
 
-    def count(self, row: Ssa) -> Ssa:
-        slots = self.code.element(self.counts, [row]).max(0).to_index()
+    def end(self, row: Ssa) -> Ssa:
+        slots = self.tokens(row).max(0).to_index()
         for block in self.blocks:
             slots = slots.ceildiv(block)
-        return slots
+        return self.start(row) + slots
+
+    def block_behind(self, slot: Ssa, block: int) -> tuple[Ssa, Ssa]:
+        """The start and the end of what becomes this slot of the next level."""
+        begun = count_leading(self.rows, bit_length(self.rows), lambda row: self.start(row, block).compare("le", slot))
+        row = begun.max(1) - 1
+        first = self.start(row) + (slot - self.start(row, block)).max(0) * block
+        return first, (first + block).min(self.end(row))
+
+
+@dataclass(frozen=True)
+class _Level:
+    """The rows along `slots` of `source`."""
+
+    code: TensorCode
+    op: ops.SegmentReduce
+    batch: DimExpr
+    rows: RowSlots
+    source: SsaTensor
+    slots: DimExpr
+
+    @classmethod
+    def of(cls, low: Lowering, value: Value, source: SsaTensor, slots: DimExpr, *blocks: int) -> "_Level":
+        assert isinstance(value.op, ops.SegmentReduce)
+        code = low.code
+        starts, counts = (code.unfused(low[each]) for each in value.operands[1:])
+        count = code.index(code.width(starts.dims[0]))
+        rows = RowSlots(count, lambda row: code.element(starts, [row]), lambda row: code.element(counts, [row]), blocks)
+        return cls(code, value.op, starts.dims[0], rows, source, slots)
 
     def reduced(self, outer: DimExpr, span: Callable[[Ssa], tuple[Ssa, Ssa]]) -> SsaTensor:
         """For each position along `outer`, the reduction of the slots that `span` gives for it."""
@@ -64,28 +89,22 @@ class _Level:
 
     def next(self, block: int) -> "_Level":
         code = self.code
-        rows = code.index(code.width(self.starts.dims[0]))
-        bits = bit_length(rows)
-        slots = code.new_dim(code.index(code.size(self.slots)) // block + rows)
-
-        def span(slot: Ssa) -> tuple[Ssa, Ssa]:
-            row = count_leading(rows, bits, lambda row: self.start(row, block).compare("le", slot)).max(1) - 1
-            first = self.start(row) + (slot - self.start(row, block)).max(0) * block
-            return first, (first + block).min(self.start(row) + self.count(row))
-
-        return replace(self, source=self.reduced(slots, span), slots=slots, blocks=(*self.blocks, block))
+        slots = code.new_dim(code.index(code.size(self.slots)) // block + self.rows.rows)
+        source = self.reduced(slots, lambda slot: self.rows.block_behind(slot, block))
+        return replace(self, rows=replace(self.rows, blocks=(*self.rows.blocks, block)), source=source, slots=slots)
 
     def by_row(self) -> SsaTensor:
-        return self.reduced(self.starts.dims[0], lambda row: (self.start(row), self.start(row) + self.count(row)))
+        is_long = most_terms([self.op.padded]) > FIRST_BLOCK * LONGEST_CHAIN
+        last = self.next(4 * BLOCK) if is_long else self
+        return last.reduced(self.batch, lambda row: (last.rows.start(row), last.rows.end(row)))
+
+
+def reduce_from(low: Lowering, value: Value, first_level: SsaTensor, slots: DimExpr) -> SsaTensor:
+    """For a target that has a kernel for the first level."""
+    return _Level.of(low, value, first_level, slots, FIRST_BLOCK).by_row()
 
 
 @rule
 def _segment_reduce(low: Lowering, op: ops.SegmentReduce, value: Value) -> SsaTensor:
-    source, starts, counts = map(low.code.unfused, low.operands(value))
-    level = _Level(low.code, op, starts, counts, source, op.tokens)
-    terms = most_terms([op.padded])
-    if terms > _FIRST_BLOCK:
-        level = level.next(_FIRST_BLOCK)
-    if terms > _FIRST_BLOCK * LONGEST_CHAIN:
-        level = level.next(4 * BLOCK)
-    return level.by_row()
+    level = _Level.of(low, value, low.code.unfused(low[value.operands[0]]), op.tokens)
+    return (level.next(FIRST_BLOCK) if most_terms([op.padded]) > FIRST_BLOCK else level).by_row()

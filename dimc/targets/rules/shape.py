@@ -15,7 +15,9 @@ def _broadcast(low: Lowering, op: ops.Broadcast, value: Value) -> SsaTensor:
     origin = value.operands[0].op
     if isinstance(origin, ops.Constant) and not origin.dims and any(dim.is_dynamic() for dim in op.dims):
         return workarounds.unshared_fill(low.code, origin.value.array.item(), op.dims, value.dtype)
-    return source if len(source.dims) == len(op.dims) else low.code.arrange(source, op.dims)
+    new = value.type.without(source.dims)
+    keeps_layout = all(dim.dimension == 1 for dim in new)
+    return low.code.arrange(source, [*source.dims, *new] if keeps_layout else op.dims)
 
 
 @rule

@@ -96,5 +96,4 @@ def test_a_kernel_says_why_it_refuses():
     export = dimc.export({"x": floats(batch, time, wide)}, model=convolution)(
         lambda x: convolution(x, in_spatial_dim=time)[0]
     )
-    assert "contraction with weights, not fused: the target has no depthwise kernel" in remarks(export, "cuda")
-    assert remarks(export, "cpu") == {"depthwise kernel, with add"}
+    assert remarks(export, "cpu") == remarks(export, "cuda") == {"depthwise kernel, with add"}

@@ -1,16 +1,15 @@
 """The kernels on sizes that fit no tile: every CPU's tiles compiled for this host, and those of the GPUs."""
 
-import dataclasses
 import functools
 
 import numpy as np
 import pytest
 
 import dimc.frontend as rf
-from dimc.driver.compiler import Artifact, Build
-from dimc.targets.cpu import cpu_target, machine
+from dimc.targets.cpu import machine
 from tests.support import reference
-from tests.support.gpus import GPU_BUILDS, compile_for, require_device
+from tests.support.gpus import require_device
+from tests.support.kernel_builds import KERNEL_BUILDS, compile_kernels
 from tests.support.programs import op_counts
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, load, other, poisoned, random_rows, time
 
@@ -150,12 +149,7 @@ def overwriting(x=floats(steps, DIMS[3]), gain=floats()):
 
 @functools.cache
 def _artifact(name):
-    if name in GPU_BUILDS:
-        return compile_for(name, suite.exports, weights=suite.weights)
-    target = dataclasses.replace(cpu_target(None), machine=getattr(machine, name))
-    build = Build.trace(suite.exports, target, suite.weights, report=lambda _: None)
-    assert "dot_general" not in build.lowered[0]
-    return Artifact(build)
+    return compile_kernels(name, suite)
 
 
 @functools.cache
@@ -163,12 +157,7 @@ def _built(name, threads=None):
     return load(_artifact(name), threads=threads)
 
 
-@pytest.fixture(
-    params=[
-        "AVX2",
-        *(pytest.param(each, marks=pytest.mark.thorough) for each in ("AVX512", "SSE", "NEON", *GPU_BUILDS)),
-    ]
-)
+@pytest.fixture(params=KERNEL_BUILDS)
 def kernels(request):
     require_device(request, request.param)
     return _built(request.param)

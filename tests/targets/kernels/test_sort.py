@@ -18,6 +18,8 @@ ROWS = np.float32(
         1 + generator.integers(0, 50, vocab.size) * 2.0**-23,
         generator.choice([-np.inf, -1, -0.0, 0.0, 1, np.inf], vocab.size),
         np.zeros(vocab.size),
+        np.arange(vocab.size),
+        -(np.arange(vocab.size) % 8),
     ]
 )
 
@@ -32,7 +34,7 @@ def ragged(x=floats(batch, time), n=ints(batch, time)):
     return {"floats": rf.sort(x, axis=time)[1], "integers": rf.sort(n, axis=time, descending=True)[1]}
 
 
-@pytest.mark.parametrize("k", [0, 1, 700, vocab.size])
+@pytest.mark.parametrize("k", [0, 1, 9, 700, vocab.size])
 def test_the_best_come_first_and_ties_keep_their_order(backend, k):
     result = suite.on(backend).best(x=ROWS, k=k)
     order = np.argsort(-ROWS, axis=1, kind="stable")
@@ -41,7 +43,7 @@ def test_the_best_come_first_and_ties_keep_their_order(backend, k):
 
 
 def test_ragged_rows(backend):
-    lengths = [300, 0, 1, 2000, 77]
+    lengths = [300, 0, 1, 2000, 77, 8, 64]
     rows = [row[:length].copy() for row, length in zip(ROWS, lengths, strict=True)]
     rows[0][::7] = np.nan
     integers = generator.choice([-(2**31), -5, 0, 2**11, 2**22, 2**31 - 1], (len(rows), 2002)).astype("int32")

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dimc.ir import ops
-from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.ir.ops.attention import KEY_RANGE
 from dimc.targets.cpu.kernels.functions import exp2
+from dimc.targets.cpu.kernels.gather import tabulated
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.places import factor_view, located
 from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction, captured_view
@@ -22,6 +22,7 @@ from dimc.targets.emit.mlir_types import F32
 from dimc.targets.emit.rounding import rounded
 from dimc.targets.emit.summation import most_terms
 from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.kernels.gathered import Indirect
 from dimc.targets.kernels.memo import memoized
 from dimc.targets.kernels.softmax import FIRST_MAXIMUM, LOG2_E
 from dimc.targets.kernels.views import View, view_of
@@ -37,26 +38,35 @@ _WIDEST_SPAN_SUMS = 8192  # They lie on the stack.
 
 @dataclass(frozen=True)
 class _Rows:
-    """Vectors of contiguous features, `stride` apart."""
+    """Contiguous features for each key. With `frames`, they lie further on by that times `frame_stride`."""
 
-    memory: Memory
-    stride: Size
+    start: ByPosition
     features: int
+    frames: ByPosition | None
+    frame_stride: Size
+
+    def at(self, key: Size) -> Memory:
+        place = self.start.memory + key * self.start.key_stride
+        if not self.frames:
+            return place
+        return place + (self.frames.memory + key * self.frames.key_stride).scalar().to_index() * self.frame_stride
 
 
 def lower(machine: Machine, low: Lowering, op: ops.DecodeAttention, value: Value) -> SsaTensor:
     host = low.code
     rows = value.dims[:-1]
     named = op.named(value.operands)
+    features = {"query": op.key_dim, "key": op.key_dim, "value": op.value_dim}
+    indirect = {name: Indirect.of_frames(low, value, named[name], dim) for name, dim in features.items()}
 
-    def contiguous(operand: Value, features: DimExpr) -> View:
-        view = view_of(low, operand)
-        if view.strides[features] != 1:
-            view = View.whole(host.arrange(low[operand], [*operand.type.without([features]), features]))
+    def contiguous(name: str) -> View:
+        operand = named[name]
+        view = found.view if (found := indirect[name]) else view_of(low, operand)
+        if not found and view.strides[features[name]] != 1:
+            view = View.whole(host.arrange(low[operand], [*operand.type.without([features[name]]), features[name]]))
         return factor_view(low, view, op)
 
-    features = {"query": op.key_dim, "key": op.key_dim, "value": op.value_dim}
-    factors = [contiguous(named[name], dim) for name, dim in features.items()]
+    factors = {name: contiguous(name) for name in features}
     limits = {name: view_of(low, named[name]) for name in ("key_count", *KEY_RANGE) if name in named}
     captured = [captured_view(low, each) for each in op.captured(value.operands)]
     queries = host.index(product(map(host.width, rows)))
@@ -74,15 +84,19 @@ def lower(machine: Machine, low: Lowering, op: ops.DecodeAttention, value: Value
             places = zip(located(kernel, views, rows, number), views, strict=True)
             return [ByPosition(place, 0, kernel.stride(view.strides.get(op.keys, 0))) for place, view in places]
 
-        query, keys, values = (
-            _Rows(each.memory, each.key_stride, dim.size)
-            for each, dim in zip(by_key(factors), features.values(), strict=True)
-        )
+        def vectors(name: str) -> _Rows:
+            (start,) = by_key([factors[name]])
+            if not (found := indirect[name]):
+                return _Rows(start, features[name].size, None, 0)
+            (frames,) = by_key([View.whole(tabulated(machine, low, found.table))])
+            return _Rows(start, features[name].size, frames, kernel.stride(found.frame_stride))
+
+        query, keys, values = map(vectors, features)
         bounds = {name: each.bound(0) for name, each in zip(limits, by_key([*limits.values()]), strict=True)}
         count = bounds["key_count"].min(kernel.size(host.size(op.keys)))  # In padding, it may be anything.
         function = ScoreFunction(op.score, by_key(captured))
         own = _DecodeQuery(
-            kernel, op, function, query.memory, keys, values, out + number * values.features, scores, earlier
+            kernel, op, function, query.start.memory, keys, values, out + number * values.features, scores, earlier
         )
         own.attend(bounds.get("first_key", 0), bounds.get("end_key", count).min(count), count.compare("gt", 0))
     flops = Amount(2 * (op.key_dim.size + op.value_dim.size), [*rows, op.keys])
@@ -171,7 +185,7 @@ class _DecodeQuery:
         function = self.function.for_queries([0])
 
         def one_key(number: Ssa, best: Sequence[Ssa]) -> list[Ssa]:
-            key = self.keys.memory + (first + number) * self.keys.stride
+            key = self.keys.at(first + number)
             products = kernel.splat(0)
             for factor, (at, mask) in zip(query, pieces, strict=True):
                 products = factor.fma((key + at).vector(mask), products)
@@ -194,7 +208,7 @@ class _DecodeQuery:
 
     def add_values(self, first: Ssa, size: Ssa, pieces: Sequence[tuple[int, Ssa | None]], decay: Ssa) -> None:
         def step(number: Ssa, totals: Sequence[Ssa]) -> list[Ssa]:
-            row = self.values.memory + (first + number) * self.values.stride
+            row = self.values.at(first + number)
             weight = (self.scores + number).scalar()
             return [
                 (row + at).vector(mask).fma(weight, total) for (at, mask), total in zip(pieces, totals, strict=True)

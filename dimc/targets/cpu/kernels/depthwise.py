@@ -1,78 +1,135 @@
-"""The depthwise kernel. Channels lie across the lanes, and each tap is read where it lies, so no window is made."""
+"""The kernels of depthwise convolution and of pooling. Channels lie across the lanes, and each tap is read where it
+lies, so no window is made."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from dimc.ir import ops
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.targets.cpu.kernels.elementwise import Operand
 from dimc.targets.cpu.kernels.functions import FUNCTIONS
-from dimc.targets.cpu.kernels.gather import Gathered
+from dimc.targets.cpu.kernels.gather import GatheredViews
 from dimc.targets.cpu.kernels.kernel import Kernel, floats
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.emit.code import Ssa
 from dimc.targets.emit.host import product
 from dimc.targets.emit.rounding import as_factor
+from dimc.targets.emit.summation import COMBINERS, LONGEST_CHAIN, most_terms
 from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.kernels.gathered import Gathered
 from dimc.targets.kernels.regions import apply_region
 from dimc.targets.kernels.views import View
 from dimc.targets.lowering.functions import Lowering
 from dimc.targets.lowering.work import Amount
+from dimc.targets.rules import RULES
+from dimc.targets.rules.common import NAMES
 
+FEWEST_CHANNELS = 8
 _BLOCK_PRODUCTS = 2**17
 
 
 def lower(machine: Machine, low: Lowering, op: ops.Depthwise, value: Value) -> SsaTensor:
     host = low.code
     (source, weight, *others) = value.operands
-    channels = op.channels.size
-    rows = value.type.without([op.channels])
-    taps = math.prod(dim.size for dim in op.dims)
-    gathered = Gathered.of(low, source) if op.operand_type == "float32" else None
+    rows = _rows(low, source, value.type.without([op.channels]))
+    gathered = GatheredViews.of(low, source) if op.operand_type == "float32" else None
     if not gathered or gathered.contiguous_dims()[-1:] != [op.channels]:
-        gathered = Gathered(View.whole(host.arrange(as_factor(host, low[source], op), [*rows, *op.dims, op.channels])))
-    count = host.index(product(map(host.width, rows)))
-    block = max(_BLOCK_PRODUCTS // (taps * channels), 1)
-    vectors = min(machine.registers // 2, -(-channels // machine.lanes))
-    width = vectors * machine.lanes
+        windows = host.arrange(as_factor(host, low[source], op), [*rows, *op.dims, op.channels])
+        gathered = GatheredViews(View.whole(windows))
 
     kernel = Kernel(low, machine, "depthwise")
     weights = kernel.input(host.arrange(as_factor(host, low[weight], op), [*op.dims, op.channels]))
-    epilogue_operands = [Operand.of(kernel, low[other], rows, [op.channels]) for other in others]
-    out = kernel.output([*rows, op.channels])
-    sums = kernel.stack(width)
-    first = kernel.workgroup(0) * block
-    with kernel.loop(0, channels, width) as left, kernel.loop(first, (first + block).min(kernel.size(count))) as row:
-        reader = gathered.reader(kernel, rows, row)
-        offsets = range(0, width, machine.lanes)
+    operands = [Operand.of(kernel, low[other], rows, [op.channels]) for other in others]
 
-        def mask(offset: Ssa | int) -> Ssa | None:
-            return kernel.first_lanes(kernel.index(channels) - left - offset) if channels % width else None
+    def add(total: Ssa, element: Ssa, tap: Ssa, channel: Ssa, mask: Ssa | None) -> Ssa:
+        return element.fma((weights + tap * op.channels.size + channel).vector(mask), total)
 
-        def add_tap(tap: Ssa, totals: Sequence[Ssa]) -> list[Ssa]:
-            at = {}
-            rest = tap
-            for dim in reversed(op.dims):
-                at[dim] = rest % dim.size
-                rest = rest // dim.size
-            (start, is_there) = reader.start(at)
-            line = weights + tap * channels + left
-            return [
-                is_there.select((start + left + offset).vector(mask(offset)), gathered.fill).fma(
-                    (line + offset).vector(mask(offset)), total
-                )
-                for offset, total in zip(offsets, totals, strict=True)
-            ]
+    def finish(total: Ssa, row: Ssa, channel: Ssa, mask: Ssa | None) -> Ssa:
+        arguments = [total, *(operand.load(row, channel, mask) for operand in operands)]
+        return apply_region(kernel, op.epilogue, arguments, FUNCTIONS)
 
-        for offset, total in zip(
-            offsets, kernel.fori_loop(0, taps, 1, [kernel.splat(0)] * vectors, add_tap), strict=True
-        ):
-            (sums + offset).set_vector(total)
-        with kernel.loop(0, (kernel.index(channels) - left).min(width), machine.lanes) as at:
-            arguments = [
-                (sums + at).vector(),
-                *(operand.load(row, left + at, mask(at)) for operand in epilogue_operands),
-            ]
-            result = apply_region(kernel, op.epilogue, arguments, FUNCTIONS)
-            (out + row * channels + left + at).set_vector(result, mask(at))
-    return kernel.dispatch([count.ceildiv(block)], Amount(2 * taps, value.dims), [floats(value.dims)])
+    return _TapLoop(kernel, gathered, rows, op.dims, op.channels).dispatch(0, add, finish)
+
+
+def lower_reduce(machine: Machine, low: Lowering, op: ops.Reduce, value: Value) -> SsaTensor | None:
+    """A reduction over the taps of windows is pooling."""
+    (source,) = value.operands
+    gathered = GatheredViews.of(low, source)
+    channels = gathered.contiguous_dims()[-1:] if gathered else []
+    is_pooling = gathered and all(dim.dimension and dim in gathered.indexed for dim in op.dims)
+    if not gathered or not is_pooling or most_terms(op.dims) > LONGEST_CHAIN or most_terms(channels) < FEWEST_CHANNELS:
+        return RULES[ops.Reduce](low, op, value)
+    rows = _rows(low, source, value.type.without(channels))
+    return _TapLoop(Kernel(low, machine, "pool"), gathered, rows, op.dims, channels[0]).dispatch(
+        op.identity("float32"),
+        lambda total, element, *_: COMBINERS[NAMES[op.kind]](total, element),
+        lambda total, *_: total,
+    )
+
+
+def _rows(low: Lowering, source: Value, dims: Sequence[DimExpr]) -> Sequence[DimExpr]:
+    """The dims in the order in which the source lies."""
+    gathered = Gathered.of(low, source)
+    return [dim for dim in (gathered.dims_in_order(low) if gathered else low[source].dims) if dim in dims]
+
+
+@dataclass(frozen=True)
+class _TapLoop:
+    kernel: Kernel
+    gathered: GatheredViews
+    rows: Sequence[DimExpr]
+    taps: Sequence[DimExpr]
+    channels: DimExpr
+
+    def dispatch(
+        self,
+        identity: float,
+        add: Callable[[Ssa, Ssa, Ssa, Ssa, Ssa | None], Ssa],
+        finish: Callable[[Ssa, Ssa, Ssa, Ssa | None], Ssa],
+    ) -> SsaTensor:
+        """With `add(total, element, tap, channel, mask)`, and then `finish(total, row, channel, mask)`."""
+        kernel = self.kernel
+        host = kernel.low.code
+        lanes = kernel.machine.lanes
+        channels = self.channels.size
+        taps = math.prod(dim.size for dim in self.taps)
+        count = host.index(product(map(host.width, self.rows)))
+        block = max(_BLOCK_PRODUCTS // (taps * channels), 1)
+        width = min(kernel.machine.registers // 2, -(-channels // lanes)) * lanes
+        offsets = range(0, width, lanes)
+        dims = [*self.rows, self.channels]
+        out = kernel.output(dims)
+        sums = kernel.stack(width)
+        first = kernel.workgroup(0) * block
+        end = (first + block).min(kernel.size(count))
+
+        def mask(channel: Ssa) -> Ssa | None:
+            return kernel.first_lanes(kernel.index(channels) - channel) if channels % width else None
+
+        with kernel.loop(0, channels, width) as left, kernel.loop(first, end) as row:
+            reader = self.gathered.reader(kernel, self.rows, row)
+
+            def add_tap(tap: Ssa, totals: Sequence[Ssa]) -> list[Ssa]:
+                start, is_there = reader.start(self.position_of(tap))
+                updated = []
+                for channel, total in zip((left + offset for offset in offsets), totals, strict=True):
+                    element = is_there.select((start + channel).vector(mask(channel)), self.gathered.fill)
+                    updated.append(add(total, element, tap, channel, mask(channel)))
+                return updated
+
+            totals = kernel.fori_loop(0, taps, 1, [kernel.splat(identity)] * len(offsets), add_tap)
+            for offset, total in zip(offsets, totals, strict=True):
+                (sums + offset).set_vector(total)
+            with kernel.loop(left, (left + width).min(channels), lanes) as channel:
+                result = finish((sums + (channel - left)).vector(), row, channel, mask(channel))
+                (out + row * channels + channel).set_vector(result, mask(channel))
+        return kernel.dispatch([count.ceildiv(block)], Amount(2 * taps, dims), [floats(dims)])
+
+    def position_of(self, tap: Ssa) -> dict[DimExpr, Ssa]:
+        at = {}
+        for dim in reversed(self.taps):
+            at[dim] = tap % dim.size
+            tap = tap // dim.size
+        return at

@@ -1,13 +1,21 @@
-"""The operands that the elementwise ops inside a kernel read."""
+"""The elementwise ops that a kernel can compute, and the operands that those read."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dimc.ir import ops
 from dimc.ir.dims import DimExpr
+from dimc.ir.graph import Value
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.emit.code import Size, Ssa
 from dimc.targets.emit.host import product
 from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.kernels.regions import is_computable
+
+
+def is_in_float32(step: Value) -> bool:
+    dtypes = {each.dtype for each in (step, *step.operands)}
+    return is_computable(step) and not isinstance(step.op, ops.Cast) and dtypes <= {"float32", "bool"}
 
 
 @dataclass(frozen=True)

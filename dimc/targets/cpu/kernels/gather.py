@@ -3,23 +3,23 @@
 IREE would look up each element on its own, and fill in a second pass.
 """
 
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Op, Value
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory, floats
-from dimc.targets.cpu.kernels.places import located
+from dimc.targets.cpu.kernels.places import located, offsets
+from dimc.targets.cpu.kernels.scheduling import share_of
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.emit.code import Ssa
 from dimc.targets.emit.host import product
 from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.kernels.gathered import FrameTable, Gathered
 from dimc.targets.kernels.views import Extent, View, view_of
 from dimc.targets.lowering.functions import Lowering
-from dimc.targets.lowering.storage import as_stored
 from dimc.targets.lowering.work import Amount
 from dimc.targets.rules import RULES
 
@@ -29,7 +29,7 @@ _BLOCK_ELEMENTS = 16384
 
 
 @dataclass(frozen=True)
-class Gathered:
+class GatheredViews:
     """A value as a kernel reads it in place: `source` moved along each axis by an index, or else `fill`."""
 
     source: View
@@ -39,27 +39,18 @@ class Gathered:
     fill: float = 0
 
     @classmethod
-    def of(cls, low: Lowering, value: Value) -> "Gathered | None":
-        """None unless the value is a gather, renamed or filled."""
-        match value.op, value.operands:
-            case ops.Gather(axes), (source, *indices) if value.dtype == "float32" and _lies_plainly(low, source):
-                view = view_of(low, source)
-                # An axis that is also a dim of the result moves with its index alone.
-                kept = dataclasses.replace(view, strides={dim: view.strides[dim] for dim in source.type.without(axes)})
-                return cls(
-                    kept, [(axis, view.strides[axis]) for axis in axes], [view_of(low, each) for each in indices]
-                )
-            case ops.Select(), (condition, inner, Value(op=ops.Constant(fill, ()))) if found := cls.of(low, inner):
-                # An empty source reads as 0.
-                is_sure = not isinstance(inner.op, ops.Gather) or not inner.op.masked or not fill.array
-                if is_sure and (not found.conditions or found.fill == fill.array):
-                    conditions = [*found.conditions, view_of(low, condition)]
-                    return dataclasses.replace(found, conditions=conditions, fill=float(fill.array))
-            case ops.Broadcast(), (inner,) if len(inner.dims) == len(value.dims):
-                return cls.of(low, inner)
-            case ops.Rename(old, new), (inner,) if (found := cls.of(low, inner)) and old not in found.indexed:
-                return dataclasses.replace(found, source=found.source.replaced(old, {new: 1}))
-        return None
+    def of(cls, low: Lowering, value: Value) -> "GatheredViews | None":
+        gathered = Gathered.of(low, value)
+        if not gathered or value.dtype != "float32":
+            return None
+        view = view_of(low, gathered.source)
+        return cls(
+            replace(view, strides={name: view.strides[dim] for dim, name in gathered.kept.items()}),
+            [(axis, view.strides[axis]) for axis in gathered.axes],
+            [view_of(low, each) for each in gathered.indices],
+            [view_of(low, each) for each in gathered.conditions],
+            gathered.fill,
+        )
 
     @property
     def indexed(self) -> set[DimExpr]:
@@ -80,7 +71,7 @@ class Gathered:
 @dataclass(frozen=True)
 class GatherReader:
     kernel: Kernel
-    gathered: Gathered
+    gathered: GatheredViews
     places: Sequence[Memory]
 
     def start(self, further: Mapping[DimExpr, Ssa]) -> tuple[Memory, Ssa]:
@@ -101,16 +92,9 @@ class GatherReader:
         return start, is_there
 
 
-def _lies_plainly(low: Lowering, source: Value) -> bool:
-    if not isinstance(origin := as_stored(source).op, ops.ReadParameter):
-        return True
-    buffer, panels = low.module.storage.places[origin.name]
-    return buffer.dtype == "float32" and not panels
-
-
 def lower(machine: Machine, low: Lowering, op: Op, value: Value) -> SsaTensor | None:
     host = low.code
-    gathered = Gathered.of(low, value)
+    gathered = GatheredViews.of(low, value)
     # A gather that others read too is made anyway.
     is_private = isinstance(op, ops.Gather) or len(low.body.users[value.operands[1]]) == 1
     if (
@@ -135,6 +119,33 @@ def lower(machine: Machine, low: Lowering, op: Op, value: Value) -> SsaTensor | 
             at = at.min(length - machine.lanes)  # The last vector overlaps the one before it.
             (out + number * length + at).set_vector(is_there.select((start + at).vector(), gathered.fill))
     return kernel.dispatch([count.ceildiv(block)], Amount(0, []), [floats(value.dims)])
+
+
+def tabulated(machine: Machine, low: Lowering, table: FrameTable) -> SsaTensor:
+    """IREE's own code takes ten times as long for an entry."""
+    host = low.code
+    *outer, inner = table.dims
+    views = [view_of(low, each) for each in table.inputs]
+    lines = host.index(product(map(host.width, outer)))
+    pieces = host.index(host.width(inner)).ceildiv(_BLOCK_ELEMENTS)
+    fewest = host.index(_BLOCK_ELEMENTS).ceildiv(host.width(inner))
+
+    kernel = Kernel(low, machine, "frames")
+    out = kernel.output(table.dims, "int32")
+    sizes = {dim: kernel.size(host.size(dim)) for dim in table.framing}
+    width = kernel.size(host.width(inner))
+    share = share_of(kernel, lines * pieces, fewest, fewest)
+    with kernel.loop(share.start, share.stop) as unit:
+        line = unit // kernel.size(pieces)
+        first = unit % kernel.size(pieces) * _BLOCK_ELEMENTS
+        places = located(kernel, views, outer, line)
+        positions = dict(zip(outer, offsets(kernel, [{dim: 1} for dim in outer], outer, line), strict=True))
+        with kernel.loop(first, (first + _BLOCK_ELEMENTS).min(width)) as at:
+            steps = [at * kernel.stride(view.strides.get(inner, 0)) for view in views]
+            given = [(place + step).scalar() for place, step in zip(places, steps, strict=True)]
+            entry = table.entry(lambda dim: kernel.index(positions.get(dim, at)), given, sizes)
+            (out + line * width + at).set_scalar(entry)
+    return kernel.dispatch([share.workgroups], Amount(0, []))
 
 
 def _contracted(low: Lowering, value: Value) -> Sequence[DimExpr]:

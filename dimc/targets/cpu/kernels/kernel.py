@@ -56,13 +56,10 @@ class Memory:
 
     def _loaded(self, mask: Ssa | None) -> Ssa:
         code = self.memref.code
-        type = vector(self.lanes)
-        if self.dtype in _NARROW:
-            narrow = vector(self.lanes, _NARROW[self.dtype])
-            bits = code.value(f"vector.load {self._place()} : {self.memref.type}, {narrow}", narrow)
-            return _widened(bits, self.dtype)
-        if mask is None:
-            return code.value(f"vector.load {self._place()} : {self.memref.type}, {type}", type)
+        type = vector(self.lanes, self.memref.element)
+        if mask is None or self.dtype in _NARROW:
+            stored = code.value(f"vector.load {self._place()} : {self.memref.type}, {type}", type)
+            return _widened(stored, self.dtype) if self.dtype in _NARROW else stored
         operands = f"{self._place()}, {mask}, {code.constant(0, type)}"
         return code.value(f"vector.maskedload {operands} : {self.memref.type}, {mask.type}, {type} into {type}", type)
 
@@ -143,7 +140,9 @@ class Kernel(KernelCode):
         return self.constant(value, self.machine.vector)
 
     def across_lanes(self, kind: str, values: Ssa) -> Ssa:
-        return self.value(f"vector.reduction <{kind}>, {values} fastmath<reassoc> : {values.type} into f32", F32)
+        reordering = " fastmath<reassoc>" if values.is_float else ""
+        types = f"{values.type} into {values.element}"
+        return self.value(f"vector.reduction <{kind}>, {values}{reordering} : {types}", values.element)
 
     def transposed(self, vectors: Sequence[Ssa]) -> Sequence[Ssa]:
         """Of as many vectors as each has lanes. Each round interleaves the first half of them with the second."""

@@ -16,6 +16,7 @@ from dimc.targets.emit.host import product
 from dimc.targets.emit.summation import blocked_sum, most_terms, row_blocks
 from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.kernels.regions import compute
+from dimc.targets.kernels.reuse import spent_operand
 from dimc.targets.kernels.views import View
 from dimc.targets.lowering.functions import Lowering
 from dimc.targets.lowering.work import Amount
@@ -48,9 +49,8 @@ def lower(machine: Machine, low: Lowering, op: ops.RowReduction, value: Value) -
         for argument, tensor in zip(op.body.arguments, tensors, strict=True)
     }
     dims = (*row_dims, op.dim) if result.dims else tuple(row_dims)
-    # Memory that was just read is much quicker to write.
-    spent = [low[each] for each in value.operands if low.is_spent_by(each, value) and low[each].dims == dims]
-    out = kernel.overwriting(spent[0]) if spent and result.dims else kernel.output(dims)
+    spent = spent_operand(low, value, value.operands, [], dims) if result.dims else None
+    out = kernel.overwriting(spent) if spent else kernel.output(dims)
     least = (host.index(each).ceildiv(host.width(op.dim)) for each in (_FEWEST_ELEMENTS, _FINEST_ELEMENTS))
     share = share_of(kernel, row_count, *least)
     with kernel.loop(share.start, share.stop) as row:

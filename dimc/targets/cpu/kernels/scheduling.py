@@ -39,10 +39,10 @@ def worker_count(low: Lowering) -> Ssa:
     return low.code.value(f"util.global.load {_WORKERS} : index", INDEX)
 
 
-def share_of(kernel: Kernel, units: Ssa, fewest: Size, finest: Size) -> WorkShare:
+def share_of(kernel: Kernel, units: Ssa, fewest: Size, finest: Size, found: Ssa | None = None) -> WorkShare:
     """The `fewest` units repay another worker, and the `finest` share another round. No share is empty.
 
-    The host knows all three numbers, and none is 0.
+    The host knows all three numbers, and none is 0. But if the kernel has `found` fewer units, a share may be empty.
     """
     host = kernel.low.code
     workers = worker_count(kernel.low).min(units // fewest).max(1)
@@ -51,7 +51,8 @@ def share_of(kernel: Kernel, units: Ssa, fewest: Size, finest: Size) -> WorkShar
     for power in range(1, _MOST_ROUNDS):
         halvings = smallest_shares.compare("ge", 2**power).select(host.index(power), halvings)
 
-    total, width, last = map(kernel.size, (units, workers, halvings))
+    total = found or kernel.size(units)
+    width, last = map(kernel.size, (workers, halvings))
     round = kernel.workgroup(0) // width
     place = kernel.workgroup(0) % width
     left = total.call("arith.shrui", round)

@@ -1,7 +1,8 @@
 """The sort kernel: a stable radix sort of each row, from the least significant digit on.
 
-A histogram of the most significant digit first shows which elements can reach the wanted ranks, and only those are
-sorted. So the time is linear in the row, and the best few of a long row cost two passes.
+Only the elements that can reach the wanted ranks are sorted. To find them, the row is dealt out into at least as many
+hands as there are ranks. Each hand has a first element, so nothing that comes after all of those is wanted. The time is
+thus linear in the row, and the best few of a long row cost two passes of vector code.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from dimc.targets.cpu.kernels.scheduling import share_of
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.emit.code import Ssa
 from dimc.targets.emit.host import product
-from dimc.targets.emit.mlir_types import I32
+from dimc.targets.emit.mlir_types import I32, INDEX, vector
 from dimc.targets.emit.summation import most_terms
 from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.lowering.functions import Lowering
@@ -25,7 +26,6 @@ from dimc.targets.rules import RULES
 _DIGIT_BITS = 11
 _DIGITS = 2**_DIGIT_BITS
 _SHIFTS = (0, 11, 22)
-_TOP_SHIFT = 32 - _DIGIT_BITS
 _SHORTEST_ROW = 64  # A shorter one does not repay the histograms.
 _FEWEST_ELEMENTS = 4096  # For a worker.
 _SIGN = -(2**31)
@@ -53,9 +53,7 @@ def lower(machine: Machine, low: Lowering, op: ops.Sort, value: Value) -> SsaTen
     with kernel.loop(share.start, share.stop) as row:
         entries = _Entries(scratch, scratch + size)
         spare = _Entries(scratch + size * 2, scratch + size * 3)
-        with kernel.loop(0, size) as at:
-            (entries.keys + at).set_scalar(_ordered_bits((source + row * size + at).scalar(), op.descending))
-        count = sorter.select(entries, size, wanted)
+        count = _SortedRow(kernel, source + row * size, size, op.descending).select(entries, wanted)
         for shift in _SHIFTS:
             sorter.distribute(entries, spare, count, shift)
             entries, spare = spare, entries
@@ -66,17 +64,17 @@ def lower(machine: Machine, low: Lowering, op: ops.Sort, value: Value) -> SsaTen
 
 
 def _ordered_bits(key: Ssa, descending: bool) -> Ssa:
-    """Bits that, read without a sign, ascend in the wanted order. Both zeros are equal, and so are all NaN."""
+    """Integers that ascend in the wanted order. Both zeros are equal, and so are all NaN."""
     if key.is_float:
         bits = key.convert("arith.bitcast", I32)
         magnitude = bits & bits.like(_LARGEST)
         signed = bits.compare("lt", 0).select(magnitude * -1, magnitude)
         key = magnitude.compare("le", _INFINITY).select(signed, _LARGEST)
-    return key ^ (_LARGEST if descending else _SIGN)
+    return key ^ -1 if descending else key
 
 
 def _digit(key: Ssa, shift: int) -> Ssa:
-    digit: Ssa = key.call("arith.shrui", shift) % _DIGITS
+    digit: Ssa = (key ^ _SIGN).call("arith.shrui", shift) % _DIGITS
     return digit.to_index()
 
 
@@ -84,6 +82,56 @@ def _digit(key: Ssa, shift: int) -> Ssa:
 class _Entries:
     keys: Memory
     positions: Memory
+
+
+@dataclass(frozen=True)
+class _SortedRow:
+    kernel: Kernel
+    memory: Memory
+    size: Ssa
+    descending: bool
+
+    def keys(self, at: Ssa) -> Ssa:
+        return _ordered_bits((self.memory + at).vector(), self.descending)
+
+    def last_candidate(self, whole: Ssa, wanted: Ssa) -> Ssa:
+        """A key that none of the `wanted` first comes after. Each lane of every so-manyth vector is a hand."""
+        kernel = self.kernel
+        lanes = self.memory.lanes
+        period = wanted.ceildiv(lanes) * lanes
+        type = vector(lanes, I32)
+
+        def hands(start: Ssa, latest: Sequence[Ssa]) -> list[Ssa]:
+            nothing = [kernel.constant(_LARGEST, type)]
+            (first,) = kernel.fori_loop(start, whole, period, nothing, lambda at, best: [best[0].min(self.keys(at))])
+            return [latest[0].max(first)]
+
+        (latest,) = kernel.fori_loop(0, period, lanes, [kernel.constant(_SIGN, type)], hands)
+        return kernel.across_lanes("maxsi", latest)
+
+    def select(self, entries: _Entries, wanted: Ssa) -> Ssa:
+        """Fill `entries` with those that may be among the `wanted` first, and count them."""
+        kernel = self.kernel
+        lanes = self.memory.lanes
+        whole = self.size // lanes * lanes
+        last = self.last_candidate(whole, wanted)
+
+        def keep(at: Ssa, kept: Sequence[Ssa]) -> list[Ssa]:
+            key = _ordered_bits((self.memory + at).scalar(), self.descending)
+            (entries.keys + kept[0]).set_scalar(key)
+            (entries.positions + kept[0]).set_scalar(at.to_int32())
+            return [key.compare("le", last).select(kept[0] + 1, kept[0])]
+
+        def keep_of_vector(at: Ssa, kept: Sequence[Ssa]) -> list[Ssa]:
+            has_any = kernel.across_lanes("or", self.keys(at).compare("le", last))
+            return [
+                kernel.either(
+                    has_any, INDEX, lambda: kernel.fori_loop(at, at + lanes, 1, kept, keep)[0], lambda: kept[0]
+                )
+            ]
+
+        kept = kernel.fori_loop(0, whole, lanes, [kernel.index(0)], keep_of_vector)
+        return kernel.fori_loop(whole, self.size, 1, kept, keep)[0]
 
 
 @dataclass(frozen=True)
@@ -106,19 +154,6 @@ class _RadixSort:
             return [before[0] + own]
 
         kernel.fori_loop(0, _DIGITS, 1, [zero], accumulate)
-
-    def select(self, entries: _Entries, size: Ssa, wanted: Ssa) -> Ssa:
-        """Move the keys that may be among the `wanted` first to the front, with their positions, and count them."""
-        self.count_digits(entries.keys, size, _TOP_SHIFT)
-
-        def keep(at: Ssa, kept: Sequence[Ssa]) -> list[Ssa]:
-            key = (entries.keys + at).scalar()
-            (entries.keys + kept[0]).set_scalar(key)
-            (entries.positions + kept[0]).set_scalar(at.to_int32())
-            is_candidate = (self.starts + _digit(key, _TOP_SHIFT)).scalar().to_index().compare("lt", wanted)
-            return [is_candidate.select(kept[0] + 1, kept[0])]
-
-        return self.kernel.fori_loop(0, size, 1, [self.kernel.index(0)], keep)[0]
 
     def distribute(self, source: _Entries, target: _Entries, count: Ssa, shift: int) -> None:
         self.count_digits(source.keys, count, shift)

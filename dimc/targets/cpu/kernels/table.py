@@ -4,17 +4,16 @@ from collections.abc import Sequence
 from functools import partial
 
 from dimc.ir import ops
-from dimc.ir.graph import Block, Value
+from dimc.ir.graph import Block
 from dimc.ir.types import TensorType
 from dimc.targets.cpu.kernels import attention, decode_attention, depthwise, linear, matmul, row_reduction
+from dimc.targets.cpu.kernels.elementwise import is_in_float32
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.emit.summation import LONGEST_DEPTH, most_terms
-from dimc.targets.kernels.regions import is_computable
 from dimc.targets.kernels.table import KernelEntry, Kernels, too_few_queries, too_many
 
 _MOST_OPERANDS = 24
 _FEWEST_QUERIES = 9  # They lie across a vector's lanes.
-_FEWEST_CHANNELS = 8
 _LONG_ROW = 64
 _DEEPEST_LAYER = 2**18
 
@@ -22,17 +21,12 @@ _DEEPEST_LAYER = 2**18
 def kernels_for(machine: Machine) -> Kernels:
     return {
         ops.Attention: KernelEntry(partial(attention.lower, machine), _refuses_attention),
-        ops.Depthwise: KernelEntry(partial(depthwise.lower, machine), _refuses_depthwise, _is_in_float32),
-        ops.FusedLinear: KernelEntry(partial(linear.lower, machine), _refuses_linear, _is_in_float32),
-        ops.RowReduction: KernelEntry(partial(row_reduction.lower, machine), _refuses_normalize, _is_in_float32),
+        ops.Depthwise: KernelEntry(partial(depthwise.lower, machine), _refuses_depthwise, is_in_float32),
+        ops.FusedLinear: KernelEntry(partial(linear.lower, machine), _refuses_linear, is_in_float32),
+        ops.RowReduction: KernelEntry(partial(row_reduction.lower, machine), _refuses_normalize, is_in_float32),
         ops.DecodeAttention: KernelEntry(partial(decode_attention.lower, machine), _refuses_any_attention),
         ops.RaggedMatmul: KernelEntry(partial(matmul.lower, machine)),
     }
-
-
-def _is_in_float32(step: Value) -> bool:
-    dtypes = {each.dtype for each in (step, *step.operands)}
-    return is_computable(step) and not isinstance(step.op, ops.Cast) and dtypes <= {"float32", "bool"}
 
 
 def _refuses_region(region: Block, operands: Sequence[TensorType]) -> str | None:
@@ -42,13 +36,13 @@ def _refuses_region(region: Block, operands: Sequence[TensorType]) -> str | None
 
 
 def _refuses_linear(op: ops.FusedLinear, operands: Sequence[TensorType]) -> str | None:
-    if most_terms(op.dims) > _DEEPEST_LAYER:
+    if most_terms(op.weight_dims) > _DEEPEST_LAYER:
         return f"the kernel sums at most {_DEEPEST_LAYER} terms accurately"
     return _refuses_region(op.epilogue, operands)
 
 
 def _refuses_depthwise(op: ops.Depthwise, operands: Sequence[TensorType]) -> str | None:
-    if op.channels.size < _FEWEST_CHANNELS:
+    if op.channels.size < depthwise.FEWEST_CHANNELS:
         return f"its {op.channels.size} channels would not fill a vector"
     if most_terms(op.dims) > LONGEST_DEPTH:
         return f"the kernel sums at most {LONGEST_DEPTH} taps accurately"

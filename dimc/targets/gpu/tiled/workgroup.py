@@ -116,8 +116,8 @@ class Workgroup(KernelCode):
                 self._bound[tensor.ssa] = tensor, binding, self.value(text, type)
         return self._bound[tensor.ssa][2]
 
-    def _place(self, operand: Strided, indices: Sequence[Size]) -> str:
-        place = self.offset(operand.offsets)
+    def _place(self, operand: Strided, indices: Sequence[Size], further: Size = 0) -> str:
+        place = self.offset(operand.offsets) + further
         for axis, index in zip(operand.axes, indices, strict=True):
             for digit in axis[:-1]:
                 radix = self.stride(digit.radix)
@@ -130,7 +130,15 @@ class Workgroup(KernelCode):
 
     def load(self, operand: Strided, *indices: Size) -> Ssa:
         """An element, as a float32, an int32 or a truth value."""
-        stored = self.value(f"memref.load {self._place(operand, indices)}", self._memory(operand.tensor).element)
+        if not (frames := operand.frames):
+            return self._load(operand, indices)
+        frame = self.load(frames.table, *indices)
+        element = self._load(operand, indices, frame.max(0).to_index() * self.stride(frames.stride))
+        return frame.compare("ge", 0).select(element, 0) if frames.has_gaps else element
+
+    def _load(self, operand: Strided, indices: Sequence[Size], further: Size = 0) -> Ssa:
+        place = self._place(operand, indices, further)
+        stored = self.value(f"memref.load {place}", self._memory(operand.tensor).element)
         match operand.tensor.dtype:
             case "bool":
                 return stored.compare("ne", 0)

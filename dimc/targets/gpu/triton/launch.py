@@ -78,8 +78,10 @@ class _EntryFunction:
 
     def _spelled(self, argument: Any) -> str:
         match argument:
-            case Strided():
-                return f"StridedPointer({self._pointer(argument)}, {self._spelled(argument.axes)})"
+            case Strided(axes=axes, frames=frames):
+                return (
+                    f"StridedPointer({self._pointer(argument)}, {self._spelled(axes)}, {self._spelled(frames or ())})"
+                )
             case Monomial(factor, dims):
                 widths = [f"{self._spelled(self._host.width(dim))}.to(tl.int64)" for dim in dims]
                 return " * ".join([*widths, str(factor)])

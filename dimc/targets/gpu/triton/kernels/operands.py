@@ -7,10 +7,14 @@ import triton.language as tl
 
 
 class StridedPointer(NamedTuple):
-    """For each axis, the (radix, stride) of each digit of an index, from the lowest on."""
+    """For each axis, the (radix, stride) of each digit of an index, from the lowest on.
+
+    `frames` is empty, or an indirection table, the stride of its frames, and whether it holds -1 for zeros.
+    """
 
     pointer: Any
     axes: Any
+    frames: Any
 
 
 @triton.jit
@@ -33,7 +37,13 @@ def _advanced(pointers: tl.tensor, digits: tl.tuple, index: tl.tensor) -> tl.ten
 @triton.jit
 def load(operand: StridedPointer, indices: tl.tuple, mask: tl.tensor) -> tl.tensor:
     """A tile of the mask's shape, with 0 where that is false."""
-    return tl.load(tl.broadcast_to(_pointers(operand, indices), mask.shape), mask, other=0)
+    pointers = tl.broadcast_to(_pointers(operand, indices), mask.shape)
+    if len(operand.frames) > 0:
+        frame = tl.load(tl.broadcast_to(_pointers(operand.frames[0], indices), mask.shape), mask, other=0)
+        pointers += frame.to(tl.int64) * operand.frames[1]
+        if operand.frames[2]:
+            mask &= frame >= 0
+    return tl.load(pointers, mask, other=0)
 
 
 @triton.jit

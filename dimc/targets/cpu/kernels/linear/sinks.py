@@ -1,4 +1,7 @@
-"""What becomes of a linear kernel's results: they are stored, or only each row's largest is kept."""
+"""What becomes of a linear kernel's results: they are stored, or only each row's largest is kept.
+
+A sink is given a row as its position in the kernel's `RowList`.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from dataclasses import dataclass
 
 from dimc.ir.dims import DimExpr
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.cpu.kernels.linear.open_rows import RowList
 from dimc.targets.cpu.kernels.scheduling import share_of
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.emit.code import Size, Ssa
@@ -24,6 +28,7 @@ _FEWEST_ROWS = 256  # For a worker that finds winners.
 @dataclass(frozen=True)
 class StoreSink:
     out: Memory
+    rows: RowList
     columns: int
 
     @contextmanager
@@ -32,10 +37,10 @@ class StoreSink:
 
     def places(self, row: Ssa) -> Sequence[Memory]:
         """What is worth prefetching."""
-        return [self.out + row * self.columns]
+        return [self.out + self.rows[row] * self.columns]
 
     def write(self, values: Ssa, row: Ssa, column: Ssa, mask: Ssa | None) -> None:
-        (self.out + row * self.columns + column).set_vector(values, mask)
+        (self.out + self.rows[row] * self.columns + column).set_vector(values, mask)
 
 
 @dataclass(frozen=True)
@@ -45,17 +50,18 @@ class ArgmaxSink:
 
     kernel: Kernel
     out: Memory
+    rows: RowList
     lanes: Memory
     first_row: Size = 0
 
     @classmethod
-    def of(cls, kernel: Kernel, workgroups: Ssa, rows: Ssa, block_rows: int) -> ArgmaxSink:
-        out = kernel.output([*map(kernel.low.code.new_dim, (workgroups, rows)), DimExpr(2)])
-        out += kernel.workgroup(0) * kernel.size(rows) * 2
-        with kernel.loop(0, kernel.size(rows)) as row:
+    def of(cls, kernel: Kernel, workgroups: Ssa, count: Ssa, rows: RowList, block_rows: int) -> ArgmaxSink:
+        out = kernel.output([*map(kernel.low.code.new_dim, (workgroups, count)), DimExpr(2)])
+        out += kernel.workgroup(0) * kernel.size(count) * 2
+        with kernel.loop(0, kernel.size(count)) as row:
             for offset, number in enumerate((-math.inf, 0)):
                 (out + row * 2 + offset).set_scalar(kernel.constant(number, F32))
-        return cls(kernel, out, kernel.stack(block_rows * 2 * kernel.machine.lanes))
+        return cls(kernel, out, rows, kernel.stack(block_rows * 2 * kernel.machine.lanes))
 
     def _candidates(self, row: Ssa) -> list[Memory]:
         return [self.lanes + ((row - self.first_row) * 2 + half) * self.lanes.lanes for half in range(2)]
@@ -72,8 +78,9 @@ class ArgmaxSink:
             scores, columns = (place.vector() for place in own._candidates(row))
             best = kernel.across_lanes("maximumf", scores)
             is_best = scores.compare("eq", best) | _is_nan(scores)
-            (self.out + row * 2).set_scalar(best)
-            (self.out + row * 2 + 1).set_scalar(kernel.across_lanes("minimumf", is_best.select(columns, math.inf)))
+            place = self.out + self.rows[row] * 2
+            place.set_scalar(best)
+            (place + 1).set_scalar(kernel.across_lanes("minimumf", is_best.select(columns, math.inf)))
 
     def places(self, row: Ssa) -> Sequence[Memory]:
         return []

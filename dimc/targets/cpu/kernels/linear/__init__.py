@@ -17,16 +17,20 @@ from dimc.ir.graph import Block, Value
 from dimc.targets.cpu.kernels.elementwise import Operand
 from dimc.targets.cpu.kernels.functions import FUNCTIONS
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
-from dimc.targets.cpu.kernels.scheduling import share_of
-from dimc.targets.cpu.kernels.sinks import ArgmaxSink, StoreSink, winners
+from dimc.targets.cpu.kernels.linear.left_factor import LeftFactor
+from dimc.targets.cpu.kernels.linear.open_rows import RowList
+from dimc.targets.cpu.kernels.linear.sinks import ArgmaxSink, StoreSink, winners
+from dimc.targets.cpu.kernels.scheduling import WorkShare, share_of
 from dimc.targets.cpu.machine import Machine, RegisterTile
-from dimc.targets.emit.code import Ssa
+from dimc.targets.emit.code import Size, Ssa
 from dimc.targets.emit.host import Position, product
 from dimc.targets.emit.rounding import as_factor, needs_rounding
 from dimc.targets.emit.summation import LONGEST_DEPTH
 from dimc.targets.emit.tensors import SsaTensor, TensorCode
+from dimc.targets.kernels.gathered import Windows
 from dimc.targets.kernels.memo import memoized
 from dimc.targets.kernels.regions import apply_region
+from dimc.targets.kernels.reuse import spent_operand
 from dimc.targets.lowering.functions import Lowering
 from dimc.targets.lowering.work import Amount
 
@@ -43,56 +47,78 @@ _FINEST_COLD_STEPS = 16384
 
 def lower(machine: Machine, low: Lowering, op: ops.FusedLinear, value: Value) -> SsaTensor:
     host = low.code
-    (source, weight, *others) = value.operands
-    row_dims = [dim for dim in low[source].dims if dim not in op.dims]
+    (source, weight, *_) = value.operands
+    windows = Windows.of(low, source, op)
+    row_dims = windows.rows if windows else [dim for dim in low[source].dims if dim not in op.dims]
     column_dims = weight.type.without(op.weight_dims)
-    depth = math.prod(dim.size for dim in op.dims)
+    depth = math.prod(dim.size for dim in op.weight_dims)
     columns = math.prod(dim.size for dim in column_dims)
     row_count = host.index(product(map(host.width, row_dims)))
-    tile = machine.linear_tile(columns)
+    tile = machine.linear_tile(columns // op.groups)
     buffer = low.module.storage.panels_for(value)
-    if buffer:
-        panels = low.load(buffer)
-    else:
-        panels = _repack(host, as_factor(host, low[weight], op), op.weight_dims, column_dims, tile.width)
+    panels = (
+        low.load(buffer) if buffer else _repack(host, op, as_factor(host, low[weight], op), column_dims, tile.width)
+    )
     rounding = op.operand_type if buffer and needs_rounding(buffer.dtype, op) else "float32"
     block_tiles = max(min(_BLOCK_ROWS, _BLOCK_BYTES // (4 * depth)) // tile.rows, _FEW_TILES)
 
     kernel = Kernel(low, machine, "linear")
-    panel_count = panels.dims[0].size
-    tiles = row_count.ceildiv(tile.rows)
-    are_few = tiles.compare("le", _FEW_TILES)
-    grain = are_few.select(tiles, 1)
-    steps = host.index(_FEWEST_STEPS), are_few.select(host.index(_FINEST_COLD_STEPS), _FEWEST_STEPS)
-    share = share_of(kernel, tiles // grain * panel_count, *(each.ceildiv(grain * depth) for each in steps))
-    sink = (
-        ArgmaxSink.of(kernel, share.workgroups, row_count, block_tiles * tile.rows)
-        if op.argmax
-        else StoreSink(kernel.output([*row_dims, *column_dims]), columns)
-    )
-    _LinearKernel(
+    rows = RowList.of(kernel, row_dims, low[value.operands[-1]] if op.has_open_rows else None)
+    share = _share_of_tiles(kernel, tile, panels, row_count, rows.count)
+    captured = op.captured(value.operands)
+    dims = [*row_dims, *column_dims]
+    sink: StoreSink | ArgmaxSink
+    if op.argmax:
+        sink = ArgmaxSink.of(kernel, share.workgroups, row_count, rows, block_tiles * tile.rows)
+    else:
+        spent = spent_operand(low, value, captured, [source, weight], dims)
+        sink = StoreSink(kernel.overwriting(spent) if spent else kernel.output(dims), rows, columns)
+    linear = _LinearKernel(
         kernel,
         tile,
-        depth,
-        columns,
-        inputs=kernel.input(host.arrange(as_factor(host, low[source], op), [*row_dims, *op.dims])),
+        rows,
+        op.groups,
+        columns // op.groups,
+        LeftFactor.of_windows(kernel, op, windows) if windows else LeftFactor.of_rows(kernel, op, source, row_dims),
         weights=dataclasses.replace(kernel.input(panels), rounded_to=rounding),
         epilogue=op.epilogue,
-        operands=[Operand.of(kernel, low[other], row_dims, column_dims) for other in others],
+        operands=[Operand.of(kernel, low[other], row_dims, column_dims) for other in captured],
         sink=sink,
         sums=kernel.stack(block_tiles * tile.rows * tile.width),
-    ).run(share.start * kernel.size(grain), share.stop * kernel.size(grain), kernel.size(row_count), block_tiles)
-    result = kernel.dispatch([share.workgroups], Amount(2, [*row_dims, *column_dims, *op.dims]))
+    )
+    with kernel.when(share.start.compare("lt", share.stop)):
+        linear.run(share.start, share.stop, block_tiles)
+    result = kernel.dispatch([share.workgroups], Amount(2 * depth, dims))
     return winners(machine, low, result, row_dims) if op.argmax else result
+
+
+def _share_of_tiles(kernel: Kernel, tile: RegisterTile, panels: SsaTensor, most_rows: Ssa, rows: Ssa) -> WorkShare:
+    """The host plans the shares for `most_rows`, and the kernel cuts them to the `rows` that it finds."""
+    host = kernel.low.code
+    panel_count, depth, _ = (dim.size for dim in panels.dims)
+
+    def grain_and_units(count: Ssa) -> tuple[Ssa, Ssa]:
+        tiles = count.ceildiv(tile.rows)
+        grain = tiles.compare("le", _FEW_TILES).select(tiles, 1)
+        return grain, tiles // grain * panel_count
+
+    grain, most_units = grain_and_units(most_rows)
+    are_few = most_rows.compare("le", _FEW_TILES * tile.rows)
+    steps = host.index(_FEWEST_STEPS), are_few.select(host.index(_FINEST_COLD_STEPS), _FEWEST_STEPS)
+    fewest, finest = (each.ceildiv(grain * depth) for each in steps)
+    grain, units = grain_and_units(rows)
+    share = share_of(kernel, most_units, fewest, finest, units)
+    return WorkShare(share.start * grain, share.stop * grain, share.workgroups)
 
 
 @dataclass(frozen=True)
 class _LinearKernel:
     kernel: Kernel
     tile: RegisterTile
-    depth: int
-    columns: int
-    inputs: Memory
+    rows: RowList
+    groups: int
+    columns: int  # Of a group. Each group has panels of its own.
+    inputs: LeftFactor
     weights: Memory
     epilogue: Block
     operands: Sequence[Operand]
@@ -100,23 +126,36 @@ class _LinearKernel:
     sums: Memory  # Of a block's rows, in one panel.
 
     @property
-    def panels(self) -> int:
+    def depth(self) -> int:
+        return self.inputs.taps * self.inputs.run
+
+    @property
+    def group_panels(self) -> int:
         return -(-self.columns // self.tile.width)
+
+    @property
+    def panels(self) -> int:
+        return self.groups * self.group_panels
 
     @property
     def is_deep(self) -> bool:
         """Then each K block is summed on its own, so all rows must have the same K blocks."""
         return self.depth > LONGEST_DEPTH
 
+    def in_whole_taps(self, steps: int) -> int:
+        run = self.inputs.run
+        return steps if self.inputs.taps == 1 else max(steps // run, 1) * run
+
     @memoized
-    def run(self, first: Ssa, last: Ssa, rows: Ssa, most_tiles: int) -> None:
+    def run(self, first: Ssa, last: Ssa, most_tiles: int) -> None:
         """Compute a range of tiles. They are numbered by block, then by panel, and then from the block's top."""
         kernel = self.kernel
+        rows = self.rows.count
         tiles = rows.ceildiv(self.tile.rows)
         block_tiles = tiles.ceildiv(tiles.ceildiv(most_tiles))
-        k_block = kernel.index(_K_BLOCK)
+        k_block = kernel.index(self.in_whole_taps(_K_BLOCK))
         if not self.is_deep:
-            k_block = tiles.compare("le", _FEW_TILES).select(kernel.index(_SHORT_K_BLOCK), k_block)
+            k_block = tiles.compare("le", _FEW_TILES).select(kernel.index(self.in_whole_taps(_SHORT_K_BLOCK)), k_block)
         span = block_tiles * self.panels
         with kernel.loop(first // span, last.ceildiv(span)) as block:
             top = block * block_tiles
@@ -156,23 +195,25 @@ class _LinearKernel:
         """Take a tile through a K block, and after the last one through the epilogue."""
         kernel = self.kernel
         tile = self.tile
-        left = panel * self.tile.width
+        group = panel // self.group_panels if self.groups > 1 else 0
+        own_panel = panel - group * self.group_panels
+        left = own_panel * tile.width + group * self.columns
         is_last = steps.stop.compare("eq", self.depth)
-        is_whole = panel.compare("lt", self.columns // tile.width)
-        with kernel.when(is_last), kernel.loop(top, top + height) as row:
-            for place in (*self.sink.places(row), *(each.at(row) for each in self.operands if each.is_full)):
+        is_whole = own_panel.compare("lt", self.columns // tile.width)
+        with kernel.when(is_last), kernel.loop(top, top + height) as position:
+            read = [each.at(self.rows[position]) for each in self.operands if each.is_full]
+            for place in (*self.sink.places(position), *read):
                 (place + left).prefetch(tile.width)
         # The commonest tile goes through the epilogue straight from its registers, which halves its stores.
         is_direct = is_last & is_whole & height.compare("eq", tile.rows)
         # There is code for every second height. The others repeat their last row, so the loop needs no mask.
         for tallest in range(tile.rows, 0, -2):
             with kernel.when(height.compare("le", tallest) & height.compare("gt", tallest - 2)):
-                rows = [self.inputs + top * self.depth + row * self.depth for row in (*range(tallest - 1), height - 1)]
-                totals = steps.add(rows, sums, math.gcd(self.depth, _unrolling(tile, tallest)))
+                rows = [self.rows[top + within] for within in (*range(tallest - 1), height - 1)]
+                totals = steps.add(self.inputs, rows, group, sums, math.gcd(self.inputs.run, _unrolling(tile, tallest)))
                 if tallest == tile.rows and self.columns >= tile.width:
                     with kernel.when(is_direct):
-                        for at, total in enumerate(totals):
-                            self.write(total, top + at // tile.vectors, left + at % tile.vectors * tile.lanes)
+                        self.write_tile(totals, top, left)
                 with kernel.when(~is_direct):
                     for at, total in enumerate(totals):
                         (sums + at * tile.lanes).set_vector(total)
@@ -189,12 +230,20 @@ class _LinearKernel:
         tile = self.tile
         with kernel.loop(0, height) as within, kernel.loop(0, width, tile.lanes) as offset:
             mask = kernel.first_lanes(kernel.index(width) - offset) if width % tile.lanes else None
-            self.write((sums + within * tile.width + offset).vector(), top + within, left + offset, mask)
+            place = top + within, left + offset, mask
+            self.sink.write(self.result((sums + within * tile.width + offset).vector(), *place), *place)
 
-    def write(self, total: Ssa, row: Ssa, column: Ssa, mask: Ssa | None = None) -> None:
-        arguments = [total, *(operand.load(row, column, mask) for operand in self.operands)]
-        result = apply_region(self.kernel, self.epilogue, arguments, FUNCTIONS)
-        self.sink.write(result, row, column, mask)
+    def write_tile(self, totals: Sequence[Ssa], top: Ssa, left: Ssa) -> None:
+        """All loads come first. One that follows a store to a row some pages away would wait for that store."""
+        tile = self.tile
+        places = [(top + row, left + at, None) for row in range(tile.rows) for at in range(0, tile.width, tile.lanes)]
+        results = [self.result(total, *place) for total, place in zip(totals, places, strict=True)]
+        for result, place in zip(results, places, strict=True):
+            self.sink.write(result, *place)
+
+    def result(self, total: Ssa, position: Ssa, column: Ssa, mask: Ssa | None) -> Ssa:
+        arguments = [total, *(operand.load(self.rows[position], column, mask) for operand in self.operands)]
+        return apply_region(self.kernel, self.epilogue, arguments, FUNCTIONS)
 
 
 def _unrolling(tile: RegisterTile, rows: int) -> int:
@@ -215,16 +264,29 @@ class _KBlock:
     prefetch_stride: Ssa
     is_summed_alone: bool
 
-    def add(self, rows: Sequence[Memory], sums: Memory, unroll: int) -> list[Ssa]:
+    def add(self, inputs: LeftFactor, rows: Sequence[Ssa], group: Size, sums: Memory, unroll: int) -> list[Ssa]:
         """`rows @ panel`, plus the `sums` of any earlier K blocks."""
+        kernel = self.kernel
         tile = self.tile
 
-        def steps(first: Ssa, totals: Sequence[Ssa]) -> Sequence[Ssa]:
-            (self.ahead + (first - self.start) * self.prefetch_stride).prefetch(unroll * tile.width // 2)
-            for step in range(unroll):
-                line = self.panel + first * tile.width + step * tile.width
-                totals = outer_product(tile, [row + first + step for row in rows], line, totals)
-            return totals
+        def add_run(tap: Size, begin: Size, end: Size, initial: Sequence[Ssa]) -> list[Ssa]:
+            starts = [inputs.start(row, tap, group) for row in rows]
+
+            def steps(feature: Ssa, totals: Sequence[Ssa]) -> Sequence[Ssa]:
+                first = feature + tap * inputs.run
+                (self.ahead + (first - self.start) * self.prefetch_stride).prefetch(unroll * tile.width // 2)
+                for step in range(unroll):
+                    line = self.panel + first * tile.width + step * tile.width
+                    totals = outer_product(tile, [start + feature + step for start in starts], line, totals)
+                return totals
+
+            return kernel.fori_loop(begin, end, unroll, initial, steps)
+
+        def added_to(initial: Sequence[Ssa]) -> list[Ssa]:
+            if inputs.taps == 1:
+                return add_run(0, self.start, self.stop, initial)
+            taps = self.start // inputs.run, self.stop // inputs.run
+            return kernel.fori_loop(*taps, 1, initial, lambda tap, totals: add_run(tap, 0, inputs.run, totals))
 
         places = [sums + offset for offset in range(0, len(rows) * tile.width, tile.lanes)]
 
@@ -232,8 +294,8 @@ class _KBlock:
             return [self.start.compare("gt", 0).select(place.vector(), 0) for place in places]
 
         if not self.is_summed_alone:
-            return self.kernel.fori_loop(self.start, self.stop, unroll, so_far(), steps)
-        own = self.kernel.fori_loop(self.start, self.stop, unroll, [self.kernel.splat(0)] * len(places), steps)
+            return added_to(so_far())
+        own = added_to([kernel.splat(0)] * len(places))
         return [*map(Ssa.__add__, so_far(), own)]
 
 
@@ -249,18 +311,20 @@ def outer_product(tile: RegisterTile, scalars: Sequence[Memory], line: Memory, t
 
 
 def _repack(
-    code: TensorCode, weight: SsaTensor, depth_dims: Sequence[DimExpr], column_dims: Sequence[DimExpr], width: int
+    code: TensorCode, op: ops.FusedLinear, weight: SsaTensor, column_dims: Sequence[DimExpr], width: int
 ) -> SsaTensor:
-    """Panels made at run time, of a weight that is computed, trained, or stored for another layer."""
-    depth = DimExpr(math.prod(dim.size for dim in depth_dims))
+    """Panels made at run time: of a weight that is computed, trained or stored for another layer, or of odd groups."""
+    depth = DimExpr(math.prod(dim.size for dim in op.weight_dims))
     columns = DimExpr(math.prod(dim.size for dim in column_dims))
-    matrix = code.stablehlo("reshape", [code.arrange(weight, [*depth_dims, *column_dims])], [depth, columns], "float32")
-    panel = DimExpr(-(-columns.size // width))
+    ordered = code.arrange(weight, [*op.weight_dims, *column_dims])
+    matrix = code.stablehlo("reshape", [ordered], [depth, columns], "float32")
+    group_columns = columns.size // op.groups
+    group_panels = -(-group_columns // width)
+    panel = DimExpr(op.groups * group_panels)
     within = DimExpr(width)
 
     def element(position: Position, _: Sequence[Ssa]) -> Ssa:
-        return code.element(
-            matrix, [position(depth), (position(panel) * width + position(within)).min(columns.size - 1)]
-        )
+        own = (position(panel) % group_panels * width + position(within)).min(group_columns - 1)
+        return code.element(matrix, [position(depth), position(panel) // group_panels * group_columns + own])
 
     return code.generate([panel, depth, within], "float32", [], element)

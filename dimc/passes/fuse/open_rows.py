@@ -1,0 +1,28 @@
+"""Tells the linear layers in a search's step which rows are still open, so that they can leave out the others."""
+
+from dataclasses import replace
+
+from dimc.ir import ops
+from dimc.ir.graph import Block, Value
+from dimc.ir.kernels import KernelTable
+from dimc.passes.fuse.fusion import Fusion, Refusal
+
+
+class SkipFinishedRows(Fusion):
+    def __init__(self, old: Block, kernels: KernelTable, refusals: list[Refusal]) -> None:
+        super().__init__(old, kernels, refusals)
+        self._flags: dict[Block, Value] = {}
+        for loop in (each.op for each in old.walk() if isinstance(each.op, ops.While) and each.op.open_rows):
+            for get in old.users[loop.body.arguments[0]]:
+                if isinstance(get.op, ops.Get) and get.op.index == loop.open_rows and get.dims:
+                    self._flags[loop.body] = get
+
+    def rewrite(self, value: Value) -> Value | None:
+        flags = self._flags.get(self.old.home[value])
+        if not flags or not isinstance(op := value.op, ops.FusedLinear):
+            return super().rewrite(value)
+        if not set(flags.dims) <= set(value.operands[0].type.without(op.dims)):
+            return super().rewrite(value)
+        skipping = replace(op, has_open_rows=True)
+        operands = [*map(self.new, value.operands), self.emit(flags.op, self.new(flags.operands[0]))]
+        return super().rewrite(value) if self.refusal(skipping, operands) else self.emit(skipping, *operands)
