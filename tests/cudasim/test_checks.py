@@ -25,7 +25,7 @@ FAULTS = {
     "at offset -4 in a device allocation": "run('shifted', 1, 32, words(), words(), -4)",
     "misaligned read": "run('shifted', 1, 32, words(), words(), 2)",
     "near no live allocation": "with context(): call('cuMemFree', x := create('cuMemAlloc', 128))\n"
-    "run('shifted', 1, 32, 0, x, 0)",
+    "run('shifted', 1, 32, words(), x, 0)",
     "out-of-bounds write of 4 bytes at offset 256 in values": "run('reversed', 1, 64, words(), 1, 1)",
     "at offset 32 in depot": "run('indexed', 1, 1, words(), 32)",
     "overwrites what another warp read": "run('reversed', 1, 64, words(), 0, 0)",
