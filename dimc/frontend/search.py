@@ -22,15 +22,17 @@ from dimc.frontend.core.arithmetic import broadcasting, maximum, where
 from dimc.frontend.core.creation import as_float, cast, convert_to_tensor, full, widened, zeros
 from dimc.frontend.core.dims import Dim, as_dim
 from dimc.frontend.core.index_arithmetic import positions, read
-from dimc.frontend.core.tensor import Tensor, as_tensor
+from dimc.frontend.core.tensor import Tensor, apply, as_tensor
 from dimc.frontend.functional.indexing import gather, gathered_dim
 from dimc.frontend.functional.reductions import reduce_any, reduce_argmax, reduce_logsumexp, softmax
 from dimc.frontend.functional.shape import expand_dims, set_sparse_dim
-from dimc.frontend.functional.sorting import nucleus_mask, top_k_mask, top_p_mask
+from dimc.frontend.functional.sorting import nucleus_mask, top_k_mask
 from dimc.frontend.functional.sorting import top_k as best
 from dimc.frontend.nn.module import State
 from dimc.frontend.rng.distributions import sample_by_seed, sample_with_temperature
+from dimc.frontend.rng.nucleus import nucleus_bias
 from dimc.frontend.tensor_array import cum_concat_step
+from dimc.ir import ops
 
 __all__ = ["beam_search", "gather_state", "greedy", "sample"]
 
@@ -108,9 +110,10 @@ def _truncated(
 ) -> Tensor:
     if top_p is None:
         return logits if top_k is None else where(top_k_mask(logits, axis=vocab, k=top_k), logits, -math.inf)
+    logits = _classes_last(logits, vocab)
     divisor = maximum(temperature, 1e-6)
     if top_k is None:
-        is_kept = top_p_mask(softmax(widened(logits) / divisor, axis=vocab), axis=vocab, p=top_p)
+        is_kept = nucleus_bias(softmax(widened(logits) / divisor, axis=vocab), vocab, top_p) == 0
     else:
         is_kept = nucleus_mask(logits, vocab, top_k, top_p, divisor)
     return where(is_kept, logits, -math.inf)
@@ -167,9 +170,15 @@ def beam_search(
     return (*found, last.state) if return_state else found
 
 
+def _classes_last(logits: Tensor, vocab: Dim) -> Tensor:
+    """In the program too, where only reductions along a last dim get a kernel."""
+    logits.type.require([vocab], "a search")
+    return apply(ops.Broadcast((*logits.remaining_dims(vocab), vocab)), logits)
+
+
 def _likeliest(logits: Tensor, vocab: Dim, count: int) -> tuple[Tensor, Tensor, Dim]:
     """The log-probabilities of the tokens that can stay in a beam of `count`, those tokens, and their dim."""
-    wide = widened(as_float(logits))
+    wide = _classes_last(widened(as_float(logits)), vocab)
     largest, tokens, ranks = best(wide, axis=vocab, k=min(count, vocab.dimension or count))
     return cast(largest - reduce_logsumexp(wide, axis=vocab), "float32"), tokens, ranks
 

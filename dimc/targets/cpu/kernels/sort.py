@@ -2,11 +2,13 @@
 
 Only the elements that can reach the wanted ranks are sorted. To find them, the row is dealt out into at least as many
 hands as there are ranks. Each hand has a first element, so nothing that comes after all of those is wanted. The time is
-thus linear in the row, and the best few of a long row cost two passes of vector code.
+thus linear in the row, and the best few of a long row cost two passes of vector code. A few candidates are not
+sorted by radix, but ranked by counting.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
@@ -17,7 +19,6 @@ from dimc.targets.cpu.machine import Machine
 from dimc.targets.emit.code import Ssa
 from dimc.targets.emit.host import product
 from dimc.targets.emit.mlir_types import I32, INDEX, vector
-from dimc.targets.emit.summation import most_terms
 from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.lowering.functions import Lowering
 from dimc.targets.lowering.work import Amount
@@ -25,8 +26,8 @@ from dimc.targets.rules import RULES
 
 _DIGIT_BITS = 11
 _DIGITS = 2**_DIGIT_BITS
-_SHIFTS = (0, 11, 22)
-_SHORTEST_ROW = 64  # A shorter one does not repay the histograms.
+_SHIFTS = (0, 11, 22)  # An odd number of passes ends in the other buffer.
+_FEWEST_FOR_RADIX = 128  # Fewer do not repay the histograms.
 _FEWEST_ELEMENTS = 4096  # For a worker.
 _SIGN = -(2**31)
 _LARGEST = 2**31 - 1
@@ -36,7 +37,7 @@ _INFINITY = 0x7F800000
 def lower(machine: Machine, low: Lowering, op: ops.Sort, value: Value) -> SsaTensor | None:
     host = low.code
     (keys,) = low.operands(value)
-    if keys.dtype not in ("float32", "int32") or most_terms([op.dim]) < _SHORTEST_ROW:
+    if keys.dtype not in ("float32", "int32"):
         return RULES[ops.Sort](low, op, value)
     rows = value.dims[:-1]
 
@@ -52,13 +53,15 @@ def lower(machine: Machine, low: Lowering, op: ops.Sort, value: Value) -> SsaTen
     sorter = _RadixSort(kernel, kernel.stack(_DIGITS, "int32"))
     with kernel.loop(share.start, share.stop) as row:
         entries = _Entries(scratch, scratch + size)
-        spare = _Entries(scratch + size * 2, scratch + size * 3)
+        ordered = _Entries(scratch + size * 2, scratch + size * 3)
         count = _SortedRow(kernel, source + row * size, size, op.descending).select(entries, wanted)
-        for shift in _SHIFTS:
-            sorter.distribute(entries, spare, count, shift)
-            entries, spare = spare, entries
+        with kernel.when(count.compare("ge", _FEWEST_FOR_RADIX)):
+            for shift, (before, after) in zip(_SHIFTS, cycle([(entries, ordered), (ordered, entries)])):
+                sorter.distribute(before, after, count, shift)
+        with kernel.when(count.compare("lt", _FEWEST_FOR_RADIX)):
+            _place_by_counting(kernel, entries, ordered, count)
         with kernel.loop(0, wanted) as rank:
-            found = (entries.positions + rank.min(count - 1)).scalar()
+            found = (ordered.positions + rank.min(count - 1)).scalar()
             (out + row * wanted + rank).set_scalar(rank.compare("lt", size).select(found, rank.to_int32()))
     return kernel.dispatch([share.workgroups], Amount(len(_SHIFTS), [*rows, op.dim]))
 
@@ -132,6 +135,23 @@ class _SortedRow:
 
         kept = kernel.fori_loop(0, whole, lanes, [kernel.index(0)], keep_of_vector)
         return kernel.fori_loop(whole, self.size, 1, kept, keep)[0]
+
+
+def _place_by_counting(kernel: Kernel, source: _Entries, target: _Entries, count: Ssa) -> None:
+    """An entry's rank is the number of those that come before it. Only the positions are moved."""
+    lanes = kernel.machine.lanes
+    type = vector(lanes, I32)
+    with kernel.loop(0, count) as own:
+        key = (source.keys + own).scalar()
+
+        def add(at: Ssa, before: Sequence[Ssa]) -> list[Ssa]:
+            exists = kernel.first_lanes(count - at)
+            keys = (source.keys + at).vector(exists)
+            precedes = kernel.first_lanes(own - at).select(keys.compare("le", key), keys.compare("lt", key))
+            return [(exists & precedes).select(before[0] + 1, before[0])]
+
+        (before,) = kernel.fori_loop(0, count, lanes, [kernel.constant(0, type)], add)
+        (target.positions + kernel.across_lanes("add", before).to_index()).set_scalar((source.positions + own).scalar())
 
 
 @dataclass(frozen=True)
