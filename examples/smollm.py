@@ -7,6 +7,7 @@ The weights come from Hugging Face, unless --weights names a folder or file that
 """
 
 import argparse
+import re
 from pathlib import Path
 
 import numpy as np
@@ -31,36 +32,7 @@ inner = rf.Dim(1536, name="hidden")
 groups = rf.Dim(3, name="groups")
 heads = rf.Dim(3, name="heads")
 head = rf.Dim(64, name="head")
-halves = rf.Dim(2, name="halves")
-pairs = rf.Dim(32, name="pairs")
-
-
-def rotated(x: rf.Tensor, position: rf.Tensor) -> rf.Tensor:
-    """The rotary encoding, which pairs each feature in a head's first half with its counterpart in the second."""
-    rates = rf.convert_to_tensor(np.outer([-1, 1], 1e5 ** -(np.arange(32) / 32)), dims=[halves, pairs], dtype="float32")
-    angles = rf.combine_bc(rf.cast(position, "float32"), "mul", rates)
-    x = rf.split_dims(x, axis=head, dims=[halves, pairs])
-    x = x * rf.cos(angles) + rf.reverse_sequence(x, axis=halves) * rf.sin(angles)
-    return rf.merge_dims(x, dims=[halves, pairs], out_dim=head)[0]
-
-
-class Attention(rf.Module):
-    def __init__(self) -> None:
-        self.q_proj, self.o_proj = (rf.Linear(width, width, with_bias=False) for _ in range(2))
-        self.k_proj, self.v_proj = (rf.Linear(width, groups * head, with_bias=False) for _ in range(2))
-
-    def __call__(self, x: rf.Tensor, cache: rf.State | None, axis: rf.Dim) -> tuple[rf.Tensor, rf.State]:
-        """Without a cache, `x` is a whole sequence along `axis`. With one, it is the frame that follows `axis`."""
-        position = axis.get_size_tensor() if cache else rf.range_over_dim(axis)
-        q = rotated(rf.split_dims(self.q_proj(x), axis=width, dims=[groups, heads, head]), position)
-        k, v = (rf.split_dims(f(x), axis=groups * head, dims=[groups, head]) for f in (self.k_proj, self.v_proj))
-        k = rotated(k, position)
-        if cache:
-            (k, _), (v, axis) = (
-                rf.cum_concat_step(new, prev_accum=old, axis=axis) for old, new in ((cache.k, k), (cache.v, v))
-            )
-        out = rf.dot_attention(q, k, v, key_dim=head, axis=axis, causal_query_spatial_dim=None if cache else axis)
-        return self.o_proj(rf.merge_dims(out, dims=[groups, heads, head], out_dim=width)[0]), rf.State(k=k, v=v)
+rotary = rf.RotaryEncoding(head, base=1e5)
 
 
 class FeedForward(rf.Module):
@@ -74,12 +46,12 @@ class FeedForward(rf.Module):
 
 class Layer(rf.Module):
     def __init__(self) -> None:
-        self.self_attn = Attention()
+        self.self_attn = rf.GroupedQueryAttention(width, heads=groups, group=heads, head_dim=head, rotary=rotary)
         self.mlp = FeedForward()
         self.input_layernorm, self.post_attention_layernorm = (rf.RMSNorm(width, eps=1e-5) for _ in range(2))
 
-    def __call__(self, x: rf.Tensor, cache: rf.State | None, axis: rf.Dim) -> tuple[rf.Tensor, rf.State]:
-        attended, cache = self.self_attn(self.input_layernorm(x), cache, axis)
+    def __call__(self, x: rf.Tensor, axis: rf.Dim, cache: rf.State | None) -> tuple[rf.Tensor, rf.State]:
+        attended, cache = self.self_attn(self.input_layernorm(x), axis, state=cache)
         x = x + attended
         return x + self.mlp(self.post_attention_layernorm(x)), cache
 
@@ -90,24 +62,23 @@ class SmolLM(rf.Module):
         self.norm = rf.RMSNorm(width, eps=1e-5)
         self.layers = rf.ModuleList(Layer() for _ in range(30))
 
-    def read(self, tokens: rf.Tensor, axis: rf.Dim) -> rf.State:
-        """The state after a whole sequence."""
+    def read(self, tokens: rf.Tensor, axis: rf.Dim) -> list[rf.State]:
+        """The KV caches after a whole sequence."""
         x = self.embed_tokens(tokens)
         caches = []
         for layer in self.layers:
-            x, cache = layer(x, None, axis)
+            x, cache = layer(x, axis, None)
             caches.append(cache)
-        return rf.State(caches=caches, history=axis)
+        return caches
 
-    def step(self, token: rf.Tensor, state: rf.State) -> tuple[rf.Tensor, rf.State]:
-        """The logits of the next token, and the state after this one."""
+    def step(self, token: rf.Tensor, caches: list[rf.State]) -> tuple[rf.Tensor, list[rf.State]]:
+        """The logits of the next token, and the KV caches after this one."""
         x = self.embed_tokens(token)
-        caches = []
-        for layer, earlier in zip(self.layers, state.caches, strict=True):
-            x, cache = layer(x, earlier, state.history)
-            caches.append(cache)
-        logits = rf.matmul(self.norm(x), self.embed_tokens.weight, reduce=width)
-        return logits, rf.State(caches=caches, history=state.history + 1)
+        following = []
+        for layer, earlier in zip(self.layers, caches, strict=True):
+            x, cache = layer(x, rf.single_step_dim, earlier)
+            following.append(cache)
+        return rf.matmul(self.norm(x), self.embed_tokens.weight, reduce=width), following
 
 
 model = SmolLM()
@@ -137,11 +108,11 @@ def fetch(name: str, source: str | None = None) -> Path:
 
 def load_weights(source: str | None) -> dict[str, np.ndarray]:
     """The checkpoint under this model's names. It stores a linear layer's weight as [out, in]."""
-    checkpoint = safetensors.numpy.load_file(fetch("model.safetensors", source))
-    return {
-        name.removeprefix("model.").replace("norm.weight", "norm.scale"): array.T if "_proj" in name else array
-        for name, array in checkpoint.items()
-    }
+    weights = {}
+    for name, array in safetensors.numpy.load_file(fetch("model.safetensors", source)).items():
+        own = name.removeprefix("model.").replace("norm.weight", "norm.scale").replace("o_proj", "proj")
+        weights[re.sub(r"\b([qkv])_proj", r"\1", own)] = array.T if "_proj" in name else array
+    return weights
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """The JSON files of a checkpoint. An option that dimc cannot honour is an error."""
 
 import json
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,11 @@ class Config:
         if not isinstance(options, dict):
             raise DimcError(f"{folder / name} holds a {type(options).__name__}, not a JSON object")
         return cls(folder, name, options)
+
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        """Options that come from no file, and so have none beside them."""
+        return cls(Path(os.devnull), "the configuration", options)
 
     def beside(self, name: str) -> Self:
         return self.read(self.folder, name)

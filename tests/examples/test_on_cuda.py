@@ -43,8 +43,8 @@ def test_conformer(cuda, tmp_path):
 
 
 def test_whisper(cuda, tmp_path):
-    changes = {"30 * RATE": "6400", "1500": "20", "range(4)": "range(1)", "Dim(384": "Dim(96", "1536": "64"}
-    changes |= {"positions.size - len(PROMPT)": "3", "@exported\ndef transcribe_beam": "def transcribe_beam"}
+    changes = {"=1500": "=20", "layers=4": "layers=1", "=384": "=96", "=1536": "=64", "=448": "=7"}
+    changes |= {"@exported\ndef transcribe_beam": "def transcribe_beam"}
     example = changed(tmp_path, "whisper.py", changes)
     result, expected = both_results(example, "transcribe", audio=random_rows([6400, 1000]))
     assert result.lengths("tokens").tolist() == [3, 3]

@@ -34,7 +34,7 @@ class Transcriber:
         # A model may have been tuned to one language.
         forced: dict[int, int | None] = dict(generation.get("forced_decoder_ids", []))
         own = self.languages.get(generation.get("language", "").strip("<|>"), forced.get(1))
-        self.candidates = [own] if own in self.languages.values() else [*self.languages.values()]
+        self.candidates = [each for each in self.languages.values() if each == own] or [*self.languages.values()]
         if names and generation.options.get("language") and own is None:
             raise generation.error("language", f"dimc supports the codes {', '.join(self.languages)}")
         generation.require("task", "transcribe")
@@ -51,7 +51,7 @@ class Transcriber:
             count = state.caches[0].axis.get_size_tensor() - begin
             logits, caches = self.model.step(encoded, token, state.caches)
             is_barred = self._is_among(self.never) | ((count == 0) & self._is_among(self.not_first))
-            logits = rf.where(is_barred, -math.inf, logits)
+            logits += rf.where(is_barred, -math.inf, 0.0)  # As a bias, it joins the layer's kernel.
             latest = rf.where(token >= self.first_timestamp, token, state.latest)
             if timestamps is not False:
                 logits = rf.where(timestamps, self._timed(logits, count, token, state.previous, latest), logits)
@@ -70,6 +70,11 @@ class Transcriber:
     def _is_among(self, tokens: Collection[Any]) -> rf.Tensor:
         return rf.convert_to_tensor(np.isin(np.arange(self.vocab.size), [*tokens]), dims=[self.vocab])
 
+    def _likeliest_language(self, logits: rf.Tensor) -> rf.Tensor | int:
+        if len(self.candidates) == 1:
+            return self.candidates[0]
+        return rf.reduce_argmax(logits + rf.where(self._is_among(self.candidates), 0.0, -math.inf), axis=self.vocab)
+
     def _read_prompt(
         self, encoded: list[rf.State], language: rf.Tensor, translate: rf.Tensor | bool, timestamps: rf.Tensor | bool
     ) -> rf.State:
@@ -85,10 +90,7 @@ class Transcriber:
             token = rf.full(dims=[self.batch], fill_value=self.no_timestamps)
             language = now.language
             if self.languages:
-                likeliest = rf.reduce_argmax(
-                    rf.where(self._is_among(self.candidates), logits, -math.inf), axis=self.vocab
-                )
-                language = rf.where(language < 0, likeliest, language)
+                language = rf.where(language < 0, self._likeliest_language(logits), language)
                 task = rf.where(translate, self.tasks[1], self.tasks[0])
                 token = rf.where(position == 0, language, rf.where(position == 1, task, token))
             return rf.State(token=rf.set_sparse_dim(token, self.vocab), language=language, caches=caches)

@@ -20,8 +20,8 @@ _HEADS = 3  # In each group.
 _HEAD = 64
 _LONGEST = 512
 _PRODUCTS = {
-    "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-    "mix": ["self_attn.o_proj"],
+    "qkv": ["self_attn.q", "self_attn.k", "self_attn.v"],
+    "mix": ["self_attn.proj"],
     "expand": ["mlp.gate_proj", "mlp.up_proj"],
     "shrink": ["mlp.down_proj"],
 }
