@@ -1,5 +1,6 @@
 """`dimc compile`."""
 
+import gc
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from dimc.driver.compiler import Build
 
 _SUFFIXES = {None: ".vmfb", "dim": ".dim.mlir", "iree": ".iree.mlir", "stablehlo": ".stablehlo.mlir", "ptx": ".ptx"}
+# The passes make many small objects that live on, which Python would keep searching for cycles.
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 @unwinding_on_sigterm()
@@ -62,6 +65,7 @@ def compile_command(
     found = find_target(target, arch)
     console = Console(stderr=True, markup=False, highlight=False)
     request = LayoutRequest.parse(mesh, layout, options.parse_sizes(size), memory_limit)
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     # The files are opened first, so that a bad path does not cost a whole compilation.
     with new_files(output, external_weights and not emit) as files, console.status("starting") as status:
         build = Build.trace(model, found, weights, status.update, request, external_weights, precision)

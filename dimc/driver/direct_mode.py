@@ -22,7 +22,7 @@ def direct_key(
     """None if the program has an op from outside dimc, whose lowering rule no key covers."""
     if any(not type(value.op).__module__.startswith("dimc.") for value in program.values()):
         return None
-    digest = hashlib.blake2b(digest_size=32)
+    digest = hashlib.sha256()
     sources = [path.read_bytes() for path in sorted(Path(dimc.__file__).parent.rglob("*.py"))]
     tools = [*compiler_facts(target.flags), target.generator, version("numpy"), version("ml_dtypes")]
     layouts = [(name, array.dtype.name, array.shape, np.isfortran(array)) for name, array in weights.items()]

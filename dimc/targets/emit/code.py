@@ -211,8 +211,8 @@ class Code:
 
     def either(self, condition: Ssa, type: Type, if_true: Callable[[], Ssa], if_false: Callable[[], Ssa]) -> Ssa:
         result = self.fresh(type)
-        with self.region(f"{result} = scf.if {condition} -> {type}"):
+        with self.region(f"{result} = scf.if {condition} -> {type}", is_last=False):
             self.line(f"scf.yield {if_true()} : {type}")
-            self.lines.append("} else {")
+        with self.region("else"):
             self.line(f"scf.yield {if_false()} : {type}")
         return result

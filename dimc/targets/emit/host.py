@@ -7,7 +7,7 @@ from functools import reduce
 
 from dimc.ir.dims import DimExpr, Root
 from dimc.targets.emit.code import Code, Size, Ssa, listed, quoted
-from dimc.targets.emit.mlir_types import HANDLE, I1, I32
+from dimc.targets.emit.mlir_types import HANDLE, I1, I32, Type
 
 _INVALID_ARGUMENT = 3  # IREE's status code.
 
@@ -26,6 +26,19 @@ class HostCode(Code):
         self._token: Ssa | None = None
         self.branch_depth = 0
         self._sizes: dict[DimExpr, tuple[Size, Size]] = {}
+        self._numbered: dict[str, Ssa] = {}
+
+    def value(self, text: str, type: Type) -> Ssa:
+        """With value numbering, since each layer works out the same sizes and shares of work again."""
+        if not text.startswith("arith."):
+            return super().value(text, type)
+        return self.invariant(text, type)
+
+    def invariant(self, text: str, type: Type) -> Ssa:
+        """An op that gives the same whenever it runs."""
+        if text not in self._numbered:
+            self._numbered[text] = super().value(text, type)
+        return self._numbered[text]
 
     def size(self, dim: DimExpr) -> Size:
         """The dim's true size."""
@@ -62,11 +75,11 @@ class HostCode(Code):
 
     @contextmanager
     def region(self, opening: str, closing: str = "", *, is_last: bool = True) -> Iterator[None]:
-        """A size that is first worked out inside a region cannot be used after it."""
-        outside = dict(self._sizes), dict(self.root_sizes)
+        """A value that is first worked out inside a region cannot be used after it."""
+        outside = dict(self._sizes), dict(self.root_sizes), dict(self._numbered)
         with super().region(opening, closing, is_last=is_last):
             yield
-        self._sizes, self.root_sizes = outside
+        self._sizes, self.root_sizes, self._numbered = outside
 
     def is_empty(self, dims: Iterable[DimExpr]) -> Ssa | None:
         """Whether one of the dims has size 0, or None if none can."""

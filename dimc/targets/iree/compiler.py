@@ -45,6 +45,8 @@ _FLAGS = (
     # The user's paths stay out of the artifact.
     "--iree-vm-bytecode-module-strip-source-map",
     "--iree-hal-executable-debug-level=0",
+    # Nobody unzips an artifact, and the zip file's checksums take long.
+    "--iree-vm-emit-polyglot-zip=false",
 )
 _ONE_RESULT_EACH = "--iree-dispatch-creation-fuse-multi-use=false"
 # How many tensors and sizes a chain of fused ops may have, in each further attempt.
@@ -104,12 +106,12 @@ def compile_module(
 def _cache_key(text: str, command: Sequence[str], weights: Path) -> str:
     """A digest of all that decides the result."""
     with weights.open("rb") as file:
-        digest = hashlib.file_digest(file, "blake2b")
+        digest = hashlib.file_digest(file, "sha256")
     scripts = [inspect.getsource(sys.modules[name]) for name in (__name__, limit_fusion.__module__)]
     scripts.append(_SCRIPT.read_text(encoding="utf-8"))
     words = [word for word in command if word not in (sys.executable, str(_SCRIPT))]
     digest.update(json.dumps([compiler_facts(words), scripts, _BUDGETS, words, without_folders(text)]).encode())
-    return digest.hexdigest()[:64]
+    return digest.hexdigest()
 
 
 def compiler_facts(flags: Sequence[str]) -> list[str]:

@@ -51,6 +51,7 @@ class ModuleBuilder:
     # Lines of kernels that a later layer may repeat, and the count of names after them.
     fragments: dict[Hashable, tuple[Sequence[str], int]] = field(default_factory=dict)
     declarations: dict[str, str] = field(default_factory=dict)
+    helpers: dict[str, str] = field(default_factory=dict)  # The name of each function's text.
     counters: work.Counters = field(default_factory=dict)
 
     def lower(self, program: Program, reflection: Mapping[str, str], taking_rows: Sequence[Signature] = ()) -> str:
@@ -70,6 +71,7 @@ class ModuleBuilder:
                 functions.append(Lowering(self, body).shared_function(signatures[name].rows_entry))
             else:
                 functions.append(Lowering(self, body).function(name, keys))
+        functions += [f"func.func private {name}{text}" for text, name in self.helpers.items()]
         if looping:
             functions.append(stop_flag.declare())
         executables = [text for _, text in self.executables.values()]
@@ -142,6 +144,14 @@ class Lowering:
         self.work.record(self.code, self.module.counters)
         self._on_host, self._for_host, self.work = outside
         return result
+
+    def call(self, body: TensorCode, parameters: Sequence[Ssa], result: Ssa, arguments: Sequence[Ssa]) -> Ssa:
+        """Call a function of the host's with this body. The module gets it unless it has the same one already."""
+        signature = f"({listed(f'{each}: {each.type}' for each in parameters)}) -> {result.type}{entries.SHARED}"
+        text = "\n".join([f"{signature} {{", *body.lines, f"return {result} : {result.type}", "}"])
+        name = self.module.helpers.setdefault(text, f'@"dimc$helper.{len(self.module.helpers)}"')
+        types = f"({listed(each.type for each in arguments)}) -> {result.type}"
+        return self.code.value(f"func.call {name}({listed(arguments)}) : {types}", result.type)
 
     def holds(self, flag: Value) -> Ssa:
         return self.on_host(flag).compare("ne", 0)

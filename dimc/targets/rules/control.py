@@ -4,20 +4,15 @@ import dataclasses
 from collections.abc import Sequence
 from functools import partial
 
-from dimc.format.dtypes import stored_itemsize
 from dimc.ir import ops
 from dimc.ir.graph import Argument, Block, Value
 from dimc.targets.emit.code import Ssa
-from dimc.targets.emit.host import product
-from dimc.targets.emit.mlir_types import HANDLE, INDEX
 from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.lowering import stop_flag
 from dimc.targets.lowering.functions import Lowering, Slot
 from dimc.targets.rules.common import rule
-from dimc.targets.rules.growth import backing_to_return, growth, next_append, with_capacity
+from dimc.targets.rules.growth import backing_of, backing_to_return, growth, next_append, with_room
 from dimc.targets.rules.lookahead import early_sizes, given_state
-
-_LEAST_CAPACITY = 32
 
 
 def _handle(low: Lowering, value: Value, order: Sequence[int], backing: SsaTensor | None = None) -> Ssa:
@@ -86,21 +81,9 @@ def _get(low: Lowering, op: ops.Get, value: Value) -> SsaTensor:
     if not slot.growth:
         return code.held_by(slot.handle, dims, op.dtype)
 
-    def capacity(handle: Ssa) -> Ssa:
-        return code.value(f"hal.buffer_view.dim<{handle} : {HANDLE}>[0] : index", INDEX)
-
-    def backing(handle: Ssa, consume: bool = False) -> SsaTensor:
-        return code.held_by(handle, [code.new_dim(capacity(handle)), *dims[1:]], op.dtype, consume=consume)
-
     if not isinstance(value.operands[0].op, Argument):
-        return code.slice(whole := backing(slot.handle), whole.dims[0], dims[0])
+        whole = backing_of(code, slot.handle, dims, op.dtype)
+        return code.slice(whole, whole.dims[0], dims[0])
     # A tensor from outside the loop has no spare capacity. So the first step copies it, and the original stays.
-    needed = code.index(code.width(dims[0])) + slot.growth
-
-    def grown() -> Ssa:
-        frame_bytes = product(map(code.width, dims[1:])) * stored_itemsize(op.dtype)
-        frames = code.capacity((needed * 2).max(_LEAST_CAPACITY), frame_bytes)
-        return code.handle(with_capacity(code, code.prefix(backing(slot.handle), dims[0]), frames))
-
-    handle = code.either(capacity(slot.handle).compare("lt", needed), HANDLE, grown, lambda: slot.handle)
-    return code.prefix(backing(handle, consume=True), dims[0])
+    handle = with_room(low, slot.handle, dims, op.dtype, slot.growth)
+    return code.prefix(backing_of(code, handle, dims, op.dtype, consume=True), dims[0])

@@ -7,15 +7,19 @@ buffer is taken over only by the one value that claims it.
 
 from collections.abc import Sequence
 
+from dimc.format.dtypes import stored_itemsize
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.traits import Trait
 from dimc.targets.emit.code import Size, Ssa
-from dimc.targets.emit.host import Position
+from dimc.targets.emit.host import Position, product
+from dimc.targets.emit.mlir_types import HANDLE, INDEX
 from dimc.targets.emit.tensors import SsaTensor, TensorCode
 from dimc.targets.lowering.functions import Lowering
 from dimc.targets.rules.common import rule
+
+_LEAST_CAPACITY = 32
 
 
 def _claims(function: Block, value: Value) -> list[Value | None]:
@@ -61,6 +65,38 @@ def backing_to_return(low: Lowering, block: Block, result: Value) -> SsaTensor |
 def with_capacity(code: TensorCode, tensor: SsaTensor, capacity: Size) -> SsaTensor:
     dims = [code.new_dim(code.index(capacity)), *tensor.dims[1:]]
     return code.insert(code.allocate(dims, tensor.dtype), tensor, 0, 0)
+
+
+def _capacity(code: TensorCode, handle: Ssa) -> Ssa:
+    return code.value(f"hal.buffer_view.dim<{handle} : {HANDLE}>[0] : index", INDEX)
+
+
+def backing_of(
+    code: TensorCode, handle: Ssa, dims: Sequence[DimExpr], dtype: str, *, consume: bool = False
+) -> SsaTensor:
+    """The whole buffer of which a tensor with these dims is the start."""
+    return code.held_by(handle, [code.new_dim(_capacity(code, handle)), *dims[1:]], dtype, consume=consume)
+
+
+def with_room(low: Lowering, handle: Ssa, dims: Sequence[DimExpr], dtype: str, more: int) -> Ssa:
+    """A handle of the same tensor that has room for `more` frames. If need be, its capacity is doubled.
+
+    All caches of one shape call one function. A branch for each would make a deep model slow to compile.
+    """
+    code = low.module.new_code()
+    given = code.fresh(HANDLE)
+    sizes = {dim: code.fresh(INDEX) for dim in dims if dim.is_dynamic()}
+    own = [code.new_dim(sizes[dim]) if dim in sizes else dim for dim in dims]
+    needed = code.index(code.width(own[0])) + more
+
+    def grown() -> Ssa:
+        frame_bytes = product(map(code.width, own[1:])) * stored_itemsize(dtype)
+        frames = code.capacity((needed * 2).max(_LEAST_CAPACITY), frame_bytes)
+        return code.handle(with_capacity(code, code.prefix(backing_of(code, given, own, dtype), own[0]), frames))
+
+    roomy = code.either(_capacity(code, given).compare("lt", needed), HANDLE, grown, lambda: given)
+    arguments = [low.code.index(low.code.size(dim)) for dim in sizes]
+    return low.call(code, [given, *sizes.values()], roomy, [handle, *arguments])
 
 
 @rule

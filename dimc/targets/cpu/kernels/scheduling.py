@@ -36,7 +36,7 @@ class WorkShare:
 
 def worker_count(low: Lowering) -> Ssa:
     low.module.declarations[_WORKERS] = _DECLARATION
-    return low.code.value(f"util.global.load {_WORKERS} : index", INDEX)
+    return low.code.invariant(f"util.global.load {_WORKERS} : index", INDEX)
 
 
 def share_of(kernel: Kernel, units: Ssa, fewest: Size, finest: Size, found: Ssa | None = None) -> WorkShare:
