@@ -32,7 +32,7 @@ def _is_spent_by(body: Block, value: Value, user: Value, others: Sequence[Value]
         return False
 
     def since_value(each: Value) -> Sequence[Value]:
-        return each.operands if body.position[each] > body.position[value] else ()
+        return each.operands if each.operands and body.position[each] > body.position[value] else ()
 
     def read_in_place(each: Value) -> Sequence[Value]:
         is_transparent = each.op.has(Trait.VIEW) or isinstance(each.op, ops.Gather | ops.Select | ops.Cast)

@@ -31,9 +31,9 @@ def decoding(prompt, spoil=lambda x: x):
     def step(token, state):
         x = model.embedding(token)
         history, dim = rf.cum_concat_step(x, prev_accum=state.history, axis=state.dim)
-        x += rf.dot_attention(x, history, history, key_dim=feat, axis=dim)
+        x += model.hidden(rf.dot_attention(x, history, history, key_dim=feat, axis=dim))
         x += rf.dot_attention(x, state.memory, state.memory, key_dim=feat, axis=time)
-        return 3 * model.out(spoil(x + model.hidden(x))), rf.State(history=history, dim=dim, memory=state.memory)
+        return 3 * model.out(spoil(x)), rf.State(history=history, dim=dim, memory=state.memory)
 
     history, dim = rf.replace_dim(prompt, in_dim=time)
     state = rf.State(history=history, dim=dim, memory=prompt)
@@ -43,9 +43,12 @@ def decoding(prompt, spoil=lambda x: x):
 def log_probs(prompt, tokens):
     embedded = suite.weights["embedding.weight"][[1, *tokens]]
     x = embedded[-1].astype(float)
-    for memory in (np.concatenate([prompt, embedded]), prompt):
-        x = x + reference.attention(x[None, None], memory[:, None], memory[:, None])[0, 0]
-    x = x + reference.linear(x, suite.weights, "hidden")
+
+    def attended(memory):
+        return reference.attention(x[None, None], memory[:, None], memory[:, None])[0, 0]
+
+    x = x + reference.linear(attended(np.concatenate([prompt, embedded])), suite.weights, "hidden")
+    x = x + attended(prompt)
     return np.log(reference.softmax(3 * reference.linear(x, suite.weights, "out")))
 
 
