@@ -18,7 +18,7 @@ test-fast: $(VENV)/installed-dev
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -n auto --dist loadfile -m "not thorough"
 
-test-thorough: $(VENV)/installed-dev
+test-thorough: $(VENV)/installed-dev $(VENV)/aarch64
 	$(BIN)/pytest -n auto --dist loadfile -m thorough
 
 lint: $(VENV)/installed-dev
@@ -26,6 +26,12 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check . tools/dimc-opt
 	$(BIN)/mypy --strict dimc
 	$(BIN)/lint-imports --no-logo
+
+# IREE's runtime for Arm, which the thorough tests run under qemu-user.
+$(VENV)/aarch64: $(VENV)/installed-dev
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $@ --only-binary :all: --platform manylinux_2_28_aarch64 \
+		--python-version 3.12 "$$($(BIN)/pip freeze | grep -i '^iree.base.runtime')"
+	touch $@
 
 $(VENV)/installed-%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -35,9 +35,7 @@ def compile_command(
     external_weights: Annotated[
         bool, typer.Option("--external-weights", help="Write the weights to an .irpa file beside the artifact.")
     ] = False,
-    quantize: Annotated[
-        str | None, typer.Option(help="int8: round the weights, with a scale for each channel.")
-    ] = None,
+    quantize: options.Quantize = None,
     precision: options.Precision = "float32",
     mesh: options.Mesh = None,
     layout: options.Layout = None,

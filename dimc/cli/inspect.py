@@ -21,6 +21,9 @@ def inspect_command(
     trailer = opened.trailer
     print(f"target   {manifest.target.name} ({manifest.target.arch})")
     print(f"format   {trailer.format} (IREE {trailer.iree_version})")
+    if manifest.precision:
+        quantization = f", quantized to {manifest.quantization}" if manifest.quantization else ""
+        print(f"mode     {manifest.precision}{quantization}")
     if manifest.mesh:
         print(f"mesh     {manifest.mesh}\nlayout   {manifest.layout or 'none'}")
     count = len(manifest.parameters)
@@ -62,4 +65,5 @@ def _parameters(manifest: Manifest) -> Iterator[str]:
         remarks = ", mutable" if each.mutable else ""
         if each.panels:
             remarks += f", in panels of {each.panels.width}"
+            remarks += f", packed in {each.panels.bits} bits" if each.panels.bits else ""
         yield f"{each.name}  {each.dtype}[{dims}]{remarks}"

@@ -18,6 +18,9 @@ Weights = Annotated[str | None, typer.Option(help="A .safetensors, .npz or .pt f
 Precision = Annotated[
     str, typer.Option(help="float32, bfloat16 or float16: the operands of contractions and attention.")
 ]
+Quantize = Annotated[
+    str | None, typer.Option(help="int8 (weights alone), w8a8 (their inputs too) or int4 (4-bit weights, int8 inputs).")
+]
 Mesh = Annotated[str | None, typer.Option(help="The ranks to split the model over, such as rows:2,cols:4.")]
 Layout = Annotated[str | None, typer.Option(help="Which dims to split, such as batch:rows,hidden:cols; or auto.")]
 Sizes = Annotated[list[str] | None, typer.Option("--size", help="DIM=N: a size to reckon with, such as batch=32.")]

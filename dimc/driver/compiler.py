@@ -53,6 +53,8 @@ class Build:
     report: Callable[[str], None]
     layout: Layout | None = None
     external_weights: bool = False
+    precision: str = "float32"
+    quantization: str | None = None
     use_cache: bool = True
     is_of_file: bool = False
     assets: Mapping[str, bytes] = field(default_factory=dict)
@@ -78,23 +80,22 @@ class Build:
             with logged(_log, "reading the weights"):
                 values = resolve_weights(source, weights)
         is_of_file = isinstance(exports, str | os.PathLike)
-        build = cls(target, program, signatures, values, report, layout, external_weights)
+        build = cls(target, program, signatures, values, report, layout, external_weights, precision)
         return replace(build, is_of_file=is_of_file, assets=source.assets)
 
     def quantized(self, kind: str | None) -> "Build":
-        if kind not in (None, "int8"):
-            raise DimcError(f'quantize takes "int8", not {kind!r}')
-        if kind and self.is_stateful:
-            raise DimcError("a model that writes its parameters cannot be quantized; compile its inference alone")
-        if not kind:
+        if kind is None:
             return self
-        context = self._pass_context()
+        if self.is_stateful:
+            raise DimcError("a model that writes its parameters cannot be quantized; compile its inference alone")
+        self.report("rounding weights")
+        context = replace(self._pass_context(), quantization=kind)
         program = run_passes(self.program, ["quantize"], context)
-        return replace(self, program=program, weights=context.weights)
+        return replace(self, program=program, weights=context.weights, quantization=kind)
 
     def _pass_context(self) -> PassContext:
         quantized_dtype = "int8" if self.target.has_int8 else "float32"
-        return PassContext(self.target.kernels, self.layout, quantized_dtype, self.weights)
+        return PassContext(self.target.kernels, self.layout, quantized_dtype=quantized_dtype, weights=self.weights)
 
     @property
     def is_stateful(self) -> bool:
@@ -121,10 +122,15 @@ class Build:
         table = module.storage.table(self.stored_weights, self.sharded.dim_shardings)
         size = module.storage.total_bytes()
         mesh = self.layout.mesh if self.layout else None
-        manifest = Manifest(self.target.info, self.signatures, table, size, mesh, str(self.layout or ""))
+        layout = str(self.layout or "")
+        manifest = Manifest(self.target.info, self.signatures, table, size, mesh, layout, *self._mode)
         with logged(_log, "lowering"):
             text = module.lower(program, {REFLECTION_KEY: manifest.to_json()}, taking_rows)
         return text, module.storage, manifest
+
+    @property
+    def _mode(self) -> tuple[str, str | None]:
+        return self.precision, self.quantization
 
     def _accepting_packed_rows(self) -> tuple[Program, list[Signature]]:
         """On a mesh every rank gets whole, padded arrays."""
@@ -168,7 +174,7 @@ class Build:
         dimc, which its source files would not show."""
         if not (self.use_cache and self.embeds_weights and self.is_of_file):
             return None
-        return direct_key(self.program, self.signatures, self.weights, self.target)
+        return direct_key(self.program, self.signatures, self.weights, self.target, self._mode)
 
     def _compile_lowered(self) -> Compiled:
         text = self.lowered[0]
@@ -237,6 +243,7 @@ def compile(
     A checkpoint is `hf:ORG/NAME[@REVISION]`, or a folder with a config.json.
 
     `precision` is the type to which the float32 operands of contractions and attention are rounded.
+    `quantize` is "int8" (the weights alone), "w8a8" (their inputs too) or "int4" (4-bit weights, and int8 inputs).
     `sizes` and `memory_limit` guide `layout="auto"`. Without `cache`, IREE compiles anew and nothing is kept.
     """
     request = LayoutRequest.parse(mesh, layout, sizes or {}, memory_limit)

@@ -17,7 +17,7 @@ from dimc.targets.target import Target
 
 
 def direct_key(
-    program: Program, signatures: Sequence[Signature], weights: Mapping[str, Array], target: Target
+    program: Program, signatures: Sequence[Signature], weights: Mapping[str, Array], target: Target, mode: object
 ) -> str | None:
     """None if the program has an op from outside dimc, whose lowering rule no key covers."""
     if any(not type(value.op).__module__.startswith("dimc.") for value in program.values()):
@@ -26,7 +26,7 @@ def direct_key(
     sources = [path.read_bytes() for path in sorted(Path(dimc.__file__).parent.rglob("*.py"))]
     tools = [*compiler_facts(target.flags), target.generator, version("numpy"), version("ml_dtypes")]
     layouts = [(name, array.dtype.name, array.shape, np.isfortran(array)) for name, array in weights.items()]
-    digest.update(repr([sources, tools, target, without_folders(program.text()), signatures, layouts]).encode())
+    digest.update(repr([sources, tools, target, mode, without_folders(program.text()), signatures, layouts]).encode())
     for array in weights.values():
         digest.update(array.ravel("A").view(np.uint8).data)
     return digest.hexdigest()

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from dimc.format.mesh import DimSharding, Mesh
+from dimc.format.panels import Panels
 
 MESH_MODULE = "dimc_mesh"  # What a sharded artifact imports its collectives from.
 PARAMETER_SCOPE = "model"
@@ -115,19 +116,6 @@ class Signature:
 
 
 @dataclass(frozen=True)
-class Panels:
-    """The layout of a matrix for the linear kernel: [ceil(columns / width), depth, width], padded with zeros.
-
-    `depth_axes` of the parameter are flattened into the depth and its other axes into columns. Parameters that share a
-    buffer lie side by side, each from its `first_column` on.
-    """
-
-    width: int
-    depth_axes: Sequence[int]
-    first_column: int
-
-
-@dataclass(frozen=True)
 class ParameterInfo:
     """A row of the parameter table. Without `panels`, the buffer holds this parameter alone, in row-major order.
 
@@ -143,6 +131,10 @@ class ParameterInfo:
     panels: Panels | None
     crc32: int  # Of the value in row-major order, whatever the layout.
     cuts: Sequence[DimSharding | None]
+
+    @property
+    def buffer_dtype(self) -> str:
+        return "int32" if self.panels and self.panels.bits else self.dtype
 
     def key(self, coordinates: Sequence[int]) -> str:
         """The name in an archive of the buffer of the rank at these coordinates."""
@@ -166,6 +158,9 @@ class Manifest:
     weight_bytes: int  # Of one rank.
     mesh: Mesh | None
     layout: str
+    # Format 1 does not record these.
+    precision: str | None = None
+    quantization: str | None = None
 
     def buffers(self) -> dict[str, ParameterInfo]:
         """Each buffer with one of its parameters, in the order of the numbers that their names begin with."""

@@ -17,7 +17,7 @@ from iree.runtime.version import VERSION
 
 from dimc.errors import DimcError
 
-FORMAT = 1
+FORMAT = 2
 PAGE = 2**16  # An archive begins at a multiple of this, so that any system can map it.
 _OLDEST_IREE = (3, 14)
 _LONGEST = 2**26

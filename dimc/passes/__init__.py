@@ -27,6 +27,7 @@ class PassContext:
 
     kernels: KernelTable
     layout: Layout | None = None
+    quantization: str = "int8"
     # What holds a quantized weight: float32 for a target that has no int8.
     quantized_dtype: str = "int8"
     # `quantize` replaces those that it rounds. Without them, it only rewrites the program.
@@ -36,7 +37,7 @@ class PassContext:
 
 
 def _quantize(program: Program, context: PassContext) -> Program:
-    program, context.weights = quantize(program, context.weights, context.quantized_dtype)
+    program, context.weights = quantize(program, context.weights, context.quantization, context.quantized_dtype)
     return program
 
 

@@ -13,8 +13,11 @@ from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[impor
 _FEATURES = (
     *("SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT", "AVX", "F16C", "FMA3", "AVX2"),
     *("AVX512F", "AVX512CD", "AVX512VL", "AVX512BW", "AVX512DQ", "AVX512VBMI", "AVX512VBMI2", "AVX512FP16"),
+    "AVX512VNNI",
     *("ASIMD", "ASIMDHP", "ASIMDDP", "SVE"),
 )
+# Those that NumPy does not know, or only lately, with Linux's names for them.
+_LINUX_FLAGS = {"AVXVNNI": "avx_vnni", "AVX512BF16": "avx512_bf16"}
 # A container sees its own control group here. Version 2 has its quota and period in one file, and version 1 in two.
 _CGROUP = Path("/sys/fs/cgroup")
 _QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
@@ -24,7 +27,11 @@ def cpu_features() -> list[str]:
     """The instruction set, as "x86_64" or "aarch64", and then its extensions."""
     machine = platform.machine().lower()
     family = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
-    return [family, *(name for name in _FEATURES if __cpu_features__.get(name))]
+    features = [family, *(name for name in _FEATURES if __cpu_features__.get(name))]
+    with suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
+        flags = next((line.split() for line in lines if line.startswith("flags")), [])
+        features += [name for name, flag in _LINUX_FLAGS.items() if flag in flags]
+    return features
 
 
 def own_cores() -> frozenset[int]:

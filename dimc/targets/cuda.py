@@ -15,7 +15,7 @@ from dimc.format.manifest import TargetInfo
 from dimc.ir import ops
 from dimc.ir.program import Program
 from dimc.targets.gpu import scalars
-from dimc.targets.gpu.table import Gpu, panel_width
+from dimc.targets.gpu.table import PANELS, Gpu
 from dimc.targets.gpu.tiled import LARGEST_FLASH_HEAD, TiledBackend
 from dimc.targets.kernels.table import Kernels
 from dimc.targets.lowering.functions import ModuleBuilder
@@ -62,7 +62,7 @@ class _Cuda(Target):
             warnings.warn(_WITHOUT_TRITON, stacklevel=1)
 
     def module(self, program: Program, weights: Mapping[str, Array]) -> ModuleBuilder:
-        return ModuleBuilder(Storage(program, weights, panel_width), self._gpu.rules, CudaCode, scalars.to_host)
+        return ModuleBuilder(Storage(program, weights, PANELS), self._gpu.rules, CudaCode, scalars.to_host)
 
 
 def _has_triton() -> bool:

@@ -8,7 +8,7 @@ from dimc.format.dtypes import Array
 from dimc.format.manifest import TargetInfo
 from dimc.ir import ops
 from dimc.ir.program import Program
-from dimc.targets.gpu.table import Gpu, panel_width
+from dimc.targets.gpu.table import PANELS, Gpu
 from dimc.targets.gpu.tiled import LARGEST_FLASH_HEAD, TiledBackend
 from dimc.targets.kernels.table import Kernels
 from dimc.targets.lowering.functions import ModuleBuilder
@@ -69,8 +69,8 @@ class _Vulkan(Target):
                 )
 
     def module(self, program: Program, weights: Mapping[str, Array]) -> ModuleBuilder:
-        """Weights are widened beforehand, since a portable shader has no 16-bit types."""
-        return ModuleBuilder(Storage(program, weights, panel_width, keeps_narrow=False), self._gpu.rules, VulkanCode)
+        """16-bit weights are widened beforehand, since a portable shader has no 16-bit types."""
+        return ModuleBuilder(Storage(program, weights, PANELS, keeps_narrow=False), self._gpu.rules, VulkanCode)
 
 
 def vulkan_target(arch: str | None) -> Target:

@@ -23,6 +23,15 @@ if TYPE_CHECKING:
 
 # The types to which the operands of a float32 sum can be rounded.
 PRECISIONS = ("float32", "bfloat16", "float16")
+# Whole numbers share a scale in groups of this many features, so an outlier coarsens only its own group.
+GROUP_SIZE = 32
+LARGEST_LEVEL = 127
+LEAST_RANGE = 2.0**-100  # It keeps the inverse of a group's scale finite.
+
+
+def group_size(depth: Sequence[DimExpr]) -> int:
+    """Of an input that is rounded to int8. Its groups lie along the last contracted dim."""
+    return math.gcd(depth[-1].size, GROUP_SIZE)
 
 
 def require_precision(precision: str) -> None:
@@ -45,6 +54,9 @@ class Contraction(Op, abstract=True):
     """The factors are rounded to `operand_type`, and their products are summed in `accumulator_type`.
 
     A factor of a float32 sum may come in any type up to 32 bits: a weight may be int8, and an input already rounded.
+
+    An `operand_type` of int8 concerns the first factor alone. Each group of its features is rounded to whole multiples
+    of a 127th of the largest magnitude in that group.
     """
 
     operand_type: str = field(default="float32", kw_only=True)
@@ -58,7 +70,7 @@ class Contraction(Op, abstract=True):
 
     def sum_dtype(self, factors: Sequence[TensorType], what: str) -> str:
         """The accumulator's type, if the factors suit it."""
-        if self.accumulator_type == "float32" and self.operand_type in PRECISIONS:
+        if self.accumulator_type == "float32" and self.operand_type in (*PRECISIONS, "int8"):
             for factor in factors:
                 common_dtype(what, [factor], ("int8", *PRECISIONS))
             return "float32"
@@ -69,7 +81,19 @@ class Contraction(Op, abstract=True):
 
     def rounded(self, factor: Array) -> Array:
         """A factor as it is multiplied, in a type that loses nothing in the sum."""
-        return accumulable(factor.astype(numpy_dtype(self.operand_type), copy=False))
+        dtype = "float32" if self.operand_type == "int8" else self.operand_type
+        return accumulable(factor.astype(numpy_dtype(dtype), copy=False))
+
+    def quantized(self, first: Named, depth: Sequence[DimExpr]) -> Named:
+        """The first factor, after any rounding to int8."""
+        if self.operand_type != "int8":
+            return first
+        dims = (*first.type.without(depth[-1:]), depth[-1])
+        wide = first.aligned(dims).astype(np.float32)
+        groups = wide.reshape(-1, group_size(depth))
+        largest = np.abs(groups).max(1, keepdims=True, initial=LEAST_RANGE)
+        levels = np.rint(groups * (np.float32(LARGEST_LEVEL) / largest))
+        return Named((levels * (largest * np.float32(1 / LARGEST_LEVEL))).reshape(wide.shape), dims)
 
 
 @dataclass(frozen=True)
@@ -99,6 +123,7 @@ class Dot(Contraction):
 
     def contract(self, left: Named, right: Named) -> Named:
         shared, rows, columns = self.groups(left.dims, right.dims)
+        left = self.quantized(left, self.dims)
 
         def matrices(operand: Named, *groups: Sequence[DimExpr]) -> Array:
             ordered = self.rounded(operand.aligned([dim for group in groups for dim in group]))

@@ -12,7 +12,7 @@ from dimc.errors import DimcError
 from dimc.format.dtypes import Array
 from dimc.ir.dims import DimExpr, show, unique
 from dimc.ir.graph import Block, Op, Reduced, Roles, Whole
-from dimc.ir.ops.contraction import PRECISIONS, Contraction, Dot
+from dimc.ir.ops.contraction import GROUP_SIZE, PRECISIONS, Contraction, Dot
 from dimc.ir.ops.reduction import Reduce
 from dimc.ir.ops.type_checks import common_dtype, require_region, require_static
 from dimc.ir.traits import Trait
@@ -36,6 +36,9 @@ class FusedLinear(Contraction):
     With several `groups`, the matrix is block diagonal. The input's last contracted dim is that many times as large as
     the weight's, and each group of the columns meets only its own part of it.
 
+    With `has_group_scales`, scales and zero points follow the weight, which stands for `(weight - zero) * scale`. They
+    are shaped like it, but have one element for each group of the last contracted dim.
+
     With `has_open_rows`, a last operand of truth values says which rows are needed. The others may hold anything.
     """
 
@@ -45,12 +48,17 @@ class FusedLinear(Contraction):
     argmax: bool = False
     groups: int = 1
     has_open_rows: bool = False
+    has_group_scales: bool = False
 
     traits = Trait.COMPUTE_BOUND | Trait.FRESH_BUFFER
 
+    def matrices(self, operands: Sequence[T]) -> Sequence[T]:
+        """The weight, and any scales and zero points."""
+        return operands[1 : 4 if self.has_group_scales else 2]
+
     def captured(self, operands: Sequence[T]) -> Sequence[T]:
         """What the epilogue reads beside the product."""
-        return operands[2:-1] if self.has_open_rows else operands[2:]
+        return operands[1 + len(self.matrices(operands)) : -1 if self.has_open_rows else None]
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         source, weight, *_ = operands
@@ -61,6 +69,10 @@ class FusedLinear(Contraction):
         sizes = [dim.size for dim in self.weight_dims]
         if [dim.dimension for dim in self.dims] != [*sizes[:-1], *(size * self.groups for size in sizes[-1:])]:
             raise DimcError(f"linear cannot contract {show(self.dims)} with {show(self.weight_dims)}")
+        for each in self.matrices(operands)[1:]:
+            by_group = [dim.size // GROUP_SIZE if dim == self.weight_dims[-1] else dim.size for dim in weight.dims]
+            if [dim.dimension for dim in each.dims] != by_group or sizes[-1] % GROUP_SIZE:
+                raise DimcError(f"{each} does not have an element for each group of {weight}")
         if self.has_open_rows:
             common_dtype("linear's open rows", operands[-1:], ["bool"])
             TensorType(source.without(self.dims), "bool").require(operands[-1].dims, "linear's open rows")
@@ -78,7 +90,12 @@ class FusedLinear(Contraction):
         return [*contracted, *({} for _ in operands[2:])]
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
-        source, weight, *_ = operands
+        source = self.quantized(operands[0], self.dims)
+        weight, *by_group = self.matrices(operands)
+        if by_group:
+            axis = weight.dims.index(self.weight_dims[-1])
+            scales, zero_points = (each.array.astype(np.float32).repeat(GROUP_SIZE, axis) for each in by_group)
+            weight = Named((weight.array - zero_points) * scales, weight.dims)
         rows = source.type.without(self.dims)
         columns = weight.type.without(self.weight_dims)
         inputs = np.split(self.rounded(source.aligned([*rows, *self.dims])), self.groups, -1)

@@ -6,22 +6,35 @@ from dimc.ir.kernels import KernelTable
 from dimc.ir.rewrite import Rewriter
 from dimc.passes.fuse.attention import FuseAttention
 from dimc.passes.fuse.beams import ShareBeams
+from dimc.passes.fuse.caches import NarrowCaches
 from dimc.passes.fuse.fusion import Refusal
 from dimc.passes.fuse.narrowing import NarrowResults
 from dimc.passes.fuse.open_rows import SkipFinishedRows
 from dimc.passes.fuse.products import FuseProducts
+from dimc.passes.fuse.quantized import ExpandQuantization
 from dimc.passes.fuse.rows import FuseRows
 from dimc.passes.fuse.siblings import MergeSiblings
 
-# Attention goes first: its contractions and its softmax would each pass for a smaller pattern.
-_STEPS = (FuseAttention, FuseRows, MergeSiblings, FuseProducts, NarrowResults, ShareBeams, SkipFinishedRows)
+# Attention goes early: its contractions and its softmax would each pass for a smaller pattern.
+_STEPS = (
+    ExpandQuantization,
+    FuseAttention,
+    FuseRows,
+    MergeSiblings,
+    FuseProducts,
+    NarrowResults,
+    ShareBeams,
+    NarrowCaches,
+    SkipFinishedRows,
+)
 
 
 def fuse(function: Block, kernels: KernelTable, refusals: list[Refusal] | None = None) -> Block:
     """What was found and left as it is joins `refusals`."""
     function = _DropMarkers(function).run()
     for step in _STEPS:
-        function = step(function, kernels, [] if refusals is None else refusals).run()
+        if step.may_change(function):
+            function = step(function, kernels, [] if refusals is None else refusals).run()
     return function
 
 

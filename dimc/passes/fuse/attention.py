@@ -136,7 +136,7 @@ def _match(function: Block, result: Value, softmax: Sequence[Value], value: Valu
 def _operand_type(product: Value, result: Value) -> str | None:
     """One that is right for both contractions."""
     assert isinstance(product.op, ops.Dot) and isinstance(result.op, ops.Dot)
-    if product.op.arithmetic == result.op.arithmetic:
+    if product.op.arithmetic == result.op.arithmetic and result.op.operand_type != "int8":
         return result.op.operand_type
     is_exact = all(each.dtype == product.op.operand_type for each in product.operands)
     is_alike = product.dtype == result.op.operand_type == "float32"

@@ -67,6 +67,11 @@ class ShareBeams(Fusion):
         for loop in self._loops.values():
             self._plan(loop)
 
+    @staticmethod
+    def may_change(function: Block) -> bool:
+        bodies = [value.op.body for value in function.walk() if isinstance(value.op, ops.While)]
+        return any(_reordering(body, index) for body in bodies for index in range(len(body.results)))
+
     def _plan(self, loop: Value) -> None:
         (body,) = loop.op.regions
         self._ancestries[loop] = {}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dimc.ir import ops
 from dimc.ir.graph import Block, Location, Op, Value
 from dimc.ir.kernels import KernelTable, refusal
 from dimc.ir.rewrite import Rewriter
@@ -15,11 +16,20 @@ class Refusal:
     reason: str
 
 
+def operand_types(function: Block) -> set[str]:
+    return {value.op.operand_type for value in function.walk() if isinstance(value.op, ops.Contraction)}
+
+
 class Fusion(Rewriter):
     def __init__(self, old: Block, kernels: KernelTable, refusals: list[Refusal]) -> None:
         super().__init__(old)
         self.kernels = kernels
         self._refusals = refusals
+
+    @staticmethod
+    def may_change(function: Block) -> bool:
+        """A step that surely has nothing to do saves a copy of the function."""
+        return True
 
     def refusal(self, op: Op, operands: Sequence[Value]) -> str | None:
         return refusal(self.kernels, op, [operand.type for operand in operands])

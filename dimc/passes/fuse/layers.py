@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Op, Value
+from dimc.ir.ops.contraction import GROUP_SIZE
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,11 @@ class Layer:
     weight: Value
     dims: tuple[DimExpr, ...]  # What the source calls the contracted dims.
     groups: int = 1
+    by_group: tuple[Value, ...] = ()  # The scales and the zero points, if `weight` holds levels in groups.
+
+    @property
+    def factors(self) -> list[Value]:
+        return [self.source, self.weight, *self.by_group]
 
     @property
     def columns(self) -> tuple[DimExpr, ...]:
@@ -29,7 +35,8 @@ class Layer:
     def fused(self, epilogue: Block, argmax: bool) -> Op:
         if self.channels:
             return ops.Depthwise(self.dims, self.channels[0], epilogue, **self.dot.arithmetic)
-        return ops.FusedLinear(self.dims, self.dot.dims, epilogue, argmax, self.groups, **self.dot.arithmetic)
+        fields = (self.dims, self.dot.dims, epilogue, argmax, self.groups)
+        return ops.FusedLinear(*fields, has_group_scales=bool(self.by_group), **self.dot.arithmetic)
 
 
 def layer_of(product: Value) -> Layer | None:
@@ -42,6 +49,8 @@ def layer_of(product: Value) -> Layer | None:
     if any(set(dim.over) & set(dot.dims) for dim in product.dims):
         return None
     pairs = [pair for pair in ((left, right), (right, left)) if _is_static(pair[1])]
+    if dot.operand_type == "int8":  # The factors' order says which is rounded.
+        pairs = [pair for pair in pairs if pair[0] is left]
     if shared:
         pairs = [pair for pair in pairs if len(shared) == 1 and pair[1].type.without(dot.dims) == shared]
     if not pairs:
@@ -52,7 +61,26 @@ def layer_of(product: Value) -> Layer | None:
     while not shared and isinstance(rename := source.op, ops.Rename) and rename.new in dims and rename.old.is_static():
         source = source.operands[0]
         dims = tuple(rename.old if dim == rename.new else dim for dim in dims)
-    return Layer(dot, source, weight, dims)
+    weight, *by_group = (not shared and _levels_in_groups(weight, dot.dims[-1])) or [weight]
+    return Layer(dot, source, weight, dims, by_group=tuple(by_group))
+
+
+def _levels_in_groups(weight: Value, depth: DimExpr) -> list[Value] | None:
+    """The parameters of a weight that is `(levels - zero points) * scales`, as the quantize pass writes it."""
+    match weight:
+        case Value(ops.Merge(parts, whole), (Value(ops.Binary("mul"), (Value(ops.Binary("sub")) as steps, scales)),)):
+            split, zero_points, scales = map(_before_cast, (*steps.operands, scales))
+            if whole != depth or split.op != ops.Split(whole, parts) or parts[-1].size != GROUP_SIZE:
+                return None
+            found = [split.operands[0], scales, zero_points]
+            is_aligned = scales.dims == zero_points.dims == found[0].type.replace([whole], parts[:-1]).dims
+            if len(parts) == 2 and is_aligned and all(isinstance(each.op, ops.ReadParameter) for each in found):
+                return found
+    return None
+
+
+def _before_cast(value: Value) -> Value:
+    return value.operands[0] if value.op == ops.Cast("float32") and value.operands[0].dtype == "int8" else value
 
 
 def _grouped(merge: ops.Merge, product: Value) -> Layer | None:

@@ -2,14 +2,20 @@
 
 from dataclasses import replace
 
+from dimc.format.dtypes import HALVES
 from dimc.ir import ops
-from dimc.ir.graph import Op, Value
+from dimc.ir.graph import Block, Op, Value
 from dimc.ir.uses import rounding_of
-from dimc.passes.fuse.fusion import Fusion
+from dimc.passes.fuse.fusion import Fusion, operand_types
 from dimc.passes.fuse.groups import with_result_cast
 
 
 class NarrowResults(Fusion):
+    @staticmethod
+    def may_change(function: Block) -> bool:
+        casts = {value.dtype for value in function.walk() if isinstance(value.op, ops.Cast)}
+        return not (casts | operand_types(function)).isdisjoint(HALVES)
+
     def rewrite(self, value: Value) -> Value | None:
         operands = [*map(self.new, value.operands)]
         if isinstance(value.op, ops.Cast) and value.op.dtype == operands[0].dtype:

@@ -1,11 +1,15 @@
 """Gives a batch of matrix products its rows' lengths, so that it needs no masks and leaves out the padding."""
 
 from dimc.ir import ops
-from dimc.ir.graph import Value
+from dimc.ir.graph import Block, Value
 from dimc.passes.fuse.fusion import Fusion
 
 
 class FuseProducts(Fusion):
+    @staticmethod
+    def may_change(function: Block) -> bool:
+        return any(isinstance(value.op, ops.Dot) for value in function.walk())
+
     def rewrite(self, value: Value) -> Value | None:
         if not isinstance(op := value.op, ops.Dot) or value.dtype != "float32":
             return super().rewrite(value)

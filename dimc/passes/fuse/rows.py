@@ -142,7 +142,7 @@ def _linear(group: Group, argmax: bool) -> _FusedOp:
     assert layer
     others = [each for each in Group(epilogue).inputs() if each is not product]
     op = layer.fused(group.region([product, *others]), argmax)
-    return _FusedOp(op, [layer.source, layer.weight, *others], product)
+    return _FusedOp(op, [*layer.factors, *others], product)
 
 
 def _suits_kernels(value: Value) -> bool:

@@ -61,12 +61,13 @@ def _kinship(layer: Value) -> Hashable:
     if not isinstance(layer.op, ops.FusedLinear) or len(layer.op.dims) != 1 or layer.op.argmax or layer.op.groups > 1:
         return None
     source, weight, *others = layer.operands
+    captured = layer.op.captured(layer.operands)
     columns = layer.dims[-1:]
-    if weight.dims != layer.op.weight_dims + columns or any(other.dims != columns for other in others):
+    if weight.dims != layer.op.weight_dims + columns or any(other.dims != columns for other in captured):
         return None
     if not all(isinstance(each.op, ops.ReadParameter) for each in (weight, *others)):
         return None
     epilogue = layer.op.epilogue
     steps = tuple((step.op, *map(epilogue.position.get, step.operands)) for step in epilogue.values)
     dtypes = tuple(each.dtype for each in (weight, *others))
-    return source, layer.op.dims, layer.op.operand_type, dtypes, steps
+    return source, layer.op.dims, layer.op.operand_type, layer.op.has_group_scales, dtypes, steps

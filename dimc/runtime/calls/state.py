@@ -8,6 +8,7 @@ import numpy as np
 from dimc.format.dtypes import Array, numpy_dtype
 from dimc.format.manifest import ParameterInfo
 from dimc.format.mesh import shard_shape
+from dimc.format.panels import from_panels
 
 
 class Stateful(Protocol):
@@ -26,8 +27,4 @@ def unpacked(info: ParameterInfo, buffer: Array) -> Array:
     shape = shard_shape(info.shape, info.cuts)
     if not info.panels:
         return np.array(buffer[tuple(map(slice, shape))], numpy_dtype(info.dtype))
-    axes = [*info.panels.depth_axes, *(axis for axis in range(len(shape)) if axis not in info.panels.depth_axes)]
-    matrix = buffer.swapaxes(0, 1).reshape(buffer.shape[1], -1)
-    first = info.panels.first_column
-    piece = matrix[:, first : first + int(np.prod(shape)) // len(matrix)]
-    return np.array(piece.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes)), order="C")
+    return from_panels(buffer, info.panels, shape, info.dtype)

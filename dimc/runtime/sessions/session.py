@@ -95,7 +95,7 @@ class Session(ABC):
         if not self._functions[READ_STATE]:
             raise DimcError("no function of this model writes a parameter, so it has no state to save")
         views = self._invoke(READ_STATE, [], [])
-        arrays = self.device.download_all(views, [info.dtype for info in self._buffers.values()])
+        arrays = self.device.download_all(views, [info.buffer_dtype for info in self._buffers.values()])
         contents = dict(zip(self._buffers, arrays, strict=True))
         return {each.name: unpacked(each, contents[each.buffer]) for each in self.parameters}
 

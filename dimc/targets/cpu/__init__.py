@@ -1,7 +1,7 @@
 """The CPU target: StableHLO, plus a generated kernel for each fused op."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from dimc.errors import DimcError
@@ -13,6 +13,7 @@ from dimc.ir.program import Program
 from dimc.support.host import cpu_features
 from dimc.targets.cpu.kernels import depthwise, gather, matmul, pointwise, sort
 from dimc.targets.cpu.kernels.kernel import STACK_BYTES
+from dimc.targets.cpu.kernels.linear.right_factor import panel_rules
 from dimc.targets.cpu.kernels.table import kernels_for
 from dimc.targets.cpu.machine import AVX2, AVX512, NEON, SSE, Machine
 from dimc.targets.kernels.table import Kernels, rules_of
@@ -31,6 +32,13 @@ _ARCHS = {
     "x86-64-v3": ("x86-64-v3", _V3, AVX2),
     "x86-64-v2": ("x86-64-v2", _V2, SSE),
     "aarch64": ("generic", ("aarch64",), NEON),
+}
+# What may follow each of those after a plus: LLVM's name for a feature, and the name that loading checks.
+_EXTENSIONS = {
+    "x86-64-v4": {"avx512vnni": "AVX512VNNI", "avx512bf16": "AVX512BF16"},
+    "x86-64-v3": {"avxvnni": "AVXVNNI"},
+    "x86-64-v2": {},
+    "aarch64": {"dotprod": "ASIMDDP"},
 }
 
 
@@ -54,7 +62,7 @@ class CpuTarget(Target):
             ops.Unary: pointwise.map_rule(self.machine, RULES[ops.Unary]),
             ops.Sort: partial(sort.lower, self.machine),
         }
-        storage = Storage(program, weights, lambda columns: self.machine.linear_tile(columns).width)
+        storage = Storage(program, weights, panel_rules(self.machine))
         return ModuleBuilder(storage, RULES | plain | rules_of(self.kernels), CpuCode)
 
 
@@ -66,13 +74,25 @@ def cpu_target(arch: str | None) -> CpuTarget:
         f"--iree-llvmcpu-stack-allocation-limit={STACK_BYTES}",
     ]
     if arch in (None, "host"):
-        features = cpu_features()
-        machine = next((machine for _, needs, machine in _ARCHS.values() if set(needs) <= set(features)), SSE)
-        return CpuTarget(
-            TargetInfo("cpu", "host", features), [*flags, "--iree-llvmcpu-target-cpu=host"], machine=machine
-        )
-    if arch not in _ARCHS:
+        info = TargetInfo("cpu", "host", cpu_features())
+        return CpuTarget(info, [*flags, "--iree-llvmcpu-target-cpu=host"], machine=_machine_with(info.needs))
+    base, *extensions = str(arch).split("+")
+    if base not in _ARCHS:
         raise DimcError(f"a CPU --arch is one of host, {', '.join(_ARCHS)}, not {arch!r}")
-    cpu, needs, machine = _ARCHS[arch]
+    if unknown := [each for each in extensions if each not in _EXTENSIONS[base]]:
+        known = " and ".join(f"+{each}" for each in _EXTENSIONS[base]) or "no extension"
+        raise DimcError(f"the --arch {base} takes {known}, not +{unknown[0]}")
+    cpu, needs, _ = _ARCHS[base]
     flags += [f"--iree-llvmcpu-target-triple={needs[0]}-unknown-unknown-eabi-elf", f"--iree-llvmcpu-target-cpu={cpu}"]
-    return CpuTarget(TargetInfo("cpu", arch, needs), flags, machine=machine)
+    if extensions:
+        flags.append(f"--iree-llvmcpu-target-cpu-features={','.join(f'+{each}' for each in extensions)}")
+    info = TargetInfo("cpu", str(arch), (*needs, *(_EXTENSIONS[base][each] for each in extensions)))
+    return CpuTarget(info, flags, machine=_machine_with(info.needs))
+
+
+def _machine_with(features: Sequence[str]) -> Machine:
+    for base, (_, needs, machine) in _ARCHS.items():
+        if set(needs) <= set(features):
+            extensions = [name for name, feature in _EXTENSIONS[base].items() if feature in features]
+            return replace(machine, instruction_sets=(*extensions, *(["ssse3"] if "SSSE3" in needs else [])))
+    return SSE

@@ -1,7 +1,9 @@
 """A vector unit, and the register tiles that follow from it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from dimc.targets.cpu.dot_products import DOT_PRODUCTS, DotProduct
 from dimc.targets.emit.mlir_types import ShapedType, vector
 
 
@@ -22,23 +24,33 @@ class RegisterTile:
 class Machine:
     lanes: int
     registers: int
+    instruction_sets: tuple[str, ...] = ()  # Keys of `DOT_PRODUCTS`, from the best on.
 
     @property
     def vector(self) -> ShapedType:
         return vector(self.lanes)
 
-    def _tile(self, vectors: int) -> RegisterTile:
+    def dot_product(self, weight_bits: int) -> DotProduct | None:
+        offers = (DOT_PRODUCTS[name].get(weight_bits) for name in (*self.instruction_sets, "portable"))
+        return next(filter(None, offers), None)
+
+    def _tile(self, vectors: int, spare: int = 0) -> RegisterTile:
         # Beside the accumulators, a step holds its vectors and one broadcast scalar. More than 8 rows gain nothing.
-        return RegisterTile(min((self.registers - vectors - 1) // vectors, 8), vectors, self.lanes)
+        return RegisterTile(min((self.registers - vectors - 1 - spare) // vectors, 8), vectors, self.lanes)
 
     def linear_tile(self, columns: int) -> RegisterTile:
-        """The tile that needs the fewest operations for a row of `columns`, counting padding and loads."""
+        return _cheapest(map(self._tile, range(1, self.registers // 8 + 1)), columns)
 
-        def cost(tile: RegisterTile) -> float:
-            loads_per_multiply = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
-            return -(-columns // tile.width) * tile.width * (1 + loads_per_multiply / 4)
+    def integer_tile(self, columns: int, weight_bits: int) -> RegisterTile:
+        """Its width is a power of two, as a group's size is."""
+        dot = self.dot_product(weight_bits)
+        assert dot
 
-        return min(map(self._tile, range(1, self.registers // 8 + 1)), key=cost)
+        def tile(vectors: int) -> RegisterTile:
+            # Words that are used in two parts stay in their registers meanwhile, and so does a mask.
+            return self._tile(vectors, dot.temporaries + (vectors + 1 if dot.bits > weight_bits else 0))
+
+        return _cheapest((tile(vectors) for vectors in (1, 2, 4) if vectors <= self.registers // 8), columns)
 
     def product_tile(self) -> RegisterTile:
         return self._tile(2)
@@ -46,6 +58,16 @@ class Machine:
     def attention_tile(self) -> RegisterTile:
         """Queries lie across the lanes. The rows are keys for the scores, and features for the output."""
         return RegisterTile(self.registers // 4, 2, self.lanes)
+
+
+def _cheapest(tiles: Iterable[RegisterTile], columns: int) -> RegisterTile:
+    """The tile that needs the fewest operations for a row of `columns`, counting padding and loads."""
+
+    def cost(tile: RegisterTile) -> float:
+        loads_per_multiply = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
+        return -(-columns // tile.width) * tile.width * (1 + loads_per_multiply / 4)
+
+    return min(tiles, key=cost)
 
 
 SSE = Machine(lanes=4, registers=16)

@@ -21,6 +21,10 @@ class ScalarType:
         return self.name
 
     @property
+    def bits(self) -> int:
+        return int(self.name.lstrip("bfi"))
+
+    @property
     def element(self) -> ScalarType:
         return self
 

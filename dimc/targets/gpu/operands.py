@@ -36,6 +36,13 @@ class Frames(NamedTuple):
     has_gaps: bool
 
 
+class Fields(NamedTuple):
+    """The tensor holds words of numbers with so many `bits`. Along the second axis, each serves `repeats` indices."""
+
+    bits: int
+    repeats: int
+
+
 @dataclass(frozen=True)
 class Strided:
     """`is_aligned` says that the tensor surely begins at a multiple of 16 bytes, as wide loads need."""
@@ -45,6 +52,7 @@ class Strided:
     offsets: tuple[Extent, ...] = ()
     is_aligned: bool = False
     frames: Frames | None = None
+    fields: Fields | None = None
 
     @classmethod
     def of(cls, low: Lowering, value: Value, *groups: Sequence[DimExpr]) -> Self:
@@ -67,6 +75,12 @@ class Strided:
 
     def is_contiguous(self, axis: int) -> bool:
         return bool(self.axes[axis]) and self.axes[axis][0].stride == 1
+
+    def repeated(self, count: int) -> Self:
+        """With each element standing for `count` indices along the second axis."""
+        first, second, *others = self.axes
+        fields = self.fields and Fields(self.fields.bits, self.fields.repeats * count)
+        return replace(self, axes=(first, second and (Digit(count, 0), *second), *others), fields=fields)
 
 
 def _axis(view: View, dims: Sequence[DimExpr]) -> Axis:

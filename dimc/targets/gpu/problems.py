@@ -5,17 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
+from dimc.format.panels import steps_per_line
 from dimc.ir import ops
 from dimc.ir.builder import Builder
 from dimc.ir.dims import DimExpr, unique
 from dimc.ir.graph import Block, Value
 from dimc.ir.ops.attention import ROWS
+from dimc.ir.ops.contraction import GROUP_SIZE
 from dimc.ir.types import TensorType
 from dimc.targets.emit.code import Size
 from dimc.targets.emit.host import product
 from dimc.targets.emit.summation import LONGEST_DEPTH, most_terms
 from dimc.targets.emit.tensors import SsaTensor
-from dimc.targets.gpu.operands import Digit, Strided, output_view, stored_view
+from dimc.targets.gpu.operands import Digit, Fields, Strided, output_view, stored_view
 from dimc.targets.kernels.gathered import Gathered, Indirect, Windows
 from dimc.targets.kernels.views import View, row_major
 from dimc.targets.lowering.functions import Lowering
@@ -45,19 +47,21 @@ class _Grouped:
         return view.replaced(self.whole[-1], row_major([*self.group, self.own[-1]]))
 
 
-def _of_panels(panels: SsaTensor, groups: int) -> Strided:
-    count, depth, width = (dim.size for dim in panels.dims)
+def _of_panels(panels: SsaTensor, groups: int, bits: int) -> Strided:
+    count, lines, width = (dim.size for dim in panels.dims)
     own = count // groups
-    by_group = (Digit(groups, own * depth * width),) if groups > 1 else ()
-    by_column = (Digit(width, 1), Digit(own, depth * width)) if own > 1 else (Digit(width, 1),)
-    return Strided(panels, (by_group, (Digit(depth, width),), by_column), is_aligned=True)
+    by_group = (Digit(groups, own * lines * width),) if groups > 1 else ()
+    by_column = (Digit(width, 1), Digit(own, lines * width)) if own > 1 else (Digit(width, 1),)
+    matrix = Strided(panels, (by_group, (Digit(lines, width),), by_column), is_aligned=True)
+    return replace(matrix.repeated(steps_per_line(bits)), fields=Fields(bits, 1)) if bits else matrix
 
 
 @dataclass(frozen=True)
 class MatmulProblem:
     """`out[entry, row, column] = epilogue(left[entry, row, :] . right[entry, :, column], captured...)`.
 
-    `lengths` may cut each entry's rows, columns and depth short.
+    `lengths` may cut each entry's rows, columns and depth short. If `by_group` holds scales and zero points, `right`
+    stands for `(right - zero) * scale`.
     """
 
     left: Strided
@@ -71,6 +75,7 @@ class MatmulProblem:
     epilogue: Block | None = None
     captured: Sequence[Strided] = ()
     lengths: Sequence[Strided | None] = (None, None, None)
+    by_group: Sequence[Strided] = ()
 
     @property
     def most_terms(self) -> int:
@@ -82,7 +87,7 @@ class MatmulProblem:
     @classmethod
     def of_linear(cls, low: Lowering, op: ops.FusedLinear, value: Value) -> Self:
         """Each of the layer's groups is an entry."""
-        source, weight, *captured = value.operands
+        source, weight, *_ = value.operands
         windows = Windows.of(low, source, op)
         rows = windows.rows if windows else [dim for dim in low[source].dims if dim not in op.dims]
         depth = _Grouped.of(op.dims, op.groups)
@@ -97,10 +102,14 @@ class MatmulProblem:
             left = Strided.of_indirect(low, indirect, depth.group, rows, depth.own)
         else:
             left = Strided.of_view(depth.split(stored_view(low, source)), depth.group, rows, depth.own)
-        if buffer := low.module.storage.panels_for(value):
-            right = _of_panels(low.load(buffer), op.groups)
-        else:
-            right = Strided.of_view(columns.split(stored_view(low, weight)), columns.group, op.weight_dims, columns.own)
+
+        def matrix(operand: Value) -> Strided:
+            if buffer := low.module.storage.panels_for(value, operand):
+                return _of_panels(low.load(buffer), op.groups, buffer.bits)
+            own_depth = [operand.dims[weight.dims.index(dim)] for dim in op.weight_dims]
+            return Strided.of_view(columns.split(stored_view(low, operand)), columns.group, own_depth, columns.own)
+
+        right, *by_group = map(matrix, op.matrices(value.operands))
         return cls(
             left=left,
             right=right,
@@ -111,7 +120,8 @@ class MatmulProblem:
             depth=_count(low, depth.own),
             op=op,
             epilogue=op.epilogue,
-            captured=[like_result(stored_view(low, each)) for each in captured],
+            captured=[like_result(stored_view(low, each)) for each in op.captured(value.operands)],
+            by_group=[each.repeated(GROUP_SIZE) for each in by_group],
         )
 
     @classmethod

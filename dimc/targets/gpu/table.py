@@ -30,16 +30,14 @@ from dimc.targets.gpu.tiled import depthwise
 from dimc.targets.kernels.regions import is_computable
 from dimc.targets.kernels.table import KernelEntry, Kernels, rules_of, too_few_queries, too_many
 from dimc.targets.lowering.functions import Lowering, LoweringRule
+from dimc.targets.lowering.storage import PanelRules
 from dimc.targets.rules import RULES
 
 _MOST_OPERANDS = 14  # CUDA takes 16 buffers, and each buffer's offset is one of Vulkan's 32 constants.
 _FEWEST_QUERIES = 16
 _PANEL_WIDTH = 64
 _SHORT_SUM = 1024
-
-
-def panel_width(columns: int) -> int:
-    return fitted(columns, _PANEL_WIDTH)
+PANELS = PanelRules(lambda _, columns: fitted(columns, _PANEL_WIDTH))
 
 
 @dataclass(frozen=True)
@@ -86,6 +84,8 @@ class Gpu:
         return self._refuses_result(region.results[0].dtype) or too_many(operands, _MOST_OPERANDS)
 
     def _refuses_linear(self, op: ops.FusedLinear, operands: Sequence[TensorType]) -> str | None:
+        if op.operand_type == "int8":
+            return "the kernel multiplies only floats"
         if op.has_open_rows:
             return "a few more rows cost nothing here"
         return "an argmax is a kernel of its own here" if op.argmax else self._refuses_region(op.epilogue, operands)
@@ -104,7 +104,8 @@ class Gpu:
     def _refuses_attention(self, op: ops.AnyAttention, operands: Sequence[TensorType]) -> str | None:
         if op.key_dim.size > self.largest_head:
             return f"a head has {op.key_dim.size} features, and the kernel takes {self.largest_head}"
-        return self._refuses_result(op.result_type) or too_many(operands, _MOST_OPERANDS)
+        refusals = map(self._refuses_result, [op.result_type, *(each.dtype for each in operands[: op.FACTOR_COUNT])])
+        return next(filter(None, refusals), None) or too_many(operands, _MOST_OPERANDS)
 
     def _refuses_flash_attention(self, op: ops.Attention, operands: Sequence[TensorType]) -> str | None:
         if op.distances:

@@ -42,6 +42,14 @@ def extent(dims: Iterable[DimExpr]) -> Extent:
     return count
 
 
+def _factor(size: Extent) -> int:
+    return size.factor if isinstance(size, Monomial) else size
+
+
+def divided(size: Extent, divisor: int) -> Extent:
+    return Monomial(size.factor // divisor, size.dims) if isinstance(size, Monomial) else size // divisor
+
+
 def row_major(dims: Sequence[DimExpr]) -> dict[DimExpr, Extent]:
     return {dim: extent(dims[axis + 1 :]) for axis, dim in enumerate(dims)}
 
@@ -68,6 +76,11 @@ class View:
     def is_flat(self, dims: Sequence[DimExpr]) -> bool:
         """Whether one stride, the last dim's, goes through all positions of these dims in row-major order."""
         return all(self.strides[outer] == extent([inner]) * self.strides[inner] for outer, inner in pairwise(dims))
+
+    def is_made_of(self, count: int) -> bool:
+        """Whether, if the tensor is cut into runs of `count` elements, the view's contiguous dim takes whole runs."""
+        steps = [extent([dim]) if stride == 1 else stride for dim, stride in self.strides.items() if dim.dimension != 1]
+        return all(_factor(each) % count == 0 for each in (extent(self.tensor.dims), *steps, *self.offsets))
 
     def is_contiguous(self, dims: Sequence[DimExpr]) -> bool:
         """Whether the positions of these dims lie next to each other, in row-major order."""

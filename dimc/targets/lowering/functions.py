@@ -94,6 +94,8 @@ class Lowering:
         self._for_host: Sequence[Value] = ()
         self._state: dict[Buffer, SsaTensor] = {}
         self.work = work.Work()
+        # Tensors in the forms in which kernels read them, so that each form is made once.
+        self.copies: dict[tuple[Ssa, Hashable], SsaTensor] = {}
         self.tuples: dict[Value, Sequence[Slot]] = {}
 
     def __getitem__(self, value: Value) -> SsaTensor:
@@ -133,7 +135,8 @@ class Lowering:
 
     def block(self, block: Block, wanted: Sequence[Value] = (), known: Mapping[Value, Ssa] | None = None) -> list[Ssa]:
         """Lower a block's values, of which the host already has the `known`. Returns the `wanted` on the host."""
-        outside = (self._on_host, self._for_host, self.work)
+        outside = (self._on_host, self._for_host, self.work, self.copies)
+        self.copies = dict(self.copies)
         self.work = work.Work()
         scalars = [each.operands[0] for each in block.values if isinstance(each.op, ops.Bind | ops.Check | ops.Control)]
         self._on_host = {**self._on_host, **(known or {})}
@@ -142,7 +145,7 @@ class Lowering:
             self._lower(value)
         result = self.fetch(wanted)
         self.work.record(self.code, self.module.counters)
-        self._on_host, self._for_host, self.work = outside
+        self._on_host, self._for_host, self.work, self.copies = outside
         return result
 
     def call(self, body: TensorCode, parameters: Sequence[Ssa], result: Ssa, arguments: Sequence[Ssa]) -> Ssa:

@@ -3,13 +3,14 @@
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dimc.format.dtypes import HALVES, Array, numpy_dtype, stored_dtype, stored_itemsize
-from dimc.format.manifest import Panels, ParameterInfo
+from dimc.format.manifest import ParameterInfo
 from dimc.format.mesh import DimShardings
+from dimc.format.panels import Panels, steps_per_line, to_panels
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
@@ -27,31 +28,49 @@ class Buffer:
     members: tuple[str, ...]
     # Such state, an optimiser's above all, takes no space in the file.
     starts_at_zero: bool
+    bits: int = 0  # Of each number in a word, if it holds words.
+
+
+@dataclass(frozen=True)
+class PanelRules:
+    """What a target's linear kernel wants: a panel's width for so many columns, and whether bfloat16s lie in pairs."""
+
+    width: Callable[[ops.FusedLinear, int], int]
+    takes_pairs: Callable[[ops.FusedLinear], bool] = lambda _: False
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """The panels in which a layer wants the parameters that make up one of its matrices."""
+
+    names: tuple[str, ...]
+    layout: Panels
+    groups: int
 
 
 class Storage:
     """Each parameter is stored once. A read-only weight takes the layout of the first linear kernel that reads it."""
 
     def __init__(
-        self,
-        program: Program,
-        given: Mapping[str, Array],
-        panel_width: Callable[[int], int] | None = None,
-        keeps_narrow: bool = True,
+        self, program: Program, given: Mapping[str, Array], rules: PanelRules | None = None, keeps_narrow: bool = True
     ) -> None:
-        """With `keeps_narrow`, a read-only float32 parameter that is `given` in 16 bits stays that narrow."""
+        """With `keeps_narrow`, a read-only float32 parameter that is `given` in 16 bits stays that narrow.
+
+        Without it, no buffer has a narrow type, and so whole numbers in panels are packed into words.
+        """
+        self._rules = rules
         self._keeps_narrow = keeps_narrow
         self.parameters = program.parameters()
         self._given = given
         self.buffers: list[Buffer] = []
         self.places: dict[str, tuple[Buffer, Panels | None]] = {}
-        self._groups: dict[Buffer, int] = {}  # Those of the layer for which its panels were cut.
+        self._panels: dict[_Cut, Buffer] = {}
         written = program.written_parameters()
         for value in program.values():
-            if panel_width and isinstance(value.op, ops.FusedLinear):
-                names, depth_axes = matrix_of(value)
-                if names and len(set(names) - written - set(self.places)) == len(names):
-                    self._add_panels(names, depth_axes, value.op.groups, panel_width)
+            for matrix in value.op.matrices(value.operands) if isinstance(value.op, ops.FusedLinear) else ():
+                cut = self._cut(value, matrix)
+                if cut and len({name for name in cut.names if name not in self.places} - written) == len(cut.names):
+                    self._add_panels(cut)
         for name in self.parameters:
             if name not in self.places:
                 shape = tuple(max(size, 1) for size in self.shape(name))
@@ -60,52 +79,63 @@ class Storage:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(dim.size for dim in self.parameters[name].dims)
 
-    def _add_buffer(self, members: tuple[str, ...], shape: tuple[int, ...], mutable: bool) -> Buffer:
-        dtype = self.parameters[members[0]].dtype
-        given = {self._given[name].dtype.name for name in members}
-        if self._keeps_narrow and not mutable and dtype == "float32" and given in ({"float16"}, {"bfloat16"}):
-            dtype = str(given.pop())
-        # IREE makes symbols of these names by replacing punctuation, so only the number keeps them apart.
+    def _given_dtype(self, names: Sequence[str]) -> str | None:
+        dtype, *others = {self._given[name].dtype.name for name in names}
+        return None if others else str(dtype)
+
+    def _read_only_dtype(self, names: Sequence[str]) -> str:
+        dtype = self.parameters[names[0]].dtype
+        given = self._given_dtype(names)
+        return given if given in HALVES and self._keeps_narrow and dtype == "float32" else dtype
+
+    def _add_buffer(self, members: tuple[str, ...], shape: tuple[int, ...], mutable: bool, bits: int = 0) -> Buffer:
+        dtype = self.parameters[members[0]].dtype if mutable else self._read_only_dtype(members)
         is_zero = mutable and not np.ascontiguousarray(self._given[members[0]]).view(np.uint8).any()
-        self.buffers.append(Buffer(f"{len(self.buffers)}.{members[0]}", shape, dtype, mutable, members, is_zero))
+        # IREE makes symbols of these names by replacing punctuation, so only the number keeps them apart.
+        name = f"{len(self.buffers)}.{members[0]}"
+        self.buffers.append(Buffer(name, shape, "int32" if bits else dtype, mutable, members, is_zero, bits))
         return self.buffers[-1]
 
-    def _add_panels(
-        self, names: tuple[str, ...], depth_axes: tuple[int, ...], groups: int, panel_width: Callable[[int], int]
-    ) -> None:
-        depth = math.prod(self.shape(names[0])[axis] for axis in depth_axes)
-        columns = [math.prod(self.shape(name)) // depth for name in names]
-        width = panel_width(sum(columns) // groups)
-        if groups > 1 and sum(columns) // groups % width:  # A panel would reach into the next group.
-            return
-        buffer = self._add_buffer(names, (-(-sum(columns) // width), depth, width), mutable=False)
-        self._groups[buffer] = groups
-        for position, name in enumerate(names):
-            self.places[name] = buffer, Panels(width, depth_axes, sum(columns[:position]))
-
-    def panels_for(self, linear: Value) -> Buffer | None:
-        """The buffer that holds this layer's weight just as its kernel wants it, if there is one."""
-        names, depth_axes = matrix_of(linear)
-        buffer, panels = self.places[names[0]] if names else (None, None)
-        if not buffer or not panels or not isinstance(linear.op, ops.FusedLinear):
+    def _cut(self, linear: Value, matrix: Value) -> _Cut | None:
+        op = linear.op
+        assert isinstance(op, ops.FusedLinear)
+        weight = linear.operands[1]
+        depth_axes = tuple(map(weight.dims.index, op.weight_dims))
+        if not self._rules or not (names := _side_by_side(matrix, depth_axes)):
             return None
-        is_alike = (buffer.members, panels.depth_axes, self._groups[buffer]) == (names, depth_axes, linear.op.groups)
-        return buffer if is_alike else None
+        columns = math.prod(dim.size for dim in weight.type.without(op.weight_dims)) // op.groups
+        width = self._rules.width(op, columns)
+        if op.groups > 1 and columns % width:  # A panel would reach into the next group.
+            return None
+        bits = 0
+        if self._given_dtype(names) == "int8":
+            bits = 8 if not self._keeps_narrow or (matrix is weight and op.operand_type == "int8") else 0
+            bits = 4 if matrix is weight and op.has_group_scales else bits
+        elif self._read_only_dtype(names) == "bfloat16" and self._rules.takes_pairs(op):
+            bits = 16
+        return _Cut(names, Panels(width, depth_axes, 0, bits), op.groups)
+
+    def _add_panels(self, cut: _Cut) -> None:
+        layout = cut.layout
+        depth = math.prod(self.shape(cut.names[0])[axis] for axis in layout.depth_axes)
+        columns = [math.prod(self.shape(name)) // depth for name in cut.names]
+        shape = (-(-sum(columns) // layout.width), -(-depth // steps_per_line(layout.bits)), layout.width)
+        self._panels[cut] = self._add_buffer(cut.names, shape, mutable=False, bits=layout.bits)
+        for position, name in enumerate(cut.names):
+            self.places[name] = self._panels[cut], replace(layout, first_column=sum(columns[:position]))
+
+    def panels_for(self, linear: Value, matrix: Value) -> Buffer | None:
+        """The buffer that holds one of this layer's matrices just as its kernel wants it, if there is one."""
+        cut = self._cut(linear, matrix)
+        return self._panels.get(cut) if cut else None
 
     def contents(self, buffer: Buffer, weights: Mapping[str, Array]) -> Array:
-        dtype = numpy_dtype(stored_dtype(buffer.dtype))
         _, layout = self.places[buffer.members[0]]
-        if not layout:
-            value = weights[buffer.members[0]]
-            return np.asarray(value if value.size else np.zeros(buffer.shape), dtype, order="C")
-        count, depth, width = buffer.shape
-        matrix = np.zeros((depth, count * width), dtype)
-        for name in buffer.members:
-            _, layout = self.places[name]
-            assert layout
-            piece = np.moveaxis(weights[name], layout.depth_axes, range(len(layout.depth_axes))).reshape(depth, -1)
-            matrix[:, layout.first_column : layout.first_column + piece.shape[1]] = piece
-        return np.ascontiguousarray(matrix.reshape(depth, count, width).swapaxes(0, 1))
+        if layout:
+            return to_panels([weights[name] for name in buffer.members], layout, _number_type(buffer))
+        value = weights[buffer.members[0]]
+        dtype = numpy_dtype(stored_dtype(buffer.dtype))
+        return np.asarray(value if value.size else np.zeros(buffer.shape), dtype, order="C")
 
     def total_bytes(self) -> int:
         return sum(math.prod(each.shape) * stored_itemsize(each.dtype) for each in self.buffers)
@@ -116,15 +146,19 @@ class Storage:
                 name=name,
                 dims=[_name_before_sharding(dim) for dim in self.parameters[name].dims],
                 shape=weights[name].shape,
-                dtype=buffer.dtype,
+                dtype=_number_type(buffer),
                 mutable=buffer.mutable,
                 buffer=buffer.name,
                 panels=panels,
-                crc32=zlib.crc32(np.asarray(weights[name], numpy_dtype(buffer.dtype)).tobytes()),
+                crc32=zlib.crc32(np.asarray(weights[name], numpy_dtype(_number_type(buffer))).tobytes()),
                 cuts=cuts.get(name) or [None] * weights[name].ndim,
             )
             for name, (buffer, panels) in sorted(self.places.items())
         ]
+
+
+def _number_type(buffer: Buffer) -> str:
+    return {0: buffer.dtype, 16: "bfloat16"}.get(buffer.bits, "int8")
 
 
 def _name_before_sharding(dim: DimExpr) -> str:
@@ -139,14 +173,11 @@ def as_stored(value: Value) -> Value:
     return value
 
 
-def matrix_of(linear: Value) -> tuple[tuple[str, ...], tuple[int, ...]]:
-    """The parameters that lie side by side in a layer's weight (none, if it is computed), and their contracted axes."""
-    assert isinstance(linear.op, ops.FusedLinear)
-    weight = linear.operands[1]
-    depth_axes = tuple(map(weight.dims.index, linear.op.weight_dims))
-    pieces = [weight := as_stored(weight)]
+def _side_by_side(matrix: Value, depth_axes: tuple[int, ...]) -> tuple[str, ...]:
+    """The parameters that make up a layer's matrix; none, if it is computed."""
+    pieces = [weight := as_stored(matrix)]
     if isinstance(weight.op, ops.Concat) and len(weight.dims) == 2 and depth_axes == (0,):
         side_by_side = all(piece.dims[1] == part for piece, part in zip(weight.operands, weight.op.parts, strict=True))
         pieces = [as_stored(piece) for piece in weight.operands] if side_by_side else pieces
     names = tuple(piece.op.name for piece in pieces if isinstance(piece.op, ops.ReadParameter))
-    return (names if len(names) == len(pieces) else ()), depth_axes
+    return names if len(names) == len(pieces) else ()

@@ -3,13 +3,15 @@
 import typing
 from collections.abc import Callable, Mapping, Sequence
 
+from dimc.format.panels import steps_per_line
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Op, Value
 from dimc.ir.types import Scalar
 from dimc.targets.emit.code import Ssa
-from dimc.targets.emit.mlir_types import F32
+from dimc.targets.emit.mlir_types import F32, element_type
 from dimc.targets.emit.tensors import SsaTensor, TensorCode
+from dimc.targets.emit.words import from_field
 from dimc.targets.lowering.functions import Lowering, LoweringRule
 from dimc.targets.lowering.storage import as_stored
 
@@ -60,15 +62,21 @@ def reader(low: Lowering, value: Value) -> Callable[[Mapping[DimExpr, Ssa]], Ssa
     buffer, panels = low.module.storage.places[origin.name]
     stored = low.load(buffer)
 
-    def place(at: Mapping[DimExpr, Ssa]) -> list[Ssa]:
-        if not panels:
-            return [at[dim] for dim in value.dims]
-        depth_dims = [value.dims[axis] for axis in panels.depth_axes]
-        column = code.flat_position(value.type.without(depth_dims), at.__getitem__) + panels.first_column
-        return [column // panels.width, code.flat_position(depth_dims, at.__getitem__), column % panels.width]
+    def as_value(element: Ssa) -> Ssa:
+        return element if buffer.dtype == value.dtype else element.convert("arith.extf", F32)
+
+    if not panels:
+        return lambda at: as_value(code.element(stored, [at[dim] for dim in value.dims]))
+    depth_dims = [value.dims[axis] for axis in panels.depth_axes]
 
     def read(at: Mapping[DimExpr, Ssa]) -> Ssa:
-        element = code.element(stored, place(at))
-        return element if buffer.dtype == value.dtype else element.convert("arith.extf", F32)
+        column = code.flat_position(value.type.without(depth_dims), at.__getitem__) + panels.first_column
+        step = code.flat_position(depth_dims, at.__getitem__)
+        place = [column // panels.width, step // steps_per_line(panels.bits), column % panels.width]
+        if not panels.bits:
+            return as_value(code.element(stored, place))
+        number = from_field(code.element(stored, place), step, panels.bits)
+        narrowing = "arith.fptosi" if value.dtype == "int8" else "arith.truncf"
+        return number if value.dtype == "float32" else number.convert(narrowing, element_type(value.dtype))
 
     return read

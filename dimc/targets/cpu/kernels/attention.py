@@ -11,8 +11,9 @@ from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.ir.ops.attention import KEY_RANGE, ROWS
 from dimc.targets.cpu.kernels.kernel import STACK_BYTES, Kernel, Memory
+from dimc.targets.cpu.kernels.linear.narrow_inputs import NarrowOutput
 from dimc.targets.cpu.kernels.places import factor_view, start_of
-from dimc.targets.cpu.kernels.query_tile import BLOCK_KEYS, HeadMatrix, QueryTile, RelativeBuffers
+from dimc.targets.cpu.kernels.query_tile import BLOCK_KEYS, HeadMatrix, PairedFactors, QueryTile, RelativeBuffers
 from dimc.targets.cpu.kernels.scheduling import worker_count
 from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction, captured_view
 from dimc.targets.cpu.machine import Machine, RegisterTile
@@ -20,7 +21,7 @@ from dimc.targets.emit.code import Size, Ssa
 from dimc.targets.emit.summation import LONGEST_DEPTH, most_terms
 from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.kernels.softmax import LOG2_E
-from dimc.targets.kernels.views import Extent, row_major, view_of
+from dimc.targets.kernels.views import Extent, View, divided, row_major, view_of
 from dimc.targets.lowering.functions import Lowering
 from dimc.targets.lowering.work import Amount
 
@@ -37,6 +38,8 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
     tile = machine.attention_tile()
     heads = value.dims[1:-1]
     named = op.named(value.operands)
+    can_pair = op.key_dim.size % 2 == 0 and op.value_dim.size % machine.lanes == 0 and not op.distances
+    pairs = machine.dot_product(16) if op.operand_type == "bfloat16" and can_pair else None
     (batch,) = named["key_count"].dims
     head_count = math.prod(dim.size for dim in heads)
     full_blocks = host.index(host.width(op.queries)).ceildiv(_BLOCK_QUERIES)
@@ -65,6 +68,10 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
         return matrix
 
     def factor(name: str, tokens: DimExpr, start: Size, features: DimExpr) -> _ByHead:
+        if pairs:
+            view, words = _in_pairs(low, named[name], features)
+            first = kernel.input_in_pairs(view.tensor) + kernel.offset(view.offsets)
+            return by_head(first, view.strides, tokens, start, words)
         view = factor_view(low, view_of(low, named[name]), op)
         return by_head(start_of(kernel, view), view.strides, tokens, start, features)
 
@@ -78,11 +85,13 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
 
         return of_head
 
+    result = kernel.output(value.dims, value.dtype)
+    narrow = NarrowOutput.if_wanted(kernel, value, value.dims)
     matrices = [
         factor("query", op.queries, query_start, op.key_dim),
         factor("key", op.keys, key_start, op.key_dim),
         factor("value", op.keys, key_start, op.value_dim),
-        by_head(kernel.output(value.dims), row_major(value.dims), op.queries, query_start, op.value_dim),
+        by_head(result, row_major(value.dims), op.queries, query_start, op.value_dim),
     ]
     captured = [*map(by_position, op.captured(value.operands))]
     bounds = {name: by_position(named[name]) for name in KEY_RANGE if name in named}
@@ -95,6 +104,8 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
     lines = [op.key_dim.size, op.value_dim.size]
     if op.distances:
         lines += [op.key_dim.size, BLOCK_KEYS + tile.width]
+    if pairs:
+        lines.append(-(-BLOCK_KEYS // 2 * op.value_dim.size // tile.width))
     is_long = most_terms([op.padded[1]]) > LONGEST_DEPTH
     if is_long:
         lines.append(op.value_dim.size)
@@ -108,6 +119,7 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
     first = block * _BLOCK_QUERIES
     end = (first + _BLOCK_QUERIES).min(query_count)
     first_head, end_head = (each * head_count // kernel.size(groups) for each in (group, group + 1))
+    scale = op.scale * LOG2_E if op.is_plain else op.scale
 
     def attend(tile: RegisterTile, head: Ssa, top: Ssa, count: Ssa) -> None:
         queries, keys, values, out = (each(head) for each in matrices)
@@ -123,22 +135,39 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
             function=None if op.is_plain else ScoreFunction(op.score, [each(head) for each in captured]),
             relative=RelativeBuffers(buffers[2], table(head), distances, offset, buffers[3]) if op.distances else None,
             operand_type=op.operand_type,
+            pairs=PairedFactors(pairs, scale, buffers[2]) if pairs else None,
             following=[each((head + 1).min(end_head - 1)) for each in matrices],
         )
-        own.load_queries(queries, own.queries, op.scale * LOG2_E if op.is_plain else op.scale)
+        own.load_queries(queries, own.queries, 1 if pairs else scale)
         if own.relative:
             own.load_queries(relative_queries(head), own.relative.queries, 1)
         own.attend(keys, values, key_count, {name: each(head) for name, each in bounds.items()})
         own.store(out)
+        if narrow:
+            with kernel.loop(top, top + count) as query:
+                narrow.write(out.at(query, 0), out.at(query, 0).offset, out.features)
 
     with kernel.loop(first_head, end_head) as head, kernel.loop(first, end, tile.width) as top:
         count = (end - top).min(tile.width)
-        narrow = tile.lanes if tile.lanes >= _WIDE_LANES else 0
-        with kernel.when(count.compare("gt", narrow)):
+        few = tile.lanes if tile.lanes >= _WIDE_LANES else 0
+        with kernel.when(count.compare("gt", few)):
             attend(tile, head, top, count)
-        if narrow:
-            with kernel.when(count.compare("le", narrow)):
+        if few:
+            with kernel.when(count.compare("le", few)):
                 attend(dataclasses.replace(tile, vectors=1), head, top, count)
     products = op.key_dim.size * (1 + len(op.distances)) + op.value_dim.size
     # As if all rows were alike, and a mask hid half of the keys.
-    return kernel.dispatch(grid, Amount(products * (1 if bounds else 2), [op.queries, op.keys, *heads], per=batch))
+    flops = Amount(products * (1 if bounds else 2), [op.queries, op.keys, *heads], per=batch)
+    written = kernel.dispatch(grid, flops)
+    return narrow.keep_for(written) if narrow else written
+
+
+def _in_pairs(low: Lowering, factor: Value, features: DimExpr) -> tuple[View, DimExpr]:
+    """A view in words of two bfloat16s, and the dim that stands for the features there."""
+    view = view_of(low, factor)
+    if view.strides[features] != 1 or not view.is_made_of(2):
+        view = View.whole(low.code.arrange(low[factor], [*factor.type.without([features]), features]))
+    words = DimExpr(features.size // 2)
+    strides = {dim: divided(stride, 2) for dim, stride in view.strides.items() if dim != features} | {words: 1}
+    offsets = tuple(divided(each, 2) for each in view.offsets)
+    return View(low.code.convert(view.tensor, "bfloat16"), strides, offsets), words

@@ -5,7 +5,7 @@ blocks through an online softmax.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dimc.ir import ops
 from dimc.ir.graph import Value
@@ -13,13 +13,14 @@ from dimc.ir.ops.attention import KEY_RANGE
 from dimc.targets.cpu.kernels.functions import exp2
 from dimc.targets.cpu.kernels.gather import tabulated
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
-from dimc.targets.cpu.kernels.places import factor_view, located
+from dimc.targets.cpu.kernels.linear.narrow_inputs import NarrowOutput
+from dimc.targets.cpu.kernels.places import located
 from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction, captured_view
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.emit.code import Size, Ssa
 from dimc.targets.emit.host import product
 from dimc.targets.emit.mlir_types import F32
-from dimc.targets.emit.rounding import rounded
+from dimc.targets.emit.rounding import needs_rounding, rounded
 from dimc.targets.emit.summation import most_terms
 from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.kernels.gathered import Indirect
@@ -64,7 +65,7 @@ def lower(machine: Machine, low: Lowering, op: ops.DecodeAttention, value: Value
         view = found.view if (found := indirect[name]) else view_of(low, operand)
         if not found and view.strides[features[name]] != 1:
             view = View.whole(host.arrange(low[operand], [*operand.type.without([features[name]]), features[name]]))
-        return factor_view(low, view, op)
+        return view
 
     factors = {name: contiguous(name) for name in features}
     limits = {name: view_of(low, named[name]) for name in ("key_count", *KEY_RANGE) if name in named}
@@ -74,6 +75,7 @@ def lower(machine: Machine, low: Lowering, op: ops.DecodeAttention, value: Value
 
     kernel = Kernel(low, machine, "prefix_attention")
     out = kernel.output(value.dims)
+    narrow = NarrowOutput.if_wanted(kernel, value, value.dims)
     scores = kernel.stack(_BLOCK_KEYS)
     has_spans = most_terms([op.keys]) > _SPAN_KEYS and op.value_dim.size <= _WIDEST_SPAN_SUMS
     earlier = kernel.stack(op.value_dim.size + machine.lanes) if has_spans else None
@@ -86,6 +88,8 @@ def lower(machine: Machine, low: Lowering, op: ops.DecodeAttention, value: Value
 
         def vectors(name: str) -> _Rows:
             (start,) = by_key([factors[name]])
+            if needs_rounding(start.memory.dtype, op):  # As it is loaded, since a copy would be of the whole cache.
+                start = replace(start, memory=replace(start.memory, rounded_to=op.operand_type))
             if not (found := indirect[name]):
                 return _Rows(start, features[name].size, None, 0)
             (frames,) = by_key([View.whole(tabulated(machine, low, found.table))])
@@ -99,8 +103,11 @@ def lower(machine: Machine, low: Lowering, op: ops.DecodeAttention, value: Value
             kernel, op, function, query.start.memory, keys, values, out + number * values.features, scores, earlier
         )
         own.attend(bounds.get("first_key", 0), bounds.get("end_key", count).min(count), count.compare("gt", 0))
+        if narrow:
+            narrow.write(own.out, number * values.features, values.features)
     flops = Amount(2 * (op.key_dim.size + op.value_dim.size), [*rows, op.keys])
-    return kernel.dispatch([queries.ceildiv(together)], flops)
+    written = kernel.dispatch([queries.ceildiv(together)], flops)
+    return narrow.keep_for(written) if narrow else written
 
 
 @dataclass(frozen=True)

@@ -45,32 +45,40 @@ class Memory:
         return f"{self.memref}[{self.memref.code.index(self.offset)}]"
 
     def scalar(self) -> Ssa:
-        return self.memref.code.value(f"memref.load {self._place()} : {self.memref.type}", self.memref.element)
+        """Like a vector, a narrow number is widened to float32."""
+        stored = self.memref.code.value(f"memref.load {self._place()} : {self.memref.type}", self.memref.element)
+        return _widened(stored, self.dtype)
 
     def set_scalar(self, value: Ssa) -> None:
-        self.memref.code.line(f"memref.store {value}, {self._place()} : {self.memref.type}")
+        self.memref.code.line(f"memref.store {self._narrowed(value)}, {self._place()} : {self.memref.type}")
 
     def vector(self, mask: Ssa | None = None) -> Ssa:
-        """The lanes that `mask` turns off are not read, and hold 0. Narrow weights are widened, and take no mask."""
-        return rounded(self._loaded(mask), self.rounded_to)
+        """The lanes that `mask` turns off are not read, and hold 0."""
+        return rounded(_widened(self._loaded(mask), self.dtype), self.rounded_to)
 
     def _loaded(self, mask: Ssa | None) -> Ssa:
         code = self.memref.code
         type = vector(self.lanes, self.memref.element)
-        if mask is None or self.dtype in _NARROW:
-            stored = code.value(f"vector.load {self._place()} : {self.memref.type}, {type}", type)
-            return _widened(stored, self.dtype) if self.dtype in _NARROW else stored
+        if mask is None:
+            return code.value(f"vector.load {self._place()} : {self.memref.type}, {type}", type)
         operands = f"{self._place()}, {mask}, {code.constant(0, type)}"
         return code.value(f"vector.maskedload {operands} : {self.memref.type}, {mask.type}, {type} into {type}", type)
 
     def set_vector(self, value: Ssa, mask: Ssa | None = None) -> None:
         code = self.memref.code
+        value = self._narrowed(value)
         if mask is None:
             code.line(f"vector.store {value}, {self._place()} : {self.memref.type}, {value.type}")
         else:
             code.line(
                 f"vector.maskedstore {self._place()}, {mask}, {value} : {self.memref.type}, {mask.type}, {value.type}"
             )
+
+    def _narrowed(self, value: Ssa) -> Ssa:
+        """The value has been rounded already."""
+        if self.dtype != "bfloat16":
+            return value
+        return value.convert("arith.bitcast", I32).call("arith.shrui", 16).convert("arith.trunci", I16)
 
     def prefetch(self, count: int = 1) -> None:
         """Ask for `count` elements in the second-level cache. They may lie outside the buffer."""
@@ -80,6 +88,8 @@ class Memory:
 
 
 def _widened(bits: Ssa, dtype: str) -> Ssa:
+    if dtype not in _NARROW:
+        return bits
     if dtype == "int8":
         return bits.convert("arith.sitofp", F32)
     if dtype == "float16":
@@ -97,33 +107,48 @@ class Kernel(KernelCode):
     def __init__(self, low: Lowering, machine: Machine, name: str) -> None:
         super().__init__(low, name)
         self.machine = machine
-        self._inputs: dict[Ssa, tuple[SsaTensor, Ssa, Memory]] = {}
-        self._outputs: list[tuple[TensorType, Ssa]] = []
+        self._inputs: dict[tuple[Ssa, str], tuple[SsaTensor, Ssa, Memory]] = {}
+        self._outputs: list[tuple[TensorType, Ssa, Memory]] = []
+        self._written: dict[Ssa, SsaTensor] = {}
         self._overwritten: SsaTensor | None = None
         self._read: dict[Ssa, SsaTensor] = {}
         self._allocations: list[str] = []
 
     def input(self, tensor: SsaTensor) -> Memory:
+        return self._input(tensor, tensor.dtype, 1)
+
+    def input_in_pairs(self, tensor: SsaTensor) -> Memory:
+        """A tensor of 16-bit numbers, as int32 words."""
+        return self._input(tensor, "int32", 2)
+
+    def _input(self, tensor: SsaTensor, dtype: str, together: int) -> Memory:
         self._read[tensor.ssa] = tensor
         tensor = tensor.backing or tensor  # Cutting it out could be a copy.
-        if tensor.ssa not in self._inputs:
-            self._inputs[tensor.ssa] = tensor, *self._bind(tensor.dims, tensor.dtype)
-        return self._inputs[tensor.ssa][2]
+        if (tensor.ssa, dtype) not in self._inputs:
+            self._inputs[tensor.ssa, dtype] = tensor, *self._bind(self._count(tensor.dims) // together, dtype)
+        return self._inputs[tensor.ssa, dtype][2]
+
+    def _count(self, dims: Sequence[DimExpr]) -> Size:
+        return product(map(self.low.code.width, dims))
 
     def output(self, dims: Sequence[DimExpr], dtype: str = "float32") -> Memory:
-        binding, memory = self._bind(dims, dtype)
-        self._outputs.append((TensorType(tuple(dims), dtype), binding))
+        binding, memory = self._bind(self._count(dims), dtype)
+        self._outputs.append((TensorType(tuple(dims), dtype), binding, memory))
         return memory
 
+    def written(self, output: Memory) -> SsaTensor:
+        """What an output has become by the dispatch."""
+        return self._written[output.memref]
+
     def overwriting(self, tensor: SsaTensor) -> Memory:
-        """The only output, in the place of an input that nothing else needs."""
+        """The first output, in the place of an input that nothing else needs."""
         self._overwritten = tensor
         return self.input(tensor)
 
-    def _bind(self, dims: Sequence[DimExpr], dtype: str) -> tuple[Ssa, Memory]:
+    def _bind(self, elements: Size, dtype: str) -> tuple[Ssa, Memory]:
         binding = self.fresh(BINDING)
         type = memref(None, _NARROW.get(dtype) or element_type(dtype))
-        count = self.size(product(map(self.low.code.width, dims)))
+        count = self.size(elements)
         text = f"stream.binding.subspan {binding}[{self.index(0)}] : !stream.binding -> {type}{{{count}}}"
         return binding, Memory(self.value(text, type), self.machine.lanes, dtype=dtype)
 
@@ -173,21 +198,23 @@ class Kernel(KernelCode):
         counts = listed(map(host.index, [grid[0] * _CLAIM, *grid[1:], 1, 1][:3]))
         tensors = [tensor for tensor, _, _ in self._inputs.values()]
         read = read or [Amount(stored_itemsize(each.dtype), each.dims) for each in self._read.values()]
-        outputs: Sequence[SsaTensor | TensorType] = [type for type, _ in self._outputs]
-        if self._overwritten:
-            outputs = [self._overwritten]
-        self.low.work.add(name, [flops], [*read, floats(outputs[0].dims)])
+        outputs: list[SsaTensor | TensorType] = [*filter(None, [self._overwritten])]
+        outputs += [type for type, _, _ in self._outputs]
+        self.low.work.add(name, [flops], [*read, Amount(stored_itemsize(outputs[0].dtype), outputs[0].dims)])
         types = [host.shaped_type(each.dims, each.dtype) for each in tensors] + [INDEX] * len(self._sizes)
         results = [host.fresh(host.type_of(each.dims, each.dtype)) for each in outputs]
         tie = f"{self._overwritten} as " if self._overwritten else ""
         signature = f"({listed(types)}) -> ({tie}{listed(host.shaped_type(each.dims, each.dtype) for each in outputs)})"
         operands = listed([*tensors, *self._sizes])
         host.line(f"{listed(results)} = flow.dispatch @{name}::@{name}[{counts}]({operands}) : {signature}")
-        return SsaTensor(results[0], outputs[0].dims, outputs[0].dtype)
+        written = [SsaTensor(result, each.dims, each.dtype) for result, each in zip(results, outputs, strict=True)]
+        fresh = written[1:] if self._overwritten else written
+        self._written = {memory.memref: each for (_, _, memory), each in zip(self._outputs, fresh, strict=True)}
+        return written[0]
 
     def _finish(self) -> str:
         arguments = [*(binding for _, binding, _ in self._inputs.values()), *self._sizes.values()]
-        arguments += [binding for _, binding in self._outputs]
+        arguments += [binding for _, binding, _ in self._outputs]
         work = self.lines
         self.lines = []
         with self.when((self.value("stream.dispatch.workgroup.id[0] : index", INDEX) % _CLAIM).compare("eq", 0)):

@@ -11,7 +11,7 @@ from dimc.ir import ops
 from dimc.ir.dims import DimExpr, unique
 from dimc.ir.graph import Value
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
-from dimc.targets.cpu.kernels.linear import outer_product
+from dimc.targets.cpu.kernels.linear.k_blocks import outer_product
 from dimc.targets.cpu.kernels.places import factor_view, located, offsets
 from dimc.targets.cpu.machine import Machine, RegisterTile
 from dimc.targets.emit.code import Size, Ssa

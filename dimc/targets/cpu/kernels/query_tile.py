@@ -8,13 +8,14 @@ length. The score function is applied to a block's scores while those are on the
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from dimc.targets.cpu.dot_products import DotProduct, reinterpreted
 from dimc.targets.cpu.kernels.functions import exp2
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
-from dimc.targets.cpu.kernels.linear import outer_product
+from dimc.targets.cpu.kernels.linear.k_blocks import outer_product
 from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction
 from dimc.targets.cpu.machine import RegisterTile
 from dimc.targets.emit.code import Size, Ssa, listed
-from dimc.targets.emit.mlir_types import I1, vector
+from dimc.targets.emit.mlir_types import F32, I1, I16, I32, vector
 from dimc.targets.emit.rounding import rounded
 from dimc.targets.kernels.memo import memoized
 from dimc.targets.kernels.softmax import FIRST_MAXIMUM, KEY_SPAN, LOG2_E
@@ -46,6 +47,15 @@ class RelativeBuffers:
 
 
 @dataclass(frozen=True)
+class PairedFactors:
+    """q, k and v hold words of two bfloat16 features, and the weights become words of two keys."""
+
+    dot: DotProduct
+    scale: float  # It follows the product, since the queries stay as they are.
+    values: Memory  # For each pair of the block's keys, a word for each feature.
+
+
+@dataclass(frozen=True)
 class QueryTile:
     """Works on `count` queries from `top` on. Each buffer is made of lines with one lane per query."""
 
@@ -60,11 +70,19 @@ class QueryTile:
     function: ScoreFunction | None  # Without one, the queries are scaled so that the scores are powers of 2.
     relative: RelativeBuffers | None
     operand_type: str
+    pairs: PairedFactors | None
     following: Sequence[HeadMatrix]  # The next head's.
 
     def line(self, buffer: Memory, number: Size) -> list[Memory]:
         start = buffer + number * self.tile.width
         return [start + offset for offset in range(0, self.tile.width, self.tile.lanes)]
+
+    @property
+    def dot(self) -> DotProduct | None:
+        return self.pairs.dot if self.pairs else None
+
+    def result_features(self, values: HeadMatrix) -> int:
+        return values.features * (2 if self.pairs else 1)
 
     def query(self, lane: Size) -> Ssa:
         """Spare lanes repeat the last query."""
@@ -77,11 +95,12 @@ class QueryTile:
         width = self.tile.width
         whole = queries.features // lanes * lanes if queries.feature_stride == 1 else 0
         with kernel.loop(0, width, lanes) as lane, kernel.loop(0, whole, lanes) as feature:
-            square = [queries.at(self.query(lane + step), feature).vector() * scale for step in range(lanes)]
+            square = [_as_float(queries.at(self.query(lane + step), feature).vector()) * scale for step in range(lanes)]
             for step, each in enumerate(kernel.transposed(square)):
                 (lines + (feature + step) * width + lane).set_vector(each)
         with kernel.loop(0, width) as lane, kernel.loop(whole, queries.features) as feature:
-            (lines + feature * width + lane).set_scalar(queries.at(self.query(lane), feature).scalar() * scale)
+            element = _as_float(queries.at(self.query(lane), feature).scalar())
+            (lines + feature * width + lane).set_scalar(element * scale)
 
     @memoized
     def store(self, out: HeadMatrix) -> None:
@@ -93,9 +112,10 @@ class QueryTile:
             square = [(self.sums + (feature + step) * width + lane).vector() for step in range(lanes)]
             # Backwards, so that the last query overwrites the spare lanes.
             for step, each in reversed([*enumerate(kernel.transposed(square))]):
-                out.at(self.query(lane + step), feature).set_vector(each)
+                out.at(self.query(lane + step), feature).set_vector(rounded(each, out.memory.dtype))
         with kernel.loop(0, self.count) as lane, kernel.loop(whole, out.features) as feature:
-            out.at(self.top + lane, feature).set_scalar((self.sums + feature * width + lane).scalar())
+            total = (self.sums + feature * width + lane).scalar()
+            out.at(self.top + lane, feature).set_scalar(rounded(total, out.memory.dtype))
 
     def power(self, score: Ssa, largest: Ssa) -> Ssa:
         """The score is scaled only now, since a mask may be as low as a float can be."""
@@ -132,7 +152,7 @@ class QueryTile:
         else:
             state = self.sum_keys(keys, values, first_key, end_key, largest, prefetch_stride)
         factors = [key_count.compare("gt", 0).select(kernel.splat(1) / total, 0) for total in state[vectors:]]
-        with kernel.loop(0, values.features) as feature:
+        with kernel.loop(0, self.result_features(values)) as feature:
             for place, factor in zip(self.line(self.sums, feature), factors, strict=True):
                 place.set_vector(place.vector() * factor)
 
@@ -148,7 +168,7 @@ class QueryTile:
         """Fill `sums` for these keys. Returns the largest scores so far, and then the totals of these keys' weights."""
         kernel = self.kernel
         vectors = self.tile.vectors
-        with kernel.loop(0, values.features) as feature:
+        with kernel.loop(0, self.result_features(values)) as feature:
             for place in self.line(self.sums, feature):
                 place.set_vector(kernel.splat(0))
 
@@ -158,12 +178,17 @@ class QueryTile:
             totals = carried[vectors:]
             new_largest = self.score(keys, first, count, largest, prefetch_stride)
             decays = [self.power(old, new) for old, new in zip(largest, new_largest, strict=True)]
-            totals = self.exponentiate(count, new_largest, [*map(Ssa.__mul__, totals, decays)])
-            whole = values.features - values.features % self.tile.rows
+            exponentiate = self.exponentiate_pairs if self.pairs else self.exponentiate
+            totals = exponentiate(count, new_largest, [*map(Ssa.__mul__, totals, decays)])
+            features = self.result_features(values)
+            of_block = replace(values, memory=values.at(first, 0))
+            if self.pairs:
+                of_block = self.pair_keys(of_block, count, self.pairs.values)
+            whole = features - features % self.tile.rows
             with kernel.loop(0, whole, self.tile.rows) as feature:
-                self.add_values(values, first, count, [feature + row for row in range(self.tile.rows)], decays)
-            if whole < values.features:
-                self.add_values(values, first, count, range(whole, values.features), decays)
+                self.add_values(of_block, count, [feature + row for row in range(self.tile.rows)], decays)
+            if whole < features:
+                self.add_values(of_block, count, range(whole, features), decays)
             return [*new_largest, *totals]
 
         return kernel.fori_loop(first_key, end_key, BLOCK_KEYS, [*largest, *[kernel.splat(0)] * vectors], block)
@@ -190,7 +215,7 @@ class QueryTile:
             span = start.max(first_key), (start + KEY_SPAN).min(end_key)
             new_state = own.sum_keys(keys, values, *span, state[:vectors], prefetch_stride)
             decays = [*map(self.power, state[:vectors], new_state[:vectors])]
-            with kernel.when(is_later), kernel.loop(0, values.features) as feature:
+            with kernel.when(is_later), kernel.loop(0, self.result_features(values)) as feature:
                 lines = self.line(self.sums, feature), self.line(span_sums, feature)
                 for place, addend, decay in zip(*lines, decays, strict=True):
                     place.set_vector(place.vector().fma(decay, addend.vector()))
@@ -257,11 +282,12 @@ class QueryTile:
 
             def step(feature: Ssa, totals: Sequence[Ssa]) -> list[Ssa]:
                 scalars = [keys.at(each, feature) for each in tokens]
-                return outer_product(tile, scalars, queries + feature * tile.width, totals)
+                return outer_product(tile, scalars, queries + feature * tile.width, totals, self.dot)
 
             best = list(so_far)
             scores = kernel.fori_loop(0, keys.features, 1, [kernel.splat(0)] * (tile.rows * tile.vectors), step)
-            for position, score in enumerate(scores):
+            for position, product in enumerate(scores):
+                score = product * self.pairs.scale if self.pairs else product
                 (lines + top * tile.width + position * tile.lanes).set_vector(score)
                 best[position % tile.vectors] = _larger(score, best[position % tile.vectors])
             return best
@@ -302,19 +328,54 @@ class QueryTile:
 
         return self.kernel.fori_loop(0, count, 1, totals, step)
 
-    def add_values(
-        self, values: HeadMatrix, first: Ssa, count: Ssa, features: Sequence[Size], decays: Sequence[Ssa]
-    ) -> None:
+    def exponentiate_pairs(self, count: Ssa, largest: Sequence[Ssa], totals: Sequence[Ssa]) -> list[Ssa]:
+        """Like `exponentiate`, but the line of each even key gets the next key's weights too."""
+
+        def step(key: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
+            has_second = (key + 1).compare("lt", count)
+            updated = []
+            for place, shift, total in zip(self.line(self.scores, key), largest, so_far, strict=True):
+                first = self.power(place.vector(), shift)
+                second = has_second.select(self.power((place + self.tile.width).vector(), shift), 0)
+                # No weight is above 1, so rounding it cannot overflow.
+                low, high = (each.convert("arith.bitcast", I32) + 2**15 for each in (first, second))
+                place.set_vector(_as_float(low.call("arith.shrui", 16) | (high & high.like(-(2**16)))))
+                updated.append(total + first + second)
+            return updated
+
+        return self.kernel.fori_loop(0, count, 2, totals, step)
+
+    def pair_keys(self, values: HeadMatrix, count: Ssa, buffer: Memory) -> HeadMatrix:
+        """Turn words of two features into words of two keys. Only the result's even keys are there."""
+        kernel = self.kernel
+        lanes = self.tile.lanes
+        paired = HeadMatrix(buffer, values.features, 1, self.result_features(values))
+        order = [at // 2 + at % 2 * lanes for at in range(2 * lanes)]
+        with kernel.loop(0, count, 2) as key, kernel.loop(0, values.features, lanes // 2) as word:
+            places = values.at(key, word), values.at((key + 1).min(count - 1), word)
+            first, second = (reinterpreted(replace(each, lanes=lanes // 2).vector(), I16) for each in places)
+            second = (key + 1).compare("lt", count).select(second, 0)
+            text = f"vector.shuffle {first}, {second} {order} : {first.type}, {second.type}"
+            paired.at(key, word * 2).set_vector(reinterpreted(kernel.value(text, vector(2 * lanes, I16)), F32))
+        return paired
+
+    def add_values(self, values: HeadMatrix, count: Ssa, features: Sequence[Size], decays: Sequence[Ssa]) -> None:
         """`sums = sums * decays + weights @ values`, for a tile of features."""
         places = [place for feature in features for place in self.line(self.sums, feature)]
         decayed = [place.vector() * decays[position % len(decays)] for position, place in enumerate(places)]
 
         def step(key: Ssa, totals: Sequence[Ssa]) -> list[Ssa]:
-            scalars = [values.at(first + key, feature) for feature in features]
-            return outer_product(self.tile, scalars, self.scores + key * self.tile.width, totals)
+            scalars = [values.at(key, feature) for feature in features]
+            return outer_product(self.tile, scalars, self.scores + key * self.tile.width, totals, self.dot)
 
-        for place, total in zip(places, self.kernel.fori_loop(0, count, 1, decayed, step), strict=True):
+        totals = self.kernel.fori_loop(0, count, 2 if self.pairs else 1, decayed, step)
+        for place, total in zip(places, totals, strict=True):
             place.set_vector(total)
+
+
+def _as_float(bits: Ssa) -> Ssa:
+    """The buffers hold words as they hold floats."""
+    return bits if bits.is_float else bits.convert("arith.bitcast", F32)
 
 
 def _larger(score: Ssa, best: Ssa) -> Ssa:

@@ -8,6 +8,7 @@ from dimc.ir.graph import Value
 from dimc.targets.cpu.kernels.elementwise import Operand
 from dimc.targets.cpu.kernels.functions import FUNCTIONS
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.cpu.kernels.linear.narrow_inputs import NarrowOutput
 from dimc.targets.cpu.kernels.places import located
 from dimc.targets.cpu.kernels.scheduling import share_of
 from dimc.targets.cpu.machine import Machine
@@ -50,7 +51,8 @@ def lower(machine: Machine, low: Lowering, op: ops.RowReduction, value: Value) -
     }
     dims = (*row_dims, op.dim) if result.dims else tuple(row_dims)
     spent = spent_operand(low, value, value.operands, [], dims) if result.dims else None
-    out = kernel.overwriting(spent) if spent else kernel.output(dims)
+    out = kernel.overwriting(spent) if spent else kernel.output(dims, value.dtype)
+    narrow = NarrowOutput.if_wanted(kernel, value, dims) if result.dims else None
     least = (host.index(each).ceildiv(host.width(op.dim)) for each in (_FEWEST_ELEMENTS, _FINEST_ELEMENTS))
     share = share_of(kernel, row_count, *least)
     with kernel.loop(share.start, share.stop) as row:
@@ -75,11 +77,15 @@ def lower(machine: Machine, low: Lowering, op: ops.RowReduction, value: Value) -
 
         if result.dims:
             read = [operand.at(row) for operand in operands.values() if operand.is_full]
-            _write_row(kernel, out + row * kernel.stride(host.width(op.dim)), columns, along(result), read)
+            first = row * kernel.stride(host.width(op.dim))
+            _write_row(kernel, out + first, columns, along(result), read)
+            if narrow:
+                narrow.write(out + first, first, op.dim.size)
         else:
             (out + row).set_scalar(of_row[result])
     steps = sum(any(operand.dims for operand in step.operands) for step in op.body.values)
-    return kernel.dispatch([share.workgroups], Amount(steps, [*row_dims, op.dim]))
+    written = kernel.dispatch([share.workgroups], Amount(steps, [*row_dims, op.dim]))
+    return narrow.keep_for(written) if narrow else written
 
 
 def _write_row(kernel: Kernel, out: Memory, columns: Size, elements: PartitionedOps, read: Sequence[Memory]) -> None:

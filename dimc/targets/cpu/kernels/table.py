@@ -5,9 +5,11 @@ from functools import partial
 
 from dimc.ir import ops
 from dimc.ir.graph import Block
+from dimc.ir.ops.contraction import group_size
 from dimc.ir.types import TensorType
 from dimc.targets.cpu.kernels import attention, decode_attention, depthwise, linear, matmul, row_reduction
 from dimc.targets.cpu.kernels.elementwise import is_in_float32
+from dimc.targets.cpu.kernels.linear.right_factor import SMALLEST_GROUP
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.emit.summation import LONGEST_DEPTH, most_terms
 from dimc.targets.kernels.table import KernelEntry, Kernels, too_few_queries, too_many
@@ -24,20 +26,28 @@ def kernels_for(machine: Machine) -> Kernels:
         ops.Depthwise: KernelEntry(partial(depthwise.lower, machine), _refuses_depthwise, is_in_float32),
         ops.FusedLinear: KernelEntry(partial(linear.lower, machine), _refuses_linear, is_in_float32),
         ops.RowReduction: KernelEntry(partial(row_reduction.lower, machine), _refuses_normalize, is_in_float32),
-        ops.DecodeAttention: KernelEntry(partial(decode_attention.lower, machine), _refuses_any_attention),
+        ops.DecodeAttention: KernelEntry(partial(decode_attention.lower, machine), _refuses_decode_attention),
         ops.RaggedMatmul: KernelEntry(partial(matmul.lower, machine)),
     }
 
 
 def _refuses_region(region: Block, operands: Sequence[TensorType]) -> str | None:
-    if any(each.dtype != "float32" for each in (*region.arguments, *region.results)):
-        return "the kernel reads and writes only float32 there"
-    return too_many(operands, _MOST_OPERANDS)
+    if any(each.dtype != "float32" for each in region.arguments):
+        return "the kernel reads only float32 there"
+    return _refuses_result(region.results[0].dtype) or too_many(operands, _MOST_OPERANDS)
+
+
+def _refuses_result(dtype: str) -> str | None:
+    return None if dtype in ("float32", "bfloat16") else f"the kernel does not write {dtype}"
 
 
 def _refuses_linear(op: ops.FusedLinear, operands: Sequence[TensorType]) -> str | None:
     if most_terms(op.weight_dims) > _DEEPEST_LAYER:
         return f"the kernel sums at most {_DEEPEST_LAYER} terms accurately"
+    if op.operand_type == "int8" and (operands[1].dtype != "int8" or group_size(op.weight_dims) < SMALLEST_GROUP):
+        return f"the kernel multiplies int8 only by stored levels, and in groups of {SMALLEST_GROUP} or more"
+    if op.has_group_scales and op.operand_type != "int8":
+        return "the kernel multiplies levels in groups only by int8"
     return _refuses_region(op.epilogue, operands)
 
 
@@ -46,6 +56,8 @@ def _refuses_depthwise(op: ops.Depthwise, operands: Sequence[TensorType]) -> str
         return f"its {op.channels.size} channels would not fill a vector"
     if most_terms(op.dims) > LONGEST_DEPTH:
         return f"the kernel sums at most {LONGEST_DEPTH} taps accurately"
+    if op.epilogue.results[0].dtype != "float32":
+        return "the kernel writes only float32"
     return _refuses_region(op.epilogue, operands)
 
 
@@ -56,7 +68,11 @@ def _refuses_normalize(op: ops.RowReduction, operands: Sequence[TensorType]) -> 
 
 
 def _refuses_any_attention(op: ops.AnyAttention, operands: Sequence[TensorType]) -> str | None:
-    return "the kernel writes only float32" if op.result_type != "float32" else too_many(operands, _MOST_OPERANDS - 4)
+    return _refuses_result(op.result_type) or too_many(operands, _MOST_OPERANDS - 5)
+
+
+def _refuses_decode_attention(op: ops.DecodeAttention, operands: Sequence[TensorType]) -> str | None:
+    return "the kernel sums in its result" if op.result_type != "float32" else _refuses_any_attention(op, operands)
 
 
 def _refuses_attention(op: ops.Attention, operands: Sequence[TensorType]) -> str | None:

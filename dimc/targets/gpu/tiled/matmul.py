@@ -95,7 +95,11 @@ class _OutputBlock:
 
         def right_factor(column: Ssa, k: Ssa) -> Ssa:
             column = (self.left + column).min(self.columns - 1)
-            return kernel.load_factor(problem.right, problem.op, self.entry, k, column)
+            factor = kernel.load_factor(problem.right, problem.op, self.entry, k, column)
+            if not problem.by_group:
+                return factor
+            scale, zero_point = (kernel.load(each, self.entry, k, column) for each in problem.by_group)
+            return (factor - zero_point) * scale
 
         def outer_products(first: Ssa, sums: Sequence[Ssa]) -> Sequence[Ssa]:
             for k in (first + step for step in range(unrolled)):

@@ -21,6 +21,7 @@ from dimc.targets.emit.mlir_types import (
 )
 from dimc.targets.emit.rounding import needs_rounding, rounded
 from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.emit.words import from_field
 from dimc.targets.gpu.launching import dispatch
 from dimc.targets.gpu.operands import Strided
 from dimc.targets.kernels.frame import KernelCode
@@ -139,6 +140,8 @@ class Workgroup(KernelCode):
     def _load(self, operand: Strided, indices: Sequence[Size], further: Size = 0) -> Ssa:
         place = self._place(operand, indices, further)
         stored = self.value(f"memref.load {place}", self._memory(operand.tensor).element)
+        if operand.fields:
+            return from_field(stored, self.index(indices[1]) // operand.fields.repeats, operand.fields.bits)
         match operand.tensor.dtype:
             case "bool":
                 return stored.compare("ne", 0)

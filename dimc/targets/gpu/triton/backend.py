@@ -80,6 +80,7 @@ class TritonBackend:
             stages=tile.stages,
             left=problem.left,
             right=problem.right,
+            by_group=problem.by_group,
             out=problem.out,
             captured=problem.captured,
             lengths=problem.lengths,

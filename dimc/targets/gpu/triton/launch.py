@@ -78,10 +78,9 @@ class _EntryFunction:
 
     def _spelled(self, argument: Any) -> str:
         match argument:
-            case Strided(axes=axes, frames=frames):
-                return (
-                    f"StridedPointer({self._pointer(argument)}, {self._spelled(axes)}, {self._spelled(frames or ())})"
-                )
+            case Strided(axes=axes, frames=frames, fields=fields):
+                layout = map(self._spelled, (axes, frames or (), fields or ()))
+                return f"StridedPointer({listed([self._pointer(argument), *layout])})"
             case Monomial(factor, dims):
                 widths = [f"{self._spelled(self._host.width(dim))}.to(tl.int64)" for dim in dims]
                 return " * ".join([*widths, str(factor)])

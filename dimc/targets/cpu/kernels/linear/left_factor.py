@@ -5,19 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
+from dimc.format.panels import WORD_BITS
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.targets.cpu.kernels.gather import tabulated
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.cpu.kernels.linear.narrow_inputs import InputFormat, words_of
 from dimc.targets.cpu.kernels.places import factor_view, start_of
 from dimc.targets.emit.code import Size, Ssa
 from dimc.targets.emit.host import product
 from dimc.targets.kernels.gathered import Windows
-from dimc.targets.kernels.views import View, view_of
+from dimc.targets.kernels.views import Extent, View, view_of
 from dimc.targets.lowering.functions import Lowering
 
 
@@ -30,7 +33,10 @@ class _Table:
 
 @dataclass(frozen=True)
 class LeftFactor:
-    """A row has a frame for each of its `taps`. Each group of columns reads its own `run` of a frame's features."""
+    """A row has a frame for each of its `taps`. Each group of columns reads its own `run` of a frame's features.
+
+    If the memory holds words, the stride counts those, and the run counts the lines of a panel that it meets.
+    """
 
     memory: Memory
     taps: int
@@ -39,23 +45,31 @@ class LeftFactor:
     table: _Table | None = None
 
     @classmethod
-    def of_rows(cls, kernel: Kernel, op: ops.FusedLinear, source: Value, rows: Sequence[DimExpr]) -> LeftFactor:
-        view = factor_view(kernel.low, _dense(kernel.low, source, [*rows, *op.dims]), op)
+    def of_rows(
+        cls, kernel: Kernel, op: ops.FusedLinear, source: Value, rows: Sequence[DimExpr], format: InputFormat | None
+    ) -> LeftFactor:
+        view = _view(kernel.low, source, format)
+        if not view.is_contiguous([*rows, *op.dims]):
+            view = View.whole(kernel.low.code.arrange(kernel.low[source], [*rows, *op.dims]))
         depth = math.prod(dim.size for dim in op.dims)
         features = op.dims[-1].size if op.groups > 1 else depth
-        return cls(start_of(kernel, view), depth // features, features // op.groups, features)
+        memory, stride = _frames(kernel, op, view, features, format)
+        return cls(memory, depth // features, _lines(features // op.groups, format), stride)
 
     @classmethod
-    def of_windows(cls, kernel: Kernel, op: ops.FusedLinear, windows: Windows) -> LeftFactor:
+    def of_windows(
+        cls, kernel: Kernel, op: ops.FusedLinear, windows: Windows, format: InputFormat | None
+    ) -> LeftFactor:
         host = kernel.low.code
-        indirect = windows.indirect(kernel.low)
+        indirect = windows.indirect(kernel.low, partial(_view, format=format))
         run = math.prod(dim.size for dim in windows.features) // op.groups
-        zeros = kernel.input(host.literal(np.zeros(run), "float32", [DimExpr(run)])) if indirect.has_gaps else None
+        memory, stride = _frames(kernel, op, indirect.view, indirect.frame_stride, format)
+        zeros = None
+        if indirect.has_gaps:
+            zeros = kernel.input(host.literal(np.zeros(run), memory.dtype, [DimExpr(run)]))
         frames = kernel.input(tabulated(kernel.machine, kernel.low, indirect.table))
         table = _Table(frames, kernel.stride(product(map(host.width, windows.rows))), zeros)
-        memory = start_of(kernel, factor_view(kernel.low, indirect.view, op))
-        taps = math.prod(dim.size for dim in windows.taps)
-        return cls(memory, taps, run, kernel.stride(indirect.frame_stride), table)
+        return cls(memory, math.prod(dim.size for dim in windows.taps), _lines(run, format), stride, table)
 
     def start(self, row: Ssa, tap: Size, group: Size) -> Memory:
         own = self.memory + group * self.run
@@ -70,6 +84,20 @@ class LeftFactor:
         return replace(place, memref=buffer, offset=is_there.select(frame.code.index(place.offset), 0))
 
 
-def _dense(low: Lowering, source: Value, dims: Sequence[DimExpr]) -> View:
+def _view(low: Lowering, source: Value, format: InputFormat | None) -> View:
     view = view_of(low, source)
-    return view if view.is_contiguous(dims) else View.whole(low.code.arrange(low[source], dims))
+    return view if not format or view.is_made_of(format.group) else View.whole(low[source])
+
+
+def _lines(features: int, format: InputFormat | None) -> int:
+    return features * format.bits // (format.parts * WORD_BITS) if format else features
+
+
+def _frames(
+    kernel: Kernel, op: ops.FusedLinear, view: View, stride: Extent, format: InputFormat | None
+) -> tuple[Memory, Size]:
+    """The first frame, and the distance to the next."""
+    if not format:
+        return start_of(kernel, factor_view(kernel.low, view, op)), kernel.stride(stride)
+    first = words_of(kernel, format, view.tensor) + kernel.offset([*map(format.in_words, view.offsets)])
+    return first, kernel.stride(format.in_words(stride))

@@ -1,4 +1,5 @@
-"""What becomes of a linear kernel's results: they are stored, or only each row's largest is kept.
+"""What becomes of a linear kernel's results: they are stored, as floats or as the next layer's words, or only each
+row's largest is kept.
 
 A sink is given a row as its position in the kernel's `RowList`.
 """
@@ -11,40 +12,151 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from dimc.ir import ops
 from dimc.ir.dims import DimExpr
+from dimc.ir.graph import Value
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.cpu.kernels.linear.narrow_inputs import InputFormat, NarrowOutput, wanted_format
 from dimc.targets.cpu.kernels.linear.open_rows import RowList
 from dimc.targets.cpu.kernels.scheduling import share_of
-from dimc.targets.cpu.machine import Machine
+from dimc.targets.cpu.machine import Machine, RegisterTile
 from dimc.targets.emit.code import Size, Ssa
 from dimc.targets.emit.mlir_types import F32
 from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.kernels.reuse import spent_operand
 from dimc.targets.lowering.functions import Lowering
 from dimc.targets.lowering.work import Amount
 
 _FEWEST_ROWS = 256  # For a worker that finds winners.
+_WIDEST_SPAN = 64
+_STAGED_ROWS = 96  # Their results lie on the stack, beside their sums.
 
 
-@dataclass(frozen=True)
-class StoreSink:
-    out: Memory
-    rows: RowList
-    columns: int
+class Sink:
+    """A worker takes a block of rows through spans of columns, which are panels or multiples of them."""
+
+    span = 0
 
     @contextmanager
-    def block(self, first_row: Ssa, end_row: Ssa) -> Iterator[StoreSink]:
+    def block(self, first_row: Ssa, end_row: Ssa) -> Iterator[Sink]:
+        yield self
+
+    @contextmanager
+    def piece(self, first_row: Ssa, end_row: Ssa, first_column: Ssa) -> Iterator[Sink]:
+        """Some of a block's rows, in one span."""
         yield self
 
     def places(self, row: Ssa) -> Sequence[Memory]:
         """What is worth prefetching."""
-        return [self.out + self.rows[row] * self.columns]
+        return []
 
     def write(self, values: Ssa, row: Ssa, column: Ssa, mask: Ssa | None) -> None:
-        (self.out + self.rows[row] * self.columns + column).set_vector(values, mask)
+        raise NotImplementedError
+
+    def result(self, written: SsaTensor, dims: Sequence[DimExpr]) -> SsaTensor:
+        """From the kernel's first output."""
+        return written
+
+
+def storing(
+    kernel: Kernel,
+    layer: Value,
+    rows: RowList,
+    row_dims: Sequence[DimExpr],
+    column_dims: Sequence[DimExpr],
+    tile: RegisterTile,
+    block_rows: int,
+) -> tuple[Sink, int]:
+    """The sink of a layer without an argmax, and the most rows of a block."""
+    low = kernel.low
+    op = layer.op
+    assert isinstance(op, ops.FusedLinear)
+    dims = [*row_dims, *column_dims]
+    columns = math.prod(dim.size for dim in column_dims)
+    format = wanted_format(kernel.machine, low, layer)
+    span = math.lcm(format.group, tile.width) if format else 0
+    if not format or span > _WIDEST_SPAN or columns % format.group or -(-columns // tile.width) * tile.width % span:
+        format = None
+    format = format if op.groups == 1 else None
+    if format and _is_only_multiplied(kernel, layer, column_dims, format):
+        block_rows = min(block_rows, _STAGED_ROWS // tile.rows * tile.rows)
+        narrow = NarrowOutput.of(kernel, format, dims)
+        return _StagingSink(kernel.stack(block_rows * span), rows, columns, span, narrow), block_rows
+    spent = spent_operand(low, layer, op.captured(layer.operands), layer.operands[:2], dims)
+    out = kernel.overwriting(spent) if spent else kernel.output(dims, layer.dtype)
+    if format:
+        return _StoreSink(out, rows, columns, span, NarrowOutput.of(kernel, format, dims)), block_rows
+    return _StoreSink(out, rows, columns, tile.width), block_rows
+
+
+def _is_only_multiplied(kernel: Kernel, layer: Value, column_dims: Sequence[DimExpr], format: InputFormat) -> bool:
+    """Whether all readers are layers that take the result as it lies, in this format."""
+    low = kernel.low
+    return layer not in low.body.returned and all(
+        isinstance(user.op, ops.FusedLinear)
+        and user.op.dims == tuple(column_dims)
+        and layer not in user.operands[1:]
+        and InputFormat.of(kernel.machine, low, user) == format
+        for user in low.body.users[layer]
+    )
 
 
 @dataclass(frozen=True)
-class ArgmaxSink:
+class _StoreSink(Sink):
+    """With a `narrow` output, it rounds each piece while that is still in the cache."""
+
+    out: Memory
+    rows: RowList
+    columns: int
+    span: int = 0
+    narrow: NarrowOutput | None = None
+
+    def place(self, row: Ssa, column: Size) -> Memory:
+        return self.out + self.rows[row] * self.columns + column
+
+    @contextmanager
+    def piece(self, first_row: Ssa, end_row: Ssa, first_column: Ssa) -> Iterator[Sink]:
+        yield self
+        if narrow := self.narrow:
+            count = (first_column.like(self.columns) - first_column).min(self.span)
+            with narrow.kernel.loop(first_row, end_row) as row:
+                first = self.rows[row] * self.columns + first_column
+                narrow.write(self.place(row, first_column), first, count if self.columns % self.span else self.span)
+
+    def places(self, row: Ssa) -> Sequence[Memory]:
+        return [self.place(row, 0)]
+
+    def write(self, values: Ssa, row: Ssa, column: Ssa, mask: Ssa | None) -> None:
+        self.place(row, column).set_vector(values, mask)
+
+    def result(self, written: SsaTensor, dims: Sequence[DimExpr]) -> SsaTensor:
+        return self.narrow.keep_for(written) if self.narrow else written
+
+
+@dataclass(frozen=True)
+class _StagingSink(_StoreSink):
+    """The floats never leave the stack, where `out` holds one piece of them."""
+
+    def place(self, row: Ssa, column: Size) -> Memory:
+        return self.out + row * self.span + column
+
+    @contextmanager
+    def piece(self, first_row: Ssa, end_row: Ssa, first_column: Ssa) -> Iterator[Sink]:
+        shifted = dataclasses.replace(self, out=self.out + (first_row * self.span + first_column) * -1)
+        with _StoreSink.piece(shifted, first_row, end_row, first_column) as sink:
+            yield sink
+
+    def places(self, row: Ssa) -> Sequence[Memory]:
+        return []
+
+    def result(self, written: SsaTensor, dims: Sequence[DimExpr]) -> SsaTensor:
+        """A tensor that is never read, by which its readers find the words."""
+        assert self.narrow
+        return self.narrow.keep_for(self.narrow.kernel.low.code.empty(dims, "float32"))
+
+
+@dataclass(frozen=True)
+class ArgmaxSink(Sink):
     """A candidate is a score and its column. Each lane keeps one for each row of a block, and each workgroup writes one
     for every row. They begin as -inf in column 0, which is the answer if nothing beats it."""
 
@@ -82,8 +194,8 @@ class ArgmaxSink:
             place.set_scalar(best)
             (place + 1).set_scalar(kernel.across_lanes("minimumf", is_best.select(columns, math.inf)))
 
-    def places(self, row: Ssa) -> Sequence[Memory]:
-        return []
+    def result(self, written: SsaTensor, dims: Sequence[DimExpr]) -> SsaTensor:
+        return _winners(self.kernel.machine, self.kernel.low, written, dims)
 
     def write(self, values: Ssa, row: Ssa, column: Ssa, mask: Ssa | None) -> None:
         places = self._candidates(row)
@@ -107,7 +219,7 @@ def _better(earlier: Sequence[Ssa], later: Sequence[Ssa]) -> list[Ssa]:
     return [*map(wins.select, later, earlier)]
 
 
-def winners(machine: Machine, low: Lowering, candidates: SsaTensor, dims: Sequence[DimExpr]) -> SsaTensor:
+def _winners(machine: Machine, low: Lowering, candidates: SsaTensor, dims: Sequence[DimExpr]) -> SsaTensor:
     """The column of each row's best candidate. A later workgroup has a row's later columns."""
     kernel = Kernel(low, machine, "argmax")
     (workgroups, rows) = map(low.code.size, candidates.dims[:2])

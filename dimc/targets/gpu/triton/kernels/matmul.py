@@ -25,6 +25,7 @@ def multiply_add(left: tl.tensor, right: tl.tensor, sums: tl.tensor, OPERAND_TYP
 def matmul(
     left: StridedPointer,
     right: StridedPointer,
+    by_group: tl.tuple,
     out: StridedPointer,
     captured: tl.tuple,
     lengths: tl.tuple,
@@ -57,7 +58,11 @@ def matmul(
         for block in range((own_depth + BLOCK_DEPTH - 1) // BLOCK_DEPTH):
             k = block * BLOCK_DEPTH + tl.arange(0, BLOCK_DEPTH)
             lefts = load(left, (entry, row, k[None, :]), is_row & (k[None, :] < own_depth))
-            rights = load(right, (entry, k[:, None], column), (k[:, None] < own_depth) & is_column)
+            at = (entry, k[:, None], column)
+            is_right = (k[:, None] < own_depth) & is_column
+            rights = load(right, at, is_right)
+            if len(by_group) > 0:
+                rights = (rights - load(by_group[1], at, is_right)).to(tl.float32) * load(by_group[0], at, is_right)
             sums = multiply_add(lefts, rights, sums, OPERAND_TYPE)
             if SPAN is not None and (block + 1) % (SPAN // BLOCK_DEPTH) == 0:
                 earlier += sums

@@ -10,11 +10,13 @@ class StridedPointer(NamedTuple):
     """For each axis, the (radix, stride) of each digit of an index, from the lowest on.
 
     `frames` is empty, or an indirection table, the stride of its frames, and whether it holds -1 for zeros.
+    `fields` is empty, or the bits of the whole numbers in a word, and how many indices of the second axis each serves.
     """
 
     pointer: Any
     axes: Any
     frames: Any
+    fields: Any
 
 
 @triton.jit
@@ -43,7 +45,12 @@ def load(operand: StridedPointer, indices: tl.tuple, mask: tl.tensor) -> tl.tens
         pointers += frame.to(tl.int64) * operand.frames[1]
         if operand.frames[2]:
             mask &= frame >= 0
-    return tl.load(pointers, mask, other=0)
+    elements = tl.load(pointers, mask, other=0)
+    if len(operand.fields) > 0:
+        bits = operand.fields[0]
+        field = (elements >> (indices[1] // operand.fields[1] * bits % 32)) & ((1 << bits) - 1)
+        elements = tl.where(mask, field - (1 << (bits - 1)), 0)
+    return elements
 
 
 @triton.jit

@@ -1,0 +1,83 @@
+"""The layout of a matrix for the linear kernel. This is a stored format."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dimc.format.dtypes import Array, numpy_dtype
+
+WORD_BITS = 32
+
+
+@dataclass(frozen=True)
+class Panels:
+    """The buffer is [ceil(columns / width), lines, width], padded with zeros.
+
+    `depth_axes` of the parameter are flattened into the depth and its other axes into columns. Parameters that share a
+    buffer lie side by side, each from its `first_column` on.
+
+    Without `bits`, a line is one step of the depth. With them, it holds int32 words, and each word holds several steps
+    of one column, from its lowest bits on: 2 bfloat16s, or 4 or 8 whole numbers to which `bias_of(bits)` was added.
+    """
+
+    width: int
+    depth_axes: Sequence[int]
+    first_column: int
+    bits: int = 0
+
+
+def steps_per_line(bits: int) -> int:
+    return WORD_BITS // bits if bits else 1
+
+
+def bias_of(bits: int) -> int:
+    """x86 multiplies unsigned numbers by signed ones."""
+    return 1 << (bits - 1)
+
+
+def to_panels(weights: Sequence[Array], layout: Panels, dtype: str) -> Array:
+    """The buffer of weights that lie side by side."""
+    depth = math.prod(weights[0].shape[axis] for axis in layout.depth_axes)
+    count = -(-sum(weight.size for weight in weights) // (depth * layout.width))
+    columns = np.zeros((count * layout.width, depth + -depth % steps_per_line(layout.bits)), numpy_dtype(dtype))
+    first = 0
+    for weight in weights:
+        piece = np.moveaxis(weight, layout.depth_axes, range(-len(layout.depth_axes), 0)).reshape(-1, depth)
+        columns[first : first + len(piece), :depth] = piece
+        first += len(piece)
+    if layout.bits:
+        columns = _to_words(columns, layout.bits)
+    # NumPy moves its own types several times as fast as bfloat16.
+    by_panel = columns.view(f"u{columns.itemsize}").reshape(count, layout.width, -1)
+    return np.ascontiguousarray(by_panel.swapaxes(1, 2)).view(columns.dtype)
+
+
+def from_panels(buffer: Array, layout: Panels, shape: Sequence[int], dtype: str) -> Array:
+    """One of the weights in a buffer."""
+    depth_shape = [shape[axis] for axis in layout.depth_axes]
+    column_shape = [size for axis, size in enumerate(shape) if axis not in layout.depth_axes]
+    columns = np.ascontiguousarray(buffer.swapaxes(1, 2)).reshape(-1, buffer.shape[1])
+    if layout.bits:
+        columns = _from_words(columns, layout.bits).view(numpy_dtype(dtype))
+    piece = columns[layout.first_column :][: math.prod(column_shape), : math.prod(depth_shape)]
+    weight = piece.reshape([*column_shape, *depth_shape])
+    return np.array(np.moveaxis(weight, range(-len(depth_shape), 0), layout.depth_axes), order="C")
+
+
+def _to_words(numbers: Array, bits: int) -> Array:
+    if bits < 16:
+        numbers = numbers.view(np.uint8) + np.uint8(bias_of(bits))
+    if bits == 4:
+        numbers = numbers[:, ::2] | numbers[:, 1::2] << 4
+    return numbers.view(np.int32)
+
+
+def _from_words(words: Array, bits: int) -> Array:
+    if bits == 16:
+        return words
+    fields = words.view(np.uint8)
+    if bits == 4:
+        fields = np.stack([fields & 15, fields >> 4], -1).reshape(len(words), -1)
+    return fields - np.uint8(bias_of(bits))

@@ -1,0 +1,59 @@
+"""Spells out the rounding of a contraction's input to int8, where the target has no kernel that multiplies int8."""
+
+from dataclasses import replace
+
+from dimc.ir import ops
+from dimc.ir.dims import DimExpr
+from dimc.ir.graph import Block, Value
+from dimc.ir.kernels import KernelTable
+from dimc.ir.ops.contraction import LARGEST_LEVEL, LEAST_RANGE, group_size
+from dimc.passes.fuse.fusion import Fusion, Refusal, operand_types
+from dimc.passes.fuse.groups import Group
+from dimc.passes.fuse.layers import layer_of
+
+
+class ExpandQuantization(Fusion):
+    def __init__(self, old: Block, kernels: KernelTable, refusals: list[Refusal]) -> None:
+        super().__init__(old, kernels, refusals)
+        self._parts: dict[DimExpr, tuple[DimExpr, DimExpr]] = {}  # So that layers with one input share its rounding.
+
+    @staticmethod
+    def may_change(function: Block) -> bool:
+        return "int8" in operand_types(function)
+
+    def rewrite(self, value: Value) -> Value | None:
+        if not isinstance(op := value.op, ops.Dot) or op.operand_type != "int8":
+            return super().rewrite(value)
+        if layer := layer_of(value):
+            bare = layer.fused(Group([value]).region([value]), argmax=False)
+            if not self.refusal(bare, layer.factors):
+                return super().rewrite(value)
+        source, weight = map(self.new, value.operands)
+        return self.emit(replace(op, operand_type="float32"), self._rounded(source, op.dims[-1]), weight)
+
+    def _rounded(self, value: Value, features: DimExpr) -> Value:
+        """A convolution's frames are rounded before its windows are taken, so that those need not reach memory."""
+        is_first_only = all(features not in each.dims for each in value.operands[1:])
+        match value.op, value.operands:
+            case ops.Gather(axes), (source, *indices) if is_first_only and features not in axes:
+                return self.emit(value.op, self._rounded(source, features), *indices)
+            case ops.Select(), (condition, source, Value(op=ops.Constant(fill, ())) as zero) if fill.array == 0:
+                if features not in condition.dims:
+                    return self.emit(value.op, condition, self._rounded(source, features), zero)
+            case ops.Rename(old, new), (source,):
+                return self.emit(value.op, self._rounded(source, old if new == features else features))
+            case ops.Broadcast(), (source,) if features in source.dims:
+                return self.emit(value.op, self._rounded(source, features))
+        return self._rounded_in_groups(value, features)
+
+    def _rounded_in_groups(self, value: Value, features: DimExpr) -> Value:
+        size = group_size([features])
+        parts = self._parts.setdefault(features, (DimExpr(features.size // size), DimExpr(size)))
+        wide = value if value.dtype == "float32" else self.emit(ops.Cast("float32"), value)
+        groups = self.emit(ops.Split(features, parts), wide)
+        largest = self.emit(ops.Reduce("max", parts[1:]), self.emit(ops.Unary("abs"), groups))
+        largest = self.binary("max", largest, LEAST_RANGE)
+        stretch = self.binary("div", self.constant(LARGEST_LEVEL, "float32"), largest)
+        levels = self.emit(ops.Unary("round"), self.binary("mul", groups, stretch))
+        rounded = self.binary("mul", levels, self.binary("mul", largest, 1 / LARGEST_LEVEL))
+        return self.emit(ops.Merge(parts, features), rounded)

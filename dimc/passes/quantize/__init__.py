@@ -1,0 +1,175 @@
+"""Rounds the read-only weights of contractions to whole numbers, and marks the contractions that round their inputs.
+
+A weight becomes a parameter of levels, and each output channel's scale follows the product.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dimc.errors import DimcError
+from dimc.format.dtypes import Array
+from dimc.ir import ops
+from dimc.ir.dims import DimExpr
+from dimc.ir.graph import Block, Value
+from dimc.ir.ops.contraction import GROUP_SIZE, group_size
+from dimc.ir.program import Program
+from dimc.ir.rewrite import Rewriter
+from dimc.passes.quantize.levels import to_4_bits, to_8_bits
+
+# A smaller weight costs little, and one with fewer inputs would not outweigh its scales.
+_LEAST_SIZE = 4096
+_LEAST_DEPTH = 16
+_SMALLEST_GROUP = 16
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    bits: int
+    rounds_inputs: bool
+
+
+FORMATS = {
+    "int8": WeightFormat(8, rounds_inputs=False),
+    "w8a8": WeightFormat(8, rounds_inputs=True),
+    "int4": WeightFormat(4, rounds_inputs=True),
+}
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The parameters that join a weight's levels. In 4 bits, `grouping` splits the last of the `depth` dims."""
+
+    depth: Sequence[DimExpr]
+    scale: ops.ReadParameter
+    grouping: ops.Split | None = None
+    by_group: Sequence[ops.ReadParameter] = ()  # The scales and the zero points.
+
+
+def quantize(
+    program: Program, weights: Mapping[str, Array], kind: str = "int8", dtype: str = "int8"
+) -> tuple[Program, dict[str, Array]]:
+    """`dtype` holds the whole numbers: float32 for a target that has no int8."""
+    if not isinstance(kind, str) or kind not in FORMATS:
+        raise DimcError(f'quantize takes "int8", "w8a8" or "int4", not {kind!r}')
+    plans = _plans(program, FORMATS[kind], dtype)
+    values = dict(weights)
+    parameters = program.parameters()
+    for name, plan in list(plans.items()):
+        if name not in weights:
+            continue
+        weight = weights[name].astype(np.float32)
+        if not np.isfinite(weight).all():
+            del plans[name]
+            continue
+        axes = [*map(parameters[name].dims.index, plan.depth)]
+        names = [name, *(each.name for each in (plan.scale, *plan.by_group))]
+        values.update(zip(names, (to_4_bits if plan.grouping else to_8_bits)(weight, axes), strict=True))
+    return program.map(lambda body: _Quantize(body, plans, FORMATS[kind], dtype).run()), values
+
+
+def _plans(program: Program, format: WeightFormat, dtype: str) -> dict[str, _Plan]:
+    """The first contraction of a weight picks its channels."""
+    plans: dict[str, _Plan] = {}
+    written = program.written_parameters()
+    depths = _depths(program)
+    groupings: dict[DimExpr, ops.Split] = {}
+    for value in program.values():
+        for operand in value.operands if isinstance(value.op, ops.Dot) else ():
+            op = operand.op
+            if not isinstance(op, ops.ReadParameter) or op.dtype != "float32" or op.name in written or op.name in plans:
+                continue
+            channels = tuple(dim for dim in op.dims if dim in value.dims)
+            if _size(op.dims) < max(_LEAST_SIZE, _LEAST_DEPTH * _size(channels)):
+                continue
+            plan = _Plan(operand.type.without(channels), ops.ReadParameter(f"{op.name}:scale", channels, "float32"))
+            # What is read in other ways too, as a tied embedding is, keeps 8 bits.
+            depth, *others = depths[op.name]
+            if format.bits == 4 and depth and not others and depth[-1].size % GROUP_SIZE == 0:
+                grouping = groupings.setdefault(depth[-1], _grouping(depth[-1]))
+                dims = operand.type.replace(depth[-1:], grouping.parts[:1]).dims
+                by_group = [ops.ReadParameter(f"{op.name}:{each}", dims, dtype) for each in ("group_scale", "zero")]
+                plan = _Plan(depth, plan.scale, grouping, by_group)
+            plans[op.name] = plan
+    return plans
+
+
+def _depths(program: Program) -> dict[str, set[tuple[DimExpr, ...]]]:
+    """For each parameter, the dims that linear layers contract, and no dims for any other use."""
+    depths: dict[str, set[tuple[DimExpr, ...]]] = defaultdict(set)
+    for body in program.functions.values():
+        for value in body.walk():
+            if isinstance(value.op, ops.ReadParameter):
+                depths[value.op.name].update(map(_linear_depth, body.users[value]), [()] * body.returned[value])
+    return depths
+
+
+def _linear_depth(value: Value) -> tuple[DimExpr, ...]:
+    if not isinstance(value.op, ops.Dot):
+        return ()
+    shared, *_ = value.op.groups(*(operand.dims for operand in value.operands))
+    is_ragged_over_them = any(set(dim.over) & set(value.op.dims) for dim in value.dims)
+    return () if shared or is_ragged_over_them else value.op.dims
+
+
+def _grouping(dim: DimExpr) -> ops.Split:
+    groups = DimExpr(dim.size // GROUP_SIZE, name=f"{dim.name}_groups")
+    return ops.Split(dim, (groups, DimExpr(GROUP_SIZE, name=f"{dim.name}_in_group")))
+
+
+def _size(dims: tuple[DimExpr, ...]) -> int:
+    return math.prod(dim.size for dim in dims)
+
+
+class _Quantize(Rewriter):
+    def __init__(self, old: Block, plans: Mapping[str, _Plan], format: WeightFormat, dtype: str) -> None:
+        super().__init__(old)
+        self._plans = plans
+        self._format = format
+        self._dtype = dtype
+
+    def _plan(self, value: Value) -> _Plan | None:
+        return self._plans.get(value.op.name) if isinstance(value.op, ops.ReadParameter) else None
+
+    def _as_float(self, value: Value) -> Value:
+        return value if value.dtype == "float32" else self.emit(ops.Cast("float32"), value)
+
+    def _unscaled(self, weight: Value, plan: _Plan) -> Value:
+        """The whole numbers that the channels' scales multiply."""
+        assert isinstance(weight.op, ops.ReadParameter)
+        levels = self.emit(replace(weight.op, dtype=self._dtype))
+        if not plan.grouping:
+            return levels
+        scales, zero_points = (self._as_float(self.emit(each)) for each in plan.by_group)
+        steps = self.binary("sub", self._as_float(self.emit(plan.grouping, levels)), zero_points)
+        return self.emit(ops.Merge(plan.grouping.parts, plan.grouping.whole), self.binary("mul", steps, scales))
+
+    def _scaled(self, unscaled: Value, scale: Value) -> Value:
+        return self.binary("mul", self._as_float(unscaled), scale)
+
+    def rewrite(self, value: Value) -> Value | None:
+        if plan := self._plan(value):  # For whatever reads the weight in another way.
+            return self._scaled(self._unscaled(value, plan), self.emit(plan.scale))
+        operands = [*map(self.new, value.operands)]
+        if isinstance(value.op, ops.Gather) and (plan := self._plan(value.operands[0])):
+            return self._gather(value.op, self._unscaled(value.operands[0], plan), self.emit(plan.scale), operands[1:])
+        for position, operand in enumerate(value.operands if isinstance(value.op, ops.Dot) else ()):
+            if (plan := self._plan(operand)) and set(plan.scale.dims) <= set(value.dims):
+                operands[position] = self._unscaled(operand, plan)
+                return self._scaled(self._product(value, operands, position), self.emit(plan.scale))
+        return self.emit(value.op, *operands)
+
+    def _gather(self, op: ops.Gather, levels: Value, scale: Value, indices: Sequence[Value]) -> Value:
+        at = {dim: index for dim, index in zip(op.axes, indices, strict=True) if dim in scale.dims}
+        scale = self.emit(ops.Gather(tuple(at)), scale, *at.values()) if at else scale
+        return self._scaled(self.emit(op, levels, *indices), scale)
+
+    def _product(self, old: Value, factors: Sequence[Value], weight: int) -> Value:
+        assert isinstance(old.op, ops.Dot)
+        depth = _linear_depth(old)
+        if not self._format.rounds_inputs or not depth or group_size(depth) < _SMALLEST_GROUP:
+            return self.emit(old.op, *factors)
+        return self.emit(replace(old.op, operand_type="int8"), factors[1 - weight], factors[weight])

@@ -1,0 +1,63 @@
+"""Rounds a weight to whole numbers. It needs no calibration data."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dimc.format.dtypes import Array
+from dimc.ir.ops.contraction import GROUP_SIZE, LARGEST_LEVEL
+
+_STEPS = 15  # Between the lowest and the highest of the 4-bit levels.
+_LOWEST = -8
+# Each group tries these multiples of the scale that would just span it, and keeps the one with the least error.
+_STRETCHES = (0.94, 0.97, 1.0, 1.03)
+_GROUPS_AT_ONCE = 2048  # They stay in the cache.
+
+
+def to_8_bits(weight: Array, axes: Sequence[int]) -> tuple[Array, Array]:
+    """The levels, and a scale for each channel. A channel's elements lie along `axes`."""
+    scale = np.abs(weight).max(tuple(axes), keepdims=True) / np.float32(LARGEST_LEVEL)
+    levels = np.rint(weight / np.where(scale > 0, scale, 1)).clip(-LARGEST_LEVEL, LARGEST_LEVEL)
+    return levels.astype(np.int8), scale.squeeze(tuple(axes))
+
+
+def to_4_bits(weight: Array, axes: Sequence[int]) -> tuple[Array, Array, Array, Array]:
+    """The levels, each channel's scale, and each group's scale and zero point. Groups lie along the last of `axes`.
+
+    An element is `(level - zero point) * group scale * channel scale`, and all but the last are small whole numbers.
+    """
+    inner = range(-len(axes), 0)
+    by_channel = np.moveaxis(weight, axes, inner)
+    channels = by_channel.shape[: -len(axes)]
+    # With the members of a group first, each reduction over them is a few long vector operations.
+    groups = np.ascontiguousarray(by_channel.reshape(-1, GROUP_SIZE).T)
+    low = groups.min(0, initial=0)
+    high = groups.max(0, initial=0)
+    spans = (high / _STEPS - low / _STEPS).reshape(*channels, -1)
+    scale = spans.max(-1, keepdims=True) / np.float32(LARGEST_LEVEL)
+    unit = np.broadcast_to(np.where(scale > 0, scale, 1), spans.shape).ravel()
+    pieces = [slice(start, start + _GROUPS_AT_ONCE) for start in range(0, len(unit), _GROUPS_AT_ONCE)]
+    fitted = [_fit(groups[:, at] / unit[at], low[at] / unit[at], high[at] / unit[at]) for at in pieces]
+    levels, group_scales, zero_points = (
+        np.moveaxis(np.concatenate(parts).reshape(*by_channel.shape[:-1], -1), inner, axes)
+        for parts in zip(*fitted, strict=True)
+    )
+    return levels, scale[..., 0], group_scales, zero_points
+
+
+def _fit(groups: Array, low: Array, high: Array) -> list[Array]:
+    """The levels, scales and zero points of the columns of `groups`. The zero point keeps 0 exact."""
+
+    def levels_at(scales: Array, zero_points: Array) -> Array:
+        levels: Array = np.rint(groups / scales + zero_points).clip(_LOWEST, _LOWEST + _STEPS)
+        return levels
+
+    def error_at(scales: Array, zero_points: Array) -> Array:
+        error: Array = np.square((levels_at(scales, zero_points) - zero_points) * scales - groups).sum(0)
+        return error
+
+    scales = np.rint(np.array(_STRETCHES, np.float32)[:, None] * (high - low) / _STEPS).clip(1, LARGEST_LEVEL)
+    zero_points = np.rint(_LOWEST + _STEPS / 2 - (high + low) / 2 / scales).clip(_LOWEST, _LOWEST + _STEPS)
+    best = np.argmin([*map(error_at, scales, zero_points)], axis=0), np.arange(len(low))
+    found = levels_at(scales[best], zero_points[best]).T, scales[best], zero_points[best]
+    return [each.astype(np.int8, order="C") for each in found]

@@ -1,0 +1,190 @@
+"""The inner loops of the linear kernel: one tile of rows passes down a K block of a panel."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from dimc.format.panels import WORD_BITS, bias_of, steps_per_line
+from dimc.targets.cpu.dot_products import DotProduct
+from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.cpu.kernels.linear.left_factor import LeftFactor
+from dimc.targets.cpu.kernels.linear.narrow_inputs import NEGATED_SUM, SCALE, UNBIASING, InputFormat
+from dimc.targets.cpu.machine import RegisterTile
+from dimc.targets.emit.code import Size, Ssa
+from dimc.targets.emit.mlir_types import F32, I32, vector
+
+MultiplyAdd = Callable[[Ssa, Ssa, Ssa], Ssa]  # Of totals, a vector of a line, and a row's factor in every lane.
+
+
+def _fma(totals: Ssa, line: Ssa, factor: Ssa) -> Ssa:
+    return factor.fma(line, totals)
+
+
+def _line(tile: RegisterTile, start: Memory) -> list[Ssa]:
+    return [(start + offset).vector() for offset in range(0, tile.width, tile.lanes)]
+
+
+def _outer(add: MultiplyAdd, scalars: Sequence[Memory], vectors: Sequence[Ssa], totals: Sequence[Ssa]) -> list[Ssa]:
+    pending = iter(totals)
+    updated = []
+    for scalar in scalars:
+        factor = scalar.scalar().spread(vectors[0].type)
+        updated += [add(next(pending), each, factor) for each in vectors]
+    return updated
+
+
+def outer_product(
+    tile: RegisterTile, scalars: Sequence[Memory], line: Memory, totals: Sequence[Ssa], pairs: DotProduct | None = None
+) -> list[Ssa]:
+    """One step of a tile: add each row's scalar times the vectors of `line` to that row's totals.
+
+    With `pairs`, both are words of two bfloat16s.
+    """
+    return _outer(pairs.add if pairs else _fma, scalars, _line(tile, line), totals)
+
+
+@dataclass(frozen=True)
+class KBlock:
+    """The lines of a panel from `start` to `stop`. With each, the prefetching moves on from `ahead` by its stride."""
+
+    kernel: Kernel
+    tile: RegisterTile
+    panel: Memory
+    start: Ssa
+    stop: Ssa
+    ahead: Memory
+    prefetch_stride: Ssa
+
+    def prefetch(self, line: Ssa, count: int) -> None:
+        (self.ahead + (line - self.start) * self.prefetch_stride).prefetch(count)
+
+
+@dataclass(frozen=True)
+class FloatSums:
+    """Multiplies float32s, or `pairs` of bfloat16s, and keeps the sums in registers."""
+
+    inputs: LeftFactor
+    pairs: DotProduct | None
+    is_by_block: bool  # Then each K block is summed on its own.
+
+    def add(self, block: KBlock, rows: Sequence[Ssa], group: Size, panel: Ssa, sums: Memory) -> list[Ssa]:
+        """`rows @ block`, plus the `sums` of any earlier K blocks."""
+        kernel = block.kernel
+        tile = block.tile
+        inputs = self.inputs
+        # Only a small tile needs it, to keep the loop's own instructions out of the way.
+        unroll = math.gcd(inputs.run, 4) if len(rows) == tile.rows and tile.rows * tile.vectors <= 12 else 1
+
+        def add_run(tap: Size, begin: Size, end: Size, initial: Sequence[Ssa]) -> list[Ssa]:
+            starts = [inputs.start(row, tap, group) for row in rows]
+
+            def steps(feature: Ssa, totals: Sequence[Ssa]) -> Sequence[Ssa]:
+                first = feature + tap * inputs.run
+                block.prefetch(first, unroll * tile.width // 2)
+                for step in range(unroll):
+                    line = block.panel + first * tile.width + step * tile.width
+                    totals = outer_product(tile, [start + feature + step for start in starts], line, totals, self.pairs)
+                return totals
+
+            return kernel.fori_loop(begin, end, unroll, initial, steps)
+
+        def added_to(initial: Sequence[Ssa]) -> list[Ssa]:
+            if inputs.taps == 1:
+                return add_run(0, block.start, block.stop, initial)
+            taps = block.start // inputs.run, block.stop // inputs.run
+            return kernel.fori_loop(*taps, 1, initial, lambda tap, totals: add_run(tap, 0, inputs.run, totals))
+
+        places = [sums + offset for offset in range(0, len(rows) * tile.width, tile.lanes)]
+
+        def so_far() -> list[Ssa]:
+            return [block.start.compare("gt", 0).select(place.vector(), 0) for place in places]
+
+        if not self.is_by_block:
+            return added_to(so_far())
+        own = added_to([kernel.splat(0)] * len(places))
+        return [*map(Ssa.__add__, so_far(), own)]
+
+
+@dataclass(frozen=True)
+class IntegerSums:
+    """Sums each group's products exactly, in registers. Then it scales them, and adds them to floats on the stack."""
+
+    inputs: LeftFactor
+    format: InputFormat
+    dot: DotProduct
+    weight_bits: int
+    by_group: Sequence[Memory]  # The weights' scales and zero points, or nothing.
+
+    @property
+    def group_lines(self) -> int:
+        return self.format.group // steps_per_line(self.weight_bits)
+
+    def add(self, block: KBlock, rows: Sequence[Ssa], group: Size, panel: Ssa, sums: Memory) -> list[Ssa]:
+        """As for `FloatSums`."""
+        kernel = block.kernel
+        inputs = self.inputs
+        run_groups = inputs.run // self.group_lines
+        places = [sums + offset for offset in range(0, len(rows) * block.tile.width, block.tile.lanes)]
+        with kernel.when(block.start.compare("eq", 0)):
+            for place in places:
+                place.set_vector(kernel.splat(0))
+
+        def add_run(tap: Size, begin: Size, end: Size) -> None:
+            starts = [inputs.start(row, tap, group) for row in rows]
+            with kernel.loop(begin, end) as within:
+                number = within + tap * run_groups
+                levels = [start + within * self.format.words for start in starts]
+                totals = self.whole_sums(block, levels, number * self.group_lines)
+                self.add_scaled(block.tile, levels, panel * (inputs.taps * run_groups) + number, totals, places)
+
+        if inputs.taps == 1:
+            add_run(0, block.start // self.group_lines, block.stop // self.group_lines)
+        else:
+            with kernel.loop(block.start // inputs.run, block.stop // inputs.run) as tap:
+                add_run(tap, 0, run_groups)
+        return [place.vector() for place in places]
+
+    def trailer(self, levels: Memory, word: int) -> Ssa:
+        return (levels + self.format.level_words + word).scalar().spread(vector(levels.lanes, I32))
+
+    def whole_sums(self, block: KBlock, levels: Sequence[Memory], first_line: Ssa) -> Sequence[Ssa]:
+        """Of one group of each row."""
+        tile = block.tile
+        is_biased = not self.by_group and not self.dot.is_signed
+        zero = block.kernel.constant(0, vector(tile.lanes, I32))
+        firsts = [self.trailer(each, UNBIASING) if is_biased else zero for each in levels]
+        block.prefetch(first_line, self.group_lines * tile.width // 2)
+
+        def step(line: Ssa, totals: Sequence[Ssa]) -> Sequence[Ssa]:
+            words = _line(tile, block.panel + (first_line + line) * tile.width)
+            for part in range(self.format.parts):
+                scalars = [each + line * self.format.parts + part for each in levels]
+                totals = _outer(self.dot.add, scalars, [self.fields(each, part) for each in words], totals)
+            return totals
+
+        initial = [first for first in firsts for _ in range(tile.vectors)]
+        totals = block.kernel.fori_loop(0, self.group_lines, 1, initial, step)
+        return [*map(self.dot.widen, totals)] if self.dot.widen else totals
+
+    def fields(self, words: Ssa, part: int) -> Ssa:
+        """The weights of a part, in fields as wide as the inputs'."""
+        if self.format.parts == 1:
+            return words ^ (0x80808080 - 2**32) if self.dot.is_signed else words
+        mask = sum((2**self.weight_bits - 1) << at for at in range(0, WORD_BITS, self.dot.bits))
+        return (words.call("arith.shrui", self.weight_bits) if part else words) & words.like(mask)
+
+    def add_scaled(
+        self, tile: RegisterTile, levels: Sequence[Memory], group: Ssa, totals: Sequence[Ssa], sums: Sequence[Memory]
+    ) -> None:
+        if self.by_group:
+            weight_scales, zero_points = (_line(tile, each + group * tile.width) for each in self.by_group)
+            zero_points = [each + bias_of(self.weight_bits) for each in zero_points]
+        for row, each in enumerate(levels):
+            scale = self.trailer(each, SCALE).convert("arith.bitcast", F32)
+            for column in range(tile.vectors):
+                total = totals[row * tile.vectors + column].convert("arith.sitofp", F32)
+                if self.by_group:
+                    negated_sum = self.trailer(each, NEGATED_SUM).convert("arith.bitcast", F32)
+                    total = zero_points[column].fma(negated_sum, total) * weight_scales[column]
+                place = sums[row * tile.vectors + column]
+                place.set_vector(total.fma(scale, place.vector()))

@@ -1,0 +1,100 @@
+"""Where the linear kernel finds its weight: in panels of floats or of words, which are stored or made at run time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from dimc.format.panels import steps_per_line
+from dimc.ir import ops
+from dimc.ir.dims import DimExpr
+from dimc.ir.graph import Value
+from dimc.ir.ops.contraction import group_size
+from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.cpu.machine import Machine, RegisterTile
+from dimc.targets.emit.code import Ssa
+from dimc.targets.emit.host import Position
+from dimc.targets.emit.rounding import as_factor, needs_rounding
+from dimc.targets.emit.tensors import SsaTensor, TensorCode
+from dimc.targets.emit.words import to_field
+from dimc.targets.lowering.functions import Lowering
+from dimc.targets.lowering.storage import PanelRules
+
+SMALLEST_GROUP = 8  # Of features, for inputs in words.
+
+
+def _takes_pairs(machine: Machine, op: ops.FusedLinear) -> bool:
+    is_possible = machine.dot_product(16) is not None and op.operand_type == "bfloat16"
+    return is_possible and group_size(op.weight_dims) >= SMALLEST_GROUP
+
+
+def _level_bits(op: ops.FusedLinear) -> int:
+    return 0 if op.operand_type != "int8" else 4 if op.has_group_scales else 8
+
+
+def tile_of(machine: Machine, op: ops.FusedLinear, columns: int) -> RegisterTile:
+    bits = _level_bits(op)
+    return machine.integer_tile(columns, bits) if bits else machine.linear_tile(columns)
+
+
+def panel_rules(machine: Machine) -> PanelRules:
+    return PanelRules(lambda op, columns: tile_of(machine, op, columns).width, lambda op: _takes_pairs(machine, op))
+
+
+def weight_bits(machine: Machine, low: Lowering, layer: Value) -> int:
+    """Of each of the numbers in a word; 0 if the kernel multiplies float32."""
+    assert isinstance(layer.op, ops.FusedLinear)
+    if buffer := low.module.storage.panels_for(layer, layer.operands[1]):
+        return buffer.bits
+    return 16 if _takes_pairs(machine, layer.op) else _level_bits(layer.op)
+
+
+@dataclass(frozen=True)
+class RightFactor:
+    """Each panel has so many `lines`. Those of the scales and zero points have a line for each group."""
+
+    memory: Memory
+    bits: int
+    lines: int
+    by_group: Sequence[Memory]
+
+    @classmethod
+    def of(cls, kernel: Kernel, op: ops.FusedLinear, layer: Value, width: int) -> RightFactor:
+        low = kernel.low
+        weight, *by_group = op.matrices(layer.operands)
+        bits = weight_bits(kernel.machine, low, layer)
+
+        def panels(matrix: Value, bits: int) -> SsaTensor:
+            if buffer := low.module.storage.panels_for(layer, matrix):
+                return low.load(buffer)
+            depth_dims = [matrix.dims[weight.dims.index(dim)] for dim in op.weight_dims]
+            ordered = low.code.arrange(low[matrix], [*depth_dims, *matrix.type.without(depth_dims)])
+            return _repack(low.code, as_factor(low.code, ordered, op), len(depth_dims), op.groups, width, bits)
+
+        own = panels(weight, bits)
+        rounding = op.operand_type if not bits and needs_rounding(own.dtype, op) else "float32"
+        memory = replace(kernel.input(own), rounded_to=rounding)
+        return cls(memory, bits, own.dims[1].size, [kernel.input(panels(each, 0)) for each in by_group])
+
+
+def _repack(code: TensorCode, weight: SsaTensor, depth_rank: int, groups: int, width: int, bits: int) -> SsaTensor:
+    """Panels made at run time: of a weight that is computed, trained or stored for another layer, or of odd groups."""
+    depth = math.prod(dim.size for dim in weight.dims[:depth_rank])
+    columns = math.prod(dim.size for dim in weight.dims[depth_rank:])
+    matrix = code.stablehlo("reshape", [weight], [DimExpr(depth), DimExpr(columns)], "float32")
+    group_columns = columns // groups
+    group_panels = -(-group_columns // width)
+    steps = steps_per_line(bits)
+    panel, line, within = map(DimExpr, (groups * group_panels, depth // steps, width))
+
+    def element(position: Position, _: Sequence[Ssa]) -> Ssa:
+        own = (position(panel) % group_panels * width + position(within)).min(group_columns - 1)
+        column = position(panel) // group_panels * group_columns + own
+        numbers = [code.element(matrix, [position(line) * steps + step, column]) for step in range(steps)]
+        if not bits:
+            return numbers[0]
+        return reduce(Ssa.__or__, (to_field(number, step, bits) for step, number in enumerate(numbers)))
+
+    return code.generate([panel, line, within], "int32" if bits else "float32", [], element)
