@@ -15,7 +15,9 @@ from benchmarks.gpu.contents import INDEX, PRECISIONS
 from benchmarks.options import Options
 
 from dimc import DimcError
+from dimc.support.host import cpu_features
 
+DOT_PRODUCT_FEATURES = ["AVX2", "AVXVNNI", "AVX512BW", "AVX512VNNI", "AVX512BF16", "ASIMDDP"]
 BENCHMARKS = [
     "minilm",
     "distilbert",
@@ -26,6 +28,9 @@ BENCHMARKS = [
     "t5",
     "wav2vec2",
     "resnet",
+    "narrow.encoder",
+    "narrow.decoder",
+    "narrow.speech",
     "training",
     "sharding",
     "serving",
@@ -58,7 +63,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, help="how often each side takes its turn")
     parser.add_argument("--arch", help="as for dimc compile")
-    parser.add_argument("--quantize", choices=["int8"], help="for the decoders, on both sides")
+    parser.add_argument("--quantize", choices=["int8", "w8a8", "int4"], help="for the decoders, on both sides")
     parser.add_argument("--check", choices=["cpu", "vulkan"], help="time nothing; compare results on this target")
     parser.add_argument("--keep", type=Path, help="a folder in which artifacts are kept, and used again")
     parser.add_argument("--gpu", choices=["cuda", "vulkan"], help="time MiniLM on this target, beside PyTorch")
@@ -70,7 +75,8 @@ def main() -> None:
         parser.error("--gpu takes no NAME, --check or --quantize")
     if given.build_only and not (given.gpu and given.keep):
         parser.error("--build-only needs --gpu and --keep")
-    print(f"{platform.machine()}, {given.threads} threads")
+    extensions = [name for name in DOT_PRODUCT_FEATURES if name in cpu_features()]
+    print(f"{platform.machine()} with {', '.join(extensions) or 'no dot products'}, {given.threads} threads")
     with tempfile.TemporaryDirectory() as scratch:
         (folder := given.keep or Path(scratch)).mkdir(exist_ok=True)
         if given.gpu:

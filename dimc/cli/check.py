@@ -13,6 +13,7 @@ from dimc.cli import options
 from dimc.cli.signals import unwinding_on_sigterm
 from dimc.errors import DimcError
 from dimc.runtime.checking.bundle import ARTIFACT, RecordedCall, replay, verify
+from dimc.runtime.checking.distance import distances
 from dimc.runtime.checking.samples import check_sizes, samples
 from dimc.runtime.devices.discovery import NoDeviceError
 from dimc.runtime.model import load
@@ -24,6 +25,7 @@ def check_command(
     target: options.Target = "cpu",
     arch: options.Arch = None,
     weights: options.Weights = None,
+    quantize: options.Quantize = None,
     precision: options.Precision = "float32",
     mesh: options.Mesh = None,
     layout: options.Layout = None,
@@ -34,14 +36,18 @@ def check_command(
     device: options.Device = None,
     threads: options.Threads = None,
 ) -> None:
-    """Compare a compiled model with the NumPy backend on random inputs, or replay such a comparison."""
+    """Compare a compiled model with the NumPy backend on random inputs, or replay such a comparison.
+
+    With --precision or --quantize, it also says how far the results are from those in float32.
+    """
     if model.is_dir() and not (model / "config.json").exists():
         if record:
             raise DimcError(f"--record takes a model file, and {model} is a folder")
         return replay(model, tolerance, device=device, threads=threads)
     from dimc.driver.compiler import Artifact, Build
-    from dimc.driver.interpreter import interpret
+    from dimc.driver.interpreter import evaluate, interpret
     from dimc.driver.layouts import LayoutRequest
+    from dimc.passes.quantize import FORMATS
     from dimc.targets import find_target
 
     sizes = options.parse_sizes(size)
@@ -55,11 +61,16 @@ def check_command(
     request = LayoutRequest.parse(mesh, layout, sizes, None)
     build = Build.trace(model, find_target(target, arch), weights, lambda _: None, request, precision=precision)
     check_sizes([*build.signatures], sizes)
+    quantized = build.quantized(quantize)
     with unwinding_on_sigterm():
-        artifact = Artifact(build)
-    reference = interpret(model, weights=build.weights, precision=precision)
+        artifact = Artifact(quantized)
+    if quantize:
+        reference = evaluate(quantized.program, quantized.signatures, quantized.weights)
+    else:
+        reference = interpret(model, weights=build.weights, precision=precision)
+    operand_type = "int8" if quantize and FORMATS[quantize].rounds_inputs else precision
     calls = [
-        RecordedCall.made(reference, signature.name, inputs, precision)
+        RecordedCall.made(reference, signature.name, inputs, operand_type)
         for signature in build.signatures
         for inputs in itertools.islice(samples(signature, sizes, seed), cases)
     ]
@@ -76,7 +87,11 @@ def check_command(
             if not record:
                 raise DimcError(f"{error}\nWith --record DIR, dimc check DIR can run it on another machine") from None
             return warnings.warn(f"recorded, but not run here: {error}\nRun dimc check {record} there", stacklevel=1)
-    return verify(compiled, calls, tolerance)
+    answered = verify(compiled, calls, tolerance)
+    if quantize or precision != "float32":
+        exact = interpret(model, weights=build.weights)
+        print("from float32:", *distances(answered, [call.repeated(exact) for call in calls]), sep="\n  ")
+    return None
 
 
 def _require_answers(calls: Sequence[RecordedCall]) -> None:

@@ -11,11 +11,14 @@ from dimc.driver.source import Exports, Source, open_source
 from dimc.driver.weights import Weights, parameter_names, resolve_weights
 from dimc.format.dtypes import Array
 from dimc.format.manifest import ParameterInfo, Signature
+from dimc.frontend.core.parameter import Parameter
 from dimc.frontend.core.trace import Trace
 from dimc.frontend.exports.boundary import trace_function
 from dimc.frontend.exports.declaration import Export
+from dimc.ir import ops
 from dimc.ir.evaluate import Evaluator
 from dimc.ir.ops.contraction import require_precision
+from dimc.ir.program import Program
 from dimc.runtime.calls.inputs import Argument
 from dimc.runtime.calls.result import Result
 from dimc.runtime.model import Functions
@@ -34,31 +37,22 @@ def interpret(exports: Exports, *, weights: Weights = None, precision: str = "fl
     return functions[exports.name] if isinstance(exports, Export) else functions
 
 
-class _Interpreter:
-    def __init__(self, source: Source, values: dict[str, Array], precision: str) -> None:
-        self.precision = precision
-        self.names = parameter_names(source)
-        self.values = values
-        self.exports = {export.name: export for export in source.exports}
-        self.lock = threading.RLock()
+def evaluate(program: Program, signatures: Sequence[Signature], weights: Mapping[str, Array]) -> Functions:
+    """Run a program that a pass has rewritten, which the model's Python knows nothing of."""
+    return Functions(signatures, _ProgramRunner(program, dict(weights)))
 
-    def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
-        export = self.exports[signature.name]
-        trace = Trace(self.names, Evaluator(self.values), self.precision)
-        with self.lock:
-            traced = trace_function(export, trace, [*map(np.asarray, arguments)])
-        arrays = [np.array(trace.arrays[value].array, order="C") for value in traced.body.results]
-        return Result(signature_of(export, traced.outputs), arrays)
+
+class _NumpyRunner:
+    def __init__(self, values: dict[str, Array], parameters: Mapping[str, Parameter | ops.ReadParameter]) -> None:
+        self.values = values
+        self.parameters = [
+            ParameterInfo(name, [], [dim.size for dim in each.dims], each.dtype, True, name, None, 0, [])
+            for name, each in parameters.items()
+        ]
+        self.lock = threading.RLock()
 
     def can_stop(self, signature: Signature) -> bool:
         return False  # Its loops are Python, and need no flag.
-
-    @property
-    def parameters(self) -> Sequence[ParameterInfo]:
-        return [
-            ParameterInfo(name, [], [dim.size for dim in each.dims], each.dtype, True, name, None, 0, [])
-            for each, name in self.names.items()
-        ]
 
     def read(self) -> dict[str, Array]:
         with self.lock:
@@ -67,3 +61,30 @@ class _Interpreter:
     def write(self, values: Mapping[str, Array]) -> None:
         with self.lock:
             self.values.update(values)
+
+
+class _ProgramRunner(_NumpyRunner):
+    def __init__(self, program: Program, values: dict[str, Array]) -> None:
+        super().__init__(values, program.parameters())
+        self.functions = program.functions
+
+    def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
+        with self.lock:
+            results = Evaluator(self.values).function(self.functions[signature.name], [*map(np.asarray, arguments)])
+        return Result(signature, [np.array(each, order="C") for each in results])
+
+
+class _Interpreter(_NumpyRunner):
+    def __init__(self, source: Source, values: dict[str, Array], precision: str) -> None:
+        self.names = parameter_names(source)
+        super().__init__(values, {name: each for each, name in self.names.items()})
+        self.precision = precision
+        self.exports = {export.name: export for export in source.exports}
+
+    def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
+        export = self.exports[signature.name]
+        trace = Trace(self.names, Evaluator(self.values), self.precision)
+        with self.lock:
+            traced = trace_function(export, trace, [*map(np.asarray, arguments)])
+        arrays = [np.array(trace.arrays[value].array, order="C") for value in traced.body.results]
+        return Result(signature_of(export, traced.outputs), arrays)

@@ -40,17 +40,16 @@ def bias_of(bits: int) -> int:
 def to_panels(weights: Sequence[Array], layout: Panels, dtype: str) -> Array:
     """The buffer of weights that lie side by side."""
     depth = math.prod(weights[0].shape[axis] for axis in layout.depth_axes)
-    count = -(-sum(weight.size for weight in weights) // (depth * layout.width))
-    columns = np.zeros((count * layout.width, depth + -depth % steps_per_line(layout.bits)), numpy_dtype(dtype))
-    first = 0
-    for weight in weights:
-        piece = np.moveaxis(weight, layout.depth_axes, range(-len(layout.depth_axes), 0)).reshape(-1, depth)
-        columns[first : first + len(piece), :depth] = piece
-        first += len(piece)
+    last_axes = range(-len(layout.depth_axes), 0)
+    pieces = [np.moveaxis(weight, layout.depth_axes, last_axes).reshape(-1, depth) for weight in weights]
+    columns = (np.concatenate(pieces) if pieces[1:] else pieces[0]).astype(numpy_dtype(dtype), copy=False)
+    padding = [(0, -len(columns) % layout.width), (0, -depth % steps_per_line(layout.bits))]
+    if np.any(padding):
+        columns = np.pad(columns, padding)
     if layout.bits:
-        columns = _to_words(columns, layout.bits)
+        columns = _to_words(np.ascontiguousarray(columns), layout.bits)
     # NumPy moves its own types several times as fast as bfloat16.
-    by_panel = columns.view(f"u{columns.itemsize}").reshape(count, layout.width, -1)
+    by_panel = columns.view(f"u{columns.itemsize}").reshape(-1, layout.width, columns.shape[1])
     return np.ascontiguousarray(by_panel.swapaxes(1, 2)).view(columns.dtype)
 
 

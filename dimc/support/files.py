@@ -17,8 +17,11 @@ def require_distinct(output: Path, inputs: Iterable[str | Path | None]) -> None:
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once the block has ended well. Until then an older file stays whole."""
+def replacing(path: str | os.PathLike[str], *, is_durable: bool = True) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once the block has ended well. Until then an older file stays whole.
+
+    Unless it `is_durable`, a power cut may damage it.
+    """
     target = Path(path)
     try:
         if target.exists() and not target.is_file():  # A device or a pipe is written to, never replaced.
@@ -33,7 +36,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
                     shutil.copymode(target, draft)
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                if is_durable:
+                    os.fsync(file.fileno())
             draft.replace(target)
         finally:
             with suppress(OSError):

@@ -108,6 +108,30 @@ def test_check_records_and_replays(dimc, folder):
     assert "1 of 10 calls differ" in printed
 
 
+LAYER = """\
+import dimc
+import dimc.frontend as rf
+
+model = rf.Linear(rf.Dim(64, name="feat"), rf.Dim(96, name="out"))
+
+
+@dimc.export({"x": dimc.Spec([rf.Dim(name="batch"), model.in_dim], "float32")}, model=model)
+def forward(x):
+    return {"scores": model(x), "best": rf.reduce_argmax(model(x), axis=model.out_dim)}
+"""
+
+
+@pytest.mark.parametrize(("kind", "least", "most"), [("w8a8", 0.003, 0.02), ("int4", 0.04, 0.1)])
+def test_check_says_how_far_a_quantized_build_is(dimc, folder, kind, least, most):
+    """Uniform weights lose 1/255 of their size in 8 bits and 1/15 in 4, and the inputs about 1/100."""
+    (folder / "layer.py").write_text(LAYER)
+    printed = dimc("check", "layer.py", f"--quantize={kind}", f"--record={kind}")
+    assert "all 8 calls agree" in printed
+    assert least < float(re.search(r"forward.scores: relative error (\S+),", printed)[1]) < most
+    assert re.search(r"forward.best: \d+ of \d+ values are the same", printed)
+    assert f"mode     float32, quantized to {kind}" in dimc("inspect", f"{kind}/model.vmfb")
+
+
 def test_a_bundle_remembers_its_precision(dimc, folder):
     (folder / "half.py").write_text(
         MODEL.replace('model(ids), "file', 'rf.matmul(model(ids) / 3, model.weight, reduce=feat), "file')
@@ -168,7 +192,8 @@ def test_plan(dimc):
 def test_inspect(dimc):
     assert dimc("inspect", "model.vmfb", "--parameters").splitlines() == [
         "target   cpu (host)",
-        "format   1 (IREE 3.14.0)",
+        "format   2 (IREE 3.14.0)",
+        "mode     float32",
         "weights  24 bytes in 1 parameter",
         "  weight  float32[vocab=3, feat=2]",
         "",

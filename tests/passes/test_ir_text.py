@@ -53,10 +53,10 @@ def optimised(text, *passes, layout=None):
 
 def test_quantize_scales_the_product_of_an_int8_weight():
     expected = """
-        %1 = "dim.read_parameter"() {..., name = "w:scale"} : () -> !dim.tensor<[@out], f32>
-        %2 = "dim.read_parameter"() {..., name = "w"} : () -> !dim.tensor<[@feat, @out], i8>
-        %3 = "dim.dot"(%0, %2) ...
-        %4 = "dim.binary"(%3, %1) {kind = "mul"} ...
+        %1 = "dim.read_parameter"() {..., name = "w"} : () -> !dim.tensor<[@feat, @out], i8>
+        %2 = "dim.read_parameter"() {..., name = "w:scale"} : () -> !dim.tensor<[@out], f32>
+        %3 = "dim.dot"(%0, %1) ...
+        %4 = "dim.binary"(%3, %2) {kind = "mul"} ...
         %5 = "dim.unary"(%4) {kind = "tanh"} ..."""
     assert_lines(optimised(LAYER, "quantize"), expected)
 

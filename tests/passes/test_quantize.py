@@ -4,6 +4,7 @@ import pytest
 import dimc
 import dimc.frontend as rf
 from dimc.passes.quantize import quantize
+from dimc.passes.quantize.levels import to_4_bits
 from dimc.runtime.artifact import open_artifact
 from tests.support.programs import after, traced
 from tests.support.suite import assert_rows, batch, floats, ints, random_weights, time
@@ -49,7 +50,7 @@ def test_it_computes_with_rounded_weights(backend, options, tmp_path):
     assert_rows(result.rows("logits"), [np.tanh(table[row] @ mix + WEIGHTS["mix.bias"]) @ table.T for row in ids])
     assert_rows(result["sums"], mix.sum(1))
     narrow = {each.name for each in open_artifact(path).manifest.parameters if each.dtype == "int8"}
-    assert narrow == (set() if backend == "vulkan" else {"embedding.weight", "mix.weight"})
+    assert narrow == {"embedding.weight", "mix.weight"}
 
 
 def test_the_kernels_read_int8_weights():
@@ -58,9 +59,45 @@ def test_the_kernels_read_int8_weights():
     assert [layer.operands[1].dtype for layer in layers] == ["int8", "int8"]
 
 
+def in_4_bits(weight):
+    levels, scale, group_scales, zero_points = to_4_bits(weight, [0])
+    assert levels.min() >= -8 and levels.max() <= 7
+    return (levels - zero_points.repeat(32, 0)) * group_scales.repeat(32, 0).astype(float) * scale
+
+
+def in_q4_0(weight):
+    """llama.cpp's rounding: each group's element of the largest magnitude becomes the level -8."""
+    groups = weight.T.reshape(-1, 32)
+    scale = np.take_along_axis(groups, abs(groups).argmax(1)[:, None], 1) / -8
+    return (np.rint(groups / scale).clip(-8, 7) * scale).reshape(weight.T.shape).T
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize("freedom", [3, 8, 1000])
+@pytest.mark.parametrize("size", [1e-20, 1, 1e30])
+def test_4_bits_are_closer_than_q4_0(freedom, size):
+    weight = (np.random.default_rng(0).standard_t(freedom, (512, 300)) * size).astype("float32")
+    assert np.linalg.norm(in_4_bits(weight) - weight) < 0.97 * np.linalg.norm(in_q4_0(weight.astype(float)) - weight)
+
+
+@pytest.mark.fast
+def test_4_bits_keep_zeros_and_groups_of_one_sign():
+    weight = np.zeros((64, 3), "float32")
+    weight[:, 1] = np.tile(np.arange(16), 4)
+    weight[:32, 2] = -2
+    np.testing.assert_allclose(in_4_bits(weight), weight, rtol=1e-6, atol=0)
+
+
+@pytest.mark.fast
+def test_a_weight_that_is_not_finite_stays_as_it_is():
+    weights = WEIGHTS | {"mix.weight": np.where(WEIGHTS["mix.weight"] > 0.3, np.inf, WEIGHTS["mix.weight"])}
+    _, stored = quantize(traced(forward), weights, "w8a8")
+    assert (stored["mix.weight"] is weights["mix.weight"], stored["embedding.weight"].dtype) == (True, np.int8)
+
+
 def test_what_cannot_be_quantized():
     writing = dimc.export({"x": floats(feat)}, model=model)(lambda x: model.mix.bias.assign(x) or x)
     with pytest.raises(dimc.DimcError, match="compile its inference alone"):
         dimc.compile(writing, weights=WEIGHTS, quantize="int8")
-    with pytest.raises(dimc.DimcError, match='takes "int8"'):
-        dimc.compile(forward, weights=WEIGHTS, quantize="int4")
+    with pytest.raises(dimc.DimcError, match='takes "int8", "w8a8" or "int4", not \'int2\''):
+        dimc.compile(forward, weights=WEIGHTS, quantize="int2")

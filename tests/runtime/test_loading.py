@@ -31,6 +31,13 @@ def test_an_artifact_of_format_1_runs(name, options):
 
 
 @needs_x86
+def test_an_artifact_of_format_2_runs():
+    """A layer in int4, whose weight is `(row + column) % 16 - 8`. The input picks the rows 3 and 40."""
+    result = dimc.load(STORED / "format2.vmfb").forward(x=np.eye(64)[[3, 40]])
+    np.testing.assert_allclose(result["output"], np.add.outer([3, 40], range(64)) % 16 - 8, rtol=1e-6)
+
+
+@needs_x86
 def test_a_bundle_of_format_1_replays(capsys):
     replay(STORED / "format1-bundle")
     assert "all 4 calls agree" in capsys.readouterr().out

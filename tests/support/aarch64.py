@@ -22,7 +22,13 @@ def call(path, function, inputs, has_dot_product):
         reason = "it needs the packages of .ci/install-packages, and what `make test-thorough` installs"
         (pytest.fail if os.environ.get("DIMC_REQUIRE_DEVICES") else pytest.skip)(reason)
     (signature,) = (each for each in open_artifact(path).manifest.functions if each.name == function)
-    command = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", "cortex-a76" if has_dot_product else "cortex-a72"]
+    command = [
+        "qemu-aarch64",
+        "-L",
+        "/usr/aarch64-linux-gnu",
+        "-cpu",
+        "cortex-a76" if has_dot_product else "cortex-a72",
+    ]
     command += [_RUNNER, f"--module={path}", "--device=local-sync", f"--function={function}"]
     for number, argument in enumerate(prepare_arguments(signature, inputs)):
         np.save(path.with_name(f"input{number}.npy"), argument)

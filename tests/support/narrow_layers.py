@@ -33,7 +33,9 @@ WEIGHTS["up.weight"][:32, 5] = 0.25  # A group of one sign and one size, for sum
 LAYERS = ["q", "k", "v", "mix", "up", "down", "from_odd", "from_wide"]
 
 
-@dimc.export({"x": floats(batch, time, feat), "y": floats(batch, wide), "ids": ints(batch, sparse_dim=vocab)}, model=model)
+@dimc.export(
+    {"x": floats(batch, time, feat), "y": floats(batch, wide), "ids": ints(batch, sparse_dim=vocab)}, model=model
+)
 def forward(x, y, ids):
     normal = model.norm(x)
     q, k, v = (rf.split_dims(layer(normal), axis=feat, dims=[heads, head]) for layer in (model.q, model.k, model.v))
@@ -55,7 +57,7 @@ def forward(x, y, ids):
 def inputs(lengths):
     generator = np.random.default_rng(0)
     x = [generator.normal(size=(length, 64)).astype("float32") for length in lengths]
-    x[0][0] = 3
+    x[0][0] = np.tile([31.6, 31.6, -31.6, -31.6, 31.6, 31.2, -31.6, -31.2], 8)  # The largest quads of both signs.
     x[0][1:2, 7] = 500  # An outlier.
     x[0][2:3, 32:] = 0
     y = generator.normal(size=(len(lengths), 3200)).astype("float32")
@@ -63,9 +65,11 @@ def inputs(lengths):
 
 
 def in_int8(x):
-    """Each group of 32 features, or fewer, in 127ths of its largest magnitude."""
-    groups = np.reshape(x, (-1, math.gcd(x.shape[-1], 32)))
-    step = np.maximum(abs(groups).max(1, keepdims=True), 1e-30) / 127
+    """Each group of 32 features, or fewer, in 126ths of the largest sum of the features of one sign in a quad."""
+    groups = np.reshape(x, (-1, math.gcd(x.shape[-1], 32))).astype(float)
+    quads = [[first + at for at in (0, 1, 4, 5)] for first in range(groups.shape[1]) if first % 8 in (0, 2)]
+    sums = [np.maximum(sign * groups[:, quad], 0).sum(1) for quad in quads for sign in (1, -1)]
+    step = np.maximum(np.max(sums, 0), 1e-30)[:, None] / 126
     return (np.rint(groups / step) * step).reshape(x.shape)
 
 
@@ -103,4 +107,7 @@ def assert_agrees(outputs, wanted, step):
 
 
 def flat(result):
-    return {name: np.concatenate(result.rows(name) if result[name].ndim > 2 or name == "best" else result[name]) for name in result}
+    return {
+        name: np.concatenate(result.rows(name) if result[name].ndim > 2 or name == "best" else result[name])
+        for name in result
+    }

@@ -1,4 +1,4 @@
-"""A text encoder in ONNX Runtime and in OpenVINO, in float32."""
+"""A text encoder in ONNX Runtime and in OpenVINO."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -14,6 +14,7 @@ import openvino  # noqa: E402
 
 Peer = Callable[[Mapping[str, np.ndarray]], np.ndarray]
 ONNX_RUNTIME = f"ONNX Runtime {onnxruntime.__version__}"
+OPEN_VINO = f"OpenVINO {openvino.__version__.partition('-')[0]}"
 
 
 def onnx_runtime(path: Path, threads: int) -> Peer:
@@ -25,15 +26,18 @@ def onnx_runtime(path: Path, threads: int) -> Peer:
     return lambda feed: session.run(None, {name: feed[name] for name in names})[0]
 
 
-def open_vino(path: Path, threads: int) -> Peer:
-    options = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+def open_vino(path: Path, threads: int, precision: str | None = "f32") -> Peer:
+    """Without a precision, it takes bfloat16 if the CPU has instructions for it."""
+    options = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    if precision:
+        options["INFERENCE_PRECISION_HINT"] = precision
     compiled = openvino.Core().compile_model(str(path), "CPU", options)
     request = compiled.create_infer_request()
     names = [each.any_name for each in compiled.inputs]
     return lambda feed: request.infer({name: feed[name] for name in names})[0]
 
 
-PEERS = {ONNX_RUNTIME: onnx_runtime, f"OpenVINO {openvino.__version__.partition('-')[0]}": open_vino}
+PEERS = {ONNX_RUNTIME: onnx_runtime, OPEN_VINO: open_vino}
 
 
 def padded_call(peer: Peer, rows: Rows) -> Callable[[], np.ndarray]:

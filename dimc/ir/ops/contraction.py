@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 PRECISIONS = ("float32", "bfloat16", "float16")
 # Whole numbers share a scale in groups of this many features, so an outlier coarsens only its own group.
 GROUP_SIZE = 32
-LARGEST_LEVEL = 127
+# AVX2 adds up four products in 16 bits: those of the features 0, 1, 4 and 5, or 2, 3, 6 and 7, of each 8. It never
+# saturates if the levels of one sign in such a quad add up to 128 at most, and rounding them adds up to 2.
+QUAD_SHAPE = (2, 2, 2)  # A quad lies along the first and the last axis.
+QUAD_LEVELS = 126
 LEAST_RANGE = 2.0**-100  # It keeps the inverse of a group's scale finite.
 
 
@@ -56,7 +59,7 @@ class Contraction(Op, abstract=True):
     A factor of a float32 sum may come in any type up to 32 bits: a weight may be int8, and an input already rounded.
 
     An `operand_type` of int8 concerns the first factor alone. Each group of its features is rounded to whole multiples
-    of a 127th of the largest magnitude in that group.
+    of a scale: the largest sum of a quad's features of one sign, divided by `QUAD_LEVELS`.
     """
 
     operand_type: str = field(default="float32", kw_only=True)
@@ -91,9 +94,12 @@ class Contraction(Op, abstract=True):
         dims = (*first.type.without(depth[-1:]), depth[-1])
         wide = first.aligned(dims).astype(np.float32)
         groups = wide.reshape(-1, group_size(depth))
-        largest = np.abs(groups).max(1, keepdims=True, initial=LEAST_RANGE)
-        levels = np.rint(groups * (np.float32(LARGEST_LEVEL) / largest))
-        return Named((levels * (largest * np.float32(1 / LARGEST_LEVEL))).reshape(wide.shape), dims)
+        octets = np.pad(groups, [(0, 0), (0, -groups.shape[1] % 8)])  # A shard may have very small groups.
+        quads = octets.reshape(len(octets), octets.shape[1] // 8, *QUAD_SHAPE)
+        doubled = np.abs(quads).sum(4).sum(2) + np.abs(quads.sum(4).sum(2))
+        largest = doubled.max((1, 2), initial=LEAST_RANGE)[:, None]
+        levels = np.rint(groups * (np.float32(2 * QUAD_LEVELS) / largest))
+        return Named((levels * (largest * np.float32(0.5 / QUAD_LEVELS))).reshape(wide.shape), dims)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """Spells out the rounding of a contraction's input to int8, where the target has no kernel that multiplies int8."""
 
 from dataclasses import replace
+from functools import partial
 
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.kernels import KernelTable
-from dimc.ir.ops.contraction import LARGEST_LEVEL, LEAST_RANGE, group_size
+from dimc.ir.ops.contraction import LEAST_RANGE, QUAD_LEVELS, group_size
 from dimc.passes.fuse.fusion import Fusion, Refusal, operand_types
 from dimc.passes.fuse.groups import Group
 from dimc.passes.fuse.layers import layer_of
@@ -15,7 +16,7 @@ from dimc.passes.fuse.layers import layer_of
 class ExpandQuantization(Fusion):
     def __init__(self, old: Block, kernels: KernelTable, refusals: list[Refusal]) -> None:
         super().__init__(old, kernels, refusals)
-        self._parts: dict[DimExpr, tuple[DimExpr, DimExpr]] = {}  # So that layers with one input share its rounding.
+        self._parts: dict[DimExpr, tuple[DimExpr, ...]] = {}  # So that layers with one input share its rounding.
 
     @staticmethod
     def may_change(function: Block) -> bool:
@@ -47,13 +48,18 @@ class ExpandQuantization(Fusion):
         return self._rounded_in_groups(value, features)
 
     def _rounded_in_groups(self, value: Value, features: DimExpr) -> Value:
+        """A shard may have groups of fewer than 8 features, whose quads are then cut short."""
         size = group_size([features])
-        parts = self._parts.setdefault(features, (DimExpr(features.size // size), DimExpr(size)))
+        sizes = [features.size // size, max(size // 8, 1), *(2 if size > stride else 1 for stride in (4, 2, 1))]
+        parts = self._parts.setdefault(features, tuple(map(DimExpr, sizes)))
+        _, octet, line, pair, member = parts
         wide = value if value.dtype == "float32" else self.emit(ops.Cast("float32"), value)
         groups = self.emit(ops.Split(features, parts), wide)
-        largest = self.emit(ops.Reduce("max", parts[1:]), self.emit(ops.Unary("abs"), groups))
-        largest = self.binary("max", largest, LEAST_RANGE)
-        stretch = self.binary("div", self.constant(LARGEST_LEVEL, "float32"), largest)
+        quad_sum = partial(self.emit, ops.Reduce("sum", (line, member)))
+        magnitude = partial(self.emit, ops.Unary("abs"))
+        doubled = self.binary("add", quad_sum(magnitude(groups)), magnitude(quad_sum(groups)))
+        largest = self.binary("max", self.emit(ops.Reduce("max", (octet, pair)), doubled), LEAST_RANGE)
+        stretch = self.binary("div", self.constant(2 * QUAD_LEVELS, "float32"), largest)
         levels = self.emit(ops.Unary("round"), self.binary("mul", groups, stretch))
-        rounded = self.binary("mul", levels, self.binary("mul", largest, 1 / LARGEST_LEVEL))
+        rounded = self.binary("mul", levels, self.binary("mul", largest, 0.5 / QUAD_LEVELS))
         return self.emit(ops.Merge(parts, features), rounded)

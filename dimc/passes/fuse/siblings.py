@@ -1,6 +1,7 @@
 """Merges linear layers that read one input and feed attention (Q, K and V) into one wider layer.
 
-Only attention reads a slice of the wide result in place. For other users, merging would add copies.
+Attention reads a slice of the wide result in place, and so do a rotary encoding and an append on the way there. For
+other users, merging would add copies.
 """
 
 from collections import defaultdict
@@ -13,21 +14,28 @@ from dimc.ir.kernels import KernelTable
 from dimc.ir.traits import Trait
 from dimc.passes.fuse.fusion import Fusion, Refusal
 
+_MOST_STEPS = 4
+
 
 class MergeSiblings(Fusion):
     def __init__(self, old: Block, kernels: KernelTable, refusals: list[Refusal]) -> None:
         super().__init__(old, kernels, refusals)
         families: dict[Hashable, list[Value]] = defaultdict(list)
         for value in old.walk():
-            if self.feeds_only_attention(value) and (kinship := _kinship(value)):
+            if (kinship := _kinship(value)) and self.feeds_attention(value):
                 families[old.home[value], kinship].append(value)
         self._families = {value: family for family in families.values() if len(family) > 1 for value in family}
 
-    def feeds_only_attention(self, value: Value) -> bool:
-        return value not in self.old.returned and all(
-            isinstance(user.op, ops.AnyAttention) or (user.op.has(Trait.VIEW) and self.feeds_only_attention(user))
-            for user in self.old.users[value]
-        )
+    def feeds_attention(self, value: Value, steps: int = _MOST_STEPS) -> bool:
+        def leads_there(user: Value) -> bool:
+            if user.op.has(Trait.VIEW):
+                return self.feeds_attention(user, steps)
+            is_step = isinstance(user.op, ops.Elementwise | ops.Gather | ops.Append)
+            return isinstance(user.op, ops.AnyAttention) or (
+                is_step and steps > 0 and self.feeds_attention(user, steps - 1)
+            )
+
+        return any(map(leads_there, self.old.users[value]))
 
     def rewrite(self, value: Value) -> Value | None:
         if value not in self._families:

@@ -40,7 +40,7 @@ FORMATS = {
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Quantized:
     """The parameters that join a weight's levels. In 4 bits, `grouping` splits the last of the `depth` dims."""
 
     depth: Sequence[DimExpr]
@@ -71,9 +71,9 @@ def quantize(
     return program.map(lambda body: _Quantize(body, plans, FORMATS[kind], dtype).run()), values
 
 
-def _plans(program: Program, format: WeightFormat, dtype: str) -> dict[str, _Plan]:
+def _plans(program: Program, format: WeightFormat, dtype: str) -> dict[str, _Quantized]:
     """The first contraction of a weight picks its channels."""
-    plans: dict[str, _Plan] = {}
+    plans: dict[str, _Quantized] = {}
     written = program.written_parameters()
     depths = _depths(program)
     groupings: dict[DimExpr, ops.Split] = {}
@@ -85,14 +85,16 @@ def _plans(program: Program, format: WeightFormat, dtype: str) -> dict[str, _Pla
             channels = tuple(dim for dim in op.dims if dim in value.dims)
             if _size(op.dims) < max(_LEAST_SIZE, _LEAST_DEPTH * _size(channels)):
                 continue
-            plan = _Plan(operand.type.without(channels), ops.ReadParameter(f"{op.name}:scale", channels, "float32"))
+            plan = _Quantized(
+                operand.type.without(channels), ops.ReadParameter(f"{op.name}:scale", channels, "float32")
+            )
             # What is read in other ways too, as a tied embedding is, keeps 8 bits.
             depth, *others = depths[op.name]
             if format.bits == 4 and depth and not others and depth[-1].size % GROUP_SIZE == 0:
                 grouping = groupings.setdefault(depth[-1], _grouping(depth[-1]))
                 dims = operand.type.replace(depth[-1:], grouping.parts[:1]).dims
                 by_group = [ops.ReadParameter(f"{op.name}:{each}", dims, dtype) for each in ("group_scale", "zero")]
-                plan = _Plan(depth, plan.scale, grouping, by_group)
+                plan = _Quantized(depth, plan.scale, grouping, by_group)
             plans[op.name] = plan
     return plans
 
@@ -125,19 +127,19 @@ def _size(dims: tuple[DimExpr, ...]) -> int:
 
 
 class _Quantize(Rewriter):
-    def __init__(self, old: Block, plans: Mapping[str, _Plan], format: WeightFormat, dtype: str) -> None:
+    def __init__(self, old: Block, plans: Mapping[str, _Quantized], format: WeightFormat, dtype: str) -> None:
         super().__init__(old)
         self._plans = plans
         self._format = format
         self._dtype = dtype
 
-    def _plan(self, value: Value) -> _Plan | None:
+    def _plan(self, value: Value) -> _Quantized | None:
         return self._plans.get(value.op.name) if isinstance(value.op, ops.ReadParameter) else None
 
     def _as_float(self, value: Value) -> Value:
         return value if value.dtype == "float32" else self.emit(ops.Cast("float32"), value)
 
-    def _unscaled(self, weight: Value, plan: _Plan) -> Value:
+    def _unscaled(self, weight: Value, plan: _Quantized) -> Value:
         """The whole numbers that the channels' scales multiply."""
         assert isinstance(weight.op, ops.ReadParameter)
         levels = self.emit(replace(weight.op, dtype=self._dtype))

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from dimc.format.dtypes import Array
-from dimc.ir.ops.contraction import GROUP_SIZE, LARGEST_LEVEL
+from dimc.ir.ops.contraction import GROUP_SIZE
 
+_LARGEST = 127
 _STEPS = 15  # Between the lowest and the highest of the 4-bit levels.
 _LOWEST = -8
 # Each group tries these multiples of the scale that would just span it, and keeps the one with the least error.
@@ -16,8 +17,8 @@ _GROUPS_AT_ONCE = 2048  # They stay in the cache.
 
 def to_8_bits(weight: Array, axes: Sequence[int]) -> tuple[Array, Array]:
     """The levels, and a scale for each channel. A channel's elements lie along `axes`."""
-    scale = np.abs(weight).max(tuple(axes), keepdims=True) / np.float32(LARGEST_LEVEL)
-    levels = np.rint(weight / np.where(scale > 0, scale, 1)).clip(-LARGEST_LEVEL, LARGEST_LEVEL)
+    scale = np.abs(weight).max(tuple(axes), keepdims=True) / np.float32(_LARGEST)
+    levels = np.rint(weight / np.where(scale > 0, scale, 1)).clip(-_LARGEST, _LARGEST)
     return levels.astype(np.int8), scale.squeeze(tuple(axes))
 
 
@@ -34,7 +35,7 @@ def to_4_bits(weight: Array, axes: Sequence[int]) -> tuple[Array, Array, Array, 
     low = groups.min(0, initial=0)
     high = groups.max(0, initial=0)
     spans = (high / _STEPS - low / _STEPS).reshape(*channels, -1)
-    scale = spans.max(-1, keepdims=True) / np.float32(LARGEST_LEVEL)
+    scale = spans.max(-1, keepdims=True) / np.float32(_LARGEST)
     unit = np.broadcast_to(np.where(scale > 0, scale, 1), spans.shape).ravel()
     pieces = [slice(start, start + _GROUPS_AT_ONCE) for start in range(0, len(unit), _GROUPS_AT_ONCE)]
     fitted = [_fit(groups[:, at] / unit[at], low[at] / unit[at], high[at] / unit[at]) for at in pieces]
@@ -56,7 +57,7 @@ def _fit(groups: Array, low: Array, high: Array) -> list[Array]:
         error: Array = np.square((levels_at(scales, zero_points) - zero_points) * scales - groups).sum(0)
         return error
 
-    scales = np.rint(np.array(_STRETCHES, np.float32)[:, None] * (high - low) / _STEPS).clip(1, LARGEST_LEVEL)
+    scales = np.rint(np.array(_STRETCHES, np.float32)[:, None] * (high - low) / _STEPS).clip(1, _LARGEST)
     zero_points = np.rint(_LOWEST + _STEPS / 2 - (high + low) / 2 / scales).clip(_LOWEST, _LOWEST + _STEPS)
     best = np.argmin([*map(error_at, scales, zero_points)], axis=0), np.arange(len(low))
     found = levels_at(scales[best], zero_points[best]).T, scales[best], zero_points[best]

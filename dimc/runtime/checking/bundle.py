@@ -2,7 +2,7 @@
 
 `model.vmfb` is the artifact. Each `call-N.npz` holds the name of a `function`, its arguments as `input.NAME`, and
 either its results as `output.NAME` or the message of its `refusal`. The calls are made in order. A build with
-16-bit operands also has its `precision` there.
+rounded operands also has their type there, as `precision`.
 """
 
 import subprocess
@@ -15,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.format.dtypes import HALVES, Array
+from dimc.format.dtypes import Array
 from dimc.runtime.calls.result import with_lengths
 from dimc.runtime.checking.array_files import read_npz, write_npz
 from dimc.runtime.model import Functions, load
@@ -29,6 +29,7 @@ _TOLERANCES = {
     "complex64": 2e-4,
     "float16": 4e-3,
     "bfloat16": 3e-2,
+    "int8": 5e-2,
 }
 
 
@@ -71,9 +72,11 @@ class RecordedCall:
         answer = str(arrays["refusal"]) if "refusal" in arrays else outputs
         return cls(str(arrays["function"]), inputs, answer, str(arrays.get("precision", "float32")))
 
-    def fault(self, model: Functions, tolerance: float | None) -> str | None:
-        """How the model's answer differs from this one."""
-        got = self.made(model, self.function, self.inputs).answer
+    def repeated(self, model: Functions) -> Self:
+        return self.made(model, self.function, self.inputs, self.precision)
+
+    def fault(self, got: Mapping[str, Array] | str, tolerance: float | None) -> str | None:
+        """How another answer differs from this one."""
         wanted = self.answer
         if isinstance(got, str):
             return None if isinstance(wanted, str) else f"it failed: {got}"
@@ -91,7 +94,7 @@ def _difference(got: Array, wanted: Array, tolerance: float | None, precision: s
     if got.dtype.name in _TOLERANCES:
         if tolerance is None:
             tolerance = _TOLERANCES[got.dtype.name]
-            if precision in HALVES:  # A last bit can tip a rounding, whose error then spreads.
+            if precision != "float32":  # A last bit can tip a rounding, whose error then spreads.
                 tolerance = max(tolerance, _TOLERANCES[precision])
         got, wanted = (each.astype(complex if got.dtype.kind == "c" else float) for each in (got, wanted))
         # Masks such as -1e30 must not hide the errors of the other values.
@@ -104,16 +107,19 @@ def _difference(got: Array, wanted: Array, tolerance: float | None, precision: s
     return f"differs in {wrong.sum()} of {wrong.size} values, such as {got[wrong][0]} for {wanted[wrong][0]}"
 
 
-def verify(model: Functions, calls: Iterable[RecordedCall], tolerance: float | None = None) -> None:
-    """Print a line for each call, and raise if any is wrong."""
+def verify(model: Functions, calls: Iterable[RecordedCall], tolerance: float | None = None) -> list[RecordedCall]:
+    """Print a line for each call, and raise if any is wrong. Returns the calls as the model answered them."""
     faults = []
+    repeats = []
     for call in calls:
-        faults.append(fault := call.fault(model, tolerance))
+        repeats.append(call.repeated(model))
+        faults.append(fault := call.fault(repeats[-1].answer, tolerance))
         refused = ", refused as it should be" if isinstance(call.answer, str) else ""
         print(f"WRONG  {call}: {fault}" if fault else f"ok     {call}{refused}", flush=True)
     if wrong := sum(map(bool, faults)):
         raise DimcError(f"{wrong} of {len(faults)} calls differ from the NumPy backend")
     print(f"all {len(faults)} calls agree with the NumPy backend")
+    return repeats
 
 
 def replay(folder: Path, tolerance: float | None = None, **options: Any) -> None:
@@ -121,7 +127,8 @@ def replay(folder: Path, tolerance: float | None = None, **options: Any) -> None
     if (folder / ARTIFACT).exists():
         if not (calls := sorted(folder.glob("call-*.npz"))):
             raise DimcError(f"{folder} holds no recorded calls")
-        return verify(load(folder / ARTIFACT, **options), map(RecordedCall.read, calls), tolerance)
+        verify(load(folder / ARTIFACT, **options), map(RecordedCall.read, calls), tolerance)
+        return
     if not (bundles := sorted(path.parent for path in folder.rglob(ARTIFACT))):
         raise DimcError(f"{folder} holds no {ARTIFACT}; make a bundle with dimc check MODEL.py --record {folder}")
     flags = [f"--{name}={value}" for name, value in (options | {"tolerance": tolerance}).items() if value is not None]
@@ -135,4 +142,4 @@ def replay(folder: Path, tolerance: float | None = None, **options: Any) -> None
         failed += finished.returncode != 0
     if failed:
         raise DimcError(f"{failed} of {len(bundles)} bundles failed")
-    return print(f"all {len(bundles)} bundles hold")
+    print(f"all {len(bundles)} bundles hold")

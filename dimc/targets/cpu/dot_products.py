@@ -10,20 +10,19 @@ from dimc.targets.emit.mlir_types import F32, I8, I16, I32, ScalarType, ShapedTy
 
 @dataclass(frozen=True)
 class DotProduct:
-    """`add(totals, weights, inputs)` takes vectors of words, whose fields have `bits` on both sides.
+    """`add(totals, weights, inputs)` takes vectors of words, which hold two bfloat16s or four bytes.
 
-    Whole weights are unsigned, unless the instruction `is_signed`, and whole inputs are signed. If the totals are
-    narrower than their lanes, `widen` adds up those of each lane.
+    Bytes of weights are unsigned, unless the instruction `is_signed`, and bytes of inputs are signed. If `add` sums in
+    16 bits, then `widen` adds up each lane's two sums.
     """
 
-    bits: int
     add: Callable[[Ssa, Ssa, Ssa], Ssa]
     temporaries: int = 0
     is_signed: bool = False
     widen: Callable[[Ssa], Ssa] | None = None
 
 
-def _lanes(words: Ssa) -> int:
+def lane_count(words: Ssa) -> int:
     assert isinstance(words.type, ShapedType) and words.type.shape[0]
     return words.type.shape[0]
 
@@ -32,29 +31,29 @@ def reinterpreted(numbers: Ssa, element: ScalarType) -> Ssa:
     """A vector's bits as a vector of other elements."""
     if numbers.element == element:
         return numbers
-    type = vector(_lanes(numbers) * numbers.element.bits // element.bits, element)
+    type = vector(lane_count(numbers) * numbers.element.bits // element.bits, element)
     return numbers.code.value(f"llvm.bitcast {numbers} : {numbers.type} to {type}", type)
 
 
 def _intrinsic(name: str, result: ScalarType, *operands: Ssa) -> Ssa:
-    type = vector(_lanes(operands[0]) * operands[0].element.bits // result.bits, result)
+    type = vector(lane_count(operands[0]) * operands[0].element.bits // result.bits, result)
     signature = f"({listed(each.type for each in operands)}) -> {type}"
     return operands[0].code.value(f'llvm.call_intrinsic "llvm.{name}"({listed(operands)}) : {signature}', type)
 
 
 def _on_bytes(name: str, totals: Ssa, weights: Ssa, inputs: Ssa) -> Ssa:
     factors = reinterpreted(weights, I8), reinterpreted(inputs, I8)
-    return _intrinsic(name.format(bits=32 * _lanes(totals)), I32, totals, *factors)
+    return _intrinsic(name.format(bits=32 * lane_count(totals)), I32, totals, *factors)
 
 
-def _pmaddwd(left: Ssa, right: Ssa) -> Ssa:
-    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[_lanes(left)]
-    return _intrinsic(f"x86.{name}", I32, reinterpreted(left, I16), reinterpreted(right, I16))
+def _pmaddwd(sums: Ssa) -> Ssa:
+    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lane_count(sums)]
+    halves = reinterpreted(sums, I16)
+    return _intrinsic(f"x86.{name}", I32, halves, halves.like(1))
 
 
 def _pmaddubsw(totals: Ssa, weights: Ssa, inputs: Ssa) -> Ssa:
-    """It would saturate with 8-bit weights. With 4 bits, all of a group's products fit into its 16-bit sums."""
-    name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[_lanes(totals)]
+    name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[lane_count(totals)]
     pairs = _intrinsic(f"x86.{name}", I16, reinterpreted(weights, I8), reinterpreted(inputs, I8))
     return reinterpreted(reinterpreted(totals, I16) + pairs, I32)
 
@@ -83,21 +82,22 @@ def _half_by_half(totals: Ssa, weights: Ssa, inputs: Ssa) -> Ssa:
     return totals
 
 
-_VPDPBUSD = DotProduct(8, partial(_on_bytes, "x86.avx512.vpdpbusd.{bits}"))
-_SDOT = DotProduct(8, partial(_on_bytes, "aarch64.neon.sdot"), is_signed=True)
-_BYTE_BY_BYTE = DotProduct(8, _byte_by_byte, temporaries=2)
+_VPDPBUSD = DotProduct(partial(_on_bytes, "x86.avx512.vpdpbusd.{bits}"))
+_SDOT = DotProduct(partial(_on_bytes, "aarch64.neon.sdot"), is_signed=True)
+_BYTE_BY_BYTE = DotProduct(_byte_by_byte, temporaries=2)
 
 # For each instruction set, by the bits of a weight: 16 are a bfloat16's, and fewer a whole number's.
 DOT_PRODUCTS: Mapping[str, Mapping[int, DotProduct]] = {
-    "avx512bf16": {16: DotProduct(16, _vdpbf16ps)},
+    "avx512bf16": {16: DotProduct(_vdpbf16ps)},
     "avx512vnni": {8: _VPDPBUSD, 4: _VPDPBUSD},
     "avxvnni": {8: _VPDPBUSD, 4: _VPDPBUSD},
+    # The inputs are scaled so that 16 bits hold two steps' sums. With 4-bit weights, they hold a whole group's.
     "ssse3": {
-        8: DotProduct(16, lambda totals, weights, inputs: totals + _pmaddwd(weights, inputs), temporaries=1),
-        4: DotProduct(8, _pmaddubsw, temporaries=1, widen=lambda totals: _pmaddwd(totals, totals.like(0x10001))),
+        8: DotProduct(_pmaddubsw, temporaries=3, widen=_pmaddwd),
+        4: DotProduct(_pmaddubsw, temporaries=1, widen=_pmaddwd),
     },
     "dotprod": {8: _SDOT, 4: _SDOT},
     "portable": {8: _BYTE_BY_BYTE, 4: _BYTE_BY_BYTE},
     # It is slower than widening beforehand, and lets any machine test the kernels for pairs.
-    "portable bfloat16": {16: DotProduct(16, _half_by_half, temporaries=2)},
+    "portable bfloat16": {16: DotProduct(_half_by_half, temporaries=2)},
 }

@@ -48,7 +48,7 @@ class Machine:
 
         def tile(vectors: int) -> RegisterTile:
             # Words that are used in two parts stay in their registers meanwhile, and so does a mask.
-            return self._tile(vectors, dot.temporaries + (vectors + 1 if dot.bits > weight_bits else 0))
+            return self._tile(vectors, dot.temporaries + (vectors + 1 if weight_bits == 4 else 0))
 
         return _cheapest((tile(vectors) for vectors in (1, 2, 4) if vectors <= self.registers // 8), columns)
 
@@ -57,7 +57,7 @@ class Machine:
 
     def attention_tile(self) -> RegisterTile:
         """Queries lie across the lanes. The rows are keys for the scores, and features for the output."""
-        return RegisterTile(self.registers // 4, 2, self.lanes)
+        return RegisterTile(8, 2, self.lanes) if self.registers >= 32 else RegisterTile(4, 3, self.lanes)
 
 
 def _cheapest(tiles: Iterable[RegisterTile], columns: int) -> RegisterTile:

@@ -21,6 +21,7 @@ from dimc.targets.gpu.operands import Digit, Fields, Strided, output_view, store
 from dimc.targets.kernels.gathered import Gathered, Indirect, Windows
 from dimc.targets.kernels.views import View, row_major
 from dimc.targets.lowering.functions import Lowering
+from dimc.targets.lowering.storage import StoredPanels
 
 
 def _count(low: Lowering, dims: Sequence[DimExpr]) -> Size:
@@ -47,12 +48,14 @@ class _Grouped:
         return view.replaced(self.whole[-1], row_major([*self.group, self.own[-1]]))
 
 
-def _of_panels(panels: SsaTensor, groups: int, bits: int) -> Strided:
-    count, lines, width = (dim.size for dim in panels.dims)
+def _of_panels(low: Lowering, stored: StoredPanels, groups: int) -> Strided:
+    count, lines, width = stored.buffer.shape
+    bits = stored.buffer.bits
     own = count // groups
     by_group = (Digit(groups, own * lines * width),) if groups > 1 else ()
     by_column = (Digit(width, 1), Digit(own, lines * width)) if own > 1 else (Digit(width, 1),)
-    matrix = Strided(panels, (by_group, (Digit(lines, width),), by_column), is_aligned=True)
+    axes = by_group, (Digit(lines, width),), by_column
+    matrix = Strided(low.load(stored.buffer), axes, (stored.offset,) if stored.offset else (), is_aligned=True)
     return replace(matrix.repeated(steps_per_line(bits)), fields=Fields(bits, 1)) if bits else matrix
 
 
@@ -104,8 +107,8 @@ class MatmulProblem:
             left = Strided.of_view(depth.split(stored_view(low, source)), depth.group, rows, depth.own)
 
         def matrix(operand: Value) -> Strided:
-            if buffer := low.module.storage.panels_for(value, operand):
-                return _of_panels(low.load(buffer), op.groups, buffer.bits)
+            if stored := low.module.storage.panels_for(value, operand):
+                return _of_panels(low, stored, op.groups)
             own_depth = [operand.dims[weight.dims.index(dim)] for dim in op.weight_dims]
             return Strided.of_view(columns.split(stored_view(low, operand)), columns.group, own_depth, columns.own)
 

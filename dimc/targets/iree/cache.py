@@ -41,7 +41,7 @@ def store(key: str, files: Mapping[str, bytes]) -> None:
         return
     with suppress(OSError, DimcError):
         _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(_folder() / f"{key}.dimc-cache") as file, zipfile.ZipFile(file, "w") as entry:
+        with replacing(_folder() / f"{key}.dimc-cache", is_durable=False) as file, zipfile.ZipFile(file, "w") as entry:
             entry.comment = _contents(files)
             for name, contents in files.items():
                 entry.writestr(name, contents)

@@ -160,7 +160,7 @@ class Lowering:
         return self.on_host(flag).compare("ne", 0)
 
     def _lower(self, value: Value) -> None:
-        if value in self._tensors:
+        if value in self._tensors or self.module.storage.is_read_in_panels(self.body, value):
             return
         self.code.location = value.location
         try:

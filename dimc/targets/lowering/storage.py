@@ -13,7 +13,7 @@ from dimc.format.mesh import DimShardings
 from dimc.format.panels import Panels, steps_per_line, to_panels
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
-from dimc.ir.graph import Value
+from dimc.ir.graph import Block, Value
 from dimc.ir.program import Program
 
 
@@ -29,6 +29,12 @@ class Buffer:
     # Such state, an optimiser's above all, takes no space in the file.
     starts_at_zero: bool
     bits: int = 0  # Of each number in a word, if it holds words.
+
+
+@dataclass(frozen=True)
+class StoredPanels:
+    buffer: Buffer
+    offset: int  # In elements.
 
 
 @dataclass(frozen=True)
@@ -64,13 +70,18 @@ class Storage:
         self._given = given
         self.buffers: list[Buffer] = []
         self.places: dict[str, tuple[Buffer, Panels | None]] = {}
-        self._panels: dict[_Cut, Buffer] = {}
+        self._groups: dict[Buffer, int] = {}  # Those of the layer for which its panels were cut.
         written = program.written_parameters()
-        for value in program.values():
-            for matrix in value.op.matrices(value.operands) if isinstance(value.op, ops.FusedLinear) else ():
-                cut = self._cut(value, matrix)
-                if cut and len({name for name in cut.names if name not in self.places} - written) == len(cut.names):
-                    self._add_panels(cut)
+        cuts = [
+            self._cut(value, matrix)
+            for value in program.values()
+            if isinstance(value.op, ops.FusedLinear)
+            for matrix in value.op.matrices(value.operands)
+        ]
+        # Merged layers go first, since a layer on its own can read its part of their panels.
+        for cut in sorted(filter(None, cuts), key=lambda each: -len(each.names)):
+            if len({name for name in cut.names if name not in self.places} - written) == len(cut.names):
+                self._add_panels(cut)
         for name in self.parameters:
             if name not in self.places:
                 shape = tuple(max(size, 1) for size in self.shape(name))
@@ -120,14 +131,35 @@ class Storage:
         depth = math.prod(self.shape(cut.names[0])[axis] for axis in layout.depth_axes)
         columns = [math.prod(self.shape(name)) // depth for name in cut.names]
         shape = (-(-sum(columns) // layout.width), -(-depth // steps_per_line(layout.bits)), layout.width)
-        self._panels[cut] = self._add_buffer(cut.names, shape, mutable=False, bits=layout.bits)
+        buffer = self._add_buffer(cut.names, shape, mutable=False, bits=layout.bits)
+        self._groups[buffer] = cut.groups
         for position, name in enumerate(cut.names):
-            self.places[name] = self._panels[cut], replace(layout, first_column=sum(columns[:position]))
+            self.places[name] = buffer, replace(layout, first_column=sum(columns[:position]))
 
-    def panels_for(self, linear: Value, matrix: Value) -> Buffer | None:
-        """The buffer that holds one of this layer's matrices just as its kernel wants it, if there is one."""
-        cut = self._cut(linear, matrix)
-        return self._panels.get(cut) if cut else None
+    def panels_for(self, linear: Value, matrix: Value) -> StoredPanels | None:
+        """The panels that hold one of this layer's matrices just as its kernel wants it, if there are such."""
+        if not (cut := self._cut(linear, matrix)):
+            return None
+        buffer, layout = self.places[cut.names[0]]
+        if not layout or layout.first_column % layout.width or replace(layout, first_column=0) != cut.layout:
+            return None
+        members = buffer.members[buffer.members.index(cut.names[0]) :][: len(cut.names)]
+        if (members, self._groups[buffer]) != (cut.names, cut.groups):
+            return None
+        return StoredPanels(buffer, layout.first_column * buffer.shape[1])
+
+    def is_read_in_panels(self, function: Block, value: Value) -> bool:
+        """Whether only layers read the value, each from its stored panels. Then it needs no tensor of its own."""
+        if not isinstance(value.op, ops.ReadParameter | ops.Concat) or value in function.returned:
+            return False
+
+        def needs_no_tensor(user: Value) -> bool:
+            if not isinstance(user.op, ops.FusedLinear):
+                return self.is_read_in_panels(function, user)
+            is_matrix = value not in (user.operands[0], *user.op.captured(user.operands))
+            return is_matrix and value in user.op.matrices(user.operands) and self.panels_for(user, value) is not None
+
+        return all(map(needs_no_tensor, function.users[value]))
 
     def contents(self, buffer: Buffer, weights: Mapping[str, Array]) -> Array:
         _, layout = self.places[buffer.members[0]]

@@ -129,7 +129,7 @@ def test_a_kernel_writes_16_bits_for_readers_that_round():
         values = after(traced(forward, "bfloat16"), ["fuse"], target).values()
         return [each.dtype for each in values if each.op.mnemonic == "fused_linear" and each.dims[-1].name == "inner"]
 
-    assert (dtypes("cuda"), dtypes("cpu"), dtypes("vulkan")) == (["bfloat16"], ["float32"], ["float32"])
+    assert (dtypes("cuda"), dtypes("cpu"), dtypes("vulkan")) == (["bfloat16"], ["bfloat16"], ["float32"])
 
 
 def test_gradients_are_contracted_in_the_same_precision():

@@ -36,15 +36,16 @@ _ByHead = Callable[[Ssa], HeadMatrix]
 def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value) -> SsaTensor:
     host = low.code
     tile = machine.attention_tile()
+    block_queries = -(-_BLOCK_QUERIES // tile.width) * tile.width
     heads = value.dims[1:-1]
     named = op.named(value.operands)
     can_pair = op.key_dim.size % 2 == 0 and op.value_dim.size % machine.lanes == 0 and not op.distances
     pairs = machine.dot_product(16) if op.operand_type == "bfloat16" and can_pair else None
     (batch,) = named["key_count"].dims
     head_count = math.prod(dim.size for dim in heads)
-    full_blocks = host.index(host.width(op.queries)).ceildiv(_BLOCK_QUERIES)
+    full_blocks = host.index(host.width(op.queries)).ceildiv(block_queries)
     groups = (worker_count(low) * _WORKGROUPS_PER_WORKER).ceildiv(full_blocks).min(head_count)
-    grid: list[Size] = [host.index(host.size(op.padded[0])).ceildiv(_BLOCK_QUERIES), groups, host.size(batch)]
+    grid: list[Size] = [host.index(host.size(op.padded[0])).ceildiv(block_queries), groups, host.size(batch)]
 
     kernel = Kernel(low, machine, "attention")
     block, group, row = map(kernel.workgroup, range(3))
@@ -116,8 +117,8 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
         scratch = kernel.output([*map(host.new_dim, grid), DimExpr(floats)]) + number * floats
     buffers = [scratch + start * tile.width for start in accumulate([0, *lines])]
     scores = kernel.stack(BLOCK_KEYS * tile.width)
-    first = block * _BLOCK_QUERIES
-    end = (first + _BLOCK_QUERIES).min(query_count)
+    first = block * block_queries
+    end = (first + block_queries).min(query_count)
     first_head, end_head = (each * head_count // kernel.size(groups) for each in (group, group + 1))
     scale = op.scale * LOG2_E if op.is_plain else op.scale
 

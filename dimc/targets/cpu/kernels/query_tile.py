@@ -5,6 +5,7 @@ scalars where they are, whatever their strides. Keys pass in blocks through an o
 length. The score function is applied to a block's scores while those are on the stack.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -21,6 +22,7 @@ from dimc.targets.kernels.memo import memoized
 from dimc.targets.kernels.softmax import FIRST_MAXIMUM, KEY_SPAN, LOG2_E
 
 BLOCK_KEYS = 64
+_KEYS_AHEAD = 16
 _MOST_PREFETCHED = 128  # Of a token's features. The processor follows a longer run by itself.
 
 
@@ -176,7 +178,7 @@ class QueryTile:
             count = (end_key - first).min(BLOCK_KEYS)
             largest = carried[:vectors]
             totals = carried[vectors:]
-            new_largest = self.score(keys, first, count, largest, prefetch_stride)
+            new_largest = self.score(keys, values, first, count, largest, prefetch_stride)
             decays = [self.power(old, new) for old, new in zip(largest, new_largest, strict=True)]
             exponentiate = self.exponentiate_pairs if self.pairs else self.exponentiate
             totals = exponentiate(count, new_largest, [*map(Ssa.__mul__, totals, decays)])
@@ -231,13 +233,20 @@ class QueryTile:
             for each in (each for each in self.following if each.feature_stride == 1):
                 each.at(self.top + lane, 0).prefetch(min(each.features, _MOST_PREFETCHED))
 
+    def prefetch_tile(self, matrix: HeadMatrix, top: Ssa) -> None:
+        """A long row's tokens lie so far apart that they crowd each other out of the cache."""
+        for row in range(self.tile.rows if matrix.feature_stride == 1 else 0):
+            matrix.at(top + row, 0).prefetch(min(matrix.features, _MOST_PREFETCHED))
+
     def score(
-        self, keys: HeadMatrix, first: Ssa, count: Ssa, largest: Sequence[Ssa], prefetch_stride: Ssa
+        self, keys: HeadMatrix, values: HeadMatrix, first: Ssa, count: Ssa, largest: Sequence[Ssa], prefetch_stride: Ssa
     ) -> list[Ssa]:
         """Fill `scores` for a block of keys, and return each query's largest score so far."""
 
         def tokens(top: Ssa) -> list[Ssa]:
             self.prefetch(first + top, prefetch_stride)
+            self.prefetch_tile(values, first + top)
+            self.prefetch_tile(keys, first + top + _KEYS_AHEAD)
             return [first + (top + row).min(count - 1) for row in range(self.tile.rows)]
 
         best = self.products(self.queries, keys, tokens, count, self.scores, largest)
@@ -277,15 +286,20 @@ class QueryTile:
         kernel = self.kernel
         tile = self.tile
 
+        unroll = math.gcd(keys.features, 4) if tile.rows * tile.vectors <= 12 else 1
+
         def tile_of_keys(top: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
             tokens = tokens_from(top)
 
             def step(feature: Ssa, totals: Sequence[Ssa]) -> list[Ssa]:
-                scalars = [keys.at(each, feature) for each in tokens]
-                return outer_product(tile, scalars, queries + feature * tile.width, totals, self.dot)
+                for own in range(unroll):
+                    scalars = [keys.at(each, feature) + own * keys.feature_stride for each in tokens]
+                    line = queries + feature * tile.width + own * tile.width
+                    totals = outer_product(tile, scalars, line, totals, self.dot)
+                return list(totals)
 
             best = list(so_far)
-            scores = kernel.fori_loop(0, keys.features, 1, [kernel.splat(0)] * (tile.rows * tile.vectors), step)
+            scores = kernel.fori_loop(0, keys.features, unroll, [kernel.splat(0)] * (tile.rows * tile.vectors), step)
             for position, product in enumerate(scores):
                 score = product * self.pairs.scale if self.pairs else product
                 (lines + top * tile.width + position * tile.lanes).set_vector(score)

@@ -99,7 +99,7 @@ def _summation(
 ) -> FloatSums | IntegerSums:
     dot = machine.dot_product(weights.bits)
     if dot and format and not format.is_float:
-        return IntegerSums(inputs, format, dot, weights.bits, weights.by_group)
+        return IntegerSums(inputs, format, dot, weights.by_group)
     return FloatSums(inputs, dot, is_by_block=weights.lines > LONGEST_DEPTH)
 
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from dimc.format.panels import WORD_BITS, bias_of, steps_per_line
+from dimc.format.panels import bias_of, steps_per_line
 from dimc.targets.cpu.dot_products import DotProduct
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.linear.left_factor import LeftFactor
-from dimc.targets.cpu.kernels.linear.narrow_inputs import NEGATED_SUM, SCALE, UNBIASING, InputFormat
+from dimc.targets.cpu.kernels.linear.narrow_inputs import CORRECTION, SCALE, InputFormat
 from dimc.targets.cpu.machine import RegisterTile
 from dimc.targets.emit.code import Size, Ssa
 from dimc.targets.emit.mlir_types import F32, I32, vector
@@ -112,12 +112,11 @@ class IntegerSums:
     inputs: LeftFactor
     format: InputFormat
     dot: DotProduct
-    weight_bits: int
     by_group: Sequence[Memory]  # The weights' scales and zero points, or nothing.
 
     @property
     def group_lines(self) -> int:
-        return self.format.group // steps_per_line(self.weight_bits)
+        return self.format.group // steps_per_line(self.format.weight_bits)
 
     def add(self, block: KBlock, rows: Sequence[Ssa], group: Size, panel: Ssa, sums: Memory) -> list[Ssa]:
         """As for `FloatSums`."""
@@ -152,39 +151,56 @@ class IntegerSums:
         tile = block.tile
         is_biased = not self.by_group and not self.dot.is_signed
         zero = block.kernel.constant(0, vector(tile.lanes, I32))
-        firsts = [self.trailer(each, UNBIASING) if is_biased else zero for each in levels]
+        firsts = [self.trailer(each, CORRECTION) if is_biased else zero for each in levels]
         block.prefetch(first_line, self.group_lines * tile.width // 2)
+        parts = self.format.parts
+        widen = self.dot.widen
 
-        def step(line: Ssa, totals: Sequence[Ssa]) -> Sequence[Ssa]:
-            words = _line(tile, block.panel + (first_line + line) * tile.width)
-            for part in range(self.format.parts):
-                scalars = [each + line * self.format.parts + part for each in levels]
-                totals = _outer(self.dot.add, scalars, [self.fields(each, part) for each in words], totals)
+        def line_at(line: Size) -> list[Ssa]:
+            return _line(tile, block.panel + (first_line + line) * tile.width)
+
+        def one_line(line: Ssa, totals: Sequence[Ssa]) -> Sequence[Ssa]:
+            words = line_at(line)
+            for part in range(parts):
+                scalars = [each + line * parts + part for each in levels]
+                totals = _outer(self.dot.add, scalars, [self.bytes_of(each, part) for each in words], totals)
             return totals
 
-        initial = [first for first in firsts for _ in range(tile.vectors)]
-        totals = block.kernel.fori_loop(0, self.group_lines, 1, initial, step)
-        return [*map(self.dot.widen, totals)] if self.dot.widen else totals
+        def two_lines(first: Ssa, totals: Sequence[Ssa]) -> Sequence[Ssa]:
+            """Row by row, so that only one row's 16-bit sums take registers."""
+            assert widen
+            lines = [line_at(first + step) for step in range(2)]
+            updated: list[Ssa] = []
+            for row in levels:
+                own = [zero] * tile.vectors
+                for step, line in enumerate(lines):
+                    own = _outer(self.dot.add, [row + first + step], line, own)
+                updated += [totals[len(updated) + column] + widen(each) for column, each in enumerate(own)]
+            return updated
 
-    def fields(self, words: Ssa, part: int) -> Ssa:
-        """The weights of a part, in fields as wide as the inputs'."""
-        if self.format.parts == 1:
-            return words ^ (0x80808080 - 2**32) if self.dot.is_signed else words
-        mask = sum((2**self.weight_bits - 1) << at for at in range(0, WORD_BITS, self.dot.bits))
-        return (words.call("arith.shrui", self.weight_bits) if part else words) & words.like(mask)
+        initial = [first for first in firsts for _ in range(tile.vectors)]
+        if widen and not self.by_group:
+            return block.kernel.fori_loop(0, self.group_lines, 2, initial, two_lines)
+        totals = block.kernel.fori_loop(0, self.group_lines, 1, initial, one_line)
+        return [*map(widen, totals)] if widen else totals
+
+    def bytes_of(self, words: Ssa, part: int) -> Ssa:
+        if self.format.weight_bits == 4:
+            return (words.call("arith.shrui", 4) if part else words) & words.like(0x0F0F0F0F)
+        return words ^ (0x80808080 - 2**32) if self.dot.is_signed else words
 
     def add_scaled(
         self, tile: RegisterTile, levels: Sequence[Memory], group: Ssa, totals: Sequence[Ssa], sums: Sequence[Memory]
     ) -> None:
         if self.by_group:
             weight_scales, zero_points = (_line(tile, each + group * tile.width) for each in self.by_group)
-            zero_points = [each + bias_of(self.weight_bits) for each in zero_points]
+            zero_points = [each + bias_of(self.format.weight_bits) for each in zero_points]
         for row, each in enumerate(levels):
             scale = self.trailer(each, SCALE).convert("arith.bitcast", F32)
             for column in range(tile.vectors):
                 total = totals[row * tile.vectors + column].convert("arith.sitofp", F32)
                 if self.by_group:
-                    negated_sum = self.trailer(each, NEGATED_SUM).convert("arith.bitcast", F32)
+                    negated_sum = self.trailer(each, CORRECTION).convert("arith.bitcast", F32)
                     total = zero_points[column].fma(negated_sum, total) * weight_scales[column]
                 place = sums[row * tile.vectors + column]
                 place.set_vector(total.fma(scale, place.vector()))

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from dimc.format.panels import WORD_BITS
+from dimc.format.panels import steps_per_line
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
@@ -90,7 +90,7 @@ def _view(low: Lowering, source: Value, format: InputFormat | None) -> View:
 
 
 def _lines(features: int, format: InputFormat | None) -> int:
-    return features * format.bits // (format.parts * WORD_BITS) if format else features
+    return features // steps_per_line(format.weight_bits if format else 0)
 
 
 def _frames(

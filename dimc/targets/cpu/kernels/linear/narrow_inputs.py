@@ -5,62 +5,70 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from dimc.format.panels import WORD_BITS, bias_of
+import numpy as np
+
+from dimc.format.panels import bias_of
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
-from dimc.ir.ops.contraction import LARGEST_LEVEL, LEAST_RANGE, group_size
+from dimc.ir.ops.contraction import LEAST_RANGE, QUAD_LEVELS, group_size
 from dimc.ir.traits import Trait
-from dimc.targets.cpu.dot_products import reinterpreted
+from dimc.targets.cpu.dot_products import lane_count, reinterpreted
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.linear.right_factor import weight_bits
 from dimc.targets.cpu.kernels.scheduling import share_of
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.emit.code import Size, Ssa
 from dimc.targets.emit.host import product
-from dimc.targets.emit.mlir_types import F32, I8, I16, I32
+from dimc.targets.emit.mlir_types import F32, I8, I16, I32, vector
 from dimc.targets.emit.rounding import rounded
 from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.kernels.views import Extent, divided
 from dimc.targets.lowering.functions import Lowering
 from dimc.targets.lowering.work import Amount
 
-# The words after a group's levels: its scale, and what takes the weights' bias or zero point out of its sums.
-SCALE, UNBIASING, NEGATED_SUM = _TRAILER = range(3)
+# The words after a group's levels: its scale, and what takes the weights' bias out of its sums. For 4-bit weights, that
+# is the levels' negated sum as a float, which their zero points multiply.
+SCALE = 0
+CORRECTION = 1
+_TRAILER_WORDS = 2
 _FEWEST_ELEMENTS = 16384  # For a worker, and for a share.
 _ROUNDER = 1.5 * 2**23  # Adding it leaves a small whole number in the lowest bits.
 
 
 @dataclass(frozen=True)
 class InputFormat:
-    """Each `group` of consecutive elements becomes bfloat16s, or levels in fields of `bits` and a trailer.
+    """Each `group` of consecutive elements becomes bfloat16s, or bytes of levels and a trailer.
 
-    If the weights' fields are narrower, a word of them is used in two `parts`: its even fields, and then its odd ones.
-    The levels lie in that order.
+    A word of 4-bit weights is used in two parts: its even fields, and then its odd ones. The levels lie in that order.
     """
 
     group: int
-    bits: int
-    parts: int
-    is_float: bool
+    weight_bits: int
 
     @classmethod
     def of(cls, machine: Machine, low: Lowering, layer: Value) -> InputFormat | None:
         """None for a layer that multiplies float32."""
         assert isinstance(layer.op, ops.FusedLinear)
         bits = weight_bits(machine, low, layer)
-        if not (dot := machine.dot_product(bits)):
-            return None
-        return cls(group_size(layer.op.weight_dims), dot.bits, dot.bits // bits, is_float=bits == 16)
+        return cls(group_size(layer.op.weight_dims), bits) if bits else None
+
+    @property
+    def is_float(self) -> bool:
+        return self.weight_bits == 16
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.weight_bits == 4 else 1
 
     @property
     def level_words(self) -> int:
-        return self.group * self.bits // WORD_BITS
+        return self.group // (2 if self.is_float else 4)
 
     @property
     def words(self) -> int:
         """Of a group."""
-        return self.level_words + (0 if self.is_float else len(_TRAILER))
+        return self.level_words + (0 if self.is_float else _TRAILER_WORDS)
 
     def in_words(self, elements: Extent) -> Extent:
         return divided(elements, self.group) * self.words
@@ -71,28 +79,40 @@ class InputFormat:
             halves = rounded(values, "bfloat16").convert("arith.bitcast", I32).call("arith.shrui", 16)
             target.set_vector(reinterpreted(halves.convert("arith.trunci", I16), I32))
             return
-        # Magnitudes are ordered as their bits are, and NaN comes last.
-        magnitudes = values.call("math.absf").convert("arith.bitcast", I32)
+        doubled = _quad_sums(values.call("math.absf")) + _quad_sums(values).call("math.absf")
+        # Numbers without a sign are ordered as their bits are, and NaN comes last.
         least = kernel.constant(LEAST_RANGE, F32).convert("arith.bitcast", I32)
+        magnitudes = doubled.call("math.absf").convert("arith.bitcast", I32)
         largest = kernel.across_lanes("maxsi", magnitudes).max(least).convert("arith.bitcast", F32)
-        steps = (values * (largest.like(LARGEST_LEVEL) / largest)).call("math.roundeven")
-        levels = (steps + _ROUNDER).convert("arith.bitcast", I32)
-        fields = levels.convert("arith.trunci", I8 if self.bits == 8 else I16)
-        target.set_vector(reinterpreted(self._in_parts(fields), I32))
-        negated_sum = kernel.across_lanes("add", steps).call("arith.negf")
+        steps = (values * (largest.like(2 * QUAD_LEVELS) / largest)).call("math.roundeven")
+        levels = _as_integer(steps).convert("arith.trunci", I8)
+        in_parts = sorted(range(self.group), key=lambda at: (at // 8, at % self.parts))
+        target.set_vector(reinterpreted(_picked(levels, in_parts), I32))
         trailer = target + self.level_words
-        (trailer + SCALE).set_scalar((largest * (1 / LARGEST_LEVEL)).convert("arith.bitcast", I32))
-        bits = [(each + _ROUNDER).convert("arith.bitcast", I32) for each in (negated_sum, negated_sum.like(0))]
-        (trailer + UNBIASING).set_scalar((bits[0] - bits[1]) * bias_of(8))
-        (trailer + NEGATED_SUM).set_scalar(negated_sum.convert("arith.bitcast", I32))
+        (trailer + SCALE).set_scalar((largest * (0.5 / QUAD_LEVELS)).convert("arith.bitcast", I32))
+        negated_sum = kernel.across_lanes("add", steps).call("arith.negf")
+        if self.weight_bits == 4:
+            (trailer + CORRECTION).set_scalar(negated_sum.convert("arith.bitcast", I32))
+        else:
+            (trailer + CORRECTION).set_scalar(_as_integer(negated_sum) * bias_of(8))
 
-    def _in_parts(self, fields: Ssa) -> Ssa:
-        if self.parts == 1:
-            return fields
-        span = self.parts * WORD_BITS // self.bits
-        order = sorted(range(self.group), key=lambda at: (at // span, at % self.parts))
-        text = f"vector.shuffle {fields}, {fields} {order} : {fields.type}, {fields.type}"
-        return fields.code.value(text, fields.type)
+
+def _as_integer(whole: Ssa) -> Ssa:
+    """Unlike a conversion, this is defined for NaN too."""
+    return (whole + _ROUNDER).convert("arith.bitcast", I32) - int(np.float32(_ROUNDER).view(np.int32))
+
+
+def _picked(values: Ssa, lanes: Sequence[int]) -> Ssa:
+    text = f"vector.shuffle {values}, {values} {[*lanes]} : {values.type}, {values.type}"
+    return values.code.value(text, vector(len(lanes), values.element))
+
+
+def _quad_sums(values: Ssa) -> Ssa:
+    """Both steps keep the even and the odd of something apart: of features, and then of lines of four."""
+    count = lane_count(values)
+    pairs = _picked(values, range(0, count, 2)) + _picked(values, range(1, count, 2))
+    first_lines = [at for at in range(count // 2) if at % 4 < 2]
+    return _picked(pairs, first_lines) + _picked(pairs, [at + 2 for at in first_lines])
 
 
 @dataclass(frozen=True)

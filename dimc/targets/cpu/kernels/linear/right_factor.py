@@ -46,8 +46,8 @@ def panel_rules(machine: Machine) -> PanelRules:
 def weight_bits(machine: Machine, low: Lowering, layer: Value) -> int:
     """Of each of the numbers in a word; 0 if the kernel multiplies float32."""
     assert isinstance(layer.op, ops.FusedLinear)
-    if buffer := low.module.storage.panels_for(layer, layer.operands[1]):
-        return buffer.bits
+    if stored := low.module.storage.panels_for(layer, layer.operands[1]):
+        return stored.buffer.bits
     return 16 if _takes_pairs(machine, layer.op) else _level_bits(layer.op)
 
 
@@ -66,17 +66,19 @@ class RightFactor:
         weight, *by_group = op.matrices(layer.operands)
         bits = weight_bits(kernel.machine, low, layer)
 
-        def panels(matrix: Value, bits: int) -> SsaTensor:
-            if buffer := low.module.storage.panels_for(layer, matrix):
-                return low.load(buffer)
+        def panels(matrix: Value, bits: int) -> Memory:
+            if stored := low.module.storage.panels_for(layer, matrix):
+                return kernel.input(low.load(stored.buffer)) + stored.offset
             depth_dims = [matrix.dims[weight.dims.index(dim)] for dim in op.weight_dims]
             ordered = low.code.arrange(low[matrix], [*depth_dims, *matrix.type.without(depth_dims)])
-            return _repack(low.code, as_factor(low.code, ordered, op), len(depth_dims), op.groups, width, bits)
+            factor = as_factor(low.code, ordered, op)
+            return kernel.input(_repack(low.code, factor, len(depth_dims), op.groups, width, bits))
 
-        own = panels(weight, bits)
-        rounding = op.operand_type if not bits and needs_rounding(own.dtype, op) else "float32"
-        memory = replace(kernel.input(own), rounded_to=rounding)
-        return cls(memory, bits, own.dims[1].size, [kernel.input(panels(each, 0)) for each in by_group])
+        memory = panels(weight, bits)
+        if not bits and needs_rounding(memory.dtype, op):
+            memory = replace(memory, rounded_to=op.operand_type)
+        lines = math.prod(dim.size for dim in op.weight_dims) // steps_per_line(bits)
+        return cls(memory, bits, lines, [panels(each, 0) for each in by_group])
 
 
 def _repack(code: TensorCode, weight: SsaTensor, depth_rank: int, groups: int, width: int, bits: int) -> SsaTensor:
