@@ -24,6 +24,14 @@ class DimcError(Exception):
         return f"{self.where}: {self.message}" if self.where else self.message
 
 
+class OutOfMemoryError(DimcError):
+    """A call needed more memory than its device had. A smaller one may still succeed."""
+
+
+class DeviceError(DimcError):
+    """A call failed through no fault of its inputs. Later ones will most likely fail too."""
+
+
 def is_ours(filename: str) -> bool:
     """The model families count as a user's code, so that a profile names their lines."""
     return filename.startswith(_PACKAGE) and not filename.startswith(f"{_PACKAGE}models")

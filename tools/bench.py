@@ -34,6 +34,7 @@ BENCHMARKS = [
     "training",
     "sharding",
     "serving",
+    "embeddings",
     "scaling",
     "skewed",
     "int8",

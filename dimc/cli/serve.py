@@ -1,70 +1,89 @@
 """`dimc serve`."""
 
-import signal
-import socket
-import sys
 from contextlib import ExitStack
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from dimc.cli import options
 from dimc.errors import DimcError
+from dimc.format.assets import SETTINGS, unzipped
+from dimc.pipeline.processor import Processor
 from dimc.runtime.artifact import open_artifact
 from dimc.runtime.batching.batcher import MAX_DELAY, MAX_QUEUE, MAX_TOKENS, Batcher
 from dimc.runtime.distributed.mpi import is_launched
-from dimc.runtime.model import load
+from dimc.runtime.model import TIMEOUT, load_opened
+from dimc.serve.limits import Limits
+from dimc.serve.served import Catalog, ServedArtifact, ServedFunction
+
+
+def _count(help: str) -> Any:
+    return typer.Option(min=1, help=help)
+
+
+def _seconds(help: str) -> Any:
+    return typer.Option(min=0.01, max=10**6, help=help)
 
 
 def serve_command(
-    artifact: options.Artifact,
-    host: Annotated[
-        str, typer.Option(help="There is no authentication, so by default only this machine.")
-    ] = "127.0.0.1",
+    artifacts: Annotated[list[Path], typer.Argument(help="One .vmfb file that dimc built, or several.")],
+    host: Annotated[str, typer.Option(help="There is no TLS, so by default only this machine.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
-    max_body_bytes: Annotated[int, typer.Option(min=1, help="A larger request gets 413.")] = 2**26,
-    max_tokens: Annotated[int, typer.Option(min=1, help="A request with more, padding included, gets 400.")] = 2**19,
-    max_queue: Annotated[int, typer.Option(min=1, help="With this many waiting, a request gets 503.")] = MAX_QUEUE,
-    batch_tokens: Annotated[int, typer.Option(min=1, help="Requests are merged up to this many tokens.")] = MAX_TOKENS,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="DIMC_API_KEY", help="The bearer token that all but the health routes need.")
+    ] = None,
+    max_body_bytes: Annotated[int, _count("A larger request gets 413.")] = Limits.body_bytes,
+    max_tokens: Annotated[int, _count("A request with more, padding included, gets 400.")] = Limits.tokens,
+    max_characters: Annotated[int, _count("A request with more text gets 400.")] = Limits.characters,
+    max_texts: Annotated[int, _count("A request with more texts gets 400.")] = Limits.texts,
+    max_audio_seconds: Annotated[float, _seconds("Longer audio gets 400.")] = Limits.audio_seconds,
+    max_queue: Annotated[int, _count("With this many waiting, a request gets 503.")] = MAX_QUEUE,
+    request_timeout: Annotated[float, _seconds("A request that takes longer gets 504.")] = Limits.request_seconds,
+    stall_timeout: Annotated[float, _seconds("A client that stalls so long is dropped.")] = Limits.stall_seconds,
+    shutdown_timeout: Annotated[float, _seconds("What requests have after SIGTERM.")] = Limits.shutdown_seconds,
+    batch_tokens: Annotated[int, _count("Requests are merged up to this many tokens.")] = MAX_TOKENS,
     batch_delay: Annotated[float, typer.Option(min=0, help="The seconds that a request waits for others.")] = MAX_DELAY,
     device: options.Device = None,
     threads: options.Threads = None,
     weights: options.Archive = None,
 ) -> None:
-    """Serve an artifact over HTTP, with the Open Inference Protocol (KServe v2)."""
+    """Serve artifacts over HTTP, with the Open Inference Protocol (KServe v2) and some of OpenAI's routes."""
     try:
-        import uvicorn
-
-        from dimc.serve.app import Limits, create_app
+        from dimc.serve.app import create_app
+        from dimc.serve.running import run
     except ImportError as error:
         raise DimcError(f"dimc serve needs {error.name}: pip install 'dimc[serve]'") from None
-    if is_launched() and open_artifact(artifact).manifest.mesh:
-        raise DimcError("dimc serve runs in one process, with a thread for each rank; start it without mpiexec")
-    model = load(artifact, device=device, threads=threads, weights=weights)
-    with ExitStack() as stack:
-        batchers = {
-            name: stack.enter_context(
-                Batcher(model[name], max_tokens=batch_tokens, max_delay=batch_delay, max_queue=max_queue)
-            )
-            for name in model
-        }
-        app = create_app(batchers, artifact.stem, Limits(max_body_bytes, max_tokens))
-        listener = stack.enter_context(_listen(host, port))
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
-        # uvicorn finishes its requests and then raises the signal again, which should not count as a crash.
-        for stop in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(stop, server.handle_exit)
-        address = f"[{host}]" if ":" in host else host
-        print(
-            f"serving {', '.join(model)} on http://{address}:{listener.getsockname()[1]}", file=sys.stderr, flush=True
-        )
-        server.run([listener])
+    if len({each.stem for each in artifacts}) < len(artifacts):
+        raise DimcError("artifacts are served under their files' names, so those must differ")
+    if weights and len(artifacts) > 1:
+        raise DimcError("--weights takes one artifact; put each .irpa beside its .vmfb")
+    if api_key is not None and (not api_key or api_key != api_key.strip()):
+        raise DimcError("the API key is empty, or has a space at one end")
+    limits = Limits(
+        body_bytes=max_body_bytes,
+        tokens=max_tokens,
+        characters=max_characters,
+        texts=max_texts,
+        audio_seconds=max_audio_seconds,
+        request_seconds=request_timeout,
+        stall_seconds=stall_timeout,
+        shutdown_seconds=shutdown_timeout,
+    )
+    with ExitStack() as batchers:
 
+        def served(path: Path) -> ServedArtifact:
+            opened = open_artifact(path)
+            if is_launched() and opened.manifest.mesh:
+                raise DimcError("dimc serve runs in one process, with a thread for each rank; start it without mpiexec")
+            model = load_opened(opened, device, threads, weights, TIMEOUT)
+            functions = {}
+            for name in model:
+                batcher = Batcher(model[name], max_tokens=batch_tokens, max_delay=batch_delay, max_queue=max_queue)
+                functions[name] = ServedFunction(batchers.enter_context(batcher))
+            assets = unzipped(opened.assets)
+            processor = Processor(assets) if SETTINGS in assets else None
+            return ServedArtifact(path.stem, int(path.stat().st_mtime), functions, processor, batch_tokens)
 
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, TypeError) as error:
-        raise DimcError(f"cannot listen on {host}:{port}: {error}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Its connections inherit this.
-    return listener
+        catalog = Catalog([*map(served, artifacts)])
+        run(create_app(catalog, limits, api_key), host, port, limits, catalog.listed)

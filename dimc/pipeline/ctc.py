@@ -1,6 +1,6 @@
 """Transcribes audio of any length with a CTC model, in windows that overlap."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -8,20 +8,22 @@ import numpy as np
 
 from dimc.format.dtypes import Array
 from dimc.pipeline.batches import map_batches
-from dimc.runtime.model import Model
+from dimc.runtime.calls.result import Result
 
 # In frames. A window's margins only give its middle some context.
 _WINDOW = 1500
 _MARGIN = 150
 
 
-def transcribe(model: Model, settings: Mapping[str, Any], clips: Sequence[Array], budget: int) -> list[str]:
+def transcribe(
+    function: Callable[..., Result], settings: Mapping[str, Any], clips: Sequence[Array], budget: int
+) -> list[str]:
     stride = settings["stride"]
     windows = [(number, *each) for number, clip in enumerate(clips) for each in _windows(len(clip) // stride)]
     pieces = [clips[number][start * stride :][: _WINDOW * stride + stride] for number, start, _ in windows]
 
     def best_labels(audio: list[Array]) -> list[Array]:
-        return [logits.argmax(axis=1) for logits in model.transcribe(audio=audio).rows("logits")]
+        return [logits.argmax(axis=1) for logits in function(audio=audio).rows("logits")]
 
     # The convolutions make a frame cost far more memory than a token of text.
     labels = map_batches(best_labels, pieces, [len(piece) // stride for piece in pieces], min(budget, _WINDOW))

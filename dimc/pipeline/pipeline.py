@@ -1,22 +1,18 @@
 """`dimc.Pipeline`."""
 
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
-from dimc.errors import DimcError, suggest
-from dimc.format.assets import SETTINGS, TOKENIZER, unzipped
+from dimc.errors import DimcError
+from dimc.format.assets import SETTINGS, unzipped
 from dimc.format.dtypes import Array
-from dimc.pipeline import ctc
 from dimc.pipeline.audio import waveform
 from dimc.pipeline.batches import map_batches
-from dimc.pipeline.text import Tokenizer, checked_text, render_chat
-from dimc.pipeline.whisper import LongFormDecoder
+from dimc.pipeline.processor import Processor
 from dimc.runtime.artifact import StrPath, open_artifact
 from dimc.runtime.model import TIMEOUT, Function, load_opened
 
@@ -43,10 +39,9 @@ class Pipeline:
     ) -> None:
         self._budget = _positive(batch_tokens, "batch_tokens")
         opened = open_artifact(path)
-        self._assets = unzipped(opened.assets)
-        if SETTINGS not in self._assets:
+        if SETTINGS not in (assets := unzipped(opened.assets)):
             raise DimcError(f"{path} was not compiled from a checkpoint such as hf:ORG/NAME; call it with dimc.load")
-        self._settings = json.loads(self._assets[SETTINGS])
+        self._processor = Processor(assets)
         self.model = load_opened(opened, device, threads, weights, timeout)
 
     @property
@@ -58,9 +53,7 @@ class Pipeline:
         """An embedding for each text, as [texts, features]. A text is cut to the length that the model's files give."""
         self._require("embed")
         items, is_alone = _listed(texts, lambda each: isinstance(each, str))
-        items = [self._settings["prompt"] + checked_text(each) for each in items]
-        items = [each.strip().lower() if self._settings["lowercase"] else each.strip() for each in items]
-        ids = [each.ids for each in self._truncating_tokenizer.encode(items)]
+        ids = self._processor.embedding_ids(items)
         rows = map_batches(lambda rows: self.model.encode(ids=rows).rows("embedding"), ids, _sizes(ids), self._budget)
         if not rows:
             return self.model.encode(ids=[])["embedding"]
@@ -73,17 +66,17 @@ class Pipeline:
         """
         self._require("classify")
         items, is_alone = _listed(texts, lambda each: isinstance(each, str))
-        by_token = self._settings["classifies"] == "tokens"
-        tokenizer = self._tokenizer if by_token else self._truncating_tokenizer
-        encodings = tokenizer.encode([*map(_text_or_pair, items)])
+        processor = self._processor
+        inputs = processor.classifier_inputs(items)
 
-        def call(group: list[Any]) -> list[Array]:
-            # A model with one kind of segment takes both texts of a pair as that.
-            segments = [np.minimum(each.type_ids, self._settings["segments"] - 1) for each in group]
-            return self.model.classify(ids=[each.ids for each in group], segments=segments).rows("logits")
+        def call(group: list[tuple[list[int], Array]]) -> list[Array]:
+            ids, segments = map(list, zip(*group, strict=True))
+            return self.model.classify(ids=ids, segments=segments).rows("logits")
 
-        rows = map_batches(call, encodings, _sizes(each.ids for each in encodings), self._budget)
-        results = [*map(self._labelled_tokens, encodings, rows)] if by_token else [*map(self._labelled, rows)]
+        ids = [each for each, _ in inputs]
+        rows = map_batches(call, inputs, _sizes(ids), self._budget)
+        by_token = processor.classifies_tokens
+        results = [*map(processor.labelled_tokens, ids, rows)] if by_token else [*map(processor.labelled, rows)]
         return results[0] if is_alone else results
 
     def generate(self, prompts: Any, *, max_new_tokens: int = 256, beam: bool = False) -> Any:
@@ -96,12 +89,12 @@ class Pipeline:
         function = self._searching("generate", beam)
         prompts = list(prompts) if isinstance(prompts, Iterator | tuple) else prompts
         items, is_alone = _listed(prompts, lambda each: isinstance(each, str) or _is_chat(each))
-        ids = [*map(self._prompt_ids, items)]
+        ids = [*map(self._processor.prompt_ids, items)]
         sizes = [size + limit for size in _sizes(ids)]
         rows = map_batches(
             lambda rows: function(prompt=rows, max_new_tokens=limit).rows("tokens"), ids, sizes, self._budget
         )
-        texts = [*map(self._continuation, ids, rows)]
+        texts = [*map(self._processor.continuation, ids, rows)]
         return texts[0] if is_alone else texts
 
     def transcribe(
@@ -120,18 +113,25 @@ class Pipeline:
         and `text`. `language` is a code such as "de", and is detected by default. `translate` gives English.
         """
         self._require("transcribe")
-        rate = self._settings["sampling_rate"]
+        processor = self._processor
         given_rate = None if sampling_rate is None else _positive(sampling_rate, "sampling_rate")
         items, is_alone = _listed(audio, _is_clip)
-        clips = [waveform(each, given_rate, rate) for each in items]
-        if "whisper" in self._settings:
-            results = self._whisper(clips, timestamps, language, translate, beam)
+        clips = [waveform(each, given_rate, processor.settings["sampling_rate"]) for each in items]
+        results: list[Any]
+        if "whisper" in processor.settings:
+            transcripts = processor.whisper_transcripts(
+                self._searching("decode", beam),
+                clips,
+                self._budget,
+                timestamps=bool(timestamps),
+                language=language,
+                translate=bool(translate),
+            )
+            results = [*map(processor.segments_of if timestamps else processor.text_of, transcripts)]
         elif timestamps or language or translate or beam:
             raise DimcError("a CTC model takes none of timestamps=, language=, translate= and beam=")
-        elif not self._settings["ctc"]["characters"]:
-            raise DimcError("this model was compiled without its vocab.json, so it gives only the numbers of tokens")
         else:
-            results = ctc.transcribe(self.model, self._settings["ctc"], clips, self._budget)
+            results = processor.ctc_texts(self.model.transcribe, clips, self._budget)
         return results[0] if is_alone else results
 
     def _require(self, task: str) -> None:
@@ -142,69 +142,6 @@ class Pipeline:
         if beam and f"{name}_beam" not in self.model:
             raise DimcError("this model has no beam search")
         return self.model[f"{name}_beam" if beam else name]
-
-    def _description(self) -> bytes:
-        if TOKENIZER not in self._assets:
-            raise DimcError("this model was compiled without a tokenizer.json, so it takes only the numbers of tokens")
-        return self._assets[TOKENIZER]
-
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._description())
-
-    @cached_property
-    def _truncating_tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._description(), self._settings["truncation"])
-
-    def _labelled(self, logits: Array) -> dict[str, Any]:
-        best = int(logits.argmax())
-        log_total = {"softmax": np.logaddexp.reduce(logits), "sigmoid": np.logaddexp(0, logits[best])}
-        kind = self._settings["scores"]
-        score = np.exp(logits[best] - log_total[kind]) if kind in log_total else logits[best]
-        labels = self._settings["labels"]
-        return {"label": labels[best], "score": float(score), "logits": dict(zip(labels, logits.tolist(), strict=True))}
-
-    def _labelled_tokens(self, encoding: Any, logits: Array) -> list[dict[str, Any]]:
-        special = self._settings["special_tokens"]
-        ends = {special.get("cls_token", "[CLS]"), special.get("sep_token", "[SEP]"), "<s>", "</s>"}
-        tokens = zip(map(self._tokenizer.token, encoding.ids), logits, strict=True)
-        return [{"token": token} | self._labelled(own) for token, own in tokens if token not in ends]
-
-    def _prompt_ids(self, prompt: Any) -> list[int]:
-        is_chat = isinstance(prompt, list | tuple)
-        if is_chat:
-            prompt = render_chat(self._settings["chat_template"], self._settings["special_tokens"], prompt)
-        (encoding,) = self._tokenizer.encode([checked_text(prompt)], adds_special_tokens=not is_chat)
-        return list(encoding.ids)
-
-    def _continuation(self, prompt: list[int], tokens: Array) -> str:
-        """Some tokenizers drop a text's first space, so a language model's tokens are decoded after their prompt."""
-        if self._settings.get("continues_prompt"):
-            before = self._tokenizer.decode(prompt)
-            if (whole := self._tokenizer.decode([*prompt, *tokens])).startswith(before):
-                return whole.removeprefix(before)
-        return self._tokenizer.decode(tokens.tolist())
-
-    def _whisper(
-        self, clips: list[Array], timestamps: bool, language: str | None, translate: bool, beam: bool
-    ) -> list[Any]:
-        settings = self._settings["whisper"]
-        languages = settings["languages"] or {"en": -1}
-        if language not in (None, *languages):
-            known = ", ".join(languages)
-            raise DimcError(
-                f"this model has no language {language!r}{suggest(str(language), languages)}; it has {known}"
-            )
-        decode = self._tokenizer.decode
-        decoder = LongFormDecoder(self._searching("decode", beam), settings, bool(translate), self._budget)
-        transcripts = decoder.run(clips, languages.get(language, -1), bool(timestamps))
-        if not timestamps:
-            return [decode([token for each in own for token in each.tokens]).strip() for own in transcripts]
-        rate = self._settings["sampling_rate"]
-        return [
-            [{"start": each.start / rate, "end": each.end / rate, "text": decode(each.tokens).strip()} for each in own]
-            for own in transcripts
-        ]
 
 
 def _positive(number: Any, name: str) -> int:
@@ -231,9 +168,3 @@ def _is_chat(given: Any) -> bool:
 def _is_clip(given: Any) -> bool:
     is_samples = isinstance(given, list) and bool(given) and isinstance(given[0], Real)
     return is_samples or isinstance(given, str | os.PathLike | np.ndarray)
-
-
-def _text_or_pair(item: Any) -> str | tuple[str, str]:
-    if isinstance(item, list | tuple) and len(item) == 2:
-        return checked_text(item[0]), checked_text(item[1])
-    return checked_text(item)

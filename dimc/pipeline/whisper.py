@@ -1,13 +1,13 @@
 """Transcribes audio of any length with Whisper. Each window begins where the last whole segment before it ends."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
 from dimc.format.dtypes import Array
 from dimc.pipeline.batches import progress
-from dimc.runtime.model import Function
+from dimc.runtime.calls.result import Result
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,9 @@ class Segment:
 
 
 @dataclass
-class _Progress:
+class Transcript:
+    """It has come as far as the sample `seek`."""
+
     audio: Array
     language: int
     seek: int = 0
@@ -29,24 +31,24 @@ class _Progress:
 
 @dataclass(frozen=True)
 class LongFormDecoder:
-    decode: Function
+    decode: Callable[..., Result]
     settings: Mapping[str, Any]
     translate: bool
     budget: int
 
-    def run(self, clips: Sequence[Array], language: int, timestamps: bool) -> list[list[Segment]]:
+    def run(self, clips: Sequence[Array], language: int, timestamps: bool) -> list[Transcript]:
         """A clip that fits one window is decoded without timestamps, unless they are wanted."""
         window = self.settings["window"]
         rows = max(self.budget // (window // self.settings["stride"]), 1)
-        states = [_Progress(clip, language) for clip in clips]
+        states = [Transcript(clip, language) for clip in clips]
         with progress(sum(map(len, clips)), "sample") as bar:
             for is_timed in (False, True):
                 own = [each for each in states if (timestamps or len(each.audio) > window) == is_timed]
                 while pending := [each for each in own if each.seek < len(each.audio)][:rows]:
                     bar.update(self._advance(pending, is_timed))
-        return [each.segments for each in states]
+        return states
 
-    def _advance(self, states: Sequence[_Progress], is_timed: bool) -> int:
+    def _advance(self, states: Sequence[Transcript], is_timed: bool) -> int:
         """Decode the next window of each clip. Returns how many samples that has settled."""
         audio = [each.audio[each.seek :][: self.settings["window"]] for each in states]
         languages = [each.language for each in states]

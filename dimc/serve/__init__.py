@@ -1,1 +1,1 @@
-"""An HTTP server for an artifact, speaking the Open Inference Protocol (KServe v2)."""
+"""An HTTP server for artifacts. It speaks the Open Inference Protocol (KServe v2), and some of OpenAI's routes."""

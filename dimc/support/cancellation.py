@@ -107,6 +107,13 @@ class Turns:
         self._lock.release()
 
 
+def outcome_of(future: Future[T]) -> T:
+    """A wait that a cancellation ends."""
+    while _scopes.get() and not wait([future], _POLL_SECONDS).done:
+        raise_if_cancelled()
+    return future.result()
+
+
 def shielded(call: Callable[[], T]) -> T:
     """Make a call that nothing stops."""
     context = contextvars.copy_context()

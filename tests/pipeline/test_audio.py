@@ -72,7 +72,7 @@ def test_each_frame_of_a_ctc_model_counts_once(frames):
 
     labels = 1 + np.arange(frames) % 3
     settings = {"stride": 2, "blank": 0, "characters": {"1": "a", "2": "b", "3": "c"}}
-    texts = ctc.transcribe(SimpleNamespace(transcribe=transcribe), settings, [labels.repeat(2)], 8192)
+    texts = ctc.transcribe(transcribe, settings, [labels.repeat(2)], 8192)
     assert texts == [("abc" * frames)[:frames]]
 
 
@@ -89,4 +89,4 @@ def test_whisper_goes_on_from_the_last_whole_segment():
 
     decoder = LongFormDecoder(decode, {"window": 30, "stride": 1, "first_timestamp": 100}, False, 8192)
     expected = [Segment(0, 10, [1]), Segment(10, 22, [2]), Segment(22, 47, [3, 4]), Segment(52, 58, [5])]
-    assert decoder.run([np.arange(60)], -1, True) == [expected]
+    assert [each.segments for each in decoder.run([np.arange(60)], -1, True)] == [expected]

@@ -1,14 +1,12 @@
 """`dimc serve`, as a process that the tests start on a free port of this machine."""
 
 import gzip
-import http.client
 import json
 import signal
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 from time import sleep
 
 import numpy as np
@@ -19,6 +17,7 @@ from tritonclient import http as triton
 
 import dimc
 import dimc.frontend as rf
+from tests.support.servers import ask, serving
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, time
 
 feat = rf.Dim(2, name="feat")
@@ -44,33 +43,10 @@ def artifact(tmp_path_factory):
     return path
 
 
-@contextmanager
-def serving(artifact, *options):
-    command = [sys.executable, "-m", "dimc", "serve", artifact, "--port=0", *options]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            address = process.stderr.readline().strip().removeprefix("serving embed, slow on http://")
-            assert address.startswith("127.0.0.1:")
-            yield address, process
-        finally:
-            process.terminate()
-        assert (process.stderr.read(), process.wait()) == ("", 0)
-
-
 @pytest.fixture(scope="module")
 def address(artifact):
     with serving(artifact, "--max-body-bytes=100000", "--max-tokens=50") as (address, _):
         yield address
-
-
-def ask(address, path, body=None, **headers):
-    with closing(http.client.HTTPConnection(address, timeout=60)) as connection:
-        body = json.dumps(body) if isinstance(body, dict) else body
-        connection.request(
-            "GET" if body is None else "POST", path, body, {k.replace("_", "-"): v for k, v in headers.items()}
-        )
-        response = connection.getresponse()
-        return response.status, response.read().decode(errors="replace")
 
 
 def request(**changes):
@@ -101,7 +77,7 @@ def test_the_stock_client(address, binary):
     with triton.InferenceServerClient(address) as client:
         assert client.is_server_live() and client.is_server_ready() and client.is_model_ready("embed", "1")
         assert not client.is_model_ready("other")
-        assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+        assert client.get_server_metadata()["extensions"] == ["binary_tensor_data", "model_configuration", "statistics"]
         described = client.get_model_metadata("embed")
         assert described["outputs"][0] == {"name": "frames", "datatype": "FP32", "shape": [-1, -1, 2]}
         outputs = [triton.InferRequestedOutput(each["name"], binary) for each in described["outputs"]]
@@ -113,6 +89,13 @@ def test_the_stock_client(address, binary):
             assert result.as_numpy("is_long").tolist() == [True, False]
         with pytest.raises(triton.InferenceServerException, match="needs the input scale"):
             client.infer("embed", inputs[:2])
+        config = client.get_model_config("embed")
+        assert config["max_batch_size"] == 0
+        assert config["input"][0] == {"name": "ids", "data_type": "TYPE_INT32", "dims": [-1, -1]}
+        (stats,) = client.get_inference_statistics("embed")["model_stats"]
+        assert stats["inference_count"] == stats["inference_stats"]["success"]["count"] >= 2
+        assert stats["inference_stats"]["fail"]["count"] >= 1
+        assert [each["name"] for each in client.get_inference_statistics()["model_stats"]] == ["embed", "slow"]
     metrics = ask(address, "/metrics")[1]
     assert all(f'dimc_requests_total{{code="{code}",model="embed"}}' in metrics for code in (200, 400))
 

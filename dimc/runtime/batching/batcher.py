@@ -6,10 +6,12 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
+from weakref import WeakSet
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from dimc.runtime.calls.inputs import prepare_arguments
 from dimc.runtime.calls.result import Result
 from dimc.runtime.calls.validation import check_values
 from dimc.runtime.model import Function
+from dimc.support.cancellation import Cancellation, CancelledError, outcome_of, raise_if_cancelled
 
 MAX_TOKENS = 4096
 MAX_DELAY = 0.002
@@ -38,11 +41,21 @@ class _Waiting:
     deadline: float
 
 
+@dataclass(frozen=True)
+class _Running:
+    batch: Sequence[_Waiting]
+    start: float
+    cancellation: Cancellation
+
+
 class Batcher:
     """Takes the same inputs as a function of a loaded model, from any number of threads or tasks.
 
     A call starts once the waiting requests have `max_tokens` tokens, or the oldest has waited `max_delay` seconds.
     A function that does not keep its rows apart gets its requests one by one, in order.
+
+    A caller that is cancelled gives up its request. A running call stops once half of its requests are given up, and is
+    made again for the others.
     """
 
     def __init__(
@@ -74,7 +87,10 @@ class Batcher:
         self._is_closed = False
         self._process = os.getpid()
         self._calls = 0
+        self._unstopped_calls = 0
         self._waiting_tokens = 0
+        self._abandoned: WeakSet[Future[Result]] = WeakSet()
+        self._running: _Running | None = None
         self._worker = threading.Thread(target=self._work, name="dimc-batcher", daemon=True)
         self._worker.start()
         atexit.register(self.close)  # A thread that is inside a call would abort the process at its exit.
@@ -90,7 +106,7 @@ class Batcher:
 
     @property
     def calls(self) -> int:
-        """How often the function has been called."""
+        """How often the function has been called. The next call takes the place of one that was stopped."""
         return self._calls
 
     def submit(self, /, **inputs: Any) -> Future[Result]:
@@ -117,13 +133,41 @@ class Batcher:
         return future
 
     def __call__(self, /, **inputs: Any) -> Result:
-        return self.submit(**inputs).result()
+        raise_if_cancelled()
+        with self._awaiting(self.submit(**inputs)) as future:
+            return outcome_of(future)
 
     async def call_async(self, /, **inputs: Any) -> Result:
         """`submit`, to be awaited."""
         import asyncio  # It takes long to import, and whoever awaits this has done so.
 
-        return await asyncio.wrap_future(self.submit(**inputs))
+        with self._awaiting(self.submit(**inputs)) as future:
+            return await asyncio.wrap_future(future)
+
+    @contextmanager
+    def _awaiting(self, future: Future[Result]) -> Iterator[Future[Result]]:
+        try:
+            yield future
+        except BaseException:
+            self._abandon(future)
+            raise
+
+    def _abandon(self, future: Future[Result]) -> None:
+        with self._changed:
+            if future.cancel():
+                self._remove([each for each in self._queue if each.future is future])
+                return
+            self._abandoned.add(future)
+            if running := self._running:
+                gone = sum(each.future in self._abandoned for each in running.batch)
+                if 2 * gone >= len(running.batch):
+                    running.cancellation.cancel()
+
+    @property
+    def _busy_seconds(self) -> float:
+        """How long the present call has run."""
+        running = self._running
+        return time.monotonic() - running.start if running else 0
 
     def close(self) -> None:
         """Take no more requests, and finish those that wait."""
@@ -142,20 +186,23 @@ class Batcher:
         self.close()
 
     def _work(self) -> None:
-        while batch := self._next_batch():
+        while (batch := self._next_batch()) is not None:
             self._answer([each for each in batch if each.future.set_running_or_notify_cancel()])
 
-    def _next_batch(self) -> list[_Waiting]:
+    def _next_batch(self) -> list[_Waiting] | None:
+        """None once all is done. It is empty if its requests were given up while they waited for others."""
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._is_closed)
             if not self._queue:
-                return []
+                return None
             self._changed.wait_for(self._is_ready, self._queue[0].deadline - time.monotonic())
-            batch = self._fitting()
-            taken = {*map(id, batch)}
-            self._queue = deque(each for each in self._queue if id(each) not in taken)
-            self._waiting_tokens -= sum(each.request.tokens for each in batch)
+            self._remove(batch := self._fitting())
             return batch
+
+    def _remove(self, requests: Sequence[_Waiting]) -> None:
+        taken = {*map(id, requests)}
+        self._queue = deque(each for each in self._queue if id(each) not in taken)
+        self._waiting_tokens -= sum(each.request.tokens for each in requests)
 
     def _is_ready(self) -> bool:
         is_full = len(self._queue) >= self._max_queue
@@ -182,20 +229,39 @@ class Batcher:
 
     def _answer(self, batch: Sequence[_Waiting]) -> None:
         """A call that fails is tried again in halves, until the bad request stands alone."""
+        with self._changed:
+            gone = [each for each in batch if each.future in self._abandoned]
+            batch = [each for each in batch if each.future not in self._abandoned]
+            self._running = _Running(batch, time.monotonic(), cancellation := Cancellation())
+        for each in gone:
+            each.future.set_exception(CancelledError("the request was given up"))
         try:
-            results = self._run([each.request for each in batch]) if batch else []
+            with cancellation:
+                results = self._run([each.request for each in batch]) if batch else []
         except Exception as error:
-            if len(batch) == 1:
+            if cancellation.cancelled:
+                self._answer(batch)
+            elif len(batch) == 1:
                 batch[0].future.set_exception(error)
             else:
                 self._answer(batch[: len(batch) // 2])
                 self._answer(batch[len(batch) // 2 :])
             return
+        finally:
+            self._running = None
         for each, result in zip(batch, results, strict=True):
             each.future.set_result(result)
 
     def _run(self, requests: Sequence[Request]) -> list[Result]:
-        self._calls += 1
+        self._calls = self._unstopped_calls + 1
+        self._unstopped_calls = self._calls
+        try:
+            return self._results(requests)
+        except CancelledError:
+            self._unstopped_calls -= 1
+            raise
+
+    def _results(self, requests: Sequence[Request]) -> list[Result]:
         if len(requests) == 1:
             return [self._runner.run(self._signature, requests[0].arguments)]
         return [

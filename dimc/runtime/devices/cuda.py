@@ -16,8 +16,8 @@ from dimc.errors import DimcError
 from dimc.runtime.devices.alloca import alloca_module
 from dimc.runtime.devices.buffer_cache import BufferCache, BufferRequest
 from dimc.runtime.devices.callbacks import Callbacks
-from dimc.runtime.devices.gpu import GpuDevice, is_out_of_memory
-from dimc.runtime.devices.hal import IREE_ERRORS
+from dimc.runtime.devices.gpu import GpuDevice
+from dimc.runtime.devices.hal import IREE_ERRORS, is_out_of_memory
 
 _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so"
 _VERSIONED_LIBRARY = "libcuda.so.1"

@@ -10,15 +10,11 @@ import iree.runtime as rt
 import numpy as np
 from iree.runtime._binding import disable_leak_checker
 
-from dimc.errors import DimcError
+from dimc.errors import DeviceError
 from dimc.format.dtypes import Array, numpy_dtype, stored_dtype
 from dimc.runtime.devices.callbacks import Callbacks
 from dimc.runtime.devices.hal import BYTE, IREE_ERRORS, Device, as_stored, buffer_view, bytes_of, iree_message
 from dimc.runtime.devices.staging import Staging, execute
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return "RESOURCE_EXHAUSTED" in str(error)
 
 
 def _never_destroy(handle: Any) -> None:
@@ -96,5 +92,5 @@ class GpuDevice(Device, ABC):
             with self.current():
                 self._staging.download(pairs)
         except IREE_ERRORS as error:
-            raise DimcError(f"cannot read from {self.name}: {iree_message(error)}") from None
+            raise DeviceError(f"cannot read from {self.name}: {iree_message(error)}") from None
         return arrays

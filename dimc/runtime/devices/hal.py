@@ -8,6 +8,7 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
+from dimc.errors import DeviceError, DimcError, OutOfMemoryError
 from dimc.format.dtypes import Array, numpy_dtype, stored_dtype
 
 _ELEMENT_TYPES = {
@@ -22,6 +23,7 @@ _ELEMENT_TYPES = {
 IREE_ERRORS = (RuntimeError, ValueError, IndexError, NotImplementedError)
 # A check of the artifact's own. Its message is the user's text, with any lines and semicolons.
 _REFUSAL = re.compile(r"<vm>:0: INVALID_ARGUMENT; (.*?); (?:\Z|\n\[ *0\] )", re.DOTALL)
+_DEVICE_FAULT = re.compile(r"VK_ERROR_|CUDA_ERROR_")
 ALIGNMENT = 64  # IREE uses memory in place if it is aligned to this.
 _DTYPES = {int(element): dtype for dtype, element in _ELEMENT_TYPES.items()}
 BYTE = np.dtype(np.uint8)
@@ -61,6 +63,20 @@ def iree_message(error: Exception) -> str:
         return refusal[1]
     parts = str(error).partition("\n")[0].split("; ")
     return "; ".join(part for part in parts[1:] if part.strip() and not part.startswith("while ")) or parts[0]
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error)
+
+
+def call_failure(function: str, device: str, error: Exception) -> DimcError:
+    """The kind of the result says whose fault it is."""
+    if not _REFUSAL.search(str(error)):
+        if is_out_of_memory(error):
+            return OutOfMemoryError(f"{function} failed: {device} is out of memory")
+        if _DEVICE_FAULT.search(str(error)):
+            return DeviceError(f"{function} failed: {iree_message(error)}")
+    return DimcError(f"{function} failed: {iree_message(error)}")
 
 
 class Device:

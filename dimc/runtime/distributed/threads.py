@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from dimc.errors import DimcError
+from dimc.errors import DeviceError, DimcError
 from dimc.format.dtypes import Array
 from dimc.format.mesh import Mesh
 from dimc.support.cancellation import Turns
@@ -38,7 +38,7 @@ class _QueueTransport:
         try:
             array = self.boxes[peer, self.number].get(timeout=self.timeout)
         except queue.Empty:
-            raise DimcError(f"rank {peer} has stalled: rank {self.number} waited {self.timeout:g} s for it") from None
+            raise DeviceError(f"rank {peer} has stalled: rank {self.number} waited {self.timeout:g} s for it") from None
         if array is None:
             raise _Abandoned(f"rank {peer} has failed")
         return array
@@ -71,7 +71,7 @@ class ThreadJob:
 
         with self._lock:
             if self._stall:
-                raise DimcError(f"{self._stall}; load the model again")
+                raise DeviceError(f"{self._stall}; load the model again")
             pairs = zip(self._threads, self.ranks, strict=True)
             # The caller's cancellations reach each rank.
             futures = [thread.submit(contextvars.copy_context().run, guarded, rank) for thread, rank in pairs]

@@ -8,7 +8,7 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
-from dimc.errors import DimcError
+from dimc.errors import DimcError, OutOfMemoryError
 from dimc.format.dtypes import Array, stored_itemsize
 from dimc.format.manifest import Signature
 from dimc.format.mesh import shard_shape
@@ -17,8 +17,8 @@ from dimc.runtime.calls.inputs import Argument
 from dimc.runtime.calls.result import Result
 from dimc.runtime.devices.callbacks import Callbacks
 from dimc.runtime.devices.device_array import view_held_on
-from dimc.runtime.devices.gpu import GpuDevice, is_out_of_memory
-from dimc.runtime.devices.hal import IREE_ERRORS, iree_message
+from dimc.runtime.devices.gpu import GpuDevice
+from dimc.runtime.devices.hal import IREE_ERRORS, call_failure, iree_message
 from dimc.runtime.devices.tuning import without_preempting
 from dimc.runtime.sessions.session import Session, create_context, function_name, result_views
 
@@ -59,14 +59,16 @@ class GpuSession(Session):
             try:
                 return self._execute(name, arguments, dtypes)
             except IREE_ERRORS as error:
-                is_full = is_out_of_memory(error)
-                reason = f"{self.device.name} is out of memory" if is_full else iree_message(error)
+                failure = call_failure(function_name(name), self.device.name, error)
             finally:
                 self.device.end_call()
             # Only now has the traceback let go of the call's buffers.
-            if is_full:
+            if isinstance(failure, OutOfMemoryError):
                 self.device.trim()
-            raise DimcError(f"{function_name(name)} failed: {reason}")
+            try:
+                raise failure
+            finally:
+                del failure  # Its traceback leads here, and the cycle would keep the call's inputs.
 
     def _execute(self, name: str, arguments: Sequence[Argument], dtypes: Sequence[str]) -> list[Any]:
         held = [view_held_on(self.device, array) for array in arguments]

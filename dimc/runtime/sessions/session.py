@@ -21,7 +21,7 @@ from dimc.runtime.calls.state import unpacked
 from dimc.runtime.devices.callbacks import Callbacks
 from dimc.runtime.devices.device_array import view_on
 from dimc.runtime.devices.discovery import open_device
-from dimc.runtime.devices.hal import IREE_ERRORS, Device, iree_message, never_empty
+from dimc.runtime.devices.hal import IREE_ERRORS, Device, call_failure, iree_message, never_empty
 from dimc.runtime.devices.tuning import memory_module, without_preempting
 from dimc.runtime.sessions.inlining import InlineHeuristic
 from dimc.support.cancellation import Turns, watching
@@ -157,5 +157,5 @@ class CpuSession(Session):
                 if heuristic:
                     heuristic.note(size, time.perf_counter() - start)
         except IREE_ERRORS as error:
-            raise DimcError(f"{function_name(name)} failed: {iree_message(error)}") from None
+            raise call_failure(function_name(name), "the machine", error) from None
         return result_views(outputs)

@@ -10,7 +10,7 @@ import dimc.frontend as rf
 from dimc.driver.signatures import trace_program
 from dimc.driver.source import Source
 from tests.support.random_programs import RandomProgram
-from tests.support.suite import Suite, assert_rows, batch, floats, ints, random_rows, time
+from tests.support.suite import Suite, assert_rows, batch, floats, ints, load, random_rows, time
 
 feat = rf.Dim(3, name="feat")
 vocab = rf.Dim(5, name="vocab")
@@ -161,3 +161,27 @@ def test_many_threads():
 
     with dimc.Batcher(function) as batcher, ThreadPoolExecutor(8) as pool:
         list(pool.map(client, range(8)))
+
+
+@dimc.export({"n": ints(batch)})
+def steps(n):
+    """Each row takes its own number of steps."""
+    labels = rf.Dim(2)
+
+    def step(token, state):
+        return rf.combine_bc(rf.cast(rf.range_over_dim(labels), "float32"), "+", rf.cast(token, "float32")), state
+
+    return rf.search.greedy(step, first=rf.zeros([batch], sparse_dim=labels), state=None, end=None, max_steps=n)[0]
+
+
+def test_a_call_goes_on_without_the_request_that_was_given_up():
+    with dimc.Batcher(load(dimc.compile(steps)).steps, max_tokens=2, max_delay=60) as batcher:
+        assert batcher.merges
+        kept = batcher.submit(n=[3])
+        with dimc.Cancellation(timeout=0.3), pytest.raises(dimc.CancelledError):
+            batcher(n=[2**31 - 1])
+        assert kept.result(30)["output"].tolist() == [[1, 1, 1]]
+        with dimc.Cancellation(timeout=0.1), pytest.raises(dimc.CancelledError):
+            batcher(n=[1])  # It waits for a second one.
+        assert batcher.waiting == 0
+        assert batcher(n=[1, 2])["output"].tolist() == [[1, 0], [1, 1]]

@@ -1,4 +1,4 @@
-"""Inference requests and responses as bytes: JSON, perhaps followed by binary tensors."""
+"""The Open Inference Protocol's requests and responses as bytes: JSON, perhaps followed by binary tensors."""
 
 import json
 import math
@@ -13,14 +13,12 @@ from dimc.errors import DimcError, suggest
 from dimc.format.dtypes import COMPLEX, Array, numpy_dtype
 from dimc.format.manifest import Signature, TensorInfo
 from dimc.runtime.batching.merging import count_tokens
+from dimc.serve.json_fields import field, parse, shown
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
-MOST_NESTING = 32
 _DTYPES = {"BOOL": "bool", "BF16": "bfloat16"} | {f"FP{bits}": f"float{bits}" for bits in (16, 32, 64)}
 _DTYPES |= {f"{sign}INT{bits}": f"{sign.lower()}int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)}
 _DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_KINDS = {dict: "an object", list: "an array", str: "a string", int: "a whole number", bool: "true or false"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,12 @@ def outputs_of(signature: Signature) -> list[TensorInfo]:
     return tensors
 
 
-def metadata(signature: Signature, tensor: TensorInfo) -> dict[str, Any]:
+def metadata(signature: Signature) -> list[list[dict[str, Any]]]:
+    """Of the inputs, and of the outputs."""
+    return [[_metadata(signature, each) for each in side] for side in (signature.arguments, outputs_of(signature))]
+
+
+def _metadata(signature: Signature, tensor: TensorInfo) -> dict[str, Any]:
     shape = [-1 if (size := signature.dims[index].size) is None else size for index in tensor.dims]
     datatype = _DATATYPES[COMPLEX.get(tensor.dtype, tensor.dtype)]
     if tensor.dtype in COMPLEX:
@@ -47,24 +50,28 @@ def metadata(signature: Signature, tensor: TensorInfo) -> dict[str, Any]:
     return {"name": tensor.name, "datatype": datatype, "shape": shape}
 
 
-def decode(signature: Signature, body: bytes, header_length: str | None, max_tokens: int) -> Inference:
-    if header_length is not None and not (
-        re.fullmatch("[0-9]{1,12}", header_length) and int(header_length) <= len(body)
-    ):
+def json_length(body: bytes, header_length: str | None) -> int:
+    if header_length is None:
+        return len(body)
+    if not re.fullmatch("[0-9]{1,12}", header_length) or int(header_length) > len(body):
         raise DimcError(f"{HEADER_LENGTH} must be a number of bytes within the body, not {header_length!r}")
-    end = len(body) if header_length is None else int(header_length)
-    request = _parse(body[:end])
+    return int(header_length)
+
+
+def decode(signature: Signature, body: bytes, end: int, max_tokens: int) -> Inference:
+    """The JSON reaches up to `end`."""
+    request = parse(body[:end])
     binary = memoryview(body)[end:]
     known = {tensor.name: tensor for tensor in signature.arguments}
     inputs: dict[str, Array] = {}
-    for entry in _field(request, "inputs", list):
+    for entry in field(request, "inputs", list):
         name = _known(entry, known, "input", signature)
         if name in inputs:
             raise DimcError(f"the input {name} is given twice")
         shape = _shape(signature, known[name], entry, max_tokens)
         dtype = _dtype(entry)
         if (size := _parameter(entry, "binary_data_size", int)) is None:
-            inputs[name] = _from_json(name, _field(entry, "data", list), shape, dtype)
+            inputs[name] = _from_json(name, field(entry, "data", list), shape, dtype)
         elif size != math.prod(shape) * dtype.itemsize or size > len(binary):
             raise DimcError(
                 f"{name} has {math.prod(shape) * dtype.itemsize} bytes, but says {size}, and {len(binary)} follow"
@@ -78,68 +85,44 @@ def decode(signature: Signature, body: bytes, header_length: str | None, max_tok
     as_binary = bool(_parameter(request, "binary_data_output", bool))
     offered = [each.name for each in outputs_of(signature)]
     outputs = {}
-    for entry in _field(request, "outputs", list, optional=True) or ():
+    for entry in field(request, "outputs", list, optional=True) or ():
         own = _parameter(entry, "binary_data", bool)
         outputs[_known(entry, offered, "output", signature)] = as_binary if own is None else own
         if _parameter(entry, "classification", int) or _parameter(entry, "shared_memory_region", str):
             raise DimcError("this server has neither the classification nor the shared memory extension")
-    return Inference(_field(request, "id", str, optional=True), inputs, outputs or dict.fromkeys(offered, as_binary))
-
-
-def _parse(text: bytes) -> Any:
-    marks = np.frombuffer(re.sub(rb"[^\[\]{}]+", b"", _STRING.sub(b"", text)), np.uint8)
-    if (
-        np.cumsum((marks & 2).astype(np.int8) - 1, dtype=np.int32).max(initial=0) > MOST_NESTING
-    ):  # "[" and "{" have that bit.
-        raise DimcError(f"the JSON is nested more than {MOST_NESTING} deep")
-    try:
-        return json.loads(text.decode("utf-8-sig"))
-    except ValueError as error:
-        raise DimcError(f"the request is not JSON: {error}") from None
-
-
-def _field(entry: Any, name: str, kind: type, *, optional: bool = False) -> Any:
-    if not isinstance(entry, dict):
-        raise DimcError(f'expected an object with "{name}", not {_shown(entry)}')
-    if type(value := entry.get(name)) is not kind and not (optional and value is None):
-        raise DimcError(f'"{name}" must be {_KINDS[kind]}, not {_shown(value)}')
-    return value
+    return Inference(field(request, "id", str, optional=True), inputs, outputs or dict.fromkeys(offered, as_binary))
 
 
 def _parameter(entry: Any, name: str, kind: type) -> Any:
-    return _field(_field(entry, "parameters", dict, optional=True) or {}, name, kind, optional=True)
-
-
-def _shown(value: Any) -> str:
-    return json.dumps(value)[:60]
+    return field(field(entry, "parameters", dict, optional=True) or {}, name, kind, optional=True)
 
 
 def _known(entry: Any, names: Mapping[str, Any] | Sequence[str], role: str, signature: Signature) -> str:
-    name: str = _field(entry, "name", str)
+    name: str = field(entry, "name", str)
     if name not in names:
         raise DimcError(
-            f"{signature.name} has no {role} {_shown(name)}{suggest(name[:60], names)}; it has {', '.join(names)}"
+            f"{signature.name} has no {role} {shown(name)}{suggest(name[:60], names)}; it has {', '.join(names)}"
         )
     return name
 
 
 def _dtype(entry: Any) -> np.dtype[Any]:
-    if (datatype := _field(entry, "datatype", str)) not in _DTYPES:
-        raise DimcError(f"the datatype {_shown(datatype)} is not one of {', '.join(_DTYPES)}")
+    if (datatype := field(entry, "datatype", str)) not in _DTYPES:
+        raise DimcError(f"the datatype {shown(datatype)} is not one of {', '.join(_DTYPES)}")
     return numpy_dtype(_DTYPES[datatype])
 
 
 def _shape(signature: Signature, tensor: TensorInfo, entry: Any, max_tokens: int) -> list[int]:
     """Many clients cannot send a scalar, so a vector of one stands for it."""
-    shape = _field(entry, "shape", list)
+    shape = field(entry, "shape", list)
     shape = [] if shape == [1] and not tensor.dims else shape
     sizes = [signature.dims[index].size for index in tensor.dims]
     are_sizes = len(shape) == len(sizes) and all(type(size) is int and size >= 0 for size in shape)
     if not are_sizes or any(size not in (None, given) for size, given in zip(sizes, shape, strict=True)):
-        raise DimcError(f"{tensor.name} is {signature.describe(tensor)}, and cannot have the shape {_shown(shape)}")
+        raise DimcError(f"{tensor.name} is {signature.describe(tensor)}, and cannot have the shape {shown(shape)}")
     if count_tokens(signature, tensor, shape) > max_tokens:
         raise DimcError(
-            f"{tensor.name} of shape {_shown(shape)} has more than the {max_tokens} tokens that a request may"
+            f"{tensor.name} of shape {shown(shape)} has more than the {max_tokens} tokens that a request may"
         )
     return list(shape)
 
@@ -152,7 +135,7 @@ def _from_json(name: str, data: list[Any], shape: Sequence[int], dtype: np.dtype
     kinds: set[type] = {bool} if dtype.kind == "b" else {int} if dtype.kind in "iu" else {int, float}
     if not kinds.issuperset(map(type, data)):
         wrong = next(item for item in data if type(item) not in kinds)
-        raise DimcError(f"{name} holds {_shown(wrong)}, which is not {_DATATYPES[dtype.name]}")
+        raise DimcError(f"{name} holds {shown(wrong)}, which is not {_DATATYPES[dtype.name]}")
     try:
         # Floats stay wide, so that the model refuses one that its input's type cannot hold.
         return np.array(data, np.float64 if float in kinds else dtype).reshape(shape)
@@ -160,11 +143,13 @@ def _from_json(name: str, data: list[Any], shape: Sequence[int], dtype: np.dtype
         raise DimcError(f"{name} holds a number that does not fit in {_DATATYPES[dtype.name]}") from None
 
 
-def encode(model: str, inference: Inference, arrays: Mapping[str, Array]) -> tuple[bytes, list[bytes]]:
+def encode(
+    model: str, id: str | None, wanted: Mapping[str, bool], arrays: Mapping[str, Array]
+) -> tuple[bytes, list[bytes]]:
     """The response's JSON, and the tensors that follow it."""
     outputs = []
     binary = []
-    for name, as_binary in inference.outputs.items():
+    for name, as_binary in wanted.items():
         array = arrays[name]
         array = np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
         entry: dict[str, Any] = {"name": name, "datatype": _DATATYPES[array.dtype.name], "shape": array.shape}
@@ -174,6 +159,4 @@ def encode(model: str, inference: Inference, arrays: Mapping[str, Array]) -> tup
         else:
             outputs.append(entry | {"data": array.ravel().tolist()})
     response = {"model_name": model, "model_version": "1", "outputs": outputs}
-    return json.dumps(
-        response | ({} if inference.id is None else {"id": inference.id}), separators=(",", ":")
-    ).encode(), binary
+    return json.dumps(response | ({} if id is None else {"id": id}), separators=(",", ":")).encode(), binary

@@ -1,0 +1,83 @@
+"""What the routes under /v1 share: finding a request's model, checking its fields, and calling it in batches."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import anyio.to_thread
+
+from dimc.errors import suggest
+from dimc.format.dtypes import Array
+from dimc.pipeline.batches import groups
+from dimc.pipeline.processor import Processor
+from dimc.serve.handling import Exchange, Handling, Rejection
+from dimc.serve.json_fields import shown
+from dimc.serve.limits import Limits
+from dimc.serve.served import Catalog, ServedArtifact, ServedFunction
+
+T = TypeVar("T")
+_QUICK_CHARACTERS = 2048  # Tokenising more would keep other requests waiting.
+
+
+def invalid(param: str | None, message: str) -> Rejection:
+    return Rejection(400, message, param)
+
+
+def require_known(fields: Collection[str], known: Collection[str]) -> None:
+    """An unknown field might have been meant to change the result."""
+    for name in fields:
+        if name not in known:
+            raise invalid(name[:60], f"this route has no field {shown(name)}{suggest(name[:60], known)}")
+
+
+def require_few(texts: Sequence[Sequence[object]], param: str, limits: Limits) -> None:
+    if not 0 < len(texts) <= limits.texts:
+        raise invalid(param, f"{param} must have from 1 to {limits.texts} items, not {len(texts)}")
+    if sum(map(len, texts)) > limits.characters:
+        raise invalid(param, f"the texts of a request may have {limits.characters} characters in all")
+
+
+async def tokenising(characters: int, tokenise: Callable[[], T]) -> T:
+    return await anyio.to_thread.run_sync(tokenise) if characters > _QUICK_CHARACTERS else tokenise()
+
+
+@dataclass(frozen=True)
+class Task:
+    """The function of a model that a request asks for."""
+
+    artifact: ServedArtifact
+    processor: Processor
+    function: ServedFunction
+
+
+class Context:
+    def __init__(self, catalog: Catalog, handling: Handling) -> None:
+        self.catalog = catalog
+        self.limits = handling.limits
+        self.metrics = handling.metrics
+        self.models = {name: each for name, each in catalog.artifacts.items() if each.processor}
+
+    def model(self, name: str) -> ServedArtifact:
+        if name not in self.models:
+            known = ", ".join(self.models) or "none that was compiled from a checkpoint"
+            raise Rejection(404, f"there is no model {shown(name)}; there is {known}", "model", "model_not_found")
+        return self.models[name]
+
+    def task(self, exchange: Exchange, model: str, function: str, purpose: str) -> Task:
+        artifact = self.model(model)
+        if function not in artifact.functions or not artifact.processor:
+            raise invalid("model", f"the model {model} cannot {purpose}")
+        exchange.model = self.catalog.names[artifact.functions[function]]
+        return Task(artifact, artifact.processor, artifact.functions[function])
+
+    async def rows(self, task: Task, inputs: Mapping[str, Sequence[Any]], output: str) -> tuple[list[Array], int]:
+        """The output for each row of `ids`, and the number of tokens. Other requests get a turn after each batch."""
+        sizes = [len(each) for each in inputs["ids"]]
+        if sum(sizes) > self.limits.tokens:
+            raise invalid(None, f"a request may have {self.limits.tokens} tokens, not {sum(sizes)}")
+        found: dict[int, Array] = {}
+        for group in groups(sizes, task.artifact.batch_tokens):
+            result = await task.function.call_async(**{name: [inputs[name][at] for at in group] for name in inputs})
+            found.update(zip(group, result.rows(output), strict=True))
+        self.metrics.tokens.labels(self.catalog.names[task.function]).inc(sum(sizes))
+        return [found[at] for at in range(len(sizes))], sum(sizes)

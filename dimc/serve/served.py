@@ -1,0 +1,100 @@
+"""The artifacts that a server holds, their functions, and the names by which clients ask for them."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from dimc.errors import DeviceError
+from dimc.format.manifest import Signature
+from dimc.pipeline.processor import Processor
+from dimc.runtime.batching.batcher import Batcher
+from dimc.runtime.calls.result import Result
+
+
+@dataclass
+class Tally:
+    count: int = 0
+    nanoseconds: int = 0
+
+
+@dataclass(eq=False)
+class ServedFunction:
+    """It is called like its batcher, and keeps account."""
+
+    batcher: Batcher
+    successes: Tally = field(default_factory=Tally)
+    failures: Tally = field(default_factory=Tally)
+    last_request: float = 0
+    device_fault: str | None = None
+
+    @property
+    def signature(self) -> Signature:
+        return self.batcher._signature
+
+    def __call__(self, /, **inputs: Any) -> Result:
+        with self._counting():
+            return self.batcher(**inputs)
+
+    async def call_async(self, /, **inputs: Any) -> Result:
+        with self._counting():
+            return await self.batcher.call_async(**inputs)
+
+    @contextmanager
+    def _counting(self) -> Iterator[None]:
+        self.last_request = time.time()
+        start = time.perf_counter_ns()
+        tally = self.failures
+        try:
+            yield
+            tally = self.successes
+            self.device_fault = None
+        except DeviceError as error:
+            self.device_fault = str(error)
+            raise
+        finally:
+            tally.count += 1
+            tally.nanoseconds += time.perf_counter_ns() - start
+
+
+@dataclass(frozen=True)
+class ServedArtifact:
+    """`processor` is there if it was compiled from a checkpoint."""
+
+    name: str
+    created: int
+    functions: Mapping[str, ServedFunction]
+    processor: Processor | None
+    batch_tokens: int
+
+    def why_not_ready(self, request_seconds: float) -> str | None:
+        """Its functions take turns on one device. A call without a loop cannot be stopped at its deadline."""
+        for name, function in self.functions.items():
+            if function.device_fault:
+                return function.device_fault
+            if function.batcher._busy_seconds > request_seconds + 1:
+                return f"a call of {name} has outlasted its deadline"
+        return None
+
+
+class Catalog:
+    """A function goes by ARTIFACT.FUNCTION, and by each of those two names that is its alone."""
+
+    def __init__(self, artifacts: Sequence[ServedArtifact]) -> None:
+        self.artifacts = {each.name: each for each in artifacts}
+        counts = Counter(name for each in artifacts for name in each.functions)
+        self.listed: dict[str, ServedFunction] = {}
+        self.owners: dict[ServedFunction, ServedArtifact] = {}
+        aliases = {}
+        for artifact in artifacts:
+            for name, function in artifact.functions.items():
+                full_name = f"{artifact.name}.{name}"
+                self.listed[name if counts[name] == 1 else full_name] = function
+                self.owners[function] = artifact
+                aliases[full_name] = function
+                if len(artifact.functions) == 1:
+                    aliases[artifact.name] = function
+        self.by_any_name = aliases | self.listed
+        self.names = {function: name for name, function in self.listed.items()}

@@ -1,0 +1,187 @@
+"""OpenAI's routes through its stock client, on tiny checkpoints. The word `wN` is the token N."""
+
+import io
+import json
+import os
+import re
+
+import numpy as np
+import openai
+import pytest
+import soundfile
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dimc
+from tests.support.servers import ask, serving
+from tests.support.tiny_checkpoints import AUDIO, TOKENS, recording, write_checkpoint
+
+WORDS = [f"w{number}" for number in range(48)]
+KEY = "a key"
+AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
+INNER = " ".join(WORDS[token] for token in TOKENS[0][1:-1])
+EMBEDDING = np.mean(recording("bert")["results"]["hidden"][0], axis=0)
+
+
+def compiled(folder):
+    dimc.compile(folder).save(path := folder.with_suffix(".vmfb"))
+    return path
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    """It gives a pair one score."""
+    recorded = recording("bert")
+    recorded["shapes"] |= {"classifier.bias": [1], "classifier.weight": [1, 16]}
+    folder = write_checkpoint(recorded, tmp_path_factory.mktemp("encoder") / "bert", id2label={0: "a"}, label2id={})
+    (folder / "vocab.txt").write_text("\n".join(WORDS[:40]))
+    special = {"cls_token": WORDS[TOKENS[0][0]], "sep_token": WORDS[TOKENS[0][-1]], "unk_token": "w0"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(special))
+    return compiled(folder)
+
+
+@pytest.fixture(scope="module")
+def whisper(tmp_path_factory):
+    folder = write_checkpoint(recording("whisper"), tmp_path_factory.mktemp("speech") / "whisper")
+    words = {"type": "WordLevel", "vocab": {word: number for number, word in enumerate(WORDS)}, "unk_token": "w0"}
+    (folder / "tokenizer.json").write_text(json.dumps({"model": words, "pre_tokenizer": {"type": "WhitespaceSplit"}}))
+    return compiled(folder)
+
+
+@pytest.fixture(scope="module")
+def address(encoder):
+    limits = ["--max-texts=50", "--max-characters=3000", "--batch-tokens=64"]
+    with serving(encoder, *limits, env=os.environ | {"DIMC_API_KEY": KEY}) as (address, _):
+        yield address
+
+
+def client_of(address, key=KEY):
+    return openai.OpenAI(base_url=f"http://{address}/v1", api_key=key, max_retries=0)
+
+
+@pytest.fixture
+def client(address):
+    with client_of(address) as client:
+        yield client
+
+
+def test_the_key_guards_all_but_health(address, client):
+    assert [each.id for each in client.models.list()] == [client.models.retrieve("bert").id] == ["bert"]
+    with client_of(address, "another") as stranger, pytest.raises(openai.AuthenticationError) as raised:
+        stranger.embeddings.create(model="bert", input="w1")
+    assert raised.value.code == "invalid_api_key"
+    for path in ("/v2", "/metrics", "/v2/models/encode", "/v2/models/encode/config", "/v2/models/stats", "/v1/models"):
+        assert (ask(address, path)[0], ask(address, path, **AUTHORIZED)[0]) == (401, 200)
+    assert ask(address, "/v2/models/encode/infer", {}, Authorization="Bearer é")[0] == 401
+    assert {ask(address, path)[0] for path in ("/v2/health/live", "/v2/health/ready", "/v2/models/encode/ready")} == {
+        200
+    }
+
+
+@pytest.mark.parametrize("options", [{}, {"encoding_format": "float", "dimensions": 16, "user": "someone"}])
+@pytest.mark.parametrize("input", [INNER, TOKENS[0].tolist(), [TOKENS[0].tolist()] * 2, ["w1", *[INNER] * 20]])
+def test_embeddings(client, input, options):
+    """The client asks for base64 unless it is told otherwise."""
+    response = client.embeddings.create(model="bert", input=input, **options)
+    np.testing.assert_allclose(response.data[-1].embedding, EMBEDDING, atol=1e-4)
+    assert [each.index for each in response.data] == [*range(len(response.data))]
+    assert response.usage.total_tokens == {1: 11, 2: 22, 21: 223}[len(response.data)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "param", "message"),
+    [
+        ({"input": ""}, "input", "cannot be empty"),
+        ({"input": []}, "input", "from 1 to 50 items"),
+        ({"input": ["w1"] * 51}, "input", "from 1 to 50 items"),
+        ({"input": "w1 " * 1001}, "input", "3000 characters"),
+        ({"input": ["w1", [1]]}, "input", "a list of one of those"),
+        ({"input": [99]}, None, "ids holds 99"),
+        ({"dimensions": 8}, "dimensions", "have 16 dimensions"),
+        ({"encoding_format": "int8"}, "encoding_format", "base64"),
+        ({"extra_body": {"normalize": True}}, "normalize", "no field"),
+    ],
+)
+def test_bad_embedding_requests(client, changes, param, message):
+    with pytest.raises(openai.BadRequestError, match=message) as raised:
+        client.embeddings.create(**{"model": "bert", "input": "w1"} | changes)
+    assert (raised.value.param, raised.value.type) == (param, "invalid_request_error")
+
+
+def test_what_the_server_lacks(client):
+    with pytest.raises(openai.NotFoundError, match="there is bert") as raised:
+        client.embeddings.create(model="other", input="w1")
+    assert raised.value.code == "model_not_found"
+    with pytest.raises(openai.BadRequestError, match="cannot transcribe"):
+        client.audio.transcriptions.create(model="bert", file=b"")
+
+
+def test_rerank(address, encoder):
+    documents = ["w2 w2", "w7", "w30 w4 w9"]
+    scores = [each["score"] for each in dimc.Pipeline(encoder).classify([("w1", each) for each in documents])]
+    body = {"model": "bert", "query": "w1", "documents": [*documents[:2], {"text": documents[2]}]}
+    answer = json.loads(ask(address, "/v1/rerank", body | {"top_n": 2, "return_documents": True}, **AUTHORIZED)[1])
+    assert answer["results"] == [
+        {"index": at, "relevance_score": pytest.approx(scores[at], 1e-5), "document": {"text": documents[at]}}
+        for at in np.argsort(scores)[:0:-1]
+    ]
+    assert answer["usage"]["total_tokens"] == 3 * 4 + 6
+
+
+leaves = (
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(exclude_categories=[]), max_size=3)
+)
+trees = st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(st.just("text"), inner), max_leaves=5)
+names = ["model", "input", "query", "documents", "top_n", "dimensions", "encoding_format", "return_documents", "user"]
+BODIES = {"/v1/embeddings": {"input": "w1"}, "/v1/rerank": {"query": "w1", "documents": ["w2"]}}
+
+
+@settings(max_examples=150)
+@given(st.sampled_from([*BODIES]), st.dictionaries(st.sampled_from(names), trees, max_size=1))
+def test_no_body_does_harm(address, path, changes):
+    status, text = ask(address, path, {"model": "bert"} | BODIES[path] | changes, **AUTHORIZED)
+    assert (status, "error" in json.loads(text)) in [(200, False), (400, True), (404, True)]
+
+
+def wav(samples):
+    soundfile.write(buffer := io.BytesIO(), samples, 16000, "FLOAT", format="WAV")
+    return buffer.getvalue()
+
+
+@pytest.mark.thorough
+def test_transcriptions(encoder, whisper):
+    pipeline = dimc.Pipeline(whisper)
+    long = np.tile(AUDIO[2], 25)
+    with serving(encoder, whisper, "--max-audio-seconds=3") as (address, _), client_of(address) as client:
+
+        def heard(samples=AUDIO[0], **options):
+            return client.audio.transcriptions.create(**{"model": "whisper", "file": wav(samples)} | options)
+
+        text = " ".join(WORDS[token] for token in recording("whisper")["results"]["tokens"][0])
+        assert heard().text == heard(response_format="text", temperature=0).strip() == text
+        assert [each.type for each in heard(stream=True)] == ["transcript.text.delta", "transcript.text.done"]
+        assert [*heard(stream=True)][-1].text == text
+        assert heard(long, language="de").text == pipeline.transcribe(long, language="de")
+
+        segments = pipeline.transcribe(long, timestamps=True, language="de")
+        verbose = heard(long, response_format="verbose_json", language="de", timestamp_granularities=["segment"])
+        assert (verbose.duration, verbose.language) == (2.5, "de")
+        assert [{"start": each.start, "end": each.end, "text": each.text} for each in verbose.segments] == segments
+        subtitles = heard(long, response_format="srt", language="de")
+        assert len(re.findall(r"^\d+\n00:00:0\d,\d{3} --> 00:00:0\d,\d{3}$", subtitles, re.M)) == len(segments)
+        assert heard(long, response_format="vtt").startswith("WEBVTT\n\n00:00:00.000 --> ")
+
+        for options, message in [
+            ({"samples": np.zeros(50_000)}, "longer than 3 s"),
+            ({"file": b"no audio"}, "as WAV, FLAC"),
+            ({"file": b""}, "it is empty"),
+            ({"prompt": "a name"}, "as prompt"),
+            ({"temperature": 0.5}, "as temperature"),
+            ({"language": "xx"}, "no language"),
+            ({"response_format": "verbose_json", "timestamp_granularities": ["word"]}, "timestamp_granularities"),
+            ({"include": ["logprobs"]}, "no field"),
+        ]:
+            with pytest.raises(openai.BadRequestError, match=message):
+                heard(**options)
+        for content_type in ("application/json", "multipart/form-data", "multipart/form-data; boundary=x"):
+            assert ask(address, "/v1/audio/transcriptions", "{}", Content_Type=content_type)[0] == 400
