@@ -59,7 +59,7 @@ def ours(artifact: Path, threads: int, prompt: list[int]) -> Callable[[], list[i
 
 def time(options: Options) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(REPOSITORY)
-    kind = options.quantize or "float32"
+    kind = "int8" if options.quantize else "float32"
     prompt = prompts(tokenizer)[0]
     folder = converted(REPOSITORY, kind, options.folder)
     sides = {

@@ -71,7 +71,7 @@ def ours(artifact: Path, threads: int, clip: np.ndarray) -> Callable[[], list[in
 
 def time(options: Options) -> None:
     clip = speech(SENTENCES[0])
-    kind = options.quantize or "float32"
+    kind = "int8" if options.quantize else "float32"
     # The log-mel features stay outside the peer's time, but are inside dimc's.
     features = transformers.WhisperFeatureExtractor.from_pretrained(REPOSITORY)(clip, sampling_rate=RATE).input_features
     sides = {

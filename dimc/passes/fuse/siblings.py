@@ -14,7 +14,7 @@ from dimc.ir.kernels import KernelTable
 from dimc.ir.traits import Trait
 from dimc.passes.fuse.fusion import Fusion, Refusal
 
-_MOST_STEPS = 4
+_MOST_STEPS = 4  # Between a layer and the attention that it feeds, views aside.
 
 
 class MergeSiblings(Fusion):
@@ -30,10 +30,9 @@ class MergeSiblings(Fusion):
         def leads_there(user: Value) -> bool:
             if user.op.has(Trait.VIEW):
                 return self.feeds_attention(user, steps)
-            is_step = isinstance(user.op, ops.Elementwise | ops.Gather | ops.Append)
-            return isinstance(user.op, ops.AnyAttention) or (
-                is_step and steps > 0 and self.feeds_attention(user, steps - 1)
-            )
+            if isinstance(user.op, ops.Elementwise | ops.Gather | ops.Append):
+                return steps > 0 and self.feeds_attention(user, steps - 1)
+            return isinstance(user.op, ops.AnyAttention)
 
         return any(map(leads_there, self.old.users[value]))
 

@@ -79,6 +79,7 @@ class InputFormat:
             halves = rounded(values, "bfloat16").convert("arith.bitcast", I32).call("arith.shrui", 16)
             target.set_vector(reinterpreted(halves.convert("arith.trunci", I16), I32))
             return
+        # Twice the larger of the sum of a quad's positive features, and that of its negative ones.
         doubled = _quad_sums(values.call("math.absf")) + _quad_sums(values).call("math.absf")
         # Numbers without a sign are ordered as their bits are, and NaN comes last.
         least = kernel.constant(LEAST_RANGE, F32).convert("arith.bitcast", I32)
@@ -108,7 +109,7 @@ def _picked(values: Ssa, lanes: Sequence[int]) -> Ssa:
 
 
 def _quad_sums(values: Ssa) -> Ssa:
-    """Both steps keep the even and the odd of something apart: of features, and then of lines of four."""
+    """Of the features 0, 1, 4 and 5 of each 8, and of 2, 3, 6 and 7."""
     count = lane_count(values)
     pairs = _picked(values, range(0, count, 2)) + _picked(values, range(1, count, 2))
     first_lines = [at for at in range(count // 2) if at % 4 < 2]

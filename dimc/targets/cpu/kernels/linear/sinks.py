@@ -74,19 +74,24 @@ def storing(
     dims = [*row_dims, *column_dims]
     columns = math.prod(dim.size for dim in column_dims)
     format = wanted_format(kernel.machine, low, layer)
-    span = math.lcm(format.group, tile.width) if format else 0
-    if not format or span > _WIDEST_SPAN or columns % format.group or -(-columns // tile.width) * tile.width % span:
+    if format and (op.groups > 1 or not _has_whole_groups(columns, tile.width, format.group)):
         format = None
-    format = format if op.groups == 1 else None
+    span = math.lcm(format.group, tile.width) if format else tile.width
     if format and _is_only_multiplied(kernel, layer, column_dims, format):
         block_rows = min(block_rows, _STAGED_ROWS // tile.rows * tile.rows)
         narrow = NarrowOutput.of(kernel, format, dims)
         return _StagingSink(kernel.stack(block_rows * span), rows, columns, span, narrow), block_rows
     spent = spent_operand(low, layer, op.captured(layer.operands), layer.operands[:2], dims)
     out = kernel.overwriting(spent) if spent else kernel.output(dims, layer.dtype)
-    if format:
-        return _StoreSink(out, rows, columns, span, NarrowOutput.of(kernel, format, dims)), block_rows
-    return _StoreSink(out, rows, columns, tile.width), block_rows
+    beside = NarrowOutput.of(kernel, format, dims) if format else None
+    return _StoreSink(out, rows, columns, span, beside), block_rows
+
+
+def _has_whole_groups(columns: int, panel_width: int, group: int) -> bool:
+    """Whether the panels make up short spans, each of which holds whole groups of the next layer's features."""
+    span = math.lcm(group, panel_width)
+    padded = -(-columns // panel_width) * panel_width
+    return span <= _WIDEST_SPAN and columns % group == 0 and padded % span == 0
 
 
 def _is_only_multiplied(kernel: Kernel, layer: Value, column_dims: Sequence[DimExpr], format: InputFormat) -> bool:
