@@ -1,5 +1,6 @@
 """/v1/embeddings with many clients, beside direct batched calls. The clients share the server's cores."""
 
+import base64
 import http.client
 import json
 import subprocess
@@ -19,12 +20,15 @@ CLIENTS = 32
 REQUESTS = 10
 
 
-def client(address: str, model: str, texts: list[str]) -> list[list[float]]:
+def client(address: str, model: str, texts: list[str]) -> list[np.ndarray]:
+    """It asks for base64, as OpenAI's client does."""
     embeddings = []
     with closing(http.client.HTTPConnection(address)) as connection:
         for text in texts:
-            connection.request("POST", "/v1/embeddings", json.dumps({"model": model, "input": text}).encode())
-            embeddings.append(json.load(connection.getresponse())["data"][0]["embedding"])
+            body = {"model": model, "input": text, "encoding_format": "base64"}
+            connection.request("POST", "/v1/embeddings", json.dumps(body).encode())
+            encoded = json.load(connection.getresponse())["data"][0]["embedding"]
+            embeddings.append(np.frombuffer(base64.b64decode(encoded), "<f4"))
     return embeddings
 
 

@@ -255,9 +255,10 @@ def test_sizes_leak_out_of_a_branch(monkeypatch):
         chosen = rf.cond(batch.get_size_tensor() > 1, lambda: rf.exp(x), lambda: z)
         return dict(zip("xz", rf.gradients(rf.reduce_sum(chosen * chosen, axis=chosen.dims), [x, z]), strict=True))
 
-    export = dimc.export({"x": floats(batch, time, feat), "z": floats(batch, other, feat)})(slopes)
-    inputs = {"x": np.zeros((2, 7, 64)), "time": [7, 2], "z": np.ones((2, 3, 64)), "other": [3, 3]}
-    assert [row.sum() for row in load(dimc.compile(export)).slopes(**inputs).rows("x")] == [896, 256]
+    few = rf.Dim(16, name="few")  # With more features, dimc's own kernels take the place of IREE's.
+    export = dimc.export({"x": floats(batch, time, few), "z": floats(batch, other, few)})(slopes)
+    inputs = {"x": np.zeros((2, 7, 16)), "time": [7, 2], "z": np.ones((2, 3, 16)), "other": [3, 3]}
+    assert [row.sum() for row in load(dimc.compile(export)).slopes(**inputs).rows("x")] == [224, 64]
     monkeypatch.setattr(workarounds, "opaque_rename", TensorCode.relabel)
     with pytest.raises(dimc.DimcError, match="exceeds backing buffer"):
         load(dimc.compile(export)).slopes(**inputs)
