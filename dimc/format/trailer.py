@@ -56,7 +56,9 @@ class Trailer:
         length, mark, crc32 = _END.unpack(file.read(_END.size).rjust(_END.size))
         if mark != _MARK or length > min(size - _END.size, _LONGEST):
             file.seek(0)
-            if file.read(2) != b"PK":
+            start = file.read(12)
+            # A module of format 1 lies in a zip file. A later one is a bare FlatBuffer, with IREE's identifier.
+            if not (start.startswith(b"PK") or start[8:] == b"IREE"):
                 raise DimcError("it is not a .vmfb file")
             raise DimcError("it is cut short or damaged, or dimc did not build it; copy it again, or rebuild it")
         file.seek(size - _END.size - length)

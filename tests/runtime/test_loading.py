@@ -75,6 +75,7 @@ def test_every_corruption_is_refused(tmp_path, name, count):
         (lambda contents: b"", "not a .vmfb file"),
         (lambda contents: b"import dimc\n" * 100, "not a .vmfb file"),
         (lambda contents: contents[: len(contents) // 2], "damaged"),
+        (lambda _: (STORED / "format2.vmfb").read_bytes()[:3000], "cut short"),
         (lambda contents: contents + b"\n", "damaged"),
         (lambda contents: resealed(contents, b'"format":1', b'"format":9'), "format 9.*upgrade dimc"),
         (
