@@ -173,6 +173,9 @@ class Builder:
             ops.Binary(kind), left, right if isinstance(right, Value) else self.constant(right, left.dtype)
         )
 
+    def cast(self, value: Value, dtype: str) -> Value:
+        return value if value.dtype == dtype else self.emit(ops.Cast(dtype), value)
+
     def broadcast(self, value: Value, dims: Sequence[DimExpr]) -> Value:
         return self.emit(ops.Broadcast(tuple(dims)), value)
 

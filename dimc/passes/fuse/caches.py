@@ -58,17 +58,14 @@ class NarrowCaches(Fusion):
         ]
         return "float32" if refusal(self.kernels, op, types) else op.operand_type
 
-    def _cast(self, value: Value, dtype: str) -> Value:
-        return value if value.dtype == dtype else self.emit(ops.Cast(dtype), value)
-
     def handed_on(self, values: Sequence[Value], control: Value | None) -> list[Value]:
         state = enumerate(super().handed_on(values, control))
-        return [self._cast(value, self._elements.get((control, index), value.dtype)) for index, value in state]
+        return [self.cast(value, self._elements.get((control, index), value.dtype)) for index, value in state]
 
     def rewrite(self, value: Value) -> Value | None:
         operands = [*map(self.new, value.operands)]
         if isinstance(value.op, ops.Get) and value in self._gets:
             return self.emit(replace(value.op, dtype=self._gets[value]), *operands)
         if isinstance(value.op, ops.Append):
-            operands[1] = self._cast(operands[1], operands[0].dtype)
+            operands[1] = self.cast(operands[1], operands[0].dtype)
         return self.emit(value.op, *operands)

@@ -53,7 +53,7 @@ class ExpandQuantization(Fusion):
         sizes = [features.size // size, max(size // 8, 1), *(2 if size > stride else 1 for stride in (4, 2, 1))]
         parts = self._parts.setdefault(features, tuple(map(DimExpr, sizes)))
         _, octet, line, pair, member = parts
-        wide = value if value.dtype == "float32" else self.emit(ops.Cast("float32"), value)
+        wide = self.cast(value, "float32")
         groups = self.emit(ops.Split(features, parts), wide)
         quad_sum = partial(self.emit, ops.Reduce("sum", (line, member)))
         magnitude = partial(self.emit, ops.Unary("abs"))

@@ -55,8 +55,5 @@ class Decompose(Rewriter):
         return known[op.body.results[0]]
 
     def dot(self, op: ops.Dot, *factors: Value) -> Value:
-        def cast(value: Value, dtype: str) -> Value:
-            return value if value.dtype == dtype else self.emit(ops.Cast(dtype), value)
-
-        left, right = (cast(cast(factor, op.operand_type), op.accumulator_type) for factor in factors)
+        left, right = (self.cast(self.cast(factor, op.operand_type), op.accumulator_type) for factor in factors)
         return self.emit(ops.Reduce("sum", op.dims), self.binary("mul", left, right))

@@ -136,21 +136,18 @@ class _Quantize(Rewriter):
     def _plan(self, value: Value) -> _Quantized | None:
         return self._plans.get(value.op.name) if isinstance(value.op, ops.ReadParameter) else None
 
-    def _as_float(self, value: Value) -> Value:
-        return value if value.dtype == "float32" else self.emit(ops.Cast("float32"), value)
-
     def _unscaled(self, weight: Value, plan: _Quantized) -> Value:
         """The whole numbers that the channels' scales multiply."""
         assert isinstance(weight.op, ops.ReadParameter)
         levels = self.emit(replace(weight.op, dtype=self._dtype))
         if not plan.grouping:
             return levels
-        scales, zero_points = (self._as_float(self.emit(each)) for each in plan.by_group)
-        steps = self.binary("sub", self._as_float(self.emit(plan.grouping, levels)), zero_points)
+        scales, zero_points = (self.cast(self.emit(each), "float32") for each in plan.by_group)
+        steps = self.binary("sub", self.cast(self.emit(plan.grouping, levels), "float32"), zero_points)
         return self.emit(ops.Merge(plan.grouping.parts, plan.grouping.whole), self.binary("mul", steps, scales))
 
     def _scaled(self, unscaled: Value, scale: Value) -> Value:
-        return self.binary("mul", self._as_float(unscaled), scale)
+        return self.binary("mul", self.cast(unscaled, "float32"), scale)
 
     def rewrite(self, value: Value) -> Value | None:
         if plan := self._plan(value):  # For whatever reads the weight in another way.

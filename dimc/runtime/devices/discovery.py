@@ -44,7 +44,8 @@ def open_device(target: TargetInfo, device: str | None, threads: int | None, pla
         )
     if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS):
         raise DimcError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
-    if target.name == "cpu" and (missing := [name for name in target.needs if name not in cpu_features()]):
+    features = cpu_features()
+    if target.name == "cpu" and (missing := [name for name in target.needs if name not in features]):
         raise NoDeviceError(
             f"the artifact was built for {target.arch} and needs {', '.join(missing)}, which this CPU lacks; "
             "rebuild it on this machine, or with an --arch that this CPU has"

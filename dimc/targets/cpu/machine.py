@@ -1,5 +1,6 @@
 """A vector unit, and the register tiles that follow from it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -18,6 +19,10 @@ class RegisterTile:
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
+
+    def unroll_factor(self, steps: int) -> int:
+        """Only a small tile needs unrolling, to keep the loop's own instructions out of the way."""
+        return math.gcd(steps, 4) if self.rows * self.vectors <= 12 else 1
 
 
 @dataclass(frozen=True)

@@ -55,10 +55,10 @@ class _Cut:
 
 
 class Storage:
-    """Each parameter is stored once. A read-only weight takes the layout of the first linear kernel that reads it."""
+    """Each parameter is stored once. A read-only weight takes the layout of one linear kernel that reads it."""
 
     def __init__(
-        self, program: Program, given: Mapping[str, Array], rules: PanelRules | None = None, keeps_narrow: bool = True
+        self, program: Program, given: Mapping[str, Array], rules: PanelRules, keeps_narrow: bool = True
     ) -> None:
         """With `keeps_narrow`, a read-only float32 parameter that is `given` in 16 bits stays that narrow.
 
@@ -112,7 +112,7 @@ class Storage:
         assert isinstance(op, ops.FusedLinear)
         weight = linear.operands[1]
         depth_axes = tuple(map(weight.dims.index, op.weight_dims))
-        if not self._rules or not (names := _side_by_side(matrix, depth_axes)):
+        if not (names := _side_by_side(matrix, depth_axes)):
             return None
         columns = math.prod(dim.size for dim in weight.type.without(op.weight_dims)) // op.groups
         width = self._rules.width(op, columns)

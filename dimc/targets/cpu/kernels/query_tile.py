@@ -5,7 +5,6 @@ scalars where they are, whatever their strides. Keys pass in blocks through an o
 length. The score function is applied to a block's scores while those are on the stack.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -286,7 +285,7 @@ class QueryTile:
         kernel = self.kernel
         tile = self.tile
 
-        unroll = math.gcd(keys.features, 4) if tile.rows * tile.vectors <= 12 else 1
+        unroll = tile.unroll_factor(keys.features)
 
         def tile_of_keys(top: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
             tokens = tokens_from(top)

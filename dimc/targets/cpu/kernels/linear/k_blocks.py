@@ -1,6 +1,5 @@
 """The inner loops of the linear kernel: one tile of rows passes down a K block of a panel."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -72,8 +71,7 @@ class FloatSums:
         kernel = block.kernel
         tile = block.tile
         inputs = self.inputs
-        # Only a small tile needs it, to keep the loop's own instructions out of the way.
-        unroll = math.gcd(inputs.run, 4) if len(rows) == tile.rows and tile.rows * tile.vectors <= 12 else 1
+        unroll = tile.unroll_factor(inputs.run) if len(rows) == tile.rows else 1
 
         def add_run(tap: Size, begin: Size, end: Size, initial: Sequence[Ssa]) -> list[Ssa]:
             starts = [inputs.start(row, tap, group) for row in rows]
