@@ -11,6 +11,7 @@ import argparse
 import itertools
 import runpy
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,9 @@ def record_into(folder: Path, target: str, arch: str | None) -> None:
     def compile(exports: Any, **options: Any) -> Recording:
         own: Path | None = folder / f"{len(recordings):03}"
         try:
-            artifact = real_compile(exports, **options | {"target": target, "arch": arch})
+            # The tests turn warnings into errors, and an --arch may bring one.
+            with warnings.catch_warnings(action="default", category=UserWarning):
+                artifact = real_compile(exports, **options | {"target": target, "arch": arch})
             own.mkdir(parents=True)
             artifact.save(own / ARTIFACT)
         except dimc.DimcError as error:
