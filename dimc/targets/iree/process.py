@@ -47,9 +47,13 @@ vm.module @addition {{
     %is_large = vm.cmp.lt.i64.s %slab, %size : i64
     %is_heard = vm.import.resolved @dimc_memory.advise : i32
     %is_reported = vm.and.i32 %is_large, %is_heard : i32
-    vm.cond_br %is_reported, ^report, ^done
+    vm.cond_br %is_reported, ^report, ^skip
   ^report:
     vm.call @dimc_memory.advise(%buffer, %ready) : (!buffer, !fence) -> ()
+    vm.br ^done
+  ^skip:
+    // IREE has placed its own discards by now, and a return frees no register.
+    vm.discard.refs %ready : !fence
     vm.br ^done
   ^done:
     vm.return %buffer : !buffer

@@ -1,10 +1,12 @@
 """Calls that would never end are stopped, and leave the model as it was."""
 
+import mmap
 import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -108,3 +110,16 @@ def test_ctrl_c(tmp_path):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A test runner may ignore it.
     )
     assert finished.stdout == "5\n"
+
+
+def test_a_long_loop_takes_no_memory():
+    """A leak of one fence in each step would come to 8 MB."""
+    counter = suite.on("cpu")
+    counter.count(n=2000)
+    before = resident_bytes()
+    counter.count(n=100_000)
+    assert resident_bytes() - before < 2**21
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
