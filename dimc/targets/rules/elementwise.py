@@ -36,6 +36,8 @@ def _binary(low: Lowering, op: ops.Binary, value: Value) -> SsaTensor:
         return low.code.select(low.code.compare("ne", left, 0), low.code.map("multiply", left, right), 0)
     if op.kind == "pow":
         return workarounds.signed_power(low.code, *low.operands(value))
+    if op.kind == "sub" and value.dtype in INTEGERS:
+        return workarounds.integer_difference(low.code, *low.operands(value))
     return low.code.map(NAMES.get(op.kind, op.kind), *low.operands(value))
 
 

@@ -1,7 +1,13 @@
 """What IREE 3.14 gets wrong, and the forms that it gets right. tests/targets/workarounds shows the faults."""
 
 from dimc.targets.workarounds.angles import bounded_wave
-from dimc.targets.workarounds.common import opaque_rename, saturating_convert, signed_power, unshared_fill
+from dimc.targets.workarounds.common import (
+    integer_difference,
+    opaque_rename,
+    saturating_convert,
+    signed_power,
+    unshared_fill,
+)
 from dimc.targets.workarounds.cpu import CpuCode
 from dimc.targets.workarounds.cuda import CudaCode
 from dimc.targets.workarounds.gathers import rereads_gather
@@ -12,6 +18,7 @@ __all__ = [
     "CudaCode",
     "VulkanCode",
     "bounded_wave",
+    "integer_difference",
     "opaque_rename",
     "rereads_gather",
     "saturating_convert",

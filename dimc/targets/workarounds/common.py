@@ -24,6 +24,12 @@ def signed_power(code: TensorCode, base: SsaTensor, exponent: SsaTensor) -> SsaT
     )
 
 
+def integer_difference(code: TensorCode, left: SsaTensor, right: SsaTensor) -> SsaTensor:
+    """IREE folds StableHLO's x - x into a constant even if its shape is dynamic, and crashes on that."""
+    is_dynamic = any(dim.is_dynamic() for dim in (*left.dims, *right.dims))
+    return code.map("arith.subi" if is_dynamic else "subtract", left, right)
+
+
 def saturating_convert(code: TensorCode, source: SsaTensor, dtype: str) -> SsaTensor:
     """Converting NaN or a huge float is undefined in LLVM, and the result may become an index."""
     source = source if source.dtype == "float64" else code.convert(source, "float32")

@@ -63,6 +63,22 @@ def test_on_every_target(monkeypatch, name, plain, function, x):
     assert not agrees(function, floats(batch), x, "cpu")
 
 
+@pytest.mark.parametrize("target", ["cpu", "vulkan", "cuda"])
+def test_integers_combined_with_themselves(request, monkeypatch, target):
+    def forward(x):
+        kinds = ["sub", "add", "floordiv", "mod", "maximum", "minimum"]
+        results = {kind: rf.combine(x, kind, x) for kind in kinds} | {"again": (x + 1) - (x + 1), "by 0": x * 0}
+        results |= {kind: rf.compare(x, kind, x) for kind in ("==", "<", ">=")}
+        return results | {"xor": (x > 1) ^ (x > 1), "and": (x > 1) & (x > 1), "or": (x > 1) | (x > 1)}
+
+    if target != "cpu":
+        request.getfixturevalue(target)
+    assert agrees(forward, ints(batch), [1, -2, 3], target)
+    monkeypatch.setattr(workarounds, "integer_difference", lambda code, *each: code.map("subtract", *each))
+    with pytest.raises(dimc.DimcError, match="IREE could not compile"):
+        agrees(lambda x: x - x, ints(batch), [1], target)
+
+
 def repeated(x):
     return rf.while_loop(lambda now: now[0] < batch.get_size_tensor(), lambda now: (now[0] + 1, now[1] + x), (0, x))[1]
 
