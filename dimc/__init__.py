@@ -6,7 +6,7 @@ The public interface is this module's `__all__` and that of `dimc.frontend`. Eve
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dimc.errors import DimcError
+from dimc.errors import DimcError, QueueFullError
 
 if TYPE_CHECKING:
     from dimc.driver.compiler import Artifact, compile
@@ -14,10 +14,14 @@ if TYPE_CHECKING:
     from dimc.driver.saving import restore_state, save_state
     from dimc.frontend.exports.declaration import Spec, export
     from dimc.pipeline.pipeline import Pipeline
-    from dimc.runtime.batching.batcher import Batcher, QueueFullError
+    from dimc.runtime.batching.batcher import Batcher
+    from dimc.runtime.caches.pages import CacheFullError
     from dimc.runtime.calls.result import Result
     from dimc.runtime.devices.device_array import DeviceArray
     from dimc.runtime.distributed.sharded import traffic
+    from dimc.runtime.generation.results import Generation
+    from dimc.runtime.generation.scheduler import Scheduler
+    from dimc.runtime.generation.streams import Stream, Streams
     from dimc.runtime.model import Model, load
     from dimc.support.cancellation import Cancellation, CancelledError
 
@@ -26,15 +30,20 @@ __version__ = "0.1.0"
 __all__ = [
     "Artifact",
     "Batcher",
+    "CacheFullError",
     "Cancellation",
     "CancelledError",
     "DeviceArray",
     "DimcError",
+    "Generation",
     "Model",
     "Pipeline",
     "QueueFullError",
     "Result",
+    "Scheduler",
     "Spec",
+    "Stream",
+    "Streams",
     "compile",
     "export",
     "interpret",
@@ -52,7 +61,11 @@ _HOMES = {
     "Spec": "frontend.exports.declaration",
     "export": "frontend.exports.declaration",
     "Batcher": "runtime.batching.batcher",
-    "QueueFullError": "runtime.batching.batcher",
+    "CacheFullError": "runtime.caches.pages",
+    "Generation": "runtime.generation.results",
+    "Scheduler": "runtime.generation.scheduler",
+    "Stream": "runtime.generation.streams",
+    "Streams": "runtime.generation.streams",
     "Cancellation": "support.cancellation",
     "CancelledError": "support.cancellation",
     "DeviceArray": "runtime.devices.device_array",

@@ -32,6 +32,10 @@ class DeviceError(DimcError):
     """A call failed through no fault of its inputs. Later ones will most likely fail too."""
 
 
+class QueueFullError(DimcError):
+    """As many requests wait as may. This one was not taken, and can be tried again later."""
+
+
 def is_ours(filename: str) -> bool:
     """The model families count as a user's code, so that a profile names their lines."""
     return filename.startswith(_PACKAGE) and not filename.startswith(f"{_PACKAGE}models")

@@ -35,6 +35,7 @@ BENCHMARKS = [
     "sharding",
     "serving",
     "embeddings",
+    "streaming",
     "scaling",
     "skewed",
     "int8",

@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from dimc.errors import DimcError, suggest
+from dimc.format.manifest import Signature, main_function
 from dimc.runtime.checking.array_files import read_npy, read_npz, reading
 
 
-def choose_function(artifact: Path, names: Sequence[str], given: str | None) -> str:
-    if given is None and len(names) > 1:
+def choose_function(artifact: Path, signatures: Sequence[Signature], given: str | None) -> str:
+    names = [each.name for each in signatures]
+    if given is None and not (given := main_function(signatures)):
         raise DimcError(f"{artifact} has several functions; choose one of {', '.join(names)} with --function")
-    if given not in (None, *names):
+    if given not in names:
         raise DimcError(f"{artifact} has no function {given!r}{suggest(str(given), names)}; it has {', '.join(names)}")
-    return given or names[0]
+    return given
 
 
 def read_inputs(texts: Sequence[str]) -> dict[str, Any]:

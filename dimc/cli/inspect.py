@@ -1,5 +1,6 @@
 """`dimc inspect`."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -7,6 +8,7 @@ import typer
 from rich.filesize import decimal
 
 from dimc.cli import options
+from dimc.format.caches import CacheInfo
 from dimc.format.manifest import DimInfo, Manifest, Signature
 from dimc.runtime.artifact import open_artifact, weights_path
 
@@ -49,8 +51,15 @@ def _rows(signature: Signature) -> Iterator[tuple[str, str, str]]:
             remark = " (lengths)" if position >= len(declared) else ""
             yield role, tensor.name, signature.describe(tensor) + remark
     yield from (("dim", dim.name, _kind(signature, dim)) for dim in signature.dims if dim.size is None)
+    for description, count in Counter(map(_described, signature.caches)).items():
+        yield "caches", str(count), description
     if signature.rows is not None:
         yield "rows", signature.dims[signature.rows].name, "independent, so calls can be merged"
+
+
+def _described(cache: CacheInfo) -> str:
+    kept = "" if cache.keep is None else f", of which the last {cache.keep} are kept"
+    return f"{cache.dtype}{list(cache.frame)} for each " + (f"frame{kept}" if cache.is_paged else "stream")
 
 
 def _kind(signature: Signature, dim: DimInfo) -> str:

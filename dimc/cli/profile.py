@@ -35,7 +35,7 @@ def profile_command(
     opened = open_artifact(artifact)
     sizes = options.parse_sizes(size)
     signatures = {each.name: each for each in opened.manifest.functions}
-    signature = signatures[choose_function(artifact, [*signatures], function)]
+    signature = signatures[choose_function(artifact, opened.manifest.functions, function)]
     check_sizes([signature], sizes)
     given = read_inputs(inputs or ())
     drawn = next(samples(signature, sizes, seed=0))

@@ -56,7 +56,8 @@ def run_command(
         )
     given = read_inputs(inputs or ())
     model = load(artifact, device=device, threads=threads, weights=weights, timeout=timeout)
-    arrays = with_lengths(model[choose_function(artifact, [*model], function)](**given))
+    name = choose_function(artifact, [model[each]._signature for each in model], function)
+    arrays = with_lengths(model[name](**given))
     if not _speaks(artifact):
         return
     if output:

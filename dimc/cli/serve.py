@@ -8,12 +8,12 @@ import typer
 
 from dimc.cli import options
 from dimc.errors import DimcError
-from dimc.format.assets import SETTINGS, unzipped
 from dimc.pipeline.processor import Processor
 from dimc.runtime.artifact import open_artifact
 from dimc.runtime.batching.batcher import MAX_DELAY, MAX_QUEUE, MAX_TOKENS, Batcher
 from dimc.runtime.distributed.mpi import is_launched
-from dimc.runtime.model import TIMEOUT, load_opened
+from dimc.runtime.generation.scheduler import MAX_ROWS, Scheduler, is_step_function
+from dimc.runtime.model import TIMEOUT, Function, load_opened
 from dimc.serve.limits import Limits
 from dimc.serve.served import Catalog, ServedArtifact, ServedFunction
 
@@ -36,7 +36,7 @@ def serve_command(
     max_body_bytes: Annotated[int, _count("A larger request gets 413.")] = Limits.body_bytes,
     max_tokens: Annotated[int, _count("A request with more, padding included, gets 400.")] = Limits.tokens,
     max_characters: Annotated[int, _count("A request with more text gets 400.")] = Limits.characters,
-    max_texts: Annotated[int, _count("A request with more texts gets 400.")] = Limits.texts,
+    max_texts: Annotated[int, _count("A request with more texts or messages gets 400.")] = Limits.texts,
     max_audio_seconds: Annotated[float, _seconds("Longer audio gets 400.")] = Limits.audio_seconds,
     max_queue: Annotated[int, _count("With this many waiting, a request gets 503.")] = MAX_QUEUE,
     request_timeout: Annotated[float, _seconds("A request that takes longer gets 504.")] = Limits.request_seconds,
@@ -44,6 +44,9 @@ def serve_command(
     shutdown_timeout: Annotated[float, _seconds("What requests have after SIGTERM.")] = Limits.shutdown_seconds,
     batch_tokens: Annotated[int, _count("Requests are merged up to this many tokens.")] = MAX_TOKENS,
     batch_delay: Annotated[float, typer.Option(min=0, help="The seconds that a request waits for others.")] = MAX_DELAY,
+    cache_tokens: Annotated[int | None, _count("The budget of a model's KV cache. By default, 2 GiB of it.")] = None,
+    max_generations: Annotated[int, _count("So many of a model run at once, and others wait.")] = MAX_ROWS,
+    chunk_tokens: Annotated[int | None, _count("A step reads so much of a long prompt.")] = None,
     device: options.Device = None,
     threads: options.Threads = None,
     weights: options.Archive = None,
@@ -70,19 +73,30 @@ def serve_command(
         stall_seconds=stall_timeout,
         shutdown_seconds=shutdown_timeout,
     )
-    with ExitStack() as batchers:
+    with ExitStack() as workers:
+
+        def served_function(function: Function, processor: Processor | None) -> ServedFunction:
+            batcher = Batcher(function, max_tokens=batch_tokens, max_delay=batch_delay, max_queue=max_queue)
+            workers.enter_context(batcher)
+            if not is_step_function(function._signature):
+                return ServedFunction(batcher)
+            scheduler = Scheduler(
+                function,
+                decode=processor.decode if processor else None,
+                cache_tokens=cache_tokens,
+                max_rows=max_generations,
+                max_queue=max_queue,
+                chunk_tokens=chunk_tokens,
+            )
+            return ServedFunction(batcher, workers.enter_context(scheduler))
 
         def served(path: Path) -> ServedArtifact:
             opened = open_artifact(path)
             if is_launched() and opened.manifest.mesh:
                 raise DimcError("dimc serve runs in one process, with a thread for each rank; start it without mpiexec")
             model = load_opened(opened, device, threads, weights, TIMEOUT)
-            functions = {}
-            for name in model:
-                batcher = Batcher(model[name], max_tokens=batch_tokens, max_delay=batch_delay, max_queue=max_queue)
-                functions[name] = ServedFunction(batchers.enter_context(batcher))
-            assets = unzipped(opened.assets)
-            processor = Processor(assets) if SETTINGS in assets else None
+            processor = Processor.of(opened)
+            functions = {name: served_function(model[name], processor) for name in model}
             return ServedArtifact(path.stem, int(path.stat().st_mtime), functions, processor, batch_tokens)
 
         catalog = Catalog([*map(served, artifacts)])

@@ -135,7 +135,7 @@ class Build:
     def _accepting_packed_rows(self) -> tuple[Program, list[Signature]]:
         """On a mesh every rank gets whole, padded arrays."""
         functions = dict(self.sharded.program.functions)
-        candidates = [] if self.layout else self.signatures
+        candidates = [] if self.layout else [each for each in self.signatures if not each.caches]
         chosen = [each for each in candidates if repays_packed_rows(functions[each.name], each)]
         for signature in chosen:
             functions[signature.name] = accept_packed_rows(functions[signature.name], signature)

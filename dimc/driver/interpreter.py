@@ -87,4 +87,4 @@ class _Interpreter(_NumpyRunner):
         with self.lock:
             traced = trace_function(export, trace, [*map(np.asarray, arguments)])
         arrays = [np.array(trace.arrays[value].array, order="C") for value in traced.body.results]
-        return Result(signature_of(export, traced.outputs), arrays)
+        return Result(signature_of(export, traced.outputs).with_pools, arrays)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dimc.driver.source import Source
 from dimc.driver.weights import parameter_names
 from dimc.format.manifest import DimInfo, Signature, TensorInfo
+from dimc.frontend.caches import describe as describe_cache
 from dimc.frontend.core.tensor import Tensor
 from dimc.frontend.core.trace import Trace
 from dimc.frontend.exports.boundary import Traced, trace_function
@@ -50,7 +51,8 @@ def signature_of(export: Export, outputs: Mapping[str, Tensor], traced: Traced |
     apart = (dim for dim in candidates if traced and keeps_rows_apart(traced.body, dim, traced.upper_bounds))
     rows = next(map(position, apart), None)
     writes = any(isinstance(value.op, ops.Store) for value in (traced.body.values if traced else ()))
-    return Signature(export.name, table, *inputs, *outputs_and_lengths, rows, writes)
+    caches = [*map(describe_cache, export.caches)]
+    return Signature(export.name, table, *inputs, *outputs_and_lengths, rows, writes, caches)
 
 
 def _is_in_rows(export: Export, batch: DimExpr) -> bool:

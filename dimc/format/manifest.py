@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
+from dimc.format.caches import ADDED, BY_ROW, CacheInfo
 from dimc.format.mesh import DimSharding, Mesh
 from dimc.format.panels import Panels
 
@@ -57,6 +58,31 @@ class Signature:
     output_lengths: Sequence[int]
     rows: int | None
     writes_state: bool
+    caches: Sequence[CacheInfo] = ()  # Format 1 has none.
+
+    @cached_property
+    def with_pools(self) -> Signature:
+        """The signature of the entry point itself, which also takes and gives what the caches need."""
+        if not self.caches:
+            return self
+        dims = [*self.dims]
+
+        def new_dim(name: str, size: int | None = None) -> int:
+            dims.append(DimInfo(name, size, [], None))
+            return len(dims) - 1
+
+        batch = self.inputs[0].dims[0]
+        by_row = [TensorInfo(f"cache:{name}", "int32", [batch], None) for name in BY_ROW]
+        pages = TensorInfo("cache:pages", "int32", [batch, new_dim("pages")], None)
+        added = TensorInfo(ADDED, "int32", [batch], None)
+        frames = new_dim("cached_frames")
+        slots = new_dim("cached_slots")
+        pools = []
+        for number, cache in enumerate(self.caches):
+            own = [frames if cache.is_paged else slots, *(new_dim("features", size) for size in cache.frame)]
+            pools.append(TensorInfo(f"cache:{number}", cache.dtype, own, None))
+        inputs = [*self.inputs, *by_row, pages, *pools]
+        return dataclasses.replace(self, dims=dims, inputs=inputs, outputs=[*self.outputs, added, *pools], caches=())
 
     @cached_property
     def arguments(self) -> list[TensorInfo]:
@@ -113,6 +139,12 @@ class Signature:
 
     def _lengths_tensor(self, index: int) -> TensorInfo:
         return TensorInfo(self.dims[index].name, "int32", self.dims[index].over, None)
+
+
+def main_function(signatures: Sequence[Signature]) -> str | None:
+    """The only function, or the only one without caches."""
+    candidates = [each for each in signatures if not each.caches] or signatures
+    return candidates[0].name if len(candidates) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -182,6 +214,7 @@ class Manifest:
 def _signature(fields: dict[str, Any]) -> Signature:
     tensors = {key: [TensorInfo(**each) for each in fields[key]] for key in ("inputs", "outputs")}
     fields.update(tensors, dims=[DimInfo(**each) for each in fields["dims"]])
+    fields["caches"] = [CacheInfo(**each) for each in fields.get("caches", ())]
     return Signature(**fields)
 
 

@@ -1,6 +1,7 @@
 """The library that models are written in: `import dimc.frontend as rf`."""
 
 from dimc.frontend import audio, decoder, encoder, init, optim, search, tensor_array
+from dimc.frontend.caches import PagedCache, SlotCache
 from dimc.frontend.control.loops import cond, while_loop
 from dimc.frontend.control.products import cumprod, reduce_prod
 from dimc.frontend.control.scan import scan
@@ -193,6 +194,7 @@ __all__ = [
     "LstmState",
     "Module",
     "ModuleList",
+    "PagedCache",
     "Parameter",
     "RMSNorm",
     "RelPosSelfAttention",
@@ -202,6 +204,7 @@ __all__ = [
     "SelfAttention",
     "SelfAttentionBase",
     "Sequential",
+    "SlotCache",
     "State",
     "Tensor",
     "TensorArray",

@@ -81,6 +81,10 @@ class Builder:
         home.known[op, operands] = value
         return value
 
+    @property
+    def is_in_region(self) -> bool:
+        return len(self._scopes) > 1
+
     def local_values(self) -> Sequence[Value]:
         """Those of the current scope so far."""
         return tuple(self._scopes[-1].values)

@@ -36,3 +36,11 @@ def argmax_steps(first: Value) -> list[Value] | None:
                     if is_position and is_beyond and is_extreme:
                         return [first, chosen, either, unequal, equal, largest, x]
     return None
+
+
+def is_cached(value: Value) -> bool:
+    """Whether the value is frames that are read from a cache's pool."""
+    match value:
+        case Value(ops.Gather(), (Value(ops.Overwrite()), _)):
+            return True
+    return False

@@ -1,4 +1,4 @@
-"""Generating text: what generation_config.json says, and the exported function of a language model."""
+"""Generating text: what generation_config.json says, and the exported functions of a language model."""
 
 from collections.abc import Callable
 from typing import Any
@@ -71,8 +71,17 @@ class LanguageModel(rf.Module):
     def step(self, token: rf.Tensor, caches: list[rf.State]) -> tuple[rf.Tensor, list[rf.State]]:
         """The logits of the next token, and the KV caches after this one."""
         x, caches = self._run(token, caches[0].accum_axis.get_size_tensor(), rf.single_step_dim, caches)
+        return self._logits(x), caches
+
+    def feed(self, tokens: rf.Tensor, axis: rf.Dim, caches: list[rf.State]) -> rf.Tensor:
+        """The logits of the token after these, which follow what the paged caches hold."""
+        position = rf.combine_bc(caches[0].k_pages.position, "add", rf.range_over_dim(axis))
+        x, _ = self._run(tokens, position, axis, caches)
+        return self._logits(rf.gather(x, indices=axis.get_size_tensor() - 1, axis=axis))
+
+    def _logits(self, x: rf.Tensor) -> rf.Tensor:
         x = self.norm(x)
-        return self.head(x) if self.head else rf.matmul(x, self.words.weight, reduce=self.words.out_dim), caches
+        return self.head(x) if self.head else rf.matmul(x, self.words.weight, reduce=self.words.out_dim)
 
     def _run(
         self, tokens: rf.Tensor, position: rf.Tensor, axis: rf.Dim, caches: list[Any]
@@ -87,11 +96,29 @@ class LanguageModel(rf.Module):
         return x, following
 
 
-def exported(model: LanguageModel, config: Config, context: int) -> Export:
+def exported(model: LanguageModel, config: Config, context: int) -> tuple[list[Export], dict[str, Any]]:
+    """Its functions, and its settings for `dimc.Pipeline`."""
     generation = generation_config(config, "repetition_penalty")
     end = generation.tokens("eos_token_id")
     penalty = generation.get("repetition_penalty", 1.0)
     batch = rf.Dim(name="batch")
+    functions = [_generate(model, batch, context, end, penalty), _step(model, batch, context)]
+    return functions, {"continues_prompt": True, "end_tokens": end, "repetition_penalty": penalty}
+
+
+def _step(model: LanguageModel, batch: rf.Dim, context: int) -> Export:
+    chunk = rf.Dim(name="chunk", over=batch, max=context)
+    caches = [layer.attention.paged_state(max=context) for layer in model.layers]
+
+    @export({"tokens": Spec([batch, chunk], "int32", sparse_dim=model.words.in_dim)}, model=model, caches=caches)
+    def step(tokens: rf.Tensor) -> dict[str, rf.Tensor]:
+        """Each row's logits after its stream's earlier tokens and these."""
+        return {"logits": model.feed(tokens, chunk, caches)}
+
+    return step
+
+
+def _generate(model: LanguageModel, batch: rf.Dim, context: int, end: list[int], penalty: float) -> Export:
     time = rf.Dim(name="time", over=batch, max=context)
     vocab = model.words.in_dim
 

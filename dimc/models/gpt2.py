@@ -50,14 +50,8 @@ def build(config: Config) -> Pretrained:
     words = rf.Embedding(config.dim("vocab_size", "vocab"), width)
     positions = rf.Embedding(config.dim("n_positions", "positions", 1024), width)
     model = LanguageModel(words, positions, layers, norm(), config.get("tie_word_embeddings", True))
-    return Pretrained(
-        model,
-        [exported(model, config, positions.in_dim.size)],
-        {"continues_prompt": True},
-        "transformer.",
-        _NAMES,
-        _as_linear,
-    )
+    functions, settings = exported(model, config, positions.in_dim.size)
+    return Pretrained(model, functions, settings, "transformer.", _NAMES, _as_linear)
 
 
 def _as_linear(tensors: Tensors) -> Tensors:

@@ -55,8 +55,8 @@ def build(config: Config) -> Pretrained:
     layers = [CausalBlock(attention(window=window), feed_forward(), norm) for window in _windows(config, family)]
     words = rf.Embedding(config.dim("vocab_size", "vocab"), width)
     model = LanguageModel(words, None, layers, norm(), config.get("tie_word_embeddings", False))
-    generate = exported(model, config, config.count("max_position_embeddings", 2048))
-    return Pretrained(model, [generate], {"continues_prompt": True}, "model.", _NAMES)
+    functions, settings = exported(model, config, config.count("max_position_embeddings", 2048))
+    return Pretrained(model, functions, settings, "model.", _NAMES)
 
 
 def _rotary(config: Config, head: rf.Dim) -> rf.RotaryEncoding:

@@ -1,19 +1,21 @@
 """`dimc.Pipeline`."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.format.assets import SETTINGS, unzipped
 from dimc.format.dtypes import Array
 from dimc.pipeline.audio import waveform
-from dimc.pipeline.batches import map_batches
+from dimc.pipeline.batches import map_batches, progress
 from dimc.pipeline.processor import Processor
 from dimc.runtime.artifact import StrPath, open_artifact
+from dimc.runtime.generation.results import Generation
+from dimc.runtime.generation.scheduler import LARGE_CHUNK, Scheduler
 from dimc.runtime.model import TIMEOUT, Function, load_opened
 
 # The artifact's function behind each method.
@@ -24,7 +26,8 @@ class Pipeline:
     """An artifact of a Hugging Face checkpoint, with the tokenizer and the settings that it carries.
 
     Each method takes a list and gives a result for each item, or takes one item and gives one result. A call of the
-    `model` gets about `batch_tokens` tokens. The other options are those of `dimc.load`.
+    `model` gets about `batch_tokens` tokens. `cache_tokens` is the budget of a language model's KV cache, as for
+    `dimc.Streams`. The other options are those of `dimc.load`.
     """
 
     def __init__(
@@ -36,13 +39,24 @@ class Pipeline:
         weights: StrPath | None = None,
         timeout: float = TIMEOUT,
         batch_tokens: int = 8192,
+        cache_tokens: int | None = None,
     ) -> None:
         self._budget = _positive(batch_tokens, "batch_tokens")
         opened = open_artifact(path)
-        if SETTINGS not in (assets := unzipped(opened.assets)):
+        if not (processor := Processor.of(opened)):
             raise DimcError(f"{path} was not compiled from a checkpoint such as hf:ORG/NAME; call it with dimc.load")
-        self._processor = Processor(assets)
+        self._processor = processor
         self.model = load_opened(opened, device, threads, weights, timeout)
+        self._scheduler = None
+        if "step" in self.model:
+            chunk_tokens = min(self._budget, LARGE_CHUNK)
+            self._scheduler = Scheduler(
+                self.model.step,
+                decode=processor.decode,
+                cache_tokens=cache_tokens,
+                max_queue=sys.maxsize,
+                chunk_tokens=chunk_tokens,
+            )
 
     @property
     def tasks(self) -> list[str]:
@@ -79,10 +93,23 @@ class Pipeline:
         results = [*map(processor.labelled_tokens, ids, rows)] if by_token else [*map(processor.labelled, rows)]
         return results[0] if is_alone else results
 
-    def generate(self, prompts: Any, *, max_new_tokens: int = 256, beam: bool = False) -> Any:
-        """The text that follows each prompt, decoded greedily or by `beam` search.
+    def generate(
+        self,
+        prompts: Any,
+        *,
+        max_new_tokens: int = 256,
+        beam: bool = False,
+        stream: bool = False,
+        temperature: float = 0,
+        top_k: int | None = None,
+        top_p: float = 1,
+        seed: int | None = None,
+        stop: str | Iterable[str] = (),
+    ) -> Any:
+        """The text that follows each prompt. With `stream`, a result is an iterator over its pieces as they come.
 
-        A prompt is a text, or a chat: a list of messages such as `{"role": "user", "content": "Hello"}`.
+        A prompt is a text, or a chat: a list of messages such as `{"role": "user", "content": "Hello"}`. A language
+        model takes the options of `dimc.Scheduler.submit`, and a model with an encoder has `beam` search instead.
         """
         self._require("generate")
         limit = _positive(max_new_tokens, "max_new_tokens")
@@ -90,12 +117,26 @@ class Pipeline:
         prompts = list(prompts) if isinstance(prompts, Iterator | tuple) else prompts
         items, is_alone = _listed(prompts, lambda each: isinstance(each, str) or _is_chat(each))
         ids = [*map(self._processor.prompt_ids, items)]
-        sizes = [size + limit for size in _sizes(ids)]
+        stop = list(stop) if isinstance(stop, Iterator) else stop
+        results: list[Any]
+        if self._scheduler:
+            options = self._processor.generation_options | {"max_new_tokens": limit, "stop": stop}
+            options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+            generations = self._scheduler._submit_all((each, options) for each in ids)
+            results = [*map(_pieces, generations)] if stream else _texts(generations)
+        elif temperature or stop:
+            raise DimcError("this model has no step function, and so takes neither temperature= nor stop=")
+        else:
+            texts = self._searched(function, ids, limit)
+            results = [iter([each]) for each in texts] if stream else texts
+        return results[0] if is_alone else results
+
+    def _searched(self, search: Function, prompts: list[list[int]], limit: int) -> list[str]:
+        sizes = [size + limit for size in _sizes(prompts)]
         rows = map_batches(
-            lambda rows: function(prompt=rows, max_new_tokens=limit).rows("tokens"), ids, sizes, self._budget
+            lambda rows: search(prompt=rows, max_new_tokens=limit).rows("tokens"), prompts, sizes, self._budget
         )
-        texts = [*map(self._processor.continuation, ids, rows)]
-        return texts[0] if is_alone else texts
+        return [*map(self._processor.continuation, prompts, rows)]
 
     def transcribe(
         self,
@@ -142,6 +183,22 @@ class Pipeline:
         if beam and f"{name}_beam" not in self.model:
             raise DimcError("this model has no beam search")
         return self.model[f"{name}_beam" if beam else name]
+
+
+def _pieces(generation: Generation) -> Iterator[str]:
+    return (piece.text for piece in generation if piece.text)
+
+
+def _texts(generations: Sequence[Generation]) -> list[str]:
+    try:
+        with progress(len(generations), "text") as bar:
+            for generation in generations:
+                generation.wait()
+                bar.update()
+    finally:
+        for generation in generations:
+            generation.cancel()
+    return [each.text for each in generations]
 
 
 def _positive(number: Any, name: str) -> int:

@@ -3,17 +3,19 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from dimc.errors import DimcError, suggest
-from dimc.format.assets import SETTINGS, TOKENIZER
+from dimc.format.assets import SETTINGS, TOKENIZER, unzipped
 from dimc.format.dtypes import Array
 from dimc.pipeline import ctc
 from dimc.pipeline.text import Tokenizer, checked_text, render_chat
 from dimc.pipeline.whisper import LongFormDecoder, Transcript
+from dimc.runtime.artifact import Opened
 from dimc.runtime.calls.result import Result
+from dimc.runtime.generation.text import Decode
 
 
 class Processor:
@@ -21,9 +23,25 @@ class Processor:
         self._assets = assets
         self.settings = json.loads(assets[SETTINGS])
 
+    @classmethod
+    def of(cls, opened: Opened) -> Self | None:
+        """None unless the artifact was compiled from a checkpoint."""
+        assets = unzipped(opened.assets)
+        return cls(assets) if SETTINGS in assets else None
+
     @property
     def classifies_tokens(self) -> bool:
         return bool(self.settings["classifies"] == "tokens")
+
+    @property
+    def decode(self) -> Decode | None:
+        """For a scheduler. The tokenizer is read when it is first needed."""
+        return (lambda ids: self.tokenizer.decode(ids)) if TOKENIZER in self._assets else None
+
+    @property
+    def generation_options(self) -> dict[str, Any]:
+        """What the checkpoint asks of a scheduler."""
+        return {"end": self.settings["end_tokens"], "repetition_penalty": self.settings["repetition_penalty"]}
 
     def embedding_ids(self, texts: Sequence[Any]) -> list[list[int]]:
         texts = [(self.settings["prompt"] + checked_text(each)).strip() for each in texts]

@@ -1,5 +1,6 @@
 """Turns text into tokens and back, with what an artifact carries."""
 
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -55,6 +56,16 @@ def render_chat(template: str | None, special_tokens: Mapping[str, str], message
         raise DimcError('a chat is a list of messages such as {"role": "user", "content": "Hello"}')
     require_extra("hf", "jinja2")
     from jinja2 import TemplateError
+
+    try:
+        return str(_parsed(template).render(messages=messages, add_generation_prompt=True, **special_tokens))
+    except (TemplateError, TypeError) as error:
+        raise DimcError(f"the chat template refuses these messages: {error}") from None
+
+
+@functools.lru_cache
+def _parsed(template: str) -> Any:
+    from jinja2 import TemplateError
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     def refuse(reason: str) -> NoReturn:
@@ -64,8 +75,5 @@ def render_chat(template: str | None, special_tokens: Mapping[str, str], message
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    environment.globals.update(raise_exception=refuse, strftime_now=datetime.now().strftime)
-    try:
-        return environment.from_string(template).render(messages=messages, add_generation_prompt=True, **special_tokens)
-    except (TemplateError, TypeError) as error:
-        raise DimcError(f"the chat template refuses these messages: {error}") from None
+    environment.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    return environment.from_string(template)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from dimc.errors import DimcError, suggest
 from dimc.format.manifest import Signature
 from dimc.runtime.artifact import Opened, StrPath, open_artifact
+from dimc.runtime.caches.pools import run_from_start
 from dimc.runtime.calls.inputs import Argument, prepare_arguments
 from dimc.runtime.calls.packed import repays_packing, with_packed_inputs
 from dimc.runtime.calls.result import Result
@@ -48,13 +49,26 @@ class Function:
         signature = self._signature
         run_packed = self._run_packed if self._run_packed and repays_packing(signature, inputs) else None
         arguments = prepare_arguments(signature, inputs, packed=bool(run_packed))
-        call = partial(run_packed or self._dimc_state.run, signature, arguments)
+        if run_packed:
+            return self._guarded(partial(run_packed, signature), with_packed_inputs(signature), arguments)
+        return self._guarded(self._run, signature, arguments)
+
+    def _run(self, arguments: Sequence[Argument]) -> Result:
+        if self._signature.caches:
+            return run_from_start(self._signature, self._dimc_state.run, arguments)
+        return self._dimc_state.run(self._signature, arguments)
+
+    def _guarded(
+        self, run: Callable[[Sequence[Argument]], Result], signature: Signature, arguments: Sequence[Argument]
+    ) -> Result:
+        """A call that Ctrl-C stops, and whose error names a bad value."""
+        call = partial(run, arguments)
         try:
             return interruptible(call) if self._can_stop else call()
         except CancelledError:
             raise
         except DimcError:
-            _blame_inputs(with_packed_inputs(signature) if run_packed else signature, arguments)
+            _blame_inputs(signature, arguments)
             raise
 
     def __repr__(self) -> str:

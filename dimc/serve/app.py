@@ -25,11 +25,11 @@ def create_app(catalog: Catalog, limits: Limits, api_key: str | None) -> Starlet
         return Response(generate_latest(handling.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     kserve = KServeRoutes(catalog, handling)
-    routes = [*kserve.routes(), *openai.routes(catalog, handling), Route("/metrics", scrape)]
+    routes = [*openai.routes(catalog, handling), *kserve.routes(), Route("/metrics", scrape)]
     if api_key:
         routes = [Route(each.path, _guarded(each.endpoint, api_key), methods=each.methods) for each in routes]
     return Starlette(
-        routes=[*kserve.health_routes(), *routes],
+        routes=[*routes, *kserve.health_routes()],
         exception_handlers={HTTPException: error_response, Exception: error_response},
     )
 

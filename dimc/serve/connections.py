@@ -1,14 +1,31 @@
-"""Drops the connections of clients that stall. uvicorn would wait for them for ever."""
+"""Drops the connections of clients that stall, or whose headers never end. uvicorn would wait for them for ever."""
 
 import asyncio
 
-from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _CHECKS = 10  # In the time that a client may stall.
+_MOST_HEADER_BYTES = 2**16
 
 
-def protocol_dropping_after(seconds: float) -> type[H11Protocol]:
-    class WatchedProtocol(H11Protocol):
+def protocol_dropping_after(seconds: float) -> type[HttpToolsProtocol]:
+    class WatchedProtocol(HttpToolsProtocol):
+        _header_bytes = 0
+
+        def data_received(self, data: bytes) -> None:
+            self._header_bytes += len(data)
+            super().data_received(data)
+            if self._header_bytes > _MOST_HEADER_BYTES and not self.transport.is_closing():
+                self.send_400_response("The headers are too large.")
+
+        def on_headers_complete(self) -> None:
+            self._header_bytes = 0
+            super().on_headers_complete()
+
+        def on_body(self, body: bytes) -> None:
+            self._header_bytes = 0
+            super().on_body(body)
+
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
             self._check(None, 0)

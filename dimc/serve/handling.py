@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import math
 import time
 import zlib
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio.to_process
@@ -13,9 +15,10 @@ import anyio.to_thread
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
-from dimc.errors import DeviceError, DimcError, OutOfMemoryError
-from dimc.runtime.batching.batcher import QueueFullError
+from dimc.errors import DeviceError, DimcError, OutOfMemoryError, QueueFullError
+from dimc.serve.events import STREAM_START, EventStream, send_event
 from dimc.serve.limits import Limits
 from dimc.serve.metrics import Metrics
 from dimc.support.cancellation import Cancellation
@@ -25,6 +28,7 @@ T = TypeVar("T")
 _THREAD_BYTES = 2**16
 _PROCESS_BYTES = 2**20
 _CLIENT_LEFT = 499  # As nginx logs it.
+_EXPECTED = (HTTPException, DimcError, MemoryError, anyio.BrokenWorkerProcess)
 
 
 class Rejection(HTTPException):
@@ -56,16 +60,19 @@ def _rejection(error: Exception) -> Rejection:
     return Rejection(500, repr(error))
 
 
-def error_response(request: Request, error: Exception) -> Response:
+def _described(request: Request, rejection: Rejection) -> dict[str, object]:
     """In the form of the protocol that the path belongs to."""
+    if not request.url.path.startswith("/v1/"):
+        return {"error": rejection.detail}
+    kind = "server_error" if rejection.status_code >= 500 else "invalid_request_error"
+    return {"error": {"message": rejection.detail, "type": kind, "param": rejection.param, "code": rejection.code}}
+
+
+def error_response(request: Request, error: Exception) -> Response:
     rejection = _rejection(error)
     status = rejection.status_code
-    described: object = rejection.detail
-    if request.url.path.startswith("/v1/"):
-        kind = "server_error" if status >= 500 else "invalid_request_error"
-        described = {"message": rejection.detail, "type": kind, "param": rejection.param, "code": rejection.code}
     headers = {503: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
-    return Response(json.dumps({"error": described}), status, headers, "application/json")
+    return Response(json.dumps(_described(request, rejection)), status, headers, "application/json")
 
 
 @dataclass
@@ -75,6 +82,21 @@ class Exchange:
     request: Request
     body: bytes = b""
     model: str = ""
+    start: float = field(default_factory=time.perf_counter)
+    deadline: float = math.inf
+
+
+Respond = Callable[[Exchange], Awaitable[Response | EventStream]]
+
+
+class _Deferred(Response):
+    """A response that sends itself."""
+
+    def __init__(self, run: Callable[[Send], Awaitable[None]]) -> None:
+        self._run = run
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._run(send)
 
 
 @dataclass(frozen=True)
@@ -82,22 +104,42 @@ class Handling:
     limits: Limits
     metrics: Metrics
 
-    async def answer(self, exchange: Exchange, respond: Callable[[Exchange], Awaitable[Response]]) -> Response:
-        start = time.perf_counter()
+    async def answer(self, exchange: Exchange, respond: Respond) -> Response:
         try:
             exchange.body = await self._body(exchange.request)
-            response = await self._while_wanted(exchange.request, respond(exchange))
-        except (HTTPException, DimcError, MemoryError, anyio.BrokenWorkerProcess) as error:
+            exchange.deadline = time.perf_counter() + self.limits.request_seconds
+            response = await self._while_wanted(exchange, respond(exchange))
+        except _EXPECTED as error:
             response = error_response(exchange.request, error)
-        self.metrics.requests.labels(exchange.model, response.status_code).inc()
-        self.metrics.seconds.labels(exchange.model).observe(time.perf_counter() - start)
+        if isinstance(response, EventStream):
+            return _Deferred(partial(self._stream, exchange, response))
+        self._count(exchange, response.status_code)
         return response
 
-    async def _while_wanted(self, request: Request, work: Awaitable[Response]) -> Response:
+    async def _stream(self, exchange: Exchange, stream: EventStream, send: Send) -> None:
+        """Its status has been sent already, so an error is its last event."""
+        try:
+            await send(STREAM_START)
+            await self._while_wanted(exchange, stream.send_all(send))
+            self._count(exchange, 200)
+        except _EXPECTED as error:
+            stream.close()
+            rejection = _rejection(error)
+            self._count(exchange, rejection.status_code)
+            await send_event(send, _described(exchange.request, rejection))
+        finally:
+            stream.close()
+        await send({"type": "http.response.body"})
+
+    def _count(self, exchange: Exchange, status: int) -> None:
+        self.metrics.requests.labels(exchange.model, status).inc()
+        self.metrics.seconds.labels(exchange.model).observe(time.perf_counter() - exchange.start)
+
+    async def _while_wanted(self, exchange: Exchange, work: Awaitable[T]) -> T:
         """After the body, the only message that can come is that the client has left."""
         working = asyncio.ensure_future(work)
-        leaving = asyncio.ensure_future(request.receive())
-        seconds = self.limits.request_seconds
+        leaving = asyncio.ensure_future(exchange.request.receive())
+        seconds = exchange.deadline - time.perf_counter()
         try:
             done, _ = await asyncio.wait([working, leaving], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
@@ -109,24 +151,27 @@ class Handling:
             return working.result()
         if done:
             raise Rejection(_CLIENT_LEFT, "the client has left")
-        raise Rejection(504, f"the request did not end within {seconds:g} s")
+        raise Rejection(504, f"the request did not end within {self.limits.request_seconds:g} s")
 
     async def _body(self, request: Request) -> bytes:
         limit = self.limits.body_bytes
-        body = bytearray()
+        pieces = []
+        size = 0
         too_large = Rejection(413, f"a request's body may have {limit} bytes")
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
         try:
             async with asyncio.timeout(self.limits.stall_seconds):
                 async for piece in request.stream():
-                    body += piece
-                    if len(body) > limit:
+                    pieces.append(piece)
+                    size += len(piece)
+                    if size > limit:
                         raise too_large
         except (TimeoutError, ClientDisconnect):
             raise Rejection(408, f"the body did not arrive within {self.limits.stall_seconds:g} s") from None
+        body = await anyio.to_thread.run_sync(b"".join, pieces) if size > _PROCESS_BYTES else b"".join(pieces)
         if (encoding := request.headers.get("content-encoding", "identity").lower()) == "identity":
-            return bytes(body)
+            return body
         try:  # It tells gzip from deflate by itself.
             plain = await anyio.to_thread.run_sync(zlib.decompressobj(zlib.MAX_WBITS | 32).decompress, body, limit + 1)
         except zlib.error:

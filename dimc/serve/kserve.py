@@ -1,5 +1,7 @@
 """The routes of the Open Inference Protocol. Each function of an artifact is one of its models."""
 
+from collections.abc import Awaitable, Callable
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -10,10 +12,13 @@ from starlette.routing import Route
 
 from dimc.runtime.calls.result import with_lengths
 from dimc.serve import tensors
-from dimc.serve.handling import Exchange, Handling, Rejection, converting
+from dimc.serve.events import EventStream
+from dimc.serve.handling import Exchange, Handling, Rejection, converting, in_thread
 from dimc.serve.served import Catalog, ServedFunction, Tally
+from dimc.serve.token_routes import generate_tokens
 
 _JSON_BYTES_PER_VALUE = 20
+_LARGE_BODY_BYTES = 2**23  # Checking and copying its arrays would keep other requests waiting.
 
 
 class KServeRoutes:
@@ -29,9 +34,11 @@ class KServeRoutes:
         return [
             Route("/v2", self.about),
             Route("/v2/repository/index", self.index, methods=["GET", "POST"]),
-            Route("/v2/models/stats", self.all_stats),
+            # A function of that name keeps the route for its metadata.
+            *([] if "stats" in self.catalog.by_any_name else [Route("/v2/models/stats", self.all_stats)]),
             *_for_each_model({"": self.model, "/config": self.config, "/stats": self.stats}),
             *_for_each_model({"/infer": self.infer}, "POST"),
+            *_for_each_model({"/generate": self.generate, "/generate_stream": self.generate_stream}, "POST"),
         ]
 
     def function(self, request: Request) -> ServedFunction:
@@ -86,19 +93,39 @@ class KServeRoutes:
         return JSONResponse({"model_stats": [_statistics(*each) for each in self.catalog.listed.items()]})
 
     async def infer(self, request: Request) -> Response:
-        name = self.catalog.names[self.function(request)]
-        return await self.handling.answer(Exchange(request, model=name), self._infer)
+        return await self._answer(request, self._infer)
 
-    async def _infer(self, exchange: Exchange) -> Response:
-        request = exchange.request
+    async def generate(self, request: Request) -> Response:
+        return await self._answer(request, partial(self._generate, is_streamed=False))
+
+    async def generate_stream(self, request: Request) -> Response:
+        return await self._answer(request, partial(self._generate, is_streamed=True))
+
+    async def _answer(
+        self, request: Request, respond: Callable[[ServedFunction, Exchange], Awaitable[Response | EventStream]]
+    ) -> Response:
         function = self.function(request)
+        exchange = Exchange(request, model=self.catalog.names[function])
+        return await self.handling.answer(exchange, partial(respond, function))
+
+    async def _generate(
+        self, function: ServedFunction, exchange: Exchange, is_streamed: bool
+    ) -> Response | EventStream:
+        processor = self.catalog.owners[function].processor
+        return await generate_tokens(function, processor, self.handling, exchange, is_streamed)
+
+    async def _infer(self, function: ServedFunction, exchange: Exchange) -> Response:
+        request = exchange.request
         header_length = request.headers.get(tensors.HEADER_LENGTH)
         json_bytes = tensors.json_length(exchange.body, header_length)
         most_tokens = self.handling.limits.tokens
         inference = await converting(
             json_bytes, tensors.decode, function.signature, exchange.body, json_bytes, most_tokens
         )
-        result = await function.call_async(**inference.inputs)
+        if len(exchange.body) > _LARGE_BODY_BYTES:
+            result = await in_thread(partial(function, **inference.inputs))
+        else:
+            result = await function.call_async(**inference.inputs)
         all_arrays = await anyio.to_thread.run_sync(with_lengths, result)
         arrays = {name: all_arrays[name] for name in inference.outputs}
         values = sum(arrays[name].size for name, as_binary in inference.outputs.items() if not as_binary)
@@ -131,7 +158,7 @@ def _statistics(name: str, function: ServedFunction) -> dict[str, Any]:
         "version": "1",
         "last_inference": int(function.last_request * 1000),
         "inference_count": function.successes.count,
-        "execution_count": function.batcher.calls,
+        "execution_count": function.calls,
         "inference_stats": {kind: {"count": each.count, "ns": each.nanoseconds} for kind, each in tallies.items()},
         "batch_stats": [],
     }

@@ -13,13 +13,17 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 class Metrics(Collector):
     def __init__(self, catalog: Catalog) -> None:
-        self._batchers = {name: function.batcher for name, function in catalog.listed.items()}
+        self._functions = catalog.listed
         self.registry = CollectorRegistry()
         self.requests = Counter("dimc_requests", "Inference requests.", ["model", "code"], registry=self.registry)
         self.seconds = Histogram(
             "dimc_request_seconds", "From request to response.", ["model"], buckets=_SECONDS, registry=self.registry
         )
         self.tokens = Counter("dimc_input_tokens", "Those of texts.", ["model"], registry=self.registry)
+        self.output_tokens = Counter("dimc_output_tokens", "Generated tokens.", ["model"], registry=self.registry)
+        self.first_token_seconds = Histogram(
+            "dimc_first_token_seconds", "From request to token.", ["model"], buckets=_SECONDS, registry=self.registry
+        )
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
@@ -27,8 +31,19 @@ class Metrics(Collector):
         calls = CounterMetricFamily(
             "dimc_calls", "Calls of the function, each of one request or more.", labels=["model"]
         )
+        stopped = CounterMetricFamily("dimc_stopped_calls", "Calls that were stopped midway.", labels=["model"])
         waiting = GaugeMetricFamily("dimc_queue_length", "Requests that wait for a call.", labels=["model"])
-        for name, batcher in self._batchers.items():
-            calls.add_metric([name], batcher.calls)
-            waiting.add_metric([name], batcher.waiting)
-        yield from (calls, waiting)
+        running = GaugeMetricFamily("dimc_running_generations", "Those that have a stream.", labels=["model"])
+        cached = GaugeMetricFamily("dimc_cache_tokens", "The frames of the pages in use.", labels=["model"])
+        budget = GaugeMetricFamily("dimc_cache_budget_tokens", "The most frames in use.", labels=["model"])
+        preemptions = CounterMetricFamily("dimc_preemptions", "Streams that gave up their pages.", labels=["model"])
+        for name, function in self._functions.items():
+            calls.add_metric([name], function.calls)
+            stopped.add_metric([name], function.batcher._stopped_calls)
+            waiting.add_metric([name], function.waiting)
+            if scheduler := function.scheduler:
+                running.add_metric([name], scheduler.running)
+                cached.add_metric([name], scheduler.cached_tokens)
+                budget.add_metric([name], scheduler.cache_tokens)
+                preemptions.add_metric([name], scheduler.preemptions)
+        yield from (calls, stopped, waiting, running, cached, budget, preemptions)

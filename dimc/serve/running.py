@@ -34,6 +34,9 @@ def run(app: Starlette, host: str, port: int, limits: Limits, names: Iterable[st
         app,
         log_level="warning",
         lifespan="off",
+        access_log=False,
+        loop="asyncio",  # uvloop is no faster here, and stalls for longer on a large body.
+        proxy_headers=False,
         http=protocol_dropping_after(limits.stall_seconds),
         timeout_graceful_shutdown=limits.shutdown_seconds,  # type: ignore[arg-type]
     )

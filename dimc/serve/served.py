@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dimc.errors import DeviceError
-from dimc.format.manifest import Signature
+from dimc.format.manifest import Signature, main_function
 from dimc.pipeline.processor import Processor
 from dimc.runtime.batching.batcher import Batcher
 from dimc.runtime.calls.result import Result
+from dimc.runtime.generation.scheduler import Scheduler
 
 
 @dataclass
@@ -22,9 +23,10 @@ class Tally:
 
 @dataclass(eq=False)
 class ServedFunction:
-    """It is called like its batcher, and keeps account."""
+    """It is called like its batcher, and keeps account. A step function has a scheduler too."""
 
     batcher: Batcher
+    scheduler: Scheduler | None = None
     successes: Tally = field(default_factory=Tally)
     failures: Tally = field(default_factory=Tally)
     last_request: float = 0
@@ -34,16 +36,29 @@ class ServedFunction:
     def signature(self) -> Signature:
         return self.batcher._signature
 
+    @property
+    def calls(self) -> int:
+        return self.batcher.calls + (self.scheduler.steps if self.scheduler else 0)
+
+    @property
+    def waiting(self) -> int:
+        return self.batcher.waiting + (self.scheduler.waiting if self.scheduler else 0)
+
+    @property
+    def busy_seconds(self) -> float:
+        """How long the present call has run."""
+        return max(self.batcher._busy_seconds, self.scheduler._busy_seconds if self.scheduler else 0)
+
     def __call__(self, /, **inputs: Any) -> Result:
-        with self._counting():
+        with self.counting():
             return self.batcher(**inputs)
 
     async def call_async(self, /, **inputs: Any) -> Result:
-        with self._counting():
+        with self.counting():
             return await self.batcher.call_async(**inputs)
 
     @contextmanager
-    def _counting(self) -> Iterator[None]:
+    def counting(self) -> Iterator[None]:
         self.last_request = time.time()
         start = time.perf_counter_ns()
         tally = self.failures
@@ -74,7 +89,7 @@ class ServedArtifact:
         for name, function in self.functions.items():
             if function.device_fault:
                 return function.device_fault
-            if function.batcher._busy_seconds > request_seconds + 1:
+            if function.busy_seconds > request_seconds + 1:
                 return f"a call of {name} has outlasted its deadline"
         return None
 
@@ -94,7 +109,7 @@ class Catalog:
                 self.listed[name if counts[name] == 1 else full_name] = function
                 self.owners[function] = artifact
                 aliases[full_name] = function
-                if len(artifact.functions) == 1:
+                if name == main_function([each.signature for each in artifact.functions.values()]):
                     aliases[artifact.name] = function
         self.by_any_name = aliases | self.listed
         self.names = {function: name for name, function in self.listed.items()}

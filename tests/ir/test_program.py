@@ -8,6 +8,7 @@ from dimc.ir.evaluate import Evaluator
 from dimc.ir.program import Program
 from dimc.passes import PIPELINE
 from dimc.passes.shard import Layout, parse_mesh, shard
+from tests.support import streaming
 from tests.support.programs import after, own, traced
 from tests.support.suite import batch, floats, ints, time
 
@@ -63,6 +64,9 @@ def test_the_round_trip_covers_every_op():
     seen = {value.op.mnemonic for passes in STAGES for value in after(traced(everything), passes).values()}
     sharded = shard(traced(everything), Layout.parse(parse_mesh("all:2"), "time:all")).program
     assert Program.of(Program.parse(sharded.text()).functions).text() == sharded.text()
+    cached = after(traced(streaming.step), PIPELINE)
+    assert Program.of(Program.parse(cached.text()).functions).text() == cached.text()
+    seen |= {value.op.mnemonic for value in cached.values()}
     assert seen | {value.op.mnemonic for value in sharded.values()} == {kind.mnemonic for kind in own()}
 
 

@@ -30,8 +30,12 @@ def check_encoder(model, expected):
         assert_rows(model.classify(ids=TOKENS, segments=SEGMENTS).rows("logits"), expected["logits"], TOLERANCE)
 
 
-def check_decoder(model, expected):
+def check_decoder(model, expected, **options):
     assert tokens_of(model.generate(prompt=TOKENS, max_new_tokens=NEW_TOKENS)) == expected["tokens"]
+    if "step" in model:
+        scheduler = dimc.Scheduler(model.step, chunk_tokens=2)
+        generations = [scheduler.submit(row, max_new_tokens=NEW_TOKENS, **options) for row in TOKENS]
+        assert [each.wait().tokens for each in generations] == expected["tokens"]
     if "beam" in expected:
         assert tokens_of(model.generate_beam(prompt=TOKENS, max_new_tokens=NEW_TOKENS)) == expected["beam"]
 
@@ -55,7 +59,14 @@ CHECKS["whisper"] = check_whisper
 
 def check(name, folder, build):
     recorded = recording(name)
-    CHECKS[name](build(write_checkpoint(recorded, folder)), recorded["results"])
+    options = {}
+    if name in DECODERS:
+        generation = recorded["files"].get("generation_config.json", recorded["files"]["config.json"])
+        options = {
+            "end": generation.get("eos_token_id") or (),
+            "repetition_penalty": generation.get("repetition_penalty", 1),
+        }
+    CHECKS[name](build(write_checkpoint(recorded, folder)), recorded["results"], **options)
 
 
 @pytest.mark.fast

@@ -11,15 +11,15 @@ import pytest
 import dimc
 from dimc.support.host import cpu_features
 from tests.support.reference import softmax
-from tests.support.tiny_checkpoints import NEW_TOKENS, TOKENS, recording, write_checkpoint
-
-WORDS = [f"w{number}" for number in range(40)]
-TEMPLATE = "{% for m in messages %}{{ raise_exception('no tools') if m.role == 'tool' }}{{ m.content }} {% endfor %}"
-
-
-def text_of(tokens):
-    return " ".join(WORDS[token] for token in tokens)
-
+from tests.support.tiny_checkpoints import (
+    NEW_TOKENS,
+    TOKENS,
+    WORDS,
+    recording,
+    text_of,
+    write_chat_checkpoint,
+    write_checkpoint,
+)
 
 TEXTS = [*map(text_of, TOKENS)]
 
@@ -41,11 +41,7 @@ def encoder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def decoder(tmp_path_factory):
-    folder = write_checkpoint(recording("gpt2"), tmp_path_factory.mktemp("gpt2"))
-    words = {"type": "WordLevel", "vocab": {word: number for number, word in enumerate(WORDS)}, "unk_token": "w0"}
-    (folder / "tokenizer.json").write_text(json.dumps({"model": words, "pre_tokenizer": {"type": "WhitespaceSplit"}}))
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
-    return compiled(folder)
+    return compiled(write_chat_checkpoint(tmp_path_factory.mktemp("gpt2")))
 
 
 INNER = text_of(TOKENS[0][1:-1])
@@ -80,10 +76,23 @@ def test_prompts_and_chats(decoder):
     assert pipeline.generate([chat, TEXTS[0]], max_new_tokens=NEW_TOKENS) == CONTINUATIONS[1::-1]
 
 
+def test_streaming_and_sampling(decoder):
+    pipeline = dimc.Pipeline(decoder, cache_tokens=32)
+    streams = pipeline.generate(TEXTS, max_new_tokens=NEW_TOKENS, stream=True)
+    assert [[*each] for each in streams] == [[f" {word}" for word in each.split()] for each in CONTINUATIONS]
+    assert pipeline.generate(TEXTS[0], stop=" w14") == CONTINUATIONS[0].partition(" w14")[0] != CONTINUATIONS[0]
+    options = {"max_new_tokens": NEW_TOKENS, "temperature": 2, "top_p": 0.9, "top_k": 20, "seed": 3}
+    sampled = pipeline.generate(TEXTS, **options)
+    assert sampled == ["".join(pipeline.generate(each, stream=True, **options)) for each in TEXTS] != CONTINUATIONS
+
+
 @pytest.mark.skipif("x86_64" not in cpu_features(), reason="the stored artifact holds x86-64 code")
 def test_a_stored_artifact_keeps_its_tokenizer_and_template():
     pipeline = dimc.Pipeline(Path(__file__).parents[1] / "runtime/stored/format1-checkpoint.vmfb")
     assert pipeline.generate([{"role": "user", "content": TEXTS[0]}], max_new_tokens=3) == " w33 w33 w30"
+    assert [*pipeline.generate(TEXTS[0], max_new_tokens=3, stream=True)] == [" w33 w33 w30"]
+    with pytest.raises(dimc.DimcError, match="no step function"):
+        pipeline.generate(TEXTS[0], temperature=1)
 
 
 def test_generation_ends_where_the_context_is_full(decoder):

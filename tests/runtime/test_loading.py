@@ -38,6 +38,17 @@ def test_an_artifact_of_format_2_runs():
 
 
 @needs_x86
+def test_the_caches_of_format_2_keep_their_calling_convention():
+    """It gives the last two frames of earlier calls and then the new ones, and the sum of all."""
+    streams = dimc.Streams(dimc.load(STORED / "format2-caches.vmfb").listen)
+    first, second = streams.open(), streams.open()
+    streams([first], x=[[*range(40)]])
+    result = streams([second, first], x=[[7], [1, 2]])
+    assert [row.tolist() for row in result.rows("frames")] == [[7], [38, 39, 1, 2]]
+    assert result["total"].tolist() == [7, 783]
+
+
+@needs_x86
 def test_a_bundle_of_format_1_replays(capsys):
     replay(STORED / "format1-bundle")
     assert "all 4 calls agree" in capsys.readouterr().out

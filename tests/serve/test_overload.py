@@ -89,6 +89,9 @@ def test_a_deadline_and_clients_that_stall(artifact):
         with socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2])), 30) as silent:
             silent.sendall(b"POST /v2/models/count/infer HTTP/1.1\r\nHo")
             assert silent.recv(1) == b""
+        with socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2])), 30) as endless:
+            endless.sendall(b"GET /v2 HTTP/1.1\r\nHost: " + b"x" * 2**16)
+            assert endless.recv(12) == b"HTTP/1.1 400"
         binary = json.loads(body("x", "FP32", [1] * 4000)) | {"parameters": {"binary_data_output": True}}
         with sent(address, "outer", json.dumps(binary).encode()) as idle_reader:
             assert idle_reader.recv(12) == b"HTTP/1.1 200"

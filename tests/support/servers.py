@@ -31,3 +31,9 @@ def ask(address, path, body=None, timeout=60, **headers):
         )
         response = connection.getresponse()
         return response.status, response.read().decode(errors="replace")
+
+
+def metrics(address):
+    """Each sample under its name with its labels."""
+    lines = ask(address, "/metrics")[1].splitlines()
+    return {name: float(value) for name, _, value in (each.rpartition(" ") for each in lines if each[0] != "#")}

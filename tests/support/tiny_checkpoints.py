@@ -16,6 +16,8 @@ NEW_TOKENS = 7
 TOKENS = [np.random.default_rng(length).integers(3, 30, length, np.int32) for length in (11, 2, 6)]
 SEGMENTS = [np.int32(np.arange(len(row)) >= len(row) // 2) for row in TOKENS]
 AUDIO = [np.random.default_rng(length).normal(0, 0.1, length).astype("float32") for length in (900, 250, 1600)]
+WORDS = [f"w{number}" for number in range(40)]
+TEMPLATE = "{% for m in messages %}{{ raise_exception('no tools') if m.role == 'tool' }}{{ m.content }} {% endfor %}"
 
 
 def random_tensor(name, shape):
@@ -39,4 +41,17 @@ def write_checkpoint(recorded, folder, **options):
         (folder / name).write_text(json.dumps(contents))
     tensors = {name: random_tensor(name, shape) for name, shape in recorded["shapes"].items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def text_of(tokens):
+    return " ".join(WORDS[token] for token in tokens)
+
+
+def write_chat_checkpoint(folder, name="gpt2", **options):
+    """A language model whose word `wN` is the token N, and whose chat template joins the messages."""
+    write_checkpoint(recording(name), folder, **options)
+    words = {"type": "WordLevel", "vocab": {word: number for number, word in enumerate(WORDS)}, "unk_token": "w0"}
+    (folder / "tokenizer.json").write_text(json.dumps({"model": words, "pre_tokenizer": {"type": "WhitespaceSplit"}}))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
     return folder

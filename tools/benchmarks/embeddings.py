@@ -3,7 +3,6 @@
 import base64
 import http.client
 import json
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -13,7 +12,7 @@ import numpy as np
 
 import dimc
 from benchmarks.narrow.texts import paragraphs
-from benchmarks.options import Options
+from benchmarks.options import Options, serving
 from benchmarks.timing import median_milliseconds
 
 CLIENTS = 32
@@ -37,16 +36,12 @@ def time(options: Options) -> None:
     pipeline = dimc.Pipeline(artifact, threads=options.threads)
     sentences = [each for paragraph in paragraphs() for each in paragraph.split(". ") if 30 < len(each) < 200]
     texts = [sentences[first::CLIENTS][:REQUESTS] for first in range(CLIENTS)]
-    command = [sys.executable, "-m", "dimc", "serve", artifact, "--port=0", f"--threads={options.threads}"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server, ThreadPoolExecutor(CLIENTS) as pool:
-        try:
-            ask = partial(client, server.stderr.readline().strip().rpartition("http://")[2], artifact.stem)
-            calls = [lambda: [*map(pipeline.embed, zip(*texts, strict=True))], lambda: [*pool.map(ask, texts)]]
-            if (apart := np.abs(np.swapaxes(calls[0](), 0, 1) - calls[1]()).max()) > 1e-5:
-                sys.exit(f"error: the server's embeddings are {apart:.1e} from the direct ones")
-            direct, served = median_milliseconds(calls, options.rounds or 5)
-        finally:
-            server.terminate()
+    with serving(artifact, options) as address, ThreadPoolExecutor(CLIENTS) as pool:
+        ask = partial(client, address, artifact.stem)
+        calls = [lambda: [*map(pipeline.embed, zip(*texts, strict=True))], lambda: [*pool.map(ask, texts)]]
+        if (apart := np.abs(np.swapaxes(calls[0](), 0, 1) - calls[1]()).max()) > 1e-5:
+            sys.exit(f"error: the server's embeddings are {apart:.1e} from the direct ones")
+        direct, served = median_milliseconds(calls, options.rounds or 5)
     print(f"direct calls of {CLIENTS} sentences: {CLIENTS * REQUESTS / direct * 1000:.0f} sentences/s")
     print(
         f"{CLIENTS} clients of one sentence: {CLIENTS * REQUESTS / served * 1000:.0f} a second ({direct / served:.0%})"

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,3 +42,14 @@ class Options:
         output = self.folder / f"{time.monotonic_ns()}.vmfb"
         dimc.compile(exports, target=self.target, arch=self.arch, **options).save(output)
         return output
+
+
+@contextmanager
+def serving(artifact: Path, options: Options) -> Iterator[str]:
+    """The address of `dimc serve`, on a free port of this machine."""
+    command = [sys.executable, "-m", "dimc", "serve", artifact, "--port=0", f"--threads={options.threads}"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield server.stderr.readline().strip().rpartition("http://")[2]
+        finally:
+            server.terminate()

@@ -16,6 +16,7 @@ from dimc.ir.graph import Location, Op, Value
 from dimc.ir.types import Named
 
 if TYPE_CHECKING:
+    from dimc.frontend.caches import StreamRows
     from dimc.frontend.core.dims import Dim
     from dimc.frontend.core.parameter import Parameter
     from dimc.frontend.core.tensor import Tensor
@@ -35,6 +36,7 @@ class Trace(Builder):
         self.evaluator = evaluator
         self.arrays: dict[Value, Named] = evaluator.known if evaluator else {}
         self.assigned: dict[Parameter, Value] = {}
+        self.streams: StreamRows | None = None
         self.watched: dict[Tensor, Value] = {}
         self.new_number = itertools.count(1).__next__
         self._keeps_locations = False

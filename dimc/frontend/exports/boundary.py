@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from dimc.errors import DimcError, blame_user_code
 from dimc.format.dtypes import Array
+from dimc.frontend.caches import StreamRows
 from dimc.frontend.core.arithmetic import compare_bc
 from dimc.frontend.core.creation import convert_to_tensor, copy, range_over_dim
 from dimc.frontend.core.dims import Dim, bind, over
@@ -43,7 +44,8 @@ def trace_function(export: Export, trace: Trace, arguments: Sequence[Array] = ()
         trace.fixed_location = export.location
         outputs = _outputs(returned)
         lengths = [dim.get_size_tensor() for dim in ragged_dims([output.dims for output in outputs.values()])]
-        padded = [zero_padding(tensor, tensor.dims) for tensor in (*outputs.values(), *lengths)]
+        of_caches = trace.streams.results() if trace.streams else []
+        padded = [zero_padding(tensor, tensor.dims) for tensor in (*outputs.values(), *of_caches, *lengths)]
         results = [trace.broadcast(tensor.value_in(trace), stored_dims(tensor)) for tensor in padded]
         for parameter, value in trace.assigned.items():
             trace.emit(ops.Store(trace.parameter_names[parameter], parameter.dims), value)
@@ -76,6 +78,9 @@ def _enter(export: Export, trace: Trace, arrays: Iterator[Array]) -> dict[str, T
         return _PaddedArgument(name, Tensor.holding(value, trace), widths)
 
     buffers = {name: argument(name, spec.dims, spec.dtype) for name, spec in export.specs.items()}
+    if export.caches:
+        batch = next(iter(export.specs.values())).dims[0]
+        trace.streams = StreamRows(batch, export.caches, lambda *described: argument(*described).tensor)
     length_buffers = {dim: argument(dim.name, over(dim), "int32") for dim in export.ragged_dims}
     for dim, length_buffer in length_buffers.items():
         lengths = zero_padding(length_buffer.cut(), over(dim))

@@ -7,6 +7,8 @@ from typing import Any
 
 from dimc.errors import DimcError
 from dimc.format.dtypes import FLOATS, INTEGERS
+from dimc.frontend.caches import Cache
+from dimc.frontend.control.nested import flatten
 from dimc.frontend.core.creation import dtype_name
 from dimc.frontend.core.dims import Dim, as_dim, as_dims, over
 from dimc.frontend.core.parameter import Parameter, slots
@@ -45,11 +47,19 @@ class Spec:
 class Export:
     """A function with the specs of its inputs. Calling it calls the function, so one export can use another."""
 
-    def __init__(self, function: Callable[..., Any], specs: Mapping[str, Spec], model: object, train: bool) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        specs: Mapping[str, Spec],
+        model: object,
+        train: bool,
+        caches: Sequence[Cache] = (),
+    ) -> None:
         self.function = function
         self.specs = dict(specs)
         self.model = model
         self.train = train
+        self.caches = caches
         self.name: str = getattr(function, "__name__", "forward").replace("<lambda>", "forward")
         self.__doc__ = function.__doc__
         code = getattr(inspect.unwrap(function), "__code__", None)
@@ -75,17 +85,32 @@ class Export:
 
 
 def export(
-    specs: Mapping[str, Spec], *, model: Module | None = None, train: bool = False
+    specs: Mapping[str, Spec], *, model: Module | None = None, train: bool = False, caches: Any = None
 ) -> Callable[[Callable[..., Any]], Export]:
     """Mark a function for compilation. Its parameters are named by their attribute paths from `model`.
 
     With `train`, dropout drops, and batch norm takes the batch's moments and updates its running ones.
+
+    `caches` are those that it uses, alone or nested in lists and dicts. Each row of a call then continues a stream.
+    The rows lie along the first dim of the first input.
     """
     if not isinstance(specs, Mapping) or not all(isinstance(k, str) and isinstance(v, Spec) for k, v in specs.items()):
         raise DimcError('dimc.export takes a dict of specs: @dimc.export({"x": dimc.Spec([batch, feat], "float32")})')
     if model is not None and not isinstance(model, Module | Mapping | list | tuple):
         raise DimcError(f"model= takes an rf.Module, not {type(model).__name__}")
-    return lambda function: Export(function, specs, model, bool(train))
+    listed = [] if caches is None else _listed_caches(caches, specs)
+    return lambda function: Export(function, specs, model, bool(train), listed)
+
+
+def _listed_caches(caches: Any, specs: Mapping[str, Spec]) -> list[Cache]:
+    leaves = flatten(caches, "caches")
+    for path, leaf in leaves.items():
+        if not isinstance(leaf, Cache):
+            raise DimcError(f"{path} must be an rf.PagedCache or an rf.SlotCache, not {type(leaf).__name__}")
+    first = next(iter(specs.values()), None)
+    if not first or not first.dims or first.dims[0].is_static() or first.dims[0].over:
+        raise DimcError("with caches, the first input's first dim counts the streams, and so is dynamic, as a batch is")
+    return [*dict.fromkeys(leaves.values())]
 
 
 def ragged_dims(tensors: Sequence[Sequence[Dim]]) -> tuple[Dim, ...]:

@@ -18,6 +18,7 @@ from dimc.frontend.functional.reductions import softmax
 from dimc.frontend.functional.shape import merge_dims, replace_dim, split_dims
 from dimc.frontend.nn.linear import Linear
 from dimc.frontend.nn.module import Module, State
+from dimc.frontend.nn.position_encodings import offset_positions
 from dimc.frontend.rng.distributions import dropout
 
 _FARTHEST = 2**31 - 1
@@ -37,13 +38,15 @@ def dot_attention(
     bias: Tensor | None = None,
     window: int | tuple[int, int] | None = None,
     query_spatial_dim: Dim | None = None,
+    query_offset: int | Tensor | None = None,
 ) -> Tensor:
     """`softmax(scale * query . keys + bias) . values` over `axis`. `scale` defaults to `key_dim ** -0.5`.
 
     The query may hold `axis` too; in the bias, `axis` always stands for the keys. With `causal_query_spatial_dim`, no
     query sees the keys after its own position. With `window=n` it sees only those less than n positions away, and with
     `window=(left, right)` that many before and after its own. Its position is that along `query_spatial_dim`, by
-    default the causal dim or `axis`. A query without such a dim is a decoding step, and stands at the last key.
+    default the causal dim or `axis`, plus `query_offset`, which counts the keys before the first query. A query without
+    such a dim is a decoding step, and stands at the last key.
     """
     query, keys, values = promoted(*map(as_tensor, (query, keys, values)))
     spatial_dim = query_spatial_dim or causal_query_spatial_dim or (axis if axis in query.dims else None)
@@ -61,10 +64,10 @@ def dot_attention(
             raise DimcError(f"attention's bias is a float tensor, not {bias.type}; a mask is where(mask, 0.0, -inf)")
         scores += cast(bias, scores.dtype)
     if window is not None:
-        scores = _hide_far_keys(scores, axis, _query_position(query, keys, axis, spatial_dim), window)
+        scores = _hide_far_keys(scores, axis, _query_position(query, keys, axis, spatial_dim, query_offset), window)
     if causal_query_spatial_dim:
         query.type.require([causal_query_spatial_dim], "causal attention's query")
-        scores = hide_later_keys(scores, axis, positions(causal_query_spatial_dim))
+        scores = hide_later_keys(scores, axis, offset_positions(causal_query_spatial_dim, query_offset))
     return weigh(scores, values, axis, att_dropout, att_dropout_broadcast)
 
 
@@ -74,10 +77,12 @@ def hide_later_keys(scores: Tensor, keys: Dim, query_position: Tensor) -> Tensor
     return in_place_of(scores, hidden, {})
 
 
-def _query_position(query: Tensor, keys: Tensor, axis: Dim, spatial_dim: Dim | None) -> Tensor:
+def _query_position(
+    query: Tensor, keys: Tensor, axis: Dim, spatial_dim: Dim | None, offset: int | Tensor | None
+) -> Tensor:
     if spatial_dim:
         query.type.require([as_dim(spatial_dim, "query_spatial_dim")], "a window's query")
-        return positions(spatial_dim)
+        return offset_positions(spatial_dim, offset)
     for dim in query.type.without(keys.dims):
         if dim.is_dynamic() or dim.dimension == axis.dimension:
             raise DimcError(f"a window needs the queries' positions; if they run along {dim}, pass query_spatial_dim")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from dimc.errors import DimcError
+from dimc.frontend.caches import PagedCache
 from dimc.frontend.core.creation import zeros
 from dimc.frontend.core.dims import Dim, as_dim, single_step_dim
 from dimc.frontend.core.tensor import Tensor, as_tensor
@@ -55,33 +56,57 @@ class GroupedQueryAttention(Module):
         nothing = zeros([*batch_dims, cache_dim, self.heads, self.head_dim])
         return State(k_accum=nothing, v_accum=nothing, accum_axis=cache_dim)
 
+    def paged_state(self, *, max: int | None = None) -> State:
+        """A KV cache that lasts from call to call, for an export's `caches`. A stream may get `max` frames."""
+        keep = None if self.window is None else self.window - 1
+        keys, values = (PagedCache([self.heads, self.head_dim], keep=keep, max=max) for _ in range(2))
+        return State(k_pages=keys, v_pages=values)
+
     def __call__(self, source: Tensor, axis: Dim, *, state: State | None = None) -> tuple[Tensor, State]:
-        """With `single_step_dim` as its axis, `source` is the one frame that follows the state."""
+        """With `single_step_dim` as its axis, `source` is the one frame that follows the state.
+
+        Any number of frames may follow a `paged_state`.
+        """
         is_step = as_dim(axis, "axis") == single_step_dim
         as_tensor(source).type.require([] if is_step else [axis], type(self).__name__)
+        if state and "k_pages" in state:
+            return self._paged(source, axis, state), state
         earlier = state if state and (is_step or state.accum_axis != empty_cache_dim()) else None
         if is_step != bool(earlier):
             raise DimcError("this layer takes a whole sequence with no earlier state, or a single step with state=")
-        position = offset_positions(axis, earlier.accum_axis.get_size_tensor() if earlier else None)
-        q = self._encoded(self._heads(self.q, source, self.group), self.q_norm, position)
-        k = self._encoded(self._heads(self.k, source), self.k_norm, position)
-        v = self._heads(self.v, source)
+        q, k, v = self._qkv(source, offset_positions(axis, earlier.accum_axis.get_size_tensor() if earlier else None))
         cache_dim = axis
         if earlier:
             k, cache_dim = cum_concat_step(k, prev_accum=earlier.k_accum, axis=earlier.accum_axis)
             v, _ = cum_concat_step(v, prev_accum=earlier.v_accum, axis=earlier.accum_axis)
+        return self._attend(q, k, v, axis, cache_dim), State(k_accum=k, v_accum=v, accum_axis=cache_dim)
+
+    def _paged(self, source: Tensor, axis: Dim, state: State) -> Tensor:
+        q, k, v = self._qkv(source, offset_positions(axis, state.k_pages.position))
+        k, history = state.k_pages.extend(k, axis=axis)
+        v, _ = state.v_pages.extend(v, axis=axis)
+        earlier = None if axis == single_step_dim else history.get_size_tensor() - axis.get_size_tensor()
+        return self._attend(q, k, v, axis, history, earlier)
+
+    def _qkv(self, source: Tensor, position: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q = self._encoded(self._heads(self.q, source, self.group), self.q_norm, position)
+        k = self._encoded(self._heads(self.k, source), self.k_norm, position)
+        return q, k, self._heads(self.v, source)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, axis: Dim, keys: Dim, offset: Tensor | None = None) -> Tensor:
         attended = dot_attention(
             q,
             k,
             v,
             key_dim=self.head_dim,
-            axis=cache_dim,
-            causal_query_spatial_dim=None if is_step else axis,
+            axis=keys,
+            causal_query_spatial_dim=None if axis == single_step_dim else axis,
             scale=self.scale,
             window=self.window,
+            query_offset=offset,
         )
         merged, _ = merge_dims(attended, dims=[self.heads, self.group, self.head_dim], out_dim=self.proj.in_dim)
-        return self.proj(merged), State(k_accum=k, v_accum=v, accum_axis=cache_dim)
+        return self.proj(merged)
 
     def _heads(self, layer: Linear, source: Tensor, *inner: Dim) -> Tensor:
         return split_dims(layer(source), axis=layer.out_dim, dims=[self.heads, *inner, self.head_dim])

@@ -7,7 +7,7 @@ from dimc.ir.ops.control import Cond, Control, Get, While
 from dimc.ir.ops.effects import Check, Print, Store
 from dimc.ir.ops.elementwise import Binary, Cast, Compare, Elementwise, Select, Unary
 from dimc.ir.ops.fused import Depthwise, FusedLinear, RaggedMatmul, RowReduction
-from dimc.ir.ops.indexing import Gather, Scatter
+from dimc.ir.ops.indexing import Gather, Overwrite, Scatter
 from dimc.ir.ops.lengths import Bind, Length, Mask
 from dimc.ir.ops.markers import Detach, Marker, ScaleGradient
 from dimc.ir.ops.ordering import SearchSorted, Sort
@@ -47,6 +47,7 @@ __all__ = [
     "Mask",
     "Merge",
     "MeshIndex",
+    "Overwrite",
     "PackedAttention",
     "Print",
     "RaggedMatmul",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.format.dtypes import Array
+from dimc.format.dtypes import DTYPES, Array
 from dimc.ir.dims import DimExpr, show, unique
 from dimc.ir.graph import Op, Reduced, Roles, Whole
 from dimc.ir.ops.reduction import REDUCTIONS, Reduce, accumulable
@@ -96,3 +96,37 @@ class Scatter(Op):
         rows = [along for along, dim in zip(inside, index.dims, strict=True) if dim not in self.dims]
         REDUCTIONS[self.kind].at(out, (*rows, index.array[inside]), values[inside])
         return out
+
+
+@dataclass(frozen=True)
+class Overwrite(Op):
+    """The first operand, with the second's frames along `dims` in the slots of `slots` that the third names.
+
+    The slots are distinct, and are clamped to the buffer. Padding is written to the first slot. If the first operand is
+    an argument of the function, the result takes over its buffer. That is never empty, and no other op reads from it
+    the slots that are written.
+    """
+
+    slots: DimExpr
+    dims: tuple[DimExpr, ...]
+
+    traits = Trait.NEVER_REMATERIALIZED
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        pool, frames, index = operands
+        common_dtype("overwrite", [pool, frames], DTYPES)
+        common_dtype("overwrite's index", [index], ["int32"])
+        pool.require([self.slots], "overwrite")
+        if set(index.dims) != set(self.dims) or set(frames.dims) != {*self.dims, *pool.without([self.slots])}:
+            raise DimcError(f"{frames} are not frames of {pool} along {show(self.dims)}, each with an index")
+        return pool
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        return [{self.slots: Whole(None)}, dict.fromkeys(self.dims, Whole(None)), dict.fromkeys(self.dims, Whole(0))]
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        pool, frames, index = operands
+        own = result.without([self.slots])
+        out = np.array(pool.aligned([self.slots, *own]))
+        out[index.array.clip(0, len(out) - 1)] = frames.aligned([*index.dims, *own])
+        return Named(out, (self.slots, *own)).aligned(result.dims)

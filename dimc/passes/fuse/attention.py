@@ -10,7 +10,7 @@ from dimc.ir.dims import DimExpr, unique, with_outer_dims
 from dimc.ir.graph import Block, Value
 from dimc.ir.kernels import computes
 from dimc.ir.ops.attention import FACTORS
-from dimc.ir.patterns import softmax_steps
+from dimc.ir.patterns import is_cached, softmax_steps
 from dimc.passes.fuse.fusion import Fusion
 from dimc.passes.fuse.positions import key_range
 from dimc.passes.fuse.scores import RelativeTerm, Scores, unscaled
@@ -42,6 +42,8 @@ class FuseAttention(Fusion):
         without_relative = replace(match, scores=replace(match.scores, relative=None))
         forms = [partial(self._many_queries, match)] if match.scores.relative else []
         forms += [partial(self._many_queries, without_relative), partial(self._one_query, without_relative)]
+        if is_cached(match.key):  # The other forms would copy the cache.
+            forms = forms[-1:]
         reasons = []
         for form in forms:
             if isinstance(outcome := form(), Value):

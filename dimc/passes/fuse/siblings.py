@@ -32,7 +32,7 @@ class MergeSiblings(Fusion):
                 return self.feeds_attention(user, steps)
             if isinstance(user.op, ops.Elementwise | ops.Gather | ops.Append):
                 return steps > 0 and self.feeds_attention(user, steps - 1)
-            return isinstance(user.op, ops.AnyAttention)
+            return isinstance(user.op, ops.AnyAttention | ops.Overwrite)
 
         return any(map(leads_there, self.old.users[value]))
 

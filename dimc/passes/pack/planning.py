@@ -3,6 +3,7 @@
 from dimc.ir import ops
 from dimc.ir.dims import show, unique
 from dimc.ir.graph import Block, Value
+from dimc.ir.patterns import is_cached
 from dimc.ir.traits import Trait
 from dimc.passes.pack.packing import RaggedAxes
 
@@ -15,9 +16,16 @@ def _is_plain_gather(value: Value) -> bool:
     return isinstance(value.op, ops.Gather) and not value.op.masked
 
 
+def _reads_caches(value: Value) -> bool:
+    """Whether it is attention whose keys and values each token can look up for itself."""
+    return isinstance(value.op, ops.DecodeAttention) and all(map(is_cached, value.operands[1 : value.op.FACTOR_COUNT]))
+
+
 def _can_pack(value: Value, axes: RaggedAxes) -> bool:
     if isinstance(value.op, ops.Append):  # It would no longer write in place.
         return False
+    if _reads_caches(value):
+        return not any(dim.over for dim in value.type.without(axes))
     held = [*value.dims, *value.op.named_dims(), *(dim for operand in value.operands for dim in operand.dims)]
     if _is_plain_gather(value) or (isinstance(value.op, ops.Rename) and value.op.new == axes.time):
         return not any(set(dim.over) & set(axes) for dim in value.type.without(axes))
@@ -34,7 +42,7 @@ def _can_pack(value: Value, axes: RaggedAxes) -> bool:
 
 def reduced_axes(value: Value) -> RaggedAxes | None:
     """Of an op that can reduce packed tokens: all of them, or if it is a reduction, those of each row."""
-    if not isinstance(value.op, ops.Dot | ops.Reduce | ops.Scatter):
+    if not isinstance(value.op, ops.Dot | ops.Reduce | ops.Scatter | ops.Overwrite):
         return None
     ragged = unique(dim for operand in value.operands for dim in operand.dims if dim.over)
     if len(ragged) != 1 or len(ragged[0].over) != 1 or ragged[0] not in value.op.dims:
@@ -61,11 +69,15 @@ def plan(function: Block) -> dict[Value, RaggedAxes]:
             chosen[value] = attentions[value][0]
             continue
         is_fed = any(operand in chosen and not reduced_axes(operand) for operand in value.operands)
-        if (is_fed or value.op.has(Trait.COMPUTE_BOUND)) and (axes := reduced_axes(value) or packable(value)):
+        # The padding of an overwrite would all go to one slot, for which threads would race.
+        starts_packing = value.op.has(Trait.COMPUTE_BOUND) or isinstance(value.op, ops.Overwrite)
+        if (is_fed or starts_packing) and (axes := reduced_axes(value) or packable(value)):
             chosen[value] = axes
     for value in reversed(values):
         users = function.users[value]
-        if value not in chosen and users and all(user in chosen for user in users) and (axes := packable(value)):
+        if value in chosen or is_cached(value):
+            continue
+        if users and all(user in chosen for user in users) and (axes := packable(value)):
             chosen[value] = axes
     return chosen
 

@@ -7,6 +7,7 @@ from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.ops.attention import ROWS
+from dimc.ir.patterns import is_cached
 from dimc.ir.rewrite import Rewriter
 from dimc.passes.pack.packing import RaggedAxes, packing_of
 from dimc.passes.pack.planning import attention_axes, plan, reduced_axes
@@ -26,7 +27,7 @@ class Pack(Rewriter):
             return self.unpacked(value)
         if isinstance(op, ops.Reduce) and reduced_axes(value) and axes.batch not in op.dims:
             return self.reduce_rows(op, value.operands[0], axes)
-        if isinstance(op, ops.Dot | ops.Reduce | ops.Scatter) and reduced_axes(value):
+        if isinstance(op, ops.Dot | ops.Reduce | ops.Scatter | ops.Overwrite) and reduced_axes(value):
             op = replace(op, dims=(packing_of(self, axes).tokens, *(dim for dim in op.dims if dim not in axes)))
             return self.emit(op, *(self.packed(operand, axes) for operand in value.operands))
         if isinstance(op, ops.Attention):
@@ -84,6 +85,9 @@ class Pack(Rewriter):
             return self.new(value)
         if isinstance(value.op, ops.Iota):
             return indices[value.op.dim]
+        if is_cached(value):  # Only the frames' places are repeated for each token.
+            pool, places = value.operands
+            return self.emit(value.op, self.new(pool), self.packed(places, axes))
         return self.emit(ops.Gather(tuple(indices), masked=False), self.new(value), *indices.values())
 
     def gather(self, op: ops.Gather, value: Value, axes: RaggedAxes) -> Value:

@@ -15,7 +15,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from dimc.errors import DimcError
+from dimc.errors import DimcError, QueueFullError
 from dimc.runtime.batching.merging import Request, merged, taken_apart
 from dimc.runtime.calls.inputs import prepare_arguments
 from dimc.runtime.calls.result import Result
@@ -28,10 +28,6 @@ MAX_DELAY = 0.002
 MAX_QUEUE = 1024
 # Inputs and outputs are padded, so many short rows beside a long one would take much memory.
 _MOST_PADDING = 16
-
-
-class QueueFullError(DimcError):
-    """A batcher has as many requests waiting as it may. The request was not taken, and can be tried again later."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +72,7 @@ class Batcher:
             if not isinstance(limit, int | float) or not least <= limit < math.inf:
                 raise DimcError(f"{name} must be a number from {least} on, not {limit!r}")
         self._signature = function._signature
-        self._runner = function._dimc_state
+        self._function = function
         self._max_tokens = max_tokens
         self._max_delay = max_delay
         self._max_queue = max_queue
@@ -87,7 +83,8 @@ class Batcher:
         self._is_closed = False
         self._process = os.getpid()
         self._calls = 0
-        self._unstopped_calls = 0
+        self._begun_calls = 0
+        self._stopped_calls = 0
         self._waiting_tokens = 0
         self._abandoned: WeakSet[Future[Result]] = WeakSet()
         self._running: _Running | None = None
@@ -253,19 +250,12 @@ class Batcher:
             each.future.set_result(result)
 
     def _run(self, requests: Sequence[Request]) -> list[Result]:
-        self._calls = self._unstopped_calls + 1
-        self._unstopped_calls = self._calls
+        self._begun_calls += 1
+        self._calls = self._begun_calls - self._stopped_calls
         try:
-            return self._results(requests)
+            if len(requests) == 1:
+                return [self._function._run(requests[0].arguments)]
+            return [*taken_apart(self._signature, self._function._run(merged(self._signature, requests)), requests)]
         except CancelledError:
-            self._unstopped_calls -= 1
+            self._stopped_calls += 1
             raise
-
-    def _results(self, requests: Sequence[Request]) -> list[Result]:
-        if len(requests) == 1:
-            return [self._runner.run(self._signature, requests[0].arguments)]
-        return [
-            *taken_apart(
-                self._signature, self._runner.run(self._signature, merged(self._signature, requests)), requests
-            )
-        ]

@@ -1,5 +1,6 @@
 """What a call returns."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -171,3 +172,19 @@ def stored_arrays(result: Result) -> list[Array]:
     positions = range(len(result._results))
     result._fetch(positions)
     return [*map(result._padded_at, positions)]
+
+
+def later_on_device(result: Result, count: int) -> list[DeviceArray]:
+    """`on_device` of each output after the first `count`. Those are dense, and there may be hundreds."""
+    pairs = zip(result._results[count:], result._signature.outputs[count:], strict=False)
+    return [DeviceArray(contents, result._owner, info.dtype, {}) for contents, info in pairs]
+
+
+def first_outputs(result: Result, count: int) -> Result:
+    """The same result without its later outputs."""
+    outputs = result._signature.outputs
+    signature = dataclasses.replace(result._signature, outputs=outputs[:count])
+    kept = [*range(count), *range(len(outputs), len(result._results))]
+    fewer = Result(signature, [result._results[at] for at in kept], result._owner)
+    fewer._stored = {new: result._stored[old] for new, old in enumerate(kept) if old in result._stored}
+    return fewer

@@ -15,7 +15,9 @@ from dimc.errors import DimcError
 from dimc.format.dtypes import numpy_dtype, stored_dtype
 from dimc.format.manifest import PARAMETER_SCOPE, Signature
 from dimc.runtime.artifact import Opened, weights_path
-from dimc.runtime.calls.inputs import prepare_arguments
+from dimc.runtime.caches.pools import run_from_start
+from dimc.runtime.calls.inputs import Argument, prepare_arguments
+from dimc.runtime.calls.result import Result
 from dimc.runtime.checking.profile_file import Dispatch, dispatches, dropped_events, function_names
 from dimc.runtime.devices.discovery import open_device
 from dimc.runtime.model import Function
@@ -41,7 +43,12 @@ def profile(
         raise DimcError("only a CPU build without a mesh can be profiled; dimc plan shows what a mesh costs")
     session = CpuSession(opened, open_device(opened.manifest.target, None, threads), opened.weights([()], weights)[0])
     Function(signature, session)(**inputs)
-    totals = session.work()
+    arguments = _entry_arguments(signature, session, inputs)
+    before = session.work()
+    session.run(signature.with_pools, arguments)
+    totals = [
+        (flops - earlier[0], size - earlier[1]) for (flops, size), earlier in zip(session.work(), before, strict=True)
+    ]
     flags = [f"--module={opened.path}", f"--function={signature.name}"]
     flags += ["--device=local-task", f"--task_topology_group_count={threads or 0}"]
     with tempfile.TemporaryDirectory(prefix="dimc-") as name:
@@ -49,9 +56,7 @@ def profile(
         if opened.trailer.archive:  # IREE goes by the suffix.
             (folder / "weights.irpa").symlink_to((weights or weights_path(opened.path)).resolve())
             flags.append(f"--parameters={PARAMETER_SCOPE}={folder / 'weights.irpa'}")
-        for number, (array, dtype) in enumerate(
-            zip(prepare_arguments(signature, inputs), signature.dtypes, strict=True)
-        ):
+        for number, (array, dtype) in enumerate(zip(arguments, signature.with_pools.dtypes, strict=True)):
             np.asarray(array, numpy_dtype(stored_dtype(dtype))).tofile(folder / f"{number}.bin")
             element = stored_dtype(dtype).replace("float", "f").replace("int", "i")
             flags.append(f"--input={'x'.join([*map(str, array.shape), element])}=@{folder / f'{number}.bin'}")
@@ -70,6 +75,19 @@ def profile(
         opened.trailer.lines,
         dropped_events(contents),
     )
+
+
+def _entry_arguments(signature: Signature, session: CpuSession, inputs: Mapping[str, Any]) -> Sequence[Argument]:
+    """With those that any caches need, for streams that begin with the call."""
+    calls: list[Sequence[Argument]] = [prepare_arguments(signature, inputs)]
+
+    def run(entry: Signature, arguments: Sequence[Argument]) -> Result:
+        calls.append(arguments)
+        return session.run(entry, arguments)
+
+    if signature.caches:
+        run_from_start(signature, run, calls[0])
+    return calls[-1]
 
 
 def _benchmark(*arguments: str) -> None:

@@ -8,12 +8,16 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from dimc.serve.events import EventStream
 from dimc.serve.handling import Exchange, Handling
-from dimc.serve.openai import embeddings, rerank, transcriptions
+from dimc.serve.openai import chat, completions, embeddings, rerank, transcriptions
 from dimc.serve.openai.context import Context
 from dimc.serve.served import Catalog, ServedArtifact
 
-_TASKS: dict[str, Callable[[Context, Exchange], Awaitable[Response]]] = {
+_Route = Callable[[Context, Exchange], Awaitable[Response | EventStream]]
+_TASKS: dict[str, _Route] = {
+    "/v1/chat/completions": chat.respond,
+    "/v1/completions": completions.respond,
     "/v1/embeddings": embeddings.respond,
     "/v1/rerank": rerank.respond,
     "/v1/audio/transcriptions": transcriptions.respond,
@@ -29,7 +33,7 @@ def routes(catalog: Catalog, handling: Handling) -> list[Route]:
     async def model(request: Request) -> Response:
         return JSONResponse(_described(context.model(request.path_params["name"])))
 
-    async def task(respond: Callable[[Context, Exchange], Awaitable[Response]], request: Request) -> Response:
+    async def task(respond: _Route, request: Request) -> Response:
         return await handling.answer(Exchange(request), partial(respond, context))
 
     tasks = [Route(path, partial(task, respond), methods=["POST"]) for path, respond in _TASKS.items()]

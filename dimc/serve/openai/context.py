@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import anyio.to_thread
+import numpy as np
 
 from dimc.errors import suggest
 from dimc.format.dtypes import Array
 from dimc.pipeline.batches import groups
 from dimc.pipeline.processor import Processor
 from dimc.serve.handling import Exchange, Handling, Rejection
-from dimc.serve.json_fields import shown
+from dimc.serve.json_fields import is_tokens, shown
 from dimc.serve.limits import Limits
 from dimc.serve.served import Catalog, ServedArtifact, ServedFunction
 
@@ -35,6 +36,15 @@ def require_few(texts: Sequence[Sequence[object]], param: str, limits: Limits) -
         raise invalid(param, f"{param} must have from 1 to {limits.texts} items, not {len(texts)}")
     if sum(map(len, texts)) > limits.characters:
         raise invalid(param, f"the texts of a request may have {limits.characters} characters in all")
+
+
+def texts_or_tokens(fields: Mapping[str, Any], param: str, limits: Limits) -> list[Any]:
+    given = fields.get(param)
+    items: list[Any] = [given] if not isinstance(given, list) or (given and is_tokens(given)) else given
+    if not all(type(each) is str for each in items) and not all(map(is_tokens, items)):
+        raise invalid(param, f"{param} is a text, a list of tokens, or a list of one of those")
+    require_few(items, param, limits)
+    return items
 
 
 async def tokenising(characters: int, tokenise: Callable[[], T]) -> T:
@@ -77,7 +87,9 @@ class Context:
             raise invalid(None, f"a request may have {self.limits.tokens} tokens, not {sum(sizes)}")
         found: dict[int, Array] = {}
         for group in groups(sizes, task.artifact.batch_tokens):
-            result = await task.function.call_async(**{name: [inputs[name][at] for at in group] for name in inputs})
+            # In their own dtype, they need to be checked only once.
+            given = {name: [np.asarray(rows[at], np.int32) for at in group] for name, rows in inputs.items()}
+            result = await task.function.call_async(**given)
             found.update(zip(group, result.rows(output), strict=True))
         self.metrics.tokens.labels(self.catalog.names[task.function]).inc(sum(sizes))
         return [found[at] for at in range(len(sizes))], sum(sizes)

@@ -12,7 +12,7 @@ from dimc.format.dtypes import Array
 from dimc.serve.handling import Exchange, converting
 from dimc.serve.json_fields import field, parse, shown
 from dimc.serve.limits import Limits
-from dimc.serve.openai.context import Context, invalid, require_few, require_known, tokenising
+from dimc.serve.openai.context import Context, invalid, require_known, texts_or_tokens, tokenising
 
 _BYTES_PER_VALUE = {"float": 20, "base64": 1}  # For base64, that of the JSON which would take as long.
 
@@ -49,18 +49,10 @@ def _decode(body: bytes, limits: Limits) -> _EmbeddingRequest:
     encoding = field(fields, "encoding_format", str, optional=True) or "float"
     if encoding not in _BYTES_PER_VALUE:
         raise invalid("encoding_format", f'encoding_format is "float" or "base64", not {shown(encoding)}')
-    given = fields.get("input")
-    inputs = [given] if not isinstance(given, list) or (given and _is_tokens(given)) else given
-    if not all(type(each) is str for each in inputs) and not all(map(_is_tokens, inputs)):
-        raise invalid("input", "input is a text, a list of tokens, or a list of one of those")
-    require_few(inputs, "input", limits)
+    inputs = texts_or_tokens(fields, "input", limits)
     if not all(inputs):
         raise invalid("input", "an input cannot be empty")
     return _EmbeddingRequest(model, inputs, encoding, field(fields, "dimensions", int, optional=True))
-
-
-def _is_tokens(given: object) -> bool:
-    return isinstance(given, list) and all(type(each) is int and abs(each) < 2**31 for each in given)
 
 
 def _encode(model: str, encoding: str, rows: Sequence[Array], tokens: int) -> bytes:

@@ -20,9 +20,11 @@ def _size(code: Code, handle: Ssa, axis: int) -> Ssa:
     return code.value(f"hal.buffer_view.dim<{handle} : {HANDLE}>[{axis}] : index", INDEX)
 
 
-def imported(code: Code, handle: Ssa, type: ShapedType) -> Ssa:
+def imported(code: Code, handle: Ssa, type: ShapedType, *, consume: bool = False) -> Ssa:
+    """With `consume`, an update may overwrite the buffer."""
     sizes = listed(_size(code, handle, axis) for axis, size in enumerate(type.shape) if not isinstance(size, int))
-    return code.value(f"hal.tensor.import {handle} : {HANDLE} -> {type}" + (f"{{{sizes}}}" if sizes else ""), type)
+    op = "hal.tensor.import consume" if consume else "hal.tensor.import"
+    return code.value(f"{op} {handle} : {HANDLE} -> {type}" + (f"{{{sizes}}}" if sizes else ""), type)
 
 
 def padded_entry(signature: Signature, reflection: Mapping[str, str]) -> str:

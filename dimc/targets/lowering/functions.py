@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from dimc.errors import DimcError
@@ -96,6 +97,7 @@ class Lowering:
         self.work = work.Work()
         # Tensors in the forms in which kernels read them, so that each form is made once.
         self.copies: dict[tuple[Ssa, Hashable], SsaTensor] = {}
+        self.pools: dict[Value, SsaTensor] = {}  # The arguments that may be overwritten.
         self.tuples: dict[Value, Sequence[Slot]] = {}
 
     def __getitem__(self, value: Value) -> SsaTensor:
@@ -105,8 +107,14 @@ class Lowering:
         return [self[operand] for operand in value.operands]
 
     def function(self, name: str, reflection: Mapping[str, str]) -> str:
-        arguments = [self.code.fresh(_interface_type(argument)) for argument in self.body.arguments]
-        return self._function(name, arguments, entries.reflecting(reflection))
+        types = [HANDLE if self._is_pool(each) else _interface_type(each) for each in self.body.arguments]
+        return self._function(name, [*map(self.code.fresh, types)], entries.reflecting(reflection))
+
+    def _is_pool(self, argument: Value) -> bool:
+        """Whether it is a cache's, and so is updated in place."""
+        return any(
+            isinstance(each.op, ops.Overwrite) and each.operands[0] is argument for each in self.body.users[argument]
+        )
 
     def shared_function(self, name: str) -> str:
         """One that another entry point calls, and of which IREE therefore must make no copy."""
@@ -119,10 +127,10 @@ class Lowering:
         with code.region(f"func.func @{quoted(name)}({parameters}) -> ({results}){attributes}"):
             for value, argument in zip(self.body.arguments, arguments, strict=True):
                 code.location = value.location
-                tensor = (
-                    entries.imported(code, argument, _interface_type(value)) if argument.type == HANDLE else argument
-                )
-                self._tensors[value] = self._enter(value, tensor)
+                imported = partial(entries.imported, code, argument, _interface_type(value))
+                self._tensors[value] = self._enter(value, imported() if argument.type == HANDLE else argument)
+                if self._is_pool(value):  # Imported apart, since IREE would copy a tensor that is also read.
+                    self.pools[value] = SsaTensor(imported(consume=True), value.dims, value.dtype)
             # IREE ends a batch of work at each import, and plans memory only within a batch.
             used = [value.op.name for value in self.body.walk() if isinstance(value.op, ops.ReadParameter)]
             buffers = [self.module.storage.places[name][0] for name in used]
@@ -189,7 +197,7 @@ class Lowering:
                     code.require(size.compare("eq", known), f"the arguments disagree about the size of {dim}")
                 else:
                     code.require(size.compare("lt", 2**31), f"the size of {dim} does not fit in int32")
-        if not (is_empty := code.is_empty(value.dims)):
+        if self._is_pool(value) or not (is_empty := code.is_empty(value.dims)):
             return SsaTensor(argument, value.dims, value.dtype)
 
         def slot() -> SsaTensor:
@@ -207,7 +215,7 @@ class Lowering:
         """The result's handle, or where it is empty, one without the slot of garbage."""
         code = self.code
         type = _interface_type(value)
-        if not (is_empty := code.is_empty(value.dims)):
+        if isinstance(value.op, ops.Overwrite) or not (is_empty := code.is_empty(value.dims)):
             return handle
 
         def nothing() -> Ssa:

@@ -91,3 +91,24 @@ def _scatter_in_blocks(
 
     (totals,) = code.fori_loop(0, count, block, [code.handle(first_totals)], add_block)
     return code.held_by(totals, first_totals.dims, first_totals.dtype)
+
+
+@rule
+def _overwrite(low: Lowering, op: ops.Overwrite, value: Value) -> SsaTensor:
+    code = low.code
+    (pool, frames, index) = low.operands(value)
+    pool = low.pools.get(value.operands[0], pool)
+    own = [features] if (features := value.type.without([op.slots])) else []
+    updates, *columns = (code.flat_dim(dims) for dims in (index.dims, *own))
+    last = code.index(code.width(op.slots)) - 1
+    # The one slot of an empty index holds garbage, which must reach no stream's frames.
+    if is_empty := code.is_empty(op.dims):
+        last = is_empty.select(code.index(0), last)
+
+    def place(_: Position, given: Sequence[Ssa]) -> Ssa:
+        return given[0].max(0).to_index().min(last).to_int32()
+
+    places = code.collapse(code.generate(index.dims, "int32", [index], place), [index.dims], [updates])
+    rows = code.collapse(frames, [index.dims, *own], [updates, *columns])
+    written = code.overwrite(code.collapse(pool, [[op.slots], *own], [op.slots, *columns]), places, rows)
+    return code.expand(written, [[op.slots], *own])

@@ -182,7 +182,10 @@ def test_every_op_has_a_rule_that_is_checked():
         if op.__module__ in {each.__module__ for each in (ops.FusedLinear, ops.Attention, ops.Collective)}
     }
     made_by_passes.add(ops.SegmentReduce)
-    assert own(gradients.RULES) == own() - no_float_operand - no_float_result - made_by_passes - {ops.Detach}
+    assert own(gradients.RULES) == own() - no_float_operand - no_float_result - made_by_passes - {
+        ops.Detach,
+        ops.Overwrite,
+    }
     seen = [each.op for name in CASES for each in traced(_export(name)).values() if each.dtype in (*FLOATS, "tuple")]
     assert own(gradients.RULES) - set(map(type, seen)) == {ops.ScaleGradient}  # It is not the slope of anything.
     for op, table in ((ops.Unary, gradients.rules.UNARY), (ops.Binary, gradients.rules.BINARY)):

@@ -1,0 +1,26 @@
+"""How a function with caches is called: what it takes after its inputs, and gives after its outputs.
+
+Each cache is a pool of frames that belongs to the caller. A call writes only frames that no stream has, and returns the
+pool. The first page and the first slot belong to no stream, and hold garbage.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+PAGE_FRAMES = 16
+# For each row: its frames so far, how many more its pages hold, the slot to read (0 at first), and the one to write.
+BY_ROW = ("position", "room", "slot", "next_slot")
+ADDED = "cache:added"  # The output that counts each row's new frames.
+NO_ROOM = "a stream's pages have no room for its new frames"
+
+
+@dataclass(frozen=True)
+class CacheInfo:
+    """A paged cache has a frame for each position of a stream. Any other has one frame, the stream's slot."""
+
+    dtype: str
+    frame: Sequence[int]
+    is_paged: bool
+    # Of a paged cache: how many earlier frames it reads, and how many a stream may get.
+    keep: int | None = None
+    max: int | None = None

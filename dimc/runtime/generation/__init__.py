@@ -1,0 +1,1 @@
+"""Streams, and generating tokens for many of them at once."""

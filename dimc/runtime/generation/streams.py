@@ -1,0 +1,105 @@
+"""`dimc.Streams`."""
+
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+from numbers import Integral
+from typing import Any, Self
+
+from dimc.errors import DimcError
+from dimc.format.caches import PAGE_FRAMES
+from dimc.runtime.caches.pages import Lease
+from dimc.runtime.caches.pools import CachePools, default_budget
+from dimc.runtime.calls.inputs import prepare_arguments
+from dimc.runtime.calls.result import Result
+from dimc.runtime.model import Function
+from dimc.support.cancellation import Turns, raise_if_cancelled
+
+
+def pools_of(function: Function, cache_tokens: int | None) -> CachePools:
+    if not isinstance(function, Function):
+        raise DimcError(f"expected one function of a model, such as model.step, not {function!r}")
+    signature = function._signature
+    if not signature.caches:
+        raise DimcError(f"{signature.name} keeps nothing between calls; export it with caches=")
+    if cache_tokens is not None and (not isinstance(cache_tokens, Integral) or not 0 < cache_tokens <= 2**30):
+        raise DimcError(f"cache_tokens is a whole number from 1 to {2**30}, or None, not {cache_tokens!r}")
+    return CachePools(signature, function._dimc_state.run, int(cache_tokens or default_budget(signature)))
+
+
+class Stream:
+    """What `Streams.open` gives. Its state is freed when it is closed or dropped, or its `with` block ends."""
+
+    def __init__(self, owner: "Streams", lease: Lease) -> None:
+        self._owner = owner
+        self._lease = lease
+        # A finalizer may interrupt a call, so it only leaves word.
+        self._closing = weakref.finalize(self, owner._closed.append, lease)
+
+    @property
+    def position(self) -> int:
+        """How many frames its paged caches have got."""
+        return self._lease.position
+
+    def close(self) -> None:
+        """Free its pages and its slots."""
+        self._closing()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Streams:
+    """Calls a function that was exported with `caches`, on any of the streams that share those.
+
+    `cache_tokens` is the most frames that the paged caches hold for all streams together. By default it is as many as
+    fit in 2 GiB. Memory is taken as the streams need it.
+    """
+
+    def __init__(self, function: Function, *, cache_tokens: int | None = None) -> None:
+        self._pools = pools_of(function, cache_tokens)
+        self._function = function
+        self._closed: deque[Lease] = deque()
+        self._lock = Turns()
+
+    @property
+    def cached_tokens(self) -> int:
+        """The frames of all pages that are in use."""
+        with self._lock:
+            self._release_closed()
+            return self._pools.table.pages.in_use * PAGE_FRAMES
+
+    def open(self) -> Stream:
+        """A stream that has seen nothing yet."""
+        with self._lock:
+            self._release_closed()
+            return Stream(self, self._pools.table.lease())
+
+    def __call__(self, streams: Sequence[Stream], /, **inputs: Any) -> Result:
+        """Row i of the inputs continues `streams[i]`. A call that fails changes no stream."""
+        raise_if_cancelled()
+        signature = self._function._signature
+        arguments = prepare_arguments(signature, inputs)
+        with self._lock:
+            self._release_closed()
+            leases = self._leases(streams)
+            if len(leases) != (rows := arguments[0].shape[0]):
+                raise DimcError(f"{signature.inputs[0].name} has {rows} rows, but there are {len(leases)} streams")
+            return self._function._guarded(partial(self._pools.call, leases), signature, arguments)
+
+    def _leases(self, streams: Sequence[Stream]) -> list[Lease]:
+        if not isinstance(streams, Sequence) or not all(isinstance(each, Stream) for each in streams):
+            raise DimcError("a call takes a list of streams, one for each row; open() makes one")
+        if not all(each._owner is self and each._closing.alive for each in streams):
+            raise DimcError("a stream is closed, or was opened by another dimc.Streams")
+        if len({*streams}) < len(streams):
+            raise DimcError("a stream continues in one row of a call, and this one is in two")
+        return [each._lease for each in streams]
+
+    def _release_closed(self) -> None:
+        while self._closed:
+            self._pools.table.release(self._closed.popleft())

@@ -1,0 +1,92 @@
+"""The fields that completions and chats share, as options of the scheduler."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from dimc.runtime.generation.sampling import OptionError, require_within
+from dimc.serve.generating import SAMPLING_FIELDS, stop_strings
+from dimc.serve.json_fields import field, is_tokens, shown
+from dimc.serve.openai.context import invalid, require_known
+
+_SHARED = ("model", "n", "stream", "stream_options", "stop", "logit_bias", "stop_token_ids", "ignore_eos", "user")
+# OpenAI's are narrower than the scheduler's.
+_RANGES = {"temperature": (0, 2), "frequency_penalty": (-2, 2), "presence_penalty": (-2, 2)}
+_MOST_CHOICES = 128
+_MOST_LISTED_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class DecodingOptions:
+    model: str
+    choices: int  # For each prompt.
+    is_streamed: bool
+    streams_usage: bool
+    ignores_end: bool
+    stop_tokens: Sequence[int]
+    scheduled: Mapping[str, Any]
+
+    def of_choice(self, number: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """With the `defaults` of the checkpoint. A prompt's choices take the seeds from the request's on."""
+        options = {**defaults, **self.scheduled}
+        options["end"] = [*(() if self.ignores_end else defaults["end"]), *self.stop_tokens]
+        if "seed" in options:
+            options["seed"] += number
+        return options
+
+
+def decoding_options(
+    fields: Any, limit: str, default_limit: int | None, own: Collection[str], neutral: Mapping[str, Sequence[object]]
+) -> DecodingOptions:
+    """`limit` is the field for the most tokens. A `neutral` field is supported only where it changes nothing."""
+    model = field(fields, "model", str)
+    require_known(fields, [*_SHARED, *SAMPLING_FIELDS, *own, *neutral])
+    given = {name: value for name, value in fields.items() if value is not None}
+    for name in given.keys() & neutral.keys():
+        if not any(type(given[name]) is type(each) and given[name] == each for each in neutral[name]):
+            allowed = " or ".join(map(shown, [*neutral[name], None]))
+            raise invalid(name, f"this server supports {name} only as {allowed}, not {shown(given[name])}")
+    _check_numbers(given, limit)
+    scheduled = {"temperature": 1} | {name: given[name] for name in SAMPLING_FIELDS if name in given}
+    scheduled |= {
+        "max_new_tokens": given.get(limit, default_limit),
+        "stop": stop_strings(given.get("stop")),
+        "logit_bias": _logit_bias(given.get("logit_bias", {})),
+    }
+    is_streamed = bool(field(given, "stream", bool, optional=True))
+    streaming = field(given, "stream_options", dict, optional=True) or {}
+    if streaming and not is_streamed:
+        raise invalid("stream_options", "stream_options go with stream")
+    require_known(streaming, ["include_usage", "include_obfuscation"])
+    stop_tokens = given.get("stop_token_ids", [])
+    if not is_tokens(stop_tokens) or len(stop_tokens) > _MOST_LISTED_TOKENS:
+        raise invalid("stop_token_ids", f"stop_token_ids is a list of at most {_MOST_LISTED_TOKENS} tokens")
+    return DecodingOptions(
+        model=model,
+        choices=given.get("n", 1),
+        is_streamed=is_streamed,
+        streams_usage=bool(field(streaming, "include_usage", bool, optional=True)),
+        ignores_end=bool(field(given, "ignore_eos", bool, optional=True)),
+        stop_tokens=stop_tokens,
+        scheduled=scheduled,
+    )
+
+
+def _check_numbers(given: Mapping[str, Any], limit: str) -> None:
+    try:
+        for name in given.keys() & _RANGES.keys():
+            require_within(name, given[name], *_RANGES[name])
+        require_within(limit, given.get(limit, 1), 1, kind=Integral)
+        require_within("n", given.get("n", 1), 1, _MOST_CHOICES, Integral)
+        require_within("seed", given.get("seed", 0), -(2**63), 2**64, Integral)
+    except OptionError as error:
+        raise invalid(error.option, str(error)) from None
+
+
+def _logit_bias(given: object) -> dict[int, Any]:
+    is_by_token = isinstance(given, dict) and all(re.fullmatch("[0-9]{1,10}", key) for key in given)
+    if not isinstance(given, dict) or not is_by_token or len(given) > _MOST_LISTED_TOKENS:
+        raise invalid("logit_bias", f"logit_bias maps at most {_MOST_LISTED_TOKENS} numbers of tokens to their biases")
+    return {int(token): bias for token, bias in given.items()}
