@@ -2,6 +2,27 @@
 
 from dimc.frontend import audio, decoder, encoder, init, optim, search, tensor_array
 from dimc.frontend.caches import PagedCache, SlotCache
+from dimc.frontend.compat.backends import (
+    control_flow_ctx,
+    copy_to_device,
+    dim_match_priority_when_needed,
+    get_current_control_flow_ctx,
+    get_default_device,
+    get_default_dim_size_device,
+    get_selected_backend,
+    gradient_checkpoint_scope,
+    init_forward_step_run_ctx,
+    init_train_step_run_ctx,
+    is_executing_eagerly,
+    is_static_traceable,
+    select_backend,
+    select_backend_numpy,
+    select_backend_returnn_layers_tf,
+    select_backend_tf,
+    select_backend_torch,
+    set_default_device,
+    set_default_device_ctx,
+)
 from dimc.frontend.control.loops import cond, while_loop
 from dimc.frontend.control.products import cumprod, reduce_prod
 from dimc.frontend.control.scan import scan
@@ -46,10 +67,18 @@ from dimc.frontend.core.creation import (
     zeros,
     zeros_like,
 )
+from dimc.frontend.core.default_dtypes import (
+    get_default_array_index_dtype,
+    get_default_float_dtype,
+    get_default_int_dtype,
+    is_float_dtype,
+    set_default_float_dtype,
+    set_default_float_dtype_ctx,
+)
 from dimc.frontend.core.dims import Dim, batch_dim, single_step_dim
 from dimc.frontend.core.effects import assert_, print
 from dimc.frontend.core.parameter import Parameter
-from dimc.frontend.core.run_context import get_run_ctx
+from dimc.frontend.core.run_context import Loss, RunCtx, get_run_ctx, get_run_ctx_step
 from dimc.frontend.core.tensor import Tensor
 from dimc.frontend.functional.activations import (
     abs,
@@ -161,6 +190,7 @@ from dimc.frontend.nn.relative_attention import (
 )
 from dimc.frontend.rng.distributions import (
     dropout,
+    dropout_broadcast_default,
     random,
     random_normal,
     random_truncated_normal,
@@ -191,6 +221,7 @@ __all__ = [
     "LayerNorm",
     "LearnedRelativePositionalEncoding",
     "Linear",
+    "Loss",
     "LstmState",
     "Module",
     "ModuleList",
@@ -201,6 +232,7 @@ __all__ = [
     "RotaryEncoding",
     "RotaryPosCausalSelfAttention",
     "RotaryPosSelfAttention",
+    "RunCtx",
     "SelfAttention",
     "SelfAttentionBase",
     "Sequential",
@@ -234,9 +266,11 @@ __all__ = [
     "concat_features",
     "cond",
     "constant",
+    "control_flow_ctx",
     "conv",
     "convert_to_tensor",
     "copy",
+    "copy_to_device",
     "cos",
     "cross_entropy",
     "ctc_greedy_decode",
@@ -245,9 +279,11 @@ __all__ = [
     "cumprod",
     "cumsum",
     "decoder",
+    "dim_match_priority_when_needed",
     "dot",
     "dot_attention",
     "dropout",
+    "dropout_broadcast_default",
     "einsum",
     "elu",
     "encoder",
@@ -264,20 +300,34 @@ __all__ = [
     "gating",
     "gelu",
     "gelu_tanh",
+    "get_current_control_flow_ctx",
+    "get_default_array_index_dtype",
+    "get_default_device",
+    "get_default_dim_size_device",
+    "get_default_float_dtype",
+    "get_default_int_dtype",
     "get_random_state",
     "get_run_ctx",
+    "get_run_ctx_step",
+    "get_selected_backend",
     "gradient",
+    "gradient_checkpoint_scope",
     "gradients",
     "greater",
     "greater_equal",
     "identity",
     "imag",
     "init",
+    "init_forward_step_run_ctx",
+    "init_train_step_run_ctx",
     "interpolate",
     "irfft",
+    "is_executing_eagerly",
     "is_finite",
+    "is_float_dtype",
     "is_infinite",
     "is_neg_infinite",
+    "is_static_traceable",
     "istft",
     "leaky_relu",
     "lerp",
@@ -361,8 +411,17 @@ __all__ = [
     "scatter_logsumexp",
     "search",
     "search_sorted",
+    "select_backend",
+    "select_backend_numpy",
+    "select_backend_returnn_layers_tf",
+    "select_backend_tf",
+    "select_backend_torch",
     "selu",
     "sequence_mask",
+    "set_default_device",
+    "set_default_device_ctx",
+    "set_default_float_dtype",
+    "set_default_float_dtype_ctx",
     "set_random_seed",
     "set_random_state",
     "set_requires_gradient",

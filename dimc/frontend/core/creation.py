@@ -8,6 +8,7 @@ import numpy as np
 import dimc.frontend as rf
 from dimc.errors import DimcError
 from dimc.format.dtypes import COMPLEX, DTYPES, FLOATS, HALVES, INTEGERS, kind_of
+from dimc.frontend.core.default_dtypes import get_default_float_dtype
 from dimc.frontend.core.dims import Dim, as_dim, as_dims
 from dimc.frontend.core.tensor import Operand, Tensor, apply, as_tensor
 from dimc.ir import ops
@@ -53,7 +54,8 @@ def convert_to_tensor(
         raise DimcError(f"expected a tensor or numbers, but got {type(value).__name__}")
     if dtype is None:
         has_own = isinstance(value, np.ndarray | np.generic) and array.dtype.name in DTYPES
-        dtype = array.dtype.name if has_own else {"bool": "bool", "integer": "int32", "float": "float32"}[kind]
+        defaults = {"bool": "bool", "integer": "int32", "float": get_default_float_dtype()}
+        dtype = array.dtype.name if has_own else defaults[kind]
     dtype = dtype_name(dtype)
     if dtype in INTEGERS and not np.all((array >= np.iinfo(dtype).min) & (array <= np.iinfo(dtype).max)):
         raise DimcError(f"{value!r} does not fit in {dtype}")

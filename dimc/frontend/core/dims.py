@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import cast
+from typing import Any, cast
 
 import dimc.frontend as rf
 from dimc.errors import DimcError
 from dimc.format.dtypes import INTEGERS
+from dimc.frontend.compat.dims import CompatibleDim
 from dimc.frontend.core.effects import require
 from dimc.frontend.core.overflow import require_int32, require_no_overflow
 from dimc.frontend.core.tensor import Tensor, apply
@@ -16,7 +17,7 @@ from dimc.ir import dims as algebra
 from dimc.ir import ops
 
 
-class Dim(algebra.DimExpr):
+class Dim(CompatibleDim):
     """A named axis.
 
     `Dim(80)` is static, `Dim()` has one size per call, and `Dim(over=batch)` is ragged, with one length per entry of
@@ -30,15 +31,28 @@ class Dim(algebra.DimExpr):
         name: str | None = None,
         over: Dim | Sequence[Dim] = (),
         max: int | None = None,
+        **compatible: Any,
     ) -> None:
-        if not isinstance(dimension, Tensor):
-            super().__init__(dimension, name=name, over=over, max=max)
-            return
-        if dimension.dtype not in INTEGERS or over:
-            raise DimcError(f"Dim(lengths) takes an integer tensor and no over=; it got {dimension.type}")
-        super().__init__(name=name, over=dimension.dims, max=max)
-        require_int32(dimension, f"a length of {self}")
-        bind(self, rf.cast(rf.clip_by_value(dimension, 0, 2**31 - 1), "int32"))
+        description = compatible.pop("description", None)
+        lengths = compatible.pop("dyn_size_ext", None)
+        if isinstance(dimension, Tensor):
+            if over:
+                raise DimcError(f"Dim(lengths) takes an integer tensor and no over=; it got {dimension.type}")
+            lengths = dimension
+        if isinstance(dimension, Tensor) or lengths is not None:
+            self._take_lengths(lengths, name or description or lengths.name, max)
+        else:
+            super().__init__(dimension, name=name or description, over=over, max=max)
+        self._annotate(**compatible)
+
+    def _take_lengths(self, lengths: Tensor, name: str | None, max: int | None) -> None:
+        """A template only says which dims they will range over."""
+        if lengths.dtype not in INTEGERS:
+            raise DimcError(f"Dim(lengths) takes an integer tensor and no over=; it got {lengths.type}")
+        super().__init__(name=name, over=lengths.dims, max=max)
+        if not lengths.is_template:
+            require_int32(lengths, f"a length of {self}")
+            bind(self, rf.cast(rf.clip_by_value(lengths, 0, 2**31 - 1), "int32"))
 
     def get_size_tensor(self, *, device: str | None = None) -> Tensor:
         """The lengths: int32, with the dims that they range over."""

@@ -10,6 +10,7 @@ import dimc.frontend as rf
 from dimc.errors import DimcError
 from dimc.format.dtypes import Array, numpy_dtype
 from dimc.frontend.core.creation import convert_to_tensor, dtype_name, full
+from dimc.frontend.core.default_dtypes import get_default_float_dtype
 from dimc.frontend.core.dims import Dim, as_dims
 from dimc.frontend.core.tensor import Operand, Tensor
 from dimc.frontend.core.trace import Trace, current_trace
@@ -53,7 +54,8 @@ class Parameter(Tensor):
         dims = as_dims(dims, "a Parameter")
         if any(dim.is_dynamic() for dim in dims):
             raise DimcError(f"a Parameter's dims are static, unlike {show(dims)}")
-        super().__init__(None, dims, dtype_name(dtype or ("int32" if sparse_dim else "float32")), sparse_dim=sparse_dim)
+        dtype = dtype_name(dtype or ("int32" if sparse_dim else get_default_float_dtype()))
+        super().__init__(None, dims, dtype, sparse_dim=sparse_dim)
         self.initial = initial if raw_tensor is None else raw_tensor
         self.trainable = trainable
         self.auxiliary = auxiliary
@@ -79,7 +81,17 @@ class Parameter(Tensor):
     def raw_tensor(self) -> Array | None:
         trace = current_trace()
         known = trace.arrays.get(self.value_in(trace)) if trace.is_active else None
+        if not known:
+            trace.raw_reads.note(None, is_condition=False)
         return known.aligned(self.dims) if known else None
+
+    @raw_tensor.setter
+    def raw_tensor(self, array: object) -> None:
+        raise DimcError("raw_tensor cannot be assigned; set a parameter through its `initial`, or with assign()")
+
+    @property
+    def is_template(self) -> bool:
+        return False
 
     def value_in(self, trace: Trace) -> Value:
         if not trace.is_active:

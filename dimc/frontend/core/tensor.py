@@ -11,7 +11,9 @@ import numpy as np
 import dimc.frontend as rf
 from dimc.errors import DimcError
 from dimc.format.dtypes import COMPLEX, Array, from_stored
-from dimc.frontend.core.trace import Trace, current_trace
+from dimc.frontend.compat.refusals import LOOPS
+from dimc.frontend.compat.tensors import CompatibleTensor
+from dimc.frontend.core.trace import Trace, current_trace, user_location
 from dimc.ir import dims as algebra
 from dimc.ir import ops
 from dimc.ir.dims import as_dims, show
@@ -46,7 +48,7 @@ def _exclusive_or(a: Tensor, b: Operand) -> Tensor:
     return rf.compare(a, "!=", b)
 
 
-class Tensor:
+class Tensor(CompatibleTensor):
     """A value in a traced function. Its axes are dims; their order matters only for a function's outputs."""
 
     __array_ufunc__ = None  # NumPy scalars then leave `2 * tensor` to us.
@@ -65,11 +67,14 @@ class Tensor:
         *,
         sparse_dim: Dim | None = None,
         feature_dim: Dim | None = None,
+        **compatible: Any,
     ) -> None:
         """A template: dims and a dtype, with no value."""
-        self.type = TensorType(as_dims(dims, "dims"), dtype)
+        self.name = name
+        self.type = TensorType(as_dims(compatible.pop("dim_tags", dims), "dims"), dtype)
         self.sparse_dim = sparse_dim
         self.feature_dim = feature_dim
+        self._annotate(**compatible)
 
     @staticmethod
     def holding(value: Value, trace: Trace, type: TensorType | None = None) -> Tensor:
@@ -94,6 +99,10 @@ class Tensor:
         return self.type.dtype
 
     @property
+    def is_template(self) -> bool:
+        return self._value is None
+
+    @property
     def feature_dim(self) -> Dim | None:
         return self._feature_dim
 
@@ -108,7 +117,16 @@ class Tensor:
         known = self._trace.arrays.get(self._value) if self._trace and self._value else None
         if known and self.dtype in COMPLEX:
             return from_stored(np.array(known.aligned(stored_dims(self)), order="C"), self.dtype)
+        if self._trace and not known:
+            self._trace.raw_reads.note(user_location(), is_condition=self.dtype == "bool" and not self.dims)
         return known.aligned(self.dims) if known else None
+
+    @raw_tensor.setter
+    def raw_tensor(self, array: object) -> None:
+        raise DimcError(
+            "raw_tensor cannot be assigned. Make a constant with rf.convert_to_tensor(array, dims=...), give a tensor "
+            "other dims with rf.replace_dim, and set a parameter through its `initial` or with assign()"
+        )
 
     def remaining_dims(self, remove: Dim | Sequence[Dim] | None = None) -> list[Dim]:
         """The dims other than `remove`, in their order."""
@@ -162,8 +180,7 @@ class Tensor:
     def _refuse_python_value(self, *args: object, **kwargs: object) -> NoReturn:
         raise DimcError(
             f"Python cannot branch on or convert the tensor {self.type}: it has no value until the function runs. "
-            "For `if`, write rf.where(condition, a, b) or rf.cond(condition, true_fn, false_fn); "
-            "for `while`, rf.while_loop(cond, body, initial) or rf.scan"
+            f"For `if`, write rf.where(condition, a, b) or rf.cond(condition, true_fn, false_fn). {LOOPS}"
         )
 
     def __getitem__(self, key: object) -> NoReturn:

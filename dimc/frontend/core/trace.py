@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from dimc.errors import is_ours
+from dimc.frontend.compat.refusals import RawReads
 from dimc.ir.builder import Builder, Scope
 from dimc.ir.evaluate import Evaluator
 from dimc.ir.graph import Location, Op, Value
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from dimc.frontend.caches import StreamRows
     from dimc.frontend.core.dims import Dim
     from dimc.frontend.core.parameter import Parameter
+    from dimc.frontend.core.run_context import RunCtx
     from dimc.frontend.core.tensor import Tensor
 
 _active: ContextVar[Trace | None] = ContextVar("dimc_trace", default=None)
@@ -31,7 +33,8 @@ class Trace(Builder):
         """`precision` is the type to which the float32 operands of contractions are rounded."""
         super().__init__()
         self.precision = precision
-        self.is_training = False
+        self.run_ctx: RunCtx | None = None
+        self.raw_reads = RawReads()
         self.parameter_names = parameter_names
         self.evaluator = evaluator
         self.arrays: dict[Value, Named] = evaluator.known if evaluator else {}
@@ -87,7 +90,7 @@ class Trace(Builder):
         for check in filter(None, map(self.overflowing.get, operands)):
             check()
         if not self._keeps_locations:
-            self.location = self.fixed_location or _user_location()
+            self.location = self.fixed_location or user_location()
         value = super().emit(op, *operands)
         home = self._homes[value]
         if self.evaluator and value not in self.arrays and home not in self._idle:
@@ -117,7 +120,7 @@ def current_trace() -> Trace:
     return _active.get() or Trace({}, Evaluator({}))
 
 
-def _user_location() -> Location | None:
+def user_location() -> Location | None:
     frame = inspect.currentframe()
     while frame and (is_ours(frame.f_code.co_filename) or frame.f_code.co_filename == contextlib.__file__):
         frame = frame.f_back

@@ -16,6 +16,7 @@ from dimc.frontend.core.creation import convert_to_tensor, copy, range_over_dim
 from dimc.frontend.core.dims import Dim, bind, over
 from dimc.frontend.core.effects import assert_
 from dimc.frontend.core.ragged import zero_padding
+from dimc.frontend.core.run_context import RunCtx
 from dimc.frontend.core.tensor import Tensor, apply, as_tensor, stored_dims
 from dimc.frontend.core.trace import Trace
 from dimc.frontend.exports.declaration import Export, ragged_dims
@@ -35,14 +36,15 @@ class Traced:
 def trace_function(export: Export, trace: Trace, arguments: Sequence[Array] = ()) -> Traced:
     """Run the export under `trace`. If that evaluates, it needs the `arguments`: the inputs, then the lengths."""
     with trace.activate(), blame_user_code(str(export.location) if export.location else None):
-        trace.is_training = export.train
+        trace.run_ctx = RunCtx(stage="train_step" if export.train else "forward_step", train_flag=export.train)
         trace.location = export.location
         trace.fixed_location = export.location
         inputs = _enter(export, trace, iter(arguments))
         trace.fixed_location = None
-        returned = export.function(**inputs)
+        with trace.raw_reads.explaining():
+            returned = export.function(**inputs)
         trace.fixed_location = export.location
-        outputs = _outputs(returned)
+        outputs = _outputs(trace.run_ctx.outputs or None if returned is None else returned)
         lengths = [dim.get_size_tensor() for dim in ragged_dims([output.dims for output in outputs.values()])]
         of_caches = trace.streams.results() if trace.streams else []
         padded = [zero_padding(tensor, tensor.dims) for tensor in (*outputs.values(), *of_caches, *lengths)]

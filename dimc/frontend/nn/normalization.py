@@ -125,7 +125,7 @@ class BatchNorm(Module):
         x = widened(as_float(source))
         others = source.remaining_dims(self.in_dim)
         running = [each for each in (self.running_mean, self.running_variance) if each is not None]
-        if running and not get_run_ctx().train_flag:
+        if running and not get_run_ctx().is_train_flag_enabled(func=BatchNorm.__call__):
             mean, variance = map(widened, running)
         else:
             mean, variance = moments(x, others, use_mask=self.use_mask is not False)

@@ -8,6 +8,7 @@ from dimc.errors import DimcError
 from dimc.format.dtypes import FLOATS, INTEGERS, float_info
 from dimc.frontend.core.arithmetic import broadcasting, clip_by_value, maximum, where
 from dimc.frontend.core.creation import as_float, cast, convert_to_tensor, dtype_name, full, widened
+from dimc.frontend.core.default_dtypes import get_default_float_dtype
 from dimc.frontend.core.dims import Dim, as_dims
 from dimc.frontend.core.index_arithmetic import positions
 from dimc.frontend.core.parameter import Parameter
@@ -50,7 +51,9 @@ def random(
     """
     dims = as_dims(dims, "dims")
     example = like if out is None else out
-    dtype = dtype_name(dtype or ("int32" if sparse_dim else "float32" if example is None else example.dtype))
+    dtype = dtype_name(
+        dtype or ("int32" if sparse_dim else get_default_float_dtype() if example is None else example.dtype)
+    )
     if bound is not None:
         minval = -convert_to_tensor(bound, dtype=dtype)
         maxval = bound
@@ -161,9 +164,11 @@ def dropout(source: Tensor, drop_prob: Operand, *, axis: Axes | bool | None = No
     source.type.require(dims, "dropout")
     if not isinstance(drop_prob, Tensor) and not 0 <= drop_prob < 1:  # type: ignore[operator]
         raise DimcError(f"drop_prob lies in [0, 1), unlike {drop_prob}")
-    if not (on_forward or get_run_ctx().train_flag) or (not isinstance(drop_prob, Tensor) and drop_prob == 0):
+    is_on = on_forward or get_run_ctx().is_train_flag_enabled(func=dropout)
+    if not is_on or (not isinstance(drop_prob, Tensor) and drop_prob == 0):
         return source
-    kept = where(random_uniform(dims) < drop_prob, 0, widened(source) / (1 - convert_to_tensor(drop_prob)))
+    probability = drop_prob if isinstance(drop_prob, Tensor) else convert_to_tensor(drop_prob, dtype="float32")
+    kept = where(random_uniform(dims, dtype="float32") < drop_prob, 0, widened(source) / (1 - probability))
     return cast(kept, as_float(source).dtype).copy_transpose(source.dims).labelled_like(source)
 
 
@@ -171,7 +176,7 @@ def dropout(source: Tensor, drop_prob: Operand, *, axis: Axes | bool | None = No
 def sample_with_temperature(logits: Tensor, *, axis: Dim, temperature: Operand = 1.0) -> Tensor:
     """An index along `axis`, drawn from `softmax(logits / temperature)`. A temperature of 0 gives the argmax."""
     if isinstance(temperature, Tensor) or temperature != 0:
-        fraction = random_uniform(with_outer_dims(as_tensor(logits).dims), minval=_LEAST_FRACTION)
+        fraction = random_uniform(with_outer_dims(as_tensor(logits).dims), dtype="float32", minval=_LEAST_FRACTION)
         logits = _with_gumbel_noise(logits, fraction, temperature)
     return reduce_argmax(logits, axis=axis)
 
@@ -185,3 +190,8 @@ def sample_by_seed(logits: Tensor, axis: Dim, temperature: Operand, seed: int | 
 
 def _with_gumbel_noise(logits: Tensor, fraction: Tensor, temperature: Operand) -> Tensor:
     return widened(logits) - temperature * log(-log(fraction))
+
+
+def dropout_broadcast_default() -> bool:
+    """True: the layers' dropout makes one choice for each feature, and shares it along the other dims."""
+    return True

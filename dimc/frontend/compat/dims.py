@@ -1,0 +1,155 @@
+"""The members that RETURNN's `Dim` has beyond dimc's. None of them changes what a dim is equal to."""
+
+from __future__ import annotations
+
+import enum
+from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakKeyDictionary
+
+import dimc.frontend as rf
+from dimc.errors import DimcError
+from dimc.frontend.compat.refusals import LOOPS, refused
+from dimc.ir.dims import DimExpr
+
+if TYPE_CHECKING:
+    from dimc.frontend.core.dims import Dim
+    from dimc.frontend.core.tensor import Tensor
+
+TWICE = "no tensor holds a dim twice: give one of the two its own Dim, and move tensors to it with rf.replace_dim"
+
+
+class DimKind(enum.Enum):
+    """What a dim is used for. No result depends on it."""
+
+    Unspecified = None
+    Batch = "batch"
+    Spatial = "spatial"
+    Time = "spatial"
+    Feature = "feature"
+
+
+# They are kept beside the dims, so that dims stay immutable and equal ones share them.
+_KINDS: WeakKeyDictionary[DimExpr, DimKind] = WeakKeyDictionary()
+_VOCABS: WeakKeyDictionary[DimExpr, Any] = WeakKeyDictionary()
+
+
+class CompatibleDim(DimExpr):
+    Types = DimKind
+
+    def _annotate(
+        self,
+        *,
+        kind: DimKind | None = None,
+        vocab: Any = None,
+        capacity: int | None = None,
+        bounded_by: Dim | None = None,
+        auto_generated: bool = False,
+        **unknown: Any,
+    ) -> None:
+        if unknown:
+            raise DimcError(f"Dim takes no {', '.join(unknown)}=")
+        if kind is not None:
+            _KINDS[self] = kind
+        if vocab is not None:
+            _VOCABS[self] = vocab
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "vocab":
+            _VOCABS.pop(self, None)  # Else the entry would live only as long as the equal dim that made it.
+            _VOCABS[self] = value
+        elif name == "dyn_size_ext":
+            raise DimcError("a Dim is immutable; make one with these lengths as rf.Dim(lengths)")
+        else:
+            super().__setattr__(name, value)
+
+    @property
+    def vocab(self) -> Any:
+        return _VOCABS.get(self)
+
+    @property
+    def kind(self) -> DimKind | None:
+        return DimKind.Batch if self == rf.batch_dim else _KINDS.get(self)
+
+    @property
+    def description(self) -> str:
+        return self.name
+
+    @property
+    def capacity(self) -> int | None:
+        return self.dimension if self.is_static() else self.max
+
+    @property
+    def dyn_size_ext(self) -> Tensor | None:
+        return None if self.is_static() else self.get_dyn_size_ext_for_device()
+
+    def get_dyn_size_ext_for_device(self, device: str | None = None) -> Tensor:
+        """`get_size_tensor()`."""
+        return cast("Dim", self).get_size_tensor()
+
+    def get_size_tensor_or_int(self, *, device: str | None = None) -> int | Tensor:
+        """The size of a static dim, and the lengths of any other."""
+        return self.size if self.is_static() else self.get_dyn_size_ext_for_device()
+
+    def get_dim_value(self) -> int:
+        """The size of a static dim."""
+        if self.is_dynamic():
+            raise DimcError(
+                f"dim {self} has no size until the function runs; get_dim_value_tensor() gives it as a tensor. {LOOPS}"
+            )
+        return self.size
+
+    def short_repr(self) -> str:
+        """The name, with the size of a static dim."""
+        return str(self)
+
+    def need_masking(self) -> bool:
+        """Whether the dim is ragged."""
+        return bool(self.over)
+
+    def is_dynamic_seq_length(self) -> bool:
+        """Whether the dim is ragged."""
+        return bool(self.over)
+
+    def is_batch_dim(self) -> bool:
+        """Whether this is `batch_dim`, or was made with that kind."""
+        return self.kind is DimKind.Batch
+
+    def is_spatial_dim(self) -> bool:
+        """Whether the dim was made with that kind."""
+        return self.kind is DimKind.Spatial
+
+    def is_feature_dim(self) -> bool:
+        """Whether the dim was made with that kind."""
+        return self.kind is DimKind.Feature
+
+    def copy(
+        self, same_as_self: bool = True, description: str | None = None, *, match_priority: int | None = None
+    ) -> Dim:
+        """This dim, or without `same_as_self` a new one of the same lengths."""
+        if match_priority:
+            raise DimcError(f"there is no match_priority, since {TWICE}")
+        if same_as_self:
+            return cast("Dim", self)
+        return rf.Dim(self.get_size_tensor_or_int(), name=description or self.name)
+
+    def div_left(self, other: Dim | int) -> Dim:
+        """`self // other`, which must leave no remainder if both are static."""
+        quotient = self // other
+        divisor = other.size if isinstance(other, DimExpr) else other
+        if self.is_static() and self.size % divisor:
+            raise DimcError(f"dim {self} is not a multiple of {other}; // rounds down, and ceildiv_right up")
+        return cast("Dim", quotient)
+
+    def ceildiv_left(self, other: Dim | int) -> Dim:
+        """`ceildiv_right`."""
+        return cast("Dim", self.ceildiv_right(other))
+
+    def sub_left(self, other: Dim | int) -> Dim:
+        """`self - other`."""
+        return cast("Dim", self - other)
+
+    div_right = div_left
+    sub_right = sub_left
+
+    dyn_size = refused("Dim.dyn_size", "get_size_tensor() gives the lengths as a tensor")
+    declare_same_as = refused("Dim.declare_same_as", "move the tensor to the other dim with rf.replace_dim")

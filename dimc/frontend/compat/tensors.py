@@ -1,0 +1,258 @@
+"""The members that RETURNN's `Tensor` has beyond dimc's. An axis number is a position in `dims`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import dimc.frontend as rf
+from dimc.errors import DimcError
+from dimc.frontend.compat.refusals import refused
+from dimc.ir.dims import DimExpr, as_dims, show
+
+if TYPE_CHECKING:
+    from dimc.frontend.core.dims import Dim
+    from dimc.frontend.core.tensor import Operand, Tensor
+
+
+class CompatibleTensor:
+    name: str | None = None
+    device: str | None = None
+
+    @property
+    def _tensor(self) -> Tensor:
+        return cast("Tensor", self)
+
+    def _annotate(
+        self,
+        *,
+        feature_dim_axis: int | None = None,
+        vocab: Any = None,
+        raw_tensor: Any = None,
+        version: int | None = None,
+        available_for_inference: bool = True,
+        **unknown: Any,
+    ) -> None:
+        tensor = self._tensor
+        if unknown:
+            raise DimcError(f"Tensor takes no {', '.join(unknown)}=; it is described by dims= and dtype=")
+        if raw_tensor is not None:
+            constant = rf.convert_to_tensor(raw_tensor, dims=tensor.dims, dtype=tensor.dtype)
+            vars(self).update(vars(constant.labelled_like(tensor)))
+        if feature_dim_axis is not None:
+            self.feature_dim_axis = feature_dim_axis
+        if vocab is not None:
+            if not tensor.sparse_dim:
+                raise DimcError("vocab= belongs to a tensor's sparse dim, so it needs sparse_dim=")
+            setattr(tensor.sparse_dim, "vocab", vocab)  # noqa: B010
+
+    @property
+    def dim_tags(self) -> tuple[Dim, ...]:
+        return self._tensor.dims
+
+    @property
+    def batch_ndim(self) -> int:
+        return len(self.dim_tags)
+
+    @property
+    def batch_shape(self) -> tuple[int | None, ...]:
+        return tuple(dim.dimension for dim in self.dim_tags)
+
+    @property
+    def sparse(self) -> bool:
+        return self._tensor.sparse_dim is not None
+
+    @property
+    def feature_dim_or_sparse_dim(self) -> Dim | None:
+        return self._tensor.sparse_dim or self._tensor.feature_dim
+
+    @property
+    def dim(self) -> int | None:
+        dim = self.feature_dim_or_sparse_dim
+        return dim.dimension if dim else None
+
+    @property
+    def vocab(self) -> Any:
+        dim = self.feature_dim_or_sparse_dim
+        return dim.vocab if dim else None
+
+    @property
+    def feature_dim_axis(self) -> int | None:
+        dim = self._tensor.feature_dim
+        return self.dim_tags.index(dim) if dim else None
+
+    @feature_dim_axis.setter
+    def feature_dim_axis(self, axis: int | None) -> None:
+        self._tensor.feature_dim = None if axis is None else self.get_dim_tag(axis)
+
+    @property
+    def batch_dim_axis(self) -> int | None:
+        """A model need not use `batch_dim`: any dynamic dim that another is ragged over will do."""
+        dims = self.dim_tags
+        declared = [dim for dim in dims if dim.is_batch_dim()]
+        outer = [dim for dim in dims if dim.is_dynamic() and not dim.over and any(dim in each.over for each in dims)]
+        return next(map(dims.index, declared or outer), None)
+
+    @property
+    def time_dim_axis(self) -> int | None:
+        """The first dynamic dim besides the batch, or failing that the first of the spatial kind."""
+        axes = [axis for axis in range(self.batch_ndim) if axis != self.batch_dim_axis]
+        dynamic = [axis for axis in axes if self.dim_tags[axis].is_dynamic()]
+        spatial = [axis for axis in axes if self.dim_tags[axis].is_spatial_dim()]
+        return next(iter(dynamic or spatial), None)
+
+    def have_batch_axis(self) -> bool:
+        """Whether there is a batch dim."""
+        return self.batch_dim_axis is not None
+
+    def have_time_axis(self) -> bool:
+        """Whether there is a time dim."""
+        return self.time_dim_axis is not None
+
+    def have_feature_axis(self) -> bool:
+        """Whether there is a feature dim."""
+        return self.feature_dim_axis is not None
+
+    def get_dim_tag(self, axis: int) -> Dim:
+        """The dim at a position."""
+        if not isinstance(axis, int) or not -self.batch_ndim <= axis < self.batch_ndim:
+            raise DimcError(f"{self._tensor.type} has no axis {axis!r}")
+        return self.dim_tags[axis]
+
+    def get_dim(self, axis: int) -> int | Tensor:
+        """The size of the axis at a position."""
+        return self.get_dim_tag(axis).get_dim_value_tensor()
+
+    def get_batch_dim_tag(self) -> Dim:
+        """The batch dim."""
+        return self._dim_at(self.batch_dim_axis, "batch")
+
+    def get_time_dim_tag(self) -> Dim:
+        """The first dynamic dim besides the batch."""
+        return self._dim_at(self.time_dim_axis, "time")
+
+    def _dim_at(self, axis: int | None, role: str) -> Dim:
+        if axis is None:
+            raise DimcError(f"{self._tensor.type} has no {role} dim")
+        return self.dim_tags[axis]
+
+    def get_dyn_size_tags(self) -> list[Dim]:
+        """The ragged dims."""
+        return [dim for dim in self.dim_tags if dim.over]
+
+    def get_dim_tag_from_description(self, axis: Dim | int | str) -> Dim:
+        """The dim that is given as itself, by its position, or as "B", "T" or "F"."""
+        if isinstance(axis, DimExpr):
+            self._tensor.type.require([axis], "the axis")
+            return axis
+        if isinstance(axis, int):
+            return self.get_dim_tag(axis)
+        roles = {"batch": self.batch_dim_axis, "time": self.time_dim_axis, "feature": self.feature_dim_axis}
+        for role, position in roles.items():
+            if str(axis).lower() in (role, role[0]):
+                return self._dim_at(position, role)
+        raise DimcError(f'an axis is a Dim, a position, "B", "T" or "F", not {axis!r}')
+
+    def get_axis_from_description(self, axis: Dim | int | str, allow_int: bool = True) -> int:
+        """The position of a dim."""
+        return self.dim_tags.index(self.get_dim_tag_from_description(axis))
+
+    def get_axes_from_description(self, axes: Any, allow_int: bool = True) -> list[int]:
+        """The positions of one dim or several."""
+        return [self.get_axis_from_description(each) for each in (axes if isinstance(axes, list | tuple) else [axes])]
+
+    def verify_out_shape(self, out_shape: Collection[Dim], allow_missing_implicit_dims: bool = False) -> None:
+        """Refuse other dims than these. They may include the sparse dim, and those that lengths range over."""
+        expected = as_dims(out_shape, "verify_out_shape")
+        implicit = {self._tensor.sparse_dim, *(outer for dim in self.dim_tags for outer in dim.over)}
+        if not self._tensor.dims_set <= set(expected) <= self._tensor.dims_set | implicit:
+            raise DimcError(f"{self._tensor.type} does not have the dims {show(sorted(expected, key=str))}")
+
+    def num_elements(self) -> int | Tensor:
+        """The number of elements, padding left out."""
+        return rf.num_elements_of_shape(self.dim_tags)
+
+    def get_sequence_mask_tensor(self, axis: int) -> Tensor:
+        """`get_mask()` of the dim at a position."""
+        return self.get_dim_tag(axis).get_mask()
+
+    def copy(self, name: str | None = None) -> Tensor:
+        """`rf.copy`. Of a template, another template."""
+        return self._tensor.copy_template(name) if self._tensor.is_template else rf.copy(self._tensor)
+
+    def copy_masked(self, mask_value: Operand, *, dims: Sequence[Dim | int] | None = None) -> Tensor:
+        """The tensor with `mask_value` in the padding of `dims`, by default of all."""
+        masked = self._tensor
+        for dim in self.dim_tags if dims is None else map(self.get_dim_tag_from_description, dims):
+            if dim.over and masked.dims_set.issuperset(dim.over):
+                masked = rf.where(dim.get_mask(), masked, mask_value)
+        return masked.copy_transpose(self.dim_tags).labelled_like(self._tensor)
+
+    def copy_compatible_to_dims(self, dims: Sequence[Dim], *, unbroadcast: bool = False) -> Tensor:
+        """`rf.broadcast`."""
+        return rf.broadcast(self._tensor, dims)
+
+    def copy_compatible_to(self, target_data: Tensor, **checks: bool) -> Tensor:
+        """`rf.broadcast` to the dims of another tensor."""
+        return rf.broadcast(self._tensor, target_data.dims)
+
+    def copy_move_axis(self, old_axis: int, new_axis: int) -> Tensor:
+        """The same tensor with one dim at another position."""
+        moved = self.get_dim_tag(old_axis)
+        dims = self._tensor.remaining_dims(moved)
+        dims.insert(self.get_axis_from_description(new_axis), moved)
+        return self._tensor.copy_transpose(dims)
+
+    def copy_swap_axes(self, axis1: int, axis2: int) -> Tensor:
+        """The same tensor with two dims in each other's positions."""
+        first = self.get_dim_tag(axis1)
+        second = self.get_dim_tag(axis2)
+        return self._tensor.copy_transpose([{first: second, second: first}.get(dim, dim) for dim in self.dim_tags])
+
+    def copy_with_feature_last(self) -> Tensor:
+        """The same tensor with its feature dim last."""
+        return self.copy_move_axis(self.get_axis_from_description("F"), -1)
+
+    def copy_as_batch_major(self) -> Tensor:
+        """The same tensor with its batch dim first."""
+        return self.copy_move_axis(self.get_axis_from_description("B"), 0)
+
+    def copy_as_time_major(self) -> Tensor:
+        """The same tensor with its time dim first."""
+        return self.copy_move_axis(self.get_axis_from_description("T"), 0)
+
+    def copy_template_new_dim_tags(self, new_dim_tags: Sequence[Dim], name: str | None = None) -> Tensor:
+        """A template with other dims."""
+        renamed = dict(zip(self.dim_tags, new_dim_tags, strict=False))
+        return rf.Tensor(name, new_dim_tags, self._tensor.dtype).labelled_like(self._tensor, renamed)
+
+    def copy_template_replace_dim_tag(self, axis: int, new_dim_tag: Dim, name: str | None = None) -> Tensor:
+        """A template with another dim at one position."""
+        old = self.get_dim_tag(axis)
+        return self.copy_template_new_dim_tags([new_dim_tag if dim == old else dim for dim in self.dim_tags], name)
+
+    def copy_template_excluding_axis(self, exclude_axis: int, name: str | None = None) -> Tensor:
+        """A template without the dim at one position."""
+        dims = self._tensor.remaining_dims(self.get_dim_tag(exclude_axis))
+        return rf.Tensor(name, dims, self._tensor.dtype).labelled_like(self._tensor)
+
+    def mark_as_loss(self, name: str, **options: Any) -> None:
+        """`RunCtx.mark_as_loss` of this tensor."""
+        rf.get_run_ctx().mark_as_loss(self._tensor, name, **options)
+
+    def mark_as_output(self, name: str, *, shape: Sequence[Dim] | None = None) -> None:
+        """`RunCtx.mark_as_output` of this tensor."""
+        rf.get_run_ctx().mark_as_output(self._tensor, name, dims=shape)
+
+    def mark_as_default_output(self, *, shape: Sequence[Dim] | None = None) -> None:
+        """`mark_as_output` under the name "output"."""
+        self.mark_as_output("output", shape=shape)
+
+    placeholder = refused("Tensor.placeholder", "compute on the tensor itself")
+    reset = refused("Tensor.reset", "copy_template() gives a tensor without the value")
+    copy_compatible_to_dims_raw = refused(
+        "Tensor.copy_compatible_to_dims_raw", "operands line up by dim, and copy_transpose orders an output"
+    )
+    get_sequence_lengths = refused("Tensor.get_sequence_lengths", "a dim's get_size_tensor() gives its lengths")
+    get_sequence_mask = refused("Tensor.get_sequence_mask", "a dim's get_mask() gives its mask")
+    get_sequence_mask_broadcast = refused("Tensor.get_sequence_mask_broadcast", "a dim's get_mask() gives its mask")
