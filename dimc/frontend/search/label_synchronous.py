@@ -1,4 +1,4 @@
-"""Decoding: greedy, by sampling, and by beam search.
+"""Decoding a label at a time: greedy, by sampling, and by beam search.
 
 Each takes `step(tokens, state) -> (logits, state)`, which gets each row's latest token, at first `first`. The classes
 are the sparse dim of `first`. A row ends with the token `end`, or any of several, or after `max_steps` tokens. The
@@ -8,6 +8,7 @@ returns, last, the state after each row's final step. That step has not yet seen
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -24,7 +25,7 @@ from dimc.frontend.core.dims import Dim, as_dim
 from dimc.frontend.core.index_arithmetic import positions, read
 from dimc.frontend.core.tensor import Tensor, apply, as_tensor
 from dimc.frontend.functional.indexing import gather, gathered_dim
-from dimc.frontend.functional.reductions import reduce_any, reduce_argmax, reduce_logsumexp, softmax
+from dimc.frontend.functional.reductions import log_softmax, reduce_any, reduce_argmax, reduce_logsumexp, softmax
 from dimc.frontend.functional.shape import expand_dims, set_sparse_dim
 from dimc.frontend.functional.sorting import nucleus_mask, top_k_mask
 from dimc.frontend.functional.sorting import top_k as best
@@ -33,8 +34,6 @@ from dimc.frontend.rng.distributions import sample_by_seed, sample_with_temperat
 from dimc.frontend.rng.nucleus import nucleus_bias
 from dimc.frontend.tensor_array import cum_concat_step
 from dimc.ir import ops
-
-__all__ = ["beam_search", "gather_state", "greedy", "sample"]
 
 Step = Callable[[Tensor, Any], tuple[Tensor, Any]]
 End = int | Sequence[int] | None
@@ -51,7 +50,7 @@ def greedy(
     return_state: bool = False,
 ) -> tuple[Any, ...]:
     """The most likely token in each step, and the dim of those steps."""
-    vocab = _vocab(first)
+    vocab = classes_of(first)
 
     def advance(now: State, logits: Tensor, state: Any) -> State:
         return _extended(now, reduce_argmax(logits, axis=vocab), state, end, max_steps)
@@ -80,7 +79,7 @@ def sample(
 
     With a `seed`, which may be one for each row, a row's draws depend neither on the batch nor on earlier calls.
     """
-    vocab = _vocab(first)
+    vocab = classes_of(first)
 
     def noisy_step(token: Tensor, counted: tuple[Any, Any]) -> tuple[Tensor, Any]:
         draw, state = counted
@@ -136,20 +135,72 @@ def beam_search(
     A score is the log-probability over `length ** length_exponent`, where the length counts `end`. A place in the beam
     that no hypothesis fills has the score -inf. `step` gets its tokens and every tensor of its state with `beam`.
     """
-    vocab = _vocab(first)
+    return _beam_search(step, _likeliest, first, state, end, max_steps, beam, length_exponent, keep_end, return_state)
 
+
+def shallow_fusion(
+    step: Step,
+    *,
+    first: Tensor,
+    state: Any,
+    lm_step: Step,
+    lm_state: Any,
+    lm_scale: float | Tensor,
+    end: End,
+    max_steps: int | Tensor,
+    beam: Dim,
+    length_exponent: float = 0.0,
+    keep_end: bool = False,
+) -> tuple[Any, ...]:
+    """`beam_search` in which a token's log-probability gets `lm_scale` times that of a language model added.
+
+    The language model has the same classes, and gets the same tokens.
+    """
+    vocab = classes_of(first)
+
+    def fused_step(token: Tensor, states: tuple[Any, Any]) -> tuple[Tensor, tuple[Any, Any]]:
+        logits, own = step(token, states[0])
+        lm_logits, of_lm = lm_step(token, states[1])
+        with broadcasting():
+            log_probs, lm_log_probs = (log_softmax(cast(each, "float32"), axis=vocab) for each in (logits, lm_logits))
+            return log_probs + weighted(lm_log_probs, lm_scale), (own, of_lm)
+
+    return _beam_search(fused_step, _best, first, (state, lm_state), end, max_steps, beam, length_exponent, keep_end)
+
+
+@broadcasting()
+def weighted(log_probs: Tensor, scale: float | Tensor) -> Tensor:
+    """At the scale 0, a model rules nothing out."""
+    return where(convert_to_tensor(scale) == 0, 0.0, log_probs * scale)
+
+
+def with_rows(leaf: Any, rows: Sequence[Dim]) -> Any:
+    """The rows come first, so that a hypothesis's features lie together."""
+    if not isinstance(leaf, Tensor):
+        return leaf
+    expanded = expand_dims(leaf, [dim for dim in rows if dim not in leaf.dims])
+    return expanded.copy_transpose([*rows, *expanded.remaining_dims(rows)])
+
+
+def _beam_search(
+    step: Step,
+    candidates: Callable[[Tensor, Dim, int], tuple[Tensor, Tensor, Dim]],
+    first: Tensor,
+    state: Any,
+    end: End,
+    max_steps: int | Tensor,
+    beam: Dim,
+    length_exponent: float,
+    keep_end: bool,
+    return_state: bool = False,
+) -> tuple[Any, ...]:
+    vocab = classes_of(first)
     rows = [*first.dims, as_dim(beam, "beam")]
-
-    def with_beam(leaf: Any) -> Any:
-        """The rows come first, so that a hypothesis's features lie together."""
-        if not isinstance(leaf, Tensor):
-            return leaf
-        expanded = expand_dims(leaf, [dim for dim in rows if dim not in leaf.dims])
-        return expanded.copy_transpose([*rows, *expanded.remaining_dims(rows)])
+    with_beam = partial(with_rows, rows=rows)
 
     def advance(now: State, logits: Tensor, state: Any) -> State:
         with broadcasting():
-            log_probs, tokens, ranks = _likeliest(logits, vocab, beam.size)
+            log_probs, tokens, ranks = candidates(logits, vocab, beam.size)
             # A finished hypothesis goes on in one way only, at no cost.
             totals = now.log_prob + where(now.is_open, log_probs, where(positions(ranks) == 0, 0.0, -math.inf))
             lengths = maximum(now.length + cast(now.is_open, "int32"), 1)
@@ -179,8 +230,12 @@ def _classes_last(logits: Tensor, vocab: Dim) -> Tensor:
 def _likeliest(logits: Tensor, vocab: Dim, count: int) -> tuple[Tensor, Tensor, Dim]:
     """The log-probabilities of the tokens that can stay in a beam of `count`, those tokens, and their dim."""
     wide = _classes_last(widened(as_float(logits)), vocab)
-    largest, tokens, ranks = best(wide, axis=vocab, k=min(count, vocab.dimension or count))
+    largest, tokens, ranks = _best(wide, vocab, count)
     return cast(largest - reduce_logsumexp(wide, axis=vocab), "float32"), tokens, ranks
+
+
+def _best(scores: Tensor, vocab: Dim, count: int) -> tuple[Tensor, Tensor, Dim]:
+    return best(_classes_last(scores, vocab), axis=vocab, k=min(count, vocab.dimension or count))
 
 
 def gather_state(state: Any, *, indices: Tensor, axis: Dim | None = None) -> Any:
@@ -195,7 +250,7 @@ def gather_state(state: Any, *, indices: Tensor, axis: Dim | None = None) -> Any
     return map_leaves(gathered, state)
 
 
-def _vocab(first: Tensor) -> Dim:
+def classes_of(first: Tensor) -> Dim:
     if not (vocab := as_tensor(first).sparse_dim) or first.dtype != "int32":
         raise DimcError("a search needs first= as int32 that is sparse over the classes; see rf.set_sparse_dim")
     return vocab
