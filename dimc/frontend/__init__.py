@@ -1,6 +1,6 @@
 """The library that models are written in: `import dimc.frontend as rf`."""
 
-from dimc.frontend import audio, decoder, encoder, init, optim, search, tensor_array
+from dimc.frontend import audio, decoder, encoder, hooks, init, nested, optim, search, tensor_array
 from dimc.frontend.caches import PagedCache, SlotCache
 from dimc.frontend.compat.backends import (
     control_flow_ctx,
@@ -13,8 +13,11 @@ from dimc.frontend.compat.backends import (
     gradient_checkpoint_scope,
     init_forward_step_run_ctx,
     init_train_step_run_ctx,
+    is_backend_raw_tensor_dim_tag_independent,
     is_executing_eagerly,
+    is_packed,
     is_static_traceable,
+    pack,
     select_backend,
     select_backend_numpy,
     select_backend_returnn_layers_tf,
@@ -22,7 +25,10 @@ from dimc.frontend.compat.backends import (
     select_backend_torch,
     set_default_device,
     set_default_device_ctx,
+    unpack,
 )
+from dimc.frontend.compat.defaults import batch_norm_distributed_default, dropout_broadcast_default, use_mask_default
+from dimc.frontend.compat.spellings import fill, opt_logical_and, opt_logical_or
 from dimc.frontend.control.loops import cond, while_loop
 from dimc.frontend.control.products import cumprod, reduce_prod
 from dimc.frontend.control.scan import scan
@@ -77,7 +83,7 @@ from dimc.frontend.core.default_dtypes import (
 )
 from dimc.frontend.core.dims import Dim, batch_dim, single_step_dim
 from dimc.frontend.core.effects import assert_, print
-from dimc.frontend.core.parameter import Parameter
+from dimc.frontend.core.parameter import Parameter, set_parameter_copy_behavior_ctx
 from dimc.frontend.core.run_context import Loss, RunCtx, get_run_ctx, get_run_ctx_step
 from dimc.frontend.core.tensor import Tensor
 from dimc.frontend.functional.activations import (
@@ -128,10 +134,18 @@ from dimc.frontend.functional.differentiation import (
     scaled_gradient_ext,
     set_requires_gradient,
     stop_gradient,
+    stop_gradient_scope,
 )
 from dimc.frontend.functional.indexing import gather, one_hot, sparse_to_dense
-from dimc.frontend.functional.joining import concat, concat_features, gating, split, stack, unstack
+from dimc.frontend.functional.joining import concat, concat_features, gating, reduce_out, split, stack, unstack
 from dimc.frontend.functional.padding import pad
+from dimc.frontend.functional.ranges import (
+    last_frame_position_of_dim,
+    linspace_over_dim,
+    masked_fraction_of_shape,
+    range_over_dim_strided,
+    range_over_merged_dims,
+)
 from dimc.frontend.functional.reductions import (
     cumsum,
     log_softmax,
@@ -150,9 +164,27 @@ from dimc.frontend.functional.reductions import (
     reduce_sum,
     softmax,
 )
-from dimc.frontend.functional.scattering import scatter, scatter_argmax, scatter_logmeanexp, scatter_logsumexp
+from dimc.frontend.functional.scattering import (
+    scatter,
+    scatter_argmax,
+    scatter_count,
+    scatter_logmeanexp,
+    scatter_logsumexp,
+    scatter_mean,
+)
 from dimc.frontend.functional.selection import masked_scatter, masked_select, pack_padded, pad_packed, sequence_mask
-from dimc.frontend.functional.sequences import repeat, reverse_sequence, shift, shift_left, shift_right, slice
+from dimc.frontend.functional.sequences import (
+    expand_make_non_empty,
+    limit_repeats,
+    repeat,
+    replace_dim_v2,
+    reverse_sequence,
+    shift,
+    shift_left,
+    shift_right,
+    slice,
+    slice_update,
+)
 from dimc.frontend.functional.shape import (
     anonymize,
     broadcast,
@@ -167,30 +199,64 @@ from dimc.frontend.functional.shape import (
     transpose,
 )
 from dimc.frontend.functional.sorting import search_sorted, sort, top_1, top_k, top_k_mask, top_p_mask
+from dimc.frontend.nn.alignment import (
+    ctc_best_path,
+    ctc_durations_from_path,
+    ctc_no_label_loop_blank_durations_from_path,
+    edit_distance,
+)
 from dimc.frontend.nn.attention import CrossAttention, SelfAttention, SelfAttentionBase, dot_attention
-from dimc.frontend.nn.causal_attention import CausalSelfAttention
+from dimc.frontend.nn.causal_attention import CausalSelfAttention, CausalSelfAttentionState
 from dimc.frontend.nn.convolution import Conv1d, Conv2d, Conv3d, TransposedConv1d, TransposedConv2d, TransposedConv3d
 from dimc.frontend.nn.descriptions import build_dict, build_from_dict
 from dimc.frontend.nn.grouped_attention import GroupedQueryAttention
 from dimc.frontend.nn.linear import Embedding, Linear
-from dimc.frontend.nn.losses import cross_entropy, ctc_greedy_decode, ctc_loss
-from dimc.frontend.nn.module import Module, ModuleList, Sequential, State
-from dimc.frontend.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm, normalize
+from dimc.frontend.nn.losses import (
+    cross_entropy,
+    ctc_greedy_decode,
+    ctc_loss,
+    label_smoothed_log_prob_gradient,
+    label_smoothing,
+    smooth_one_hot,
+)
+from dimc.frontend.nn.module import Functional, Module, ModuleList, ParameterList, Sequential, State, sequential
+from dimc.frontend.nn.normalization import (
+    BatchNorm,
+    GroupNorm,
+    GroupNormSpatial,
+    LayerNorm,
+    Normalize,
+    RMSNorm,
+    RunningMean,
+    normalize,
+)
+from dimc.frontend.nn.parametrization import (
+    WeightDropout,
+    WeightNoise,
+    is_parametrized,
+    register_parametrization,
+    remove_parametrization,
+    weight_dropout,
+    weight_noise,
+)
 from dimc.frontend.nn.position_encodings import (
     LearnedRelativePositionalEncoding,
     RotaryEncoding,
     relative_positional_encoding,
+    sinusoidal_encoding,
     sinusoidal_positional_encoding,
 )
-from dimc.frontend.nn.recurrent import GRU, LSTM, LstmState
+from dimc.frontend.nn.recurrent import GRU, LSTM, LstmState, ZoneoutLSTM
 from dimc.frontend.nn.relative_attention import (
+    RelPosCausalSelfAttention,
     RelPosSelfAttention,
     RotaryPosCausalSelfAttention,
     RotaryPosSelfAttention,
 )
+from dimc.frontend.nn.schedules import PiecewiseLinear, PiecewiseLinearStepwiseScheduler
+from dimc.frontend.rng.choice import random_choice_with_replacement, random_choice_without_replacement
 from dimc.frontend.rng.distributions import (
     dropout,
-    dropout_broadcast_default,
     random,
     random_normal,
     random_truncated_normal,
@@ -200,6 +266,12 @@ from dimc.frontend.rng.distributions import (
 from dimc.frontend.rng.state import get_random_state, set_random_seed, set_random_state
 from dimc.frontend.signal.convolution import conv, transposed_conv
 from dimc.frontend.signal.fourier import irfft, istft, rfft, stft
+from dimc.frontend.signal.lengths import (
+    calc_conv_out_length,
+    calc_transposed_conv_out_length,
+    make_conv_out_spatial_dims,
+    make_transposed_conv_out_spatial_dims,
+)
 from dimc.frontend.signal.pooling import max_pool, max_pool1d, pool, pool1d, pool2d, pool3d
 from dimc.frontend.signal.resampling import interpolate
 from dimc.frontend.signal.windows import window
@@ -210,13 +282,16 @@ __all__ = [
     "LSTM",
     "BatchNorm",
     "CausalSelfAttention",
+    "CausalSelfAttentionState",
     "Conv1d",
     "Conv2d",
     "Conv3d",
     "CrossAttention",
     "Dim",
     "Embedding",
+    "Functional",
     "GroupNorm",
+    "GroupNormSpatial",
     "GroupedQueryAttention",
     "LayerNorm",
     "LearnedRelativePositionalEncoding",
@@ -225,14 +300,20 @@ __all__ = [
     "LstmState",
     "Module",
     "ModuleList",
+    "Normalize",
     "PagedCache",
     "Parameter",
+    "ParameterList",
+    "PiecewiseLinear",
+    "PiecewiseLinearStepwiseScheduler",
     "RMSNorm",
+    "RelPosCausalSelfAttention",
     "RelPosSelfAttention",
     "RotaryEncoding",
     "RotaryPosCausalSelfAttention",
     "RotaryPosSelfAttention",
     "RunCtx",
+    "RunningMean",
     "SelfAttention",
     "SelfAttentionBase",
     "Sequential",
@@ -243,6 +324,9 @@ __all__ = [
     "TransposedConv1d",
     "TransposedConv2d",
     "TransposedConv3d",
+    "WeightDropout",
+    "WeightNoise",
+    "ZoneoutLSTM",
     "abs",
     "add",
     "anonymize",
@@ -250,9 +334,12 @@ __all__ = [
     "atan2",
     "audio",
     "batch_dim",
+    "batch_norm_distributed_default",
     "broadcast",
     "build_dict",
     "build_from_dict",
+    "calc_conv_out_length",
+    "calc_transposed_conv_out_length",
     "cast",
     "ceil",
     "ceil_divide",
@@ -273,8 +360,11 @@ __all__ = [
     "copy_to_device",
     "cos",
     "cross_entropy",
+    "ctc_best_path",
+    "ctc_durations_from_path",
     "ctc_greedy_decode",
     "ctc_loss",
+    "ctc_no_label_loop_blank_durations_from_path",
     "cum_concat_step",
     "cumprod",
     "cumsum",
@@ -284,6 +374,7 @@ __all__ = [
     "dot_attention",
     "dropout",
     "dropout_broadcast_default",
+    "edit_distance",
     "einsum",
     "elu",
     "encoder",
@@ -292,7 +383,9 @@ __all__ = [
     "exp",
     "expand_dim",
     "expand_dims",
+    "expand_make_non_empty",
     "expm1",
+    "fill",
     "floor",
     "floor_divide",
     "full",
@@ -315,6 +408,7 @@ __all__ = [
     "gradients",
     "greater",
     "greater_equal",
+    "hooks",
     "identity",
     "imag",
     "init",
@@ -322,17 +416,25 @@ __all__ = [
     "init_train_step_run_ctx",
     "interpolate",
     "irfft",
+    "is_backend_raw_tensor_dim_tag_independent",
     "is_executing_eagerly",
     "is_finite",
     "is_float_dtype",
     "is_infinite",
     "is_neg_infinite",
+    "is_packed",
+    "is_parametrized",
     "is_static_traceable",
     "istft",
+    "label_smoothed_log_prob_gradient",
+    "label_smoothing",
+    "last_frame_position_of_dim",
     "leaky_relu",
     "lerp",
     "less",
     "less_equal",
+    "limit_repeats",
+    "linspace_over_dim",
     "log",
     "log1p",
     "log_add_exp",
@@ -342,6 +444,9 @@ __all__ = [
     "logical_not",
     "logical_or",
     "make_complex",
+    "make_conv_out_spatial_dims",
+    "make_transposed_conv_out_spatial_dims",
+    "masked_fraction_of_shape",
     "masked_scatter",
     "masked_select",
     "matmul",
@@ -354,13 +459,17 @@ __all__ = [
     "moments",
     "mul",
     "neg",
+    "nested",
     "normalize",
     "not_equal",
     "num_elements_of_shape",
     "one_hot",
     "ones",
     "ones_like",
+    "opt_logical_and",
+    "opt_logical_or",
     "optim",
+    "pack",
     "pack_padded",
     "pad",
     "pad_packed",
@@ -371,10 +480,14 @@ __all__ = [
     "pow",
     "print",
     "random",
+    "random_choice_with_replacement",
+    "random_choice_without_replacement",
     "random_normal",
     "random_truncated_normal",
     "random_uniform",
     "range_over_dim",
+    "range_over_dim_strided",
+    "range_over_merged_dims",
     "real",
     "real_as_complex",
     "reciprocal",
@@ -388,13 +501,17 @@ __all__ = [
     "reduce_max",
     "reduce_mean",
     "reduce_min",
+    "reduce_out",
     "reduce_prod",
     "reduce_sum",
+    "register_parametrization",
     "relative_positional_encoding",
     "relu",
     "relu_square",
+    "remove_parametrization",
     "repeat",
     "replace_dim",
+    "replace_dim_v2",
     "reshape",
     "reverse_sequence",
     "rfft",
@@ -407,8 +524,10 @@ __all__ = [
     "scan",
     "scatter",
     "scatter_argmax",
+    "scatter_count",
     "scatter_logmeanexp",
     "scatter_logsumexp",
+    "scatter_mean",
     "search",
     "search_sorted",
     "select_backend",
@@ -418,10 +537,12 @@ __all__ = [
     "select_backend_torch",
     "selu",
     "sequence_mask",
+    "sequential",
     "set_default_device",
     "set_default_device_ctx",
     "set_default_float_dtype",
     "set_default_float_dtype_ctx",
+    "set_parameter_copy_behavior_ctx",
     "set_random_seed",
     "set_random_state",
     "set_requires_gradient",
@@ -434,8 +555,11 @@ __all__ = [
     "silu",
     "sin",
     "single_step_dim",
+    "sinusoidal_encoding",
     "sinusoidal_positional_encoding",
     "slice",
+    "slice_update",
+    "smooth_one_hot",
     "softmax",
     "softplus",
     "sort",
@@ -449,6 +573,7 @@ __all__ = [
     "stack",
     "stft",
     "stop_gradient",
+    "stop_gradient_scope",
     "sub",
     "swish",
     "tanh",
@@ -460,7 +585,11 @@ __all__ = [
     "transpose",
     "transposed_conv",
     "true_divide",
+    "unpack",
     "unstack",
+    "use_mask_default",
+    "weight_dropout",
+    "weight_noise",
     "where",
     "while_loop",
     "window",

@@ -8,14 +8,14 @@ import numpy as np
 from dimc.errors import DimcError
 from dimc.format.dtypes import Array
 
-__all__ = ["Glorot", "He", "Normal", "ParamInit"]
+__all__ = ["Glorot", "He", "HeNormal", "HeUniform", "Normal", "ParamInit", "VarianceScaling"]
 
 # The standard deviation that is left of a unit normal when it is cut at -2 and 2.
 _TRUNCATED_DEVIATION = 0.8796256610342398
 
 
 class ParamInit:
-    """A distribution that a parameter's initial value is drawn from."""
+    """A distribution that a parameter's initial value is drawn from. The value has the parameter's dtype."""
 
     def sample(self, shape: tuple[int, ...], generator: np.random.Generator) -> Array:
         """An array of that shape."""
@@ -28,6 +28,7 @@ class Normal(ParamInit):
 
     stddev: float
     truncated: bool = True
+    dtype: str | None = None
 
     def sample(self, shape: tuple[int, ...], generator: np.random.Generator) -> Array:
         values = generator.standard_normal(shape)
@@ -37,12 +38,13 @@ class Normal(ParamInit):
 
 
 @dataclass(frozen=True)
-class Glorot(ParamInit):
-    """A variance of `scale` over the fan: by default uniform, over the mean of the fans in and out."""
+class VarianceScaling(ParamInit):
+    """A variance of `scale` over the fan: by default from a truncated normal distribution, over the fan in."""
 
     scale: float = 1.0
-    mode: str = "fan_avg"
-    distribution: str = "uniform"
+    mode: str = "fan_in"
+    distribution: str = "truncated_normal"
+    dtype: str | None = None
 
     def __post_init__(self) -> None:
         if self.mode not in ("fan_in", "fan_out", "fan_avg"):
@@ -65,9 +67,29 @@ class Glorot(ParamInit):
 
 
 @dataclass(frozen=True)
+class Glorot(VarianceScaling):
+    """A uniform distribution, with a variance of 1 over the mean of the fans in and out."""
+
+    mode: str = "fan_avg"
+    distribution: str = "uniform"
+
+
+@dataclass(frozen=True)
 class He(Glorot):
     """A variance of 2 over the fan in, from a truncated normal distribution."""
 
     scale: float = 2.0
     mode: str = "fan_in"
     distribution: str = "normal"
+
+
+@dataclass(frozen=True)
+class HeNormal(He):
+    """`He`."""
+
+
+@dataclass(frozen=True)
+class HeUniform(He):
+    """`He` with a uniform distribution."""
+
+    distribution: str = "uniform"

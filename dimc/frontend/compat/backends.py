@@ -99,3 +99,23 @@ def init_train_step_run_ctx(**options: Any) -> NoReturn:
 def init_forward_step_run_ctx(**options: Any) -> NoReturn:
     """An error, since a step is an export."""
     raise DimcError("a forward step is a function under dimc.export, which has its own run context")
+
+
+def is_backend_raw_tensor_dim_tag_independent() -> bool:
+    """False: tensors with different dims share no value."""
+    return False
+
+
+def pack(source: Tensor, **options: Any) -> Tensor:
+    """`source` itself: the compiler decides which tensors it stores without their padding."""
+    return source
+
+
+def unpack(source: Tensor) -> Tensor:
+    """`source` itself."""
+    return source
+
+
+def is_packed(source: Tensor) -> bool:
+    """False, since no program can tell."""
+    return False

@@ -8,10 +8,11 @@ from weakref import WeakKeyDictionary
 
 import dimc.frontend as rf
 from dimc.errors import DimcError
-from dimc.frontend.compat.refusals import LOOPS, refused
+from dimc.frontend.compat.refusals import LOOPS, interpreted
 from dimc.ir.dims import DimExpr
 
 if TYPE_CHECKING:
+    from dimc.format.dtypes import Array
     from dimc.frontend.core.dims import Dim
     from dimc.frontend.core.tensor import Tensor
 
@@ -91,12 +92,22 @@ class CompatibleDim(DimExpr):
         return self.size if self.is_static() else self.get_dyn_size_ext_for_device()
 
     def get_dim_value(self) -> int:
-        """The size of a static dim."""
-        if self.is_dynamic():
-            raise DimcError(
-                f"dim {self} has no size until the function runs; get_dim_value_tensor() gives it as a tensor. {LOOPS}"
-            )
-        return self.size
+        """The size of a static dim. Only `dimc.interpret` knows the longest length of any other."""
+        size = cast("Dim", self).get_dim_value_tensor()
+        if isinstance(size, int):
+            return size
+        return int(interpreted(size, f"get_dim_value() of {self}", f"get_dim_value_tensor() is a tensor. {LOOPS}"))
+
+    @property
+    def dyn_size(self) -> Array | None:
+        lengths = self.dyn_size_ext
+        return None if lengths is None else interpreted(lengths, "dyn_size", "get_size_tensor() is a tensor")
+
+    def declare_same_as(self, other: Dim) -> None:
+        """Give one dim the other's lengths, or check that they agree. They stay two dims, which do not line up."""
+        from dimc.frontend.core.index_arithmetic import equate_either  # It is made of dims.
+
+        equate_either(cast("Dim", self), other)
 
     def short_repr(self) -> str:
         """The name, with the size of a static dim."""
@@ -150,6 +161,4 @@ class CompatibleDim(DimExpr):
 
     div_right = div_left
     sub_right = sub_left
-
-    dyn_size = refused("Dim.dyn_size", "get_size_tensor() gives the lengths as a tensor")
-    declare_same_as = refused("Dim.declare_same_as", "move the tensor to the other dim with rf.replace_dim")
+    copy_from = declare_same_as

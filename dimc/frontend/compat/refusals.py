@@ -1,12 +1,18 @@
-"""Errors for code that needs a tensor's values in Python, each of which says what to write instead."""
+"""Code that needs a tensor's values in Python. Compiling it is an error that says what to write instead."""
+
+from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from dimc.errors import DimcError, blame_user_code
 from dimc.ir.graph import Location
+
+if TYPE_CHECKING:
+    from dimc.format.dtypes import Array
+    from dimc.frontend.core.tensor import Tensor
 
 LOOPS = (
     "For a loop, write rf.while_loop(cond, body, initial) or rf.scan. For a search, there are rf.search.beam_search, "
@@ -28,6 +34,14 @@ def refused(name: str, instead: str) -> Any:
         raise DimcError(f"{name} cannot be compiled; {instead}")
 
     return property(refuse, refuse)
+
+
+def interpreted(tensor: Tensor, name: str, instead: str) -> Array:
+    """The values that `dimc.interpret` has, as it has `raw_tensor`. In a loop's body they would be one step's."""
+    array = tensor.raw_tensor if tensor._trace and tensor._trace.is_eager else None
+    if array is None:
+        raise DimcError(f"{name} needs values, so it cannot be compiled; {instead}")
+    return array
 
 
 class RawReads:

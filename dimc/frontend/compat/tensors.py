@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, cast
 
 import dimc.frontend as rf
 from dimc.errors import DimcError
-from dimc.frontend.compat.refusals import refused
+from dimc.frontend.compat.refusals import interpreted, refused
 from dimc.ir.dims import DimExpr, as_dims, show
 
 if TYPE_CHECKING:
+    from dimc.format.dtypes import Array
     from dimc.frontend.core.dims import Dim
     from dimc.frontend.core.tensor import Operand, Tensor
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 class CompatibleTensor:
     name: str | None = None
     device: str | None = None
+    control_flow_ctx: None = None
 
     @property
     def _tensor(self) -> Tensor:
@@ -189,12 +191,18 @@ class CompatibleTensor:
         return masked.copy_transpose(self.dim_tags).labelled_like(self._tensor)
 
     def copy_compatible_to_dims(self, dims: Sequence[Dim], *, unbroadcast: bool = False) -> Tensor:
-        """`rf.broadcast`."""
-        return rf.broadcast(self._tensor, dims)
+        """The tensor in the order of `dims`, with a new dim of size 1 for each that it lacks, or `rf.broadcast`."""
+        axes = [dim if unbroadcast or dim in self.dim_tags else rf.Dim(1, name=f"one_{dim.name}") for dim in dims]
+        return rf.broadcast(self._tensor, axes)
 
-    def copy_compatible_to(self, target_data: Tensor, **checks: bool) -> Tensor:
-        """`rf.broadcast` to the dims of another tensor."""
-        return rf.broadcast(self._tensor, target_data.dims)
+    def copy_compatible_to(self, target_data: Tensor, *, unbroadcast: bool = False, **checks: bool) -> Tensor:
+        """`copy_compatible_to_dims` with the dims of another tensor."""
+        return self.copy_compatible_to_dims(target_data.dims, unbroadcast=unbroadcast)
+
+    def copy_compatible_to_dims_raw(self, dims: Sequence[Dim]) -> Array:
+        """The values of `copy_compatible_to_dims`, which only `dimc.interpret` knows."""
+        instead = "compute on the tensor itself, since operands line up by dim, and order an output with copy_transpose"
+        return interpreted(self.copy_compatible_to_dims(dims), "copy_compatible_to_dims_raw", instead)
 
     def copy_move_axis(self, old_axis: int, new_axis: int) -> Tensor:
         """The same tensor with one dim at another position."""
@@ -250,9 +258,6 @@ class CompatibleTensor:
 
     placeholder = refused("Tensor.placeholder", "compute on the tensor itself")
     reset = refused("Tensor.reset", "copy_template() gives a tensor without the value")
-    copy_compatible_to_dims_raw = refused(
-        "Tensor.copy_compatible_to_dims_raw", "operands line up by dim, and copy_transpose orders an output"
-    )
     get_sequence_lengths = refused("Tensor.get_sequence_lengths", "a dim's get_size_tensor() gives its lengths")
     get_sequence_mask = refused("Tensor.get_sequence_mask", "a dim's get_mask() gives its mask")
     get_sequence_mask_broadcast = refused("Tensor.get_sequence_mask_broadcast", "a dim's get_mask() gives its mask")

@@ -71,7 +71,9 @@ class Dim(CompatibleDim):
 
     def get_mask(self, *, dim_order: Sequence[Dim] | None = None, device: str | None = None) -> Tensor:
         """True at the positions that are not padding."""
-        return rf.compare_bc(self.get_size_tensor(), ">", rf.range_over_dim(self), dim_order=dim_order)
+        trace = current_trace()
+        mask = rf.compare_bc(self.get_size_tensor(), ">", rf.range_over_dim(self), dim_order=dim_order)
+        return trace.masks.setdefault((mask.value_in(trace), mask.type), mask)
 
 
 batch_dim = Dim(name="batch")

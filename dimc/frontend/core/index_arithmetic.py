@@ -97,3 +97,12 @@ def equate(known: Dim | Tensor, new: Dim, name: str = "dim") -> bool:
     same = compare_bc(as_index(known, "lengths"), "==", new.get_size_tensor())
     require(same, f"dims {name} and {new} must have the same lengths")
     return False
+
+
+def equate_either(first: Dim, second: Dim) -> None:
+    """`equate`, whichever of the two has lengths."""
+    trace = current_trace()
+    known, new = (first, second) if trace.is_bound(first) else (second, first)
+    if known.is_dynamic() and not trace.is_active:
+        raise DimcError(f"{first} and {second} have no lengths outside an exported function; use one Dim for both")
+    equate(as_dim(known, "the other dim"), new)

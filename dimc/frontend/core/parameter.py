@@ -1,7 +1,9 @@
 """Parameters: tensors whose values come from the weights."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,9 @@ from dimc.frontend.init import ParamInit
 from dimc.ir import ops
 from dimc.ir.dims import show
 from dimc.ir.graph import Value
+from dimc.ir.types import TensorType
+
+_copies_share = ContextVar("dimc_copies_share", default=False)
 
 
 class Parameter(Tensor):
@@ -63,7 +68,12 @@ class Parameter(Tensor):
         self.non_critical_for_restore = non_critical_for_restore
         self._slots: dict[str, Parameter] = {}
 
+    def __copy__(self) -> Tensor:
+        return self.__deepcopy__(None)
+
     def __deepcopy__(self, memo: object) -> Tensor:
+        if _copies_share.get():
+            return self
         clone = super().__deepcopy__(memo)
         vars(clone)["_slots"] = {}
         return clone
@@ -105,6 +115,10 @@ class Parameter(Tensor):
             ops.ReadParameter(trace.parameter_names[self], self.dims, self.dtype)
         )
 
+    def to(self, *, device: str | None = None, dtype: str | None = None) -> None:
+        """Give the parameter another dtype, before any export uses it."""
+        self.type = TensorType(self.dims, dtype_name(dtype or self.dtype))
+
     def assign(self, value: Operand) -> None:
         """Set the value for the rest of this call and for later calls of the loaded model."""
         trace = current_trace()
@@ -125,6 +139,18 @@ class Parameter(Tensor):
         )
 
         self.assign(with_key(self, axis, key, key_dim, value))
+
+
+@contextmanager
+def set_parameter_copy_behavior_ctx(mode: str) -> Iterator[None]:
+    """In this `with` block, a copy of a module has the same parameters ("share"), or as usual its own ("copy_init")."""
+    if mode not in ("copy_init", "share"):
+        raise DimcError(f'the mode is "copy_init" or "share", not {mode!r}')
+    token = _copies_share.set(mode == "share")
+    try:
+        yield
+    finally:
+        _copies_share.reset(token)
 
 
 def slot(owner: Parameter, name: str, dims: Sequence[Dim], dtype: str) -> Parameter:

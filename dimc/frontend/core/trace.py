@@ -10,11 +10,13 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from dimc.errors import is_ours
+from dimc.format.dtypes import FLOATS
 from dimc.frontend.compat.refusals import RawReads
+from dimc.ir import ops
 from dimc.ir.builder import Builder, Scope
 from dimc.ir.evaluate import Evaluator
 from dimc.ir.graph import Location, Op, Value
-from dimc.ir.types import Named
+from dimc.ir.types import Named, TensorType
 
 if TYPE_CHECKING:
     from dimc.frontend.caches import StreamRows
@@ -50,7 +52,9 @@ class Trace(Builder):
         self.upper_bounds: set[Dim] = set()
         # The ragged dim that each dim of selected rows stands for.
         self.selected_from: dict[Dim, Dim] = {}
+        self.masks: dict[tuple[Value, TensorType], Tensor] = {}
         self._idle: set[Scope] = set()
+        self._detach: tuple[ops.Detach, set[Value]] | None = None
         self.static_draws = 0
         # For each scan whose step is being traced, which of its rows have not finished.
         self.active_rows: list[Tensor] = []
@@ -60,6 +64,11 @@ class Trace(Builder):
     @property
     def is_active(self) -> bool:
         return _active.get() is self
+
+    @property
+    def is_eager(self) -> bool:
+        """Whether each op runs once, as it is recorded. One in a loop or a branch does not."""
+        return self.evaluator is not None and len(self._scopes) == 1
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
@@ -86,9 +95,28 @@ class Trace(Builder):
         finally:
             self.active_rows.pop()
 
+    @contextlib.contextmanager
+    def detaching(self) -> Iterator[None]:
+        """Floats from before this block enter its ops through a `Detach`."""
+        before = self._detach
+        self._detach = before or (ops.Detach(self.new_number()), set(self._homes))
+        try:
+            yield
+        finally:
+            self._detach = before
+
+    def _detached(self, value: Value) -> Value:
+        if self._detach is None or value.dtype not in FLOATS:
+            return value
+        op, earlier = self._detach
+        return self._record(op, value) if value in earlier or isinstance(value.op, ops.ReadParameter) else value
+
     def emit(self, op: Op, *operands: Value) -> Value:
         for check in filter(None, map(self.overflowing.get, operands)):
             check()
+        return self._record(op, *map(self._detached, operands))
+
+    def _record(self, op: Op, *operands: Value) -> Value:
         if not self._keeps_locations:
             self.location = self.fixed_location or user_location()
         value = super().emit(op, *operands)

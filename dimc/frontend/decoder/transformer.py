@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dimc.errors import DimcError
+from dimc.frontend.compat.spellings import also_named
 from dimc.frontend.core.dims import Dim, single_step_dim
 from dimc.frontend.core.tensor import Tensor
 from dimc.frontend.functional.indexing import gather
@@ -15,9 +16,9 @@ from dimc.frontend.nn.linear import Embedding, Linear
 from dimc.frontend.nn.module import Sequential, State
 from dimc.frontend.nn.normalization import LayerNorm
 from dimc.frontend.nn.position_encodings import sinusoidal_positional_encoding
-from dimc.frontend.nn.transformer_base import DEFAULT_WIDTH, ResidualLayer, TransformerStack
+from dimc.frontend.nn.transformer_base import DEFAULT_WIDTH, ResidualLayer, TransformerStack, make_norm
 
-__all__ = ["FeedForward", "FeedForwardGated", "TransformerDecoder", "TransformerDecoderLayer"]
+__all__ = ["FeedForward", "FeedForwardGated", "TransformerDecoder", "TransformerDecoderLayer", "make_norm"]
 
 
 class TransformerDecoderLayer(ResidualLayer):
@@ -41,6 +42,7 @@ class TransformerDecoderLayer(ResidualLayer):
     ) -> None:
         norms = ["self_att", "ff", "cross_att"] if encoder_dim else ["self_att", "ff"]
         super().__init__(out_dim, dropout, norm, *norms)
+        self.encoder_dim = encoder_dim
         heads = {"num_heads": num_heads, "att_dropout": att_dropout}
         self.self_att = self._attention(self_att, CausalSelfAttention, self_att_opts, in_dim=out_dim, **heads)
         self.cross_att = encoder_dim and self._attention(
@@ -74,6 +76,7 @@ class TransformerDecoderLayer(ResidualLayer):
 class TransformerDecoder(TransformerStack):
     """Gives logits over `vocab_dim`. By default `logits.weight` is `input_embedding.weight`."""
 
+    @also_named(decoder_layer="layer", decoder_layer_opts="layer_opts")
     def __init__(
         self,
         encoder_dim: Dim | None,

@@ -1,5 +1,5 @@
 """Encoders."""
 
-from dimc.frontend.encoder import conformer, transformer
+from dimc.frontend.encoder import base, conformer, conformer_v2, e_branchformer, transformer
 
-__all__ = ["conformer", "transformer"]
+__all__ = ["base", "conformer", "conformer_v2", "e_branchformer", "transformer"]

@@ -7,8 +7,10 @@ from types import EllipsisType
 from typing import Any
 
 from dimc.errors import DimcError
+from dimc.frontend.compat.defaults import dropout_broadcast_default
 from dimc.frontend.core.dims import Dim
 from dimc.frontend.core.tensor import Tensor, as_tensor
+from dimc.frontend.encoder.base import ISeqDownsamplingEncoder
 from dimc.frontend.functional.activations import relu, swish
 from dimc.frontend.functional.joining import gating
 from dimc.frontend.functional.shape import expand_dim, merge_dims
@@ -30,6 +32,8 @@ __all__ = [
     "ConformerEncoder",
     "ConformerEncoderLayer",
     "ConformerPositionwiseFeedForward",
+    "conv_norm_use_mask_default",
+    "make_ff",
 ]
 
 
@@ -38,6 +42,17 @@ class ConformerPositionwiseFeedForward(FeedForward):
 
     def __init__(self, out_dim: Dim, *, activation: Any = swish, **options: Any) -> None:
         super().__init__(out_dim, activation=activation, **options)
+
+
+def make_ff(*, out_dim: Dim, ff: Any, ff_dim: InnerDim, ff_activation: Any, dropout: float) -> Any:
+    """A feed-forward block from a class, a dict from `build_dict`, or a module to copy. `...` leaves an option out."""
+    default = ConformerPositionwiseFeedForward
+    return build(ff, default, out_dim=out_dim, ff_dim=ff_dim, dropout=dropout, activation=ff_activation)
+
+
+def conv_norm_use_mask_default() -> bool | None:
+    """The `use_mask` of the convolution block's batch norm. It is None, so the padding is left out."""
+    return None
 
 
 class ConformerConvBlock(Module):
@@ -61,7 +76,7 @@ class ConformerConvBlock(Module):
         return self.positionwise_conv2(swish(x))
 
 
-class ConformerConvSubsample(Module):
+class ConformerConvSubsample(ISeqDownsamplingEncoder):
     """Convolutions over time and `in_dim`, each with its activation and then its max pooling, if it has one."""
 
     def __init__(
@@ -136,20 +151,14 @@ class ConformerEncoderLayer(ResidualLayer):
     ) -> None:
         super().__init__(out_dim, dropout, norm, "ffn1", "self_att", "conv", "ffn2", "final")
         self.ffn1, self.ffn2 = (
-            build(
-                ff,
-                ConformerPositionwiseFeedForward,
-                out_dim=out_dim,
-                ff_dim=ff_dim,
-                dropout=dropout,
-                activation=ff_activation,
-            )
+            make_ff(out_dim=out_dim, ff=ff, ff_dim=ff_dim, ff_activation=ff_activation, dropout=dropout)
             for _ in range(2)
         )
         self.self_att = self._attention(
             self_att, RelPosSelfAttention, self_att_opts, in_dim=out_dim, num_heads=num_heads, att_dropout=att_dropout
         )
-        inner_norm = build(conv_norm, BatchNorm, out_dim, **conv_norm_opts or {})
+        masking = {"use_mask": conv_norm_use_mask_default()} if conv_norm in (..., BatchNorm) else {}
+        inner_norm = build(conv_norm, BatchNorm, out_dim, **masking | dict(conv_norm_opts or {}))
         self.conv_block = ConformerConvBlock(out_dim, kernel_size=conv_kernel_size, norm=inner_norm)
 
     def __call__(self, inp: Tensor, *, spatial_dim: Dim) -> Tensor:
@@ -160,7 +169,7 @@ class ConformerEncoderLayer(ResidualLayer):
         return self._normed("final", x)
 
 
-class ConformerEncoder(Module):
+class ConformerEncoder(ISeqDownsamplingEncoder):
     """`input_layer`, a projection to `out_dim` if that is needed, and `layers`."""
 
     def __init__(
@@ -186,6 +195,8 @@ class ConformerEncoder(Module):
     ) -> None:
         self.in_dim = in_dim
         self.out_dim = sized(out_dim, "model")
+        self.dropout = dropout
+        self.dropout_broadcast = dropout_broadcast_default()
         self.input_dropout = input_dropout
         self.input_layer = build(input_layer, None, in_dim) if isinstance(input_layer, Mapping) else input_layer
         features = in_dim if self.input_layer is None else self.input_layer.out_dim
@@ -214,5 +225,5 @@ class ConformerEncoder(Module):
             source.type.require([self.in_dim], "ConformerEncoder")
         x = x if self.input_embedding_scale == 1 else x * self.input_embedding_scale
         x = x if self.pos_enc is None else x + self.pos_enc(spatial_dim=time)
-        x = dropout(x, self.input_dropout, axis=self.out_dim)
+        x = dropout(x, self.input_dropout, axis=self.dropout_broadcast and self.out_dim)
         return self.layers(x, spatial_dim=time, collected_outputs=collected_outputs), time

@@ -40,7 +40,8 @@ class TransformerEncoderLayer(ResidualLayer):
     def default_initial_state(self, *, batch_dims: Sequence[Dim]) -> State:
         """Empty, unless the attention has a state."""
         initial = getattr(self.self_att, "default_initial_state", None)
-        return State(self_att=initial(batch_dims=batch_dims)) if initial else State()
+        state = initial(batch_dims=batch_dims) if initial else None
+        return State() if state is None else State(self_att=state)
 
     def transform_encoder(self, encoder: Tensor, *, axis: Dim) -> State:
         """Empty: this layer has no cross attention."""

@@ -5,6 +5,7 @@ from functools import wraps
 from typing import Protocol
 
 from dimc.format.dtypes import FLOATS, float_info
+from dimc.frontend.compat.spellings import also_named
 from dimc.frontend.core.arithmetic import maximum, where
 from dimc.frontend.core.creation import as_float, cast, widened
 from dimc.frontend.core.tensor import Tensor, apply, as_tensor
@@ -129,6 +130,7 @@ def sign(a: Tensor) -> Tensor:
     return where(as_tensor(a) != a, a, cast(a > 0, a.dtype) - cast(a < 0, a.dtype))
 
 
+@also_named(x="a")
 def identity(a: Tensor) -> Tensor:
     """`a` as it is."""
     return a
@@ -149,6 +151,7 @@ def relu(a: Tensor) -> Tensor:
     return where(as_tensor(a) <= 0, 0, a)  # Unlike the maximum, this has no slope at 0.
 
 
+@also_named(x="a")
 def relu_square(a: Tensor) -> Tensor:
     """`relu(a) ** 2`."""
     return square(relu(a))

@@ -1,6 +1,7 @@
 """Gradients."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from dimc.errors import DimcError
 from dimc.format.dtypes import COMPLEX, FLOATS
@@ -37,6 +38,11 @@ def stop_gradient(source: Tensor) -> Tensor:
     """`source`, through which no gradient passes."""
     is_float = as_tensor(source).dtype in (*FLOATS, *COMPLEX)
     return _marked(source, ops.Detach(current_trace().new_number())) if is_float else source
+
+
+def stop_gradient_scope() -> AbstractContextManager[None]:
+    """No gradient passes through what is computed in this `with` block."""
+    return current_trace().detaching()
 
 
 def scaled_gradient(source: Tensor, scale: Operand) -> Tensor:

@@ -8,11 +8,14 @@ from dimc.errors import DimcError
 from dimc.frontend.core.arithmetic import broadcasting, promoted, where
 from dimc.frontend.core.creation import convert_to_tensor
 from dimc.frontend.core.dims import Dim, as_dim
-from dimc.frontend.core.index_arithmetic import dim_with, equate, in_place_of, positions, read
+from dimc.frontend.core.effects import require
+from dimc.frontend.core.index_arithmetic import dim_with, equate, in_place_of, moved, positions, read
 from dimc.frontend.core.ragged import as_dense
 from dimc.frontend.core.tensor import Tensor, apply, as_tensor
+from dimc.frontend.core.trace import current_trace
+from dimc.frontend.functional import reductions
 from dimc.frontend.functional.activations import identity, sigmoid
-from dimc.frontend.functional.shape import expand_dim, expand_dims, squeeze
+from dimc.frontend.functional.shape import expand_dim, expand_dims, split_dims, squeeze
 from dimc.ir import ops
 from dimc.ir.dims import show, unique
 
@@ -63,7 +66,11 @@ def concat_features(*sources: Tensor, allow_broadcast: bool = False) -> Tensor:
 
 
 def stack(sources: Sequence[Tensor], *, out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
-    """Join tensors of the same dims along a new first dim."""
+    """Join tensors of the same dims along a new first dim. Along a ragged `out_dim`, each row takes its first ones."""
+    if out_dim and as_dim(out_dim, "out_dim").over and current_trace().is_bound(out_dim):
+        require(out_dim.get_size_tensor() <= len(sources), f"a row of {out_dim} is longer than the stack")
+        whole, count = stack(sources)
+        return moved(whole, count, positions(out_dim), out_dim).copy_transpose([out_dim, *whole.dims[1:]]), out_dim
     one = Dim(1, name="one")
     out_dim = dim_with(Dim(len(sources), name="stack"), out_dim)
     stacked, _ = concat(*((expand_dim(source, one), one) for source in sources), out_dim=out_dim)
@@ -109,3 +116,14 @@ def gating(
     out_dim = out_dim or axis // 2
     values, gates = split(x, axis=axis, out_dims=[out_dim, out_dim])
     return act_func(values) * gate_func(gates), out_dim
+
+
+def reduce_out(source: Tensor, *, mode: str, num_pieces: int, out_dim: Dim | None = None) -> Tensor:
+    """`reduce` of each `num_pieces` neighbouring features. With the mode "max" that is maxout."""
+    if not (features := as_tensor(source).feature_dim):
+        raise DimcError("reduce_out needs a tensor with a feature dim")
+    pieces = Dim(num_pieces, name="pieces")
+    out_dim = out_dim or features // pieces
+    out = reductions.reduce(split_dims(source, axis=features, dims=[out_dim, pieces]), mode=mode, axis=pieces)
+    out.feature_dim = out_dim
+    return out

@@ -5,7 +5,7 @@ from typing import Any
 
 from dimc.errors import DimcError, suggest
 from dimc.frontend.core.arithmetic import broadcasting, maximum, where
-from dimc.frontend.core.creation import as_float, cast, convert_to_tensor, ones_like, widened
+from dimc.frontend.core.creation import as_float, cast, convert_to_tensor, ones, ones_like, widened
 from dimc.frontend.core.dims import Dim, as_dims
 from dimc.frontend.core.index_arithmetic import as_index, read
 from dimc.frontend.core.ragged import as_dense, as_ragged, with_lengths_of
@@ -118,3 +118,13 @@ def scatter_logsumexp(source: Tensor, **options: Any) -> Tensor:
 def scatter_logmeanexp(source: Tensor, **options: Any) -> Tensor:
     """`scatter` with the mode "logmeanexp"."""
     return scatter(source, **{"mode": "logmeanexp", **options})
+
+
+def scatter_mean(source: Tensor, **options: Any) -> Tensor:
+    """`scatter` with the mode "mean"."""
+    return scatter(source, **{"mode": "mean", **options})
+
+
+def scatter_count(*, indices: Tensor, indices_dim: Axes, **options: Any) -> Tensor:
+    """How many of the indices name each slot. It takes the `out_dim` and the `fill_value` of `scatter`."""
+    return scatter(ones(as_tensor(indices).dims, dtype="int32"), indices=indices, indices_dim=indices_dim, **options)

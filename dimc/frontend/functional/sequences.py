@@ -2,9 +2,10 @@
 
 from dimc.errors import DimcError
 from dimc.frontend.core.arithmetic import broadcasting, clip_by_value, maximum, minimum, where
-from dimc.frontend.core.creation import cast
+from dimc.frontend.core.creation import cast, convert_to_tensor
 from dimc.frontend.core.dims import Dim, as_dim
-from dimc.frontend.core.index_arithmetic import Amount, as_index, dim_with, moved, positions
+from dimc.frontend.core.effects import require
+from dimc.frontend.core.index_arithmetic import Amount, as_index, dim_with, in_place_of, moved, positions
 from dimc.frontend.core.overflow import checked_sum
 from dimc.frontend.core.ragged import as_dense, as_ragged, overflowing_rows, with_lengths_of
 from dimc.frontend.core.tensor import Operand, Tensor, apply, as_tensor
@@ -117,15 +118,68 @@ def repeat(
     If a row would grow by more than `max_len_factor`, its repeats beyond the first are scaled down to fit.
     """
     axis = as_dim(in_spatial_dim, "in_spatial_dim")
-    counts = maximum(as_index(repeats, "repeats"), 0)
-    if axis not in counts.dims:
-        counts = expand_dims(counts, [axis])
-    counts = with_lengths_of(counts, [axis], "repeat")
-    if max_len_factor is not None:
-        once = minimum(counts, 1)
-        headroom = maximum(axis.get_size_tensor() * float(max_len_factor) - reduce_sum(once, axis=axis), 0)
-        further = reduce_sum(counts - once, axis=axis)
-        counts = where(further > headroom, once + cast((counts - once) * (headroom / further), "int32"), counts)
+    if max_len_factor is None:
+        counts = _counts(repeats, axis)
+    else:
+        counts = limit_repeats(repeats, in_spatial_dim=axis, max_len_factor=max_len_factor)
     out_dim = dim_with(checked_sum(counts, [axis], "the length of a repeated row"), out_spatial_dim, "repeated")
     index = search_running_sum(cumsum(counts, spatial_dim=axis), axis, positions(out_dim))
     return moved(values, axis, index, out_dim), out_dim
+
+
+@broadcasting()
+def limit_repeats(repeats: int | Tensor, *, in_spatial_dim: Dim, max_len_factor: float) -> Tensor:
+    """`repeats`, with those beyond the first scaled down in each row that would grow by more than `max_len_factor`."""
+    axis = as_dim(in_spatial_dim, "in_spatial_dim")
+    counts = _counts(repeats, axis)
+    once = minimum(counts, 1)
+    headroom = maximum(axis.get_size_tensor() * float(max_len_factor) - reduce_sum(once, axis=axis), 0)
+    further = reduce_sum(counts - once, axis=axis)
+    limited = where(further > headroom, once + cast((counts - once) * (headroom / further), "int32"), counts)
+    return in_place_of(counts, limited, {})
+
+
+def _counts(repeats: int | Tensor, axis: Dim) -> Tensor:
+    counts = maximum(as_index(repeats, "repeats"), 0)
+    if axis not in counts.dims:
+        counts = expand_dims(counts, [axis])
+    return with_lengths_of(counts, [axis], "repeat")
+
+
+def replace_dim_v2(
+    source: Tensor, *, in_dim: Dim, out_dim: Dim, allow_expand: bool = True, allow_shrink: bool = True
+) -> Tensor:
+    """The rows under another dim, each cut or filled up with 0 to its length there.
+
+    Without `allow_expand` the longest row must not grow, and without `allow_shrink` it must not shrink.
+    """
+    # Code that names the dim of a tensor from before `masked_select` means the dim that stands for it since.
+    stand_ins = [dim for dim in as_tensor(source).dims if current_trace().selected_from.get(dim) == in_dim]
+    axis = stand_ins[0] if stand_ins and in_dim not in source.dims else as_dim(in_dim, "in_dim")
+    source.type.require([axis], "replace_dim_v2")
+    if axis == as_dim(out_dim, "out_dim"):
+        return source
+    if not allow_expand:
+        _require_no_longer(out_dim, axis)
+    if not allow_shrink:
+        _require_no_longer(axis, out_dim)
+    return moved(source, axis, positions(out_dim), out_dim, 0)
+
+
+def _require_no_longer(dim: Dim, other: Dim) -> None:
+    fits = convert_to_tensor(dim.get_dim_value_tensor()) <= other.get_dim_value_tensor()
+    require(fits, f"replace_dim_v2 was told that {dim} is no longer than {other}")
+
+
+def expand_make_non_empty(source: Tensor, *, axis: Dim, out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
+    """`source` with one frame of zeros in each empty row, and its dim."""
+    is_filled = bool(as_dim(axis, "axis").dimension)
+    out_dim = dim_with(axis if is_filled else (axis - 1) + 1, out_dim)
+    return replace_dim_v2(source, in_dim=axis, out_dim=out_dim), out_dim
+
+
+@broadcasting()
+def slice_update(target: Tensor, value: Operand, *, axis: Dim, start: int | Tensor) -> Tensor:
+    """`target` with the frame `value` at the position `start` along `axis`."""
+    as_tensor(target).type.require([as_dim(axis, "axis")], "slice_update")
+    return in_place_of(target, where(positions(axis) == as_index(start, "start"), value, target), {})

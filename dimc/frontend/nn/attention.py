@@ -179,7 +179,9 @@ class SelfAttentionBase(_MultiHead):
             proj_dim, key_dim_total, value_dim_total, num_heads, with_bias, att_dropout, att_dropout_broadcast
         )
         self.in_dim = in_dim
-        self.qkv = Linear(in_dim, 2 * key_dim_total + value_dim_total, with_bias=with_bias)
+        self.qkv_dim_total = 2 * key_dim_total + value_dim_total
+        self.qkv_dim_per_head = 2 * self.key_dim_per_head + self.value_dim_per_head
+        self.qkv = Linear(in_dim, self.qkv_dim_total, with_bias=with_bias)
 
     def forward_qkv(self, source: Tensor) -> tuple[Tensor, ...]:
         """The queries, the keys and the values, split into heads."""
@@ -222,16 +224,26 @@ class CrossAttention(_MultiHead):
         )
         self.encoder_dim = encoder_dim
         self.query_in_dim = query_in_dim
-        self.kv = Linear(encoder_dim, key_dim_total + value_dim_total, with_bias=with_bias)
+        self.kv_dim_total = key_dim_total + value_dim_total
+        self.kv_dim_per_head = self.key_dim_per_head + self.value_dim_per_head
+        self.kv = Linear(encoder_dim, self.kv_dim_total, with_bias=with_bias)
         self.q = Linear(query_in_dim, key_dim_total, with_bias=with_bias)
+
+    def forward_kv(self, source: Tensor) -> tuple[Tensor, ...]:
+        """The keys and the values, split into heads."""
+        return self._project(self.kv, source, self.key_dim_per_head, self.value_dim_per_head)
+
+    def forward_query(self, source: Tensor) -> Tensor:
+        """The queries, split into heads."""
+        return self._project(self.q, source, self.key_dim_per_head)[0]
 
     def transform_encoder(self, encoder: Tensor, *, axis: Dim) -> State:
         """The keys and values, which `__call__` takes as `encoder`."""
         as_tensor(encoder).type.require([as_dim(axis, "axis")], "CrossAttention")
-        k, v = self._project(self.kv, encoder, self.key_dim_per_head, self.value_dim_per_head)
+        k, v = self.forward_kv(encoder)
         return State(k=k, v=v, kv_axis=axis)
 
     def __call__(self, q: Tensor, encoder: State) -> Tensor:
         if not isinstance(encoder, State):
             raise DimcError("CrossAttention takes the result of its transform_encoder(encoder, axis=...)")
-        return self.attention(*self._project(self.q, q, self.key_dim_per_head), **encoder)
+        return self.attention(self.forward_query(q), **encoder)

@@ -15,15 +15,19 @@ from dimc.frontend.nn.position_encodings import offset_positions
 from dimc.frontend.tensor_array import cum_concat_step, empty_cache_dim
 
 
+class CausalSelfAttentionState(State):
+    """The KV cache: `k_accum` and `v_accum`, along `accum_axis`."""
+
+
 class CausalSelfAttention(SelfAttentionBase):
-    """Its state is the KV cache: `k_accum` and `v_accum`, along `accum_axis`."""
+    """Its state is a `CausalSelfAttentionState`."""
 
     def default_initial_state(self, *, batch_dims: Sequence[Dim], capacity: int | None = None) -> State:
         """The KV cache grows as needed, so `capacity` has no effect."""
         cache_dim = empty_cache_dim()
         k = zeros([*batch_dims, cache_dim, self.num_heads, self.key_dim_per_head])
         v = zeros([*batch_dims, cache_dim, self.num_heads, self.value_dim_per_head])
-        return State(k_accum=k, v_accum=v, accum_axis=cache_dim)
+        return CausalSelfAttentionState(k_accum=k, v_accum=v, accum_axis=cache_dim)
 
     def __call__(self, source: Tensor, axis: Dim, *, state: State | None = None) -> tuple[Tensor, State]:
         """With `single_step_dim` as its axis, `source` is the one frame that follows the state."""
@@ -46,10 +50,13 @@ class CausalSelfAttention(SelfAttentionBase):
             )
         keys, key_axis = replace_dim(k, in_dim=cache_dim, out_dim=None if cache_dim in q.dims else cache_dim)
         values, _ = replace_dim(v, in_dim=cache_dim, out_dim=key_axis)
-        scores = contract(q, keys, self.key_dim_per_head) * self.key_dim_per_head.size**-0.5
+        scores = self._scores(q, keys, key_axis, position) * self.key_dim_per_head.size**-0.5
         scores = scores if is_step else hide_later_keys(scores, key_axis, position)
         heads = weigh(scores, values, key_axis, self.att_dropout, self.att_dropout_broadcast)
-        return self._output(q, heads), State(k_accum=k, v_accum=v, accum_axis=cache_dim)
+        return self._output(q, heads), CausalSelfAttentionState(k_accum=k, v_accum=v, accum_axis=cache_dim)
+
+    def _scores(self, q: Tensor, k: Tensor, keys: Dim, query_position: Tensor) -> Tensor:
+        return contract(q, k, self.key_dim_per_head)
 
 
 def _is_empty(cache_dim: Dim) -> bool:

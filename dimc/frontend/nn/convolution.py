@@ -75,7 +75,8 @@ class _Conv(_FilterLayer):
         self.groups = groups
         if groups and (in_dim.size % groups or out_dim.size % groups):
             raise DimcError(f"{in_dim} and {out_dim} do not both divide into {groups} groups")
-        self.filter = Parameter([out_dim, alias_of(in_dim // (groups or 1)), *self.filter_size], initial=Glorot())
+        self.filter_in_dim = alias_of(in_dim // (groups or 1))
+        self.filter = Parameter([out_dim, self.filter_in_dim, *self.filter_size], initial=Glorot())
 
     def _function(self) -> Callable[..., tuple[Tensor, list[Dim]]]:
         return partial(conv, strides=self.strides, dilation_rate=self.dilation_rate, groups=self.groups)
@@ -98,7 +99,9 @@ class _TransposedConv(_FilterLayer):
         self.strides = strides
         self.remove_padding = remove_padding
         self.output_padding = output_padding
-        self.filter = Parameter([alias_of(in_dim), out_dim, *self.filter_size], initial=Glorot())
+        self.groups = None
+        self.filter_in_dim = alias_of(in_dim)
+        self.filter = Parameter([self.filter_in_dim, out_dim, *self.filter_size], initial=Glorot())
 
     def _function(self) -> Callable[..., tuple[Tensor, list[Dim]]]:
         return partial(

@@ -3,6 +3,7 @@
 from types import EllipsisType
 from typing import Any
 
+from dimc.frontend.compat.defaults import dropout_broadcast_default
 from dimc.frontend.core.dims import Dim
 from dimc.frontend.core.tensor import Tensor
 from dimc.frontend.functional.activations import identity, relu, swish
@@ -34,12 +35,14 @@ class FeedForward(Module):
         inner = 4 * out_dim if ff_dim is ... or ff_dim is None else sized(ff_dim, "ff")
         self.out_dim = out_dim
         self.dropout = dropout
+        self.dropout_broadcast = dropout_broadcast_default()
         self.activation = build(activation, relu)
         self.linear_ff = Linear(out_dim, inner, with_bias=with_bias)
         self.linear_out = Linear(inner, out_dim, with_bias=with_bias)
 
     def __call__(self, inp: Tensor) -> Tensor:
-        return self.linear_out(dropout(self.activation(self.linear_ff(inp)), self.dropout, axis=self.linear_out.in_dim))
+        hidden = self.activation(self.linear_ff(inp))
+        return self.linear_out(dropout(hidden, self.dropout, axis=self.dropout_broadcast and self.linear_out.in_dim))
 
 
 class FeedForwardGated(Module):
@@ -58,6 +61,7 @@ class FeedForwardGated(Module):
         inner = sized(-(out_dim.size * 8 // 3 // -256) * 256 if ff_dim is ... or ff_dim is None else ff_dim, "ff")
         self.out_dim = out_dim
         self.dropout = dropout
+        self.dropout_broadcast = dropout_broadcast_default()
         self.activation = build(activation, swish)
         self.gate_activation = build(gate_activation, identity)
         self.linear_ff = Linear(out_dim, 2 * inner, with_bias=with_bias)
@@ -70,4 +74,4 @@ class FeedForwardGated(Module):
             gate_func=self.gate_activation,
             out_dim=self.linear_out.in_dim,
         )
-        return self.linear_out(dropout(gated, self.dropout, axis=inner))
+        return self.linear_out(dropout(gated, self.dropout, axis=self.dropout_broadcast and inner))

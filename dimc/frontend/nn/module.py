@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any, Self
 
 from dimc.errors import DimcError
+from dimc.format.dtypes import FLOATS
+from dimc.frontend.control.nested import flatten
+from dimc.frontend.core.dims import Dim
 from dimc.frontend.core.parameter import Parameter
+from dimc.frontend.core.tensor import Tensor
+from dimc.frontend.hooks import Hook, RemovableHandle, setup_post_hook_on_method
 
 
 class Module:
@@ -27,20 +33,100 @@ class Module:
         """Each parameter once."""
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
+    @property
+    def has_parameters(self) -> bool:
+        return any(True for _ in self.parameters())
+
+    def named_modules(
+        self, *, recurse: bool = True, include_self: bool = True, prefix: str = ""
+    ) -> Iterator[tuple[str, Module]]:
+        """Each module below this one once, under its shortest attribute path after `prefix`."""
+        if include_self:
+            yield prefix, self
+        seen = {id(self)}
+        start = f"{prefix.removesuffix('.')}." if prefix else ""
+        for path, member in _paths(self, recurse):
+            if isinstance(member, Module) and id(member) not in seen:
+                seen.add(id(member))
+                yield start + path, member
+
+    def modules(self, *, recurse: bool = True, include_self: bool = True) -> Iterator[Module]:
+        """This module and each below it once."""
+        return (module for _, module in self.named_modules(recurse=recurse, include_self=include_self))
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        """The modules right below this one, with their names."""
+        return self.named_modules(recurse=False, include_self=False)
+
+    def children(self) -> Iterator[Module]:
+        """The modules right below this one."""
+        return self.modules(recurse=False, include_self=False)
+
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Call `fn` on each module once, and on those below before those above."""
+        for module in reversed(list(self.modules())):
+            fn(module)
+        return self
+
+    def get_deep(self, target: str) -> Any:
+        """The member at an attribute path such as "layers.0.ff"."""
+        member: Any = self
+        for key in target.split(".") if target else ():
+            members = {} if isinstance(member, Module) else {str(name): each for name, each in _members(member)}
+            member = members[key] if key in members else getattr(member, key)
+        return member
+
+    def set_deep(self, target: str, value: Any) -> None:
+        """Set the attribute at such a path."""
+        path, _, name = target.rpartition(".")
+        setattr(self.get_deep(path), name, value)
+
+    def get_default_name(self) -> str:
+        """The class's name in snake case."""
+        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", type(self).__name__).lstrip("_").lower()
+
+    def default_initial_state(self, *, batch_dims: Sequence[Dim]) -> State | None:
+        """The initial states of the modules right below this one by their names, or None if none has a state."""
+        states = {name: child.default_initial_state(batch_dims=batch_dims) for name, child in self.named_children()}
+        return State({name: state for name, state in states.items() if state}) or None
+
+    def to(self, *, device: str | None = None, dtype: str | None = None) -> None:
+        """Give each parameter of floats another dtype, before any export uses it."""
+        for parameter in self.parameters():
+            parameter.to(dtype=dtype if parameter.dtype in FLOATS else None)
+
+    def register_forward_hook(self, hook: Hook, *, prepend: bool = False) -> RemovableHandle:
+        """After each call, `hook(module, args, kwargs, result)` gives a new result, or None to keep it."""
+        return setup_post_hook_on_method(self, "__call__", hook, prepend=prepend)
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__}>"
 
 
+class Functional(Module):
+    """A module around a plain function. `attribs` become its attributes, such as parameters that the function uses."""
+
+    def __init__(self, func: Callable[..., Any], *, attribs: Mapping[str, Any] | None = None) -> None:
+        self.func = func
+        vars(self).update(attribs or {})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.func(*args, **kwargs)
+
+
 def parameter_paths(model: object, *, recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
     """Every attribute path from `model` to a parameter, shortest first. A tied parameter has several."""
+    return ((path, member) for path, member in _paths(model, recurse) if isinstance(member, Parameter))
+
+
+def _paths(model: object, recurse: bool) -> Iterator[tuple[str, object]]:
     queue: deque[tuple[str, object, tuple[int, ...]]] = deque([("", model, ())])
     while queue:
         prefix, holder, ancestors = queue.popleft()
         ancestors = (*ancestors, id(holder))
         for key, member in _members(holder):
-            if isinstance(member, Parameter):
-                yield f"{prefix}{key}", member
-            elif id(member) not in ancestors and (recurse or not isinstance(member, Module)):
+            yield f"{prefix}{key}", member
+            if id(member) not in ancestors and (recurse or not isinstance(member, Module)):
                 queue.append((f"{prefix}{key}.", member, ancestors))
 
 
@@ -66,10 +152,13 @@ class ModuleList(Module):
             self.extend(modules)
 
     def _add(self, key: str, module: Any) -> None:
-        if not isinstance(module, Module) and not callable(module):
-            raise DimcError(f"{type(self).__name__} holds modules and functions, not {type(module).__name__}")
+        self._check(module)
         self._keys.append(key)
         setattr(self, key, module)
+
+    def _check(self, member: Any) -> None:
+        if not isinstance(member, Module) and not callable(member):
+            raise DimcError(f"{type(self).__name__} holds modules and functions, not {type(member).__name__}")
 
     def append(self, module: Any) -> Self:
         """Add a member under the next free number."""
@@ -106,6 +195,19 @@ class ModuleList(Module):
             self._add(key, module)
 
 
+class ParameterList(ModuleList):
+    """Parameters, named by their position, or by their keys if given as one dict."""
+
+    def __init__(self, *parameters: Any) -> None:
+        is_list = len(parameters) == 1 and isinstance(parameters[0], ParameterList)
+        is_single = len(parameters) == 1 and isinstance(parameters[0], Parameter)
+        super().__init__(*[dict(parameters[0].items())] if is_list else [parameters] if is_single else parameters)
+
+    def _check(self, member: Any) -> None:
+        if not isinstance(member, Parameter):
+            raise DimcError(f"ParameterList holds parameters, not {type(member).__name__}")
+
+
 class Sequential(ModuleList):
     """Calls its members in turn. Each gets those of the keyword arguments that it takes."""
 
@@ -120,10 +222,15 @@ class Sequential(ModuleList):
         return inp
 
 
+def sequential(source: Any, *modules: Any) -> Any:
+    """`source` after each of the modules and functions in turn."""
+    return Sequential(*modules)(source)
+
+
 def _keywords_of(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
     if isinstance(function, Sequential):
         return {key: value for member in function for key, value in _keywords_of(member, offered).items()}
-    parameters = inspect.signature(function).parameters
+    parameters = inspect.signature(function.func if isinstance(function, Functional) else function).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {key: value for key, value in offered.items() if takes_any or key in parameters}
 
@@ -139,3 +246,12 @@ class State(dict[str, Any]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         self[name] = value
+
+    def flatten_tensors(self) -> list[Tensor]:
+        """Each tensor in this state once."""
+        return self.cls_flatten_tensors(self)
+
+    @classmethod
+    def cls_flatten_tensors(cls, obj: Any) -> list[Tensor]:
+        """Each tensor in any nested state once."""
+        return [*{id(leaf): leaf for leaf in flatten(obj).values() if isinstance(leaf, Tensor)}.values()]

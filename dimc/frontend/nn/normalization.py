@@ -1,19 +1,21 @@
 """Normalisation layers."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from dimc.errors import DimcError
 from dimc.frontend.core.arithmetic import where
-from dimc.frontend.core.creation import as_float, cast, ones, widened
+from dimc.frontend.core.creation import as_float, cast, copy, ones, widened
 from dimc.frontend.core.dims import Dim, as_dim, as_dims
 from dimc.frontend.core.parameter import Parameter
 from dimc.frontend.core.run_context import get_run_ctx
-from dimc.frontend.core.tensor import Tensor
+from dimc.frontend.core.tensor import Tensor, as_tensor
 from dimc.frontend.functional.activations import rsqrt, square
 from dimc.frontend.functional.reductions import Axes, moments, reduce_any, reduce_mean
-from dimc.frontend.functional.shape import expand_dim, merge_dims, split_dims
+from dimc.frontend.functional.shape import broadcast, expand_dim, merge_dims, split_dims
 from dimc.frontend.nn.module import Module
+from dimc.ir.dims import with_outer_dims
 
 
 def normalize(a: Tensor, *, axis: Axes, epsilon: float = 1e-6) -> Tensor:
@@ -74,13 +76,14 @@ class GroupNorm(_ScaledNorm):
         self.num_groups = num_groups if isinstance(num_groups, Dim) else Dim(num_groups, name="groups")
         if not self.num_groups.size or in_dim.size % self.num_groups.size:
             raise DimcError(f"{in_dim} does not divide into {self.num_groups.size} groups")
+        self.in_group_dim = in_dim // self.num_groups
 
     def __call__(self, x: Tensor, *, spatial_dims: Axes = ()) -> Tensor:
         return self._apply(x, partial(self._normalize, spatial_dims=as_dims(spatial_dims, "spatial_dims")))
 
     def _normalize(self, x: Tensor, spatial_dims: Sequence[Dim]) -> Tensor:
         (whole,) = self.scale.dims
-        parts = [self.num_groups, whole // self.num_groups]
+        parts = [self.num_groups, self.in_group_dim]
         if not spatial_dims:
             normalised = normalize(split_dims(x, axis=whole, dims=parts), axis=parts[1], epsilon=self.eps)
             return merge_dims(normalised, dims=parts, out_dim=whole)[0]
@@ -92,6 +95,57 @@ class GroupNorm(_ScaledNorm):
 
         centred = x - mean(x)
         return centred * rsqrt(mean(square(centred)) + self.eps)
+
+
+class GroupNormSpatial(GroupNorm):
+    """`GroupNorm` that also takes its moments along `spatial_dim`, as PyTorch's does."""
+
+    def __call__(self, x: Tensor, *, spatial_dim: Axes) -> Tensor:  # type: ignore[override]
+        return super().__call__(x, spatial_dims=spatial_dim)
+
+
+class Normalize(Module):
+    """`normalize` along the axis of the call, times `scale` plus `bias`, which have `param_dims`."""
+
+    def __init__(self, *, param_dims: Axes, epsilon: float = 1e-6, scale: bool = True, bias: bool = True) -> None:
+        dims = as_dims(param_dims, "param_dims")
+        self.epsilon = epsilon
+        self.scale = Parameter(dims, initial=1.0) if scale else None
+        self.bias = Parameter(dims, initial=0.0) if bias else None
+
+    def __call__(self, a: Tensor, *, axis: Axes) -> Tensor:
+        out = normalize(a, axis=axis, epsilon=self.epsilon)
+        out = out if self.scale is None else out * self.scale
+        return out if self.bias is None else out + self.bias
+
+
+class RunningMean(Module):
+    """Gives `mean`, which in training first moves by `alpha` towards the input's mean over all dims but `in_dim`."""
+
+    def __init__(
+        self,
+        in_dim: Axes,
+        *,
+        alpha: float,
+        dtype: str | None = None,
+        is_prob_distribution: bool | None = None,
+        update_only_in_train: bool = True,
+    ) -> None:
+        self.in_dim = in_dim
+        self.shape = as_dims(in_dim, "in_dim")
+        self.alpha = alpha
+        self.is_prob_distribution = is_prob_distribution
+        self.update_only_in_train = update_only_in_train
+        initial = 1 / math.prod(dim.size for dim in self.shape) if is_prob_distribution else 0.0
+        self.mean = Parameter(self.shape, dtype, initial=initial, auxiliary=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        others = with_outer_dims(as_tensor(x).remaining_dims(self.shape))
+        if not self.update_only_in_train or get_run_ctx().is_train_flag_enabled(func=RunningMean.__call__):
+            is_filled = reduce_any(ones(others, dtype="bool"), axis=others)
+            mean = reduce_mean(broadcast(x, [*others, *self.shape]), axis=others)
+            self.mean.assign_add(where(is_filled, self.alpha * (mean - self.mean), 0))
+        return copy(self.mean)
 
 
 class BatchNorm(Module):
@@ -112,6 +166,8 @@ class BatchNorm(Module):
         distributed: bool | None = None,
     ) -> None:
         self.in_dim = as_dim(in_dim, "in_dim")
+        self.affine = affine
+        self.distributed = bool(distributed)
         self.momentum = momentum
         self.eps = eps
         self.use_mask = use_mask

@@ -6,6 +6,7 @@ from dimc.errors import DimcError
 from dimc.format.dtypes import Array
 from dimc.frontend.core.arithmetic import broadcasting, where
 from dimc.frontend.core.creation import as_float, cast, convert_to_tensor, widened
+from dimc.frontend.core.default_dtypes import get_default_float_dtype
 from dimc.frontend.core.dims import Dim, as_dim, single_step_dim
 from dimc.frontend.core.index_arithmetic import positions, read
 from dimc.frontend.core.parameter import Parameter
@@ -33,7 +34,7 @@ def _waves(index: Tensor, feat_dim: Dim, base: float, steps: int, dtype: str | N
     """Sines in the first half of the features and cosines in the second. The rate falls by `base` in `steps`."""
     angles = _angles(index, np.tile(base ** -(np.arange(_half(feat_dim)) / max(steps, 1)), 2), feat_dim, dtype)
     waves = where(positions(feat_dim) < _half(feat_dim), sin(angles), cos(angles))
-    return cast(waves.copy_transpose(angles.dims), dtype or "float32")
+    return cast(waves.copy_transpose(angles.dims), dtype or get_default_float_dtype())
 
 
 @broadcasting()
@@ -55,7 +56,12 @@ def sinusoidal_positional_encoding(
     device: str | None = None,
 ) -> Tensor:
     """Sines and then cosines of the position plus `offset`, at rates from 1 down to `1 / base`."""
-    return _waves(offset_positions(spatial_dim, offset), feat_dim, base, _half(feat_dim) - 1, dtype)
+    return sinusoidal_encoding(offset_positions(spatial_dim, offset), feat_dim=feat_dim, base=base, dtype=dtype)
+
+
+def sinusoidal_encoding(indices: Tensor, *, feat_dim: Dim, base: float = 1e4, dtype: str | None = None) -> Tensor:
+    """`sinusoidal_positional_encoding` of any numbers."""
+    return _waves(indices, feat_dim, base, _half(feat_dim) - 1, dtype)
 
 
 def distance_encoding(distance: Tensor, feat_dim: Dim, dtype: str | None = None) -> Tensor:
@@ -91,11 +97,22 @@ class LearnedRelativePositionalEncoding(Module):
     def __init__(self, feat_dim: Dim, *, clipping: int = 16, dtype: str | None = None, causal: bool = False) -> None:
         self.feat_dim = feat_dim
         self.clipping = clipping
-        self.pos_emb = Parameter([Dim(clipping * (1 if causal else 2) + 1, name="distances"), feat_dim], dtype)
+        self.causal = causal
+        self.clipped_spatial_dim = Dim(clipping * (1 if causal else 2) + 1, name="distances")
+        self.pos_emb = Parameter([self.clipped_spatial_dim, feat_dim], dtype)
 
     def of_distance(self, distance: Tensor) -> Tensor:
         """The encoding of each distance from a query to a key."""
-        return gather(self.pos_emb, indices=distance + self.clipping, axis=self.pos_emb.dims[0])
+        return gather(self.pos_emb, indices=distance + self.clipping, axis=self.clipped_spatial_dim)
+
+    @broadcasting()
+    def full_matrix(
+        self, *, query_spatial_dim: Dim, key_value_spatial_dim: Dim, query_offset: Operand | None = None
+    ) -> Tensor:
+        """The encoding for each pair of a query and a key. A single step is at the last key."""
+        if query_spatial_dim == single_step_dim and query_offset is None:
+            query_offset = key_value_spatial_dim.get_size_tensor() - 1
+        return self.of_distance(positions(key_value_spatial_dim) - offset_positions(query_spatial_dim, query_offset))
 
     def __call__(
         self, *, query_spatial_dim: Dim, key_value_spatial_dim: Dim, query_offset: Operand | None = None

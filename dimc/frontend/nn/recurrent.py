@@ -1,13 +1,17 @@
-"""The LSTM and the GRU."""
+"""The LSTM, with and without zoneout, and the GRU."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
+from dimc.errors import DimcError
+from dimc.frontend.compat.defaults import dropout_broadcast_default
 from dimc.frontend.control.scan import scan
 from dimc.frontend.core.creation import zeros
 from dimc.frontend.core.dims import Dim, as_dim, single_step_dim
 from dimc.frontend.core.index_arithmetic import in_place_of
 from dimc.frontend.core.parameter import Parameter
+from dimc.frontend.core.run_context import get_run_ctx
 from dimc.frontend.core.tensor import Tensor, as_tensor
 from dimc.frontend.functional.activations import sigmoid, tanh
 from dimc.frontend.functional.contraction import matmul
@@ -15,6 +19,7 @@ from dimc.frontend.functional.joining import split
 from dimc.frontend.functional.shape import expand_dims
 from dimc.frontend.init import Glorot
 from dimc.frontend.nn.module import Module, State
+from dimc.frontend.rng.distributions import dropout
 
 StateT = TypeVar("StateT", bound=State)
 
@@ -24,6 +29,7 @@ class _Recurrent(Module):
         self.in_dim = as_dim(in_dim, "in_dim")
         self.out_dim = as_dim(out_dim, "out_dim")
         gates = Dim(gate_count * out_dim.size, name="gates")
+        self._gates = gates
         self.ff_weight = Parameter([gates, in_dim], initial=Glorot())
         self.rec_weight = Parameter([gates, out_dim], initial=Glorot())
         self.bias = Parameter([gates], initial=0.0) if with_bias else None
@@ -32,12 +38,16 @@ class _Recurrent(Module):
         return zeros([*batch_dims, self.out_dim], feature_dim=self.out_dim)
 
     def _by_gate(self, gates: Tensor) -> tuple[Tensor, ...]:
-        axis = self.rec_weight.dims[0]
-        return split(gates, axis=axis, out_dims=[self.out_dim] * (axis.size // self.out_dim.size))
+        return split(gates, axis=self._gates, out_dims=[self.out_dim] * (self._gates.size // self.out_dim.size))
 
     def _run(
-        self, step: Callable[[Tensor, State], tuple[Tensor, StateT]], source: Tensor, state: StateT, spatial_dim: Dim
+        self,
+        cell: Callable[[Tensor, Tensor, State], tuple[Tensor, StateT]],
+        source: Tensor,
+        state: StateT,
+        spatial_dim: Dim,
     ) -> tuple[Tensor, StateT]:
+        step = partial(cell, self.rec_weight)  # Read once, so that weight dropout is the same in all steps.
         projected = matmul(as_tensor(source), self.ff_weight, reduce=self.in_dim)
         projected = projected if self.bias is None else projected + self.bias
         if spatial_dim == single_step_dim:
@@ -66,8 +76,12 @@ class LSTM(_Recurrent):
         """Zeros."""
         return LstmState(h=self._zeros(batch_dims), c=self._zeros(batch_dims))
 
-    def _step(self, projected: Tensor, state: State) -> tuple[Tensor, LstmState]:
-        admit, keep, candidate, emit = self._by_gate(projected + matmul(state.h, self.rec_weight, reduce=self.out_dim))
+    def _in_order(self, gates: Sequence[Tensor]) -> Sequence[Tensor]:
+        return gates
+
+    def _step(self, weight: Tensor, projected: Tensor, state: State) -> tuple[Tensor, LstmState]:
+        gates = self._by_gate(projected + matmul(state.h, weight, reduce=self.out_dim))
+        admit, keep, candidate, emit = self._in_order(gates)
         c = sigmoid(keep) * state.c + sigmoid(admit) * tanh(candidate)
         h = sigmoid(emit) * tanh(c)
         h.feature_dim = self.out_dim
@@ -76,6 +90,58 @@ class LSTM(_Recurrent):
 
     def __call__(self, source: Tensor, *, state: State, spatial_dim: Dim) -> tuple[Tensor, LstmState]:
         return self._run(self._step, source, LstmState(h=state["h"], c=state["c"]), spatial_dim)
+
+
+class ZoneoutLSTM(LSTM):
+    """An LSTM whose units keep their old value with some probability in training, and that share of it otherwise.
+
+    `parts_order` is that of the gates in the weights: input, forget, candidate (also "j" or "g") and output.
+    Without `use_zoneout_output`, only the state is held back, and not the output.
+    """
+
+    def __init__(
+        self,
+        in_dim: Dim,
+        out_dim: Dim,
+        *,
+        with_bias: bool = True,
+        zoneout_factor_cell: float = 0.0,
+        zoneout_factor_output: float = 0.0,
+        use_zoneout_output: bool = True,
+        forget_bias: float = 0.0,
+        parts_order: str = "ifco",
+    ) -> None:
+        super().__init__(in_dim, out_dim, with_bias=with_bias)
+        self.zoneout_factor_cell = zoneout_factor_cell
+        self.zoneout_factor_output = zoneout_factor_output
+        self.use_zoneout_output = use_zoneout_output
+        self.forget_bias = forget_bias
+        self.parts_order = parts_order.replace("c", "j").replace("g", "j")
+        self.dropout_broadcast = dropout_broadcast_default()
+        if sorted(self.parts_order) != sorted("ifjo"):
+            raise DimcError(f'parts_order is some order of "ifco", not {parts_order!r}')
+
+    def _in_order(self, gates: Sequence[Tensor]) -> Sequence[Tensor]:
+        admit, keep, candidate, emit = (gates[self.parts_order.index(letter)] for letter in "ifjo")
+        return admit, keep + self.forget_bias, candidate, emit
+
+    def _step(self, weight: Tensor, projected: Tensor, state: State) -> tuple[Tensor, LstmState]:
+        _, new = super()._step(weight, projected, state)
+        c = self._held_back(state.c, new.c, self.zoneout_factor_cell)
+        h = self._held_back(state.h, new.h, self.zoneout_factor_output)
+        return h if self.use_zoneout_output else new.h, LstmState(h=h, c=c)
+
+    def _held_back(self, old: Tensor, new: Tensor, factor: float) -> Tensor:
+        if factor == 0:
+            return new
+        change = new - old
+        if get_run_ctx().is_train_flag_enabled(func=ZoneoutLSTM.__call__):
+            change = dropout(change, factor, axis=self.dropout_broadcast and self.out_dim)
+        return change * (1 - factor) + old
+
+    def __call__(self, source: Tensor, *, state: State, spatial_dim: Dim) -> tuple[Tensor, LstmState]:
+        # A method of its own, so that its train flag can be set apart from the LSTM's.
+        return super().__call__(source, state=state, spatial_dim=spatial_dim)
 
 
 class GRU(_Recurrent):
@@ -89,8 +155,8 @@ class GRU(_Recurrent):
         """Zeros."""
         return State(h=self._zeros(batch_dims))
 
-    def _step(self, projected: Tensor, state: State) -> tuple[Tensor, State]:
-        recurrent = matmul(state.h, self.rec_weight, reduce=self.out_dim)
+    def _step(self, weight: Tensor, projected: Tensor, state: State) -> tuple[Tensor, State]:
+        recurrent = matmul(state.h, weight, reduce=self.out_dim)
         recurrent = recurrent if self.rec_bias is None else recurrent + self.rec_bias
         reset, keep, _ = map(sigmoid, self._by_gate(projected + recurrent))
         candidate = tanh(self._by_gate(projected)[2] + reset * self._by_gate(recurrent)[2])

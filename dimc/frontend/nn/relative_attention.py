@@ -1,8 +1,8 @@
 """Self attention that encodes how far a key is from its query."""
 
-from dimc.frontend.core.arithmetic import broadcasting
+from dimc.frontend.core.arithmetic import broadcasting, maximum
 from dimc.frontend.core.dims import Dim, as_dim
-from dimc.frontend.core.index_arithmetic import positions, read
+from dimc.frontend.core.index_arithmetic import moved, positions, read
 from dimc.frontend.core.parameter import Parameter
 from dimc.frontend.core.ragged import covering_dim
 from dimc.frontend.core.tensor import Tensor, as_tensor
@@ -29,9 +29,7 @@ class RotaryPosCausalSelfAttention(_Rotary, CausalSelfAttention):
     """`CausalSelfAttention` with rotary encodings. Its state holds the keys after their rotation."""
 
 
-class RelPosSelfAttention(SelfAttentionBase):
-    """Transformer-XL's attention: a score is `(q + pos_bias_u) . k + (q + pos_bias_v) . linear_pos(distance)`."""
-
+class _RelativeScores(SelfAttentionBase):
     def __init__(
         self,
         in_dim: Dim,
@@ -82,6 +80,24 @@ class RelPosSelfAttention(SelfAttentionBase):
             return split_dims(keys, axis=self.key_dim_total, dims=[self.num_heads, self.key_dim_per_head])
         return keys
 
+    def _parts(self, q: Tensor, k: Tensor, distance: Tensor) -> list[Tensor]:
+        """The scores of each key's content, and those of each distance."""
+        pairs = (self.pos_bias_u, k), (self.pos_bias_v, self._distance_keys(distance))
+        return [contract(q if bias is None else q + bias, other, self.key_dim_per_head) for bias, other in pairs]
+
+
+class RelPosSelfAttention(_RelativeScores):
+    """Transformer-XL's attention: a score is `(q + pos_bias_u) . k + (q + pos_bias_v) . linear_pos(distance)`."""
+
+    @staticmethod
+    @broadcasting()
+    def _rel_shift(x: Tensor, axis: Dim, pos_emb_spatial_dim: Dim, hist_dim: Dim) -> Tensor:
+        """For subclasses: scores by the distances of `relative_positional_encoding` become scores by key."""
+        if pos_emb_spatial_dim == hist_dim:
+            return x
+        index = positions(hist_dim) - positions(axis) + (axis - 1).get_size_tensor()
+        return moved(x, pos_emb_spatial_dim, index, hist_dim)
+
     def __call__(self, source: Tensor, *, axis: Dim) -> Tensor:
         as_tensor(source).type.require([as_dim(axis, "axis")], "RelPosSelfAttention")
         (q, k, v) = self.forward_qkv(source)
@@ -91,13 +107,18 @@ class RelPosSelfAttention(SelfAttentionBase):
         # All rows share the distances of the longest.
         distances = 2 * covering_dim(axis) - 1
         reach = covering_dim(axis).get_size_tensor() - 1
-        by_content, by_distance = (
-            contract(q if bias is None else q + bias, other, features)
-            for bias, other in (
-                (self.pos_bias_u, k),
-                (self.pos_bias_v, self._distance_keys(positions(distances) - reach)),
-            )
-        )
+        by_content, by_distance = self._parts(q, k, positions(distances) - reach)
         with broadcasting():
             scores = by_content + read(by_distance, {distances: positions(keys) - positions(axis) + reach})
         return self._output(q, weigh(scores * features.size**-0.5, v, keys, self.att_dropout, None))
+
+
+class RelPosCausalSelfAttention(_RelativeScores, CausalSelfAttention):
+    """`CausalSelfAttention` with the parameters and the scores of `RelPosSelfAttention`."""
+
+    @broadcasting()
+    def _scores(self, q: Tensor, k: Tensor, keys: Dim, query_position: Tensor) -> Tensor:
+        # No key lies after its query, so there are only as many distances as the longest row has keys.
+        distances = covering_dim(keys)
+        by_content, by_distance = self._parts(q, k, -positions(distances))
+        return by_content + read(by_distance, {distances: maximum(query_position - positions(keys), 0)})

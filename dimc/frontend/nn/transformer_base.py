@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from dimc.frontend.compat.defaults import dropout_broadcast_default
 from dimc.frontend.core.creation import zeros
 from dimc.frontend.core.dims import Dim
 from dimc.frontend.core.tensor import Tensor
@@ -16,14 +17,20 @@ from dimc.frontend.rng.distributions import dropout
 DEFAULT_WIDTH = Dim(512, name="model")
 
 
+def make_norm(norm: Any, out_dim: Dim) -> Any:
+    """A norm over `out_dim` from a class, a dict from `build_dict`, or a module to copy."""
+    return build(norm, LayerNorm, out_dim)
+
+
 class ResidualLayer(Module):
     """Blocks that each read a normed input and add their result to it. The norms are named `<name>_layer_norm`."""
 
     def __init__(self, out_dim: Dim, drop_prob: float, norm: Any, *norms: str) -> None:
         self.out_dim = out_dim
         self.dropout = drop_prob
+        self.dropout_broadcast = dropout_broadcast_default()
         for name in norms:
-            setattr(self, f"{name}_layer_norm", build(norm, LayerNorm, out_dim))
+            setattr(self, f"{name}_layer_norm", make_norm(norm, out_dim))
 
     def _attention(self, spec: Any, default: type, options: Mapping[str, Any] | None, **more: Any) -> Any:
         widths = dict.fromkeys(("proj_dim", "key_dim_total", "value_dim_total"), self.out_dim)
@@ -34,7 +41,7 @@ class ResidualLayer(Module):
         return normed
 
     def _dropped(self, x: Tensor) -> Tensor:
-        return dropout(x, self.dropout, axis=self.out_dim)
+        return dropout(x, self.dropout, axis=self.dropout_broadcast and self.out_dim)
 
 
 class TransformerStack(Module):
@@ -62,7 +69,7 @@ class TransformerStack(Module):
         self.input_embedding_scale = (
             self.model_dim.size**0.5 if input_embedding_scale is None else input_embedding_scale
         )
-        self.final_layer_norm: Callable[[Tensor], Tensor] = build(norm, LayerNorm, self.model_dim)
+        self.final_layer_norm: Callable[[Tensor], Tensor] = make_norm(norm, self.model_dim)
 
     def _positioned(self, x: Tensor, **where: Any) -> Tensor:
         x = dropout(x if self.pos_enc is None else x + self.pos_enc(**where), self.input_dropout)

@@ -176,8 +176,7 @@ def dropout(source: Tensor, drop_prob: Operand, *, axis: Axes | bool | None = No
 def sample_with_temperature(logits: Tensor, *, axis: Dim, temperature: Operand = 1.0) -> Tensor:
     """An index along `axis`, drawn from `softmax(logits / temperature)`. A temperature of 0 gives the argmax."""
     if isinstance(temperature, Tensor) or temperature != 0:
-        fraction = random_uniform(with_outer_dims(as_tensor(logits).dims), dtype="float32", minval=_LEAST_FRACTION)
-        logits = _with_gumbel_noise(logits, fraction, temperature)
+        logits = with_gumbel_noise(logits, temperature)
     return reduce_argmax(logits, axis=axis)
 
 
@@ -185,13 +184,14 @@ def sample_with_temperature(logits: Tensor, *, axis: Dim, temperature: Operand =
 def sample_by_seed(logits: Tensor, axis: Dim, temperature: Operand, seed: int | Tensor, draw: Tensor) -> Tensor:
     """Like `sample_with_temperature`, but a row's noise depends only on its seed and on the number of the `draw`."""
     fraction = _fraction(keyed_words(seed, [draw, positions(axis)]), "float32")
-    return reduce_argmax(_with_gumbel_noise(logits, maximum(fraction, _LEAST_FRACTION), temperature), axis=axis)
+    return reduce_argmax(_perturbed(logits, maximum(fraction, _LEAST_FRACTION), temperature), axis=axis)
 
 
-def _with_gumbel_noise(logits: Tensor, fraction: Tensor, temperature: Operand) -> Tensor:
+@broadcasting()
+def with_gumbel_noise(logits: Tensor, scale: Operand) -> Tensor:
+    fraction = random_uniform(with_outer_dims(as_tensor(logits).dims), dtype="float32", minval=_LEAST_FRACTION)
+    return _perturbed(logits, fraction, scale)
+
+
+def _perturbed(logits: Tensor, fraction: Tensor, temperature: Operand) -> Tensor:
     return widened(logits) - temperature * log(-log(fraction))
-
-
-def dropout_broadcast_default() -> bool:
-    """True: the layers' dropout makes one choice for each feature, and shares it along the other dims."""
-    return True

@@ -118,14 +118,14 @@ def transposed_conv(
     )
     replaced = {}
     for axis, tap, given, stride, kind, extra, removed in each:
-        cut, growth = _transposed_margins(tap.size, stride, kind, extra)
+        cut, growth = transposed_margins(tap.size, stride, kind, extra)
         replaced[axis] = [dim_with(axis * stride + (growth - removed), given)]
         out = overlap_add(out, axis, tap, replaced[axis][0], stride, cut)
     out = _finished(source, cast(out, values.dtype), bias, replaced | {in_dim: [out_dim]}, out_dim)
     return out, [dims[0] for dims in replaced.values()]
 
 
-def _transposed_margins(size: int, stride: int, padding: str | int, output_padding: int | None) -> tuple[int, int]:
+def transposed_margins(size: int, stride: int, padding: str | int, output_padding: int | None) -> tuple[int, int]:
     """How much is cut from the start of the full result, and how much longer than `n * stride` the rest is."""
     overlap = max(size - stride, 0)
     kind = padding.lower() if isinstance(padding, str) else padding

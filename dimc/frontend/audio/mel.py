@@ -14,8 +14,6 @@ from dimc.frontend.functional.contraction import exact_matmul
 from dimc.frontend.functional.shape import squeeze
 from dimc.frontend.signal.fourier import stft
 
-__all__ = ["log_mel_filterbank_from_raw", "mel_filterbank"]
-
 
 def mel_filterbank(
     x: Tensor,

@@ -1,0 +1,21 @@
+"""Defaults that RETURNN reads from its config, for the layers and for code that follows them."""
+
+
+def dropout_broadcast_default() -> bool:
+    """True: the layers' dropout makes one choice for each feature, and shares it along the other dims."""
+    return True
+
+
+def use_mask_default(
+    *,
+    default: bool | None = None,
+    default_false_for_behavior_version_up_to: int | None = None,
+    func_name: str | None = None,
+) -> bool | None:
+    """`default`."""
+    return default
+
+
+def batch_norm_distributed_default() -> bool:
+    """False. It has no effect, since a batch norm takes the moments of the whole batch on any mesh."""
+    return False
