@@ -41,6 +41,10 @@ def is_ours(filename: str) -> bool:
     return filename.startswith(_PACKAGE) and not filename.startswith(f"{_PACKAGE}models")
 
 
+def is_library(filename: str) -> bool:
+    return filename.startswith(_LIBRARIES)
+
+
 def listing(heading: str, problems: Sequence[str], most: int = 20) -> DimcError:
     lines = [heading, *problems[:most]]
     if len(problems) > most:
@@ -71,6 +75,6 @@ def blame_user_code(fallback: str | None = None) -> Iterator[None]:
 def _user_line(error: BaseException) -> str | None:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_ours(frame.filename)]
     # A model may itself be an installed package, so a library's line is the second choice.
-    frames = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
+    frames = [frame for frame in frames if not is_library(frame.filename)] or frames
     frames = [frame for frame in frames if not frame.filename.endswith("contextlib.py")]
     return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else None

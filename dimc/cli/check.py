@@ -22,6 +22,7 @@ from dimc.runtime.model import load
 def check_command(
     model: Annotated[Path, typer.Argument(help="A model file, a checkpoint, or a folder that --record wrote.")],
     record: Annotated[Path | None, typer.Option(help="Also save the artifact and the calls in this folder.")] = None,
+    framework: options.Framework = None,
     target: options.Target = "cpu",
     arch: options.Arch = None,
     weights: options.Weights = None,
@@ -47,6 +48,7 @@ def check_command(
     from dimc.driver.compiler import Artifact, Build
     from dimc.driver.interpreter import evaluate, interpret
     from dimc.driver.layouts import LayoutRequest
+    from dimc.driver.source import written_for
     from dimc.passes.quantize import FORMATS
     from dimc.targets import find_target
 
@@ -59,7 +61,8 @@ def check_command(
     ):
         raise DimcError(f"{record} exists and is not a bundle; name a new or an empty folder")
     request = LayoutRequest.parse(mesh, layout, sizes, None)
-    build = Build.trace(model, find_target(target, arch), weights, lambda _: None, request, precision=precision)
+    source = written_for(framework, model, weights)
+    build = Build.trace(source, find_target(target, arch), weights, lambda _: None, request, precision=precision)
     check_sizes([*build.signatures], sizes)
     quantized = build.quantized(quantize)
     with unwinding_on_sigterm():
@@ -67,7 +70,7 @@ def check_command(
     if quantize:
         reference = evaluate(quantized.program, quantized.signatures, quantized.weights)
     else:
-        reference = interpret(model, weights=build.weights, precision=precision)
+        reference = interpret(source, weights=build.weights, precision=precision)
     operand_type = "int8" if quantize and FORMATS[quantize].rounds_inputs else precision
     calls = [
         RecordedCall.made(reference, signature.name, inputs, operand_type)
@@ -89,7 +92,7 @@ def check_command(
             return warnings.warn(f"recorded, but not run here: {error}\nRun dimc check {record} there", stacklevel=1)
     answered = verify(compiled, calls, tolerance)
     if quantize or precision != "float32":
-        exact = interpret(model, weights=build.weights)
+        exact = interpret(source, weights=build.weights)
         print("from float32:", *distances(answered, [call.repeated(exact) for call in calls]), sep="\n  ")
     return None
 

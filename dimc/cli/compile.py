@@ -29,6 +29,7 @@ def compile_command(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="By default MODEL.vmfb, in this folder.")
     ] = None,
+    framework: options.Framework = None,
     target: options.Target = "cpu",
     arch: options.Arch = None,
     weights: options.Weights = None,
@@ -52,6 +53,7 @@ def compile_command(
     from dimc.driver.compiler import Build
     from dimc.driver.layouts import LayoutRequest
     from dimc.driver.packaging import new_files
+    from dimc.driver.source import written_for
     from dimc.models import hub
     from dimc.targets import find_target
 
@@ -66,7 +68,8 @@ def compile_command(
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     # The files are opened first, so that a bad path does not cost a whole compilation.
     with new_files(output, external_weights and not emit) as files, console.status("starting") as status:
-        build = Build.trace(model, found, weights, status.update, request, external_weights, precision)
+        source = written_for(framework, model, weights)
+        build = Build.trace(source, found, weights, status.update, request, external_weights, precision)
         build = replace(build, use_cache=cache).quantized(quantize)
         if emit:
             files[0].write(build.text(emit).encode())

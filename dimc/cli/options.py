@@ -12,6 +12,7 @@ Model = Annotated[
     Path,
     typer.Argument(help="A Python file with functions marked @dimc.export, hf:ORG/NAME, or a checkpoint's folder."),
 ]
+Framework = Annotated[str | None, typer.Option("--from", help="returnn, if the file is a RETURNN config.")]
 Target = Annotated[str, typer.Option(help="cpu, cuda or vulkan.")]
 Arch = Annotated[str | None, typer.Option(help="For example x86-64-v3, aarch64 or sm_89.")]
 Weights = Annotated[str | None, typer.Option(help="A .safetensors, .npz or .pt file, or what load_weights takes.")]

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 def plan_command(
     model: options.Model,
+    framework: options.Framework = None,
     mesh: options.Mesh = None,
     layout: options.Layout = None,
     size: options.Sizes = None,
@@ -27,11 +28,11 @@ def plan_command(
     """Show what a layout costs each rank. This needs neither devices nor weights."""
     from dimc.driver.layouts import LayoutRequest
     from dimc.driver.signatures import trace_program
-    from dimc.driver.source import open_source
+    from dimc.driver.source import open_source, written_for
 
     request = LayoutRequest.parse(mesh if mesh or layout else "all:1", layout, options.parse_sizes(size), memory_limit)
     assert request
-    with open_source(model) as source:
+    with open_source(written_for(framework, model, None)) as source:
         program, _ = trace_program(source)
     plan = request.plan(program, request.resolve(program))
     if as_json:

@@ -27,8 +27,19 @@ _STATE_KEYS = ("model", "state_dict", "model_state_dict")
 
 def read_checkpoint(path: Path) -> Mapping[str, Any]:
     """A file, an index of several, or a folder that holds one of those."""
+    return read_training_checkpoint(path)[0]
+
+
+def read_training_checkpoint(path: Path) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+    """The weights, and what a training checkpoint has beside them, such as its epoch."""
+    contents = _read(path)
+    inner = next((contents[key] for key in _STATE_KEYS if isinstance(contents.get(key), Mapping)), None)
+    return (contents, {}) if inner is None else (inner, contents)
+
+
+def _read(path: Path) -> Mapping[str, Any]:
     if path.is_dir():
-        return read_checkpoint(_file_in(path))
+        return _read(_file_in(path))
     try:
         with path.open("rb") as file:
             start = file.read(9)
@@ -103,8 +114,7 @@ def _read_torch(path: Path) -> Mapping[str, Any]:
         raise DimcError(f"cannot read the weights {path}: {error}") from None
     if not isinstance(contents, Mapping):
         raise DimcError(f"{path} holds a {type(contents).__name__}, not a state dict")
-    inner = (contents[key] for key in _STATE_KEYS if isinstance(contents.get(key), Mapping))
-    return next(inner, contents)
+    return contents
 
 
 def _numpy_scalars() -> list[Any]:

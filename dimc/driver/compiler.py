@@ -13,7 +13,7 @@ from dimc.driver.direct_mode import direct_key
 from dimc.driver.layouts import LayoutRequest
 from dimc.driver.packaging import needing_temporary_files, new_files, write_artifact
 from dimc.driver.signatures import trace_program
-from dimc.driver.source import Exports, open_source
+from dimc.driver.source import Exports, open_source, written_for
 from dimc.driver.weights import Weights, resolve_weights
 from dimc.errors import DimcError
 from dimc.format.assets import zipped
@@ -237,15 +237,18 @@ def compile(
     sizes: Mapping[str, int] | None = None,
     memory_limit: int | str | None = None,
     cache: bool = True,
+    from_: str | None = None,
 ) -> Artifact:
     """Compile an export, a list of exports, all the exports of a model file, or a checkpoint into one artifact.
 
     A checkpoint is `hf:ORG/NAME[@REVISION]`, or a folder with a config.json.
+    With `from_="returnn"`, the file is a RETURNN config.
 
     `precision` is the type to which the float32 operands of contractions and attention are rounded.
     `quantize` is "int8" (the weights alone), "w8a8" (their inputs too) or "int4" (4-bit weights, and int8 inputs).
     `sizes` and `memory_limit` guide `layout="auto"`. Without `cache`, IREE compiles anew and nothing is kept.
     """
+    exports = written_for(from_, exports, weights)
     request = LayoutRequest.parse(mesh, layout, sizes or {}, memory_limit)
     build = Build.trace(
         exports, find_target(target, arch), weights, lambda _: None, request, external_weights, precision

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from dimc.driver.signatures import signature_of
-from dimc.driver.source import Exports, Source, open_source
-from dimc.driver.weights import Weights, parameter_names, resolve_weights
+from dimc.driver.source import Exports, Source, open_source, written_for
+from dimc.driver.weights import Weights, resolve_weights
 from dimc.format.dtypes import Array
 from dimc.format.manifest import ParameterInfo, Signature
 from dimc.frontend.core.parameter import Parameter
 from dimc.frontend.core.trace import Trace
 from dimc.frontend.exports.boundary import trace_function
-from dimc.frontend.exports.declaration import Export
+from dimc.frontend.exports.declaration import Export, parameter_names
 from dimc.ir import ops
 from dimc.ir.evaluate import Evaluator
 from dimc.ir.ops.contraction import require_precision
@@ -24,14 +24,16 @@ from dimc.runtime.calls.result import Result
 from dimc.runtime.model import Functions
 
 
-def interpret(exports: Exports, *, weights: Weights = None, precision: str = "float32") -> Any:
+def interpret(
+    exports: Exports, *, weights: Weights = None, precision: str = "float32", from_: str | None = None
+) -> Any:
     """Run without compiling. Tensors have values while the model's code runs, for `print` and debuggers.
 
     One export gives a function like a loaded model's; a list or a model file gives an object like a loaded model.
-    `precision` rounds the operands of contractions, as it does in `compile`.
+    `precision` and `from_` are as for `compile`.
     """
     require_precision(precision)
-    with open_source(exports) as source:
+    with open_source(written_for(from_, exports, weights)) as source:
         interpreter = _Interpreter(source, resolve_weights(source, weights), precision)
     functions = Functions([signature_of(export, {}) for export in source.exports], interpreter)
     return functions[exports.name] if isinstance(exports, Export) else functions
@@ -76,7 +78,7 @@ class _ProgramRunner(_NumpyRunner):
 
 class _Interpreter(_NumpyRunner):
     def __init__(self, source: Source, values: dict[str, Array], precision: str) -> None:
-        self.names = parameter_names(source)
+        self.names = parameter_names(source.exports)
         super().__init__(values, {name: each for each, name in self.names.items()})
         self.precision = precision
         self.exports = {export.name: export for export in source.exports}

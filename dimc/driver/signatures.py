@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 
 from dimc.driver.source import Source
-from dimc.driver.weights import parameter_names
 from dimc.format.manifest import DimInfo, Signature, TensorInfo
 from dimc.frontend.caches import describe as describe_cache
 from dimc.frontend.core.tensor import Tensor
 from dimc.frontend.core.trace import Trace
 from dimc.frontend.exports.boundary import Traced, trace_function
-from dimc.frontend.exports.declaration import Export, Spec, ragged_dims
+from dimc.frontend.exports.declaration import Export, Spec, parameter_names, ragged_dims
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr, unique
 from dimc.ir.program import Program
@@ -17,7 +16,7 @@ from dimc.ir.rows import keeps_rows_apart
 
 
 def trace_program(source: Source, precision: str = "float32") -> tuple[Program, list[Signature]]:
-    names = parameter_names(source)
+    names = parameter_names(source.exports)
     traced = {export: trace_function(export, Trace(names, precision=precision)) for export in source.exports}
     program = Program.of({export.name: function.body for export, function in traced.items()})
     return program, [signature_of(export, function.outputs, function) for export, function in traced.items()]

@@ -11,15 +11,17 @@ from typing import Any
 
 from dimc import models
 from dimc.driver.checkpoints import as_array, read_checkpoint
+from dimc.driver.returnn_source import ConfigFile
 from dimc.errors import DimcError, blame_user_code
 from dimc.frontend.exports.declaration import Export
 from dimc.frontend.rng.state import default_seed, scoped_seed
 from dimc.models import hub
 from dimc.models.preprocessing import assets
 
-Exports = Export | Sequence[Export] | str | os.PathLike[str]
+Exports = Export | Sequence[Export] | str | os.PathLike[str] | ConfigFile
 # The modules that model files have imported from beside them, each with its folder.
 _siblings: dict[str, str] = {}
+_CONFIG_HINT = "a RETURNN config needs --from=returnn"
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,25 @@ class Source:
                 raise DimcError(f"two exports are named {name!r}; each function of an artifact needs its own name")
 
 
+def written_for(framework: str | None, exports: Exports, weights: object) -> Exports:
+    """What the option `from` makes of a path."""
+    if framework is None:
+        return exports
+    if framework != "returnn":
+        raise DimcError(f'the only framework to compile from is "returnn", not {framework!r}')
+    if not isinstance(exports, str | os.PathLike):
+        raise DimcError(f"from RETURNN, dimc compiles the path of a config, not a {type(exports).__name__}")
+    return ConfigFile(Path(exports), Path(weights) if isinstance(weights, str | os.PathLike) else None)
+
+
 @contextmanager
 def open_source(exports: Exports) -> Iterator[Source]:
     """Inside the block, a model file can import the modules beside it, as a script can."""
+    if isinstance(exports, ConfigFile):
+        with scoped_seed():
+            built = exports.run()
+            yield Source(built.exports, lambda _: exports.weights(built))
+        return
     if not isinstance(exports, str | os.PathLike):
         listed: list[Any] = list(exports) if isinstance(exports, Sequence) else [exports]
         if not listed or not all(isinstance(each, Export) for each in listed):
@@ -98,8 +116,13 @@ def _run_model_file(path: Path) -> Source:
     module.__file__ = str(path.resolve())
     sys.modules[module.__name__] = module  # Dataclasses and pickling look their module up by name.
     with blame_user_code(str(path)):
-        exec(compile(text, str(path), "exec"), vars(module))
+        try:
+            exec(compile(text, str(path), "exec"), vars(module))
+        except ModuleNotFoundError as error:
+            error.msg += f"; {_CONFIG_HINT}" if error.name == "returnn" else ""
+            raise
     exports = list(dict.fromkeys(value for value in vars(module).values() if isinstance(value, Export)))
     if not exports:
-        raise DimcError(f"{path} exports nothing; mark a function at its top level with @dimc.export")
+        hint = f"; {_CONFIG_HINT}" if "extern_data" in vars(module) else ""
+        raise DimcError(f"{path} exports nothing; mark a function at its top level with @dimc.export{hint}")
     return Source(exports, vars(module).get("load_weights"))

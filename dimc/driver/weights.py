@@ -15,14 +15,10 @@ from dimc.errors import DimcError, blame_user_code, listing, suggest
 from dimc.format.dtypes import FLOATS, HALVES, Array, kind_of, numpy_dtype, overflowed
 from dimc.frontend.core.parameter import Parameter, initial_value
 from dimc.frontend.exports.declaration import name_parameters
-from dimc.frontend.rng.state import STATE_NAMES, initial_state
+from dimc.frontend.rng.state import initial_state
 from dimc.ir.dims import show
 
 Weights = Mapping[str, Any] | str | os.PathLike[str] | None
-
-
-def parameter_names(source: Source) -> dict[Parameter, str]:
-    return {parameter: names[0] for parameter, names in name_parameters(source.exports).items()} | STATE_NAMES
 
 
 def resolve_weights(source: Source, weights: Weights) -> dict[str, Array]:

@@ -1,9 +1,11 @@
 """Defaults that RETURNN reads from its config, for the layers and for code that follows them."""
 
+from dimc.frontend.compat.behavior import current_behavior
+
 
 def dropout_broadcast_default() -> bool:
-    """True: the layers' dropout makes one choice for each feature, and shares it along the other dims."""
-    return True
+    """Whether the layers' dropout makes one choice for each feature, and shares it along the other dims."""
+    return current_behavior().broadcasts_dropout
 
 
 def use_mask_default(

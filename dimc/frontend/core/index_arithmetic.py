@@ -106,3 +106,5 @@ def equate_either(first: Dim, second: Dim) -> None:
     if known.is_dynamic() and not trace.is_active:
         raise DimcError(f"{first} and {second} have no lengths outside an exported function; use one Dim for both")
     equate(as_dim(known, "the other dim"), new)
+    if trace.is_active and known != new:
+        trace.declared_same.append((known, new))

@@ -143,11 +143,13 @@ class RunCtx:
         """Add to `outputs`, in the order of `dims` or of its template. By default: batch, dynamic dims, static ones."""
         if name in self.outputs:
             raise DimcError(f"the output {name!r} is marked twice")
-        order = _default_order(as_tensor(tensor)) if dims is None else as_dims(dims, "an output's dims")
+        order = _default_order(as_tensor(tensor))
+        if dims is not None:
+            order = _order_of(as_dims(dims, "an output's dims"), order, name)
         if self.expected_outputs is not None:
             if name not in self.expected_outputs:
                 raise DimcError(f"the output {name!r} is not expected{suggest(name, self.expected_outputs)}")
-            order = _order_of(self.expected_outputs[name], order, name)
+            order = _order_of(self.expected_outputs[name].dims, order, name)
         self.outputs[name] = tensor.copy_transpose(order)
 
     def mark_as_default_output(self, tensor: Tensor, *, shape: Sequence[Dim] | None = None) -> None:
@@ -164,16 +166,16 @@ def _default_order(tensor: Tensor) -> Sequence[Dim]:
     return sorted(tensor.dims, key=lambda dim: (not dim.is_batch_dim(), dim.is_static(), len(dim.over)))
 
 
-def _order_of(template: Tensor, dims: Sequence[Dim], name: str) -> Sequence[Dim]:
+def _order_of(template: Sequence[Dim], dims: Sequence[Dim], name: str) -> Sequence[Dim]:
     """A template is made before the model's own dims. Each of its others stands for the next of the same size."""
-    spare = [dim for dim in dims if dim not in template.dims]
+    spare = [dim for dim in dims if dim not in template]
     order = []
-    for wanted in template.dims:
+    for wanted in template:
         alike = [wanted] if wanted in dims else [dim for dim in spare if dim.dimension == wanted.dimension]
         order += alike[:1]
         spare = [dim for dim in spare if dim not in order]
-    if spare or len(order) != len(template.dims):
-        raise DimcError(f"the output {name!r} has the dims {show(dims)}, but {show(template.dims)} are expected")
+    if spare or len(order) != len(template):
+        raise DimcError(f"the output {name!r} has the dims {show(dims)}, but {show(template)} are expected")
     return order
 
 

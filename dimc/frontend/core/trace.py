@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from dimc.errors import is_ours
+from dimc.errors import DimcError, is_ours
 from dimc.format.dtypes import FLOATS
 from dimc.frontend.compat.refusals import RawReads
 from dimc.ir import ops
@@ -52,6 +52,8 @@ class Trace(Builder):
         self.upper_bounds: set[Dim] = set()
         # The ragged dim that each dim of selected rows stands for.
         self.selected_from: dict[Dim, Dim] = {}
+        # To RETURNN each pair is one dim, so a tensor with both would be an outer product that nobody meant.
+        self.declared_same: list[tuple[Dim, Dim]] = []
         self.masks: dict[tuple[Value, TensorType], Tensor] = {}
         self._idle: set[Scope] = set()
         self._detach: tuple[ops.Detach, set[Value]] | None = None
@@ -120,6 +122,9 @@ class Trace(Builder):
         if not self._keeps_locations:
             self.location = self.fixed_location or user_location()
         value = super().emit(op, *operands)
+        for first, second in self.declared_same:
+            if first in value.dims and second in value.dims:
+                raise DimcError(f"{first} and {second} were declared the same, but do not line up; use rf.replace_dim")
         home = self._homes[value]
         if self.evaluator and value not in self.arrays and home not in self._idle:
             self.evaluator.is_muted = home is not self._scopes[0]

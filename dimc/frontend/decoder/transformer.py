@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dimc.errors import DimcError
+from dimc.frontend.compat.behavior import current_behavior
 from dimc.frontend.compat.spellings import also_named
 from dimc.frontend.core.dims import Dim, single_step_dim
 from dimc.frontend.core.tensor import Tensor
@@ -102,9 +103,12 @@ class TransformerDecoder(TransformerStack):
         logits_with_bias: bool = False,
         sequential: Callable[..., Any] = Sequential,
     ) -> None:
-        if input_embedding_scale is None and not input_embedding and pos_enc is None:
+        is_standard = current_behavior().has_standard_decoder
+        is_scaled = is_standard if input_embedding else pos_enc is not None
+        if input_embedding_scale is None and not is_scaled:
             input_embedding_scale = 1.0
-        input_dropout = dropout if input_dropout is None else input_dropout
+        if input_dropout is None:
+            input_dropout = dropout if is_standard else 0.0
         super().__init__(vocab_dim, model_dim, embed_dim, pos_enc, norm, input_embedding_scale, input_dropout)
         self.encoder_dim = encoder_dim
         self.input_embedding = Embedding(vocab_dim, embed_dim or self.model_dim) if input_embedding else None
@@ -123,7 +127,7 @@ class TransformerDecoder(TransformerStack):
         can_share = input_embedding and embed_dim in (None, self.model_dim)
         if share_embedding and not can_share:
             raise DimcError("share_embedding needs an input embedding into model_dim")
-        if can_share and share_embedding is not False:
+        if can_share and (is_standard if share_embedding is None else share_embedding):
             self.logits.weight = self.input_embedding.weight
 
     def __call__(

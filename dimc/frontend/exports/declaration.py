@@ -13,6 +13,7 @@ from dimc.frontend.core.creation import dtype_name
 from dimc.frontend.core.dims import Dim, as_dim, as_dims, over
 from dimc.frontend.core.parameter import Parameter, slots
 from dimc.frontend.nn.module import Module, parameter_paths
+from dimc.frontend.rng.state import STATE_NAMES
 from dimc.ir.dims import unique
 from dimc.ir.graph import Location
 from dimc.ir.types import TensorType
@@ -137,3 +138,8 @@ def name_parameters(exports: Sequence[Export]) -> dict[Parameter, list[str]]:
                 )
             paths.setdefault(parameter, []).append(path)
     return paths | {each: [f"{names[0]}:{key}"] for owner, names in paths.items() for key, each in slots(owner).items()}
+
+
+def parameter_names(exports: Sequence[Export]) -> dict[Parameter, str]:
+    """The name under which each parameter, and each part of the random state, is stored."""
+    return {parameter: paths[0] for parameter, paths in name_parameters(exports).items()} | STATE_NAMES

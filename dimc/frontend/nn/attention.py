@@ -7,6 +7,7 @@ import numpy as np
 
 from dimc.errors import DimcError
 from dimc.format.dtypes import FLOATS, HALVES
+from dimc.frontend.compat.behavior import current_behavior
 from dimc.frontend.core.arithmetic import broadcasting, promoted, where
 from dimc.frontend.core.creation import cast
 from dimc.frontend.core.dims import Dim, as_dim
@@ -106,6 +107,8 @@ def _hide_far_keys(scores: Tensor, keys: Dim, query_position: Tensor, window: in
 
 
 def weigh(scores: Tensor, values: Tensor, keys: Dim, drop_prob: float, drop_whole_keys: bool | None) -> Tensor:
+    if drop_whole_keys is None:
+        drop_whole_keys = current_behavior().broadcasts_attention_dropout
     weights = dropout(softmax(scores, axis=keys), drop_prob, axis=keys if drop_whole_keys else None)
     operand_type = values.dtype if values.dtype in HALVES else None
     return cast(contract(weights, values, keys, operand_type=operand_type), values.dtype).labelled_like(values)

@@ -24,11 +24,11 @@ def build_from_dict(description: Mapping[str, Any], /, *args: Any, **defaults: A
     if "class" not in options:
         raise DimcError(f'a layer\'s description needs the key "class", and this one has {", ".join(description)}')
     maker = options.pop("class")
-    maker = _resolve(maker) if isinstance(maker, str) else maker
+    maker = resolve(maker) if isinstance(maker, str) else maker
     return maker(*args, **options) if isinstance(maker, type) else partial(maker, *args, **options)
 
 
-def _resolve(path: str) -> Any:
+def resolve(path: str) -> Any:
     """Descriptions that were written for RETURNN name its frontend, which stands for this one."""
     home, _, name = re.sub(r"^(rf|returnn\.frontend)(?=\.)", rf.__name__, path).rpartition(".")
     try:

@@ -8,7 +8,7 @@ from dimc.frontend.core.creation import as_float, cast, ones, widened
 from dimc.frontend.core.dims import Dim
 from dimc.frontend.core.tensor import Tensor
 from dimc.frontend.functional.reductions import Axes, reduce_max, reduce_mean, reduce_sum
-from dimc.frontend.signal.windows import Padding, Sizes, slides, unfold
+from dimc.frontend.signal.windows import Padding, Sizes, is_centred, slides, unfold
 from dimc.ir.types import lowest
 
 
@@ -41,7 +41,8 @@ def pool(
     if mode != "avg":
         raise DimcError(f'a pool\'s mode is "max" or "avg", not {mode!r}')
     windows = unfold(widened(as_float(source)), along, 0, use_mask)
-    if padding == "same" and any(slide.stride != 1 for slide in along) and any(dim.size % 2 == 0 for dim in taps):
+    is_padded = padding == "same" and any(slide.stride != 1 for slide in along) and not is_centred(along, padding)
+    if is_padded and any(dim.size % 2 == 0 for dim in taps):
         mean = reduce_mean(windows, axis=taps)
     else:
         inside = unfold(ones([slide.axis for slide in along], dtype="int32"), along, 0, use_mask)

@@ -1,10 +1,11 @@
 """Sliding windows, of which convolution, pooling and the STFT are made."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dimc.errors import DimcError
+from dimc.frontend.compat.behavior import current_behavior
 from dimc.frontend.core.arithmetic import broadcasting, where
 from dimc.frontend.core.creation import convert_to_tensor
 from dimc.frontend.core.dims import Dim, as_dim, as_dims
@@ -65,6 +66,17 @@ class Slide:
         places = (axis + (2 * margin - reach)).ceildiv_right(stride)
         return cls(axis, taps, dim_with(places, out), margin, stride, dilation)
 
+    @broadcasting()
+    def centred(self) -> "Slide":
+        """With TensorFlow's "same" padding, where the first window and the last reach equally far beyond the row."""
+        if self.dilation != 1:
+            raise DimcError(
+                'before behavior_version 24, RETURNN has no sound "same" padding for a layer with both strides '
+                "and dilation; set rf_use_consistent_same_padding = True if the model was trained so"
+            )
+        length = self.axis.dimension or self.axis.get_size_tensor()
+        return replace(self, left=(self.taps.size - 1 - (length - 1) % self.stride) // 2)
+
     @property
     def is_pointwise(self) -> bool:
         """Whether each window is just the element in its own place."""
@@ -95,7 +107,13 @@ def slides(
         steps(dilation, len(axes), "dilation_rate"),
         strict=True,
     )
-    return [Slide.of(*arguments) for arguments in each]
+    along = [Slide.of(*arguments) for arguments in each]
+    return [slide.centred() for slide in along] if is_centred(along, padding) else along
+
+
+def is_centred(along: Sequence[Slide], padding: Padding) -> bool:
+    is_strided = any(slide.stride != 1 for slide in along)
+    return padding == "same" and is_strided and not current_behavior().has_consistent_same_padding
 
 
 @broadcasting()

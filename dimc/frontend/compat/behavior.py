@@ -1,0 +1,33 @@
+"""The defaults that RETURNN has changed from one behaviour version to another. Outside a config, the latest apply."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Behavior:
+    # Else strided "same" padding depends on a row's length, as in TensorFlow.
+    has_consistent_same_padding: bool = True
+    # Else the decoder by default neither shares nor scales its embedding, and has no dropout on its input.
+    has_standard_decoder: bool = True
+    broadcasts_dropout: bool = True
+    broadcasts_attention_dropout: bool = False
+
+
+_LATEST = Behavior()
+_current = ContextVar("dimc_behavior", default=_LATEST)
+
+
+def current_behavior() -> Behavior:
+    return _current.get()
+
+
+@contextmanager
+def behaving(behavior: Behavior) -> Iterator[None]:
+    token = _current.set(behavior)
+    try:
+        yield
+    finally:
+        _current.reset(token)

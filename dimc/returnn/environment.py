@@ -1,0 +1,57 @@
+"""The process as a config sees it, which it is only while the config's code runs."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+from dimc.errors import is_library
+from dimc.frontend.compat.behavior import behaving
+from dimc.frontend.core.arithmetic import broadcasting
+from dimc.returnn.config import ReturnnConfig, behavior_of, global_config_ctx
+from dimc.returnn.standins import StandInFinder, is_returnn
+
+_lock = threading.RLock()  # Imports belong to the whole process.
+
+
+class ConfigEnvironment:
+    """It keeps the stand-ins and the user's modules that the config has imported, and what it has put on the path."""
+
+    def __init__(self, folder: str) -> None:
+        self.config = ReturnnConfig()
+        self._modules: dict[str, ModuleType] = {}
+        self._paths = [folder]
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """RETURNN's operators combine tensors of any dims, and so do dimc's here."""
+        behavior = behavior_of(self.config)
+        with _lock, self._importing(), global_config_ctx(self.config), behaving(behavior), broadcasting():
+            yield
+
+    @contextmanager
+    def _importing(self) -> Iterator[None]:
+        """A RETURNN that is installed, or even imported, is hidden meanwhile."""
+        hidden = {name: sys.modules.pop(name) for name in [*sys.modules] if is_returnn(name) or name in self._modules}
+        outside = {*sys.modules}
+        paths = [*sys.path]
+        sys.modules.update(self._modules)
+        sys.path[:0] = self._paths
+        sys.meta_path.insert(0, finder := StandInFinder())
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(finder)
+            self._paths = [each for each in sys.path if each not in paths]
+            sys.path[:] = paths
+            own = [name for name in sys.modules.keys() - outside if is_returnn(name) or _is_users(sys.modules[name])]
+            self._modules = {name: sys.modules.pop(name) for name in own}
+            sys.modules.update(hidden)
+
+
+def _is_users(module: ModuleType | None) -> bool:
+    """A library stays imported, since it may not survive a second import."""
+    fields = getattr(module, "__dict__", {})
+    place = fields.get("__file__") or next(iter(fields.get("__path__") or ()), None)
+    return isinstance(place, str) and not is_library(place) and fields["__name__"].partition(".")[0] != "dimc"

@@ -1,0 +1,130 @@
+"""The modules that a config gets when it imports `returnn`."""
+
+import contextlib
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import sys
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import dimc.frontend as rf
+from dimc.errors import DimcError
+from dimc.returnn import config, templates, vocabulary
+
+ROOT = "returnn"
+_FRONTEND = f"{ROOT}.frontend"
+
+
+class BehaviorVersion:
+    @staticmethod
+    def get() -> int:
+        return config.behavior_version(config.get_global_config(raise_exception=False))
+
+    get_if_set = get
+
+
+class ForwardCallbackIface:
+    """A config may derive from it. Whoever calls the artifact gets the outputs instead."""
+
+
+def _do_nothing(*_: object, **__: object) -> None:
+    pass
+
+
+_TENSORS = {
+    "Tensor": rf.Tensor,
+    "Dim": templates.ConfigDim,
+    "TensorDict": templates.TensorDict,
+    "batch_dim": rf.batch_dim,
+    "single_step_dim": rf.single_step_dim,
+}
+_OLDER_TENSORS = _TENSORS | {
+    "Data": rf.Tensor,
+    "SpatialDim": templates.spatial_dim,
+    "FeatureDim": templates.feature_dim,
+}
+_UTILITIES = {"NotSpecified": ..., "BehaviorVersion": BehaviorVersion, "get_fwd_compat_kwargs": dict}
+_MEMBERS: Mapping[str, Mapping[str, object]] = {
+    "tensor": _TENSORS,
+    "tensor.tensor": _TENSORS,
+    "tensor.dim": _TENSORS,
+    "tensor.tensor_dict": _TENSORS,
+    "tf.util.data": _OLDER_TENSORS,
+    "frontend": _TENSORS,
+    "config": {
+        "Config": config.ReturnnConfig,
+        "get_global_config": config.get_global_config,
+        "global_config_ctx": config.global_config_ctx,
+    },
+    "datasets.util.vocabulary": vocabulary.KINDS,
+    "forward_iface": {"ForwardCallbackIface": ForwardCallbackIface},
+    "log": {"log": types.SimpleNamespace(print_warning=_do_nothing, **{f"v{at}": sys.stderr for at in range(1, 6)})},
+    "util": _UTILITIES,
+    "util.basic": _UTILITIES | {"cf": str},
+    "util.better_exchook": {"install": _do_nothing},
+    "util.math": {
+        "ceil_div": lambda a, b: -(-a // b),
+        "next_power_of_two": lambda number: 1 << (number - 1).bit_length(),
+    },
+}
+
+
+class _Absent(type):
+    """Stands for a name that dimc lacks. Configs import much that only datasets, training and callbacks use."""
+
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _absent(f"{cls.__qualname__}.{name}")
+
+    def __call__(cls, *_: object, **__: object) -> NoReturn:
+        base = next(each for each in cls.__mro__ if each.__bases__ == (object,) and isinstance(each, _Absent))
+        raise DimcError(f"{base.__qualname__} has no counterpart in dimc, which stands in for RETURNN's frontend alone")
+
+
+def _absent(path: str) -> type:
+    return _Absent(path.rpartition(".")[2], (), {"__qualname__": path})
+
+
+class _StandIn(types.ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        path = f"{self.__name__}.{name}"
+        if self.__name__.startswith(_FRONTEND):
+            own = _frontend_module(self.__name__)
+            if (member := getattr(own, name, getattr(rf, name, None) if name in rf.__all__ else None)) is not None:
+                is_module = isinstance(member, types.ModuleType)
+                return importlib.import_module(path) if is_module else member
+        is_known = any(f"{ROOT}.{each}.".startswith(f"{path}.") for each in _MEMBERS)
+        return importlib.import_module(path) if is_known else _absent(path)
+
+
+def _frontend_module(name: str) -> types.ModuleType:
+    """RETURNN has more modules than dimc has public ones, and their members are in the frontend itself too."""
+    with contextlib.suppress(ImportError):
+        return importlib.import_module(name.replace(_FRONTEND, rf.__name__, 1))
+    return rf
+
+
+class StandInFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: types.ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        return importlib.util.spec_from_loader(fullname, self, is_package=True) if is_returnn(fullname) else None
+
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> types.ModuleType:
+        return _StandIn(spec.name)
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        members = _MEMBERS.get(module.__name__.removeprefix(f"{ROOT}."), {})
+        vars(module).update(members)
+        if module.__name__.startswith(_FRONTEND):
+            vars(module)["__all__"] = [*getattr(_frontend_module(module.__name__), "__all__", ()), *members]
+
+
+def is_returnn(module: str) -> bool:
+    return module.partition(".")[0] == ROOT

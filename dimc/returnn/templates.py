@@ -1,0 +1,135 @@
+"""The templates of `extern_data` and `model_outputs`, and the dims that a config makes for them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import dimc.frontend as rf
+from dimc.errors import DimcError
+from dimc.frontend.exports.declaration import Spec
+from dimc.returnn.config import get_global_config
+from dimc.returnn.vocabulary import as_vocabulary
+
+_SHAPE_OPTIONS = (
+    "dims",
+    "dim_tags",
+    "shape",
+    "dim",
+    "feature_dim",
+    "feature_dim_axis",
+    "batch_dim_axis",
+    "time_dim_axis",
+)
+_OPTIONS = (*_SHAPE_OPTIONS, "name", "sparse", "sparse_dim", "dtype", "vocab", "version", "available_for_inference")
+
+
+class _AnyDim(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, rf.Dim)
+
+
+class ConfigDim(rf.Dim, metaclass=_AnyDim):
+    """Makes plain dims. RETURNN learns later what a dim's lengths range over, and here that is the batch."""
+
+    def __new__(cls, dimension: Any = None, **options: Any) -> Any:
+        if options.get("kind") == rf.Dim.Types.Batch:
+            return rf.batch_dim
+        if options.get("vocab") is not None:
+            options["vocab"] = as_vocabulary(options["vocab"])
+        lengths = options.pop("dyn_size_ext", None) if dimension is None else dimension
+        if isinstance(lengths, rf.Tensor) and not lengths.is_template:
+            return rf.Dim(lengths, **options)
+        if lengths is None or isinstance(lengths, rf.Tensor):
+            options.setdefault("over", rf.batch_dim if lengths is None else lengths.dims)
+            options["name"] = _unused_name(options.get("name") or options.get("description") or "time")
+            return rf.Dim(None, **options)
+        return rf.Dim(dimension, **options)
+
+
+def _unused_name(name: str) -> str:
+    """Callers pass a ragged dim's lengths under its name."""
+    config = get_global_config(return_empty_if_none=True)
+    assert config
+    config.dim_names[name] += 1
+    return name if config.dim_names[name] == 1 else f"{name}{config.dim_names[name]}"
+
+
+def spatial_dim(description: str, dimension: int | None = None, **options: Any) -> rf.Dim:
+    dim: rf.Dim = ConfigDim(dimension, name=description, **options)
+    return dim
+
+
+feature_dim = spatial_dim
+
+
+class TensorDict:
+    def __init__(self, data: Mapping[str, rf.Tensor] | None = None) -> None:
+        self.data = dict(data or {})
+
+    def __getitem__(self, name: str) -> rf.Tensor:
+        if name not in self.data:
+            raise DimcError(f"there is no {name!r} here, only {', '.join(self.data)}; see available_for_inference")
+        return self.data[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.data
+
+    def update(self, data: Any, *, auto_convert: bool = False) -> None:
+        given = data.data if isinstance(data, TensorDict) else data
+        self.data |= {name: template_of(name, each) for name, each in given.items()}
+
+
+def template_of(name: str, options: Any) -> rf.Tensor:
+    """From its dims, or from the older `shape`, `dim` and `sparse`."""
+    if isinstance(options, rf.Tensor):
+        return options
+    if not isinstance(options, Mapping):
+        raise DimcError(f"{name} is described by a dict such as {{'dims': [...], 'dtype': ...}}, not by {options!r}")
+    if unknown := [each for each in options if each not in _OPTIONS]:
+        raise DimcError(f"dimc does not support the option {unknown[0]!r} of {name}; give its dims")
+    sparse_dim = options.get("sparse_dim")
+    if options.get("sparse") and not sparse_dim and options.get("dim"):
+        sparse_dim = rf.Dim(options["dim"], name=f"{name}_classes")
+    is_sparse = bool(sparse_dim or options.get("sparse"))
+    given = options.get("dims", options.get("dim_tags"))
+    dims = _dims_of_shape(name, options, is_sparse) if given is None else [*given]
+    dtype = options.get("dtype") or ("int32" if is_sparse else "float32")
+    template = rf.Tensor(name, dims, dtype, sparse_dim=sparse_dim, feature_dim=_feature_dim(options, dims, is_sparse))
+    if options.get("vocab") is not None and sparse_dim and not sparse_dim.vocab:
+        sparse_dim.vocab = as_vocabulary(options["vocab"])
+        if sparse_dim.vocab.num_labels != sparse_dim.dimension:
+            raise DimcError(
+                f"{name} is sparse over {sparse_dim}, but its vocab has {sparse_dim.vocab.num_labels} labels"
+            )
+    return template
+
+
+def _feature_dim(options: Mapping[str, Any], dims: list[rf.Dim], is_sparse: bool) -> rf.Dim | None:
+    if "feature_dim" in options:
+        return options["feature_dim"] or None
+    if "feature_dim_axis" in options:
+        return None if options["feature_dim_axis"] is None else dims[options["feature_dim_axis"]]
+    return None if is_sparse else next((dim for dim in reversed(dims) if dim.is_static()), None)
+
+
+def _dims_of_shape(name: str, options: Mapping[str, Any], is_sparse: bool) -> list[rf.Dim]:
+    shape = options.get("shape")
+    if shape is None:
+        if not is_sparse and "dim" not in options:
+            raise DimcError(f"{name} needs its dims")
+        shape = [None] if options.get("time_dim_axis", 1) is not None else []
+        shape += [] if is_sparse else [options["dim"]]
+    dims: list[rf.Dim] = []
+    for axis, size in enumerate(shape):
+        kind = "time" if size is None else "features"
+        is_first = all((earlier is None) != (size is None) for earlier in shape[:axis])
+        dims.append(ConfigDim(size, name=f"{name}_{kind}{'' if is_first else axis}"))
+    if (batch_axis := options.get("batch_dim_axis", 0)) is not None:
+        dims.insert(batch_axis, rf.batch_dim)
+    return dims
+
+
+def specs_of(templates: Iterable[tuple[str, rf.Tensor]]) -> dict[str, Spec]:
+    return {
+        name: Spec(each.dims, each.dtype, sparse_dim=each.sparse_dim, feature_dim=each.feature_dim)
+        for name, each in templates
+    }
