@@ -8,11 +8,11 @@ import importlib.util
 import sys
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import dimc.frontend as rf
-from dimc.errors import DimcError
 from dimc.returnn import config, templates, vocabulary
+from dimc.returnn.absence import absent
 
 ROOT = "returnn"
 _FRONTEND = f"{ROOT}.frontend"
@@ -72,23 +72,6 @@ _MEMBERS: Mapping[str, Mapping[str, object]] = {
 }
 
 
-class _Absent(type):
-    """Stands for a name that dimc lacks. Configs import much that only datasets, training and callbacks use."""
-
-    def __getattr__(cls, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return _absent(f"{cls.__qualname__}.{name}")
-
-    def __call__(cls, *_: object, **__: object) -> NoReturn:
-        base = next(each for each in cls.__mro__ if each.__bases__ == (object,) and isinstance(each, _Absent))
-        raise DimcError(f"{base.__qualname__} has no counterpart in dimc, which stands in for RETURNN's frontend alone")
-
-
-def _absent(path: str) -> type:
-    return _Absent(path.rpartition(".")[2], (), {"__qualname__": path})
-
-
 class _StandIn(types.ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -100,7 +83,7 @@ class _StandIn(types.ModuleType):
                 is_module = isinstance(member, types.ModuleType)
                 return importlib.import_module(path) if is_module else member
         is_known = any(f"{ROOT}.{each}.".startswith(f"{path}.") for each in _MEMBERS)
-        return importlib.import_module(path) if is_known else _absent(path)
+        return importlib.import_module(path) if is_known else absent(path)
 
 
 def _frontend_module(name: str) -> types.ModuleType:

@@ -13,6 +13,7 @@ from dimc.frontend.core.trace import Trace
 from dimc.frontend.exports.boundary import trace_function
 from dimc.frontend.exports.declaration import Export, Spec, parameter_names
 from dimc.ir.graph import Location
+from dimc.returnn.absence import deferring_calls
 from dimc.returnn.config import behavior_version
 from dimc.returnn.environment import ConfigEnvironment
 from dimc.returnn.templates import TensorDict, specs_of, template_of
@@ -42,7 +43,7 @@ class ConfigModel:
         except OSError as error:
             raise DimcError(f"cannot read the config {path}: {error.strerror}") from None
         self.config.update({"config": self.config, "__file__": str(path.resolve()), "__name__": "__returnn_config__"})
-        with self._environment.entered(), blame_user_code(str(path)):
+        with self._environment.entered(), deferring_calls(), blame_user_code(str(path)):
             exec(compile(text, str(path), "exec"), self.config.typed_dict)
             behavior_version(self.config)
         # Entered anew, since only now are the config's options known.
@@ -100,7 +101,7 @@ class ConfigModel:
         def forward(inputs: dict[str, rf.Tensor]) -> Mapping[str, rf.Tensor]:
             context = rf.get_run_ctx()
             context.step = self._progress.step
-            context.expected_outputs = expected
+            context.expected_outputs = expected and TensorDict(expected)
             self._required("forward_step")(model=self.model, extern_data=TensorDict(inputs))
             context.check_outputs_complete()
             if not context.outputs:

@@ -1,7 +1,8 @@
 """The templates of `extern_data` and `model_outputs`, and the dims that a config makes for them."""
 
+from collections import UserDict
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import dimc.frontend as rf
 from dimc.errors import DimcError
@@ -61,21 +62,13 @@ def spatial_dim(description: str, dimension: int | None = None, **options: Any) 
 feature_dim = spatial_dim
 
 
-class TensorDict:
-    def __init__(self, data: Mapping[str, rf.Tensor] | None = None) -> None:
-        self.data = dict(data or {})
+class TensorDict(UserDict[str, rf.Tensor]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise DimcError(f"there is no {name!r} here, only {', '.join(self)}; see available_for_inference")
 
-    def __getitem__(self, name: str) -> rf.Tensor:
-        if name not in self.data:
-            raise DimcError(f"there is no {name!r} here, only {', '.join(self.data)}; see available_for_inference")
-        return self.data[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.data
-
-    def update(self, data: Any, *, auto_convert: bool = False) -> None:
-        given = data.data if isinstance(data, TensorDict) else data
-        self.data |= {name: template_of(name, each) for name, each in given.items()}
+    def update(self, data: Any = (), /, **options: Any) -> None:
+        """What is not a tensor describes a template."""
+        self.data |= {name: template_of(name, each) for name, each in dict(data).items()}
 
 
 def template_of(name: str, options: Any) -> rf.Tensor:

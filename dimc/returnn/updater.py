@@ -26,7 +26,7 @@ class Updater:
             if config.typed_value(key) not in neutral:
                 raise DimcError(f"dimc cannot train with the config's {key}")
         is_controlled = config.value("learning_rate_control", "constant") != "constant"
-        self.is_scheduled = is_controlled or any(map(config.typed_value, _SCHEDULES))
+        self.is_scheduled = is_controlled or any(config.typed_value(key) not in (None, [], {}) for key in _SCHEDULES)
         self._largest_element = config.float("gradient_clip", 0)
         self._largest_norm = config.float("gradient_clip_global_norm", 0)
         kind, options = _described(config.typed_value("optimizer"))

@@ -59,6 +59,19 @@ def test_operators_broadcast_and_the_global_config_is_the_files(config):
     assert output(config("scale = 2", FORWARD.format(outer)))[1] == [[[0, 2, 4], [0, 2, 4]]]
 
 
+def test_what_only_training_uses_may_be_absent(config):
+    prolog = """
+        from returnn.datasets import Dataset
+        from returnn.util.basic import get_login_username
+
+        class Own(Dataset): ...
+
+        model = "/tmp/%s/model" % get_login_username()
+        train = Own(name="train")
+    """
+    assert output(config(prolog, FORWARD.format("model(x)")))[1] == [[3.5]]
+
+
 def test_returnn_is_stood_in_for_only_while_the_config_runs(config, monkeypatch):
     monkeypatch.setitem(sys.modules, "returnn", installed := types.ModuleType("returnn"))
     before = ([*sys.path], [*sys.meta_path])
@@ -188,7 +201,9 @@ def test_sentence_pieces(config, tmp_path):
         ("def forward_step(**_): pass", "marks no output"),
         ('model_outputs = {"scores": {"dims": []}}\ndef forward_step(**_): pass', "not been marked: scores"),
         (FORWARD.format('extern_data["classes"]'), r"config.py:\d+.*there is no 'classes' here, only data"),
-        ("from returnn.datasets import init_dataset\ninit_dataset({})", r"config.py:12.*init_dataset has no counter"),
+        ("from returnn.util.basic import is_running_on_cluster as f\nif f(): pass", r"config.py:12.*_cluster has no"),
+        (FORWARD.format('__import__("returnn").torch.util.array_.nonzero(x)'), r"config.py:14.*nonzero has no counter"),
+        ("rf.no_such_function()", "no_such_function has no counterpart"),
         ('Dim(3, vocab="absent.txt")', "cannot read the vocabulary absent.txt"),
         (FORWARD.format("time.declare_same_as(t := Dim(None)) or x + rf.ones([t])"), "do not line up"),
     ],
