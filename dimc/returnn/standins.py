@@ -5,6 +5,7 @@ import importlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import math
 import sys
 import types
 from collections.abc import Mapping, Sequence
@@ -28,6 +29,13 @@ class BehaviorVersion:
 
 class ForwardCallbackIface:
     """A config may derive from it. Whoever calls the artifact gets the outputs instead."""
+
+
+class CollectOutputsDict(dict[str, Any]):
+    """It keeps every layer's output, since one that is not used costs an artifact nothing."""
+
+    def __init__(self, *items: Any, allowed_key_patterns: object = None, **named: Any) -> None:
+        super().__init__(*items, **named)
 
 
 def _do_nothing(*_: object, **__: object) -> None:
@@ -63,8 +71,9 @@ _MEMBERS: Mapping[str, Mapping[str, object]] = {
     "forward_iface": {"ForwardCallbackIface": ForwardCallbackIface},
     "log": {"log": types.SimpleNamespace(print_warning=_do_nothing, **{f"v{at}": sys.stderr for at in range(1, 6)})},
     "util": _UTILITIES,
-    "util.basic": _UTILITIES | {"cf": str},
+    "util.basic": _UTILITIES | {"cf": str, "prod": math.prod},
     "util.better_exchook": {"install": _do_nothing},
+    "util.collect_outputs_dict": {"CollectOutputsDict": CollectOutputsDict},
     "util.math": {
         "ceil_div": lambda a, b: -(-a // b),
         "next_power_of_two": lambda number: 1 << (number - 1).bit_length(),

@@ -59,6 +59,18 @@ def test_operators_broadcast_and_the_global_config_is_the_files(config):
     assert output(config("scale = 2", FORWARD.format(outer)))[1] == [[[0, 2, 4], [0, 2, 4]]]
 
 
+def test_the_outputs_of_layers_can_be_collected(config):
+    forward = """
+        from returnn.util.collect_outputs_dict import CollectOutputsDict
+
+        def forward_step(*, model, extern_data):
+            outputs = CollectOutputsDict(allowed_key_patterns=["0"])
+            rf.Sequential(model, rf.tanh)(extern_data["data"], collected_outputs=outputs)
+            outputs["0"].mark_as_default_output()
+    """
+    assert output(config(forward))[1] == [[3.5]]
+
+
 def test_what_only_training_uses_may_be_absent(config):
     prolog = """
         from returnn.datasets import Dataset
