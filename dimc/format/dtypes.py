@@ -15,8 +15,9 @@ INTEGERS = ("int32", "int64")
 DTYPES = ("bool", *INTEGERS, *FLOATS)
 # Inside the compiler there are quantized weights too. They are moved, converted and contracted, and no more.
 IR_DTYPES = (*DTYPES, "int8")
-# Only the frontend and outputs know these. Everywhere else a complex tensor is a real one with a last axis of 2.
+# Only the frontend and calls know these. Everywhere else a complex tensor is a real one with a last axis of 2.
 COMPLEX = {"complex64": "float32", "complex128": "float64"}
+PARTS_NAME = "parts"  # That of the last axis of such an input.
 
 
 @functools.cache

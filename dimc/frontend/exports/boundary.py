@@ -19,7 +19,8 @@ from dimc.frontend.core.ragged import zero_padding
 from dimc.frontend.core.run_context import RunCtx
 from dimc.frontend.core.tensor import Tensor, apply, as_tensor, stored_dims
 from dimc.frontend.core.trace import Trace
-from dimc.frontend.exports.declaration import Export, ragged_dims
+from dimc.frontend.exports.declaration import PAIR, Export, ragged_dims
+from dimc.frontend.functional.complex_numbers import real_as_complex
 from dimc.ir import ops
 from dimc.ir.dims import Origin, with_origin
 from dimc.ir.graph import Block
@@ -99,6 +100,8 @@ def _enter(export: Export, trace: Trace, arrays: Iterator[Array]) -> dict[str, T
     for name, spec in export.specs.items():
         if spec.sparse_dim:
             _check_indices(buffers[name], spec.sparse_dim)
+        if PAIR in spec.dims:
+            inputs[name] = real_as_complex(inputs[name], pair_dim=PAIR)
         inputs[name].sparse_dim = spec.sparse_dim
         inputs[name].feature_dim = spec.feature_dim
     return inputs

@@ -6,7 +6,7 @@ from types import EllipsisType
 from typing import Any
 
 from dimc.errors import DimcError
-from dimc.format.dtypes import FLOATS, INTEGERS
+from dimc.format.dtypes import COMPLEX, FLOATS, INTEGERS, PARTS_NAME
 from dimc.frontend.caches import Cache
 from dimc.frontend.control.nested import flatten
 from dimc.frontend.core.creation import dtype_name
@@ -17,6 +17,9 @@ from dimc.frontend.rng.state import STATE_NAMES
 from dimc.ir.dims import unique
 from dimc.ir.graph import Location
 from dimc.ir.types import TensorType
+
+# A complex input arrives as a real one with this last dim, so that no target or server need know of it.
+PAIR = Dim(2, name=PARTS_NAME)
 
 
 class Spec:
@@ -31,7 +34,7 @@ class Spec:
         feature_dim: Dim | EllipsisType | None = ...,
     ) -> None:
         self.dims = as_dims(dims, "Spec")
-        self.dtype = dtype_name(dtype)
+        self.dtype = dtype if dtype in COMPLEX else dtype_name(dtype)
         for dim in self.dims:
             if any(each.is_dynamic() and not each.root for each in (dim, *dim.over)):
                 raise DimcError(f"an input cannot have the derived dim {dim}; give it a Dim of its own")
@@ -39,10 +42,16 @@ class Spec:
             raise DimcError(f"an input that is sparse over {sparse_dim} holds integers, not {self.dtype}")
         if feature_dim is ...:
             static = [dim for dim in self.dims if dim.is_static()]
-            feature_dim = static[-1] if static and self.dtype in FLOATS else None
+            feature_dim = static[-1] if static and self.dtype in (*FLOATS, *COMPLEX) else None
         TensorType(self.dims, self.dtype).require(as_dims(feature_dim or (), "feature_dim"), "feature_dim")
         self.sparse_dim = sparse_dim and as_dim(sparse_dim, "sparse_dim")
         self.feature_dim = feature_dim
+
+
+def _as_real(spec: Spec) -> Spec:
+    if spec.dtype not in COMPLEX:
+        return spec
+    return Spec([*spec.dims, PAIR], COMPLEX[spec.dtype], feature_dim=spec.feature_dim)
 
 
 class Export:
@@ -57,7 +66,7 @@ class Export:
         caches: Sequence[Cache] = (),
     ) -> None:
         self.function = function
-        self.specs = dict(specs)
+        self.specs = {name: _as_real(spec) for name, spec in specs.items()}
         self.model = model
         self.train = train
         self.caches = caches

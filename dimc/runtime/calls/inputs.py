@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dimc.errors import DimcError, suggest
-from dimc.format.dtypes import Array, kind_of, numpy_dtype, overflowed
+from dimc.format.dtypes import PARTS_NAME, Array, kind_of, numpy_dtype, overflowed
 from dimc.format.manifest import Signature, TensorInfo
 from dimc.runtime.calls.packed import with_packed_inputs
 from dimc.runtime.calls.validation import check_values
@@ -117,6 +117,8 @@ class _ArgumentBinder:
         return padded if tensor.dims[0] == batch else np.moveaxis(padded, 0, tensor.dims.index(batch))
 
     def array(self, value: Any, dtype: str, dims: Sequence[int], name: str) -> Array:
+        if dims and self.dims[dims[-1]].name == PARTS_NAME and np.iscomplexobj(value):
+            value = np.stack([np.real(value), np.imag(value)], -1)
         array = _numbers(value, dtype, name)
         if array.shape == (0,) and len(dims) > 1 and self.dims[dims[0]].size is None:
             # An empty list cannot spell its inner shape.

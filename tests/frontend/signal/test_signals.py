@@ -201,3 +201,18 @@ def test_what_a_complex_tensor_cannot_do():
     export = dimc.export({"x": floats(batch, feat)})(lambda x: rf.tanh(complex_rows(x)))
     with pytest.raises(dimc.DimcError, match="tanh does not take a complex tensor"):
         dimc.compile(export)
+
+
+COMPLEX_ROWS = dimc.Spec([batch, time], "complex64")
+
+
+@suite.export
+def turned(z=COMPLEX_ROWS):
+    return {"size": rf.abs(z), "square": z * z}
+
+
+def test_a_complex_input(backend):
+    rows = [np.array([3 + 4j, -1j]), np.array([], complex), np.array([2 + 0j])]
+    result = suite.on(backend).turned(z=rows)
+    assert_rows(result.rows("size"), [[5, 1], [], [2]])
+    assert_rows(result.rows("square"), [[-7 + 24j, -1], [], [4]])
