@@ -9,7 +9,7 @@ from typing import Any
 import dimc.frontend as rf
 from dimc.errors import DimcError, blame_user_code
 from dimc.frontend.core.parameter import slot
-from dimc.frontend.core.trace import Trace
+from dimc.frontend.core.trace import Trace, current_trace
 from dimc.frontend.exports.boundary import trace_function
 from dimc.frontend.exports.declaration import Export, Spec, parameter_names
 from dimc.ir.graph import Location
@@ -85,6 +85,8 @@ class ConfigModel:
 
     def _export(self, name: str, specs: Mapping[str, Spec], body: Callable[[dict[str, rf.Tensor]], Any]) -> Export:
         def function(**inputs: rf.Tensor) -> Any:
+            # In RETURNN a raw_tensor is never None, so a test of it would silently take the wrong branch.
+            current_trace().raw_reads.are_refused = True
             with self._environment.entered():
                 rf.get_run_ctx().epoch = self._progress.epoch
                 return body(inputs)

@@ -225,6 +225,14 @@ def test_refusals(config, text, message):
         output(config(text))
 
 
+@pytest.mark.parametrize("test", ["if ended.raw_tensor: pass", "while not ended.raw_tensor: pass"])
+def test_python_that_depends_on_values_is_pointed_to_the_searches(tmp_path, test):
+    step = f"def forward_step(**_):\n    ended = rf.reduce_all(time.get_size_tensor() < 2, axis=batch_dim)\n    {test}"
+    (tmp_path / "config.py").write_text(BASE + step)
+    with pytest.raises(DimcError, match=r"config.py:12.*ctc_prefix_beam_search"):
+        dimc.compile(tmp_path / "config.py", from_="returnn", weights=WEIGHTS)
+
+
 def test_a_config_without_the_flag_is_told_of_it(tmp_path):
     (tmp_path / "config.py").write_text(BASE)
     with pytest.raises(DimcError, match="needs --from=returnn"):

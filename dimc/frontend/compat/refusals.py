@@ -48,10 +48,13 @@ class RawReads:
     """Where a function that is being compiled has read a `raw_tensor`, and so has got None."""
 
     def __init__(self) -> None:
+        self.are_refused = False
         self._any = False
         self._conditions: Counter[Location | None] = Counter()
 
     def note(self, location: Location | None, *, is_condition: bool) -> None:
+        if self.are_refused:
+            raise DimcError(_NO_RAW_TENSOR)
         self._any = True
         if is_condition:
             self._conditions[location] += 1
