@@ -76,15 +76,24 @@ class Memory:
 
     def _narrowed(self, value: Ssa) -> Ssa:
         """The value has been rounded already."""
-        if self.dtype != "bfloat16":
-            return value
-        return value.convert("arith.bitcast", I32).call("arith.shrui", 16).convert("arith.trunci", I16)
+        return bfloat16_bits(value) if self.dtype == "bfloat16" else value
 
     def prefetch(self, count: int = 1) -> None:
         """Ask for `count` elements in the second-level cache. They may lie outside the buffer."""
         for offset in range(0, count, _LINE_BYTES // stored_itemsize(self.dtype)):
             place = (self + offset)._place()
             self.memref.code.line(f"memref.prefetch {place}, read, locality<2>, data : {self.memref.type}")
+
+
+def bfloat16_bits(value: Ssa) -> Ssa:
+    """Of a float32 that has been rounded already."""
+    return value.convert("arith.bitcast", I32).call("arith.shrui", 16).convert("arith.trunci", I16)
+
+
+def shuffled(first: Ssa, second: Ssa, lanes: Sequence[int]) -> Ssa:
+    """The lanes of `second` are numbered after those of `first`."""
+    text = f"vector.shuffle {first}, {second} {[*lanes]} : {first.type}, {second.type}"
+    return first.code.value(text, vector(len(lanes), first.element))
 
 
 def _widened(bits: Ssa, dtype: str) -> Ssa:
@@ -172,15 +181,10 @@ class Kernel(KernelCode):
     def transposed(self, vectors: Sequence[Ssa]) -> Sequence[Ssa]:
         """Of as many vectors as each has lanes. Each round interleaves the first half of them with the second."""
         lanes = len(vectors)
-        type = vectors[0].type
         halves = [[at // 2 + at % 2 * lanes + start for at in range(lanes)] for start in (0, lanes // 2)]
         for _ in range(lanes.bit_length() - 1):
             pairs = zip(vectors[: lanes // 2], vectors[lanes // 2 :], strict=True)
-            vectors = [
-                self.value(f"vector.shuffle {a}, {b} {half} : {type}, {type}", type)
-                for a, b in pairs
-                for half in halves
-            ]
+            vectors = [shuffled(first, second, half) for first, second in pairs for half in halves]
         return vectors
 
     def first_lanes(self, count: Size) -> Ssa:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from dimc.targets.cpu.dot_products import DotProduct, reinterpreted
 from dimc.targets.cpu.kernels.functions import exp2
-from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.cpu.kernels.kernel import Kernel, Memory, shuffled
 from dimc.targets.cpu.kernels.linear.k_blocks import outer_product
 from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction
 from dimc.targets.cpu.machine import RegisterTile
@@ -368,8 +368,7 @@ class QueryTile:
             places = values.at(key, word), values.at((key + 1).min(count - 1), word)
             first, second = (reinterpreted(replace(each, lanes=lanes // 2).vector(), I16) for each in places)
             second = (key + 1).compare("lt", count).select(second, 0)
-            text = f"vector.shuffle {first}, {second} {order} : {first.type}, {second.type}"
-            paired.at(key, word * 2).set_vector(reinterpreted(kernel.value(text, vector(2 * lanes, I16)), F32))
+            paired.at(key, word * 2).set_vector(reinterpreted(shuffled(first, second, order), F32))
         return paired
 
     def add_values(self, values: HeadMatrix, count: Ssa, features: Sequence[Size], decays: Sequence[Ssa]) -> None:

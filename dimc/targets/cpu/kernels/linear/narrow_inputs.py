@@ -14,13 +14,13 @@ from dimc.ir.graph import Block, Value
 from dimc.ir.ops.contraction import LEAST_RANGE, QUAD_LEVELS, group_size
 from dimc.ir.traits import Trait
 from dimc.targets.cpu.dot_products import lane_count, reinterpreted
-from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.cpu.kernels.kernel import Kernel, Memory, bfloat16_bits, shuffled
 from dimc.targets.cpu.kernels.linear.right_factor import weight_bits
 from dimc.targets.cpu.kernels.scheduling import share_of
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.emit.code import Size, Ssa
 from dimc.targets.emit.host import product
-from dimc.targets.emit.mlir_types import F32, I8, I16, I32, vector
+from dimc.targets.emit.mlir_types import F32, I8, I32
 from dimc.targets.emit.rounding import rounded
 from dimc.targets.emit.tensors import SsaTensor
 from dimc.targets.kernels.views import Extent, divided
@@ -76,8 +76,7 @@ class InputFormat:
     def write_group(self, kernel: Kernel, source: Memory, target: Memory) -> None:
         values = replace(source, lanes=self.group).vector()
         if self.is_float:
-            halves = rounded(values, "bfloat16").convert("arith.bitcast", I32).call("arith.shrui", 16)
-            target.set_vector(reinterpreted(halves.convert("arith.trunci", I16), I32))
+            target.set_vector(reinterpreted(bfloat16_bits(rounded(values, "bfloat16")), I32))
             return
         # Twice the larger of the sum of a quad's positive features, and that of its negative ones.
         doubled = _quad_sums(values.call("math.absf")) + _quad_sums(values).call("math.absf")
@@ -104,8 +103,7 @@ def _as_integer(whole: Ssa) -> Ssa:
 
 
 def _picked(values: Ssa, lanes: Sequence[int]) -> Ssa:
-    text = f"vector.shuffle {values}, {values} {[*lanes]} : {values.type}, {values.type}"
-    return values.code.value(text, vector(len(lanes), values.element))
+    return shuffled(values, values, lanes)
 
 
 def _quad_sums(values: Ssa) -> Ssa:
