@@ -40,7 +40,7 @@ def failures(seeds: range, target: str, options: dict[str, bool] | None) -> list
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", default="cpu", choices=["cpu", "vulkan", "cuda"])
+    parser.add_argument("--target", default="cpu", choices=["cpu", "vulkan", "cuda", "xla"])
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--gradients", action="store_true", help="check the programs' gradients instead")

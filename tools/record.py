@@ -95,7 +95,7 @@ def record_into(folder: Path, target: str, arch: str | None) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--target", required=True, choices=["cpu", "cuda", "vulkan"])
+    parser.add_argument("--target", required=True, choices=["cpu", "cuda", "vulkan", "xla"])
     parser.add_argument("--arch")
     parser.add_argument("--test", action="append", help="a test file to record in place of the usual ones")
     parser.add_argument("folder", type=Path)

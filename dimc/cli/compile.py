@@ -27,7 +27,7 @@ _OBJECTS_PER_COLLECTION = 200_000
 def compile_command(
     model: options.Model,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="By default MODEL.vmfb, in this folder.")
+        Path | None, typer.Option("--output", "-o", help="By default MODEL.vmfb or MODEL.xla, in this folder.")
     ] = None,
     framework: options.Framework = None,
     target: options.Target = "cpu",
@@ -44,7 +44,7 @@ def compile_command(
     memory_limit: options.MemoryLimit = None,
     explain: Annotated[bool, typer.Option("--explain", help="Say what was fused and packed, and why not.")] = False,
     emit: Annotated[
-        str | None, typer.Option(help="Write a stage's text instead: dim, iree (also called stablehlo) or ptx.")
+        str | None, typer.Option(help="Write a stage's text instead: dim, iree, stablehlo (pure for xla) or ptx.")
     ] = None,
     cache: Annotated[bool, typer.Option(help="Reuse what IREE has compiled before, and keep this build.")] = True,
 ) -> None:
@@ -60,7 +60,7 @@ def compile_command(
     if emit not in _SUFFIXES:
         raise DimcError(f"--emit takes dim, iree, stablehlo or ptx, not {emit!r}")
     stem = hub.short_name(model) if hub.is_checkpoint(model) else model.stem
-    output = output or Path(stem + _SUFFIXES[emit])
+    output = output or Path(stem + (".xla" if target == "xla" and not emit else _SUFFIXES[emit]))
     require_distinct(output, [model, weights])
     found = find_target(target, arch)
     console = Console(stderr=True, markup=False, highlight=False)
@@ -77,7 +77,9 @@ def compile_command(
             build.write(*files)
     if console.is_terminal:
         console.print(f"wrote {output} ({decimal(output.stat().st_size)})")
-    if explain:
+    if explain and target == "xla":
+        print("dimc fuses and packs nothing for xla, which does its own fusion on padded tensors")
+    elif explain:
         _explain(build)
 
 

@@ -22,7 +22,8 @@ def inspect_command(
     manifest = opened.manifest
     trailer = opened.trailer
     print(f"target   {manifest.target.name} ({manifest.target.arch})")
-    print(f"format   {trailer.format} (IREE {trailer.iree_version})")
+    written_in = f"StableHLO {trailer.portable.version}" if trailer.portable else f"IREE {trailer.iree_version}"
+    print(f"format   {trailer.format} ({written_in})")
     if manifest.precision:
         quantization = f", quantized to {manifest.quantization}" if manifest.quantization else ""
         print(f"mode     {manifest.precision}{quantization}")

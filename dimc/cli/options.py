@@ -13,7 +13,7 @@ Model = Annotated[
     typer.Argument(help="A Python file with functions marked @dimc.export, hf:ORG/NAME, or a checkpoint's folder."),
 ]
 Framework = Annotated[str | None, typer.Option("--from", help="returnn, if the file is a RETURNN config.")]
-Target = Annotated[str, typer.Option(help="cpu, cuda or vulkan.")]
+Target = Annotated[str, typer.Option(help="cpu, cuda, vulkan or xla.")]
 Arch = Annotated[str | None, typer.Option(help="For example x86-64-v3, aarch64 or sm_89.")]
 Weights = Annotated[str | None, typer.Option(help="A .safetensors, .npz or .pt file, or what load_weights takes.")]
 Precision = Annotated[
@@ -27,7 +27,7 @@ Layout = Annotated[str | None, typer.Option(help="Which dims to split, such as b
 Sizes = Annotated[list[str] | None, typer.Option("--size", help="DIM=N: a size to reckon with, such as batch=32.")]
 MemoryLimit = Annotated[str | None, typer.Option(help="For --layout=auto, the most that a rank may use, such as 8GB.")]
 
-Artifact = Annotated[Path, typer.Argument(help="A .vmfb file that dimc built.")]
+Artifact = Annotated[Path, typer.Argument(help="A .vmfb or .xla file that dimc built.")]
 Function = Annotated[str | None, typer.Option(help="Needed if the artifact has several.")]
 Inputs = Annotated[
     list[str] | None,

@@ -12,6 +12,7 @@ import numpy as np
 from dimc.driver.direct_mode import direct_key
 from dimc.driver.layouts import LayoutRequest
 from dimc.driver.packaging import needing_temporary_files, new_files, write_artifact
+from dimc.driver.portable import PortableModule, plain_and_dense
 from dimc.driver.signatures import trace_program
 from dimc.driver.source import Exports, open_source, written_for
 from dimc.driver.weights import Weights, resolve_weights
@@ -36,6 +37,7 @@ from dimc.targets.iree.cache import follow, link
 from dimc.targets.iree.compiler import Compiled, compile_module
 from dimc.targets.lowering.storage import Storage
 from dimc.targets.target import Target
+from dimc.targets.xla import XlaTarget
 
 STAGES = ("dim", "iree", "stablehlo", "ptx")
 
@@ -115,18 +117,33 @@ class Build:
     @cached_property
     def lowered(self) -> tuple[str, Storage, Manifest]:
         self.report("optimising")
+        if isinstance(self.target, XlaTarget):
+            return self._lowered_for_xla(self.target)
         self.target.check(self.program)
         program, taking_rows = self._accepting_packed_rows()
         program = run_passes(program, PIPELINE, self._pass_context())
         module = self.target.module(program, self.stored_weights)
-        table = module.storage.table(self.stored_weights, self.sharded.dim_shardings)
-        size = module.storage.total_bytes()
-        mesh = self.layout.mesh if self.layout else None
-        layout = str(self.layout or "")
-        manifest = Manifest(self.target.info, self.signatures, table, size, mesh, layout, *self._mode)
+        manifest = self._manifest(module.storage)
         with logged(_log, "lowering"):
             text = module.lower(program, {REFLECTION_KEY: manifest.to_json()}, taking_rows)
         return text, module.storage, manifest
+
+    def _lowered_for_xla(self, target: XlaTarget) -> tuple[str, Storage, Manifest]:
+        program = self.sharded.program.map(plain_and_dense)
+        storage = target.storage(program, self.stored_weights)
+        manifest = self._manifest(storage)
+        with logged(_log, "lowering"):
+            return target.lower(program, self.signatures, storage, manifest.mesh), storage, manifest
+
+    def _manifest(self, storage: Storage) -> Manifest:
+        table = storage.table(self.stored_weights, self.sharded.dim_shardings)
+        mesh = self.layout.mesh if self.layout else None
+        layout = str(self.layout or "")
+        return Manifest(self.target.info, self.signatures, table, storage.total_bytes(), mesh, layout, *self._mode)
+
+    @property
+    def _is_portable(self) -> bool:
+        return isinstance(self.target, XlaTarget)
 
     @property
     def _mode(self) -> tuple[str, str | None]:
@@ -143,8 +160,8 @@ class Build:
 
     @property
     def embeds_weights(self) -> bool:
-        """A rank would load a module whole, with the other ranks' shards."""
-        return not self.layout and not self.external_weights
+        """A rank would load a module whole, with the other ranks' shards. A portable one takes them as arguments."""
+        return not self.layout and not self.external_weights and not self._is_portable
 
     def buffers(self) -> Iterator[tuple[str, Array]]:
         """The contents of each buffer, or of each of its shards."""
@@ -183,17 +200,26 @@ class Build:
         with needing_temporary_files(), logged(_log, "generating code with IREE"):
             return compile_module(text, buffers, self.target.flags, self.use_cache)
 
-    def compile(self) -> Compiled:
+    @cached_property
+    def _portable(self) -> PortableModule:
+        text, _, manifest = self.lowered
+        return PortableModule.of(text, manifest)
+
+    def compile(self) -> Compiled | PortableModule:
         """Run every stage now, so that no error is left for later."""
-        return self.compiled
+        return self._portable if self._is_portable else self.compiled
 
     def write(self, file: BinaryIO, external: BinaryIO | None) -> None:
         buffers = None if self.embeds_weights else self.buffers()
-        write_artifact(self.compiled, buffers, zipped(self.assets), file, external)
+        write_artifact(self.compile(), buffers, zipped(self.assets), file, external)
 
     def text(self, stage: str) -> str:
         if stage == "dim":
             return self.sharded.program.text()
+        if stage == "stablehlo" and self._is_portable:
+            return PortableModule.readable(self.lowered[0])
+        if stage == "iree" and self._is_portable:
+            raise DimcError("an xla build does not go through IREE; its text is the stage stablehlo")
         if stage in ("iree", "stablehlo"):
             return mlir.text(mlir.parse(self.lowered[0]), locations=False)
         if stage != "ptx":
@@ -218,7 +244,7 @@ class Artifact:
     def text(self, stage: str) -> str:
         """The program after any quantising and sharding ("dim"), as given to IREE ("iree"), or as PTX ("ptx").
 
-        "stablehlo" is another name for "iree".
+        "stablehlo" is the pure StableHLO of an xla build, and for any other another name for "iree".
         """
         return self._build.text(stage)
 

@@ -8,9 +8,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import BinaryIO
 
+from dimc.driver.portable import PortableModule
 from dimc.errors import DimcError
 from dimc.format.dtypes import Array
-from dimc.format.trailer import PAGE, Archive, Trailer
+from dimc.format.trailer import FORMAT, PAGE, Archive, Trailer
 from dimc.runtime.artifact import StrPath, weights_path
 from dimc.runtime.devices.hal import IREE_ERRORS
 from dimc.support.files import replacing
@@ -43,10 +44,15 @@ def needing_temporary_files() -> Iterator[None]:
 
 
 def write_artifact(
-    compiled: Compiled, buffers: Buffers | None, assets: bytes, file: BinaryIO, external: BinaryIO | None
+    compiled: Compiled | PortableModule,
+    buffers: Buffers | None,
+    assets: bytes,
+    file: BinaryIO,
+    external: BinaryIO | None,
 ) -> None:
     """`buffers` are the weights that the module does not embed. They follow it, or go into the `external` file."""
-    file.write(module := compiled.vmfb)
+    module = compiled.vmfb if isinstance(compiled, Compiled) else compiled.bytecode
+    file.write(module)
     crc32 = zlib.crc32(module)
     archive = None
     if buffers is not None:
@@ -62,7 +68,12 @@ def write_artifact(
         archive = Archive(size, own_crc32, None if external else len(module) + len(padding))
     file.write(assets)
     crc32 = zlib.crc32(assets, crc32)
-    file.write(Trailer(len(module), archive, version("iree-base-compiler"), compiled.lines).ending(crc32))
+    iree_version = version("iree-base-compiler")
+    if isinstance(compiled, Compiled):
+        trailer = Trailer(len(module), archive, iree_version, compiled.lines)
+    else:
+        trailer = Trailer(len(module), archive, iree_version, {}, FORMAT, compiled.info)
+    file.write(trailer.ending(crc32))
 
 
 def _archived(buffers: Buffers) -> Iterator[bytes]:

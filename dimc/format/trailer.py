@@ -16,12 +16,15 @@ from typing import BinaryIO, Self
 from iree.runtime.version import VERSION
 
 from dimc.errors import DimcError
+from dimc.format.portable import PortableInfo
 
-FORMAT = 2
+FORMAT = 3
+_IREE_FORMAT = 2  # Format 3 only adds portable modules, so an older dimc still loads the others.
 PAGE = 2**16  # An archive begins at a multiple of this, so that any system can map it.
 _OLDEST_IREE = (3, 14)
 _LONGEST = 2**26
 _MARK = b"dimcseal"
+_MLIR_BYTECODE = b"ML\xefR"
 _END = struct.Struct("<I8sI")
 
 
@@ -40,11 +43,15 @@ class Trailer:
     archive: Archive | None
     iree_version: str
     lines: Mapping[str, Sequence[str]]  # The source lines of each kernel, without their folders.
-    format: int = FORMAT
+    format: int = _IREE_FORMAT
+    portable: PortableInfo | None = None  # Only if the module is StableHLO, and not IREE's.
 
     def ending(self, crc32: int) -> bytes:
         """The last bytes of a file whose earlier ones have this checksum."""
-        text = json.dumps(dataclasses.asdict(self), separators=(",", ":")).encode()
+        fields = dataclasses.asdict(self)
+        if not self.portable:
+            del fields["portable"]
+        text = json.dumps(fields, separators=(",", ":")).encode()
         checked = text + _END.pack(len(text), _MARK, 0)[:-4]
         return checked + struct.pack("<I", zlib.crc32(checked, crc32))
 
@@ -58,7 +65,7 @@ class Trailer:
             file.seek(0)
             start = file.read(12)
             # A module of format 1 lies in a zip file. A later one is a bare FlatBuffer, with IREE's identifier.
-            if not (start.startswith(b"PK") or start[8:] == b"IREE"):
+            if not (start.startswith((b"PK", _MLIR_BYTECODE)) or start[8:] == b"IREE"):
                 raise DimcError("it is not a .vmfb file")
             raise DimcError("it is cut short or damaged, or dimc did not build it; copy it again, or rebuild it")
         file.seek(size - _END.size - length)
@@ -69,6 +76,7 @@ class Trailer:
                     f"it has format {fields['format']}, and this dimc reads formats up to {FORMAT}; "
                     "upgrade dimc, or rebuild it with this one"
                 )
+            fields["portable"] = fields.get("portable") and PortableInfo(**fields["portable"])
             trailer = cls(**fields | {"archive": fields["archive"] and Archive(**fields["archive"])})
             if trailer.module_size not in range(size):
                 raise ValueError

@@ -107,16 +107,24 @@ def open_artifact(path: StrPath) -> Opened:
             so_far = zlib.crc32(piece, so_far)
         if _crc32(file, size - 4 - contents.size, so_far) != crc32:
             raise damaged()
-        trailer.check_runtime()
-        module = rt.VmModule.wrap_buffer(rt.VmInstance(), contents)
+        module, manifest = _read_module(trailer, contents)
         inner = None
         if trailer.archive and trailer.archive.start is not None:
             inner = mmap.mmap(
                 file.fileno(), trailer.archive.size, access=mmap.ACCESS_READ, offset=trailer.archive.start
             )
-        functions = filter(None, map(module.lookup_function, module.function_names))
-        text = next(each.reflection[REFLECTION_KEY] for each in functions if REFLECTION_KEY in each.reflection)
-        manifest = Manifest.from_json(text)
-        if manifest.target.name == "cuda":
-            redirect_import(contents)
         return Opened(module, manifest, trailer, crc32, Path(path), inner, trailer.read_assets(file))
+
+
+def _read_module(trailer: Trailer, contents: Array) -> tuple[Any, Manifest]:
+    """A portable module stays bytes, since only running it needs jaxlib."""
+    if trailer.portable:
+        return contents.tobytes(), Manifest.from_json(trailer.portable.manifest)
+    trailer.check_runtime()
+    module = rt.VmModule.wrap_buffer(rt.VmInstance(), contents)
+    functions = filter(None, map(module.lookup_function, module.function_names))
+    text = next(each.reflection[REFLECTION_KEY] for each in functions if REFLECTION_KEY in each.reflection)
+    manifest = Manifest.from_json(text)
+    if manifest.target.name == "cuda":
+        redirect_import(contents)
+    return module, manifest

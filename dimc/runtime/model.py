@@ -15,10 +15,12 @@ from dimc.runtime.calls.result import Result
 from dimc.runtime.calls.state import Stateful
 from dimc.runtime.calls.validation import check_values
 from dimc.runtime.devices.discovery import open_device
+from dimc.runtime.distributed.mpi import is_launched
 from dimc.runtime.distributed.sharded import ShardedSession
 from dimc.runtime.sessions.session import Session
 from dimc.runtime.sessions.startup import open_session
 from dimc.support.cancellation import CancelledError, interruptible, raise_if_cancelled
+from dimc.support.extras import require_extra
 
 TIMEOUT = 60.0
 
@@ -122,11 +124,12 @@ def load(
     weights: StrPath | None = None,
     timeout: float = TIMEOUT,
 ) -> Model:
-    """Load a `.vmfb` that dimc built.
+    """Load an artifact that dimc built, whatever its file is called.
 
     `device` is the artifact's target, optionally with a number ("cuda:1"). `threads` is the number of CPU workers for
     each rank; by default the ranks share out the cores. `weights` is the `.irpa` of a build with external weights, if
-    that does not lie beside it. A rank that has waited `timeout` seconds for another ends the job.
+    that does not lie beside it. A rank that has waited `timeout` seconds for another ends the job. XLA has threads and
+    timeouts of its own, so those two have no effect on an xla build.
     """
     return load_opened(open_artifact(path), device, threads, weights, timeout)
 
@@ -137,7 +140,19 @@ def load_opened(
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise DimcError(f"timeout is a positive number of seconds, not {timeout!r}")
     manifest = opened.manifest
+    if opened.trailer.portable:
+        return Model(manifest.functions, _open_on_xla(opened, device, weights))
     if manifest.mesh:
         return Model(manifest.functions, ShardedSession(opened, manifest.mesh, device, threads, weights, timeout))
     (own,) = opened.weights([()], weights)
     return Model(manifest.functions, open_session(opened, open_device(manifest.target, device, threads), own))
+
+
+def _open_on_xla(opened: Opened, device: str | None, weights: StrPath | None) -> Runner:
+    if opened.manifest.mesh and is_launched():
+        raise DimcError("an xla artifact runs its whole mesh in one process; start it without mpirun")
+    require_extra("xla", "jax")
+    # Imported here, so that no other artifact loads JAX.
+    from dimc.runtime.xla.session import XlaSession
+
+    return XlaSession(opened, device, weights)

@@ -107,7 +107,7 @@ def test_a_cpu_build_runs_or_is_refused(arch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"target": "gpu"}, "the targets are cpu, cuda and vulkan"),
+        ({"target": "gpu"}, "the targets are cpu, cuda, vulkan and xla"),
         ({"arch": "sm_80"}, "a CPU --arch is one of"),
         ({"target": "cuda", "arch": "hopper"}, "compute capability"),
         ({"target": "vulkan", "arch": "x"}, "a Vulkan --arch is one of"),

@@ -1,6 +1,6 @@
 """An output that has not left its device."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,11 +9,22 @@ from dimc.format.dtypes import Array, from_stored, numpy_dtype
 from dimc.runtime.devices.hal import Device
 
 
+class ResultMemory(Protocol):
+    """A device, as far as the results that lie on it need it."""
+
+    name: str
+    prefetch_bytes: int
+
+    def download(self, view: Any, dtype: str, /) -> Array: ...
+
+    def download_all(self, views: Sequence[Any], dtypes: Sequence[str], /) -> list[Array]: ...
+
+
 class Owner(Protocol):
     """A loaded model. It must outlive its results, which may lie in its weights."""
 
     @property
-    def device(self) -> Device: ...
+    def device(self) -> ResultMemory: ...
 
 
 class DeviceArray:
@@ -46,7 +57,7 @@ def lengths_by_axis(array: DeviceArray) -> Mapping[int, Array]:
     return array._lengths
 
 
-def view_held_on(device: Device, array: Array | DeviceArray) -> Any:
+def view_held_on(device: ResultMemory, array: Array | DeviceArray) -> Any:
     """The array's buffer view if it lies on that device, and else None."""
     return array._contents if isinstance(array, DeviceArray) and array._device is device else None
 

@@ -1,0 +1,1 @@
+"""Runs the artifacts of the xla target on jaxlib."""

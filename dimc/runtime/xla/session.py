@@ -1,0 +1,174 @@
+"""A loaded artifact of the xla target. It holds the parameters, and compiles each function for the shapes it meets."""
+
+import functools
+import itertools
+import logging
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dimc.errors import DeviceError, DimcError, OutOfMemoryError
+from dimc.format import portable
+from dimc.format.dtypes import Array, numpy_dtype, stored_dtype
+from dimc.format.manifest import ParameterInfo, Signature, TensorInfo
+from dimc.format.mesh import put_shard, shard_of, shard_shape
+from dimc.runtime.artifact import Opened, StrPath
+from dimc.runtime.calls.inputs import Argument
+from dimc.runtime.calls.result import Result
+from dimc.runtime.calls.state import unpacked
+from dimc.runtime.devices.device_array import view_held_on
+from dimc.runtime.xla.buffers import PaddedBuffer, XlaDevice, bucket, padded
+from dimc.support import xla
+from dimc.support.cancellation import Turns, raise_if_cancelled
+from dimc.support.logs import logged
+
+_MOST_EXECUTABLES = 256
+_ROOM_FACTOR = 4
+
+_log = logging.getLogger(__name__)
+
+
+class XlaSession:
+    def __init__(self, opened: Opened, device: str | None, weights: StrPath | None) -> None:
+        assert opened.trailer.portable
+        manifest = opened.manifest
+        self.parameters = manifest.parameters
+        self._ranks = [*np.ndindex(*manifest.mesh.sizes)] if manifest.mesh else [()]
+        self.device = XlaDevice(device, len(self._ranks))
+        self._functions = xla.deserialized(opened.module, opened.trailer.portable.version)
+        self._pool_counts = {each.name: len(each.caches) for each in manifest.functions}
+        self._executable = functools.lru_cache(_MOST_EXECUTABLES)(
+            functools.partial(_compile, self.device.replicas, self._functions)
+        )
+        self._lock = Turns()
+        self._process = os.getpid()
+        stored = opened.weights(self._ranks, weights)
+        self._values = {
+            portable.PARAMETER + info.name: self._place(info, [_first_value(info, own) for own in stored])
+            for info in self.parameters
+        }
+
+    def _place(self, info: ParameterInfo, shards: Sequence[Array]) -> xla.Placed:
+        dtype = numpy_dtype(info.dtype)
+        return self.device.replicas.place([padded(np.asarray(each, dtype), _capacities(info)) for each in shards])
+
+    def can_stop(self, signature: Signature) -> bool:
+        return False
+
+    def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
+        if os.getpid() != self._process:
+            raise DimcError("a loaded model does not survive a fork; call dimc.load in the child process")
+        try:
+            with self._lock:
+                return Result(signature, self._run(signature, arguments), self)
+        except (xla.XlaError, MemoryError) as error:
+            if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+                raise OutOfMemoryError(f"{signature.name} failed: {self.device.name} is out of memory") from None
+            raise DeviceError(f"{signature.name} failed: {error}") from None
+
+    def _run(self, signature: Signature, arguments: Sequence[Argument]) -> list[PaddedBuffer]:
+        function = self._functions[signature.name]
+        # A cache's pools are the last inputs and the last outputs, and are updated in place.
+        behind = range(1, self._pool_counts[signature.name] + 1)
+        pools = {len(signature.inputs) - each: len(signature.outputs) - each for each in behind}
+        buffers = [
+            self._buffer(argument, argument.shape if at in pools else _buckets(signature, info, argument.shape))
+            for at, (info, argument) in enumerate(zip(signature.arguments, arguments, strict=True))
+        ]
+        room = portable.FIRST_ROOM
+        results, failure = self._execute(signature.name, buffers, pools, room)
+        while failure == portable.OUT_OF_ROOM:
+            raise_if_cancelled()
+            room *= _ROOM_FACTOR
+            results, failure = self._execute(signature.name, buffers, pools, room)
+        if failure is not None:
+            raise DimcError(f"{signature.name} failed: {failure}")
+        count = len(signature.results)
+        for name, result in zip(function.results[count:], results[count:], strict=False):
+            if name.startswith(portable.PRINTED):
+                label = name.removeprefix(portable.PRINTED)
+                print(f"=== {label} ===\n{self.device.download(result, '')}", file=sys.stderr)
+            else:
+                self._values[name] = result.placed
+        return results[:count]
+
+    def _buffer(self, argument: Argument, capacities: tuple[int, ...]) -> PaddedBuffer:
+        capacities = tuple(max(each, 1) for each in capacities)
+        held: PaddedBuffer | None = view_held_on(self.device, argument)
+        if held and held.placed.shape == capacities:
+            return held
+        return self.device.upload(np.asarray(argument), capacities)
+
+    def _execute(
+        self, name: str, buffers: Sequence[PaddedBuffer], pools: Mapping[int, int], room: int
+    ) -> tuple[list[PaddedBuffer], str | None]:
+        """The results before the shapes and the status, and the message of any check that failed."""
+        function = self._functions[name]
+        replicas = self.device.replicas
+        given = {
+            portable.SHAPES: np.array([size for each in buffers for size in each.shape] or [0], np.int32),
+            portable.ROOM: np.zeros(room, bool),
+        }
+        further = function.arguments[len(buffers) :]
+        arguments = [each.placed for each in buffers]
+        arguments += [self.device.place(given[each]) if each in given else self._values[each] for each in further]
+        executable = self._executable(name, tuple(each.shape for each in arguments), tuple(pools.items()))
+        *results, shapes, status = replicas.execute(executable, arguments)
+        for argument, result in pools.items():  # The caller of a call that fails keeps the pools that it gave.
+            buffers[argument].placed = results[result]
+        number = max(int(replicas.fetch(status, rank)) for rank in range(len(replicas)))
+        sizes = iter(replicas.fetch(shapes).tolist())
+        shaped = [PaddedBuffer(each, tuple(itertools.islice(sizes, each.ndim))) for each in results]
+        return shaped, function.checks[number - 1] if number else None
+
+    def read(self) -> dict[str, Array]:
+        if not any(info.mutable for info in self.parameters):
+            raise DimcError("no function of this model writes a parameter, so it has no state to save")
+        with self._lock:
+            return {info.name: self._whole(info) for info in self.parameters}
+
+    def _whole(self, info: ParameterInfo) -> Array:
+        placed = self._values[portable.PARAMETER + info.name]
+        if not any(info.cuts):
+            return unpacked(info, self.device.replicas.fetch(placed))
+        whole = np.empty(info.shape, numpy_dtype(info.dtype))
+        for rank, coordinates in enumerate(self._ranks):
+            put_shard(whole, unpacked(info, self.device.replicas.fetch(placed, rank)), info.cuts, coordinates)
+        return whole
+
+    def write(self, values: Mapping[str, Array]) -> None:
+        with self._lock:
+            for info in (info for info in self.parameters if info.mutable):
+                shards = [shard_of(values[info.name], info.cuts, coordinates) for coordinates in self._ranks]
+                self._values[portable.PARAMETER + info.name] = self._place(info, shards)
+
+
+def _compile(
+    replicas: xla.Replicas,
+    functions: Mapping[str, xla.PortableFunction],
+    name: str,
+    shapes: Sequence[Sequence[int]],
+    pools: Sequence[tuple[int, int]],
+) -> Any:
+    with logged(_log, f"compiling {name} with XLA"):
+        return replicas.compile(functions[name].refined(shapes, dict(pools)))
+
+
+def _buckets(signature: Signature, tensor: TensorInfo, shape: Sequence[int]) -> tuple[int, ...]:
+    dims = [signature.dims[index] for index in tensor.dims]
+    return tuple(bucket(size, dim.max) if dim.size is None else size for dim, size in zip(dims, shape, strict=True))
+
+
+def _capacities(info: ParameterInfo) -> list[int]:
+    return [max(size, 1) for size in shard_shape(info.shape, info.cuts)]
+
+
+def _first_value(info: ParameterInfo, stored: Mapping[str, Array]) -> Array:
+    """State that begins at zero is not stored."""
+    dtype = numpy_dtype(stored_dtype(info.dtype))
+    if info.buffer not in stored:
+        return np.zeros(_capacities(info), dtype)
+    return stored[info.buffer].view(dtype).reshape(_capacities(info))

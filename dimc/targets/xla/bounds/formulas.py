@@ -1,0 +1,158 @@
+"""Upper bounds: numbers, infinity, and formulas. A formula never falls when one of its variables rises."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cache
+from weakref import WeakValueDictionary
+
+UNBOUNDED = math.inf
+# No buffer is this long. Such a number comes from a guard against overflow, and says nothing about a size.
+_HUGE = 2**28
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """Variables are equal by identity."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """Equal formulas are one object. `kind` is the StableHLO op that computes it."""
+
+    kind: str
+    left: Bound
+    right: Bound
+
+
+Bound = float | Variable | Formula
+_FORMULAS: WeakValueDictionary[Hashable, Formula] = WeakValueDictionary()
+
+
+def _formula(kind: str, left: Bound, right: Bound) -> Formula:
+    return _FORMULAS.setdefault((kind, left, right), Formula(kind, left, right))
+
+
+def at_least(number: float) -> Bound:
+    """The least bound that is no less than a number."""
+    return math.ceil(max(number, -_HUGE)) if number < _HUGE else UNBOUNDED
+
+
+def plus(left: Bound, right: Bound) -> Bound:
+    match left, right:
+        case _ if UNBOUNDED in (left, right):
+            return UNBOUNDED
+        case int(a), int(b):
+            return at_least(a + b)
+        case int(), _:
+            return plus(right, left)
+        case _, 0:
+            return left
+        case Formula("add", inner, int(a)), int(b):
+            return plus(inner, a + b)
+    return _formula("add", left, right)
+
+
+def times(left: Bound, right: Bound) -> Bound:
+    """Of bounds that are not negative."""
+    match left, right:
+        case (0, _) | (_, 0):
+            return 0
+        case _ if UNBOUNDED in (left, right):
+            return UNBOUNDED
+        case int(a), int(b):
+            return at_least(a * b)
+        case (1, other) | (other, 1):
+            return other
+    return _formula("multiply", left, right)
+
+
+def divided(bound: Bound, divisor: int) -> Bound:
+    """Of a bound that is not negative, rounded down."""
+    if isinstance(bound, int):
+        return bound // divisor
+    return bound if bound == UNBOUNDED or divisor == 1 else _formula("divide", bound, divisor)
+
+
+def greater(left: Bound, right: Bound) -> Bound:
+    return UNBOUNDED if UNBOUNDED in (left, right) else _extreme("maximum", max, left, right)
+
+
+def lesser(left: Bound, right: Bound) -> Bound:
+    if UNBOUNDED in (left, right):
+        return left if right == UNBOUNDED else right
+    return _extreme("minimum", min, left, right)
+
+
+def _extreme(kind: str, pick: Callable[[int, int], int], left: Bound, right: Bound) -> Bound:
+    match left, right:
+        case int(a), int(b):
+            return pick(a, b)
+        case int(), _:
+            return _extreme(kind, pick, right, left)
+        case Formula(inner_kind, inner, int(a)), int(b) if inner_kind == kind:
+            return _formula(kind, inner, pick(a, b))
+    return left if left == right else _formula(kind, left, right)
+
+
+def substituted(bound: Bound, replace: Callable[[Variable], Bound]) -> Bound:
+    @cache
+    def visit(part: Bound) -> Bound:
+        match part:
+            case Variable():
+                return replace(part)
+            case Formula("divide", left, int(divisor)):
+                return divided(visit(left), divisor)
+            case Formula(kind, left, right):
+                combine = {"add": plus, "multiply": times, "maximum": greater, "minimum": lesser}[kind]
+                return combine(visit(left), visit(right))
+        return part
+
+    return visit(bound)
+
+
+def without(bound: Bound, variable: Variable) -> Bound:
+    """What is left of a bound if the variable may be anything."""
+    return substituted(bound, lambda each: UNBOUNDED if each is variable else each)
+
+
+@dataclass(frozen=True)
+class Drift:
+    """Says that a bound is at most a variable plus `rise`, or else at most `floor`."""
+
+    rise: Bound
+    floor: Bound | None = None
+
+
+def drift(bound: Bound, variable: Variable) -> Drift | None:
+    """None if the bound does not follow the variable, or may grow faster."""
+
+    @cache
+    def visit(part: Bound) -> Drift | None:
+        if not isinstance(part, Formula):
+            return Drift(0) if part is variable else None
+        followed = visit(part.left)
+        other = part.right
+        if not followed:
+            followed = visit(part.right)
+            other = part.left
+        if not followed or part.kind == "minimum":
+            return followed
+        if part.kind == "maximum" and (second := visit(other)):
+            return Drift(greater(followed.rise, second.rise), _higher(followed.floor, second.floor))
+        fixed = without(other, variable)
+        if fixed == UNBOUNDED or part.kind == "multiply":
+            return None
+        if part.kind == "add":
+            return Drift(plus(followed.rise, fixed), None if followed.floor is None else plus(followed.floor, fixed))
+        return Drift(followed.rise, _higher(followed.floor, fixed))  # A quotient is no more than its dividend.
+
+    return visit(bound)
+
+
+def _higher(left: Bound | None, right: Bound | None) -> Bound | None:
+    return right if left is None else left if right is None else greater(left, right)

@@ -1,0 +1,93 @@
+"""Ops that read or write by index, and those that find indices by order."""
+
+from dimc.format.dtypes import FLOATS
+from dimc.ir import ops
+from dimc.ir.graph import Value
+from dimc.targets.xla.builder import HloBuilder, HloTensor
+from dimc.targets.xla.lowering import HloLowering, rule
+from dimc.targets.xla.rules.elementwise import widened
+
+
+@rule
+def _gather(low: HloLowering, op: ops.Gather, value: Value) -> HloTensor:
+    code = low.code
+    source, *indices = low.operands(value)
+    at = dict(zip(op.axes, indices, strict=True))
+    padded = [dim for dim in op.axes if not dim.dimension]
+    for dim in padded:
+        at[dim] = code.map("min", at[dim], code.map("sub", code.size(dim), 1))
+    result = code.gather(source, at)
+    for dim in padded:
+        result = code.select(code.compare("gt", code.size(dim), 0), result, 0)
+    return result
+
+
+@rule
+def _scatter(low: HloLowering, op: ops.Scatter, value: Value) -> HloTensor:
+    code = low.code
+    source, index = low.operands(value)
+    source = widened(code, source)
+    at = {op.slots: index} | {dim: code.iota(dim) for dim in index.without(op.dims)}
+    untouched = code.full(op.reduction.identity(value.dtype), source.dtype, value.dims)
+    return code.convert(code.scatter(untouched, at, source, op.kind), value.dtype)
+
+
+@rule
+def _overwrite(low: HloLowering, op: ops.Overwrite, value: Value) -> HloTensor:
+    """After a failed check the slots may be a stream's, so all goes to the first one, which is nobody's."""
+    code = low.code
+    pool, frames, index = low.operands(value)
+    last = code.map("sub", code.size(op.slots), 1)
+    slots = code.select(low.is_fine, code.map("max", code.map("min", index, last), 0), 0)
+    return code.scatter(pool, {op.slots: slots}, frames)
+
+
+@rule
+def _append(low: HloLowering, op: ops.Append, value: Value) -> HloTensor:
+    code = low.code
+    earlier, frame, lengths = low.operands(value)
+    at = {op.longer: lengths} | {dim: code.iota(dim) for dim in lengths.dims}
+    return code.scatter(code.rename(earlier, {op.axis: op.longer}), at, frame)
+
+
+def _precedes(code: HloBuilder, left: HloTensor, right: HloTensor) -> HloTensor:
+    """NaN comes after every number. StableHLO's total order would also tell the two zeros apart."""
+    is_less = code.compare("lt", left, right)
+    if left.dtype not in FLOATS:
+        return is_less
+    return code.map("or", is_less, code.map("and", code.compare("eq", left, left), code.compare("ne", right, right)))
+
+
+@rule
+def _sort(low: HloLowering, op: ops.Sort, value: Value) -> HloTensor:
+    code = low.code
+    (keys,) = low.operands(value)
+    positions = code.arrange(code.iota(op.dim), keys.dims)
+
+    def comes_first(left: HloTensor, right: HloTensor, *_: HloTensor) -> list[HloTensor]:
+        return [_precedes(code, right, left) if op.descending else _precedes(code, left, right)]
+
+    scalars = [code.fresh([], dtype) for dtype in (keys.dtype, keys.dtype, "int32", "int32")]
+    operands = [keys, positions]
+    results = [*map(code.like, operands)]
+    axis = keys.dims.index(op.dim)
+    code.emit_all("sort", operands, results, [code.region(scalars, comes_first)], dimension=axis, is_stable="true")
+    ranks = code.iota(op.ranks)
+    return code.select(code.compare("lt", ranks, code.size(op.dim)), code.rename(results[1], {op.dim: op.ranks}), ranks)
+
+
+@rule
+def _search_sorted(low: HloLowering, op: ops.SearchSorted, value: Value) -> HloTensor:
+    """A bisection, in which each value's count is `start` or one of the next `span` numbers."""
+    code = low.code
+    ordered, values = (low[each] for each in value.operands)
+
+    def step(span: HloTensor, start: HloTensor) -> list[HloTensor]:
+        half = code.map("div", span, 2)
+        ahead = code.map("add", start, code.map("sub", span, half))
+        probe = code.gather(ordered, {op.dim: code.map("sub", ahead, 1)})
+        counts = code.map("not", _precedes(code, values, probe)) if op.inclusive else _precedes(code, probe, values)
+        return [half, code.arrange(code.select(counts, ahead, start), value.dims)]
+
+    first = [code.size(op.dim), code.full(0, "int32", value.dims)]
+    return code.loop(first, lambda span, _: code.compare("gt", span, 0), step)[1]
