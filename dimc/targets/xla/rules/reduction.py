@@ -30,7 +30,8 @@ def _cumulate(low: HloLowering, op: ops.Cumulate, value: Value) -> HloTensor:
         earlier = code.map("sub", code.iota(op.dim), distance)
         added = code.map("add", sums, code.gather(sums, {op.dim: earlier}))
         longer = code.select(code.compare("ge", earlier, 0), added, sums)
-        return [code.map("add", distance, distance), code.arrange(longer, sums.dims)]
+        # XLA crashes on a loop whose counter is added to itself.
+        return [code.map("shift_left", distance, 1), code.arrange(longer, sums.dims)]
 
     first = [code.constant(1, "int32"), widened(code, x)]
     _, sums = code.loop(first, lambda distance, _: code.compare("lt", distance, code.size(op.dim)), step)
