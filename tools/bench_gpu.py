@@ -13,7 +13,8 @@ from benchmarks.gpu.contents import INDEX, PARTS, PRECISIONS
 
 from dimc import DimcError
 
-TARGETS = ("cuda", "vulkan")
+TARGETS = ("cuda", "vulkan", "xla")
+USUAL_TARGETS = TARGETS[:2]  # For xla, the other machine needs JAX too.
 COMPILE_MODES = ("reduce-overhead", "max-autotune", "default", "trace-only", "none")
 
 
@@ -30,7 +31,7 @@ def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", choices=["build", "run"])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--targets", type=some_of(TARGETS), help="by default both, or all that were built")
+    parser.add_argument("--targets", type=some_of(TARGETS), help="by default cuda,vulkan, or all that were built")
     parser.add_argument("--only", type=some_of(PARTS), default=PARTS, help=f"some of {','.join(PARTS)}")
     parser.add_argument("--precisions", type=some_of(PRECISIONS), help="by default float32,float16, or all built")
     building = parser.add_argument_group("build")
@@ -46,7 +47,7 @@ def arguments() -> argparse.Namespace:
         parser.error("--rounds is at least 1")
     if given.action == "run" and (given.arch or given.small or given.wheels):
         parser.error("--arch, --small and --wheels are options of build")
-    if given.arch and len(given.targets or TARGETS) > 1:
+    if given.arch and len(given.targets or USUAL_TARGETS) > 1:
         parser.error("--arch needs --targets with one target")
     return given
 
@@ -56,7 +57,7 @@ def build(given: argparse.Namespace) -> None:
 
     if given.wheels:
         building.add_wheels(given.folder, given.wheels)
-    for target in given.targets or TARGETS:
+    for target in given.targets or USUAL_TARGETS:
         building.build(given.folder, target, given.arch, given.only, given.precisions or PRECISIONS[:2], given.small)
     building.check_size(given.folder)
 

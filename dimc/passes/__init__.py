@@ -13,6 +13,7 @@ from dimc.ir.program import Program
 from dimc.passes.fuse import fuse
 from dimc.passes.lengths import lengths
 from dimc.passes.mask import mask
+from dimc.passes.maxima import maxima
 from dimc.passes.pack import pack
 from dimc.passes.quantize import quantize
 from dimc.passes.shard import Layout, shard
@@ -55,6 +56,7 @@ PASSES: dict[str, Callable[[Program, PassContext], Program]] = {
     "shard": _shard,
     "fuse": lambda program, context: program.map(partial(fuse, kernels=context.kernels)),
     "pack": lambda program, _: program.map(pack),
+    "maxima": lambda program, _: program.map(maxima),
     "mask": lambda program, _: program.map(mask),
     "lengths": lambda program, _: program.map(lengths),
 }

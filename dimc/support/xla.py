@@ -124,7 +124,7 @@ class Replicas:
 
     def fetch(self, placed: Placed, replica: int = 0) -> Array:
         """It may lie in the device's own memory."""
-        return np.asarray(placed if len(self) == 1 else placed.addressable_data(replica))
+        return np.asarray(placed if len(self) == 1 else placed.addressable_shards[replica].data)
 
     def compile(self, module: bytes) -> Any:
         client = self._devices[0].client

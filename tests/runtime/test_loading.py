@@ -48,6 +48,18 @@ def test_the_caches_of_format_2_keep_their_calling_convention():
     assert result["total"].tolist() == [7, 783]
 
 
+def test_an_xla_artifact_of_format_3_runs():
+    """`forward` is that of format 1. `count` adds its input to a parameter, and gives the numbers below the sum."""
+    model = dimc.load(STORED / "format3.xla")
+    result = model.forward(x=[[[1, 1], [-3, 0]], [[0, 2]]])
+    assert [row.tolist() for row in result.rows("frames")] == [[[3.5, 0], [0, 3]], [[4.5, 0]]]
+    assert result["mean"].tolist() == [[1.75, 1.5], [4.5, 0]]
+    assert model.count(more=3)["output"].tolist() == [0, 1, 2]
+    with pytest.raises(dimc.DimcError, match="only counts up"):
+        model.count(more=-1)
+    assert model.count(more=70)["output"].tolist() == [*range(73)]
+
+
 @needs_x86
 def test_a_bundle_of_format_1_replays(capsys):
     replay(STORED / "format1-bundle")
@@ -87,6 +99,8 @@ def test_every_corruption_is_refused(tmp_path, name, count):
         (lambda contents: b"import dimc\n" * 100, "not a .vmfb file"),
         (lambda contents: contents[: len(contents) // 2], "damaged"),
         (lambda _: (STORED / "format2.vmfb").read_bytes()[:3000], "cut short"),
+        (lambda _: (STORED / "format3.xla").read_bytes()[:3000], "cut short"),
+        (lambda _: resealed((STORED / "format3.xla").read_bytes(), b':"1.7.0"', b':"9.7.0"'), "StableHLO 9.7.0.*upgr"),
         (lambda contents: contents + b"\n", "damaged"),
         (lambda contents: resealed(contents, b'"format":1', b'"format":9'), "format 9.*upgrade dimc"),
         (

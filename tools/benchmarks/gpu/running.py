@@ -1,5 +1,6 @@
 """Checks what a bundle holds for one target, and then times the models that were right."""
 
+import os
 import shutil
 import tarfile
 import tempfile
@@ -21,6 +22,7 @@ from benchmarks.timing import median_milliseconds
 from dimc.format.manifest import TargetInfo
 from dimc.runtime.checking.bundle import replay
 from dimc.runtime.devices.discovery import open_device
+from dimc.support.extras import require_extra
 
 _MODELS = {"encoder": encoder, "decoder": decoder}
 _WARM_UP_CALLS = 3  # torch.compile records a CUDA graph in its second call.
@@ -53,7 +55,7 @@ def _run(folder: Path, target: str, settings: Settings) -> list[str]:
     failures: list[str] = []
     with _noting(failures, target), tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         contents = Contents.read(folder / target)
-        device = open_device(TargetInfo(target, "", []), None, None).name
+        device = _device_name(target)
         theirs = torch.cuda.get_device_name() if torch_device() == "cuda" else "the CPU"
         print(f"\n# {target}\n\ndimc runs on {device}, and PyTorch {torch.__version__} on {theirs}.")
         if contents.is_small:
@@ -74,6 +76,17 @@ def _run(folder: Path, target: str, settings: Settings) -> list[str]:
         for each in checked:
             _time(each, settings, is_simulated="simulated" in device.lower(), failures=failures)
     return failures
+
+
+def _device_name(target: str) -> str:
+    if target != "xla":
+        return open_device(TargetInfo(target, "", []), None, None).name
+    require_extra("xla", "jax")
+    # JAX would take most of the GPU's memory at once, and leave too little to PyTorch.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    from dimc.runtime.xla.buffers import XlaDevice
+
+    return XlaDevice(None, 1).name
 
 
 @contextmanager

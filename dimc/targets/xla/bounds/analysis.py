@@ -25,7 +25,7 @@ from dimc.targets.xla.bounds.formulas import (
     times,
     without,
 )
-from dimc.targets.xla.bounds.intervals import ANYTHING, BINARY, Interval, interval_of
+from dimc.targets.xla.bounds.intervals import ANYTHING, BINARY, TRUTH, Interval, interval_of
 
 ROOM = Variable("room")  # The steps that the caller allows a loop which the program does not limit closely.
 _TRUE = Interval(-1, 1)
@@ -92,7 +92,7 @@ class _Ranges:
     tuples: dict[Value, Sequence[Interval]]
 
     def __getitem__(self, value: Value) -> Interval:
-        return self.values.get(value, ANYTHING)
+        return self.values.get(value, TRUTH if value.dtype == "bool" else ANYTHING)
 
     def block(self, block: Block, taken_as_true: Collection[Value] = ()) -> None:
         for value in block.values:

@@ -68,7 +68,7 @@ def _collective(low: HloLowering, op: ops.Collective, value: Value) -> HloTensor
     wanted = starts[len(op.old) :]
     sizes = [code.size(dim) for dim in op.old]
     is_reduction = op.kind in REDUCTIONS
-    # A reduction works out what each peer wants of this rank's box, and the others what each has of the one wanted here.
+    # A reduction finds what each peer wants of this rank's box. Any other kind finds what each has for this rank.
     if is_reduction:
         wanted = [*map(group.all_gather, wanted)]
     else:
