@@ -105,7 +105,8 @@ def interval_of(value: Value, operands: Sequence[Interval], size: Callable[[DimE
     """The range of a value's elements, padding aside."""
 
     def count(dims: Sequence[DimExpr]) -> Interval:
-        return Interval(0, reduce(times, (size(dim).above for dim in dims), 1))
+        factors: list[Bound] = [1, *(size(dim).above for dim in dims)]
+        return Interval(0, reduce(times, factors))
 
     if value.dtype == "bool":
         return TRUTH
