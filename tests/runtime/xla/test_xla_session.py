@@ -1,6 +1,7 @@
 """An xla artifact, loaded: its buckets, its state, its caches and its meshes."""
 
 import functools
+import json
 import logging
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from dimc.runtime.xla.buffers import bucket
 from tests.frontend import test_caches
 from tests.models import test_families
 from tests.support import streaming
+from tests.support.servers import ask, serving
 from tests.support.suite import assert_rows, batch, floats, load, random_rows, time
 from tests.support.tiny_checkpoints import TOKENS, text_of, write_chat_checkpoint
 
@@ -134,6 +136,18 @@ def test_a_pipeline_finds_its_assets(tmp_path):
     wanted = dimc.interpret(folder).generate(prompt=TOKENS[:1], max_new_tokens=3).rows("tokens")[0]
     text = dimc.Pipeline(tmp_path / "model.xla").generate(text_of(TOKENS[0]), max_new_tokens=3)
     assert text.strip() == text_of(wanted)
+
+
+@pytest.mark.thorough
+def test_the_server(tmp_path):
+    dimc.compile(total, target="xla").save(tmp_path / "total.xla")
+    inputs = [
+        {"name": "x", "datatype": "FP32", "shape": [2, 2], "data": [1, 2, 3, 4]},
+        {"name": "time", "datatype": "INT32", "shape": [2], "data": [2, 1]},
+    ]
+    with serving(tmp_path / "total.xla") as (address, _):
+        status, body = ask(address, "/v2/models/forward/infer", {"inputs": inputs})
+    assert (status, json.loads(body)["outputs"][0]["data"]) == (200, [3, 3])
 
 
 @pytest.mark.thorough
