@@ -17,6 +17,7 @@ from tests.support.suite import load, random_rows, random_weights
 pytestmark = pytest.mark.thorough_if_compiled
 
 CONFIGS = Path(__file__).parent / "configs"
+NAMES = ("ctc", "attention", "transducer")
 AUDIO = random_rows([9, 4, 12, 1], 6)
 SPOKEN = random_rows([12, 8, 16], 6)
 CLASSES = [np.array(row, "int32") for row in ([1, 2], [3], [2, 2, 1], [])]
@@ -45,8 +46,7 @@ def hypotheses(result, row):
     return [labels[:length].tolist() for labels, length, score in zip(*parts, strict=True) if score > -np.inf]
 
 
-@pytest.mark.parametrize("name", ["ctc", "attention", "transducer"])
-def test_each_row_gets_what_it_gets_alone(backend, name):
+def assert_as_alone(name, backend):
     together = forward(name, backend, slice(None))
     for row in range(len(AUDIO)):
         alone = forward(name, "numpy", slice(row, row + 1))
@@ -54,6 +54,17 @@ def test_each_row_gets_what_it_gets_alone(backend, name):
         np.testing.assert_allclose(together["log_probs"][row][*map(slice, expected.shape)], expected, atol=1e-4)
         np.testing.assert_allclose(together["scores"][row], alone["scores"][0], atol=1e-4)
         assert hypotheses(together, row) == hypotheses(alone, 0)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_row_gets_what_it_gets_alone(backend, name):
+    assert_as_alone(name, backend)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", NAMES)
+def test_each_row_gets_that_on_xla_too(name):
+    assert_as_alone(name, "xla")
 
 
 def trained(backend, steps):

@@ -181,6 +181,7 @@ LABELS = "<s>\né\nb\n"
         ("labels.txt.gz", gzip.compress(LABELS.encode())),
         ("bpe.vocab", "{\n'<s>': 0,\n'</s>': 0,\n'é': 1,\n'b': 2,\n}".encode()),
     ],
+    ids=["plain", "windows", "gzip", "dict"],
 )
 def test_vocabularies(config, tmp_path, name, contents):
     (tmp_path / name).write_bytes(contents)
