@@ -166,7 +166,7 @@ def leaking(x):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (python_while, r"for `while`, rf.while_loop"),
+        (python_while, r"write rf.while_loop.*rf.search.ctc_prefix_beam_search"),
         (lambda x: x if rf.reduce_any(x > 0, axis=x.dims) else -x, r"For `if`, write rf.where.*rf.cond"),
         (lambda x: list(x), r"write rf.scan"),
         (looping(lambda x: rf.reduce_sum(x, axis=feat)), r"before a step.*after it.*rf.expand_dims"),
