@@ -24,4 +24,5 @@ def rereads_gather(reduction: Value, body: Block) -> bool:
     for value in chain:
         if isinstance(value.op, ops.Gather) or gathered.intersection(fused_operands(value)):
             gathered.add(value)
-    return any(not inside.issuperset(body.users[value]) for value in gathered)
+    # The sizes that a loop works out for its next step are not part of the body.
+    return any(not inside.issuperset(body.users.get(value, ())) for value in gathered)

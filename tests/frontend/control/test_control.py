@@ -186,3 +186,18 @@ def test_mistakes_say_what_to_write(how, mistake, message):
     file, line = caught.value.where.rsplit(":", 1)
     assert file == __file__
     assert int(line) in {line for _, _, line in mistake.__code__.co_lines()}
+
+
+@suite.export
+def following_links(links=ints(feat), at=ints(batch, sparse_dim=feat), n=ints()):
+    def step(now):
+        frames = rf.Dim(rf.reduce_max(now.at + 1, axis=batch))
+        total = now.total + rf.reduce_sum(rf.range_over_dim(frames), axis=frames)
+        return rf.State(steps=now.steps + 1, total=total, at=rf.gather(links, indices=now.at, axis=feat))
+
+    return rf.while_loop(lambda now: now.steps < n, step, rf.State(steps=0, total=0, at=at + 0)).total
+
+
+def test_a_step_may_take_its_size_from_what_the_step_before_gathered(backend):
+    # The sizes are 2, 3 and 3, whose ranges sum to 1, 3 and 3.
+    assert suite.on(backend).following_links(links=[1, 2, 0], at=[0, 1], n=3)["output"] == 7
