@@ -37,7 +37,7 @@ def _fast_tests_do_not_compile(request):
     if not request.node.get_closest_marker("fast"):
         yield
         return
-    with mock.patch("dimc.driver.compiler.compile_module", side_effect=AssertionError("a fast test compiles")):
+    with mock.patch("dimc.driver.iree_build.compile_module", side_effect=AssertionError("a fast test compiles")):
         yield
 
 

@@ -45,7 +45,7 @@ def check_command(
         if record:
             raise DimcError(f"--record takes a model file, and {model} is a folder")
         return replay(model, tolerance, device=device, threads=threads)
-    from dimc.driver.compiler import Artifact, Build
+    from dimc.driver.compiler import Artifact, trace_build
     from dimc.driver.interpreter import evaluate, interpret
     from dimc.driver.layouts import LayoutRequest
     from dimc.driver.source import written_for
@@ -62,7 +62,7 @@ def check_command(
         raise DimcError(f"{record} exists and is not a bundle; name a new or an empty folder")
     request = LayoutRequest.parse(mesh, layout, sizes, None)
     source = written_for(framework, model, weights)
-    build = Build.trace(source, find_target(target, arch), weights, lambda _: None, request, precision=precision)
+    build = trace_build(source, find_target(target, arch), weights, lambda _: None, request, precision=precision)
     check_sizes([*build.signatures], sizes)
     quantized = build.quantized(quantize)
     with unwinding_on_sigterm():

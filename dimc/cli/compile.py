@@ -16,7 +16,7 @@ from dimc.errors import DimcError
 from dimc.support.files import require_distinct
 
 if TYPE_CHECKING:
-    from dimc.driver.compiler import Build
+    from dimc.driver.build import Build
 
 _SUFFIXES = {None: ".vmfb", "dim": ".dim.mlir", "iree": ".iree.mlir", "stablehlo": ".stablehlo.mlir", "ptx": ".ptx"}
 # The passes make many small objects that live on, which Python would keep searching for cycles.
@@ -50,7 +50,7 @@ def compile_command(
 ) -> None:
     """Compile every export of a model file, or a Hugging Face checkpoint, into one artifact."""
     # Imported here, so that the other commands never load the compiler.
-    from dimc.driver.compiler import Build
+    from dimc.driver.compiler import trace_build
     from dimc.driver.layouts import LayoutRequest
     from dimc.driver.packaging import new_files
     from dimc.driver.source import written_for
@@ -69,7 +69,7 @@ def compile_command(
     # The files are opened first, so that a bad path does not cost a whole compilation.
     with new_files(output, external_weights and not emit) as files, console.status("starting") as status:
         source = written_for(framework, model, weights)
-        build = Build.trace(source, found, weights, status.update, request, external_weights, precision)
+        build = trace_build(source, found, weights, status.update, request, external_weights, precision)
         build = replace(build, use_cache=cache).quantized(quantize)
         if emit:
             files[0].write(build.text(emit).encode())

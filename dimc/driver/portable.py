@@ -1,21 +1,9 @@
-"""The stages that a build for the xla target has in place of fusing, packing and IREE."""
+"""What an artifact of the xla target holds in place of IREE's module."""
 
 from dataclasses import dataclass
 
 from dimc.format.manifest import Manifest
 from dimc.format.portable import PortableInfo
-from dimc.ir.graph import Block
-from dimc.passes.fuse.quantized import ExpandQuantization
-from dimc.passes.lengths import lengths
-from dimc.passes.mask import mask
-from dimc.passes.maxima import maxima
-
-
-def plain_and_dense(function: Block) -> Block:
-    """The function without ragged dims, and without any op that needs a kernel."""
-    if ExpandQuantization.may_change(function):
-        function = ExpandQuantization(function, {}, []).run()
-    return lengths(mask(maxima(function)))
 
 
 @dataclass(frozen=True)

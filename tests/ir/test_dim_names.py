@@ -5,7 +5,7 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
-from dimc.driver.compiler import Build
+from dimc.driver.compiler import trace_build
 from dimc.driver.layouts import LayoutRequest
 from dimc.ir.dims import Origin
 from dimc.ir.program import Program
@@ -25,7 +25,7 @@ def layer(name, size):
 def test_a_name_reaches_the_manifest_as_it_is():
     weights = {"weight": np.ones((4, 1)), "bias": np.ones(1)}
     for request in (None, LayoutRequest.parse("all:2", "a@b:all", {}, None)):
-        _, _, manifest = Build.trace(layer("a@b", 4), find_target("cpu", None), weights, print, request).lowered
+        _, _, manifest = trace_build(layer("a@b", 4), find_target("cpu", None), weights, print, request).lowered
         assert [each.dims for each in manifest.parameters] == [["out"], ["a@b", "out"]]
 
 

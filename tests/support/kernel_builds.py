@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from dimc.driver.compiler import Artifact, Build
+from dimc.driver.compiler import Artifact, trace_build
 from dimc.targets.cpu import cpu_target, machine
 from tests.support.gpus import GPU_BUILDS, compile_for
 
@@ -18,6 +18,6 @@ def compile_kernels(name, suite):
     if name in GPU_BUILDS:
         return compile_for(name, suite.exports, weights=suite.weights)
     target = dataclasses.replace(cpu_target(None), machine=getattr(machine, name))
-    build = Build.trace(suite.exports, target, suite.weights, report=lambda _: None)
-    assert "dot_general" not in build.lowered[0]
+    build = trace_build(suite.exports, target, suite.weights, report=lambda _: None)
+    assert "dot_general" not in build.lowered.text
     return Artifact(build)

@@ -8,7 +8,7 @@ import safetensors.numpy
 
 import dimc
 import dimc.frontend as rf
-from dimc.driver.compiler import Build
+from dimc.driver.compiler import trace_build
 from dimc.driver.interpreter import evaluate
 from dimc.format.dtypes import float_info
 from dimc.passes.quantize import quantize
@@ -106,7 +106,7 @@ def test_it_agrees_with_numpy(request, build, precision, kind):
     artifact = compile_for(build, best, weights=WEIGHTS, precision=precision, quantize=kind)
     scores = load(artifact).best(prompt=PROMPTS)["output"]
     # NumPy runs the program before it is fused, so its caches are float32 and its layers apart.
-    rounded = Build.trace(best, find_target("cpu", None), WEIGHTS, lambda _: None, precision=precision).quantized(kind)
+    rounded = trace_build(best, find_target("cpu", None), WEIGHTS, lambda _: None, precision=precision).quantized(kind)
     expected = evaluate(rounded.program, rounded.signatures, rounded.weights).best(prompt=PROMPTS)["output"]
     # A kernel rounds the weights of attention before it normalises them, and NumPy afterwards.
     np.testing.assert_allclose(scores, expected, rtol=float(float_info(precision).eps))

@@ -9,7 +9,7 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
-from dimc.driver.compiler import Build
+from dimc.driver.compiler import trace_build
 from dimc.targets import cuda as cuda_target
 from dimc.targets import find_target
 from tests.support import reference
@@ -161,7 +161,7 @@ def test_the_kernels_keep_within_what_vulkan_guarantees():
         lambda x: rf.dot_attention(x, x, x, key_dim=head, axis=time)
     )
     exports = [attention, *suite.exports[:-1]]
-    text = Build.trace(exports, find_target("vulkan", None), suite.weights, lambda _: None).lowered[0]
+    text = trace_build(exports, find_target("vulkan", None), suite.weights, lambda _: None).lowered.text
     kernels = text.split("stream.executable private")[1:]
     assert len(kernels) >= 6
     for kernel in kernels:
@@ -173,6 +173,6 @@ def test_the_kernels_keep_within_what_vulkan_guarantees():
 def test_a_build_without_triton_says_once_what_it_would_add(monkeypatch):
     monkeypatch.setattr(cuda_target, "_has_triton", lambda: False)
     with pytest.warns(UserWarning, match=r"with the extra dimc\[cuda\]") as notes:
-        text = Build.trace(suite.exports, find_target("cuda", None), suite.weights, lambda _: None).lowered[0]
+        text = trace_build(suite.exports, find_target("cuda", None), suite.weights, lambda _: None).lowered.text
     assert len(notes) == 1
     assert "dimc.matmul" in text and "triton" not in text

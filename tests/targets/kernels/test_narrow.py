@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dimc
-from dimc.driver.compiler import Artifact, Build
+from dimc.driver.compiler import Artifact, trace_build
 from dimc.format.dtypes import numpy_dtype
 from dimc.passes.quantize import quantize
 from dimc.runtime.artifact import open_artifact
@@ -36,7 +36,7 @@ def compiled(build, mode):
     options = OPTIONS[mode]
     if build in MACHINES:
         target = dataclasses.replace(cpu_target(None), machine=MACHINES[build])
-        traced = Build.trace(forward, target, WEIGHTS, lambda _: None, precision=options.get("precision", "float32"))
+        traced = trace_build(forward, target, WEIGHTS, lambda _: None, precision=options.get("precision", "float32"))
         return Artifact(traced.quantized(options.get("quantize")))
     if build in ("cpu", *GPU_BUILDS):
         return compile_for(build, forward, weights=WEIGHTS, **options)

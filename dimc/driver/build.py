@@ -1,0 +1,134 @@
+"""The stages between a traced program and its artifact that all targets have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import BinaryIO, NamedTuple, Self
+
+import numpy as np
+
+from dimc.driver.packaging import write_artifact
+from dimc.driver.portable import PortableModule
+from dimc.errors import DimcError
+from dimc.format.assets import zipped
+from dimc.format.dtypes import Array
+from dimc.format.manifest import Manifest, Signature
+from dimc.format.mesh import shard_of
+from dimc.frontend.rng.state import STATE_NAMES
+from dimc.ir.program import Program
+from dimc.passes import PassContext, run_passes
+from dimc.passes.precision import rounded_weights
+from dimc.passes.shard import Layout, Sharded
+from dimc.targets.iree.compiler import Compiled
+from dimc.targets.lowering.storage import Storage
+from dimc.targets.target import Target
+
+STAGES = ("dim", "iree", "stablehlo", "ptx")
+
+
+class Lowered(NamedTuple):
+    text: str
+    storage: Storage
+    manifest: Manifest
+
+
+@dataclass(frozen=True)
+class Build(ABC):
+    """A traced model on its way to an artifact. Each later stage is made when it is first asked for."""
+
+    target: Target
+    program: Program
+    signatures: Sequence[Signature]
+    weights: Mapping[str, Array]
+    report: Callable[[str], None]
+    layout: Layout | None = None
+    external_weights: bool = False
+    precision: str = "float32"
+    quantization: str | None = None
+    use_cache: bool = True
+    is_of_file: bool = False
+    assets: Mapping[str, bytes] = field(default_factory=dict)
+
+    def quantized(self, kind: str | None) -> Self:
+        if kind is None:
+            return self
+        if self.is_stateful:
+            raise DimcError("a model that writes its parameters cannot be quantized; compile its inference alone")
+        self.report("rounding weights")
+        context = replace(self._pass_context(), quantization=kind)
+        program = run_passes(self.program, ["quantize"], context)
+        return replace(self, program=program, weights=context.weights, quantization=kind)
+
+    def _pass_context(self) -> PassContext:
+        quantized_dtype = "int8" if self.target.has_int8 else "float32"
+        return PassContext(self.target.kernels, self.layout, quantized_dtype=quantized_dtype, weights=self.weights)
+
+    @property
+    def is_stateful(self) -> bool:
+        return bool(self.program.written_parameters() - set(STATE_NAMES.values()))
+
+    @cached_property
+    def stored_weights(self) -> Mapping[str, Array]:
+        """A model that can save its state must give back its weights as they came."""
+        return self.weights if self.is_stateful else rounded_weights(self.program, self.weights)
+
+    @cached_property
+    def sharded(self) -> Sharded:
+        context = self._pass_context()
+        program = run_passes(self.program, ["shard"], context) if self.layout else self.program
+        return Sharded(program, context.parameter_shardings)
+
+    @cached_property
+    def lowered(self) -> Lowered:
+        self.report("optimising")
+        return self._lower()
+
+    @abstractmethod
+    def _lower(self) -> Lowered: ...
+
+    @abstractmethod
+    def _readable(self, stage: str) -> str:
+        """The lowered module's text, for the stage "iree" or "stablehlo"."""
+
+    @abstractmethod
+    def compile(self) -> Compiled | PortableModule:
+        """Run every stage that has not run yet, so that no error is left for later."""
+
+    @property
+    @abstractmethod
+    def embeds_weights(self) -> bool: ...
+
+    def _manifest(self, storage: Storage) -> Manifest:
+        table = storage.table(self.stored_weights, self.sharded.dim_shardings)
+        mesh = self.layout.mesh if self.layout else None
+        layout = str(self.layout or "")
+        return Manifest(self.target.info, self.signatures, table, storage.total_bytes(), mesh, layout, *self._mode)
+
+    @property
+    def _mode(self) -> tuple[str, str | None]:
+        return self.precision, self.quantization
+
+    def buffers(self) -> Iterator[tuple[str, Array]]:
+        """The contents of each buffer, or of each of its shards."""
+        _, storage, manifest = self.lowered
+        places = [*np.ndindex(*manifest.mesh.sizes)] if manifest.mesh else [()]
+        infos = {info.name: info for info in manifest.parameters}
+        for buffer in (buffer for buffer in storage.buffers if not buffer.starts_at_zero):
+            for key, at in {infos[buffer.members[0]].key(at): at for at in places}.items():
+                shards = {name: shard_of(self.stored_weights[name], infos[name].cuts, at) for name in buffer.members}
+                yield key, storage.contents(buffer, shards)
+
+    def write(self, file: BinaryIO, external: BinaryIO | None) -> None:
+        buffers = None if self.embeds_weights else self.buffers()
+        write_artifact(self.compile(), buffers, zipped(self.assets), file, external)
+
+    def text(self, stage: str) -> str:
+        if stage not in STAGES:
+            raise DimcError(f"there is no stage {stage!r}; the stages are {', '.join(STAGES)}")
+        if stage == "dim":
+            return self.sharded.program.text()
+        return self._ptx() if stage == "ptx" else self._readable(stage)
+
+    def _ptx(self) -> str:
+        raise DimcError(f"only the cuda target has PTX, and this is a build for {self.target.info.name}")

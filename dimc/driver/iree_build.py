@@ -1,0 +1,81 @@
+"""A build for the CPU, CUDA or Vulkan: dimc fuses and packs, and IREE generates the code."""
+
+import logging
+from functools import cached_property
+
+from dimc.driver.build import Build, Lowered
+from dimc.driver.direct_mode import direct_key
+from dimc.driver.packaging import needing_temporary_files
+from dimc.format.manifest import REFLECTION_KEY, Signature
+from dimc.ir import mlir
+from dimc.ir.program import Program
+from dimc.passes import PIPELINE, run_passes
+from dimc.passes.pack.interface import accept_packed_rows, repays_packed_rows
+from dimc.support.logs import logged
+from dimc.targets.cuda import join_ptx
+from dimc.targets.iree.cache import follow, link
+from dimc.targets.iree.compiler import Compiled, compile_module
+
+_log = logging.getLogger(__name__)
+
+
+class IreeBuild(Build):
+    def _lower(self) -> Lowered:
+        self.target.check(self.program)
+        program, taking_rows = self._accepting_packed_rows()
+        program = run_passes(program, PIPELINE, self._pass_context())
+        module = self.target.module(program, self.stored_weights)
+        manifest = self._manifest(module.storage)
+        with logged(_log, "lowering"):
+            text = module.lower(program, {REFLECTION_KEY: manifest.to_json()}, taking_rows)
+        return Lowered(text, module.storage, manifest)
+
+    def _accepting_packed_rows(self) -> tuple[Program, list[Signature]]:
+        """On a mesh every rank gets whole, padded arrays."""
+        functions = dict(self.sharded.program.functions)
+        candidates = [] if self.layout else [each for each in self.signatures if not each.caches]
+        chosen = [each for each in candidates if repays_packed_rows(functions[each.name], each)]
+        for signature in chosen:
+            functions[signature.name] = accept_packed_rows(functions[signature.name], signature)
+        return Program.of(functions) if chosen else self.sharded.program, chosen
+
+    @property
+    def embeds_weights(self) -> bool:
+        """A rank would load a module whole, with the other ranks' shards."""
+        return not self.layout and not self.external_weights
+
+    def compile(self) -> Compiled:
+        return self._compiled
+
+    @cached_property
+    def _compiled(self) -> Compiled:
+        alias = self._direct_key()
+        if alias and (files := follow(alias)):
+            self.report("generating code: found in the cache")
+            _log.info("found the traced program in the cache")
+            self.target.check(self.program)
+            return Compiled.of(files)
+        compiled = self._compile_lowered()
+        if alias and compiled.key:
+            link(alias, compiled.key)
+        return compiled
+
+    def _direct_key(self) -> str | None:
+        """Weights that are not embedded need the lowering's table. Exports may come from a process that has patched
+        dimc, which its source files would not show."""
+        if not (self.use_cache and self.embeds_weights and self.is_of_file):
+            return None
+        return direct_key(self.program, self.signatures, self.weights, self.target, self._mode)
+
+    def _compile_lowered(self) -> Compiled:
+        text = self.lowered.text
+        self.report("generating code")
+        buffers = self.buffers() if self.embeds_weights else ()
+        with needing_temporary_files(), logged(_log, "generating code with IREE"):
+            return compile_module(text, buffers, self.target.flags, self.use_cache)
+
+    def _readable(self, stage: str) -> str:
+        return mlir.text(mlir.parse(self.lowered.text), locations=False)
+
+    def _ptx(self) -> str:
+        return join_ptx(self._compiled.ptx) if self.target.info.name == "cuda" else super()._ptx()

@@ -1,0 +1,53 @@
+"""A build for the xla target, which leaves fusion and code generation to whoever runs it."""
+
+import logging
+from functools import cached_property
+
+from dimc.driver.build import Build, Lowered
+from dimc.driver.portable import PortableModule
+from dimc.errors import DimcError
+from dimc.ir.graph import Block
+from dimc.passes.fuse.quantized import ExpandQuantization
+from dimc.passes.lengths import lengths
+from dimc.passes.mask import mask
+from dimc.passes.maxima import maxima
+from dimc.support.logs import logged
+from dimc.targets.xla import XlaTarget
+
+_log = logging.getLogger(__name__)
+
+
+class XlaBuild(Build):
+    target: XlaTarget
+
+    def _lower(self) -> Lowered:
+        program = self.sharded.program.map(_plain_and_dense)
+        storage = self.target.storage(program, self.stored_weights)
+        manifest = self._manifest(storage)
+        with logged(_log, "lowering"):
+            text = self.target.lower(program, self.signatures, storage, manifest.mesh)
+        return Lowered(text, storage, manifest)
+
+    @property
+    def embeds_weights(self) -> bool:
+        """Its functions take them as arguments."""
+        return False
+
+    def compile(self) -> PortableModule:
+        return self._compiled
+
+    @cached_property
+    def _compiled(self) -> PortableModule:
+        return PortableModule.of(self.lowered.text, self.lowered.manifest)
+
+    def _readable(self, stage: str) -> str:
+        if stage == "iree":
+            raise DimcError("an xla build does not go through IREE; its text is the stage stablehlo")
+        return PortableModule.readable(self.lowered.text)
+
+
+def _plain_and_dense(function: Block) -> Block:
+    """The function without ragged dims, and without any op that needs a kernel."""
+    if ExpandQuantization.may_change(function):
+        function = ExpandQuantization(function, {}, []).run()
+    return lengths(mask(maxima(function)))
