@@ -2,7 +2,6 @@
 
 import atexit
 import math
-import os
 import threading
 import time
 from collections import deque
@@ -22,6 +21,7 @@ from dimc.runtime.calls.result import Result
 from dimc.runtime.calls.validation import check_values
 from dimc.runtime.model import Function
 from dimc.support.cancellation import Cancellation, CancelledError, outcome_of, raise_if_cancelled
+from dimc.support.forks import OwningProcess
 
 MAX_TOKENS = 4096
 MAX_DELAY = 0.002
@@ -81,7 +81,7 @@ class Batcher:
         self._queue: deque[_Waiting] = deque()
         self._changed = threading.Condition()
         self._is_closed = False
-        self._process = os.getpid()
+        self._process = OwningProcess()
         self._calls = 0
         self._begun_calls = 0
         self._stopped_calls = 0
@@ -108,8 +108,7 @@ class Batcher:
 
     def submit(self, /, **inputs: Any) -> Future[Result]:
         """The inputs are copied. If they are bad, the future holds the error."""
-        if os.getpid() != self._process:
-            raise DimcError("a Batcher does not survive a fork; load the model and make a new one in the child process")
+        self._process.require("a Batcher", "load the model and make a new one")
         future: Future[Result] = Future()
         try:
             arguments = [*map(np.array, prepare_arguments(self._signature, inputs))]
@@ -168,7 +167,7 @@ class Batcher:
 
     def close(self) -> None:
         """Take no more requests, and finish those that wait."""
-        if os.getpid() == self._process:
+        if self._process.is_current:
             with self._changed:
                 self._is_closed = True
                 self._changed.notify()

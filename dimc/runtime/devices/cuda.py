@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 import sys
 import threading
 import weakref
@@ -18,6 +17,7 @@ from dimc.runtime.devices.buffer_cache import BufferCache, BufferRequest
 from dimc.runtime.devices.callbacks import Callbacks
 from dimc.runtime.devices.gpu import GpuDevice
 from dimc.runtime.devices.hal import IREE_ERRORS, is_out_of_memory
+from dimc.support.forks import OwningProcess
 
 _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so"
 _VERSIONED_LIBRARY = "libcuda.so.1"
@@ -84,7 +84,7 @@ class CudaDevice(GpuDevice):
     def __init__(self, driver: Any, info: Mapping[str, Any]) -> None:
         number = info["device_id"] - 1  # IREE keeps 0 for the default device.
         self._context = ctypes.c_void_p()
-        self._process = os.getpid()
+        self._process = OwningProcess()
         _call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), number)
         self._cache = BufferCache()
         with self.current():
@@ -114,7 +114,7 @@ class CudaDevice(GpuDevice):
                     device._cache.trim()
 
     def release(self, handles: list[Any]) -> None:
-        if os.getpid() == self._process:
+        if self._process.is_current:
             with self.current():
                 handles.clear()
                 self._cache.trim(may_wait=False)

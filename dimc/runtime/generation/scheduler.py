@@ -2,7 +2,6 @@
 
 import atexit
 import math
-import os
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,6 +25,7 @@ from dimc.runtime.generation.text import Decode
 from dimc.runtime.model import Function
 from dimc.runtime.sessions.gpu import GpuSession
 from dimc.support.cancellation import CancelledError
+from dimc.support.forks import OwningProcess
 from dimc.support.host import own_cores
 
 MAX_ROWS = 64
@@ -84,7 +84,7 @@ class Scheduler:
         )
         self._lock = threading.RLock()
         self._worker: threading.Thread | None = None
-        self._process = os.getpid()
+        self._process = OwningProcess()
         self._step_start: float | None = None
 
     @property
@@ -158,7 +158,7 @@ class Scheduler:
 
     def close(self) -> None:
         """Give up all requests, and wait for the present step to end."""
-        if os.getpid() != self._process:
+        if not self._process.is_current:
             return
         with self._lock:
             worker = self._worker
@@ -202,7 +202,7 @@ class Scheduler:
 
     def _submit_all(self, submissions: Iterable[tuple[Sequence[int], Mapping[str, Any]]]) -> list[Generation]:
         """Each prompt with its options, or none of them. No step comes between, so the ranks of a mesh plan alike."""
-        self._require_own_process()
+        self._process.require()
         generations = []
         with self._lock, ExitStack() as undo:
             for prompt, options in submissions:
@@ -211,12 +211,8 @@ class Scheduler:
             undo.pop_all()
         return generations
 
-    def _require_own_process(self) -> None:
-        if os.getpid() != self._process:
-            raise DimcError("a loaded model does not survive a fork; load it anew in the child process")
-
     def _enqueue(self, request: GenerationRequest) -> None:
-        self._require_own_process()
+        self._process.require()
         with self._lock:
             if self.waiting >= self._max_queue:
                 raise QueueFullError(f"{self.waiting} requests are waiting already; try again later")

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -25,6 +24,7 @@ from dimc.runtime.devices.hal import IREE_ERRORS, Device, call_failure, iree_mes
 from dimc.runtime.devices.tuning import memory_module, without_preempting
 from dimc.runtime.sessions.inlining import InlineHeuristic
 from dimc.support.cancellation import Turns, watching
+from dimc.support.forks import OwningProcess
 
 
 def create_context(opened: Opened, device: Device, weights: Mapping[str, Array], *imports: Any) -> Any:
@@ -66,7 +66,7 @@ class Session(ABC):
         self._looping = {each.name for each in manifest.functions if LOOPS_KEY in self._functions[each.name].reflection}
         self._stop_flags: dict[int, memoryview] = {}
         self._lock = Turns()
-        self._process = os.getpid()
+        self._process = OwningProcess()
 
     @abstractmethod
     def run(self, signature: Signature, arguments: Sequence[Argument], *, packed: bool = False) -> Result: ...
@@ -105,8 +105,7 @@ class Session(ABC):
             self._invoke(WRITE_STATE, filled, [each.dtype for each in mutable])
 
     def require_own_process(self) -> None:
-        if os.getpid() != self._process:
-            raise DimcError("a loaded model does not survive a fork; call dimc.load in the child process")
+        self._process.require()
 
 
 class CpuSession(Session):

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import logging
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -23,6 +22,7 @@ from dimc.runtime.devices.device_array import view_held_on
 from dimc.runtime.xla.buffers import PaddedBuffer, XlaDevice, bucket, padded
 from dimc.support import xla
 from dimc.support.cancellation import Turns, raise_if_cancelled
+from dimc.support.forks import OwningProcess
 from dimc.support.logs import logged
 
 _MOST_EXECUTABLES = 256
@@ -44,7 +44,7 @@ class XlaSession:
             functools.partial(_compile, self.device.replicas, self._functions)
         )
         self._lock = Turns()
-        self._process = os.getpid()
+        self._process = OwningProcess()
         stored = opened.weights(self._ranks, weights)
         self._values = {
             portable.PARAMETER + info.name: self._place(info, [_first_value(info, own) for own in stored])
@@ -59,8 +59,7 @@ class XlaSession:
         return False
 
     def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
-        if os.getpid() != self._process:
-            raise DimcError("a loaded model does not survive a fork; call dimc.load in the child process")
+        self._process.require()
         try:
             with self._lock:
                 return Result(signature, self._run(signature, arguments), self)
