@@ -10,10 +10,12 @@ from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.ir.ops.attention import KEY_RANGE, ROWS
+from dimc.targets.cpu.kernels.head_matrix import HeadMatrix
 from dimc.targets.cpu.kernels.kernel import STACK_BYTES, Kernel, Memory
 from dimc.targets.cpu.kernels.linear.narrow_inputs import NarrowOutput
+from dimc.targets.cpu.kernels.paired_factors import PairedFactors
 from dimc.targets.cpu.kernels.places import factor_view, start_of
-from dimc.targets.cpu.kernels.query_tile import BLOCK_KEYS, HeadMatrix, PairedFactors, QueryTile, RelativeBuffers
+from dimc.targets.cpu.kernels.query_tile import BLOCK_KEYS, QueryTile, RelativeBuffers
 from dimc.targets.cpu.kernels.scheduling import worker_count
 from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction, captured_view
 from dimc.targets.cpu.machine import Machine, RegisterTile

@@ -8,14 +8,16 @@ length. The score function is applied to a block's scores while those are on the
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from dimc.targets.cpu.dot_products import DotProduct, reinterpreted
+from dimc.targets.cpu.dot_products import DotProduct
 from dimc.targets.cpu.kernels.functions import exp2
-from dimc.targets.cpu.kernels.kernel import Kernel, Memory, shuffled
+from dimc.targets.cpu.kernels.head_matrix import HeadMatrix
+from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.linear.k_blocks import outer_product
+from dimc.targets.cpu.kernels.paired_factors import PairedFactors, as_float, pair_weights
 from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction
 from dimc.targets.cpu.machine import RegisterTile
 from dimc.targets.emit.code import Size, Ssa, listed
-from dimc.targets.emit.mlir_types import F32, I1, I16, I32, vector
+from dimc.targets.emit.mlir_types import I1, vector
 from dimc.targets.emit.rounding import rounded
 from dimc.targets.kernels.memo import memoized
 from dimc.targets.kernels.softmax import FIRST_MAXIMUM, KEY_SPAN, LOG2_E
@@ -26,34 +28,12 @@ _MOST_PREFETCHED = 128  # Of a token's features. The processor follows a longer 
 
 
 @dataclass(frozen=True)
-class HeadMatrix:
-    """One head's part of one row of q, k, v or the result: tokens by features."""
-
-    memory: Memory
-    token_stride: Size
-    feature_stride: Size
-    features: int
-
-    def at(self, token: Size, feature: Size) -> Memory:
-        return self.memory + token * self.token_stride + feature * self.feature_stride
-
-
-@dataclass(frozen=True)
 class RelativeBuffers:
     queries: Memory  # A line for each feature.
     table: HeadMatrix
     length: Ssa
     offset: Ssa
     scores: Memory  # A line for each distance between the block's keys and the queries.
-
-
-@dataclass(frozen=True)
-class PairedFactors:
-    """q, k and v hold words of two bfloat16 features, and the weights become words of two keys."""
-
-    dot: DotProduct
-    scale: float  # It follows the product, since the queries stay as they are.
-    values: Memory  # For each pair of the block's keys, a word for each feature.
 
 
 @dataclass(frozen=True)
@@ -96,11 +76,11 @@ class QueryTile:
         width = self.tile.width
         whole = queries.features // lanes * lanes if queries.feature_stride == 1 else 0
         with kernel.loop(0, width, lanes) as lane, kernel.loop(0, whole, lanes) as feature:
-            square = [_as_float(queries.at(self.query(lane + step), feature).vector()) * scale for step in range(lanes)]
+            square = [as_float(queries.at(self.query(lane + step), feature).vector()) * scale for step in range(lanes)]
             for step, each in enumerate(kernel.transposed(square)):
                 (lines + (feature + step) * width + lane).set_vector(each)
         with kernel.loop(0, width) as lane, kernel.loop(whole, queries.features) as feature:
-            element = _as_float(queries.at(self.query(lane), feature).scalar())
+            element = as_float(queries.at(self.query(lane), feature).scalar())
             (lines + feature * width + lane).set_scalar(element * scale)
 
     @memoized
@@ -184,7 +164,7 @@ class QueryTile:
             features = self.result_features(values)
             of_block = replace(values, memory=values.at(first, 0))
             if self.pairs:
-                of_block = self.pair_keys(of_block, count, self.pairs.values)
+                of_block = self.pairs.pair_keys(kernel, self.tile.lanes, of_block, count)
             whole = features - features % self.tile.rows
             with kernel.loop(0, whole, self.tile.rows) as feature:
                 self.add_values(of_block, count, [feature + row for row in range(self.tile.rows)], decays)
@@ -350,26 +330,11 @@ class QueryTile:
             for place, shift, total in zip(self.line(self.scores, key), largest, so_far, strict=True):
                 first = self.power(place.vector(), shift)
                 second = has_second.select(self.power((place + self.tile.width).vector(), shift), 0)
-                # No weight is above 1, so rounding it cannot overflow.
-                low, high = (each.convert("arith.bitcast", I32) + 2**15 for each in (first, second))
-                place.set_vector(_as_float(low.call("arith.shrui", 16) | (high & high.like(-(2**16)))))
+                place.set_vector(pair_weights(first, second))
                 updated.append(total + first + second)
             return updated
 
         return self.kernel.fori_loop(0, count, 2, totals, step)
-
-    def pair_keys(self, values: HeadMatrix, count: Ssa, buffer: Memory) -> HeadMatrix:
-        """Turn words of two features into words of two keys. Only the result's even keys are there."""
-        kernel = self.kernel
-        lanes = self.tile.lanes
-        paired = HeadMatrix(buffer, values.features, 1, self.result_features(values))
-        order = [at // 2 + at % 2 * lanes for at in range(2 * lanes)]
-        with kernel.loop(0, count, 2) as key, kernel.loop(0, values.features, lanes // 2) as word:
-            places = values.at(key, word), values.at((key + 1).min(count - 1), word)
-            first, second = (reinterpreted(replace(each, lanes=lanes // 2).vector(), I16) for each in places)
-            second = (key + 1).compare("lt", count).select(second, 0)
-            paired.at(key, word * 2).set_vector(reinterpreted(shuffled(first, second, order), F32))
-        return paired
 
     def add_values(self, values: HeadMatrix, count: Ssa, features: Sequence[Size], decays: Sequence[Ssa]) -> None:
         """`sums = sums * decays + weights @ values`, for a tile of features."""
@@ -383,11 +348,6 @@ class QueryTile:
         totals = self.kernel.fori_loop(0, count, 2 if self.pairs else 1, decayed, step)
         for place, total in zip(places, totals, strict=True):
             place.set_vector(total)
-
-
-def _as_float(bits: Ssa) -> Ssa:
-    """The buffers hold words as they hold floats."""
-    return bits if bits.is_float else bits.convert("arith.bitcast", F32)
 
 
 def _larger(score: Ssa, best: Ssa) -> Ssa:
