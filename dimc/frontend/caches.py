@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import cast
 
 from dimc.errors import DimcError
 from dimc.format.caches import BY_ROW, NO_ROOM, PAGE_FRAMES, CacheInfo
 from dimc.format.dtypes import COMPLEX
 from dimc.frontend.core.arithmetic import broadcasting, minimum, where
 from dimc.frontend.core.creation import convert_to_tensor, dtype_name, full
-from dimc.frontend.core.dims import Dim, as_dim, as_dims, single_step_dim
+from dimc.frontend.core.dims import Dim, as_dim, as_dims, shared_dim, single_step_dim
 from dimc.frontend.core.effects import require
 from dimc.frontend.core.index_arithmetic import divide, equate, positions, read
 from dimc.frontend.core.tensor import Operand, Tensor, apply
@@ -79,7 +78,7 @@ class PagedCache(Cache):
         places = rows.places(self.position if is_step else self.position + positions(axis))
         pool = rows.write(self, self._frames(frames, leading), places.copy_transpose(leading))
         earlier = self.position if self.keep is None else minimum(self.position, self.keep)
-        history = rows.history(earlier + count, self.max)
+        history = shared_dim("history", earlier + count, "history", self.max)
         seen = positions(history) if self.keep is None else self.position - earlier + positions(history)
         found = read(pool, {pool.dims[0]: rows.places(seen)})
         return found.copy_transpose([rows.batch, history, *self.dims]).labelled_like(frames), history
@@ -158,12 +157,6 @@ class StreamRows:
         page, offset = divide(position, convert_to_tensor(PAGE_FRAMES))
         columns = self._pages.dims[1]
         return read(self._pages, {columns: divide(page, columns.get_size_tensor())[1]}) * PAGE_FRAMES + offset
-
-    def history(self, lengths: Tensor, most: int | None) -> Dim:
-        """Caches with the same lengths get one dim."""
-        trace = current_trace()
-        dim = trace.dim_for("history", lengths.value_in(trace), lambda: Dim(name="history", over=self.batch, max=most))
-        return cast(Dim, dim)
 
     def write(self, cache: Cache, frames: Tensor, places: Tensor) -> Tensor:
         pool = self.pools[cache]

@@ -34,7 +34,7 @@ class Vocabulary:
         self.num_labels = len(self.labels)
         if num_labels not in (None, self.num_labels):
             raise DimcError(f"the vocabulary has {self.num_labels} labels, not num_labels={num_labels}")
-        from_file = _literal(Path(str(special_symbols_via_file))) if special_symbols_via_file else {}
+        from_file = _read_dict(Path(str(special_symbols_via_file))) if special_symbols_via_file else {}
 
         def special(name: str) -> int | None:
             return self.to_id(from_file.get(name) if symbols.get(name) is None else symbols[name], allow_none=True)
@@ -132,7 +132,7 @@ def _read_labels(path: Path) -> tuple[list[str], dict[str, int]]:
     if path.suffix == ".pkl":
         ids = pickle.loads(_contents(path))  # The config that names it is code too.
     elif (text := _text(path)).startswith("{"):
-        ids = _literal(path)
+        ids = _literal(path, text)
     else:
         labels = text.splitlines()  # As in RETURNN, spaces and empty lines count.
         if not labels:
@@ -158,8 +158,12 @@ def _text(path: Path) -> str:
         raise DimcError(f"cannot read the vocabulary {path} as UTF-8 text: {error}") from None
 
 
-def _literal(path: Path) -> dict[str, Any]:
+def _read_dict(path: Path) -> dict[str, Any]:
+    return _literal(path, _text(path))
+
+
+def _literal(path: Path, text: str) -> dict[str, Any]:
     try:
-        return dict(ast.literal_eval(_text(path)))
+        return dict(ast.literal_eval(text))
     except (SyntaxError, ValueError, TypeError) as error:
         raise DimcError(f"cannot read {path} as a Python dict: {error}") from None

@@ -35,21 +35,20 @@ class Dim(CompatibleDim):
     ) -> None:
         description = compatible.pop("description", None)
         lengths = compatible.pop("dyn_size_ext", None)
+        name = name or description
         if isinstance(dimension, Tensor):
-            if over:
-                raise DimcError(f"Dim(lengths) takes an integer tensor and no over=; it got {dimension.type}")
-            lengths = dimension
-        if isinstance(dimension, Tensor) or lengths is not None:
-            self._take_lengths(lengths, name or description or lengths.name, max)
+            self._take_lengths(dimension, name, over, max)
+        elif lengths is not None:
+            self._take_lengths(lengths, name, (), max)
         else:
-            super().__init__(dimension, name=name or description, over=over, max=max)
+            super().__init__(dimension, name=name, over=over, max=max)
         self._annotate(**compatible)
 
-    def _take_lengths(self, lengths: Tensor, name: str | None, max: int | None) -> None:
+    def _take_lengths(self, lengths: Tensor, name: str | None, over: Dim | Sequence[Dim], max: int | None) -> None:
         """A template only says which dims they will range over."""
-        if lengths.dtype not in INTEGERS:
+        if over or lengths.dtype not in INTEGERS:
             raise DimcError(f"Dim(lengths) takes an integer tensor and no over=; it got {lengths.type}")
-        super().__init__(name=name, over=lengths.dims, max=max)
+        super().__init__(name=name or lengths.name, over=lengths.dims, max=max)
         if not lengths.is_template:
             require_int32(lengths, f"a length of {self}")
             bind(self, rf.cast(rf.clip_by_value(lengths, 0, 2**31 - 1), "int32"))
@@ -104,9 +103,10 @@ def bind(dim: Dim, lengths: Tensor, *, within: int | None = None) -> None:
     apply(ops.Bind(dim), rf.expand_dims(lengths, [outer for outer in over(dim) if outer not in lengths.dims]))
 
 
-def shared_dim(purpose: Hashable, lengths: Tensor, name: str) -> Dim:
+def shared_dim(purpose: Hashable, lengths: Tensor, name: str, max: int | None = None) -> Dim:
     """`Dim(lengths)` of int32 that are not negative, but the same dim each time for one purpose and those lengths."""
     trace = current_trace()
     if not trace.is_active:
         raise DimcError(f"dim {name} can get lengths only inside an exported function")
-    return cast(Dim, trace.dim_for(purpose, lengths.value_in(trace), lambda: Dim(name=name, over=lengths.dims)))
+    dim = trace.dim_for(purpose, lengths.value_in(trace), lambda: Dim(name=name, over=lengths.dims, max=max))
+    return cast(Dim, dim)

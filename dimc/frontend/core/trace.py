@@ -70,7 +70,7 @@ class Trace(Builder):
     @property
     def is_eager(self) -> bool:
         """Whether each op runs once, as it is recorded. One in a loop or a branch does not."""
-        return self.evaluator is not None and len(self._scopes) == 1
+        return self.evaluator is not None and not self.is_in_region
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:

@@ -157,8 +157,7 @@ class ConformerEncoderLayer(ResidualLayer):
         self.self_att = self._attention(
             self_att, RelPosSelfAttention, self_att_opts, in_dim=out_dim, num_heads=num_heads, att_dropout=att_dropout
         )
-        masking = {"use_mask": conv_norm_use_mask_default()} if conv_norm in (..., BatchNorm) else {}
-        inner_norm = build(conv_norm, BatchNorm, out_dim, **masking | dict(conv_norm_opts or {}))
+        inner_norm = build(conv_norm, BatchNorm, out_dim, **(conv_norm_opts or {}))
         self.conv_block = ConformerConvBlock(out_dim, kernel_size=conv_kernel_size, norm=inner_norm)
 
     def __call__(self, inp: Tensor, *, spatial_dim: Dim) -> Tensor:
