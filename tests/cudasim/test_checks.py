@@ -1,5 +1,6 @@
 """What the simulator refuses, and what it counts."""
 
+import ctypes
 import functools
 import signal
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support.cuda_driver import launch
+from tests.support.cuda_driver import CudaError, call, context, launch
 from tools import cudasim
 
 PTX = Path(__file__).with_name("faulty.ptx")
@@ -90,3 +91,14 @@ def test_a_sample_scales_the_counts_and_ends_with_its_block(run):
         run("shifted", 2**11, 256, np.zeros_like(x), x, 0)
     assert [(each["blocks_run"], each["fp32_flops"]) for each in sampled.launches] == [(4, 2 * x.size)]
     assert (run("shifted", 2**11, 256, np.zeros_like(x), x, 0) == 3).all()
+
+
+def test_a_host_range_is_registered_and_unregistered_once(cuda):
+    contents = ctypes.create_string_buffer(64)
+    with context():
+        call("cuMemHostRegister", contents, 64, 0)
+        with pytest.raises(CudaError, match="712"):
+            call("cuMemHostRegister", contents, 64, 0)
+        call("cuMemHostUnregister", contents)
+        with pytest.raises(CudaError, match="713"):
+            call("cuMemHostUnregister", contents)

@@ -88,8 +88,14 @@ API cuMemFreeHost(u64 base) {
 API cuMemHostRegister(void* data, u64 size, unsigned) {
   return guarded(Needs::Context, [&] { register_host_memory(data, size); });
 }
+// IREE unregisters a range that it has failed to register, as when two ranks load the same weights, and ignores the
+// error that the first rank then gets. A later use of the range is still a fault.
 API cuMemHostUnregister(u64 base) {
-  return guarded(Needs::Device, [&] { release_now(base, {Place::Registered}); });
+  return guarded(Needs::Device, [&] {
+    Held found = allocation_before(base);
+    if (!found || found->base != base) throw Error{CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED, ""};
+    release_now(base, {Place::Registered});
+  });
 }
 
 API cuMemAllocManaged(u64* base, u64 size, unsigned) {
