@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 NAME_KEY = "dimc.name"
 CHECKS_KEY = "dimc.checks"  # A function's messages. A status of n stands for the nth, and 0 for success.
+STOPPABLE_KEY = "dimc.stoppable"  # Marks the model's own loops, whose steps all ranks take together.
 
 SHAPES = "dimc:shapes"  # The shapes of the earlier arguments or results, end to end. Their buffers may be larger.
 STATUS = "dimc:status"

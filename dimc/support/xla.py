@@ -5,7 +5,7 @@ the extra `xla` has an upper bound.
 """
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -16,15 +16,30 @@ from jax.extend import backend, mlir
 from jax.interpreters.mlir import make_ir_context
 from jaxlib import xla_client
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
+from jaxlib.mlir.dialects import func, stablehlo
 
 from dimc.errors import DimcError
 from dimc.format.dtypes import Array
-from dimc.format.portable import CHECKS_KEY, NAME_KEY
+from dimc.format.portable import CHECKS_KEY, NAME_KEY, STOPPABLE_KEY
 
 STABLEHLO_VERSION = "1.7.0"  # Older than jaxlib's own, so that older consumers read it too.
 XlaError = jax.errors.JaxRuntimeError
 Placed = Any  # A `jax.Array`, which has a buffer on each replica's device.
+
+# A function that asks the host whether a loop may go on. All replicas get the same answer.
+_POLL = """
+func.func private @poll() -> tensor<i1> {{
+  %own = stablehlo.custom_call @xla_ffi_python_{platform}_callback() {{
+    has_side_effect = true, mhlo.backend_config = {{index = 0 : ui64}}
+  }} : () -> tensor<i1>
+  %all = "stablehlo.all_reduce"(%own) ({{
+  ^entry(%a: tensor<i1>, %b: tensor<i1>):
+    %both = stablehlo.and %a, %b : tensor<i1>
+    stablehlo.return %both : tensor<i1>
+  }}) {{replica_groups = dense<> : tensor<0x0xi64>}} : (tensor<i1>) -> tensor<i1>
+  return %all : tensor<i1>
+}}
+"""
 
 
 def canonical_text(text: str) -> str:
@@ -45,6 +60,7 @@ class PortableFunction:
     arguments: Sequence[str]
     results: Sequence[str]
     checks: Sequence[str]
+    has_loop: bool
 
     def refined(self, shapes: Sequence[Sequence[int]], aliases: Mapping[int, int]) -> bytes:
         """The module for arguments of these shapes. `aliases` says which result takes over an argument's buffer."""
@@ -78,8 +94,34 @@ def deserialized(artifact: bytes, version: str) -> dict[str, PortableFunction]:
             checks = [each.value for each in function.attributes[CHECKS_KEY]]
             arguments = names(function.attributes["arg_attrs"])
             results = names(function.attributes["res_attrs"])
-            functions[name] = PortableFunction(_bytecode(alone), arguments, results, checks)
+            functions[name] = PortableFunction(_bytecode(alone), arguments, results, checks, bool(_loops(alone)))
     return functions
+
+
+def _loops(module: Any) -> list[Any]:
+    loops = []
+
+    def visit(op: Any) -> Any:
+        if STOPPABLE_KEY in op.attributes:
+            loops.append(op)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return loops
+
+
+def _polling(bytecode: bytes, platform: str) -> Any:
+    """The module, with a call of `_POLL` in the condition of each of the model's loops."""
+    with make_ir_context(), ir.Location.unknown():
+        module = ir.Module.parse(bytecode)
+        helpers = ir.Module.parse(_POLL.format(platform=platform))  # It must outlive the move of its function.
+        (poll,) = helpers.body.operations
+        module.body.append(poll)
+        for loop in _loops(module):
+            *_, verdict = loop.regions[0].blocks[0].operations
+            with ir.InsertionPoint(verdict):
+                verdict.operands[0] = stablehlo.and_(verdict.operands[0], func.CallOp(poll, []).result)
+        return module
 
 
 def _bytecode(module: Any) -> bytes:
@@ -126,13 +168,22 @@ class Replicas:
         """It may lie in the device's own memory."""
         return np.asarray(placed if len(self) == 1 else placed.addressable_shards[replica].data)
 
-    def compile(self, module: bytes) -> Any:
+    @property
+    def can_poll(self) -> bool:
+        return self._devices[0].platform in ("cpu", "gpu")
+
+    def compile(self, module: bytes, may_go_on: Callable[[], bool] | None = None) -> Any:
+        """Before each of its steps, a loop asks `may_go_on`, on some thread of XLA's."""
         client = self._devices[0].client
         assignment = np.array([[device.id] for device in self._devices])
         options = backend.get_compile_options(len(self), 1, assignment, backend=client)
         # XLA would otherwise drop a rounding to 16 bits where it likes.
         options.env_option_overrides = [("xla_allow_excess_precision", False)]
-        return client.compile_and_load(module, xla_client.DeviceList(tuple(self._devices)), options)
+        devices = xla_client.DeviceList(tuple(self._devices))
+        if not may_go_on:
+            return client.compile_and_load(module, devices, options)
+        polling = _polling(module, self._devices[0].platform)
+        return client.compile_and_load(polling, devices, options, [lambda: (np.array(may_go_on()),)])
 
     def execute(self, executable: Any, arguments: Sequence[Placed]) -> list[Placed]:
         with jax.enable_x64(True):

@@ -21,7 +21,7 @@ from dimc.runtime.calls.state import unpacked
 from dimc.runtime.devices.device_array import view_held_on
 from dimc.runtime.xla.buffers import PaddedBuffer, XlaDevice, bucket, padded
 from dimc.support import xla
-from dimc.support.cancellation import Turns, raise_if_cancelled
+from dimc.support.cancellation import Turns, raise_if_cancelled, watching
 from dimc.support.forks import OwningProcess
 from dimc.support.logs import logged
 
@@ -40,8 +40,9 @@ class XlaSession:
         self.device = XlaDevice(device, len(self._ranks))
         self._functions = xla.deserialized(opened.module, opened.trailer.portable.version)
         self._pool_counts = {each.name: len(each.caches) for each in manifest.functions}
+        self._stop_flag = memoryview(bytearray(1))
         self._executable = functools.lru_cache(_MOST_EXECUTABLES)(
-            functools.partial(_compile, self.device.replicas, self._functions)
+            functools.partial(_compile, self.device.replicas, self._functions, self._stop_flag)
         )
         self._lock = Turns()
         self._process = OwningProcess()
@@ -56,12 +57,12 @@ class XlaSession:
         return self.device.replicas.place([padded(np.asarray(each, dtype), _capacities(info)) for each in shards])
 
     def can_stop(self, signature: Signature) -> bool:
-        return False
+        return self._functions[signature.name].has_loop and self.device.replicas.can_poll
 
     def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
         self._process.require()
         try:
-            with self._lock:
+            with self._lock, watching(self._stop_flag):
                 return Result(signature, self._run(signature, arguments), self)
         except (xla.XlaError, MemoryError) as error:
             if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
@@ -80,7 +81,6 @@ class XlaSession:
         room = portable.FIRST_ROOM
         results, failure = self._execute(signature.name, buffers, pools, room)
         while failure == portable.OUT_OF_ROOM:
-            raise_if_cancelled()
             room *= _ROOM_FACTOR
             results, failure = self._execute(signature.name, buffers, pools, room)
         if failure is not None:
@@ -119,6 +119,8 @@ class XlaSession:
         for argument, result in pools.items():  # The caller of a call that fails keeps the pools that it gave.
             buffers[argument].placed = results[result]
         number = max(int(replicas.fetch(status, rank)) for rank in range(len(replicas)))
+        if function.has_loop:  # One that was stopped has left garbage.
+            raise_if_cancelled()
         sizes = iter(replicas.fetch(shapes).tolist())
         shaped = [PaddedBuffer(each, tuple(itertools.islice(sizes, each.ndim))) for each in results]
         return shaped, function.checks[number - 1] if number else None
@@ -148,12 +150,15 @@ class XlaSession:
 def _compile(
     replicas: xla.Replicas,
     functions: Mapping[str, xla.PortableFunction],
+    stop_flag: memoryview,
     name: str,
     shapes: Sequence[Sequence[int]],
     pools: Sequence[tuple[int, int]],
 ) -> Any:
+    function = functions[name]
+    may_go_on = (lambda: not stop_flag[0]) if function.has_loop and replicas.can_poll else None
     with logged(_log, f"compiling {name} with XLA"):
-        return replicas.compile(functions[name].refined(shapes, dict(pools)))
+        return replicas.compile(function.refined(shapes, dict(pools)), may_go_on)
 
 
 def _buckets(signature: Signature, tensor: TensorInfo, shape: Sequence[int]) -> tuple[int, ...]:

@@ -151,9 +151,11 @@ class HloBuilder:
         self._lines = outer
         return text
 
-    def loop(self, first: Sequence[HloTensor], goes_on: Callable[..., HloTensor], step: HloRegion) -> list[HloTensor]:
+    def loop(
+        self, first: Sequence[HloTensor], goes_on: Callable[..., HloTensor], step: HloRegion, **attributes: object
+    ) -> list[HloTensor]:
         regions = [self.region(first, lambda *state: [goes_on(*state)]), self.region(first, step)]
-        return [*self.emit_all("while", first, [*map(self.like, first)], regions)]
+        return [*self.emit_all("while", first, [*map(self.like, first)], regions, **attributes)]
 
     def combiner(self, kind: str, dtype: str) -> str:
         """The region of a reduction."""

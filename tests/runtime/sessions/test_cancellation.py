@@ -33,7 +33,14 @@ def count(n=ints()):
 
 
 def test_a_timeout_stops_a_loop_and_changes_no_state(backend):
-    function = suite.on(backend).count
+    assert_stops_and_changes_no_state(suite.on(backend).count)
+
+
+def test_a_timeout_stops_a_loop_on_xla():
+    assert_stops_and_changes_no_state(suite.on("xla").count)
+
+
+def assert_stops_and_changes_no_state(function):
     before = function(n=0)["output"]
     with pytest.raises(dimc.CancelledError, match=r"timeout of 0\.1 s"), dimc.Cancellation(timeout=0.1):
         function(n=ENDLESS)
@@ -78,9 +85,11 @@ def test_a_bad_timeout(timeout):
         dimc.Cancellation(timeout)
 
 
-def test_all_ranks_of_a_mesh_stop():
+@pytest.mark.parametrize("target", ["cpu", "xla"])
+def test_all_ranks_of_a_mesh_stop(target):
     export = dimc.export({"n": ints(batch)})(lambda n: steps_to(n))
-    function = load(dimc.compile(export, mesh="all:2", layout="batch:all")).forward
+    function = load(dimc.compile(export, target=target, mesh="all:2", layout="batch:all")).forward
+    assert function(n=[2, 2])["output"] == 2
     cancellation = dimc.Cancellation()
     threading.Timer(0.2, cancellation.cancel).start()
     with pytest.raises(dimc.CancelledError), cancellation:
@@ -99,8 +108,9 @@ except KeyboardInterrupt:
 """
 
 
-def test_ctrl_c(tmp_path):
-    dimc.compile(suite.exports, weights=suite.weights).save(tmp_path / "model.vmfb")
+@pytest.mark.parametrize("target", ["cpu", "xla"])
+def test_ctrl_c(target, tmp_path):
+    dimc.compile(suite.exports, target=target, weights=suite.weights).save(tmp_path / "model.vmfb")
     finished = subprocess.run(
         [sys.executable, "-c", CTRL_C, tmp_path / "model.vmfb"],
         capture_output=True,

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from dimc.format import portable
 from dimc.ir import ops
 from dimc.ir.graph import Block, Value
 from dimc.targets.xla.bounds.formulas import Bound, greater
@@ -39,7 +40,8 @@ def _while(low: HloLowering, op: ops.While, value: Value) -> None:
         low.tuples[op.body.arguments[0]] = state
         return _fitted(low, low.block(op.body), buffers)
 
-    low.status, *low.tuples[value] = code.loop(_fitted(low, first, buffers), goes_on, step)
+    mark = {portable.STOPPABLE_KEY: "true"}
+    low.status, *low.tuples[value] = code.loop(_fitted(low, first, buffers), goes_on, step, **mark)
 
 
 @rule
