@@ -50,6 +50,9 @@ def serving(artifact: Path, options: Options) -> Iterator[str]:
     command = [sys.executable, "-m", "dimc", "serve", artifact, "--port=0", f"--threads={options.threads}"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            yield server.stderr.readline().strip().rpartition("http://")[2]
+            message, scheme, address = server.stderr.readline().strip().partition("http://")
+            if not scheme:
+                sys.exit(message)
+            yield address
         finally:
             server.terminate()
