@@ -64,6 +64,11 @@ class Machine:
         """Queries lie across the lanes. The rows are keys for the scores, and features for the output."""
         return RegisterTile(8, 2, self.lanes) if self.registers >= 32 else RegisterTile(4, 3, self.lanes)
 
+    def decode_tile(self, queries: int, most: int) -> RegisterTile:
+        """Features lie across the lanes. The rows are an equal share of these queries, which read the same keys."""
+        rows = max(count for count in range(1, min(most, 7) + 1) if queries % count == 0)
+        return RegisterTile(rows, min((self.registers - 4) // rows, 8), self.lanes)
+
 
 def _cheapest(tiles: Iterable[RegisterTile], columns: int) -> RegisterTile:
     """The tile that needs the fewest operations for a row of `columns`, counting padding and loads."""

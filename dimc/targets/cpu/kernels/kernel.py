@@ -187,6 +187,16 @@ class Kernel(KernelCode):
             vectors = [shuffled(first, second, half) for first, second in pairs for half in halves]
         return vectors
 
+    def horizontal_sums(self, vectors: Sequence[Ssa]) -> Ssa:
+        """The sum of vector n in lane n. Each is added up in the same order, whichever lane it gets."""
+        lanes = len(vectors)
+        for distance in (1 << bit for bit in range(lanes.bit_length() - 1)):
+            own = [at + lanes if at & distance else at for at in range(lanes)]
+            partners = [at ^ distance for at in own]
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [shuffled(first, second, own) + shuffled(first, second, partners) for first, second in pairs]
+        return vectors[0]
+
     def first_lanes(self, count: Size) -> Ssa:
         """A mask of the first `count` lanes; `count` may be negative, or more than there are."""
         type = vector(self.machine.lanes, I1)

@@ -29,13 +29,14 @@ class ByPosition:
 
     def load(self, queries: Sequence[Size], key: Size) -> Ssa:
         """A lane for each query, or a scalar if they all have the same."""
-        start = self.memory + key * self.key_stride
-        if self.query_stride == 0:
-            element = start.scalar()
-        else:
-            lanes = [(start + query * self.query_stride).scalar() for query in queries]
-            type = vector(len(lanes), lanes[0].element)
-            element = lanes[0].code.value(f"vector.from_elements {listed(lanes)} : {type}", type)
+        return self._lanes(self.memory + key * self.key_stride, queries, self.query_stride)
+
+    def load_keys(self, query: Size, keys: Sequence[Size]) -> Ssa:
+        """A lane for each key, or a scalar if they all have the same."""
+        return self._lanes(self.memory + query * self.query_stride, keys, self.key_stride)
+
+    def _lanes(self, start: Memory, positions: Sequence[Size], stride: Size) -> Ssa:
+        element = start.scalar() if stride == 0 else _vector_of([(start + at * stride).scalar() for at in positions])
         return element.compare("ne", 0) if self.memory.dtype == "bool" else element
 
     def bound(self, query: Size) -> Ssa:
@@ -56,3 +57,15 @@ class ScoreFunction:
             return apply_region(key.code, self.region, [product, key.to_int32(), *relative, *captured], FUNCTIONS)
 
         return score
+
+    def for_keys(self, products: Ssa, query: Size, keys: Sequence[Ssa]) -> Ssa:
+        """One query's scores, with a lane for each key."""
+        positions = _vector_of([key.to_int32() for key in keys])
+        captured = [each.load_keys(query, keys) for each in self.captured]
+        scores = apply_region(products.code, self.region, [products, positions, *captured], FUNCTIONS)
+        return scores.spread(products.type)
+
+
+def _vector_of(lanes: Sequence[Ssa]) -> Ssa:
+    type = vector(len(lanes), lanes[0].element)
+    return lanes[0].code.value(f"vector.from_elements {listed(lanes)} : {type}", type)
