@@ -8,8 +8,8 @@ from dimc.runtime.generation.requests import GenerationRequest
 # How many tokens each request feeds.
 Plan = dict[GenerationRequest, int]
 # Each step reads all weights once, so few steps are cheaper than many.
-_CHUNKS_READ_WHOLE = 2
-_CHUNKS_PER_STEP = 4
+_CHUNKS_READ_WHOLE = 4
+_CHUNKS_PER_STEP = 8
 
 
 class Planner:

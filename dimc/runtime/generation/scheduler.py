@@ -30,7 +30,7 @@ from dimc.support.host import own_cores
 
 MAX_ROWS = 64
 LARGE_CHUNK = 256
-_CHUNK_PER_CORE = 16  # Such a step takes a few times as long as one that only decodes.
+_CHUNK_PER_CORE = 8  # Such a step takes two or three times as long as one that only decodes.
 
 
 def is_step_function(signature: Signature) -> bool:
@@ -46,7 +46,7 @@ class Scheduler:
 
     `step` is a function with caches, which takes each row's next tokens and gives the `logits` after the last of them.
     `decode` turns a list of tokens into text. `cache_tokens` is as for `dimc.Streams`. At most `max_rows` requests run,
-    and `max_queue` wait. A long prompt is read `chunk_tokens` at a time: by default 16 for each core, or on a GPU 256.
+    and `max_queue` wait. A long prompt is read `chunk_tokens` at a time: by default 8 for each core, or on a GPU 256.
     """
 
     def __init__(

@@ -74,8 +74,8 @@ def test_each_request_samples_as_it_does_alone(step):
 def test_a_short_prompt_goes_between_the_chunks_of_a_long_one(step):
     scheduler = dimc.Scheduler(step, chunk_tokens=8)
     with recording_steps(scheduler, steps := []):
-        submit_together(scheduler, [([1] * 30, {"max_new_tokens": 2}), ([2] * 5, {"max_new_tokens": 3})])
-    assert steps == [[8], [5], [1, 8], [1, 14], [1]]
+        submit_together(scheduler, [([1] * 46, {"max_new_tokens": 2}), ([2] * 5, {"max_new_tokens": 3})])
+    assert steps == [[8], [5], [1, 8], [1, 30], [1]]
 
 
 def test_how_a_request_ends(step):
