@@ -41,9 +41,13 @@ def double(x=floats(batch)):
 
 
 @pytest.fixture(scope="module")
-def artifact(tmp_path_factory):
-    dimc.compile(suite.exports).save(path := tmp_path_factory.mktemp("overload") / "model.vmfb")
+def artifact(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("overload") / "model.vmfb"
+    dimc.compile(suite.exports, target=getattr(request, "param", "cpu")).save(path)
     return path
+
+
+also_on_xla = pytest.mark.parametrize("artifact", ["cpu", "xla"], indirect=True)
 
 
 def body(name, datatype, data):
@@ -69,6 +73,7 @@ def wait_for_metric(address, line):
         time.sleep(0.01)
 
 
+@also_on_xla
 def test_a_client_that_leaves_cancels_its_request(artifact):
     with serving(artifact) as (address, _):
         with sent(address, "count", body("n", "INT32", [1])):
@@ -102,6 +107,7 @@ def test_a_deadline_and_clients_that_stall(artifact):
             assert received < 4 * 4000**2
 
 
+@also_on_xla
 def test_sigterm_ends_an_endless_call(artifact):
     with (
         serving(artifact, "--shutdown-timeout=0.5", is_quiet=False) as (address, process),
