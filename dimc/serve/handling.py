@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-import anyio.to_process
 import anyio.to_thread
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -24,11 +23,9 @@ from dimc.serve.metrics import Metrics
 from dimc.support.cancellation import Cancellation
 
 T = TypeVar("T")
-# Work on more bytes would keep other requests waiting. JSON holds Python's lock, so much of it needs a process.
-_THREAD_BYTES = 2**16
-_PROCESS_BYTES = 2**20
+_QUICK_BYTES = 2**20  # Joining more would keep other requests waiting.
 _CLIENT_LEFT = 499  # As nginx logs it.
-_EXPECTED = (HTTPException, DimcError, MemoryError, anyio.BrokenWorkerProcess)
+_EXPECTED = (HTTPException, DimcError, MemoryError)
 
 
 class Rejection(HTTPException):
@@ -53,7 +50,7 @@ def _rejection(error: Exception) -> Rejection:
             return Rejection(503, str(error))
         case OutOfMemoryError() | DeviceError():
             return Rejection(500, str(error))
-        case MemoryError() | anyio.BrokenWorkerProcess():
+        case MemoryError():
             return Rejection(500, "the server ran out of memory for this request")
         case DimcError():
             return Rejection(400, str(error))
@@ -169,7 +166,7 @@ class Handling:
                         raise too_large
         except (TimeoutError, ClientDisconnect):
             raise Rejection(408, f"the body did not arrive within {self.limits.stall_seconds:g} s") from None
-        body = await anyio.to_thread.run_sync(b"".join, pieces) if size > _PROCESS_BYTES else b"".join(pieces)
+        body = await anyio.to_thread.run_sync(b"".join, pieces) if size > _QUICK_BYTES else b"".join(pieces)
         if (encoding := request.headers.get("content-encoding", "identity").lower()) == "identity":
             return body
         try:  # It tells gzip from deflate by itself.
@@ -179,13 +176,6 @@ class Handling:
         if len(plain) > limit:
             raise too_large
         return plain
-
-
-async def converting(json_bytes: int, function: Callable[..., T], *arguments: Any) -> T:
-    """Call a function that reads or writes about so much JSON, where it keeps no other request waiting."""
-    if json_bytes > _PROCESS_BYTES:
-        return await anyio.to_process.run_sync(function, *arguments, cancellable=True)
-    return await anyio.to_thread.run_sync(function, *arguments) if json_bytes > _THREAD_BYTES else function(*arguments)
 
 
 async def in_thread(work: Callable[[], T]) -> T:

@@ -12,8 +12,9 @@ from starlette.routing import Route
 
 from dimc.runtime.calls.result import with_lengths
 from dimc.serve import tensors
+from dimc.serve.converting import converting
 from dimc.serve.events import EventStream
-from dimc.serve.handling import Exchange, Handling, Rejection, converting, in_thread
+from dimc.serve.handling import Exchange, Handling, Rejection, in_thread
 from dimc.serve.served import Catalog, ServedFunction, Tally
 from dimc.serve.token_routes import generate_tokens
 

@@ -8,9 +8,10 @@ from starlette.responses import JSONResponse, Response
 
 from dimc.errors import DimcError, suggest
 from dimc.pipeline.processor import Processor
+from dimc.serve.converting import converting
 from dimc.serve.events import EventStream
 from dimc.serve.generating import SAMPLING_FIELDS, Generations, stop_strings
-from dimc.serve.handling import Exchange, Handling, converting
+from dimc.serve.handling import Exchange, Handling
 from dimc.serve.json_fields import field, parse, shown
 from dimc.serve.served import ServedFunction
 

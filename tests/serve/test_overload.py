@@ -1,8 +1,12 @@
 """No request can take the server down: not an endless one, a huge one, or one whose client stalls or leaves."""
 
+import asyncio
 import json
+import os
 import resource
+import select
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -17,6 +21,7 @@ import dimc
 import dimc.frontend as rf
 from dimc.errors import DeviceError
 from dimc.runtime.devices.hal import call_failure
+from dimc.serve.converting import converting
 from dimc.serve.served import ServedArtifact, ServedFunction
 from tests.support.servers import ask, serving
 from tests.support.suite import Suite, batch, floats, ints
@@ -64,6 +69,10 @@ def sent(address, function, contents):
     head = f"POST /v2/models/{function}/infer HTTP/1.1\r\nHost: x\r\nContent-Length: {len(contents)}\r\n\r\n"
     connection.sendall(head.encode() + contents)
     return connection
+
+
+def children(process):
+    return [*map(int, Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split())]
 
 
 def wait_for_metric(address, line):
@@ -126,7 +135,28 @@ def test_much_json_is_read_and_written_in_another_process(artifact):
         assert (status, json.loads(text)["outputs"][0]["data"]) == (200, (numbers * 2).tolist())
         status, text = ask(address, "/v2/models/double/infer", body("x", "FP32", [*numbers.tolist(), "a"]))
         assert (status, json.loads(text)) == (400, {"error": 'x holds "a", which is not FP32'})
-        assert Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()
+        assert len(children(process)) == 1
+
+
+def test_a_process_for_json_that_stalls_or_dies_is_replaced(artifact):
+    large = body("x", "FP32", [0.5] * 400_000)
+    with serving(artifact, "--request-timeout=8") as (address, process):
+        assert ask(address, "/v2/models/double/infer", large)[0] == 200
+        (stalled,) = children(process)
+        os.kill(stalled, signal.SIGSTOP)
+        assert ask(address, "/v2/models/double/infer", large)[0] == 504
+        assert ask(address, "/v2/models/double/infer", large)[0] == 200
+        (idle,) = children(process)
+        assert idle != stalled
+        os.kill(idle, signal.SIGKILL)
+        with os.fdopen(os.pidfd_open(idle)) as ended:
+            assert select.select([ended], [], [], 30)[0]
+        assert ask(address, "/v2/models/double/infer", large)[0] == 200
+
+
+def test_a_process_that_dies_of_its_json_ran_out_of_memory():
+    with pytest.raises(MemoryError):
+        asyncio.run(converting(2**30, signal.raise_signal, signal.SIGKILL))
 
 
 def test_running_out_of_memory_is_the_servers_fault(artifact):

@@ -5,8 +5,9 @@ from typing import Any
 
 from starlette.responses import Response
 
+from dimc.serve.converting import converting
 from dimc.serve.events import EventStream
-from dimc.serve.handling import Exchange, converting
+from dimc.serve.handling import Exchange
 from dimc.serve.json_fields import field, parse
 from dimc.serve.limits import Limits
 from dimc.serve.openai.choices import ChoiceFormat, answer, decoder_task

@@ -9,7 +9,8 @@ from typing import Any
 from starlette.responses import Response
 
 from dimc.format.dtypes import Array
-from dimc.serve.handling import Exchange, converting
+from dimc.serve.converting import converting
+from dimc.serve.handling import Exchange
 from dimc.serve.json_fields import field, parse, shown
 from dimc.serve.limits import Limits
 from dimc.serve.openai.context import Context, invalid, require_known, texts_or_tokens, tokenising

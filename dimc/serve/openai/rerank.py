@@ -7,7 +7,8 @@ from typing import Any
 
 from starlette.responses import Response
 
-from dimc.serve.handling import Exchange, converting
+from dimc.serve.converting import converting
+from dimc.serve.handling import Exchange
 from dimc.serve.json_fields import field, parse
 from dimc.serve.limits import Limits
 from dimc.serve.openai.context import Context, invalid, require_few, require_known, tokenising
