@@ -16,6 +16,7 @@ from dimc.errors import DimcError
 from dimc.serve.connections import protocol_dropping_after
 from dimc.serve.limits import Limits
 
+_STOPS = (signal.SIGTERM, signal.SIGINT)
 _LAST_SECONDS = 5  # After the requests were given up, for a call that cannot be stopped.
 
 
@@ -43,7 +44,7 @@ def run(app: Starlette, host: str, port: int, limits: Limits, names: Iterable[st
     server = _Server(config)
     logging.getLogger("python_multipart").setLevel(logging.ERROR)  # The client hears of its bad form.
     # uvicorn finishes its requests and then raises the signal again, which should not count as a crash.
-    for stop in (signal.SIGTERM, signal.SIGINT):
+    for stop in _STOPS:
         signal.signal(stop, server.handle_exit)
     with _listen(host, port) as listener:
         address = f"[{host}]" if ":" in host else host
@@ -51,6 +52,9 @@ def run(app: Starlette, host: str, port: int, limits: Limits, names: Iterable[st
             f"serving {', '.join(names)} on http://{address}:{listener.getsockname()[1]}", file=sys.stderr, flush=True
         )
         server.run([listener])
+    # Python drops its handlers while it exits, and one more signal would then count as a crash.
+    for stop in _STOPS:
+        signal.signal(stop, signal.SIG_IGN)
 
 
 def _listen(host: str, port: int) -> socket.socket:

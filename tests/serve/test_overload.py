@@ -128,6 +128,14 @@ def test_sigterm_ends_an_endless_call(artifact):
         assert (answer.result()[0], process.wait(30)) == (503, 0)
 
 
+def test_more_sigterms_do_not_spoil_the_exit(artifact):
+    with serving(artifact, is_quiet=False) as (_, process):
+        while process.poll() is None:
+            process.terminate()
+            time.sleep(0.002)
+        assert process.returncode == 0
+
+
 def test_much_json_is_read_and_written_in_another_process(artifact):
     numbers = np.arange(400_000)
     with serving(artifact) as (address, process):

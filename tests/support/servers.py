@@ -20,7 +20,8 @@ def serving(*arguments, is_quiet=True, **options):
         finally:
             process.terminate()
         complaints = process.stderr.read()
-        assert (complaints if is_quiet else "", process.wait()) == ("", 0), complaints
+        status = process.wait()
+        assert (complaints if is_quiet else "", status) == ("", 0), f"status {status}: {complaints}"
 
 
 def ask(address, path, body=None, timeout=60, **headers):
