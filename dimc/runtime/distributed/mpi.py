@@ -25,6 +25,7 @@ from dimc.errors import DimcError
 from dimc.format.dtypes import Array
 from dimc.format.mesh import Mesh
 from dimc.support.collectives import Rank
+from dimc.support.forks import OwningProcess
 from dimc.support.host import own_cores
 
 T = TypeVar("T")
@@ -85,7 +86,7 @@ class _World:
         self.timeout = timeout
         self.others = [peer for peer in range(self.size) if peer != self.number]
         self.lock = threading.Lock()
-        self.process = os.getpid()
+        self.process = OwningProcess()
         self.broken: str | None = None
         self._swaps: Counter[int] = Counter()
         self._notices: dict[int, list[_Notice]] = {peer: [] for peer in self.others}
@@ -162,7 +163,7 @@ class _World:
         self._unfinished = [each for each in self._unfinished if isinstance(each, dict) or not each.Test()]
 
     def _leave(self) -> None:
-        if os.getpid() != self.process or self.mpi.Is_finalized():
+        if not self.process.is_current or self.mpi.Is_finalized():
             return
         error = getattr(sys, "last_value", None)
         if not self.broken:

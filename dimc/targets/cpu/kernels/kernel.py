@@ -23,6 +23,7 @@ from dimc.targets.lowering.work import Amount
 # workgroup has work, and each claim is one piece of it.
 _CLAIM = 8
 STACK_BYTES = 2**16  # Half of a worker's.
+MOST_PREFETCHED = 128  # Of a token's features. The processor follows a longer run by itself.
 _LINE_BYTES = 64
 _NARROW = {"float16": I16, "bfloat16": I16, "int8": I8}
 _PIPELINE = "translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<Default>>"

@@ -10,8 +10,8 @@ from functools import partial
 
 from dimc.ir import ops
 from dimc.targets.cpu.kernels.functions import exp2
-from dimc.targets.cpu.kernels.kernel import Kernel, Memory
-from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction
+from dimc.targets.cpu.kernels.kernel import MOST_PREFETCHED, Kernel, Memory
+from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction, larger
 from dimc.targets.cpu.machine import RegisterTile
 from dimc.targets.emit.code import Size, Ssa
 from dimc.targets.emit.mlir_types import F32
@@ -22,7 +22,6 @@ from dimc.targets.kernels.softmax import FIRST_MAXIMUM, LOG2_E
 BLOCK_KEYS = 256
 SPAN_KEYS = 64 * BLOCK_KEYS  # Each span is summed on its own.
 _KEYS_AHEAD = 12
-_MOST_PREFETCHED = 128  # Of a key's features. The processor follows a longer run by itself.
 
 # Where a vector of features begins, and its mask if it is not whole.
 _Piece = tuple[int, Ssa | None]
@@ -142,7 +141,7 @@ class QueryGroup:
         def vector_of_keys(at: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
             keys = [first + (at + lane).min(size - 1) for lane in range(lanes)]  # Spare lanes repeat the last.
             with kernel.loop(first + at, first + at + lanes) as key:
-                self.keys.ahead_of(key, end_key).prefetch(min(self.keys.features, _MOST_PREFETCHED))
+                self.keys.ahead_of(key, end_key).prefetch(min(self.keys.features, MOST_PREFETCHED))
             starts = range(0, lanes, self.tile.vectors)
             products = [each for start in starts for each in self.products(keys[start : start + self.tile.vectors])]
             best = []
@@ -150,7 +149,7 @@ class QueryGroup:
                 sums = kernel.horizontal_sums(products[number :: self.tile.rows])
                 scores = self.function.for_keys(sums * self.op.scale, number, keys)
                 (query.scores + at).set_vector(scores)
-                best.append(scores.compare("gt", so_far[number]).select(scores, so_far[number]))
+                best.append(larger(scores, so_far[number]))
             return best
 
         by_lane = kernel.fori_loop(0, size, lanes, largest, vector_of_keys)

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from dimc.targets.cpu.dot_products import DotProduct
 from dimc.targets.cpu.kernels.functions import exp2
 from dimc.targets.cpu.kernels.head_matrix import HeadMatrix
-from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.cpu.kernels.kernel import MOST_PREFETCHED, Kernel, Memory
 from dimc.targets.cpu.kernels.linear.k_blocks import outer_product
 from dimc.targets.cpu.kernels.paired_factors import PairedFactors, as_float, pair_weights
-from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction
+from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction, larger
 from dimc.targets.cpu.machine import RegisterTile
 from dimc.targets.emit.code import Size, Ssa, listed
 from dimc.targets.emit.mlir_types import I1, vector
@@ -24,7 +24,6 @@ from dimc.targets.kernels.softmax import FIRST_MAXIMUM, KEY_SPAN, LOG2_E
 
 BLOCK_KEYS = 64
 _KEYS_AHEAD = 16
-_MOST_PREFETCHED = 128  # Of a token's features. The processor follows a longer run by itself.
 
 
 @dataclass(frozen=True)
@@ -210,12 +209,12 @@ class QueryTile:
         start = key // self.tile.rows * prefetch_stride
         with self.kernel.loop(start, (start + prefetch_stride).min(self.count)) as lane:
             for each in (each for each in self.following if each.feature_stride == 1):
-                each.at(self.top + lane, 0).prefetch(min(each.features, _MOST_PREFETCHED))
+                each.at(self.top + lane, 0).prefetch(min(each.features, MOST_PREFETCHED))
 
     def prefetch_tile(self, matrix: HeadMatrix, top: Ssa) -> None:
         """A long row's tokens lie so far apart that they crowd each other out of the cache."""
         for row in range(self.tile.rows if matrix.feature_stride == 1 else 0):
-            matrix.at(top + row, 0).prefetch(min(matrix.features, _MOST_PREFETCHED))
+            matrix.at(top + row, 0).prefetch(min(matrix.features, MOST_PREFETCHED))
 
     def score(
         self, keys: HeadMatrix, values: HeadMatrix, first: Ssa, count: Ssa, largest: Sequence[Ssa], prefetch_stride: Ssa
@@ -248,7 +247,7 @@ class QueryTile:
             for start, place, function in zip(starts, self.line(self.scores, key), functions, strict=True):
                 scores.append(function(place.vector(), first + key, relative_terms(key, start)))
                 place.set_vector(scores[-1])
-            return [*map(_larger, scores, so_far)]
+            return [*map(larger, scores, so_far)]
 
         return self.kernel.fori_loop(0, count, 1, largest, one_key)
 
@@ -282,7 +281,7 @@ class QueryTile:
             for position, product in enumerate(scores):
                 score = product * self.pairs.scale if self.pairs else product
                 (lines + top * tile.width + position * tile.lanes).set_vector(score)
-                best[position % tile.vectors] = _larger(score, best[position % tile.vectors])
+                best[position % tile.vectors] = larger(score, best[position % tile.vectors])
             return best
 
         return kernel.fori_loop(0, count, tile.rows, largest, tile_of_keys)
@@ -348,7 +347,3 @@ class QueryTile:
         totals = self.kernel.fori_loop(0, count, 2 if self.pairs else 1, decayed, step)
         for place, total in zip(places, totals, strict=True):
             place.set_vector(total)
-
-
-def _larger(score: Ssa, best: Ssa) -> Ssa:
-    return score.compare("gt", best).select(score, best)

@@ -66,6 +66,10 @@ class ScoreFunction:
         return scores.spread(products.type)
 
 
+def larger(score: Ssa, best: Ssa) -> Ssa:
+    return score.compare("gt", best).select(score, best)
+
+
 def _vector_of(lanes: Sequence[Ssa]) -> Ssa:
     type = vector(len(lanes), lanes[0].element)
     return lanes[0].code.value(f"vector.from_elements {listed(lanes)} : {type}", type)
