@@ -215,6 +215,8 @@ class Scheduler:
         self._process.require()
         with self._lock:
             if self.waiting >= self._max_queue:
+                self._drop_cancelled(self._planner.waiting)  # The next step may be far off.
+            if self.waiting >= self._max_queue:
                 raise QueueFullError(f"{self.waiting} requests are waiting already; try again later")
             if not self._worker:
                 worker = threading.Thread(target=self._work, name="dimc-scheduler", daemon=True)
@@ -233,15 +235,18 @@ class Scheduler:
         """None once there are no requests. The thread then ends, so that nothing keeps an idle scheduler alive."""
         planner = self._planner
         with self._lock:
-            for request in [each for each in (*planner.waiting, *planner.running) if each.generation._is_cancelled]:
-                planner.remove(request)
-                request.generation._fail(CancelledError("the request was given up"))
+            self._drop_cancelled([*planner.waiting, *planner.running])
             while planner.waiting or planner.running:
                 if plan := planner.next_step():
                     return plan
             self._worker = None
             atexit.unregister(self.close)
             return None
+
+    def _drop_cancelled(self, requests: Iterable[GenerationRequest]) -> None:
+        for request in [each for each in requests if each.generation._is_cancelled]:
+            self._planner.remove(request)
+            request.generation._fail(CancelledError("the request was given up"))
 
     def _run(self, plan: Plan) -> None:
         """A step that fails has changed no stream. It is tried again in halves, until the bad request stands alone."""

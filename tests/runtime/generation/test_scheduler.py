@@ -163,6 +163,26 @@ def test_giving_up():
 
 
 @pytest.mark.fast
+def test_a_request_that_was_given_up_leaves_the_queue_during_a_long_step():
+    entered = threading.Event()
+    release = threading.Event()
+    scheduler = dimc.Scheduler(dimc.interpret(recurrent), max_rows=1, max_queue=1)
+    real = scheduler._logits
+    scheduler._logits = lambda plan: (entered.set(), release.wait(), real(plan))[-1]
+    scheduler.submit([1], max_new_tokens=1)
+    entered.wait()
+    try:
+        given_up = scheduler.submit([1])
+        given_up.cancel()
+        following = scheduler.submit([2], max_new_tokens=3)
+    finally:
+        release.set()
+    assert following.wait().tokens == [2, 4, 8]
+    with pytest.raises(dimc.CancelledError, match="given up"):
+        given_up.wait()
+
+
+@pytest.mark.fast
 def test_an_idle_scheduler_has_no_thread():
     scheduler = dimc.Scheduler(dimc.interpret(recurrent))
     scheduler.submit([1], max_new_tokens=2).wait()
