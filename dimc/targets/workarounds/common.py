@@ -25,7 +25,7 @@ def signed_power(code: TensorCode, base: SsaTensor, exponent: SsaTensor) -> SsaT
 
 
 def integer_difference(code: TensorCode, left: SsaTensor, right: SsaTensor) -> SsaTensor:
-    """IREE folds StableHLO's x - x into a constant even if its shape is dynamic, and crashes on that."""
+    """IREE folds StableHLO's x - x into a constant even if its shape is dynamic, and may crash on that."""
     is_dynamic = any(dim.is_dynamic() for dim in (*left.dims, *right.dims))
     return code.map("arith.subi" if is_dynamic else "subtract", left, right)
 

@@ -13,9 +13,10 @@ from iree.compiler.tools.binaries import find_tool
 
 import dimc
 import dimc.frontend as rf
+from dimc.driver.compiler import trace_build
 from dimc.format.manifest import TargetInfo
 from dimc.runtime.devices.discovery import open_device
-from dimc.targets import workarounds
+from dimc.targets import find_target, workarounds
 from dimc.targets.cpu import cpu_target
 from dimc.targets.emit.tensors import TensorCode
 from dimc.targets.iree import compiler as iree
@@ -71,12 +72,19 @@ def test_integers_combined_with_themselves(request, monkeypatch, target):
         results |= {kind: rf.compare(x, kind, x) for kind in ("==", "<", ">=")}
         return results | {"xor": (x > 1) ^ (x > 1), "and": (x > 1) & (x > 1), "or": (x > 1) | (x > 1)}
 
+    def complaints():
+        """Of the stock build, which verifies each pass. Whether dimc's build crashes is a matter of chance."""
+        export = dimc.export({"x": ints(batch)})(forward)
+        text = trace_build(export, find_target(target, None), {}, report=lambda _: None).lowered.text
+        command = [find_tool("iree-compile"), "-", *iree._FLAGS, "--compile-to=input"]
+        return subprocess.run(command, input=text, capture_output=True, text=True, check=False).stderr
+
     if target != "cpu":
         request.getfixturevalue(target)
     assert agrees(forward, ints(batch), [1, -2, 3], target)
+    assert not complaints()
     monkeypatch.setattr(workarounds, "integer_difference", lambda code, *each: code.map("subtract", *each))
-    with pytest.raises(dimc.DimcError, match="IREE could not compile"):
-        agrees(lambda x: x - x, ints(batch), [1], target)
+    assert "must be statically shaped" in complaints()
 
 
 def repeated(x):
