@@ -20,8 +20,8 @@ from dimc.ir.program import Program
 from dimc.passes import PassContext, run_passes
 from dimc.passes.precision import rounded_weights
 from dimc.passes.shard import Layout, Sharded
+from dimc.targets.common.storage import Storage
 from dimc.targets.iree.compiler import Compiled
-from dimc.targets.lowering.storage import Storage
 from dimc.targets.target import Target
 
 STAGES = ("dim", "iree", "stablehlo", "ptx")

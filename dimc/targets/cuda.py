@@ -14,14 +14,14 @@ from dimc.format.dtypes import Array
 from dimc.format.manifest import TargetInfo
 from dimc.ir import ops
 from dimc.ir.program import Program
+from dimc.targets.common.storage import Storage
 from dimc.targets.gpu import scalars
 from dimc.targets.gpu.table import PANELS, Gpu
 from dimc.targets.gpu.tiled import LARGEST_FLASH_HEAD, TiledBackend
-from dimc.targets.kernels.table import Kernels
-from dimc.targets.lowering.functions import ModuleBuilder
-from dimc.targets.lowering.storage import Storage
+from dimc.targets.iree.kernels.table import Kernels
+from dimc.targets.iree.lowering.functions import ModuleBuilder
+from dimc.targets.iree.workarounds import CudaCode
 from dimc.targets.target import Target
-from dimc.targets.workarounds import CudaCode
 
 _BUILDABLE = (75, 80, 86, 89)
 _LEAST_FOR_TRITON = 80  # Before that it uses no tensor cores.

@@ -7,8 +7,8 @@ from typing import ClassVar
 from dimc.format.dtypes import Array
 from dimc.format.manifest import TargetInfo
 from dimc.ir.program import Program
-from dimc.targets.kernels.table import Kernels
-from dimc.targets.lowering.functions import ModuleBuilder
+from dimc.targets.iree.kernels.table import Kernels
+from dimc.targets.iree.lowering.functions import ModuleBuilder
 
 
 @dataclass(frozen=True)

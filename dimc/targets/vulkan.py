@@ -8,13 +8,13 @@ from dimc.format.dtypes import Array
 from dimc.format.manifest import TargetInfo
 from dimc.ir import ops
 from dimc.ir.program import Program
+from dimc.targets.common.storage import Storage
 from dimc.targets.gpu.table import PANELS, Gpu
 from dimc.targets.gpu.tiled import LARGEST_FLASH_HEAD, TiledBackend
-from dimc.targets.kernels.table import Kernels
-from dimc.targets.lowering.functions import ModuleBuilder
-from dimc.targets.lowering.storage import Storage
+from dimc.targets.iree.kernels.table import Kernels
+from dimc.targets.iree.lowering.functions import ModuleBuilder
+from dimc.targets.iree.workarounds import VulkanCode
 from dimc.targets.target import Target
-from dimc.targets.workarounds import VulkanCode
 
 _PORTABLE_DTYPES = ("none", "tuple", "bool", "int32", "float32")
 # Within these, the loops of the kernels end before lavapipe cuts them short.

@@ -10,7 +10,7 @@ import dimc
 import dimc.frontend as rf
 from dimc.ir import ops
 from dimc.passes import PIPELINE
-from dimc.targets.rules.lookahead import early_sizes
+from dimc.targets.iree.rules.lookahead import early_sizes
 from tests.support import reference
 from tests.support.programs import after, traced
 from tests.support.suite import Suite, batch, floats, ints

@@ -15,8 +15,8 @@ from dimc.ir.graph import Op, Reduced
 from dimc.ir.program import Program
 from dimc.ir.types import TensorType
 from dimc.passes.shard import Layout, parse_mesh, shard
-from dimc.targets.rules.common import rule as lowering_rule
-from dimc.targets.rules.common import unless_empty
+from dimc.targets.iree.rules.common import rule as lowering_rule
+from dimc.targets.iree.rules.common import unless_empty
 from tests.support.layouts import run_sharded
 from tests.support.programs import after, op_counts, traced
 from tests.support.suite import Suite, assert_rows, batch, floats, load, poisoned, random_rows, time

@@ -11,7 +11,8 @@ import dimc.frontend as rf
 from dimc.ir import ops
 from dimc.ir.program import Program
 from dimc.support.host import cpu_features
-from dimc.targets import find_target, rules
+from dimc.targets import find_target
+from dimc.targets.iree import rules
 from tests.support.programs import own
 from tests.support.ptx import spills
 from tests.support.random_programs import WEIGHTS, RandomProgram, check_programs

@@ -11,17 +11,17 @@ from dimc.ir import ops
 from dimc.ir.graph import Op
 from dimc.ir.program import Program
 from dimc.support.host import cpu_features
+from dimc.targets.common.storage import Storage
 from dimc.targets.cpu.kernels import depthwise, gather, matmul, pointwise, sort
 from dimc.targets.cpu.kernels.kernel import STACK_BYTES
 from dimc.targets.cpu.kernels.linear.right_factor import panel_rules
 from dimc.targets.cpu.kernels.table import kernels_for
 from dimc.targets.cpu.machine import AVX2, AVX512, NEON, SSE, Machine
-from dimc.targets.kernels.table import Kernels, rules_of
-from dimc.targets.lowering.functions import LoweringRule, ModuleBuilder
-from dimc.targets.lowering.storage import Storage
-from dimc.targets.rules import RULES
+from dimc.targets.iree.kernels.table import Kernels, rules_of
+from dimc.targets.iree.lowering.functions import LoweringRule, ModuleBuilder
+from dimc.targets.iree.rules import RULES
+from dimc.targets.iree.workarounds import CpuCode
 from dimc.targets.target import Target
-from dimc.targets.workarounds import CpuCode
 
 _V2 = ("x86_64", "SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT")
 _V3 = (*_V2, "AVX", "F16C", "FMA3", "AVX2")

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from dimc.targets.emit.code import Ssa, listed
-from dimc.targets.emit.mlir_types import F32, I8, I16, I32, ScalarType, ShapedType, vector
+from dimc.targets.common.emit.code import Ssa, listed
+from dimc.targets.common.emit.mlir_types import F32, I8, I16, I32, ScalarType, ShapedType, vector
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from dimc.targets.common.emit.mlir_types import ShapedType, vector
 from dimc.targets.cpu.dot_products import DOT_PRODUCTS, DotProduct
-from dimc.targets.emit.mlir_types import ShapedType, vector
 
 
 @dataclass(frozen=True)

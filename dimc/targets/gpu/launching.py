@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
-from dimc.targets.emit.code import Size, Ssa, listed
-from dimc.targets.emit.mlir_types import I1
-from dimc.targets.emit.tensors import SsaTensor, TensorCode
+from dimc.targets.common.emit.code import Size, Ssa, listed
+from dimc.targets.common.emit.mlir_types import I1
+from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
 from dimc.targets.gpu.problems import MatmulProblem
-from dimc.targets.lowering.functions import Lowering
+from dimc.targets.iree.lowering.functions import Lowering
 
 # About as many as a large GPU has multiprocessors.
 FULL_GRID = 96

@@ -9,10 +9,10 @@ from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.ir.traits import Trait
-from dimc.targets.emit.tensors import SsaTensor, TensorCode
-from dimc.targets.kernels.gathered import Indirect
-from dimc.targets.kernels.views import Extent, View, extent, view_of
-from dimc.targets.lowering.functions import Lowering
+from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
+from dimc.targets.common.views import Extent, View, extent, view_of
+from dimc.targets.iree.kernels.gathered import Indirect
+from dimc.targets.iree.lowering.functions import Lowering
 
 _DEEPEST_SEARCH = 8
 

@@ -13,15 +13,15 @@ from dimc.ir.graph import Block, Value
 from dimc.ir.ops.attention import ROWS
 from dimc.ir.ops.contraction import GROUP_SIZE
 from dimc.ir.types import TensorType
-from dimc.targets.emit.code import Size
-from dimc.targets.emit.host import product
-from dimc.targets.emit.summation import LONGEST_DEPTH, most_terms
-from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.common.emit.code import Size
+from dimc.targets.common.emit.host import product
+from dimc.targets.common.emit.summation import LONGEST_DEPTH, most_terms
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.storage import StoredPanels
+from dimc.targets.common.views import View, row_major
 from dimc.targets.gpu.operands import Digit, Fields, Strided, output_view, stored_view
-from dimc.targets.kernels.gathered import Gathered, Indirect, Windows
-from dimc.targets.kernels.views import View, row_major
-from dimc.targets.lowering.functions import Lowering
-from dimc.targets.lowering.storage import StoredPanels
+from dimc.targets.iree.kernels.gathered import Gathered, Indirect, Windows
+from dimc.targets.iree.lowering.functions import Lowering
 
 
 def _count(low: Lowering, dims: Sequence[DimExpr]) -> Size:

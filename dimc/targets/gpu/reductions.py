@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
-from dimc.targets.emit.tensors import SsaTensor, TensorCode
+from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
 from dimc.targets.gpu.problems import RowReductionProblem
 from dimc.targets.gpu.tiled import TiledBackend
-from dimc.targets.lowering.functions import Lowering
-from dimc.targets.rules import RULES
-from dimc.targets.rules.common import NAMES, unless_empty
+from dimc.targets.iree.lowering.functions import Lowering
+from dimc.targets.iree.rules import RULES
+from dimc.targets.iree.rules.common import NAMES, unless_empty
 
 _MANY_ELEMENTS = 32
 

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
-from dimc.targets.emit.code import Ssa
-from dimc.targets.emit.host import product
-from dimc.targets.emit.mlir_types import I1, I32
+from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.host import product
+from dimc.targets.common.emit.mlir_types import I1, I32
+from dimc.targets.common.regions import compute, is_computable
 from dimc.targets.gpu.operands import Digit, Strided
 from dimc.targets.gpu.reductions import first_stage
 from dimc.targets.gpu.tiled.workgroup import SharedScalars, Workgroup
-from dimc.targets.kernels.regions import compute, is_computable
-from dimc.targets.lowering.functions import Lowering
+from dimc.targets.iree.lowering.functions import Lowering
 
 _THREADS = 128
 _MOST_TENSORS = 14

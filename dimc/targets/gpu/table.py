@@ -10,12 +10,14 @@ from dimc.ir.graph import Block, Op, Value
 from dimc.ir.ops.attention import ROWS
 from dimc.ir.ops.contraction import PRECISIONS
 from dimc.ir.types import TensorType
-from dimc.targets.emit.code import Ssa
-from dimc.targets.emit.host import Position, product
-from dimc.targets.emit.mlir_types import element_type
-from dimc.targets.emit.rounding import as_factor
-from dimc.targets.emit.summation import LONGEST_DEPTH, blocked_sum, most_terms, row_blocks
-from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.host import Position, product
+from dimc.targets.common.emit.mlir_types import element_type
+from dimc.targets.common.emit.rounding import as_factor
+from dimc.targets.common.emit.summation import LONGEST_DEPTH, blocked_sum, most_terms, row_blocks
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.regions import is_computable
+from dimc.targets.common.storage import PanelRules
 from dimc.targets.gpu.launching import fitted
 from dimc.targets.gpu.problems import (
     Backend,
@@ -27,11 +29,9 @@ from dimc.targets.gpu.problems import (
 )
 from dimc.targets.gpu.reductions import are_many, lower_reduce
 from dimc.targets.gpu.tiled import depthwise
-from dimc.targets.kernels.regions import is_computable
-from dimc.targets.kernels.table import KernelEntry, Kernels, rules_of, too_few_queries, too_many
-from dimc.targets.lowering.functions import Lowering, LoweringRule
-from dimc.targets.lowering.storage import PanelRules
-from dimc.targets.rules import RULES
+from dimc.targets.iree.kernels.table import KernelEntry, Kernels, rules_of, too_few_queries, too_many
+from dimc.targets.iree.lowering.functions import Lowering, LoweringRule
+from dimc.targets.iree.rules import RULES
 
 _MOST_OPERANDS = 14  # CUDA takes 16 buffers, and each buffer's offset is one of Vulkan's 32 constants.
 _FEWEST_QUERIES = 16

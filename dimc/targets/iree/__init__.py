@@ -1,1 +1,1 @@
-"""Runs IREE's compiler, and caches what it builds."""
+"""All that belongs to IREE: the lowering to its input, the forms that avoid its faults, and running its compiler."""

@@ -27,7 +27,7 @@ from dimc.format.dtypes import Array
 from dimc.format.manifest import PARAMETER_SCOPE
 from dimc.support.host import cpu_features
 from dimc.targets.iree import cache
-from dimc.targets.workarounds.operands import limit_fusion
+from dimc.targets.iree.workarounds.operands import limit_fusion
 
 _SOURCE = "module.mlir"
 _WEIGHTS = "weights.irpa"

@@ -8,8 +8,8 @@ from dimc.format.manifest import Signature, TargetInfo
 from dimc.format.mesh import Mesh
 from dimc.ir.program import Program
 from dimc.support.extras import require_extra
-from dimc.targets.kernels.table import Kernels
-from dimc.targets.lowering.storage import PanelRules, Storage
+from dimc.targets.common.storage import PanelRules, Storage
+from dimc.targets.iree.kernels.table import Kernels
 from dimc.targets.target import Target
 from dimc.targets.xla import rules
 from dimc.targets.xla.lowering import HloLowering

@@ -15,7 +15,7 @@ import numpy as np
 from dimc.format.dtypes import Array, numpy_dtype
 from dimc.ir.dims import DimExpr, Root, unique
 from dimc.ir.types import MLIR_ELEMENTS, Scalar
-from dimc.targets.emit.code import listed
+from dimc.targets.common.emit.code import listed
 from dimc.targets.xla.bounds.analysis import capacity_of
 from dimc.targets.xla.bounds.formulas import Bound, Formula, Variable
 

@@ -14,8 +14,8 @@ from dimc.format.manifest import Signature
 from dimc.format.mesh import Mesh
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Op, Value
-from dimc.targets.emit.code import listed, quoted
-from dimc.targets.lowering.storage import Storage
+from dimc.targets.common.emit.code import listed, quoted
+from dimc.targets.common.storage import Storage
 from dimc.targets.xla.bounds.analysis import ROOM, find_bounds
 from dimc.targets.xla.bounds.formulas import Variable, times
 from dimc.targets.xla.bounds.intervals import Interval

@@ -10,6 +10,11 @@ from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.ir.ops.attention import KEY_RANGE, ROWS
+from dimc.targets.common.emit.code import Size, Ssa
+from dimc.targets.common.emit.summation import LONGEST_DEPTH, most_terms
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.softmax import LOG2_E
+from dimc.targets.common.views import Extent, View, divided, row_major, view_of
 from dimc.targets.cpu.kernels.head_matrix import HeadMatrix
 from dimc.targets.cpu.kernels.kernel import STACK_BYTES, Kernel, Memory
 from dimc.targets.cpu.kernels.linear.narrow_inputs import NarrowOutput
@@ -19,13 +24,8 @@ from dimc.targets.cpu.kernels.query_tile import BLOCK_KEYS, QueryTile, RelativeB
 from dimc.targets.cpu.kernels.scheduling import worker_count
 from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction, captured_view
 from dimc.targets.cpu.machine import Machine, RegisterTile
-from dimc.targets.emit.code import Size, Ssa
-from dimc.targets.emit.summation import LONGEST_DEPTH, most_terms
-from dimc.targets.emit.tensors import SsaTensor
-from dimc.targets.kernels.softmax import LOG2_E
-from dimc.targets.kernels.views import Extent, View, divided, row_major, view_of
-from dimc.targets.lowering.functions import Lowering
-from dimc.targets.lowering.work import Amount
+from dimc.targets.iree.lowering.functions import Lowering
+from dimc.targets.iree.lowering.work import Amount
 
 _BLOCK_QUERIES = 128
 _WORKGROUPS_PER_WORKER = 12  # Rows differ in length, so the workers need several each to finish together.

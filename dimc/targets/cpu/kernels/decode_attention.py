@@ -7,6 +7,11 @@ from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.ir.ops.attention import KEY_RANGE
+from dimc.targets.common.emit.host import product
+from dimc.targets.common.emit.rounding import needs_rounding
+from dimc.targets.common.emit.summation import most_terms
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.views import View, row_major, view_of
 from dimc.targets.cpu.kernels.gather import tabulated
 from dimc.targets.cpu.kernels.kernel import Kernel
 from dimc.targets.cpu.kernels.linear.narrow_inputs import NarrowOutput
@@ -14,14 +19,9 @@ from dimc.targets.cpu.kernels.places import located, offsets
 from dimc.targets.cpu.kernels.query_group import BLOCK_KEYS, SPAN_KEYS, KeyRows, Query, QueryGroup
 from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction, captured_view
 from dimc.targets.cpu.machine import Machine
-from dimc.targets.emit.host import product
-from dimc.targets.emit.rounding import needs_rounding
-from dimc.targets.emit.summation import most_terms
-from dimc.targets.emit.tensors import SsaTensor
-from dimc.targets.kernels.gathered import Indirect
-from dimc.targets.kernels.views import View, row_major, view_of
-from dimc.targets.lowering.functions import Lowering
-from dimc.targets.lowering.work import Amount
+from dimc.targets.iree.kernels.gathered import Indirect
+from dimc.targets.iree.lowering.functions import Lowering
+from dimc.targets.iree.lowering.work import Amount
 
 _MOST_WORKGROUPS = 64
 _MOST_SPAN_SUMS = 8192  # They lie on the stack.

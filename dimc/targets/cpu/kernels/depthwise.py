@@ -8,23 +8,23 @@ from dataclasses import dataclass
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
+from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.host import product
+from dimc.targets.common.emit.rounding import as_factor
+from dimc.targets.common.emit.summation import COMBINERS, LONGEST_CHAIN, most_terms
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.regions import apply_region
+from dimc.targets.common.views import View
 from dimc.targets.cpu.kernels.elementwise import Operand
 from dimc.targets.cpu.kernels.functions import FUNCTIONS
 from dimc.targets.cpu.kernels.gather import GatheredViews
 from dimc.targets.cpu.kernels.kernel import Kernel, floats
 from dimc.targets.cpu.machine import Machine
-from dimc.targets.emit.code import Ssa
-from dimc.targets.emit.host import product
-from dimc.targets.emit.rounding import as_factor
-from dimc.targets.emit.summation import COMBINERS, LONGEST_CHAIN, most_terms
-from dimc.targets.emit.tensors import SsaTensor
-from dimc.targets.kernels.gathered import Gathered
-from dimc.targets.kernels.regions import apply_region
-from dimc.targets.kernels.views import View
-from dimc.targets.lowering.functions import Lowering
-from dimc.targets.lowering.work import Amount
-from dimc.targets.rules import RULES
-from dimc.targets.rules.common import NAMES
+from dimc.targets.iree.kernels.gathered import Gathered
+from dimc.targets.iree.lowering.functions import Lowering
+from dimc.targets.iree.lowering.work import Amount
+from dimc.targets.iree.rules import RULES
+from dimc.targets.iree.rules.common import NAMES
 
 FEWEST_CHANNELS = 8
 _BLOCK_PRODUCTS = 2**17

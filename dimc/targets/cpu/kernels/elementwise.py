@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
+from dimc.targets.common.emit.code import Size, Ssa
+from dimc.targets.common.emit.host import product
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.regions import is_computable
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
-from dimc.targets.emit.code import Size, Ssa
-from dimc.targets.emit.host import product
-from dimc.targets.emit.tensors import SsaTensor
-from dimc.targets.kernels.regions import is_computable
 
 
 def is_in_float32(step: Value) -> bool:

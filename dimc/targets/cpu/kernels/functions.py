@@ -5,8 +5,8 @@ from functools import reduce
 
 import numpy as np
 
-from dimc.targets.emit.code import Ssa
-from dimc.targets.emit.mlir_types import F32, I32
+from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.mlir_types import F32, I32
 
 # 2**x on [-1/2, 1/2], from the highest power down: a Chebyshev interpolant, good to float32's last bit.
 _EXP2 = np.polynomial.Chebyshev.interpolate(np.exp2, 6, [-0.5, 0.5]).convert(kind=np.polynomial.Polynomial).coef[::-1]

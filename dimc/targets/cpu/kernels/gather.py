@@ -10,18 +10,18 @@ from dataclasses import dataclass, replace
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Op, Value
+from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.host import product
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.views import Extent, View, view_of
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory, floats
 from dimc.targets.cpu.kernels.places import located, offsets
 from dimc.targets.cpu.kernels.scheduling import share_of
 from dimc.targets.cpu.machine import Machine
-from dimc.targets.emit.code import Ssa
-from dimc.targets.emit.host import product
-from dimc.targets.emit.tensors import SsaTensor
-from dimc.targets.kernels.gathered import FrameTable, Gathered
-from dimc.targets.kernels.views import Extent, View, view_of
-from dimc.targets.lowering.functions import Lowering
-from dimc.targets.lowering.work import Amount
-from dimc.targets.rules import RULES
+from dimc.targets.iree.kernels.gathered import FrameTable, Gathered
+from dimc.targets.iree.lowering.functions import Lowering
+from dimc.targets.iree.lowering.work import Amount
+from dimc.targets.iree.rules import RULES
 
 # Below this, it gains more to let IREE fuse the gather with its neighbours.
 _SHORTEST_SPAN = 32

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from dimc.targets.common.emit.code import Size
 from dimc.targets.cpu.kernels.kernel import Memory
-from dimc.targets.emit.code import Size
 
 
 @dataclass(frozen=True)

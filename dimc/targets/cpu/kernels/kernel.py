@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from dimc.format.dtypes import stored_itemsize
 from dimc.ir.dims import DimExpr
 from dimc.ir.types import TensorType
+from dimc.targets.common.emit.code import Size, Ssa, listed
+from dimc.targets.common.emit.host import product
+from dimc.targets.common.emit.mlir_types import BINDING, F16, F32, I1, I8, I16, I32, INDEX, element_type, memref, vector
+from dimc.targets.common.emit.rounding import rounded
+from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.cpu.machine import Machine
-from dimc.targets.emit.code import Size, Ssa, listed
-from dimc.targets.emit.host import product
-from dimc.targets.emit.mlir_types import BINDING, F16, F32, I1, I8, I16, I32, INDEX, element_type, memref, vector
-from dimc.targets.emit.rounding import rounded
-from dimc.targets.emit.tensors import SsaTensor
-from dimc.targets.kernels.frame import KernelCode
-from dimc.targets.lowering.functions import Lowering
-from dimc.targets.lowering.work import Amount
+from dimc.targets.iree.kernels.frame import KernelCode
+from dimc.targets.iree.lowering.functions import Lowering
+from dimc.targets.iree.lowering.work import Amount
 
 # A worker of IREE's claims 8 workgroups at a time, which leaves two workers with 16 and 8 of 24. So only every eighth
 # workgroup has work, and each claim is one piece of it.

@@ -10,18 +10,18 @@ from dataclasses import dataclass
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr, unique
 from dimc.ir.graph import Value
+from dimc.targets.common.emit.code import Size, Ssa
+from dimc.targets.common.emit.host import product
+from dimc.targets.common.emit.summation import most_terms
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.views import Extent, View, row_major, view_of
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.linear.k_blocks import outer_product
 from dimc.targets.cpu.kernels.places import factor_view, located, offsets
 from dimc.targets.cpu.machine import Machine, RegisterTile
-from dimc.targets.emit.code import Size, Ssa
-from dimc.targets.emit.host import product
-from dimc.targets.emit.summation import most_terms
-from dimc.targets.emit.tensors import SsaTensor
-from dimc.targets.kernels.views import Extent, View, row_major, view_of
-from dimc.targets.lowering.functions import Lowering
-from dimc.targets.lowering.work import Amount
-from dimc.targets.rules import RULES
+from dimc.targets.iree.lowering.functions import Lowering
+from dimc.targets.iree.lowering.work import Amount
+from dimc.targets.iree.rules import RULES
 
 _BLOCK_ROWS = 192
 _BLOCK_COLUMNS = 128

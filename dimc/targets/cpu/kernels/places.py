@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
+from dimc.targets.common.emit.code import Size, Ssa
+from dimc.targets.common.emit.rounding import as_factor
+from dimc.targets.common.views import Extent, View
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
-from dimc.targets.emit.code import Size, Ssa
-from dimc.targets.emit.rounding import as_factor
-from dimc.targets.kernels.views import Extent, View
-from dimc.targets.lowering.functions import Lowering
+from dimc.targets.iree.lowering.functions import Lowering
 
 
 def factor_view(low: Lowering, view: View, op: ops.Contraction) -> View:

@@ -12,25 +12,25 @@ from dataclasses import dataclass
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Op, Value, postorder
+from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.host import product
+from dimc.targets.common.emit.summation import COMBINERS
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.regions import compute
+from dimc.targets.common.views import View, view_of
 from dimc.targets.cpu.kernels.elementwise import is_in_float32
 from dimc.targets.cpu.kernels.functions import FUNCTIONS
 from dimc.targets.cpu.kernels.gather import GatheredViews
 from dimc.targets.cpu.kernels.kernel import Kernel
 from dimc.targets.cpu.kernels.scheduling import share_of
 from dimc.targets.cpu.machine import Machine
-from dimc.targets.emit.code import Ssa
-from dimc.targets.emit.host import product
-from dimc.targets.emit.summation import COMBINERS
-from dimc.targets.emit.tensors import SsaTensor
-from dimc.targets.kernels.gathered import Gathered
-from dimc.targets.kernels.regions import compute
-from dimc.targets.kernels.reuse import spent_operand
-from dimc.targets.kernels.views import View, view_of
-from dimc.targets.lowering.functions import Lowering, LoweringRule
-from dimc.targets.lowering.work import Amount
-from dimc.targets.rules import RULES
-from dimc.targets.rules.common import NAMES
-from dimc.targets.rules.segments import FIRST_BLOCK, RowSlots, reduce_from
+from dimc.targets.iree.kernels.gathered import Gathered
+from dimc.targets.iree.kernels.reuse import spent_operand
+from dimc.targets.iree.lowering.functions import Lowering, LoweringRule
+from dimc.targets.iree.lowering.work import Amount
+from dimc.targets.iree.rules import RULES
+from dimc.targets.iree.rules.common import NAMES
+from dimc.targets.iree.rules.segments import FIRST_BLOCK, RowSlots, reduce_from
 
 _FEWEST_FEATURES = 32
 _MOST_LEAVES = 8

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from dimc.ir import ops
+from dimc.targets.common.emit.code import Size, Ssa
+from dimc.targets.common.emit.mlir_types import F32
+from dimc.targets.common.emit.rounding import rounded
+from dimc.targets.common.softmax import FIRST_MAXIMUM, LOG2_E
 from dimc.targets.cpu.kernels.functions import exp2
 from dimc.targets.cpu.kernels.kernel import MOST_PREFETCHED, Kernel, Memory
 from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction, larger
 from dimc.targets.cpu.machine import RegisterTile
-from dimc.targets.emit.code import Size, Ssa
-from dimc.targets.emit.mlir_types import F32
-from dimc.targets.emit.rounding import rounded
-from dimc.targets.kernels.memo import memoized
-from dimc.targets.kernels.softmax import FIRST_MAXIMUM, LOG2_E
+from dimc.targets.iree.kernels.memo import memoized
 
 BLOCK_KEYS = 256
 SPAN_KEYS = 64 * BLOCK_KEYS  # Each span is summed on its own.

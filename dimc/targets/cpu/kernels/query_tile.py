@@ -8,6 +8,10 @@ length. The score function is applied to a block's scores while those are on the
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from dimc.targets.common.emit.code import Size, Ssa, listed
+from dimc.targets.common.emit.mlir_types import I1, vector
+from dimc.targets.common.emit.rounding import rounded
+from dimc.targets.common.softmax import FIRST_MAXIMUM, KEY_SPAN, LOG2_E
 from dimc.targets.cpu.dot_products import DotProduct
 from dimc.targets.cpu.kernels.functions import exp2
 from dimc.targets.cpu.kernels.head_matrix import HeadMatrix
@@ -16,11 +20,7 @@ from dimc.targets.cpu.kernels.linear.k_blocks import outer_product
 from dimc.targets.cpu.kernels.paired_factors import PairedFactors, as_float, pair_weights
 from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction, larger
 from dimc.targets.cpu.machine import RegisterTile
-from dimc.targets.emit.code import Size, Ssa, listed
-from dimc.targets.emit.mlir_types import I1, vector
-from dimc.targets.emit.rounding import rounded
-from dimc.targets.kernels.memo import memoized
-from dimc.targets.kernels.softmax import FIRST_MAXIMUM, KEY_SPAN, LOG2_E
+from dimc.targets.iree.kernels.memo import memoized
 
 BLOCK_KEYS = 64
 _KEYS_AHEAD = 16

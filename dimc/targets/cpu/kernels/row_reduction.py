@@ -5,6 +5,12 @@ from functools import reduce
 
 from dimc.ir import ops
 from dimc.ir.graph import Value
+from dimc.targets.common.emit.code import Size, Ssa
+from dimc.targets.common.emit.host import product
+from dimc.targets.common.emit.summation import blocked_sum, most_terms, row_blocks
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.regions import compute
+from dimc.targets.common.views import View
 from dimc.targets.cpu.kernels.elementwise import Operand
 from dimc.targets.cpu.kernels.functions import FUNCTIONS
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
@@ -12,15 +18,9 @@ from dimc.targets.cpu.kernels.linear.narrow_inputs import NarrowOutput
 from dimc.targets.cpu.kernels.places import located
 from dimc.targets.cpu.kernels.scheduling import share_of
 from dimc.targets.cpu.machine import Machine
-from dimc.targets.emit.code import Size, Ssa
-from dimc.targets.emit.host import product
-from dimc.targets.emit.summation import blocked_sum, most_terms, row_blocks
-from dimc.targets.emit.tensors import SsaTensor
-from dimc.targets.kernels.regions import compute
-from dimc.targets.kernels.reuse import spent_operand
-from dimc.targets.kernels.views import View
-from dimc.targets.lowering.functions import Lowering
-from dimc.targets.lowering.work import Amount
+from dimc.targets.iree.kernels.reuse import spent_operand
+from dimc.targets.iree.lowering.functions import Lowering
+from dimc.targets.iree.lowering.work import Amount
 
 # For a worker, and for a share.
 _FEWEST_ELEMENTS = 2048

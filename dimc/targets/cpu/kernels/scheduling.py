@@ -7,10 +7,10 @@ and all finish together even if one is held up.
 
 from dataclasses import dataclass
 
+from dimc.targets.common.emit.code import Size, Ssa
+from dimc.targets.common.emit.mlir_types import INDEX
 from dimc.targets.cpu.kernels.kernel import Kernel
-from dimc.targets.emit.code import Size, Ssa
-from dimc.targets.emit.mlir_types import INDEX
-from dimc.targets.lowering.functions import Lowering
+from dimc.targets.iree.lowering.functions import Lowering
 
 _MOST_ROUNDS = 10
 _WORKERS = '@"device.workers"'

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from dimc.format.dtypes import HALVES
 from dimc.ir.graph import Block, Value
+from dimc.targets.common.emit.code import Size, Ssa, listed
+from dimc.targets.common.emit.mlir_types import vector
+from dimc.targets.common.regions import apply_region
+from dimc.targets.common.views import View, view_of
 from dimc.targets.cpu.kernels.functions import FUNCTIONS
 from dimc.targets.cpu.kernels.kernel import Memory
-from dimc.targets.emit.code import Size, Ssa, listed
-from dimc.targets.emit.mlir_types import vector
-from dimc.targets.kernels.regions import apply_region
-from dimc.targets.kernels.views import View, view_of
-from dimc.targets.lowering.functions import Lowering
+from dimc.targets.iree.lowering.functions import Lowering
 
 
 def captured_view(low: Lowering, value: Value) -> View:

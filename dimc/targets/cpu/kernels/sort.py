@@ -13,16 +13,16 @@ from itertools import cycle
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
+from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.host import product
+from dimc.targets.common.emit.mlir_types import I32, INDEX, vector
+from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.scheduling import share_of
 from dimc.targets.cpu.machine import Machine
-from dimc.targets.emit.code import Ssa
-from dimc.targets.emit.host import product
-from dimc.targets.emit.mlir_types import I32, INDEX, vector
-from dimc.targets.emit.tensors import SsaTensor
-from dimc.targets.lowering.functions import Lowering
-from dimc.targets.lowering.work import Amount
-from dimc.targets.rules import RULES
+from dimc.targets.iree.lowering.functions import Lowering
+from dimc.targets.iree.lowering.work import Amount
+from dimc.targets.iree.rules import RULES
 
 _DIGIT_BITS = 11
 _DIGITS = 2**_DIGIT_BITS

@@ -7,12 +7,12 @@ from dimc.ir import ops
 from dimc.ir.graph import Block
 from dimc.ir.ops.contraction import group_size
 from dimc.ir.types import TensorType
+from dimc.targets.common.emit.summation import LONGEST_DEPTH, most_terms
 from dimc.targets.cpu.kernels import attention, decode_attention, depthwise, linear, matmul, row_reduction
 from dimc.targets.cpu.kernels.elementwise import is_in_float32
 from dimc.targets.cpu.kernels.linear.right_factor import SMALLEST_GROUP
 from dimc.targets.cpu.machine import Machine
-from dimc.targets.emit.summation import LONGEST_DEPTH, most_terms
-from dimc.targets.kernels.table import KernelEntry, Kernels, too_few_queries, too_many
+from dimc.targets.iree.kernels.table import KernelEntry, Kernels, too_few_queries, too_many
 
 _MOST_OPERANDS = 24
 _FEWEST_QUERIES = 9  # They lie across a vector's lanes.

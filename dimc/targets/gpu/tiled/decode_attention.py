@@ -5,15 +5,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from dimc.targets.emit.code import Ssa
-from dimc.targets.emit.mlir_types import F32
-from dimc.targets.emit.rounding import rounded
-from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.mlir_types import F32
+from dimc.targets.common.emit.rounding import rounded
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.regions import apply_region
+from dimc.targets.common.softmax import FIRST_MAXIMUM, loop_over_keys
 from dimc.targets.gpu.problems import DecodeAttentionProblem
 from dimc.targets.gpu.tiled.workgroup import Workgroup
-from dimc.targets.kernels.regions import apply_region
-from dimc.targets.kernels.softmax import FIRST_MAXIMUM, loop_over_keys
-from dimc.targets.lowering.functions import Lowering
+from dimc.targets.iree.lowering.functions import Lowering
 
 _THREADS = 64
 _MOST_FEATURES = 4  # Of one thread. More value features are split among workgroups.

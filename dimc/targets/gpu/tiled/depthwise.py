@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from dimc.targets.emit.code import Ssa
-from dimc.targets.emit.mlir_types import F32
-from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.mlir_types import F32
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.regions import apply_region
 from dimc.targets.gpu.launching import ceildiv
 from dimc.targets.gpu.problems import DepthwiseProblem
 from dimc.targets.gpu.tiled.workgroup import Workgroup
-from dimc.targets.kernels.regions import apply_region
-from dimc.targets.lowering.functions import Lowering
+from dimc.targets.iree.lowering.functions import Lowering
 
 _THREADS = 128
 

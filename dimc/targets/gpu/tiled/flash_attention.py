@@ -5,17 +5,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from dimc.targets.emit.code import Ssa
-from dimc.targets.emit.mlir_types import F32
-from dimc.targets.emit.rounding import rounded
-from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.mlir_types import F32
+from dimc.targets.common.emit.rounding import rounded
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.regions import apply_region
+from dimc.targets.common.softmax import FIRST_MAXIMUM, loop_over_keys
 from dimc.targets.gpu.launching import ceildiv
 from dimc.targets.gpu.operands import Strided
 from dimc.targets.gpu.problems import FlashAttentionProblem
 from dimc.targets.gpu.tiled.workgroup import QUAD, SharedQuads, Workgroup, lanes_of
-from dimc.targets.kernels.regions import apply_region
-from dimc.targets.kernels.softmax import FIRST_MAXIMUM, loop_over_keys
-from dimc.targets.lowering.functions import Lowering
+from dimc.targets.iree.lowering.functions import Lowering
 
 LARGEST_HEAD = 128
 _QUERIES = 64

@@ -4,14 +4,14 @@ tile of sums. A thread's rows and columns lie apart, so that neighbouring thread
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from dimc.targets.emit.code import Size, Ssa
-from dimc.targets.emit.summation import blocked_sum, depth_blocks
-from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.common.emit.code import Size, Ssa
+from dimc.targets.common.emit.summation import blocked_sum, depth_blocks
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.regions import apply_region
 from dimc.targets.gpu.launching import FULL_GRID, fitted, launch_matmul, repays_several_tiles
 from dimc.targets.gpu.problems import MatmulProblem
 from dimc.targets.gpu.tiled.workgroup import QUAD, SharedQuads, Workgroup, lanes_of
-from dimc.targets.kernels.regions import apply_region
-from dimc.targets.lowering.functions import Lowering
+from dimc.targets.iree.lowering.functions import Lowering
 
 _K_BLOCK = 16
 

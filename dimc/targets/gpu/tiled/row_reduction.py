@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 
 from dimc.ir import ops
 from dimc.ir.graph import Value
-from dimc.targets.emit.code import Size, Ssa
-from dimc.targets.emit.mlir_types import F32
-from dimc.targets.emit.summation import blocked_sum, row_blocks
-from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.common.emit.code import Size, Ssa
+from dimc.targets.common.emit.mlir_types import F32
+from dimc.targets.common.emit.summation import blocked_sum, row_blocks
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.regions import compute
 from dimc.targets.gpu.launching import ceildiv, fitted
 from dimc.targets.gpu.problems import RowReductionProblem
 from dimc.targets.gpu.tiled.workgroup import Workgroup
-from dimc.targets.kernels.regions import compute
-from dimc.targets.lowering.functions import Lowering
+from dimc.targets.iree.lowering.functions import Lowering
 
 _THREADS = 128
 _ELEMENTS_PER_THREAD = 16

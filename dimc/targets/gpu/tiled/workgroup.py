@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from dimc.ir import ops
-from dimc.targets.emit.code import Size, Ssa, listed
-from dimc.targets.emit.mlir_types import (
+from dimc.targets.common.emit.code import Size, Ssa, listed
+from dimc.targets.common.emit.mlir_types import (
     BINDING,
     F16,
     F32,
@@ -19,14 +19,14 @@ from dimc.targets.emit.mlir_types import (
     memref,
     vector,
 )
-from dimc.targets.emit.rounding import needs_rounding, rounded
-from dimc.targets.emit.tensors import SsaTensor
-from dimc.targets.emit.words import from_field
+from dimc.targets.common.emit.rounding import needs_rounding, rounded
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.emit.words import from_field
+from dimc.targets.common.views import extent
 from dimc.targets.gpu.launching import dispatch
 from dimc.targets.gpu.operands import Strided
-from dimc.targets.kernels.frame import KernelCode
-from dimc.targets.kernels.views import extent
-from dimc.targets.lowering.functions import Lowering
+from dimc.targets.iree.kernels.frame import KernelCode
+from dimc.targets.iree.lowering.functions import Lowering
 
 QUAD = vector(4)
 _LONGEST_AXIS = 32768

@@ -7,16 +7,16 @@ from typing import Any
 import triton.language as tl
 
 from dimc.ir import ops
-from dimc.targets.emit.code import Size
-from dimc.targets.emit.summation import depth_blocks, row_blocks
-from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.common.emit.code import Size
+from dimc.targets.common.emit.summation import depth_blocks, row_blocks
+from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.gpu.launching import FULL_GRID, ceildiv, fitted, launch_matmul, repays_several_tiles
 from dimc.targets.gpu.problems import DecodeAttentionProblem, FlashAttentionProblem, MatmulProblem, RowReductionProblem
 from dimc.targets.gpu.tiled import TiledBackend
 from dimc.targets.gpu.triton.kernels import attention, matmul, row_reduction
 from dimc.targets.gpu.triton.launch import launch
 from dimc.targets.gpu.triton.regions import RegionFunction
-from dimc.targets.lowering.functions import Lowering
+from dimc.targets.iree.lowering.functions import Lowering
 
 _MMA_SIDE = 16
 _ELEMENTS_PER_BLOCK = 2048  # Of the kernels that use no tensor cores.

@@ -9,14 +9,14 @@ from typing import Any
 
 import triton.language as tl
 
-from dimc.targets.emit.code import Size, Ssa, listed
-from dimc.targets.emit.tensors import SsaTensor
+from dimc.targets.common.emit.code import Size, Ssa, listed
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.views import Monomial
 from dimc.targets.gpu.launching import dispatch
 from dimc.targets.gpu.operands import Strided
 from dimc.targets.gpu.triton.compiler import ENTRY, KernelParameter, KernelSource, Ptx, compile_source
 from dimc.targets.gpu.triton.regions import RegionFunction, literal
-from dimc.targets.kernels.views import Monomial
-from dimc.targets.lowering.functions import Lowering
+from dimc.targets.iree.lowering.functions import Lowering
 
 _ELEMENTS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int8": "i8", "int32": "i32", "bool": "i32"}
 _IMPORTS = """import triton

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from dimc.format.dtypes import FLOATS, HALVES
 from dimc.ir import ops
 from dimc.ir.graph import Block, Value
-from dimc.targets.kernels.regions import steps_to
+from dimc.targets.common.regions import steps_to
 
 _HELD_AS = {"bool": "tl.int1", "int32": "tl.int32"} | dict.fromkeys(FLOATS, "tl.float32")
 # Triton's own exp, division and square root are approximations. Other kinds have their name in libdevice.

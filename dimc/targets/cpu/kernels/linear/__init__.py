@@ -14,6 +14,11 @@ from itertools import pairwise
 
 from dimc.ir import ops
 from dimc.ir.graph import Block, Value
+from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.host import product
+from dimc.targets.common.emit.summation import LONGEST_DEPTH
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.regions import apply_region
 from dimc.targets.cpu.kernels.elementwise import Operand
 from dimc.targets.cpu.kernels.functions import FUNCTIONS
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
@@ -25,15 +30,10 @@ from dimc.targets.cpu.kernels.linear.right_factor import RightFactor, tile_of
 from dimc.targets.cpu.kernels.linear.sinks import ArgmaxSink, Sink, storing
 from dimc.targets.cpu.kernels.scheduling import WorkShare, share_of
 from dimc.targets.cpu.machine import Machine, RegisterTile
-from dimc.targets.emit.code import Ssa
-from dimc.targets.emit.host import product
-from dimc.targets.emit.summation import LONGEST_DEPTH
-from dimc.targets.emit.tensors import SsaTensor
-from dimc.targets.kernels.gathered import Windows
-from dimc.targets.kernels.memo import memoized
-from dimc.targets.kernels.regions import apply_region
-from dimc.targets.lowering.functions import Lowering
-from dimc.targets.lowering.work import Amount
+from dimc.targets.iree.kernels.gathered import Windows
+from dimc.targets.iree.kernels.memo import memoized
+from dimc.targets.iree.lowering.functions import Lowering
+from dimc.targets.iree.lowering.work import Amount
 
 _BLOCK_ROWS = 144
 _BLOCK_BYTES = 2**18

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from dimc.format.panels import bias_of, steps_per_line
+from dimc.targets.common.emit.code import Size, Ssa
+from dimc.targets.common.emit.mlir_types import F32, I32, vector
 from dimc.targets.cpu.dot_products import DotProduct
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.linear.left_factor import LeftFactor
 from dimc.targets.cpu.kernels.linear.narrow_inputs import CORRECTION, SCALE, InputFormat
 from dimc.targets.cpu.machine import RegisterTile
-from dimc.targets.emit.code import Size, Ssa
-from dimc.targets.emit.mlir_types import F32, I32, vector
 
 MultiplyAdd = Callable[[Ssa, Ssa, Ssa], Ssa]  # Of totals, a vector of a line, and a row's factor in every lane.
 

@@ -13,15 +13,15 @@ from dimc.format.panels import steps_per_line
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
+from dimc.targets.common.emit.code import Size, Ssa
+from dimc.targets.common.emit.host import product
+from dimc.targets.common.views import Extent, View, view_of
 from dimc.targets.cpu.kernels.gather import tabulated
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.linear.narrow_inputs import InputFormat, words_of
 from dimc.targets.cpu.kernels.places import factor_view, start_of
-from dimc.targets.emit.code import Size, Ssa
-from dimc.targets.emit.host import product
-from dimc.targets.kernels.gathered import Windows
-from dimc.targets.kernels.views import Extent, View, view_of
-from dimc.targets.lowering.functions import Lowering
+from dimc.targets.iree.kernels.gathered import Windows
+from dimc.targets.iree.lowering.functions import Lowering
 
 
 @dataclass(frozen=True)

@@ -13,19 +13,19 @@ from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.ops.contraction import LEAST_RANGE, QUAD_LEVELS, group_size
 from dimc.ir.traits import Trait
+from dimc.targets.common.emit.code import Size, Ssa
+from dimc.targets.common.emit.host import product
+from dimc.targets.common.emit.mlir_types import F32, I8, I32
+from dimc.targets.common.emit.rounding import rounded
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.views import Extent, divided
 from dimc.targets.cpu.dot_products import lane_count, reinterpreted
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory, bfloat16_bits, shuffled
 from dimc.targets.cpu.kernels.linear.right_factor import weight_bits
 from dimc.targets.cpu.kernels.scheduling import share_of
 from dimc.targets.cpu.machine import Machine
-from dimc.targets.emit.code import Size, Ssa
-from dimc.targets.emit.host import product
-from dimc.targets.emit.mlir_types import F32, I8, I32
-from dimc.targets.emit.rounding import rounded
-from dimc.targets.emit.tensors import SsaTensor
-from dimc.targets.kernels.views import Extent, divided
-from dimc.targets.lowering.functions import Lowering
-from dimc.targets.lowering.work import Amount
+from dimc.targets.iree.lowering.functions import Lowering
+from dimc.targets.iree.lowering.work import Amount
 
 # The words after a group's levels: its scale, and what takes the weights' bias out of its sums. For 4-bit weights, that
 # is the levels' negated sum as a float, which their zero points multiply.

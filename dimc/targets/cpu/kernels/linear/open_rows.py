@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dimc.ir.dims import DimExpr
+from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.host import product
+from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
-from dimc.targets.emit.code import Ssa
-from dimc.targets.emit.host import product
-from dimc.targets.emit.tensors import SsaTensor
-from dimc.targets.lowering.work import Amount
+from dimc.targets.iree.lowering.work import Amount
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,15 @@ from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.ir.ops.contraction import group_size
+from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.host import Position
+from dimc.targets.common.emit.rounding import as_factor, needs_rounding
+from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
+from dimc.targets.common.emit.words import to_field
+from dimc.targets.common.storage import PanelRules
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.machine import Machine, RegisterTile
-from dimc.targets.emit.code import Ssa
-from dimc.targets.emit.host import Position
-from dimc.targets.emit.rounding import as_factor, needs_rounding
-from dimc.targets.emit.tensors import SsaTensor, TensorCode
-from dimc.targets.emit.words import to_field
-from dimc.targets.lowering.functions import Lowering
-from dimc.targets.lowering.storage import PanelRules
+from dimc.targets.iree.lowering.functions import Lowering
 
 SMALLEST_GROUP = 8  # Of features, for inputs in words.
 

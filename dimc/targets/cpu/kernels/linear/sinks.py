@@ -15,17 +15,17 @@ from dataclasses import dataclass
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
+from dimc.targets.common.emit.code import Size, Ssa
+from dimc.targets.common.emit.mlir_types import F32
+from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.linear.narrow_inputs import InputFormat, NarrowOutput, wanted_format
 from dimc.targets.cpu.kernels.linear.open_rows import RowList
 from dimc.targets.cpu.kernels.scheduling import share_of
 from dimc.targets.cpu.machine import Machine, RegisterTile
-from dimc.targets.emit.code import Size, Ssa
-from dimc.targets.emit.mlir_types import F32
-from dimc.targets.emit.tensors import SsaTensor
-from dimc.targets.kernels.reuse import spent_operand
-from dimc.targets.lowering.functions import Lowering
-from dimc.targets.lowering.work import Amount
+from dimc.targets.iree.kernels.reuse import spent_operand
+from dimc.targets.iree.lowering.functions import Lowering
+from dimc.targets.iree.lowering.work import Amount
 
 _FEWEST_ROWS = 256  # For a worker that finds winners.
 _WIDEST_SPAN = 64

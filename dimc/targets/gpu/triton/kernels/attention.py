@@ -6,9 +6,9 @@ A head of any size passes in blocks of key features, and its value features are 
 import triton
 import triton.language as tl
 
+from dimc.targets.common import softmax
 from dimc.targets.gpu.triton.kernels.matmul import multiply_add, rounded
 from dimc.targets.gpu.triton.kernels.operands import StridedPointer, load, load_count, load_each, load_scalar, store
-from dimc.targets.kernels import softmax
 
 FIRST_MAXIMUM = tl.constexpr(softmax.FIRST_MAXIMUM)
 LOG2_E = tl.constexpr(softmax.LOG2_E)

@@ -1,0 +1,1 @@
+"""What the targets share, whichever compiler generates their code: builders of MLIR text, storage, and views."""

@@ -1,0 +1,1 @@
+"""What the kernels of the CPU and of the GPUs need of the lowering for IREE."""

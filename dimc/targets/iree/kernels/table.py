@@ -1,0 +1,43 @@
+"""A target's table of kernels: how each fused op is lowered, and what its kernel refuses."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dimc.ir import ops
+from dimc.ir.graph import Op, Value
+from dimc.ir.types import TensorType
+from dimc.targets.common.regions import is_computable
+from dimc.targets.iree.lowering.functions import LoweringRule
+
+
+def _refuses_nothing(op: Any, operands: Sequence[TensorType]) -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class KernelEntry:
+    """`refuses` and `computes` are what the fuse pass asks; see `KernelLimits`."""
+
+    lower: LoweringRule
+    refuses: Callable[[Any, Sequence[TensorType]], str | None] = _refuses_nothing
+    computes: Callable[[Value], bool] = is_computable
+
+
+Kernels = Mapping[type[Op], KernelEntry]
+
+
+def rules_of(kernels: Kernels) -> dict[type[Op], LoweringRule]:
+    """By the time it is lowered, attention has been packed."""
+    return {ops.PackedAttention if kind is ops.Attention else kind: entry.lower for kind, entry in kernels.items()}
+
+
+def too_many(operands: Sequence[TensorType], most: int) -> str | None:
+    """A dispatch takes only so many buffers and offsets."""
+    return f"it reads {len(operands)} tensors, and the kernel takes {most}" if len(operands) > most else None
+
+
+def too_few_queries(op: ops.Attention, fewest: int) -> str | None:
+    if op.queries.is_static() and op.queries.size < fewest:
+        return f"its {op.queries.size} queries would not fill a tile"
+    return None

@@ -1,0 +1,271 @@
+"""Lowers a program without ragged dims to a module that IREE compiles: the frame around the rules of each op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from dimc.errors import DimcError
+from dimc.format.manifest import LOOPS_KEY, Signature
+from dimc.ir import ops
+from dimc.ir.graph import Block, Op, Value
+from dimc.ir.program import Program
+from dimc.ir.traits import Trait
+from dimc.targets.common.emit.code import Size, Ssa, listed, quoted
+from dimc.targets.common.emit.mlir_types import HANDLE, INDEX, ShapedType, Type, element_type, tensor_type
+from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
+from dimc.targets.common.storage import Buffer, Storage
+from dimc.targets.iree.lowering import entries, globals, stop_flag, work
+
+_LOOKAHEAD = 12
+
+LoweringRule = Callable[["Lowering", Any, Value], SsaTensor | None]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An element of a tuple: a handle, whose axes are the element's in this order.
+
+    With `growth`, its first axis may be wider than the element, and a loop's step appends that many frames to it.
+    """
+
+    handle: Ssa
+    order: Sequence[int]
+    growth: int | None = None
+
+
+def _to_host(low: Lowering, scalars: Sequence[Value]) -> list[Ssa]:
+    return low.code.to_host([low[each] for each in scalars])
+
+
+@dataclass
+class ModuleBuilder:
+    """What the functions of one artifact share."""
+
+    storage: Storage
+    rules: Mapping[type[Op], LoweringRule]
+    new_code: Callable[[], TensorCode]
+    to_host: Callable[[Lowering, Sequence[Value]], list[Ssa]] = _to_host
+    executables: dict[str, tuple[str, str]] = field(default_factory=dict)
+    # Lines of kernels that a later layer may repeat, and the count of names after them.
+    fragments: dict[Hashable, tuple[Sequence[str], int]] = field(default_factory=dict)
+    declarations: dict[str, str] = field(default_factory=dict)
+    helpers: dict[str, str] = field(default_factory=dict)  # The name of each function's text.
+    counters: work.Counters = field(default_factory=dict)
+
+    def lower(self, program: Program, reflection: Mapping[str, str], taking_rows: Sequence[Signature] = ()) -> str:
+        """The module's text. `reflection` is attached to the first function, where the runtime can read it.
+
+        The functions `taking_rows` accept packed rows too, and get a second entry point.
+        """
+        signatures = {signature.name: signature for signature in taking_rows}
+        looping = {name for name, body in program.functions.items() if _has_loop(body)}
+        functions: list[str] = []
+        for name, body in program.functions.items():
+            keys = {} if functions else dict(reflection)
+            if name in looping:
+                keys[LOOPS_KEY] = "true"
+            if name in signatures:
+                functions.append(entries.padded_entry(signatures[name], keys))
+                functions.append(Lowering(self, body).shared_function(signatures[name].rows_entry))
+            else:
+                functions.append(Lowering(self, body).function(name, keys))
+        functions += [f"func.func private {name}{text}" for text, name in self.helpers.items()]
+        if looping:
+            functions.append(stop_flag.declare())
+        executables = [text for _, text in self.executables.values()]
+        state = [
+            globals.declare(self.storage.buffers),
+            work.declare(self.counters, [name for name, _ in self.executables.values()] if self.counters else []),
+        ]
+        return "\n".join([*executables, *self.declarations.values(), *functions, *state])
+
+
+class Lowering:
+    """Lowers one function. `lowering[value]` is the tensor that a value has become, its dims in any order."""
+
+    def __init__(self, module: ModuleBuilder, body: Block) -> None:
+        self.module = module
+        self.body = body
+        self.code = module.new_code()
+        self._tensors: dict[Value, SsaTensor] = {}
+        self._on_host: dict[Value, Ssa] = {}
+        self._for_host: Sequence[Value] = ()
+        self._state: dict[Buffer, SsaTensor] = {}
+        self.work = work.Work()
+        # Tensors in the forms in which kernels read them, so that each form is made once.
+        self.copies: dict[tuple[Ssa, Hashable], SsaTensor] = {}
+        self.pools: dict[Value, SsaTensor] = {}  # The arguments that may be overwritten.
+        self.tuples: dict[Value, Sequence[Slot]] = {}
+
+    def __getitem__(self, value: Value) -> SsaTensor:
+        return self._tensors[value]
+
+    def operands(self, value: Value) -> list[SsaTensor]:
+        return [self[operand] for operand in value.operands]
+
+    def function(self, name: str, reflection: Mapping[str, str]) -> str:
+        types = [HANDLE if self._is_pool(each) else _interface_type(each) for each in self.body.arguments]
+        return self._function(name, [*map(self.code.fresh, types)], entries.reflecting(reflection))
+
+    def _is_pool(self, argument: Value) -> bool:
+        """Whether it is a cache's, and so is updated in place."""
+        return any(
+            isinstance(each.op, ops.Overwrite) and each.operands[0] is argument for each in self.body.users[argument]
+        )
+
+    def shared_function(self, name: str) -> str:
+        """One that another entry point calls, and of which IREE therefore must make no copy."""
+        return self._function(name, [self.code.fresh(HANDLE) for _ in self.body.arguments], entries.SHARED)
+
+    def _function(self, name: str, arguments: Sequence[Ssa], attributes: str) -> str:
+        code = self.code
+        parameters = listed(f"{argument}: {argument.type}" for argument in arguments)
+        results = listed([HANDLE] * len(self.body.results))
+        with code.region(f"func.func @{quoted(name)}({parameters}) -> ({results}){attributes}"):
+            for value, argument in zip(self.body.arguments, arguments, strict=True):
+                code.location = value.location
+                imported = partial(entries.imported, code, argument, _interface_type(value))
+                self._tensors[value] = self._enter(value, imported() if argument.type == HANDLE else argument)
+                if self._is_pool(value):  # Imported apart, since IREE would copy a tensor that is also read.
+                    self.pools[value] = SsaTensor(imported(consume=True), value.dims, value.dtype)
+            # IREE ends a batch of work at each import, and plans memory only within a batch.
+            used = [value.op.name for value in self.body.walk() if isinstance(value.op, ops.ReadParameter)]
+            buffers = [self.module.storage.places[name][0] for name in used]
+            self._state = {buffer: globals.load(code, buffer) for buffer in buffers if buffer.mutable}
+            self.block(self.body)
+            handles = [code.handle(code.arrange(self[value], value.dims)) for value in self.body.results]
+            returned = listed([*map(self._leave, self.body.results, handles)])
+            code.line(f"return {returned} : {results}" if results else "return")
+        return "\n".join(code.lines)
+
+    def block(self, block: Block, wanted: Sequence[Value] = (), known: Mapping[Value, Ssa] | None = None) -> list[Ssa]:
+        """Lower a block's values, of which the host already has the `known`. Returns the `wanted` on the host."""
+        outside = (self._on_host, self._for_host, self.work, self.copies)
+        self.copies = dict(self.copies)
+        self.work = work.Work()
+        scalars = [each.operands[0] for each in block.values if isinstance(each.op, ops.Bind | ops.Check | ops.Control)]
+        self._on_host = {**self._on_host, **(known or {})}
+        self._for_host = [*dict.fromkeys([*scalars, *wanted])]
+        for value in block.values:
+            self._lower(value)
+        result = self.fetch(wanted)
+        self.work.record(self.code, self.module.counters)
+        self._on_host, self._for_host, self.work, self.copies = outside
+        return result
+
+    def call(self, body: TensorCode, parameters: Sequence[Ssa], result: Ssa, arguments: Sequence[Ssa]) -> Ssa:
+        """Call a function of the host's with this body. The module gets it unless it has the same one already."""
+        signature = f"({listed(f'{each}: {each.type}' for each in parameters)}) -> {result.type}{entries.SHARED}"
+        text = "\n".join([f"{signature} {{", *body.lines, f"return {result} : {result.type}", "}"])
+        name = self.module.helpers.setdefault(text, f'@"dimc$helper.{len(self.module.helpers)}"')
+        types = f"({listed(each.type for each in arguments)}) -> {result.type}"
+        return self.code.value(f"func.call {name}({listed(arguments)}) : {types}", result.type)
+
+    def holds(self, flag: Value) -> Ssa:
+        return self.on_host(flag).compare("ne", 0)
+
+    def _lower(self, value: Value) -> None:
+        if value in self._tensors or self.module.storage.is_read_in_panels(self.body, value):
+            return
+        self.code.location = value.location
+        try:
+            if any(dim.dimension == 0 for dim in value.dims):
+                result: SsaTensor | None = self.code.arrange(self.code.literal(0, value.dtype), value.dims)
+            elif type(value.op) not in self.module.rules:
+                raise DimcError(f"dim.{value.op.mnemonic} has no lowering rule for this target")
+            else:
+                result = self.module.rules[type(value.op)](self, value.op, value)
+        except DimcError as error:
+            error.where = error.where or (str(value.location) if value.location else None)
+            raise
+        if result:
+            self._tensors[value] = result
+
+    def _enter(self, value: Value, argument: Ssa) -> SsaTensor:
+        """Bind or check the sizes, which IREE does not compare, and put one slot in place of an empty buffer."""
+        code = self.code
+        sizes = []
+        for axis, dim in enumerate(value.dims):
+            if dim.is_dynamic():
+                size = code.value(f"tensor.dim {argument}, {code.index(axis)} : {argument.type}", INDEX)
+                sizes.append(size)
+                known = code.root_sizes.setdefault(dim.roots[0], size)
+                if known is not size:
+                    code.require(size.compare("eq", known), f"the arguments disagree about the size of {dim}")
+                else:
+                    code.require(size.compare("lt", 2**31), f"the size of {dim} does not fit in int32")
+        if self._is_pool(value) or not (is_empty := code.is_empty(value.dims)):
+            return SsaTensor(argument, value.dims, value.dtype)
+
+        def slot() -> SsaTensor:
+            return code.splat(code.constant(0, element_type(value.dtype)), value.dims, value.dtype)
+
+        def given() -> Ssa:
+            return _exported(code, argument, sizes)
+
+        if any(dim.dimension == 0 for dim in value.dims):
+            return slot()
+        # IREE would copy a plain tensor that comes out of a branch.
+        return code.held_by(code.either(is_empty, HANDLE, lambda: code.handle(slot()), given), value.dims, value.dtype)
+
+    def _leave(self, value: Value, handle: Ssa) -> Ssa:
+        """The result's handle, or where it is empty, one without the slot of garbage."""
+        code = self.code
+        type = _interface_type(value)
+        if isinstance(value.op, ops.Overwrite) or not (is_empty := code.is_empty(value.dims)):
+            return handle
+
+        def nothing() -> Ssa:
+            sizes = [code.size(dim) for dim in value.dims if dim.is_dynamic()]
+            return _exported(code, code.value(f"flow.tensor.empty : {_with_sizes(type, sizes)}", type), sizes)
+
+        return code.either(is_empty, HANDLE, nothing, lambda: handle)
+
+    def load(self, buffer: Buffer) -> SsaTensor:
+        return self._state.get(buffer) or globals.load(self.code, buffer)
+
+    def fetch(self, scalars: Sequence[Value]) -> list[Ssa]:
+        """Several scalars on the host, after one wait."""
+        self._for_host = [*dict.fromkeys([*self._for_host, *scalars])]
+        return [*map(self.on_host, scalars)]
+
+    def on_host(self, scalar: Value) -> Ssa:
+        """A scalar's value for the host's own code, which has to wait for the device to compute it.
+
+        One wait also fetches the scalars that later checks and bindings will need, if they can be computed by now.
+        """
+        if scalar not in self._on_host:
+            location = self.code.location
+            ready = [each for each in self._for_host if each not in self._on_host and self._lower_early(each)]
+            self.code.location = location
+            self._on_host.update(zip(ready, self.module.to_host(self, ready), strict=True))
+        return self._on_host[scalar]
+
+    def _lower_early(self, value: Value, depth: int = _LOOKAHEAD) -> bool:
+        if value not in self._tensors and value not in self.tuples:
+            roots = [root for dim in value.op.named_dims() for root in dim.roots if root.size is None]
+            if not depth or not value.op.has(Trait.SPECULATABLE) or not all(map(self.code.root_sizes.get, roots)):
+                return False
+            if not all(self._lower_early(operand, depth - 1) for operand in value.operands):
+                return False
+            self._lower(value)
+        return True
+
+
+def _has_loop(body: Block) -> bool:
+    return any(isinstance(value.op, ops.While) for value in body.walk())
+
+
+def _with_sizes(type: Type, sizes: Sequence[Size]) -> str:
+    return f"{type}{{{listed(sizes)}}}" if sizes else str(type)
+
+
+def _exported(code: TensorCode, tensor: Ssa, sizes: Sequence[Size]) -> Ssa:
+    return code.value(f"hal.tensor.export {tensor} : {_with_sizes(tensor.type, sizes)} -> {HANDLE}", HANDLE)
+
+
+def _interface_type(value: Value) -> ShapedType:
+    return tensor_type([dim.dimension for dim in value.dims], element_type(value.dtype))

@@ -1,0 +1,114 @@
+"""Ops that read or write elements by index."""
+
+from collections.abc import Callable, Sequence
+
+from dimc.ir import ops
+from dimc.ir.dims import unique
+from dimc.ir.graph import Value
+from dimc.targets.common.emit.code import Size, Ssa
+from dimc.targets.common.emit.host import Position, product
+from dimc.targets.common.emit.summation import COMBINERS, LONGEST_CHAIN, is_long_sum
+from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
+from dimc.targets.iree import workarounds
+from dimc.targets.iree.lowering.functions import Lowering
+from dimc.targets.iree.rules.common import NAMES, reader, rule, unless_empty
+
+
+@rule
+def _gather(low: Lowering, op: ops.Gather, value: Value) -> SsaTensor:
+    """IREE refuses a StableHLO gather whose slices have a dynamic size."""
+    code = low.code
+    (source, *indices) = value.operands
+    read = reader(low, source)
+    last = {axis: code.index(code.width(axis)) - 1 for axis in op.axes}
+
+    def element(position: Position, given: Sequence[Ssa]) -> Ssa:
+        at = {axis: index.max(0).to_index().min(last[axis]) for axis, index in zip(op.axes, given, strict=True)}
+        return read({dim: at.get(dim) or position(dim) for dim in source.dims})
+
+    # The indices' dims take the place of the axes, so that what lies together in the source is read together.
+    own = [dim for dim in value.dims if dim not in source.type.without(op.axes)]
+    dims = unique(each for dim in source.dims for each in (own if dim in op.axes else [dim]))
+    gathered = code.generate(dims, value.dtype, [low[index] for index in indices], element)
+    return unless_empty(code, gathered, op.axes, 0) if op.masked else gathered
+
+
+@rule
+def _scatter(low: Lowering, op: ops.Scatter, value: Value) -> SsaTensor:
+    """One scatter of rows into a matrix. IREE checks no index, so a spare last row takes what is to be dropped."""
+    code = low.code
+    (source, index) = low.operands(value)
+    position = value.dims.index(op.slots)
+    rows = value.dims[:position]
+    own = value.dims[position + 1 :]
+    is_long = is_long_sum(NAMES[op.kind], source, op.dims)
+    in_blocks = is_long and not code.HAS_FLOAT64
+    order = [*op.dims, *rows] if in_blocks else index.dims
+    used, updates, columns = (code.flat_dim(dims) for dims in ([*rows, op.slots], order, own))
+    spare = code.index(code.width(used))
+    size = code.index(code.size(op.slots))
+    is_empty = code.is_empty(op.dims)
+    size = is_empty.select(code.index(0), size) if is_empty else size
+
+    def place(position: Position, given: Sequence[Ssa]) -> Ssa:
+        slot = given[0].to_index()
+        flat = code.flat_position(rows, position) * code.width(op.slots) + slot
+        return (given[0].compare("ge", 0) & slot.compare("lt", size)).select(flat, spare).to_int32()
+
+    places = code.collapse(code.generate(order, "int32", [index], place), [order], [updates])
+    features = [columns] if own else []
+    source = code.collapse(source, [order, own][: 1 + len(features)], [updates, *features])
+    if is_long and code.HAS_FLOAT64:
+        source = code.convert(source, "float64")
+    source = code.unfused(source)  # IREE would move a widening into the scatter, and cannot compile it there.
+    with_spare = code.new_dim(code.width(used) + 1)
+
+    def start() -> SsaTensor:
+        return workarounds.unshared_fill(
+            code, op.reduction.identity(value.dtype), [with_spare, *features], source.dtype
+        )
+
+    if in_blocks:
+        reduced = _scatter_in_blocks(code, start, places, source, product(map(code.width, rows)) * LONGEST_CHAIN)
+    else:
+        reduced = code.scatter(COMBINERS[NAMES[op.kind]], start(), places, source)
+    reduced = code.convert(code.slice(reduced, with_spare, used), value.dtype)
+    return code.expand(reduced, [[*rows, op.slots], own][: 1 + len(features)])
+
+
+def _scatter_in_blocks(
+    code: TensorCode, zeros: Callable[[], SsaTensor], places: SsaTensor, rows: SsaTensor, block: Size
+) -> SsaTensor:
+    """Sums each block of the updates on its own."""
+    (updates,) = places.dims
+    count = code.index(code.width(updates))
+    first_totals = zeros()
+
+    def add_block(first: Ssa, so_far: Sequence[Ssa]) -> Sequence[Ssa]:
+        part = code.new_dim((count - first).min(block))
+        sums = code.scatter(Ssa.__add__, zeros(), *(code.slice(each, updates, part, first) for each in (places, rows)))
+        return [code.handle(code.map("add", code.held_by(so_far[0], sums.dims, sums.dtype), sums))]
+
+    (totals,) = code.fori_loop(0, count, block, [code.handle(first_totals)], add_block)
+    return code.held_by(totals, first_totals.dims, first_totals.dtype)
+
+
+@rule
+def _overwrite(low: Lowering, op: ops.Overwrite, value: Value) -> SsaTensor:
+    code = low.code
+    (pool, frames, index) = low.operands(value)
+    pool = low.pools.get(value.operands[0], pool)
+    own = [features] if (features := value.type.without([op.slots])) else []
+    updates, *columns = (code.flat_dim(dims) for dims in (index.dims, *own))
+    last = code.index(code.width(op.slots)) - 1
+    # The one slot of an empty index holds garbage, which must reach no stream's frames.
+    if is_empty := code.is_empty(op.dims):
+        last = is_empty.select(code.index(0), last)
+
+    def place(_: Position, given: Sequence[Ssa]) -> Ssa:
+        return given[0].max(0).to_index().min(last).to_int32()
+
+    places = code.collapse(code.generate(index.dims, "int32", [index], place), [index.dims], [updates])
+    rows = code.collapse(frames, [index.dims, *own], [updates, *columns])
+    written = code.overwrite(code.collapse(pool, [[op.slots], *own], [op.slots, *columns]), places, rows)
+    return code.expand(written, [[op.slots], *own])

@@ -1,0 +1,26 @@
+"""The forms that only the CPU needs."""
+
+from collections.abc import Sequence
+
+from dimc.ir.dims import DimExpr
+from dimc.ir.types import Scalar
+from dimc.targets.common.emit.code import Size, Ssa
+from dimc.targets.common.emit.summation import is_long_sum
+from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
+
+
+class CpuCode(TensorCode):
+    # The runtime's pool is made of slabs. It looks for free space in five of them, and else adds one, for good.
+    SLAB_BYTES = 2**26
+    LARGE_BYTES = 2**22
+
+    def capacity(self, frames: Ssa, frame_bytes: Size) -> Ssa:
+        """A large cache outgrows a slab, and so stays out of the pool. Its untouched pages take no memory."""
+        beyond_slab = self.index(self.SLAB_BYTES) // frame_bytes + 1
+        return (frames * frame_bytes).compare("ge", self.LARGE_BYTES).select(frames.max(beyond_slab), frames)
+
+    def reduce(self, name: str, tensor: SsaTensor, dims: Sequence[DimExpr], identity: Scalar) -> SsaTensor:
+        """IREE adds in one chain, which drifts in float32."""
+        if not is_long_sum(name, tensor, dims):
+            return super().reduce(name, tensor, dims, identity)
+        return self.convert(super().reduce(name, self.convert(tensor, "float64"), dims, identity), "float32")

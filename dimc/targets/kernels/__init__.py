@@ -1,1 +1,0 @@
-"""What the generated kernels of all targets share."""

@@ -1,0 +1,107 @@
+"""CUDA's workarounds, each with the fault that it avoids. Vulkan runs the same programs, and needs none of them."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import dimc
+import dimc.frontend as rf
+from dimc.targets.common.emit.tensors import TensorCode
+from dimc.targets.iree.workarounds import CudaCode
+from tests.support.suite import Suite, batch, floats, ints, load, random_rows, time
+from tools import cudasim
+
+pytestmark = pytest.mark.thorough
+
+feat = rf.Dim(64, name="feat")
+half = rf.Dim(32, name="half")
+suite = Suite()
+X = random_rows([7, 5, 1], 64)
+GRID = np.random.default_rng(0).normal(size=(5, 64)).astype("float32")
+IDS = [3, 0, 4, 1, 2]
+
+
+def left_half(x):
+    return rf.split(x, axis=feat, out_dims=[half, half])[0]
+
+
+@suite.export
+def of_slices(x=floats(batch, feat), ids=ints(batch)):
+    left = left_half(x)
+    ordered, _, ranks = rf.sort(left, axis=half)
+    return {
+        "gathered": rf.gather(left, indices=ids, axis=batch),
+        "sorted": ordered.copy_transpose([batch, ranks]),
+    }
+
+
+@suite.export
+def in_a_reduction(x=floats(batch, feat), ids=ints(batch)):
+    """Of integers, which no kernel of dimc's takes."""
+    return rf.reduce_sum(rf.cast(rf.gather(x, indices=ids, axis=feat) * 100, "int32"), axis=batch)
+
+
+@suite.export
+def beside_reductions(x=floats(batch, feat), ids=ints(batch)):
+    picked = rf.gather(x, indices=ids, axis=feat)
+    return {
+        "after": picked - rf.reduce_max(x, axis=[batch, feat]),
+        "by": rf.gather(x, indices=rf.reduce_argmax(x, axis=feat), axis=feat),
+    }
+
+
+@pytest.mark.parametrize("name", ["of_slices", "in_a_reduction", "beside_reductions"])
+@pytest.mark.parametrize("target", ["cuda", "vulkan"])
+def test_gathers(request, target, name):
+    request.getfixturevalue(target)
+    result, expected = (suite.on(each)[name](x=GRID, ids=IDS) for each in (target, "numpy"))
+    for output in expected:
+        np.testing.assert_allclose(result[output], expected[output], rtol=1e-5, atol=1e-5, err_msg=output)
+
+
+def without_cuts(monkeypatch, export):
+    monkeypatch.setattr(CudaCode, "element", TensorCode.element)
+    return dimc.compile(export, target="cuda")
+
+
+def test_a_gather_ignores_the_strides_of_a_slice(cuda, monkeypatch):
+    result = load(without_cuts(monkeypatch, of_slices)).of_slices(x=GRID, ids=IDS)
+    assert not np.array_equal(result["gathered"], GRID[IDS, :32])
+
+
+def test_a_gather_in_a_reduction_reads_past_the_end(cuda, monkeypatch, tmp_path):
+    """In a process of its own, which the simulator ends."""
+    without_cuts(monkeypatch, in_a_reduction).save(tmp_path / "model.vmfb")
+    call = "import dimc; dimc.load('model.vmfb').in_a_reduction(x=[[0] * 64], ids=[0])"
+    finished = subprocess.run([sys.executable, "-c", call], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert finished.returncode
+    assert "out-of-bounds read" in finished.stderr
+
+
+def test_a_gather_shares_its_launch_with_elementwise_work(cuda):
+    def launches(function):
+        export = dimc.export({"x": floats(batch, feat)})(function)
+        model = load(dimc.compile(export, target="cuda"))
+        with cudasim.recording() as log:
+            model.forward(x=GRID)
+        return len(log.launches)
+
+    assert launches(lambda x: rf.exp(rf.reverse_sequence(x, axis=batch)) + x) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int64"])
+def test_a_wide_reduction_of_narrow_values(cuda, monkeypatch, dtype):
+    def reductions(x):
+        wide = rf.cast(x * 100, dtype)
+        return {"argmax": rf.reduce_argmax(wide, axis=time), "sum": rf.reduce_sum(wide, axis=feat)}
+
+    export = dimc.export({"x": floats(batch, time, feat)})(reductions)
+    result = load(dimc.compile(export, target="cuda")).reductions(x=X)
+    expected = dimc.interpret(export)(x=X)
+    for output in expected:
+        np.testing.assert_allclose(result[output], expected[output], rtol=1e-12)
+    monkeypatch.setattr(CudaCode, "WIDE_DTYPES", ())
+    with pytest.raises(dimc.DimcError, match="failed to distribute"):
+        dimc.compile(export, target="cuda")
