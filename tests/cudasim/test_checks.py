@@ -18,7 +18,7 @@ PRELUDE = f"""
 import ctypes, functools
 from tests.support.cuda_driver import *
 run = functools.partial(launch, open({str(PTX)!r}).read())
-def words(count=256): return bytearray(4 * count)
+def words(count=256): return np.zeros(count, np.int32)
 """
 FAULTS = {
     "out-of-bounds read of 4 bytes at offset 256 in a device": "run('shifted', 2, 32, words(), words(64), 4)",
@@ -45,7 +45,7 @@ FAULTS = {
 
 def alone(code):
     """In a process of its own, since a fault in a kernel ends it."""
-    command = [sys.executable, "-S", "-c", PRELUDE + code]
+    command = [sys.executable, "-c", PRELUDE + code]
     return subprocess.run(command, cwd=PTX.parents[2], capture_output=True, text=True, check=False)
 
 
@@ -80,7 +80,7 @@ def test_a_recording_counts_the_work_of_its_block(run):
     (only,) = log.launches
     assert [only[key] for key in ("fp32_flops", "load_sectors", "store_sectors")] == [256, 20, 16]
     assert [each["bytes"] for each in log.allocations if each["place"] == "device"] == [512, 516]
-    assert log.waits == 2  # For each copy back.
+    assert log.waits == 4  # For each copy.
     assert 0 < log.estimated_kernel_ms < log.estimated_ms
     assert "shifted" in log.report()
 
@@ -94,7 +94,8 @@ def test_a_sample_scales_the_counts_and_ends_with_its_block(run):
 
 
 def test_a_host_range_is_registered_and_unregistered_once(cuda):
-    contents = ctypes.create_string_buffer(64)
+    buffer = ctypes.create_string_buffer(64)
+    contents = ctypes.addressof(buffer)
     with context():
         call("cuMemHostRegister", contents, 64, 0)
         with pytest.raises(CudaError, match="712"):

@@ -1,7 +1,12 @@
-"""Just enough of the CUDA driver API to launch a kernel."""
+"""Just enough of the CUDA driver API to launch kernels. cuda-bindings picks the current version of each entry point."""
 
 import ctypes
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+from cuda.bindings import driver
+
+THREAD_LOCAL = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 
 
 class CudaError(Exception):
@@ -9,48 +14,120 @@ class CudaError(Exception):
 
 
 def call(name, *arguments):
-    widened = [ctypes.c_uint64(each) if isinstance(each, int) else each for each in arguments]
-    if code := getattr(ctypes.CDLL("libcuda.so"), name)(*widened):
-        raise CudaError(f"{name} returned {code}")
+    """Returns the entry point's result, or a list if it has several."""
+    status, *results = getattr(driver, name)(*arguments)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise CudaError(f"{name} returned {status.name} ({int(status)})")
+    return results[0] if len(results) == 1 else results
 
 
 def create(name, *arguments):
-    handle = ctypes.c_uint64()
-    call(name, ctypes.byref(handle), *arguments)
-    return handle.value
+    """Returns a handle or an address as an integer."""
+    return int(call(name, *arguments))
 
 
 @contextmanager
 def context():
     call("cuInit", 0)
-    call("cuCtxPushCurrent", create("cuDevicePrimaryCtxRetain", 0))
+    call("cuCtxPushCurrent", call("cuDevicePrimaryCtxRetain", 0))
     try:
         yield
     finally:
-        create("cuCtxPopCurrent")
+        call("cuCtxPopCurrent")
+        call("cuDevicePrimaryCtxRelease", 0)
+
+
+class Stream:
+    """A stream of the current context, with memory and kernels that last until `close`."""
+
+    def __init__(self):
+        self.handle = call("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self._cleanup = ExitStack()
+        self._cleanup.callback(call, "cuStreamDestroy", self.handle)
+
+    def close(self):
+        self._cleanup.close()
+
+    def wait(self):
+        call("cuStreamSynchronize", self.handle)
+
+    def upload(self, array):
+        """Returns the address of a copy on the device."""
+        array = np.ascontiguousarray(array)
+        address = create("cuMemAlloc", array.nbytes)
+        self._cleanup.callback(call, "cuMemFree", address)
+        call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.handle)
+        self.wait()
+        return address
+
+    def download(self, address, array):
+        """Fills the array, and returns it."""
+        call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self.handle)
+        self.wait()
+        return array
+
+    def pinned(self, count, dtype):
+        size = count * np.dtype(dtype).itemsize
+        address = create("cuMemHostAlloc", size, 0)
+        self._cleanup.callback(call, "cuMemFreeHost", address)
+        return np.frombuffer((ctypes.c_char * size).from_address(address), dtype)
+
+    def load(self, ptx, name):
+        module = call("cuModuleLoadData", ptx.encode() + b"\0")
+        self._cleanup.callback(call, "cuModuleUnload", module)
+        return call("cuModuleGetFunction", module, name.encode())
+
+    def launch(self, function, grid, block, *arguments, shared=0, is_dependent=False):
+        """An argument is an integer, or a ctypes value."""
+        values = [ctypes.c_int64(each) if isinstance(each, int) else each for each in arguments]
+        table = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        overlap = driver.CUlaunchAttribute()
+        overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid if isinstance(grid, tuple) else (grid, 1, 1)
+        config.blockDimX, config.blockDimY, config.blockDimZ = block, 1, 1
+        config.sharedMemBytes = shared
+        config.hStream = self.handle
+        config.attrs = [overlap]
+        config.numAttrs = int(is_dependent)
+        call("cuLaunchKernelEx", config, function, ctypes.addressof(table), 0)
+
+    def capture(self, work):
+        """Returns a graph, ready to replay, of what `work` puts into the stream."""
+        call("cuStreamBeginCapture", self.handle, THREAD_LOCAL)
+        try:
+            work()
+        except BaseException:
+            driver.cuStreamEndCapture(self.handle)
+            raise
+        graph = call("cuStreamEndCapture", self.handle)
+        instance = call("cuGraphInstantiate", graph, 0)
+        call("cuGraphDestroy", graph)
+        self._cleanup.callback(call, "cuGraphExecDestroy", instance)
+        return instance
+
+    def replay(self, graph):
+        call("cuGraphLaunch", graph, self.handle)
+        self.wait()
+
+
+@contextmanager
+def open_stream():
+    with context():
+        stream = Stream()
+        try:
+            yield stream
+        finally:
+            stream.close()
 
 
 def launch(ptx, name, grid, block, *arguments, shared=0):
-    """Arguments are integers, or buffers that are copied to the device and back. Returns the first."""
-    with context():
-        function = create("cuModuleGetFunction", create("cuModuleLoadDataEx", ptx.encode(), 0, 0, 0), name.encode())
-        buffers = {}
-        values = []
-        for argument in arguments:
-            if isinstance(argument, int):
-                values.append(ctypes.c_int64(argument))
-                continue
-            size = memoryview(argument).nbytes
-            pointer = create("cuMemAlloc", size)
-            buffers[pointer] = (ctypes.c_char * size).from_buffer(argument)
-            call("cuMemcpyHtoDAsync", pointer, buffers[pointer], size, 0)
-            values.append(ctypes.c_int64(pointer))
-        table = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        grid = grid if isinstance(grid, tuple) else (grid, 1, 1)
-        call("cuLaunchKernel", function, *grid, block, 1, 1, shared, 0, table, 0)
-        for pointer, contents in buffers.items():
-            call("cuMemHostRegister", contents, len(contents), 0)
-            call("cuMemcpyAsync", contents, pointer, len(contents), 0)
-            call("cuMemHostUnregister", contents)
-            call("cuMemFree", pointer)
+    """Arguments are integers, or arrays that are copied to the device and back. Returns the first."""
+    with open_stream() as stream:
+        values = [each if isinstance(each, int) else stream.upload(each) for each in arguments]
+        stream.launch(stream.load(ptx, name), grid, block, *values, shared=shared)
+        for argument, value in zip(arguments, values, strict=True):
+            if not isinstance(argument, int):
+                stream.download(value, argument)
     return arguments[0]

@@ -12,7 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SOURCES = Path(__file__).with_name("src")
-LIBRARY = "libcuda.so"
+LIBRARY = "libcuda.so.1"
+# IREE looks for this name. A library has one soname, so this one is empty and depends on the other.
+ALIAS = "libcuda.so"
 _FLAGS = [
     "-std=c++20",
     "-march=native",
@@ -25,10 +27,10 @@ _FLAGS = [
     "-fno-trapping-math",
     *(["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []),
 ]
-# With this soname, a copy that is loaded already answers IREE's search for the driver.
+# With this soname, a copy that is loaded already answers a search for the driver.
 _LINK_FLAGS = ["-shared", "-pthread", "-Wl,-z,nodelete", f"-Wl,-soname,{LIBRARY}", "-ldl"]
 # These run once for each module or call, and optimising them would only lengthen the build.
-_COLD = ("api_", "decoder", "queue", "syntax")
+_COLD = ("api/", "instructions/decoder", "instructions/syntax")
 
 
 class NoCompilerError(Exception):
@@ -36,9 +38,9 @@ class NoCompilerError(Exception):
 
 
 def library() -> Path:
-    """The path of an up-to-date libcuda.so, alone in its folder."""
+    """The path of an up-to-date libcuda.so.1, whose folder holds only it and its alias."""
     cache = _cache()
-    objects = {source: cache / "objects" / f"{source.stem}-{_key(source)}.o" for source in SOURCES.glob("*.cpp")}
+    objects = {source: cache / "objects" / f"{source.stem}-{_key(source)}.o" for source in SOURCES.rglob("*.cpp")}
     built = cache / _digest(*sorted(each.name for each in objects.values()), *_LINK_FLAGS) / LIBRARY
     if built.exists():
         return built
@@ -56,9 +58,18 @@ def library() -> Path:
 def _build(objects: dict[Path, Path], built: Path) -> None:
     missing = [source for source, path in objects.items() if not path.exists()]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda source: _run_compiler([*_flags(source), "-c", str(source)], objects[source]), missing))
+        list(pool.map(lambda source: _run_compiler(_compilation(source), objects[source]), missing))
     built.parent.mkdir(exist_ok=True)
-    _run_compiler([*map(str, objects.values()), *_LINK_FLAGS], built)
+    # The library gets its name last, since that marks the build as complete.
+    linked = built.with_name("linked.so")
+    _run_compiler([*map(str, objects.values()), *_LINK_FLAGS], linked)
+    alias_flags = ["-shared", f"-Wl,-soname,{ALIAS},-rpath,$ORIGIN,--no-as-needed"]
+    _run_compiler([*alias_flags, str(linked)], built.with_name(ALIAS))
+    linked.replace(built)
+
+
+def _compilation(source: Path) -> list[str]:
+    return [*_flags(source), f"-I{SOURCES}", "-c", str(source)]
 
 
 def _run_compiler(arguments: list[str], output: Path) -> None:
@@ -73,7 +84,7 @@ def _cache() -> Path:
 
 
 def _flags(source: Path) -> list[str]:
-    return ["-O1" if source.name.startswith(_COLD) else "-O3", *_FLAGS]
+    return ["-O1" if source.relative_to(SOURCES).as_posix().startswith(_COLD) else "-O3", *_FLAGS]
 
 
 def _key(source: Path) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .build import LIBRARY, library
+from .build import ALIAS, LIBRARY, library
 from .estimate import Log, read_events
 
 
@@ -32,10 +32,17 @@ def install(fault_descriptor: int | None = None) -> None:
 
 @functools.cache
 def _simulator() -> ctypes.CDLL:
-    simulator = ctypes.CDLL(str(_expose()))
-    if ctypes.CDLL(LIBRARY)._handle != simulator._handle:
-        raise RuntimeError(f"this process has loaded another {LIBRARY} already")
+    folder = _expose().parent
+    simulator = _load_as_the_only(folder / LIBRARY)
+    _load_as_the_only(folder / ALIAS)
     return simulator
+
+
+def _load_as_the_only(path: Path) -> ctypes.CDLL:
+    loaded = ctypes.CDLL(str(path))
+    if ctypes.CDLL(path.name)._handle != loaded._handle:
+        raise RuntimeError(f"this process has loaded another {path.name} already")
+    return loaded
 
 
 @contextmanager
@@ -59,6 +66,13 @@ def recording(sample: int = 0) -> Iterator[Log]:
 def limited_memory(capacity: int) -> Iterator[None]:
     """In this block the device has `capacity` bytes in all."""
     with _swapped("cudasimSwapCapacity", capacity):
+        yield
+
+
+@contextmanager
+def stubbed() -> Iterator[None]:
+    """In this block, launches of kernels and graphs run nothing and log nothing, so that only the host takes time."""
+    with _swapped("cudasimSwapStubbed", 1):
         yield
 
 

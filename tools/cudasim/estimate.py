@@ -47,6 +47,10 @@ class Log:
         return self.of("launch")
 
     @property
+    def graphs(self) -> list[Event]:
+        return self.of("graph")
+
+    @property
     def transfers(self) -> list[Event]:
         return self.of("copy", "fill")
 

@@ -1,0 +1,26 @@
+// From a warp's addresses to checked bytes.
+#pragma once
+
+#include "machine/warp.h"
+
+enum class Use { Read, Write, Update };
+
+// Where each lane's access lies. Making one checks bounds and alignment, and counts sectors.
+struct Access {
+  Region* regions[LANES];
+  u64 offsets[LANES];
+  u8* pointers[LANES];
+  Mask watched = 0;  // Lanes that need a check for races.
+
+  Access(Warp& warp, const Step& step, Slot address, u32 size, Mask mask, Use use, u32 alignment = 0);
+
+  void check_read(Warp& warp, const Step& step, u32 size) const {
+    for_lanes(watched, [&](int lane) {
+      if (const char* hazard = regions[lane]->shadow.read(warp.device.clock, offsets[lane], size))
+        report_race(warp, step, lane, *regions[lane], offsets[lane], hazard);
+    });
+  }
+
+  [[noreturn]] static void report_race(const Warp&, const Step&, int lane, const Region&, u64 offset,
+                                       const char* hazard);
+};
