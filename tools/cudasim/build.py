@@ -25,6 +25,7 @@ _FLAGS = [
     "-ffp-contract=off",
     "-fno-math-errno",
     "-fno-trapping-math",
+    "-Wno-psabi",
     *(["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []),
 ]
 # With this soname, a copy that is loaded already answers a search for the driver.

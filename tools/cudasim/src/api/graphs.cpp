@@ -69,10 +69,14 @@ void check_alive(const Operation& operation, size_t index) {
 void replay(const Graph& graph) {
   auto launches = std::ranges::count_if(graph.operations, [](const Operation& each) { return bool(each.launch); });
   record("graph", field("nodes", graph.operations.size()), field("launches", launches));
+  auto is_dependent = [](const Operation& each) { return each.launch && each.launch->is_dependent; };
+  bool may_overlap = std::ranges::any_of(graph.operations, is_dependent);
+  Overlap overlap;
   for (const Operation& operation : graph.operations) {
     if (operation.work) operation.work();
-    if (operation.launch) operation.launch->run();
+    if (operation.launch) operation.launch->run(may_overlap ? &overlap : nullptr);
   }
+  overlap.check("a kernel of the graph");
 }
 
 void instantiate(Handle* instance, Handle graph) {
@@ -145,6 +149,7 @@ API cuGraphLaunch(Handle instance, Handle handle) {
     forbid_if_capturing(*stream);
     if (!is_stubbed) {
       for (size_t index = 0; index < graph->operations.size(); index++) check_alive(graph->operations[index], index);
+      stream->end_overlap();
       stream->submit([graph] { replay(*graph); });
     }
     for (const auto& event : graph->events) event->mark = stream->mark.load();

@@ -50,6 +50,11 @@ void Queue::wait(u64 mark) {
   if (fault) throw Error{fault, ""};
 }
 
+bool Queue::is_awaited(u64 mark) {
+  std::lock_guard lock(mutex);
+  return unawaited.empty() || unawaited.front() > mark;
+}
+
 void Queue::settle() {
   std::unique_lock lock(mutex);
   changed.wait(lock, [&] { return done == submitted; });

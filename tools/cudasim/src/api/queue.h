@@ -19,6 +19,8 @@ class Queue {
   u64 mark();
   bool has_reached(u64 mark);
   void wait(u64 mark);
+  // Whether some thread of the host has waited for the work up to the mark.
+  bool is_awaited(u64 mark);
   // Waits for all work, without counting as a wait by the host.
   void settle();
   // If the process survives a fault, the device does no more work, and every call that needs it fails.

@@ -29,8 +29,15 @@ std::shared_ptr<Stream> stream_of(Handle handle) {
 
 void enqueue(Stream& stream, Operation operation) {
   if (capture(stream, operation)) return;
-  if (operation.work) stream.submit(std::move(operation.work), !operation.is_on_host);
-  if (operation.launch && !is_stubbed) stream.submit([launch = operation.launch] { launch->run(); });
+  if (operation.work) stream.end_overlap(), stream.submit(std::move(operation.work), !operation.is_on_host);
+  if (!operation.launch || is_stubbed) return;
+  std::shared_ptr<Overlap> overlap = stream.overlap;
+  if (!overlap || !operation.launch->is_dependent || queue().is_awaited(stream.mark))
+    stream.overlap = overlap = std::make_shared<Overlap>();
+  stream.submit([launch = operation.launch, overlap] {
+    launch->run(overlap.get());
+    overlap->check("a kernel that it may overlap");
+  });
 }
 
 void synchronize(Stream& stream) {

@@ -44,11 +44,14 @@ struct Capture {
 };
 
 struct Stream {
-  bool is_blocking;               // It and the legacy stream wait for each other.
-  std::atomic<u64> mark = 0;      // Of its last work in the queue.
+  bool is_blocking;                // It and the legacy stream wait for each other.
+  std::atomic<u64> mark = 0;       // Of its last work in the queue.
   std::optional<Capture> capture;  // Only capture.cpp touches it, under its lock.
+  // Of the kernels that a dependent launch could overlap now.
+  std::atomic<std::shared_ptr<Overlap>> overlap;
 
   void submit(Work work, bool is_device_work = true) { advance(queue().submit(std::move(work), is_device_work)); }
+  void end_overlap() { overlap.store(nullptr); }
 
   void advance(u64 later) {
     for (u64 seen = mark; seen < later && !mark.compare_exchange_weak(seen, later);) {}

@@ -22,7 +22,8 @@ API cuTensorMapEncodeTiled(void* result, u32 type, u32 rank, u64 address, const 
   return guarded(Needs::Context, [&] {
     if (arch().number < 90) fail(CUDA_ERROR_NOT_SUPPORTED, "a tensor map needs sm_90");
     require(result && sizes && box && steps && (strides || rank == 1), "an argument is missing");
-    require(u64(result) % 64 == 0, "the tensor map is not aligned to 64 bytes");
+    // The documentation asks for 64, which cuda-bindings does not keep to. A kernel's copy must have that.
+    require(u64(result) % 8 == 0, "the tensor map is misaligned");
     require(type < std::size(ELEMENT_BYTES), "sm_90 has no such element type");
     require(rank >= 1 && rank <= TensorMap::MOST_AXES, "the rank is not 1 to 5");
     require(address && address % 16 == 0, "the address is null, or not aligned to 16 bytes");

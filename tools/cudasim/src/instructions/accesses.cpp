@@ -20,13 +20,7 @@ void store(Warp& warp, const Step& step, Mask mask) {
   for_lanes(mask, [&](int lane) {
     T values[COUNT];
     for (int element = 0; element < COUNT; element++) values[element] = warp.lanes<T>(step.slots[element])[lane];
-    if (access.watched >> lane & 1) {
-      Region& region = *access.regions[lane];
-      bool changes = std::memcmp(access.pointers[lane], values, sizeof values);
-      if (const char* hazard = region.shadow.write(warp.device.clock, access.offsets[lane], sizeof values, changes))
-        Access::report_race(warp, step, lane, region, access.offsets[lane], hazard);
-    }
-    std::memcpy(access.pointers[lane], values, sizeof values);
+    access.write(warp, step, lane, values, sizeof values);
   });
 }
 
@@ -87,7 +81,7 @@ void start_copy(Warp& warp, const Step& step, Mask mask) {
           PendingCopy{&step, target.regions[lane], u32(target.offsets[lane]), size, lane, warp.copy_groups[lane], {}});
       if (count) std::memcpy(copy.data, source.pointers[lane], count);
       poison(target.pointers[lane], size);
-      if (const char* hazard = copy.region->shadow.copy(warp.device.clock, copy.offset, size, false))
+      if (const char* hazard = copy.region->shadow.start_copy(warp.device.clock, copy.offset, size))
         Access::report_race(warp, step, lane, *copy.region, copy.offset, hazard);
     });
   }
@@ -102,7 +96,7 @@ void await_copies(Warp& warp, const Step& step, Mask mask) {
   std::erase_if(warp.copies, [&](const PendingCopy& copy) {
     if (!(mask >> copy.lane & 1) || warp.copy_groups[copy.lane] - copy.group <= step.detail) return false;
     std::memcpy(copy.region->data + copy.offset, copy.data, copy.bytes);
-    copy.region->shadow.copy(warp.device.clock, copy.offset, copy.bytes, true);
+    copy.region->shadow.end_copy(warp.device.clock.now, copy.offset, copy.bytes);
     return true;
   });
 }
@@ -176,9 +170,7 @@ void decode_copy(Decoder& d) {
     Slot count = d.in(is_partial ? 3 : 2, U32);
     if (is_partial && d.is_predicate(d.argument(3)))
       count = d.compute([](u32 ignores, u32 size) { return ignores ? 0 : size; }, count, d.constant(size));
-    Slot source = d.compute([](u64 a, u64 b) { return a + b; }, d.in({.name = d.argument(1).name}, U64),
-                            d.constant(d.argument(1).value, U64));
-    d.emit_access(start_copy, {count, source}, d.argument(0), Space::Shared).detail = size;
+    d.emit_access(start_copy, {count, d.address(d.argument(1))}, d.argument(0), Space::Shared).detail = size;
   }
 }
 
@@ -192,6 +184,12 @@ bool decode_access(Decoder& d) {
     decode_atomic(d);
   } else if (op == "cp" && d.take("async")) {
     decode_copy(d);
+  } else if (op == "fence" && (d.take("proxy") || d.take("mbarrier_init"))) {  // It orders no two threads.
+    d.require_hopper(80);
+    if (!d.take("async") && !(d.take("release") && d.take("cluster"))) d.reject();
+    d.take_space();
+  } else if (op == "prefetch") {
+    d.take_space(), d.take_any({"L1", "L2", "tensormap"}), d.take_prefixed("L2::");
   } else if (op == "membar" || op == "fence") {  // Every access is visible at once.
     take_ordering(d), d.take("gl");
     d.kernel.has_fences = true;

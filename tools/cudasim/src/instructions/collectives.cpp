@@ -54,6 +54,15 @@ void active_lanes(Warp& warp, const Step& step, Mask mask) {
   for_lanes(mask, [&](int lane) { warp.lanes<u32>(step.slots[0])[lane] = mask; });
 }
 
+// Slots: the leader's lane, and whether this lane is it.
+void elect(Warp& warp, const Step& step, Mask mask) {
+  for_lanes(mask, [&](int lane) {
+    int leader = first_lane(mask & warp.lanes<u32>(step.members)[lane]);
+    warp.lanes<u32>(step.slots[0])[lane] = leader;
+    warp.lanes<u32>(step.slots[1])[lane] = lane == leader;
+  });
+}
+
 // The member mask is always the last argument.
 Step& emit_together(Decoder& d, Handler run, const std::vector<Slot>& slots) {
   if (!run || !d.take("sync")) d.reject();
@@ -82,6 +91,11 @@ bool decode_collective(Decoder& d) {
     if (op == "ballot") operand = d.compute([](u32 a, u32 lane) { return a << lane; }, operand, special_slot(LANEID));
     emit_together(d, type.kind == Type::Signed ? reduction_named<s32>(op) : reduction_named<u32>(op),
                   {d.out(0, type), operand});
+  } else if (d.opcode == "elect") {
+    d.require_hopper(80);
+    auto results = d.argument(0).parts();
+    if (results.size() != 2) d.reject();
+    emit_together(d, elect, {d.out(results[0], U32), d.out(results[1], PREDICATE)});
   } else if (d.opcode == "activemask") {
     d.emit(active_lanes, {d.out(0, d.take_type())});
   } else if (d.opcode == "bar" && d.take("warp")) {

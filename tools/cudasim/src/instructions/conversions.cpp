@@ -28,8 +28,11 @@ void move(Decoder& d) {
 void convert_address(Decoder& d) {
   bool is_to_space = d.take("to");
   Space space = d.take_space();
-  if (space == Space::Param || d.take_type() != U64) d.reject();
-  u64 base = space == Space::Shared ? SHARED_BASE : space == Space::Local ? LOCAL_BASE : 0;
+  if (d.take_type() != U64) d.reject();
+  u64 base = space == Space::Shared  ? SHARED_BASE
+             : space == Space::Local ? LOCAL_BASE
+             : space == Space::Param ? PARAM_BASE
+                                     : 0;
   d.apply([](u64 a, u64 b) { return a + b; }, d.out(0, U64), d.in(1, U64), d.constant(is_to_space ? -base : base, U64));
 }
 

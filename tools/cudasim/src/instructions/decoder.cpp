@@ -57,6 +57,7 @@ void Decoder::decode_kernel(const Function& function) {
     scopes[0].symbols[each.name] = {Space::Param, each.type, kernel.parameters.add(each)};
   decode_body(function.body);
   kernel.steps.push_back({.flow = Flow::Exit});
+  find_uses_of_sums(kernel);
   if (!scopes[0].branches.empty()) reject("there is no label " + scopes[0].branches[0].second);
   if (kernel.shared.bytes > 48 << 10) reject("the kernel has more than 48 KB of static shared memory");
   if (kernel.local.bytes > 512 << 10) reject("the kernel has more than 512 KB of local memory per thread");
@@ -90,12 +91,13 @@ void Decoder::decode_instruction() {
   modifiers.clear();
   for (std::string word; std::getline(words, word, '.');) modifiers.push_back(word);
   temporaries_used[0] = temporaries_used[1] = 0;
-  blank = {.instructions = 1, .line = statement->line};
+  blank = {.instructions = 1, .is_move = opcode == "mov", .line = statement->line};
   if (const auto& guard = statement->guard) {
     blank.guard = look_up(guard->name).place;
     blank.guard_flip = guard->is_negated ? ALL_LANES : 0;
   }
-  bool is_known = decode_control() || decode_access(*this) || decode_collective(*this) || decode_matrix(*this) ||
+  bool is_known = decode_control() || decode_barrier(*this) || decode_bulk_copy(*this) || decode_access(*this) ||
+                  decode_collective(*this) || decode_matrix(*this) || decode_group_product(*this) ||
                   decode_conversion(*this) || decode_comparison(*this) || decode_float(*this) || decode_integer(*this);
   if (!is_known) reject();
   if (!modifiers.empty()) reject("the modifier ." + modifiers[0] + " is not implemented here");
@@ -115,13 +117,9 @@ bool Decoder::decode_control() {
     inline_call();
   } else if (opcode == "trap") {
     emit(trap, {});
-  } else if ((opcode == "bar" || opcode == "barrier") && modifiers != std::vector<std::string>{"warp", "sync"}) {
-    take("cta");
-    if (!take("sync") || argument_count() != 1 || argument(0).kind != Argument::Integer) reject();
-    Step& step = emit(nullptr, {});
-    step.flow = Flow::Barrier;
-    // Threads meet if they wait with the same key. At an aligned barrier, they must be at the same instruction.
-    step.detail = take("aligned") || opcode == "bar" ? 16 + kernel.steps.size() : argument(0).value;
+  } else if (opcode == "setmaxnreg") {  // Registers are not counted.
+    require_hopper(80, true);
+    take_any({"inc", "dec"}), take("sync"), take("aligned"), take("u32");
   } else {
     return false;
   }
@@ -168,7 +166,9 @@ Decoder::Symbol Decoder::define(const Variable& variable) {
     case Space::Register: return {Space::Register, variable.type, new_slot(variable.type)};
     case Space::Global: return {Space::Global, variable.type, kernel.module->globals.at(variable.name)->base};
     case Space::Shared:
-      return {Space::Shared, variable.type, variable.bytes ? kernel.shared.add(variable) : Window::SPACING};
+      if (!variable.bytes) return {Space::Shared, variable.type, Window::SPACING};
+      lowest_static_shared = (lowest_static_shared - variable.bytes) / variable.alignment * variable.alignment;
+      return {Space::Shared, variable.type, kernel.shared.add(variable, lowest_static_shared)};
     default: return {Space::Local, variable.type, kernel.local.add(variable)};  // Also the parameters of a call.
   }
 }
@@ -228,6 +228,12 @@ std::optional<int> Decoder::take_rounding() {
   return std::nullopt;
 }
 
+void Decoder::require_hopper(int version, bool is_specific) const {
+  if (source.target < 90 || (is_specific && !source.is_target_specific))
+    reject(is_specific ? "this instruction needs .target sm_90a" : "this instruction needs .target sm_90");
+  if (source.version < version) reject(join("this instruction needs PTX ", version / 10, ".", version % 10));
+}
+
 void Decoder::reject(const std::string& why) const {
   fail(CUDA_ERROR_INVALID_PTX, "kernel ", kernel.name, ", ", kernel.module->quote(statement->line), ": ", why);
 }
@@ -276,6 +282,11 @@ Step& Decoder::emit_access(Handler run, std::vector<Slot> slots, const Argument&
   return step;
 }
 
+Slot Decoder::address(const Argument& argument) {
+  if (!argument.is_address || argument.kind != Argument::Name) reject("expected an address");
+  return compute([](u64 a, u64 b) { return a + b; }, in({.name = argument.name}, U64), constant(argument.value, U64));
+}
+
 Slot Decoder::constant(u64 bits, Type type) {
   Slot& slot = kernel.constants[{is_wide(type) ? bits : u32(bits), is_wide(type)}];
   return slot ? slot : slot = new_slot(type);
@@ -294,6 +305,13 @@ Step& Decoder::emit(Handler run, const std::vector<Slot>& slots) {
   blank.instructions = 0;
   step.run = run;
   std::ranges::copy(slots, step.slots.begin());
+  return step;
+}
+
+Step& Decoder::emit_aligned(Handler run, const std::vector<Slot>& slots) {
+  Step& step = emit(run, slots);
+  step.flow = Flow::Together;
+  step.members = constant(ALL_LANES);
   return step;
 }
 

@@ -22,6 +22,8 @@ class Decoder {
   Type peek_type() const;
   Space take_space();
   std::optional<int> take_rounding();
+  // Rejects the instruction unless the module is for sm_90, or for sm_90a, and has at least this PTX version.
+  void require_hopper(int version = 78, bool is_specific = false) const;
   [[noreturn]] void reject(const std::string& why = "this instruction is not implemented") const;
 
   size_t argument_count() const { return statement->arguments.size(); }
@@ -36,9 +38,14 @@ class Decoder {
   // A step that accesses memory at an argument; the address is put last among its slots.
   Step& emit_access(Handler run, std::vector<Slot> slots, const Argument& address, Space space);
 
+  // The address in an argument, with its offset.
+  Slot address(const Argument& argument);
+
   Slot constant(u64 bits, Type type = U32);
   Slot temporary(Type type = U32);
   Step& emit(Handler run, const std::vector<Slot>& slots);
+  // A step that all lanes of the warp take together.
+  Step& emit_aligned(Handler run, const std::vector<Slot>& slots);
   void extend(Slot to, Type to_type, Slot from, Type from_type);
 
   // Applies a function of scalars in every lane.
@@ -76,6 +83,7 @@ class Decoder {
   std::vector<Slot> temporaries[2];  // Narrow and wide.
   size_t temporaries_used[2] = {};
   std::vector<std::function<void()>> afterwards;
+  u64 lowest_static_shared = SHARED_SPAN;
   Step blank;  // With the current instruction's line and guard.
 
   Slot new_slot(Type type);
@@ -91,12 +99,18 @@ class Decoder {
 
 // Each returns whether the opcode is one of its own.
 bool decode_access(Decoder&);
+bool decode_barrier(Decoder&);
+bool decode_bulk_copy(Decoder&);
 bool decode_collective(Decoder&);
 bool decode_comparison(Decoder&);
 bool decode_conversion(Decoder&);
 bool decode_float(Decoder&);
+bool decode_group_product(Decoder&);
 bool decode_integer(Decoder&);
 bool decode_matrix(Decoder&);
+
+// Sets `touches_sums` in the steps of a kernel that is otherwise complete.
+void find_uses_of_sums(Kernel&);
 
 // Calls `body` with a zero of the C++ type that computes for the PTX type.
 template <class F>

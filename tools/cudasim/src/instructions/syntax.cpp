@@ -145,6 +145,7 @@ class Parser {
     if (accept("[")) {
       result = argument();
       result.is_address = true;
+      if (accept(",")) result.items = argument().parts();
       expect("]");
     } else if (peek() == "{" || peek() == "(") {
       const char* close = next() == "{" ? "}" : ")";
@@ -275,7 +276,7 @@ std::optional<Type> type_named(const std::string& name) {
 
 std::optional<Space> space_named(const std::string& name) {
   if (name == "global" || name == "const") return Space::Global;
-  if (name == "shared" || name == "shared::cta") return Space::Shared;
+  if (name == "shared" || name == "shared::cta" || name == "shared::cluster") return Space::Shared;
   if (name == "param" || name == "param::entry" || name == "param::func") return Space::Param;
   if (name == "local") return Space::Local;
   if (name == "reg") return Space::Register;

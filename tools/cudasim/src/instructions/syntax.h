@@ -30,7 +30,7 @@ struct Argument {
   std::string name;
   u64 value = 0;  // A number's bits, or the offset from a name.
   bool is_negated = false, is_address = false;
-  std::vector<Argument> items;
+  std::vector<Argument> items;  // Of a list, or the coordinates in [map, {x, y}].
 
   u64 bits_as(Type type) const;
   std::vector<Argument> parts() const { return kind == List ? items : std::vector{*this}; }

@@ -48,7 +48,60 @@ void count_sectors(Device& device, const u64* addresses, Mask mask, Use use) {
              join(what, "offset ", s64(address - region->base), " in ", region->name, " of ", region->size, " bytes"));
 }
 
+// Turns a generic address's space into the one that it points to. Returns where that starts among generic addresses.
+u64 resolve(Space& space, u64 address) {
+  if (space != Space::Generic) return 0;
+  u64 window = address >> 56 << 56;
+  space = window == SHARED_BASE  ? Space::Shared
+          : window == LOCAL_BASE ? Space::Local
+          : window == PARAM_BASE ? Space::Param
+                                 : Space::Global;
+  return space == Space::Global ? 0 : window;
+}
+
+void prepare_for_writes(Device& device, Region& region, Use use) {
+  if (use == Use::Write && !region.shadow.is_on() && checks_races() && !device.kernel.has_fences)
+    region.shadow.watch(region.size, false);
+  if (device.overlap && !region.written) region.written = &device.overlap->written(*region.allocation);
+}
+
+void check_early(Warp& warp, const Step& step, int lane, const Range& range, Use use) {
+  if (use != Use::Read)
+    warp.fault(step, lane, CUDA_ERROR_LAUNCH_FAILED,
+               "a dependent kernel writes global memory before its griddepcontrol.wait");
+  if (Overlap* overlap = warp.device.overlap)
+    overlap->read_early(*range.region->allocation, range.offset, range.bytes, warp.site(step, lane));
+}
+
 }  // namespace
+
+Range locate(Warp& warp, const Step& step, int lane, Space space, u64 address, u32 size, u32 alignment, Use use) {
+  address = space == Space::Shared ? u32(address) : address - resolve(space, address);
+  Region* region = nearest_region(warp.device, space, address);
+  if (!region || size > region->size || address - region->base > region->size - size)
+    report_access(warp, step, lane, CUDA_ERROR_ILLEGAL_ADDRESS, region, address, size, use);
+  if (address % alignment) report_access(warp, step, lane, CUDA_ERROR_MISALIGNED_ADDRESS, region, address, size, use);
+  return {region, address - region->base, size};
+}
+
+void note_global(Warp& warp, const Step& step, int lane, const Range& range, Use use) {
+  if (warp.early >> lane & 1) check_early(warp, step, lane, range, use);
+  if (use == Use::Read) return;
+  prepare_for_writes(warp.device, *range.region, use);
+  if (range.region->written) range.region->written->add(range.offset, range.bytes);
+}
+
+void Hold::take(const Warp& warp, const Step& step, int lane) {
+  if (!region->shadow.is_on()) offsets.clear();
+  for (u32 offset : offsets)
+    if (const char* hazard = region->shadow.hold(warp.device.clock, offset))
+      Access::report_race(warp, step, lane, *region, offset, hazard);
+}
+
+void Hold::let_go(const Clock& clock) {
+  for (u32 offset : offsets) region->shadow.let_go(clock, offset);
+  offsets.clear();
+}
 
 Access::Access(Warp& warp, const Step& step, Slot address, u32 size, Mask mask, Use use, u32 alignment) {
   Device& device = warp.device;
@@ -59,12 +112,7 @@ Access::Access(Warp& warp, const Step& step, Slot address, u32 size, Mask mask, 
   for (Mask left = mask, here; left; left &= ~here) {
     int first = first_lane(left);
     Space space = step.space;
-    u64 window = 0;
-    if (space == Space::Generic) {
-      window = addresses[first] >> 56 << 56;
-      space = window == SHARED_BASE ? Space::Shared : window == LOCAL_BASE ? Space::Local : Space::Global;
-      if (space == Space::Global) window = 0;
-    }
+    u64 window = resolve(space, addresses[first]);
     Region* region = nearest_region(device, space, addresses[first] - window);
     u64 base = region ? region->base + window : 0, limit = region && region->size >= size ? region->size - size + 1 : 0;
     here = left & lanes_where([&](u32 lane) { return (addresses[lane] - base < limit) & !(addresses[lane] & odd); });
@@ -84,8 +132,11 @@ Access::Access(Warp& warp, const Step& step, Slot address, u32 size, Mask mask, 
     Shadow& shadow = region->shadow;
     if (space == Space::Global) {
       if (log_path) count_sectors(device, addresses, here, use);
-      if (use == Use::Write && !shadow.is_on() && checks_races() && !device.kernel.has_fences)
-        shadow.watch(region->size, false);
+      for_lanes(here & warp.early,
+                [&](int lane) { check_early(warp, step, lane, {region, offsets[lane], size}, use); });
+      if (use != Use::Read) prepare_for_writes(device, *region, use);
+      if (use != Use::Read && region->written)
+        for_lanes(here, [&](int lane) { region->written->add(offsets[lane], size); });
     }
     if (shadow.is_on() && !step.is_synchronised)
       watched |= use == Use::Read ? here & lanes_where([&](u32 lane) { return shadow.matters(offsets[lane]); }) : here;

@@ -21,6 +21,20 @@ struct Access {
     });
   }
 
+  void write(Warp& warp, const Step& step, int lane, const void* data, u32 size) const {
+    if (watched >> lane & 1) {
+      bool changes = std::memcmp(pointers[lane], data, size);
+      if (const char* hazard = regions[lane]->shadow.write(warp.device.clock, offsets[lane], size, changes))
+        report_race(warp, step, lane, *regions[lane], offsets[lane], hazard);
+    }
+    std::memcpy(pointers[lane], data, size);
+  }
+
   [[noreturn]] static void report_race(const Warp&, const Step&, int lane, const Region&, u64 offset,
                                        const char* hazard);
 };
+
+// Where one thread's range of any length lies. It checks bounds and alignment only.
+Range locate(Warp& warp, const Step& step, int lane, Space space, u64 address, u32 size, u32 alignment, Use use);
+// What an access to global memory needs beyond that: the rules of a dependent launch, and a shadow for what is written.
+void note_global(Warp& warp, const Step& step, int lane, const Range& range, Use use);

@@ -20,8 +20,8 @@ class Block {
  public:
   Device device;
 
-  explicit Block(const Launch& launch)
-      : device{*launch.kernel}, launch(launch), kernel(*launch.kernel), parameters(launch.parameters) {
+  Block(const Launch& launch, Overlap* overlap)
+      : device{*launch.kernel, overlap}, launch(launch), kernel(*launch.kernel), parameters(launch.parameters) {
     u64 count = (volume(launch.block) + LANES - 1) / LANES, dynamic_offset = (kernel.shared.bytes + 15) / 16 * 16;
     registers.resize(count * kernel.register_bytes / sizeof(Line));
     local.resize(count * LANES * kernel.local.bytes);
@@ -34,6 +34,8 @@ class Block {
     if (checks_races())
       for (Region& region : device.shared) region.shadow.watch(region.size, true);
     poison(registers.data(), registers.size() * sizeof(Line));
+    device.warpgroups.resize((count + Warpgroup::WARPS - 1) / Warpgroup::WARPS);
+    device.wakings.resize(count);
     for (u64 number = 0; number < count; number++) add_warp(number);
   }
 
@@ -47,13 +49,20 @@ class Block {
       warp.alive = threads >= LANES ? ALL_LANES : (1u << threads) - 1;
       threads -= std::popcount(warp.alive);
       std::fill_n(warp.positions, LANES, 0);
+      warp.early = launch.is_dependent ? ALL_LANES : 0;
       warp.copies.clear();
+      warp.stores.clear();
+      warp.products.clear();
+      warp.products_issued = 0;
+      warp.awaited_product_group = warp.product_group++;
     }
-    device.clock.block_start = device.clock.now + 1;
-    do {
-      device.clock.phase_start = device.clock.now + 1;
-      for (Warp& warp : warps) device.clock.now++, warp.run();
-    } while (pass_barrier());
+    device.memory_barriers.clear();
+    device.named_barriers.clear();
+    for (Warpgroup& group : device.warpgroups) group.operands.clear(), group.retired = 0;
+    device.clock.start_block();
+    do run_phase();
+    while (pass_barrier());
+    check_nothing_is_left();
     for (Warp& warp : warps) {
       device.counters.longest_warp = std::max(device.counters.longest_warp, warp.instructions);
       device.counters.instructions += std::exchange(warp.instructions, 0);
@@ -73,7 +82,7 @@ class Block {
 
   static void add_regions(std::deque<Region>& regions, const Layout& layout, u8* data) {
     for (const Window& window : layout.windows)
-      regions.push_back({window.name, (regions.size() + 1) * Window::SPACING, window.bytes, data + window.offset});
+      regions.push_back({window.name, window.address, window.bytes, data + window.offset});
   }
 
   static void set_uniform(Warp& warp, Special first, Extent values) {
@@ -82,7 +91,8 @@ class Block {
 
   void add_warp(u64 number) {
     u8* own_registers = registers[number * kernel.register_bytes / sizeof(Line)].bytes;
-    Warp& warp = warps.emplace_back(Warp{device, own_registers, number * LANES * kernel.local.bytes});
+    Warp& warp = warps.emplace_back(Warp{device, u32(number), own_registers, number * LANES * kernel.local.bytes});
+    if (!kernel.products.empty()) warp.producing_groups.resize(kernel.register_bytes / (LANES * sizeof(u32)));
     for (auto [key, slot] : kernel.constants) {
       if (key.second) std::fill_n(warp.lanes<u64>(slot), LANES, key.first);
       else std::fill_n(warp.lanes<u32>(slot), LANES, key.first);
@@ -95,6 +105,33 @@ class Block {
       warp.lanes<u32>(special_slot(LANEID))[lane] = lane;
       warp.lanes<u32>(special_slot(WARPID))[lane] = number;
     }
+  }
+
+  // Warps take turns until none is held up by an mbarrier or a named barrier.
+  void run_phase() {
+    device.clock.start_phase();
+    for (bool has_moved = true; std::exchange(has_moved, false);) {
+      for (Warp& warp : warps) device.clock.start_turn(warp.number), has_moved |= warp.run();
+      if (std::ranges::none_of(warps, &Warp::held_up)) return;
+    }
+    const Warp& stuck = *std::ranges::find_if(warps, &Warp::held_up);
+    int lane = first_lane(stuck.held_up);
+    stuck.fault(kernel.steps[stuck.positions[lane]], lane, CUDA_ERROR_LAUNCH_FAILED,
+                "deadlock: the arrivals or bytes that the barrier expects never come");
+  }
+
+  void check_nothing_is_left() const {
+    for (const Warp& warp : warps) {
+      for (const PendingStore& store : warp.stores)
+        if (store.is_reading)
+          warp.fault(*store.step, store.lane, CUDA_ERROR_LAUNCH_FAILED,
+                     "the block ends, and gives up its shared memory, before the wait for this bulk store");
+    }
+    for (size_t group = 0; group < device.warpgroups.size(); group++)
+      for (const SharedOperand& operand : device.warpgroups[group].operands)
+        if (operand.issues != Warpgroup::WARPS)
+          warps[group * Warpgroup::WARPS].fault(*operand.step, 0, CUDA_ERROR_LAUNCH_FAILED,
+                                                "not all 4 warps of the warpgroup take part");
   }
 
   // All threads that have not exited are waiting now. Returns whether there are any.
@@ -140,8 +177,8 @@ Launch::Launch(std::shared_ptr<const Kernel> launched, Extent grid, Extent block
     std::memcpy(&parameters[window.offset], *arguments++, window.bytes);
 }
 
-void Launch::run() const {
-  Block runner(*this);
+void Launch::run(Overlap* overlap) const {
+  Block runner(*this, checks_races() ? overlap : nullptr);
   const Counters& counters = runner.device.counters;
   // Blocks run in a scattered order: CUDA promises none, and the first few are then a fair sample.
   u64 blocks = volume(grid), stride = blocks * 0.618, done = 0;

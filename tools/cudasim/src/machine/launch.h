@@ -1,7 +1,7 @@
 // One launch of a kernel.
 #pragma once
 
-#include "machine/kernel.h"
+#include "machine/overlap.h"
 
 constexpr u64 MOST_THREADS = 1024, DEFAULT_SHARED_BYTES = 48 << 10;
 constexpr Extent LARGEST_BLOCK{1024, 1024, 64}, LARGEST_GRID{0x7fffffff, 65535, 65535};
@@ -15,5 +15,6 @@ struct Launch {
 
   // Checks the limits and copies the arguments.
   Launch(std::shared_ptr<const Kernel> kernel, Extent grid, Extent block, u64 shared_bytes, void** arguments);
-  void run() const;
+  // Adds its accesses to `overlap`, if there is one.
+  void run(Overlap* overlap) const;
 };

@@ -8,6 +8,7 @@
 
 // No CPU maps these addresses, so the host crashes if it follows a device pointer.
 constexpr u64 DEVICE_BASE = 0x70ull << 56, SHARED_BASE = 0x71ull << 56, LOCAL_BASE = 0x72ull << 56;
+constexpr u64 PARAM_BASE = 0x73ull << 56;
 // A NaN in every float type, and a wild index in every integer type.
 constexpr u64 POISON = 0x7fff7fff7fff7fff;
 

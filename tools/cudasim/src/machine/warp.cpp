@@ -29,16 +29,20 @@ Mask members_of(const Warp& warp, const Step& step, Mask mask) {
 
 }  // namespace
 
-void Warp::run() {
+bool Warp::run() {
   Mask stalled = 0;
-  while (Mask ready = alive & ~waiting & ~stalled) {
+  bool has_moved = false;
+  held_up = 0;
+  while (Mask ready = alive & ~waiting & ~held_up & ~stalled) {
     u32 position = least(positions, ready);
     Mask group = ready & lanes_where([&](u32 lane) { return positions[lane] == position; });
     stalled = advance(group, position, least(positions, ready & ~group)) ? 0 : stalled | group;
+    has_moved |= !stalled;
   }
-  if (int lane = first_lane(stalled); stalled)
+  if (int lane = first_lane(stalled); stalled && !held_up)
     fault(device.kernel.steps[positions[lane]], lane, CUDA_ERROR_LAUNCH_FAILED,
           "deadlock: other lanes of the member mask never arrive");
+  return has_moved;
 }
 
 // Runs a group of lanes until it splits, stops, or reaches the next group at `limit`. Returns whether it moved.
@@ -53,10 +57,18 @@ bool Warp::advance(Mask group, u32 position, u32 limit) {
       mask &= lanes_where([&](u32 lane) { return guard[lane] & 1; }) ^ step.guard_flip;
     }
     if (step.flow == Flow::Together && members_of(*this, step, mask) & alive & ~group) break;
+    if (step.flow == Flow::Await && mask) {
+      step.run(*this, step, mask);
+      if (std::exchange(is_held_up, false)) {
+        held_up |= group;
+        break;
+      }
+    }
     position++;
     instructions += step.instructions;
     device.counters.flops += step.flops * std::popcount(mask);
-    if (!mask) continue;
+    if (!mask || step.flow == Flow::Await) continue;
+    if (step.touches_sums) check_sums(step, mask);
     if (step.flow == Flow::Next || step.flow == Flow::Together) {
       step.run(*this, step, mask);
     } else if (step.flow == Flow::Rounded) {
@@ -77,11 +89,26 @@ bool Warp::advance(Mask group, u32 position, u32 limit) {
   return has_moved;
 }
 
-void Warp::fault(const Step& step, int lane, Result code, const std::string& what) const {
+// Compilers copy such a register before the wait and leave it to ptxas to merge the two, so a move passes the duty on.
+void Warp::check_sums(const Step& step, Mask mask) {
+  if (step.is_move) {
+    producing_group(step.slots[0]) = step.slots[2] ? 0 : producing_group(step.slots[1]);
+    return;
+  }
+  for (Slot slot : step.slots)
+    if (producing_group(slot) > awaited_product_group)
+      fault(step, first_lane(mask), CUDA_ERROR_LAUNCH_FAILED,
+            "the thread uses a result of wgmma before the wait for it");
+}
+
+Site Warp::site(const Step& step, int lane) const {
   auto triple = [&](int first) {
     auto value = [&](int axis) { return lanes<u32>(special_slot(first + axis))[lane]; };
-    return join("(", value(0), ", ", value(1), ", ", value(2), ")");
+    return Extent{value(0), value(1), value(2)};
   };
-  fail(code, what, "; kernel ", device.kernel.name, ", ", device.kernel.module->quote(step.line), ", thread ",
-       triple(TID), " of block ", triple(CTAID));
+  return {&device.kernel, step.line, triple(TID), triple(CTAID)};
+}
+
+void Warp::fault(const Step& step, int lane, Result code, const std::string& what) const {
+  site(step, lane).fault(code, what);
 }

@@ -6,7 +6,8 @@
 #include <type_traits>
 #include <utility>
 
-#include "machine/kernel.h"
+#include "machine/overlap.h"
+#include "machine/pending.h"
 #include "machine/races.h"
 
 template <class T>
@@ -33,6 +34,7 @@ struct Region {
   u8* data;
   Held allocation;  // Of global memory only.
   Shadow shadow;
+  Overlap::Bytes* written = nullptr;
 };
 
 struct Counters {
@@ -43,28 +45,39 @@ struct Counters {
 // What the warps of a launch have in common. Blocks run one after the other.
 struct Device {
   const Kernel& kernel;
+  Overlap* overlap;
   std::deque<Region> global, shared, local, parameters;
   Clock clock;
   Counters counters;
   std::vector<u64> cached_sectors = std::vector<u64>(4096);  // A block's view of a 128 KB cache.
-};
-
-// A cp.async that has been issued but not waited for.
-struct PendingCopy {
-  const Step* step;
-  Region* region;
-  u32 offset, bytes, lane, group;
-  u8 data[16];
+  std::map<u32, MemoryBarrier> memory_barriers;  // By address.
+  std::map<u32, NamedBarrier> named_barriers;
+  std::vector<Warpgroup> warpgroups;
+  std::vector<Clock::Knowledge> wakings;  // For each warp, what its last named barrier has told it.
 };
 
 struct Warp {
   Device& device;
+  u32 number;
   u8* registers;
   u64 local_offset;  // Of the first lane's local memory. The other lanes' follows it.
   Mask alive = 0, waiting = 0;
   u32 positions[LANES] = {}, barriers[LANES] = {}, copy_groups[LANES] = {};
   std::vector<PendingCopy> copies;
   u64 instructions = 0;
+  Mask early = 0;    // Lanes of a dependent launch that have not passed griddepcontrol.wait.
+  Mask held_up = 0;  // Lanes whose `Await` step failed in the last run.
+  bool is_held_up = false;
+
+  std::vector<PendingStore> stores;
+  u32 store_groups[LANES] = {};
+
+  std::deque<PendingProduct> products;
+  u64 products_issued = 0;
+  u32 product_group = 1, awaited_product_group = 0;
+  std::vector<u32> producing_groups;  // For each register, the group of the wgmma that gave it its value.
+
+  u32& producing_group(Slot slot) { return producing_groups[slot / (LANES * sizeof(u32))]; }
 
   template <class T>
   Stored<T>* lanes(Slot slot) const {
@@ -80,12 +93,18 @@ struct Warp {
       for (u32 lane = 0; lane < LANES; lane++) target[lane] = mask >> lane & 1 ? values[lane] : target[lane];
   }
 
-  // Runs until every lane has exited or waits at a barrier.
-  void run();
+  // Runs until every lane has exited, waits at a barrier or is held up. Returns whether any has moved.
+  bool run();
+  Site site(const Step& step, int lane) const;
   [[noreturn]] void fault(const Step& step, int lane, Result code, const std::string& what) const;
+
+  void require_whole(const Step& step, Mask mask) const {
+    if (mask != ALL_LANES) fault(step, first_lane(mask), CUDA_ERROR_LAUNCH_FAILED, "not all 32 lanes take part");
+  }
 
  private:
   bool advance(Mask group, u32 position, u32 limit);
+  void check_sums(const Step& step, Mask mask);
 };
 
 template <class F, class Call = decltype(&F::operator())>
