@@ -1,3 +1,4 @@
+import ctypes
 import functools
 import os
 from unittest import mock
@@ -15,6 +16,10 @@ GPUS = ("vulkan", "cuda")
 # For each backend, the markers that make its tests thorough.
 _THOROUGH_UNDER = {"cpu": ["thorough_if_compiled"]} | dict.fromkeys(GPUS, ("thorough_if_compiled", "thorough_on_gpus"))
 _STDERR = pytest.StashKey[int]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the CUDA tests on this machine's GPU, not the simulator")
 
 
 def pytest_configure(config):
@@ -53,6 +58,16 @@ def _missing(reason):
     (pytest.fail if os.environ.get("DIMC_REQUIRE_DEVICES") else pytest.skip)(reason)
 
 
+def _require_gpu():
+    """Whoever asks for a GPU should not get a run of skipped tests."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        pytest.fail(f"--gpu needs NVIDIA's driver: {error}", pytrace=False)
+    if code := driver.cuInit(0):
+        pytest.fail(f"--gpu needs a GPU, but cuInit returned {code}", pytrace=False)
+
+
 @pytest.fixture
 def vulkan():
     if not _has_vulkan():
@@ -61,11 +76,22 @@ def vulkan():
 
 @pytest.fixture(scope="session")
 def cuda(pytestconfig):
-    """The simulator, as the CUDA driver of this process and of those that it starts."""
+    """A CUDA device for this process and those that it starts: the simulator, or with --gpu a real one."""
+    if pytestconfig.getoption("gpu"):
+        _require_gpu()
+        return
     try:
         cudasim.install(pytestconfig.stash[_STDERR])
     except cudasim.NoCompilerError as error:
         _missing(str(error))
+
+
+@pytest.fixture(scope="session")
+def simulator(request):
+    """For a test that needs the simulator's own reports, log or settings."""
+    if request.config.getoption("gpu"):
+        pytest.skip("it needs the simulator, and --gpu leaves the real driver in place")
+    request.getfixturevalue("cuda")
 
 
 @pytest.fixture(params=["numpy", "cpu", *GPUS])

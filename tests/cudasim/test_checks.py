@@ -3,20 +3,17 @@
 import ctypes
 import functools
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.cudasim.support import alone, report_of
 from tests.support.cuda_driver import CudaError, call, context, launch
 from tools import cudasim
 
 PTX = Path(__file__).with_name("faulty.ptx")
 PRELUDE = f"""
-import ctypes, functools
-from tests.support.cuda_driver import *
 run = functools.partial(launch, open({str(PTX)!r}).read())
 def words(count=256): return np.zeros(count, np.int32)
 """
@@ -43,25 +40,17 @@ FAULTS = {
 }
 
 
-def alone(code):
-    """In a process of its own, since a fault in a kernel ends it."""
-    command = [sys.executable, "-c", PRELUDE + code]
-    return subprocess.run(command, cwd=PTX.parents[2], capture_output=True, text=True, check=False)
-
-
 @pytest.fixture
-def run(cuda):
+def run(simulator):
     return functools.partial(launch, PTX.read_text())
 
 
 @pytest.mark.parametrize("message", FAULTS)
-def test_a_fault_is_reported(cuda, message):
-    finished = alone(FAULTS[message])
-    assert finished.returncode
-    assert message in finished.stderr.partition("Traceback")[0]
+def test_a_fault_is_reported(simulator, message):
+    assert message in report_of(PRELUDE + FAULTS[message])
 
 
-def test_the_host_cannot_follow_a_device_pointer(cuda):
+def test_the_host_cannot_follow_a_device_pointer(simulator):
     assert alone("with context(): ctypes.string_at(create('cuMemAlloc', 4), 4)").returncode == -signal.SIGSEGV
 
 
@@ -93,7 +82,7 @@ def test_a_sample_scales_the_counts_and_ends_with_its_block(run):
     assert (run("shifted", 2**11, 256, np.zeros_like(x), x, 0) == 3).all()
 
 
-def test_a_host_range_is_registered_and_unregistered_once(cuda):
+def test_a_host_range_is_registered_and_unregistered_once(simulator):
     buffer = ctypes.create_string_buffer(64)
     contents = ctypes.addressof(buffer)
     with context():

@@ -17,7 +17,7 @@ INTS = np.random.default_rng(0).integers(-(2**31), 2**31, 128, np.int32)
 
 
 @pytest.fixture(scope="module")
-def run(cuda, tmp_path_factory):
+def run(simulator, tmp_path_factory):
     ptx = tmp_path_factory.mktemp("cudasim") / "kernels.ptx"
     subprocess.run(["nvcc", "-arch=sm_80", "-ptx", Path(__file__).with_name("kernels.cu"), "-o", ptx], check=True)
     return functools.partial(launch, ptx.read_text())

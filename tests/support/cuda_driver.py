@@ -1,6 +1,7 @@
 """Just enough of the CUDA driver API to launch kernels. cuda-bindings picks the current version of each entry point."""
 
 import ctypes
+import functools
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -26,15 +27,39 @@ def create(name, *arguments):
     return int(call(name, *arguments))
 
 
+@functools.cache
+def _primary_context():
+    """It is never released, since the last release would reset the device."""
+    call("cuInit", 0)
+    return call("cuDevicePrimaryCtxRetain", 0)
+
+
 @contextmanager
 def context():
-    call("cuInit", 0)
-    call("cuCtxPushCurrent", call("cuDevicePrimaryCtxRetain", 0))
+    call("cuCtxPushCurrent", _primary_context())
     try:
         yield
     finally:
         call("cuCtxPopCurrent")
-        call("cuDevicePrimaryCtxRelease", 0)
+
+
+def tensor_map(address, array, box, swizzle=0):
+    """A kernel's argument that describes the array's copy at the address. It moves the elements as integers."""
+    encoded = call(
+        "cuTensorMapEncodeTiled",
+        driver.CUtensorMapDataType({1: 0, 2: 1, 4: 2, 8: 4}[array.itemsize]),
+        array.ndim,
+        address,
+        [*map(driver.cuuint64_t, reversed(array.shape))],
+        [*map(driver.cuuint64_t, reversed(array.strides[:-1]))],
+        [*map(driver.cuuint32_t, reversed(box))],
+        [driver.cuuint32_t(1)] * array.ndim,
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle(swizzle),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return (ctypes.c_char * 128).from_buffer_copy(ctypes.string_at(encoded.getPtr(), 128))
 
 
 class Stream:

@@ -20,6 +20,9 @@ inline thread_local std::vector<Handle> context_stack;
 
 constexpr Handle FIRST_CONTEXT = 0xc0;  // Each device has one context, and their handles follow each other.
 
+inline const int DEVICE_COUNT = setting("CUDASIM_DEVICES", 1);  // They share one memory and one queue.
+inline auto& context_references = *new std::vector<std::atomic<int>>(DEVICE_COUNT);
+
 inline int current_device() { return context_stack.back() - FIRST_CONTEXT; }
 
 inline Queue& queue() {
@@ -39,6 +42,8 @@ Result guarded(Needs needs, F body, const char* name = __builtin_FUNCTION()) {
     if (needs >= Needs::Device) queue().check_health();
     if (needs == Needs::Context && context_stack.empty())
       fail(CUDA_ERROR_INVALID_CONTEXT, "this thread has no context");
+    if (needs == Needs::Context && !context_references[current_device()])
+      fail(CUDA_ERROR_CONTEXT_IS_DESTROYED, "the last reference to the thread's context has been released");
     body();
     return CUDA_SUCCESS;
   } catch (const Error& error) {

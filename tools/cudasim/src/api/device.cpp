@@ -8,8 +8,6 @@
 
 namespace {
 
-const int DEVICE_COUNT = setting("CUDASIM_DEVICES", 1);  // They share one memory and one queue.
-
 // By the numbers of CUdevice_attribute.
 int attribute(int which) {
   switch (which) {
@@ -69,6 +67,18 @@ Handle checked(Handle context) {
   return context;
 }
 
+Handle retain(int device) {
+  context_references[device]++;
+  return FIRST_CONTEXT + device;
+}
+
+void release_context(int device) {
+  int count = context_references[device];
+  do {
+    if (!count) fail(CUDA_ERROR_INVALID_CONTEXT, "the context has not been retained");
+  } while (!context_references[device].compare_exchange_weak(count, count - 1));
+}
+
 }  // namespace
 
 API cuInit(unsigned) {
@@ -104,29 +114,33 @@ API cuDeviceGetName(char* name, int size, int device) {
 }
 
 API cuDevicePrimaryCtxRetain(Handle* context, int device) {
-  return on_device(device, [&] { *context = FIRST_CONTEXT + device; });
+  return on_device(device, [&] { *context = retain(device); });
 }
 API cuDevicePrimaryCtxRelease_v2(int device) {
-  return on_device(device, [] {});
+  return on_device(device, [&] { release_context(device); });
 }
 API cuCtxPushCurrent_v2(Handle context) {
   return on_device(0, [&] { context_stack.push_back(checked(context)); });
 }
 API cuCtxDestroy_v2(Handle context) {
-  return on_device(0, [&] { std::erase(context_stack, checked(context)); });
+  return on_device(0, [&] {
+    release_context(checked(context) - FIRST_CONTEXT);
+    std::erase(context_stack, context);
+  });
 }
 API cuCtxSynchronize() {
   return guarded(Needs::Context, [] { forbid_any_capture(), queue().wait(queue().mark()); });
 }
 
 API cuCtxCreate_v2(Handle* context, unsigned, int device) {
-  return on_device(device, [&] { context_stack.push_back(*context = FIRST_CONTEXT + device); });
+  return on_device(device, [&] { context_stack.push_back(*context = retain(device)); });
 }
 
 API cuCtxSetCurrent(Handle context) {
   return guarded(Needs::Driver, [&] {
+    if (context) checked(context);
     if (!context_stack.empty()) context_stack.pop_back();
-    if (context) context_stack.push_back(checked(context));
+    if (context) context_stack.push_back(context);
   });
 }
 
@@ -139,7 +153,8 @@ API cuCtxGetDevice(int* device) {
 }
 
 API cuCtxPopCurrent_v2(Handle* context) {
-  return guarded(Needs::Context, [&] {
+  return guarded(Needs::Driver, [&] {
+    if (context_stack.empty()) fail(CUDA_ERROR_INVALID_CONTEXT, "this thread has no context");
     if (context) *context = context_stack.back();
     context_stack.pop_back();
   });

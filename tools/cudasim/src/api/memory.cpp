@@ -76,6 +76,8 @@ API cuMemHostAlloc(u64* base, u64 size, unsigned flags) {
   return guarded(Needs::Context, [&] { *base = size ? allocate_now(size, place) : 0; });
 }
 
+API cuMemAllocHost_v2(u64* base, u64 size) { return cuMemHostAlloc(base, size, 0); }
+
 API cuMemHostGetDevicePointer_v2(u64* device, u64 host, unsigned) {
   return guarded(Needs::Context, [&] { allocation_holding(*device = host, 1); });
 }

@@ -25,6 +25,7 @@ const auto& REVISIONS = *new std::map<std::string, std::vector<int>>{
     {"cuGraphInstantiate", {11000}},
     {"cuLaunchHostFunc", {13020}},
     {"cuMemAlloc", {3020}},
+    {"cuMemAllocHost", {3020}},
     {"cuMemFree", {3020}},
     {"cuMemGetInfo", {3020}},
     {"cuMemHostGetDevicePointer", {3020}},

@@ -20,7 +20,7 @@ class SharedMatrix {
     auto field = [&](int bit) { return u32(descriptor >> bit & 0x3fff) * CHUNK; };
     leading = field(16), stride = field(32);
     span = descriptor >> 62 ? 256 >> (descriptor >> 62) : CHUNK;
-    if (descriptor >> 49 & 7) fault("a descriptor's base offset is not implemented");
+    if (span > CHUNK && descriptor >> 49 & 7) fault("a swizzle's base offset is not implemented");
     auto& regions = warp.device.shared;
     auto holds_start = [&](const Region& each) { return field(0) - each.base % SHARED_SPAN < each.size; };
     auto found = std::ranges::find_if(regions, holds_start);

@@ -79,12 +79,16 @@ void decode_product(Decoder& d) {
   Handler run = with_format(d, factor, []<class Format>(Format) { return multiply<Format>; });
   d.kernel.computes_floats = true;
 
+  bool saturates = !sum.is_float() && d.take("satfinite");  // Then C is added afterwards.
   std::vector<Slot> slots;
-  for (int i = 0; i < 4; i++) slots.push_back(sum.is_half() ? d.temporary() : d.out(results[i], sum));
-  for (int i = 0; i < 4; i++) slots.push_back(sum.is_half() ? widened(d, c[i / 2], sum, i % 2) : d.in(c[i], sum));
+  for (int i = 0; i < 4; i++) slots.push_back(sum.is_half() || saturates ? d.temporary() : d.out(results[i], sum));
+  for (int i = 0; i < 4; i++)
+    slots.push_back(saturates ? d.constant(0) : sum.is_half() ? widened(d, c[i / 2], sum, i % 2) : d.in(c[i], sum));
   for (size_t part = 0; part < parts; part++)
     for (const Argument& each : {a[2 * part], a[2 * part + 1], b[part]}) slots.push_back(d.in(each, U32));
   await_whole_warp(d, d.emit(run, slots), parts);
+  auto saturating_sum = [](s32 a, s32 b) { return s32(std::clamp<s64>(s64(a) + b, INT32_MIN, INT32_MAX)); };
+  for (int i = 0; saturates && i < 4; i++) d.apply(saturating_sum, d.out(results[i], sum), slots[i], d.in(c[i], sum));
   for (int i = 0; sum.is_half() && i < 4; i++) {
     narrow(d, slots[i], sum, slots[i]);
     if (i % 2) pack(d, d.out(results[i / 2], U32), slots[i - 1], slots[i]);
