@@ -117,3 +117,13 @@ def test_a_tensor_map_is_checked(stream, capfd, offset, shape, box, swizzle, rul
     with pytest.raises(CudaError, match="INVALID_VALUE"):
         tensor_map(address + offset, np.zeros(shape, np.float16), box, swizzle)
     assert rule in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("fill", [0, np.nan])
+def test_a_map_chooses_its_fill_beside_a_plain_copy_and_a_negated_product(stream, fill):
+    vector = np.float32([1, 2, 3, 4])
+    got = np.ones(13, np.float32)
+    source, target = stream.upload(vector), stream.upload(got)
+    described = tensor_map(source, vector[:3], [8], fills_with_nan=np.isnan(fill))
+    stream.launch(stream.load(HOPPER, "gathered"), 1, 128, described, target, source)
+    np.testing.assert_array_equal(stream.download(target, got), [*[fill] * 4, 1, 2, 3, fill, *vector, -16])

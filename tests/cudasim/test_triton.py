@@ -17,6 +17,7 @@ from tests.support.cuda_driver import call, driver, tensor_map
 DTYPES = {"fp16": np.float16, "bf16": bfloat16, "fp32": np.float32, "i8": np.int8, "i32": np.int32}
 NAMES = {np.dtype(dtype): name for name, dtype in DTYPES.items()}
 M, N, K = 128, 256, 256
+FEWEST_COLUMNS = 16 if triton.__version__.startswith(("3.6.", "3.7.")) else 8  # For which Triton uses wgmma.
 
 
 @dataclass
@@ -99,12 +100,12 @@ def by_mma(stream, a, b, **options):
     [
         ("fp16", (64, 32, 64), "", 4),
         ("bf16", (64, 32, 32), "AB", 4),
-        ("fp32", (64, 16, 8), "", 4),
+        ("fp32", (64, 16, 16), "", 4),
         thorough("fp16", (128, 256, 64), "", 8),
         thorough("fp16", (128, 128, 128), "AB", 4),
         thorough("fp16", (64, 256, 32), "B", 8),
         thorough("fp16", (64, 16, 16), "B", 4),
-        thorough("fp16", (64, 8, 32), "B", 4),
+        thorough("fp16", (64, FEWEST_COLUMNS, 32), "B", 4),
         thorough("fp16", (64, 64, 64), "R", 4),
         thorough("bf16", (128, 64, 16), "", 4),
         thorough("bf16", (64, 64, 32), "RB", 4),

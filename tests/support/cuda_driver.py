@@ -8,6 +8,7 @@ import numpy as np
 from cuda.bindings import driver
 
 THREAD_LOCAL = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+_ELEMENT_TYPES = {"uint8": 0, "int32": 3, "float16": 6, "float32": 7, "bfloat16": 9}
 
 
 class CudaError(Exception):
@@ -43,21 +44,21 @@ def context():
         call("cuCtxPopCurrent")
 
 
-def tensor_map(address, array, box, swizzle=0):
-    """A kernel's argument that describes the array's copy at the address. It moves the elements as integers."""
+def tensor_map(address, array, box, swizzle=0, fills_with_nan=False):
+    """A kernel's argument that describes the array's copy at the address."""
     encoded = call(
         "cuTensorMapEncodeTiled",
-        driver.CUtensorMapDataType({1: 0, 2: 1, 4: 2, 8: 4}[array.itemsize]),
+        driver.CUtensorMapDataType(_ELEMENT_TYPES[array.dtype.name]),
         array.ndim,
         address,
         [*map(driver.cuuint64_t, reversed(array.shape))],
-        [*map(driver.cuuint64_t, reversed(array.strides[:-1]))],
+        [*map(driver.cuuint64_t, reversed(array.strides[:-1] or [0]))],
         [*map(driver.cuuint32_t, reversed(box))],
         [driver.cuuint32_t(1)] * array.ndim,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         driver.CUtensorMapSwizzle(swizzle),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        driver.CUtensorMapFloatOOBfill(int(fills_with_nan)),
     )
     return (ctypes.c_char * 128).from_buffer_copy(ctypes.string_at(encoded.getPtr(), 128))
 

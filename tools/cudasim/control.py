@@ -12,12 +12,10 @@ from .build import ALIAS, LIBRARY, library
 from .estimate import Log, read_events
 
 
-def _expose() -> Path:
+def _expose(folder: Path) -> None:
     """Make the simulator the CUDA driver of the processes that this one starts."""
-    path = library()
-    others = [each for each in os.environ.get("LD_LIBRARY_PATH", "").split(":") if each not in ("", str(path.parent))]
-    os.environ["LD_LIBRARY_PATH"] = ":".join([str(path.parent), *others])
-    return path
+    others = [each for each in os.environ.get("LD_LIBRARY_PATH", "").split(":") if each not in ("", str(folder))]
+    os.environ["LD_LIBRARY_PATH"] = ":".join([str(folder), *others])
 
 
 def install(fault_descriptor: int | None = None) -> None:
@@ -32,9 +30,10 @@ def install(fault_descriptor: int | None = None) -> None:
 
 @functools.cache
 def _simulator() -> ctypes.CDLL:
-    folder = _expose().parent
+    folder = library().parent
     simulator = _load_as_the_only(folder / LIBRARY)
     _load_as_the_only(folder / ALIAS)
+    _expose(folder)  # Last, so that a process with a real driver leaves that to its children.
     return simulator
 
 

@@ -5,7 +5,7 @@ A launch is taken to cost 3 us, plus the largest of these times:
   issue    its PTX instructions, at 4 per cycle on each multiprocessor
   l1       the sectors that it requests, at 4 per cycle on each multiprocessor
   l2       the sectors that it stores, or loads and misses in a 128 KB cache per block, at 5.5 TB/s
-  tensor   its tensor-core FLOPs, at 600 TFLOP/s (tf32: 300), which is about what mma.sync reaches
+  tensor   its tensor-core FLOPs, at 600 TFLOP/s (tf32: 300), which is about what large tiles reach
   latency  the instructions of its longest warp, at 4 cycles each
 There are 132 multiprocessors at 1.755 GHz, and a grid with fewer blocks uses fewer. A copy or fill costs 3 us plus its
 bytes at 25 GB/s across the bus or 1.5 TB/s within the device, and a wait by the host costs 10 us. Nothing overlaps.

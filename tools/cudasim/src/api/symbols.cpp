@@ -57,7 +57,7 @@ void* look_up(std::string name, int version) {
 
 Result obsolete(const char* name = __builtin_FUNCTION()) {
   auto refuse = [&] {
-    fail(CUDA_ERROR_INVALID_CONTEXT, "the unversioned symbol is for the contexts of CUDA 3 and older; call ", name, "_v2");
+    fail(CUDA_ERROR_INVALID_CONTEXT, "the unversioned symbol is for CUDA 3 and older; call ", name, "_v2");
   };
   return guarded(Needs::Driver, refuse, name);
 }

@@ -11,7 +11,8 @@ void Overlap::check(const char* writers) {
     if (found == writes.end() || !found->second.has_any(read.offset, read.size)) continue;
     read.site.fault(CUDA_ERROR_LAUNCH_FAILED,
                     join("a dependent kernel reads, before its griddepcontrol.wait, what ", writers,
-                         " writes, at offset ", read.offset, " in an allocation of ", read.allocation.second, " bytes"));
+                         " writes, at offset ", read.offset, " in an allocation of ", read.allocation.second,
+                         " bytes"));
   }
   early_reads.clear();
   reads.clear();
