@@ -20,6 +20,7 @@ test: $(VENV)/installed-dev
 
 test-thorough: $(VENV)/installed-dev $(VENV)/aarch64
 	$(BIN)/pytest -n auto --dist loadfile -m thorough
+	CUDASIM_ARCH=sm_80 $(BIN)/pytest -n auto --dist loadfile tests/runtime/cuda tests/targets/gpu -k 'not vulkan'
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check . tools/dimc-opt

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from dimc.driver.build import Build
 
 _SUFFIXES = {None: ".vmfb", "dim": ".dim.mlir", "iree": ".iree.mlir", "stablehlo": ".stablehlo.mlir", "ptx": ".ptx"}
+_SUFFIXES["sm_90a"] = ".sm_90a.ptx"
 # The passes make many small objects that live on, which Python would keep searching for cycles.
 _OBJECTS_PER_COLLECTION = 200_000
 
@@ -44,7 +45,8 @@ def compile_command(
     memory_limit: options.MemoryLimit = None,
     explain: Annotated[bool, typer.Option("--explain", help="Say what was fused and packed, and why not.")] = False,
     emit: Annotated[
-        str | None, typer.Option(help="Write a stage's text instead: dim, iree, stablehlo (pure for xla) or ptx.")
+        str | None,
+        typer.Option(help="Write a stage's text instead: dim, iree, stablehlo (pure for xla), ptx or sm_90a."),
     ] = None,
     cache: Annotated[bool, typer.Option(help="Reuse what IREE has compiled before, and keep this build.")] = True,
 ) -> None:
@@ -58,7 +60,7 @@ def compile_command(
     from dimc.targets import find_target
 
     if emit not in _SUFFIXES:
-        raise DimcError(f"--emit takes dim, iree, stablehlo or ptx, not {emit!r}")
+        raise DimcError(f"--emit takes dim, iree, stablehlo, ptx or sm_90a, not {emit!r}")
     stem = hub.short_name(model) if hub.is_checkpoint(model) else model.stem
     output = output or Path(stem + (".xla" if target == "xla" and not emit else _SUFFIXES[emit]))
     require_distinct(output, [model, weights])

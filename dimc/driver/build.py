@@ -24,7 +24,7 @@ from dimc.targets.common.storage import Storage
 from dimc.targets.iree.compiler import Compiled
 from dimc.targets.target import Target
 
-STAGES = ("dim", "iree", "stablehlo", "ptx")
+STAGES = ("dim", "iree", "stablehlo", "ptx", "sm_90a")
 
 
 class Lowered(NamedTuple):
@@ -128,7 +128,7 @@ class Build(ABC):
             raise DimcError(f"there is no stage {stage!r}; the stages are {', '.join(STAGES)}")
         if stage == "dim":
             return self.sharded.program.text()
-        return self._ptx() if stage == "ptx" else self._readable(stage)
+        return self._ptx(for_hopper=stage == "sm_90a") if stage in ("ptx", "sm_90a") else self._readable(stage)
 
-    def _ptx(self) -> str:
+    def _ptx(self, *, for_hopper: bool) -> str:
         raise DimcError(f"only the cuda target has PTX, and this is a build for {self.target.info.name}")

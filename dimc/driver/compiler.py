@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from dimc.driver.build import Build
+from dimc.driver.cuda_build import CudaBuild
 from dimc.driver.iree_build import IreeBuild
 from dimc.driver.layouts import LayoutRequest
 from dimc.driver.packaging import new_files
@@ -18,7 +19,8 @@ from dimc.runtime.artifact import StrPath
 from dimc.support.logs import logged
 from dimc.targets import find_target
 from dimc.targets.target import Target
-from dimc.targets.xla import XlaTarget
+
+_BUILDS: dict[str, type[Build]] = {"cuda": CudaBuild, "xla": XlaBuild}
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +44,7 @@ def trace_build(
         with logged(_log, "reading the weights"):
             values = resolve_weights(source, weights)
     is_of_file = isinstance(exports, str | os.PathLike)
-    kind = XlaBuild if isinstance(target, XlaTarget) else IreeBuild
+    kind = _BUILDS.get(target.info.name, IreeBuild)
     build = kind(target, program, signatures, values, report, layout, external_weights, precision)
     return replace(build, is_of_file=is_of_file, assets=source.assets)
 
@@ -62,7 +64,8 @@ class Artifact:
     def text(self, stage: str) -> str:
         """The program after any quantising and sharding ("dim"), as given to IREE ("iree"), or as PTX ("ptx").
 
-        "stablehlo" is the pure StableHLO of an xla build, and for any other another name for "iree".
+        "stablehlo" is the pure StableHLO of an xla build, and for any other another name for "iree". "sm_90a" is the
+        PTX of the kernels that a CUDA build has for Hopper alone.
         """
         return self._build.text(stage)
 

@@ -1,4 +1,4 @@
-"""A build for the CPU, CUDA or Vulkan: dimc fuses and packs, and IREE generates the code."""
+"""A build that goes through IREE: dimc fuses and packs, and IREE generates the code."""
 
 import logging
 from functools import cached_property
@@ -6,38 +6,45 @@ from functools import cached_property
 from dimc.driver.build import Build, Lowered
 from dimc.driver.direct_mode import direct_key
 from dimc.driver.packaging import needing_temporary_files
-from dimc.format.manifest import REFLECTION_KEY, Signature
+from dimc.format.manifest import REFLECTION_KEY
 from dimc.ir import mlir
 from dimc.ir.program import Program
 from dimc.passes import PIPELINE, run_passes
 from dimc.passes.pack.interface import accept_packed_rows, repays_packed_rows
 from dimc.support.logs import logged
-from dimc.targets.cuda import join_ptx
 from dimc.targets.iree.cache import follow, link
-from dimc.targets.iree.compiler import Compiled, compile_module
+from dimc.targets.iree.compiler import LAUNCH_PLAN, Compiled, compile_module
+from dimc.targets.iree.lowering.functions import ModuleBuilder
 
 _log = logging.getLogger(__name__)
 
 
 class IreeBuild(Build):
     def _lower(self) -> Lowered:
-        self.target.check(self.program)
-        program, taking_rows = self._accepting_packed_rows()
-        program = run_passes(program, PIPELINE, self._pass_context())
-        module = self.target.module(program, self.stored_weights)
+        program, module, taking_rows = self._prepared
         manifest = self._manifest(module.storage)
         with logged(_log, "lowering"):
-            text = module.lower(program, {REFLECTION_KEY: manifest.to_json()}, taking_rows)
+            text = module.lower(program, self.signatures, {REFLECTION_KEY: manifest.to_json()}, taking_rows)
         return Lowered(text, module.storage, manifest)
 
-    def _accepting_packed_rows(self) -> tuple[Program, list[Signature]]:
+    @cached_property
+    def _prepared(self) -> tuple[Program, ModuleBuilder, list[str]]:
+        """The program after all passes, what lowers it, and the functions that take packed rows."""
+        self.target.check(self.program)
+        program, taking_rows = self._accepting_packed_rows()
+        return *self._with_module(run_passes(program, PIPELINE, self._pass_context())), taking_rows
+
+    def _with_module(self, program: Program) -> tuple[Program, ModuleBuilder]:
+        return program, self.target.module(program, self.stored_weights)
+
+    def _accepting_packed_rows(self) -> tuple[Program, list[str]]:
         """On a mesh every rank gets whole, padded arrays."""
         functions = dict(self.sharded.program.functions)
         candidates = [] if self.layout else [each for each in self.signatures if not each.caches]
         chosen = [each for each in candidates if repays_packed_rows(functions[each.name], each)]
         for signature in chosen:
             functions[signature.name] = accept_packed_rows(functions[signature.name], signature)
-        return Program.of(functions) if chosen else self.sharded.program, chosen
+        return Program.of(functions) if chosen else self.sharded.program, [each.name for each in chosen]
 
     @property
     def embeds_weights(self) -> bool:
@@ -57,7 +64,7 @@ class IreeBuild(Build):
             return Compiled.of(files)
         compiled = self._compile_lowered()
         if alias and compiled.key:
-            link(alias, compiled.key)
+            link(alias, compiled.key, {LAUNCH_PLAN: compiled.launch_plan})
         return compiled
 
     def _direct_key(self) -> str | None:
@@ -76,6 +83,3 @@ class IreeBuild(Build):
 
     def _readable(self, stage: str) -> str:
         return mlir.text(mlir.parse(self.lowered.text), locations=False)
-
-    def _ptx(self) -> str:
-        return join_ptx(self._compiled.ptx) if self.target.info.name == "cuda" else super()._ptx()

@@ -11,7 +11,7 @@ from typing import BinaryIO
 from dimc.driver.portable import PortableModule
 from dimc.errors import DimcError
 from dimc.format.dtypes import Array
-from dimc.format.trailer import FORMAT, PAGE, Archive, Trailer
+from dimc.format.trailer import PAGE, Archive, Trailer
 from dimc.runtime.artifact import StrPath, weights_path
 from dimc.runtime.devices.hal import IREE_ERRORS
 from dimc.support.files import replacing
@@ -66,13 +66,15 @@ def write_artifact(
             own_crc32 = zlib.crc32(piece, own_crc32)
             crc32 = crc32 if external else zlib.crc32(piece, crc32)
         archive = Archive(size, own_crc32, None if external else len(module) + len(padding))
-    file.write(assets)
-    crc32 = zlib.crc32(assets, crc32)
+    launch_plan = compiled.launch_plan if isinstance(compiled, Compiled) else b""
+    for part in (launch_plan, assets):
+        file.write(part)
+        crc32 = zlib.crc32(part, crc32)
     iree_version = version("iree-base-compiler")
     if isinstance(compiled, Compiled):
-        trailer = Trailer(len(module), archive, iree_version, compiled.lines)
+        trailer = Trailer(len(module), archive, iree_version, compiled.lines, plan_size=len(launch_plan))
     else:
-        trailer = Trailer(len(module), archive, iree_version, {}, FORMAT, compiled.info)
+        trailer = Trailer(len(module), archive, iree_version, {}, portable=compiled.info)
     file.write(trailer.ending(crc32))
 
 

@@ -7,6 +7,8 @@ from dimc.driver.build import Build, Lowered
 from dimc.driver.portable import PortableModule
 from dimc.errors import DimcError
 from dimc.ir.graph import Block
+from dimc.ir.program import Program
+from dimc.passes.capacities.portable import with_portable_capacities
 from dimc.passes.fuse.quantized import ExpandQuantization
 from dimc.passes.lengths import lengths
 from dimc.passes.mask import mask
@@ -21,11 +23,17 @@ class XlaBuild(Build):
     target: XlaTarget
 
     def _lower(self) -> Lowered:
-        program = self.sharded.program.map(_plain_and_dense)
+        mesh = self.layout.mesh if self.layout else None
+        functions = {}
+        messages = {}
+        for signature in self.signatures:
+            dense = _plain_and_dense(self.sharded.program.functions[signature.name])
+            functions[signature.name], messages[signature.name] = with_portable_capacities(dense, signature, mesh)
+        program = Program.of(functions)
         storage = self.target.storage(program, self.stored_weights)
         manifest = self._manifest(storage)
         with logged(_log, "lowering"):
-            text = self.target.lower(program, self.signatures, storage, manifest.mesh)
+            text = self.target.lower(program, self.signatures, messages, storage, mesh)
         return Lowered(text, storage, manifest)
 
     @property

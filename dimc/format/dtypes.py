@@ -41,6 +41,7 @@ def from_stored(array: Array, name: str) -> Array:
     return array.astype(bool, copy=False) if name == "bool" else array
 
 
+@functools.cache
 def kind_of(dtype: np.dtype[Any]) -> str:
     """One of "bool", "integer" and "float", or "other" for complex numbers, strings and objects."""
     if dtype == numpy_dtype("bfloat16"):

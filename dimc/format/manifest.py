@@ -9,7 +9,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
+
 from dimc.format.caches import ADDED, BY_ROW, CacheInfo
+from dimc.format.dtypes import numpy_dtype
 from dimc.format.mesh import DimSharding, Mesh
 from dimc.format.panels import Panels
 
@@ -95,6 +98,18 @@ class Signature:
     @cached_property
     def dtypes(self) -> list[str]:
         return [tensor.dtype for tensor in self.arguments]
+
+    @cached_property
+    def numpy_dtypes(self) -> list[np.dtype[Any]]:
+        return [*map(numpy_dtype, self.dtypes)]
+
+    @cached_property
+    def argument_names(self) -> list[str]:
+        return [tensor.name for tensor in self.arguments]
+
+    @cached_property
+    def output_positions(self) -> dict[str, int]:
+        return {tensor.name: position for position, tensor in enumerate(self.outputs)}
 
     @property
     def rows_entry(self) -> str:

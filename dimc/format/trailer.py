@@ -1,7 +1,7 @@
 """What dimc appends to a `.vmfb`, where IREE does not look. This is a stored format.
 
-A file is the module, then perhaps an archive of weights, then perhaps assets, then the trailer as JSON, its length, a
-mark, and the CRC-32 of all bytes before that.
+A file is the module, then perhaps an archive of weights, a launch plan and assets, then the trailer as JSON, its
+length, a mark, and the CRC-32 of all bytes before that.
 """
 
 import dataclasses
@@ -18,8 +18,7 @@ from iree.runtime.version import VERSION
 from dimc.errors import DimcError
 from dimc.format.portable import PortableInfo
 
-FORMAT = 3
-_IREE_FORMAT = 2  # Format 3 only adds portable modules, so an older dimc still loads the others.
+FORMAT = 4
 PAGE = 2**16  # An archive begins at a multiple of this, so that any system can map it.
 _OLDEST_IREE = (3, 14)
 _LONGEST = 2**26
@@ -43,15 +42,13 @@ class Trailer:
     archive: Archive | None
     iree_version: str
     lines: Mapping[str, Sequence[str]]  # The source lines of each kernel, without their folders.
-    format: int = _IREE_FORMAT
+    format: int = FORMAT
     portable: PortableInfo | None = None  # Only if the module is StableHLO, and not IREE's.
+    plan_size: int = 0  # A CUDA artifact has a launch plan from format 4 on.
 
     def ending(self, crc32: int) -> bytes:
         """The last bytes of a file whose earlier ones have this checksum."""
-        fields = dataclasses.asdict(self)
-        if not self.portable:
-            del fields["portable"]
-        text = json.dumps(fields, separators=(",", ":")).encode()
+        text = json.dumps(dataclasses.asdict(self), separators=(",", ":")).encode()
         checked = text + _END.pack(len(text), _MARK, 0)[:-4]
         return checked + struct.pack("<I", zlib.crc32(checked, crc32))
 
@@ -84,14 +81,14 @@ class Trailer:
             raise damaged() from None
         return trailer, crc32
 
-    def read_assets(self, file: BinaryIO) -> bytes:
+    def read_plan_and_assets(self, file: BinaryIO) -> tuple[bytes, bytes]:
         """What lies between the module or its weights and the trailer."""
         start = self.module_size
         if self.archive and self.archive.start is not None:
             start = self.archive.start + self.archive.size
         end = file.seek(-_END.size, 2) - _END.unpack(file.read(_END.size))[0]
         file.seek(start)
-        return file.read(max(end - start, 0))
+        return file.read(self.plan_size), file.read(max(end - start - self.plan_size, 0))
 
     def check_runtime(self) -> None:
         built = tuple(map(int, re.findall("\\d+", self.iree_version)[:2]))

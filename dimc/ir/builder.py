@@ -151,12 +151,14 @@ class Builder:
                     "Dim(lengths), or as the out_dim of replace_dim, and keeps them to the end of its loop or branch"
                 )
 
-    def dim_for(self, purpose: Hashable, lengths: Value, make: Callable[[], DimExpr]) -> DimExpr:
+    def dim_for(
+        self, purpose: Hashable, lengths: Value, make: Callable[[], DimExpr], bind: type[ops.Bind] = ops.Bind
+    ) -> DimExpr:
         """A fresh dim, bound wherever `lengths` can be seen. The same purpose and lengths give the same dim."""
         if (purpose, lengths) not in self._dims:
             self._dims[purpose, lengths] = make()
             with self._among(self._scopes[: self._depth(lengths) + 1]):
-                self.emit(ops.Bind(self._dims[purpose, lengths]), lengths)
+                self.emit(bind(self._dims[purpose, lengths]), lengths)
         return self._dims[purpose, lengths]
 
     def bound_lengths(self, root: Root) -> Value | None:

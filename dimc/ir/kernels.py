@@ -14,6 +14,9 @@ class KernelLimits(Protocol):
     def computes(self, step: Value, /) -> bool:
         """Whether an elementwise op can be part of the fused op's region."""
 
+    def leaves_residual(self, op: Any, /) -> bool:
+        """Whether a norm that follows had better add the residual, since this kernel would wait for it."""
+
 
 KernelTable = Mapping[type[Op], KernelLimits]
 

@@ -44,3 +44,11 @@ def is_cached(value: Value) -> bool:
         case Value(ops.Gather(), (Value(ops.Overwrite()), _)):
             return True
     return False
+
+
+def is_lookup(value: Value) -> bool:
+    """Whether the value is rows of a parameter, as an embedding takes them."""
+    match value:
+        case Value(ops.Gather((_,)), (Value(ops.ReadParameter()), _)):
+            return True
+    return False

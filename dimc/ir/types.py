@@ -152,3 +152,11 @@ class TupleValue(Named):
     @property
     def type(self) -> TensorType:
         return TUPLE
+
+
+def resized(array: Array, shape: Sequence[int]) -> Array:
+    """The array, cut or padded at the end of each axis. The padding is a value that shows if it is ever read."""
+    result = np.full(shape, highest(array.dtype.name), array.dtype)
+    shared = tuple(map(slice, np.minimum(array.shape, shape)))
+    result[shared] = array[shared]
+    return result

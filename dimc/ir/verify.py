@@ -24,7 +24,7 @@ def _verify(block: Block, replay: Builder, outside: set[Value], state: Sequence[
         try:
             if not defined.issuperset(value.operands):
                 raise DimcError("an operand is used before its definition")
-            if has_stored and value.op.is_effect and not isinstance(value.op, ops.Store | ops.Print):
+            if has_stored and value.op.is_effect and not isinstance(value.op, ops.Store | ops.Print | ops.TrueSize):
                 raise DimcError("a check follows a store, so a refused call would change parameters")
             _verify_type(value, replay)
             _verify_element(value, block, state)

@@ -16,7 +16,6 @@ from dimc.errors import DimcError
 from dimc.format.dtypes import Array
 from dimc.format.manifest import REFLECTION_KEY, Manifest
 from dimc.format.trailer import Trailer, damaged
-from dimc.runtime.devices.alloca import redirect_import
 from dimc.runtime.devices.hal import IREE_ERRORS, aligned_bytes, iree_message
 
 StrPath = str | os.PathLike[str]
@@ -30,11 +29,13 @@ def weights_path(artifact: StrPath) -> Path:
 @dataclass(frozen=True)
 class Opened:
     module: Any
+    contents: Array  # The module's bytes.
     manifest: Manifest
     trailer: Trailer
     crc32: int
     path: Path
     inner_archive: mmap.mmap | None
+    launch_plan: bytes
     assets: bytes
 
     def weights(self, ranks: Sequence[Sequence[int]], path: StrPath | None) -> list[dict[str, Array]]:
@@ -113,7 +114,9 @@ def open_artifact(path: StrPath) -> Opened:
             inner = mmap.mmap(
                 file.fileno(), trailer.archive.size, access=mmap.ACCESS_READ, offset=trailer.archive.start
             )
-        return Opened(module, manifest, trailer, crc32, Path(path), inner, trailer.read_assets(file))
+        return Opened(
+            module, contents, manifest, trailer, crc32, Path(path), inner, *trailer.read_plan_and_assets(file)
+        )
 
 
 def _read_module(trailer: Trailer, contents: Array) -> tuple[Any, Manifest]:
@@ -124,7 +127,4 @@ def _read_module(trailer: Trailer, contents: Array) -> tuple[Any, Manifest]:
     module = rt.VmModule.wrap_buffer(rt.VmInstance(), contents)
     functions = filter(None, map(module.lookup_function, module.function_names))
     text = next(each.reflection[REFLECTION_KEY] for each in functions if REFLECTION_KEY in each.reflection)
-    manifest = Manifest.from_json(text)
-    if manifest.target.name == "cuda":
-        redirect_import(contents)
-    return module, manifest
+    return module, Manifest.from_json(text)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from dimc.errors import DimcError, suggest
 from dimc.format.manifest import Signature
@@ -14,11 +14,9 @@ from dimc.runtime.calls.packed import repays_packing, with_packed_inputs
 from dimc.runtime.calls.result import Result
 from dimc.runtime.calls.state import Stateful
 from dimc.runtime.calls.validation import check_values
-from dimc.runtime.devices.discovery import open_device
 from dimc.runtime.distributed.mpi import is_launched
 from dimc.runtime.distributed.sharded import ShardedSession
-from dimc.runtime.sessions.session import Session
-from dimc.runtime.sessions.startup import open_session
+from dimc.runtime.distributed.startup import open_session
 from dimc.support.cancellation import CancelledError, interruptible, raise_if_cancelled
 from dimc.support.extras import require_extra
 
@@ -32,6 +30,13 @@ class Runner(Stateful, Protocol):
         """Whether the function has loops that read a stop flag."""
 
 
+@runtime_checkable
+class PackingRunner(Protocol):
+    def run(self, signature: Signature, arguments: Sequence[Argument], *, packed: bool = False) -> Result: ...
+
+    def takes_packed_rows(self, signature: Signature) -> bool: ...
+
+
 class Function:
     """One function of a model: call it with its inputs as keyword arguments."""
 
@@ -40,7 +45,7 @@ class Function:
         self._dimc_state = runner
         self._can_stop = runner.can_stop(signature)
         self._run_packed: Callable[..., Result] | None = None
-        if isinstance(runner, Session) and runner.takes_packed_rows(signature):
+        if isinstance(runner, PackingRunner) and runner.takes_packed_rows(signature):
             self._run_packed = partial(runner.run, packed=True)
 
     def __call__(self, /, *positional: Any, **inputs: Any) -> Result:
@@ -145,7 +150,7 @@ def load_opened(
     if manifest.mesh:
         return Model(manifest.functions, ShardedSession(opened, manifest.mesh, device, threads, weights, timeout))
     (own,) = opened.weights([()], weights)
-    return Model(manifest.functions, open_session(opened, open_device(manifest.target, device, threads), own))
+    return Model(manifest.functions, open_session(opened, own, device, threads)[0])
 
 
 def _open_on_xla(opened: Opened, device: str | None, weights: StrPath | None) -> Runner:

@@ -106,6 +106,16 @@ class Turns:
     def __exit__(self, *exception: object) -> None:
         self._lock.release()
 
+    @contextmanager
+    def if_free(self) -> Iterator[bool]:
+        """Whether the block has the lock. It does not wait."""
+        is_taken = self._lock.acquire(blocking=False)
+        try:
+            yield is_taken
+        finally:
+            if is_taken:
+                self._lock.release()
+
 
 def outcome_of(future: Future[T]) -> T:
     """A wait that a cancellation ends."""

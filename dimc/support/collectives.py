@@ -97,3 +97,8 @@ def _identity(kind: str, dtype: np.dtype[Any]) -> float:
         return 0
     limits = {"bool": (0, 1), "float": (-np.inf, np.inf)}.get(kind_of(dtype))
     return (limits or (np.iinfo(dtype).min, np.iinfo(dtype).max))[kind == "min"]
+
+
+def mesh_axes(bits: int) -> tuple[int, ...]:
+    """An artifact passes a collective's axes as the bits of a number."""
+    return tuple(bit for bit in range(bits.bit_length()) if bits >> bit & 1)

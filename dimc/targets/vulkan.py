@@ -9,7 +9,7 @@ from dimc.format.manifest import TargetInfo
 from dimc.ir import ops
 from dimc.ir.program import Program
 from dimc.targets.common.storage import Storage
-from dimc.targets.gpu.table import PANELS, Gpu
+from dimc.targets.gpu.table import Gpu
 from dimc.targets.gpu.tiled import LARGEST_FLASH_HEAD, TiledBackend
 from dimc.targets.iree.kernels.table import Kernels
 from dimc.targets.iree.lowering.functions import ModuleBuilder
@@ -70,7 +70,9 @@ class _Vulkan(Target):
 
     def module(self, program: Program, weights: Mapping[str, Array]) -> ModuleBuilder:
         """16-bit weights are widened beforehand, since a portable shader has no 16-bit types."""
-        return ModuleBuilder(Storage(program, weights, PANELS, keeps_narrow=False), self._gpu.rules, VulkanCode)
+        return ModuleBuilder(
+            Storage(program, weights, TiledBackend.panels, keeps_narrow=False), self._gpu.rules, VulkanCode
+        )
 
 
 def vulkan_target(arch: str | None) -> Target:

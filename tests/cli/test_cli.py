@@ -192,7 +192,7 @@ def test_plan(dimc):
 def test_inspect(dimc):
     assert dimc("inspect", "model.vmfb", "--parameters").splitlines() == [
         "target   cpu (host)",
-        "format   2 (IREE 3.14.0)",
+        "format   4 (IREE 3.14.0)",
         "mode     float32",
         "weights  24 bytes in 1 parameter",
         "  weight  float32[vocab=3, feat=2]",
@@ -297,7 +297,7 @@ def test_a_broken_model_is_one_error_and_leaves_the_old_artifact(dimc, folder, c
         ("compile missing.py", "cannot read the model file missing.py"),
         ("compile model.py -o nowhere/model.vmfb", "cannot write nowhere/model.vmfb"),
         ("compile model.py -o model.py", "would overwrite an input"),
-        ("compile model.py --emit=llvm", "--emit takes dim, iree, stablehlo or ptx"),
+        ("compile model.py --emit=llvm", "--emit takes dim, iree, stablehlo, ptx or sm_90a"),
         ("compile model.py --emit=ptx", "only the cuda target has PTX"),
         ("inspect model.py", "not a .vmfb file"),
         ("run model.vmfb", "choose one of embed, double with --function"),

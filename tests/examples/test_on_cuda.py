@@ -66,7 +66,7 @@ def test_smollm(cuda, tmp_path):
         ("cuda-mlir", "float32", 2e-5, [3, 6], 0.6),
     ],
 )
-def test_minilm(cuda, tmp_path, build, precision, tolerance, most_ms, ragged_share):
+def test_minilm(simulator, tmp_path, build, precision, tolerance, most_ms, ragged_share):
     """The estimates are sums over counted instructions and sectors. They show waste, and are no timings."""
     path, weights = changed(tmp_path, "minilm.py", {"30522": "100"})
     artifact = compile_for(build, path, weights=weights, precision=precision)

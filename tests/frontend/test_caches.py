@@ -130,7 +130,7 @@ def test_a_pool_stays_where_it_is_on_the_cpu():
     assert addresses()[1] == before[1]
 
 
-def test_a_step_does_no_more_with_a_larger_pool_on_cuda(cuda):
+def test_a_step_does_no_more_with_a_larger_pool_on_cuda(simulator):
     def instructions(others):
         streams = dimc.Streams(built("cuda").conform)
         rows = [streams.open() for _ in range(1 + others)]

@@ -9,8 +9,8 @@ import pytest
 import dimc
 import dimc.frontend as rf
 from dimc.ir import ops
+from dimc.ir.lookahead import early_sizes
 from dimc.passes import PIPELINE
-from dimc.targets.iree.rules.lookahead import early_sizes
 from tests.support import reference
 from tests.support.programs import after, traced
 from tests.support.suite import Suite, batch, floats, ints

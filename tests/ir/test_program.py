@@ -9,7 +9,7 @@ from dimc.ir.program import Program
 from dimc.passes import PIPELINE
 from dimc.passes.shard import Layout, parse_mesh, shard
 from tests.support import streaming
-from tests.support.programs import after, own, traced
+from tests.support.programs import after, over_buckets, over_portable_capacities, own, traced
 from tests.support.suite import batch, floats, ints, time
 
 pytestmark = pytest.mark.fast
@@ -45,6 +45,7 @@ def everything(ids):
     return {
         "scores": scores,
         "wide": wide,
+        "selected": rf.masked_select(ids, mask=ids > 0, dims=[time])[0],
         "chosen": chosen,
         "mean": rf.reduce_mean(x, axis=time),
         "spare": rf.zeros([(time - 1).ceildiv_right(2)]),
@@ -60,13 +61,23 @@ def test_text_round_trip(passes):
     assert Program.of(Program.parse(text).functions).text() == text
 
 
+@dimc.export({"x": floats(batch, time)})
+def grown(x):
+    def step(state):
+        return rf.cum_concat_step(rf.zeros([batch]), prev_accum=state[0], axis=state[1])
+
+    return rf.while_loop(lambda state: rf.reduce_any(state[1].get_size_tensor() < 9, axis=batch), step, (x, time))[0]
+
+
 def test_the_round_trip_covers_every_op():
     seen = {value.op.mnemonic for passes in STAGES for value in after(traced(everything), passes).values()}
     sharded = shard(traced(everything), Layout.parse(parse_mesh("all:2"), "time:all")).program
     assert Program.of(Program.parse(sharded.text()).functions).text() == sharded.text()
     cached = after(traced(streaming.step), PIPELINE)
     assert Program.of(Program.parse(cached.text()).functions).text() == cached.text()
-    seen |= {value.op.mnemonic for value in cached.values()}
+    padded = [over_buckets(everything)[0], over_portable_capacities(grown)]
+    assert all(Program.of(Program.parse(each.text()).functions).text() == each.text() for each in padded)
+    seen |= {value.op.mnemonic for program in (cached, *padded) for value in program.values()}
     assert seen | {value.op.mnemonic for value in sharded.values()} == {kind.mnemonic for kind in own()}
 
 

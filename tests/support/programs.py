@@ -5,7 +5,10 @@ from collections import Counter
 from dimc.driver.signatures import trace_program
 from dimc.driver.source import open_source
 from dimc.ir.graph import OPS
-from dimc.passes import PassContext, run_passes
+from dimc.ir.program import Program
+from dimc.passes import PIPELINE, PassContext, run_passes
+from dimc.passes.capacities.buckets import with_buckets
+from dimc.passes.capacities.portable import with_portable_capacities
 from dimc.targets import find_target
 
 
@@ -21,6 +24,21 @@ def traced(exports, precision="float32"):
 
 def after(program, passes, target="cpu"):
     return run_passes(program, passes, PassContext(find_target(target, None).kernels))
+
+
+def over_buckets(export):
+    """The program after all of CUDA's passes, and its calling convention."""
+    with open_source(export) as source:
+        program, (signature,) = trace_program(source, "float32")
+    function, convention = with_buckets(*after(program, PIPELINE, "cuda").functions.values(), signature)
+    return Program.of({signature.name: function}), convention
+
+
+def over_portable_capacities(export):
+    with open_source(export) as source:
+        program, (signature,) = trace_program(source, "float32")
+    function, _ = with_portable_capacities(*after(program, ["mask", "lengths"]).functions.values(), signature, None)
+    return Program.of({signature.name: function})
 
 
 def op_counts(export, passes, target="cpu"):

@@ -57,7 +57,7 @@ def encoder(x):
 def test_ptxas_accepts_the_ptx(recwarn, arch, built):
     ptx = dimc.compile([encoder, *PROGRAMS[:1]], target="cuda", arch=arch, weights=WEIGHTS).text("ptx")
     assert f".target {built}" in ptx
-    assert [f"{arch} gets sm_80 PTX" in str(note.message) for note in recwarn] == [True] * (arch != built)
+    assert not recwarn
     assert spills(ptx, arch) == {0}
 
 

@@ -1,6 +1,7 @@
 """The ops of the `dim` dialect."""
 
 from dimc.ir.ops.attention import AnyAttention, Attention, DecodeAttention, PackedAttention
+from dimc.ir.ops.capacities import Bucket, Raise, Reserve, Resize, TrueSize
 from dimc.ir.ops.collectives import Collective, MeshIndex
 from dimc.ir.ops.contraction import Contraction, Dot
 from dimc.ir.ops.control import Cond, Control, Get, While
@@ -23,6 +24,7 @@ __all__ = [
     "Binary",
     "Bind",
     "Broadcast",
+    "Bucket",
     "Cast",
     "Check",
     "Collective",
@@ -51,9 +53,12 @@ __all__ = [
     "PackedAttention",
     "Print",
     "RaggedMatmul",
+    "Raise",
     "ReadParameter",
     "Reduce",
     "Rename",
+    "Reserve",
+    "Resize",
     "RowReduction",
     "ScaleGradient",
     "Scatter",
@@ -65,6 +70,7 @@ __all__ = [
     "Split",
     "Store",
     "Threefry",
+    "TrueSize",
     "Unary",
     "While",
 ]

@@ -12,7 +12,7 @@ from dimc.format.dtypes import Array
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Op, Value
 from dimc.ir.traits import Trait
-from dimc.ir.types import TUPLE, Named, TensorType, TupleValue
+from dimc.ir.types import TUPLE, Named, TensorType, TupleValue, resized
 from dimc.support.cancellation import raise_if_cancelled
 
 if TYPE_CHECKING:
@@ -96,11 +96,15 @@ class Cond(Control):
 
 @dataclass(frozen=True)
 class Get(Op):
-    """An element of a tuple, its axes named `dims`. A dim that changes is bound first, from an element of lengths."""
+    """An element of a tuple, its axes named `dims`. A dim that changes is bound first, from an element of lengths.
+
+    Along the dims `resized`, which are capacities, the element may have another width. It is then cut or padded.
+    """
 
     index: int
     dims: tuple[DimExpr, ...]
     dtype: str
+    resized: tuple[DimExpr, ...] = ()
 
     traits = Trait.NEVER_REMATERIALIZED | Trait.NO_ALLOCATION | Trait.PARALLEL_IN_NAMED_DIMS | Trait.SPECULATABLE
 
@@ -111,4 +115,5 @@ class Get(Op):
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         assert isinstance(operands[0], TupleValue)
-        return operands[0].items[self.index]
+        element = operands[0].items[self.index]
+        return resized(element, [*map(run.width, self.dims)]) if self.resized else element

@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class _Effect(Op, abstract=True):
+class Effect(Op, abstract=True):
     @property
     def is_effect(self) -> bool:
         return True
 
 
 @dataclass(frozen=True)
-class Check(_Effect):
+class Check(Effect):
     """Refuses the call with `message` unless its operand, a scalar, is true."""
 
     message: str
@@ -41,7 +41,7 @@ class Check(_Effect):
 
 
 @dataclass(frozen=True)
-class Print(_Effect):
+class Print(Effect):
     """Writes its operand to standard error when the function runs."""
 
     label: str
@@ -59,7 +59,7 @@ class Print(_Effect):
 
 
 @dataclass(frozen=True)
-class Store(_Effect):
+class Store(Effect):
     """Gives a parameter its value for later calls. Stores come after every check, so a refused call changes nothing."""
 
     name: str

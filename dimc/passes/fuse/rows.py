@@ -67,6 +67,8 @@ class FuseRows(Fusion):
         if reason := self.refusal(whole.op, whole.operands):
             self.note(group.result, "epilogue", reason)
             group = alone
+        if self.kernels[type(bare.op)].leaves_residual(bare.op):
+            group = self.without_residual(group)
         self._claimed.update(group.members)
         steps = self.argmax_of(group.result, product)
         if not is_accepted(group, argmax=bool(steps)):
@@ -75,6 +77,17 @@ class FuseRows(Fusion):
         larger = recomputing(self.old, group, lambda value: admits(value) and self.is_passing(value))
         fused = _linear(larger if is_accepted(larger) else group, argmax=bool(steps))
         self._fused[steps[0] if steps else group.result] = fused
+
+    def without_residual(self, group: Group) -> Group:
+        """The group without a last addition of a whole tensor, if a norm takes that instead."""
+        *before, last = group.members
+        seed = next((user for user in self.old.users[last] if isinstance(user.op, ops.Reduce)), None)
+        is_residual = last.op == ops.Binary("add") and all(set(each.dims) == set(last.dims) for each in last.operands)
+        if not (before and seed and is_residual) or any(last in self.old.users[each] for each in before[:-1]):
+            return group
+        self._claimed.update(before)
+        norm, _ = self.norm_at(seed)
+        return Group(before) if norm and last in norm.members else group
 
     def argmax_of(self, scores: Value, product: Value) -> list[Value]:
         """The steps of an argmax over a layer's columns, if nothing else needs them or its scores."""
@@ -89,12 +102,21 @@ class FuseRows(Fusion):
         return steps if is_along_columns and is_private and self.old.home[steps[0]] is self.old.home[scores] else []
 
     def find_norm(self, seed: Value) -> None:
+        group, reason = self.norm_at(seed)
+        if group:
+            self._claimed.update(group.members)
+            self._fused[group.result] = _normalize(group, *seed.op.named_dims())
+        elif reason:
+            self.note(seed, "row reduction", reason)
+
+    def norm_at(self, seed: Value) -> tuple[Group | None, str | None]:
+        """The largest group around a reduction that the kernel takes, or else why it refuses one."""
         if not isinstance(seed.op, ops.Reduce) or len(seed.op.dims) != 1:
-            return
+            return None, None
         (dim,) = seed.op.dims
         full = set(seed.operands[0].dims)
         if dim != seed.operands[0].dims[-1] or any(dim in other.over for other in full):
-            return
+            return None, None
 
         def admits(value: Value) -> bool:
             if isinstance(value.op, ops.Reduce):
@@ -114,11 +136,8 @@ class FuseRows(Fusion):
             fused = _normalize(group, dim)
             types = [*(each.type for each in fused.operands), TensorType(dim.over, "int32")]
             if not (reason := refusal(self.kernels, fused.op, types)):
-                self._claimed.update(group.members)
-                self._fused[group.result] = fused
-                return
-        if reason:
-            self.note(seed, "row reduction", reason)
+                return group, None
+        return None, reason
 
     def rewrite(self, value: Value) -> Value | None:
         if not (fused := self._fused.get(value)):

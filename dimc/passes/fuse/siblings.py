@@ -45,17 +45,18 @@ class MergeSiblings(Fusion):
 
     def merge(self, family: Sequence[Value]) -> None:
         first = family[0]
-        parts = tuple(layer.dims[-1] for layer in family)
+        parts = tuple(layer.operands[1].dims[1] for layer in family)
         whole = DimExpr(sum(part.size for part in parts), name="merged")
         joined = []
         for parameters in zip(*(layer.operands[1:] for layer in family), strict=True):
             pieces = [self.emit(parameter.op) for parameter in parameters]
-            inner = pieces[0].dims[:-1]
-            aligned = [
-                self.emit(ops.Rename(each.dims[0], inner[0]), each) if each.dims[:-1] != inner else each
-                for each in pieces
-            ]
-            joined.append(self.emit(ops.Concat(parts, whole), *aligned))
+            if parameters[0] is first.operands[1]:  # The layers may have different names for their input's dim.
+                depth = pieces[0].dims[0]
+                pieces = [
+                    each if each.dims[0] == depth else self.emit(ops.Rename(each.dims[0], depth), each)
+                    for each in pieces
+                ]
+            joined.append(self.emit(ops.Concat(parts, whole), *pieces))
         wide = self.emit(first.op, self.new(first.operands[0]), *joined)
         start = 0
         for layer, part in zip(family, parts, strict=True):
@@ -64,17 +65,17 @@ class MergeSiblings(Fusion):
 
 
 def _kinship(layer: Value) -> Hashable:
-    """What siblings have in common; None unless the layer reads plain [in, out] and [out] parameters."""
+    """What siblings have in common; None unless the layer reads plain [in, out, ...] and [out, ...] parameters."""
     if not isinstance(layer.op, ops.FusedLinear) or len(layer.op.dims) != 1 or layer.op.argmax or layer.op.groups > 1:
         return None
     source, weight, *others = layer.operands
     captured = layer.op.captured(layer.operands)
-    columns = layer.dims[-1:]
-    if weight.dims != layer.op.weight_dims + columns or any(other.dims != columns for other in captured):
+    columns = weight.dims[1:]
+    if weight.dims[:1] != layer.op.weight_dims or not columns or any(other.dims != columns for other in captured):
         return None
     if not all(isinstance(each.op, ops.ReadParameter) for each in (weight, *others)):
         return None
     epilogue = layer.op.epilogue
     steps = tuple((step.op, *map(epilogue.position.get, step.operands)) for step in epilogue.values)
     dtypes = tuple(each.dtype for each in (weight, *others))
-    return source, layer.op.dims, layer.op.operand_type, layer.op.has_group_scales, dtypes, steps
+    return source, layer.op.dims, columns[1:], layer.op.operand_type, layer.op.has_group_scales, dtypes, steps

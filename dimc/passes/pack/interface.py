@@ -33,6 +33,11 @@ def accept_packed_rows(function: Block, signature: Signature) -> Block:
     return _AcceptPackedRows(function, signature).run()
 
 
+def packed_flag(lines: DimExpr, batch: DimExpr) -> DimExpr:
+    """1 if the rows are packed, and else 0. As a dim's size the host works it out, so it costs no dispatch."""
+    return 1 - (1 - ((lines - batch) + (batch - lines)))
+
+
 def _unmasked(result: Value) -> Value:
     """What the function's exit has zeroed the padding of."""
     masked = result.operands[0] if isinstance(result.op, ops.Broadcast) else result
@@ -73,10 +78,11 @@ class _AcceptPackedRows(Rewriter):
         return self.emit(op.map_dims(lambda dim: self._lines if dim == self._batch else dim), *operands)
 
     def either(self, if_packed: Value, if_padded: Value) -> Value:
-        """Of integers. The flag is a dim's size, which the host works out, so it costs no dispatch."""
-        distance = (self._lines - self._batch) + (self._batch - self._lines)
-        is_padded = self.emit(ops.Length(1 - distance))
-        return self.binary("add", if_packed, self.binary("mul", self.binary("sub", if_padded, if_packed), is_padded))
+        """Of integers."""
+        return self.binary("add", if_padded, self.if_packed(self.binary("sub", if_packed, if_padded)))
+
+    def if_packed(self, number: Value) -> Value:
+        return self.binary("mul", number, self.emit(ops.Length(packed_flag(self._lines, self._batch))))
 
     def starts(self, width: DimExpr) -> Value:
         """Where each row begins in its line."""
@@ -105,7 +111,7 @@ class _AcceptPackedRows(Rewriter):
         lengths = self.broadcast(self.emit(ops.Length(self.original(time))), [batch])
         total = self.emit(ops.Reduce("sum", (batch,)), lengths)
         longest = self.emit(ops.Reduce("max", (batch,)), lengths)
-        extent = self.either(total, self.binary("max", longest, 0))
+        extent = self.binary("max", self.if_packed(total), self.binary("max", longest, 0))
         width = self.dim_for("width", extent, lambda: DimExpr(name=f"{time.name}_width"))
 
         column = self.emit(ops.Iota(width))

@@ -7,7 +7,7 @@ from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.ops.attention import ROWS
-from dimc.ir.patterns import is_cached
+from dimc.ir.patterns import is_cached, is_lookup
 from dimc.ir.rewrite import Rewriter
 from dimc.passes.pack.packing import RaggedAxes, packing_of
 from dimc.passes.pack.planning import attention_axes, plan, reduced_axes
@@ -85,7 +85,8 @@ class Pack(Rewriter):
             return self.new(value)
         if isinstance(value.op, ops.Iota):
             return indices[value.op.dim]
-        if is_cached(value):  # Only the frames' places are repeated for each token.
+        # Only the places of the frames or of the rows are repeated for each token.
+        if is_cached(value) or (is_lookup(value) and indices.keys() <= set(value.operands[1].dims)):
             pool, places = value.operands
             return self.emit(value.op, self.new(pool), self.packed(places, axes))
         return self.emit(ops.Gather(tuple(indices), masked=False), self.new(value), *indices.values())

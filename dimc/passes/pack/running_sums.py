@@ -23,6 +23,11 @@ def running_sum(builder: Builder, source: Value, axes: RaggedAxes, packing: Pack
     def positions(dim: DimExpr) -> Value:
         return builder.emit(ops.Iota(dim))
 
+    if source.dtype == "int32" and len(source.dims) == 1:
+        # Integers add up exactly, even if they wrap around. So one sum over all tokens serves every row.
+        sums = builder.emit(ops.Cumulate(packing.tokens), source)
+        first = {packing.tokens: read(packing.starts, {batch: packing.row})}
+        return builder.binary("sub", sums, builder.binary("sub", read(sums, first), read(source, first)))
     if not levels:
         padded = read(source, {packing.tokens: builder.binary("add", packing.starts, positions(time))})
         return read(builder.emit(ops.Cumulate(time), padded), {batch: packing.row, time: packing.position})

@@ -22,8 +22,9 @@ def prepare_arguments(signature: Signature, given: Mapping[str, Any], *, packed:
     packing = signature.packable_inputs if packed else ()
     arrays = [call.packed(each) if at in packing else call.padded(each) for at, each in enumerate(signature.inputs)]
     arrays += [call.lengths_of(index) for index in signature.input_lengths]
-    dtypes = [numpy_dtype(tensor.dtype) for tensor in signature.arguments]
-    if all(array.dtype == dtype for array, dtype in zip(arrays, dtypes, strict=True)):
+    dtypes = signature.numpy_dtypes
+    arrays = [each if each.dtype == to else _narrowed(each, to) for each, to in zip(arrays, dtypes, strict=True)]
+    if [each.dtype for each in arrays] == dtypes:
         return arrays
     # Narrowing could make a wrong value look right.
     check_values(with_packed_inputs(signature) if packed else signature, arrays)
@@ -31,8 +32,16 @@ def prepare_arguments(signature: Signature, given: Mapping[str, Any], *, packed:
         return [each if each.dtype == to else np.asarray(each, to) for each, to in zip(arrays, dtypes, strict=True)]
 
 
+def _narrowed(array: Argument, dtype: np.dtype[Any]) -> Argument:
+    """Integers in the narrower type, if all of them fit."""
+    if not isinstance(array, np.ndarray) or array.dtype.kind != "i":
+        return array
+    narrow = array.astype(dtype)
+    return array if np.count_nonzero(narrow != array) else narrow
+
+
 def _check_names(signature: Signature, given: Mapping[str, Any]) -> None:
-    known = [tensor.name for tensor in signature.arguments]
+    known = signature.argument_names
     for name in given:
         if name not in known:
             takes = ", ".join(known) or "nothing"
@@ -59,7 +68,7 @@ class _ArgumentBinder:
             return self.held(tensor, value)
         if not ragged or not isinstance(value, list | tuple):
             return self.array(value, tensor.dtype, tensor.dims, tensor.name)
-        if all(self.dims[index].name in self.given for index in ragged) and _are_even(value):
+        if len(self.given) > 1 and all(self.dims[index].name in self.given for index in ragged) and _are_even(value):
             return self.array(value, tensor.dtype, tensor.dims, tensor.name)
         outer = {index for dim in ragged for index in self.dims[dim].over}
         if len(outer) != 1 or not outer.issubset(tensor.dims):
@@ -109,6 +118,8 @@ class _ArgumentBinder:
 
     def from_rows(self, tensor: TensorInfo, value: Sequence[Any], batch: int) -> Array:
         rows = self.rows(tensor, value, batch)
+        if len(rows) == 1 and tensor.dims[0] == batch:
+            return rows[0][None]
         dims = [self.dims[index] for index in tensor.dims if index != batch]
         widths = [max((row.shape[axis] for row in rows), default=dim.size or 0) for axis, dim in enumerate(dims)]
         padded = np.zeros([len(rows), *widths], _widest_dtype(tensor, rows))
@@ -127,13 +138,18 @@ class _ArgumentBinder:
         return array
 
     def agree_on_shape(self, shape: tuple[int, ...], dims: Sequence[int], name: str) -> None:
-        sizes = [self.dims[index].size for index in dims]
-        if len(shape) != len(dims) or any(size not in (None, got) for size, got in zip(sizes, shape, strict=True)):
-            wanted = ", ".join(map(self.signature.describe_dim, dims))
-            raise DimcError(f"{name} has shape {shape}, but its dims are [{wanted}]")
+        if len(shape) != len(dims):
+            raise self.wrong_shape(shape, dims, name)
+        for index, size in zip(dims, shape, strict=True):
+            if self.dims[index].size not in (None, size):
+                raise self.wrong_shape(shape, dims, name)
         for index, size in zip(dims, shape, strict=True):
             if not self.dims[index].over:
                 self.agree_on_size(index, size, name)
+
+    def wrong_shape(self, shape: tuple[int, ...], dims: Sequence[int], name: str) -> DimcError:
+        wanted = ", ".join(map(self.signature.describe_dim, dims))
+        return DimcError(f"{name} has shape {shape}, but its dims are [{wanted}]")
 
     def agree_on_size(self, index: int, size: int, source: str) -> None:
         dim = self.dims[index]
@@ -186,9 +202,8 @@ def _numbers(value: Any, dtype: str, name: str) -> Array:
         got = array.dtype.name if has_own_dtype or kind != "other" else f"a {type(value).__name__} like this"
         raise DimcError(f"{name} must be {dtype}, not {got}")
     if wanted == "integer":
-        return (array.clip(max=2**63 - 1) if array.dtype.kind == "u" and array.itemsize == 8 else array).astype(
-            np.int64
-        )
+        is_unsigned = array.dtype.kind == "u" and array.itemsize == 8
+        return (array.clip(max=2**63 - 1) if is_unsigned else array).astype(np.int64, copy=False)
     with np.errstate(over="ignore", invalid="ignore"):
         converted = array.astype(target)
     return array.astype(np.float64) if wanted == "float" and overflowed(array, converted).any() else converted

@@ -15,14 +15,17 @@ _MOST_PADDING = 2**10
 
 def repays_packing(signature: Signature, given: Mapping[str, Any]) -> bool:
     """Whether the inputs are lists of rows, which would need much padding."""
-    inputs = [given.get(signature.inputs[position].name) for position in signature.packable_inputs]
-    try:
-        lengths = [[len(row) for row in rows] for rows in inputs if isinstance(rows, list | tuple)]
-    except TypeError:  # The usual checks will say what is wrong.
-        return False
-    if len(lengths) < len(inputs):
-        return False
-    return any(len(each) * max(each, default=0) > sum(each) + _MOST_PADDING for each in lengths)
+    repays = False
+    for position in signature.packable_inputs:
+        rows = given.get(signature.inputs[position].name)
+        if not isinstance(rows, list | tuple) or len(rows) < 2:
+            return False
+        try:
+            lengths = [*map(len, rows)]
+        except TypeError:  # The usual checks will say what is wrong.
+            return False
+        repays |= len(lengths) * max(lengths) > sum(lengths) + _MOST_PADDING
+    return repays
 
 
 def with_packed_inputs(signature: Signature) -> Signature:

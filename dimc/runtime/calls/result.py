@@ -31,7 +31,7 @@ class Result(Mapping[str, Array]):
         self._signature = signature
         self._results = list(results)
         self._owner = owner
-        self._positions = {info.name: position for position, info in enumerate(signature.outputs)}
+        self._positions = signature.output_positions
         self._stored: dict[int, Array] = {} if owner else {at: np.asarray(each) for at, each in enumerate(results)}
         self._fetched: dict[str, Array] = {}
 

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
+from dimc.errors import DimcError
 from dimc.format.dtypes import Array, numpy_dtype
 from dimc.format.manifest import ParameterInfo
 from dimc.format.mesh import shard_shape
@@ -20,6 +21,10 @@ class Stateful(Protocol):
 
     def write(self, values: Mapping[str, Array]) -> None:
         """Set every mutable parameter, between two calls."""
+
+
+def no_state() -> DimcError:
+    return DimcError("no function of this model writes a parameter, so it has no state to save")
 
 
 def unpacked(info: ParameterInfo, buffer: Array) -> Array:

@@ -30,20 +30,30 @@ class NoDeviceError(DimcError):
     """The artifact may be fine, but this machine cannot run it."""
 
 
+def device_number(target: TargetInfo, device: str | None) -> str:
+    """What follows the driver's name in `device`, which must be of the target's kind."""
+    driver, _, which = str(device).partition(":")
+    if device not in (None, target.name) and driver not in _DRIVERS[target.name]:
+        raise DimcError(
+            f"the artifact was built for {target.name} and cannot run on {device!r}; rebuild it with --target"
+        )
+    return which.removeprefix("//")
+
+
+def require_thread_count(threads: int | None) -> None:
+    if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS):
+        raise DimcError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
+
+
 def open_device(target: TargetInfo, device: str | None, threads: int | None, place: int = 0) -> Device:
     """The device to run an artifact on, after checking that the artifact's code suits it.
 
     Ranks on one host have different places. Each gets its own CPU workers, and they take the GPUs in turn.
     """
-    drivers = _DRIVERS[target.name]
+    device_number(target, device)
     # One worker had better be the caller's own thread.
-    uri = drivers[-(threads == 1)] if device in (None, target.name) else str(device)
-    if uri.partition(":")[0] not in drivers:
-        raise DimcError(
-            f"the artifact was built for {target.name} and cannot run on {device!r}; rebuild it with --target"
-        )
-    if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS):
-        raise DimcError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
+    uri = _DRIVERS[target.name][-(threads == 1)] if device in (None, target.name) else str(device)
+    require_thread_count(threads)
     features = cpu_features()
     if target.name == "cpu" and (missing := [name for name in target.needs if name not in features]):
         raise NoDeviceError(

@@ -1,6 +1,8 @@
 """What CUDA and Vulkan devices have in common."""
 
+import atexit
 import ctypes
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -8,28 +10,34 @@ from typing import Any
 
 import iree.runtime as rt
 import numpy as np
-from iree.runtime._binding import disable_leak_checker
 
 from dimc.errors import DeviceError
 from dimc.format.dtypes import Array, numpy_dtype, stored_dtype
-from dimc.runtime.devices.callbacks import Callbacks
 from dimc.runtime.devices.hal import BYTE, IREE_ERRORS, Device, as_stored, buffer_view, bytes_of, iree_message
 from dimc.runtime.devices.staging import Staging, execute
+from dimc.support.forks import OwningProcess
+
+# Python would free them in any order at its exit, and freeing a buffer after its device crashes the process.
+_open_devices: list["GpuDevice"] = []
 
 
-def _never_destroy(handle: Any) -> None:
-    """At its exit Python frees objects in any order, and freeing a buffer after its device crashes the process."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
-    disable_leak_checker()
+@atexit.register
+def _close_devices() -> None:
+    """NVIDIA's Vulkan driver crashes if it is unloaded while a thread of IREE's is still in it."""
+    while _open_devices:
+        _open_devices.pop().close()
 
 
 class GpuDevice(Device, ABC):
     prefetch_bytes = 2**16  # A bus carries this in less time than a wait takes.
+    is_closed = False
 
     def __init__(self, handle: Any, name: str) -> None:
         super().__init__(handle, name)
         self._staging = Staging(handle)
-        _never_destroy(handle)
+        self._held: dict[int, list[Any]] = {}
+        self._process = OwningProcess()
+        _open_devices.append(self)
 
     @abstractmethod
     def needs(self) -> str:
@@ -42,14 +50,8 @@ class GpuDevice(Device, ABC):
     def require_bindable(self, what: str, size: int) -> None:
         """Refuse a tensor of `size` bytes, if that is more than a kernel can address."""
 
-    def imports(self, callbacks: Callbacks) -> Any:
-        """A module that this device's artifacts need, or None."""
-
     def allocate(self, size: int) -> Any:
         return self._allocator.allocate_buffer(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, size)
-
-    def end_call(self) -> None:
-        """The buffers so far belong to earlier calls."""
 
     def settle(self) -> None:
         """IREE lets go of a submission's buffers after it signals the end, but before it signals that of the next."""
@@ -60,9 +62,32 @@ class GpuDevice(Device, ABC):
         self.settle()
         self._allocator.trim()
 
-    def release(self, handles: list[Any]) -> None:
-        """Free a model's `handles`. A finalizer calls this, on any thread."""
-        handles.clear()
+    def release_with(self, owner: object, handles: list[Any]) -> None:
+        """Free the `handles` of a model or of a result when it is dropped, on any thread, or else before the device."""
+        self._held[id(handles)] = handles
+        weakref.finalize(owner, self._release, id(handles)).atexit = False
+
+    def _release(self, key: int) -> None:
+        if self._process.is_current:
+            with self.current():
+                self._held.pop(key, []).clear()
+
+    def close(self) -> None:
+        """A forked child has none of the device's threads, and must not wait for them."""
+        if not self._process.is_current:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+            return
+        for key in [*self._held]:
+            self._release(key)
+        self.is_closed = True
+        with self.current():
+            del self._staging, self._allocator, self.handle
+
+    def require_open(self) -> None:
+        if self.is_closed:
+            raise DeviceError(
+                f"{self.name} was closed as the process began to exit; register with atexit after loading"
+            )
 
     def can_borrow(self, array: Array) -> bool:
         return False
@@ -84,6 +109,7 @@ class GpuDevice(Device, ABC):
         ]
 
     def download_all(self, views: Sequence[Any], dtypes: Sequence[str]) -> list[Array]:
+        self.require_open()
         arrays = [
             np.empty(view.shape, numpy_dtype(stored_dtype(dtype))) for view, dtype in zip(views, dtypes, strict=True)
         ]

@@ -11,7 +11,7 @@ from dimc.format.dtypes import Array
 from dimc.format.manifest import MESH_MODULE
 from dimc.runtime.devices.callbacks import Callbacks
 from dimc.runtime.devices.hal import Device, dtype_of, never_empty
-from dimc.support.collectives import KINDS, Rank
+from dimc.support.collectives import KINDS, Rank, mesh_axes
 
 
 class Imports(Callbacks):
@@ -32,13 +32,13 @@ class Imports(Callbacks):
 
     def all_reduce(self, tensor: Any, kind: int, axes: int) -> Any:
         (array,) = self._take(tensor)
-        return self._give(self._rank.all_reduce(KINDS[kind], _bits(axes), array))
+        return self._give(self._rank.all_reduce(KINDS[kind], mesh_axes(axes), array))
 
     def exchange(self, tensor: Any, boxes: Any, kind: int, axes: int) -> Any:
         """`boxes` are the starts and sizes of the tensor, and then those of the result."""
         array, corners = self._take(tensor, boxes)
         held, wanted = corners.reshape(2, 2, -1).astype(int)
-        return self._give(self._rank.exchange(KINDS[kind], _bits(axes), array, held, wanted))
+        return self._give(self._rank.exchange(KINDS[kind], mesh_axes(axes), array, held, wanted))
 
     def _take(self, *references: Any) -> list[Array]:
         views = [reference.deref(rt.HalBufferView) for reference in references]
@@ -46,7 +46,3 @@ class Imports(Callbacks):
 
     def _give(self, array: Array) -> Any:
         return self._device.upload(never_empty(array), array.dtype.name).ref
-
-
-def _bits(number: int) -> tuple[int, ...]:
-    return tuple(bit for bit in range(number.bit_length()) if number >> bit & 1)

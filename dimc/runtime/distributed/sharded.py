@@ -14,13 +14,11 @@ from dimc.runtime.artifact import Opened, StrPath
 from dimc.runtime.calls.inputs import Argument
 from dimc.runtime.calls.result import Result
 from dimc.runtime.calls.validation import unpadded
+from dimc.runtime.devices.callbacks import Callbacks
 from dimc.runtime.devices.device_array import DeviceArray
-from dimc.runtime.devices.discovery import open_device
 from dimc.runtime.distributed import mpi
-from dimc.runtime.distributed.imports import Imports
+from dimc.runtime.distributed.startup import RankSession, open_session
 from dimc.runtime.distributed.threads import ThreadJob
-from dimc.runtime.sessions.session import Session
-from dimc.runtime.sessions.startup import open_session
 from dimc.support.cancellation import shielded
 from dimc.support.collectives import Rank
 from dimc.support.host import cpu_quota, own_cores
@@ -65,15 +63,14 @@ class ShardedSession:
         self.parameters = opened.manifest.parameters
         self._mesh = mesh
         self._name = f"artifact {opened.crc32:08x}"
-        self._ranks: dict[Rank, tuple[Session, Imports]] = {}
+        self._ranks: dict[Rank, tuple[RankSession, Callbacks]] = {}
         threads = share_of_cores(self._job.cores_on_host) if threads is None else threads
         shards = opened.weights([rank.coordinates for rank in self._job.ranks], weights)
         for place, (rank, own) in enumerate(zip(self._job.ranks, shards, strict=True), self._job.first_on_host):
-            imports = Imports(rank, its_device := open_device(opened.manifest.target, device, threads, place))
-            self._ranks[rank] = open_session(opened, its_device, own, imports.module()), imports
+            self._ranks[rank] = open_session(opened, own, device, threads, rank, place)
         self._everywhere(lambda rank, session: None, lambda: "loading")
 
-    def _everywhere(self, work: Callable[[Rank, Session], T], summary: Callable[[], str]) -> T:
+    def _everywhere(self, work: Callable[[Rank, RankSession], T], summary: Callable[[], str]) -> T:
         def on_rank(rank: Rank) -> T:
             session, imports = self._ranks[rank]
             with imports.unwrapping():
@@ -96,7 +93,7 @@ class ShardedSession:
         return session.can_stop(signature) and isinstance(self._job, ThreadJob) and not signature.writes_state
 
     def read(self) -> dict[str, Array]:
-        def assembled(rank: Rank, session: Session) -> dict[str, Array]:
+        def assembled(rank: Rank, session: RankSession) -> dict[str, Array]:
             values = session.read()
             for info in (info for info in self.parameters if any(info.cuts)):
                 group = rank.group(tuple(cut.axis for cut in info.cuts if cut))
@@ -109,7 +106,7 @@ class ShardedSession:
         return self._everywhere(assembled, lambda: "saving state")
 
     def write(self, values: Mapping[str, Array]) -> None:
-        def own_part(rank: Rank, session: Session) -> None:
+        def own_part(rank: Rank, session: RankSession) -> None:
             mutable = (info for info in self.parameters if info.mutable)
             session.write({info.name: shard_of(values[info.name], info.cuts, rank.coordinates) for info in mutable})
 

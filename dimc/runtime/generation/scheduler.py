@@ -23,7 +23,6 @@ from dimc.runtime.generation.sampling import OptionError, Sampling, require_with
 from dimc.runtime.generation.streams import pools_of
 from dimc.runtime.generation.text import Decode
 from dimc.runtime.model import Function
-from dimc.runtime.sessions.gpu import GpuSession
 from dimc.support.cancellation import CancelledError
 from dimc.support.forks import OwningProcess
 from dimc.support.host import own_cores
@@ -63,7 +62,7 @@ class Scheduler:
         if not is_step_function(step._signature):
             raise DimcError(f"a step function's one input is integers over [batch, a ragged dim], unlike {step!r}")
         if chunk_tokens is None:
-            is_on_gpu = isinstance(step._dimc_state, GpuSession)
+            is_on_gpu = getattr(step._dimc_state, "is_on_gpu", False)
             chunk_tokens = LARGE_CHUNK if is_on_gpu else min(_CHUNK_PER_CORE * len(own_cores()), LARGE_CHUNK)
         for name, number in {"max_rows": max_rows, "max_queue": max_queue, "chunk_tokens": chunk_tokens}.items():
             require_within(name, number, 1, kind=Integral)

@@ -1,7 +1,6 @@
-"""A session on a GPU."""
+"""A session on one of IREE's GPU devices."""
 
 import math
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,26 +22,53 @@ from dimc.runtime.devices.tuning import without_preempting
 from dimc.runtime.sessions.session import Session, create_context, function_name, result_views
 
 
+class _ResultView:
+    """A buffer view that any thread may drop."""
+
+    def __init__(self, view: Any, device: GpuDevice) -> None:
+        self.shape = view.shape
+        self.byte_length = view.byte_length
+        self._handles = [view]
+        device.release_with(self, self._handles)
+
+    @property
+    def raw(self) -> Any:
+        return self._handles[0]
+
+    def get_buffer(self) -> Any:
+        return self.raw.get_buffer()
+
+
 class GpuSession(Session):
     device: GpuDevice
+    is_on_gpu = True
 
     def __init__(self, opened: Opened, device: GpuDevice, weights: Mapping[str, Array], imports: Any = None) -> None:
         super().__init__(opened, device)
-        self._callbacks = Callbacks()
         for info in self.parameters:
             size = math.prod(shard_shape(info.shape, info.cuts)) * stored_itemsize(info.dtype)
             device.require_bindable(f"the parameter {info.name}", size)
+        self._callbacks = Callbacks()
         with device.current():
             device.trim()
             try:
-                with self._callbacks.unwrapping():
-                    self._handles = [create_context(opened, device, weights, imports, device.imports(self._callbacks))]
+                self._handles = [create_context(opened, device, weights, imports, self._memory_module())]
             except IREE_ERRORS as error:
                 raise DimcError(f"{device.name} cannot hold the artifact: {iree_message(error)}") from None
             except DimcError as error:
                 raise DimcError(f"{error}\n{device.needs()}") from None
-            weakref.finalize(self, device.release, self._handles).atexit = False
+            device.release_with(self, self._handles)
             device.trim()  # Of the buffers that the weights came through.
+
+    def _memory_module(self) -> Any:
+        """What a Vulkan artifact calls for each large allocation. A shader gets all of it as one buffer."""
+        device = self.device
+
+        def advise(buffer: Any, ready: Any) -> None:
+            ready.deref(rt.HalFence).wait()
+            device.require_bindable("the working memory of this call", buffer.deref(rt.HalBuffer).byte_length())
+
+        return self._callbacks.create_module("dimc_memory", {"0rr_v": advise})
 
     def run(self, signature: Signature, arguments: Sequence[Argument], *, packed: bool = False) -> Result:
         for tensor, array in zip(signature.arguments, arguments, strict=True):
@@ -55,13 +81,12 @@ class GpuSession(Session):
 
     def _invoke(self, name: str, arguments: Sequence[Argument], dtypes: Sequence[str]) -> list[Any]:
         self.require_own_process()
+        self.device.require_open()
         with self._lock, self.device.current():
             try:
                 return self._execute(name, arguments, dtypes)
             except IREE_ERRORS as error:
                 failure = call_failure(function_name(name), self.device.name, error)
-            finally:
-                self.device.end_call()
             # Only now has the traceback let go of the call's buffers.
             if isinstance(failure, OutOfMemoryError):
                 self.device.trim()
@@ -78,9 +103,9 @@ class GpuSession(Session):
         )
         inputs = rt.VmVariantList(len(arguments))
         for view in held:
-            inputs.push_ref(next(uploaded) if view is None else view)
+            inputs.push_ref(next(uploaded) if view is None else view.raw)
         outputs = rt.VmVariantList(0)
         (context,) = self._handles
         with self._watching(context, name), self._callbacks.unwrapping():
             without_preempting(context.invoke, self._functions[name], inputs, outputs)
-        return result_views(outputs)
+        return [_ResultView(view, self.device) for view in result_views(outputs)]

@@ -16,7 +16,7 @@ from dimc.format.manifest import LOOPS_KEY, PARAMETER_SCOPE, READ_STATE, READ_WO
 from dimc.runtime.artifact import Opened
 from dimc.runtime.calls.inputs import Argument
 from dimc.runtime.calls.result import Result
-from dimc.runtime.calls.state import unpacked
+from dimc.runtime.calls.state import no_state, unpacked
 from dimc.runtime.devices.callbacks import Callbacks
 from dimc.runtime.devices.device_array import view_on
 from dimc.runtime.devices.discovery import open_device
@@ -52,6 +52,14 @@ def function_name(entry: str) -> str:
     return entry.partition(".")[0]
 
 
+def entry_points(opened: Opened) -> tuple[set[str], set[str]]:
+    """The functions that have loops, and those that take packed rows."""
+    find = opened.module.lookup_function
+    functions = opened.manifest.functions
+    looping = {each.name for each in functions if LOOPS_KEY in find(each.name).reflection}
+    return looping, {each.name for each in functions if find(each.rows_entry)}
+
+
 class Session(ABC):
     """A VM context, which holds the mutable parameters and runs one call at a time."""
 
@@ -63,7 +71,7 @@ class Session(ABC):
         self.parameters = manifest.parameters
         self._functions = {name: opened.module.lookup_function(name) for name in names}
         self._buffers = manifest.buffers()
-        self._looping = {each.name for each in manifest.functions if LOOPS_KEY in self._functions[each.name].reflection}
+        self._looping, self._packing = entry_points(opened)
         self._stop_flags: dict[int, memoryview] = {}
         self._lock = Turns()
         self._process = OwningProcess()
@@ -76,7 +84,7 @@ class Session(ABC):
         """The buffer views that an entry point returns."""
 
     def takes_packed_rows(self, signature: Signature) -> bool:
-        return bool(self._functions[signature.rows_entry])
+        return signature.name in self._packing
 
     def can_stop(self, signature: Signature) -> bool:
         return signature.name in self._looping
@@ -93,7 +101,7 @@ class Session(ABC):
 
     def read(self) -> dict[str, Array]:
         if not self._functions[READ_STATE]:
-            raise DimcError("no function of this model writes a parameter, so it has no state to save")
+            raise no_state()
         views = self._invoke(READ_STATE, [], [])
         arrays = self.device.download_all(views, [info.buffer_dtype for info in self._buffers.values()])
         contents = dict(zip(self._buffers, arrays, strict=True))

@@ -17,7 +17,7 @@ from dimc.format.mesh import put_shard, shard_of, shard_shape
 from dimc.runtime.artifact import Opened, StrPath
 from dimc.runtime.calls.inputs import Argument
 from dimc.runtime.calls.result import Result
-from dimc.runtime.calls.state import unpacked
+from dimc.runtime.calls.state import no_state, unpacked
 from dimc.runtime.devices.device_array import view_held_on
 from dimc.runtime.xla.buffers import PaddedBuffer, XlaDevice, bucket, padded
 from dimc.support import xla
@@ -127,7 +127,7 @@ class XlaSession:
 
     def read(self) -> dict[str, Array]:
         if not any(info.mutable for info in self.parameters):
-            raise DimcError("no function of this model writes a parameter, so it has no state to save")
+            raise no_state()
         with self._lock:
             return {info.name: self._whole(info) for info in self.parameters}
 

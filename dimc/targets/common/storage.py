@@ -39,9 +39,12 @@ class StoredPanels:
 
 @dataclass(frozen=True)
 class PanelRules:
-    """What a target's linear kernel wants: a panel's width for so many columns, and whether bfloat16s lie in pairs."""
+    """What a target's linear kernel wants: a panel's width, and whether bfloat16s lie in pairs.
 
-    width: Callable[[ops.FusedLinear, int], int]
+    The width is for a matrix of so many columns, of such a depth, and of this dtype.
+    """
+
+    width: Callable[[ops.FusedLinear, int, int, str], int]
     takes_pairs: Callable[[ops.FusedLinear], bool] = lambda _: False
 
 
@@ -115,7 +118,8 @@ class Storage:
         if not (names := _side_by_side(matrix, depth_axes)):
             return None
         columns = math.prod(dim.size for dim in weight.type.without(op.weight_dims)) // op.groups
-        width = self._rules.width(op, columns)
+        depth = math.prod(dim.size for dim in op.weight_dims)
+        width = self._rules.width(op, columns, depth, self._given_dtype(names) or "float32")
         if op.groups > 1 and columns % width:  # A panel would reach into the next group.
             return None
         bits = 0
@@ -147,6 +151,10 @@ class Storage:
         if (members, self._groups[buffer]) != (cut.names, cut.groups):
             return None
         return StoredPanels(buffer, layout.first_column * buffer.shape[1])
+
+    def is_in_panels(self, parameter: Value) -> bool:
+        assert isinstance(parameter.op, ops.ReadParameter)
+        return self.places[parameter.op.name][1] is not None
 
     def is_read_in_panels(self, function: Block, value: Value) -> bool:
         """Whether only layers read the value, each from its stored panels. Then it needs no tensor of its own."""
@@ -208,7 +216,7 @@ def as_stored(value: Value) -> Value:
 def _side_by_side(matrix: Value, depth_axes: tuple[int, ...]) -> tuple[str, ...]:
     """The parameters that make up a layer's matrix; none, if it is computed."""
     pieces = [weight := as_stored(matrix)]
-    if isinstance(weight.op, ops.Concat) and len(weight.dims) == 2 and depth_axes == (0,):
+    if isinstance(weight.op, ops.Concat) and len(weight.dims) > 1 and depth_axes == (0,):
         side_by_side = all(piece.dims[1] == part for piece, part in zip(weight.operands, weight.op.parts, strict=True))
         pieces = [as_stored(piece) for piece in weight.operands] if side_by_side else pieces
     names = tuple(piece.op.name for piece in pieces if isinstance(piece.op, ops.ReadParameter))

@@ -7,12 +7,11 @@ from typing import Protocol, TypeVar
 from dimc.targets.common.emit.code import Size, Ssa, listed
 from dimc.targets.common.emit.mlir_types import I1
 from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
-from dimc.targets.gpu.problems import MatmulProblem
+from dimc.targets.gpu.problems import LARGE_WEIGHT, MatmulProblem
 from dimc.targets.iree.lowering.functions import Lowering
 
 # About as many as a large GPU has multiprocessors.
 FULL_GRID = 96
-_LARGE_WEIGHT = 2**16
 
 
 class MatmulTile(Protocol):
@@ -48,7 +47,7 @@ def repays_several_tiles(problem: MatmulProblem) -> bool:
     """Each tile is a kernel to compile."""
     columns = problem.columns
     depth = problem.depth
-    return isinstance(columns, int) and isinstance(depth, int) and columns >= 64 and columns * depth >= _LARGE_WEIGHT
+    return isinstance(columns, int) and isinstance(depth, int) and columns >= 64 and columns * depth >= LARGE_WEIGHT
 
 
 def launch_matmul(
@@ -93,10 +92,12 @@ def dispatch(
     grid: Sequence[Ssa],
     tensors: Sequence[SsaTensor],
     scalars: Sequence[Ssa],
-    out: SsaTensor,
-) -> SsaTensor:
-    """Run a kernel that writes into `out`, which is one of the tensors."""
+    outputs: Sequence[SsaTensor],
+) -> list[SsaTensor]:
+    """Run a kernel that writes into the `outputs`, which are among the tensors."""
     types = [*(code.shaped_type(each.dims, each.dtype) for each in tensors), *(each.type for each in scalars)]
-    result = f"{out} as {code.shaped_type(out.dims, out.dtype)}"
-    text = f"flow.dispatch {entry}[{listed(grid)}]({listed([*tensors, *scalars])}) : ({listed(types)}) -> {result}"
-    return code.define(text, out.dims, out.dtype)
+    tied = listed(f"{each} as {code.shaped_type(each.dims, each.dtype)}" for each in outputs)
+    results = [code.fresh(code.type_of(each.dims, each.dtype)) for each in outputs]
+    operands = f"[{listed(grid)}]({listed([*tensors, *scalars])}) : ({listed(types)})"
+    code.line(f"{listed(results)} = flow.dispatch {entry}{operands} -> ({tied})")
+    return [SsaTensor(result, each.dims, each.dtype) for result, each in zip(results, outputs, strict=True)]

@@ -8,6 +8,7 @@ from dimc.format.dtypes import HALVES
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
+from dimc.ir.patterns import is_lookup
 from dimc.ir.traits import Trait
 from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
 from dimc.targets.common.views import Extent, View, extent, view_of
@@ -29,11 +30,15 @@ Axis = tuple[Digit, ...]
 
 
 class Frames(NamedTuple):
-    """At an element's indices, `table` holds how many times `stride` further on it lies; with `has_gaps`, -1 for 0."""
+    """At an element's indices, `table` holds how many times `stride` further on it lies; with `has_gaps`, -1 for 0.
+
+    With `last`, an entry is clamped to the frames from 0 to that one.
+    """
 
     table: "Strided"
     stride: Extent
     has_gaps: bool
+    last: int | None = None
 
 
 class Fields(NamedTuple):
@@ -70,6 +75,25 @@ class Strided:
         return replace(cls.of_view(indirect.view, *groups), frames=frames)
 
     @classmethod
+    def of_lookup(cls, low: Lowering, value: Value, rows: Sequence[DimExpr], column: DimExpr) -> Self:
+        """An operand along rows and columns. Rows of a parameter are read where they lie."""
+        if not is_lookup(value) or low.module.storage.is_in_panels(value.operands[0]):
+            return cls.of(low, value, rows, [column])
+        table, index = value.operands
+        (axis,) = value.op.named_dims()
+        if not axis.size or column in index.dims or not set(index.dims).isdisjoint(table.dims):
+            return cls.of(low, value, rows, [column])
+        view = stored_view(low, table)
+        frames = Frames(cls.of(low, index, rows, [column]), view.strides[axis], False, axis.size - 1)
+        others = {dim: stride for dim, stride in view.strides.items() if dim != axis}
+        return replace(cls.of_view(replace(view, strides=others), rows, [column]), frames=frames)
+
+    @classmethod
+    def of_true_size(cls, low: Lowering, dims: Sequence[DimExpr]) -> Self | None:
+        """The number of positions that count along these dims, if it is less than their capacity."""
+        return cls.of(low, low.true_sizes[dims[0]], ()) if len(dims) == 1 and dims[0] in low.true_sizes else None
+
+    @classmethod
     def output(cls, code: TensorCode, dims: Sequence[DimExpr], dtype: str, *groups: Sequence[DimExpr]) -> Self:
         return cls.of_view(output_view(code, dims, dtype), *groups)
 
@@ -102,6 +126,26 @@ def output_view(code: TensorCode, dims: Sequence[DimExpr], dtype: str) -> View:
 
 def stored_view(low: Lowering, value: Value) -> View:
     return view_of(low, value, _as_stored)
+
+
+def keep_narrow_copy(low: Lowering, tensor: SsaTensor, copy: SsaTensor) -> None:
+    low.copies[tensor.ssa, copy.dtype] = copy
+
+
+def narrow_view(low: Lowering, value: Value, dtype: str, *, is_worth_a_copy: bool) -> View:
+    """A view of the 16-bit copy that the value's kernel has stored. If there is none, IREE may make one."""
+
+    def narrowed(low: Lowering, origin: Value) -> View:
+        view = _as_stored(low, origin)
+        tensor = view.tensor
+        if tensor.dtype != "float32" or isinstance(origin.op, ops.ReadParameter | ops.Cast):
+            return view
+        if is_worth_a_copy and (tensor.ssa, dtype) not in low.copies:
+            keep_narrow_copy(low, tensor, low.code.convert(tensor, dtype))
+        copy = low.copies.get((tensor.ssa, dtype))
+        return replace(View.whole(copy), is_aligned=True) if copy else view
+
+    return view_of(low, value, narrowed)
 
 
 def _as_stored(low: Lowering, value: Value) -> View:

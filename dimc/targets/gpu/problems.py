@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
+from dimc.format.dtypes import HALVES
 from dimc.format.panels import steps_per_line
 from dimc.ir import ops
 from dimc.ir.builder import Builder
@@ -12,16 +13,22 @@ from dimc.ir.dims import DimExpr, unique
 from dimc.ir.graph import Block, Value
 from dimc.ir.ops.attention import ROWS
 from dimc.ir.ops.contraction import GROUP_SIZE
+from dimc.ir.patterns import is_lookup
 from dimc.ir.types import TensorType
+from dimc.ir.uses import layer_input_type
 from dimc.targets.common.emit.code import Size
 from dimc.targets.common.emit.host import product
 from dimc.targets.common.emit.summation import LONGEST_DEPTH, most_terms
 from dimc.targets.common.emit.tensors import SsaTensor
-from dimc.targets.common.storage import StoredPanels
+from dimc.targets.common.storage import PanelRules, StoredPanels
 from dimc.targets.common.views import View, row_major
-from dimc.targets.gpu.operands import Digit, Fields, Strided, output_view, stored_view
+from dimc.targets.gpu.operands import Digit, Fields, Strided, narrow_view, output_view, stored_view
 from dimc.targets.iree.kernels.gathered import Gathered, Indirect, Windows
 from dimc.targets.iree.lowering.functions import Lowering
+
+LARGE_WEIGHT = 2**16
+# A dispatch takes 16 buffers. With more operands, a kernel does without its true rows and its narrow copy.
+_MOST_BESIDE_EXTRAS = 12
 
 
 def _count(low: Lowering, dims: Sequence[DimExpr]) -> Size:
@@ -53,7 +60,7 @@ def _of_panels(low: Lowering, stored: StoredPanels, groups: int) -> Strided:
     bits = stored.buffer.bits
     own = count // groups
     by_group = (Digit(groups, own * lines * width),) if groups > 1 else ()
-    by_column = (Digit(width, 1), Digit(own, lines * width)) if own > 1 else (Digit(width, 1),)
+    by_column = tuple(digit for digit in (Digit(width, 1), Digit(own, lines * width)) if digit.radix != 1)
     axes = by_group, (Digit(lines, width),), by_column
     matrix = Strided(low.load(stored.buffer), axes, (stored.offset,) if stored.offset else (), is_aligned=True)
     return replace(matrix.repeated(steps_per_line(bits)), fields=Fields(bits, 1)) if bits else matrix
@@ -64,7 +71,7 @@ class MatmulProblem:
     """`out[entry, row, column] = epilogue(left[entry, row, :] . right[entry, :, column], captured...)`.
 
     `lengths` may cut each entry's rows, columns and depth short. If `by_group` holds scales and zero points, `right`
-    stands for `(right - zero) * scale`.
+    stands for `(right - zero) * scale`. A kernel may also write the result in 16 bits, into `narrow`.
     """
 
     left: Strided
@@ -79,6 +86,8 @@ class MatmulProblem:
     captured: Sequence[Strided] = ()
     lengths: Sequence[Strided | None] = (None, None, None)
     by_group: Sequence[Strided] = ()
+    narrow: Strided | None = None
+    is_of_weight: bool = False  # Whether `right` is a parameter that nothing writes.
 
     @property
     def most_terms(self) -> int:
@@ -88,8 +97,8 @@ class MatmulProblem:
         return isinstance(self.depth, int) and not self.depth % k_block and not self.lengths[2]
 
     @classmethod
-    def of_linear(cls, low: Lowering, op: ops.FusedLinear, value: Value) -> Self:
-        """Each of the layer's groups is an entry."""
+    def of_linear(cls, low: Lowering, op: ops.FusedLinear, value: Value, stores_halves: bool) -> Self:
+        """Each of the layer's groups is an entry. With `stores_halves`, a layer's input lies in its operand type."""
         source, weight, *_ = value.operands
         windows = Windows.of(low, source, op)
         rows = windows.rows if windows else [dim for dim in low[source].dims if dim not in op.dims]
@@ -103,6 +112,10 @@ class MatmulProblem:
             indirect = windows.indirect(low, stored_view)
             indirect = replace(indirect, view=depth.split(indirect.view))
             left = Strided.of_indirect(low, indirect, depth.group, rows, depth.own)
+        elif stores_halves and op.operand_type in HALVES:
+            is_large = math.prod(dim.size for dim in weight.dims) >= LARGE_WEIGHT
+            view = narrow_view(low, source, op.operand_type, is_worth_a_copy=is_large)
+            left = Strided.of_view(depth.split(view), depth.group, rows, depth.own)
         else:
             left = Strided.of_view(depth.split(stored_view(low, source)), depth.group, rows, depth.own)
 
@@ -113,6 +126,8 @@ class MatmulProblem:
             return Strided.of_view(columns.split(stored_view(low, operand)), columns.group, own_depth, columns.own)
 
         right, *by_group = map(matrix, op.matrices(value.operands))
+        has_room = len(value.operands) <= _MOST_BESIDE_EXTRAS
+        narrow = layer_input_type(low.body, value) if stores_halves and has_room else None
         return cls(
             left=left,
             right=right,
@@ -124,7 +139,10 @@ class MatmulProblem:
             op=op,
             epilogue=op.epilogue,
             captured=[like_result(stored_view(low, each)) for each in op.captured(value.operands)],
+            lengths=[Strided.of_true_size(low, rows) if has_room else None, None, None],
             by_group=[each.repeated(GROUP_SIZE) for each in by_group],
+            narrow=like_result(output_view(low.code, [*rows, *columns.whole], narrow)) if narrow else None,
+            is_of_weight=low.module.storage.panels_for(value, weight) is not None,
         )
 
     @classmethod
@@ -284,7 +302,10 @@ class DecodeAttentionProblem:
 
 @dataclass(frozen=True)
 class RowReductionProblem:
-    """The operands and `out` are [row, column]. `lengths` may cut each row short."""
+    """The operands and `out` are [row, column]. `lengths` may cut each row short.
+
+    A kernel may leave out the rows from `true_rows` on, and may also write the result in 16 bits, into `narrow`.
+    """
 
     operands: Sequence[Strided]
     lengths: Strided | None
@@ -293,16 +314,26 @@ class RowReductionProblem:
     columns: Size
     most_columns: int
     body: Block
+    true_rows: Strided | None = None
+    narrow: Strided | None = None
 
     @classmethod
-    def of(cls, low: Lowering, op: ops.RowReduction, value: Value) -> Self:
+    def of(cls, low: Lowering, op: ops.RowReduction, value: Value, stores_halves: bool) -> Self:
         *operands, lengths = value.operands
         widest = max(operands, key=lambda each: len(each.dims))
         rows = [dim for dim in unique([*low[widest].dims, *value.dims]) if dim != op.dim]
         columns = [op.dim] if op.dim in value.dims else []
+        has_room = len(value.operands) + sum(map(is_lookup, operands)) <= _MOST_BESIDE_EXTRAS
+        narrow = layer_input_type(low.body, value) if stores_halves and has_room and columns else None
+        is_whole = isinstance(lengths.op, ops.Constant) or lengths.op == ops.Length(op.dim)
         return cls(
-            operands=[Strided.of(low, each, rows, [op.dim]) for each in operands],
-            lengths=Strided.of(low, lengths, rows) if lengths.dims else None,
+            operands=[
+                Strided.of_lookup(low, each, rows, op.dim) if has_room else Strided.of(low, each, rows, [op.dim])
+                for each in operands
+            ],
+            lengths=None if is_whole else Strided.of(low, lengths, rows),
+            true_rows=Strided.of_true_size(low, rows) if has_room else None,
+            narrow=Strided.output(low.code, [*rows, *columns], narrow, rows, columns) if narrow else None,
             out=Strided.output(low.code, [*rows, *columns], value.dtype, rows, columns),
             rows=_count(low, rows),
             columns=low.code.size(op.dim),
@@ -340,6 +371,13 @@ class RowReductionProblem:
 
 class Backend(Protocol):
     """Writes and dispatches the kernel of each kind of problem, and returns the result."""
+
+    @property
+    def panels(self) -> PanelRules: ...
+
+    @property
+    def stores_halves(self) -> bool:
+        """Whether its kernels store a 16-bit copy of a result that a layer rounds, beside the one in float32."""
 
     def matmul(self, low: Lowering, problem: MatmulProblem) -> SsaTensor: ...
 

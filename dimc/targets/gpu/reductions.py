@@ -24,10 +24,10 @@ def are_many(dims: Sequence[DimExpr]) -> bool:
 def lower_reduce(low: Lowering, op: ops.Reduce, value: Value) -> SsaTensor | None:
     code = low.code
     source = low[value.operands[0]]
-    if not are_many(value.dims) and sum(dim.is_dynamic() for dim in op.dims) > 1:
-        # A whole batch would pass through a single block.
+    if not are_many(value.dims) and len(op.dims) > 1 and any(dim.is_dynamic() for dim in op.dims):
+        # A whole batch would pass through a single block, and IREE cannot compile that with a mask on the rows.
         identity = op.identity(value.dtype)
-        by_row, rows = first_stage(code, op, source)
+        by_row, rows = _first_stage(code, op, source)
         return unless_empty(code, code.reduce(NAMES[op.kind], by_row, [rows], identity), op.dims, identity)
     if are_many(value.dims) and value.dtype == "float32" and op.dims and source.dims[-1] not in op.dims:
         # Each block would read an outer dim, such as time under features, one float at a time.
@@ -35,7 +35,7 @@ def lower_reduce(low: Lowering, op: ops.Reduce, value: Value) -> SsaTensor | Non
     return RULES[ops.Reduce](low, op, value)
 
 
-def first_stage(code: TensorCode, op: ops.Reduce, source: SsaTensor) -> tuple[SsaTensor, DimExpr]:
+def _first_stage(code: TensorCode, op: ops.Reduce, source: SsaTensor) -> tuple[SsaTensor, DimExpr]:
     """The reduction along all of its dims but the outermost dynamic one, and that one."""
     rows = next(dim for dim in source.dims if dim in op.dims and dim.is_dynamic())
     others = [dim for dim in op.dims if dim != rows]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from dimc.format.dtypes import HALVES
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr, unique
 from dimc.ir.graph import Block, Op, Value
@@ -17,8 +18,6 @@ from dimc.targets.common.emit.rounding import as_factor
 from dimc.targets.common.emit.summation import LONGEST_DEPTH, blocked_sum, most_terms, row_blocks
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.regions import is_computable
-from dimc.targets.common.storage import PanelRules
-from dimc.targets.gpu.launching import fitted
 from dimc.targets.gpu.problems import (
     Backend,
     DecodeAttentionProblem,
@@ -35,9 +34,7 @@ from dimc.targets.iree.rules import RULES
 
 _MOST_OPERANDS = 14  # CUDA takes 16 buffers, and each buffer's offset is one of Vulkan's 32 constants.
 _FEWEST_QUERIES = 16
-_PANEL_WIDTH = 64
 _SHORT_SUM = 1024
-PANELS = PanelRules(lambda _, columns: fitted(columns, _PANEL_WIDTH))
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ class Gpu:
     def kernels(self) -> Kernels:
         return {
             ops.Attention: KernelEntry(self._flash_attention, self._refuses_flash_attention, self._computes),
-            ops.FusedLinear: KernelEntry(self._linear, self._refuses_linear, self._computes),
+            ops.FusedLinear: KernelEntry(self._linear, self._refuses_linear, self._computes, self._leaves_residual),
             ops.Depthwise: KernelEntry(self._depthwise, self._refuses_depthwise, self._computes),
             ops.RowReduction: KernelEntry(self._normalize, self._refuses_normalize, self._computes),
             ops.DecodeAttention: KernelEntry(self._decode_attention, self._refuses_attention, self._computes),
@@ -76,6 +73,10 @@ class Gpu:
 
     def _computes(self, step: Value) -> bool:
         return is_computable(step) and step.op not in self.inexact_steps
+
+    def _leaves_residual(self, op: ops.FusedLinear) -> bool:
+        """A large 16-bit tile is alone on its multiprocessor, so nothing hides the time that its epilogue loads for."""
+        return self.backend.stores_halves and op.operand_type in HALVES
 
     def _refuses_result(self, dtype: str) -> str | None:
         return None if dtype in self.result_types else f"the device cannot store {dtype}"
@@ -120,7 +121,7 @@ class Gpu:
 
     def _linear(self, low: Lowering, op: ops.FusedLinear, value: Value) -> SsaTensor:
         low.code.limit_loop(op.weight_dims, "a matmul")
-        return self.backend.matmul(low, MatmulProblem.of_linear(low, op, value))
+        return self.backend.matmul(low, MatmulProblem.of_linear(low, op, value, self.backend.stores_halves))
 
     def _depthwise(self, low: Lowering, op: ops.Depthwise, value: Value) -> SsaTensor:
         return depthwise.launch(low, DepthwiseProblem.of(low, op, value))
@@ -138,7 +139,7 @@ class Gpu:
         return self.backend.decode_attention(low, DecodeAttentionProblem.of(low, op, value))
 
     def _normalize(self, low: Lowering, op: ops.RowReduction, value: Value) -> SsaTensor:
-        return self.backend.row_reduction(low, RowReductionProblem.of(low, op, value))
+        return self.backend.row_reduction(low, RowReductionProblem.of(low, op, value, self.backend.stores_halves))
 
     def _dot(self, low: Lowering, op: ops.Dot, value: Value) -> SsaTensor | None:
         """IREE's own matmul would launch a block for each element of the result."""

@@ -48,14 +48,15 @@ def store(key: str, files: Mapping[str, bytes]) -> None:
         _evict()
 
 
-def link(alias: str, key: str) -> None:
-    """Let `follow(alias)` find the entry of `key`."""
-    store(alias, {"key": key.encode()})
+def link(alias: str, key: str, further: Mapping[str, bytes]) -> None:
+    """Let `follow(alias)` find the files of `key`, and the further ones."""
+    store(alias, {**further, "key": key.encode()})
 
 
 def follow(alias: str) -> dict[str, bytes] | None:
-    entry = lookup(alias)
-    return entry and lookup(entry["key"].decode())
+    if not (entry := lookup(alias)) or not (files := lookup(entry.pop("key").decode())):
+        return None
+    return files | entry
 
 
 def _contents(files: Mapping[str, bytes]) -> bytes:

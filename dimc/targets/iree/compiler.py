@@ -33,8 +33,10 @@ _SOURCE = "module.mlir"
 _WEIGHTS = "weights.irpa"
 _OUTPUT = "module.vmfb"
 _BINARIES = "binaries"
+LAUNCH_PLAN = "launch_plan.zip"
 
 _SCRIPT = Path(__file__).with_name("process.py")
+_SCRIPTS = (_SCRIPT, _SCRIPT.with_name("host_code.py"))
 _COMPILER = (sys.executable, "-P", str(_SCRIPT))
 _FLAGS = (
     "--iree-input-type=stablehlo",
@@ -61,12 +63,21 @@ class Compiled:
     ptx: Sequence[str]
     lines: Mapping[str, Sequence[str]]
     key: str | None  # In the cache.
+    host_code: bytes = b""  # Of a CUDA module, as JSON.
+    launch_plan: bytes = b""
 
     @classmethod
     def of(cls, files: Mapping[str, bytes], key: str | None = None) -> Self:
         ptx = [contents.decode() for name, contents in files.items() if name.endswith(".ptx")]
         # Stock iree-compile, which the tests compare with, writes no lines.
-        return cls(files[_OUTPUT], ptx, json.loads(files.get(f"{_OUTPUT}.json", "{}")), key)
+        return cls(
+            files[_OUTPUT],
+            ptx,
+            json.loads(files.get(f"{_OUTPUT}.json", "{}")),
+            key,
+            files.get(f"{_OUTPUT}.host", b""),
+            files.get(LAUNCH_PLAN, b""),
+        )
 
 
 def compile_module(
@@ -108,7 +119,7 @@ def _cache_key(text: str, command: Sequence[str], weights: Path) -> str:
     with weights.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256")
     scripts = [inspect.getsource(sys.modules[name]) for name in (__name__, limit_fusion.__module__)]
-    scripts.append(_SCRIPT.read_text(encoding="utf-8"))
+    scripts += [path.read_text(encoding="utf-8") for path in _SCRIPTS]
     words = [word for word in command if word not in (sys.executable, str(_SCRIPT))]
     digest.update(json.dumps([compiler_facts(words), scripts, _BUDGETS, words, without_folders(text)]).encode())
     return digest.hexdigest()
@@ -182,14 +193,14 @@ def write_archive(path: Path, buffers: Iterable[tuple[str, Array]]) -> bool:
 def _failure(folder: Path, embedding: Sequence[str], finished: subprocess.CompletedProcess[str]) -> DimcError:
     """Keep what reproduces the failure, which leaves the weights out, and name the user's line that IREE blames."""
     kept = Path(tempfile.mkdtemp(prefix="dimc-reproducer-"))
-    shutil.copy(folder / _SOURCE, kept)
-    shutil.copy(_SCRIPT, kept)
+    for path in (folder / _SOURCE, *_SCRIPTS):
+        shutil.copy(path, kept)
     arguments = [word for word in finished.args[len(_COMPILER) :] if word not in embedding]
     command = shlex.join(["python3", _SCRIPT.name, *arguments])
     script = f'# Needs iree-base-compiler=={version("iree-base-compiler")}.\ncd "$(dirname "$0")" && {command}\n'
     (kept / "reproduce.sh").write_text(script, encoding="utf-8")
     (kept / "stderr.txt").write_text(finished.stderr, encoding="utf-8")
-    error = re.search(r"error: (.*)", finished.stderr)
+    error = re.search(r"[Ee]rror: (.*)", finished.stderr)
     blamed = re.findall(r"^(.+?):(\d+):\d+: (?:error|note):", finished.stderr, re.MULTILINE)
     lines = [f"{file}:{line}" for file, line in blamed if file not in (_SOURCE, "<unknown>")]
     reason = error[1][:300] if error else f"iree-compile ended with status {finished.returncode}"

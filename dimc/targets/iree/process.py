@@ -2,12 +2,13 @@
 
 OUTPUT.json gets the source lines of each kernel. If a dispatch has more operands than the device takes, there is no
 OUTPUT, and OUTPUT.excess describes each such dispatch. If IREE would mix up a dispatch's results, there is
-OUTPUT.repeats instead.
+OUTPUT.repeats instead. For CUDA, OUTPUT.host gets the host's code, which `host_code.py` beside this file reads.
 """
 
 import ctypes
 import json
 import re
+import runpy
 import shutil
 import sys
 import urllib.parse
@@ -15,12 +16,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from iree.compiler import ir
+from iree.compiler import ir, passmanager
 from iree.compiler.api import ctypes_dl
 from iree.compiler.dialects._ods_common import _cext
 
 # Inside a region that carries no plain tensor, IREE drops fills, and forgets that some work has to wait for the rest.
 FLATTEN_REGIONS = "util.func(convert-scf-to-cf)"
+
+LOWER_GRIDS = "builtin.module(hal.executable(hal.executable.variant(lower-affine)))"
 
 # This pass hands a dispatch's first result to the users of any result that repeats an earlier one.
 MERGING_PASS = "iree-dispatch-creation-fuse-encoding-ops-into-dispatch-regions-pass"
@@ -28,7 +31,10 @@ MERGING_PASS = "iree-dispatch-creation-fuse-encoding-ops-into-dispatch-regions-p
 # The most 32-bit constants and bindings of a dispatch. Vulkan guarantees 128 bytes of push constants.
 LIMITS = {"local": (64, 32), "cuda": (64, 16), "vulkan": (32, 16)}
 
-# A CPU's allocation that outgrows IREE's pool is fresh from the system. If dimc's runtime is there, it hears of each.
+KEEPS_NAN = "SignedZeroInfNanPreserve"
+
+# A CPU's allocation that outgrows IREE's pool is fresh from the system, and a large one on Vulkan may be more than a
+# shader can address. If dimc's runtime is there, it hears of each.
 ALLOCA = "hal.device.queue.alloca"
 REPORTING_ALLOCA = f"""
 !buffer = !vm.ref<!hal.buffer>
@@ -82,6 +88,35 @@ def report_large_allocations(module: Any) -> None:
         _, *new, _ = members(addition.operation)
         for op in new:
             op.move_before(members(module).operations[len(members(module).operations) - 1])
+
+
+def repair_shaders(module: Any) -> None:
+    """NVIDIA's driver reads stale values beside a NonWritable buffer, and loses a NaN unless it is told to keep it."""
+    shaders = []
+
+    def visit(op: Any) -> Any:
+        if op.name == "spirv.module":
+            shaders.append(op)
+        return ir.WalkResult.SKIP if op.name in ("spirv.module", "util.func") else ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    for shader in shaders:
+        needs = str(shader.attributes["vce_triple"])
+        with_controls = needs.replace("], [", f", {KEEPS_NAN}], [SPV_KHR_float_controls, ").replace(", ]", "]")
+        shader.attributes["vce_triple"] = ir.Attribute.parse(with_controls)
+        block = shader.regions[0].blocks[0]
+        for op in [*block]:
+            if "non_writable" in op.attributes:
+                del op.attributes["non_writable"]
+            if op.operation.name == "spirv.EntryPoint":
+                for bits in (16, 32) if "Float16" in needs else (32,):
+                    attributes = {
+                        "fn": op.attributes["fn"],
+                        "execution_mode": ir.Attribute.parse(f"#spirv.execution_mode<{KEEPS_NAN}>"),
+                        "values": ir.Attribute.parse(f"[{bits} : i32]"),
+                    }
+                    at = ir.InsertionPoint(block)
+                    ir.Operation.create("spirv.ExecutionMode", attributes=attributes, loc=op.location, ip=at)
 
 
 def repair_registers(module: Any) -> None:
@@ -201,6 +236,12 @@ def is_valid(module: Any) -> bool:
         return False
 
 
+def host_code_reader(module: Any) -> Any:
+    """Of a module whose executables have been translated, so that each says how to work out its grid."""
+    passmanager.PassManager.parse(LOWER_GRIDS).run(module)
+    return runpy.run_path(str(Path(__file__).with_name("host_code.py")))["HostCodeReader"](module)
+
+
 def main(source: str, _: str, output: str, *flags: str) -> bool:
     api: Any = ctypes_dl
     # Else each handle of an op would search the disk for its dialect's module.
@@ -233,15 +274,20 @@ def main(source: str, _: str, output: str, *flags: str) -> bool:
             return False
         if not continue_phases(translating, module, b"stream", b"executable-targets"):
             return False
+        reader = host_code_reader(module) if device_of(flags) == "cuda" else None
+        repair_shaders(module)
         if not continue_phases(compiling, module, b"executable-targets", b"end"):
             return False
-        if device_of(flags) == "local":
+        if device_of(flags) != "cuda":
             report_large_allocations(module)
         repair_registers(module)
         writing.import_module(module)
         with api.Output.open_file(output) as file:
             writing.output_vm_bytecode(file)
             file.keep()
+        if reader:
+            rodata = [each for each in members(module) if each.operation.name == "vm.rodata"]
+            Path(f"{output}.host").write_text(json.dumps(reader.plan(rodata, Path(output).read_bytes())))
     return True
 
 

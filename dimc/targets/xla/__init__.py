@@ -24,11 +24,21 @@ class XlaTarget(Target):
 
     def storage(self, program: Program, weights: Mapping[str, Array]) -> Storage:
         """No kernel wants panels, so each parameter has a buffer of its own."""
-        return Storage(program, weights, PanelRules(width=lambda _, columns: columns))
+        return Storage(program, weights, PanelRules(width=lambda op, columns, *_: columns))
 
-    def lower(self, program: Program, signatures: Sequence[Signature], storage: Storage, mesh: Mesh | None) -> str:
-        """The module's text."""
-        functions = [HloLowering(each, program.functions[each.name], storage, mesh).function() for each in signatures]
+    def lower(
+        self,
+        program: Program,
+        signatures: Sequence[Signature],
+        messages: Mapping[str, Sequence[str]],
+        storage: Storage,
+        mesh: Mesh | None,
+    ) -> str:
+        """The module's text. The functions are over capacities, and `messages` are those of each one's checks."""
+        functions = [
+            HloLowering(each, program.functions[each.name], storage, mesh).function(messages[each.name])
+            for each in signatures
+        ]
         replicas = f"mhlo.num_replicas = {mesh.ranks if mesh else 1} : i32"
         return "\n".join([f"module attributes {{{replicas}}} {{", *functions, "}"])
 

@@ -1,7 +1,7 @@
 """A typed builder of StableHLO text, on tensors whose axes are dims.
 
 Along each dim a buffer has a capacity, which follows from the shapes of the function's arguments. So a consumer can
-refine it to a number. The dim's size is data, and what lies beyond it is garbage.
+refine it to a number. A static dim of size 0 has one slot, of garbage.
 """
 
 from __future__ import annotations
@@ -13,11 +13,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dimc.format.dtypes import Array, numpy_dtype
-from dimc.ir.dims import DimExpr, Root, unique
+from dimc.ir.dims import DimExpr, unique
+from dimc.ir.formulas import Bound, Formula, Variable
 from dimc.ir.types import MLIR_ELEMENTS, Scalar
 from dimc.targets.common.emit.code import listed
-from dimc.targets.xla.bounds.analysis import capacity_of
-from dimc.targets.xla.bounds.formulas import Bound, Formula, Variable
 
 Dims = Sequence[DimExpr]
 OP_NAMES = {
@@ -79,38 +78,26 @@ class HloBuilder:
     """Builds the body of one function. Constants and shapes go into its prologue, where every region sees them."""
 
     def __init__(self) -> None:
-        self.bounds: dict[Root, Bound] = {}
-        self.sizes: dict[Root, HloTensor] = {}
+        self.capacities: dict[DimExpr, Bound] = {}  # Of the dynamic dims.
         # The argument and the axis whose extent each variable is.
         self.variables: dict[Variable, Callable[[], tuple[HloTensor, int]]] = {}
         self._prologue: list[str] = []
         self._lines: list[str] = []
         self._hoisted: dict[Hashable, HloTensor] = {}
-        self._capacities: dict[DimExpr, Bound] = {}
         self._numbers = itertools.count()
 
     @property
     def lines(self) -> list[str]:
         return [*self._prologue, *self._lines]
 
-    def bind(self, root: Root, size: HloTensor, bound: Bound) -> None:
-        if root in self.bounds:  # In another region.
-            self._capacities.clear()
-        self.sizes[root] = size
-        self.bounds[root] = bound
-
     def capacity(self, dim: DimExpr) -> Bound:
-        if dim not in self._capacities:
-            self._capacities[dim] = capacity_of(dim, self.bounds)
-        return self._capacities[dim]
+        return max(dim.size, 1) if dim.is_static() else self.capacities[dim]
 
     def size(self, dim: DimExpr) -> HloTensor:
-        def number(size: int) -> HloTensor:
-            return self.constant(size, "int32")
-
+        """As an int32 scalar. A dynamic dim's size is its capacity."""
         if dim.is_static():
-            return number(dim.size)
-        return dim.compute(lambda root: self.sizes[root] if root.size is None else number(root.size), number, self.map)
+            return self.constant(dim.size, "int32")
+        return self.reshape(self.convert(self.map("min", self.extent(self.capacity(dim)), 2**31 - 1), "int32"), [])
 
     def fresh(self, dims: Dims, dtype: str, capacities: Sequence[Bound] | None = None) -> HloTensor:
         """A name for a tensor that is yet to be defined."""
@@ -278,10 +265,8 @@ class HloBuilder:
         return tensor if tensor.dtype == dtype else self.emit("convert", [tensor], self.like(tensor, dtype))
 
     def masked(self, tensor: HloTensor, dim: DimExpr, fill: Scalar) -> HloTensor:
-        """With `fill` beyond the dim's size."""
-        if dim.dimension or dim not in tensor.dims:
-            return tensor
-        return self.select(self.compare("lt", self.iota(dim), self.size(dim)), tensor, fill)
+        """With `fill` in the one slot of a static dim of size 0."""
+        return self.full(fill, tensor.dtype, tensor.dims) if dim.dimension == 0 and dim in tensor.dims else tensor
 
     def reduce(self, kind: str, tensor: HloTensor, dims: Dims, identity: Scalar) -> HloTensor:
         operands = [tensor, self.constant(identity, tensor.dtype)]

@@ -11,6 +11,7 @@ import dimc.frontend as rf
 from dimc.runtime.devices.gpu import GpuDevice
 from dimc.runtime.devices.hal import Device
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, load, other, random_rows, time
+from tools import cudasim
 
 feat = rf.Dim(3, name="feat")
 model = rf.Module()
@@ -34,6 +35,7 @@ def count(n=ints(batch, feat)):
     return n
 
 
+@pytest.mark.parametrize("backend", ["numpy", "cpu", "vulkan"], indirect=True)
 def test_state_goes_round_without_the_host(backend, monkeypatch):
     function = suite.on(backend).feed
     chunks = [random_rows(each, 3) for each in ([0, 0], [2, 0], [1, 5], [3, 3])]
@@ -58,6 +60,20 @@ def test_state_goes_round_without_the_host(backend, monkeypatch):
     assert_rows(result.rows("heard"), whole)
     assert_rows(result["sum"], [row.sum(0) for row in whole])
     assert_rows(states[0].rows("heard"), chunks[1])  # A later call leaves it as it was.
+
+
+def test_state_goes_round_without_the_host_on_cuda(simulator):
+    function = suite.on("cuda").feed
+    heard = random_rows([20_000, 3], 3)
+    chunks = [random_rows([2, 1], 3, seed=seed) for seed in range(8)]
+    states = [function(heard=heard, chunk=chunks[0])]
+    for chunk in chunks[1:]:
+        with cudasim.recording() as log:
+            states.append(function(heard=states[-1].on_device("heard"), chunk=chunk))
+    assert sum(each["bytes"] for each in log.of("copy") if each["from"] != each["to"]) < heard[0].nbytes / 10
+    for count in (1, 5, 8):
+        whole = [np.concatenate(pieces) for pieces in zip(heard, *chunks[:count], strict=True)]
+        assert_rows(states[count - 1].rows("heard"), whole)
 
 
 def test_state_is_checked_like_any_input(backend):

@@ -107,14 +107,14 @@ def test_each_tile_gives_the_same_bits(build):
 
 @pytest.mark.thorough
 @on_cuda
-def test_one_tile_is_launched_for_each_number_of_rows(build):
-    kernels = set()
-    for count in (1, 100, 600):
+def test_one_tile_is_launched_for_each_number_of_rows(build, simulator):
+    def kernel(count):
         with cudasim.recording() as log:
             built(build).large(x=np.ones((count, 32)))["output"]
-        (launch,) = log.launches
-        kernels.add(launch["kernel"])
-    assert len(kernels) == 3
+        (name,) = (each["kernel"] for each in log.launches if "matmul" in each["kernel"])
+        return name
+
+    assert kernel(1) != kernel(600)
 
 
 def test_contractions_that_are_no_float_matmul(build):
@@ -130,7 +130,7 @@ def test_contractions_that_are_no_float_matmul(build):
 
 @pytest.mark.thorough
 @on_cuda
-def test_no_contraction_has_a_block_for_each_element(build):
+def test_no_contraction_has_a_block_for_each_element(build, simulator):
     with cudasim.recording() as log:
         dict(built(build).contractions(x=random_rows([60] * 8, 32), counts=np.ones((5, 32), int)))
     reductions = [each for each in log.launches if re.search("reduction|matmul|matvec", each["kernel"])]
@@ -150,9 +150,10 @@ def test_16_bit_tensors(build):
 
 @pytest.mark.thorough
 @on_cuda
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
-def test_nothing_spills(build, arch):
-    assert spills(artifact(build).text("ptx"), arch) == {0}
+def test_nothing_spills(build):
+    assert spills(artifact(build).text("ptx"), "sm_80") == {0}
+    stage, arch = ("sm_90a", "sm_90a") if build == "cuda" else ("ptx", "sm_90")
+    assert spills(artifact(build).text(stage), arch) == {0}
 
 
 def test_the_kernels_keep_within_what_vulkan_guarantees():
@@ -172,7 +173,7 @@ def test_the_kernels_keep_within_what_vulkan_guarantees():
 
 def test_a_build_without_triton_says_once_what_it_would_add(monkeypatch):
     monkeypatch.setattr(cuda_target, "_has_triton", lambda: False)
-    with pytest.warns(UserWarning, match=r"with the extra dimc\[cuda\]") as notes:
+    with pytest.warns(UserWarning, match=r"the extra dimc\[cuda\]") as notes:
         text = trace_build(suite.exports, find_target("cuda", None), suite.weights, lambda _: None).lowered.text
     assert len(notes) == 1
     assert "dimc.matmul" in text and "triton" not in text

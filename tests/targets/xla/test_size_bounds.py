@@ -12,7 +12,7 @@ import dimc
 import dimc.frontend as rf
 from dimc.format.portable import ROOM
 from dimc.ir import ops
-from dimc.targets.xla.bounds.intervals import BINARY, Interval
+from dimc.passes.capacities.intervals import BINARY, Interval
 from tests.support.suite import batch, floats, ints, load, time
 
 vocab = rf.Dim(4, name="vocab")

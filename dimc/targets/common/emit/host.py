@@ -137,6 +137,10 @@ class HostCode(Code):
         status = self.hidden(condition).select(self.constant(0, I32), _INVALID_ARGUMENT)
         self.effect(f"util.status.check_ok {status}, {quoted(message)}")
 
+    def require_status(self, status: Ssa, messages: Sequence[str]) -> None:
+        for number, message in enumerate(messages, 1):
+            self.require(status.compare("ne", number), message)
+
     def after_effects(self, ssa: Ssa) -> Ssa:
         """The same value, once the effects so far have run."""
         return self.either(self._token, ssa.type, lambda: ssa, lambda: self.hidden(ssa)) if self._token else ssa

@@ -70,6 +70,7 @@ F16 = ScalarType("f16", is_float=True)
 F32 = ScalarType("f32", is_float=True)
 F64 = ScalarType("f64", is_float=True)
 HANDLE = ScalarType("!hal.buffer_view")
+MEMORY = ScalarType("!hal.buffer")
 BUFFER = ScalarType("!util.buffer")
 BINDING = ScalarType("!stream.binding")
 

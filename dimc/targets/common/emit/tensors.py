@@ -73,7 +73,7 @@ class TensorCode(HostCode):
     def held_by(self, handle: Ssa, dims: Sequence[DimExpr], dtype: str, *, consume: bool = False) -> SsaTensor:
         """The inverse of `handle`. With `consume`, an update may overwrite the buffer."""
         op = "hal.tensor.import consume" if consume else "hal.tensor.import"
-        text = f"{op} {handle} : {HANDLE} -> {self.shaped_type(dims, dtype)}"
+        text = f"{op} {handle} : {handle.type} -> {self.shaped_type(dims, dtype)}"
         return self.define(text, dims, dtype)
 
     def _op(self, name: str, operands: Sequence[SsaTensor | Ssa], type: Type, attributes: str = "") -> Ssa:

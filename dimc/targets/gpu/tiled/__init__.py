@@ -4,12 +4,18 @@ They keep to what every Vulkan device has: 128 threads and 16 KB of shared memor
 along an axis, and no subgroup operations. They load single elements from global memory, and so need no alignment.
 """
 
+from dimc.targets.common.storage import PanelRules
+from dimc.targets.gpu.launching import fitted
 from dimc.targets.gpu.tiled import decode_attention, flash_attention, matmul, row_reduction
 
+_PANEL_WIDTH = 64
 LARGEST_FLASH_HEAD = flash_attention.LARGEST_HEAD
 
 
 class TiledBackend:
+    panels = PanelRules(lambda op, columns, *_: fitted(columns, _PANEL_WIDTH))
+    stores_halves = False
+
     matmul = staticmethod(matmul.launch)
     flash_attention = staticmethod(flash_attention.launch)
     decode_attention = staticmethod(decode_attention.launch)

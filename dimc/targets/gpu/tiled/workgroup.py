@@ -134,7 +134,8 @@ class Workgroup(KernelCode):
         if not (frames := operand.frames):
             return self._load(operand, indices)
         frame = self.load(frames.table, *indices)
-        element = self._load(operand, indices, frame.max(0).to_index() * self.stride(frames.stride))
+        inside = frame.max(0) if frames.last is None else frame.max(0).min(frames.last)
+        element = self._load(operand, indices, inside.to_index() * self.stride(frames.stride))
         return frame.compare("ge", 0).select(element, 0) if frames.has_gaps else element
 
     def _load(self, operand: Strided, indices: Sequence[Size], further: Size = 0) -> Ssa:
@@ -196,4 +197,4 @@ class Workgroup(KernelCode):
         )
         count = host.index(workgroups)
         grid = [count.min(_LONGEST_AXIS), count.ceildiv(_LONGEST_AXIS), count.min(1)]
-        return dispatch(host, f"@{name}::@{name}", grid, tensors, [*self._sizes], out.tensor)
+        return dispatch(host, f"@{name}::@{name}", grid, tensors, [*self._sizes], [out.tensor])[0]

@@ -1,142 +1,122 @@
-"""Chooses the tiles of the Triton kernels. What is smaller than a tensor core's tile goes to the MLIR kernels."""
+"""States each problem as launches of the Triton kernels. What is smaller than a tensor core's tile goes to MLIR's."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import triton.language as tl
 
+from dimc.format.dtypes import HALVES
 from dimc.ir import ops
 from dimc.targets.common.emit.code import Size
-from dimc.targets.common.emit.summation import depth_blocks, row_blocks
+from dimc.targets.common.emit.summation import row_blocks
 from dimc.targets.common.emit.tensors import SsaTensor
-from dimc.targets.gpu.launching import FULL_GRID, ceildiv, fitted, launch_matmul, repays_several_tiles
+from dimc.targets.common.storage import PanelRules
+from dimc.targets.gpu.launching import ceildiv, fitted
+from dimc.targets.gpu.operands import Strided, keep_narrow_copy
 from dimc.targets.gpu.problems import DecodeAttentionProblem, FlashAttentionProblem, MatmulProblem, RowReductionProblem
 from dimc.targets.gpu.tiled import TiledBackend
-from dimc.targets.gpu.triton.kernels import attention, matmul, row_reduction
-from dimc.targets.gpu.triton.launch import launch
+from dimc.targets.gpu.triton.compiler import HOPPER
+from dimc.targets.gpu.triton.kernels import attention, row_reduction
+from dimc.targets.gpu.triton.launch import Form, launch
+from dimc.targets.gpu.triton.matmul_forms import matmul_forms
 from dimc.targets.gpu.triton.regions import RegionFunction
+from dimc.targets.gpu.triton.tiles import MMA_SIDE
 from dimc.targets.iree.lowering.functions import Lowering
 
-_MMA_SIDE = 16
 _ELEMENTS_PER_BLOCK = 2048  # Of the kernels that use no tensor cores.
 
 
-@dataclass(frozen=True)
-class _ProgramTile:
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int = 3
-    fewest_blocks: int = FULL_GRID
-
-
-# From many rows to a few. The float32 tiles have one depth, since the bits of tf32x3's sums depend on it. Triton lays
-# all of their warps along the longer side, 16 rows or 8 columns to each.
-_FLOAT32_TILES = (
-    _ProgramTile(128, 64, 32, warps=8),
-    _ProgramTile(128, 32, 32, warps=8, fewest_blocks=FULL_GRID // 2),
-    _ProgramTile(16, 32, 32, warps=4, stages=4),
-)
-_HALF_TILES = (
-    _ProgramTile(128, 128, 32, warps=8),
-    _ProgramTile(64, 128, 64, warps=8, fewest_blocks=FULL_GRID // 3),
-    _ProgramTile(16, 32, 128, warps=4),
-)
-
-
 def _is_small(*sizes: Size) -> bool:
-    return any(isinstance(size, int) and size < _MMA_SIDE for size in sizes)
+    return any(isinstance(size, int) and size < MMA_SIDE for size in sizes)
 
 
 def _operand_type(op: ops.Contraction) -> Any:
     return getattr(tl, op.operand_type)
 
 
+def _panel_width(op: ops.FusedLinear, columns: int, depth: int, dtype: str) -> int:
+    """The tensor cores take a float weight fastest if each column's depth is contiguous."""
+    is_plain = dtype != "int8" and not op.has_group_scales and not _is_small(columns, depth)
+    return 1 if is_plain else TiledBackend.panels.width(op, columns, depth, dtype)
+
+
 @dataclass(frozen=True)
 class TritonBackend:
     capability: int
+    has_hopper: bool
+
+    panels = PanelRules(_panel_width)
+    stores_halves = True
+
+    def _launch(
+        self,
+        low: Lowering,
+        workload: Sequence[Size],
+        out: Strided,
+        narrow: Strided | None,
+        forms: Callable[[int], Sequence[Form]],
+    ) -> SsaTensor:
+        capabilities = [self.capability, HOPPER] if self.has_hopper else [self.capability]
+        outputs = [out, narrow] if narrow else [out]
+        result, *copies = launch(low, workload, outputs, [form for each in capabilities for form in forms(each)])
+        for copy in copies:
+            keep_narrow_copy(low, result, copy)
+        return result
 
     def matmul(self, low: Lowering, problem: MatmulProblem) -> SsaTensor:
-        columns = problem.columns
-        depth = problem.depth
-        if _is_small(columns, depth):
+        if _is_small(problem.columns, problem.depth):
             return TiledBackend.matmul(low, problem)
-        if repays_several_tiles(problem):
-            tiles = [*(_FLOAT32_TILES if problem.op.operand_type == "float32" else _HALF_TILES)]
-        else:
-            sides = fitted(problem.rows, 64, _MMA_SIDE), fitted(columns, 64), fitted(depth, 32)
-            tiles = [_ProgramTile(*sides, warps=4)]
-        return launch_matmul(low, problem, tiles, self._matmul_tile)
-
-    def _matmul_tile(self, low: Lowering, problem: MatmulProblem, tile: _ProgramTile, blocks: Size) -> SsaTensor:
-        return launch(
-            low,
-            self.capability,
-            matmul.matmul,
-            blocks,
-            warps=tile.warps,
-            stages=tile.stages,
-            left=problem.left,
-            right=problem.right,
-            by_group=problem.by_group,
-            out=problem.out,
-            captured=problem.captured,
-            lengths=problem.lengths,
-            rows=problem.rows,
-            columns=problem.columns,
-            depth=problem.depth,
-            EPILOGUE=RegionFunction.of(problem.epilogue) if problem.epilogue else None,
-            OPERAND_TYPE=_operand_type(problem.op),
-            BLOCK_ROWS=tile.rows,
-            BLOCK_COLUMNS=tile.columns,
-            BLOCK_DEPTH=fitted(problem.depth, tile.depth),
-            SPAN=next(iter(depth_blocks(problem.most_terms)), None),
-        )
+        workload = problem.entries, problem.rows, problem.columns
+        return self._launch(low, workload, problem.out, problem.narrow, lambda each: matmul_forms(problem, each))
 
     def flash_attention(self, low: Lowering, problem: FlashAttentionProblem) -> SsaTensor:
         op = problem.op
         if _is_small(op.key_dim.size) and _is_small(op.value_dim.size):
             return TiledBackend.flash_attention(low, problem)
         # The three products of tf32x3 take about four times the registers of a 16-bit one.
-        widest = 64 if op.operand_type == "float32" else 128
-        key_features = fitted(op.key_dim.size, widest, _MMA_SIDE)
-        value_features = fitted(op.value_dim.size, widest, _MMA_SIDE)
-        keys = 16 if op.operand_type == "float32" else 32
+        is_half = op.operand_type in HALVES
+        widest = 128 if is_half else 64
+        key_features = fitted(op.key_dim.size, widest, MMA_SIDE)
+        value_features = fitted(op.value_dim.size, widest, MMA_SIDE)
+        keys = 32 if is_half else 16
         if max(key_features, value_features) < widest:
             keys *= 2
-        queries = fitted(problem.most_queries, 64, _MMA_SIDE)
+        queries = fitted(problem.most_queries, 64, MMA_SIDE)
         blocks = ceildiv(problem.most_queries, queries)
         parts = math.ceil(op.value_dim.size / value_features)
-        return launch(
-            low,
-            self.capability,
-            attention.flash_attention,
-            problem.row_count * blocks * (problem.heads * parts),
-            warps=queries // _MMA_SIDE,
-            stages=2,
-            query=problem.query,
-            key=problem.key,
-            value=problem.value,
-            out=problem.out,
-            rows=problem.rows,
-            first_key=problem.first_key,
-            end_key=problem.end_key,
-            captured=problem.captured,
-            blocks=blocks,
-            SCORE=RegionFunction.of(op.score),
-            SCALE=op.scale,
-            OPERAND_TYPE=_operand_type(op),
-            HEADS=problem.heads,
-            KEY_DIM=op.key_dim.size,
-            VALUE_DIM=op.value_dim.size,
-            BLOCK_QUERIES=queries,
-            BLOCK_KEYS=keys,
-            BLOCK_KEY_DIM=key_features,
-            BLOCK_VALUE_DIM=value_features,
-            IS_LONG=problem.is_long,
-        )
+        arguments = {
+            "query": problem.query,
+            "key": problem.key,
+            "value": problem.value,
+            "out": problem.out,
+            "rows": problem.rows,
+            "first_key": problem.first_key,
+            "end_key": problem.end_key,
+            "captured": problem.captured,
+            "blocks": blocks,
+            "SCORE": None if op.is_plain and is_half and op.scale > 0 else RegionFunction.of(op.score),
+            "SCALE": op.scale,
+            "OPERAND_TYPE": _operand_type(op),
+            "HEADS": problem.heads,
+            "KEY_DIM": op.key_dim.size,
+            "VALUE_DIM": op.value_dim.size,
+            "BLOCK_QUERIES": queries,
+            "BLOCK_KEYS": keys,
+            "BLOCK_KEY_DIM": key_features,
+            "BLOCK_VALUE_DIM": value_features,
+            "IS_LONG": problem.is_long,
+            "PEELS": is_half,
+        }
+
+        def forms(capability: int) -> list[Form]:
+            is_hopper = capability == HOPPER
+            stages = 3 if is_hopper and is_half else 2
+            own = arguments | {"OVERLAPS": is_hopper}
+            return [Form(attention.flash_attention, capability, queries // MMA_SIDE, stages, own)]
+
+        return self._launch(low, [problem.row_count * blocks * (problem.heads * parts)], problem.out, None, forms)
 
     def decode_attention(self, low: Lowering, problem: DecodeAttentionProblem) -> SsaTensor:
         op = problem.op
@@ -144,13 +124,8 @@ class TritonBackend:
             return TiledBackend.decode_attention(low, problem)
         key_features = fitted(op.key_dim.size, 128)
         value_features = fitted(op.value_dim.size, 128)
-        return launch(
-            low,
-            self.capability,
+        forms = _without_tensor_cores(
             attention.decode_attention,
-            problem.queries * math.ceil(op.value_dim.size / value_features),
-            warps=4,
-            stages=1,
             query=problem.query,
             key=problem.key,
             value=problem.value,
@@ -170,6 +145,8 @@ class TritonBackend:
             BLOCK_VALUE_DIM=value_features,
             IS_LONG=problem.is_long,
         )
+        programs = problem.queries * math.ceil(op.value_dim.size / value_features)
+        return self._launch(low, [programs], problem.out, None, forms)
 
     def row_reduction(self, low: Lowering, problem: RowReductionProblem) -> SsaTensor:
         if _is_small(problem.columns):
@@ -181,16 +158,13 @@ class TritonBackend:
         for _, step in problem.reductions:
             terms.append(RegionFunction([*known], step.operands[0]))
             known.append(step)
-        return launch(
-            low,
-            self.capability,
+        forms = _without_tensor_cores(
             row_reduction.row_reduction,
-            ceildiv(problem.rows, rows),
-            warps=4,
-            stages=1,
             operands=problem.operands,
             lengths=problem.lengths,
             out=problem.out,
+            narrow=problem.narrow,
+            true_rows=problem.true_rows,
             rows=problem.rows,
             columns=problem.columns,
             TERMS=terms,
@@ -200,5 +174,11 @@ class TritonBackend:
             GIVES_ROWS=problem.gives_rows,
             BLOCK_ROWS=rows,
             BLOCK_COLUMNS=columns,
+            IS_ONE_BLOCK=isinstance(problem.columns, int) and problem.columns <= columns,
             SPAN=next(iter(row_blocks(problem.most_columns, columns)), None),
         )
+        return self._launch(low, [ceildiv(problem.rows, rows)], problem.out, problem.narrow, forms)
+
+
+def _without_tensor_cores(kernel: Any, **arguments: Any) -> Callable[[int], list[Form]]:
+    return lambda capability: [Form(kernel, capability, 4, 1, arguments | {"OVERLAPS": capability == HOPPER})]

@@ -1,13 +1,15 @@
 """Writes a fused op's region as a Triton function. A 16-bit float is held as a float32 of the same value."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import permutations
 
 from dimc.format.dtypes import FLOATS, HALVES
 from dimc.ir import ops
 from dimc.ir.graph import Block, Value
 from dimc.targets.common.regions import steps_to
+from dimc.targets.common.softmax import LOG2_E
 
 _HELD_AS = {"bool": "tl.int1", "int32": "tl.int32"} | dict.fromkeys(FLOATS, "tl.float32")
 # Triton's own exp, division and square root are approximations. Other kinds have their name in libdevice.
@@ -46,13 +48,33 @@ class RegionFunction:
         lines = [
             f"{names[each]} = {_converted(f'arguments[{at}]', each.dtype)}" for at, each in enumerate(self.arguments)
         ]
+        is_coarse = self.result.dtype in HALVES and isinstance(self.result.op, ops.Cast)
         for number, step in enumerate(steps_to(self.result, names)):
-            expression = _expression(step, [names[operand] for operand in step.operands])
+            coarse = _coarse(step, names, self.result) if is_coarse and step.dtype == "float32" else None
+            expression = coarse or _expression(step, [names[operand] for operand in step.operands])
             names[step] = f"v{number}"
             rounding = f"({expression}).to(tl.{step.dtype}).to(tl.float32)" if step.dtype in HALVES else expression
             lines.append(f"{names[step]} = {rounding}")
         lines.append(f"return {names[self.result]}")
         return "\n    ".join([f"@triton.jit\ndef {name}(arguments):", *lines]) + "\n"
+
+
+def _coarse(step: Value, names: Mapping[Value, str], result: Value) -> str | None:
+    """A cheaper form of the step, whose error vanishes when the result is rounded to 16 bits."""
+    operands = [names[operand] for operand in step.operands]
+    match step:
+        case Value(ops.Binary("div")):
+            return "{} / {}".format(*operands)
+        case Value(ops.Unary("exp")):
+            return f"coarse_exp2({operands[0]} * {LOG2_E})"
+        case Value(ops.Binary("mul"), (half, Value(ops.Binary("add"), terms))) if step in result.operands:
+            for one, erf in permutations(terms):
+                match one, erf:
+                    case Value(ops.Constant(number)), Value(ops.Unary("erf"), (Value(ops.Binary("mul"), factors),)):
+                        x, scale = sorted(factors, key=lambda each: isinstance(each.op, ops.Constant))
+                        if number.array == 1 and isinstance(scale.op, ops.Constant) and 0.1 < scale.op.value.array < 10:
+                            return f"coarse_gelu({names[half]}, {names[x]}, {float(scale.op.value.array)})"
+    return None
 
 
 def _converted(text: str, dtype: str) -> str:

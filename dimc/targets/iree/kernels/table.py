@@ -17,11 +17,12 @@ def _refuses_nothing(op: Any, operands: Sequence[TensorType]) -> None:
 
 @dataclass(frozen=True)
 class KernelEntry:
-    """`refuses` and `computes` are what the fuse pass asks; see `KernelLimits`."""
+    """All but `lower` is what the fuse pass asks; see `KernelLimits`."""
 
     lower: LoweringRule
     refuses: Callable[[Any, Sequence[TensorType]], str | None] = _refuses_nothing
     computes: Callable[[Value], bool] = is_computable
+    leaves_residual: Callable[[Any], bool] = lambda _: False
 
 
 Kernels = Mapping[type[Op], KernelEntry]

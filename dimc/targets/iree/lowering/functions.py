@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from dimc.errors import DimcError
 from dimc.format.manifest import LOOPS_KEY, Signature
 from dimc.ir import ops
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Op, Value
 from dimc.ir.program import Program
 from dimc.ir.traits import Trait
-from dimc.targets.common.emit.code import Size, Ssa, listed, quoted
-from dimc.targets.common.emit.mlir_types import HANDLE, INDEX, ShapedType, Type, element_type, tensor_type
+from dimc.targets.common.emit.code import Ssa, listed
+from dimc.targets.common.emit.mlir_types import HANDLE, INDEX, ShapedType, element_type, tensor_type
 from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
 from dimc.targets.common.storage import Buffer, Storage
 from dimc.targets.iree.lowering import entries, globals, stop_flag, work
@@ -36,10 +37,6 @@ class Slot:
     growth: int | None = None
 
 
-def _to_host(low: Lowering, scalars: Sequence[Value]) -> list[Ssa]:
-    return low.code.to_host([low[each] for each in scalars])
-
-
 @dataclass
 class ModuleBuilder:
     """What the functions of one artifact share."""
@@ -47,31 +44,36 @@ class ModuleBuilder:
     storage: Storage
     rules: Mapping[type[Op], LoweringRule]
     new_code: Callable[[], TensorCode]
-    to_host: Callable[[Lowering, Sequence[Value]], list[Ssa]] = _to_host
     executables: dict[str, tuple[str, str]] = field(default_factory=dict)
     # Lines of kernels that a later layer may repeat, and the count of names after them.
     fragments: dict[Hashable, tuple[Sequence[str], int]] = field(default_factory=dict)
+    # For an executable, the forms that dimc's own runtime launches in its place.
+    variants: dict[str, Any] = field(default_factory=dict)
     declarations: dict[str, str] = field(default_factory=dict)
     helpers: dict[str, str] = field(default_factory=dict)  # The name of each function's text.
     counters: work.Counters = field(default_factory=dict)
 
-    def lower(self, program: Program, reflection: Mapping[str, str], taking_rows: Sequence[Signature] = ()) -> str:
+    has_capacities: ClassVar[bool] = False  # Whether the functions have been through the capacities pass.
+
+    def lower(
+        self,
+        program: Program,
+        signatures: Sequence[Signature],
+        reflection: Mapping[str, str],
+        taking_rows: Container[str],
+    ) -> str:
         """The module's text. `reflection` is attached to the first function, where the runtime can read it.
 
         The functions `taking_rows` accept packed rows too, and get a second entry point.
         """
-        signatures = {signature.name: signature for signature in taking_rows}
         looping = {name for name, body in program.functions.items() if _has_loop(body)}
         functions: list[str] = []
-        for name, body in program.functions.items():
+        for signature in signatures:
+            name = signature.name
             keys = {} if functions else dict(reflection)
             if name in looping:
                 keys[LOOPS_KEY] = "true"
-            if name in signatures:
-                functions.append(entries.padded_entry(signatures[name], keys))
-                functions.append(Lowering(self, body).shared_function(signatures[name].rows_entry))
-            else:
-                functions.append(Lowering(self, body).function(name, keys))
+            functions += self.functions(signature, program.functions[name], keys, name in taking_rows)
         functions += [f"func.func private {name}{text}" for text, name in self.helpers.items()]
         if looping:
             functions.append(stop_flag.declare())
@@ -81,6 +83,20 @@ class ModuleBuilder:
             work.declare(self.counters, [name for name, _ in self.executables.values()] if self.counters else []),
         ]
         return "\n".join([*executables, *self.declarations.values(), *functions, *state])
+
+    def functions(
+        self, signature: Signature, body: Block, reflection: Mapping[str, str], takes_rows: bool
+    ) -> list[str]:
+        """The text of a function's entry points, and of what they call."""
+        if not takes_rows:
+            return [Lowering(self, body).function(signature.name, reflection)]
+        shared = f"{signature.name}.body"
+        handles = [HANDLE] * len(body.arguments)
+        return [
+            entries.padded_entry(signature, shared, reflection),
+            entries.forwarding(signature.rows_entry, shared, handles, len(body.results), {}),
+            Lowering(self, body).private_function(shared),
+        ]
 
 
 class Lowering:
@@ -99,16 +115,26 @@ class Lowering:
         self.copies: dict[tuple[Ssa, Hashable], SsaTensor] = {}
         self.pools: dict[Value, SsaTensor] = {}  # The arguments that may be overwritten.
         self.tuples: dict[Value, Sequence[Slot]] = {}
+        self.true_sizes: dict[DimExpr, Value] = {}  # Of dims that are capacities.
 
     def __getitem__(self, value: Value) -> SsaTensor:
         return self._tensors[value]
+
+    def has(self, value: Value) -> bool:
+        return value in self._tensors
+
+    def define(self, tensors: Mapping[Value, SsaTensor]) -> None:
+        self._tensors |= tensors
 
     def operands(self, value: Value) -> list[SsaTensor]:
         return [self[operand] for operand in value.operands]
 
     def function(self, name: str, reflection: Mapping[str, str]) -> str:
         types = [HANDLE if self._is_pool(each) else _interface_type(each) for each in self.body.arguments]
-        return self._function(name, [*map(self.code.fresh, types)], entries.reflecting(reflection))
+        arguments = [*map(self.code.fresh, types)]
+        with entries.function(self.code, name, arguments, len(self.body.results), reflection):
+            self._run(arguments)
+        return "\n".join(self.code.lines)
 
     def _is_pool(self, argument: Value) -> bool:
         """Whether it is a cache's, and so is updated in place."""
@@ -116,44 +142,51 @@ class Lowering:
             isinstance(each.op, ops.Overwrite) and each.operands[0] is argument for each in self.body.users[argument]
         )
 
-    def shared_function(self, name: str) -> str:
-        """One that another entry point calls, and of which IREE therefore must make no copy."""
-        return self._function(name, [self.code.fresh(HANDLE) for _ in self.body.arguments], entries.SHARED)
+    def private_function(self, name: str, further: Sequence[Ssa] = ()) -> str:
+        """One that several entry points call. It takes handles, and then the `further` arguments."""
+        arguments = [self.code.fresh(HANDLE) for _ in self.body.arguments]
+        with entries.function(self.code, name, [*arguments, *further], len(self.body.results), is_shared=True):
+            self._run(arguments)
+        return "\n".join(self.code.lines)
 
-    def _function(self, name: str, arguments: Sequence[Ssa], attributes: str) -> str:
+    def _run(self, arguments: Sequence[Ssa]) -> None:
         code = self.code
-        parameters = listed(f"{argument}: {argument.type}" for argument in arguments)
-        results = listed([HANDLE] * len(self.body.results))
-        with code.region(f"func.func @{quoted(name)}({parameters}) -> ({results}){attributes}"):
-            for value, argument in zip(self.body.arguments, arguments, strict=True):
-                code.location = value.location
-                imported = partial(entries.imported, code, argument, _interface_type(value))
-                self._tensors[value] = self._enter(value, imported() if argument.type == HANDLE else argument)
-                if self._is_pool(value):  # Imported apart, since IREE would copy a tensor that is also read.
-                    self.pools[value] = SsaTensor(imported(consume=True), value.dims, value.dtype)
-            # IREE ends a batch of work at each import, and plans memory only within a batch.
-            used = [value.op.name for value in self.body.walk() if isinstance(value.op, ops.ReadParameter)]
-            buffers = [self.module.storage.places[name][0] for name in used]
-            self._state = {buffer: globals.load(code, buffer) for buffer in buffers if buffer.mutable}
-            self.block(self.body)
-            handles = [code.handle(code.arrange(self[value], value.dims)) for value in self.body.results]
-            returned = listed([*map(self._leave, self.body.results, handles)])
-            code.line(f"return {returned} : {results}" if results else "return")
-        return "\n".join(code.lines)
+        for value, argument in zip(self.body.arguments, arguments, strict=True):
+            code.location = value.location
+            imported = partial(entries.imported, code, argument, _interface_type(value))
+            self._tensors[value] = self._enter(value, imported() if argument.type == HANDLE else argument)
+            if self._is_pool(value):  # Imported apart, since IREE would copy a tensor that is also read.
+                self.pools[value] = SsaTensor(imported(consume=True), value.dims, value.dtype)
+        # IREE ends a batch of work at each import, and plans memory only within a batch.
+        used = [value.op.name for value in self.body.walk() if isinstance(value.op, ops.ReadParameter)]
+        buffers = [self.module.storage.places[name][0] for name in used]
+        self._state = {buffer: globals.load(code, buffer) for buffer in buffers if buffer.mutable}
+        entries.give(code, self.results())
+
+    def results(self) -> list[Ssa]:
+        """Lower the function's body, and return the handles of its results."""
+        self.block(self.body)
+        return [*self.handles(dict(enumerate(self.body.results))).values()]
+
+    def handles(self, results: Mapping[int, Value]) -> dict[int, Ssa]:
+        """Of some of the function's results. All are exported before the first branch, which would end IREE's batch."""
+        exported = {at: self.code.handle(self.code.arrange(self[value], value.dims)) for at, value in results.items()}
+        return {at: self._leave(results[at], handle) for at, handle in exported.items()}
 
     def block(self, block: Block, wanted: Sequence[Value] = (), known: Mapping[Value, Ssa] | None = None) -> list[Ssa]:
         """Lower a block's values, of which the host already has the `known`. Returns the `wanted` on the host."""
-        outside = (self._on_host, self._for_host, self.work, self.copies)
+        outside = (self._on_host, self._for_host, self.work, self.copies, self.true_sizes)
+        self.true_sizes = dict(self.true_sizes)
         self.copies = dict(self.copies)
         self.work = work.Work()
-        scalars = [each.operands[0] for each in block.values if isinstance(each.op, ops.Bind | ops.Check | ops.Control)]
+        scalars = [each.operands[0] for each in block.values if _waits_for_the_device(each.op)]
         self._on_host = {**self._on_host, **(known or {})}
         self._for_host = [*dict.fromkeys([*scalars, *wanted])]
         for value in block.values:
-            self._lower(value)
+            self.lower(value)
         result = self.fetch(wanted)
         self.work.record(self.code, self.module.counters)
-        self._on_host, self._for_host, self.work, self.copies = outside
+        self._on_host, self._for_host, self.work, self.copies, self.true_sizes = outside
         return result
 
     def call(self, body: TensorCode, parameters: Sequence[Ssa], result: Ssa, arguments: Sequence[Ssa]) -> Ssa:
@@ -167,7 +200,7 @@ class Lowering:
     def holds(self, flag: Value) -> Ssa:
         return self.on_host(flag).compare("ne", 0)
 
-    def _lower(self, value: Value) -> None:
+    def lower(self, value: Value) -> None:
         if value in self._tensors or self.module.storage.is_read_in_panels(self.body, value):
             return
         self.code.location = value.location
@@ -204,7 +237,7 @@ class Lowering:
             return code.splat(code.constant(0, element_type(value.dtype)), value.dims, value.dtype)
 
         def given() -> Ssa:
-            return _exported(code, argument, sizes)
+            return entries.exported(code, argument, sizes)
 
         if any(dim.dimension == 0 for dim in value.dims):
             return slot()
@@ -214,13 +247,11 @@ class Lowering:
     def _leave(self, value: Value, handle: Ssa) -> Ssa:
         """The result's handle, or where it is empty, one without the slot of garbage."""
         code = self.code
-        type = _interface_type(value)
         if isinstance(value.op, ops.Overwrite) or not (is_empty := code.is_empty(value.dims)):
             return handle
 
         def nothing() -> Ssa:
-            sizes = [code.size(dim) for dim in value.dims if dim.is_dynamic()]
-            return _exported(code, code.value(f"flow.tensor.empty : {_with_sizes(type, sizes)}", type), sizes)
+            return entries.empty_handle(code, [*map(code.size, value.dims)], value.dtype)
 
         return code.either(is_empty, HANDLE, nothing, lambda: handle)
 
@@ -232,6 +263,9 @@ class Lowering:
         self._for_host = [*dict.fromkeys([*self._for_host, *scalars])]
         return [*map(self.on_host, scalars)]
 
+    def is_fetched(self, scalar: Value) -> bool:
+        return scalar in self._on_host
+
     def on_host(self, scalar: Value) -> Ssa:
         """A scalar's value for the host's own code, which has to wait for the device to compute it.
 
@@ -241,7 +275,7 @@ class Lowering:
             location = self.code.location
             ready = [each for each in self._for_host if each not in self._on_host and self._lower_early(each)]
             self.code.location = location
-            self._on_host.update(zip(ready, self.module.to_host(self, ready), strict=True))
+            self._on_host.update(zip(ready, self.code.to_host([*map(self.__getitem__, ready)]), strict=True))
         return self._on_host[scalar]
 
     def _lower_early(self, value: Value, depth: int = _LOOKAHEAD) -> bool:
@@ -251,20 +285,16 @@ class Lowering:
                 return False
             if not all(self._lower_early(operand, depth - 1) for operand in value.operands):
                 return False
-            self._lower(value)
+            self.lower(value)
         return True
+
+
+def _waits_for_the_device(op: Op) -> bool:
+    return isinstance(op, ops.Bind | ops.Check | ops.Control | ops.Raise) and not isinstance(op, ops.Reserve)
 
 
 def _has_loop(body: Block) -> bool:
     return any(isinstance(value.op, ops.While) for value in body.walk())
-
-
-def _with_sizes(type: Type, sizes: Sequence[Size]) -> str:
-    return f"{type}{{{listed(sizes)}}}" if sizes else str(type)
-
-
-def _exported(code: TensorCode, tensor: Ssa, sizes: Sequence[Size]) -> Ssa:
-    return code.value(f"hal.tensor.export {tensor} : {_with_sizes(tensor.type, sizes)} -> {HANDLE}", HANDLE)
 
 
 def _interface_type(value: Value) -> ShapedType:

@@ -1,6 +1,7 @@
-"""How each op becomes StableHLO. All targets share these rules."""
+"""How each op becomes IREE's input. The CPU, CUDA and Vulkan share these rules."""
 
 from dimc.targets.iree.rules import (  # noqa: F401 (fills RULES)
+    capacities,
     collectives,
     control,
     elementwise,

@@ -32,12 +32,19 @@ def _collective(low: Lowering, op: ops.Collective, value: Value) -> SsaTensor:
     numbers = [KINDS.index(op.kind), sum(1 << axis for axis in op.axes)]
     renamed = dict(zip(op.old, op.new, strict=True))
     dims = [renamed.get(dim, dim) for dim in source.dims]
-    if not op.old:
+    if not op.old and not low.module.has_capacities:
         return code.held_by(_call(low, "all_reduce", [code.handle(source)], numbers, HANDLE), dims, value.dtype)
     boxes: list[SsaTensor | Ssa] = []
     for side, its_starts in ((source.dims, starts[: len(op.old)]), (dims, starts[len(op.old) :])):
         start_of = dict(zip(op.old, its_starts, strict=True))
         boxes += [start_of.get(dim) or code.constant(0, I32) for dim in source.dims]
-        boxes += [code.index(code.size(dim)).to_int32() for dim in side]
-    handles = [code.handle(source), code.handle(code.stack(boxes))]
-    return code.held_by(_call(low, "exchange", handles, numbers, HANDLE), dims, value.dtype)
+        boxes += [
+            low[low.true_sizes[dim]] if dim in low.true_sizes else code.index(code.size(dim)).to_int32() for dim in side
+        ]
+    handles = [code.handle(source), code.handle(code.stack(boxes or [code.constant(0, I32)]))]
+    if not low.module.has_capacities:
+        return code.held_by(_call(low, "exchange", handles, numbers, HANDLE), dims, value.dtype)
+    # The buffers are wider than the boxes, so the runtime fills one that has the result's capacities.
+    handles.append(code.handle(code.allocate(dims, value.dtype)))
+    filled = _call(low, "exchange_into" if op.old else "all_reduce_into", handles, numbers, HANDLE)
+    return code.held_by(filled, dims, value.dtype)

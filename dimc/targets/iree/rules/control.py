@@ -6,18 +6,28 @@ from functools import partial
 
 from dimc.ir import ops
 from dimc.ir.graph import Argument, Block, Value
+from dimc.ir.lookahead import early_sizes, given_state
 from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.iree.lowering import stop_flag
+from dimc.targets.iree.lowering.entries import dims_of
 from dimc.targets.iree.lowering.functions import Lowering, Slot
+from dimc.targets.iree.rules.capacities import resize
 from dimc.targets.iree.rules.common import rule
-from dimc.targets.iree.rules.growth import backing_of, backing_to_return, growth, next_append, with_room
-from dimc.targets.iree.rules.lookahead import early_sizes, given_state
+from dimc.targets.iree.rules.growth import backing_of, backing_to_return, growth, next_append, with_capacity, with_room
 
 
-def _handle(low: Lowering, value: Value, order: Sequence[int], backing: SsaTensor | None = None) -> Ssa:
+def _handle(
+    low: Lowering, value: Value, order: Sequence[int], grows: bool = False, backing: SsaTensor | None = None
+) -> Ssa:
+    code = low.code
     dims = tuple(value.dims[axis] for axis in order)
-    return low.code.handle(backing if backing and low[value].dims == dims else low.code.arrange(low[value], dims))
+    if backing and low[value].dims == dims:
+        return code.handle(backing)
+    tensor = code.arrange(low[value], dims)
+    # A capacity may leave room for the next frame, which would then be written into a buffer that others share.
+    is_copied = grows and low.module.has_capacities
+    return code.handle(with_capacity(code, tensor, code.index(code.width(dims[0])) + 1) if is_copied else tensor)
 
 
 @rule
@@ -43,8 +53,9 @@ def _first_slots(low: Lowering, op: ops.While, operands: Sequence[Value]) -> lis
         append = get and next_append(low.body, get)
         if get and append and isinstance(append.op, ops.Append) and append.op.axis in get.dims:
             order.insert(0, order.pop(get.dims.index(append.op.axis)))
-            frames = growth(low.body, get) if append.op.axis.is_dynamic() else None
-        slots.append(Slot(_handle(low, operand, order), order, frames))
+            grows_alone = isinstance(get.op, ops.Get) and set(get.op.resized) <= {append.op.axis}
+            frames = growth(low.body, get) if append.op.axis.is_dynamic() and grows_alone else None
+        slots.append(Slot(_handle(low, operand, order, bool(frames)), order, frames))
     return slots
 
 
@@ -63,9 +74,8 @@ def _while(low: Lowering, op: ops.While, value: Value) -> None:
         wanted = [op.body.results[0], *given_state(op.body, sizes, op.body.results)]
         again, *following = low.block(op.body, wanted, dict(zip(sizes, carried, strict=False)))
         for slot, result in zip(slots, op.body.results[1:], strict=True):
-            following.append(
-                _handle(low, result, slot.order, backing_to_return(low, op.body, result) if slot.growth else None)
-            )
+            backing = backing_to_return(low, op.body, result) if slot.growth else None
+            following.append(_handle(low, result, slot.order, bool(slot.growth), backing))
         stop_flag.check(low.code)
         return [again.compare("ne", 0), *following]
 
@@ -78,10 +88,15 @@ def _get(low: Lowering, op: ops.Get, value: Value) -> SsaTensor:
     code = low.code
     slot = low.tuples[value.operands[0]][op.index]
     dims = [op.dims[axis] for axis in slot.order]
+    is_in_body = isinstance(value.operands[0].op, Argument)
+    if op.resized and not (slot.growth and is_in_body):
+        own = dims_of(code, slot.handle, dims)
+        changing = {old: new for old, new in zip(own, dims, strict=True) if new.is_dynamic()}
+        return resize(code, code.held_by(slot.handle, own, op.dtype), changing)
     if not slot.growth:
         return code.held_by(slot.handle, dims, op.dtype)
 
-    if not isinstance(value.operands[0].op, Argument):
+    if not is_in_body:
         whole = backing_of(code, slot.handle, dims, op.dtype)
         return code.slice(whole, whole.dims[0], dims[0])
     # A tensor from outside the loop has no spare capacity. So the first step copies it, and the original stays.

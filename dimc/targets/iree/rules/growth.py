@@ -16,6 +16,7 @@ from dimc.targets.common.emit.code import Size, Ssa
 from dimc.targets.common.emit.host import Position, product
 from dimc.targets.common.emit.mlir_types import HANDLE, INDEX
 from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
+from dimc.targets.iree.lowering.entries import size_of
 from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.rules.common import rule
 
@@ -67,15 +68,11 @@ def with_capacity(code: TensorCode, tensor: SsaTensor, capacity: Size) -> SsaTen
     return code.insert(code.allocate(dims, tensor.dtype), tensor, 0, 0)
 
 
-def _capacity(code: TensorCode, handle: Ssa) -> Ssa:
-    return code.value(f"hal.buffer_view.dim<{handle} : {HANDLE}>[0] : index", INDEX)
-
-
 def backing_of(
     code: TensorCode, handle: Ssa, dims: Sequence[DimExpr], dtype: str, *, consume: bool = False
 ) -> SsaTensor:
     """The whole buffer of which a tensor with these dims is the start."""
-    return code.held_by(handle, [code.new_dim(_capacity(code, handle)), *dims[1:]], dtype, consume=consume)
+    return code.held_by(handle, [code.new_dim(size_of(code, handle, 0)), *dims[1:]], dtype, consume=consume)
 
 
 def with_room(low: Lowering, handle: Ssa, dims: Sequence[DimExpr], dtype: str, more: int) -> Ssa:
@@ -92,9 +89,9 @@ def with_room(low: Lowering, handle: Ssa, dims: Sequence[DimExpr], dtype: str, m
     def grown() -> Ssa:
         frame_bytes = product(map(code.width, own[1:])) * stored_itemsize(dtype)
         frames = code.capacity((needed * 2).max(_LEAST_CAPACITY), frame_bytes)
-        return code.handle(with_capacity(code, code.prefix(backing_of(code, given, own, dtype), own[0]), frames))
+        return code.handle(with_capacity(code, backing_of(code, given, own, dtype), frames))
 
-    roomy = code.either(_capacity(code, given).compare("lt", needed), HANDLE, grown, lambda: given)
+    roomy = code.either(size_of(code, given, 0).compare("lt", needed), HANDLE, grown, lambda: given)
     arguments = [low.code.index(low.code.size(dim)) for dim in sizes]
     return low.call(code, [given, *sizes.values()], roomy, [handle, *arguments])
 

@@ -7,7 +7,9 @@ from enum import Flag, auto
 from functools import reduce
 from operator import or_
 
-from dimc.format.dtypes import stored_itemsize
+import numpy as np
+
+from dimc.format.dtypes import Array, stored_itemsize
 from dimc.ir.dims import DimExpr
 from dimc.ir.types import Scalar
 from dimc.targets.common.emit.code import Size, Ssa
@@ -25,6 +27,7 @@ class _Fusible(Flag):
     GATHER = auto()
     REDUCTION = auto()
     SMALL_CONSTANT = auto()
+    NEGATION = auto()  # Or the constant -1, which makes one of a product.
 
 
 class CudaCode(TensorCode):
@@ -42,6 +45,7 @@ class CudaCode(TensorCode):
     _CONSTANTS = ("stablehlo.constant", "util.global.load")
     _ORIGINS = (
         (("stablehlo.slice", "tensor.extract_slice"), _Fusible.SLICE),
+        (("stablehlo.negate",), _Fusible.NEGATION),
         (("stablehlo.reduce", "stablehlo.dot_general", "linalg.contract"), _Fusible.REDUCTION),
     )
 
@@ -73,6 +77,18 @@ class CudaCode(TensorCode):
                 self._fused[str(result)] |= _Fusible.SMALL_CONSTANT
         return result
 
+    def literal(self, value: Array | Scalar, dtype: str, dims: Sequence[DimExpr] = ()) -> SsaTensor:
+        result = super().literal(value, dtype, dims)
+        if np.all(np.asarray(value) == -1):
+            self._fused[str(result)] |= _Fusible.NEGATION
+        return result
+
+    def map(self, name: str, *operands: SsaTensor | Scalar) -> SsaTensor:
+        result = super().map(name, *operands)
+        if name not in ("negate", "multiply", "divide"):
+            self._fused[str(result)] &= ~_Fusible.NEGATION
+        return result
+
     def unfused(self, tensor: SsaTensor) -> SsaTensor:
         result = super().unfused(tensor)
         del self._fused[str(result)]
@@ -87,6 +103,10 @@ class CudaCode(TensorCode):
             self._prologue += self.lines[start:]
             del self.lines[start:]
         return super().element(self._sources[str(tensor)], position)
+
+    def to_host(self, scalars: Sequence[SsaTensor]) -> list[Ssa]:
+        """IREE copies each element on its own anyway, and would first copy it out of their vector."""
+        return [*map(self.element, scalars)]
 
     def generate(
         self,
@@ -131,6 +151,9 @@ class CudaCode(TensorCode):
     def reduce(self, name: str, tensor: SsaTensor, dims: Sequence[DimExpr], identity: Scalar) -> SsaTensor:
         if tensor.dtype in self.WIDE_DTYPES:
             return self.unfused(super().reduce(name, self.unfused(tensor), dims, identity))
+
+        if name == "add":  # IREE would subtract the terms, and then no longer know the reduction.
+            tensor = self._cut(tensor, _Fusible.NEGATION)
 
         def at_once(source: SsaTensor, along: Sequence[DimExpr]) -> SsaTensor:
             return TensorCode.reduce(self, name, self._cut(source, _Fusible.GATHER), along, identity)

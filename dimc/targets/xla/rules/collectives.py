@@ -43,12 +43,6 @@ class _ReplicaGroup:
         return code.reshape(own, dims)
 
 
-def agree_on_status(low: HloLowering) -> None:
-    """A rank that left a loop alone would leave the others waiting."""
-    if low.mesh:
-        low.status = _ReplicaGroup(low, range(len(low.mesh.sizes))).all_reduce("max", low.status)
-
-
 @rule
 def _mesh_index(low: HloLowering, op: ops.MeshIndex, value: Value) -> HloTensor:
     assert low.mesh
@@ -66,7 +60,7 @@ def _collective(low: HloLowering, op: ops.Collective, value: Value) -> HloTensor
         return group.all_reduce(op.kind, source)
     held = starts[: len(op.old)]
     wanted = starts[len(op.old) :]
-    sizes = [code.size(dim) for dim in op.old]
+    sizes = [*map(low.true_size, op.old)]
     is_reduction = op.kind in REDUCTIONS
     # A reduction finds what each peer wants of this rank's box. Any other kind finds what each has for this rank.
     if is_reduction:

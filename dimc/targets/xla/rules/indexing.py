@@ -10,16 +10,8 @@ from dimc.targets.xla.rules.elementwise import widened
 
 @rule
 def _gather(low: HloLowering, op: ops.Gather, value: Value) -> HloTensor:
-    code = low.code
     source, *indices = low.operands(value)
-    at = dict(zip(op.axes, indices, strict=True))
-    padded = [dim for dim in op.axes if not dim.dimension]
-    for dim in padded:
-        at[dim] = code.map("min", at[dim], code.map("sub", code.size(dim), 1))
-    result = code.gather(source, at)
-    for dim in padded:
-        result = code.select(code.compare("gt", code.size(dim), 0), result, 0)
-    return result
+    return low.code.gather(source, dict(zip(op.axes, indices, strict=True)))
 
 
 @rule
@@ -34,11 +26,10 @@ def _scatter(low: HloLowering, op: ops.Scatter, value: Value) -> HloTensor:
 
 @rule
 def _overwrite(low: HloLowering, op: ops.Overwrite, value: Value) -> HloTensor:
-    """After a failed check the slots may be a stream's, so all goes to the first one, which is nobody's."""
     code = low.code
     pool, frames, index = low.operands(value)
     last = code.map("sub", code.size(op.slots), 1)
-    slots = code.select(low.is_fine, code.map("max", code.map("min", index, last), 0), 0)
+    slots = code.map("max", code.map("min", index, last), 0)
     return code.scatter(pool, {op.slots: slots}, frames)
 
 

@@ -34,12 +34,17 @@ def _rename(low: HloLowering, op: ops.Rename, value: Value) -> HloTensor:
 
 @rule
 def _slice(low: HloLowering, op: ops.Slice, value: Value) -> HloTensor:
+    return _resize(low, ops.Resize(op.whole, op.part, op.start), value)
+
+
+@rule
+def _resize(low: HloLowering, op: ops.Resize, value: Value) -> HloTensor:
     code = low.code
     x = low[value.operands[0]]
     if not op.start:
-        return code.rename(x, {op.whole: op.part})
-    result = code.fresh([op.part if dim == op.whole else dim for dim in x.dims], x.dtype)
-    return code.window(x, [op.start if dim == op.whole else 0 for dim in x.dims], result)
+        return code.rename(x, {op.old: op.new})
+    result = code.fresh([op.new if dim == op.old else dim for dim in x.dims], x.dtype)
+    return code.window(x, [op.start if dim == op.old else 0 for dim in x.dims], result)
 
 
 @rule

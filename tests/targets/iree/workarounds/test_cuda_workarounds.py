@@ -1,7 +1,8 @@
 """CUDA's workarounds, each with the fault that it avoids. Vulkan runs the same programs, and needs none of them."""
 
 import subprocess
-import sys
+import sysconfig
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -40,7 +41,8 @@ def of_slices(x=floats(batch, feat), ids=ints(batch)):
 @suite.export
 def in_a_reduction(x=floats(batch, feat), ids=ints(batch)):
     """Of integers, which no kernel of dimc's takes."""
-    return rf.reduce_sum(rf.cast(rf.gather(x, indices=ids, axis=feat) * 100, "int32"), axis=batch)
+    picked = rf.gather(x, indices=rf.combine_bc(rf.range_over_dim(half), "add", ids), axis=feat)
+    return rf.reduce_sum(rf.cast(picked * 100, "int32"), axis=batch)
 
 
 @suite.export
@@ -71,22 +73,23 @@ def test_a_gather_ignores_the_strides_of_a_slice(cuda, monkeypatch):
     assert not np.array_equal(result["gathered"], GRID[IDS, :32])
 
 
-def test_a_gather_in_a_reduction_reads_past_the_end(cuda, monkeypatch, tmp_path):
-    """In a process of its own, which the simulator ends."""
+def test_a_gather_in_a_reduction_reads_past_the_end(simulator, monkeypatch, tmp_path):
+    """Under stock IREE, whose buffers end where their tensors do."""
     without_cuts(monkeypatch, in_a_reduction).save(tmp_path / "model.vmfb")
-    call = "import dimc; dimc.load('model.vmfb').in_a_reduction(x=[[0] * 64], ids=[0])"
-    finished = subprocess.run([sys.executable, "-c", call], cwd=tmp_path, capture_output=True, text=True, check=False)
+    command = [Path(sysconfig.get_path("scripts")) / "iree-run-module", "--module=model.vmfb", "--device=cuda"]
+    command += ["--function=in_a_reduction", "--input=1x64xf32=0", "--input=1xi32=0"]
+    finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert finished.returncode
     assert "out-of-bounds read" in finished.stderr
 
 
-def test_a_gather_shares_its_launch_with_elementwise_work(cuda):
+def test_a_gather_shares_its_launch_with_elementwise_work(simulator):
     def launches(function):
         export = dimc.export({"x": floats(batch, feat)})(function)
         model = load(dimc.compile(export, target="cuda"))
         with cudasim.recording() as log:
             model.forward(x=GRID)
-        return len(log.launches)
+        return sum("sizes" not in each["kernel"] for each in log.launches)
 
     assert launches(lambda x: rf.exp(rf.reverse_sequence(x, axis=batch)) + x) == 1
 
@@ -105,3 +108,22 @@ def test_a_wide_reduction_of_narrow_values(cuda, monkeypatch, dtype):
     monkeypatch.setattr(CudaCode, "WIDE_DTYPES", ())
     with pytest.raises(dimc.DimcError, match="failed to distribute"):
         dimc.compile(export, target="cuda")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_a_sum_of_negated_terms(cuda, monkeypatch, dtype):
+    rows = rf.Dim(5, name="rows")
+
+    @dimc.export({"x": dimc.Spec([rows, half, feat], dtype)})
+    def sums(x):
+        return {
+            "negated": rf.reduce_sum(-x, axis=[half, feat]),
+            "times": rf.reduce_sum((x + 1) * -1, axis=[half, feat]),
+        }
+
+    x = np.random.default_rng(0).integers(-9, 9, (5, 32, 64)).astype(dtype)
+    result = load(dimc.compile(sums, target="cuda")).sums(x=x)
+    np.testing.assert_array_equal([result["negated"], result["times"]], [-x.sum((1, 2)), -(x + 1).sum((1, 2))])
+    monkeypatch.setattr(CudaCode, "reduce", TensorCode.reduce)
+    with pytest.raises(dimc.DimcError, match=r"neutral element|failed to distribute"):
+        dimc.compile(sums, target="cuda")

@@ -40,7 +40,7 @@ def tile_of(machine: Machine, op: ops.FusedLinear, columns: int) -> RegisterTile
 
 
 def panel_rules(machine: Machine) -> PanelRules:
-    return PanelRules(lambda op, columns: tile_of(machine, op, columns).width, lambda op: _takes_pairs(machine, op))
+    return PanelRules(lambda op, columns, *_: tile_of(machine, op, columns).width, lambda op: _takes_pairs(machine, op))
 
 
 def weight_bits(machine: Machine, low: Lowering, layer: Value) -> int:

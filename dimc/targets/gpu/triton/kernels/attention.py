@@ -7,8 +7,18 @@ import triton
 import triton.language as tl
 
 from dimc.targets.common import softmax
+from dimc.targets.gpu.triton.kernels.functions import coarse_exp2
 from dimc.targets.gpu.triton.kernels.matmul import multiply_add, rounded
-from dimc.targets.gpu.triton.kernels.operands import StridedPointer, load, load_count, load_each, load_scalar, store
+from dimc.targets.gpu.triton.kernels.operands import (
+    StridedPointer,
+    below,
+    load,
+    load_count,
+    load_each,
+    load_scalar,
+    store,
+)
+from dimc.targets.gpu.triton.kernels.overlap import start_long, start_short
 
 FIRST_MAXIMUM = tl.constexpr(softmax.FIRST_MAXIMUM)
 LOG2_E = tl.constexpr(softmax.LOG2_E)
@@ -16,21 +26,34 @@ KEY_SPAN = tl.constexpr(softmax.KEY_SPAN)
 
 
 @triton.jit
-def _online_softmax(scores: tl.tensor, largest: tl.tensor, total: tl.tensor, KEY_AXIS: tl.constexpr) -> tl.tuple:
+def _online_softmax(
+    scores: tl.tensor, largest: tl.tensor, total: tl.tensor, KEY_AXIS: tl.constexpr, SCALE: tl.constexpr = None
+) -> tl.tuple:
     """Takes in a block of scores. Gives their weights, the decay of earlier ones, and the new state.
 
-    Scores are scaled only after the subtraction, since a mask may be as low as a float can be.
+    With a `SCALE`, the scores are bare products, and a weight costs one multiply-add and a power. Any others are turned
+    to base 2 only after the subtraction, since a mask may be as low as a float can be.
     """
     new_largest = tl.maximum(largest, tl.max(scores, KEY_AXIS, keep_dims=True))
-    decay = tl.exp2((largest - new_largest) * LOG2_E)
-    weights = tl.exp2((scores - new_largest) * LOG2_E)
+    decay = _decay(largest, new_largest, SCALE)
+    if SCALE is None:
+        weights = coarse_exp2((scores - new_largest) * LOG2_E)
+    else:
+        weights = coarse_exp2(scores * (SCALE * LOG2_E) - new_largest * (SCALE * LOG2_E))
     return weights, decay, new_largest, total * decay + tl.sum(weights, KEY_AXIS, keep_dims=True)
 
 
 @triton.jit
-def _joined(earlier: tl.tuple, largest: tl.tensor, total: tl.tensor, sums: tl.tensor) -> tl.tuple:
+def _decay(earlier: tl.tensor, largest: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
+    return coarse_exp2((earlier - largest) * (LOG2_E if SCALE is None else SCALE * LOG2_E))
+
+
+@triton.jit
+def _joined(
+    earlier: tl.tuple, largest: tl.tensor, total: tl.tensor, sums: tl.tensor, SCALE: tl.constexpr = None
+) -> tl.tuple:
     """The state of earlier spans of keys, with that of one more."""
-    decay = tl.exp2((earlier[0] - largest) * LOG2_E)
+    decay = _decay(earlier[0], largest, SCALE)
     return largest, earlier[1] * decay + total, earlier[2] * decay + sums
 
 
@@ -61,7 +84,13 @@ def flash_attention(
     BLOCK_KEY_DIM: tl.constexpr,
     BLOCK_VALUE_DIM: tl.constexpr,
     IS_LONG: tl.constexpr,
+    PEELS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    """Without `SCORE`, a score is the scaled product. With `PEELS`, only a row's last block of keys is masked."""
+    start_long(OVERLAPS)
+    BARE: tl.constexpr = SCALE if SCORE is None else None
+    WHOLE_KEYS: tl.constexpr = KEY_DIM % BLOCK_KEY_DIM == 0
     PARTS: tl.constexpr = (VALUE_DIM + BLOCK_VALUE_DIM - 1) // BLOCK_VALUE_DIM
     top = tl.program_id(0) % blocks * BLOCK_QUERIES
     part = tl.program_id(0) // blocks % PARTS
@@ -84,37 +113,50 @@ def flash_attention(
 
         feature = tl.arange(0, BLOCK_KEY_DIM)
         value_feature = part * BLOCK_VALUE_DIM + tl.arange(0, BLOCK_VALUE_DIM)[None, :]
-        queries = load(query, (head, token, feature[None, :]), is_query & (feature[None, :] < KEY_DIM))
+        is_value_feature = below(value_feature, VALUE_DIM, VALUE_DIM % BLOCK_VALUE_DIM == 0)
+        queries = load(query, (head, token, feature[None, :]), is_query & below(feature[None, :], KEY_DIM, WHOLE_KEYS))
         largest = tl.full((BLOCK_QUERIES, 1), FIRST_MAXIMUM, tl.float32)
         total = tl.zeros((BLOCK_QUERIES, 1), tl.float32)
         sums = tl.zeros((BLOCK_QUERIES, BLOCK_VALUE_DIM), tl.float32)
         earlier = largest, total, sums
-        for start in range(first, end, BLOCK_KEYS):
-            keys = start + tl.arange(0, BLOCK_KEYS)
-            is_key = keys[None, :] < end
-            products = tl.zeros((BLOCK_QUERIES, BLOCK_KEYS), tl.float32)
-            for first_feature in range(0, KEY_DIM, BLOCK_KEY_DIM):
-                own = first_feature + feature
-                if KEY_DIM > BLOCK_KEY_DIM:
-                    lefts = load(query, (head, token, own[None, :]), is_query & (own[None, :] < KEY_DIM))
-                else:
-                    lefts = queries
-                rights = load(key, (head, key_start + keys[None, :], own[:, None]), is_key & (own[:, None] < KEY_DIM))
-                products = multiply_add(lefts, rights, products, OPERAND_TYPE)
-            others = load_each(captured, (row, head, position, keys[None, :]), (True, True, is_query, is_key))
-            scores = tl.where(is_key, SCORE((products * SCALE, keys[None, :]) + others), float("-inf"))
-            weights, decay, largest, total = _online_softmax(scores, largest, total, 1)
-            is_value = (keys[:, None] < end) & (value_feature < VALUE_DIM)
-            values = load(value, (head, key_start + keys[:, None], value_feature), is_value)
-            sums = multiply_add(weights, values, sums * decay, OPERAND_TYPE)
-            if IS_LONG and (start - first + BLOCK_KEYS) % KEY_SPAN == 0:
-                earlier = _joined(earlier, largest, total, sums)
-                total = tl.zeros_like(total)
-                sums = tl.zeros_like(sums)
+        middle = first + tl.maximum(end - first, 0) // BLOCK_KEYS * BLOCK_KEYS if PEELS else first
+        for is_last in tl.static_range(0 if PEELS else 1, 2):
+            # The last block of a peeled loop has no next one to fetch.
+            for start in tl.range(
+                middle if is_last else first,
+                end if is_last else middle,
+                BLOCK_KEYS,
+                num_stages=1 if PEELS and is_last else None,
+            ):
+                keys = start + tl.arange(0, BLOCK_KEYS)
+                is_key = below(keys[None, :], end, is_last == 0)
+                products = tl.zeros((BLOCK_QUERIES, BLOCK_KEYS), tl.float32)
+                for first_feature in range(0, KEY_DIM, BLOCK_KEY_DIM):
+                    own = first_feature + feature
+                    if KEY_DIM > BLOCK_KEY_DIM:
+                        lefts = load(
+                            query, (head, token, own[None, :]), is_query & below(own[None, :], KEY_DIM, WHOLE_KEYS)
+                        )
+                    else:
+                        lefts = queries
+                    is_right = is_key & below(own[:, None], KEY_DIM, WHOLE_KEYS)
+                    rights = load(key, (head, key_start + keys[None, :], own[:, None]), is_right)
+                    products = multiply_add(lefts, rights, products, OPERAND_TYPE)
+                if SCORE is not None:
+                    others = load_each(captured, (row, head, position, keys[None, :]), (True, True, is_query, is_key))
+                    products = SCORE((products * SCALE, keys[None, :]) + others)
+                scores = tl.where(is_key, products, float("-inf"))
+                weights, decay, largest, total = _online_softmax(scores, largest, total, 1, BARE)
+                is_value = below(keys[:, None], end, is_last == 0) & is_value_feature
+                values = load(value, (head, key_start + keys[:, None], value_feature), is_value)
+                sums = multiply_add(weights, values, sums * decay, OPERAND_TYPE)
+                if IS_LONG and (start - first + BLOCK_KEYS) % KEY_SPAN == 0:
+                    earlier = _joined(earlier, largest, total, sums, BARE)
+                    total = tl.zeros_like(total)
+                    sums = tl.zeros_like(sums)
         if IS_LONG:
-            largest, total, sums = _joined(earlier, largest, total, sums)
-        is_result = is_query & (value_feature < VALUE_DIM)
-        store(out, (head, token, value_feature), is_result, _normalised(sums, total, key_count))
+            largest, total, sums = _joined(earlier, largest, total, sums, BARE)
+        store(out, (head, token, value_feature), is_query & is_value_feature, _normalised(sums, total, key_count))
 
 
 @triton.jit
@@ -142,8 +184,10 @@ def decode_attention(
     BLOCK_KEY_DIM: tl.constexpr,
     BLOCK_VALUE_DIM: tl.constexpr,
     IS_LONG: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """One query cannot fill a tensor core's tile, and the step waits for the cache's memory anyway."""
+    start_short(OVERLAPS)
     PARTS: tl.constexpr = (VALUE_DIM + BLOCK_VALUE_DIM - 1) // BLOCK_VALUE_DIM
     number = tl.program_id(0) // PARTS
     value_feature = tl.program_id(0) % PARTS * BLOCK_VALUE_DIM + tl.arange(0, BLOCK_VALUE_DIM)[None, :]

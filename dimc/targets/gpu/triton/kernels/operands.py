@@ -9,7 +9,8 @@ import triton.language as tl
 class StridedPointer(NamedTuple):
     """For each axis, the (radix, stride) of each digit of an index, from the lowest on.
 
-    `frames` is empty, or an indirection table, the stride of its frames, and whether it holds -1 for zeros.
+    `frames` is empty, or an indirection table, the stride of its frames, whether it holds -1 for zeros, and the last
+    frame if its entries have to be clamped.
     `fields` is empty, or the bits of the whole numbers in a word, and how many indices of the second axis each serves.
     """
 
@@ -34,6 +35,15 @@ def _advanced(pointers: tl.tensor, digits: tl.tuple, index: tl.tensor) -> tl.ten
         pointers += tl.cast(digit, tl.int64) * digits[place][1]
         index = index // digits[place][0]
     return pointers
+
+
+@triton.jit
+def below(index: tl.tensor, end: tl.tensor, IS_CERTAIN: tl.constexpr) -> tl.tensor:
+    """A mask. One that is certainly true costs no instruction."""
+    if IS_CERTAIN:
+        return tl.full(index.shape, True, tl.int1)
+    else:
+        return index < end
 
 
 @triton.jit
@@ -68,12 +78,24 @@ def load_count(operand: StridedPointer | None, indices: tl.tuple, most: tl.tenso
 
 
 @triton.jit
-def _load_along_own_axes(operand: StridedPointer, indices: tl.tuple, masks: tl.tuple) -> tl.tensor:
+def _own_mask(operand: StridedPointer, masks: tl.tuple) -> tl.tensor:
     mask = tl.full((), True, tl.int1)
-    for axis in tl.static_range(len(indices)):
+    for axis in tl.static_range(len(masks)):
         if len(operand.axes[axis]) > 0:
             mask &= masks[axis]
-    return tl.load(_pointers(operand, indices), mask, other=0)
+    return mask
+
+
+@triton.jit
+def _load_along_own_axes(operand: StridedPointer, indices: tl.tuple, masks: tl.tuple) -> tl.tensor:
+    pointers = _pointers(operand, indices)
+    mask = _own_mask(operand, masks)
+    if len(operand.frames) > 0:  # Rows of a table, as of an embedding.
+        is_frame = _own_mask(operand.frames[0], masks)
+        frame = tl.load(_pointers(operand.frames[0], indices), is_frame, other=0)
+        pointers += tl.minimum(tl.maximum(frame, 0), operand.frames[3]).to(tl.int64) * operand.frames[1]
+        mask &= is_frame
+    return tl.load(pointers, mask, other=0)
 
 
 @triton.jit
@@ -88,3 +110,12 @@ def load_each(operands: tl.tuple, indices: tl.tuple, masks: tl.tuple) -> tl.tupl
 @triton.jit
 def store(operand: StridedPointer, indices: tl.tuple, mask: tl.tensor, values: tl.tensor) -> None:
     tl.store(tl.broadcast_to(_pointers(operand, indices), mask.shape), values, mask)
+
+
+@triton.jit
+def store_both(
+    out: StridedPointer, narrow: StridedPointer | None, indices: tl.tuple, mask: tl.tensor, values: tl.tensor
+) -> None:
+    store(out, indices, mask, values)
+    if narrow is not None:
+        store(narrow, indices, mask, values)

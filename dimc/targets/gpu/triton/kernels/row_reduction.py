@@ -3,17 +3,9 @@
 import triton
 import triton.language as tl
 
-from dimc.targets.gpu.triton.kernels.operands import StridedPointer, load, load_each, store
-
-
-@triton.jit
-def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
-def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+from dimc.targets.gpu.triton.kernels.functions import maximum, minimum
+from dimc.targets.gpu.triton.kernels.operands import StridedPointer, load, load_count, load_each, store, store_both
+from dimc.targets.gpu.triton.kernels.overlap import start_short
 
 
 @triton.jit
@@ -39,6 +31,8 @@ def row_reduction(
     operands: tl.tuple,
     lengths: StridedPointer | None,
     out: StridedPointer,
+    narrow: StridedPointer | None,
+    true_rows: StridedPointer | None,
     rows: tl.tensor,
     columns: tl.tensor,
     TERMS: tl.tuple,
@@ -48,24 +42,30 @@ def row_reduction(
     GIVES_ROWS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
+    IS_ONE_BLOCK: tl.constexpr,
     SPAN: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """Each of `TERMS`, and then `RESULT`, is a function of the operands and of the reductions before it.
 
-    Unless `SPAN` is None, each span of so many columns is reduced on its own.
+    Unless `SPAN` is None, each span of so many columns is reduced on its own. A row that is one block is loaded once.
     """
+    start_short(OVERLAPS)
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    is_row = row < rows
+    is_row = row < load_count(true_rows, (0,), rows)
     own_columns = columns if lengths is None else load(lengths, (row,), is_row)
+    lane = tl.arange(0, BLOCK_COLUMNS)[None, :]
+    whole = load_each(operands, (row, lane), (is_row, lane < columns)) if IS_ONE_BLOCK else ()
     reduced = ()
     for step in tl.static_range(len(TERMS)):
         identity = tl.full((BLOCK_ROWS, BLOCK_COLUMNS), IDENTITIES[step], tl.float32)
         partial = identity
         earlier = identity
         for start in range(0, columns, BLOCK_COLUMNS):
-            column = start + tl.arange(0, BLOCK_COLUMNS)[None, :]
-            terms = TERMS[step](load_each(operands, (row, column), (is_row, column < columns)) + reduced)
-            partial = _combined(partial, tl.where(column < own_columns, terms, IDENTITIES[step]), KINDS[step])
+            column = start + lane
+            block = whole if IS_ONE_BLOCK else load_each(operands, (row, column), (is_row, column < columns))
+            terms = tl.where(column < own_columns, TERMS[step](block + reduced), IDENTITIES[step])
+            partial = _combined(partial, terms, KINDS[step])
             if SPAN is not None and (start + BLOCK_COLUMNS) % SPAN == 0:
                 earlier = _combined(earlier, partial, KINDS[step])
                 partial = identity
@@ -74,8 +74,8 @@ def row_reduction(
         reduced += (_across_columns(partial, KINDS[step]),)
     if GIVES_ROWS:
         for start in range(0, columns, BLOCK_COLUMNS):
-            column = start + tl.arange(0, BLOCK_COLUMNS)[None, :]
-            results = RESULT(load_each(operands, (row, column), (is_row, column < columns)) + reduced)
-            store(out, (row, column), is_row & (column < columns), results)
+            column = start + lane
+            block = whole if IS_ONE_BLOCK else load_each(operands, (row, column), (is_row, column < columns))
+            store_both(out, narrow, (row, column), is_row & (column < columns), RESULT(block + reduced))
     else:
         store(out, (row, 0), is_row, RESULT(load_each(operands, (row, 0), (is_row, False)) + reduced))

@@ -1,19 +1,19 @@
 """Finds a bound for each dim that a function binds, by running the function on intervals.
 
-The bounds only size the buffers. The lowering checks each size against its bound, so no result depends on them.
+The bounds only size the buffers. The pass checks each size against its bound, so no result depends on them.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 from dimc.errors import DimcError
+from dimc.format.caches import BY_ROW, PAGE_FRAMES
 from dimc.format.dtypes import INTEGERS
+from dimc.format.manifest import Signature
 from dimc.format.portable import FIRST_ROOM
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr, Root
-from dimc.ir.graph import Block, Value
-from dimc.targets.xla.bounds.conditions import Inequality, implied, inequalities
-from dimc.targets.xla.bounds.formulas import (
+from dimc.ir.formulas import (
     UNBOUNDED,
     Bound,
     Variable,
@@ -25,7 +25,9 @@ from dimc.targets.xla.bounds.formulas import (
     times,
     without,
 )
-from dimc.targets.xla.bounds.intervals import ANYTHING, BINARY, TRUTH, Interval, interval_of
+from dimc.ir.graph import Block, Value
+from dimc.passes.capacities.conditions import Inequality, implied, inequalities
+from dimc.passes.capacities.intervals import ANYTHING, BINARY, TRUTH, Interval, interval_of
 
 ROOM = Variable("room")  # The steps that the caller allows a loop which the program does not limit closely.
 _TRUE = Interval(-1, 1)
@@ -48,22 +50,23 @@ def capacity_of(dim: DimExpr, roots: Mapping[Root, Bound]) -> Bound:
     return greater(size_of(dim, roots).above, 1)
 
 
-@dataclass
-class SizeBounds:
-    """The bound of each `bind`, and the capacities of what each region hands on."""
+def stream_positions(body: Block, signature: Signature, roots: Mapping[Root, Bound]) -> dict[Value, Interval]:
+    """The range of a cache's argument `position`. A stream lies within its pages, unless the older ones are freed."""
+    if not any(cache.is_paged for cache in signature.caches):
+        return {}
+    position, *_, pages = body.arguments[len(signature.inputs) :][: len(BY_ROW) + 1]
+    keeps_all = any(cache.is_paged and cache.keep is None for cache in signature.caches)
+    return {position: Interval(0, times(roots[pages.dims[1].roots[0]], PAGE_FRAMES)) if keeps_all else ANYTHING}
 
-    binds: dict[Value, Bound] = field(default_factory=dict)
-    handed_on: dict[Value, Sequence[Bound]] = field(default_factory=dict)
 
-
-def find_bounds(body: Block, roots: Mapping[Root, Bound], arguments: Mapping[Value, Interval]) -> SizeBounds:
-    """`roots` are the dims of the arguments, and `arguments` is what is known of their elements."""
-    found = SizeBounds()
-    _Ranges(found, dict(roots), dict(arguments), {}).block(body)
-    for bind, bound in found.binds.items():
+def find_bounds(body: Block, roots: Mapping[Root, Bound], arguments: Mapping[Value, Interval]) -> dict[Value, Bound]:
+    """The bound of each `bind`. `roots` are the arguments' dims, and `arguments` what is known of their elements."""
+    ranges = Ranges({}, dict(roots), dict(arguments), {})
+    ranges.block(body)
+    for bind, bound in ranges.binds.items():
         if bound == UNBOUNDED:
             raise _unbounded(bind)
-    return found
+    return ranges.binds
 
 
 def _unbounded(bind: Value) -> DimcError:
@@ -83,10 +86,10 @@ def _unbounded(bind: Value) -> DimcError:
 
 
 @dataclass
-class _Ranges:
+class Ranges:
     """What is known at one point of a block. A region works on a copy, since its checks may never run."""
 
-    found: SizeBounds
+    binds: dict[Value, Bound]
     roots: dict[Root, Bound]
     values: dict[Value, Interval]
     tuples: dict[Value, Sequence[Interval]]
@@ -96,30 +99,30 @@ class _Ranges:
 
     def block(self, block: Block, taken_as_true: Collection[Value] = ()) -> None:
         for value in block.values:
-            self._visit(value)
+            self.visit(value)
             if value in taken_as_true:
                 self.values[value] = _TRUE
 
-    def _visit(self, value: Value) -> None:
+    def visit(self, value: Value) -> None:
         operands = [self[operand] for operand in value.operands]
         match value.op:
             case ops.Bind(dim) if dim.root:
                 self.roots[dim.root] = greater(operands[0].above, 0)
-                self.found.binds[value] = self.roots[dim.root]
+                self.binds[value] = self.roots[dim.root]
             case ops.Check():
                 for inequality in inequalities(implied(value.operands[0], everywhere=True)):
-                    self._assume(inequality)
+                    self.assume(inequality)
             case ops.While(body):
                 self.tuples[value] = self._loop(body, operands)
             case ops.Cond(if_true, if_false):
-                sides = [self._region(region).of_results(region) for region in (if_true, if_false)]
+                sides = [self.region(region).of_results(region) for region in (if_true, if_false)]
                 self.tuples[value] = [a | b for a, b in zip(*sides, strict=True)]
             case ops.Get(index) if value.dtype != "bool":
                 self.values[value] = self.tuples[value.operands[0]][index]
             case _:
                 self.values[value] = interval_of(value, operands, lambda dim: size_of(dim, self.roots))
 
-    def _assume(self, known: Inequality) -> None:
+    def assume(self, known: Inequality) -> None:
         small = self[known.small]
         large = self[known.large]
         for value, limit in (
@@ -129,12 +132,10 @@ class _Ranges:
             if not isinstance(value.op, ops.Constant):
                 self.values[value] = self[value] & limit
 
-    def _region(self, region: Block, state: Sequence[Interval] = (), true: Collection[Value] = ()) -> "_Ranges":
+    def region(self, region: Block, state: Sequence[Interval] = (), true: Collection[Value] = ()) -> "Ranges":
         tuples = self.tuples | dict.fromkeys(region.arguments, state)
-        inner = _Ranges(self.found, dict(self.roots), dict(self.values), tuples)
+        inner = replace(self, roots=dict(self.roots), values=dict(self.values), tuples=tuples)
         inner.block(region, true)
-        for result in region.results:
-            self.found.handed_on[result] = [capacity_of(dim, inner.roots) for dim in result.dims]
         return inner
 
     def of_results(self, region: Block) -> list[Interval]:
@@ -146,14 +147,14 @@ class _Ranges:
             Interval(Variable("below"), Variable("above")) if result.dtype in INTEGERS else ANYTHING
             for result in body.results
         ]
-        recurrences = _Recurrences(state, first, self._region(body, state).of_results(body))
+        recurrences = _Recurrences(state, first, self.region(body, state).of_results(body))
         steps = self._most_steps(body, state, first, recurrences.solve(UNBOUNDED))
         least = substituted(steps, lambda _: 1)
         if not isinstance(least, int) or least > FIRST_ROOM:
             steps = lesser(steps, ROOM)
         solved = recurrences.solve(greater(plus(steps, -1), 0))
         before_a_step = [Interval(_solved(each.below, solved), _solved(each.above, solved)) for each in state]
-        last = self._region(body, before_a_step).of_results(body)
+        last = self.region(body, before_a_step).of_results(body)
         return [a | b for a, b in zip(first, last, strict=True)]
 
     def _most_steps(
@@ -164,7 +165,7 @@ class _Ranges:
         true = {value for value, truth in settled if truth}
         # If a row that has finished stays so, one row is open in every step, and it is enough to follow that.
         stays_finished = any(isinstance(each.op, ops.Get) and body.results[each.op.index] in true for each in true)
-        step = self._region(body, state, true if stays_finished else ())
+        step = self.region(body, state, true if stays_finished else ())
         recurrences = _Recurrences(state, first, step.of_results(body))
         steps: Bound = UNBOUNDED
         for each in inequalities(settled):

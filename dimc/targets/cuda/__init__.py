@@ -1,10 +1,10 @@
-"""The CUDA target. Artifacts hold PTX, which the driver compiles for the GPU at hand."""
+"""The CUDA target. Its artifacts hold PTX for any GPU from their arch on, and by default machine code for Hopper."""
 
 import math
 import os
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import metadata
@@ -15,38 +15,46 @@ from dimc.format.manifest import TargetInfo
 from dimc.ir import ops
 from dimc.ir.program import Program
 from dimc.targets.common.storage import Storage
-from dimc.targets.gpu import scalars
-from dimc.targets.gpu.table import PANELS, Gpu
+from dimc.targets.cuda.lowering import BucketModuleBuilder
+from dimc.targets.gpu.table import Gpu
 from dimc.targets.gpu.tiled import LARGEST_FLASH_HEAD, TiledBackend
+from dimc.targets.gpu.tiled.segment_reduction import lower_segment_reduce
+from dimc.targets.gpu.variants import CompiledKernels
 from dimc.targets.iree.kernels.table import Kernels
 from dimc.targets.iree.lowering.functions import ModuleBuilder
 from dimc.targets.iree.workarounds import CudaCode
 from dimc.targets.target import Target
 
 _BUILDABLE = (75, 80, 86, 89)
+_HOPPER = 90
 _LEAST_FOR_TRITON = 80  # Before that it uses no tensor cores.
-_TRITON_SERIES = "3.9."
+_TRITON_SERIES = ("3.6.", "3.7.", "3.8.", "3.9.")
 _WITHOUT_TRITON = (
-    "this build uses no tensor cores; with the extra dimc[cuda], which installs Triton 3.9 for compiling only, "
+    "this build uses no tensor cores; with Triton 3.6 to 3.9, which the extra dimc[cuda] installs for compiling only, "
     "linear layers and attention run on them"
 )
 
 
 @dataclass(frozen=True)
-class _Cuda(Target):
+class CudaTarget(Target):
     capability: int
+    has_hopper: bool
 
     @property
     def _may_use_triton(self) -> bool:
         return self.capability >= _LEAST_FOR_TRITON and os.environ.get("DIMC_TRITON") != "0"
 
     @cached_property
+    def _uses_triton(self) -> bool:
+        return self._may_use_triton and _has_triton()
+
+    @cached_property
     def _gpu(self) -> Gpu:
-        if not self._may_use_triton or not _has_triton():
+        if not self._uses_triton:
             return Gpu(TiledBackend(), LARGEST_FLASH_HEAD)
         from dimc.targets.gpu.triton.backend import TritonBackend
 
-        return Gpu(TritonBackend(self.capability), largest_flash_head=math.inf)
+        return Gpu(TritonBackend(self.capability, self.has_hopper), largest_flash_head=math.inf)
 
     @property
     def kernels(self) -> Kernels:
@@ -54,15 +62,24 @@ class _Cuda(Target):
 
     @property
     def generator(self) -> str:
-        return f"triton {metadata.version('triton')}" if self._may_use_triton and _has_triton() else "dimc"
+        return f"triton {metadata.version('triton')}" if self._uses_triton else "dimc"
 
     def check(self, program: Program) -> None:
         has_contraction = any(isinstance(value.op, ops.Contraction) for value in program.values())
-        if has_contraction and self._may_use_triton and not _has_triton():
+        if has_contraction and self._may_use_triton and not self._uses_triton:
             warnings.warn(_WITHOUT_TRITON, stacklevel=1)
 
-    def module(self, program: Program, weights: Mapping[str, Array]) -> ModuleBuilder:
-        return ModuleBuilder(Storage(program, weights, PANELS), self._gpu.rules, CudaCode, scalars.to_host)
+    def module(self, program: Program, weights: Mapping[str, Array]) -> BucketModuleBuilder:
+        storage = Storage(program, weights, self._gpu.backend.panels)
+        return BucketModuleBuilder(storage, self._gpu.rules | {ops.SegmentReduce: lower_segment_reduce}, CudaCode)
+
+    def compile_kernels(self, module: ModuleBuilder) -> CompiledKernels:
+        """All variants of the kernels that Triton writes."""
+        if not self._uses_triton:
+            return CompiledKernels()
+        from dimc.targets.gpu.triton.compiler import compile_variants
+
+        return compile_variants(module.variants, self.has_hopper)
 
 
 def _has_triton() -> bool:
@@ -74,29 +91,13 @@ def _has_triton() -> bool:
 
 
 def cuda_target(arch: str | None) -> Target:
-    match = re.fullmatch(r"sm_(\d{2,3})[af]?", arch or "sm_80")
+    match = re.fullmatch(r"sm_(\d{2,3})[af]?", arch or f"sm_{_HOPPER}")
     if not match or int(match[1]) < _BUILDABLE[0]:
         raise DimcError(f"a CUDA --arch is a compute capability from sm_75 on, such as sm_80 or sm_90, not {arch!r}")
     wanted = int(match[1])
     # IREE 3.14 cannot compile for sm_90 or sm_100.
-    built = 80 if wanted >= 90 else max(each for each in _BUILDABLE if each <= wanted)
-    if built != wanted:
+    built = 80 if wanted >= _HOPPER else max(each for each in _BUILDABLE if each <= wanted)
+    if wanted not in (built, _HOPPER):
         warnings.warn(f"{arch} gets sm_{built} PTX, which its driver compiles at load time", stacklevel=4)
     flags = ["--iree-hal-target-device=cuda", f"--iree-cuda-target=sm_{built}"]
-    return _Cuda(TargetInfo("cuda", f"sm_{built}", []), flags, built)
-
-
-def join_ptx(modules: Sequence[str]) -> str:
-    """Several PTX modules as one that `ptxas` accepts: one header, and each module's own symbols kept apart."""
-    header = re.compile(r"^\.(?:version|target|address_size)\b.*\n", re.MULTILINE)
-    declared = re.compile(
-        r"^(?:\.\w+ +)*\.(?:func|global|shared|const)\b(?:\s*\([^)]*\))?[^(\[;=]*?([\w$]+)\s*[(\[;=]", re.MULTILINE
-    )
-    # The headers differ only in their versions, and the newest serves all.
-    parts = [max(("".join(header.findall(module)) for module in modules), default="")]
-    for number, module in enumerate(modules):
-        body = header.sub("", module.rstrip("\0"))
-        for symbol in set(declared.findall(body)):
-            body = re.sub(rf"(?<![\w$]){re.escape(symbol)}(?![\w$])", f"{symbol}_{number}", body)
-        parts.append(body)
-    return "".join(parts)
+    return CudaTarget(TargetInfo("cuda", f"sm_{built}", []), flags, built, has_hopper=wanted == _HOPPER)

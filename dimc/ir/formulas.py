@@ -33,7 +33,7 @@ Bound = float | Variable | Formula
 _FORMULAS: WeakValueDictionary[Hashable, Formula] = WeakValueDictionary()
 
 
-def _formula(kind: str, left: Bound, right: Bound) -> Formula:
+def formula(kind: str, left: Bound, right: Bound) -> Formula:
     return _FORMULAS.setdefault((kind, left, right), Formula(kind, left, right))
 
 
@@ -54,7 +54,7 @@ def plus(left: Bound, right: Bound) -> Bound:
             return left
         case Formula("add", inner, int(a)), int(b):
             return plus(inner, a + b)
-    return _formula("add", left, right)
+    return formula("add", left, right)
 
 
 def times(left: Bound, right: Bound) -> Bound:
@@ -68,14 +68,14 @@ def times(left: Bound, right: Bound) -> Bound:
             return at_least(a * b)
         case (1, other) | (other, 1):
             return other
-    return _formula("multiply", left, right)
+    return formula("multiply", left, right)
 
 
 def divided(bound: Bound, divisor: int) -> Bound:
     """Of a bound that is not negative, rounded down."""
     if isinstance(bound, int):
         return bound // divisor
-    return bound if bound == UNBOUNDED or divisor == 1 else _formula("divide", bound, divisor)
+    return bound if bound == UNBOUNDED or divisor == 1 else formula("divide", bound, divisor)
 
 
 def greater(left: Bound, right: Bound) -> Bound:
@@ -95,8 +95,35 @@ def _extreme(kind: str, pick: Callable[[int, int], int], left: Bound, right: Bou
         case int(), _:
             return _extreme(kind, pick, right, left)
         case Formula(inner_kind, inner, int(a)), int(b) if inner_kind == kind:
-            return _formula(kind, inner, pick(a, b))
-    return left if left == right else _formula(kind, left, right)
+            return formula(kind, inner, pick(a, b))
+    return left if left == right else formula(kind, left, right)
+
+
+def is_at_most(left: Bound, right: Bound) -> bool:
+    """Whether the formulas' shapes alone show it."""
+
+    @cache
+    def holds(small: Bound, large: Bound) -> bool:
+        match small, large:
+            case _ if small == large or large == UNBOUNDED:
+                return True
+            case int(a), int(b):
+                return a <= b
+            case Formula("maximum", a, b), _:
+                return holds(a, large) and holds(b, large)
+            case _, Formula("minimum", a, b):
+                return holds(small, a) and holds(small, b)
+            case Formula("minimum", a, b), _ if holds(a, large) or holds(b, large):
+                return True
+            case _, Formula("maximum", a, b):
+                return holds(small, a) or holds(small, b)
+            case Formula("add", a, b), Formula("add", c, d) if holds(a, c) and holds(b, d):
+                return True
+            case _, Formula("add", a, int(b)):
+                return b >= 0 and holds(small, a)
+        return False
+
+    return holds(left, right)
 
 
 def substituted(bound: Bound, replace: Callable[[Variable], Bound]) -> Bound:

@@ -12,10 +12,10 @@ import numpy as np
 from dimc.format.dtypes import FLOATS, Array
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
+from dimc.ir.formulas import UNBOUNDED, Bound, at_least, divided, greater, lesser, plus, times
 from dimc.ir.graph import Value
 from dimc.ir.traits import Trait
 from dimc.ir.types import highest, lowest
-from dimc.targets.xla.bounds.formulas import UNBOUNDED, Bound, at_least, divided, greater, lesser, plus, times
 
 
 @dataclass(frozen=True)

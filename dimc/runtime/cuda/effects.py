@@ -1,0 +1,31 @@
+"""What the host does between two graphs: printing a tensor, and a mesh's collectives, which pass through it."""
+
+import sys
+
+import numpy as np
+
+from dimc.format.dtypes import Array
+from dimc.runtime.cuda.interpreter import Asked, Awaited
+from dimc.runtime.cuda.traces import TraceSegment, array_in, filled_by
+from dimc.support.collectives import KINDS, Rank, mesh_axes
+
+
+def carry_out(segment: TraceSegment, outbox: Array, rank: Rank | None) -> Array | None:
+    """Return a collective's result. Its boxes are the starts and sizes of its operand, and then those of its result."""
+    asked = segment.stretch.ending
+    assert isinstance(asked, Asked)
+    if asked.name == "print":
+        label, tensor, staged = asked.arguments
+        contents = outbox[staged.offset :] if isinstance(staged, Awaited) else np.frombuffer(staged, np.uint8)
+        print(f"=== {label} ===\n{array_in(contents, 0, tensor)}", file=sys.stderr)
+    if not filled_by(asked):
+        return None
+    padded, boxes = segment.arrays(outbox)
+    assert rank
+    *_, kind, axes = asked.arguments
+    held, wanted = boxes[: 4 * padded.ndim].reshape(2, 2, -1).astype(int)
+    # A copy, since a peer may read it after this rank has gone on.
+    array = np.array(padded[tuple(map(slice, held[1]))])
+    if asked.name == "all_reduce_into":
+        return rank.all_reduce(KINDS[kind], mesh_axes(axes), array)
+    return rank.exchange(KINDS[kind], mesh_axes(axes), array, held, wanted)

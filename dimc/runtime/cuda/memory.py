@@ -1,0 +1,108 @@
+"""The memory of one loaded model. Every function here needs the GPU's context to be current."""
+
+import ctypes
+import itertools
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from dimc.errors import OutOfMemoryError
+from dimc.format.buckets import bucket
+from dimc.format.dtypes import Array
+from dimc.runtime.cuda.driver import checked
+
+_UNIT = 2**12
+_MOST_WASTE = 4  # A spare block serves nothing that is smaller by more than this factor.
+
+
+class DeviceBlock(NamedTuple):
+    """A later block may have the same address, but never the same number."""
+
+    address: int
+    size: int
+    number: int
+
+
+NO_BLOCK = DeviceBlock(0, 0, -1)
+
+
+def _rounded(size: int) -> int:
+    return bucket(-(-size // _UNIT)) * _UNIT
+
+
+class DeviceMemory:
+    """`make_room` asks the GPU's other models to give back what they can."""
+
+    def __init__(self, make_room: Callable[[], None]) -> None:
+        self._make_room = make_room
+        self._blocks: set[DeviceBlock] = set()
+        self._numbers = itertools.count()
+        # Those that results have given up. A finalizer appends to this, on any thread.
+        self.spare: deque[DeviceBlock] = deque()
+
+    def allocate(self, size: int) -> DeviceBlock:
+        try:
+            address = checked(cu.cuMemAlloc(size))
+        except OutOfMemoryError:
+            self.trim(0)
+            self._make_room()
+            address = checked(cu.cuMemAlloc(size))
+        block = DeviceBlock(int(address), size, next(self._numbers))
+        self._blocks.add(block)
+        return block
+
+    def allocate_roomy(self, size: int) -> DeviceBlock:
+        """With some room for the next larger size, if the device has that."""
+        with suppress(OutOfMemoryError):
+            return self.allocate(_rounded(size))
+        return self.allocate(size)
+
+    def reuse(self, size: int) -> DeviceBlock:
+        fitting = [each for each in self.spare.copy() if size <= each.size <= _MOST_WASTE * _rounded(size)]
+        if not fitting:
+            return self.allocate_roomy(size)
+        block = min(fitting, key=lambda each: (each.size, each.number))
+        self.spare.remove(block)
+        return block
+
+    def free(self, block: DeviceBlock) -> None:
+        if block is not NO_BLOCK:
+            self._blocks.remove(block)
+            cu.cuMemFree(block.address)
+
+    def trim(self, kept: int) -> None:
+        """Free the oldest spare blocks, until they have no more than so many bytes."""
+        excess = sum(each.size for each in self.spare.copy()) - kept
+        while excess > 0:
+            block = self.spare.popleft()
+            excess -= block.size
+            self.free(block)
+
+    def free_all(self) -> None:
+        for block in [*self._blocks]:
+            self.free(block)
+
+
+class PinnedBuffer:
+    """Memory of the host's that a graph can copy from or to."""
+
+    def __init__(self) -> None:
+        self.address = 0
+        self.bytes: Array = np.empty(0, np.uint8)
+
+    def grow(self, size: int) -> None:
+        """Its contents are lost."""
+        self.free()
+        size = _rounded(size)
+        self.address = int(checked(cu.cuMemHostAlloc(size, 0)))
+        self.bytes = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.address))
+
+    def free(self) -> None:
+        if self.address:
+            cu.cuMemFreeHost(self.address)
+        self.address = 0
+        self.bytes = np.empty(0, np.uint8)

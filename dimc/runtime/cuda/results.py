@@ -1,0 +1,158 @@
+"""A call's results. A small one, or one that callers read, comes to the host with the call's graph.
+
+Any other stays in the arena, and moves into a block of its own if it is still alive when the next call begins. One
+that callers do not use may not have been computed at all, and the call is then repeated for it.
+"""
+
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from dimc.format.dtypes import Array, numpy_dtype, stored_dtype, stored_itemsize
+from dimc.runtime.cuda.driver import CudaContext
+from dimc.runtime.cuda.memory import DeviceBlock
+from dimc.runtime.cuda.queue import CommandQueue
+
+_PATIENCE = 4
+
+
+class Demand:
+    """Which results of one function its callers have read lately, and which they have passed on. Bit k is result k's.
+
+    At first all count as read. A result drops out when callers have used others, but not it, for so many calls.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self.read = (1 << count) - 1
+        self.used = self.read
+        self._credits = {(position, is_read): 1 for position in range(count) for is_read in (False, True)}
+        self._noted: set[tuple[int, bool]] = set()
+        self._settled: set[tuple[int, bool]] = set()
+
+    def note(self, position: int, *, is_read: bool) -> None:
+        if position < self._count:  # Lengths follow the outputs.
+            self._noted.add((position, is_read))
+
+    def update(self) -> None:
+        """Before each call."""
+        noted = self._noted
+        if not noted:
+            return
+        self._noted = set()
+        if noted == self._settled:
+            return
+        noted = {*noted}  # Another thread may still add to it.
+        credits = {key: credit - 1 for key, credit in self._credits.items() if credit > 1}
+        self._credits = credits | dict.fromkeys(noted, _PATIENCE)
+        self._settled = noted if len(noted) == len(self._credits) else set()
+        self.read = sum(1 << position for position, is_read in self._credits if is_read)
+        self.used = sum({1 << position for position, _ in self._credits})
+
+
+class CudaResult:
+    """It is an `array` on the host, or else lies on the device with these `capacities`, or else needs `redo`."""
+
+    __slots__ = (
+        "__weakref__",
+        "array",
+        "block",
+        "capacities",
+        "demand",
+        "dtype",
+        "offset",
+        "position",
+        "redo",
+        "shape",
+        "store",
+    )
+
+    def __init__(
+        self, store: "ResultStore", shape: tuple[int, ...], dtype: str, demand: Demand | None, position: int
+    ) -> None:
+        self.store = store
+        self.shape = shape
+        self.dtype = dtype
+        self.demand = demand
+        self.position = position
+        self.array: Array | None = None
+        self.capacities = shape
+        self.offset = 0  # In the arena, unless it has a block.
+        self.block: DeviceBlock | None = None
+        self.redo: Callable[[int], Array] | None = None
+
+    def __del__(self) -> None:
+        if self.block:
+            self.store.queue.memory.spare.append(self.block)
+
+    @property
+    def size(self) -> int:
+        """On the device, in bytes."""
+        return math.prod(self.capacities) * stored_itemsize(self.dtype)
+
+    @property
+    def is_on_device(self) -> bool:
+        return self.array is None and self.redo is None
+
+    def note(self, *, is_read: bool) -> None:
+        if self.demand:
+            self.demand.note(self.position, is_read=is_read)
+
+    def on_host(self) -> Array:
+        if redo := self.redo:
+            self.array = redo(self.position)
+            self.redo = None
+        return self.store.read(self) if self.array is None else self.array
+
+
+class ResultStore:
+    """Keeps track of one model's results on the device. Any thread may read them, also while a call runs."""
+
+    def __init__(self, context: CudaContext, queue: CommandQueue) -> None:
+        self.context = context
+        self.queue = queue
+        self.in_arena: list[weakref.ref[CudaResult]] = []
+        self._lock = threading.Lock()
+
+    def _address(self, result: CudaResult) -> int:
+        return result.block.address if result.block else self.queue.arena.address + result.offset
+
+    def vacate_arena(self) -> None:
+        with self._lock:
+            while self.in_arena:
+                if result := self.in_arena[-1]():
+                    block = self.queue.memory.reuse(max(result.size, 1))
+                    self.queue.copy(self._address(result), block.address, result.size)
+                    result.block = block
+                self.in_arena.pop()
+
+    def copy(self, result: CudaResult, address: int, *, waits: bool) -> None:
+        with self._lock:
+            self.queue.copy(self._address(result), address, result.size)
+            if waits:
+                self.queue.wait()
+
+    def read(self, result: CudaResult) -> Array:
+        rows = (*result.shape[:1], *result.capacities[1:])
+        with self._lock, self.context:
+            padded = self.queue.read(self._address(result), rows, numpy_dtype(stored_dtype(result.dtype)))
+        return padded if rows == result.shape else np.array(padded[tuple(map(slice, result.shape))])
+
+
+class ResultReader:
+    """A GPU, as `Result` and `DeviceArray` see it."""
+
+    prefetch_bytes = 0
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def download(self, result: CudaResult, dtype: str) -> Array:
+        result.note(is_read=True)
+        return result.on_host()
+
+    def download_all(self, results: Sequence[CudaResult], dtypes: Sequence[str]) -> list[Array]:
+        return [*map(self.download, results, dtypes)]
