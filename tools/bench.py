@@ -7,14 +7,11 @@ All run on the same number of threads, through their public Python calls. Each f
 import argparse
 import importlib
 import platform
-import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.gpu.contents import INDEX, PRECISIONS
 from benchmarks.options import Options
 
-from dimc import DimcError
 from dimc.support.host import cpu_features
 
 DOT_PRODUCT_FEATURES = ["AVX2", "AVXVNNI", "AVX512BW", "AVX512VNNI", "AVX512BF16", "ASIMDDP"]
@@ -43,22 +40,6 @@ BENCHMARKS = [
 ]
 
 
-def on_gpu(given: argparse.Namespace, folder: Path) -> None:
-    """The encoder's part of bench_gpu.py."""
-    precisions = PRECISIONS[:2]
-    try:
-        if given.build_only or not (folder / given.gpu / INDEX).exists():
-            from benchmarks.gpu import building
-
-            building.build(folder, given.gpu, given.arch, ["encoder"], precisions, is_small=False)
-        if not given.build_only:
-            from benchmarks.gpu import running
-
-            running.run_all(folder, [given.gpu], running.Settings(["encoder"], precisions, given.rounds or 5))
-    except DimcError as error:
-        sys.exit(f"error: {error}")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; by default all")
@@ -68,22 +49,13 @@ def main() -> None:
     parser.add_argument("--quantize", choices=["int8", "w8a8", "int4"], help="for the decoders, on both sides")
     parser.add_argument("--check", choices=["cpu", "vulkan"], help="time nothing; compare results on this target")
     parser.add_argument("--keep", type=Path, help="a folder in which artifacts are kept, and used again")
-    parser.add_argument("--gpu", choices=["cuda", "vulkan"], help="time MiniLM on this target, beside PyTorch")
-    parser.add_argument("--build-only", action="store_true", help="with --gpu and --keep, for another machine to run")
     given = parser.parse_args()
     if unknown := set(given.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark of {', '.join(unknown)}")
-    if given.gpu and (given.names or given.check or given.quantize):
-        parser.error("--gpu takes no NAME, --check or --quantize")
-    if given.build_only and not (given.gpu and given.keep):
-        parser.error("--build-only needs --gpu and --keep")
     extensions = [name for name in DOT_PRODUCT_FEATURES if name in cpu_features()]
     print(f"{platform.machine()} with {', '.join(extensions) or 'no dot products'}, {given.threads} threads")
     with tempfile.TemporaryDirectory() as scratch:
         (folder := given.keep or Path(scratch)).mkdir(exist_ok=True)
-        if given.gpu:
-            on_gpu(given, folder)
-            return
         options = Options(folder, given.check or "cpu", given.arch, given.quantize, given.threads, given.rounds)
         for name in given.names or BENCHMARKS:
             if run := getattr(importlib.import_module(f"benchmarks.{name}"), "check" if given.check else "time", None):

@@ -1,1 +1,1 @@
-"""The parts of tools/bench_gpu.py. Only `building` needs the compiler, and it alone needs no PyTorch."""
+"""The parts of tools/bench_gpu.py. Only `peer` needs PyTorch."""

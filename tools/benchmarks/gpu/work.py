@@ -1,59 +1,54 @@
-"""What the encoder and the decoder have in common: PyTorch's side, and one row of a table."""
+"""One row of a table."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
-Weights = Mapping[str, torch.Tensor]
-RecordedCall = Callable[[], Any]
-# Leaves a function as it is, or compiles it.
-Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
+from dimc import DimcError
+
+Call = Callable[[], Any]
 
 
 @dataclass(frozen=True)
 class Work:
-    """Each call starts from the host's memory and ends there, so its time includes all that the device did."""
+    """Each call starts from the host's memory and ends there.
+
+    dimc's time is that of `call`, less that of any `lead_in`, divided by `steps`.
+    """
 
     name: str
-    ours: RecordedCall
-    theirs: Callable[[Wrapper], RecordedCall]
-    # How far each side's whole answer lies from that of PyTorch in float32.
+    call: Call
+    # How far each side's answer lies from the reference.
     our_error: Callable[[], float]
-    error_of: Callable[[Any], float]
-    divisor: int = 1
+    error_of: Callable[[np.ndarray], float]
+    peer_arguments: tuple[Any, ...]
+    lead_in: Call | None = None
+    steps: int = 1
+
+    @property
+    def calls(self) -> list[Call]:
+        return [self.call, self.lead_in] if self.lead_in else [self.call]
+
+    def time_from(self, medians: Sequence[float]) -> float:
+        """Of the medians of `calls`."""
+        return (medians[0] - sum(medians[1:])) / self.steps
 
 
-def torch_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+def within(tolerance: float, error: float, side: str) -> float:
+    if not error <= tolerance:
+        raise DimcError(f"{side} is off by {error:.1e}, so it is not timed")
+    return error
 
 
-def static(tensor: torch.Tensor) -> torch.Tensor:
-    """A CUDA graph uses such a tensor in place, as it does a module's parameter. Any other it copies in each call."""
-    torch._dynamo.mark_static_address(tensor)
-    return tensor
+def random_rows(lengths: Sequence[int], vocabulary: int) -> list[np.ndarray]:
+    generator = np.random.default_rng(0)
+    return [generator.integers(0, vocabulary, length, np.int32) for length in lengths]
 
 
-def on_device(weights: Mapping[str, np.ndarray], precision: str) -> dict[str, torch.Tensor]:
-    dtype = getattr(torch, precision)
-    return {name: static(torch.from_numpy(each).to(torch_device(), dtype)) for name, each in weights.items()}
-
-
-def joined(weights: Weights, layer: str, names: list[str], kind: str = "weight") -> torch.Tensor:
-    """Of linear layers that share an input, as one in PyTorch's layout."""
-    return static(torch.cat([weights[f"{layer}.{name}.{kind}"].t() for name in names]).contiguous())
-
-
-def layer_names(weights: Weights) -> list[str]:
-    count = len({name.split(".")[1] for name in weights if name.startswith("layers.")})
-    return [f"layers.{number}" for number in range(count)]
-
-
-def pinned(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.pin_memory() if torch.cuda.is_available() else tensor
-
-
-def upload(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch_device(), non_blocking=True)
+def difference(got: np.ndarray, wanted: np.ndarray) -> float:
+    """The largest, as a share of the wanted values' root mean square. A NaN stays one."""
+    if got.shape != wanted.shape:
+        return np.inf
+    return float(np.abs(got - wanted).max() / np.sqrt(np.square(wanted).mean()))
