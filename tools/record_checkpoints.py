@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support import tiny_checkpoints as tiny
+from tests.support import tiny_tokenizers
 
 Results = dict[str, list[Any]]
 
@@ -102,7 +103,9 @@ def record(
         shapes = {key: tensor.shape for key, tensor in load_file(folder / "model.safetensors").items()}
         recorded = {"files": files, "shapes": shapes}
         tiny.write_checkpoint(recorded, folder)
-        results = run(model_class.from_pretrained(folder).eval(), folder)
+        # Only this class reads the `layer_types` of a Mistral.
+        loader = transformers.AutoModelForCausalLM if architecture == "MistralForCausalLM" else model_class
+        results = run(loader.from_pretrained(folder).eval(), folder)
     recorded["results"] = {key: [*map(_rounded, rows)] for key, rows in results.items()}
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in recorded.items()]
     (tiny.RECORDINGS / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
@@ -112,9 +115,26 @@ def _rounded(row: torch.Tensor) -> Any:
     return np.round(row.double().numpy(), 6).tolist() if row.is_floating_point() else row.tolist()
 
 
+def record_tokenizers() -> None:
+    lines = []
+    for name in tiny_tokenizers.CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_tokenizers.write(name, Path(folder)))
+        ids = [tokenizer(text).input_ids for text in tiny_tokenizers.TEXTS]
+        cut = [tokenizer(*each, truncation=True, max_length=tiny_tokenizers.LIMIT) for each in tiny_tokenizers.PAIRS]
+        results = {
+            "ids": ids,
+            "texts": [tokenizer.decode(each, skip_special_tokens=True) for each in ids],
+            "pairs": [[each.input_ids, each.get("token_type_ids", [0] * len(each.input_ids))] for each in cut],
+        }
+        lines.append(f"{json.dumps(name)}: {json.dumps(results, separators=(',', ':'))}")
+    (tiny.RECORDINGS / "tokenizers.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 @torch.no_grad()
 def main() -> None:
     tiny.RECORDINGS.mkdir(exist_ok=True)
+    record_tokenizers()
     encoder = partial(record, run=_encoded)
     encoder("bert", "BertForSequenceClassification", _ENCODER | {"num_labels": 3})
     encoder("roberta", "RobertaForSequenceClassification", _ENCODER)
@@ -126,6 +146,8 @@ def main() -> None:
     decoder = partial(record, run=_generated)
     decoder("llama", "LlamaForCausalLM", _DECODER | {"rope_parameters": _LLAMA3, "mlp_bias": True})
     decoder("mistral", "MistralForCausalLM", _DECODER | {"sliding_window": 3})
+    alternating = {"sliding_window": 3, "head_dim": 4, "layer_types": ["full_attention", "sliding_attention"]}
+    decoder("mistral-alternating", "MistralForCausalLM", _DECODER | alternating)
     windows = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
     decoder("qwen2", "Qwen2ForCausalLM", _DECODER | windows, generation={"repetition_penalty": 1.5})
     decoder("qwen3", "Qwen3ForCausalLM", _DECODER | {"head_dim": 8, "tie_word_embeddings": True})

@@ -12,7 +12,7 @@ def answers(pipeline: Pipeline, texts: Sequence[str], function: str | None, is_c
     task = {"encode": "embed"}.get(function or "", function or pipeline.tasks[0])
     if is_chat or task in ("generate", "generate_beam"):
         prompts = [[{"role": "user", "content": text}] if is_chat else text for text in texts]
-        return list(pipeline.generate(prompts, beam=task == "generate_beam"))
+        return list(pipeline.generate(prompts, beam=function == "generate_beam" if function else None))
     if task == "classify":
         return [json.dumps(each, ensure_ascii=False) for each in pipeline.classify(texts)]
     if task == "embed":

@@ -19,8 +19,15 @@ from dimc.runtime.checking.array_files import read_npz
 
 # How torch.save began a file before it wrote zip archives: a pickle of its magic number.
 _OLD_TORCH = b"\x80\x02\x8a\x0a"
-# What is looked for in a folder, the best first.
-_PATTERNS = ("*.safetensors.index.json", "*.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
+# What is looked for in a folder, the best first. Saving a model as one file may leave its older shards beside it.
+_PATTERNS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "*.safetensors.index.json",
+    "*.safetensors",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 # Where training checkpoints keep their state dict.
 _STATE_KEYS = ("model", "state_dict", "model_state_dict")
 

@@ -11,9 +11,10 @@ from dimc.driver.iree_build import IreeBuild
 from dimc.driver.layouts import LayoutRequest
 from dimc.driver.packaging import new_files
 from dimc.driver.signatures import trace_program
-from dimc.driver.source import Exports, open_source, written_for
+from dimc.driver.source import Exports, Source, open_source, written_for
 from dimc.driver.weights import Weights, resolve_weights
 from dimc.driver.xla_build import XlaBuild
+from dimc.format.dtypes import Array
 from dimc.ir.ops.contraction import require_precision
 from dimc.runtime.artifact import StrPath
 from dimc.support.logs import logged
@@ -36,13 +37,19 @@ def trace_build(
 ) -> Build:
     require_precision(precision)
     report("tracing")
+
+    def read_weights(source: Source) -> dict[str, Array]:
+        report("reading weights")
+        with logged(_log, "reading the weights"):
+            return resolve_weights(source, weights)
+
     with open_source(exports) as source:
+        # Only a checkpoint's weights tell whether its head is tied.
+        values = read_weights(source) if source.is_checkpoint else None
         with logged(_log, "tracing"):
             program, signatures = trace_program(source, precision)
         layout = request.resolve(program) if request else None
-        report("reading weights")
-        with logged(_log, "reading the weights"):
-            values = resolve_weights(source, weights)
+        values = read_weights(source) if values is None else values
     is_of_file = isinstance(exports, str | os.PathLike)
     kind = _BUILDS.get(target.info.name, IreeBuild)
     build = kind(target, program, signatures, values, report, layout, external_weights, precision)

@@ -23,10 +23,10 @@ Weights = Mapping[str, Any] | str | os.PathLike[str] | None
 
 def resolve_weights(source: Source, weights: Weights) -> dict[str, Array]:
     """Each parameter's value under its name, and the random state. 16-bit values for float32 stay as they are."""
-    paths = name_parameters(source.exports)
     if source.load_weights and not isinstance(weights, Mapping):
         with nullcontext() if source.is_checkpoint else blame_user_code():
             weights = source.load_weights(None if weights is None else os.fspath(weights))
+    paths = name_parameters(source.exports)
     if weights is None:
         if paths and not any(export.train for export in source.exports):
             warnings.warn("no weights were given, so the parameters keep random, seeded initial values", stacklevel=4)

@@ -27,4 +27,8 @@ def build(folder: Path) -> Pretrained:
     config.refuse("auto_map", "it names code of the checkpoint's own, which dimc does not run")
     config.refuse("quantization_config", "take the unquantised checkpoint, and --quantize=int8 to make it small")
     config.refuse("pruned_heads")
+    if (folder / "adapter_config.json").exists():
+        raise DimcError(
+            f"{folder} has an adapter_config.json, which dimc does not apply; merge the adapter into the model"
+        )
     return _FAMILIES[family](config)

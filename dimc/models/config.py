@@ -20,6 +20,13 @@ def read_json(path: Path) -> Any:
         raise DimcError(f"cannot read {path} as JSON: {error}") from None
 
 
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise DimcError(f"cannot read {path} as UTF-8 text: {error}") from None
+
+
 @dataclass(frozen=True)
 class Config:
     folder: Path

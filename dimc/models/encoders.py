@@ -8,6 +8,8 @@ import dimc.frontend as rf
 from dimc.frontend.exports.declaration import Export, Spec, export
 from dimc.models import sentences
 from dimc.models.config import Config
+from dimc.models.generation import OLDER_KEYS
+from dimc.models.keys import MODEL_KEYS, Keys
 from dimc.models.layers import (
     Activation,
     BlockDims,
@@ -19,6 +21,27 @@ from dimc.models.layers import (
 )
 from dimc.models.pretrained import Pretrained
 
+KEYS = (
+    MODEL_KEYS
+    | OLDER_KEYS
+    | Keys(
+        honoured="""
+        vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads hidden_act layer_norm_eps
+        max_position_embeddings type_vocab_size relative_attention_num_buckets pad_token_id
+        dim hidden_dim n_layers n_heads activation
+        id2label num_labels problem_type sentence_transformers sbert_ce_default_activation_function
+    """,
+        # Sinusoidal positions are stored like learned ones. The last line is of Google's first checkpoints.
+        harmless="""
+        sinusoidal_pos_embds tie_weights_ embedding_size eos_token_ids
+        directionality pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers pooler_size_per_head pooler_type
+    """,
+        refused={"position_embedding_type": ["absolute"], "is_decoder": [False], "is_causal": [False]},
+    )
+)
+_DISTILBERT_KEYS = KEYS | Keys(
+    aliases={"hidden_size": "dim", "num_attention_heads": "n_heads", "num_hidden_layers": "n_layers"}
+)
 _NAMES = {
     "words": "embeddings.word_embeddings",
     "positions": "embeddings.position_embeddings",
@@ -74,6 +97,8 @@ class _Family:
     has_distances: bool = False
     counts_from_padding: bool = False  # Whether positions go on from the number of the padding token.
     pooler_activation: Activation = rf.tanh
+    keys: Keys = KEYS
+    eps: float | None = None  # Of the norms, where the configuration has no say.
 
     def option(self, name: str) -> str:
         return self.options.get(name, name)
@@ -86,7 +111,14 @@ FAMILIES = {
     "xlm-roberta": replace(_ROBERTA, class_name="XLMRoberta"),
     "mpnet": _Family("MPNet", "mpnet.", _MPNET_NAMES, has_segments=False, has_distances=True, counts_from_padding=True),
     "distilbert": _Family(
-        "DistilBert", "distilbert.", _DISTILBERT_NAMES, _DISTILBERT_OPTIONS, False, pooler_activation=rf.relu
+        "DistilBert",
+        "distilbert.",
+        _DISTILBERT_NAMES,
+        _DISTILBERT_OPTIONS,
+        False,
+        pooler_activation=rf.relu,
+        keys=_DISTILBERT_KEYS,
+        eps=1e-12,
     ),
 }
 
@@ -97,7 +129,7 @@ class Bert(rf.Module):
         hidden = config.dim(family.option("intermediate_size"), "hidden")
         dims = BlockDims.of(config, width, family.option("num_attention_heads"), hidden)
         act = activation(config, family.option("hidden_act"), "gelu")
-        norm = partial(rf.LayerNorm, width, eps=config.get("layer_norm_eps", 1e-12))
+        norm = partial(rf.LayerNorm, width, eps=family.eps or config.get("layer_norm_eps", 1e-12))
         self.family = family
         self.padding = config.get("pad_token_id", 1) if family.counts_from_padding else None
         self.words = rf.Embedding(config.dim("vocab_size", "vocab"), width)
@@ -146,9 +178,7 @@ class Bert(rf.Module):
 def build(config: Config) -> Pretrained:
     family = FAMILIES[config.choice("model_type", FAMILIES)]
     head = config.architecture([family.class_name + each for each in _HEADS]).removeprefix(family.class_name)
-    config.require("position_embedding_type", "absolute")
-    config.require("is_decoder", False)
-    config.require("add_cross_attention", False)
+    config = family.keys.checked(config)
     if family.has_distances:  # transformers takes these values, whatever MPNet's configuration says.
         config.require("pad_token_id", 1)
         config.require("relative_attention_num_buckets", 32)
@@ -186,6 +216,8 @@ def _labels(config: Config) -> list[str]:
 
 
 def _score_function(config: Config, labels: int) -> str:
+    if named := sentences.score_function(config):
+        return named
     problem = config.get("problem_type", "")
     if problem == "regression":
         return "identity"

@@ -1,42 +1,68 @@
 """Generating text: what generation_config.json says, and the exported functions of a language model."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import dimc.frontend as rf
 from dimc.frontend.exports.declaration import Export, Spec, export
 from dimc.models.config import Config
+from dimc.models.keys import MODEL_KEYS, Keys
 
-# These would change a greedy result. Those of sampling and of beams do not apply to it.
-_NEUTRAL = {"encoder_repetition_penalty": 1, "guidance_scale": 1, "repetition_penalty": 1}
-_UNSUPPORTED = (
-    "bad_words_ids",
-    "begin_suppress_tokens",
-    "encoder_no_repeat_ngram_size",
-    "exponential_decay_length_penalty",
-    "min_length",
-    "min_new_tokens",
-    "no_repeat_ngram_size",
-    "sequence_bias",
-    "stop_strings",
-    "suppress_tokens",
-    "watermarking_config",
+GENERATION_KEYS = Keys(
+    honoured="eos_token_id decoder_start_token_id",
+    # A caller says whether to sample, and how long a text may get. The others are of beams, speed and further outputs.
+    harmless="""
+        do_sample temperature top_k top_p min_p top_h typical_p epsilon_cutoff eta_cutoff max_length max_new_tokens
+        max_time num_return_sequences length_penalty early_stopping diversity_penalty renormalize_logits
+        _* transformers_version bos_token_id pad_token_id output_* return_dict_in_generate remove_invalid_values
+        use_cache cache_* max_cache_len low_memory prefill_chunk_size *compile* continuous_batching_config use_mtp
+        *assistant* prompt_lookup_num_tokens max_matching_ngram_size target_lookbehind speculation_type
+    """,
+    refused={
+        "assistant_ensemble_weight": [],
+        "bad_words_ids": [[]],
+        "begin_suppress_tokens": [[]],
+        "constraints": [[]],
+        "dola_layers": [],
+        "encoder_no_repeat_ngram_size": [0],
+        "encoder_repetition_penalty": [1],
+        "exponential_decay_length_penalty": [],
+        "force_words_ids": [[]],
+        "forced_bos_token_id": [],
+        "forced_decoder_ids": [[]],
+        "forced_eos_token_id": [],
+        "guidance_scale": [1],
+        "min_length": [0],
+        "min_new_tokens": [0],
+        "no_repeat_ngram_size": [0],
+        "num_beam_groups": [1],
+        "num_beams": [1],
+        "penalty_alpha": [0],
+        "repetition_penalty": [1],
+        "sequence_bias": [[], {}],
+        "stop_strings": [[]],
+        "suppress_tokens": [[]],
+        "token_healing": [False],
+        "watermarking_config": [],
+    },
+)
+# An older config.json holds those too. They count only where `generation_config` finds no file of their own.
+OLDER_KEYS = Keys(harmless=" ".join([GENERATION_KEYS.honoured, GENERATION_KEYS.harmless, *GENERATION_KEYS.refused]))
+LANGUAGE_MODEL_KEYS = (
+    MODEL_KEYS
+    | OLDER_KEYS
+    | Keys(honoured="vocab_size tie_word_embeddings", refused={"is_causal": [True], "attention_chunk_size": []})
 )
 
 
-def generation_config(config: Config, *supported: str) -> Config:
-    """An older checkpoint has these options in config.json."""
+def generation_config(config: Config, keys: Keys, end: int | None = None) -> Config:
+    """The options of generating, of which a family also knows `keys`. `end` is the family's usual end token."""
     own = config.beside("generation_config.json")
-    generation = own if own.options else config
-    for option in _NEUTRAL.keys() - supported:
-        generation.require(option, _NEUTRAL[option])
-    for option in _UNSUPPORTED:
-        if option not in supported:
-            generation.refuse(option)
-    for option in ("forced_bos_token_id", "forced_eos_token_id"):
-        if generation.tokens(option):
-            raise generation.error(option, "dimc supports only checkpoints without it")
-    return generation
+    if own.options:
+        return (GENERATION_KEYS | keys).checked(own)
+    (GENERATION_KEYS | keys).require_neutral(config)
+    return replace(config, options={"eos_token_id": end, **config.options})
 
 
 class CausalBlock(rf.Module):
@@ -62,7 +88,13 @@ class LanguageModel(rf.Module):
         self.positions = positions
         self.layers = rf.ModuleList(layers)
         self.norm = norm
-        self.head = None if is_tied else rf.Linear(words.out_dim, words.in_dim, with_bias=False)
+        self.head: rf.Linear | None = None
+        if not is_tied:
+            self.untie()
+
+    def untie(self) -> None:
+        """Give it a head of its own."""
+        self.head = rf.Linear(self.words.out_dim, self.words.in_dim, with_bias=False)
 
     def read(self, tokens: rf.Tensor, axis: rf.Dim) -> list[rf.State]:
         """The KV caches after a whole sequence."""
@@ -96,9 +128,11 @@ class LanguageModel(rf.Module):
         return x, following
 
 
-def exported(model: LanguageModel, config: Config, context: int) -> tuple[list[Export], dict[str, Any]]:
+def exported(
+    model: LanguageModel, config: Config, context: int, usual_end: int | None
+) -> tuple[list[Export], dict[str, Any]]:
     """Its functions, and its settings for `dimc.Pipeline`."""
-    generation = generation_config(config, "repetition_penalty")
+    generation = generation_config(config, Keys(honoured="repetition_penalty"), usual_end)
     end = generation.tokens("eos_token_id")
     penalty = generation.get("repetition_penalty", 1.0)
     batch = rf.Dim(name="batch")

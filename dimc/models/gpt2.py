@@ -6,10 +6,25 @@ import numpy as np
 
 import dimc.frontend as rf
 from dimc.models.config import Config
-from dimc.models.generation import CausalBlock, LanguageModel, exported
+from dimc.models.generation import LANGUAGE_MODEL_KEYS, CausalBlock, LanguageModel, exported
+from dimc.models.keys import Keys
 from dimc.models.layers import BlockDims, Mlp, activation
 from dimc.models.pretrained import Pretrained, Tensors
 
+KEYS = LANGUAGE_MODEL_KEYS | Keys(
+    honoured="""
+        n_embd n_head n_inner n_layer n_positions activation_function layer_norm_epsilon scale_attn_weights
+        scale_attn_by_inverse_layer_idx
+    """,
+    harmless="n_ctx n_special predict_special_tokens summary_* reorder_and_upcast_attn is_decoder",
+    refused={"sliding_window": [], "layer_types": []},
+    aliases={
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    },
+)
 _NAMES = {
     "words": "wte",
     "positions": "wpe",
@@ -27,7 +42,7 @@ _NAMES = {
 
 def build(config: Config) -> Pretrained:
     config.architecture(["GPT2LMHeadModel"])
-    config.require("add_cross_attention", False)
+    config = KEYS.checked(config)
     width = config.dim("n_embd", "width")
     dims = BlockDims.of(config, width, "n_head", config.dim("n_inner", "hidden", 4 * width.size))
     act = activation(config, "activation_function", "gelu_new")
@@ -50,8 +65,10 @@ def build(config: Config) -> Pretrained:
     words = rf.Embedding(config.dim("vocab_size", "vocab"), width)
     positions = rf.Embedding(config.dim("n_positions", "positions", 1024), width)
     model = LanguageModel(words, positions, layers, norm(), config.get("tie_word_embeddings", True))
-    functions, settings = exported(model, config, positions.in_dim.size)
-    return Pretrained(model, functions, settings, "transformer.", _NAMES, _as_linear)
+    functions, settings = exported(model, config, positions.in_dim.size, 50256)
+    return Pretrained(
+        model, functions, settings, "transformer.", _NAMES, _as_linear, None if model.head else model.untie
+    )
 
 
 def _as_linear(tensors: Tensors) -> Tensors:

@@ -13,15 +13,22 @@ _SETTINGS = [
     "preprocessor_config.json",
     "processor_config.json",
     "modules.json",
-    "sentence_bert_config.json",
+    "sentence_*_config.json",
     "config_sentence_transformers.json",
     "*_Pooling/config.json",
+    "*_Normalize/config.json",
+    "adapter_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "vocab.json",
     "vocab.txt",
+    "merges.txt",
+    "added_tokens.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
 ]
 # The best format first.
 _WEIGHTS = [

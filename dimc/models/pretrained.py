@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 import dimc.frontend as rf
 from dimc.errors import listing
 from dimc.format.dtypes import Array
@@ -22,6 +24,7 @@ class Pretrained:
     """`names` turns the parts of a module's path into the checkpoint's, after `prefix` has been taken off those.
 
     `prepare` first rearranges the tensors that have another form there. `settings` are for `dimc.Pipeline`.
+    A model whose embedding also gives its logits has `untie`, which gives it a `head` instead.
     """
 
     model: rf.Module
@@ -30,10 +33,17 @@ class Pretrained:
     prefix: str
     names: Mapping[str, str]
     prepare: Callable[[Tensors], Tensors] = dict
+    untie: Callable[[], None] | None = None
 
     def weights(self, checkpoint: Tensors) -> Tensors:
         """Tensors of modules that the model lacks, such as a head for pretraining, are left out."""
         tensors = self.prepare({name.removeprefix(self.prefix): each for name, each in checkpoint.items()})
+        if self.untie:
+            words = f"{self.names['words']}.weight"
+            head = tensors.get(f"{self.names['head']}.weight")
+            # A file may hold a tied pair under either name. If it holds two that differ, transformers unties them too.
+            if head is not None and not np.array_equal(tensors.setdefault(words, head), head):
+                self.untie()
         weights = {}
         problems = []
         for name, _ in self.model.named_parameters():

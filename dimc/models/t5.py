@@ -3,10 +3,14 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 import dimc.frontend as rf
+from dimc.errors import DimcError
 from dimc.frontend.exports.declaration import Spec, export
 from dimc.models.config import Config
-from dimc.models.generation import generation_config
+from dimc.models.generation import OLDER_KEYS, generation_config
+from dimc.models.keys import MODEL_KEYS, Keys
 from dimc.models.layers import (
     ACTIVATIONS,
     BlockDims,
@@ -15,13 +19,33 @@ from dimc.models.layers import (
     EncoderBlock,
     Mlp,
     MultiHeadAttention,
+    activation,
 )
 from dimc.models.pretrained import Pretrained, Tensors
 
+KEYS = (
+    MODEL_KEYS
+    | OLDER_KEYS
+    | Keys(
+        honoured="""
+        vocab_size d_model d_kv d_ff num_layers num_decoder_layers num_heads feed_forward_proj dense_act_fn is_gated_act
+        relative_attention_num_buckets relative_attention_max_distance layer_norm_epsilon tie_word_embeddings
+        scale_decoder_outputs
+    """,
+        harmless="n_positions is_decoder",
+        aliases={
+            "hidden_size": "d_model",
+            "num_attention_heads": "num_heads",
+            "num_hidden_layers": "num_layers",
+            "head_dim": "d_kv",
+        },
+    )
+)
 _BEAM = 4
-_FEED_FORWARDS = {name: (act, False) for name, act in ACTIVATIONS.items()}
-_FEED_FORWARDS |= {f"gated-{name}": (act, True) for name, act in ACTIVATIONS.items()}
-_FEED_FORWARDS["gated-gelu"] = (rf.gelu_tanh, True)
+_BLOCK = 256  # A long prompt's queries attend so many at a time, since their bias by distance lies in memory.
+_LONG = 1024
+_FEED_FORWARDS = {name: (name, False) for name in ACTIVATIONS} | {f"gated-{name}": (name, True) for name in ACTIVATIONS}
+_FEED_FORWARDS["gated-gelu"] = ("gelu_new", True)
 
 
 class T5(rf.Module):
@@ -29,7 +53,9 @@ class T5(rf.Module):
         width = config.dim("d_model", "width")
         heads = config.dim("num_heads", "heads")
         dims = BlockDims(width, heads, config.dim("d_kv", "head"), config.dim("d_ff", "hidden"))
-        act, self.is_gated = _FEED_FORWARDS[config.choice("feed_forward_proj", _FEED_FORWARDS, "relu")]
+        act_name, is_gated = _FEED_FORWARDS[config.choice("feed_forward_proj", _FEED_FORWARDS, "relu")]
+        act = activation(config, "dense_act_fn", act_name)
+        self.is_gated = config.get("is_gated_act", is_gated)
         attention = partial(MultiHeadAttention, dims, with_bias=False, scale=1.0)
         feed_forward = partial(Mlp, dims, act, is_gated=self.is_gated, with_bias=False)
         norm = partial(rf.RMSNorm, width, eps=config.get("layer_norm_epsilon", 1e-6))
@@ -44,18 +70,54 @@ class T5(rf.Module):
         self.decoder = rf.ModuleList(DecoderBlock(attention, feed_forward(), norm) for _ in range(count))
         self.decoder_distances = distances(is_causal=True)
         self.decoder_norm = norm()
-        is_tied = config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True))
-        self.head = None if is_tied else rf.Linear(width, self.words.in_dim, with_bias=False)
+        is_scaled = config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True))
+        self.output_scale = width.size**-0.5 if is_scaled else None
+        self.head: rf.Linear | None = None
+        if not is_scaled:
+            self.untie()
+
+    def untie(self) -> None:
+        """Give it a head of its own."""
+        self.head = rf.Linear(self.words.out_dim, self.words.in_dim, with_bias=False)
 
     def encode(self, ids: rf.Tensor, time: rf.Dim) -> list[rf.State]:
         """What each layer of the decoder attends to."""
         _, keys = rf.replace_dim(ids, in_dim=time)
+        is_long = time.get_dim_value_tensor() > _LONG
+        x = rf.cond(is_long, partial(self._in_blocks, ids, time, keys), partial(self._at_once, ids, time, keys))
+        x = self.encoder_norm(x)
+        return [layer.cross.memory(x, time) for layer in self.decoder]
+
+    def _at_once(self, ids: rf.Tensor, time: rf.Dim, keys: rf.Dim) -> rf.Tensor:
         bias = self.encoder_distances(rf.range_over_dim(time), keys)
         x = self.words(ids)
         for layer in self.encoder:
             x = layer(x, time, keys, bias)
-        x = self.encoder_norm(x)
-        return [layer.cross.memory(x, time) for layer in self.decoder]
+        return x
+
+    def _in_blocks(self, ids: rf.Tensor, time: rf.Dim, keys: rf.Dim) -> rf.Tensor:
+        """The same, in memory that grows with the length and not with its square."""
+        block = rf.Dim(_BLOCK, name="block")
+        blocks = rf.Dim((time.get_dim_value_tensor() + _BLOCK - 1) // _BLOCK, name="blocks")
+        place = rf.range_over_dim(time)
+
+        def attend(
+            layer: EncoderBlock, x: rf.Tensor, memory: rf.State, number: rf.Tensor, _: Any
+        ) -> tuple[rf.Tensor, Any]:
+            position = number * _BLOCK + rf.range_over_dim(block)
+            queries = rf.gather(x, indices=position, axis=time, clip_to_valid=True)
+            return layer.attention(queries, memory, self.encoder_distances(position, keys)), ()
+
+        x = self.words(ids)
+        frame = rf.Tensor(None, [*x.remaining_dims(time), block], "float32")
+        for layer in self.encoder:
+            normalized = layer.attention_norm(x)
+            body = partial(attend, layer, normalized, layer.attention.memory(normalized, time, keys))
+            attended, _, _ = rf.scan(spatial_dim=blocks, xs=rf.range_over_dim(blocks), ys=frame, initial=(), body=body)
+            attended, places = rf.merge_dims(attended, dims=[blocks, block])
+            x += rf.gather(attended, indices=place, axis=places)
+            x += layer.ff(layer.ff_norm(x))
+        return x
 
     def step(
         self, encoded: list[rf.State], token: rf.Tensor, caches: list[rf.State]
@@ -67,15 +129,16 @@ class T5(rf.Module):
             x, cache = layer(x, earlier, memory, bias)
             following.append(cache)
         x = self.decoder_norm(x)
-        width = self.words.out_dim
-        return self.head(x) if self.head else rf.matmul(
-            x * width.size**-0.5, self.words.weight, reduce=width
-        ), following
+        if self.output_scale:
+            x *= self.output_scale
+        return self.head(x) if self.head else rf.matmul(x, self.words.weight, reduce=self.words.out_dim), following
 
 
 def build(config: Config) -> Pretrained:
     config.architecture(["T5ForConditionalGeneration", "T5WithLMHeadModel"])
-    generation = generation_config(config)
+    config = KEYS.checked(config)
+    generation = generation_config(config, Keys(honoured="num_beams length_penalty"), 1)
+    beams = generation.count("num_beams", 1)
     start = generation.get("decoder_start_token_id", config.get("decoder_start_token_id", 0))
     end = generation.tokens("eos_token_id")
     length_penalty = generation.get("length_penalty", 1.0)
@@ -83,7 +146,7 @@ def build(config: Config) -> Pretrained:
     batch = rf.Dim(name="batch")
     time = rf.Dim(name="time", over=batch)
     vocab = model.words.in_dim
-    beam = rf.Dim(_BEAM, name="beam")
+    beam = rf.Dim(beams if beams > 1 else _BEAM, name="beam")
     specs = {"prompt": Spec([batch, time], "int32", sparse_dim=vocab), "max_new_tokens": Spec([], "int32")}
 
     def search(prompt: rf.Tensor, max_new_tokens: rf.Tensor) -> dict[str, Any]:
@@ -107,7 +170,10 @@ def build(config: Config) -> Pretrained:
         tokens, scores, _ = rf.search.beam_search(**arguments, beam=beam, length_exponent=length_penalty)
         return {"tokens": rf.gather(tokens, indices=0, axis=beam), "score": rf.gather(scores, indices=0, axis=beam)}
 
-    return Pretrained(model, [generate, generate_beam], {}, "", _names(model.is_gated), _with_head)
+    untie = None if model.head else model.untie
+    return Pretrained(
+        model, [generate, generate_beam], {"beam": beams > 1}, "", _names(model.is_gated), _with_head, untie
+    )
 
 
 def _names(is_gated: bool) -> dict[str, str]:
@@ -124,5 +190,15 @@ def _names(is_gated: bool) -> dict[str, str]:
 
 
 def _with_head(tensors: Tensors) -> Tensors:
-    """A head that equals the embedding is not saved."""
-    return {"lm_head.weight": tensors["shared.weight"]} | tensors if "shared.weight" in tensors else tensors
+    """Tensors that equal the embedding are saved once, under any of their names."""
+    names = [name for name in ("shared", "encoder.embed_tokens", "decoder.embed_tokens") if f"{name}.weight" in tensors]
+    names = names or ["lm_head"]
+    if f"{names[0]}.weight" not in tensors:
+        return tensors
+    words = tensors[f"{names[0]}.weight"]
+    for name in names[1:]:
+        if not np.array_equal(tensors[f"{name}.weight"], words):
+            raise DimcError(
+                f"the checkpoint's {name}.weight differs from {names[0]}.weight; dimc supports one embedding"
+            )
+    return {"shared.weight": words, "lm_head.weight": words} | tensors

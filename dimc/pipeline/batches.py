@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from dimc.pipeline.text import Item
 from dimc.support.extras import require_extra
 
 T = TypeVar("T")
 R = TypeVar("R")
 _QUIET_SECONDS = 2
+_PORTION_TEXTS = 2048
+_PORTION_CHARACTERS = 2**18
 
 
 def progress(total: float, unit: str) -> Any:
@@ -28,6 +31,37 @@ def groups(sizes: Sequence[int], budget: int) -> Iterator[list[int]]:
         group.append(number)
     if group:
         yield group
+
+
+def map_texts(
+    call: Callable[[list[T]], Sequence[R]],
+    tokenize: Callable[[Sequence[Item]], list[T]],
+    size: Callable[[T], int],
+    items: Sequence[Item],
+    budget: int,
+) -> list[R]:
+    """The results in the order of the items. They are tokenized in portions, since tokens take much memory."""
+    results: list[R] = []
+    with progress(len(items), "text") as bar:
+        for portion in _portions(items):
+            inputs = tokenize(portion)
+            found: dict[int, R] = {}
+            for group in groups([max(size(each), 1) for each in inputs], budget):
+                found.update(zip(group, call([inputs[number] for number in group]), strict=True))
+                bar.update(len(group))
+            results += [found[number] for number in range(len(inputs))]
+    return results
+
+
+def _portions(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
+    start = 0
+    characters = 0
+    for end, item in enumerate(items, 1):
+        characters += len(item) if isinstance(item, str) else sum(map(len, item))
+        if characters >= _PORTION_CHARACTERS or end - start == _PORTION_TEXTS or end == len(items):
+            yield items[start:end]
+            start = end
+            characters = 0
 
 
 def map_batches(

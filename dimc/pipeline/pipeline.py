@@ -11,8 +11,9 @@ import numpy as np
 from dimc.errors import DimcError
 from dimc.format.dtypes import Array
 from dimc.pipeline.audio import waveform
-from dimc.pipeline.batches import map_batches, progress
+from dimc.pipeline.batches import map_batches, map_texts, progress
 from dimc.pipeline.processor import Processor
+from dimc.pipeline.text import checked_text, text_or_pair
 from dimc.runtime.artifact import StrPath, open_artifact
 from dimc.runtime.generation.results import Generation
 from dimc.runtime.generation.scheduler import LARGE_CHUNK, Scheduler
@@ -67,8 +68,11 @@ class Pipeline:
         """An embedding for each text, as [texts, features]. A text is cut to the length that the model's files give."""
         self._require("embed")
         items, is_alone = _listed(texts, lambda each: isinstance(each, str))
-        ids = self._processor.embedding_ids(items)
-        rows = map_batches(lambda rows: self.model.encode(ids=rows).rows("embedding"), ids, _sizes(ids), self._budget)
+
+        def call(ids: list[list[int]]) -> list[Array]:
+            return [*self.model.encode(ids=ids)["embedding"].copy()]  # A view may keep the call's other results alive.
+
+        rows = map_texts(call, self._processor.embedding_ids, len, [*map(checked_text, items)], self._budget)
         if not rows:
             return self.model.encode(ids=[])["embedding"]
         return rows[0] if is_alone else np.stack(rows)
@@ -81,16 +85,15 @@ class Pipeline:
         self._require("classify")
         items, is_alone = _listed(texts, lambda each: isinstance(each, str))
         processor = self._processor
-        inputs = processor.classifier_inputs(items)
 
-        def call(group: list[tuple[list[int], Array]]) -> list[Array]:
-            ids, segments = map(list, zip(*group, strict=True))
-            return self.model.classify(ids=ids, segments=segments).rows("logits")
+        def call(group: list[tuple[list[int], Array]]) -> list[Any]:
+            ids = [each for each, _ in group]
+            rows = self.model.classify(ids=ids, segments=[each for _, each in group]).rows("logits")
+            by_token = processor.classifies_tokens
+            return [*map(processor.labelled_tokens, ids, rows)] if by_token else [*map(processor.labelled, rows)]
 
-        ids = [each for each, _ in inputs]
-        rows = map_batches(call, inputs, _sizes(ids), self._budget)
-        by_token = processor.classifies_tokens
-        results = [*map(processor.labelled_tokens, ids, rows)] if by_token else [*map(processor.labelled, rows)]
+        items = [*map(text_or_pair, items)]
+        results = map_texts(call, processor.classifier_inputs, lambda each: len(each[0]), items, self._budget)
         return results[0] if is_alone else results
 
     def generate(
@@ -98,7 +101,7 @@ class Pipeline:
         prompts: Any,
         *,
         max_new_tokens: int = 256,
-        beam: bool = False,
+        beam: bool | None = None,
         stream: bool = False,
         temperature: float = 0,
         top_k: int | None = None,
@@ -109,20 +112,23 @@ class Pipeline:
         """The text that follows each prompt. With `stream`, a result is an iterator over its pieces as they come.
 
         A prompt is a text, or a chat: a list of messages such as `{"role": "user", "content": "Hello"}`. A language
-        model takes the options of `dimc.Scheduler.submit`, and a model with an encoder has `beam` search instead.
+        model takes the options of `dimc.Scheduler.submit`, and a model with an encoder has `beam` search instead,
+        by default if its checkpoint asks for that.
         """
         self._require("generate")
         limit = _positive(max_new_tokens, "max_new_tokens")
-        function = self._searching("generate", beam)
+        function = self._searching("generate", self._processor.settings.get("beam", False) if beam is None else beam)
         prompts = list(prompts) if isinstance(prompts, Iterator | tuple) else prompts
         items, is_alone = _listed(prompts, lambda each: isinstance(each, str) or _is_chat(each))
         ids = [*map(self._processor.prompt_ids, items)]
         stop = list(stop) if isinstance(stop, Iterator) else stop
         results: list[Any]
         if self._scheduler:
-            options = self._processor.generation_options | {"max_new_tokens": limit, "stop": stop}
+            options: dict[str, Any] = {"max_new_tokens": limit, "stop": stop}
             options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-            generations = self._scheduler._submit_all((each, options) for each in ids)
+            processor = self._processor
+            own = [processor.generation_options if isinstance(each, str) else processor.chat_options for each in items]
+            generations = self._scheduler._submit_all(zip(ids, [each | options for each in own], strict=True))
             results = [*map(_pieces, generations)] if stream else _texts(generations)
         elif temperature or stop:
             raise DimcError("this model has no step function, and so takes neither temperature= nor stop=")

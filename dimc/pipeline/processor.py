@@ -11,11 +11,13 @@ from dimc.errors import DimcError, suggest
 from dimc.format.assets import SETTINGS, TOKENIZER, unzipped
 from dimc.format.dtypes import Array
 from dimc.pipeline import ctc
-from dimc.pipeline.text import Tokenizer, checked_text, render_chat
+from dimc.pipeline.chat import ChatEncoder
+from dimc.pipeline.text import OPEN_ENDINGS, Item, Tokenizer, checked_text, text_or_pair
+from dimc.pipeline.truncation import Truncator
 from dimc.pipeline.whisper import LongFormDecoder, Transcript
 from dimc.runtime.artifact import Opened
 from dimc.runtime.calls.result import Result
-from dimc.runtime.generation.text import Decode
+from dimc.runtime.generation.text import Decode, Spelling
 
 
 class Processor:
@@ -36,42 +38,73 @@ class Processor:
     @property
     def decode(self) -> Decode | None:
         """For a scheduler. The tokenizer is read when it is first needed."""
-        return (lambda ids: self.tokenizer.decode(ids)) if TOKENIZER in self._assets else None
+        if TOKENIZER not in self._assets:
+            return None
+        endings = OPEN_ENDINGS if self.settings.get("cleans_up_spaces") else ()
+        return Spelling(lambda ids: self.tokenizer.decode(ids), lambda: self.tokenizer.special_tokens, endings)
 
     @property
     def generation_options(self) -> dict[str, Any]:
         """What the checkpoint asks of a scheduler."""
         return {"end": self.settings["end_tokens"], "repetition_penalty": self.settings["repetition_penalty"]}
 
+    @property
+    def chat_options(self) -> dict[str, Any]:
+        """The same for a chat, which also ends at the tokenizer's end token. A tuned model may list only its base's."""
+        options = self.generation_options
+        end = self.tokenizer.number(self.settings["special_tokens"].get("eos_token", ""))
+        return options if end is None else options | {"end": [*options["end"], end]}
+
     def embedding_ids(self, texts: Sequence[Any]) -> list[list[int]]:
-        texts = [(self.settings["prompt"] + checked_text(each)).strip() for each in texts]
-        texts = [each.lower() if self.settings["lowercase"] else each for each in texts]
-        return [each.ids for each in self._truncating_tokenizer.encode(texts)]
+        return [each.ids for each in self._truncator.encode([self._prompted(checked_text(each)) for each in texts])]
 
     def classifier_inputs(self, items: Sequence[Any]) -> list[tuple[list[int], Array]]:
         """The ids and the segments of each text or pair. A model with one kind of segment takes both texts as that."""
-        tokenizer = self.tokenizer if self.classifies_tokens else self._truncating_tokenizer
-        encodings = tokenizer.encode([*map(_text_or_pair, items)])
+        tokenizer = self.tokenizer if self.classifies_tokens else self._truncator
+        encodings = tokenizer.encode([self._prompted(text_or_pair(each)) for each in items])
         return [(each.ids, np.minimum(each.type_ids, self.settings["segments"] - 1)) for each in encodings]
 
-    def _description(self) -> bytes:
+    def _prompted(self, item: Item) -> Item:
+        prompt: str = self.settings["prompt"]
+        return prompt + item if isinstance(item, str) else (prompt + item[0], item[1])
+
+    def require_tokenizer(self) -> None:
         if TOKENIZER not in self._assets:
-            raise DimcError("this model was compiled without a tokenizer.json, so it takes only the numbers of tokens")
-        return self._assets[TOKENIZER]
+            reason = self.settings.get("no_tokenizer", "it was compiled without a tokenizer.json or another vocabulary")
+            raise DimcError(f"this model takes only the numbers of tokens, since {reason}")
+
+    def _description(self) -> dict[str, Any]:
+        self.require_tokenizer()
+        description: dict[str, Any] = json.loads(self._assets[TOKENIZER])
+        if self.settings.get("lowercase"):
+            steps = [{"type": "Lowercase"}, description.get("normalizer")]
+            description["normalizer"] = {"type": "Sequence", "normalizers": [*filter(None, steps)]}
+        return description
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._description())
+        return Tokenizer(self._description(), cleans_up_spaces=self.settings.get("cleans_up_spaces", False))
 
     @cached_property
-    def _truncating_tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._description(), self.settings["truncation"])
+    def _truncator(self) -> Truncator:
+        side = self.settings.get("truncation_side", "right")
+        return Truncator(self._description(), self.settings["truncation"], side, lambda: self.tokenizer)
+
+    @cached_property
+    def _chat(self) -> ChatEncoder:
+        settings = self.settings
+        if not settings["chat_template"]:
+            raise DimcError("this model has no chat template; give it plain text")
+        control = settings.get("control_tokens", [])
+        return ChatEncoder(settings["chat_template"], settings["special_tokens"], control, self._description())
 
     def labelled(self, logits: Array) -> dict[str, Any]:
         best = int(logits.argmax())
         log_total = {"softmax": np.logaddexp.reduce(logits), "sigmoid": np.logaddexp(0, logits[best])}
         kind = self.settings["scores"]
-        score = np.exp(logits[best] - log_total[kind]) if kind in log_total else logits[best]
+        score = np.tanh(logits[best]) if kind == "tanh" else logits[best]
+        if kind in log_total:
+            score = np.exp(score - log_total[kind])
         labels = self.settings["labels"]
         return {"label": labels[best], "score": float(score), "logits": dict(zip(labels, logits.tolist(), strict=True))}
 
@@ -82,10 +115,9 @@ class Processor:
         return [{"token": token} | self.labelled(own) for token, own in tokens if token not in ends]
 
     def prompt_ids(self, prompt: Any) -> list[int]:
-        is_chat = isinstance(prompt, list | tuple)
-        if is_chat:
-            prompt = render_chat(self.settings["chat_template"], self.settings["special_tokens"], prompt)
-        (encoding,) = self.tokenizer.encode([checked_text(prompt)], adds_special_tokens=not is_chat)
+        if isinstance(prompt, list | tuple):
+            return self._chat.encode(prompt)
+        (encoding,) = self.tokenizer.encode([checked_text(prompt)])
         return list(encoding.ids)
 
     def continuation(self, prompt: list[int], tokens: Array) -> str:
@@ -131,9 +163,3 @@ class Processor:
             {"start": each.start / rate, "end": each.end / rate, "text": self.tokenizer.decode(each.tokens).strip()}
             for each in transcript.segments
         ]
-
-
-def _text_or_pair(item: Any) -> str | tuple[str, str]:
-    if isinstance(item, list | tuple) and len(item) == 2:
-        return checked_text(item[0]), checked_text(item[1])
-    return checked_text(item)

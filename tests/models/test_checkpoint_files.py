@@ -4,10 +4,14 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import dimc
+from dimc import models
+from dimc.models.preprocessing import assets
+from dimc.pipeline.processor import Processor
 from tests.support.suite import assert_rows
-from tests.support.tiny_checkpoints import TOKENS, recording, write_checkpoint
+from tests.support.tiny_checkpoints import NEW_TOKENS, TOKENS, recording, write_checkpoint
 
 pytestmark = pytest.mark.fast
 
@@ -26,6 +30,9 @@ pytestmark = pytest.mark.fast
         ("llama", {"quantization_config": {"bits": 4}}, "take the unquantised checkpoint"),
         ("llama", {"rope_parameters": {"rope_type": "yarn"}}, 'dimc supports "default", "linear", "llama3"'),
         ("llama", {"mlp_bias": False}, "mlp.gate_proj.bias, for which the configuration has no place"),
+        ("llama", {"is_causal": False}, "is_causal=false; dimc supports true"),
+        ("llama", {"sliding_window": 4}, "a Llama has no sliding window"),
+        ("gpt2", {"num_attention_heads": 3}, "does not divide"),
         ("wav2vec2", {"add_adapter": True}, "add_adapter=true"),
     ],
 )
@@ -92,3 +99,89 @@ def test_pooling(modes, modules, tmp_path):
     if "Normalize" in modules:
         expected /= np.linalg.norm(expected, axis=1, keepdims=True)
     assert_rows(dimc.interpret(tmp_path).encode(ids=TOKENS)["embedding"], expected, 1e-4)
+
+
+def write_modules(folder, files, modules=("Transformer", "Pooling", "Normalize")):
+    listed = [{"type": f"sentence_transformers.models.{each}", "path": f"1_{each}"} for each in modules]
+    (folder / "1_Pooling").mkdir()
+    for name, contents in {"modules.json": listed, "1_Pooling/config.json": {"pooling_mode": "mean"}, **files}.items():
+        (folder / name).write_text(json.dumps(contents))
+
+
+def test_a_list_of_modes_is_joined_normalised_and_then_cut(tmp_path):
+    recorded = recording("bert")
+    files = {"1_Pooling/config.json": {"pooling_mode": ["mean", "cls"]}}
+    write_modules(
+        write_checkpoint(recorded, tmp_path), files | {"config_sentence_transformers.json": {"truncate_dim": 20}}
+    )
+    joined = np.array([[*np.mean(row, axis=0), *row[0]] for row in recorded["results"]["hidden"]])
+    expected = joined[:, :20] / np.linalg.norm(joined, axis=1, keepdims=True)
+    assert_rows(dimc.interpret(tmp_path).encode(ids=TOKENS)["embedding"], expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "options"),
+    [
+        ("bert", "1_Pooling/config.json", {"pooling_mode": ["mean", "median"]}),
+        ("bert", "sentence_bert_config.json", {"transformer_task": "fill-mask"}),
+        ("bert", "sentence_roberta_config.json", {"config_args": {"num_hidden_layers": 1}}),
+        ("bert", "config_sentence_transformers.json", {"activation_fn": "own.Activation"}),
+        ("bert", "config_sentence_transformers.json", {"default_prompt_name": "lost"}),
+        ("llama", "generation_config.json", {"num_beams": 4}),
+        ("llama", "generation_config.json", {"penalty_alpha": 0.6}),
+        ("t5", "generation_config.json", {"forced_bos_token_id": 0}),
+    ],
+)
+def test_an_option_of_another_file_that_cannot_be_honoured(name, file, options, tmp_path):
+    write_modules(write_checkpoint(recording(name), tmp_path), {file: options})
+    with pytest.raises(dimc.DimcError, match=f"{file} has {next(iter(options))}="):
+        dimc.interpret(tmp_path)
+
+
+def test_an_unknown_key_is_named_and_changes_nothing(tmp_path):
+    recorded = recording("bert")
+    with pytest.warns(UserWarning, match="does not know trained_by in config.json"):
+        model = dimc.interpret(write_checkpoint(recorded, tmp_path, trained_by="me"))
+    assert_rows(model.encode(ids=TOKENS).rows("hidden"), recorded["results"]["hidden"], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "score"),
+    [
+        ({}, 1 / (1 + np.exp(-2))),
+        ({"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}, 2),
+        ({"sentence_transformers": {"activation_fn": "torch.nn.modules.activation.Tanh"}}, np.tanh(2)),
+    ],
+)
+def test_a_cross_encoder_has_its_activation(options, score, tmp_path):
+    write_checkpoint(recording("bert"), tmp_path, id2label={0: "a"}, **options)
+    processor = Processor(assets(tmp_path, models.build(tmp_path).settings))
+    assert processor.labelled(np.float32([2]))["score"] == pytest.approx(score)
+
+
+def generated(model):
+    return [row.tolist() for row in model.generate(prompt=TOKENS, max_new_tokens=NEW_TOKENS).rows("tokens")]
+
+
+def test_a_stored_head_that_differs_is_not_tied(tmp_path):
+    recorded = recording("llama")
+    write_checkpoint(recorded, tmp_path, tie_word_embeddings=True)
+    assert generated(dimc.interpret(tmp_path)) == recorded["results"]["tokens"]
+
+
+@pytest.mark.parametrize(("name", "words"), [("qwen3", "model.embed_tokens.weight"), ("t5", "shared.weight")])
+def test_a_tied_embedding_may_be_stored_as_the_head(name, words, tmp_path):
+    recorded = recording(name)
+    tensors = load_file(path := write_checkpoint(recorded, tmp_path) / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop(words)
+    save_file(tensors, path)
+    assert generated(dimc.interpret(tmp_path)) == recorded["results"]["tokens"]
+
+
+def test_one_file_comes_before_older_shards(tmp_path):
+    recorded = recording("llama")
+    tensors = load_file(write_checkpoint(recorded, tmp_path) / "model.safetensors")
+    shard = "model-00001-of-00001.safetensors"
+    save_file({name: -each for name, each in tensors.items()}, tmp_path / shard)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(tensors, shard)}))
+    assert generated(dimc.interpret(tmp_path)) == recorded["results"]["tokens"]

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 import dimc
+from dimc.models import t5
 from tests.support.suite import assert_rows, load
 from tests.support.tiny_checkpoints import AUDIO, NEW_TOKENS, SEGMENTS, TOKENS, recording, write_checkpoint
 
 pytestmark = pytest.mark.thorough_if_compiled
 
 ENCODERS = ["bert", "roberta", "xlm-roberta", "mpnet", "distilbert"]
-DECODERS = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "t5", "flan-t5"]
+DECODERS = ["llama", "mistral", "mistral-alternating", "qwen2", "qwen3", "gpt2", "t5", "flan-t5"]
 CTC = ["wav2vec2", "wav2vec2-norm-first"]
 # One checkpoint of each kind of network is compiled for every target. The others differ from it in options alone.
 COMPILED = ["bert", "mpnet", "qwen2", "gpt2", "t5", "wav2vec2", "whisper"]
@@ -85,3 +86,14 @@ def test_compiled(backend, name, tmp_path):
 @pytest.mark.parametrize("name", COMPILED)
 def test_on_a_mesh(name, tmp_path):
     check(name, tmp_path, lambda folder: load(dimc.compile(folder, mesh="all:2", layout="heads:all,hidden:all")))
+
+
+@pytest.mark.parametrize("backend", ["numpy", "cpu", "vulkan", "cuda"], indirect=True)
+def test_t5_attends_to_long_prompts_in_blocks(backend, tmp_path, monkeypatch):
+    monkeypatch.setattr(t5, "_LONG", 5)
+    monkeypatch.setattr(t5, "_BLOCK", 4)
+    check(
+        "t5",
+        tmp_path,
+        dimc.interpret if backend == "numpy" else lambda folder: load(dimc.compile(folder, target=backend)),
+    )

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import dimc
+from dimc.pipeline.processor import Processor
 from dimc.support.host import cpu_features
 from tests.support.reference import softmax
 from tests.support.tiny_checkpoints import (
@@ -131,3 +132,29 @@ def test_a_sharded_artifact_carries_its_tokenizer(encoder, external_weights, tmp
     options = {"mesh": "all:2", "layout": "hidden:all", "external_weights": external_weights}
     dimc.compile(encoder.parent, **options).save(tmp_path / "sharded.vmfb")
     np.testing.assert_allclose(dimc.Pipeline(tmp_path / "sharded.vmfb").embed(INNER), EMBEDDING, atol=1e-4)
+
+
+def test_a_chat_also_ends_at_the_end_token_of_the_tokenizer(tmp_path):
+    words = CONTINUATIONS[0].split()
+    (write_chat_checkpoint(tmp_path) / "tokenizer_config.json").write_text(json.dumps({"eos_token": "w14"}))
+    chat = [{"role": "user", "content": TEXTS[0]}]
+    answer, text = dimc.Pipeline(compiled(tmp_path)).generate([chat, TEXTS[0]], max_new_tokens=NEW_TOKENS)
+    assert answer.split() == words[: words.index("w14")]
+    assert text.split() == [each for each in words if each != "w14"] != answer.split()
+
+
+def test_a_corpus_is_tokenized_in_portions(encoder, monkeypatch):
+    counts = []
+    tokenize = Processor.embedding_ids
+    monkeypatch.setattr(
+        Processor, "embedding_ids", lambda own, texts: counts.append(len(texts)) or tokenize(own, texts)
+    )
+    embeddings = dimc.Pipeline(encoder).embed(["w1", INNER] * 2500)
+    np.testing.assert_allclose(embeddings[1::2], [EMBEDDING] * 2500, atol=1e-4)
+    assert counts == [2048, 2048, 904]
+
+
+def test_a_compiled_model_has_a_stored_head_that_differs(tmp_path):
+    pipeline = dimc.Pipeline(compiled(write_chat_checkpoint(tmp_path, "llama", tie_word_embeddings=True)))
+    tokens = pipeline.model.generate(prompt=TOKENS, max_new_tokens=NEW_TOKENS).rows("tokens")
+    assert [row.tolist() for row in tokens] == recording("llama")["results"]["tokens"]

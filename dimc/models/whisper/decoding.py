@@ -10,12 +10,21 @@ import dimc.frontend as rf
 from dimc.frontend.core.arithmetic import broadcasting
 from dimc.models.config import Config
 from dimc.models.generation import generation_config
+from dimc.models.keys import Keys
 from dimc.models.whisper.network import Whisper
+
+_KEYS = Keys(
+    honoured="""
+        suppress_tokens begin_suppress_tokens no_timestamps_token_id max_initial_timestamp_index lang_to_id task_to_id
+        is_multilingual forced_decoder_ids language task
+    """,
+    harmless="alignment_heads prev_sot_token_id return_timestamps",
+)
 
 
 class Transcriber:
     def __init__(self, config: Config, model: Whisper, batch: rf.Dim, samples: rf.Dim) -> None:
-        generation = generation_config(config, "suppress_tokens", "begin_suppress_tokens")
+        generation = generation_config(config, _KEYS)
         self.model = model
         self.batch = batch
         self.samples = samples

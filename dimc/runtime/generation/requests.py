@@ -6,7 +6,7 @@ from dimc.format.dtypes import Array
 from dimc.runtime.caches.pages import Lease
 from dimc.runtime.generation.results import Generation, NewToken
 from dimc.runtime.generation.sampling import Sampler, Sampling
-from dimc.runtime.generation.text import Decode, Detokenizer, StopStrings
+from dimc.runtime.generation.text import Decode, Detokenizer, Spelling, StopStrings
 
 
 class GenerationRequest:
@@ -27,8 +27,9 @@ class GenerationRequest:
         self._most_tokens = len(prompt) + most_new
         self._end = end
         self._sampler = Sampler(sampling, prompt)
-        self._detokenizer = Detokenizer(decode, prompt) if decode else None
-        self._stops = StopStrings(stop)
+        spelling = decode if decode is None or isinstance(decode, Spelling) else Spelling(decode)
+        self._detokenizer = Detokenizer(spelling, prompt, spelling.open_endings) if spelling else None
+        self._stops = StopStrings(stop, spelling.special_tokens() if spelling else {})
 
     @property
     def unfed(self) -> int:
@@ -39,12 +40,13 @@ class GenerationRequest:
         self.tokens.append(token)
         is_end = token in self._end
         is_last = is_end or len(self.tokens) >= self._most_tokens
+        mark = self._stops.marks.get(token, "")
         text = ""
         if self._detokenizer and not is_end:
             text += self._detokenizer.add(token)
-        if self._detokenizer and is_last:
+        if self._detokenizer and (is_last or mark):
             text += self._detokenizer.rest()
-        text = self._stops.add(text, is_last=is_last)
+        text = self._stops.add(text + mark, is_last=is_last)
         if is_end or self._stops.is_found:
             return NewToken(token, text, "stop")
         return NewToken(token, text, "length" if is_last else None)

@@ -1,35 +1,64 @@
 """Turns tokens into text as they come, and finds the stop strings in it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 Decode = Callable[[list[int]], str]
 _CONTEXT_TOKENS = 4
+_CHARACTER_BYTES = 4
+_FIRST_SURROGATE = 0xD800
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """A `Decode` that tells more of its tokenizer.
+
+    `special_tokens` gives the text of the tokens that it leaves out. A text that has one of the `open_endings` may
+    still change with the next token.
+    """
+
+    decode: Decode
+    special_tokens: Callable[[], Mapping[int, str]] = dict
+    open_endings: tuple[str, ...] = ()
+
+    def __call__(self, tokens: list[int]) -> str:
+        return self.decode(tokens)
 
 
 class Detokenizer:
     """A token's text may depend on those before it, as where a tokenizer drops a text's first space."""
 
-    def __init__(self, decode: Decode, prompt: list[int]) -> None:
+    def __init__(self, decode: Decode, prompt: list[int], open_endings: tuple[str, ...] = ()) -> None:
         self._decode = decode
+        self._open_endings = (_UNFINISHED, *open_endings)
         count = _CONTEXT_TOKENS
         while count < len(prompt) and not decode(prompt[-count:]):
             count *= 2
-        self._context = prompt[-count:]
+        # A context that began within a character would spoil all byte tokens that follow it.
+        contexts = [prompt[-count - more :] for more in range(_CHARACTER_BYTES)]
+        self._context = min(contexts, key=lambda each: decode(each).count(_UNFINISHED))
         self._unread: list[int] = []
 
     def add(self, token: int) -> str:
         """The text that is now certain. Several tokens may make up one character."""
         self._unread.append(token)
         text = self._unread_text()
-        if not text or text.endswith(_UNFINISHED):
+        if not text or text.endswith(self._open_endings):
             return ""
-        self._context = self._unread
-        self._unread = []
+        self._advance()
         return text
 
     def rest(self) -> str:
-        return self._unread_text() if self._unread else ""
+        """The text that was held back."""
+        text = self._unread_text() if self._unread else ""
+        if text:
+            self._advance()
+        return text
+
+    def _advance(self) -> None:
+        self._context = self._unread
+        self._unread = []
 
     def _unread_text(self) -> str:
         before = self._decode(self._context)
@@ -38,10 +67,19 @@ class Detokenizer:
 
 
 class StopStrings:
-    """Text that may be the start of one is held back, until it is known not to be."""
+    """Text that may be the start of one is held back, until it is known not to be.
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    A text leaves special tokens out. Those that a stop string spells get `marks`, characters that no text holds.
+    """
+
+    def __init__(self, stops: Sequence[str], special_tokens: Mapping[int, str] | None = None) -> None:
+        spelled = {token: text for stop in stops for token, text in (special_tokens or {}).items() if text in stop}
+        self.marks = {token: chr(code) for code, token in enumerate(spelled, _FIRST_SURROGATE)}
+        marked = [*stops]
+        for token in sorted(spelled, key=lambda each: -len(spelled[each])):
+            marked = [stop.replace(spelled[token], self.marks[token]) for stop in marked]
+        self._stops = {*stops, *marked}
+        self._unmarked = dict.fromkeys(map(ord, self.marks.values()))
         self._held = ""
         self.is_found = False
 
@@ -50,8 +88,8 @@ class StopStrings:
         text = self._held + text
         if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.is_found = True
-            return text[: min(starts)]
+            return text[: min(starts)].translate(self._unmarked)
         open_starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         end = len(text) if is_last else next(open_starts, len(text))
         self._held = text[end:]
-        return text[:end]
+        return text[:end].translate(self._unmarked)

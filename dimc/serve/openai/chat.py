@@ -56,7 +56,7 @@ async def respond(context: Context, exchange: Exchange) -> Response | EventStrea
     messages, options = await converting(len(exchange.body), _decode, exchange.body, context.limits)
     task = decoder_task(context, exchange, options)
     prompt = await tokenising(len(exchange.body), lambda: task.processor.prompt_ids(messages))
-    return await answer(context, exchange, task, [prompt], options, _FORMAT)
+    return await answer(context, exchange, task, [prompt], options, _FORMAT, task.processor.chat_options)
 
 
 def _decode(body: bytes, limits: Limits) -> tuple[list[dict[str, str]], DecodingOptions]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse, Response
 
+from dimc.errors import DimcError
 from dimc.serve.events import EventStream
 from dimc.serve.generating import Generations
 from dimc.serve.handling import Exchange, Rejection
@@ -33,8 +34,10 @@ class ChoiceFormat:
 
 def decoder_task(context: Context, exchange: Exchange, options: DecodingOptions) -> Task:
     task = context.task(exchange, options.model, "step", "continue a text: that takes a language model with no encoder")
-    if not task.processor.decode:
-        raise invalid("model", f"the model {options.model} was compiled without a tokenizer.json")
+    try:
+        task.processor.require_tokenizer()
+    except DimcError as error:
+        raise invalid("model", str(error)) from None
     return task
 
 
@@ -45,9 +48,11 @@ async def answer(
     prompts: Sequence[Sequence[int]],
     options: DecodingOptions,
     format: ChoiceFormat,
+    defaults: Mapping[str, Any],
 ) -> Response | EventStream:
+    """`defaults` are the checkpoint's options for the scheduler."""
     _check_sizes(context, task, prompts, options.choices, format.param)
-    by_choice = [options.of_choice(number, task.processor.generation_options) for number in range(options.choices)]
+    by_choice = [options.of_choice(number, defaults) for number in range(options.choices)]
     submissions = [(prompt, each) for prompt in prompts for each in by_choice]
     generations = Generations(task.function, submissions, exchange, context.metrics)
     common = {"id": f"{format.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": options.model}

@@ -41,7 +41,7 @@ async def respond(context: Context, exchange: Exchange) -> Response | EventStrea
         piece=lambda text: {"text": text},
         opening=lambda index: {"text": echo(index)} if echoes else None,
     )
-    return await answer(context, exchange, task, prompts, options, format)
+    return await answer(context, exchange, task, prompts, options, format, task.processor.generation_options)
 
 
 def _decode(body: bytes, limits: Limits) -> tuple[list[Any], bool, DecodingOptions]:

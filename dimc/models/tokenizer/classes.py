@@ -1,0 +1,216 @@
+"""The rules of each `tokenizer_class`, as the steps that the library `tokenizers` is to run.
+
+transformers takes only the pieces from a tokenizer.json, and the rest from the class and tokenizer_config.json. The
+steps are named in the library's file format, which its versions share, while their Python classes differ.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dimc.errors import DimcError
+from dimc.models.config import Config
+from dimc.models.tokenizer import added, vocabulary
+from dimc.models.tokenizer.vocabulary import Pieces
+
+Description = dict[str, Any]
+
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_QWEN_WORDS = "|".join(
+    [
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
+        r"[^\r\n\p{L}\p{N}]?\p{L}+",
+        r"\p{N}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+        r"\s*[\r\n]+",
+        r"\s+(?!\S)",
+        r"\s+",
+    ]
+)
+
+
+def _word_pieces(config: Config, pieces: Pieces) -> Description:
+    unknown = added.named(config).get("unk_token", {}).get("content")
+    if unknown not in pieces.numbers:
+        raise DimcError(f"the vocabulary in {config.folder} lacks its unk_token {unknown}")
+    limits = {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    return {
+        "normalizer": {
+            "type": "BertNormalizer",
+            "clean_text": True,
+            "handle_chinese_chars": config.get("tokenize_chinese_chars", True),
+            "strip_accents": config.choice("strip_accents", [None, True, False]),
+            "lowercase": config.get("do_lower_case", True),
+        },
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "model": {"type": "WordPiece", "vocab": pieces.numbers, "unk_token": unknown, **limits},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+    }
+
+
+def _bytes(config: Config, pieces: Pieces) -> Description:
+    step = {"type": "ByteLevel", "add_prefix_space": config.get("add_prefix_space", False), "trim_offsets": True}
+    model = {"type": "BPE", "vocab": pieces.numbers, "merges": pieces.merges}
+    return {"pre_tokenizer": step, "model": model, "decoder": step}
+
+
+def _qwen(config: Config, pieces: Pieces) -> Description:
+    plain = _bytes(config, pieces)
+    words = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}, "behavior": "Isolated", "invert": False}
+    steps = [words, plain["pre_tokenizer"] | {"use_regex": False}]
+    return plain | {"normalizer": {"type": "NFC"}, "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+
+
+def _llama(config: Config, pieces: Pieces) -> Description:
+    decoders: list[Description] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
+    decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    scheme = "never"
+    if config.get("add_prefix_space", True):
+        scheme = "always" if config.get("legacy", False) else "first"
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    options = {"fuse_unk": True, "byte_fallback": True}
+    return {
+        "pre_tokenizer": {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": False},
+        "model": {"type": "BPE", "vocab": pieces.numbers, "merges": pieces.merges, **options},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
+
+
+def _mistral(config: Config, pieces: Pieces) -> Description:
+    """Unless it is told otherwise, it adds a space even to a text that begins with one, as SentencePiece does."""
+    steps = _llama(config, pieces)
+    if not config.get("legacy", True) or not config.get("add_prefix_space", True):
+        return steps
+    spaces = [
+        {"type": "Prepend", "prepend": _SPACE},
+        {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE},
+    ]
+    return steps | {"normalizer": {"type": "Sequence", "normalizers": spaces}, "pre_tokenizer": None}
+
+
+def _unigram(pieces: Pieces, unknown: int, scheme: str) -> Description:
+    spaces = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": True}
+    table = pieces.normalization
+    return {
+        "normalizer": {"type": "Precompiled", "precompiled_charsmap": table} if table else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, spaces]},
+        "model": {"type": "Unigram", "vocab": pieces.scored, "unk_id": unknown, "byte_fallback": False},
+        "decoder": spaces,
+    }
+
+
+def _t5(_: Config, pieces: Pieces) -> Description:
+    return _unigram(pieces, 2, "always")
+
+
+def _xlm_roberta(config: Config, pieces: Pieces) -> Description:
+    return _unigram(pieces, 3, "always" if config.get("add_prefix_space", True) else "never")
+
+
+@dataclass(frozen=True)
+class ClassRules:
+    """`read` gives the pieces where there is no tokenizer.json, and `tokens` are the class's default options.
+
+    `frames` say which special tokens stand around a text A and around a pair. After a | comes the second segment.
+    Without them, the checkpoint says so.
+    """
+
+    kind: str
+    read: Callable[[Config], Pieces | None]
+    steps: Callable[[Config, Pieces], Description]
+    tokens: Mapping[str, Any]
+    frames: tuple[str, str] | None = None
+
+
+def _roles(**tokens: Any) -> dict[str, Any]:
+    return {f"{role}_token": token for role, token in tokens.items()}
+
+
+_BERT_TOKENS = _roles(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]")
+_FAIRSEQ_TOKENS = _roles(bos="<s>", eos="</s>", unk="<unk>", sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
+_MPNET_TOKENS = _FAIRSEQ_TOKENS | _roles(unk="[UNK]", mask={"content": "<mask>", "lstrip": True})
+_T5_TOKENS = _roles(eos="</s>", unk="<unk>", pad="<pad>") | {"extra_ids": 100}
+_END = "<|endoftext|>"
+_FAIRSEQ_FRAMES = ("cls A sep", "cls A sep sep B sep")
+_BERT = ClassRules("WordPiece", vocabulary.word_pieces, _word_pieces, _BERT_TOKENS, ("cls A sep", "cls A sep | B sep"))
+_GPT2 = ClassRules("BPE", vocabulary.byte_pairs, _bytes, _roles(bos=_END, eos=_END, unk=_END))
+_ROBERTA = replace(_GPT2, tokens=_FAIRSEQ_TOKENS, frames=_FAIRSEQ_FRAMES)
+_LLAMA = ClassRules("BPE", vocabulary.llama_pieces, _llama, _roles(bos="<s>", eos="</s>", unk="<unk>"))
+
+WITH_SEGMENTS = ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer", "MobileBertTokenizer")
+CLASSES = {
+    **dict.fromkeys(WITH_SEGMENTS, _BERT),
+    **dict.fromkeys(["GPT2Tokenizer", "WhisperTokenizer"], _GPT2),
+    **dict.fromkeys(["RobertaTokenizer", "BartTokenizer", "LongformerTokenizer"], _ROBERTA),
+    "MPNetTokenizer": replace(_BERT, tokens=_MPNET_TOKENS, frames=_FAIRSEQ_FRAMES),
+    "Qwen2Tokenizer": replace(_GPT2, steps=_qwen, tokens=_roles(eos=_END, unk=_END, pad=_END)),
+    "LlamaTokenizer": _LLAMA,
+    "MistralTokenizer": replace(_LLAMA, steps=_mistral),
+    "T5Tokenizer": ClassRules("Unigram", vocabulary.t5_pieces, _t5, _T5_TOKENS, ("A eos", "A eos B eos")),
+    "XLMRobertaTokenizer": ClassRules(
+        "Unigram", vocabulary.xlm_roberta_pieces, _xlm_roberta, _FAIRSEQ_TOKENS, ("bos A eos", "bos A eos eos B eos")
+    ),
+}
+# These have no rules of their own but those that they save in tokenizer.json.
+AS_STORED = ("TokenizersBackend", "PreTrainedTokenizer", "CodeLlamaTokenizer", "GPTNeoXTokenizer")
+# By the `model_type`, for a checkpoint that names no class.
+_DEFAULTS = {
+    "bert": "BertTokenizer",
+    "distilbert": "DistilBertTokenizer",
+    "gpt2": "GPT2Tokenizer",
+    "mpnet": "MPNetTokenizer",
+    "qwen2": "Qwen2Tokenizer",
+    "qwen3": "Qwen2Tokenizer",
+    "roberta": "RobertaTokenizer",
+    "t5": "T5Tokenizer",
+    "whisper": "WhisperTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
+}
+
+
+def chosen(name: str, family: str, stored: Config) -> str:
+    """The class that applies to a checkpoint that names this one, or none."""
+    if family == "qwen2" or not name:  # Distilled checkpoints of Qwen2 name their teacher's class.
+        name = _DEFAULTS.get(family, AS_STORED[0] if stored.options else "LlamaTokenizer")
+    if not stored.options and family == "mistral" and name == "LlamaTokenizer":
+        return "MistralTokenizer"
+    if not stored.options or name not in CLASSES:
+        return name
+    is_misnamed = name == "LlamaTokenizer" and stored.within("decoder").get("type", "") == "ByteLevel"
+    # The later format says in another way which tokens stand around a text, so it cannot be mixed with these steps.
+    is_later = stored.get("version", "1.0") != "1.0" and not CLASSES[name].frames
+    is_as_stored = family == "mistral" or is_misnamed or is_later or vocabulary.of(stored).kind != CLASSES[name].kind
+    return AS_STORED[0] if is_as_stored else name
+
+
+def described(
+    rules: ClassRules, config: Config, stored: Config, pieces: Pieces, tokens: list[added.Token]
+) -> Description:
+    """The whole tokenizer.json."""
+    numbers = {each["content"]: each["id"] for each in tokens}
+    roles = {name.removesuffix("_token"): each["content"] for name, each in added.named(config).items()}
+    frames = rules.frames
+    if not frames and not stored.options:
+        bos, eos = (role if role in roles and config.get(f"add_{role}_token", False) else "" for role in ("bos", "eos"))
+        frames = (f"{bos} A {eos}", f"{bos} A {eos} | {bos} B {eos}")
+    framing = _framing(config, frames, roles, numbers) if frames else stored.options.get("post_processor")
+    return {"version": "1.0", "added_tokens": tokens, "post_processor": framing, **rules.steps(config, pieces)}
+
+
+def _framing(
+    config: Config, frames: tuple[str, str], roles: Mapping[str, str], numbers: Mapping[str, int]
+) -> Description:
+    used = sorted(set(" ".join(frames).split()) - {"A", "B", "|"})
+    for role in used:
+        if role not in roles:
+            raise config.error(f"{role}_token", "its tokenizer_class needs that token")
+    single, pair = (
+        [
+            {"SpecialToken" if part in used else "Sequence": {"id": part, "type_id": segment}}
+            for segment, parts in enumerate(frame.split("|"))
+            for part in parts.split()
+        ]
+        for frame in frames
+    )
+    special = {role: {"id": role, "ids": [numbers[roles[role]]], "tokens": [roles[role]]} for role in used}
+    return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}
