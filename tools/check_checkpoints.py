@@ -1,9 +1,11 @@
 """Compiles a real checkpoint of each family, and compares it with transformers, in one batch and row by row.
 
+Tokens are compared on awkward texts, also for further checkpoints that are not compiled.
 It needs the extra `bench`, and espeak-ng and sox for the speech.
 """
 
 import argparse
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import sentence_transformers
 import soundfile
 import soxr
 import torch
@@ -20,9 +23,27 @@ import transformers
 from benchmarks.whisper import RATE, SENTENCES, speech
 
 import dimc
+from dimc import models
+from dimc.models import hub
+from dimc.models.preprocessing import assets
+from dimc.pipeline.processor import Processor
 
 TOLERANCE = 2e-4
-TEXTS = ["Hello world.", "Der Zug fährt um halb zehn. 你好!", *SENTENCES[::3]]
+AWKWARD = [
+    "Party 🎉🎉 with the 👩‍👩‍👧 and a ☃\n🎉",
+    "東京都に住んでいます。你好，世界！한국어",  # noqa: RUF001
+    "   leading spaces",
+    "trailing spaces  ",
+    "\ta tab, two\n\nlines and\u00a0a hard space\r\n",
+    "ÉCOLE, e\u0301cole, ﬁn, ΟΔΟΣ and  1234.5",
+    "I do n't know , it 's odd .",
+    "typed [SEP] </s> <mask> [MASK] <extra_id_0> <|endoftext|> tokens",
+    " ",
+]
+TEXTS = ["Hello world.", "Der Zug fährt um halb zehn. 你好!", *SENTENCES[::3], *AWKWARD]
+LONG = " ".join([*SENTENCES, *AWKWARD]) * 40
+PAIRS = [("What did the people do?", text) for text in [*TEXTS, LONG]]
+PAIRS += [(LONG, "Why?"), (LONG, LONG[5:-3000]), (LONG[5:3000], LONG), (LONG[:900], LONG[:4000])]
 QUESTIONS = ["What is the capital of France?", "Name three fruits.", "Explain in two sentences why the sky is blue."]
 NEW_TOKENS = 24
 
@@ -40,20 +61,57 @@ def compare(what: str, call: Callable[[list[Any]], Sequence[Any]], items: list[A
             sys.exit(f"error: {what}, {way}: {results}, not {expected}")
 
 
+def tokens(name: str) -> None:
+    """With all of a checkpoint's files, and again with only those that came before tokenizer.json."""
+    folder = hub.fetch_settings(f"hf:{name}")
+    compare_tokens(folder, "")
+    vocabularies = ["vocab.txt", "merges.txt", "*.model"]
+    is_rebuilt = name not in AS_STORED and any(any(folder.glob(each)) for each in vocabularies)
+    if is_rebuilt and (folder / "tokenizer.json").exists():
+        with tempfile.TemporaryDirectory() as scratch:
+            ignore = shutil.ignore_patterns("tokenizer.json", "*.safetensors", "*.bin")
+            compare_tokens(shutil.copytree(folder, Path(scratch) / "older", ignore=ignore), " without tokenizer.json")
+
+
+def compare_tokens(folder: Path, how: str) -> None:
+    ours = Processor(assets(folder, models.build(folder).settings))
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = [theirs(text).input_ids for text in TEXTS]
+    compare(f"ids{how}", lambda rows: [*map(ours.prompt_ids, rows)], TEXTS, ids)
+    texts = [theirs.decode(each, skip_special_tokens=True) for each in ids]
+    compare(f"decoded text{how}", lambda rows: [*map(ours.tokenizer.decode, rows)], ids, texts)
+    if theirs.chat_template:
+        # Unlike transformers by default, dimc keeps a typed special token as text.
+        chats = [[{"role": "user", "content": text}] for text in TEXTS if not text.startswith("typed")]
+        ids = [theirs.apply_chat_template(each, add_generation_prompt=True).input_ids for each in chats]
+        compare(f"ids of chats{how}", lambda rows: [*map(ours.prompt_ids, rows)], chats, ids)
+    if "truncation" in ours.settings:
+        limit = {"truncation": True, "max_length": ours.settings["truncation"]}
+        compare(f"ids of a long text{how}", ours.embedding_ids, [LONG], [theirs(LONG, **limit).input_ids])
+    if ours.settings.get("classifies") == "texts":
+        cut = [theirs(*pair, **limit) for pair in PAIRS]
+        has_segments = getattr(transformers.AutoConfig.from_pretrained(folder), "type_vocab_size", 0) > 1
+        expected = [
+            (each.input_ids, each.token_type_ids if has_segments else [0] * len(each.input_ids)) for each in cut
+        ]
+        compare(
+            f"ids of pairs{how}", lambda rows: [(a, [*b]) for a, b in ours.classifier_inputs(rows)], PAIRS, expected
+        )
+
+
 def embeddings(pipeline: dimc.Pipeline, name: str) -> None:
-    """Of a model that takes the mean and normalises it."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    peer = transformers.AutoModel.from_pretrained(name)
-    means = [peer(**tokenizer(text, return_tensors="pt"))[0][0].mean(0) for text in TEXTS]
-    compare("embeddings", pipeline.embed, TEXTS, [(mean / mean.norm()).numpy() for mean in means])
+    texts = [*TEXTS, LONG]
+    compare(
+        "embeddings",
+        pipeline.embed,
+        texts,
+        [*sentence_transformers.SentenceTransformer(name).encode(texts, batch_size=1)],
+    )
 
 
-def pair_logits(pipeline: dimc.Pipeline, name: str) -> None:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    peer = transformers.AutoModelForSequenceClassification.from_pretrained(name)
-    pairs = [("What did the people do?", text) for text in [*TEXTS, SENTENCES[3] * 20]]
-    expected = [peer(**tokenizer(*pair, truncation=True, return_tensors="pt")).logits[0].numpy() for pair in pairs]
-    compare("logits", lambda rows: [[*each["logits"].values()] for each in pipeline.classify(rows)], pairs, expected)
+def pair_scores(pipeline: dimc.Pipeline, name: str) -> None:
+    expected = sentence_transformers.CrossEncoder(name).predict(PAIRS, batch_size=1)
+    compare("scores", lambda rows: [each["score"] for each in pipeline.classify(rows)], PAIRS, [*expected[:, None]])
 
 
 def continuations(pipeline: dimc.Pipeline, name: str) -> None:
@@ -67,7 +125,9 @@ def continuations(pipeline: dimc.Pipeline, name: str) -> None:
         tokens = peer.generate(ids, max_new_tokens=NEW_TOKENS, do_sample=False)[0, ids.shape[1] :]
         return tokenizer.decode(tokens, skip_special_tokens=True)
 
-    prompts = [[{"role": "user", "content": text}] if tokenizer.chat_template else text for text in QUESTIONS]
+    prompts = [
+        [{"role": "user", "content": text}] if tokenizer.chat_template else text for text in QUESTIONS + AWKWARD[:7]
+    ]
     compare(
         "text", lambda rows: pipeline.generate(rows, max_new_tokens=NEW_TOKENS), prompts, [*map(continued, prompts)]
     )
@@ -78,6 +138,12 @@ def translations(pipeline: dimc.Pipeline, name: str) -> None:
     peer = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
     prompts = [f"translate English to German: {text}" for text in [*QUESTIONS, *SENTENCES[:3]]]
     inputs = [tokenizer(prompt, return_tensors="pt") for prompt in prompts]
+    awkward = [f"translate English to German: {text}" for text in AWKWARD] + [f"summarize: {LONG[:7000]}"]
+    tokens = [peer.generate(**tokenizer(each, return_tensors="pt"), max_new_tokens=NEW_TOKENS)[0] for each in awkward]
+    expected = tokenizer.batch_decode(tokens, skip_special_tokens=True)
+    compare(
+        "text of awkward prompts", lambda rows: pipeline.generate(rows, max_new_tokens=NEW_TOKENS), awkward, expected
+    )
     for beams in (1, 4):
         tokens = [peer.generate(**each, max_new_tokens=60, num_beams=beams)[0] for each in inputs]
         compare(
@@ -136,27 +202,46 @@ def whisper_transcripts(pipeline: dimc.Pipeline, name: str) -> None:
 
 CHECKS = {
     "sentence-transformers/all-mpnet-base-v2": embeddings,
-    "cross-encoder/ms-marco-MiniLM-L6-v2": pair_logits,
+    "cross-encoder/ms-marco-MiniLM-L6-v2": pair_scores,
     "HuggingFaceTB/SmolLM2-135M-Instruct": continuations,
     "distilbert/distilgpt2": continuations,
     "google-t5/t5-small": translations,
     "facebook/wav2vec2-base-960h": ctc_transcripts,
     "openai/whisper-base": whisper_transcripts,
 }
+SPEECH = (ctc_transcripts, whisper_transcripts)
+AS_STORED = ["sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"]  # Only its tokenizer.json has its rules.
+TOKENS_ONLY = [
+    *AS_STORED,
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "intfloat/e5-small-v2",
+    "FacebookAI/roberta-base",
+    "FacebookAI/xlm-roberta-base",
+    "google-bert/bert-base-multilingual-cased",
+    "dslim/bert-base-NER",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "google/flan-t5-small",
+]
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(CHECKS)}; by default all")
-    names = parser.parse_args().names or CHECKS
-    if unknown := set(names) - set(CHECKS):
+    known = [*CHECKS, *TOKENS_ONLY]
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(known)}; by default all")
+    names = parser.parse_args().names or known
+    if unknown := set(names) - set(known):
         parser.error(f"there is no check of {', '.join(unknown)}")
     for name in names:
+        print(f"\n{name}")
+        if CHECKS.get(name) not in SPEECH:
+            tokens(name)
+        if name not in CHECKS:
+            continue
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
             dimc.compile(f"hf:{name}").save(artifact := Path(folder) / "model.vmfb")
-            print(f"\n{name} is fetched and compiled in {time.perf_counter() - start:.0f} s")
+            print(f"fetched and compiled in {time.perf_counter() - start:.0f} s")
             CHECKS[name](dimc.Pipeline(artifact), name)
 
 

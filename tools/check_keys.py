@@ -1,0 +1,67 @@
+"""Lists the options of the installed transformers and sentence-transformers that dimc's tables of keys lack.
+
+It needs the extra `bench`.
+"""
+
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import sentence_transformers
+import transformers
+from sentence_transformers.sentence_transformer import modules
+
+from dimc.models import encoders, generation, gpt2, llama, sentences, t5
+from dimc.models.keys import Keys
+from dimc.models.tokenizer import TOKENIZER_KEYS, classes
+
+FAMILIES = {name: family.keys for name, family in encoders.FAMILIES.items()}
+FAMILIES |= dict.fromkeys(llama.ARCHITECTURES, llama.KEYS) | {"gpt2": gpt2.KEYS, "t5": t5.KEYS}
+# These come from other files, or from a caller.
+NO_KEYS = {"self", "args", "kwargs", "vocab", "merges", "post_processor", "tokenizer_object"}
+NO_KEYS |= {"tokenizer", "tokenizer_padding", "tokenizer_truncation"}
+
+
+def found(pattern: str, code: Any) -> set[str]:
+    return set(re.findall(pattern, inspect.getsource(code)))
+
+
+def parameters(kind: type) -> set[str]:
+    """Of its constructor: the named ones, and those that it takes from its `kwargs`."""
+    return {*inspect.signature(kind.__init__).parameters, *found(r'kwargs\.(?:pop|get)\(\s*"(\w+)"', kind.__init__)}
+
+
+def options() -> Iterator[tuple[str, Keys, set[str]]]:
+    """What the libraries read from each file, with dimc's table for it."""
+    for family, keys in FAMILIES.items():
+        config = transformers.AutoConfig.for_model(family)
+        modeling = inspect.getmodule(transformers.MODEL_MAPPING[type(config)])
+        read = found(r'(?:\bconfig\.|attr\((?:self\.)?config, ")(\w+)\b(?!\()', modeling)
+        yield f"config.json of {family}", keys, {*config.to_dict(), *config.attribute_map, *read}
+    yield "generation_config.json", generation.GENERATION_KEYS, {*vars(transformers.GenerationConfig())}
+    for name in ["PreTrainedTokenizerBase", "TokenizersBackend", *classes.CLASSES.keys() & dir(transformers)]:
+        yield f"tokenizer_config.json of {name}", TOKENIZER_KEYS, parameters(getattr(transformers, name))
+    yield (
+        "sentence_bert_config.json",
+        sentences.TRANSFORMER_KEYS,
+        parameters(modules.Transformer) - {"model_name_or_path"},
+    )
+    yield "Pooling/config.json", sentences.POOLING_KEYS, parameters(modules.Pooling)
+    yield "Normalize/config.json", sentences.NORMALIZE_KEYS, parameters(modules.Normalize)
+    for kind in (sentence_transformers.SentenceTransformer, sentence_transformers.CrossEncoder):
+        readers = [each._parse_model_config for each in kind.__mro__ if "_parse_model_config" in vars(each)]
+        read = {key for each in readers for key in found(r'model_config(?:\.get\(|\[)"(\w+)"', each)}
+        yield f"config_sentence_transformers.json of {kind.__name__}", sentences.GENERAL_KEYS, read
+
+
+def main() -> None:
+    read = [(f"{file}: {key}", key in keys) for file, keys, names in options() for key in sorted(names - NO_KEYS)]
+    if lacking := [name for name, is_known in read if not is_known]:
+        sys.exit("\n".join(["error: the tables lack", *lacking]))
+    print(f"the tables have all {len(read)} keys")
+
+
+if __name__ == "__main__":
+    main()
