@@ -36,9 +36,13 @@ class Processor:
         return bool(self.settings["classifies"] == "tokens")
 
     @property
+    def has_tokenizer(self) -> bool:
+        return TOKENIZER in self._assets
+
+    @property
     def decode(self) -> Decode | None:
         """For a scheduler. The tokenizer is read when it is first needed."""
-        if TOKENIZER not in self._assets:
+        if not self.has_tokenizer:
             return None
         endings = OPEN_ENDINGS if self.settings.get("cleans_up_spaces") else ()
         return Spelling(lambda ids: self.tokenizer.decode(ids), lambda: self.tokenizer.special_tokens, endings)
@@ -56,11 +60,15 @@ class Processor:
         return options if end is None else options | {"end": [*options["end"], end]}
 
     def embedding_ids(self, texts: Sequence[Any]) -> list[list[int]]:
-        return [each.ids for each in self._truncator.encode([self._prompted(checked_text(each)) for each in texts])]
+        return [each.ids for each in self.truncator.encode([self._prompted(checked_text(each)) for each in texts])]
+
+    def cuts(self, text: str) -> bool:
+        """Whether the embedding of this text leaves some of it out."""
+        return self.truncator.cuts(self.settings["prompt"] + text)
 
     def classifier_inputs(self, items: Sequence[Any]) -> list[tuple[list[int], Array]]:
         """The ids and the segments of each text or pair. A model with one kind of segment takes both texts as that."""
-        tokenizer = self.tokenizer if self.classifies_tokens else self._truncator
+        tokenizer = self.tokenizer if self.classifies_tokens else self.truncator
         encodings = tokenizer.encode([self._prompted(text_or_pair(each)) for each in items])
         return [(each.ids, np.minimum(each.type_ids, self.settings["segments"] - 1)) for each in encodings]
 
@@ -69,7 +77,7 @@ class Processor:
         return prompt + item if isinstance(item, str) else (prompt + item[0], item[1])
 
     def require_tokenizer(self) -> None:
-        if TOKENIZER not in self._assets:
+        if not self.has_tokenizer:
             reason = self.settings.get("no_tokenizer", "it was compiled without a tokenizer.json or another vocabulary")
             raise DimcError(f"this model takes only the numbers of tokens, since {reason}")
 
@@ -86,7 +94,7 @@ class Processor:
         return Tokenizer(self._description(), cleans_up_spaces=self.settings.get("cleans_up_spaces", False))
 
     @cached_property
-    def _truncator(self) -> Truncator:
+    def truncator(self) -> Truncator:
         side = self.settings.get("truncation_side", "right")
         return Truncator(self._description(), self.settings["truncation"], side, lambda: self.tokenizer)
 

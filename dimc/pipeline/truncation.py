@@ -1,6 +1,8 @@
 """Tokenizes texts to a limited length, without reading more of a long text than that takes."""
 
+from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from dimc.pipeline.text import Item, Tokenizer
@@ -15,7 +17,7 @@ class Truncator:
     def __init__(self, description: Mapping[str, Any], length: int, side: str, whole: Callable[[], Tokenizer]) -> None:
         limit = {"direction": side.title(), "max_length": length, "strategy": "LongestFirst", "stride": 0}
         self._tokenizer = Tokenizer(description, limit)
-        self._length = length
+        self.length = length
         self._keeps_end = side == "left"
         self._whole = whole
 
@@ -23,14 +25,40 @@ class Truncator:
         """For each text or pair, an encoding with its `ids` and `type_ids`."""
         return self._tokenizer.encode([*map(self._shortened, items)])
 
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens before a text, and those after it."""
+        bare, framed = (self._whole().encode(["a"], adds_special_tokens=each)[0].ids for each in (False, True))
+        start = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
+        return [*framed[:start]], [*framed[start + len(bare) :]]
+
+    def cuts(self, text: str) -> bool:
+        return self._count(self._part(text, self.length)) + sum(map(len, self.frame)) > self.length
+
+    def cut(self, ids: Sequence[int], length: int) -> list[int]:
+        """At most so many of a text's tokens, with their frame."""
+        before, after = self.frame
+        inner = ids[len(before) : len(ids) - len(after)]
+        dropped = max(len(ids) - length, 0)
+        return [*before, *(inner[dropped:] if self._keeps_end else inner[: max(len(inner) - dropped, 0)]), *after]
+
+    def beginning(self, text: str, tokens: int) -> str:
+        """The longest start of a text that has no more than so many tokens."""
+        if tokens >= self.length and not self._keeps_end:
+            return text
+        size = _CHARACTERS_PER_TOKEN * tokens
+        while size < len(text) and self._count(text[:size]) <= tokens:
+            size *= 2
+        return text[: bisect(range(1, min(size, len(text)) + 1), tokens, key=lambda end: self._count(text[:end]))]
+
     def _shortened(self, item: Item) -> Item:
         """One that gives the same tokens. The longer text of a pair stays the longer, since it gets the odd token."""
         if isinstance(item, str):
-            return self._part(item, self._length)
-        parts = [self._part(text, self._length) for text in item]
+            return self._part(item, self.length)
+        parts = [self._part(text, self.length) for text in item]
         if cut := [at for at in (1, 0) if parts[at] != item[at]]:
             longer = cut[0] if len(cut) == 1 else max(cut, key=lambda at: self._count(item[at]))
-            parts[longer] = self._part(item[longer], max(self._length, self._count(parts[1 - longer])))
+            parts[longer] = self._part(item[longer], max(self.length, self._count(parts[1 - longer])))
         return parts[0], parts[1]
 
     def _part(self, text: str, tokens: int) -> str:

@@ -20,6 +20,7 @@ from dimc.errors import DeviceError, DimcError, OutOfMemoryError, QueueFullError
 from dimc.serve.events import STREAM_START, EventStream, send_event
 from dimc.serve.limits import Limits
 from dimc.serve.metrics import Metrics
+from dimc.serve.served import ServedFunction
 from dimc.support.cancellation import Cancellation
 
 T = TypeVar("T")
@@ -178,8 +179,8 @@ class Handling:
         return plain
 
 
-async def in_thread(work: Callable[[], T]) -> T:
-    """For work that waits for batchers. It ends if its task is cancelled."""
+async def in_thread(function: ServedFunction, work: Callable[[], T]) -> T:
+    """For work that waits for this function's batcher. It ends if its task is cancelled."""
     cancellation = Cancellation()
 
     def cancellable() -> T:
@@ -187,6 +188,6 @@ async def in_thread(work: Callable[[], T]) -> T:
             return work()
 
     try:
-        return await anyio.to_thread.run_sync(cancellable, abandon_on_cancel=True)
+        return await anyio.to_thread.run_sync(cancellable, abandon_on_cancel=True, limiter=function.threads)
     finally:
         cancellation.cancel()

@@ -124,7 +124,7 @@ class KServeRoutes:
             json_bytes, tensors.decode, function.signature, exchange.body, json_bytes, most_tokens
         )
         if len(exchange.body) > _LARGE_BODY_BYTES:
-            result = await in_thread(partial(function, **inference.inputs))
+            result = await in_thread(function, partial(function, **inference.inputs))
         else:
             result = await function.call_async(**inference.inputs)
         all_arrays = await anyio.to_thread.run_sync(with_lengths, result)

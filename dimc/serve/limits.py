@@ -9,6 +9,7 @@ class Limits:
     tokens: int = 2**19
     characters: int = 2**21
     texts: int = 2048
+    truncates: bool = False  # Whether a text that is too long to embed is cut, unless its request says otherwise.
     audio_seconds: float = 1800
     request_seconds: float = 300
     # For headers or a body to arrive, and for a client to read anything of its response.

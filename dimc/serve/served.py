@@ -7,12 +7,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import anyio
+
 from dimc.errors import DeviceError
 from dimc.format.manifest import Signature, main_function
 from dimc.pipeline.processor import Processor
 from dimc.runtime.batching.batcher import Batcher
 from dimc.runtime.calls.result import Result
 from dimc.runtime.generation.scheduler import Scheduler
+
+_MOST_THREADS = 32
 
 
 @dataclass
@@ -31,6 +35,8 @@ class ServedFunction:
     failures: Tally = field(default_factory=Tally)
     last_request: float = 0
     device_fault: str | None = None
+    # Its own, so that requests which wait for it take no thread from another model.
+    threads: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_MOST_THREADS))
 
     @property
     def signature(self) -> Signature:

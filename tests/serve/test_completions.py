@@ -147,14 +147,33 @@ def test_choices_take_the_seeds_in_turn(client, artifacts):
         ({"stop": ["a"] * 17}, "stop", "at most 16"),
         ({"logit_bias": {"40": 1}}, "logit_bias", "no token from 0 to 39"),
         ({"stream_options": {"include_usage": True}}, "stream_options", "go with stream"),
-        ({"extra_body": {"min_p": 0.1}}, "min_p", "no field"),
-        ({"messages": [{"role": "user", "content": "w1 " * 100_001}]}, "messages", "context has 100000 tokens"),
+        ({"extra_body": {"min_p": 0.1}}, "min_p", "only as 0"),
+        ({"extra_body": {"typical_p": 0.1}}, "typical_p", "no field"),
+        ({"messages": [{"role": "user", "content": "w1 " * 100_001}]}, "messages", "cache holds 100000 tokens"),
     ],
 )
 def test_bad_chats(client, changes, param, message):
     with pytest.raises(openai.BadRequestError, match=message) as raised:
         client.chat.completions.create(**GREEDY | {"messages": CHAT} | changes)
     assert raised.value.param == param
+
+
+def test_fields_that_change_nothing(client):
+    neutral = {"top_k": -1, "min_p": 0.0, "use_beam_search": False, "prompt_cache_options": {}, "unheard_of": None}
+    response = client.chat.completions.create(**GREEDY, messages=CHAT, extra_body=neutral)
+    assert response.choices[0].message.content == CONTINUATIONS[0]
+
+
+def test_a_small_server_names_its_cache_and_takes_more_choices_than_its_queue_holds(artifacts):
+    limits = ["--max-generations=1", "--max-queue=1", "--cache-tokens=64"]
+    with serving(*artifacts, *limits) as (address, _), client_of(address) as client:
+        with pytest.raises(openai.BadRequestError, match=r"cache holds 64 tokens, and a prompt has 65.*--cache-tokens"):
+            client.completions.create(prompt="w1 " * 65, **GREEDY)
+        choices = client.completions.create(prompt=[TEXTS[0]] * 5, **GREEDY).choices
+        assert [each.text for each in choices] == [CONTINUATIONS[0]] * 5
+        chunks = [*client.chat.completions.create(**GREEDY, messages=CHAT, n=2, stream=True)]
+        # The second choice waits for the first, and so does its opening chunk.
+        assert [each.choices[0].index for each in chunks] == sorted([0, 1] * (NEW_TOKENS + 1))
 
 
 FIELDS = ["prompt", "messages", "n", "stop", "seed", "top_k", "logit_bias", "stream_options", "stop_token_ids", "echo"]

@@ -96,7 +96,10 @@ def test_embeddings(client, input, options):
         ({"input": ["w1"] * 51}, "input", "from 1 to 50 items"),
         ({"input": "w1 " * 1001}, "input", "3000 characters"),
         ({"input": ["w1", [1]]}, "input", "a list of one of those"),
-        ({"input": [99]}, None, "ids holds 99"),
+        ({"input": [TOKENS[0][0].item(), 99, TOKENS[0][-1].item()]}, None, "ids holds 99"),
+        ({"input": [[15339, 1917]]}, "input", "not the tokens of bert.*check_embedding_ctx_length=False"),
+        ({"input": [[5, 6]]}, "input", "not the tokens of bert"),
+        ({"extra_body": {"truncate_prompt_tokens": 0}}, "truncate_prompt_tokens", "1 or more"),
         ({"dimensions": 8}, "dimensions", "have 16 dimensions"),
         ({"encoding_format": "int8"}, "encoding_format", "base64"),
         ({"extra_body": {"normalize": True}}, "normalize", "no field"),
@@ -106,6 +109,28 @@ def test_bad_embedding_requests(client, changes, param, message):
     with pytest.raises(openai.BadRequestError, match=message) as raised:
         client.embeddings.create(**{"model": "bert", "input": "w1"} | changes)
     assert (raised.value.param, raised.value.type) == (param, "invalid_request_error")
+
+
+def test_a_long_text_is_cut_only_on_request(client, encoder):
+    most = recording("bert")["files"]["config.json"]["max_position_embeddings"]
+    words = [WORDS[number % 40] for number in range(most + 5)]
+    fitting, long = " ".join(words[: most - 2]), " ".join(words[: most - 1])
+
+    def embedded(input, client=client, **fields):
+        return client.embeddings.create(model="bert", input=input, extra_body=fields).data[-1].embedding
+
+    with pytest.raises(openai.BadRequestError, match=f"is {most} tokens, and input 1 has more") as raised:
+        embedded([fitting, long])
+    assert raised.value.code == "context_length_exceeded"
+    whole = embedded(fitting)
+    assert embedded(long, truncate=True) == embedded(" ".join(words), truncate_prompt_tokens=-1) == whole
+    assert embedded(long, truncate_prompt_tokens=5) == embedded(" ".join(words[:3]))
+    ids = TOKENS[0].tolist()
+    assert embedded(ids, truncate_prompt_tokens=4) == embedded([*ids[:3], ids[-1]])
+    with serving(encoder, "--truncate") as (address, _), client_of(address) as lenient:
+        assert embedded(long, lenient) == whole
+        with pytest.raises(openai.BadRequestError, match="has more"):
+            embedded(long, lenient, truncate=False)
 
 
 def test_what_the_server_lacks(client):
@@ -128,11 +153,25 @@ def test_rerank(address, encoder):
     assert answer["usage"]["total_tokens"] == 3 * 4 + 6
 
 
+def test_rerank_takes_the_fields_of_coheres_clients(address):
+    def results(path, documents, **fields):
+        body = {"model": "bert", "query": "w1", "documents": documents} | fields
+        return json.loads(ask(address, path, body, **AUTHORIZED)[1])["results"]
+
+    plain = results("/v1/rerank", ["w2 w30", "w7"])
+    assert results("/v2/rerank", ["w2 w30 w4 w9", "w7"], max_tokens_per_doc=2, priority=0) == plain
+    assert results("/v2/rerank", ["w2 w30", "w7"], max_tokens_per_doc=4096) == plain
+    documents = [{"title": "w2", "body": "w30", "url": "w5"}, {"title": "", "body": "w7"}]
+    ranked = results("/v1/rerank", documents, rank_fields=["title", "body"], return_documents=True)
+    assert ranked == [each | {"document": documents[each["index"]]} for each in plain]
+
+
 leaves = (
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(exclude_categories=[]), max_size=3)
 )
 trees = st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(st.just("text"), inner), max_leaves=5)
 names = ["model", "input", "query", "documents", "top_n", "dimensions", "encoding_format", "return_documents", "user"]
+names += ["truncate", "truncate_prompt_tokens", "rank_fields", "max_tokens_per_doc"]
 BODIES = {"/v1/embeddings": {"input": "w1"}, "/v1/rerank": {"query": "w1", "documents": ["w2"]}}
 
 

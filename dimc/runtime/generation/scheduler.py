@@ -74,6 +74,7 @@ class Scheduler:
         self._step = step
         self._decode = decode
         self._max_queue = max_queue
+        self._is_admitting = False
         self._planner = Planner(
             self._pools.table,
             self._pools.is_paged,
@@ -91,6 +92,11 @@ class Scheduler:
         """The most tokens that a request's stream can hold: its caches' `max`, or else their budget."""
         limits = [each.max for each in self._step._signature.caches if each.max is not None]
         return min([*limits, self.cache_tokens]) if self._pools.is_paged else math.inf
+
+    @property
+    def _is_short_of_cache(self) -> bool:
+        """Whether the budget is what limits the context."""
+        return all(each.max is None or each.max > self.context for each in self._step._signature.caches)
 
     @property
     def waiting(self) -> int:
@@ -176,6 +182,7 @@ class Scheduler:
         tokens = self._tokens("prompt", prompt)
         if not 0 < len(tokens) <= self.context:
             limit = "" if self.context == math.inf else f" and at most {self.context}"
+            limit += ", the budget of the cache" if limit and self._is_short_of_cache else ""
             raise OptionError("prompt", f"a prompt needs at least one token{limit}, and this one has {len(tokens)}")
         if max_new_tokens is not None:
             require_within("max_new_tokens", max_new_tokens, 1, kind=Integral)
@@ -200,23 +207,30 @@ class Scheduler:
         return [*map(int, tokens)]
 
     def _submit_all(self, submissions: Iterable[tuple[Sequence[int], Mapping[str, Any]]]) -> list[Generation]:
-        """Each prompt with its options, or none of them. No step comes between, so the ranks of a mesh plan alike."""
+        """Each prompt with its options, or none of them. No step comes between, so the ranks of a mesh plan alike.
+
+        If the queue has room for the first, it takes them all. Else more than it holds could never be submitted.
+        """
         self._process.require()
         generations = []
         with self._lock, ExitStack() as undo:
-            for prompt, options in submissions:
-                generations.append(self.submit(prompt, **options))
-                undo.callback(generations[-1].cancel)
+            try:
+                for prompt, options in submissions:
+                    generations.append(self.submit(prompt, **options))
+                    undo.callback(generations[-1].cancel)
+                    self._is_admitting = True
+            finally:
+                self._is_admitting = False
             undo.pop_all()
         return generations
 
     def _enqueue(self, request: GenerationRequest) -> None:
         self._process.require()
         with self._lock:
-            if self.waiting >= self._max_queue:
+            if self.waiting >= self._max_queue and not self._is_admitting:
                 self._drop_cancelled(self._planner.waiting)  # The next step may be far off.
-            if self.waiting >= self._max_queue:
-                raise QueueFullError(f"{self.waiting} requests are waiting already; try again later")
+                if self.waiting >= self._max_queue:
+                    raise QueueFullError(f"{self.waiting} requests are waiting already; try again later")
             if not self._worker:
                 worker = threading.Thread(target=self._work, name="dimc-scheduler", daemon=True)
                 worker.start()

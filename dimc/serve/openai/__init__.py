@@ -20,6 +20,7 @@ _TASKS: dict[str, _Route] = {
     "/v1/completions": completions.respond,
     "/v1/embeddings": embeddings.respond,
     "/v1/rerank": rerank.respond,
+    "/v2/rerank": rerank.respond,
     "/v1/audio/transcriptions": transcriptions.respond,
 }
 

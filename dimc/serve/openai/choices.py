@@ -64,11 +64,13 @@ async def answer(
 
     async def chunks() -> AsyncGenerator[object, None]:
         chunk = common | {"object": format.chunk_kind} | ({"usage": None} if options.streams_usage else {})
-        for index in range(len(submissions)):
-            if opening := format.opening(index):
-                yield chunk | {"choices": [_choice(index, opening, None)]}
+        begun = set()
         async with aclosing(generations.updates()) as updates:
             async for index, piece in updates:
+                # Not sooner, since clients take the first chunk's time for that of the first token.
+                if index not in begun and (opening := format.opening(index)):
+                    yield chunk | {"choices": [_choice(index, opening, None)]}
+                begun.add(index)
                 if piece.text or piece.finish_reason:
                     yield chunk | {"choices": [_choice(index, format.piece(piece.text), piece.finish_reason)]}
         if options.streams_usage:
@@ -95,6 +97,8 @@ def _check_sizes(context: Context, task: Task, prompts: Sequence[Sequence[int]],
         raise invalid("n", f"a request may have {limits.texts} choices in all, not {len(prompts) * choices}")
     if (longest := max(map(len, prompts))) > (most := task.function.scheduler.context):
         message = f"this model's context has {most} tokens, and a prompt has {longest}"
+        if task.function.scheduler._is_short_of_cache:
+            message = f"this server's cache holds {most} tokens, and a prompt has {longest}; raise its --cache-tokens"
         raise Rejection(400, message, param, "context_length_exceeded")
     if (tokens := sum(map(len, prompts)) * choices) > limits.tokens:
         raise invalid(param, f"a request may have {limits.tokens} tokens, not {tokens}")

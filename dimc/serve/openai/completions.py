@@ -15,7 +15,7 @@ from dimc.serve.openai.context import Context, texts_or_tokens, tokenising
 from dimc.serve.openai.decoding_options import DecodingOptions, decoding_options
 
 _DEFAULT_TOKENS = 16
-_NEUTRAL: dict[str, Sequence[object]] = {"best_of": [1], "logprobs": [], "suffix": [""]}
+_NEUTRAL: dict[str, Sequence[object]] = {"add_special_tokens": [True], "logprobs": [], "suffix": [""]}
 
 
 async def respond(context: Context, exchange: Exchange) -> Response | EventStream:

@@ -12,6 +12,21 @@ from dimc.serve.json_fields import field, is_tokens, shown
 from dimc.serve.openai.context import invalid, require_known
 
 _SHARED = ("model", "n", "stream", "stream_options", "stop", "logit_bias", "stop_token_ids", "ignore_eos", "user")
+# Clients that were written for vLLM send these. The first change no text, and the others none with these values.
+_IGNORED = ("cache_salt", "request_id")
+_NEUTRAL: dict[str, Sequence[object]] = {
+    "bad_words": [[]],
+    "best_of": [1],
+    "include_stop_str_in_output": [False],
+    "length_penalty": [1, 1.0],
+    "min_p": [0, 0.0],
+    "min_tokens": [0],
+    "priority": [0],
+    "skip_special_tokens": [True],
+    "spaces_between_special_tokens": [True],
+    "use_beam_search": [False],
+}
+_ALL_TOKENS = (0, -1)  # As top_k.
 # OpenAI's are narrower than the scheduler's.
 _RANGES = {"temperature": (0, 2), "frequency_penalty": (-2, 2), "presence_penalty": (-2, 2)}
 _MOST_CHOICES = 128
@@ -42,8 +57,11 @@ def decoding_options(
 ) -> DecodingOptions:
     """`limit` is the field for the most tokens. A `neutral` field is supported only where it changes nothing."""
     model = field(fields, "model", str)
-    require_known(fields, [*_SHARED, *SAMPLING_FIELDS, *own, *neutral])
+    neutral = {**_NEUTRAL, **neutral}
     given = {name: value for name, value in fields.items() if value is not None}
+    require_known(given, [*_SHARED, *_IGNORED, *SAMPLING_FIELDS, *own, *neutral])
+    if type(given.get("top_k")) is int and given["top_k"] in _ALL_TOKENS:
+        del given["top_k"]
     for name in given.keys() & neutral.keys():
         if not any(type(given[name]) is type(each) and given[name] == each for each in neutral[name]):
             allowed = " or ".join(map(shown, [*neutral[name], None]))

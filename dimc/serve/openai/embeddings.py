@@ -9,13 +9,23 @@ from typing import Any
 from starlette.responses import Response
 
 from dimc.format.dtypes import Array
+from dimc.pipeline.processor import Processor
 from dimc.serve.converting import converting
-from dimc.serve.handling import Exchange
+from dimc.serve.handling import Exchange, Rejection
 from dimc.serve.json_fields import field, parse, shown
 from dimc.serve.limits import Limits
 from dimc.serve.openai.context import Context, invalid, require_known, texts_or_tokens, tokenising
 
 _BYTES_PER_VALUE = {"float": 20, "base64": 1}  # For base64, that of the JSON which would take as long.
+_TRUNCATING = ("truncate", "truncate_prompt_tokens")  # As Text Embeddings Inference and vLLM name it.
+_FOREIGN_TOKENS = (
+    "these are not the tokens of {}, whose inputs begin with {} and end with {}. Send texts instead: "
+    "with LangChain, set check_embedding_ctx_length=False"
+)
+_TOO_LONG = (
+    "the maximum context length of {} is {} tokens, and input {} has more. Split it, "
+    'or have it cut with "truncate": true or with the server\'s --truncate'
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,8 @@ class _EmbeddingRequest:
     inputs: Sequence[Any]  # Texts, or lists of tokens.
     encoding: str
     dimensions: int | None
+    may_truncate: bool
+    most_tokens: int | None  # Of each input, if the request asks for a limit of its own.
 
 
 async def respond(context: Context, exchange: Exchange) -> Response:
@@ -33,9 +45,7 @@ async def respond(context: Context, exchange: Exchange) -> Response:
     (features,) = (signature.dims[each.dims[-1]].size for each in signature.outputs if each.name == "embedding")
     if asked.dimensions not in (None, features):
         raise invalid("dimensions", f"the embeddings of {asked.model} have {features} dimensions, and no other number")
-    ids = asked.inputs
-    if isinstance(ids[0], str):
-        ids = await tokenising(sum(map(len, ids)), lambda: task.processor.embedding_ids(asked.inputs))
+    ids = await tokenising(sum(map(len, asked.inputs)), lambda: _ids(task.processor, asked))
     rows, tokens = await context.rows(task, {"ids": ids}, "embedding")
     size = len(rows) * rows[0].size * _BYTES_PER_VALUE[asked.encoding]
     return Response(
@@ -43,17 +53,40 @@ async def respond(context: Context, exchange: Exchange) -> Response:
     )
 
 
+def _ids(processor: Processor, asked: _EmbeddingRequest) -> Sequence[Sequence[int]]:
+    are_texts = isinstance(asked.inputs[0], str)
+    if not are_texts and not processor.has_tokenizer:
+        return asked.inputs
+    truncator = processor.truncator
+    rows = processor.embedding_ids(asked.inputs) if are_texts else asked.inputs
+    before, after = truncator.frame
+    if not are_texts and any(row[: len(before)] != before or row[len(row) - len(after) :] != after for row in rows):
+        raise invalid("input", _FOREIGN_TOKENS.format(asked.model, before, after))
+    if asked.may_truncate:
+        return [truncator.cut(row, min(truncator.length, asked.most_tokens or truncator.length)) for row in rows]
+    for number, (given, row) in enumerate(zip(asked.inputs, rows, strict=True)):
+        if are_texts and len(row) == truncator.length and processor.cuts(given):
+            raise Rejection(400, _TOO_LONG.format(asked.model, len(row), number), "input", "context_length_exceeded")
+    return rows
+
+
 def _decode(body: bytes, limits: Limits) -> _EmbeddingRequest:
     fields = parse(body)
     model = field(fields, "model", str)
-    require_known(fields, ["model", "input", "encoding_format", "dimensions", "user"])
+    require_known(fields, ["model", "input", "encoding_format", "dimensions", "user", *_TRUNCATING])
     encoding = field(fields, "encoding_format", str, optional=True) or "float"
     if encoding not in _BYTES_PER_VALUE:
         raise invalid("encoding_format", f'encoding_format is "float" or "base64", not {shown(encoding)}')
     inputs = texts_or_tokens(fields, "input", limits)
     if not all(inputs):
         raise invalid("input", "an input cannot be empty")
-    return _EmbeddingRequest(model, inputs, encoding, field(fields, "dimensions", int, optional=True))
+    truncates = field(fields, "truncate", bool, optional=True)
+    most = field(fields, "truncate_prompt_tokens", int, optional=True)
+    if most is not None and most < 1 and most != -1:
+        raise invalid("truncate_prompt_tokens", "truncate_prompt_tokens is 1 or more, or -1 for the model's own limit")
+    may_truncate = most is not None or (limits.truncates if truncates is None else truncates)
+    dimensions = field(fields, "dimensions", int, optional=True)
+    return _EmbeddingRequest(model, inputs, encoding, dimensions, may_truncate, None if most == -1 else most)
 
 
 def _encode(model: str, encoding: str, rows: Sequence[Array], tokens: int) -> bytes:

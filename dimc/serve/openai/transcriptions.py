@@ -54,10 +54,15 @@ async def respond(context: Context, exchange: Exchange) -> Response:
         if "whisper" not in task.processor.settings and (is_timed or language):
             raise invalid(None, f"the model {model} has neither timestamps nor a choice of language")
         rate = task.processor.settings["sampling_rate"]
-        clip = await in_thread(lambda: read_waveform(file.file, "the file", rate, context.limits.audio_seconds))
+
+        def hear() -> _Heard:
+            """In one turn, so that a request which waits holds only its file and not its samples."""
+            clip = read_waveform(file.file, "the file", rate, context.limits.audio_seconds)
+            return _transcribe(task, clip, is_timed, language or None)
+
+        heard = await in_thread(task.function, hear)
     finally:
         await form.close()
-    heard = await in_thread(lambda: _transcribe(task, clip, is_timed, language or None))
     return _events(heard) if options["stream"] == "true" else _formatted(heard, format)
 
 
