@@ -1,9 +1,10 @@
 """Writes an artifact's files."""
 
+import glob
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import BinaryIO
@@ -12,7 +13,7 @@ from dimc.driver.portable import PortableModule
 from dimc.errors import DimcError
 from dimc.format.dtypes import Array
 from dimc.format.trailer import PAGE, Archive, Trailer
-from dimc.runtime.artifact import StrPath, weights_path
+from dimc.runtime.artifact import StrPath, new_weights_path, weights_path
 from dimc.runtime.devices.hal import IREE_ERRORS
 from dimc.support.files import replacing
 from dimc.targets.iree.compiler import Compiled, write_archive
@@ -23,12 +24,31 @@ Buffers = Iterable[tuple[str, Array]]
 @contextmanager
 def new_files(path: StrPath, external_weights: bool) -> Iterator[tuple[BinaryIO, BinaryIO | None]]:
     """The `.vmfb`, and perhaps the `.irpa`. Neither takes an older file's place until both are written."""
-    if external_weights and weights_path(path) == Path(path):
-        raise DimcError(f"{path} is where the weights go; call the artifact something.vmfb")
+    if external_weights:
+        _require_own_weights(Path(path))
     with ExitStack() as files:
         artifact = files.enter_context(replacing(path))
-        yield artifact, files.enter_context(replacing(weights_path(path))) if external_weights else None
+        yield artifact, files.enter_context(replacing(new_weights_path(path))) if external_weights else None
         artifact.flush()
+
+
+def _require_own_weights(path: Path) -> None:
+    if path.suffix == ".irpa":
+        raise DimcError(f"{path} is named as weights are; call the artifact something.vmfb")
+    weights = new_weights_path(path)
+    for other in weights.parent.glob(f"{glob.escape(weights.stem)}*"):
+        if other.resolve() != path.resolve() and weights_path(other) == weights and _needs(other, weights):
+            raise DimcError(f"{weights} holds the weights of {other}; give this artifact another name, or remove that")
+
+
+def _needs(artifact: Path, weights: Path) -> bool:
+    """Whether the file is an artifact whose external weights are as large as these."""
+    with suppress(OSError, DimcError):
+        if artifact.is_file():
+            with artifact.open("rb") as file:
+                archive = Trailer.read(file)[0].archive
+            return archive is not None and archive.start is None and archive.size == weights.stat().st_size
+    return False
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from typing import Any
 
 from dimc import models
 from dimc.driver.checkpoints import as_array, read_checkpoint
+from dimc.driver.helper_modules import importing_from
 from dimc.driver.returnn_source import ConfigFile
 from dimc.errors import DimcError, blame_user_code
 from dimc.frontend.exports.declaration import Export
@@ -19,8 +20,6 @@ from dimc.models import hub
 from dimc.models.preprocessing import assets
 
 Exports = Export | Sequence[Export] | str | os.PathLike[str] | ConfigFile
-# The modules that model files have imported from beside them, each with its folder.
-_siblings: dict[str, str] = {}
 _CONFIG_HINT = "a RETURNN config needs --from=returnn"
 
 
@@ -68,17 +67,8 @@ def open_source(exports: Exports) -> Iterator[Source]:
         yield _of_checkpoint(os.fspath(exports))
         return
     path = Path(exports)
-    folder = str(path.resolve().parent)
-    _forget_siblings_outside(folder)
-    imported = set(sys.modules)
-    sys.path.insert(0, folder)
-    try:
-        with scoped_seed():
-            yield _run_model_file(path)
-    finally:
-        sys.path.remove(folder)
-        if folder not in sys.path:
-            _siblings.update({name: folder for name in sys.modules.keys() - imported if _lies_in(name, folder)})
+    with importing_from(str(path.resolve().parent)), scoped_seed():
+        yield _run_model_file(path)
 
 
 def _of_checkpoint(name: str) -> Source:
@@ -90,21 +80,6 @@ def _of_checkpoint(name: str) -> Source:
         return pretrained.weights({key: as_array(tensor) for key, tensor in checkpoint.items()})
 
     return Source(pretrained.exports, load_weights, assets=assets(folder, pretrained.settings), is_checkpoint=True)
-
-
-def _lies_in(name: str, folder: str) -> bool:
-    """Whether the module, or its package, stands in the folder itself. An environment below it does not count."""
-    top = sys.modules.get(name.partition(".")[0])
-    spec = getattr(top, "__spec__", None)
-    places = spec and (spec.submodule_search_locations or [spec.origin or ""])
-    return any(str(Path(place).parent) == folder for place in places or ())
-
-
-def _forget_siblings_outside(folder: str) -> None:
-    """Two model files may each have a `config.py` beside them, and Python would give the second the first one's."""
-    for name in [name for name, home in _siblings.items() if home != folder]:
-        del _siblings[name]
-        sys.modules.pop(name, None)
 
 
 def _run_model_file(path: Path) -> Source:

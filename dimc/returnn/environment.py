@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-from dimc.errors import is_library
 from dimc.frontend.compat.behavior import behaving
 from dimc.frontend.core.arithmetic import broadcasting
 from dimc.returnn.config import ReturnnConfig, behavior_of, global_config_ctx
 from dimc.returnn.standins import StandInFinder, is_returnn
+from dimc.support.imports import importing_sources, is_users
 
 _lock = threading.RLock()  # Imports belong to the whole process.
 
@@ -40,18 +40,12 @@ class ConfigEnvironment:
         sys.path[:0] = self._paths
         sys.meta_path.insert(0, finder := StandInFinder())
         try:
-            yield
+            with importing_sources():
+                yield
         finally:
             sys.meta_path.remove(finder)
             self._paths = [each for each in sys.path if each not in paths]
             sys.path[:] = paths
-            own = [name for name in sys.modules.keys() - outside if is_returnn(name) or _is_users(sys.modules[name])]
+            own = [name for name in sys.modules.keys() - outside if is_returnn(name) or is_users(sys.modules[name])]
             self._modules = {name: sys.modules.pop(name) for name in own}
             sys.modules.update(hidden)
-
-
-def _is_users(module: ModuleType | None) -> bool:
-    """A library stays imported, since it may not survive a second import."""
-    fields = getattr(module, "__dict__", {})
-    place = fields.get("__file__") or next(iter(fields.get("__path__") or ()), None)
-    return isinstance(place, str) and not is_library(place) and fields["__name__"].partition(".")[0] != "dimc"

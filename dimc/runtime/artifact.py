@@ -22,8 +22,16 @@ StrPath = str | os.PathLike[str]
 _PIECE = 2**20
 
 
+def new_weights_path(artifact: StrPath) -> Path:
+    """`model.irpa` for `model.vmfb`. Any other suffix stays, so that `model.xla` has weights of its own."""
+    return Path(f"{os.fspath(artifact).removesuffix('.vmfb')}.irpa")
+
+
 def weights_path(artifact: StrPath) -> Path:
-    return Path(artifact).with_suffix(".irpa")
+    """Where the artifact's external weights are read from. Their name may also lack the artifact's suffix."""
+    own = new_weights_path(artifact)
+    short = Path(artifact).with_suffix(".irpa")
+    return short if os.path.exists(short) and not os.path.exists(own) else own
 
 
 @dataclass(frozen=True)

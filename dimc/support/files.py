@@ -3,12 +3,17 @@
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from dimc.errors import DimcError
+
+_DRAFT = ".dimc-{}.tmp"
+_TOKEN_BYTES = 8
+_ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 def require_distinct(output: Path, inputs: Iterable[str | Path | None]) -> None:
@@ -29,7 +34,8 @@ def replacing(path: str | os.PathLike[str], *, is_durable: bool = True) -> Itera
                 yield file
             return
         target = target.resolve()
-        draft = target.with_name(f".dimc-{secrets.token_hex(8)}.tmp")
+        _remove_abandoned_drafts(target.parent)
+        draft = target.with_name(_DRAFT.format(secrets.token_hex(_TOKEN_BYTES)))
         try:
             with draft.open("xb") as file:
                 with suppress(OSError):  # There may be no older file, or no permissions on this file system.
@@ -44,3 +50,11 @@ def replacing(path: str | os.PathLike[str], *, is_durable: bool = True) -> Itera
                 draft.unlink()
     except OSError as error:
         raise DimcError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """A process that is killed leaves its draft behind. A recent one may belong to a process that still runs."""
+    for draft in folder.glob(_DRAFT.format("[0-9a-f]" * (2 * _TOKEN_BYTES))):
+        with suppress(OSError):
+            if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                draft.unlink()
