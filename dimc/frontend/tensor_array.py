@@ -8,6 +8,7 @@ from dimc.errors import DimcError
 from dimc.frontend.core.creation import convert_to_tensor, zeros
 from dimc.frontend.core.dims import Dim, as_dim, over, shared_dim
 from dimc.frontend.core.index_arithmetic import dim_with, in_place_of, positions, read
+from dimc.frontend.core.padding_values import KnownPadding, set_padding
 from dimc.frontend.core.tensor import Operand, Tensor, apply, as_tensor
 from dimc.frontend.core.trace import current_trace
 from dimc.frontend.functional.indexing import gather
@@ -79,8 +80,19 @@ class TensorArray:
         raise DimcError("Python cannot loop over a TensorArray; stack it, or index it")
 
     def stack(self, *, axis: Dim) -> Tensor:
-        """The tensors along `axis`. An unbound dim gets their number; a ragged one takes as many as each row has."""
-        if not current_trace().is_bound(as_dim(axis, "axis")) or not axis.over:
-            dim_with(self._dim, axis)
-        frames = read(self._frames, {self._dim: positions(axis)}, outside=0)
-        return in_place_of(self._frames, frames, {self._dim: [axis]})
+        """The tensors along `axis`. An unbound dim gets their number; a ragged one takes as many as each row has.
+
+        The others lie in the row's padding, where `gather` and an unmasked `reverse_sequence` can read them.
+        """
+        stacked = cut_to_rows(self, axis)
+        if axis.over and not self._dim.over:
+            set_padding(stacked, axis, KnownPadding(self._frames, self._dim))
+        return stacked
+
+
+def cut_to_rows(array: TensorArray, axis: Dim) -> Tensor:
+    """`array.stack`, for an array that holds nothing of worth beyond a row's end."""
+    if not current_trace().is_bound(as_dim(axis, "axis")) or not axis.over:
+        dim_with(array._dim, axis)
+    frames = read(array._frames, {array._dim: positions(axis)}, outside=0)
+    return in_place_of(array._frames, frames, {array._dim: [axis]})

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dimc.frontend as rf
-from dimc.returnn import config, templates, vocabulary
+from dimc.returnn import config, gathering, templates, vocabulary
 from dimc.returnn.absence import absent
 
 ROOT = "returnn"
@@ -61,7 +61,8 @@ _MEMBERS: Mapping[str, Mapping[str, object]] = {
     "tensor.dim": _TENSORS,
     "tensor.tensor_dict": _TENSORS,
     "tf.util.data": _OLDER_TENSORS,
-    "frontend": _TENSORS,
+    "frontend": _TENSORS | {"gather": gathering.gather},
+    "frontend.array_": {"gather": gathering.gather},
     "config": {
         "Config": config.ReturnnConfig,
         "get_global_config": config.get_global_config,

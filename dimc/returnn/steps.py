@@ -16,6 +16,7 @@ from dimc.ir.graph import Location
 from dimc.returnn.absence import deferring_calls
 from dimc.returnn.config import behavior_version
 from dimc.returnn.environment import ConfigEnvironment
+from dimc.returnn.gathering import pad_with_zeros
 from dimc.returnn.templates import TensorDict, specs_of, template_of
 from dimc.returnn.updater import Updater
 
@@ -87,6 +88,8 @@ class ConfigModel:
         def function(**inputs: rf.Tensor) -> Any:
             # In RETURNN a raw_tensor is never None, so a test of it would silently take the wrong branch.
             current_trace().raw_reads.are_refused = True
+            for each in inputs.values():
+                pad_with_zeros(each)
             with self._environment.entered():
                 rf.get_run_ctx().epoch = self._progress.epoch
                 return body(inputs)

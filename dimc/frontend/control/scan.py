@@ -16,7 +16,7 @@ from dimc.frontend.core.tensor import Tensor, apply
 from dimc.frontend.core.trace import current_trace
 from dimc.frontend.functional.reductions import reduce_any
 from dimc.frontend.functional.shape import expand_dims
-from dimc.frontend.tensor_array import TensorArray
+from dimc.frontend.tensor_array import TensorArray, cut_to_rows
 from dimc.ir import ops
 
 
@@ -90,7 +90,7 @@ def scan(
     )
     steps = dim_with(lengths, spatial_dim, "steps") if cond or not spatial_dim else spatial_dim
     return (
-        unflatten(ys, [each if return_tensor_arrays else each and each.stack(axis=steps) for each in arrays]),
+        unflatten(ys, [each if return_tensor_arrays else each and cut_to_rows(each, steps) for each in arrays]),
         state,
         steps,
     )

@@ -1,9 +1,10 @@
-"""Finds the value with which a program has filled a tensor's padding, as `where(time.get_mask(), x, 0.0)` does.
+"""Finds what a program has put into a tensor's padding: a fill, or the frames of a `TensorArray` beyond a row's end.
 
-No buffer keeps that value, since the passes may drop the padding. It is computed again from the tensor's ops.
+No buffer keeps those values, since the passes may drop the padding. They are computed again from the tensor's ops.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from dimc.frontend.core.dims import Dim
 from dimc.frontend.core.tensor import Tensor
@@ -19,22 +20,54 @@ _LENGTH_TO_POSITION = {"gt": False, "le": True}
 _ABSORBING = {"mul": 0, "and": False, "or": True}
 
 
+@dataclass(frozen=True)
+class KnownPadding:
+    """`values` lack the padded dim. With `frames`, the rows were cut from that dim, along which the values may vary."""
+
+    values: Tensor
+    frames: Dim | None = None
+
+    @property
+    def is_fill(self) -> bool:
+        return self.frames not in self.values.dims
+
+
+def set_padding(source: Tensor, dim: Dim, padding: KnownPadding) -> None:
+    """Record what lies beyond the rows of `source`."""
+    trace = current_trace()
+    trace.paddings[source.value_in(trace), dim] = (padding.values.value_in(trace), padding.frames)
+
+
 def padding_fill(source: Tensor, dim: Dim) -> Tensor | None:
-    """A tensor without `dim`, or None unless the padding follows from the dim's mask alone."""
+    """A tensor without `dim`, or None unless the padding is known, and is the same in each frame."""
+    padding = known_padding(source, dim)
+    return padding.values if padding and padding.is_fill else None
+
+
+def known_padding(source: Tensor, dim: Dim) -> KnownPadding | None:
+    """None unless the padding follows, frame by frame, from the dim's mask and from what `set_padding` has recorded."""
     if not dim.over or any(dim in each.over for each in source.dims):
         return None
     trace = current_trace()
     root = source.value_in(trace)
     if dim not in root.dims:
         return None
+    values = [*postorder(root, lambda each: [] if (each, dim) in trace.paddings else _inputs_by_frame(each, dim))]
+    recorded = {each: trace.paddings[each, dim] for each in values if (each, dim) in trace.paddings}
+    frames = next((own for _, own in recorded.values() if own), None)
+    if any(frames in each.dims for each in values):
+        return None
     fills: dict[Value, Value | None] = {}
     masked: set[Value] = set()
-    for value in postorder(root, lambda each: _inputs_by_frame(each, dim)):
-        if (flag := _mask_in_padding(value, dim)) is not None:
+    for value in values:
+        if value in recorded:
+            fills[value] = _along(trace, *recorded[value], frames)
+            masked.add(value)
+        elif (flag := _mask_in_padding(value, dim)) is not None:
             fills[value] = trace.constant(flag, "bool")
             masked.add(value)
         elif _is_by_frame(value, dim):
-            fills[value] = _evaluated(trace, value, [fills.get(each, each) for each in value.operands], dim)
+            fills[value] = _evaluated(trace, value, [fills.get(each, each) for each in value.operands], dim, frames)
             if masked.intersection(value.operands):
                 masked.add(value)
         else:
@@ -42,7 +75,14 @@ def padding_fill(source: Tensor, dim: Dim) -> Tensor | None:
     fill = fills[root]
     if fill is None or root not in masked:
         return None
-    return Tensor.holding(fill, trace, TensorType(fill.dims, fill.dtype))
+    return KnownPadding(Tensor.holding(fill, trace, TensorType(fill.dims, fill.dtype)), frames)
+
+
+def _along(trace: Trace, padding: Value, own: Dim | None, frames: Dim | None) -> Value:
+    """Each array has a dim of its own, even if one loop has filled them all."""
+    if own is None or frames is None or own == frames:
+        return padding
+    return trace.emit(ops.Gather((own,)), padding, trace.emit(ops.Iota(frames)))
 
 
 def _is_by_frame(value: Value, dim: Dim) -> bool:
@@ -78,8 +118,10 @@ def _number(value: Value | None) -> float | None:
     return origin.op.value.array.item() if origin and isinstance(origin.op, ops.Constant) and not origin.dims else None
 
 
-def _evaluated(trace: Trace, value: Value, operands: Sequence[Value | None], dim: Dim) -> Value | None:
-    """The op on one frame of padding. None stands for an operand that may hold anything there."""
+def _evaluated(
+    trace: Trace, value: Value, operands: Sequence[Value | None], dim: Dim, frames: Dim | None
+) -> Value | None:
+    """The op on the padding. None stands for an operand that may hold anything there."""
     op = value.op
     if isinstance(op, ops.Select) and (condition := _number(operands[0])) is not None:
         return operands[1 if condition else 2]
@@ -91,5 +133,8 @@ def _evaluated(trace: Trace, value: Value, operands: Sequence[Value | None], dim
     if isinstance(op, ops.Broadcast):
         return known[0]
     if not isinstance(op, ops.Elementwise):  # It may name a dim that a shortcut above has left out.
-        known = [trace.broadcast(new, old.type.without([dim])) for new, old in zip(known, value.operands, strict=True)]
+        known = [
+            trace.broadcast(new, [*(each for each in new.dims if each == frames), *old.type.without([dim])])
+            for new, old in zip(known, value.operands, strict=True)
+        ]
     return trace.emit(op, *known)

@@ -48,6 +48,8 @@ class Trace(Builder):
         self.ragged_originals: dict[Dim, Dim] = {}
         # Ragged values that have frames in their padding, each with the check that any op on it needs.
         self.overflowing: dict[Value, Callable[[], None]] = {}
+        # What lies beyond the rows of a value along a dim: a fill, or the frames along another dim that it was cut from.
+        self.paddings: dict[tuple[Value, Dim], tuple[Value, Dim | None]] = {}
         # Dims as long as the longest row, on whose exact size no result depends.
         self.upper_bounds: set[Dim] = set()
         # The ragged dim that each dim of selected rows stands for.
@@ -66,6 +68,10 @@ class Trace(Builder):
     @property
     def is_active(self) -> bool:
         return _active.get() is self
+
+    @property
+    def is_in_loop(self) -> bool:
+        return any(scope.is_loop for scope in self._scopes)
 
     @property
     def is_eager(self) -> bool:

@@ -5,7 +5,7 @@ from dimc.frontend.core.arithmetic import combine_bc, compare_bc, where
 from dimc.frontend.core.creation import convert_to_tensor
 from dimc.frontend.core.dims import Dim, as_dim, shared_dim
 from dimc.frontend.core.index_arithmetic import as_index, positions, read
-from dimc.frontend.core.padding_values import padding_fill
+from dimc.frontend.core.padding_values import known_padding
 from dimc.frontend.core.ragged import with_lengths_of
 from dimc.frontend.core.tensor import Operand, Tensor, apply
 from dimc.ir import ops
@@ -21,9 +21,9 @@ def gather(source: Tensor, *, indices: Tensor | int, axis: Dim | None = None, cl
     """`source[indices]` along `axis`, which defaults to the sparse dim of `indices`. Shared dims are batch dims.
 
     Indices are clamped to the row, and an empty row reads as 0. Only if the program has filled the padding, as
-    `where(axis.get_mask(), x, fill)` does, an index beyond the row reads that fill, unless `clip_to_valid` is set.
-    A negative Python int counts from the row's end. A dim that is ragged over `axis` becomes a new one with the chosen
-    rows' lengths.
+    `where(axis.get_mask(), x, fill)` does, or has stacked a longer `TensorArray`, an index beyond the row reads that
+    fill or frame, unless `clip_to_valid` is set. A negative Python int counts from the row's end. A dim that is ragged
+    over `axis` becomes a new one with the chosen rows' lengths.
     """
     axis = indexed_dim(axis, convert_to_tensor(indices), "gather needs axis=")
     source = with_lengths_of(source, [axis], "gather")
@@ -33,8 +33,9 @@ def gather(source: Tensor, *, indices: Tensor | int, axis: Dim | None = None, cl
             raise DimcError(f"index {indices} is outside dim {axis}")
         if indices < 0:
             index = axis.get_size_tensor() + index
-    if not clip_to_valid and (fill := padding_fill(source, axis)) is not None:
+    if not clip_to_valid and (padding := known_padding(source, axis)):
         frames = gather(source, indices=indices, axis=axis, clip_to_valid=True)
+        fill = padding.values if padding.is_fill else gather(padding.values, indices=index, axis=padding.frames)
         chosen = apply(ops.Select(), compare_bc(index, "<", axis.get_size_tensor()), frames, fill)
         return chosen.copy_transpose(frames.dims).labelled_like(frames)
     if axis.over:

@@ -5,11 +5,13 @@ from dimc.frontend.core.arithmetic import broadcasting, clip_by_value, maximum, 
 from dimc.frontend.core.creation import cast, convert_to_tensor
 from dimc.frontend.core.dims import Dim, as_dim
 from dimc.frontend.core.effects import require
-from dimc.frontend.core.index_arithmetic import Amount, as_index, dim_with, in_place_of, moved, positions
+from dimc.frontend.core.index_arithmetic import Amount, as_index, dim_with, in_place_of, moved, positions, read
 from dimc.frontend.core.overflow import checked_sum
+from dimc.frontend.core.padding_values import KnownPadding, known_padding, set_padding
 from dimc.frontend.core.ragged import as_dense, as_ragged, overflowing_rows, with_lengths_of
 from dimc.frontend.core.tensor import Operand, Tensor, apply, as_tensor
 from dimc.frontend.core.trace import current_trace
+from dimc.frontend.functional.indexing import gather
 from dimc.frontend.functional.numbering import search_running_sum
 from dimc.frontend.functional.reductions import cumsum, reduce_sum
 from dimc.frontend.functional.shape import expand_dims, replace_dim
@@ -94,14 +96,24 @@ def reverse_sequence(tensor: Tensor, *, axis: Dim, handle_dynamic_dims: bool = T
 
     Without `handle_dynamic_dims`, a short row's frames move into its padding. They stay there for whatever else reads
     padding, such as a second reversal. Any other use refuses rows of different lengths, which would lose those frames.
+    A stacked `TensorArray` is reversed over all of its frames, and is then cut to the rows again.
     """
     if not handle_dynamic_dims and as_dim(axis, "axis").over:
+        if (padding := known_padding(as_tensor(tensor), axis)) and padding.frames:
+            return _reversed_frames(tensor, axis, padding.frames)
         dense, (dense_axis,) = as_dense(tensor, [axis])
         reversed_dense = reverse_sequence(dense, axis=dense_axis)
         if tensor.value_in(current_trace()) in current_trace().overflowing:  # The frames are back in their rows.
             return as_ragged(reversed_dense)
         return overflowing_rows(reversed_dense, axis, "reverse_sequence(handle_dynamic_dims=False)")
     return moved(tensor, axis, as_dim(axis, "axis").get_size_tensor() - 1 - positions(axis), axis)
+
+
+def _reversed_frames(tensor: Tensor, axis: Dim, frames: Dim) -> Tensor:
+    backwards = gather(tensor, indices=frames.get_size_tensor() - 1 - positions(frames), axis=axis)
+    rows = in_place_of(tensor, read(backwards, {frames: positions(axis)}, outside=0), {})
+    set_padding(rows, axis, KnownPadding(backwards, frames))
+    return rows
 
 
 @broadcasting()
