@@ -39,14 +39,15 @@ def read_checkpoint(path: Path) -> Mapping[str, Any]:
 
 def read_training_checkpoint(path: Path) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
     """The weights, and what a training checkpoint has beside them, such as its epoch."""
-    contents = _read(path)
+    contents = read_contents(path)
     inner = next((contents[key] for key in _STATE_KEYS if isinstance(contents.get(key), Mapping)), None)
     return (contents, {}) if inner is None else (inner, contents)
 
 
-def _read(path: Path) -> Mapping[str, Any]:
+def read_contents(path: Path) -> Mapping[str, Any]:
+    """All that the file holds, with any nested dicts as they are."""
     if path.is_dir():
-        return _read(_file_in(path))
+        return read_contents(_file_in(path))
     try:
         with path.open("rb") as file:
             start = file.read(9)

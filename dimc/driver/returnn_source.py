@@ -1,53 +1,122 @@
 """A RETURNN config with its checkpoints, as what is to be compiled."""
 
-import os
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dimc.driver.checkpoints import read_checkpoint, read_training_checkpoint
+from dimc.driver.checkpoints import as_array, read_contents, read_training_checkpoint
+from dimc.driver.matching import NO_WEIGHTS, match_weights
 from dimc.errors import DimcError
-from dimc.frontend.core.parameter import initial_value
-from dimc.returnn.steps import ConfigModel, Progress
+from dimc.frontend.core.parameter import Parameter, initial_value
+from dimc.frontend.exports.declaration import Export
+from dimc.frontend.nn.module import Module, parameter_paths
+from dimc.frontend.rng.state import default_seed
+from dimc.returnn.hooks import after_hooks
+from dimc.returnn.preloading import LoadedWeights, Tensors, preloads_of
+from dimc.returnn.progress import Progress, StartingPoint, starting_point
+from dimc.returnn.steps import ConfigRun
 
-_PRELOAD_OPTIONS = ("filename", "prefix", "init_for_train", "ignore_missing", "ignore_params", "ignore_params_prefixes")
+# PyTorch's names for an optimiser's state, and dimc's.
+_SLOTS = {"exp_avg": "mean", "exp_avg_sq": "square", "momentum_buffer": "velocity"}
+
+
+@dataclass(frozen=True)
+class _Checkpoint:
+    """Unless training `is_resumed` from it, the first epoch is yet to come."""
+
+    tensors: Tensors | None = None
+    progress: Progress = field(default_factory=Progress)
+    is_resumed: bool = False
+    optimizer_path: Path | None = None
 
 
 @dataclass(frozen=True)
 class ConfigFile:
-    """`get_model` takes the epoch and the step of the `checkpoint`."""
+    """The `weights` take the place of the checkpoint that the config names."""
 
     path: Path
-    checkpoint: Path | None
+    weights: Path | Tensors | None
 
-    @cached_property
-    def _saved(self) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-        return read_training_checkpoint(self.checkpoint) if self.checkpoint else ({}, {})
+    def run(self) -> tuple[Sequence[Export], Tensors | None]:
+        """The exports, and their weights if there are any."""
+        run = ConfigRun(self.path)
+        checkpoint = self._checkpoint(run)
+        model = run.get_model(checkpoint.progress)
+        loaded = _preloaded(run, model, checkpoint)
+        hooks = run.config.list("load_model_post_hooks")
+        is_random = checkpoint.tensors is None and not loaded.values
+        weights = None if is_random and not hooks else _completed(loaded, is_random)
+        with run.running():
+            if weights is not None and hooks:
+                state = {name: each for name, each in weights.items() if ":" in name}
+                weights = state | after_hooks(hooks, model, match_weights(weights, _paths(model)))
+            exports = run.exports(model, checkpoint.progress)
+        is_trained = any(each.train for each in exports)
+        if weights and is_trained and checkpoint.optimizer_path:
+            weights |= _optimizer_state(checkpoint.optimizer_path, model)
+        has_initial_values = is_random or (run.is_training and checkpoint.tensors is None and loaded.absent())
+        if weights and has_initial_values and not is_trained:
+            warnings.warn(NO_WEIGHTS, stacklevel=1)
+        return exports, weights
 
-    def run(self) -> ConfigModel:
-        _, beside = self._saved
-        return ConfigModel(self.path, Progress(**{key: int(beside[key]) for key in ("epoch", "step") if key in beside}))
-
-    def weights(self, built: ConfigModel) -> Mapping[str, Any] | None:
-        """The checkpoint's, and over those the config's `preload_from_files`. None if there are none of either."""
-        preloads = built.config.typed_value("preload_from_files") or {}
-        weights = dict(self._saved[0])
-        parameters = dict(built.model.named_parameters())
-        for name, options in sorted(preloads.items(), reverse=True):  # Of two that have a parameter, the first counts.
-            if not (options.get("init_for_train") and self.checkpoint):
-                weights |= {key: each for key, each in _preloaded(name, options).items() if key in parameters}
-        if weights and not self.checkpoint and any(each.train for each in built.exports):
-            weights = {name: initial_value(each, name) for name, each in parameters.items()} | weights
-        return weights or None
+    def _checkpoint(self, run: ConfigRun) -> _Checkpoint:
+        if isinstance(self.weights, Mapping):
+            return _Checkpoint(self.weights, is_resumed=True)
+        start = StartingPoint(self.weights) if self.weights else starting_point(run.config, is_training=run.is_training)
+        if start is None:
+            return _Checkpoint()
+        tensors, beside = read_training_checkpoint(start.path)
+        epochs = int(beside.get("epoch") or 0) if start.epoch is None else start.epoch
+        is_resumed = start.epoch != 0
+        optimizer_path = start.optimizer_path if is_resumed and start.optimizer_path.is_file() else None
+        return _Checkpoint(tensors, Progress(epochs, int(beside.get("step") or 0)), is_resumed, optimizer_path)
 
 
-def _preloaded(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    if unknown := [each for each in options if each not in _PRELOAD_OPTIONS and options[each] != "model"]:
-        raise DimcError(f"dimc does not support the option {unknown[0]!r} of preload_from_files[{name!r}]")
-    tensors = read_checkpoint(Path(os.fspath(options["filename"])))
-    ignored = options.get("ignore_params", ())
-    prefixes = tuple(options.get("ignore_params_prefixes", ()))
-    kept = (key for key in tensors if key not in ignored and not key.startswith(prefixes))
-    return {options.get("prefix", "") + key: tensors[key] for key in kept}
+def _preloaded(run: ConfigRun, model: Module, checkpoint: _Checkpoint) -> LoadedWeights:
+    is_complete = checkpoint.tensors is not None or not run.is_training
+    loaded = LoadedWeights(model, checkpoint.tensors or {}, is_complete=is_complete)
+    preloads = preloads_of(run.config, is_training=run.is_training, is_first_epoch=not checkpoint.is_resumed)
+    for key, preload in preloads.items():
+        contents = {} if preload.filename is None else read_contents(Path(preload.filename))
+        with run.running():
+            loaded.preload(key, preload, contents)
+    return loaded
+
+
+def _completed(loaded: LoadedWeights, is_random: bool) -> dict[str, Any]:
+    """With the initial values of what may keep them. If nothing is missing, without what the model does not have."""
+    absent = loaded.absent()
+    free = {each: name for each, name in absent.items() if is_random or not loaded.is_required(each)}
+    weights = loaded.values | {name: initial_value(each, name, default_seed()) for each, name in free.items()}
+    if len(free) == len(absent) and (unexpected := loaded.unexpected()):
+        message = f"the model has no use for {len(unexpected)} of the checkpoint's tensors, such as {unexpected[0]}"
+        warnings.warn(message, stacklevel=1)
+        for name in unexpected:
+            del weights[name]
+    return weights
+
+
+def _paths(model: Module) -> dict[Parameter, list[str]]:
+    paths: dict[Parameter, list[str]] = {}
+    for name, parameter in parameter_paths(model):
+        paths.setdefault(parameter, []).append(name)
+    return paths
+
+
+def _optimizer_state(path: Path, model: Module) -> dict[str, Any]:
+    """The moments and the velocities that RETURNN has saved, under the names of their slots."""
+    try:
+        saved = read_contents(path)
+        states = {saved["param_names"][number]: each for number, each in saved["optimizer"]["state"].items()}
+    except (DimcError, LookupError, TypeError) as error:
+        warnings.warn(f"the optimizer starts anew, since its state in {path} cannot be read: {error}", stacklevel=1)
+        return {}
+    steps = max((int(each["step"]) for each in states.values() if "step" in each), default=0)
+    slots: dict[str, Any] = {}
+    for names in _paths(model).values():
+        own: Mapping[str, Any] = next((states[name] for name in names if name in states), {})
+        slots |= {f"{names[0]}:{slot}": as_array(own[key]) for key, slot in _SLOTS.items() if own.get(key) is not None}
+        slots[f"{names[0]}:steps"] = steps  # Whichever parameter comes first in the optimiser keeps the count.
+    return slots

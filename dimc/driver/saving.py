@@ -49,8 +49,9 @@ def restore_state(model: object, path: str | os.PathLike[str]) -> None:
 
 def _problem(info: ParameterInfo, saved: Mapping[str, Array], spare: set[str]) -> str | None:
     if info.name not in saved:
-        # A model that draws no random numbers saves no random state.
-        return None if info.name.startswith("random:") else f"{info.name} is missing{suggest(info.name, spare)}"
+        # A model that draws no random numbers saves no random state, and one that skips no steps no count of them.
+        is_optional = info.name.startswith("random:") or info.name.endswith(":invalid_steps")
+        return None if is_optional else f"{info.name} is missing{suggest(info.name, spare)}"
     array = saved[info.name]
     dtype = numpy_dtype(info.dtype)
     if array.shape != tuple(info.shape) or kind_of(array.dtype) != kind_of(dtype):

@@ -30,6 +30,8 @@ class Source:
     seed: int = field(default_factory=default_seed)
     assets: Mapping[str, bytes] = field(default_factory=dict)
     is_checkpoint: bool = False
+    # What a config has made of the weights that it was given.
+    own_weights: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         names = [export.name for export in self.exports]
@@ -46,7 +48,11 @@ def written_for(framework: str | None, exports: Exports, weights: object) -> Exp
         raise DimcError(f'the only framework to compile from is "returnn", not {framework!r}')
     if not isinstance(exports, str | os.PathLike):
         raise DimcError(f"from RETURNN, dimc compiles the path of a config, not a {type(exports).__name__}")
-    return ConfigFile(Path(exports), Path(weights) if isinstance(weights, str | os.PathLike) else None)
+    if isinstance(weights, str | os.PathLike):
+        return ConfigFile(Path(exports), Path(weights))
+    if not isinstance(weights, Mapping | None):
+        raise DimcError(f"weights are a file or a mapping from parameter names to arrays, not {type(weights).__name__}")
+    return ConfigFile(Path(exports), weights)
 
 
 @contextmanager
@@ -54,8 +60,8 @@ def open_source(exports: Exports) -> Iterator[Source]:
     """Inside the block, a model file can import the modules beside it, as a script can."""
     if isinstance(exports, ConfigFile):
         with scoped_seed():
-            built = exports.run()
-            yield Source(built.exports, lambda _: exports.weights(built))
+            steps, weights = exports.run()
+            yield Source(steps, own_weights=weights)
         return
     if not isinstance(exports, str | os.PathLike):
         listed: list[Any] = list(exports) if isinstance(exports, Sequence) else [exports]

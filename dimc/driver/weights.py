@@ -1,8 +1,8 @@
-"""Matches weights with a model's parameters."""
+"""Finds the values of a source's parameters."""
 
 import os
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -10,26 +10,28 @@ from typing import Any
 import numpy as np
 
 from dimc.driver.checkpoints import as_array, read_checkpoint
+from dimc.driver.matching import NO_WEIGHTS, match_weights
 from dimc.driver.source import Source
-from dimc.errors import DimcError, blame_user_code, listing, suggest
-from dimc.format.dtypes import FLOATS, HALVES, Array, kind_of, numpy_dtype, overflowed
-from dimc.frontend.core.parameter import Parameter, initial_value
+from dimc.errors import DimcError, blame_user_code
+from dimc.format.dtypes import Array
+from dimc.frontend.core.parameter import initial_value
 from dimc.frontend.exports.declaration import name_parameters
 from dimc.frontend.rng.state import initial_state
-from dimc.ir.dims import show
 
 Weights = Mapping[str, Any] | str | os.PathLike[str] | None
 
 
 def resolve_weights(source: Source, weights: Weights) -> dict[str, Array]:
     """Each parameter's value under its name, and the random state. 16-bit values for float32 stay as they are."""
-    if source.load_weights and not isinstance(weights, Mapping):
+    if source.own_weights is not None:
+        weights = source.own_weights
+    elif source.load_weights and not isinstance(weights, Mapping):
         with nullcontext() if source.is_checkpoint else blame_user_code():
             weights = source.load_weights(None if weights is None else os.fspath(weights))
     paths = name_parameters(source.exports)
     if weights is None:
         if paths and not any(export.train for export in source.exports):
-            warnings.warn("no weights were given, so the parameters keep random, seeded initial values", stacklevel=4)
+            warnings.warn(NO_WEIGHTS, stacklevel=4)
         weights = {names[0]: initial_value(parameter, names[0], source.seed) for parameter, names in paths.items()}
     elif isinstance(weights, str | os.PathLike):
         weights = read_checkpoint(Path(weights))
@@ -42,52 +44,4 @@ def resolve_weights(source: Source, weights: Weights) -> dict[str, Array]:
     }
     generator = initial_state(source.seed)
     generator |= {name: as_array(weights[name]).astype(np.int32).reshape(()) for name in generator if name in weights}
-    return _match({**spare, **weights}, paths) | generator
-
-
-def _match(weights: Mapping[str, Any], paths: Mapping[Parameter, Sequence[str]]) -> dict[str, Array]:
-    known = {name for names in paths.values() for name in names}
-    # A name with a colon is training state, which a model may not need.
-    unexpected = [str(name) for name in weights if name not in known and ":" not in str(name)]
-    values = {}
-    problems = []
-    for parameter, names in paths.items():
-        try:
-            values[names[0]] = _value(parameter, names, weights, unexpected)
-        except DimcError as error:
-            problems.append(error.message)
-    problems += [f"{name} is not a parameter of the model" for name in unexpected]
-    if problems:
-        raise listing("the weights do not fit the model:", problems)
-    return values
-
-
-def _value(parameter: Parameter, names: Sequence[str], weights: Mapping[str, Any], spare: Collection[str]) -> Array:
-    given = [name for name in names if name in weights]
-    if not given:
-        raise DimcError(f"{names[0]} is missing{suggest(names[0], spare)}")
-    try:
-        array, *tied = (as_array(weights[name]) for name in given)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise DimcError(f"{given[0]} is not an array: {error}") from None
-    shape = tuple(dim.size for dim in parameter.dims)
-    dtype = numpy_dtype(parameter.dtype)
-    if array.shape != shape:
-        hint = "; it needs transposing" if array.shape == shape[::-1] else ""
-        raise DimcError(f"{given[0]} has shape {array.shape}, but its dims are {show(parameter.dims)}{hint}")
-    if kind_of(array.dtype) != kind_of(dtype):
-        raise DimcError(f"{given[0]} is {array.dtype}, but the parameter is {parameter.dtype}")
-    if any(not np.array_equal(array, other, equal_nan=True) for other in tied):
-        raise DimcError(f"{' and '.join(given)} are one parameter, but their values differ")
-    if array.dtype == dtype or (parameter.dtype == "float32" and array.dtype.name in HALVES):
-        return array
-    return _narrowed(given[0], array, parameter.dtype)
-
-
-def _narrowed(name: str, array: Array, dtype: str) -> Array:
-    with np.errstate(over="ignore"):
-        narrow = array.astype(numpy_dtype(dtype))
-    is_lost = overflowed(array, narrow) if dtype in FLOATS else narrow != array
-    if is_lost.any():
-        raise DimcError(f"{name} holds {array[is_lost][0]}, which does not fit in {dtype}")
-    return narrow
+    return match_weights({**spare, **weights}, paths) | generator

@@ -120,9 +120,14 @@ def behavior_of(config: ReturnnConfig) -> Behavior:
         values = (config.bool(key, None) for key in keys)
         return next((each for each in values if each is not None), default)
 
+    masks_batch_norm = option(True, "rf_use_mask", "rf_use_mask_BatchNorm")
     return Behavior(
         has_consistent_same_padding=option(version >= 24, "rf_use_consistent_same_padding"),
         has_standard_decoder=version >= 20,
         broadcasts_dropout=option(True, "rf_dropout_broadcast"),
         broadcasts_attention_dropout=option(version < 19, "rf_att_dropout_broadcast", "rf_dropout_broadcast"),
+        has_unbiased_variance=True,
+        masks_batch_norm=masks_batch_norm,
+        masks_conformer_norm=option(version >= 29 and masks_batch_norm, "rf_conformer_conv_norm_use_mask"),
+        distributes_batch_norm=option(False, "rf_batch_norm_distributed"),
     )

@@ -43,14 +43,14 @@ def _do_nothing(*_: object, **__: object) -> None:
 
 
 _TENSORS = {
-    "Tensor": rf.Tensor,
+    "Tensor": templates.ConfigTensor,
     "Dim": templates.ConfigDim,
     "TensorDict": templates.TensorDict,
     "batch_dim": rf.batch_dim,
     "single_step_dim": rf.single_step_dim,
 }
 _OLDER_TENSORS = _TENSORS | {
-    "Data": rf.Tensor,
+    "Data": templates.ConfigTensor,
     "SpatialDim": templates.spatial_dim,
     "FeatureDim": templates.feature_dim,
 }

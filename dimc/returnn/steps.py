@@ -1,8 +1,8 @@
 """Makes exports of a config's `forward_step` and `train_step`."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,43 +17,61 @@ from dimc.returnn.absence import deferring_calls
 from dimc.returnn.config import behavior_version
 from dimc.returnn.environment import ConfigEnvironment
 from dimc.returnn.gathering import pad_with_zeros
+from dimc.returnn.keys import require_supported
+from dimc.returnn.progress import Progress
 from dimc.returnn.templates import TensorDict, specs_of, template_of
 from dimc.returnn.updater import Updater
 
 _TASKS_WITHOUT_TRAINING = ("forward", "search", "eval")
-_RATE = "learning_rate"
+_STOPPING = "stop_on_nonfinite_train_score"
 
 
-@dataclass(frozen=True)
-class Progress:
-    """How far training had got when a checkpoint was saved."""
+class ConfigRun:
+    """A config that has been run. It `is_training` if it is to give a `train_step`."""
 
-    epoch: int = 1
-    step: int = 0
-
-
-class ConfigModel:
-    """A config that has been run, with its model."""
-
-    def __init__(self, path: Path, progress: Progress) -> None:
+    def __init__(self, path: Path) -> None:
+        self._path = path
         self._environment = ConfigEnvironment(str(path.resolve().parent))
-        self._progress = progress
         self.config = self._environment.config
         try:
             text = path.read_bytes()
         except OSError as error:
             raise DimcError(f"cannot read the config {path}: {error.strerror}") from None
         self.config.update({"config": self.config, "__file__": str(path.resolve()), "__name__": "__returnn_config__"})
-        with self._environment.entered(), deferring_calls(), blame_user_code(str(path)):
+        with self.running(), deferring_calls():
             exec(compile(text, str(path), "exec"), self.config.typed_dict)
+            if callback := self.config.typed_value("startup_callback"):
+                callback(config=self.config)
             behavior_version(self.config)
+            require_supported(self.config, is_training=False)
         # Entered anew, since only now are the config's options known.
-        with self._environment.entered(), blame_user_code(str(path)):
+        with self.running():
             self._inputs = self._templates("extern_data")
-            self.model = self._required("get_model")(epoch=progress.epoch, step=progress.step)
-            if not isinstance(self.model, rf.Module):
-                raise DimcError(f"get_model gives a {type(self.model).__name__}, and dimc compiles only an rf.Module")
-            self.exports = self._exports()
+        self._has_forward = self.config.typed_value("forward_step") is not None
+        is_wanted = not self._has_forward or self.config.value("task", "train") not in _TASKS_WITHOUT_TRAINING
+        self.is_training = is_wanted and self.config.typed_value("train_step") is not None
+        self._float_dtype: str | None = self.config.value("default_float_dtype", None)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The block in which the config's functions can be called."""
+        with self._environment.entered(), blame_user_code(str(self._path)):
+            yield
+
+    def get_model(self, progress: Progress) -> rf.Module:
+        """The config's model, as it is before any weights are loaded."""
+        if (seed := self.config.int("random_seed", None)) is not None:
+            rf.set_random_seed(seed)
+        with self.running():
+            model = self._required("get_model")(epoch=progress.epochs or 1, step=progress.step)
+        if not isinstance(model, rf.Module):
+            raise DimcError(f"get_model gives a {type(model).__name__}, and dimc compiles only an rf.Module")
+        if self._float_dtype and not rf.is_float_dtype(self._float_dtype):
+            raise DimcError(f"the config's default_float_dtype is {self._float_dtype!r}, which is no dtype of floats")
+        for parameter in model.parameters():
+            if rf.is_float_dtype(parameter.dtype):
+                parameter.to(dtype=self._float_dtype)
+        return model
 
     def _required(self, key: str) -> Any:
         if (value := self.config.typed_value(key)) is None:
@@ -65,49 +83,53 @@ class ConfigModel:
             raise DimcError(f"{key} is a dict of templates by name, not a {type(given).__name__}")
         return {name: template_of(name, options) for name, options in given.items()}
 
-    def _exports(self) -> list[Export]:
-        has_training = self.config.typed_value("train_step") is not None
-        if self.config.typed_value("forward_step") is None:
-            if not has_training:
-                raise DimcError("the config has neither a forward_step nor a train_step")
-            return [self._training()]
-        is_for_training = has_training and self.config.value("task", "train") not in _TASKS_WITHOUT_TRAINING
-        return [self._forward(), *(self._optional_training() if is_for_training else ())]
+    def exports(self, model: rf.Module, progress: Progress) -> list[Export]:
+        if self._has_forward:
+            forward = self._forward(model, progress)
+            return [forward, *(self._optional_training(model, progress) if self.is_training else ())]
+        if not self.is_training:
+            raise DimcError("the config has neither a forward_step nor a train_step")
+        return [self._training(model, progress)]
 
-    def _optional_training(self) -> list[Export]:
+    def _optional_training(self, model: rf.Module, progress: Progress) -> list[Export]:
         """A config that was used for training is deployed as it is, whatever its training needs."""
         try:
-            export = self._training()
+            export = self._training(model, progress)
             trace_function(export, Trace(parameter_names([export])))
         except DimcError as error:
             warnings.warn(f"train_step is left out: {error}", stacklevel=1)
             return []
         return [export]
 
-    def _export(self, name: str, specs: Mapping[str, Spec], body: Callable[[dict[str, rf.Tensor]], Any]) -> Export:
+    def _export(
+        self, name: str, model: rf.Module, specs: Mapping[str, Spec], body: Callable[[dict[str, rf.Tensor]], Any]
+    ) -> Export:
         def function(**inputs: rf.Tensor) -> Any:
             # In RETURNN a raw_tensor is never None, so a test of it would silently take the wrong branch.
             current_trace().raw_reads.are_refused = True
-            for each in inputs.values():
-                pad_with_zeros(each)
-            with self._environment.entered():
-                rf.get_run_ctx().epoch = self._progress.epoch
+            for key in (each for each in inputs if each in self._inputs):
+                if self._float_dtype and rf.is_float_dtype(inputs[key].dtype):
+                    inputs[key] = rf.cast(inputs[key], self._float_dtype)
+                pad_with_zeros(inputs[key])
+            dtype = self._float_dtype or rf.get_default_float_dtype()
+            with self._environment.entered(), rf.set_default_float_dtype_ctx(dtype):
                 return body(inputs)
 
         function.__name__ = name
-        export = Export(function, specs, self.model, train=name == "train_step")
+        export = Export(function, specs, model, train=name == "train_step")
         code = getattr(self.config.typed_value(name), "__code__", None)
         export.location = Location(code.co_filename, code.co_firstlineno) if code else None
         return export
 
-    def _forward(self) -> Export:
+    def _forward(self, model: rf.Module, progress: Progress) -> Export:
         expected = self._templates("model_outputs") if self.config.typed_value("model_outputs") is not None else None
 
         def forward(inputs: dict[str, rf.Tensor]) -> Mapping[str, rf.Tensor]:
             context = rf.get_run_ctx()
-            context.step = self._progress.step
+            context.epoch = progress.epochs or 1
+            context.step = progress.step
             context.expected_outputs = expected and TensorDict(expected)
-            self._required("forward_step")(model=self.model, extern_data=TensorDict(inputs))
+            self._required("forward_step")(model=model, extern_data=TensorDict(inputs))
             context.check_outputs_complete()
             if not context.outputs:
                 raise DimcError("forward_step marks no output; call mark_as_output on what the artifact is to return")
@@ -115,29 +137,32 @@ class ConfigModel:
 
         options = self._required("extern_data")
         available = [(name, each) for name, each in self._inputs.items() if _is_for_inference(options[name])]
-        return self._export("forward_step", specs_of(available), forward)
+        return self._export("forward_step", model, specs_of(available), forward)
 
-    def _training(self) -> Export:
-        updater = Updater(self.config, self.model)
+    def _training(self, model: rf.Module, progress: Progress) -> Export:
+        require_supported(self.config, is_training=True)
+        updater = Updater(self.config, model)
         steps = slot(updater.parameters[0], "global_train_step", [], "int32")
-        steps.initial = self._progress.step
-        specs = specs_of(self._inputs.items())
-        if updater.is_scheduled:
-            specs[_RATE] = Spec([], "float32")
+        steps.initial = progress.step
+        must_be_finite = self.config.bool(_STOPPING, True)
 
         def train(inputs: dict[str, rf.Tensor]) -> Mapping[str, rf.Tensor]:
-            rate = inputs.pop(_RATE) if updater.is_scheduled else None
+            scheduled = {name: inputs.pop(name) for name in updater.schedules}
             context = rf.get_run_ctx()
+            context.epoch = progress.epochs + 1
             context.step = rf.copy(steps)
-            self._required("train_step")(model=self.model, extern_data=TensorDict(inputs))
+            self._required("train_step")(model=model, extern_data=TensorDict(inputs))
             if not any(not each.as_error for each in context.losses.values()):
                 raise DimcError("train_step marks no loss; call mark_as_loss on what is to be minimised")
+            means = {name: each.get_mean_loss() for name, each in context.losses.items()}
+            for name in means if must_be_finite else ():
+                rf.assert_(rf.is_finite(means[name]), f"the loss {name} is not finite; see {_STOPPING}")
             total = context.total_loss()
-            updater.minimize(total, rate)
+            updater.minimize(total, **scheduled)
             steps.assign_add(1)
-            return {name: each.get_mean_loss() for name, each in context.losses.items()} | {"total_loss": total}
+            return means | {"total_loss": total}
 
-        return self._export("train_step", specs, train)
+        return self._export("train_step", model, specs_of(self._inputs.items()) | updater.schedules, train)
 
 
 def _is_for_inference(options: Any) -> bool:

@@ -21,6 +21,7 @@ _SHAPE_OPTIONS = (
     "time_dim_axis",
 )
 _OPTIONS = (*_SHAPE_OPTIONS, "name", "sparse", "sparse_dim", "dtype", "vocab", "version", "available_for_inference")
+_ONLY_OF_ENTRIES = ("dim_tags", "shape", "dim", "sparse", "batch_dim_axis", "time_dim_axis", "vocab")
 
 
 class _AnyDim(type):
@@ -44,6 +45,27 @@ class ConfigDim(rf.Dim, metaclass=_AnyDim):
             options["name"] = _unused_name(options.get("name") or options.get("description") or "time")
             return rf.Dim(None, **options)
         return rf.Dim(dimension, **options)
+
+
+class _AnyTensor(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, rf.Tensor)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return issubclass(subclass, rf.Tensor)
+
+
+class ConfigTensor(rf.Tensor, metaclass=_AnyTensor):
+    """Makes plain tensors. It also takes an entry of `extern_data`, as in `Tensor(name, **entry)`."""
+
+    def __new__(cls, name: str | None = None, *described: Any, **options: Any) -> Any:
+        options = dict(zip(("dims", "dtype"), described, strict=False)) | options
+        is_entry = options.keys() & _ONLY_OF_ENTRIES or (options.get("sparse_dim") and not options.get("dtype"))
+        if is_entry and "raw_tensor" not in options:
+            return template_of(name or "data", options)
+        if options.get("vocab") is not None:
+            options["vocab"] = as_vocabulary(options["vocab"])
+        return rf.Tensor(name, **options)
 
 
 def _unused_name(name: str) -> str:
@@ -80,19 +102,18 @@ def template_of(name: str, options: Any) -> rf.Tensor:
     if unknown := [each for each in options if each not in _OPTIONS]:
         raise DimcError(f"dimc does not support the option {unknown[0]!r} of {name}; give its dims")
     sparse_dim = options.get("sparse_dim")
-    if options.get("sparse") and not sparse_dim and options.get("dim"):
-        sparse_dim = rf.Dim(options["dim"], name=f"{name}_classes")
+    vocab = None if sparse_dim and sparse_dim.vocab else as_vocabulary(options.get("vocab"))
+    if options.get("sparse") and not sparse_dim and (classes := options.get("dim") or (vocab and vocab.num_labels)):
+        sparse_dim = rf.Dim(classes, name=f"{name}_classes")
     is_sparse = bool(sparse_dim or options.get("sparse"))
     given = options.get("dims", options.get("dim_tags"))
     dims = _dims_of_shape(name, options, is_sparse) if given is None else [*given]
     dtype = options.get("dtype") or ("int32" if is_sparse else "float32")
     template = rf.Tensor(name, dims, dtype, sparse_dim=sparse_dim, feature_dim=_feature_dim(options, dims, is_sparse))
-    if options.get("vocab") is not None and sparse_dim and not sparse_dim.vocab:
-        sparse_dim.vocab = as_vocabulary(options["vocab"])
-        if sparse_dim.vocab.num_labels != sparse_dim.dimension:
-            raise DimcError(
-                f"{name} is sparse over {sparse_dim}, but its vocab has {sparse_dim.vocab.num_labels} labels"
-            )
+    if vocab and (labelled := template.feature_dim_or_sparse_dim) and not labelled.vocab:
+        if vocab.num_labels != labelled.dimension:
+            raise DimcError(f"{name} has the classes {labelled}, but its vocab has {vocab.num_labels} labels")
+        setattr(labelled, "vocab", vocab)  # noqa: B010
     return template
 
 

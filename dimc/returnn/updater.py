@@ -1,32 +1,34 @@
-"""Updates a model as a config's options say. An option that would change an update and is not supported is refused."""
+"""Updates a model as a config's options say."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import dimc.frontend as rf
 from dimc.errors import DimcError
+from dimc.format.dtypes import HALVES
+from dimc.frontend.core.creation import widened
+from dimc.frontend.core.parameter import slot
+from dimc.frontend.exports.declaration import Spec
+from dimc.frontend.functional.differentiation import optional_gradients
 from dimc.frontend.nn.descriptions import resolve
 from dimc.returnn.config import ReturnnConfig
 
-# Each with the values that change nothing.
-_UNSUPPORTED = {
-    "accum_grad_multiple_step": (None, 0, 1),
-    "gradient_noise": (None, 0),
-    "torch_optimizer_step": (None,),
-}
 _SCHEDULES = ("dynamic_learning_rate", "learning_rates", "min_learning_rate_warmup")
+_ACCUMULATION = "accum_grad_multiple_step"
+_INVALID_STEPS = "num_allowed_consec_invalid_gradient_steps"
 _OPTIONS = {"sgd": ("momentum", "nesterov"), "adam": ("betas", "eps"), "adamw": ("betas", "eps")}
 _ONLY_FOR_SPEED = ("foreach", "fused", "capturable")
 _ADAMW_DECAY = 0.01  # PyTorch's default, from which RETURNN exempts nothing.
 
 
 class Updater:
+    """`schedules` are the inputs of `minimize`, for the options that the config varies from step to step."""
+
     def __init__(self, config: ReturnnConfig, model: rf.Module) -> None:
-        for key, neutral in _UNSUPPORTED.items():
-            if config.typed_value(key) not in neutral:
-                raise DimcError(f"dimc cannot train with the config's {key}")
-        is_controlled = config.value("learning_rate_control", "constant") != "constant"
-        self.is_scheduled = is_controlled or any(config.typed_value(key) not in (None, [], {}) for key in _SCHEDULES)
+        self.schedules = _schedules(config)
+        self._steps_per_update = 0 if _ACCUMULATION in self.schedules else config.int(_ACCUMULATION, None) or 1
+        self._most_invalid_steps: int | None = config.int(_INVALID_STEPS, None)
+        self._has_grad_scaler = _has_grad_scaler(config)
         self._largest_element = config.float("gradient_clip", 0)
         self._largest_norm = config.float("gradient_clip_global_norm", 0)
         kind, options = _described(config.typed_value("optimizer"))
@@ -39,21 +41,86 @@ class Updater:
         self._optimizer = make(model, config.float("learning_rate", 1.0), **options)
         self.parameters = self._optimizer.parameters
         decay = (_ADAMW_DECAY if kind == "adamw" else 0) if decay is None else decay
-        decays = [0 if each in exempt else decay for each in self.parameters]
-        # Adam adds the decay to the gradient.
-        self._coupled_decays = decays if kind == "adam" else [0] * len(decays)
-        for parameter, own in zip(self.parameters, decays, strict=True):
-            parameter.weight_decay = 0 if kind == "adam" else own
+        self._decays = [0 if each in exempt else decay for each in self.parameters]
+        self._is_decay_coupled = kind == "adam"
+        first = self.parameters[0]
+        if self._most_invalid_steps is not None:
+            self._invalid_steps = slot(first, "invalid_steps", [], "int32")
+        if self._steps_per_update != 1:
+            self._summed_steps = slot(first, "accumulated_steps", [], "int32")
+            self._sums = [
+                slot(each, "accumulated_gradient", each.dims, "float32" if each.dtype in HALVES else each.dtype)
+                for each in self.parameters
+            ]
 
-    def minimize(self, loss: rf.Tensor, learning_rate: rf.Tensor | None) -> None:
-        grads = rf.gradients(loss, self.parameters)
+    def minimize(
+        self, loss: rf.Tensor, learning_rate: rf.Tensor | None = None, accum_grad_multiple_step: rf.Tensor | None = None
+    ) -> None:
+        """Add up the gradient of `loss`, and update the model if enough steps have been added up."""
+        found = optional_gradients(loss, self.parameters)
+        # PyTorch leaves alone a parameter that no gradient reaches.
+        decays = [0 if grad is None else decay for grad, decay in zip(found, self._decays, strict=True)]
+        grads = [
+            rf.zeros_like(each) if grad is None else grad for grad, each in zip(found, self.parameters, strict=True)
+        ]
+        if self._steps_per_update == 1:
+            self._update(grads, decays, learning_rate)
+            return
+        for total, grad in zip(self._sums, grads, strict=True):
+            total.assign_add(widened(grad))
+        self._summed_steps.assign_add(1)
+
+        def update() -> None:
+            self._update([*map(rf.copy, self._sums)], decays, learning_rate)
+            for each in (*self._sums, self._summed_steps):
+                each.assign(0)
+
+        wanted = self._steps_per_update if accum_grad_multiple_step is None else accum_grad_multiple_step
+        rf.cond(self._summed_steps >= wanted, update, lambda: None)
+
+    def _update(self, grads: list[rf.Tensor], decays: list[float], learning_rate: rf.Tensor | None) -> None:
+        scaled = grads
         if self._largest_element:
-            grads = [rf.clip_by_value(each, -self._largest_element, self._largest_element) for each in grads]
-        if self._largest_norm:
-            grads, _ = rf.optim.clip_by_global_norm(grads, self._largest_norm)
-        triples = zip(grads, self.parameters, self._coupled_decays, strict=True)
-        grads = [grad + decay * parameter if decay else grad for grad, parameter, decay in triples]
-        self._optimizer.step(grads, learning_rate=learning_rate)
+            scaled = [rf.clip_by_value(each, -self._largest_element, self._largest_element) for each in grads]
+        if self._largest_norm or self._most_invalid_steps is not None:
+            clipped, norm = rf.optim.clip_by_global_norm(scaled, self._largest_norm)
+            scaled = clipped if self._largest_norm else scaled
+        is_valid: rf.Tensor | bool = True
+        if self._most_invalid_steps is not None:
+            is_valid = rf.is_finite(norm)
+            self._invalid_steps.assign(rf.where(is_valid, 0, self._invalid_steps + 1))
+            message = f"more steps in succession have had an invalid gradient than {_INVALID_STEPS} allows"
+            rf.assert_(self._invalid_steps <= self._most_invalid_steps, message)
+        if self._has_grad_scaler:
+            for grad in grads:
+                is_valid = rf.reduce_all(rf.is_finite(grad), axis=grad.dims) & is_valid
+        rf.cond(is_valid, lambda: self._step(scaled, decays, learning_rate), lambda: None)
+
+    def _step(self, grads: list[rf.Tensor], decays: list[float], learning_rate: rf.Tensor | None) -> None:
+        decayed = []
+        for parameter, grad, decay in zip(self.parameters, grads, decays, strict=True):
+            parameter.weight_decay = 0 if self._is_decay_coupled else decay
+            decayed.append(grad + decay * parameter if decay and self._is_decay_coupled else grad)
+        self._optimizer.step(decayed, learning_rate=learning_rate)
+
+
+def _schedules(config: ReturnnConfig) -> dict[str, Spec]:
+    is_controlled = config.value("learning_rate_control", "constant") != "constant"
+    is_raised = (config.float("min_learning_rate", None) or 0) > config.float("learning_rate", 1.0)
+    schedules = {}
+    if is_controlled or is_raised or any(config.typed_value(key) not in (None, [], {}) for key in _SCHEDULES):
+        schedules["learning_rate"] = Spec([], "float32")
+    if callable(config.typed_value(_ACCUMULATION)):
+        schedules[_ACCUMULATION] = Spec([], "int32")
+    return schedules
+
+
+def _has_grad_scaler(config: ReturnnConfig) -> bool:
+    """Mixed precision has one by default. Beyond rounding, it only skips the steps whose gradient is not finite."""
+    amp = config.typed_value("torch_amp")
+    options = config.typed_value("grad_scaler", None if amp is None else {})
+    options = amp.get("grad_scaler", options) if isinstance(amp, Mapping) else options
+    return options is not None and bool(options.get("enabled", True))
 
 
 def _described(optimizer: Any) -> tuple[str, dict[str, Any]]:

@@ -31,7 +31,7 @@ def weights_path(artifact: StrPath) -> Path:
     """Where the artifact's external weights are read from. Their name may also lack the artifact's suffix."""
     own = new_weights_path(artifact)
     short = Path(artifact).with_suffix(".irpa")
-    return short if os.path.exists(short) and not os.path.exists(own) else own
+    return short if os.access(short, os.F_OK) and not os.access(own, os.F_OK) else own
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ import pytest
 
 import dimc
 from dimc import cli
-from dimc.returnn.steps import ConfigModel, Progress
+from dimc.returnn.progress import Progress
+from dimc.returnn.steps import ConfigRun
 from tests.support.suite import load, random_rows, random_weights
 
 pytestmark = pytest.mark.thorough_if_compiled
@@ -25,7 +26,7 @@ CLASSES = [np.array(row, "int32") for row in ([1, 2], [3], [2, 2, 1], [])]
 
 @functools.cache
 def weights_of(name):
-    return random_weights(ConfigModel(CONFIGS / f"{name}.py", Progress()).model)
+    return random_weights(ConfigRun(CONFIGS / f"{name}.py").get_model(Progress()))
 
 
 @functools.cache

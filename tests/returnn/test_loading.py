@@ -157,7 +157,7 @@ def test_a_scheduled_learning_rate_is_an_input(config):
 @pytest.mark.parametrize(
     ("training", "cause"),
     [
-        (f'optimizer = {{"class": "adamw"}}\naccum_grad_multiple_step = 4{TRAIN}', "accum_grad_multiple_step"),
+        (f'optimizer = {{"class": "adamw"}}\ngradient_noise = 0.1{TRAIN}', "gradient_noise"),
         (f'optimizer = {{"class": "radam"}}{TRAIN}', "not 'radam'"),
         (f'optimizer = {{"class": "adam", "amsgrad": True}}{TRAIN}', "amsgrad"),
         ('optimizer = {"class": "sgd"}\ndef train_step(**_): pass', "marks no loss"),

@@ -14,6 +14,12 @@ class Behavior:
     has_standard_decoder: bool = True
     broadcasts_dropout: bool = True
     broadcasts_attention_dropout: bool = False
+    # Whether a batch norm that does not mask tracks the unbiased variance, as RETURNN's does through PyTorch.
+    has_unbiased_variance: bool = False
+    # What RETURNN's batch norms do by default. Here that only decides which variance they track.
+    masks_batch_norm: bool = True
+    masks_conformer_norm: bool = True
+    distributes_batch_norm: bool = False
 
 
 _LATEST = Behavior()

@@ -19,5 +19,5 @@ def use_mask_default(
 
 
 def batch_norm_distributed_default() -> bool:
-    """False. It has no effect, since a batch norm takes the moments of the whole batch on any mesh."""
-    return False
+    """False outside a config. A batch norm takes the moments of the whole batch on any mesh in either case."""
+    return current_behavior().distributes_batch_norm

@@ -48,7 +48,7 @@ class Trace(Builder):
         self.ragged_originals: dict[Dim, Dim] = {}
         # Ragged values that have frames in their padding, each with the check that any op on it needs.
         self.overflowing: dict[Value, Callable[[], None]] = {}
-        # What lies beyond the rows of a value along a dim: a fill, or the frames along another dim that it was cut from.
+        # What lies beyond a value's rows along a dim: a fill, or the frames along another dim that it was cut from.
         self.paddings: dict[tuple[Value, Dim], tuple[Value, Dim | None]] = {}
         # Dims as long as the longest row, on whose exact size no result depends.
         self.upper_bounds: set[Dim] = set()

@@ -7,6 +7,7 @@ from types import EllipsisType
 from typing import Any
 
 from dimc.errors import DimcError
+from dimc.frontend.compat.behavior import current_behavior
 from dimc.frontend.compat.defaults import dropout_broadcast_default
 from dimc.frontend.core.dims import Dim
 from dimc.frontend.core.tensor import Tensor, as_tensor
@@ -158,6 +159,8 @@ class ConformerEncoderLayer(ResidualLayer):
             self_att, RelPosSelfAttention, self_att_opts, in_dim=out_dim, num_heads=num_heads, att_dropout=att_dropout
         )
         inner_norm = build(conv_norm, BatchNorm, out_dim, **(conv_norm_opts or {}))
+        if conv_norm in (..., BatchNorm) and "use_mask" not in (conv_norm_opts or {}):
+            inner_norm._masks_in_returnn = current_behavior().masks_conformer_norm
         self.conv_block = ConformerConvBlock(out_dim, kernel_size=conv_kernel_size, norm=inner_norm)
 
     def __call__(self, inp: Tensor, *, spatial_dim: Dim) -> Tensor:

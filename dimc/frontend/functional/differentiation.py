@@ -75,9 +75,17 @@ def gradients(
 
     It is zero where nothing depends on an `x`.
     """
+    inputs = [xs] if isinstance(xs, Tensor) else [*xs]
+    found = optional_gradients(ys, inputs, grad_ys)
+    return [zeros_like(x) if grad is None else grad for x, grad in zip(inputs, found, strict=True)]
+
+
+def optional_gradients(
+    ys: Tensor | Sequence[Tensor], inputs: Sequence[Tensor], grad_ys: Sequence[Operand] | None = None
+) -> list[Tensor | None]:
+    """`gradients`, with None for an input on which nothing depends."""
     trace = current_trace()
     outputs = [ys] if isinstance(ys, Tensor) else [*ys]
-    inputs = [xs] if isinstance(xs, Tensor) else [*xs]
     weights = [1] * len(outputs) if grad_ys is None else [grad_ys] if isinstance(grad_ys, Tensor) else grad_ys
     if len(weights) != len(outputs):
         raise DimcError(f"grad_ys has one entry for each of ys, and these have {len(weights)} and {len(outputs)}")
@@ -95,6 +103,6 @@ def gradients(
     with trace.keeping_locations():
         found = BackwardPass(trace, RULES, set(values)).run(seeds)
     return [
-        Tensor.holding(found[value].value, trace, x.type).labelled_like(x) if value in found else zeros_like(x)
+        Tensor.holding(found[value].value, trace, x.type).labelled_like(x) if value in found else None
         for x, value in zip(inputs, values, strict=True)
     ]

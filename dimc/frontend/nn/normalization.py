@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from dimc.errors import DimcError
-from dimc.frontend.core.arithmetic import where
-from dimc.frontend.core.creation import as_float, cast, copy, ones, widened
+from dimc.frontend.compat.behavior import current_behavior
+from dimc.frontend.core.arithmetic import maximum, where
+from dimc.frontend.core.creation import as_float, cast, convert_to_tensor, copy, ones, widened
 from dimc.frontend.core.dims import Dim, as_dim, as_dims
 from dimc.frontend.core.parameter import Parameter
 from dimc.frontend.core.run_context import get_run_ctx
 from dimc.frontend.core.tensor import Tensor, as_tensor
 from dimc.frontend.functional.activations import rsqrt, square
-from dimc.frontend.functional.reductions import Axes, moments, reduce_any, reduce_mean
+from dimc.frontend.functional.reductions import Axes, moments, num_elements_of_shape, reduce_any, reduce_mean
 from dimc.frontend.functional.shape import broadcast, expand_dim, merge_dims, split_dims
 from dimc.frontend.nn.module import Module
 from dimc.ir.dims import with_outer_dims
@@ -167,10 +168,11 @@ class BatchNorm(Module):
     ) -> None:
         self.in_dim = as_dim(in_dim, "in_dim")
         self.affine = affine
-        self.distributed = bool(distributed)
+        self.distributed = current_behavior().distributes_batch_norm if distributed is None else distributed
         self.momentum = momentum
         self.eps = eps
         self.use_mask = use_mask
+        self._masks_in_returnn = current_behavior().masks_batch_norm
         self.running_mean, self.running_variance = (
             Parameter([in_dim], initial=value, auxiliary=True) if track_running_stats else None for value in (0.0, 1.0)
         )
@@ -186,9 +188,17 @@ class BatchNorm(Module):
         else:
             mean, variance = moments(x, others, use_mask=self.use_mask is not False)
             is_filled = reduce_any(ones(others, dtype="bool"), axis=others)
-            for average, moment in zip(running, (mean, variance), strict=False):
+            for average, moment in zip(running, (mean, self._tracked(variance, others)), strict=False):
                 average.assign_add(where(is_filled, self.momentum * (moment - average), 0))
         out = (x - mean) * rsqrt(variance + self.eps)
         if self.gamma is not None and self.beta is not None:
             out = out * self.gamma + self.beta
         return cast(out, as_float(source).dtype)
+
+    def _tracked(self, variance: Tensor, dims: Sequence[Dim]) -> Tensor:
+        """The variance that the running one moves towards."""
+        masks = self._masks_in_returnn if self.use_mask is None else self.use_mask
+        if not current_behavior().has_unbiased_variance or self.distributed or (masks and any(d.over for d in dims)):
+            return variance
+        count = convert_to_tensor(num_elements_of_shape(dims, use_mask=self.use_mask is not False))
+        return variance * cast(count, variance.dtype) / cast(maximum(count - 1, 1), variance.dtype)
