@@ -6,6 +6,7 @@ from dimc.frontend.core.padding_values import KnownPadding, known_padding, set_p
 from dimc.frontend.core.tensor import as_tensor
 from dimc.frontend.core.trace import current_trace
 from dimc.frontend.functional.indexing import indexed_dim
+from dimc.ir.graph import postorder
 
 
 def pad_with_zeros(data: rf.Tensor) -> None:
@@ -33,7 +34,8 @@ def gather(
         return gathered
     length = frames.get_size_tensor()
     # A loop over the longest row passes the end of the others, and leaves out what it reads there.
-    if padding or current_trace().is_in_loop or not axis.over:
+    is_stepping = current_trace().is_in_loop and not _may_have_lost_frames(source, axis)
+    if padding or is_stepping or not axis.over:
         is_before_end = index < frames.get_dim_value_tensor()
         message = f"gather has an index outside the frames of {axis}"
     else:
@@ -41,3 +43,13 @@ def gather(
         message = f"gather reads the padding of {axis}, which has no value here; fill it, or pass clip_to_valid=True"
     rf.assert_(((index >= -length) & is_before_end) | (length == 0), message)
     return gathered
+
+
+def _may_have_lost_frames(source: rf.Tensor, axis: rf.Dim) -> bool:
+    """Whether the source may come from a stacked array, by way of a loop's state or of an op along the axis."""
+    trace = current_trace()
+    stacks = {value for (value, dim), (_, frames) in trace.paddings.items() if dim == axis and frames}
+    if not stacks:
+        return False
+    value = source.value_in(trace)
+    return not trace.is_invariant(value) or not stacks.isdisjoint(postorder(value, lambda each: each.operands))

@@ -46,5 +46,6 @@ def after_hooks(
             hook(model=model)
             for parameter, initial in before.items():
                 if parameter.initial is not initial:  # In RETURNN, setting it sets the value at once.
-                    parameter.assign(initial_value(parameter, names[parameter], default_seed()))
+                    array = initial_value(parameter, names[parameter], default_seed())
+                    parameter.assign(rf.convert_to_tensor(array, dims=parameter.dims, dtype=parameter.dtype))
         return {name: np.array(parameter.raw_tensor) for name, parameter in parameter_paths(model)}

@@ -6,6 +6,9 @@ import pytest
 
 import dimc
 from dimc.errors import DimcError
+from tests.support.suite import load
+
+pytestmark = pytest.mark.thorough_if_compiled
 
 HEAD = """\
 import returnn.frontend as rf
@@ -64,14 +67,52 @@ def check_backtraces(model):
         assert out["first"].tolist() == [row[0] for row in rows]
 
 
-@pytest.mark.fast
-def test_a_backtrace_reads_the_frames_beyond_a_rows_end(tmp_path):
-    check_backtraces(dimc.interpret(written(tmp_path, BACKTRACES), from_="returnn"))
+def built(path, backend):
+    if backend == "numpy":
+        return dimc.interpret(path, from_="returnn")
+    return load(dimc.compile(path, from_="returnn", target=backend))
 
 
-def test_a_compiled_backtrace(tmp_path):
-    dimc.compile(written(tmp_path, BACKTRACES), from_="returnn").save(tmp_path / "model.vmfb")
-    check_backtraces(dimc.load(tmp_path / "model.vmfb"))
+def test_a_backtrace_reads_the_frames_beyond_a_rows_end(tmp_path, backend):
+    check_backtraces(built(written(tmp_path, BACKTRACES), backend))
+
+
+# A hypothesis ends with the label 0. The best one copies the row, and the other leaves out the row's last label.
+SEARCH = """
+    vocab = Dim(10, name="vocab")
+    label, length = rf.range_over_dim(vocab), time.get_size_tensor()
+
+    def step(state):
+        t, scores, ended, lengths, labels, origins = state
+        costs = rf.where(label == 0, rf.where(t >= length, 0.0, rf.where(t == length - 1, 1.0, 50.0)), 50.0)
+        costs = rf.where((label == rf.gather(x, indices=t, axis=time, clip_to_valid=True)) & (t < length), 0.0, costs)
+        costs = rf.where(ended, rf.where(label == 0, 0.0, 1e9), costs)
+        scores, (origin, chosen), _ = rf.top_k(scores - costs, axis=[beam, vocab], k_dim=beam)
+        lengths = rf.gather(lengths, indices=origin) + rf.cast(chosen != 0, "int32")
+        return t + 1, scores, chosen == 0, lengths, labels.push_back(chosen), origins.push_back(origin)
+
+    def back(state):
+        t, at, found = state
+        return t - 1, rf.gather(origins[t], indices=at), found.push_back(rf.gather(labels[t], indices=at))
+
+    zeros = rf.zeros([batch_dim, beam], dtype="int32")
+    array = lambda dim: TensorArray(Tensor("frame", dims=[batch_dim, beam], sparse_dim=dim))
+    start = last * 0, rf.cast(zeros - 1000 * rf.range_over_dim(beam), "float32"), zeros > 0, zeros
+    goes_on = lambda state: ~rf.reduce_all(state[2], axis=[batch_dim, beam])
+    steps, _, _, lengths, labels, origins = rf.while_loop(goes_on, step, (*start, array(vocab), array(beam)))
+    at = rf.set_sparse_dim(zeros + rf.range_over_dim(beam), beam)
+    _, _, found = rf.while_loop(lambda state: state[0] >= 0, back, (steps - 1, at, array(vocab)))
+    out = Dim(lengths, name="out")
+    hyps = rf.gather(found.stack(axis=out), indices=steps - 1 - rf.range_over_dim(out), axis=out)
+    hyps.mark_as_default_output(shape=[batch_dim, beam, out])
+"""
+
+
+def test_a_beam_search_gives_each_hypothesis_its_own_labels(tmp_path, backend):
+    model = built(written(tmp_path, SEARCH), backend)
+    assert model.forward_step(data=ROWS[1:])["output"].tolist() == [[[7, 8, 9], [7, 8, 0]]]
+    expected = [[[1, 2, 3, 4, 5], [1, 2, 3, 4, 0]], [[7, 8, 9, 0, 0], [7, 8, 0, 0, 0]]]
+    assert model.forward_step(data=ROWS)["output"].tolist() == expected
 
 
 @pytest.mark.fast
@@ -108,6 +149,11 @@ def test_a_loop_may_pass_the_end_of_a_short_row(tmp_path):
     [
         ("rf.gather(rf.cumsum(x, spatial_dim=time), indices=last, axis=time)", "reads the padding of time"),
         ("rf.gather(backwards(x).stack(axis=short), indices=last + 1, axis=short)", "outside the frames of short"),
+        (
+            "rf.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, s[1] + rf.gather(s[1], indices=last, axis=time)), "
+            "(last * 0, backwards(x).stack(axis=time)))[1]",
+            "reads the padding of time",
+        ),
         ("rf.gather(x, indices=5, axis=time)", "outside the frames of time"),
         ("rf.gather(x, indices=last * 0 - 4, axis=time)", "outside the frames of time"),
     ],
