@@ -69,8 +69,8 @@ WITHOUT_EFFECT = {
 
 
 @dataclass(frozen=True)
-class Refusal:
-    """A key is refused unless it is None or its value `is_neutral`."""
+class RefusedKey:
+    """It is refused unless its value is None or `is_neutral`."""
 
     reason: str
     is_neutral: Callable[[Any], bool] = lambda value: not value
@@ -83,14 +83,14 @@ _NOT_IN_PYTORCH = _names("""
 """)
 _LEAST_INFINITY = 1e4  # After a softmax, nothing is left of a score that is masked with this.
 
-REFUSED: Mapping[str, Refusal] = {
-    "inf_value": Refusal("masked scores are left out altogether", lambda value: value >= _LEAST_INFINITY, False),
-    "gradient_noise": Refusal("its updates add no noise"),
-    "torch_optimizer_step": Refusal("its updates are not PyTorch's code"),
-    "epoch_start": Refusal("an artifact has no epochs, and the function could change the model"),
-    "epoch_end": Refusal("an artifact has no epochs, and the function could change the model"),
-    "decouple_constraints": Refusal("RETURNN's PyTorch backend cannot either", bool),
-    **dict.fromkeys(sorted(_NOT_IN_PYTORCH), Refusal("RETURNN's PyTorch backend cannot either")),
+REFUSED: Mapping[str, RefusedKey] = {
+    "inf_value": RefusedKey("masked scores are left out altogether", lambda value: value >= _LEAST_INFINITY, False),
+    "gradient_noise": RefusedKey("its updates add no noise"),
+    "torch_optimizer_step": RefusedKey("its updates are not PyTorch's code"),
+    "epoch_start": RefusedKey("an artifact has no epochs, and the function could change the model"),
+    "epoch_end": RefusedKey("an artifact has no epochs, and the function could change the model"),
+    "decouple_constraints": RefusedKey("RETURNN's PyTorch backend cannot either", bool),
+    **dict.fromkeys(sorted(_NOT_IN_PYTORCH), RefusedKey("RETURNN's PyTorch backend cannot either")),
 }
 KNOWN = HONOURED.union(REFUSED, *WITHOUT_EFFECT.values())
 

@@ -5,6 +5,7 @@ import textwrap
 import pytest
 
 import dimc
+import dimc.frontend as rf
 from dimc.errors import DimcError
 from tests.support.suite import load
 
@@ -162,3 +163,19 @@ def test_an_index_that_has_no_value_fails_at_its_line(tmp_path, expression, mess
     model = dimc.interpret(written(tmp_path, f"{expression}.mark_as_default_output()"), from_="returnn")
     with pytest.raises(DimcError, match=f"config.py:{FIRST_LINE}: .*{message}"):
         model.forward_step(data=ROWS)
+
+
+@pytest.mark.fast
+def test_a_ported_backtrace_and_its_gradient():
+    time = rf.Dim(name="time", over=rf.batch_dim)
+
+    @dimc.export({"x": dimc.Spec([rf.batch_dim, time], "float32")})
+    def flipped(x):
+        array = rf.TensorArray(rf.zeros([rf.batch_dim]))
+        for at in (2, 1, 0):
+            array = array.push_back(rf.gather(x, indices=at, axis=time))
+        y = rf.gather(rf.square(array.stack(axis=time)), indices=2 - rf.range_over_dim(time), axis=time)
+        return {"y": y.copy_transpose(x.dims), "dx": rf.gradient(y, x)}
+
+    out = dimc.interpret(flipped)(x=[[1, 2, 3], [4, 5]])
+    assert (out["y"].tolist(), out["dx"].tolist()) == ([[1, 4, 9], [16, 25, 0]], [[2, 4, 6], [8, 10, 0]])
