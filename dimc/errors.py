@@ -67,7 +67,8 @@ def blame_user_code(fallback: str | None = None) -> Iterator[None]:
         error.where = error.where or _user_line(error) or fallback
         raise
     except SyntaxError as error:
-        raise DimcError(f"SyntaxError: {error.msg}", where=f"{error.filename}:{error.lineno}") from error
+        where = f"{error.filename}:{error.lineno}" if error.filename else _user_line(error) or fallback
+        raise DimcError(f"SyntaxError: {error.msg}", where=where) from error
     except (Exception, SystemExit) as error:
         raise DimcError(f"{type(error).__name__}: {error}", where=_user_line(error) or fallback) from error
 

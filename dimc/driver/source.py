@@ -93,6 +93,8 @@ def _run_model_file(path: Path) -> Source:
         text = path.read_bytes()
     except OSError as error:
         raise DimcError(f"cannot read the model file {path}: {error.strerror}") from None
+    if b"\0" in text:
+        raise DimcError(f"{path} is not a Python file in UTF-8; dimc compiles such a file, or a checkpoint's folder")
     module = types.ModuleType(f"_dimc_model_{path.stem}")
     module.__file__ = str(path.resolve())
     sys.modules[module.__name__] = module  # Dataclasses and pickling look their module up by name.

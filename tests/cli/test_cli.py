@@ -271,6 +271,7 @@ def test_progress_on_a_terminal(folder):
     [
         (("model = rf", "model = 1 / 0 + rf"), "broken.py:6: ZeroDivisionError: division by zero"),
         (("x * 2", "x * "), "broken.py:16: SyntaxError"),
+        (("x * 2", "x * \0"), "broken.py is not a Python file"),
         (("axis=time", "axis=vocab"), "broken.py:11: reduce_sum needs dim vocab=3"),
         (("from shapes", "from nowhere"), "broken.py:3: ModuleNotFoundError"),
         (("source or 0", "source"), "broken.py:20: TypeError"),
