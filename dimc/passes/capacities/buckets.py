@@ -40,7 +40,14 @@ def _optional_outputs(function: Block, signature: Signature) -> list[int]:
     outputs = enumerate(function.results[: min(len(signature.outputs), _MASK_BITS)])
     large = [at for at, value in outputs if len(value.dims) > 1 and any(dim.is_dynamic() for dim in value.dims)]
     work = exclusive_work(function, large)
-    return [at for at in large if not all(value.op.has(Trait.NO_ALLOCATION) for value in work[at])]
+
+    def is_worth_it(position: int) -> bool:
+        """A vector for each row costs too little to risk a second call for, unless a layer computes it."""
+        own = [value.op for value in work[position] if not value.op.has(Trait.NO_ALLOCATION)]
+        is_wide = len(function.results[position].dims) > 2
+        return bool(own) if is_wide else any(op.has(Trait.COMPUTE_BOUND) for op in own)
+
+    return [*filter(is_worth_it, large)]
 
 
 class _Buckets(Capacities):

@@ -150,7 +150,7 @@ def _run_within_limits(command: Sequence[str], folder: Path, text: str) -> subpr
     excess = folder / f"{_OUTPUT}.excess"
     for source in chain([text], (limit_fusion(text, budget) for budget in _BUDGETS)):
         (folder / _SOURCE).write_text(source, encoding="utf-8")
-        finished = _run_without_repeats(command, folder)
+        finished = _run_with_sound_results(command, folder)
         if not excess.exists():
             return finished
         oversized = json.loads(excess.read_bytes())
@@ -160,15 +160,18 @@ def _run_within_limits(command: Sequence[str], folder: Path, text: str) -> subpr
     raise _too_many_operands(folder, **oversized[0])
 
 
-def _run_without_repeats(command: Sequence[str], folder: Path) -> subprocess.CompletedProcess[str]:
-    """Two values may turn out equal only once they are results of one dispatch, and IREE then mixes its results up."""
+def _run_with_sound_results(command: Sequence[str], folder: Path) -> subprocess.CompletedProcess[str]:
+    """Two values may turn out equal only once they are results of one dispatch, and IREE then mixes its results up.
+
+    On a GPU it also fails to compile a reduction's dispatch that has a further result of another shape.
+    """
     repeats = folder / f"{_OUTPUT}.repeats"
     for flags in ([], [_ONE_RESULT_EACH]):
         options: dict[str, Any] = {"cwd": folder, "capture_output": True, "text": True, "errors": "replace"}
         finished = subprocess.run([*command, *flags], check=False, **options)
-        if not repeats.exists():
+        if not repeats.exists() and (flags or "failed to distribute" not in finished.stderr):
             return finished
-        repeats.unlink()
+        repeats.unlink(missing_ok=True)
     raise DimcError("IREE would mix up the results of one of its kernels. That is a fault in dimc or IREE")
 
 

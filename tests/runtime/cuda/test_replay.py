@@ -170,15 +170,15 @@ def test_an_output_that_nobody_reads_is_left_out_until_somebody_does(model):
     def launches():
         with cudasim.recording() as log:
             result = model.encode(ids=ids)
-            result.rows("hidden")
+            result["pooled"]
         return len(log.launches), result
 
     first, _ = launches()
     *_, (last, result) = (launches() for _ in range(6))
     assert last < first
-    expected = [encode_in_numpy(row).mean(0) for row in ids]
+    expected = [*map(encode_in_numpy, ids)]
     ids[0][:] = 3  # The result does not depend on what becomes of the arguments.
-    assert_rows(result["pooled"], expected, 5e-5)
+    assert_rows(result.rows("hidden"), expected, 5e-5)
 
 
 def test_a_row_has_the_same_bits_in_every_bucket():

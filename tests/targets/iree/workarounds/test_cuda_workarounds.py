@@ -11,6 +11,7 @@ import dimc
 import dimc.frontend as rf
 from dimc.targets.common.emit.tensors import TensorCode
 from dimc.targets.iree.workarounds import CudaCode
+from tests.support.random_programs import check_programs
 from tests.support.suite import Suite, batch, floats, ints, load, random_rows, time
 from tools import cudasim
 
@@ -127,3 +128,8 @@ def test_a_sum_of_negated_terms(cuda, monkeypatch, dtype):
     monkeypatch.setattr(CudaCode, "reduce", TensorCode.reduce)
     with pytest.raises(dimc.DimcError, match=r"neutral element|failed to distribute"):
         dimc.compile(sums, target="cuda")
+
+
+def test_a_reduction_whose_mask_is_a_result_too(cuda):
+    """IREE cannot compile this random program as it first fuses it."""
+    check_programs(range(335, 336), "cuda")
