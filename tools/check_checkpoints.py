@@ -16,8 +16,6 @@ from typing import Any
 
 import numpy as np
 import sentence_transformers
-import soundfile
-import soxr
 import torch
 import transformers
 from benchmarks.whisper import RATE, SENTENCES, speech
@@ -26,6 +24,7 @@ import dimc
 from dimc import models
 from dimc.models import hub
 from dimc.models.preprocessing import assets
+from dimc.pipeline.audio import waveform
 from dimc.pipeline.processor import Processor
 
 TOLERANCE = 2e-4
@@ -194,8 +193,7 @@ def whisper_transcripts(pipeline: dimc.Pipeline, name: str) -> None:
         convert = ["sox", "-R", "-t", "f32", "-c", "1", "-r", str(RATE), "-", "-r", "44100", "-c", "2", "-b", "24"]
         subprocess.run([*convert, path := f"{folder}/long.flac"], input=long.tobytes(), check=True)
         (ours,) = timed([path])
-        theirs = peers_timed(soxr.resample(soundfile.read(path, dtype="float32")[0].mean(axis=1), 44100, RATE))
-    # transformers takes the features of a whole clip at once, so they differ a little at a window's edges.
+        theirs = peers_timed(waveform(path, None, RATE))
     same = len(set(ours) & set(theirs))
     print(f"90 s of stereo at 44.1 kHz: {len(ours)} segments, of which {same} are among transformers' {len(theirs)}")
 

@@ -2,8 +2,10 @@
 
 import math
 import os
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
@@ -11,13 +13,19 @@ from dimc.errors import DimcError
 from dimc.format.dtypes import Array
 from dimc.support.extras import require_extra
 
-_BLOCK_SAMPLES = 2**21
-_HIGHEST_RATE = 96_000  # A file that claims a higher one gets no more samples for that.
+if TYPE_CHECKING:
+    from av import AudioFrame
+
+_BLOCK_SAMPLES = 2**16
+_HIGHEST_RATE = 768_000  # The resampler's filter grows with the rate.
 _MOST_CHANNELS = 64
+# FFmpeg also knows playlists, with which an upload could make it open other files and addresses.
+_CONTAINERS = "aac,aiff,amr,asf,au,avi,caf,flac,ircam,matroska,mov,mp3,mpeg,mpegts,nistsphere,ogg,voc,w64,wav"
+_OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
 
 
 def waveform(clip: Any, given_rate: int | None, rate: int) -> Array:
-    """Of a file, or of an array of [samples] or [samples, channels] at `given_rate`."""
+    """The samples of a file, or of an array of [samples] or [samples, channels] at `given_rate`."""
     if isinstance(clip, str | os.PathLike):
         name = os.fspath(clip)
         try:
@@ -25,20 +33,35 @@ def waveform(clip: Any, given_rate: int | None, rate: int) -> Array:
                 return read_waveform(file, name, rate)
         except OSError as error:
             raise DimcError(f"cannot read {name}: {error.strerror}") from None
-    return _at_rate(_mono(np.asarray(clip)), "an array of audio", given_rate or rate, rate)
+    name = "an array of audio"
+    samples = _mono(np.asarray(clip))
+    if given_rate and given_rate != rate:
+        samples = _resampled(_within_limits(_frames(samples, given_rate), name, math.inf), rate)
+    return _checked(samples, name)
 
 
-def _at_rate(samples: Array, name: str, own_rate: int, rate: int) -> Array:
+def read_waveform(file: BinaryIO, name: str, rate: int, most_seconds: float = math.inf) -> Array:
+    """The samples of a file's first audio track, which is decoded to its end whatever length its header claims."""
+    require_extra("hf", "av")
+    import av
+
+    try:
+        with av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore") as container:
+            if not container.streams.audio:
+                raise DimcError(f"{name} has no audio track")
+            samples = _resampled(_within_limits(container.decode(audio=0), name, most_seconds), rate)
+    except (av.FFmpegError, OSError) as error:
+        reason = "it is empty" if file.seekable() and not file.seek(0, os.SEEK_END) else error.strerror
+        raise DimcError(f"cannot read {name} as WAV, FLAC, OGG, MP3, M4A or WebM: {reason}") from None
+    return _checked(samples, name)
+
+
+def _checked(samples: Array, name: str) -> Array:
     if not samples.size:
         raise DimcError(f"{name} holds no samples")
     if not np.isfinite(samples).all():
         raise DimcError(f"{name} holds samples that are not finite")
-    if own_rate == rate:
-        return samples
-    require_extra("hf", "soxr")
-    import soxr
-
-    return np.asarray(soxr.resample(samples, own_rate, rate))
+    return samples
 
 
 def _mono(array: Array) -> Array:
@@ -51,20 +74,34 @@ def _mono(array: Array) -> Array:
     return samples.mean(axis=1) if array.ndim == 2 else samples
 
 
-def read_waveform(file: BinaryIO, name: str, rate: int, most_seconds: float = math.inf) -> Array:
-    require_extra("hf", "soundfile")
-    import soundfile
+def _frames(samples: Array, rate: int) -> Iterator["AudioFrame"]:
+    require_extra("hf", "av")
+    import av
 
-    blocks = [np.zeros(0, np.float32)]
-    try:
-        # With a descriptor, the contents tell the format and not the name. Blocks, since a header may claim any length.
-        with soundfile.SoundFile(file.fileno(), closefd=False) as sound:
-            own_rate = sound.samplerate
-            while len(block := sound.read(_BLOCK_SAMPLES // sound.channels, dtype="float32", always_2d=True)):
-                blocks.append(block.mean(axis=1))
-                if sum(map(len, blocks)) > most_seconds * min(own_rate, _HIGHEST_RATE):
-                    raise DimcError(f"{name} is longer than {most_seconds:g} s")
-    except soundfile.LibsndfileError as error:
-        reason = error.error_string if os.fstat(file.fileno()).st_size else "it is empty"
-        raise DimcError(f"cannot read {name} as WAV, FLAC, OGG or MP3: {reason}") from None
-    return _at_rate(np.concatenate(blocks), name, own_rate, rate)
+    for start in range(0, len(samples), _BLOCK_SAMPLES):
+        frame = av.AudioFrame.from_ndarray(samples[None, start : start + _BLOCK_SAMPLES], "flt", "mono")
+        frame.sample_rate = rate
+        yield frame
+
+
+def _within_limits(frames: Iterable["AudioFrame"], name: str, most_seconds: float) -> Iterator["AudioFrame"]:
+    seconds = 0.0
+    for frame in frames:
+        if not 0 < frame.sample_rate <= _HIGHEST_RATE:
+            raise DimcError(f"{name} has a rate of {frame.sample_rate} Hz; dimc takes at most {_HIGHEST_RATE}")
+        seconds += frame.samples / frame.sample_rate
+        if round(seconds, 6) > most_seconds:
+            raise DimcError(f"{name} is longer than {most_seconds:g} s")
+        yield frame
+
+
+def _resampled(frames: Iterable["AudioFrame"], rate: int) -> Array:
+    """The mean of the channels at `rate`. Files that were joined may differ in their rates and channels."""
+    import av
+
+    samples = bytearray()
+    for _, alike in groupby(frames, lambda frame: (frame.sample_rate, frame.layout.name, frame.format.name)):
+        resampler = av.AudioResampler("flt", rate=rate, frame_size=_BLOCK_SAMPLES)
+        for block in chain.from_iterable(map(resampler.resample, chain(alike, [None]))):
+            samples += block.to_ndarray().reshape(block.samples, -1).mean(axis=1).tobytes()
+    return np.frombuffer(samples, np.float32)
