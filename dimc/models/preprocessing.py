@@ -17,6 +17,8 @@ def feature_extractor(config: Config) -> Config:
 
 
 def assets(folder: Path, settings: Mapping[str, Any]) -> dict[str, bytes]:
+    if "ctc" in settings:  # They hold its letters, and it has no other tokenizer.
+        return _encoded({SETTINGS: settings})
     tokenizer = TokenizerFiles.beside(Config.read(folder, "config.json"))
     settings = {
         **settings,
@@ -24,16 +26,17 @@ def assets(folder: Path, settings: Mapping[str, Any]) -> dict[str, bytes]:
         "chat_template": _chat_template(tokenizer.config),
     }
     description = None
-    if "ctc" in settings:
-        settings["ctc"] = settings["ctc"] | _characters(tokenizer)
-    elif tokenizer.refusal:
+    if tokenizer.refusal:
         settings["no_tokenizer"] = tokenizer.refusal
         warnings.warn(f"this model will take only the numbers of tokens, since {tokenizer.refusal}", stacklevel=2)
     elif description := tokenizer.description():
         settings |= tokenizer.settings(description)
         if "segments" in settings and not tokenizer.gives_segments:
             settings["segments"] = 1
-    files = {SETTINGS: settings, TOKENIZER: description}
+    return _encoded({SETTINGS: settings, TOKENIZER: description})
+
+
+def _encoded(files: Mapping[str, Any]) -> dict[str, bytes]:
     return {name: json.dumps(contents, separators=(",", ":")).encode() for name, contents in files.items() if contents}
 
 
@@ -44,12 +47,3 @@ def _chat_template(config: Config) -> str | None:
     if isinstance(template, list):
         return next((each.get("template") for each in template if each.get("name") == "default"), None)
     return template.get("default") if isinstance(template, dict) else template
-
-
-def _characters(tokenizer: TokenizerFiles) -> dict[str, Any]:
-    """The text of each of a CTC model's tokens."""
-    delimiter = tokenizer.special_tokens.get("word_delimiter_token", "|")
-    is_lowercase = tokenizer.config.get("do_lower_case", False)
-    vocabulary = tokenizer.config.beside("vocab.json")
-    texts = {vocabulary.get(token, 0): token.lower() if is_lowercase else token for token in vocabulary.options}
-    return {"characters": {number: " " if text == delimiter else text for number, text in texts.items()}}

@@ -8,10 +8,38 @@ import numpy as np
 import dimc.frontend as rf
 from dimc.frontend.exports.declaration import Spec, export
 from dimc.models.config import Config
+from dimc.models.generation import OLDER_KEYS
+from dimc.models.keys import MODEL_KEYS, Keys
 from dimc.models.layers import Activation, BlockDims, EncoderBlock, Mlp, MultiHeadAttention, activation
 from dimc.models.preprocessing import feature_extractor
 from dimc.models.pretrained import Pretrained, Tensors
+from dimc.models.tokenizer.ctc import spelling
 
+KEYS = (
+    MODEL_KEYS
+    | OLDER_KEYS
+    | Keys(
+        honoured="""
+            vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads hidden_act layer_norm_eps
+            feat_extract_norm feat_extract_activation conv_dim conv_stride conv_kernel conv_bias do_stable_layer_norm
+            num_conv_pos_embeddings num_conv_pos_embedding_groups pad_token_id
+        """,
+        # These are of training, of other heads, and of the adapter that is refused. The last repeats conv_dim's length.
+        harmless="""
+            layerdrop apply_spec_augment mask_* no_mask_* ctc_* freeze_feat_extract_train *codevector* num_negatives
+            contrastive_logits_temperature diversity_loss_weight
+            classifier_proj_size use_weighted_layer_sum tdnn_* xvector_output_dim
+            adapter_kernel_size adapter_stride num_adapter_layers output_hidden_size num_feat_extract_layers
+        """,
+        refused={"add_adapter": [False], "adapter_attn_dim": []},
+    )
+)
+FEATURE_KEYS = Keys(
+    honoured="sampling_rate do_normalize",
+    # Each row is heard alone, and so without padding.
+    harmless="padding_side padding_value return_attention_mask _* processor_class",
+    refused={"auto_map": [{}], "feature_extractor_type": ["Wav2Vec2FeatureExtractor"], "feature_size": [1]},
+)
 _POSITIONS = "encoder.pos_conv_embed.conv"
 _NAMES = {
     "convolutions": "feature_extractor.conv_layers",
@@ -102,11 +130,10 @@ class Wav2Vec2(rf.Module):
 
 def build(config: Config) -> Pretrained:
     config.architecture(["Wav2Vec2ForCTC"])
-    config.require("add_adapter", False)
-    config.refuse("adapter_attn_dim")
-    features = feature_extractor(config)
+    config = KEYS.checked(config)
+    features = FEATURE_KEYS.checked(feature_extractor(config))
     is_normalized = features.get("do_normalize", True)
-    blank = config.get("pad_token_id", 0)
+    letters = spelling(config)
     model = Wav2Vec2(config)
     batch = rf.Dim(name="batch")
     samples = rf.Dim(name="samples", over=batch)
@@ -114,10 +141,10 @@ def build(config: Config) -> Pretrained:
     @export({"audio": Spec([batch, samples], "float32")}, model=model)
     def transcribe(audio: rf.Tensor) -> dict[str, rf.Tensor]:
         logits, time = model(rf.normalize(audio, axis=samples, epsilon=1e-7) if is_normalized else audio, samples)
-        tokens, _ = rf.ctc_greedy_decode(logits, in_spatial_dim=time, blank_index=blank)
+        tokens, _ = rf.ctc_greedy_decode(logits, in_spatial_dim=time, blank_index=letters["blank"])
         return {"tokens": tokens, "logits": logits.copy_transpose([batch, time, model.head.out_dim])}
 
-    ctc = {"blank": blank, "stride": math.prod(model.strides)}
+    ctc = letters | {"stride": math.prod(model.strides)}
     settings = {"sampling_rate": features.count("sampling_rate", 16000), "ctc": ctc}
     return Pretrained(model, [transcribe], settings, "wav2vec2.", _NAMES, _without_weight_norm)
 

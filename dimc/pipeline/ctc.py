@@ -8,6 +8,7 @@ import numpy as np
 
 from dimc.format.dtypes import Array
 from dimc.pipeline.batches import map_batches
+from dimc.pipeline.text import cleaned_up
 from dimc.runtime.calls.result import Result
 
 # In frames. A window's margins only give its middle some context.
@@ -41,4 +42,6 @@ def _windows(frames: int) -> list[tuple[int, slice]]:
 
 def _text(path: Array, settings: Mapping[str, Any]) -> str:
     labels = [label for label, _ in groupby(path.tolist()) if label != settings["blank"]]
-    return "".join(settings["characters"].get(str(label), "") for label in labels).strip()
+    text = "".join(settings["characters"].get(str(label), "") for label in labels).strip()
+    text = text.lower() if settings.get("lowercase") else text
+    return cleaned_up(text) if settings.get("cleans_up_spaces") else text

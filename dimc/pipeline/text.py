@@ -33,7 +33,7 @@ class Tokenizer:
             self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         except Exception as error:  # It raises no more special class.
             raise DimcError(f"the library tokenizers cannot read this model's tokenizer.json: {error}") from None
-        self._spaced = _SPACED if cleans_up_spaces else ()
+        self._cleans_up_spaces = cleans_up_spaces
         special = [each["content"] for each in description.get("added_tokens") or [] if each["special"]]
         self.special_tokens: dict[int, str] = {self._tokenizer.token_to_id(each): each for each in special}
 
@@ -43,9 +43,7 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         text = str(self._tokenizer.decode([*map(int, ids)]))
-        for spaced in self._spaced:
-            text = text.replace(spaced, spaced.strip())
-        return text
+        return cleaned_up(text) if self._cleans_up_spaces else text
 
     def number(self, token: str) -> int | None:
         number: int | None = self._tokenizer.token_to_id(token)
@@ -53,6 +51,13 @@ class Tokenizer:
 
     def token(self, number: int) -> str:
         return str(self._tokenizer.id_to_token(number))
+
+
+def cleaned_up(text: str) -> str:
+    """The text without spaces before punctuation and contractions."""
+    for spaced in _SPACED:
+        text = text.replace(spaced, spaced.strip())
+    return text
 
 
 def checked_text(text: object) -> str:

@@ -36,14 +36,26 @@ def tokens(config: Config, stored: Config, pieces: Pieces) -> list[Token]:
     ]
 
 
+def numbered(config: Config) -> dict[int, str]:
+    """The texts of the added tokens by the numbers that the files give them."""
+    if "added_tokens_decoder" in config.options:
+        return {number: token["content"] for number, token in _by_number(config).items()}
+    older = config.beside("added_tokens.json")
+    return {older.get(text, 0): text for text in older.options}
+
+
+def _by_number(config: Config) -> dict[int, Token]:
+    decoder = config.get("added_tokens_decoder", dict[str, Any]())
+    if not all(map(str.isdecimal, decoder)):
+        raise config.error("added_tokens_decoder", "expected the numbers of tokens as its keys")
+    return {int(each): _token(config, "added_tokens_decoder", decoder[each]) for each in sorted(decoder, key=int)}
+
+
 def _listed(config: Config, stored: Config, special: set[str]) -> list[Token]:
     """Those that the files give a number, in that order."""
     own = [_token(stored, "added_tokens", each) for each in stored.get("added_tokens", list[Any]())]
     if "added_tokens_decoder" in config.options:
-        decoder = config.get("added_tokens_decoder", dict[str, Any]())
-        if not all(map(str.isdecimal, decoder)):
-            raise config.error("added_tokens_decoder", "expected the numbers of tokens as its keys")
-        return own + [_token(config, "added_tokens_decoder", decoder[each]) for each in sorted(decoder, key=int)]
+        return [*own, *_by_number(config).values()]
     older = config.beside("added_tokens.json")
     texts = sorted(older.options.keys() - {each["content"] for each in own}, key=lambda text: older.get(text, 0))
     return own + [_token(older, text, text, text in special) for text in texts]
