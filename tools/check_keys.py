@@ -13,19 +13,22 @@ import sentence_transformers
 import transformers
 from sentence_transformers.sentence_transformer import modules
 
-from dimc.models import encoders, generation, gpt2, llama, sentences, t5
+from dimc.models import encoders, generation, gpt2, llama, sentences, t5, wav2vec2, whisper
 from dimc.models.keys import Keys
 from dimc.models.tokenizer import TOKENIZER_KEYS, classes
+from dimc.models.tokenizer.ctc import CTC_TOKENIZER_KEYS
 
 FAMILIES = {name: family.keys for name, family in encoders.FAMILIES.items()}
 FAMILIES |= dict.fromkeys(llama.ARCHITECTURES, llama.KEYS) | {"gpt2": gpt2.KEYS, "t5": t5.KEYS}
+FAMILIES |= {"wav2vec2": wav2vec2.KEYS, "whisper": whisper.KEYS}
 # These come from other files, or from a caller.
 NO_KEYS = {"self", "args", "kwargs", "vocab", "merges", "post_processor", "tokenizer_object"}
 NO_KEYS |= {"tokenizer", "tokenizer_padding", "tokenizer_truncation"}
 
 
 def found(pattern: str, code: Any) -> set[str]:
-    return set(re.findall(pattern, inspect.getsource(code)))
+    """The matches in its source, apart from the docstrings."""
+    return set(re.findall(pattern, re.sub(r'(?s)""".*?"""', "", inspect.getsource(code))))
 
 
 def parameters(kind: type) -> set[str]:
@@ -43,6 +46,13 @@ def options() -> Iterator[tuple[str, Keys, set[str]]]:
     yield "generation_config.json", generation.GENERATION_KEYS, {*vars(transformers.GenerationConfig())}
     for name in ["PreTrainedTokenizerBase", "TokenizersBackend", *classes.CLASSES.keys() & dir(transformers)]:
         yield f"tokenizer_config.json of {name}", TOKENIZER_KEYS, parameters(getattr(transformers, name))
+    yield "tokenizer_config.json of a CTC model", CTC_TOKENIZER_KEYS, parameters(transformers.Wav2Vec2CTCTokenizer)
+    for name, keys in {"Whisper": whisper.features.FEATURE_KEYS, "Wav2Vec2": wav2vec2.FEATURE_KEYS}.items():
+        kind = getattr(transformers, f"{name}FeatureExtractor")
+        yield f"preprocessor_config.json of {name}", keys, {*parameters(kind), *kind().to_dict()}
+    decoding = inspect.getmodule(transformers.WhisperForConditionalGeneration.generate)
+    read = found(r'(?:\bgeneration_config\.|attr\(generation_config, ")(?!json)(\w+)\b(?!\()', decoding)
+    yield "generation_config.json of Whisper", generation.GENERATION_KEYS | whisper.DECODING_KEYS, read
     yield (
         "sentence_bert_config.json",
         sentences.TRANSFORMER_KEYS,

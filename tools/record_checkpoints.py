@@ -76,7 +76,14 @@ def _ctc_logits(model: Any, folder: Path) -> Results:
 def _transcribed(model: Any, folder: Path) -> Results:
     features = transformers.AutoFeatureExtractor.from_pretrained(folder)
     inputs = [features(row, sampling_rate=16000, return_tensors="pt").input_features for row in tiny.AUDIO]
+    start = torch.tensor([[model.config.decoder_start_token_id]])
+    no_speech = model.generation_config.no_timestamps_token_id - 1
+    searches = [
+        model.generate(each, task="transcribe", output_scores=True, return_dict_in_generate=True) for each in inputs
+    ]
     return {
+        "avg_logprob": [torch.cat(each.scores).log_softmax(1).amax(1).mean() for each in searches],
+        "no_speech_prob": [model(each, decoder_input_ids=start).logits[0, 0].softmax(0)[no_speech] for each in inputs],
         "language": [model.detect_language(each)[0] for each in inputs],
         "tokens": [model.generate(each, task="transcribe")[0] for each in inputs],
     }

@@ -151,13 +151,14 @@ class Pipeline:
         sampling_rate: int | None = None,
         timestamps: bool = False,
         language: str | None = None,
-        translate: bool = False,
-        beam: bool = False,
+        translate: bool | None = None,
+        beam: bool | None = None,
     ) -> Any:
         """The text of each file or array, which may be of any length. Arrays are at `sampling_rate`, or the model's.
 
         The other options are Whisper's. With `timestamps`, a result is a list of dicts of `start` and `end` in seconds,
         and `text`. `language` is a code such as "de", and is detected by default. `translate` gives English.
+        A checkpoint's own language, task and beam are the defaults.
         """
         self._require("transcribe")
         processor = self._processor
@@ -167,12 +168,13 @@ class Pipeline:
         results: list[Any]
         if "whisper" in processor.settings:
             transcripts = processor.whisper_transcripts(
-                self._searching("decode", beam),
+                {name: self.model[name] for name in self.model},
                 clips,
                 self._budget,
                 timestamps=bool(timestamps),
                 language=language,
-                translate=bool(translate),
+                translate=translate,
+                beam=beam,
             )
             results = [*map(processor.segments_of if timestamps else processor.text_of, transcripts)]
         elif timestamps or language or translate or beam:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from dimc.pipeline.chat import ChatEncoder
 from dimc.pipeline.text import OPEN_ENDINGS, Item, Tokenizer, checked_text, text_or_pair
 from dimc.pipeline.truncation import Truncator
 from dimc.pipeline.whisper import LongFormDecoder, Transcript
+from dimc.pipeline.whisper_windows import Functions, UnscoredDecoder, WindowDecoder
 from dimc.runtime.artifact import Opened
 from dimc.runtime.calls.result import Result
 from dimc.runtime.generation.text import Decode, Spelling
@@ -138,7 +140,8 @@ class Processor:
 
     def ctc_texts(self, transcribe: Callable[..., Result], clips: Sequence[Array], budget: int) -> list[str]:
         if not self.settings["ctc"]["characters"]:
-            raise DimcError("this model was compiled without its vocab.json, so it gives only the numbers of tokens")
+            reason = self.settings["ctc"].get("refusal", "it was compiled without its vocab.json")
+            raise DimcError(f"this model gives only the numbers of tokens, since {reason}")
         return ctc.transcribe(transcribe, self.settings["ctc"], clips, budget)
 
     @property
@@ -148,19 +151,30 @@ class Processor:
 
     def whisper_transcripts(
         self,
-        decode: Callable[..., Result],
+        functions: Functions,
         clips: Sequence[Array],
         budget: int,
         *,
         timestamps: bool,
         language: str | None,
-        translate: bool = False,
+        translate: bool | None = None,
+        beam: bool | None = None,
     ) -> list[Transcript]:
+        """`functions` are the artifact's by name. By default the checkpoint says whether to translate or use a beam."""
+        settings = self.settings["whisper"]
         if language is not None and language not in [*self.languages]:
             hint = suggest(str(language), self.languages)
             raise DimcError(f"this model has no language {language!r}{hint}; it has {', '.join(self.languages)}")
-        decoder = LongFormDecoder(decode, self.settings["whisper"], translate, budget)
-        return decoder.run(clips, self.languages.get(language or "", -1), timestamps)
+        if translate and not settings["languages"]:
+            raise DimcError("this model knows only English, and so cannot translate")
+        windows = (WindowDecoder if "decode_features" in functions else UnscoredDecoder)(
+            functions,
+            settings,
+            self.tokenizer.decode,
+            translate=bool(settings.get("translates") if translate is None else translate),
+            beam=bool(self.settings.get("beam") if beam is None else beam),
+        )
+        return LongFormDecoder(windows, settings, budget).run(clips, self.languages.get(language or "", -1), timestamps)
 
     def text_of(self, transcript: Transcript) -> str:
         return self.tokenizer.decode([token for each in transcript.segments for token in each.tokens]).strip()
@@ -170,4 +184,13 @@ class Processor:
         return [
             {"start": each.start / rate, "end": each.end / rate, "text": self.tokenizer.decode(each.tokens).strip()}
             for each in transcript.segments
+        ]
+
+    def scored_segments_of(self, transcript: Transcript) -> list[dict[str, Any]]:
+        """The segments with all the fields that Whisper gives them. `seek` counts frames of features."""
+        frame = self.settings["whisper"]["stride"] // 2
+        pairs = zip(transcript.segments, self.segments_of(transcript), strict=True)
+        return [
+            {"id": number, "seek": each.seek // frame, **fields, "tokens": [*each.tokens], **asdict(each.scores)}
+            for number, (each, fields) in enumerate(pairs)
         ]

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import zlib
 
 import numpy as np
 import openai
@@ -206,6 +207,13 @@ def test_transcriptions(encoder, whisper):
         verbose = heard(long, response_format="verbose_json", language="de", timestamp_granularities=["segment"])
         assert (verbose.duration, verbose.language) == (2.5, "de")
         assert [{"start": each.start, "end": each.end, "text": each.text} for each in verbose.segments] == segments
+        for number, each in enumerate(verbose.segments):
+            own = " ".join(
+                WORDS[token] for other in verbose.segments if other.seek == each.seek for token in other.tokens
+            )
+            assert (each.id, each.seek, each.temperature) == (number, 100 * number, 0)
+            assert each.compression_ratio == len(own) / len(zlib.compress(own.encode()))
+            assert each.avg_logprob < 0 < each.no_speech_prob < 1
         subtitles = heard(long, response_format="srt", language="de")
         assert len(re.findall(r"^\d+\n00:00:0\d,\d{3} --> 00:00:0\d,\d{3}$", subtitles, re.M)) == len(segments)
         assert heard(long, response_format="vtt").startswith("WEBVTT\n\n00:00:00.000 --> ")

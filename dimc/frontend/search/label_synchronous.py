@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.frontend.control.loops import loop
+from dimc.frontend.control.loops import cond, loop
 from dimc.frontend.control.nested import flatten, map_leaves
 from dimc.frontend.control.scan import by_row, frozen_unless
 from dimc.frontend.core.active_rows import stays_in_its_rows
@@ -102,6 +102,30 @@ def sample(
         return_state=return_state,
     )
     return tokens, dim, *(state for _, state in counted)
+
+
+def scored_sample(
+    step: Step, *, first: Tensor, state: Any, end: End, max_steps: int | Tensor, temperature: Tensor, seed: Tensor
+) -> tuple[Tensor, Tensor, Dim]:
+    """Tokens drawn by a `seed`, their mean log-probability with `end` at the temperature 1, and the tokens' dim.
+
+    At the `temperature` 0, which is one for all rows, the search is greedy and computes no noise.
+    """
+    vocab = classes_of(first)
+
+    def advance(now: State, logits: Tensor, state: Any) -> State:
+        wide = _classes_last(widened(logits), vocab)
+        with broadcasting():
+            drawn = partial(sample_by_seed, wide, vocab, temperature, seed, now.steps.get_size_tensor())
+            token = cond(temperature > 0, drawn, partial(reduce_argmax, wide, axis=vocab))
+            own = cast(read(wide, {vocab: token}) - reduce_logsumexp(wide, axis=vocab), "float32")
+            log_prob = now.log_prob + where(now.is_open, own, 0.0)
+        return State(_extended(now, token, state, end, max_steps), log_prob=log_prob)
+
+    start = State(_start(first, state, max_steps), log_prob=zeros(first.dims, dtype="float32"))
+    last = _search(step, advance, start, False)
+    tokens, dim = _tokens(last, False)
+    return tokens, last.log_prob / cast(maximum(last.length, 1), "float32"), dim
 
 
 def _truncated(

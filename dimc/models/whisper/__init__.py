@@ -5,53 +5,149 @@ from typing import Any
 import numpy as np
 
 import dimc.frontend as rf
-from dimc.frontend.exports.declaration import Spec, export
+from dimc.frontend.exports.declaration import Export, Spec, export
+from dimc.frontend.search.label_synchronous import scored_sample
 from dimc.models.config import Config
+from dimc.models.generation import OLDER_KEYS, generation_config
+from dimc.models.keys import MODEL_KEYS, Keys
 from dimc.models.pretrained import Pretrained, Tensors
-from dimc.models.whisper.decoding import Transcriber
+from dimc.models.whisper.decoding import DECODING_KEYS, Transcriber
 from dimc.models.whisper.network import NAMES, Whisper
+from dimc.models.whisper.prompt import PromptTokens
 
 _BEAM = 5
+KEYS = (
+    MODEL_KEYS
+    | OLDER_KEYS
+    | Keys(harmless=" ".join([DECODING_KEYS.honoured, DECODING_KEYS.harmless, *DECODING_KEYS.refused]))
+    | Keys(
+        honoured="""
+            vocab_size num_mel_bins d_model activation_function max_source_positions max_target_positions
+            encoder_layers encoder_attention_heads encoder_ffn_dim decoder_layers decoder_attention_heads
+            decoder_ffn_dim tie_word_embeddings forced_decoder_ids
+        """,
+        # These are of training, of other heads and of the times of words. The last line repeats the encoder's sizes.
+        harmless="""
+            *_layerdrop init_std apply_spec_augment mask_time_* mask_feature_*
+            classifier_proj_size use_weighted_layer_sum median_filter_width
+            num_hidden_layers num_key_value_heads
+        """,
+        refused={"scale_embedding": [False]},
+        aliases={"hidden_size": "d_model", "num_attention_heads": "encoder_attention_heads"},
+    )
+)
 
 
 def build(config: Config) -> Pretrained:
     config.architecture(["WhisperForConditionalGeneration"])
-    config.require("scale_embedding", False)
-    config.require("tie_word_embeddings", True)
+    config = KEYS.checked(config)
+    generation = generation_config(config, DECODING_KEYS)
+    prompt_tokens = PromptTokens.of(config, generation)
     model = Whisper(config)
     batch = rf.Dim(name="batch")
-    samples = rf.Dim(name="samples", over=batch, max=model.features.window.size)
-    beam = rf.Dim(_BEAM, name="beam")
-    transcriber = Transcriber(config, model, batch, samples)
-    audio = Spec([batch, samples], "float32")
-    flag = Spec([], "bool")
-    specs = {"audio": audio, "language": Spec([batch], "int32"), "translate": flag, "timestamps": flag}
-
-    @export({"audio": audio}, model=model)
-    def transcribe(audio: rf.Tensor) -> dict[str, rf.Tensor]:
-        """In the language that it detects, without timestamps."""
-        search, language = transcriber.search(audio, rf.full(dims=[batch], fill_value=-1), False, False)
-        return {"tokens": rf.search.greedy(**search)[0], "language": language}
-
-    @export(specs, model=model)
-    def decode(**inputs: Any) -> dict[str, rf.Tensor]:
-        search, language = transcriber.search(**inputs)
-        return {"tokens": rf.search.greedy(**search)[0], "language": language}
-
-    @export(specs, model=model)
-    def decode_beam(**inputs: Any) -> dict[str, rf.Tensor]:
-        search, language = transcriber.search(**inputs)
-        tokens, _, _ = rf.search.beam_search(**search, beam=beam, length_exponent=1)
-        return {"tokens": rf.gather(tokens, indices=0, axis=beam), "language": language}
-
+    beams = generation.count("num_beams", 1)
+    beam = rf.Dim(beams if beams > 1 else _BEAM, name="beam")
+    transcriber = Transcriber(generation, prompt_tokens, model, batch)
+    functions = [*_of_audio(transcriber, beam, prompt_tokens.translates), *_of_features(transcriber, beam)]
     whisper = {
         "window": model.features.window.size,
         "stride": model.features.window.size // model.frames.size,
+        "hop": model.features.step,
+        "margins": model.features.margins,
         "first_timestamp": transcriber.first_timestamp,
-        "languages": transcriber.languages,
+        "languages": prompt_tokens.languages,
+        "translates": prompt_tokens.translates,
+        "thresholds": _thresholds(generation, model.words.in_dim.size),
     }
-    settings = {"sampling_rate": model.features.sampling_rate, "whisper": whisper}
-    return Pretrained(model, [transcribe, decode, decode_beam], settings, "model.", NAMES, _prepared)
+    settings = {"sampling_rate": model.features.sampling_rate, "beam": beams > 1, "whisper": whisper}
+    return Pretrained(model, functions, settings, "model.", NAMES, _prepared, None if model.head else model.untie)
+
+
+def _thresholds(generation: Config, vocab_size: int) -> dict[str, float]:
+    """Those that the checkpoint gives. Its compression ratio is, as in transformers, of tokens and not of text."""
+    keys = {name: f"{name}_threshold" for name in ("no_speech", "logprob", "compression_ratio")}
+    thresholds = {
+        name: generation.get(key, 0.0) for name, key in keys.items() if generation.options.get(key) is not None
+    }
+    if "compression_ratio" in thresholds:
+        thresholds["token_bytes"] = (vocab_size.bit_length() + 7) // 8
+    return thresholds
+
+
+def _prompt_specs(batch: rf.Dim) -> dict[str, Spec]:
+    return {"language": Spec([batch], "int32"), "translate": Spec([], "bool"), "timestamps": Spec([], "bool")}
+
+
+def _best_of_beam(search: dict[str, Any], beam: rf.Dim) -> tuple[rf.Tensor, rf.Tensor]:
+    """The tokens, and their mean log-probability."""
+    tokens, scores, _ = rf.search.beam_search(**search, beam=beam, length_exponent=1)
+    return rf.gather(tokens, indices=0, axis=beam), rf.gather(scores, indices=0, axis=beam)
+
+
+def _of_audio(transcriber: Transcriber, beam: rf.Dim, translates: bool) -> list[Export]:
+    """The functions that search once in a clip of at most one window."""
+    model = transcriber.model
+    batch = transcriber.batch
+    samples = rf.Dim(name="samples", over=batch, max=model.features.window.size)
+    specs = {"audio": Spec([batch, samples], "float32")}
+
+    @export(specs, model=model)
+    def transcribe(audio: rf.Tensor) -> dict[str, rf.Tensor]:
+        """Without timestamps, and in the language that it detects, unless the checkpoint names a language or a task."""
+        encoded = model.encode(*model.features(audio, samples))
+        search, prompt = transcriber.search(encoded, rf.full(dims=[batch], fill_value=-1), translates, False)
+        return {"tokens": rf.search.greedy(**search)[0], "language": prompt.language}
+
+    @export(specs | _prompt_specs(batch), model=model)
+    def decode(audio: rf.Tensor, **inputs: Any) -> dict[str, rf.Tensor]:
+        search, prompt = transcriber.search(model.encode(*model.features(audio, samples)), **inputs)
+        return {"tokens": rf.search.greedy(**search)[0], "language": prompt.language}
+
+    @export(specs | _prompt_specs(batch), model=model)
+    def decode_beam(audio: rf.Tensor, **inputs: Any) -> dict[str, rf.Tensor]:
+        search, prompt = transcriber.search(model.encode(*model.features(audio, samples)), **inputs)
+        return {"tokens": _best_of_beam(search, beam)[0], "language": prompt.language}
+
+    return [transcribe, decode, decode_beam]
+
+
+def _of_features(transcriber: Transcriber, beam: rf.Dim) -> list[Export]:
+    """The functions with which `dimc.Pipeline` takes a whole recording's features, and judges each window's text."""
+    model = transcriber.model
+    batch = transcriber.batch
+    mels = model.features.mels
+    padded = rf.Dim(model.features.window.size + sum(model.features.margins), name="padded")
+    time = rf.Dim(2 * model.frames.size, name="time")
+    specs = {"features": Spec([batch, time, mels], "float32")} | _prompt_specs(batch)
+
+    def scored(prompt: rf.State, tokens: rf.Tensor, score: rf.Tensor) -> dict[str, rf.Tensor]:
+        return {
+            "tokens": tokens,
+            "language": prompt.language,
+            "avg_logprob": score,
+            "no_speech_prob": prompt.no_speech_prob,
+        }
+
+    @export({"audio": Spec([batch, padded], "float32")}, model=model)
+    def log_mel(audio: rf.Tensor) -> dict[str, rf.Tensor]:
+        """The decimal logarithms of the mel energies of a window with half a frame on each side."""
+        levels, frames = model.features.levels(audio, padded)
+        return {"levels": levels.copy_transpose([batch, frames, mels])}
+
+    @export(specs | {"temperature": Spec([], "float32"), "seed": Spec([], "int32")}, model=model)
+    def decode_features(
+        features: rf.Tensor, temperature: rf.Tensor, seed: rf.Tensor, **inputs: Any
+    ) -> dict[str, rf.Tensor]:
+        search, prompt = transcriber.search(model.encode(features, time), **inputs)
+        tokens, score, _ = scored_sample(**search, temperature=temperature, seed=seed)
+        return scored(prompt, tokens, score)
+
+    @export(specs, model=model)
+    def decode_features_beam(features: rf.Tensor, **inputs: Any) -> dict[str, rf.Tensor]:
+        search, prompt = transcriber.search(model.encode(features, time), **inputs)
+        return scored(prompt, *_best_of_beam(search, beam))
+
+    return [log_mel, decode_features, decode_features_beam]
 
 
 def _prepared(tensors: Tensors) -> Tensors:

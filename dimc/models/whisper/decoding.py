@@ -9,50 +9,46 @@ import numpy as np
 import dimc.frontend as rf
 from dimc.frontend.core.arithmetic import broadcasting
 from dimc.models.config import Config
-from dimc.models.generation import generation_config
 from dimc.models.keys import Keys
 from dimc.models.whisper.network import Whisper
+from dimc.models.whisper.prompt import PromptTokens
 
-_KEYS = Keys(
+DECODING_KEYS = Keys(
     honoured="""
         suppress_tokens begin_suppress_tokens no_timestamps_token_id max_initial_timestamp_index lang_to_id task_to_id
-        is_multilingual forced_decoder_ids language task
+        is_multilingual forced_decoder_ids language task num_beams
+        no_speech_threshold logprob_threshold compression_ratio_threshold
     """,
-    harmless="alignment_heads prev_sot_token_id return_timestamps",
+    harmless="""
+        alignment_heads num_frames return_token_timestamps return_timestamps prev_sot_token_id prompt_condition_type
+    """,
+    refused={"condition_on_prev_tokens": [False], "force_unique_generate_call": [False]},
 )
 
 
 class Transcriber:
-    def __init__(self, config: Config, model: Whisper, batch: rf.Dim, samples: rf.Dim) -> None:
-        generation = generation_config(config, _KEYS)
+    def __init__(self, generation: Config, tokens: PromptTokens, model: Whisper, batch: rf.Dim) -> None:
         self.model = model
         self.batch = batch
-        self.samples = samples
         self.vocab = model.words.in_dim
         self.start = generation.count("decoder_start_token_id")
         self.end = min(generation.tokens("eos_token_id") or [generation.count("eos_token_id")])
         self.no_timestamps = generation.count("no_timestamps_token_id")
+        self.no_speech = self.no_timestamps - 1
         self.first_timestamp = self.no_timestamps + 1
         self.latest_start = self.first_timestamp + generation.get("max_initial_timestamp_index", self.vocab.size)
         self.never = generation.tokens("suppress_tokens")
         self.not_first = generation.tokens("begin_suppress_tokens")
-        languages = generation.within("lang_to_id")
-        names = languages.options if generation.get("is_multilingual", True) else {}
-        self.languages = {name.strip("<|>"): languages.count(name) for name in names}
-        self.tasks = [generation.within("task_to_id").count(task) for task in ("transcribe", "translate") if names]
-        # A model may have been tuned to one language.
-        forced: dict[int, int | None] = dict(generation.get("forced_decoder_ids", []))
-        own = self.languages.get(generation.get("language", "").strip("<|>"), forced.get(1))
-        self.candidates = [each for each in self.languages.values() if each == own] or [*self.languages.values()]
-        if names and generation.options.get("language") and own is None:
-            raise generation.error("language", f"dimc supports the codes {', '.join(self.languages)}")
-        generation.require("task", "transcribe")
+        self.tasks = tokens.tasks
+        self.candidates = [*tokens.languages.values()] if tokens.language is None else [tokens.language]
 
     def search(
-        self, audio: rf.Tensor, language: rf.Tensor, translate: rf.Tensor | bool, timestamps: rf.Tensor | bool
-    ) -> tuple[dict[str, Any], rf.Tensor]:
-        """The arguments of a search, and the token of each row's language. That is detected where it is given as -1."""
-        encoded = self.model.encode(audio, self.samples)
+        self, encoded: list[rf.State], language: rf.Tensor, translate: rf.Tensor | bool, timestamps: rf.Tensor | bool
+    ) -> tuple[dict[str, Any], rf.State]:
+        """The arguments of a search, and its prompt with each row's `language` and `no_speech_prob`.
+
+        A language that is given as -1 is detected.
+        """
         prompt = self._read_prompt(encoded, language, translate, timestamps)
         begin = prompt.caches[0].axis.get_size_tensor()
 
@@ -68,13 +64,7 @@ class Transcriber:
 
         state = rf.State(caches=prompt.caches, previous=prompt.token, latest=rf.zeros_like(prompt.token))
         limit = self.model.decoder_positions.in_dim.size - begin - 1
-        return {
-            "step": step,
-            "first": prompt.token,
-            "state": state,
-            "end": self.end,
-            "max_steps": limit,
-        }, prompt.language
+        return {"step": step, "first": prompt.token, "state": state, "end": self.end, "max_steps": limit}, prompt
 
     def _is_among(self, tokens: Collection[Any]) -> rf.Tensor:
         return rf.convert_to_tensor(np.isin(np.arange(self.vocab.size), [*tokens]), dims=[self.vocab])
@@ -91,26 +81,35 @@ class Transcriber:
 
         A prompt is the start token, any language and task, and perhaps the token that rules out timestamps.
         """
-        length = (4 if self.languages else 2) - rf.cast(rf.convert_to_tensor(timestamps), "int32")
+        length = (4 if self.tasks else 2) - rf.cast(rf.convert_to_tensor(timestamps), "int32")
 
         def read(now: rf.State) -> rf.State:
             position = now.caches[0].axis.get_size_tensor()
             logits, caches = self.model.step(encoded, now.token, now.caches)
             token = rf.full(dims=[self.batch], fill_value=self.no_timestamps)
             language = now.language
-            if self.languages:
+            if self.tasks:
                 language = rf.where(language < 0, self._likeliest_language(logits), language)
-                task = rf.where(translate, self.tasks[1], self.tasks[0])
+                task = rf.where(translate, self.tasks["translate"], self.tasks["transcribe"])
                 token = rf.where(position == 0, language, rf.where(position == 1, task, token))
-            return rf.State(token=rf.set_sparse_dim(token, self.vocab), language=language, caches=caches)
+            silence = rf.gather(rf.softmax(logits, axis=self.vocab), indices=self.no_speech, axis=self.vocab)
+            return rf.State(
+                token=rf.set_sparse_dim(token, self.vocab),
+                language=language,
+                no_speech_prob=rf.where(position == 0, rf.cast(silence, "float32"), now.no_speech_prob),
+                caches=caches,
+            )
 
         history = rf.Dim(0, name="history")
         first = rf.State(
             token=rf.full(dims=[self.batch], fill_value=self.start, sparse_dim=self.vocab),
             language=language,
+            no_speech_prob=rf.zeros([self.batch], dtype="float32"),
             caches=[layer.attention.empty_cache(self.batch, history) for layer in self.model.decoder],
         )
-        return rf.while_loop(lambda now: now.caches[0].axis.get_size_tensor() < length - 1, read, first)
+        prompt = rf.while_loop(lambda now: now.caches[0].axis.get_size_tensor() < length - 1, read, first)
+        # A model that knows only English may have no prompt but the start token, which the loop then does not read.
+        return prompt if self.tasks else rf.State(prompt, no_speech_prob=read(first).no_speech_prob)
 
     @broadcasting()
     def _timed(

@@ -11,6 +11,7 @@ NAMES = {
     "conv1": "encoder.conv1",
     "conv2": "encoder.conv2",
     "words": "decoder.embed_tokens",
+    "head": "proj_out",
     **{stack: f"{stack}.layers" for stack in ("encoder", "decoder")},
     **{f"{stack}_positions": f"{stack}.embed_positions" for stack in ("encoder", "decoder")},
     **{f"{stack}_norm": f"{stack}.layer_norm" for stack in ("encoder", "decoder")},
@@ -52,11 +53,17 @@ class Whisper(rf.Module):
             for _ in range(config.count("decoder_layers"))
         )
         self.decoder_norm = norm()
+        self.head: rf.Linear | None = None
+        if not config.get("tie_word_embeddings", True):
+            self.untie()
 
-    def encode(self, audio: rf.Tensor, samples: rf.Dim) -> list[rf.State]:
+    def untie(self) -> None:
+        """Give it a head of its own."""
+        self.head = rf.Linear(self.words.out_dim, self.words.in_dim, with_bias=False)
+
+    def encode(self, features: rf.Tensor, time: rf.Dim) -> list[rf.State]:
         """What each layer of the decoder attends to."""
-        x, time = self.features(audio, samples)
-        x, time = self.conv1(x, in_spatial_dim=time)
+        x, time = self.conv1(features, in_spatial_dim=time)
         x, _ = self.conv2(rf.gelu(x), in_spatial_dim=time, out_spatial_dim=self.frames)
         x = rf.gelu(x) + self.encoder_positions.weight
         for layer in self.encoder:
@@ -73,4 +80,5 @@ class Whisper(rf.Module):
         for layer, earlier, memory in zip(self.decoder, caches, encoded, strict=True):
             x, cache = layer(x, earlier, memory)
             following.append(cache)
-        return rf.matmul(self.decoder_norm(x), self.words.weight, reduce=self.words.out_dim), following
+        x = self.decoder_norm(x)
+        return self.head(x) if self.head else rf.matmul(x, self.words.weight, reduce=self.words.out_dim), following

@@ -96,12 +96,10 @@ def _transcribe(task: Task, clip: Array, is_timed: bool, language: str | None) -
     seconds = len(clip) / processor.settings["sampling_rate"]
     if "whisper" not in processor.settings:
         return _Heard(processor.ctc_texts(task.function, [clip], budget)[0], seconds)
-    decode = task.artifact.functions["decode"]
-    (transcript,) = processor.whisper_transcripts(decode, [clip], budget, timestamps=is_timed, language=language)
+    functions = task.artifact.functions
+    (transcript,) = processor.whisper_transcripts(functions, [clip], budget, timestamps=is_timed, language=language)
     codes = {token: code for code, token in processor.languages.items()}
-    segments = processor.segments_of(transcript)
-    for number, (fields, segment) in enumerate(zip(segments, transcript.segments, strict=True)):
-        fields.update(id=number, tokens=segment.tokens)
+    segments = processor.scored_segments_of(transcript)
     return _Heard(processor.text_of(transcript), seconds, codes.get(transcript.language, "en"), segments)
 
 
