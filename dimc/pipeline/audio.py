@@ -15,6 +15,7 @@ from dimc.support.extras import require_extra
 
 if TYPE_CHECKING:
     from av import AudioFrame
+    from av.container import InputContainer
 
 _BLOCK_SAMPLES = 2**16
 _HIGHEST_RATE = 768_000  # The resampler's filter grows with the rate.
@@ -49,11 +50,23 @@ def read_waveform(file: BinaryIO, name: str, rate: int, most_seconds: float = ma
         with av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore") as container:
             if not container.streams.audio:
                 raise DimcError(f"{name} has no audio track")
-            samples = _resampled(_within_limits(container.decode(audio=0), name, most_seconds), rate)
+            samples = _resampled(_within_limits(_decoded(container), name, most_seconds), rate)
     except (av.FFmpegError, OSError) as error:
         reason = "it is empty" if file.seekable() and not file.seek(0, os.SEEK_END) else error.strerror
         raise DimcError(f"cannot read {name} as WAV, FLAC, OGG, MP3, M4A or WebM: {reason}") from None
     return _checked(samples, name)
+
+
+def _decoded(container: "InputContainer") -> Iterator["AudioFrame"]:
+    import av
+
+    for packet in container.demux(container.streams.audio[0]):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            # An MP3 may have tags or padding between its frames, which FFmpeg passes on as packets.
+            if container.format.name != "mp3":
+                raise
 
 
 def _checked(samples: Array, name: str) -> Array:

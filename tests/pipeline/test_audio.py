@@ -61,7 +61,8 @@ def test_a_file_is_read_to_its_end_whatever_its_header_says():
     piped = [mp3[mp3.index(b"\xff\xfb", mp3.index(b"Xing")) :], flac, wav]
     assert [*map(seconds_of, piped)] == pytest.approx([3, 3, 3], abs=0.05)
     other = encoded(np.outer(sound[::2], [1, 1]), "MP3", 22050)
-    joined = [mp3 + mp3, mp3 + other, encoded(sound, "OGG") + encoded(sound, "OGG")]
+    tag = b"ID3\4\0\0\0\0\0\x20" + bytes(32)
+    joined = [tag + mp3 + tag + mp3 + bytes(3000), mp3 + other, encoded(sound, "OGG") + encoded(sound, "OGG")]
     assert [*map(seconds_of, joined)] == pytest.approx([6, 6, 6], abs=0.15)
 
 
