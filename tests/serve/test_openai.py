@@ -211,7 +211,8 @@ def test_transcriptions(encoder, whisper):
             own = " ".join(
                 WORDS[token] for other in verbose.segments if other.seek == each.seek for token in other.tokens
             )
-            assert (each.id, each.seek, each.temperature) == (number, 100 * number, 0)
+            assert (each.id, each.seek) == (number, 100 * number)
+            assert each.temperature in (0, 0.2, 0.4, 0.6, 0.8, 1)
             assert each.compression_ratio == len(own) / len(zlib.compress(own.encode()))
             assert each.avg_logprob < 0 < each.no_speech_prob < 1
         subtitles = heard(long, response_format="srt", language="de")

@@ -118,8 +118,10 @@ def scored_sample(
         with broadcasting():
             drawn = partial(sample_by_seed, wide, vocab, temperature, seed, now.steps.get_size_tensor())
             token = cond(temperature > 0, drawn, partial(reduce_argmax, wide, axis=vocab))
-            own = cast(read(wide, {vocab: token}) - reduce_logsumexp(wide, axis=vocab), "float32")
-            log_prob = now.log_prob + where(now.is_open, own, 0.0)
+            logit = read(wide, {vocab: token})
+            own = cast(logit - reduce_logsumexp(wide, axis=vocab), "float32")
+            # A step that bars every token has made no choice.
+            log_prob = now.log_prob + where(now.is_open & (logit != -math.inf), own, 0.0)
         return State(_extended(now, token, state, end, max_steps), log_prob=log_prob)
 
     start = State(_start(first, state, max_steps), log_prob=zeros(first.dims, dtype="float32"))
