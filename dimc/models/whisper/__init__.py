@@ -8,12 +8,11 @@ import dimc.frontend as rf
 from dimc.frontend.exports.declaration import Export, Spec, export
 from dimc.frontend.search.label_synchronous import scored_sample
 from dimc.models.config import Config
-from dimc.models.generation import OLDER_KEYS, generation_config
+from dimc.models.generation import OLDER_KEYS
 from dimc.models.keys import MODEL_KEYS, Keys
 from dimc.models.pretrained import Pretrained, Tensors
 from dimc.models.whisper.decoding import DECODING_KEYS, Transcriber
 from dimc.models.whisper.network import NAMES, Whisper
-from dimc.models.whisper.prompt import PromptTokens
 
 _BEAM = 5
 KEYS = (
@@ -41,13 +40,13 @@ KEYS = (
 def build(config: Config) -> Pretrained:
     config.architecture(["WhisperForConditionalGeneration"])
     config = KEYS.checked(config)
-    generation = generation_config(config, DECODING_KEYS)
-    prompt_tokens = PromptTokens.of(config, generation)
     model = Whisper(config)
     batch = rf.Dim(name="batch")
+    transcriber = Transcriber(config, model, batch, rf.Dim(name="samples", over=batch, max=model.features.window.size))
+    generation = transcriber.generation
+    prompt_tokens = transcriber.prompt_tokens
     beams = generation.count("num_beams", 1)
     beam = rf.Dim(beams if beams > 1 else _BEAM, name="beam")
-    transcriber = Transcriber(generation, prompt_tokens, model, batch)
     functions = [*_of_audio(transcriber, beam, prompt_tokens.translates), *_of_features(transcriber, beam)]
     whisper = {
         "window": model.features.window.size,
@@ -88,24 +87,22 @@ def _of_audio(transcriber: Transcriber, beam: rf.Dim, translates: bool) -> list[
     """The functions that search once in a clip of at most one window."""
     model = transcriber.model
     batch = transcriber.batch
-    samples = rf.Dim(name="samples", over=batch, max=model.features.window.size)
-    specs = {"audio": Spec([batch, samples], "float32")}
+    specs = {"audio": Spec([batch, transcriber.samples], "float32")}
 
     @export(specs, model=model)
     def transcribe(audio: rf.Tensor) -> dict[str, rf.Tensor]:
         """Without timestamps, and in the language that it detects, unless the checkpoint names a language or a task."""
-        encoded = model.encode(*model.features(audio, samples))
-        search, prompt = transcriber.search(encoded, rf.full(dims=[batch], fill_value=-1), translates, False)
+        search, prompt = transcriber.search(audio, rf.full(dims=[batch], fill_value=-1), translates, False)
         return {"tokens": rf.search.greedy(**search)[0], "language": prompt.language}
 
     @export(specs | _prompt_specs(batch), model=model)
     def decode(audio: rf.Tensor, **inputs: Any) -> dict[str, rf.Tensor]:
-        search, prompt = transcriber.search(model.encode(*model.features(audio, samples)), **inputs)
+        search, prompt = transcriber.search(audio, **inputs)
         return {"tokens": rf.search.greedy(**search)[0], "language": prompt.language}
 
     @export(specs | _prompt_specs(batch), model=model)
     def decode_beam(audio: rf.Tensor, **inputs: Any) -> dict[str, rf.Tensor]:
-        search, prompt = transcriber.search(model.encode(*model.features(audio, samples)), **inputs)
+        search, prompt = transcriber.search(audio, **inputs)
         return {"tokens": _best_of_beam(search, beam)[0], "language": prompt.language}
 
     return [transcribe, decode, decode_beam]
@@ -138,13 +135,13 @@ def _of_features(transcriber: Transcriber, beam: rf.Dim) -> list[Export]:
     def decode_features(
         features: rf.Tensor, temperature: rf.Tensor, seed: rf.Tensor, **inputs: Any
     ) -> dict[str, rf.Tensor]:
-        search, prompt = transcriber.search(model.encode(features, time), **inputs)
+        search, prompt = transcriber.search_encoded(model.encode(features, time), **inputs)
         tokens, score, _ = scored_sample(**search, temperature=temperature, seed=seed)
         return scored(prompt, tokens, score)
 
     @export(specs, model=model)
     def decode_features_beam(features: rf.Tensor, **inputs: Any) -> dict[str, rf.Tensor]:
-        search, prompt = transcriber.search(model.encode(features, time), **inputs)
+        search, prompt = transcriber.search_encoded(model.encode(features, time), **inputs)
         return scored(prompt, *_best_of_beam(search, beam))
 
     return [log_mel, decode_features, decode_features_beam]

@@ -9,6 +9,7 @@ import numpy as np
 import dimc.frontend as rf
 from dimc.frontend.core.arithmetic import broadcasting
 from dimc.models.config import Config
+from dimc.models.generation import generation_config
 from dimc.models.keys import Keys
 from dimc.models.whisper.network import Whisper
 from dimc.models.whisper.prompt import PromptTokens
@@ -27,9 +28,14 @@ DECODING_KEYS = Keys(
 
 
 class Transcriber:
-    def __init__(self, generation: Config, tokens: PromptTokens, model: Whisper, batch: rf.Dim) -> None:
+    def __init__(self, config: Config, model: Whisper, batch: rf.Dim, samples: rf.Dim) -> None:
+        generation = generation_config(config, DECODING_KEYS)
+        tokens = PromptTokens.of(config, generation)
+        self.generation = generation
+        self.prompt_tokens = tokens
         self.model = model
         self.batch = batch
+        self.samples = samples
         self.vocab = model.words.in_dim
         self.start = generation.count("decoder_start_token_id")
         self.end = min(generation.tokens("eos_token_id") or [generation.count("eos_token_id")])
@@ -43,6 +49,13 @@ class Transcriber:
         self.candidates = [*tokens.languages.values()] if tokens.language is None else [tokens.language]
 
     def search(
+        self, audio: rf.Tensor, language: rf.Tensor, translate: rf.Tensor | bool, timestamps: rf.Tensor | bool
+    ) -> tuple[dict[str, Any], rf.State]:
+        """`search_encoded` for clips of at most one window."""
+        encoded = self.model.encode(*self.model.features(audio, self.samples))
+        return self.search_encoded(encoded, language, translate, timestamps)
+
+    def search_encoded(
         self, encoded: list[rf.State], language: rf.Tensor, translate: rf.Tensor | bool, timestamps: rf.Tensor | bool
     ) -> tuple[dict[str, Any], rf.State]:
         """The arguments of a search, and its prompt with each row's `language` and `no_speech_prob`.

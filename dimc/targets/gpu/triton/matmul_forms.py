@@ -41,7 +41,8 @@ def _tiles(problem: MatmulProblem, capability: int) -> list[ProgramTile]:
     # Only floats that the tensor cores take as they lie have been timed on Hopper.
     is_plain = all(each.tensor.dtype == problem.op.operand_type for each in (problem.left, problem.right))
     if capability != HOPPER or not (is_plain or is_float32):
-        found = tiles.portable_tiles(columns, is_float32)
+        loads_vectors = bool(_row_stride(problem.left, 1, 2) or _row_stride(problem.right, 2, 1))
+        found = tiles.portable_tiles(columns, is_float32, loads_vectors)
     elif is_float32:
         found = tiles.hopper_float32_tiles(columns)
     else:

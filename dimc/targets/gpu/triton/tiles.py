@@ -63,9 +63,11 @@ def _in_turn(steps: Sequence[tuple[ProgramTile, int]]) -> list[ProgramTile]:
     return tiles
 
 
-def portable_tiles(columns: int, is_float32: bool) -> list[ProgramTile]:
+def portable_tiles(columns: int, is_float32: bool, loads_vectors: bool) -> list[ProgramTile]:
     """A tile takes over once it has blocks for a large GPU. The last one also serves stock IREE."""
     few, some, many = _PORTABLE_FLOAT32 if is_float32 else _PORTABLE_HALF
+    if is_float32 and not loads_vectors:  # With an address for each element, the largest tile would spill.
+        many = some
     enough = FULL_GRID // (2 if is_float32 else 3)
     ends = max(some.most_rows(columns, enough - 1), few.rows), many.most_rows(columns, FULL_GRID - 1), _ENDLESS
     return _in_turn([*zip((few, some, many), ends, strict=True)])

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dimc.format.buckets import LEAST_STEP_BITS, STEPS_BITS
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
-from dimc.ir.graph import Value
+from dimc.ir.graph import Value, postorder
 from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.host import Position
 from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
@@ -18,6 +18,7 @@ _ON_HOST = {"add": Ssa.__add__, "mul": Ssa.__mul__, "div": Ssa.__floordiv__, "ma
 @rule
 def _reserve(low: Lowering, op: ops.Reserve, value: Value) -> None:
     code = low.code
+    known: dict[Value, Ssa] = {}
 
     def on_host(part: Value) -> Ssa:
         match part.op:
@@ -26,10 +27,12 @@ def _reserve(low: Lowering, op: ops.Reserve, value: Value) -> None:
             case ops.Constant(number):
                 return code.index(int(number.array))
             case ops.Binary(kind):
-                return _ON_HOST[kind](*map(on_host, part.operands))
+                return _ON_HOST[kind](*map(known.__getitem__, part.operands))
         raise NotImplementedError(f"{part} is no capacity")
 
-    code.root_sizes[op.dim.roots[0]] = on_host(value.operands[0])
+    for part in postorder(value.operands[0], lambda each: each.operands):
+        known[part] = on_host(part)
+    code.root_sizes[op.dim.roots[0]] = known[value.operands[0]]
 
 
 @rule
