@@ -84,5 +84,8 @@ def test_minilm(simulator, tmp_path, build, precision, tolerance, most_ms, ragge
     one, full, ragged = map(estimate, ([128], [128] * 32, [128, *np.linspace(8, 103, 31).round().astype(int)]))
     assert one.estimated_kernel_ms <= most_ms[0]
     assert full.estimated_kernel_ms <= most_ms[1]
-    assert ragged.estimated_kernel_ms <= ragged_share * full.estimated_kernel_ms
+    # In instructions, since the estimate of so few of Hopper's large tiles is that of one tile, however many there are.
+    work = [sum(each["warp_instructions"] for each in log.launches) for log in (ragged, full)]
+    assert work[0] <= ragged_share * work[1]
+    assert ragged.estimated_kernel_ms < full.estimated_kernel_ms
     assert not estimate([128]).allocations

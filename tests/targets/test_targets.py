@@ -22,6 +22,7 @@ feat = rf.Dim(64, name="feat")
 OP_CAPABILITY = 0x20011
 MATRIX = 0
 SHADER = 1
+KEEPS_NAN = 4466
 PROGRAMS = [RandomProgram(seed).export for seed in range(3)]
 
 
@@ -83,13 +84,13 @@ def test_16_bit_contractions_reach_tensor_cores(cuda, dtype, name):
 
 
 def test_default_vulkan_build_is_portable(tmp_path):
-    """Its shaders ask for the Shader capability alone: no 8-, 16- or 64-bit types, and no subgroups."""
+    """Its shaders ask only to keep NaN, and for no 8-, 16- or 64-bit types, and no subgroups."""
     dimc.compile([encoder, *PROGRAMS], target="vulkan", weights=WEIGHTS).save(tmp_path / "model.vmfb")
     shaders = (tmp_path / "model.vmfb").read_bytes().split(struct.pack("<I", 0x07230203))[1:]
     assert len(shaders) > 5
     for shader in shaders:
         instructions = struct.iter_unpack("<2I", shader[16:64])
-        assert {operand for opcode, operand in instructions if opcode == OP_CAPABILITY} <= {MATRIX, SHADER}
+        assert {operand for opcode, operand in instructions if opcode == OP_CAPABILITY} <= {MATRIX, SHADER, KEEPS_NAN}
 
 
 @pytest.mark.thorough

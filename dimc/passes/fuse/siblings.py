@@ -50,7 +50,7 @@ class MergeSiblings(Fusion):
         joined = []
         for parameters in zip(*(layer.operands[1:] for layer in family), strict=True):
             pieces = [self.emit(parameter.op) for parameter in parameters]
-            if parameters[0] is first.operands[1]:  # The layers may have different names for their input's dim.
+            if pieces[0].dims[0] != parts[0]:  # The layers may have different names for a matrix's first dim.
                 depth = pieces[0].dims[0]
                 pieces = [
                     each if each.dims[0] == depth else self.emit(ops.Rename(each.dims[0], depth), each)
