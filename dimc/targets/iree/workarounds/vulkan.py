@@ -20,7 +20,7 @@ class VulkanCode(TensorCode):
     HAS_FLOAT64 = False
 
     def map(self, name: str, *operands: SsaTensor | Scalar) -> SsaTensor:
-        """SPIR-V has no log1p, and its stand-in loses all digits near 0; and x % inf is NaN there.
+        """SPIR-V has no log1p, and a driver may simplify its stand-in until no digit near 0 is left. x % inf is NaN.
 
         An integer's remainder is taken of its absolute value, which the lowest integer does not have.
         """

@@ -22,6 +22,7 @@ from dimc.targets.cpu import cpu_target
 from dimc.targets.iree import compiler as iree
 from dimc.targets.iree import workarounds
 from dimc.targets.iree.lowering.functions import Lowering
+from dimc.targets.iree.process import repeats_a_result
 from dimc.targets.iree.workarounds import CpuCode, VulkanCode
 from tests.support.suite import batch, floats, ints, load, other, random_rows, time
 
@@ -139,21 +140,45 @@ def test_a_loop_loses_the_fill_of_a_buffer(monkeypatch):
     assert any(mentions[timepoint] == 1 for timepoint in timepoints)
 
 
-def test_a_repeated_result_becomes_the_first(cuda, monkeypatch):
-    """The entry masks the lengths of `letters` twice, and the dispatch that does both also gives the mask."""
+def test_the_lengths_of_a_nested_dim_may_be_masked_twice(cuda):
     letters = rf.Dim(name="letters", over=[batch, time])
 
     @dimc.export({"ids": ints(batch, time, letters)})
     def words(ids):
         return {"sums": rf.reduce_sum(ids, axis=letters), "mean": rf.reduce_mean(ids, axis=[time, letters]), "ids": ids}
 
-    def sums():
-        model = load(dimc.compile(words, target="cuda"))
-        return model.words(ids=[[[1, 2], [6, 9]]], time=[2], letters=[[2, 1]])["sums"].tolist()
+    model = load(dimc.compile(words, target="cuda"))
+    assert model.words(ids=[[[1, 2], [6, 9]]], time=[2], letters=[[2, 1]])["sums"].tolist() == [[3, 6]]
 
-    assert sums() == [[3, 6]]
+
+REPEATED_RESULT = """
+#same = affine_map<(d) -> (d)>
+!four = tensor<4xi32>
+func.func @f(%x: !four) -> (!four, !four, !four) {
+  %empty = tensor.empty() : !four
+  %results:3 = flow.dispatch.region -> (!four, !four, !four) {
+    %both:2 = linalg.generic {indexing_maps = [#same, #same, #same], iterator_types = ["parallel"]}
+        ins(%x : !four) outs(%empty, %empty : !four, !four) {
+    ^entry(%own: i32, %first: i32, %second: i32):
+      %double = arith.addi %own, %own : i32
+      %square = arith.muli %own, %own : i32
+      linalg.yield %double, %square : i32, i32
+    } -> (!four, !four)
+    flow.return %both#0, %both#1, %both#1 : !four, !four, !four
+  }
+  return %results#0, %results#1, %results#2 : !four, !four, !four
+}
+"""
+
+
+def test_a_repeated_result_becomes_the_first(monkeypatch, tmp_path):
+    for text, repeats in ((REPEATED_RESULT.replace("#1, %both#1", "#1, %both#0"), False), (REPEATED_RESULT, True)):
+        (tmp_path / "printed.mlir").write_text(text)
+        assert repeats_a_result(tmp_path) == repeats
     monkeypatch.setattr(iree, "_COMPILER", [find_tool("iree-compile")])
-    assert sums() == [[1, 6]]
+    vmfb = iree.compile_module(REPEATED_RESULT, [], cpu_target(None).flags).vmfb
+    results = rt.load_vm_flatbuffer(vmfb, driver="local-sync").f(np.full(4, 3, np.int32))
+    assert [each.to_host()[0] for each in results] == [6, 9, 6]
 
 
 MIXED_WIDTHS = """
@@ -237,7 +262,6 @@ def three_pieces(x):
         ("concat", TensorCode.concat, lambda x: three_pieces(abs(x) + 1), random_rows([7, 5], 64)),
         ("unfused", lambda _, tensor: tensor, lambda x: x - rf.reduce_sum(x, axis=time), random_rows([7, 5], 64)),
         ("LONGEST_LOOP", 2**30, lambda x: rf.reduce_max(x, axis=time), [np.mgrid[:300_000, :64][0] * 1.0]),
-        ("map", TensorCode.map, lambda x: rf.log1p(x), [np.full((1, 64), 1e-7)]),
         ("map", TensorCode.map, lambda x: x % np.inf, [np.ones((1, 64))]),
     ],
 )
@@ -245,6 +269,10 @@ def test_on_vulkan(lavapipe, monkeypatch, name, plain, function, x):
     assert agrees(function, floats(batch, time, feat), x, "vulkan")
     monkeypatch.setattr(VulkanCode, name, plain)
     assert not agrees(function, floats(batch, time, feat), x, "vulkan")
+
+
+def test_vulkans_log1p_keeps_its_digits_near_0(vulkan):
+    assert agrees(lambda x: rf.log1p(x), floats(batch, time, feat), [np.full((1, 64), 1e-7)], "vulkan")
 
 
 def test_vulkans_remainder_of_the_lowest_integer(lavapipe, monkeypatch):
