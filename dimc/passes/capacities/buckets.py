@@ -45,7 +45,7 @@ def _optional_outputs(function: Block, signature: Signature) -> list[int]:
         """A vector for each row costs too little to risk a second call for, unless a layer computes it."""
         own = [value.op for value in work[position] if not value.op.has(Trait.NO_ALLOCATION)]
         is_wide = len(function.results[position].dims) > 2
-        return bool(own) if is_wide else any(op.has(Trait.COMPUTE_BOUND) for op in own)
+        return bool(own) if is_wide else any(isinstance(op, ops.Contraction) for op in own)
 
     return [*filter(is_worth_it, large)]
 
