@@ -11,7 +11,7 @@ from cuda.bindings import driver as cu
 
 from dimc.errors import DeviceError, DimcError, OutOfMemoryError
 from dimc.format.manifest import TargetInfo
-from dimc.runtime.devices.cuda import NEEDS
+from dimc.runtime.devices.cuda import NEEDS, needs_beside
 from dimc.runtime.devices.discovery import NoDeviceError, device_number
 
 _LEAST_DRIVER = 12000
@@ -39,7 +39,7 @@ class CudaContext:
                 checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
             )
 
-        self.name: str = checked(cu.cuDeviceGetName(256, device)).partition(b"\0")[0].decode(errors="replace")
+        self.name = _name(device)
         self.capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self.driver_version: int = checked(cu.cuDriverGetVersion())
@@ -54,7 +54,7 @@ class CudaContext:
 
     @property
     def needs(self) -> str:
-        return f"{NEEDS}; this one has CUDA {self.driver_version // 1000}.{self.driver_version % 1000 // 10}"
+        return needs_beside(self.driver_version)
 
     def release(self, free: Callable[[], None]) -> None:
         """Free what a model held. A finalizer calls this, even in the middle of a capture, which allows no freeing."""
@@ -97,8 +97,7 @@ def open_context(target: TargetInfo, device: str | None, place: int) -> CudaCont
         found = [number for number, each in enumerate(devices) if which in ("", str(number), _path(each))]
         if not found:
             raise DimcError(f"{device or target.name} finds none")
-        names = {number: checked(cu.cuDeviceGetName(256, devices[number])).partition(b"\0")[0] for number in found}
-        alike = [number for number in found if names[number] == names[found[0]]]
+        alike = [number for number in found if _name(devices[number]) == _name(devices[found[0]])]
         context = _context(alike[place % len(alike)], os.getpid())
     except (DimcError, RuntimeError) as error:  # The bindings raise the latter if there is no driver.
         reason = str(error).partition("\n")[0]
@@ -109,6 +108,10 @@ def open_context(target: TargetInfo, device: str | None, place: int) -> CudaCont
         advice = f"rebuild it with --arch=sm_{context.capability}"
         raise NoDeviceError(f"the artifact was built for {target.arch}, which {context.name} is too old for; {advice}")
     return context
+
+
+def _name(device: Any) -> str:
+    return bytes(checked(cu.cuDeviceGetName(256, device))).partition(b"\0")[0].decode(errors="replace")
 
 
 def _path(device: Any) -> str:

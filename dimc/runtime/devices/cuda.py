@@ -22,12 +22,16 @@ NEEDS = "dimc needs NVIDIA's driver 525 (CUDA 12.0) or later"
 _innermost = threading.local()
 
 
+def needs_beside(driver_version: int) -> str:
+    return f"{NEEDS}; this one has CUDA {driver_version // 1000}.{driver_version % 1000 // 10}"
+
+
 def needs() -> str:
     if _library(_LIBRARY):
         version = ctypes.c_int()
         with suppress(DimcError):
             _call("cuDriverGetVersion", ctypes.byref(version))
-            return f"{NEEDS}; this one has CUDA {version.value // 1000}.{version.value % 1000 // 10}"
+            return needs_beside(version.value)
     elif _library(_VERSIONED_LIBRARY):
         return (
             f"{NEEDS}. IREE looks for it as {_LIBRARY}, but here it is only {_VERSIONED_LIBRARY}; "
