@@ -12,7 +12,7 @@ from dimc.pipeline.processor import Processor
 from dimc.runtime.artifact import open_artifact
 from dimc.runtime.batching.batcher import MAX_DELAY, MAX_QUEUE, MAX_TOKENS, Batcher
 from dimc.runtime.distributed.mpi import is_launched
-from dimc.runtime.generation.scheduler import MAX_ROWS, Scheduler, is_step_function
+from dimc.runtime.generation.scheduler import MAX_ROWS, Scheduler
 from dimc.runtime.model import TIMEOUT, Function, load_opened
 from dimc.serve.limits import Limits
 from dimc.serve.served import Catalog, ServedArtifact, ServedFunction
@@ -80,7 +80,7 @@ def serve_command(
         def served_function(function: Function, processor: Processor | None) -> ServedFunction:
             batcher = Batcher(function, max_tokens=batch_tokens, max_delay=batch_delay, max_queue=max_queue)
             workers.enter_context(batcher)
-            if not is_step_function(function._signature):
+            if not function._signature.is_step:
                 return ServedFunction(batcher)
             scheduler = Scheduler(
                 function,

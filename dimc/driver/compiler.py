@@ -15,7 +15,9 @@ from dimc.driver.source import Exports, Source, open_source, written_for
 from dimc.driver.weights import Weights, resolve_weights
 from dimc.driver.xla_build import XlaBuild
 from dimc.format.dtypes import Array
+from dimc.ir import ops
 from dimc.ir.ops.contraction import require_precision
+from dimc.passes.streams import prepare_streams
 from dimc.runtime.artifact import StrPath
 from dimc.support.logs import logged
 from dimc.targets import find_target
@@ -48,6 +50,7 @@ def trace_build(
         values = read_weights(source) if source.is_checkpoint else None
         with logged(_log, "tracing"):
             program, signatures = trace_program(source, precision)
+            program, signatures = prepare_streams(program, signatures, samples=ops.Sample in target.kernels)
         layout = request.resolve(program) if request else None
         values = read_weights(source) if values is None else values
     is_of_file = isinstance(exports, str | os.PathLike)

@@ -12,9 +12,10 @@ from typing import Any, Self
 import numpy as np
 
 from dimc.format.caches import ADDED, BY_ROW, CacheInfo
-from dimc.format.dtypes import numpy_dtype
+from dimc.format.dtypes import FLOATS, INTEGERS, numpy_dtype
 from dimc.format.mesh import DimSharding, Mesh
 from dimc.format.panels import Panels
+from dimc.format.sampling import TABLES, TOKENS
 
 MESH_MODULE = "dimc_mesh"  # What a sharded artifact imports its collectives from.
 PARAMETER_SCOPE = "model"
@@ -50,7 +51,8 @@ class TensorInfo:
 class Signature:
     """A function takes `inputs` and then the lengths of `input_lengths`, and returns its outputs in the same way.
 
-    `rows` is a dim along which its calls can be merged, if there is one.
+    `rows` is a dim along which its calls can be merged, if there is one. A step function that `samples` also chooses
+    each row's next token, as `dimc.format.sampling` defines it.
     """
 
     name: str
@@ -62,6 +64,7 @@ class Signature:
     rows: int | None
     writes_state: bool
     caches: Sequence[CacheInfo] = ()  # Format 1 has none.
+    samples: bool = False
 
     @cached_property
     def with_pools(self) -> Signature:
@@ -84,8 +87,40 @@ class Signature:
         for number, cache in enumerate(self.caches):
             own = [frames if cache.is_paged else slots, *(new_dim("features", size) for size in cache.frame)]
             pools.append(TensorInfo(f"cache:{number}", cache.dtype, own, None))
-        inputs = [*self.inputs, *by_row, pages, *pools]
-        return dataclasses.replace(self, dims=dims, inputs=inputs, outputs=[*self.outputs, added, *pools], caches=())
+        inputs = [*self.inputs, *by_row, pages]
+        outputs = [*self.outputs, added]
+        if self.samples:
+            for (name, fields), lines in zip(TABLES.items(), (batch, new_dim("edits")), strict=True):
+                inputs.append(TensorInfo(name, "int32", [lines, new_dim("fields", fields)], None))
+            outputs.append(TensorInfo(TOKENS, "int32", [batch], None))
+        return dataclasses.replace(self, dims=dims, inputs=inputs + pools, outputs=outputs + pools, caches=())
+
+    def with_first_outputs(self, count: int) -> Signature:
+        if count not in self._shortened:
+            self._shortened[count] = dataclasses.replace(self, outputs=self.outputs[:count])
+        return self._shortened[count]
+
+    @cached_property
+    def _shortened(self) -> dict[int, Signature]:
+        return {}
+
+    @property
+    def is_step(self) -> bool:
+        """Whether it has caches, and takes only ragged rows of tokens."""
+        match self.inputs:
+            case [tokens] if self.caches and tokens.dtype in INTEGERS:
+                return [list(self.dims[index].over) for index in tokens.dims] == [[], tokens.dims[:1]]
+        return False
+
+    @property
+    def logits_position(self) -> int | None:
+        """The position of a step function's logits, if they are floats over its batch and one static dim."""
+        position = self.output_positions.get("output", self.output_positions.get("logits"))
+        if position is None or self.outputs[position].dtype not in FLOATS:
+            return None
+        dims = self.outputs[position].dims
+        others = [bool(self.dims[index].size) for index in dims if index != self.inputs[0].dims[0]]
+        return position if len(dims) == 2 and others == [True] else None
 
     @cached_property
     def arguments(self) -> list[TensorInfo]:

@@ -1,7 +1,9 @@
 """Composites that differentiation or the passes recognise."""
 
 from math import inf
+from typing import NamedTuple
 
+from dimc.format.caches import PAGE_FRAMES
 from dimc.ir import ops
 from dimc.ir.graph import Op, Value
 
@@ -44,6 +46,42 @@ def is_cached(value: Value) -> bool:
         case Value(ops.Gather(), (Value(ops.Overwrite()), _)):
             return True
     return False
+
+
+class PagedFrames(NamedTuple):
+    """A stream's frames from the position `start` on, or from 0. `pages` is a ring of so many `columns`."""
+
+    pool: Value
+    pages: Value
+    columns: Value
+    start: Value | None
+
+
+def paged_frames(value: Value) -> PagedFrames | None:
+    """The parts of `pool[pages[position // 16 % columns] * 16 + position % 16]`, for consecutive positions."""
+
+    def by_page(each: Value, kind: str) -> Value | None:
+        match each:
+            case Value(ops.Binary(found), (source, Value(ops.Constant(size, ())))) if found == kind:
+                return source if size.array == PAGE_FRAMES else None
+        return None
+
+    match value:
+        case Value(ops.Gather(), (pool, Value(ops.Binary("add"), (first, offset)))) if is_cached(value):
+            position = by_page(offset, "rem")
+        case _:
+            return None
+    match by_page(first, "mul"), position:
+        case Value(ops.Gather(), (pages, Value(ops.Binary("rem"), (page, columns)))), Value(ops.Iota()):
+            start = None
+        case (
+            Value(ops.Gather(), (pages, Value(ops.Binary("rem"), (page, columns)))),
+            Value(ops.Binary("add"), (start, Value(ops.Iota(keys)))),
+        ) if keys not in start.dims:
+            pass
+        case _:
+            return None
+    return PagedFrames(pool, pages, columns, start) if by_page(page, "div") is position else None
 
 
 def is_lookup(value: Value) -> bool:

@@ -62,7 +62,7 @@ class Function:
 
     def _run(self, arguments: Sequence[Argument]) -> Result:
         if self._signature.caches:
-            return run_from_start(self._signature, self._dimc_state.run, arguments)
+            return run_from_start(self._signature, self._dimc_state, arguments)
         return self._dimc_state.run(self._signature, arguments)
 
     def _guarded(

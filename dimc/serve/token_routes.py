@@ -15,7 +15,7 @@ from dimc.serve.handling import Exchange, Handling
 from dimc.serve.json_fields import field, parse, shown
 from dimc.serve.served import ServedFunction
 
-_PARAMETERS = ("max_new_tokens", "end", "stop", *SAMPLING_FIELDS)
+_PARAMETERS = ("max_new_tokens", "end", "stop", "cache_salt", *SAMPLING_FIELDS)
 
 
 async def generate_tokens(

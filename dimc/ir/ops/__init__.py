@@ -1,6 +1,13 @@
 """The ops of the `dim` dialect."""
 
-from dimc.ir.ops.attention import AnyAttention, Attention, DecodeAttention, PackedAttention
+from dimc.ir.ops.attention import (
+    AnyAttention,
+    Attention,
+    CachedAttention,
+    DecodeAttention,
+    PackedAttention,
+    PagedAttention,
+)
 from dimc.ir.ops.capacities import Bucket, Raise, Reserve, Resize, TrueSize
 from dimc.ir.ops.collectives import Collective, MeshIndex
 from dimc.ir.ops.contraction import Contraction, Dot
@@ -13,6 +20,7 @@ from dimc.ir.ops.lengths import Bind, Length, Mask
 from dimc.ir.ops.markers import Detach, Marker, ScaleGradient
 from dimc.ir.ops.ordering import SearchSorted, Sort
 from dimc.ir.ops.reduction import Cumulate, Reduce, SegmentReduce
+from dimc.ir.ops.sampling import Sample
 from dimc.ir.ops.shape import Append, Broadcast, Concat, Merge, Rename, Slice, Split
 from dimc.ir.ops.sources import Constant, Iota, ReadParameter
 from dimc.ir.ops.threefry import Threefry
@@ -25,6 +33,7 @@ __all__ = [
     "Bind",
     "Broadcast",
     "Bucket",
+    "CachedAttention",
     "Cast",
     "Check",
     "Collective",
@@ -51,6 +60,7 @@ __all__ = [
     "MeshIndex",
     "Overwrite",
     "PackedAttention",
+    "PagedAttention",
     "Print",
     "RaggedMatmul",
     "Raise",
@@ -60,6 +70,7 @@ __all__ = [
     "Reserve",
     "Resize",
     "RowReduction",
+    "Sample",
     "ScaleGradient",
     "Scatter",
     "SearchSorted",

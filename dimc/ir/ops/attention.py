@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, ClassVar, TypeVar
 import numpy as np
 
 from dimc.errors import DimcError
+from dimc.format.caches import PAGE_FRAMES
 from dimc.format.dtypes import Array
 from dimc.ir.dims import DimExpr, unique
-from dimc.ir.graph import Block, Roles, Whole
+from dimc.ir.graph import Block, Roles, Value, Whole
 from dimc.ir.ops.contraction import PRECISIONS, Contraction, Dot
 from dimc.ir.ops.type_checks import common_dtype, require_region, require_static, require_with_lengths
 from dimc.ir.traits import Trait
@@ -21,11 +22,13 @@ if TYPE_CHECKING:
     from dimc.ir.evaluate import Evaluator
 
 T = TypeVar("T")
+_Index = slice | int | Array
 
 FACTORS = ("query", "key", "value")
 ROWS = ("query_start", "query_count", "key_start", "key_count")
 RELATIVE = ("relative_query", "relative_table", "relative_offset")
 KEY_RANGE = ("first_key", "end_key")
+PAGES = ("pages", "columns")
 
 
 @dataclass(frozen=True)
@@ -150,7 +153,7 @@ class _ManyQueries(AnyAttention, abstract=True):
     queries: DimExpr
     distances: tuple[DimExpr, ...]
 
-    OPTIONAL = (*KEY_RANGE, *RELATIVE)
+    OPTIONAL: ClassVar[Sequence[str]] = (*KEY_RANGE, *RELATIVE)
 
     def heads(self, operands: Sequence[TensorType]) -> tuple[DimExpr, ...]:
         own = [self.queries, self.keys, self.key_dim, self.value_dim]
@@ -205,6 +208,11 @@ class Attention(_ManyQueries):
 
 
 @dataclass(frozen=True)
+class CachedAttention(Attention):
+    """Attention whose keys and values are the frames of paged caches. Packed, it reads them where they lie."""
+
+
+@dataclass(frozen=True)
 class PackedAttention(_ManyQueries):
     """Attention within each row of packed tensors; `queries` and `keys` count the tokens of all rows.
 
@@ -214,7 +222,7 @@ class PackedAttention(_ManyQueries):
 
     padded: tuple[DimExpr, ...]
 
-    REQUIRED = (*FACTORS, *ROWS)
+    REQUIRED: ClassVar[Sequence[str]] = (*FACTORS, *ROWS)
 
     def batch(self, operands: Sequence[TensorType]) -> DimExpr:
         return self.named(operands)["key_count"].dims[0]
@@ -239,8 +247,8 @@ class PackedAttention(_ManyQueries):
         for row in range(run.width(batch)):
             query_start, query_count, key_start, key_count = (named[name].array[row] for name in ROWS)
             queries = slice(query_start, query_start + query_count)
-            keys = slice(key_start, key_start + key_count)
-            corner: dict[DimExpr, slice | int] = {batch: row}
+            keys = self._frames(named, row, np.arange(key_start, key_start + key_count))
+            corner: dict[DimExpr, _Index] = {batch: row}
             corner |= zip(self.padded, (slice(query_count), slice(key_count)), strict=True)
             parts = []
             for position, operand in enumerate(operands):
@@ -255,7 +263,42 @@ class PackedAttention(_ManyQueries):
             out[queries] = op._attend(parts, exists, run, *op._relative_terms(parts)).aligned(result.dims)
         return out
 
+    def _frames(self, named: Mapping[str, Named], row: int, positions: Array) -> Array:
+        """Where the keys at these positions lie."""
+        return positions
 
-def _part(operand: Named, key: Mapping[DimExpr, slice | int], renamed: Mapping[DimExpr, DimExpr]) -> Named:
+
+@dataclass(frozen=True)
+class PagedAttention(PackedAttention):
+    """Attention of packed queries to the frames of pools, which `keys` counts.
+
+    A row's keys are those of its stream from the position `key_start` on. Its line of `pages` is a ring of so many
+    `columns`, which says where each page of the stream lies. A query's bits depend on no other query, nor on how many
+    of the keys that it cannot see the row has.
+    """
+
+    REQUIRED = (*FACTORS, *ROWS, *PAGES)
+    OPTIONAL = KEY_RANGE
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        roles = [*super().roles(operands)]
+        position = self.operand_names.index("pages")
+        roles[position] = dict.fromkeys(operands[position].without([self.batch(operands)]), Whole(None))
+        return roles
+
+    def head_dims(self, value: Value) -> tuple[list[DimExpr], list[DimExpr]]:
+        """Of the result: those that the keys or the values have, and those of a group of queries that share them."""
+        pooled = {dim for pool in value.operands[1 : self.FACTOR_COUNT] for dim in pool.dims}
+        heads = value.dims[1:-1]
+        return [dim for dim in heads if dim in pooled], [dim for dim in heads if dim not in pooled]
+
+    def _frames(self, named: Mapping[str, Named], row: int, positions: Array) -> Array:
+        (batch,) = named["key_count"].dims
+        pages = named["pages"].aligned([batch, *named["pages"].type.without([batch])])[row]
+        page, offset = np.divmod(positions, PAGE_FRAMES)
+        return np.asarray(pages[page % named["columns"].array] * PAGE_FRAMES + offset)
+
+
+def _part(operand: Named, key: Mapping[DimExpr, _Index], renamed: Mapping[DimExpr, DimExpr]) -> Named:
     dims = (renamed.get(dim, dim) for dim in operand.dims if not isinstance(key.get(dim), int))
     return Named(np.asarray(operand.array[tuple(key.get(dim, slice(None)) for dim in operand.dims)]), tuple(dims))

@@ -10,7 +10,7 @@ from dimc.ir.dims import DimExpr, unique, with_outer_dims
 from dimc.ir.graph import Block, Value
 from dimc.ir.kernels import computes
 from dimc.ir.ops.attention import FACTORS
-from dimc.ir.patterns import is_cached, softmax_steps
+from dimc.ir.patterns import is_cached, paged_frames, softmax_steps
 from dimc.passes.fuse.fusion import Fusion
 from dimc.passes.fuse.positions import key_range
 from dimc.passes.fuse.scores import RelativeTerm, Scores, unscaled
@@ -43,7 +43,7 @@ class FuseAttention(Fusion):
         forms = [partial(self._many_queries, match)] if match.scores.relative else []
         forms += [partial(self._many_queries, without_relative), partial(self._one_query, without_relative)]
         if is_cached(match.key):  # The other forms would copy the cache.
-            forms = forms[-1:]
+            forms = [partial(self._paged, without_relative), forms[-1]]
         reasons = []
         for form in forms:
             if isinstance(outcome := form(), Value):
@@ -59,7 +59,15 @@ class FuseAttention(Fusion):
         named = self._factors(match) | {"key_count": self.emit(ops.Length(match.scores.keys))}
         return self._attention(ops.DecodeAttention, match, named)
 
-    def _many_queries(self, match: _Match) -> Value | str:
+    def _paged(self, match: _Match) -> Value | str:
+        keys, values = map(paged_frames, (match.key, match.value))
+        if not keys or not values or keys[1:] != values[1:] or match.scores.keys.over != keys.pages.dims[:1]:
+            return "its keys and values are not the frames of one stream"
+        if not (found := _queries_and_batch(match)) or found[0].is_static():
+            return "its queries are not the frames of a chunk"
+        return self._many_queries(match, ops.CachedAttention)
+
+    def _many_queries(self, match: _Match, kind: type[ops.Attention] = ops.Attention) -> Value | str:
         if not (found := _queries_and_batch(match)):
             return "its queries do not lie along one dim"
         queries, batch = found
@@ -68,7 +76,7 @@ class FuseAttention(Fusion):
         if relative:
             named |= self._relative_operands(relative)
         distances = (relative.distances,) if relative else ()
-        return self._attention(ops.Attention, match, named, queries=queries, distances=distances, batch=batch)
+        return self._attention(kind, match, named, queries=queries, distances=distances, batch=batch)
 
     def _relative_operands(self, relative: RelativeTerm) -> dict[str, Value]:
         offset = self.constant(0, "int32")

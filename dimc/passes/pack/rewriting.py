@@ -6,8 +6,8 @@ from dataclasses import replace
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
-from dimc.ir.ops.attention import ROWS
-from dimc.ir.patterns import is_cached, is_lookup
+from dimc.ir.ops.attention import PAGES, ROWS
+from dimc.ir.patterns import is_cached, is_lookup, paged_frames
 from dimc.ir.rewrite import Rewriter
 from dimc.passes.pack.packing import RaggedAxes, packing_of
 from dimc.passes.pack.planning import attention_axes, plan, reduced_axes
@@ -30,7 +30,9 @@ class Pack(Rewriter):
         if isinstance(op, ops.Dot | ops.Reduce | ops.Scatter | ops.Overwrite) and reduced_axes(value):
             op = replace(op, dims=(packing_of(self, axes).tokens, *(dim for dim in op.dims if dim not in axes)))
             return self.emit(op, *(self.packed(operand, axes) for operand in value.operands))
-        if isinstance(op, ops.Attention):
+        if isinstance(op, ops.CachedAttention):
+            self._packed[value] = self.paged_attention(op, value)
+        elif isinstance(op, ops.Attention):
             self._packed[value] = self.attention(op, value)
         elif isinstance(op, ops.Gather) and not op.masked:
             self._packed[value] = self.gather(op, value, axes)
@@ -127,6 +129,21 @@ class Pack(Rewriter):
         named |= zip(ROWS, (queries.starts, queries.counts, keys.starts, keys.counts), strict=True)
         return self.packed_attention(op, value, named, queries.tokens, keys.tokens)
 
+    def paged_attention(self, op: ops.CachedAttention, value: Value) -> Value:
+        """The keys and the values stay in their pools, so nothing says for each key where it lies."""
+        axes, _ = attention_axes(op)
+        queries = packing_of(self, axes)
+        query, *factors = value.operands[: op.FACTOR_COUNT]
+        keys, values = map(paged_frames, factors)
+        assert keys and values
+        named = {"query": self.packed(query, axes), "key": self.new(keys.pool), "value": self.new(values.pool)}
+        named |= {name: self.new(each) for name, each in op.named(value.operands).items() if name not in named}
+        start = self.broadcast(self.new(keys.start) if keys.start else self.constant(0, "int32"), [axes.batch])
+        named |= zip(ROWS, (queries.starts, queries.counts, start, self.emit(ops.Length(op.keys))), strict=True)
+        named |= zip(PAGES, map(self.new, (keys.pages, keys.columns)), strict=True)
+        (frames,) = factors[0].op.named_dims()
+        return self.packed_attention(op, value, named, queries.tokens, frames)
+
     def lone_attention(self, op: ops.Attention, value: Value) -> Value:
         """Without a batch dim there is one row, which is packed as it stands."""
         one = [DimExpr(1, name="row")]
@@ -143,5 +160,6 @@ class Pack(Rewriter):
         fields = op.attributes()
         fields.update(queries=queries, keys=keys, operand_names=tuple(named))
         del fields["batch"]
-        packed = ops.PackedAttention(**fields, padded=(op.queries, op.keys))
+        kind = ops.PagedAttention if isinstance(op, ops.CachedAttention) else ops.PackedAttention
+        packed = kind(**fields, padded=(op.queries, op.keys))
         return self.emit(packed, *named.values(), *map(self.new, op.captured(value.operands)))

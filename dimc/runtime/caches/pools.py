@@ -1,81 +1,117 @@
-"""Calls a function with the pools of its caches, which stay on the device and double when they are full."""
+"""Calls a function with the pools of its caches, which stay on the device."""
 
 import bisect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from dimc.errors import DimcError
 from dimc.format.caches import ADDED, NO_ROOM, PAGE_FRAMES
-from dimc.format.dtypes import numpy_dtype, stored_itemsize
+from dimc.format.dtypes import Array, numpy_dtype, stored_itemsize
 from dimc.format.manifest import Signature
+from dimc.format.sampling import TABLES
 from dimc.runtime.caches.pages import CacheFullError, Lease, PageTable, as_arguments, pages_for
 from dimc.runtime.calls.inputs import Argument
 from dimc.runtime.calls.result import Result, first_outputs, later_on_device
 
-Run = Callable[[Signature, Sequence[Argument]], Result]
 _DEFAULT_BYTES = 2**31
+_SHARE_OF_FREE = 0.75  # The rest is for the temporaries of calls.
+_MOST_ELEMENTS = 2**30  # Of a pool on a GPU, where not every kernel has 64-bit offsets.
 _FEWEST_PAGES = 16
 _FEWEST_PAIRS = 4
 
 
-def default_budget(signature: Signature) -> int:
-    """In frames."""
-    frame_bytes = sum(math.prod(each.frame) * stored_itemsize(each.dtype) for each in signature.caches if each.is_paged)
-    return _DEFAULT_BYTES // max(frame_bytes, 2)
+class PoolRunner(Protocol):
+    def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result: ...
+
+
+@runtime_checkable
+class PoolAllocator(Protocol):
+    """A runner whose pools are allocated once. Any other's double when they are full."""
+
+    def free_bytes(self) -> int: ...
+
+    def new_pool(self, shape: tuple[int, ...], dtype: str) -> Argument: ...
+
+
+def default_budget(signature: Signature, runner: PoolRunner, useful: float | None) -> int:
+    """In frames. On a GPU it is as many as are `useful`, if that is known, and no more than the free memory holds."""
+    paged = [each for each in signature.caches if each.is_paged]
+    frame_bytes = max(sum(math.prod(each.frame) * stored_itemsize(each.dtype) for each in paged), 2)
+    if not isinstance(runner, PoolAllocator) or not paged:
+        return _DEFAULT_BYTES // frame_bytes
+    limits = [useful or _DEFAULT_BYTES // frame_bytes, runner.free_bytes() * _SHARE_OF_FREE // frame_bytes]
+    return max(int(min(*limits, *(_MOST_ELEMENTS // math.prod(each.frame) - 2 * PAGE_FRAMES for each in paged))), 1)
 
 
 class CachePools:
     """One thread at a time may use it."""
 
-    def __init__(self, signature: Signature, run: Run, budget: int | None) -> None:
+    def __init__(self, signature: Signature, runner: PoolRunner, budget: int | None) -> None:
         """`budget` is the most frames of all streams together."""
         self._signature = signature
-        self._run = run
+        self._runner = runner
         keeps = [each.keep for each in signature.caches if each.is_paged]
         self.is_paged = bool(keeps)
         keep = None if None in keeps else max(filter(None, keeps), default=0)
         self.table = PageTable(math.inf if budget is None else pages_for(budget), keep)
         self._pools: list[Argument] = [np.zeros((0, *each.frame), numpy_dtype(each.dtype)) for each in signature.caches]
+        self._sizes = 0, 0
+        if budget is not None and isinstance(runner, PoolAllocator):
+            frames = (pages_for(budget) + 1) * PAGE_FRAMES
+            for number, cache in enumerate(signature.caches):
+                if cache.is_paged:
+                    self._pools[number] = runner.new_pool((frames, *cache.frame), cache.dtype)
         # The new frames for each position of a row's inputs. Only the function knows, so this is learnt.
         self._rate = 0.0
 
     def call(self, leases: Sequence[Lease], arguments: Sequence[Argument]) -> Result:
         """Each row continues the stream of its lease. If the call fails, no stream has changed."""
+        tables = [np.zeros((len(leases), fields), np.int32) for fields in TABLES.values()]
         try:
-            return self._call_with_room(leases, arguments)
+            result = self.extend(leases, arguments, tables)
         finally:
             for lease in leases:
                 self.table.trim(lease)
+        return first_outputs(result, result._signature.output_positions[ADDED])
 
-    def _call_with_room(self, leases: Sequence[Lease], arguments: Sequence[Argument]) -> Result:
+    def extend(self, leases: Sequence[Lease], arguments: Sequence[Argument], tables: Sequence[Array]) -> Result:
+        """Like `call`, but it frees no page, and has the `tables` and the tokens of a function that samples."""
         sizes = _row_sizes(self._signature, arguments)
         rate = self._rate
         while True:
             is_full = not self._reserve(leases, sizes, rate)
             try:
-                result, added = self._call(leases, arguments)
+                result = self._call(leases, arguments, tables if self._signature.samples else ())
+                break
             except DimcError as error:
                 if NO_ROOM not in error.message:
                     raise
                 if is_full:
-                    budget = self.table.most_pages * PAGE_FRAMES
+                    budget = self.table.pages.most * PAGE_FRAMES
                     raise CacheFullError(f"the streams need more than the cache's budget of {budget} frames") from None
                 rate = max(2 * rate, 2.0 ** -max(sizes).bit_length())
-            else:
-                self._rate = max((frames / size for frames, size in zip(added, sizes, strict=True)), default=rate)
-                return result
+        added = result[ADDED].tolist()
+        self._rate = 1.0 if added == sizes else max(frames / size for frames, size in zip(added, sizes, strict=True))
+        for lease, frames in zip(leases, added, strict=True):
+            lease.position += frames
+            lease.slot = lease.next_slot
+        return result
 
     def _reserve(self, leases: Sequence[Lease], sizes: Sequence[int], rate: float) -> bool:
         """Whether the rate fits. If not, the rows get the highest one that does, which may well be enough."""
-        longest = max(sizes, default=1)
+        if all(rate * size <= lease.room for lease, size in zip(leases, sizes, strict=True)):
+            return True
+        longest = max(sizes)
 
         def shares(most: int) -> list[tuple[Lease, int]]:
             return [(lease, -(-most * size // longest)) for lease, size in zip(leases, sizes, strict=True)]
 
         def is_too_many(most: int) -> bool:
-            return not self.table.has_room(sum(max(lease.missing_pages(frames), 0) for lease, frames in shares(most)))
+            missing = sum(max(lease.missing_pages(frames), 0) for lease, frames in shares(most))
+            return not self.table.pages.has_room(missing)
 
         most = math.ceil(rate * longest)
         if is_full := is_too_many(most):
@@ -83,28 +119,24 @@ class CachePools:
         reserved = [self.table.reserve(lease, frames) for lease, frames in shares(most)]
         return all(reserved) and not is_full
 
-    def _call(self, leases: Sequence[Lease], arguments: Sequence[Argument]) -> tuple[Result, list[int]]:
+    def _call(self, leases: Sequence[Lease], arguments: Sequence[Argument], tables: Sequence[Array]) -> Result:
         self._fit()
-        signature = self._signature.with_pools
         count = len(self._signature.inputs)
-        result = self._run(signature, [*arguments[:count], *as_arguments(leases), *self._pools, *arguments[count:]])
+        given = [*arguments[:count], *as_arguments(leases), *tables, *self._pools, *arguments[count:]]
+        result = self._runner.run(self._signature.with_pools, given)
         others = len(result) - len(self._pools)
-        self._pools = [*later_on_device(result, others)]
-        result = first_outputs(result, others)  # Small pools would come along with any output.
-        added = result[ADDED].tolist()
-        for lease, frames in zip(leases, added, strict=True):
-            lease.position += frames
-            lease.slot = lease.next_slot
-        return first_outputs(result, others - 1), added
+        self._pools = later_on_device(result, others, self._pools)
+        return first_outputs(result, others)  # Small pools would come along with any output.
 
     def _fit(self) -> None:
-        table = self.table
-        frames = int(min(_doubled(table.pages.end, _FEWEST_PAGES), table.most_pages + 1)) * PAGE_FRAMES
-        slots = _doubled(table.pairs.end, _FEWEST_PAIRS) * 2
-        for number, cache in enumerate(self._signature.caches):
+        pages = self.table.pages
+        frames = int(min(_doubled(pages.numbers.end, _FEWEST_PAGES), pages.most + 1)) * PAGE_FRAMES
+        slots = _doubled(self.table.pairs.end, _FEWEST_PAIRS) * 2
+        for number, cache in enumerate(self._signature.caches if self._sizes != (frames, slots) else ()):
             pool = self._pools[number]
             if (missing := (frames if cache.is_paged else slots) - pool.shape[0]) > 0:
                 self._pools[number] = np.pad(np.asarray(pool), [(0, missing), *((0, 0) for _ in cache.frame)])
+        self._sizes = frames, slots
 
 
 def _doubled(needed: int, least: int) -> int:
@@ -121,7 +153,7 @@ def _row_sizes(signature: Signature, arguments: Sequence[Argument]) -> list[int]
     return list(sizes.tolist())
 
 
-def run_from_start(signature: Signature, run: Run, arguments: Sequence[Argument]) -> Result:
+def run_from_start(signature: Signature, runner: PoolRunner, arguments: Sequence[Argument]) -> Result:
     """Each row is a stream that begins with this call, and ends with it."""
-    pools = CachePools(signature, run, None)
+    pools = CachePools(signature, runner, None)
     return pools.call([pools.table.lease() for _ in range(arguments[0].shape[0])], arguments)

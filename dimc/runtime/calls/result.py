@@ -1,6 +1,5 @@
 """What a call returns."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -174,17 +173,18 @@ def stored_arrays(result: Result) -> list[Array]:
     return [*map(result._padded_at, positions)]
 
 
-def later_on_device(result: Result, count: int) -> list[DeviceArray]:
-    """`on_device` of each output after the first `count`. Those are dense, and there may be hundreds."""
-    pairs = zip(result._results[count:], result._signature.outputs[count:], strict=False)
-    return [DeviceArray(contents, result._owner, info.dtype, {}) for contents, info in pairs]
+def later_on_device(result: Result, count: int, given: Sequence[Array | DeviceArray]) -> list[Array | DeviceArray]:
+    """`on_device` of each output after the first `count`. There may be hundreds, which were `given` and are dense."""
+    outputs = zip(given, result._results[count:], result._signature.outputs[count:], strict=False)
+    return [
+        old if getattr(old, "_contents", None) is new else DeviceArray(new, result._owner, info.dtype, {})
+        for old, new, info in outputs
+    ]
 
 
 def first_outputs(result: Result, count: int) -> Result:
     """The same result without its later outputs."""
-    outputs = result._signature.outputs
-    signature = dataclasses.replace(result._signature, outputs=outputs[:count])
-    kept = [*range(count), *range(len(outputs), len(result._results))]
-    fewer = Result(signature, [result._results[at] for at in kept], result._owner)
+    kept = [*range(count), *range(len(result), len(result._results))]
+    fewer = Result(result._signature.with_first_outputs(count), [result._results[at] for at in kept], result._owner)
     fewer._stored = {new: result._stored[old] for new, old in enumerate(kept) if old in result._stored}
     return fewer

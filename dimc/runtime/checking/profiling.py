@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -86,7 +87,7 @@ def _entry_arguments(signature: Signature, session: CpuSession, inputs: Mapping[
         return session.run(entry, arguments)
 
     if signature.caches:
-        run_from_start(signature, run, calls[0])
+        run_from_start(signature, SimpleNamespace(run=run), calls[0])
     return calls[-1]
 
 

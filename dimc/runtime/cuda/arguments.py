@@ -31,7 +31,10 @@ class CallBucket(NamedTuple):
 
 
 class EntryPoint:
-    """A function of the host's code. `pools` are the positions of the arguments that it updates in place."""
+    """A function of the host's code. `pools` are the positions of the arguments that it updates in place.
+
+    One that samples has so many `sampled_outputs` before its tokens. However small, they stay until they are read.
+    """
 
     def __init__(
         self,
@@ -41,12 +44,14 @@ class EntryPoint:
         pools: Sequence[int] = (),
         *,
         has_report: bool = True,
+        sampled_outputs: int = 0,
     ) -> None:
         self.name = name
         self.convention = convention
         self.dtypes = dtypes
         self.pools = pools
         self.has_report = has_report
+        self.sampled_outputs = sampled_outputs
         self.optional = sum(1 << position for position in convention.optional)
         holders = [
             (number, position, axis)

@@ -22,14 +22,14 @@ _PATIENCE = 4
 class Demand:
     """Which results of one function its callers have read lately, and which they have passed on. Bit k is result k's.
 
-    At first all count as read. A result drops out when callers have used others, but not it, for so many calls.
+    At first all count as used. A result drops out when callers have used others, but not it, for so many calls.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, *, is_read: bool) -> None:
         self._count = count
-        self.read = (1 << count) - 1
-        self.used = self.read
-        self._credits = {(position, is_read): 1 for position in range(count) for is_read in (False, True)}
+        self.used = (1 << count) - 1
+        self.read = self.used if is_read else 0
+        self._credits = {(position, each): 1 for position in range(count) for each in {False, is_read}}
         self._noted: set[tuple[int, bool]] = set()
         self._settled: set[tuple[int, bool]] = set()
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from cuda.bindings import driver as cu
 
 from dimc.errors import DeviceError, DimcError, OutOfMemoryError
 from dimc.format.buckets import Convention, bucket_entry
@@ -19,7 +20,7 @@ from dimc.runtime.calls.result import Result
 from dimc.runtime.calls.state import no_state, unpacked
 from dimc.runtime.cuda.arguments import ArgumentLayout, CallBucket, EntryPoint, Given, padded, put_in_corner, with_sizes
 from dimc.runtime.cuda.commands import Handle, Space
-from dimc.runtime.cuda.driver import CudaContext, open_context
+from dimc.runtime.cuda.driver import CudaContext, checked, open_context
 from dimc.runtime.cuda.effects import carry_out
 from dimc.runtime.cuda.interpreter import Asked, HostProgram, Refused
 from dimc.runtime.cuda.loading import initialize
@@ -70,7 +71,7 @@ class CudaSession:
         self._looping, self._packing = entry_points(opened)
         self._program = HostProgram(plan.functions, rank.coordinates if rank else ())
         self._entries = {each.name: _entry(each, plan.conventions[each.name]) for each in manifest.functions}
-        self._demands = {each.name: Demand(len(each.outputs)) for each in manifest.functions}
+        self._demands = {each.name: Demand(len(each.outputs), is_read=not each.samples) for each in manifest.functions}
         self._traces: OrderedDict[tuple[Any, ...], tuple[ArgumentLayout, BucketTrace]] = OrderedDict()
         self._is_stateless = not any(each.mutable for each in manifest.parameters)
         self._lock = Turns()
@@ -101,6 +102,20 @@ class CudaSession:
                 self._queue.memory.trim(0)
                 if not any(result() for result in self._results.in_arena):
                     self._queue.release_arena()
+
+    def free_bytes(self) -> int:
+        with self.context:
+            return int(checked(cu.cuMemGetInfo()[:2]))
+
+    def new_pool(self, shape: tuple[int, ...], dtype: str) -> DeviceArray:
+        """For a cache. It holds garbage."""
+        pool = CudaResult(self._results, shape, dtype, None, 0)
+        try:
+            with self._lock, self.context:
+                pool.block = self._queue.memory.allocate(pool.size)
+        except OutOfMemoryError:
+            raise OutOfMemoryError(f"{self.context.name} cannot hold a cache of {shape[0]} tokens") from None
+        return DeviceArray(pool, self, dtype, {})
 
     def run(self, signature: Signature, arguments: Sequence[Argument], *, packed: bool = False) -> Result:
         given = [self._held(each) if type(each) is DeviceArray else each for each in arguments]
@@ -190,7 +205,8 @@ class CudaSession:
 
         def is_fetched(position: int, handle: Handle) -> bool:
             is_read = read >> position & 1 and handle.size <= _LARGEST_FETCHED
-            return handle.pointer.allocation.space is Space.ARENA and bool(is_read or handle.size <= _SMALL_BYTES)
+            is_cheap = handle.size <= _SMALL_BYTES and position >= entry.sampled_outputs
+            return handle.pointer.allocation.space is Space.ARENA and bool(is_read or is_cheap)
 
         layout = ArgumentLayout(entry, bucket, arguments)
         further = [*layout.further, skipped] if entry.has_report else []
@@ -279,4 +295,5 @@ class _FailedCheck(Exception):
 def _entry(signature: Signature, convention: Convention) -> EntryPoint:
     full = signature.with_pools
     pools = range(len(full.inputs) - len(signature.caches), len(full.inputs))
-    return EntryPoint(bucket_entry(signature.name), convention, full.dtypes, pools)
+    sampled = len(signature.outputs) if signature.samples else 0
+    return EntryPoint(bucket_entry(signature.name), convention, full.dtypes, pools, sampled_outputs=sampled)

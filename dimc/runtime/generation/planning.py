@@ -2,81 +2,134 @@
 
 from collections import deque
 
-from dimc.runtime.caches.pages import PageTable, pages_for
+from dimc.format.caches import PAGE_FRAMES
+from dimc.runtime.caches.pages import pages_for
+from dimc.runtime.generation.drafts import Drafter, Drafts
 from dimc.runtime.generation.requests import GenerationRequest
+from dimc.runtime.generation.stepping import StepFunction
 
 # How many tokens each request feeds.
 Plan = dict[GenerationRequest, int]
 # Each step reads all weights once, so few steps are cheaper than many.
 _CHUNKS_READ_WHOLE = 4
 _CHUNKS_PER_STEP = 8
+_MOST_PROMPT_TOKENS = 8192  # In a step, unless a chunk has more.
 
 
 class Planner:
     """Requests begin in order, when their prompts fit. If pages run out later, the youngest is preempted.
 
-    It waits again, and then reads all its tokens as a prompt. That changes no result: a token's bits depend neither on
-    its batch nor on how its stream was cut into chunks.
+    It waits again, and then reads all its tokens as a prompt. A prompt takes over the full pages that others have
+    filled with the same tokens. Neither changes a result: a token's bits depend neither on its batch nor on how its
+    stream was cut into chunks.
     """
 
-    def __init__(self, table: PageTable, is_paged: bool, max_rows: int, chunk_tokens: int, longest_row: float) -> None:
+    def __init__(
+        self, step: StepFunction, max_rows: int, chunk_tokens: int, shares_pages: bool, drafter: Drafter | None
+    ) -> None:
         self.waiting: deque[GenerationRequest] = deque()
         self.running: list[GenerationRequest] = []  # The oldest first.
         self.steps = 0
         self.preemptions = 0
-        self._table = table
-        self._is_paged = is_paged
-        self._max_rows = max_rows
-        self._chunk_tokens = int(min(chunk_tokens, longest_row))
-        self._longest_row = longest_row
+        self._step = step
+        self._table = step.table
+        self._max_rows = min(max_rows, step.most_rows)
+        self._chunk_tokens = int(min(chunk_tokens, step.longest_row))
+        self._shares_pages = shares_pages
+        self._drafter = drafter
 
     def next_step(self) -> Plan:
         self._admit()
-        plan = {each: 1 for each in self.running if each.unfed == 1} | self._prompts()
-        for request in [each for each in self.running if each in plan and self._is_paged]:
-            while request.lease and not self._table.reserve(request.lease, plan[request]) and len(self.running) > 1:
+        plan = {each: 1 for each in self.running if len(each.tokens) - each.fed == 1}
+        if len(plan) < len(self.running):
+            plan |= self._prompts([each for each in self.running if each not in plan])
+        preemptions = self.preemptions
+        for request in [
+            each for each in self.running if plan.get(each, 0) > each.lease.room and self._step.pools.is_paged
+        ]:
+            while (
+                request.is_running and not self._table.reserve(request.lease, plan[request]) and len(self.running) > 1
+            ):
                 self._preempt(self.running[-1])
         self.steps += 1
-        for request in plan:
-            request.last_step = self.steps
-        return {request: count for request, count in plan.items() if request.lease}
+        return plan if preemptions == self.preemptions else {each: plan[each] for each in plan if each.is_running}
+
+    def drafts(self, plan: Plan, free_rows: int) -> Drafts:
+        """Guesses for a step that only decodes, and the pages for them. Its fixed cost is that of `free_rows` rows."""
+        is_decoding = all(each.sampler.count and len(each.tokens) - each.fed == 1 for each in plan)
+        if not self._drafter or not self._step.is_rewindable or not is_decoding:
+            return {}
+        room = self._step.most_rows - len(plan)
+        drafts = {}
+        for request, draft in self._drafter.propose([*plan], len(plan) / (len(plan) + free_rows)).items():
+            if len(draft) <= room and self._table.reserve(request.lease, 1 + len(draft)):
+                drafts[request] = draft
+                room -= len(draft)
+        return drafts
+
+    def settle(self, request: GenerationRequest, earlier: int) -> None:
+        """Publish the pages that a step has filled beyond its `earlier` tokens, and free those left empty."""
+        lease = request.lease
+        if self._shares_pages and self._step.is_rewindable:
+            for page in range(earlier // PAGE_FRAMES, request.fed // PAGE_FRAMES):
+                self._table.pages.publish(lease.pages[page - lease.first_page], request.digest(page))
+        self._table.trim(lease)
 
     def remove(self, request: GenerationRequest) -> None:
-        if request.lease:
-            self._table.release(request.lease)
-            request.lease = None
-            self.running.remove(request)
-        else:
+        if not request.is_running:
             self.waiting.remove(request)
+            return
+        self._table.release(request.lease)
+        self.running.remove(request)
+        request.is_running = False
+        if self._drafter:
+            self._drafter.forget(request)
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self._max_rows and self._fits(self.waiting[0]):
             request = self.waiting.popleft()
             request.lease = self._table.lease()
+            request.is_running = True
             request.last_step = self.steps
             self.running.append(request)
+            self._adopt_pages(request)
 
     def _fits(self, request: GenerationRequest) -> bool:
         """A page to spare for each of the others keeps it from being preempted at once."""
-        promised = sum(each.lease.missing_pages(each.unfed) + 1 for each in self.running if each.lease)
-        return not self._is_paged or self._table.has_room(promised + pages_for(request.unfed))
+        promised = sum(each.lease.missing_pages(each.unfed) + 1 for each in self.running)
+        return not self._step.pools.is_paged or self._table.pages.has_room(promised + pages_for(request.unfed))
 
-    def _prompts(self) -> Plan:
+    def _adopt_pages(self, request: GenerationRequest) -> None:
+        """Its last token is always fed, since no page holds the logits after it."""
+        earlier = request.fed
+        pages = range(request.fed // PAGE_FRAMES, (len(request.tokens) - 1) // PAGE_FRAMES)
+        for page in pages if self._shares_pages and self._step.is_rewindable else ():
+            if not self._table.adopt(request.lease, request.digest(page)):
+                break
+            request.fed = request.lease.position
+        if not request.was_preempted:
+            request.generation.cached_tokens += request.fed - earlier
+
+    def _prompts(self, reading: list[GenerationRequest]) -> Plan:
         """Prompts take turns. A step reads short ones whole, or else one chunk of a long one, and so is soon over."""
         plan: Plan = {}
-        room = _CHUNKS_PER_STEP * self._chunk_tokens
-        longest = min(_CHUNKS_READ_WHOLE * self._chunk_tokens, self._longest_row)
-        reading = [each for each in self.running if each.unfed > 1]
+        room = min(_CHUNKS_PER_STEP * self._chunk_tokens, max(_MOST_PROMPT_TOKENS, self._chunk_tokens))
+        longest = min(_CHUNKS_READ_WHOLE * self._chunk_tokens, self._step.longest_row)
         for request in sorted(reading, key=lambda each: (each.last_step, each.fed)):
+            self._adopt_pages(request)
             if request.unfed <= min(room, longest):
                 plan[request] = request.unfed
                 room -= request.unfed
             elif not plan:
-                return {request: self._chunk_tokens}
+                plan[request] = self._chunk_tokens
+                break
+        for request in plan:
+            request.last_step = self.steps + 1
         return plan
 
     def _preempt(self, request: GenerationRequest) -> None:
         self.remove(request)
         request.fed = 0
+        request.was_preempted = True
         self.waiting.appendleft(request)
         self.preemptions += 1

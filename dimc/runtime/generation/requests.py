@@ -1,52 +1,63 @@
 """One request as the scheduler sees it: its tokens, how many of them its stream has, and when it ends."""
 
+import hashlib
+from array import array
 from collections.abc import Collection, Sequence
 
-from dimc.format.dtypes import Array
+from dimc.errors import DimcError
+from dimc.format.caches import PAGE_FRAMES
+from dimc.format.sampling import NO_TOKEN
 from dimc.runtime.caches.pages import Lease
-from dimc.runtime.generation.results import Generation, NewToken
+from dimc.runtime.generation.results import Generation
 from dimc.runtime.generation.sampling import Sampler, Sampling
-from dimc.runtime.generation.text import Decode, Detokenizer, Spelling, StopStrings
+from dimc.runtime.generation.text import Speller
 
 
 class GenerationRequest:
+    """Its `lease` counts only while it runs."""
+
+    lease: Lease
+
     def __init__(
-        self,
-        prompt: list[int],
-        most_new: float,
-        end: Collection[int],
-        stop: Sequence[str],
-        sampling: Sampling,
-        decode: Decode | None,
+        self, prompt: list[int], most_new: float, end: Collection[int], sampling: Sampling, speller: Speller, salt: str
     ) -> None:
-        self.generation = Generation()
+        self.generation = Generation(speller)
         self.tokens = [*prompt]
-        self.lease: Lease | None = None
+        self.sampler = Sampler(sampling, prompt)
         self.fed = 0
         self.last_step = 0
+        self.is_running = False
+        self.was_preempted = False
         self._most_tokens = len(prompt) + most_new
         self._end = end
-        self._sampler = Sampler(sampling, prompt)
-        spelling = decode if decode is None or isinstance(decode, Spelling) else Spelling(decode)
-        self._detokenizer = Detokenizer(spelling, prompt, spelling.open_endings) if spelling else None
-        self._stops = StopStrings(stop, spelling.special_tokens() if spelling else {})
+        self._digests = [hashlib.sha256(b"salt" + salt.encode(errors="surrogatepass")).digest()]
 
     @property
     def unfed(self) -> int:
         return len(self.tokens) - self.fed
 
-    def advance(self, logits: Array) -> NewToken:
-        token = self._sampler.choose(logits)
-        self.tokens.append(token)
-        is_end = token in self._end
-        is_last = is_end or len(self.tokens) >= self._most_tokens
-        mark = self._stops.marks.get(token, "")
-        text = ""
-        if self._detokenizer and not is_end:
-            text += self._detokenizer.add(token)
-        if self._detokenizer and (is_last or mark):
-            text += self._detokenizer.rest()
-        text = self._stops.add(text + mark, is_last=is_last)
-        if is_end or self._stops.is_found:
-            return NewToken(token, text, "stop")
-        return NewToken(token, text, "length" if is_last else None)
+    @property
+    def tokens_left(self) -> float:
+        return self._most_tokens - len(self.tokens)
+
+    def digest(self, page: int) -> bytes:
+        """Of its salt and its tokens up to the end of that page. Nobody can forge one, and so get another's page."""
+        while (count := len(self._digests) - 1) <= page:
+            tokens = array("i", self.tokens[count * PAGE_FRAMES : (count + 1) * PAGE_FRAMES])
+            self._digests.append(hashlib.sha256(b"page" + self._digests[-1] + tokens.tobytes()).digest())
+        return self._digests[page + 1]
+
+    def advance(self, chosen: Sequence[int], draft: Sequence[int]) -> bool:
+        """Take its next token, and one more for each right guess of the draft. Returns whether it has ended."""
+        for number, token in enumerate(chosen):
+            if token == NO_TOKEN:
+                raise DimcError("the model's best logit is not a finite number, so no token can be chosen")
+            self.tokens.append(token)
+            self.sampler.note(token)
+            reason = "stop" if token in self._end else "length" if len(self.tokens) >= self._most_tokens else None
+            if self.generation._add(token, reason):
+                return True
+            if number == len(draft) or token != draft[number]:
+                break
+            self.fed += 1
+        return False

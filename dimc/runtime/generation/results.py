@@ -1,10 +1,13 @@
 """`dimc.Generation`: what a request's caller sees of it."""
 
+import threading
+from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import NamedTuple, Self
 
+from dimc.runtime.generation.text import Speller
 from dimc.support.cancellation import outcome_of
 
 
@@ -19,29 +22,34 @@ class NewToken(NamedTuple):
 class Generation:
     """One request. Iterating over it, with `for` or `async for`, gives each new `token` with its `text` as it comes.
 
-    A caller that stops iterating or waiting gives it up.
+    A caller that stops iterating or waiting gives it up. `cached_tokens` of its prompt came from earlier requests.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, speller: Speller) -> None:
+        self.cached_tokens = 0
+        self._chosen: list[tuple[int, str | None]] = []
+        self._speller = speller
+        self._spelling = threading.Lock()
         self._pieces: list[NewToken] = []
+        self._finish_reason: str | None = None
         self._is_cancelled = False
-        self._changed = _pending()
+        self._waiters: deque[Future[None]] = deque()
         self._ended = _pending()
 
     @property
     def tokens(self) -> list[int]:
         """Those so far, with any end token."""
-        return [each.token for each in self._pieces]
+        return [token for token, _ in self._chosen]
 
     @property
     def text(self) -> str:
         """That so far, without any end token or stop string."""
-        return "".join(each.text for each in self._pieces)
+        return "".join(each.text for each in self._spelled())
 
     @property
     def finish_reason(self) -> str | None:
         """None until it has ended, and then "stop" or "length"."""
-        return self._pieces[-1].finish_reason if self._pieces else None
+        return self._finish_reason
 
     def cancel(self) -> None:
         """Give it up, unless it has ended. Whoever waits for it gets a `dimc.CancelledError`."""
@@ -75,15 +83,23 @@ class Generation:
         """Each piece, and what to wait for where the next has not come yet."""
         count = 0
         while True:
-            changed = self._changed  # Taken first, so that no change goes unseen.
             has_ended = self._ended.done()
-            if count < len(self._pieces):
-                yield self._pieces[count]
+            if count < len(self._chosen):
+                yield self._spelled()[count]
                 count += 1
             elif has_ended:
                 return self._ended.result()
             else:
-                yield changed
+                self._waiters.append(changed := _pending())
+                if count == len(self._chosen) and not self._ended.done():  # Else it may have missed its call.
+                    yield changed
+
+    def _spelled(self) -> list[NewToken]:
+        """Whoever wants the text makes it, so that the steps need not wait for a tokenizer."""
+        with self._spelling:
+            for token, reason in self._chosen[len(self._pieces) :]:
+                self._pieces.append(NewToken(token, *self._speller.spell(token, reason)))
+        return self._pieces
 
     @contextmanager
     def _cancelling(self) -> Iterator[None]:
@@ -92,20 +108,22 @@ class Generation:
         finally:
             self.cancel()
 
-    def _add(self, piece: NewToken) -> None:
-        self._pieces.append(piece)
-        if piece.finish_reason:
+    def _add(self, token: int, finish_reason: str | None) -> bool:
+        """Whether this token is the last."""
+        self._chosen.append((token, finish_reason))
+        self._finish_reason = self._spelled()[-1].finish_reason if self._speller.has_stops else finish_reason
+        return self._finish_reason is not None
+
+    def _end(self, error: Exception | None) -> None:
+        if error:
+            self._ended.set_exception(error)
+        else:
             self._ended.set_result(None)
         self._notify()
 
-    def _fail(self, error: Exception) -> None:
-        self._ended.set_exception(error)
-        self._notify()
-
     def _notify(self) -> None:
-        changed = self._changed
-        self._changed = _pending()
-        changed.set_result(None)
+        while self._waiters:
+            self._waiters.popleft().set_result(None)
 
 
 def _pending() -> Future[None]:

@@ -1,6 +1,10 @@
-"""Chooses one request's next token from its logits. It needs no sort, and nothing of any other request."""
+"""A request's options of sampling, and the tables that state them for `dimc.format.sampling`."""
 
+from __future__ import annotations
+
+import copy
 import math
+import struct
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,9 +14,15 @@ import numpy as np
 
 from dimc.errors import DimcError
 from dimc.format.dtypes import Array
+from dimc.format.sampling import EDITS, OPTIONS, TABLES
 
-_BLOCK = 256
 _COLDEST = 1e-30  # Whose inverse float32 holds.
+_SEEDS = 2**31
+_SEED_STEP = 0x3C6EF372 | 1
+_FEWEST_EDITS = 64
+_OPTIONS, _EDIT = (
+    struct.Struct("<" + "".join(each[name].char for name in each.names or ())) for each in (OPTIONS, EDITS)
+)
 
 
 class OptionError(DimcError):
@@ -57,82 +67,66 @@ class Sampling:
 
 
 class Sampler:
+    """How a request's next token is chosen. That depends on its options and its tokens so far, and on nothing else."""
+
     def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
+        self.count = 0
+        self.edits = bytearray()
         self._sampling = sampling
-        seed = None if sampling.seed is None else int(sampling.seed) % 2**64
-        self._random = np.random.default_rng(seed).random
-        self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
+        self._has_penalty = bool(
+            sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
+        )
+        self._places: dict[int, int] = {}
         self._counts: Counter[int] = Counter()
+        seed = None if sampling.seed is None else int(sampling.seed) % 2**64
+        low, self._high_seed = (np.random.SeedSequence(seed).generate_state(2) % _SEEDS).tolist()
+        sharpness = 1 / min(max(sampling.temperature, _COLDEST), 1 / _COLDEST) if sampling.temperature else 0
+        self._options = sharpness, sampling.top_p, min(sampling.top_k or _SEEDS, _SEEDS - 1), low
+        for token in sampling.logit_bias:
+            self._edit(token, 1)
+        for token in {*prompt} if sampling.repetition_penalty != 1 else ():
+            self._edit(token, sampling.repetition_penalty)
 
-    def choose(self, logits: Array) -> int:
-        logits = self._penalized(np.asarray(logits, np.float32))
-        token = int(logits.argmax())
-        if not math.isfinite(logits[token]):
-            raise DimcError(f"the model's best logit is {logits[token]}, so no token can be chosen")
-        if self._sampling.temperature:
-            token = self._sample(logits, logits[token])
-        self._seen.add(token)
-        self._counts[token] += 1
-        return token
-
-    def _penalized(self, logits: Array) -> Array:
+    def note(self, token: int) -> None:
         """The repetition penalty counts the prompt too, as in transformers. The other two are OpenAI's."""
+        self.count += 1
+        if self._has_penalty:
+            self._counts[token] += 1
+            self._edit(token, self._sampling.repetition_penalty)
+
+    def after(self, token: int) -> Sampler:
+        """What it would be if this token were chosen."""
+        later = copy.copy(self)
+        if self._has_penalty:
+            later.edits = self.edits.copy()
+            later._places = self._places.copy()
+            later._counts = self._counts.copy()
+        later.note(token)
+        return later
+
+    def options(self, first_edit: int, end_edit: int) -> bytes:
+        return _OPTIONS.pack(*self._options, (self._high_seed + self.count * _SEED_STEP) % _SEEDS, first_edit, end_edit)
+
+    def _edit(self, token: int, penalty: float) -> None:
         sampling = self._sampling
-        counts_tokens = sampling.frequency_penalty or sampling.presence_penalty
-        if sampling.repetition_penalty == 1 and not counts_tokens and not sampling.logit_bias:
-            return logits
-        logits = logits.copy()
-        if (penalty := sampling.repetition_penalty) != 1:
-            seen = np.fromiter(self._seen, np.intp)
-            logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
-        if counts_tokens:
-            counts = np.fromiter(self._counts.values(), np.float32)
-            logits[[*self._counts]] -= counts * sampling.frequency_penalty + sampling.presence_penalty
-        logits[[*sampling.logit_bias]] += np.fromiter(sampling.logit_bias.values(), np.float32)
-        return logits
-
-    def _sample(self, logits: Array, largest: np.float32) -> int:
-        """Rejection sampling. A token outside the nucleus rules out all that are no likelier, so few draws do."""
-        sampling = self._sampling
-        tokens = _best(logits, sampling.top_k) if sampling.top_k and sampling.top_k < len(logits) else None
-        scores = logits if tokens is None else logits[tokens]
-        weights = scores - largest
-        with np.errstate(over="ignore"):
-            weights *= np.float32(1 / max(sampling.temperature, _COLDEST))
-        np.exp(weights, out=weights)
-        nucleus = sampling.top_p * weights.sum()
-        while True:
-            place = self._draw(weights)
-            token = place if tokens is None else int(tokens[place])
-            if sampling.top_p == 1:
-                return token
-            ahead = _ahead_of(place, scores)
-            weights = weights[ahead]
-            if weights.sum() <= nucleus:
-                return token
-            scores = scores[ahead]
-            tokens = ahead if tokens is None else tokens[ahead]
-
-    def _draw(self, weights: Array) -> int:
-        """A block, and then a token within it: a running sum over all would take several times as long."""
-        start = self._place(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))) * _BLOCK
-        return start + self._place(weights[start : start + _BLOCK])
-
-    def _place(self, weights: Array) -> int:
-        ends = np.cumsum(weights, dtype=np.float64)
-        return int(ends.searchsorted(self._random() * ends[-1], "right"))
+        offset = sampling.logit_bias.get(token, 0)
+        if count := self._counts.get(token):
+            offset -= count * sampling.frequency_penalty + sampling.presence_penalty
+        place = self._places.setdefault(token, len(self.edits))
+        self.edits[place : place + _EDIT.size] = _EDIT.pack(token, penalty, offset)
 
 
-def _ahead_of(place: int, scores: Array) -> Array:
-    """Of equals, the first counts as the likelier."""
-    is_ahead = scores > scores[place]
-    is_ahead[:place] = scores[:place] >= scores[place]
-    return np.flatnonzero(is_ahead)
-
-
-def _best(logits: Array, count: int) -> Array:
-    """Their places, in order."""
-    least = np.partition(logits, -count)[-count]
-    is_kept = logits > least
-    is_kept[np.flatnonzero(logits == least)[: count - np.count_nonzero(is_kept)]] = True
-    return np.flatnonzero(is_kept)
+def sampling_tables(samplers: Sequence[Sampler]) -> list[Array]:
+    """The options and the edits. Those are padded to few sizes, since each size may need a graph of its own."""
+    options = bytearray()
+    edits = bytearray()
+    end = 0
+    for sampler in samplers:
+        first = end
+        if sampler.edits:
+            edits += sampler.edits
+            end = len(edits) // _EDIT.size
+        options += sampler.options(first, end)
+    padded = edits.ljust(max(1 << end.bit_length(), _FEWEST_EDITS) * _EDIT.size, b"\0")
+    tables = zip((options, padded), TABLES.values(), strict=True)
+    return [np.frombuffer(lines, np.int32).reshape(-1, fields) for lines, fields in tables]

@@ -13,15 +13,13 @@ import numpy as np
 
 from dimc.errors import DeviceError, DimcError, QueueFullError
 from dimc.format.caches import PAGE_FRAMES
-from dimc.format.dtypes import INTEGERS, Array
-from dimc.format.manifest import Signature
-from dimc.runtime.calls.result import Result
+from dimc.runtime.generation.drafts import Drafter, Drafts, ModelDrafter, NGramDrafter
 from dimc.runtime.generation.planning import Plan, Planner
 from dimc.runtime.generation.requests import GenerationRequest
-from dimc.runtime.generation.results import Generation, NewToken
+from dimc.runtime.generation.results import Generation
 from dimc.runtime.generation.sampling import OptionError, Sampling, require_within
-from dimc.runtime.generation.streams import pools_of
-from dimc.runtime.generation.text import Decode
+from dimc.runtime.generation.stepping import Row, StepFunction
+from dimc.runtime.generation.text import Decode, Speller
 from dimc.runtime.model import Function
 from dimc.support.cancellation import CancelledError
 from dimc.support.forks import OwningProcess
@@ -29,15 +27,12 @@ from dimc.support.host import own_cores
 
 MAX_ROWS = 64
 LARGE_CHUNK = 256
+GPU_CHUNK = 2048
 _CHUNK_PER_CORE = 8  # Such a step takes two or three times as long as one that only decodes.
-
-
-def is_step_function(signature: Signature) -> bool:
-    """Whether it has caches, and takes only ragged rows of tokens."""
-    match signature.inputs:
-        case [tokens] if signature.caches and tokens.dtype in INTEGERS:
-            return [list(signature.dims[index].over) for index in tokens.dims] == [[], tokens.dims[:1]]
-    return False
+# So many more rows double the time of a step, which reads all weights whatever its size.
+_FREE_ROWS = 4
+_FREE_ROWS_ON_GPU = 64
+_MOST_PADDING = 4
 
 
 class Scheduler:
@@ -45,7 +40,9 @@ class Scheduler:
 
     `step` is a function with caches, which takes each row's next tokens and gives the `logits` after the last of them.
     `decode` turns a list of tokens into text. `cache_tokens` is as for `dimc.Streams`. At most `max_rows` requests run,
-    and `max_queue` wait. A long prompt is read `chunk_tokens` at a time: by default 8 for each core, or on a GPU 256.
+    and `max_queue` wait. A long prompt is read `chunk_tokens` at a time. With `cache_prefixes`, a prompt skips the
+    pages that earlier requests have filled alike. With `speculate`, a step also checks guesses at the next tokens:
+    those of `draft`, a smaller model's step function, or else what has followed the last tokens before.
     """
 
     def __init__(
@@ -57,31 +54,30 @@ class Scheduler:
         max_rows: int = MAX_ROWS,
         max_queue: int = 1024,
         chunk_tokens: int | None = None,
+        cache_prefixes: bool = True,
+        speculate: bool = True,
+        draft: Function | None = None,
     ) -> None:
-        self._pools = pools_of(step, cache_tokens)
-        if not is_step_function(step._signature):
-            raise DimcError(f"a step function's one input is integers over [batch, a ragged dim], unlike {step!r}")
+        runner = getattr(step, "_dimc_state", None)
+        is_on_gpu = getattr(runner, "is_on_gpu", False)
         if chunk_tokens is None:
-            is_on_gpu = getattr(step._dimc_state, "is_on_gpu", False)
-            chunk_tokens = LARGE_CHUNK if is_on_gpu else min(_CHUNK_PER_CORE * len(own_cores()), LARGE_CHUNK)
+            chunk_tokens = GPU_CHUNK if is_on_gpu else min(_CHUNK_PER_CORE * len(own_cores()), LARGE_CHUNK)
         for name, number in {"max_rows": max_rows, "max_queue": max_queue, "chunk_tokens": chunk_tokens}.items():
             require_within(name, number, 1, kind=Integral)
-        signature = step._signature
-        (self._input,) = signature.inputs
-        batch, chunk = (signature.dims[index] for index in self._input.dims)
-        sparse = None if self._input.sparse_dim is None else signature.dims[self._input.sparse_dim].size
-        self._vocab = sparse or 2**31
-        self._step = step
+        self._step = StepFunction(step, cache_tokens, max_rows)
+        drafter: Drafter | None = NGramDrafter() if speculate else None
+        if draft is not None:
+            if not speculate or not self._step.is_rewindable:
+                raise DimcError(
+                    "a draft needs speculation, and a model with only paged caches and no mutable parameter"
+                )
+            drafter = ModelDrafter(StepFunction(draft, cache_tokens, max_rows), self._step.vocab, 4 * chunk_tokens)
+        self._planner = Planner(self._step, max_rows, chunk_tokens, cache_prefixes, drafter)
+        self._free_rows = _FREE_ROWS_ON_GPU if is_on_gpu else _FREE_ROWS
+        self._computes_padding = getattr(runner, "computes_padding", False)
         self._decode = decode
         self._max_queue = max_queue
         self._is_admitting = False
-        self._planner = Planner(
-            self._pools.table,
-            self._pools.is_paged,
-            min(max_rows, batch.max or max_rows),
-            chunk_tokens,
-            chunk.max or math.inf,
-        )
         self._lock = threading.RLock()
         self._worker: threading.Thread | None = None
         self._process = OwningProcess()
@@ -90,13 +86,12 @@ class Scheduler:
     @property
     def context(self) -> float:
         """The most tokens that a request's stream can hold: its caches' `max`, or else their budget."""
-        limits = [each.max for each in self._step._signature.caches if each.max is not None]
-        return min([*limits, self.cache_tokens]) if self._pools.is_paged else math.inf
+        return min(self._step.longest_stream, self.cache_tokens) if self._step.pools.is_paged else math.inf
 
     @property
     def _is_short_of_cache(self) -> bool:
         """Whether the budget is what limits the context."""
-        return all(each.max is None or each.max > self.context for each in self._step._signature.caches)
+        return self._step.longest_stream > self.context
 
     @property
     def waiting(self) -> int:
@@ -116,12 +111,12 @@ class Scheduler:
     @property
     def cached_tokens(self) -> int:
         """The frames of all pages that are in use."""
-        return self._pools.table.pages.in_use * PAGE_FRAMES
+        return self._step.table.pages.in_use * PAGE_FRAMES
 
     @property
     def cache_tokens(self) -> int:
         """The budget, rounded up to whole pages."""
-        return int(self._pools.table.most_pages) * PAGE_FRAMES
+        return self._step.budget
 
     @property
     def preemptions(self) -> int:
@@ -148,16 +143,18 @@ class Scheduler:
         frequency_penalty: float = 0,
         presence_penalty: float = 0,
         logit_bias: Mapping[int, float] | None = None,
+        cache_salt: str = "",
     ) -> Generation:
         """Go on from `prompt`, up to an `end` token, a `stop` string, `max_new_tokens`, or the end of the context.
 
         At a `temperature` of 0, each token is the likeliest. Else it is drawn from the `top_k` likeliest, and of those
-        from the fewest that make up `top_p`. With a `seed`, the result depends on no other request.
+        from the fewest that make up `top_p`. With a `seed`, the result depends on no other request. A request
+        shares pages only with those that have the same `cache_salt`.
         """
         sampling = Sampling(
             temperature, top_k, top_p, seed, repetition_penalty, frequency_penalty, presence_penalty, logit_bias or {}
         )
-        request = self._request(prompt, max_new_tokens, end, stop, sampling)
+        request = self._request(prompt, max_new_tokens, end, stop, sampling, cache_salt)
         self._enqueue(request)
         return request.generation
 
@@ -178,7 +175,9 @@ class Scheduler:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _request(self, prompt: Any, max_new_tokens: Any, end: Any, stop: Any, sampling: Sampling) -> GenerationRequest:
+    def _request(
+        self, prompt: Any, max_new_tokens: Any, end: Any, stop: Any, sampling: Sampling, salt: Any
+    ) -> GenerationRequest:
         tokens = self._tokens("prompt", prompt)
         if not 0 < len(tokens) <= self.context:
             limit = "" if self.context == math.inf else f" and at most {self.context}"
@@ -191,16 +190,20 @@ class Scheduler:
             raise OptionError("stop", "stop is a text or a list of texts, and none of them is empty")
         if stops and not self._decode:
             raise OptionError("stop", "stop strings need a tokenizer, which a Scheduler takes as decode=")
+        if not isinstance(salt, str):
+            raise OptionError("cache_salt", f"cache_salt is a text, not {salt!r:.60}")
         self._tokens("logit_bias", sampling.logit_bias)
         ends = self._tokens("end", [end] if isinstance(end, Integral) else end, 2**31)
         most_new = min(max_new_tokens or math.inf, self.context - len(tokens) + 1)
-        return GenerationRequest(tokens, most_new, frozenset(ends), stops, sampling, self._decode)
+        return GenerationRequest(
+            tokens, most_new, frozenset(ends), sampling, Speller(self._decode, tokens, stops), salt
+        )
 
     def _tokens(self, option: str, given: Any, count: int | None = None) -> list[int]:
         if not isinstance(given, Iterable) or isinstance(given, str | bytes):
             raise OptionError(option, f"{option} takes the numbers of tokens, not a {type(given).__name__}")
         tokens = given.tolist() if isinstance(given, np.ndarray) and given.ndim else [*given]
-        last = (count or self._vocab) - 1
+        last = (count or self._step.vocab) - 1
         for token in tokens:
             if not isinstance(token, int | np.integer) or not 0 <= token <= last:
                 raise OptionError(option, f"{option} holds {token!r:.60}, which is no token from 0 to {last}")
@@ -241,7 +244,9 @@ class Scheduler:
     def _work(self) -> None:
         while plan := self._next_step():
             self._step_start = time.monotonic()
-            self._run(plan)
+            drafts = self._planner.drafts(plan, self._free_rows)
+            for part in _similar_rows(plan) if self._computes_padding else [plan]:
+                self._run(part, drafts)
             self._step_start = None
 
     def _next_step(self) -> Plan | None:
@@ -259,58 +264,68 @@ class Scheduler:
     def _drop_cancelled(self, requests: Iterable[GenerationRequest]) -> None:
         for request in [each for each in requests if each.generation._is_cancelled]:
             self._planner.remove(request)
-            request.generation._fail(CancelledError("the request was given up"))
+            request.generation._end(CancelledError("the request was given up"))
 
-    def _run(self, plan: Plan) -> None:
+    def _run(self, plan: Plan, drafts: Drafts) -> None:
         """A step that fails has changed no stream. It is tried again in halves, until the bad request stands alone."""
         try:
-            logits = self._logits(plan)
+            chosen = self._step.run(_rows(plan, drafts))
         except Exception as error:
             rows = [*plan.items()]
-            if len(rows) == 1 or isinstance(error, DeviceError):
-                self._publish(dict.fromkeys(plan, error))
+            if isinstance(error, DeviceError) or (len(rows) == 1 and not drafts):
+                self._publish(plan, dict.fromkeys(plan, error))
             else:
-                self._run(dict(rows[: len(rows) // 2]))
-                self._run(dict(rows[len(rows) // 2 :]))
+                for part in [rows] if drafts else [rows[: len(rows) // 2], rows[len(rows) // 2 :]]:
+                    self._run(dict(part), {})
             return
-        outcomes: dict[GenerationRequest, NewToken | Exception] = {}
-        for (request, count), own in zip(plan.items(), logits, strict=True):
+        ended: dict[GenerationRequest, Exception | None] = {}
+        end = 0
+        for request, count in plan.items():
+            draft = drafts.get(request, ())
+            first = end
+            end += 1 + len(draft)
+            earlier = request.fed
             request.fed += count
-            if not request.unfed:
-                try:
-                    outcomes[request] = request.advance(own)
-                except Exception as error:
-                    outcomes[request] = error
-        self._publish(outcomes)
+            try:
+                if request.fed == len(request.tokens) and request.advance(
+                    chosen[first:end], draft if self._step.is_rewindable else ()
+                ):
+                    ended[request] = None
+            except Exception as error:
+                ended[request] = error
+            request.lease.position += request.fed - earlier - count
+            self._planner.settle(request, earlier)
+        self._publish(plan, ended)
 
-    def _logits(self, plan: Plan) -> Array:
-        tokens = np.zeros((len(plan), max(plan.values())), self._input.dtype)
-        for row, (request, count) in zip(tokens, plan.items(), strict=True):
-            row[:count] = request.tokens[request.fed : request.fed + count]
-        lengths = np.array([*plan.values()], np.int32)
-        leases = [each.lease for each in plan if each.lease]
-        return _logits_of(self._pools.call(leases, [tokens, lengths]))
-
-    def _publish(self, outcomes: Mapping[GenerationRequest, NewToken | Exception]) -> None:
+    def _publish(self, plan: Plan, ended: Mapping[GenerationRequest, Exception | None]) -> None:
         """Last of all, since each wakes a caller. One that hears of its end finds its pages free."""
         with self._lock:
-            for request, outcome in outcomes.items():
-                if isinstance(outcome, Exception) or outcome.finish_reason:
-                    self._planner.remove(request)
-        for request, outcome in outcomes.items():
-            if isinstance(outcome, Exception):
-                request.generation._fail(outcome)
-            else:
-                request.generation._add(outcome)
+            for request in ended:
+                self._planner.remove(request)
+        for request, error in ended.items():
+            request.generation._end(error)
+        for request in plan:
+            request.generation._notify()
 
 
-def _logits_of(result: Result) -> Array:
-    """As [batch, vocab]."""
-    name = "output" if "output" in result else "logits"
-    logits = result[name]
-    signature = result._signature
-    (info,) = (each for each in signature.outputs if each.name == name)
-    batch = signature.inputs[0].dims[0]
-    if len(info.dims) != 2 or batch not in info.dims or signature.ragged_dims(info):
-        raise DimcError(f"a step function's logits are over [batch, vocab], not {signature.describe(info)}")
-    return logits if info.dims[0] == batch else logits.T
+def _rows(plan: Plan, drafts: Drafts) -> list[Row]:
+    """Each token of a draft is a row of its own, so any step function gives the logits after it."""
+    rows: list[Row] = []
+    for request, count in plan.items():
+        sampler = request.sampler
+        rows.append((request.lease, request.tokens[request.fed : request.fed + count], sampler))
+        if request in drafts:
+            for ahead, token in enumerate(drafts[request], 1):
+                sampler = sampler.after(token)
+                rows.append((request.lease.ahead(ahead), [token], sampler))
+    return rows
+
+
+def _similar_rows(plan: Plan) -> list[Plan]:
+    """Parts in which no row is padded to many times its tokens."""
+    parts: list[Plan] = []
+    for request in sorted(plan, key=plan.__getitem__, reverse=True):
+        if not parts or max(parts[-1].values()) > _MOST_PADDING * plan[request]:
+            parts.append({})
+        parts[-1][request] = plan[request]
+    return parts

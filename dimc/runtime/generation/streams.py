@@ -17,7 +17,8 @@ from dimc.runtime.model import Function
 from dimc.support.cancellation import Turns, raise_if_cancelled
 
 
-def pools_of(function: Function, cache_tokens: int | None) -> CachePools:
+def pools_of(function: Function, cache_tokens: int | None, streams: int | None = None) -> CachePools:
+    """`streams` is how many are open at most, if that is known."""
     if not isinstance(function, Function):
         raise DimcError(f"expected one function of a model, such as model.step, not {function!r}")
     signature = function._signature
@@ -25,7 +26,10 @@ def pools_of(function: Function, cache_tokens: int | None) -> CachePools:
         raise DimcError(f"{signature.name} keeps nothing between calls; export it with caches=")
     if cache_tokens is not None and (not isinstance(cache_tokens, Integral) or not 0 < cache_tokens <= 2**30):
         raise DimcError(f"cache_tokens is a whole number from 1 to {2**30}, or None, not {cache_tokens!r}")
-    return CachePools(signature, function._dimc_state.run, int(cache_tokens or default_budget(signature)))
+    runner = function._dimc_state
+    longest = min((each.max for each in signature.caches if each.max is not None), default=None)
+    budget = cache_tokens or default_budget(signature, runner, streams and longest and streams * longest)
+    return CachePools(signature, runner, int(budget))
 
 
 class Stream:
@@ -57,7 +61,7 @@ class Streams:
     """Calls a function that was exported with `caches`, on any of the streams that share those.
 
     `cache_tokens` is the most frames that the paged caches hold for all streams together. By default it is as many as
-    fit in 2 GiB. Memory is taken as the streams need it.
+    fit in 2 GiB. A CUDA build takes that memory at once, and any other as the streams need it.
     """
 
     def __init__(self, function: Function, *, cache_tokens: int | None = None) -> None:

@@ -93,3 +93,24 @@ class StopStrings:
         end = len(text) if is_last else next(open_starts, len(text))
         self._held = text[end:]
         return text[:end].translate(self._unmarked)
+
+
+class Speller:
+    """Gives the text of one request's new tokens, up to a stop string."""
+
+    def __init__(self, decode: Decode | None, prompt: list[int], stops: Sequence[str]) -> None:
+        spelling = decode if decode is None or isinstance(decode, Spelling) else Spelling(decode)
+        self.has_stops = bool(stops)
+        self._detokenizer = Detokenizer(spelling, prompt, spelling.open_endings) if spelling else None
+        self._stops = StopStrings(stops, spelling.special_tokens() if spelling else {})
+
+    def spell(self, token: int, finish_reason: str | None) -> tuple[str, str | None]:
+        """The text that is now certain, and why it is the last. An end token, whose reason is "stop", has none."""
+        mark = self._stops.marks.get(token, "")
+        text = ""
+        if self._detokenizer and finish_reason != "stop":
+            text += self._detokenizer.add(token)
+        if self._detokenizer and (finish_reason or mark):
+            text += self._detokenizer.rest()
+        text = self._stops.add(text + mark, is_last=bool(finish_reason))
+        return text, "stop" if self._stops.is_found else finish_reason

@@ -32,6 +32,8 @@ _log = logging.getLogger(__name__)
 
 
 class XlaSession:
+    computes_padding = True
+
     def __init__(self, opened: Opened, device: str | None, weights: StrPath | None) -> None:
         assert opened.trailer.portable
         manifest = opened.manifest

@@ -60,7 +60,9 @@ async def answer(
 
     def usage() -> Fields:
         new = sum(len(each.tokens) for each in generations.all)
-        return {"prompt_tokens": prompt_tokens, "completion_tokens": new, "total_tokens": prompt_tokens + new}
+        cached = sum(each.cached_tokens for each in generations.all[:: options.choices])  # A prompt counts once.
+        counts = {"prompt_tokens": prompt_tokens, "completion_tokens": new, "total_tokens": prompt_tokens + new}
+        return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
 
     async def chunks() -> AsyncGenerator[object, None]:
         chunk = common | {"object": format.chunk_kind} | ({"usage": None} if options.streams_usage else {})

@@ -12,8 +12,8 @@ from dimc.serve.json_fields import field, is_tokens, shown
 from dimc.serve.openai.context import invalid, require_known
 
 _SHARED = ("model", "n", "stream", "stream_options", "stop", "logit_bias", "stop_token_ids", "ignore_eos", "user")
-# Clients that were written for vLLM send these. The first change no text, and the others none with these values.
-_IGNORED = ("cache_salt", "request_id")
+# Clients that were written for vLLM send these. The first changes no text, and the others none with these values.
+_IGNORED = ("request_id",)
 _NEUTRAL: dict[str, Sequence[object]] = {
     "bad_words": [[]],
     "best_of": [1],
@@ -59,7 +59,7 @@ def decoding_options(
     model = field(fields, "model", str)
     neutral = {**_NEUTRAL, **neutral}
     given = {name: value for name, value in fields.items() if value is not None}
-    require_known(given, [*_SHARED, *_IGNORED, *SAMPLING_FIELDS, *own, *neutral])
+    require_known(given, [*_SHARED, "cache_salt", *_IGNORED, *SAMPLING_FIELDS, *own, *neutral])
     if type(given.get("top_k")) is int and given["top_k"] in _ALL_TOKENS:
         del given["top_k"]
     for name in given.keys() & neutral.keys():
@@ -71,6 +71,7 @@ def decoding_options(
     scheduled |= {
         "max_new_tokens": given.get(limit, default_limit),
         "stop": stop_strings(given.get("stop")),
+        "cache_salt": field(given, "cache_salt", str, optional=True) or "",
         "logit_bias": _logit_bias(given.get("logit_bias", {})),
     }
     is_streamed = bool(field(given, "stream", bool, optional=True))

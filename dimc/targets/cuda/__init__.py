@@ -27,6 +27,7 @@ from dimc.targets.target import Target
 
 _BUILDABLE = (75, 80, 86, 89)
 _HOPPER = 90
+_MOST_THREADS = 1024
 _LEAST_FOR_TRITON = 80  # Before that it uses no tensor cores.
 _TRITON_SERIES = ("3.6.", "3.7.", "3.8.", "3.9.")
 _WITHOUT_TRITON = (
@@ -51,10 +52,11 @@ class CudaTarget(Target):
     @cached_property
     def _gpu(self) -> Gpu:
         if not self._uses_triton:
-            return Gpu(TiledBackend(), LARGEST_FLASH_HEAD)
+            return Gpu(TiledBackend(), LARGEST_FLASH_HEAD, most_threads=_MOST_THREADS)
         from dimc.targets.gpu.triton.backend import TritonBackend
 
-        return Gpu(TritonBackend(self.capability, self.has_hopper), largest_flash_head=math.inf)
+        backend = TritonBackend(self.capability, self.has_hopper)
+        return Gpu(backend, math.inf, most_threads=_MOST_THREADS, paged_attention=backend.paged_attention)
 
     @property
     def kernels(self) -> Kernels:

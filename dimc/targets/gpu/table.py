@@ -3,12 +3,13 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from dimc.format.dtypes import HALVES
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr, unique
 from dimc.ir.graph import Block, Op, Value
-from dimc.ir.ops.attention import ROWS
+from dimc.ir.ops.attention import PAGES, ROWS
 from dimc.ir.ops.contraction import PRECISIONS
 from dimc.ir.types import TensorType
 from dimc.targets.common.emit.code import Ssa
@@ -27,13 +28,15 @@ from dimc.targets.gpu.problems import (
     RowReductionProblem,
 )
 from dimc.targets.gpu.reductions import are_many, lower_reduce
-from dimc.targets.gpu.tiled import depthwise
-from dimc.targets.iree.kernels.table import KernelEntry, Kernels, rules_of, too_few_queries, too_many
+from dimc.targets.gpu.tiled import depthwise, sampling
+from dimc.targets.iree.kernels.table import KernelEntry, Kernels, rules_of, too_few_queries, too_many, unsuited_frames
 from dimc.targets.iree.lowering.functions import Lowering, LoweringRule
 from dimc.targets.iree.rules import RULES
 
 _MOST_OPERANDS = 14  # CUDA takes 16 buffers, and each buffer's offset is one of Vulkan's 32 constants.
 _FEWEST_QUERIES = 16
+_FEWEST_FEATURES = 16
+_LARGEST_PAGED_HEAD = 256
 _SHORT_SUM = 1024
 
 
@@ -42,7 +45,8 @@ class Gpu:
     """A back end, and what its device can do.
 
     `largest_flash_head` and `largest_head` bound the key features of attention for many queries, and for one.
-    `longest_row` bounds a row's length times its number of passes.
+    `longest_row` bounds a row's length times its number of passes. Without `paged_attention`, each query reads a
+    paged cache for itself.
     """
 
     backend: Backend
@@ -52,17 +56,23 @@ class Gpu:
     result_types: Collection[str] = PRECISIONS
     inexact_steps: Collection[Op] = ()
     reduces_by_block: bool = True  # IREE gives each element of a reduction's result a whole block.
+    most_threads: int = 128
+    paged_attention: LoweringRule | None = None
 
     @property
     def kernels(self) -> Kernels:
-        return {
+        kernels = {
             ops.Attention: KernelEntry(self._flash_attention, self._refuses_flash_attention, self._computes),
             ops.FusedLinear: KernelEntry(self._linear, self._refuses_linear, self._computes, self._leaves_residual),
             ops.Depthwise: KernelEntry(self._depthwise, self._refuses_depthwise, self._computes),
             ops.RowReduction: KernelEntry(self._normalize, self._refuses_normalize, self._computes),
             ops.DecodeAttention: KernelEntry(self._decode_attention, self._refuses_attention, self._computes),
             ops.RaggedMatmul: KernelEntry(self._product),
+            ops.Sample: KernelEntry(partial(sampling.lower, self.most_threads)),
         }
+        if self.paged_attention:
+            kernels[ops.CachedAttention] = KernelEntry(self.paged_attention, self._refuses_paged, self._computes)
+        return kernels
 
     @property
     def rules(self) -> dict[type[Op], LoweringRule]:
@@ -116,6 +126,15 @@ class Gpu:
         return (
             too_few_queries(op, _FEWEST_QUERIES)
             or too_many(operands, _MOST_OPERANDS - len(ROWS))
+            or self._refuses_result(op.result_type)
+        )
+
+    def _refuses_paged(self, op: ops.CachedAttention, operands: Sequence[TensorType]) -> str | None:
+        if max(op.key_dim.size, op.value_dim.size) < _FEWEST_FEATURES:
+            return "a head would not fill a tile"
+        return (
+            unsuited_frames(op, operands, _LARGEST_PAGED_HEAD)
+            or too_many(operands, _MOST_OPERANDS - len(ROWS) - len(PAGES))
             or self._refuses_result(op.result_type)
         )
 

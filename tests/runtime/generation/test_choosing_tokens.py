@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import dimc
-from dimc.runtime.generation.sampling import Sampler, Sampling
+from dimc.format.sampling import NO_TOKEN
+from dimc.runtime.generation.sampling import Sampler, Sampling, sampling_tables
 from dimc.runtime.generation.text import Detokenizer, StopStrings
+from dimc.support.sampling import sampled_tokens
 
 pytestmark = pytest.mark.fast
 
@@ -22,6 +23,12 @@ LOGITS[[*PROBS]] = np.log([*PROBS.values()])
 
 def sampler(prompt=(), **options):
     return Sampler(Sampling(**NEUTRAL | options), prompt)
+
+
+def choose(sampler, logits):
+    (token,) = sampled_tokens(logits[None], *sampling_tables([sampler])).tolist()
+    sampler.note(token)
+    return token
 
 
 @pytest.mark.parametrize(
@@ -42,7 +49,7 @@ def sampler(prompt=(), **options):
 )
 def test_the_distribution(options, weights):
     own = sampler(**options)
-    counts = Counter(own.choose(LOGITS) for _ in range(4000))
+    counts = Counter(choose(own, LOGITS) for _ in range(4000))
     assert counts.keys() == weights.keys()
     for token, weight in weights.items():
         assert counts[token] / 4000 == pytest.approx(weight / sum(weights.values()), abs=0.025)
@@ -58,12 +65,11 @@ def test_the_distribution(options, weights):
 )
 def test_penalties(options, tokens):
     own = sampler([0], temperature=0, **options)
-    assert [own.choose(np.float32([4, 3.5, 3])) for _ in tokens] == tokens
+    assert [choose(own, np.float32([4, 3.5, 3])) for _ in tokens] == tokens
 
 
 def test_logits_that_are_no_numbers():
-    with pytest.raises(dimc.DimcError, match="best logit is nan"):
-        sampler().choose(np.float32([1, np.nan]))
+    assert choose(sampler(), np.float32([1, np.nan])) == NO_TOKEN
 
 
 def decode(tokens):

@@ -42,9 +42,9 @@ def submit_together(scheduler, submissions):
 
 def recording_steps(scheduler, steps):
     """Notes how many tokens each row of each step has."""
-    call = scheduler._pools.call
+    run = scheduler._step.run
     return mock.patch.object(
-        scheduler._pools, "call", lambda leases, given: steps.append(given[1].tolist()) or call(leases, given)
+        scheduler._step, "run", lambda rows: steps.append([len(row[1]) for row in rows]) or run(rows)
     )
 
 
@@ -167,8 +167,8 @@ def test_a_request_that_was_given_up_leaves_the_queue_during_a_long_step():
     entered = threading.Event()
     release = threading.Event()
     scheduler = dimc.Scheduler(dimc.interpret(recurrent), max_rows=1, max_queue=1)
-    real = scheduler._logits
-    scheduler._logits = lambda plan: (entered.set(), release.wait(), real(plan))[-1]
+    real = scheduler._step.run
+    scheduler._step.run = lambda rows: (entered.set(), release.wait(), real(rows))[-1]
     scheduler.submit([1], max_new_tokens=1)
     entered.wait()
     try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from dimc.format.dtypes import stored_itemsize
@@ -178,6 +178,22 @@ class Kernel(KernelCode):
         reordering = " fastmath<reassoc>" if values.is_float else ""
         types = f"{values.type} into {values.element}"
         return self.value(f"vector.reduction <{kind}>, {values}{reordering} : {types}", values.element)
+
+    def in_every_lane(self, combine: Callable[[Ssa, Ssa], Ssa], values: Ssa) -> Ssa:
+        """All lanes combined, in a fixed order."""
+        lanes = self.machine.lanes
+        for distance in (1 << bit for bit in range(lanes.bit_length() - 1)):
+            values = combine(values, shuffled(values, values, [at ^ distance for at in range(lanes)]))
+        return values
+
+    def first_lane(self, values: Ssa) -> Ssa:
+        return self.value(f"vector.extract {values}[0] : {values.element} from {values.type}", values.element)
+
+    def lane_numbers(self, first: Size) -> Ssa:
+        """The int32s from `first` on."""
+        type = vector(self.machine.lanes, I32)
+        numbers = self.value(f"arith.constant dense<{[*range(self.machine.lanes)]}> : {type}", type)
+        return numbers + self.index(first).to_int32()
 
     def transposed(self, vectors: Sequence[Ssa]) -> Sequence[Ssa]:
         """Of as many vectors as each has lanes. Each round interleaves the first half of them with the second."""

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
+from dimc.ir.graph import Value
 from dimc.targets.common.emit.code import Size, Ssa
 from dimc.targets.common.emit.rounding import as_factor
-from dimc.targets.common.views import Extent, View
+from dimc.targets.common.views import Extent, View, view_of
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.iree.lowering.functions import Lowering
 
@@ -15,6 +16,14 @@ from dimc.targets.iree.lowering.functions import Lowering
 def factor_view(low: Lowering, view: View, op: ops.Contraction) -> View:
     """The kernels multiply float32. Any other operand is copied first."""
     return replace(view, tensor=as_factor(low.code, view.tensor, op))
+
+
+def contiguous_view(low: Lowering, value: Value, dim: DimExpr) -> View:
+    """A view whose elements along `dim` lie next to each other. It is of a copy if need be."""
+    view = view_of(low, value)
+    return (
+        view if view.strides[dim] == 1 else View.whole(low.code.arrange(low[value], [*value.type.without([dim]), dim]))
+    )
 
 
 def start_of(kernel: Kernel, view: View) -> Memory:

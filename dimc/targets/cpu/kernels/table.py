@@ -8,11 +8,12 @@ from dimc.ir.graph import Block
 from dimc.ir.ops.contraction import group_size
 from dimc.ir.types import TensorType
 from dimc.targets.common.emit.summation import LONGEST_DEPTH, most_terms
-from dimc.targets.cpu.kernels import attention, decode_attention, depthwise, linear, matmul, row_reduction
+from dimc.targets.cpu.kernels import depthwise, linear, matmul, row_reduction, sampling
+from dimc.targets.cpu.kernels.attention import decode, flash, paged
 from dimc.targets.cpu.kernels.elementwise import is_in_float32
 from dimc.targets.cpu.kernels.linear.right_factor import SMALLEST_GROUP
 from dimc.targets.cpu.machine import Machine
-from dimc.targets.iree.kernels.table import KernelEntry, Kernels, too_few_queries, too_many
+from dimc.targets.iree.kernels.table import KernelEntry, Kernels, too_few_queries, too_many, unsuited_frames
 
 _MOST_OPERANDS = 24
 _FEWEST_QUERIES = 9  # They lie across a vector's lanes.
@@ -22,11 +23,13 @@ _DEEPEST_LAYER = 2**18
 
 def kernels_for(machine: Machine) -> Kernels:
     return {
-        ops.Attention: KernelEntry(partial(attention.lower, machine), _refuses_attention),
+        ops.Attention: KernelEntry(partial(flash.lower, machine), _refuses_attention),
         ops.Depthwise: KernelEntry(partial(depthwise.lower, machine), _refuses_depthwise, is_in_float32),
         ops.FusedLinear: KernelEntry(partial(linear.lower, machine), _refuses_linear, is_in_float32),
         ops.RowReduction: KernelEntry(partial(row_reduction.lower, machine), _refuses_normalize, is_in_float32),
-        ops.DecodeAttention: KernelEntry(partial(decode_attention.lower, machine), _refuses_decode_attention),
+        ops.DecodeAttention: KernelEntry(partial(decode.lower, machine), _refuses_decode_attention),
+        ops.CachedAttention: KernelEntry(partial(paged.lower, machine), _refuses_paged_attention),
+        ops.Sample: KernelEntry(partial(sampling.lower, machine)),
         ops.RaggedMatmul: KernelEntry(partial(matmul.lower, machine)),
     }
 
@@ -73,6 +76,10 @@ def _refuses_any_attention(op: ops.AnyAttention, operands: Sequence[TensorType])
 
 def _refuses_decode_attention(op: ops.DecodeAttention, operands: Sequence[TensorType]) -> str | None:
     return "the kernel sums in its result" if op.result_type != "float32" else _refuses_any_attention(op, operands)
+
+
+def _refuses_paged_attention(op: ops.CachedAttention, operands: Sequence[TensorType]) -> str | None:
+    return unsuited_frames(op, operands, paged.LARGEST_HEAD) or _refuses_any_attention(op, operands)
 
 
 def _refuses_attention(op: ops.Attention, operands: Sequence[TensorType]) -> str | None:

@@ -181,7 +181,7 @@ class Workgroup(KernelCode):
             else:
                 yield slot
 
-    def dispatch(self, workgroups: Size, out: Strided) -> SsaTensor:
+    def dispatch(self, workgroups: Size, out: Strided, *scratch: Strided) -> SsaTensor:
         host = self.low.code
         body = self.lines
         self.lines = self._prologue
@@ -197,4 +197,6 @@ class Workgroup(KernelCode):
         )
         count = host.index(workgroups)
         grid = [count.min(_LONGEST_AXIS), count.ceildiv(_LONGEST_AXIS), count.min(1)]
-        return dispatch(host, f"@{name}::@{name}", grid, tensors, [*self._sizes], [out.tensor])[0]
+        return dispatch(
+            host, f"@{name}::@{name}", grid, tensors, [*self._sizes], [each.tensor for each in (out, *scratch)]
+        )[0]

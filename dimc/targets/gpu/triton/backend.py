@@ -9,6 +9,7 @@ import triton.language as tl
 
 from dimc.format.dtypes import HALVES
 from dimc.ir import ops
+from dimc.ir.graph import Value
 from dimc.targets.common.emit.code import Size
 from dimc.targets.common.emit.summation import row_blocks
 from dimc.targets.common.emit.tensors import SsaTensor
@@ -21,6 +22,7 @@ from dimc.targets.gpu.triton.compiler import HOPPER
 from dimc.targets.gpu.triton.kernels import attention, row_reduction
 from dimc.targets.gpu.triton.launch import Form, launch
 from dimc.targets.gpu.triton.matmul_forms import matmul_forms
+from dimc.targets.gpu.triton.paged_launch import launch_paged_attention
 from dimc.targets.gpu.triton.regions import RegionFunction
 from dimc.targets.gpu.triton.tiles import MMA_SIDE
 from dimc.targets.iree.lowering.functions import Lowering
@@ -50,6 +52,10 @@ class TritonBackend:
     panels = PanelRules(_panel_width)
     stores_halves = True
 
+    @property
+    def _capabilities(self) -> list[int]:
+        return [self.capability, HOPPER] if self.has_hopper else [self.capability]
+
     def _launch(
         self,
         low: Lowering,
@@ -58,9 +64,8 @@ class TritonBackend:
         narrow: Strided | None,
         forms: Callable[[int], Sequence[Form]],
     ) -> SsaTensor:
-        capabilities = [self.capability, HOPPER] if self.has_hopper else [self.capability]
         outputs = [out, narrow] if narrow else [out]
-        result, *copies = launch(low, workload, outputs, [form for each in capabilities for form in forms(each)])
+        result, *copies = launch(low, workload, outputs, [form for each in self._capabilities for form in forms(each)])
         for copy in copies:
             keep_narrow_copy(low, result, copy)
         return result
@@ -117,6 +122,9 @@ class TritonBackend:
             return [Form(attention.flash_attention, capability, queries // MMA_SIDE, stages, own)]
 
         return self._launch(low, [problem.row_count * blocks * (problem.heads * parts)], problem.out, None, forms)
+
+    def paged_attention(self, low: Lowering, op: ops.PagedAttention, value: Value) -> SsaTensor:
+        return launch_paged_attention(low, op, value, self._capabilities)
 
     def decode_attention(self, low: Lowering, problem: DecodeAttentionProblem) -> SsaTensor:
         op = problem.op

@@ -26,11 +26,12 @@ class KernelEntry:
 
 
 Kernels = Mapping[type[Op], KernelEntry]
+_PACKED: dict[type[Op], type[Op]] = {ops.Attention: ops.PackedAttention, ops.CachedAttention: ops.PagedAttention}
 
 
 def rules_of(kernels: Kernels) -> dict[type[Op], LoweringRule]:
     """By the time it is lowered, attention has been packed."""
-    return {ops.PackedAttention if kind is ops.Attention else kind: entry.lower for kind, entry in kernels.items()}
+    return {_PACKED.get(kind, kind): entry.lower for kind, entry in kernels.items()}
 
 
 def too_many(operands: Sequence[TensorType], most: int) -> str | None:
@@ -42,3 +43,11 @@ def too_few_queries(op: ops.Attention, fewest: int) -> str | None:
     if op.queries.is_static() and op.queries.size < fewest:
         return f"its {op.queries.size} queries would not fill a tile"
     return None
+
+
+def unsuited_frames(op: ops.CachedAttention, operands: Sequence[TensorType], largest_head: int) -> str | None:
+    """Why a paged attention kernel cannot read the frames of these keys and values."""
+    if (operands[1].dims[-1], operands[2].dims[-1]) != (op.key_dim, op.value_dim):
+        return "a head's features are not the last dim of its cache"
+    size = max(op.key_dim.size, op.value_dim.size)
+    return f"a head has {size} features, and the kernel takes {largest_head}" if size > largest_head else None

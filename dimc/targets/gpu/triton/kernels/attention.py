@@ -26,7 +26,7 @@ KEY_SPAN = tl.constexpr(softmax.KEY_SPAN)
 
 
 @triton.jit
-def _online_softmax(
+def online_softmax(
     scores: tl.tensor, largest: tl.tensor, total: tl.tensor, KEY_AXIS: tl.constexpr, SCALE: tl.constexpr = None
 ) -> tl.tuple:
     """Takes in a block of scores. Gives their weights, the decay of earlier ones, and the new state.
@@ -35,7 +35,7 @@ def _online_softmax(
     to base 2 only after the subtraction, since a mask may be as low as a float can be.
     """
     new_largest = tl.maximum(largest, tl.max(scores, KEY_AXIS, keep_dims=True))
-    decay = _decay(largest, new_largest, SCALE)
+    decay = decay_between(largest, new_largest, SCALE)
     if SCALE is None:
         weights = coarse_exp2((scores - new_largest) * LOG2_E)
     else:
@@ -44,7 +44,7 @@ def _online_softmax(
 
 
 @triton.jit
-def _decay(earlier: tl.tensor, largest: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
+def decay_between(earlier: tl.tensor, largest: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
     return coarse_exp2((earlier - largest) * (LOG2_E if SCALE is None else SCALE * LOG2_E))
 
 
@@ -53,12 +53,12 @@ def _joined(
     earlier: tl.tuple, largest: tl.tensor, total: tl.tensor, sums: tl.tensor, SCALE: tl.constexpr = None
 ) -> tl.tuple:
     """The state of earlier spans of keys, with that of one more."""
-    decay = _decay(earlier[0], largest, SCALE)
+    decay = decay_between(earlier[0], largest, SCALE)
     return largest, earlier[1] * decay + total, earlier[2] * decay + sums
 
 
 @triton.jit
-def _normalised(sums: tl.tensor, total: tl.tensor, key_count: tl.tensor) -> tl.tensor:
+def normalised(sums: tl.tensor, total: tl.tensor, key_count: tl.tensor) -> tl.tensor:
     return sums * tl.where(key_count > 0, tl.div_rn(1.0, total), 0.0)
 
 
@@ -146,7 +146,7 @@ def flash_attention(
                     others = load_each(captured, (row, head, position, keys[None, :]), (True, True, is_query, is_key))
                     products = SCORE((products * SCALE, keys[None, :]) + others)
                 scores = tl.where(is_key, products, float("-inf"))
-                weights, decay, largest, total = _online_softmax(scores, largest, total, 1, BARE)
+                weights, decay, largest, total = online_softmax(scores, largest, total, 1, BARE)
                 is_value = below(keys[:, None], end, is_last == 0) & is_value_feature
                 values = load(value, (head, key_start + keys[:, None], value_feature), is_value)
                 sums = multiply_add(weights, values, sums * decay, OPERAND_TYPE)
@@ -156,7 +156,7 @@ def flash_attention(
                     sums = tl.zeros_like(sums)
         if IS_LONG:
             largest, total, sums = _joined(earlier, largest, total, sums, BARE)
-        store(out, (head, token, value_feature), is_query & is_value_feature, _normalised(sums, total, key_count))
+        store(out, (head, token, value_feature), is_query & is_value_feature, normalised(sums, total, key_count))
 
 
 @triton.jit
@@ -212,7 +212,7 @@ def decode_attention(
             products += _factor(lefts, OPERAND_TYPE) * _factor(rights, OPERAND_TYPE)
         others = load_each(captured, (number, keys), (True, is_key))
         scores = SCORE((tl.sum(products, 1, keep_dims=True) * SCALE, keys) + others)
-        weights, decay, largest, total = _online_softmax(tl.where(is_key, scores, float("-inf")), largest, total, 0)
+        weights, decay, largest, total = online_softmax(tl.where(is_key, scores, float("-inf")), largest, total, 0)
         values = load(value, (number, keys, value_feature), is_key & (value_feature < VALUE_DIM))
         sums = sums * decay + _factor(weights, OPERAND_TYPE) * _factor(values, OPERAND_TYPE)
         if IS_LONG and (start - first + BLOCK_KEYS) % (4 * KEY_SPAN) == 0:
@@ -221,5 +221,5 @@ def decode_attention(
             sums = tl.zeros_like(sums)
     if IS_LONG:
         largest, total, sums = _joined(earlier, largest, total, sums)
-    results = _normalised(tl.sum(sums, 0, keep_dims=True), total, count)
+    results = normalised(tl.sum(sums, 0, keep_dims=True), total, count)
     store(out, (number, value_feature), value_feature < VALUE_DIM, results)

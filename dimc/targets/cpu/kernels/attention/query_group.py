@@ -13,9 +13,9 @@ from dimc.targets.common.emit.code import Size, Ssa
 from dimc.targets.common.emit.mlir_types import F32
 from dimc.targets.common.emit.rounding import rounded
 from dimc.targets.common.softmax import FIRST_MAXIMUM, LOG2_E
+from dimc.targets.cpu.kernels.attention.scores import ByPosition, ScoreFunction, larger
 from dimc.targets.cpu.kernels.functions import exp2
 from dimc.targets.cpu.kernels.kernel import MOST_PREFETCHED, Kernel, Memory
-from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction, larger
 from dimc.targets.cpu.machine import RegisterTile
 from dimc.targets.iree.kernels.memo import memoized
 

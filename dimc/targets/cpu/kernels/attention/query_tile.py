@@ -13,12 +13,12 @@ from dimc.targets.common.emit.mlir_types import I1, vector
 from dimc.targets.common.emit.rounding import rounded
 from dimc.targets.common.softmax import FIRST_MAXIMUM, KEY_SPAN, LOG2_E
 from dimc.targets.cpu.dot_products import DotProduct
+from dimc.targets.cpu.kernels.attention.head_matrix import HeadMatrix
+from dimc.targets.cpu.kernels.attention.paired_factors import PairedFactors, as_float, pair_weights
+from dimc.targets.cpu.kernels.attention.scores import ByPosition, ScoreFunction, larger
 from dimc.targets.cpu.kernels.functions import exp2
-from dimc.targets.cpu.kernels.head_matrix import HeadMatrix
 from dimc.targets.cpu.kernels.kernel import MOST_PREFETCHED, Kernel, Memory
 from dimc.targets.cpu.kernels.linear.k_blocks import outer_product
-from dimc.targets.cpu.kernels.paired_factors import PairedFactors, as_float, pair_weights
-from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction, larger
 from dimc.targets.cpu.machine import RegisterTile
 from dimc.targets.iree.kernels.memo import memoized
 

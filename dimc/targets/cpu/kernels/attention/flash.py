@@ -15,14 +15,14 @@ from dimc.targets.common.emit.summation import LONGEST_DEPTH, most_terms
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.softmax import LOG2_E
 from dimc.targets.common.views import Extent, View, divided, row_major, view_of
-from dimc.targets.cpu.kernels.head_matrix import HeadMatrix
+from dimc.targets.cpu.kernels.attention.head_matrix import HeadMatrix
+from dimc.targets.cpu.kernels.attention.paired_factors import PairedFactors
+from dimc.targets.cpu.kernels.attention.query_tile import BLOCK_KEYS, QueryTile, RelativeBuffers
+from dimc.targets.cpu.kernels.attention.scores import ByPosition, ScoreFunction, captured_view
 from dimc.targets.cpu.kernels.kernel import STACK_BYTES, Kernel, Memory
 from dimc.targets.cpu.kernels.linear.narrow_inputs import NarrowOutput
-from dimc.targets.cpu.kernels.paired_factors import PairedFactors
 from dimc.targets.cpu.kernels.places import factor_view, start_of
-from dimc.targets.cpu.kernels.query_tile import BLOCK_KEYS, QueryTile, RelativeBuffers
 from dimc.targets.cpu.kernels.scheduling import worker_count
-from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction, captured_view
 from dimc.targets.cpu.machine import Machine, RegisterTile
 from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.lowering.work import Amount

@@ -12,12 +12,12 @@ from dimc.targets.common.emit.rounding import needs_rounding
 from dimc.targets.common.emit.summation import most_terms
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.views import View, row_major, view_of
+from dimc.targets.cpu.kernels.attention.query_group import BLOCK_KEYS, SPAN_KEYS, KeyRows, Query, QueryGroup
+from dimc.targets.cpu.kernels.attention.scores import ByPosition, ScoreFunction, captured_view
 from dimc.targets.cpu.kernels.gather import tabulated
 from dimc.targets.cpu.kernels.kernel import Kernel
 from dimc.targets.cpu.kernels.linear.narrow_inputs import NarrowOutput
-from dimc.targets.cpu.kernels.places import located, offsets
-from dimc.targets.cpu.kernels.query_group import BLOCK_KEYS, SPAN_KEYS, KeyRows, Query, QueryGroup
-from dimc.targets.cpu.kernels.scores import ByPosition, ScoreFunction, captured_view
+from dimc.targets.cpu.kernels.places import contiguous_view, located, offsets
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.iree.kernels.gathered import Indirect
 from dimc.targets.iree.lowering.functions import Lowering
@@ -33,14 +33,10 @@ def lower(machine: Machine, low: Lowering, op: ops.DecodeAttention, value: Value
     features = {"query": op.key_dim, "key": op.key_dim, "value": op.value_dim}
     indirect = {name: Indirect.of_frames(low, value, named[name], dim) for name, dim in features.items()}
 
-    def contiguous(name: str) -> View:
-        operand = named[name]
-        view = found.view if (found := indirect[name]) else view_of(low, operand)
-        if not found and view.strides[features[name]] != 1:
-            view = View.whole(host.arrange(low[operand], [*operand.type.without([features[name]]), features[name]]))
-        return view
-
-    factors = {name: contiguous(name) for name in features}
+    factors = {
+        name: found.view if (found := indirect[name]) else contiguous_view(low, named[name], dim)
+        for name, dim in features.items()
+    }
     limits = {name: view_of(low, named[name]) for name in ("key_count", *KEY_RANGE) if name in named}
     captured = [captured_view(low, each) for each in op.captured(value.operands)]
     members = _sharing_dim(value.dims[:-1], [each for name, each in named.items() if name != "query"])

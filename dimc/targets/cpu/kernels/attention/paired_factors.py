@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.mlir_types import F32, I16, I32
 from dimc.targets.cpu.dot_products import DotProduct, reinterpreted
-from dimc.targets.cpu.kernels.head_matrix import HeadMatrix
+from dimc.targets.cpu.kernels.attention.head_matrix import HeadMatrix
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory, shuffled
 
 

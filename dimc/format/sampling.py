@@ -1,0 +1,35 @@
+"""How a step function samples: what it takes before its pools, and gives before them. This is a stored format.
+
+Each row of a call has a line of `OPTIONS`, and a range of the lines of `EDITS`, which name each token at most once. An
+edit divides a token's logit by `penalty`, or multiplies a negative one by it, and then adds `offset`. Both tables are
+passed as int32, which holds a float's bits.
+
+A row with a `sharpness` of 0 gets its likeliest token. Any other gets the winner of a race among its `top_k` likeliest
+tokens, and of those the fewest whose weights exceed `top_p` of all theirs. Of equal logits, the first is the likelier.
+A token's weight is `exp(sharpness * (logit - best logit))`, and its speed is that divided by an exponential variate,
+which is a hash of the token and the two seeds. So the fastest is drawn in proportion to its weight.
+"""
+
+import numpy as np
+
+OPTIONS = np.dtype(
+    [
+        ("sharpness", "<f4"),
+        ("top_p", "<f4"),
+        ("top_k", "<i4"),
+        ("low_seed", "<i4"),
+        ("high_seed", "<i4"),
+        ("first_edit", "<i4"),
+        ("end_edit", "<i4"),
+    ]
+)
+EDITS = np.dtype([("token", "<i4"), ("penalty", "<f4"), ("offset", "<f4")])
+# The inputs, each with the int32s in a line.
+TABLES = {"sampling:options": OPTIONS.itemsize // 4, "sampling:edits": EDITS.itemsize // 4}
+TOKENS = "sampling:tokens"  # The output.
+NO_TOKEN = -1  # Of a row whose best logit is not finite.
+
+# MurmurHash3's finalizer: each round shifts a word onto itself, and then multiplies it.
+HASH_ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))
+# Below this a uniform variate u is its own -log(1 - u), which float32 would round to 0.
+SMALL_VARIATE = 2.0**-12

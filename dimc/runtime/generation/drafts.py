@@ -1,0 +1,169 @@
+"""Speculative decoding: guesses at a request's next tokens, which a step checks beside the one that it must feed.
+
+A guess counts only if it is the token that the request would have got anyway, so none changes a result. Nothing here
+reads a clock, since the ranks of a mesh must plan alike.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from dimc.errors import DimcError
+from dimc.runtime.caches.pages import Lease
+from dimc.runtime.generation.requests import GenerationRequest
+from dimc.runtime.generation.stepping import Row, StepFunction
+
+Drafts = Mapping[GenerationRequest, Sequence[int]]
+
+_LONGEST_DRAFT = 7
+_LATEST_WEIGHT = 0.125  # In a running rate of right guesses.
+_SHORT_MATCH = 2
+_LONG_MATCH = 4
+_DRAFT_STEP_COST = 0.2  # Of a step of the model.
+_RECOVERY = 0.01  # A draft model that has been silent so long gets another try.
+
+
+class Drafter(Protocol):
+    def propose(self, requests: Sequence[GenerationRequest], break_even: float) -> Drafts:
+        """For requests that decode. A guess pays if its chance to count exceeds `break_even`."""
+
+    def forget(self, request: GenerationRequest) -> None: ...
+
+
+def _updated(rate: float, is_right: bool) -> float:
+    return rate + _LATEST_WEIGHT * (is_right - rate)
+
+
+def _paying_length(first_rate: float, rate: float, break_even: float, request: GenerationRequest) -> int:
+    """A guess counts only if all before it do. The last new token is never fed."""
+    length = 0
+    most = min(_LONGEST_DRAFT, request.tokens_left - 1)
+    while length < most and first_rate * rate**length > break_even:
+        length += 1
+    return length
+
+
+@dataclass
+class _NGrams:
+    """Where each n-gram of a request's tokens last ended, and how often the token after a short or long one recurs."""
+
+    ends: dict[tuple[int, ...], int] = field(default_factory=dict)
+    indexed: int = _LONG_MATCH
+    rates: list[float] = field(default_factory=lambda: [0.2, 0.6])
+    source: int | None = None  # Of the guess at the token after those that are indexed.
+    is_long: bool = False
+
+    def catch_up(self, tokens: list[int], first_new: int) -> None:
+        """Guesses are scored whether or not they were fed, so backing off costs nothing and ends by itself."""
+        ends = self.ends
+        for end in range(self.indexed, len(tokens) + 1):
+            if self.source and end > first_new:
+                self.rates[self.is_long] = _updated(self.rates[self.is_long], tokens[self.source] == tokens[end - 1])
+            long = tuple(tokens[end - _LONG_MATCH : end])
+            short = long[-_SHORT_MATCH:]
+            self.is_long = long in ends
+            self.source = ends.get(long if self.is_long else short)
+            ends[long] = end
+            ends[short] = end
+        self.indexed = max(self.indexed, len(tokens) + 1)
+
+
+class NGramDrafter:
+    """Guesses that a request's last tokens go on as they did the last time, in its prompt or its own text."""
+
+    def __init__(self) -> None:
+        self._indexes: dict[GenerationRequest, _NGrams] = {}
+
+    def propose(self, requests: Sequence[GenerationRequest], break_even: float) -> Drafts:
+        drafts = {}
+        for request in requests:
+            tokens = request.tokens
+            index = self._indexes.get(request) or self._indexes.setdefault(request, _NGrams())
+            index.catch_up(tokens, len(tokens) - request.sampler.count)
+            if index.source and (
+                length := _paying_length(index.rates[index.is_long], index.rates[1], break_even, request)
+            ):
+                # A match near the end goes on into its own copy.
+                drafts[request] = (tokens[index.source : index.source + length] * length)[:length]
+        return drafts
+
+    def forget(self, request: GenerationRequest) -> None:
+        self._indexes.pop(request, None)
+
+
+@dataclass
+class _DraftStream:
+    """It has got a request's first `known` tokens, and then all but the last of the `draft`."""
+
+    lease: Lease
+    known: int = 0
+    draft: list[int] = field(default_factory=list)
+    rate: float = 0.7
+
+
+class ModelDrafter:
+    """Guesses what a smaller model generates. It draws the same random numbers, and so mostly samples alike too."""
+
+    def __init__(self, step: StepFunction, vocab: int, chunk_tokens: int) -> None:
+        if not step.is_rewindable:
+            raise DimcError("a draft model keeps only paged caches, and has no mutable parameter")
+        if step.vocab != vocab:
+            raise DimcError(f"the draft model has {step.vocab} tokens and the model {vocab}; they need one vocabulary")
+        self._step = step
+        self._chunk_tokens = int(min(chunk_tokens, step.longest_row))
+        self._streams: dict[GenerationRequest, _DraftStream] = {}
+
+    def propose(self, requests: Sequence[GenerationRequest], break_even: float) -> Drafts:
+        lengths: dict[GenerationRequest, int] = {}
+        for request in requests:
+            stream = self._rewound(request)
+            length = _paying_length(stream.rate, stream.rate, break_even + _DRAFT_STEP_COST, request)
+            if not length:
+                stream.rate += _RECOVERY
+            elif len(request.tokens) + length <= self._step.longest_stream and len(lengths) < self._step.most_rows:
+                lengths[request] = length
+        with suppress(DimcError):  # The model does without guesses.
+            self._generate(lengths)
+        return {request: draft for request in lengths if (draft := self._streams[request].draft)}
+
+    def forget(self, request: GenerationRequest) -> None:
+        if stream := self._streams.pop(request, None):
+            self._step.table.release(stream.lease)
+
+    def _rewound(self, request: GenerationRequest) -> _DraftStream:
+        """Its stream, without the frames of wrong guesses."""
+        if request not in self._streams:
+            self._streams[request] = _DraftStream(self._step.table.lease())
+        stream = self._streams[request]
+        for guess, token in zip(stream.draft, request.tokens[stream.known :], strict=False):
+            stream.rate = _updated(stream.rate, guess == token)
+            if guess != token:
+                break
+            stream.known += 1
+        stream.known = min(stream.known, stream.lease.position, len(request.tokens) - 1)
+        stream.lease.position = stream.known
+        stream.draft = []
+        self._step.table.trim(stream.lease)
+        return stream
+
+    def _generate(self, lengths: Mapping[GenerationRequest, int]) -> None:
+        """A stream that lags far behind, as after a prompt, only catches up by a chunk."""
+        rows: dict[GenerationRequest, Row] = {}
+        room = self._chunk_tokens
+        for request, length in lengths.items():
+            stream = self._streams[request]
+            tokens = request.tokens[stream.known : stream.known + max(room, min(2, self._chunk_tokens))]
+            if self._step.table.reserve(stream.lease, len(tokens) + length - 1):
+                rows[request] = stream.lease, tokens, request.sampler
+                room -= len(tokens)
+        while rows and self._step.is_rewindable:
+            chosen = self._step.run([*rows.values()])
+            for (request, (lease, _, sampler)), token in zip([*rows.items()], chosen, strict=True):
+                stream = self._streams[request]
+                stream.known = min(lease.position, len(request.tokens))
+                del rows[request]
+                if stream.known == len(request.tokens) and 0 <= token < self._step.vocab:
+                    stream.draft.append(token)
+                    if len(stream.draft) < lengths[request]:
+                        rows[request] = lease, [token], sampler.after(token)

@@ -1,0 +1,74 @@
+"""Calls a step function on rows of tokens, and gets each row's next one: from the device, if the function samples."""
+
+import math
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+
+from dimc.errors import DimcError
+from dimc.format.caches import ADDED, PAGE_FRAMES
+from dimc.format.dtypes import Array
+from dimc.format.sampling import TOKENS
+from dimc.runtime.caches.pages import Lease
+from dimc.runtime.calls.result import Result
+from dimc.runtime.generation.sampling import Sampler, sampling_tables
+from dimc.runtime.generation.streams import pools_of
+from dimc.runtime.model import Function
+from dimc.support.sampling import sampled_tokens
+
+# A stream, the tokens that it gets, and how its next one is chosen.
+Row = tuple[Lease, Sequence[int], Sampler]
+
+
+class StepFunction:
+    """A step function with its pools.
+
+    It `is_rewindable` while each token adds one frame, and those are all that it keeps. A stream can then be cut short
+    anywhere, and can take another's pages.
+    """
+
+    def __init__(self, function: Function, cache_tokens: int | None, max_rows: int) -> None:
+        if isinstance(function, Function) and function._signature.caches and not function._signature.is_step:
+            raise DimcError(f"a step function's one input is integers over [batch, a ragged dim], unlike {function!r}")
+        self.pools = pools_of(function, cache_tokens, max_rows)
+        self.table = self.pools.table
+        signature = function._signature
+        (tokens,) = signature.inputs
+        batch, chunk = (signature.dims[index] for index in tokens.dims)
+        self.vocab = (tokens.sparse_dim is not None and signature.dims[tokens.sparse_dim].size) or 2**31
+        self.most_rows = batch.max or math.inf
+        self.longest_row = chunk.max or math.inf
+        self.longest_stream = min((each.max for each in signature.caches if each.max is not None), default=math.inf)
+        has_state = any(each.mutable for each in function._dimc_state.parameters)
+        self.is_rewindable = all(each.is_paged for each in signature.caches) and not has_state
+        self._signature = signature
+
+    @property
+    def budget(self) -> int:
+        """In frames."""
+        return int(self.table.pages.most) * PAGE_FRAMES
+
+    def run(self, rows: Sequence[Row]) -> list[int]:
+        """Each row's next token. If the call fails, no stream has changed. It frees no page."""
+        leases, given, samplers = zip(*rows, strict=True)
+        counts = [*map(len, given)]
+        lengths = np.array(counts, np.int32)
+        tokens = np.zeros((len(rows), max(counts)), self._signature.inputs[0].dtype)
+        tokens[np.arange(tokens.shape[1]) < lengths[:, None]] = [*chain.from_iterable(given)]
+        tables = sampling_tables(samplers)
+        result = self.pools.extend(leases, [tokens, lengths], tables)
+        self.is_rewindable &= result[ADDED].tolist() == counts
+        chosen = result[TOKENS] if self._signature.samples else sampled_tokens(self._logits(result), *tables)
+        return list(chosen.tolist())
+
+    def _logits(self, result: Result) -> Array:
+        """As [batch, vocab]."""
+        signature = result._signature
+        name = "output" if "output" in result else "logits"
+        logits = result[name]
+        info = signature.outputs[signature.output_positions[name]]
+        batch = signature.inputs[0].dims[0]
+        if len(info.dims) != 2 or batch not in info.dims or signature.ragged_dims(info):
+            raise DimcError(f"a step function's logits are over [batch, vocab], not {signature.describe(info)}")
+        return logits if info.dims[0] == batch else logits.T

@@ -1,0 +1,60 @@
+"""Chooses tokens in NumPy as `dimc.format.sampling` defines it, for a function that has no kernel for that."""
+
+import numpy as np
+
+from dimc.format.dtypes import Array
+from dimc.format.sampling import EDITS, HASH_ROUNDS, NO_TOKEN, OPTIONS, SMALL_VARIATE
+
+
+def sampled_tokens(logits: Array, options: Array, edits: Array) -> Array:
+    """Return a token for each row of the logits. The two tables are int32, as a function takes them."""
+    lines = np.ascontiguousarray(edits).view(EDITS)[:, 0]
+    rows = zip(logits, np.ascontiguousarray(options).view(OPTIONS)[:, 0], strict=True)
+    with np.errstate(over="ignore"):
+        return np.array(
+            [_token(_edited(row, lines[own["first_edit"] : own["end_edit"]]), own) for row, own in rows], "i4"
+        )
+
+
+def _edited(logits: Array, edits: Array) -> Array:
+    logits = np.array(logits, np.float32)
+    own = logits[edits["token"]]
+    logits[edits["token"]] = np.where(own < 0, own * edits["penalty"], own / edits["penalty"]) + edits["offset"]
+    return logits
+
+
+def _token(logits: Array, options: np.void) -> int:
+    best = int(logits.argmax())
+    if not np.isfinite(logits[best]):
+        return NO_TOKEN
+    if not options["sharpness"]:
+        return best
+    tokens = _likeliest(logits, options["top_k"])
+    weights = np.exp((logits[tokens] - logits[best]) * options["sharpness"])
+    speeds = weights / _exponential_variates(tokens, options)
+    nucleus = options["top_p"] * weights.sum() if options["top_p"] < 1 else np.inf
+    while True:  # A winner outside the nucleus rules out all that are no likelier, so few races do.
+        winner = tokens[speeds.argmax()]
+        is_ahead = (logits[tokens] > logits[winner]) | (logits[tokens] == logits[winner]) & (tokens < winner)
+        if weights[is_ahead].sum() <= nucleus:
+            return int(winner)
+        tokens, weights, speeds = (each[is_ahead] for each in (tokens, weights, speeds))
+
+
+def _likeliest(logits: Array, count: int) -> Array:
+    if count >= len(logits):
+        return np.arange(len(logits))
+    least = np.partition(logits, -count)[-count]
+    is_kept = logits > least
+    is_kept[np.flatnonzero(logits == least)[: count - np.count_nonzero(is_kept)]] = True
+    return np.flatnonzero(is_kept)
+
+
+def _exponential_variates(tokens: Array, options: np.void) -> Array:
+    words = tokens.astype(np.uint32)
+    for seed in (options["low_seed"], options["high_seed"]):
+        words ^= seed.astype(np.uint32)
+        for shift, factor in HASH_ROUNDS:
+            words = (words ^ words >> shift) * np.uint32(factor)
+    uniform = ((words >> 1).astype(np.float32) + 0.5) * np.float32(2.0**-31)
+    return np.where(uniform < SMALL_VARIATE, uniform, -np.log(np.maximum(1 - uniform, np.float32(2.0**-24))))
