@@ -36,6 +36,7 @@ from dimc.support.forks import OwningProcess
 
 MOST_TRACES = 512
 _SMALL_BYTES = 2**16  # A bus carries this in less time than a wait takes.
+_WIDEST_GAP = 2**12
 _LARGEST_FETCHED = 2**26
 _LARGEST_REPEATED = 2**20  # Of the inputs that are kept, so that a call can be repeated for a result that it left out.
 
@@ -211,7 +212,8 @@ class CudaSession:
         layout = ArgumentLayout(entry, bucket, arguments)
         further = [*layout.further, skipped] if entry.has_report else []
         start = self._program.start(entry.name, [*layout.handles, *further])
-        self._traces[key] = layout, BucketTrace(self._program, start, layout.upload, is_fetched)
+        widest_gap = 0 if entry.sampled_outputs else _WIDEST_GAP
+        self._traces[key] = layout, BucketTrace(self._program, start, layout.upload, is_fetched, widest_gap)
         if len(self._traces) > MOST_TRACES:
             self._traces.popitem(last=False)
         return self._traces[key]

@@ -14,7 +14,6 @@ from dimc.runtime.cuda.interpreter import Asked, HostInterpreter, HostProgram, H
 from dimc.runtime.cuda.queue import Batch
 
 _MOST_SEGMENTS = 2**10
-_WIDEST_GAP = 2**12  # Two downloads with no more between them are one.
 
 
 def array_in(memory: Array, offset: int, handle: Handle) -> Array:
@@ -42,7 +41,10 @@ class TraceSegment:
 
 
 class BucketTrace:
-    """`is_fetched` says of a result, by its position and its handle, whether the last graph downloads it."""
+    """`is_fetched` says of a result, by its position and its handle, whether the last graph downloads it.
+
+    Two downloads with no more than `widest_gap` bytes between them are one.
+    """
 
     def __init__(
         self,
@@ -50,7 +52,9 @@ class BucketTrace:
         start: HostState,
         upload: Upload,
         is_fetched: Callable[[int, Handle], bool],
+        widest_gap: int,
     ) -> None:
+        self._widest_gap = widest_gap
         self._program = program
         self._is_fetched = is_fetched
         self._known: dict[tuple[HostState, bytes, Upload | None], TraceSegment] = {}
@@ -83,7 +87,7 @@ class BucketTrace:
             case Asked(_, arguments) if filled_by(stretch.ending):
                 tensors = arguments[:2]
                 wanted = tensors
-        downloads, offsets = _downloads(wanted, aligned(stretch.outbox_size))
+        downloads, offsets = _downloads(wanted, aligned(stretch.outbox_size), self._widest_gap)
         commands: list[Command] = [*filter(None, [upload]), *stretch.commands, *downloads]
         outbox_size = max((each.offset + each.size for each in downloads), default=stretch.outbox_size)
         batch = Batch(commands, max(stretch.arena_size, arena_size), upload.size if upload else 0, outbox_size)
@@ -95,13 +99,13 @@ def filled_by(asked: Asked) -> Any:
     return None if asked.name in ("read", "print") else asked.arguments[2]
 
 
-def _downloads(handles: Sequence[Handle], start: int) -> tuple[list[Download], dict[Handle, int]]:
+def _downloads(handles: Sequence[Handle], start: int, widest_gap: int) -> tuple[list[Download], dict[Handle, int]]:
     downloads: list[Download] = []
     offsets = dict.fromkeys(handles, 0)
     for handle in sorted((each for each in offsets if each.size), key=lambda each: each.pointer):
         pointer = handle.pointer
         last = downloads[-1] if downloads else None
-        if last and _are_near(last, handle):
+        if last and _are_near(last, handle, widest_gap):
             distance = pointer.position - last.source.position
             downloads[-1] = last._replace(size=max(last.size, distance + handle.size))
         else:
@@ -110,6 +114,6 @@ def _downloads(handles: Sequence[Handle], start: int) -> tuple[list[Download], d
     return downloads, offsets
 
 
-def _are_near(download: Download, handle: Handle) -> bool:
+def _are_near(download: Download, handle: Handle, widest_gap: int) -> bool:
     spaces = {download.source.allocation.space, handle.pointer.allocation.space}
-    return spaces == {Space.ARENA} and handle.pointer.position <= download.source.position + download.size + _WIDEST_GAP
+    return spaces == {Space.ARENA} and handle.pointer.position <= download.source.position + download.size + widest_gap

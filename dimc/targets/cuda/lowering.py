@@ -14,6 +14,7 @@ from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.mlir_types import HANDLE, I32
 from dimc.targets.cuda import entries, size_kernel
 from dimc.targets.cuda.size_values import size_values
+from dimc.targets.gpu.tiled.elements import is_source
 from dimc.targets.iree.lowering.entries import empty_handle
 from dimc.targets.iree.lowering.functions import Lowering, ModuleBuilder
 
@@ -109,7 +110,7 @@ class _BucketLowering(Lowering):
         inputs: set[Value] = set()
         numbers: set[object] = set()
         for value in waiting:
-            others = [each for each in value.operands if each not in group and not size_kernel.is_source(each)]
+            others = [each for each in value.operands if each not in group and not is_source(each)]
             widths = [dim for each in (value, *value.operands) for dim in each.dims if dim.is_dynamic()]
             sizes = [dim for each in (value, *value.operands) for dim in each.op.named_dims() if dim.is_dynamic()]
             more = {*numbers, *others, *widths, *(("size", dim) for dim in sizes)}

@@ -5,7 +5,7 @@ for all results of one shape, in which it works out what lies between them eleme
 lie one after another in one buffer of int32, each at a multiple of 64 bytes.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import pairwise
 
 from dimc.ir import ops
@@ -15,9 +15,8 @@ from dimc.targets.common.emit.code import Size, Ssa
 from dimc.targets.common.emit.host import product
 from dimc.targets.common.emit.mlir_types import I1, I32, MEMORY
 from dimc.targets.common.emit.tensors import SsaTensor
-from dimc.targets.common.regions import compute
 from dimc.targets.gpu.operands import Strided
-from dimc.targets.gpu.tiled.workgroup import Workgroup
+from dimc.targets.gpu.tiled.elements import At, ElementKernel, Known
 from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.rules.bisection import bit_length, count_leading
 from dimc.targets.iree.rules.capacities import bucket_of
@@ -26,13 +25,6 @@ _WARP = 32
 _BYTES = 4
 _LINE = 16  # IREE expects a tensor to begin at a multiple of so many elements.
 _COMBINERS: dict[str, Callable[[Ssa, Ssa], Ssa]] = {"sum": Ssa.__add__, "max": Ssa.max, "min": Ssa.min}
-
-_At = Mapping[DimExpr, Ssa]
-
-
-def is_source(value: Value) -> bool:
-    """Whether the kernel needs no tensor for it."""
-    return isinstance(value.op, ops.Iota | ops.Length) or (isinstance(value.op, ops.Constant) and not value.dims)
 
 
 def launch(low: Lowering, group: Sequence[Value], results: Collection[Value]) -> dict[Value, SsaTensor]:
@@ -81,14 +73,14 @@ def _divided(kind: str, a: Ssa, b: Ssa) -> Ssa:
     return is_zero.select(a.like(-1), is_minus_one.select(a.like(0) - a, a.call("arith.divsi", divisor)))
 
 
-class _SizeKernel(Workgroup):
+class _SizeKernel(ElementKernel):
     def __init__(self, low: Lowering, group: Sequence[Value], stored: Sequence[Value], whole: DimExpr) -> None:
         # More threads only repay their barriers where there may be thousands of elements.
         has_tokens = any(isinstance(each.op, ops.SearchSorted) or len(each.dims) > 1 for each in group)
-        super().__init__(low, "sizes", 512 if has_tokens else 64)
+        super().__init__(low, "sizes", 512 if has_tokens else 64, {*group})
         self._group = dict.fromkeys(group)
         self._buffer = Strided.output(low.code, [whole], "int32", [whole])
-        self._starts = dict(zip(stored, _starts(stored, self._width), strict=False))
+        self._starts = dict(zip(stored, _starts(stored, self.width), strict=False))
         self._scalars: dict[Value, Ssa] = {}
         self._lane = self.thread % _WARP
         self._warp = self.thread // _WARP
@@ -102,88 +94,47 @@ class _SizeKernel(Workgroup):
                 continue
             if not value.dims:
                 is_reduction = isinstance(value.op, ops.Reduce)
-                self._scalars[value] = self._reduce(value) if is_reduction else self._element(value, {}, {})
+                self._scalars[value] = self._reduce(value) if is_reduction else self.element(value, {}, {})
             if value in results:
                 shapes.setdefault(value.dims, []).append(value)
         for dims, values in shapes.items():
-            with self.loop(self.thread, product(map(self._width, dims)), self.threads) as number:
-                at = self._position(number, dims)
-                known: dict[object, Ssa] = {}
+            with self.loop(self.thread, product(map(self.width, dims)), self.threads) as number:
+                at = self.position(number, dims)
+                known: Known = {}
                 for value in values:
-                    self.store(self._buffer, _as_int32(self._element(value, at, known)), number + self._starts[value])
+                    self.store(self._buffer, _as_int32(self.element(value, at, known)), number + self._starts[value])
         return self.dispatch(1, self._buffer)
 
-    def _width(self, dim: DimExpr) -> Size:
-        return self.stride(self.low.code.width(dim))
+    def element(self, value: Value, at: At, known: Known) -> Ssa:
+        return self._scalars[value] if value in self._scalars else super().element(value, at, known)
 
-    def _count(self, dim: DimExpr) -> Size:
-        return self.stride(self.low.code.size(dim))
-
-    def _position(self, number: Ssa, dims: Sequence[DimExpr]) -> _At:
-        at = {}
-        for dim in reversed(dims[1:]):
-            at[dim] = number % self._width(dim)
-            number //= self._width(dim)
-        return at | dict.fromkeys(dims[:1], number)
-
-    def _element(self, value: Value, at: _At, known: dict[object, Ssa]) -> Ssa:
-        if value in self._scalars:
-            return self._scalars[value]
-        key = (value, *(at[dim] for dim in value.dims))
-        if key not in known:
-            known[key] = self._computed(value, at, known)
-        return known[key]
-
-    def _computed(self, value: Value, at: _At, known: dict[object, Ssa]) -> Ssa:
-        op = value.op
-        if value not in self._group and not is_source(value):
-            operand = Strided.of(self.low, value, *([dim] for dim in value.dims))
-            return self.load(operand, *(at[dim] for dim in value.dims))
-        match op:
-            case ops.Iota(dim):
-                return at[dim].to_int32()
-            case ops.Length(dim):
-                return self.index(self._count(dim)).to_int32()
+    def _computed(self, value: Value, at: At, known: Known) -> Ssa:
+        match op := value.op:
             case ops.Cumulate(dim):
                 return self.load(self._buffer, at[dim] + self._starts[value])
-            case ops.Rename(old, new) | ops.Slice(old, new) | ops.Resize(old, new):
-                along = at[new] + (0 if isinstance(op, ops.Rename) else op.start)
-                return self._element(value.operands[0], {**at, old: self._clamped(along, old)}, known)
-            case ops.Gather(axes):
-                source, *indices = value.operands
-                places = [self._element(index, at, known).max(0).to_index() for index in indices]
-                clamped = dict(zip(axes, map(self._clamped, places, axes), strict=True))
-                return self._element(source, {**at, **clamped}, known)
             case ops.SearchSorted():
                 return self._search(op, value, at, known)
             case ops.Reduce():
                 return _as_element(self._fold(value, at, 0, 1), value.dtype)
-        operands = [self._element(each, at, known) for each in value.operands]
-        match op:
-            case ops.Broadcast():
-                return operands[0]
             case ops.Bucket():
-                return bucket_of(operands[0])
+                return bucket_of(self.element(value.operands[0], at, known))
             case ops.Binary("div" | "rem" as kind):
-                return _divided(kind, *operands)
-        return compute(self, value, dict(zip(value.operands, operands, strict=True)), {})
+                return _divided(kind, *(self.element(each, at, known) for each in value.operands))
+        return super()._computed(value, at, known)
 
-    def _clamped(self, place: Ssa, dim: DimExpr) -> Ssa:
-        return place.min(self._width(dim) - 1)
-
-    def _search(self, op: ops.SearchSorted, value: Value, at: _At, known: dict[object, Ssa]) -> Ssa:
+    def _search(self, op: ops.SearchSorted, value: Value, at: At, known: Known) -> Ssa:
         ordered, wanted = value.operands
-        key = self._element(wanted, at, known)
-        size = self.index(self._count(op.dim))
+        key = self.element(wanted, at, known)
+        size = self.index(self.count(op.dim))
 
         def counts(along: Ssa) -> Ssa:
-            return self._element(ordered, {**at, op.dim: along}, dict(known)).compare(
+            return self.element(ordered, {**at, op.dim: along}, dict(known)).compare(
                 "le" if op.inclusive else "lt", key
             )
 
         return count_leading(size, bit_length(size), counts).to_int32()
 
-    def _fold(self, value: Value, at: _At, first: Size, step: int) -> Ssa:
+    def _fold(self, value: Value, at: At, first: Size, step: int) -> Ssa:
         """The reduction of every `step`th element from `first` on."""
         op = value.op
         assert isinstance(op, ops.Reduce)
@@ -191,11 +142,11 @@ class _SizeKernel(Workgroup):
         dims = [dim for dim in source.dims if dim in op.dims]
 
         def add(number: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
-            element = self._element(source, {**at, **self._position(number, dims)}, {})
+            element = self.element(source, {**at, **self.position(number, dims)}, {})
             return [_COMBINERS[op.kind](so_far[0], _as_int32(element))]
 
         identity = self.constant(op.identity(value.dtype), I32)
-        return self.fori_loop(first, product(map(self._count, dims)), step, [identity], add)[0]
+        return self.fori_loop(first, product(map(self.count, dims)), step, [identity], add)[0]
 
     def _shuffled(self, mode: str, x: Ssa, distance: int) -> Ssa:
         result = self.fresh(I32)
@@ -225,12 +176,12 @@ class _SizeKernel(Workgroup):
 
     def _scan(self, value: Value) -> None:
         (dim,) = value.dims
-        width = self._width(dim)
+        width = self.width(dim)
 
         def add_chunk(first: Ssa, carried: Sequence[Ssa]) -> list[Ssa]:
             number = first + self.thread
             is_inside = number.compare("lt", width)
-            total = is_inside.select(self._element(value.operands[0], {dim: self._clamped(number, dim)}, {}), 0)
+            total = is_inside.select(self.element(value.operands[0], {dim: self.clamped(number, dim)}, {}), 0)
             for distance in (1, 2, 4, 8, 16):
                 total += self._lane.compare("ge", distance).select(self._shuffled("up", total, distance), 0)
             (so_far,) = carried

@@ -28,7 +28,7 @@ from dimc.targets.gpu.problems import (
     RowReductionProblem,
 )
 from dimc.targets.gpu.reductions import are_many, lower_reduce
-from dimc.targets.gpu.tiled import depthwise, sampling
+from dimc.targets.gpu.tiled import cache_writes, depthwise, sampling
 from dimc.targets.iree.kernels.table import KernelEntry, Kernels, rules_of, too_few_queries, too_many, unsuited_frames
 from dimc.targets.iree.lowering.functions import Lowering, LoweringRule
 from dimc.targets.iree.rules import RULES
@@ -79,6 +79,8 @@ class Gpu:
         plain: dict[type[Op], LoweringRule] = {ops.Dot: self._dot}
         if self.reduces_by_block:
             plain[ops.Reduce] = lower_reduce
+        if self.paged_attention:
+            plain[ops.Overwrite] = cache_writes.lower_overwrite
         return RULES | plain | rules_of(self.kernels)
 
     def _computes(self, step: Value) -> bool:

@@ -87,4 +87,4 @@ def lower(most_threads: int, low: Lowering, op: ops.Sample, value: Value) -> Ssa
     token = sampled_token(own, vocab)
     with kernel.when(kernel.thread.compare("eq", 0)):
         kernel.store(out, token, kernel.number)
-    return kernel.dispatch(host.size(*rows), out, copy)
+    return kernel.dispatch_into(host.size(*rows), [out, copy])[0]

@@ -181,7 +181,10 @@ class Workgroup(KernelCode):
             else:
                 yield slot
 
-    def dispatch(self, workgroups: Size, out: Strided, *scratch: Strided) -> SsaTensor:
+    def dispatch(self, workgroups: Size, out: Strided) -> SsaTensor:
+        return self.dispatch_into(workgroups, [out])[0]
+
+    def dispatch_into(self, workgroups: Size, outs: Sequence[Strided]) -> list[SsaTensor]:
         host = self.low.code
         body = self.lines
         self.lines = self._prologue
@@ -197,6 +200,4 @@ class Workgroup(KernelCode):
         )
         count = host.index(workgroups)
         grid = [count.min(_LONGEST_AXIS), count.ceildiv(_LONGEST_AXIS), count.min(1)]
-        return dispatch(
-            host, f"@{name}::@{name}", grid, tensors, [*self._sizes], [each.tensor for each in (out, *scratch)]
-        )[0]
+        return dispatch(host, f"@{name}::@{name}", grid, tensors, [*self._sizes], [each.tensor for each in outs])

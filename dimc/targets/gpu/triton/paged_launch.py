@@ -15,6 +15,7 @@ from dimc.ir.ops.attention import KEY_RANGE, ROWS
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.gpu.launching import FULL_GRID, fitted, power_of_two
 from dimc.targets.gpu.operands import Strided
+from dimc.targets.gpu.tiled.cache_writes import prepare_factors
 from dimc.targets.gpu.triton.compiler import HOPPER
 from dimc.targets.gpu.triton.kernels.paged_attention import SPAN_KEYS, join_spans, paged_attention
 from dimc.targets.gpu.triton.launch import Form, launch
@@ -50,6 +51,7 @@ def launch_paged_attention(
     spans = is_split.select(most_keys.ceildiv(SPAN_KEYS.value) + 1, 1)  # A window may begin within one.
     lines = host.new_dim(is_split.select(tokens * spans * (head_count * group), 1))
     state = DimExpr(op.value_dim.size + _STATE_BESIDE_SUMS)
+    query, keys, values = prepare_factors(low, op, value)
     by_query = batch, heads, members, op.padded[:1]
     shared = {
         "out": Strided.output(host, value.dims, value.dtype, heads, members, [op.queries], [op.value_dim]),
@@ -63,9 +65,9 @@ def launch_paged_attention(
         "BLOCK_VALUE_DIM": value_features,
     }
     arguments = shared | {
-        "query": Strided.of(low, named["query"], heads, members, [op.queries], [op.key_dim]),
-        "key": Strided.of(low, named["key"], heads, [op.keys], [op.key_dim]),
-        "value": Strided.of(low, named["value"], heads, [op.keys], [op.value_dim]),
+        "query": Strided.of_view(query, heads, members, [op.queries], [op.key_dim]),
+        "key": Strided.of_view(keys, heads, [op.keys], [op.key_dim]),
+        "value": Strided.of_view(values, heads, [op.keys], [op.value_dim]),
         "pages": Strided.of(low, named["pages"], batch, named["pages"].type.without(batch)),
         "columns": Strided.of(low, named["columns"]),
         **{name: Strided.of(low, named[name], *by_query) if name in named else None for name in KEY_RANGE},
@@ -79,13 +81,13 @@ def launch_paged_attention(
         "BLOCK_KEY_DIM": key_features,
     }
 
-    def forms(kernel: Any, warps: int, stages: int, arguments: dict[str, Any]) -> list[Form]:
-        return [Form(kernel, each, warps, stages, arguments | {"OVERLAPS": each == HOPPER}) for each in capabilities]
+    def forms(kernel: Any, stages: int, arguments: dict[str, Any]) -> list[Form]:
+        return [Form(kernel, each, 4, stages, arguments | {"OVERLAPS": each == HOPPER}) for each in capabilities]
 
     names = "out", "states"
-    first = forms(paged_attention, 4, 2, arguments)
+    first = forms(paged_attention, 3 if is_half else 2, arguments)  # The page table takes a stage of its own.
     written = launch(low, [programs(queries) * spans], [shared[name] for name in names], first)
     shared |= {name: replace(shared[name], tensor=each) for name, each in zip(names, written, strict=True)}
     joined = fitted(group, 8)
-    second = forms(join_spans, 4, 1, shared | {"BLOCK_QUERIES": joined})
+    second = forms(join_spans, 1, shared | {"BLOCK_QUERIES": joined})
     return launch(low, [is_split.select(programs(joined), 0)], [shared["out"]], second)[0]

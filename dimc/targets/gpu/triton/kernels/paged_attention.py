@@ -90,6 +90,7 @@ def paged_attention(
         key_start = load_scalar(rows[2], (row,))
         key_count = load_scalar(rows[3], (row,))
         ring = load_scalar(columns, ())
+        lap = key_start // PAGE_FRAMES // ring * ring  # A row's pages go round at most once.
         first = key_start
         end = key_start + key_count
         if first_key is not None:
@@ -114,7 +115,9 @@ def paged_attention(
             for start in range(tl.maximum(span, first // BLOCK_KEYS * BLOCK_KEYS), span_end, BLOCK_KEYS):
                 at = start + tl.arange(0, BLOCK_KEYS)
                 is_key = (at >= first) & (at < end)
-                frame = (load(pages, (row, at // PAGE_FRAMES % ring), is_key) * PAGE_FRAMES + at % PAGE_FRAMES)[:, None]
+                column = at // PAGE_FRAMES - lap
+                page = load(pages, (row, tl.where(column < ring, column, column - ring)), is_key)
+                frame = (page * PAGE_FRAMES + at % PAGE_FRAMES)[:, None]
                 keys = load(key, (head, frame, feature), is_key[:, None] & is_feature)
                 products = tl.zeros((BLOCK_QUERIES, BLOCK_KEYS), tl.float32)
                 products = multiply_add(queries, keys.T, products, OPERAND_TYPE)
