@@ -33,6 +33,7 @@ BENCHMARKS = [
     "serving",
     "embeddings",
     "streaming",
+    "scheduler",
     "scaling",
     "skewed",
     "int8",

@@ -12,8 +12,8 @@ from dimc.pipeline.processor import Processor
 from dimc.runtime.artifact import open_artifact
 from dimc.runtime.batching.batcher import MAX_DELAY, MAX_QUEUE, MAX_TOKENS, Batcher
 from dimc.runtime.distributed.mpi import is_launched
-from dimc.runtime.generation.scheduler import MAX_ROWS, Scheduler
-from dimc.runtime.model import TIMEOUT, Function, load_opened
+from dimc.runtime.generation.scheduler import MAX_ROWS, Scheduler, small_chunk
+from dimc.runtime.model import TIMEOUT, Function, Model, load, load_opened
 from dimc.serve.limits import Limits
 from dimc.serve.served import Catalog, ServedArtifact, ServedFunction
 
@@ -45,9 +45,12 @@ def serve_command(
     shutdown_timeout: Annotated[float, _seconds("What requests have after SIGTERM.")] = Limits.shutdown_seconds,
     batch_tokens: Annotated[int, _count("Requests are merged up to this many tokens.")] = MAX_TOKENS,
     batch_delay: Annotated[float, typer.Option(min=0, help="The seconds that a request waits for others.")] = MAX_DELAY,
-    cache_tokens: Annotated[int | None, _count("The budget of a model's KV cache. By default, 2 GiB of it.")] = None,
+    cache_tokens: Annotated[int | None, _count("The budget of a model's KV cache.")] = None,
     max_generations: Annotated[int, _count("So many of a model run at once, and others wait.")] = MAX_ROWS,
     chunk_tokens: Annotated[int | None, _count("A step reads so much of a long prompt.")] = None,
+    prefix_cache: Annotated[bool, typer.Option(help="Prompts that begin alike share their pages.")] = True,
+    speculation: Annotated[bool, typer.Option(help="A step also checks guesses at the next tokens.")] = True,
+    draft: Annotated[Path | None, typer.Option(help="A smaller model's artifact, which makes the guesses.")] = None,
     device: options.Device = None,
     threads: options.Threads = None,
     weights: options.Archive = None,
@@ -62,6 +65,8 @@ def serve_command(
         raise DimcError("artifacts are served under their files' names, so those must differ")
     if weights and len(artifacts) > 1:
         raise DimcError("--weights takes one artifact; put each .irpa beside its .vmfb")
+    if draft and len(artifacts) > 1:
+        raise DimcError("--draft takes one artifact")
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise DimcError("the API key is empty, or has a space at one end")
     limits = Limits(
@@ -88,18 +93,27 @@ def serve_command(
                 cache_tokens=cache_tokens,
                 max_rows=max_generations,
                 max_queue=max_queue,
-                chunk_tokens=chunk_tokens,
+                chunk_tokens=chunk_tokens or small_chunk(function),  # Another request may come at any time.
+                cache_prefixes=prefix_cache,
+                speculate=speculation,
+                draft=load(draft, device=device, threads=threads).step if draft else None,
             )
             return ServedFunction(batcher, workers.enter_context(scheduler))
 
-        def served(path: Path) -> ServedArtifact:
+        def loaded(path: Path) -> tuple[Model, Processor | None]:
             opened = open_artifact(path)
             if is_launched() and opened.manifest.mesh:
                 raise DimcError("dimc serve runs in one process, with a thread for each rank; start it without mpiexec")
-            model = load_opened(opened, device, threads, weights, TIMEOUT)
-            processor = Processor.of(opened)
+            return load_opened(opened, device, threads, weights, TIMEOUT), Processor.of(opened)
+
+        def served(path: Path, model: Model, processor: Processor | None) -> ServedArtifact:
             functions = {name: served_function(model[name], processor) for name in model}
+            if draft and not any(each.scheduler for each in functions.values()):
+                raise DimcError(f"--draft is for a language model, and {path} has no step function")
             return ServedArtifact(path.stem, int(path.stat().st_mtime), functions, processor, batch_tokens)
 
-        catalog = Catalog([*map(served, artifacts)])
+        models = {
+            path: loaded(path) for path in artifacts
+        }  # All before any cache, which takes the memory that is left.
+        catalog = Catalog([served(path, *each) for path, each in models.items()])
         run(create_app(catalog, limits, api_key), host, port, limits, catalog.listed)

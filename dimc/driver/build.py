@@ -20,6 +20,7 @@ from dimc.ir.program import Program
 from dimc.passes import PassContext, run_passes
 from dimc.passes.precision import rounded_weights
 from dimc.passes.shard import Layout, Sharded
+from dimc.passes.streams import with_frames_of
 from dimc.targets.common.storage import Storage
 from dimc.targets.iree.compiler import Compiled
 from dimc.targets.target import Target
@@ -80,6 +81,11 @@ class Build(ABC):
         return Sharded(program, context.parameter_shardings)
 
     @cached_property
+    def rank_signatures(self) -> Sequence[Signature]:
+        """On a mesh, a cache's frame is a rank's part of it."""
+        return [with_frames_of(self.sharded.program.functions[each.name], each) for each in self.signatures]
+
+    @cached_property
     def lowered(self) -> Lowered:
         self.report("optimising")
         return self._lower()
@@ -103,7 +109,7 @@ class Build(ABC):
         table = storage.table(self.stored_weights, self.sharded.dim_shardings)
         mesh = self.layout.mesh if self.layout else None
         layout = str(self.layout or "")
-        return Manifest(self.target.info, self.signatures, table, storage.total_bytes(), mesh, layout, *self._mode)
+        return Manifest(self.target.info, self.rank_signatures, table, storage.total_bytes(), mesh, layout, *self._mode)
 
     @property
     def _mode(self) -> tuple[str, str | None]:

@@ -50,7 +50,8 @@ def trace_build(
         values = read_weights(source) if source.is_checkpoint else None
         with logged(_log, "tracing"):
             program, signatures = trace_program(source, precision)
-            program, signatures = prepare_streams(program, signatures, samples=ops.Sample in target.kernels)
+            samples = ops.Sample in target.kernels
+            program, signatures = prepare_streams(program, signatures, narrows=target.has_halves, samples=samples)
         layout = request.resolve(program) if request else None
         values = read_weights(source) if values is None else values
     is_of_file = isinstance(exports, str | os.PathLike)

@@ -24,7 +24,7 @@ class IreeBuild(Build):
         program, module, taking_rows = self._prepared
         manifest = self._manifest(module.storage)
         with logged(_log, "lowering"):
-            text = module.lower(program, self.signatures, {REFLECTION_KEY: manifest.to_json()}, taking_rows)
+            text = module.lower(program, self.rank_signatures, {REFLECTION_KEY: manifest.to_json()}, taking_rows)
         return Lowered(text, module.storage, manifest)
 
     @cached_property

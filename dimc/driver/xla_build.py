@@ -26,14 +26,14 @@ class XlaBuild(Build):
         mesh = self.layout.mesh if self.layout else None
         functions = {}
         messages = {}
-        for signature in self.signatures:
+        for signature in self.rank_signatures:
             dense = _plain_and_dense(self.sharded.program.functions[signature.name])
             functions[signature.name], messages[signature.name] = with_portable_capacities(dense, signature, mesh)
         program = Program.of(functions)
         storage = self.target.storage(program, self.stored_weights)
         manifest = self._manifest(storage)
         with logged(_log, "lowering"):
-            text = self.target.lower(program, self.signatures, messages, storage, mesh)
+            text = self.target.lower(program, self.rank_signatures, messages, storage, mesh)
         return Lowered(text, storage, manifest)
 
     @property

@@ -19,6 +19,7 @@ from dimc.format.sampling import TABLES, TOKENS
 
 MESH_MODULE = "dimc_mesh"  # What a sharded artifact imports its collectives from.
 PARAMETER_SCOPE = "model"
+RANDOM_PARAMETERS = ("random:seed_low", "random:seed_high", "random:draws")
 REFLECTION_KEY = "dimc.manifest"
 # An artifact with mutable parameters has a function that returns every buffer, and one that takes the mutable ones.
 READ_STATE = "dimc$read_state"

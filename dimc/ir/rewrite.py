@@ -6,6 +6,7 @@ from dimc.ir import ops
 from dimc.ir.builder import Builder, Scope
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
+from dimc.ir.types import TensorType
 
 
 class Rewriter(Builder):
@@ -26,7 +27,7 @@ class Rewriter(Builder):
     def _block(self, block: Block, control: Value | None) -> Block:
         for argument in block.arguments:
             self.location = argument.location
-            self.replacements[argument] = self.argument(argument.type)
+            self.replacements[argument] = self.argument(self.argument_type(argument))
         for value in block.values:
             self.location = value.location
             if replacement := self._control(value) if value.op.regions else self.rewrite(value):
@@ -43,6 +44,9 @@ class Rewriter(Builder):
                 regions.append(self._block(region, value))
         self.location = value.location
         return self.emit(value.op.with_regions(regions), *operands)
+
+    def argument_type(self, argument: Value) -> TensorType:
+        return argument.type
 
     def handed_on(self, values: Sequence[Value], control: Value | None) -> list[Value]:
         """What stands for the elements of a loop's or a branch's tuple, or without `control` for other results."""

@@ -15,16 +15,27 @@ from dimc.ir.uses import rounding_of
 
 
 def prepare_streams(
-    program: Program, signatures: Sequence[Signature], *, samples: bool
+    program: Program, signatures: Sequence[Signature], *, narrows: bool, samples: bool
 ) -> tuple[Program, list[Signature]]:
-    """Narrow the pools that are only read in 16 bits. With `samples`, step functions also choose their tokens."""
+    """With `narrows`, pools that are only read in 16 bits hold those. With `samples`, steps choose their tokens."""
     functions = dict(program.functions)
     prepared = {each.name: each for each in signatures}
     for name in (each.name for each in signatures if each.caches):
-        rewriter = _PrepareStreams(functions[name], prepared[name], samples)
+        rewriter = _PrepareStreams(functions[name], prepared[name], narrows, samples)
         functions[name] = rewriter.run()
         prepared[name] = rewriter.signature
     return Program.of(functions) if any(each.caches for each in signatures) else program, [*prepared.values()]
+
+
+def with_frames_of(function: Block, signature: Signature) -> Signature:
+    """The signature, with the frames that the function's pools have."""
+    pools = zip(signature.caches, _pools(function, signature), strict=True)
+    return replace(signature, caches=[replace(each, frame=[dim.size for dim in pool.dims[1:]]) for each, pool in pools])
+
+
+def _pools(function: Block, signature: Signature) -> Sequence[Value]:
+    end = len(signature.with_pools.inputs)
+    return function.arguments[end - len(signature.caches) : end]
 
 
 def _stored_type(function: Block, pool: Value) -> str:
@@ -38,11 +49,10 @@ def _stored_type(function: Block, pool: Value) -> str:
 
 
 class _PrepareStreams(Rewriter):
-    def __init__(self, old: Block, signature: Signature, samples: bool) -> None:
+    def __init__(self, old: Block, signature: Signature, narrows: bool, samples: bool) -> None:
         super().__init__(old)
-        end = len(signature.with_pools.inputs)
-        pools = old.arguments[end - len(signature.caches) : end]
-        self._types = {pool: _stored_type(old, pool) for pool in pools}
+        pools = _pools(old, signature)
+        self._types = {pool: _stored_type(old, pool) if narrows else pool.dtype for pool in pools}
         self._first_pool = pools[0]
         self._logits = signature.logits_position if samples and signature.is_step else None
         caches = [replace(each, dtype=self._types[pool]) for each, pool in zip(signature.caches, pools, strict=True)]

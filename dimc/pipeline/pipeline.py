@@ -16,8 +16,8 @@ from dimc.pipeline.processor import Processor
 from dimc.pipeline.text import checked_text, text_or_pair
 from dimc.runtime.artifact import StrPath, open_artifact
 from dimc.runtime.generation.results import Generation
-from dimc.runtime.generation.scheduler import LARGE_CHUNK, Scheduler
-from dimc.runtime.model import TIMEOUT, Function, load_opened
+from dimc.runtime.generation.scheduler import Scheduler, large_chunk
+from dimc.runtime.model import TIMEOUT, Function, load, load_opened
 
 # The artifact's function behind each method.
 _FUNCTIONS = {"classify": "classify", "embed": "encode", "generate": "generate", "transcribe": "transcribe"}
@@ -28,7 +28,8 @@ class Pipeline:
 
     Each method takes a list and gives a result for each item, or takes one item and gives one result. A call of the
     `model` gets about `batch_tokens` tokens. `cache_tokens` is the budget of a language model's KV cache, as for
-    `dimc.Streams`. The other options are those of `dimc.load`.
+    `dimc.Scheduler`, and `draft` the artifact of a smaller one that guesses its tokens. The other
+    options are those of `dimc.load`.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Pipeline:
         timeout: float = TIMEOUT,
         batch_tokens: int = 8192,
         cache_tokens: int | None = None,
+        draft: StrPath | None = None,
     ) -> None:
         self._budget = _positive(batch_tokens, "batch_tokens")
         opened = open_artifact(path)
@@ -49,14 +51,15 @@ class Pipeline:
         self._processor = processor
         self.model = load_opened(opened, device, threads, weights, timeout)
         self._scheduler = None
-        if "step" in self.model:
-            chunk_tokens = min(self._budget, LARGE_CHUNK)
+        if draft is not None or "step" in self.model:
+            chunk_tokens = min(self._budget, large_chunk(self.model.step))
             self._scheduler = Scheduler(
                 self.model.step,
                 decode=processor.decode,
                 cache_tokens=cache_tokens,
                 max_queue=sys.maxsize,
                 chunk_tokens=chunk_tokens,
+                draft=None if draft is None else load(draft, device=device, threads=threads, timeout=timeout).step,
             )
 
     @property

@@ -18,8 +18,9 @@ def sampled_tokens(logits: Array, options: Array, edits: Array) -> Array:
 
 def _edited(logits: Array, edits: Array) -> Array:
     logits = np.array(logits, np.float32)
-    own = logits[edits["token"]]
-    logits[edits["token"]] = np.where(own < 0, own * edits["penalty"], own / edits["penalty"]) + edits["offset"]
+    tokens = edits["token"].clip(0, len(logits) - 1)
+    own = logits[tokens]
+    logits[tokens] = np.where(own < 0, own * edits["penalty"], own / edits["penalty"]) + edits["offset"]
     return logits
 
 

@@ -17,6 +17,7 @@ class Target:
     flags: Sequence[str]
 
     has_int8: ClassVar[bool] = True
+    has_halves: ClassVar[bool] = True
 
     @property
     def kernels(self) -> Kernels:

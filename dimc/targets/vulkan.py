@@ -42,6 +42,7 @@ _ARCHS = {
 
 class _Vulkan(Target):
     has_int8 = False
+    has_halves = False
 
     @property
     def _gpu(self) -> Gpu:

@@ -123,7 +123,7 @@ def test_a_pool_stays_where_it_is_on_the_cpu():
 
     def addresses():
         streams([stream], x=random_rows([3], 32))
-        buffers = [each._contents.get_buffer() for each in streams._pools._pools]
+        buffers = [each._contents.get_buffer() for each in streams._pools._pools.arrays]
         return buffers, [each.map().asarray([4], np.dtype("uint8")).ctypes.data for each in buffers]
 
     before = addresses()  # Its buffers stay alive, so no copy could get their addresses.

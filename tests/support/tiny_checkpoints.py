@@ -55,3 +55,19 @@ def write_chat_checkpoint(folder, name="gpt2", **options):
     (folder / "tokenizer.json").write_text(json.dumps({"model": words, "pre_tokenizer": {"type": "WhitespaceSplit"}}))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     return folder
+
+
+def random_llama(folder, layers, window=None):
+    """A checkpoint whose heads fill a GPU's tile. With a `window` it is a Mistral."""
+    config = {"model_type": "mistral", "sliding_window": window} if window else {"model_type": "llama"}
+    config |= {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config |= {"num_hidden_layers": layers, "vocab_size": 40, "max_position_embeddings": 512}
+    shapes = {"model.embed_tokens": (40, 64), "lm_head": (40, 64), "model.norm": (64,)}
+    own = {"self_attn.k_proj": (32, 64), "self_attn.v_proj": (32, 64)}
+    own |= dict.fromkeys(
+        ["self_attn.q_proj", "self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"], (64, 64)
+    )
+    own |= dict.fromkeys(["input_layernorm", "post_attention_layernorm"], (64,))
+    shapes |= {f"model.layers.{number}.{name}": shape for number in range(layers) for name, shape in own.items()}
+    tensors = {f"{name}.weight": shape for name, shape in shapes.items()}
+    return write_checkpoint({"files": {"config.json": config}, "shapes": tensors}, folder)

@@ -45,9 +45,9 @@ class Options:
 
 
 @contextmanager
-def serving(artifact: Path, options: Options) -> Iterator[str]:
+def serving(artifact: Path, options: Options, *flags: str) -> Iterator[str]:
     """The address of `dimc serve`, on a free port of this machine."""
-    command = [sys.executable, "-m", "dimc", "serve", artifact, "--port=0", f"--threads={options.threads}"]
+    command = [sys.executable, "-m", "dimc", "serve", artifact, "--port=0", f"--threads={options.threads}", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             message, scheme, address = server.stderr.readline().strip().partition("http://")

@@ -11,10 +11,12 @@ import transformers
 import dimc
 from benchmarks.decoders import PEER, converted, require_same
 from benchmarks.options import Options
+from benchmarks.scheduler import MODEL, plain_scheduler
 from benchmarks.timing import median_milliseconds, report, report_memory
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 64
+END = 2
 QUESTIONS = [
     "Write a long story about a lighthouse keeper.",
     "What is the capital of France?",
@@ -53,8 +55,8 @@ def theirs(folder: Path, kind: str, threads: int, words: list[str]) -> Callable[
 
 
 def ours(artifact: Path, threads: int, prompt: list[int]) -> Callable[[], list[int]]:
-    model = dimc.load(artifact, threads=threads)
-    return lambda: model.generate(prompt=[prompt], max_new_tokens=TOKENS)["tokens"][0].tolist()
+    scheduler = plain_scheduler(dimc.load(artifact, threads=threads))
+    return lambda: scheduler.submit(prompt, max_new_tokens=TOKENS, end=END).wait().tokens
 
 
 def time(options: Options) -> None:
@@ -64,7 +66,7 @@ def time(options: Options) -> None:
     folder = converted(REPOSITORY, kind, options.folder)
     sides = {
         PEER: partial(theirs, folder, kind, options.threads, tokenizer.convert_ids_to_tokens(prompt)),
-        "dimc": partial(ours, options.example("smollm"), options.threads, prompt),
+        "dimc": partial(ours, options.built(MODEL), options.threads, prompt),
     }
     report_memory(sides)
     calls = [prepare() for prepare in sides.values()]

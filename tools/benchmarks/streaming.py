@@ -64,7 +64,10 @@ def time(options: Options) -> None:
     candidates = [prose[start : start + PROMPT_TOKENS] for start in range(0, 3000, 100)]
     lengths = generate(candidates).lengths("tokens")
     prompts = [each for each, length in zip(candidates, lengths, strict=True) if length == NEW_TOKENS][:CLIENTS]
-    with serving(artifact, options) as address, ThreadPoolExecutor(CLIENTS) as pool:
+    with (
+        serving(artifact, options, "--no-prefix-cache", "--no-speculation") as address,
+        ThreadPoolExecutor(CLIENTS) as pool,
+    ):
         client = Client(address, artifact.stem)
         calls = [partial(generate, prompts), lambda: [*pool.map(client.text, prompts)]]
         calls.append(lambda: [*map(client.text, prompts)])

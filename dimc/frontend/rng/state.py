@@ -9,6 +9,7 @@ import numpy as np
 
 from dimc.errors import DimcError
 from dimc.format.dtypes import INTEGERS, Array
+from dimc.format.manifest import RANDOM_PARAMETERS
 from dimc.frontend.core.creation import cast, convert_to_tensor, copy
 from dimc.frontend.core.dims import Dim
 from dimc.frontend.core.index_arithmetic import positions
@@ -24,7 +25,7 @@ Words = tuple[Tensor, Tensor]
 _SEED_LOW = Parameter([], "int32")
 _SEED_HIGH = Parameter([], "int32")
 _DRAWS = Parameter([], "int32")
-STATE_NAMES = {_SEED_LOW: "random:seed_low", _SEED_HIGH: "random:seed_high", _DRAWS: "random:draws"}
+STATE_NAMES = dict(zip((_SEED_LOW, _SEED_HIGH, _DRAWS), RANDOM_PARAMETERS, strict=True))
 # The second word of a draw's counter, which keeps the kinds of draws apart.
 _RUNNING, _STATIC, _EXPLICIT, _KEYED = range(4)
 

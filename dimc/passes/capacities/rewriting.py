@@ -209,23 +209,30 @@ class Capacities(Rewriter):
             case ops.Overwrite():  # The first slot is nobody's. Threads that meet there all write zeros.
                 operands[1] = self.unless_failed(reduce(partial(self.masked, fill=0), op.dims, operands[1]))
                 operands[2] = self.unless_failed(operands[2])
-            case ops.PackedAttention():
+            case ops.PackedAttention(queries=tokens):
                 for name in ROWS[1::2]:
                     position = op.operand_names.index(name)
                     operands[position] = self._counts(value.operands[position])
+                if isinstance(op, ops.PagedAttention):
+                    position = op.operand_names.index("query_start")
+                    operands[position] = self._ascending(value.operands[position], tokens)
+            case ops.Sample():  # A row's options say where its edits lie.
+                operands[1] = self.masked(operands[1], value.dims[0], 0)
             case ops.DecodeAttention():
                 position = op.operand_names.index("key_count")
                 operands[position] = self._counts(value.operands[position])
-            case ops.SegmentReduce(tokens=tokens):  # Its kernel searches the starts, so they must ascend.
-                (batch,) = value.operands[1].dims
-                operands[1] = self.unless_failed(
-                    self.emit(ops.Select(), self.is_within(batch), operands[1], self.size(tokens))
-                )
+            case ops.SegmentReduce(tokens=tokens):
+                operands[1] = self._ascending(value.operands[1], tokens)
                 operands[2] = self._counts(value.operands[2])
             case ops.RaggedMatmul():
                 for dim in (dim for dim in op.dims if dim not in op.ragged):
                     operands[:2] = [self.masked(each, dim, 0) for each in operands[:2]]
         return operands
+
+    def _ascending(self, starts: Value, tokens: DimExpr) -> Value:
+        """The rows' starts, for a kernel that searches them."""
+        (batch,) = starts.dims
+        return self.unless_failed(self.emit(ops.Select(), self.is_within(batch), self.new(starts), self.size(tokens)))
 
     def _counts(self, counts: Value) -> Value:
         return self.unless_failed(reduce(partial(self.masked, fill=0), counts.dims, self.new(counts)))

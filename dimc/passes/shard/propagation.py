@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dimc.format.mesh import DimSharding
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr, with_outer_dims
-from dimc.ir.graph import Block, Value
+from dimc.ir.graph import Argument, Block, Value
 from dimc.ir.program import Program
 from dimc.ir.traits import Trait
 from dimc.passes.shard.layout import Layout, TensorSharding, extended, tensors, within
@@ -37,7 +37,16 @@ class ShardingPropagation:
             self._find_elements(body)
         self.parameters = {name: self._ruled(op.dims) for name, op in program.parameters().items()}
         self._of = {value: self._ruled(value.dims) for value in self._values}
-        self._returned = {result for body in program.functions.values() for result in body.results}
+        results = [result for body in program.functions.values() for result in body.results]
+        # A cache's pool, as an argument and as a result, with the op that writes it. Each rank keeps its own part.
+        writes = [each for each in results if isinstance(each.op, ops.Overwrite)]
+        self._pools = {
+            pool: each
+            for each in writes
+            if isinstance(each.operands[0].op, Argument)
+            for pool in (each, each.operands[0])
+        }
+        self._returned = {*results} - self._pools.keys()
         self._spread()
         self._shard_derived_dims()
         # For each value that any rank can work out for itself, the shardings in which it is wanted.
@@ -71,8 +80,10 @@ class ShardingPropagation:
         return self.rules.choose(value, wanted, [{} for _ in value.operands])
 
     def handed_on(self, values: Sequence[Value], control: Value | None) -> list[TensorSharding]:
-        """Where the elements of a tuple lie. What a function returns is whole."""
-        return [self._in_element((control, index), value) if control else {} for index, value in enumerate(values)]
+        """Where the elements of a tuple lie, or without `control` a function's arguments or results."""
+        if control:
+            return [self._in_element((control, index), value) for index, value in enumerate(values)]
+        return [self.op_sharding(self._pools[each]).result if each in self._pools else {} for each in values]
 
     def _element_of(self, value: Value) -> TupleElement | None:
         return (self._owners[value.operands[0]], value.op.index) if isinstance(value.op, ops.Get) else None

@@ -1,4 +1,4 @@
-"""Rewrites a function into the one that every rank runs. It takes and returns whole tensors."""
+"""Rewrites a function into the one that every rank runs. It takes and returns whole tensors, except pools."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -9,6 +9,7 @@ from dimc.ir.builder import Scope
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Argument, Block, Op, Reduced, Value
 from dimc.ir.rewrite import Rewriter
+from dimc.ir.types import TensorType
 from dimc.passes.shard.layout import TensorSharding, within
 from dimc.passes.shard.partitioned_ops import LocalValue, PartitionedOps
 from dimc.passes.shard.propagation import ShardingPropagation
@@ -33,6 +34,10 @@ class Spmd(Rewriter):
         self._partitioned_ops = PartitionedOps(self, self._shards, mesh)
         self._locals: dict[Value, list[LocalValue]] = {}
 
+    def argument_type(self, argument: Value) -> TensorType:
+        (sharding,) = self._shardings.handed_on([argument], None)
+        return replace(argument.type, dims=self._shards.dims(argument.dims, sharding)) if sharding else argument.type
+
     def handed_on(self, values: Sequence[Value], control: Value | None) -> list[Value]:
         placed = zip(values, self._shardings.handed_on(values, control), strict=True)
         return [
@@ -50,7 +55,8 @@ class Spmd(Rewriter):
         """An old value under a sharding."""
         sharding = within(sharding, value.dims)
         if isinstance(value.op, Argument) or value.op.regions:
-            return self._shards.move(self.new(value), value.dims, {}, sharding)
+            (given,) = self._shardings.handed_on([value], None)
+            return self._shards.move(self.new(value), value.dims, given, sharding)
 
         def distance(local: LocalValue) -> tuple[bool, int]:
             return not local.sharding.items() <= sharding.items(), -len(local.sharding)

@@ -1,4 +1,4 @@
-"""Calls a function with the pools of its caches, which stay on the device."""
+"""Calls a function for some streams, once their pages and the pools have room for what it adds."""
 
 import bisect
 import math
@@ -9,12 +9,13 @@ import numpy as np
 
 from dimc.errors import DimcError
 from dimc.format.caches import ADDED, NO_ROOM, PAGE_FRAMES
-from dimc.format.dtypes import Array, numpy_dtype, stored_itemsize
+from dimc.format.dtypes import Array, stored_itemsize
 from dimc.format.manifest import Signature
 from dimc.format.sampling import TABLES
 from dimc.runtime.caches.pages import CacheFullError, Lease, PageTable, as_arguments, pages_for
+from dimc.runtime.calls.device_pools import PoolRunner, open_pools
 from dimc.runtime.calls.inputs import Argument
-from dimc.runtime.calls.result import Result, first_outputs, later_on_device
+from dimc.runtime.calls.result import Result, first_outputs
 
 _DEFAULT_BYTES = 2**31
 _SHARE_OF_FREE = 0.75  # The rest is for the temporaries of calls.
@@ -23,24 +24,16 @@ _FEWEST_PAGES = 16
 _FEWEST_PAIRS = 4
 
 
-class PoolRunner(Protocol):
-    def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result: ...
-
-
 @runtime_checkable
-class PoolAllocator(Protocol):
-    """A runner whose pools are allocated once. Any other's double when they are full."""
-
+class MeasuredRunner(Protocol):
     def free_bytes(self) -> int: ...
-
-    def new_pool(self, shape: tuple[int, ...], dtype: str) -> Argument: ...
 
 
 def default_budget(signature: Signature, runner: PoolRunner, useful: float | None) -> int:
     """In frames. On a GPU it is as many as are `useful`, if that is known, and no more than the free memory holds."""
     paged = [each for each in signature.caches if each.is_paged]
     frame_bytes = max(sum(math.prod(each.frame) * stored_itemsize(each.dtype) for each in paged), 2)
-    if not isinstance(runner, PoolAllocator) or not paged:
+    if not isinstance(runner, MeasuredRunner) or not paged:
         return _DEFAULT_BYTES // frame_bytes
     limits = [useful or _DEFAULT_BYTES // frame_bytes, runner.free_bytes() * _SHARE_OF_FREE // frame_bytes]
     return max(int(min(*limits, *(_MOST_ELEMENTS // math.prod(each.frame) - 2 * PAGE_FRAMES for each in paged))), 1)
@@ -52,18 +45,12 @@ class CachePools:
     def __init__(self, signature: Signature, runner: PoolRunner, budget: int | None) -> None:
         """`budget` is the most frames of all streams together."""
         self._signature = signature
-        self._runner = runner
         keeps = [each.keep for each in signature.caches if each.is_paged]
         self.is_paged = bool(keeps)
         keep = None if None in keeps else max(filter(None, keeps), default=0)
         self.table = PageTable(math.inf if budget is None else pages_for(budget), keep)
-        self._pools: list[Argument] = [np.zeros((0, *each.frame), numpy_dtype(each.dtype)) for each in signature.caches]
+        self._pools = open_pools(signature, runner, budget and (pages_for(budget) + 1) * PAGE_FRAMES)
         self._sizes = 0, 0
-        if budget is not None and isinstance(runner, PoolAllocator):
-            frames = (pages_for(budget) + 1) * PAGE_FRAMES
-            for number, cache in enumerate(signature.caches):
-                if cache.is_paged:
-                    self._pools[number] = runner.new_pool((frames, *cache.frame), cache.dtype)
         # The new frames for each position of a row's inputs. Only the function knows, so this is learnt.
         self._rate = 0.0
 
@@ -122,21 +109,15 @@ class CachePools:
     def _call(self, leases: Sequence[Lease], arguments: Sequence[Argument], tables: Sequence[Array]) -> Result:
         self._fit()
         count = len(self._signature.inputs)
-        given = [*arguments[:count], *as_arguments(leases), *tables, *self._pools, *arguments[count:]]
-        result = self._runner.run(self._signature.with_pools, given)
-        others = len(result) - len(self._pools)
-        self._pools = later_on_device(result, others, self._pools)
-        return first_outputs(result, others)  # Small pools would come along with any output.
+        return self._pools.call([*arguments[:count], *as_arguments(leases), *tables], arguments[count:])
 
     def _fit(self) -> None:
         pages = self.table.pages
         frames = int(min(_doubled(pages.numbers.end, _FEWEST_PAGES), pages.most + 1)) * PAGE_FRAMES
         slots = _doubled(self.table.pairs.end, _FEWEST_PAIRS) * 2
-        for number, cache in enumerate(self._signature.caches if self._sizes != (frames, slots) else ()):
-            pool = self._pools[number]
-            if (missing := (frames if cache.is_paged else slots) - pool.shape[0]) > 0:
-                self._pools[number] = np.pad(np.asarray(pool), [(0, missing), *((0, 0) for _ in cache.frame)])
-        self._sizes = frames, slots
+        if self._sizes != (frames, slots):
+            self._pools.fit(frames, slots)
+            self._sizes = frames, slots
 
 
 def _doubled(needed: int, least: int) -> int:

@@ -15,6 +15,7 @@ from dimc.format.dtypes import Array, numpy_dtype, stored_dtype
 from dimc.format.launch_plan import LaunchPlan
 from dimc.format.manifest import READ_STATE, WRITE_STATE, Signature
 from dimc.runtime.artifact import Opened
+from dimc.runtime.calls.device_pools import DevicePools
 from dimc.runtime.calls.inputs import Argument
 from dimc.runtime.calls.result import Result
 from dimc.runtime.calls.state import no_state, unpacked
@@ -108,8 +109,15 @@ class CudaSession:
         with self.context:
             return int(checked(cu.cuMemGetInfo()[:2]))
 
-    def new_pool(self, shape: tuple[int, ...], dtype: str) -> DeviceArray:
-        """For a cache. It holds garbage."""
+    def pools(self, signature: Signature, most_frames: int | None) -> DevicePools:
+        """Those of paged caches are allocated once, since the graphs hold their addresses. They begin as garbage."""
+        pools = DevicePools(signature, self)
+        for number, cache in enumerate(signature.caches):
+            if cache.is_paged and most_frames:
+                pools.arrays[number] = self._new_pool((most_frames, *cache.frame), cache.dtype)
+        return pools
+
+    def _new_pool(self, shape: tuple[int, ...], dtype: str) -> DeviceArray:
         pool = CudaResult(self._results, shape, dtype, None, 0)
         try:
             with self._lock, self.context:

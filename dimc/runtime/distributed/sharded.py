@@ -2,6 +2,8 @@
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -11,6 +13,7 @@ from dimc.format.dtypes import Array
 from dimc.format.manifest import Signature
 from dimc.format.mesh import Mesh, put_shard, shard_of
 from dimc.runtime.artifact import Opened, StrPath
+from dimc.runtime.calls.device_pools import Pools, open_pools
 from dimc.runtime.calls.inputs import Argument
 from dimc.runtime.calls.result import Result
 from dimc.runtime.calls.validation import unpadded
@@ -80,12 +83,22 @@ class ShardedSession:
         return self._job.run(on_rank, lambda: f"{summary()} in {self._name}")[0]
 
     def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
-        def call() -> Result:
-            return self._everywhere(
-                lambda _, own: own.run(signature, arguments), lambda: _summary(signature, arguments)
-            )
+        return self.call(signature, arguments, lambda _, own: own.run(signature, arguments))
 
+    def call(
+        self, signature: Signature, arguments: Sequence[Argument], work: Callable[[Rank, RankSession], Result]
+    ) -> Result:
+        """Do the work of a call with these arguments on every rank."""
+        call = partial(self._everywhere, work, lambda: _summary(signature, arguments))
         return call() if self.can_stop(signature) else shielded(call)
+
+    def pools(self, signature: Signature, most_frames: int | None) -> Pools:
+        parts = {rank: open_pools(signature, session, most_frames) for rank, (session, _) in self._ranks.items()}
+        return _MeshPools(signature, self, parts)
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return getattr(self._ranks[self._job.ranks[0]][0], "is_on_gpu", False)
 
     def can_stop(self, signature: Signature) -> bool:
         """Ranks may stop at different steps. In several processes, or with state, they would then disagree."""
@@ -115,6 +128,25 @@ class ShardedSession:
     def traffic(self) -> dict[str, int]:
         kinds = sorted({kind for rank in self._ranks for kind in rank.traffic})
         return {kind: max(rank.traffic[kind] for rank in self._ranks) for kind in kinds}
+
+
+class _MeshPools:
+    """Each rank keeps its own part of each pool."""
+
+    def __init__(self, signature: Signature, mesh: ShardedSession, parts: Mapping[Rank, Pools]) -> None:
+        full = signature.with_pools
+        self._without_pools = replace(full, inputs=full.inputs[: -len(signature.caches)])
+        self._mesh = mesh
+        self._parts = parts
+
+    def fit(self, frames: int, slots: int) -> None:
+        for part in self._parts.values():
+            part.fit(frames, slots)
+
+    def call(self, before: Sequence[Argument], after: Sequence[Argument]) -> Result:
+        return self._mesh.call(
+            self._without_pools, [*before, *after], lambda rank, _: self._parts[rank].call(before, after)
+        )
 
 
 def _summary(signature: Signature, arguments: Sequence[Argument]) -> str:

@@ -21,6 +21,7 @@ _LATEST_WEIGHT = 0.125  # In a running rate of right guesses.
 _SHORT_MATCH = 2
 _LONG_MATCH = 4
 _DRAFT_STEP_COST = 0.2  # Of a step of the model.
+_MOST_PADDING = 0.01  # Checkpoints of one family pad their vocabulary to different sizes.
 _RECOVERY = 0.01  # A draft model that has been silent so long gets another try.
 
 
@@ -108,9 +109,10 @@ class ModelDrafter:
     def __init__(self, step: StepFunction, vocab: int, chunk_tokens: int) -> None:
         if not step.is_rewindable:
             raise DimcError("a draft model keeps only paged caches, and has no mutable parameter")
-        if step.vocab != vocab:
+        if abs(step.vocab - vocab) > _MOST_PADDING * vocab:
             raise DimcError(f"the draft model has {step.vocab} tokens and the model {vocab}; they need one vocabulary")
         self._step = step
+        self._vocab = vocab
         self._chunk_tokens = int(min(chunk_tokens, step.longest_row))
         self._streams: dict[GenerationRequest, _DraftStream] = {}
 
@@ -123,7 +125,7 @@ class ModelDrafter:
                 stream.rate += _RECOVERY
             elif len(request.tokens) + length <= self._step.longest_stream and len(lengths) < self._step.most_rows:
                 lengths[request] = length
-        with suppress(DimcError):  # The model does without guesses.
+        with suppress(DimcError, MemoryError):  # The model does without guesses.
             self._generate(lengths)
         return {request: draft for request in lengths if (draft := self._streams[request].draft)}
 
@@ -163,7 +165,7 @@ class ModelDrafter:
                 stream = self._streams[request]
                 stream.known = min(lease.position, len(request.tokens))
                 del rows[request]
-                if stream.known == len(request.tokens) and 0 <= token < self._step.vocab:
+                if stream.known == len(request.tokens) and 0 <= token < self._vocab:
                     stream.draft.append(token)
                     if len(stream.draft) < lengths[request]:
                         rows[request] = lease, [token], sampler.after(token)

@@ -25,8 +25,15 @@ class Planner:
     """
 
     def __init__(
-        self, step: StepFunction, max_rows: int, chunk_tokens: int, shares_pages: bool, drafter: Drafter | None
+        self,
+        step: StepFunction,
+        max_rows: int,
+        chunk_tokens: int,
+        lone_chunk: int,
+        shares_pages: bool,
+        drafter: Drafter | None,
     ) -> None:
+        """A request that runs alone reads its prompt in chunks of `lone_chunk` tokens."""
         self.waiting: deque[GenerationRequest] = deque()
         self.running: list[GenerationRequest] = []  # The oldest first.
         self.steps = 0
@@ -35,6 +42,7 @@ class Planner:
         self._table = step.table
         self._max_rows = min(max_rows, step.most_rows)
         self._chunk_tokens = int(min(chunk_tokens, step.longest_row))
+        self._lone_chunk = int(min(lone_chunk, step.longest_row))
         self._shares_pages = shares_pages
         self._drafter = drafter
 
@@ -121,7 +129,7 @@ class Planner:
                 plan[request] = request.unfed
                 room -= request.unfed
             elif not plan:
-                plan[request] = self._chunk_tokens
+                plan[request] = min(request.unfed, self._chunk_tokens if len(self.running) > 1 else self._lone_chunk)
                 break
         for request in plan:
             request.last_step = self.steps + 1

@@ -26,13 +26,27 @@ from dimc.support.forks import OwningProcess
 from dimc.support.host import own_cores
 
 MAX_ROWS = 64
-LARGE_CHUNK = 256
-GPU_CHUNK = 2048
-_CHUNK_PER_CORE = 8  # Such a step takes two or three times as long as one that only decodes.
+_LARGE_CHUNK = 256
+_LARGE_CHUNK_ON_GPU = 2048
+_CHUNK_PER_CORE = 12  # Such a step takes two or three times as long as one that only decodes.
 # So many more rows double the time of a step, which reads all weights whatever its size.
 _FREE_ROWS = 4
 _FREE_ROWS_ON_GPU = 64
 _MOST_PADDING = 4
+
+
+def large_chunk(step: Function) -> int:
+    """So many tokens of a prompt make full use of the device."""
+    return _LARGE_CHUNK_ON_GPU if _is_on_gpu(step) else _LARGE_CHUNK
+
+
+def small_chunk(step: Function) -> int:
+    """So many tokens of a prompt do not keep other requests waiting long."""
+    return _LARGE_CHUNK_ON_GPU if _is_on_gpu(step) else min(_CHUNK_PER_CORE * len(own_cores()), _LARGE_CHUNK)
+
+
+def _is_on_gpu(step: Function) -> bool:
+    return getattr(getattr(step, "_dimc_state", None), "is_on_gpu", False)
 
 
 class Scheduler:
@@ -58,10 +72,8 @@ class Scheduler:
         speculate: bool = True,
         draft: Function | None = None,
     ) -> None:
-        runner = getattr(step, "_dimc_state", None)
-        is_on_gpu = getattr(runner, "is_on_gpu", False)
-        if chunk_tokens is None:
-            chunk_tokens = GPU_CHUNK if is_on_gpu else min(_CHUNK_PER_CORE * len(own_cores()), LARGE_CHUNK)
+        lone_chunk = large_chunk(step) if chunk_tokens is None else chunk_tokens
+        chunk_tokens = small_chunk(step) if chunk_tokens is None else chunk_tokens
         for name, number in {"max_rows": max_rows, "max_queue": max_queue, "chunk_tokens": chunk_tokens}.items():
             require_within(name, number, 1, kind=Integral)
         self._step = StepFunction(step, cache_tokens, max_rows)
@@ -71,10 +83,10 @@ class Scheduler:
                 raise DimcError(
                     "a draft needs speculation, and a model with only paged caches and no mutable parameter"
                 )
-            drafter = ModelDrafter(StepFunction(draft, cache_tokens, max_rows), self._step.vocab, 4 * chunk_tokens)
-        self._planner = Planner(self._step, max_rows, chunk_tokens, cache_prefixes, drafter)
-        self._free_rows = _FREE_ROWS_ON_GPU if is_on_gpu else _FREE_ROWS
-        self._computes_padding = getattr(runner, "computes_padding", False)
+            drafter = ModelDrafter(StepFunction(draft, cache_tokens, max_rows), self._step.vocab, lone_chunk)
+        self._planner = Planner(self._step, max_rows, chunk_tokens, lone_chunk, cache_prefixes, drafter)
+        self._free_rows = _FREE_ROWS_ON_GPU if _is_on_gpu(step) else _FREE_ROWS
+        self._computes_padding = getattr(step._dimc_state, "computes_padding", False)
         self._decode = decode
         self._max_queue = max_queue
         self._is_admitting = False

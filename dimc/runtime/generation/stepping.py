@@ -9,6 +9,7 @@ import numpy as np
 from dimc.errors import DimcError
 from dimc.format.caches import ADDED, PAGE_FRAMES
 from dimc.format.dtypes import Array
+from dimc.format.manifest import RANDOM_PARAMETERS
 from dimc.format.sampling import TOKENS
 from dimc.runtime.caches.pages import Lease
 from dimc.runtime.calls.result import Result
@@ -24,7 +25,7 @@ Row = tuple[Lease, Sequence[int], Sampler]
 class StepFunction:
     """A step function with its pools.
 
-    It `is_rewindable` while each token adds one frame, and those are all that it keeps. A stream can then be cut short
+    It `is_rewindable` while each token adds one frame, and no other state changes. A stream can then be cut short
     anywhere, and can take another's pages.
     """
 
@@ -40,8 +41,10 @@ class StepFunction:
         self.most_rows = batch.max or math.inf
         self.longest_row = chunk.max or math.inf
         self.longest_stream = min((each.max for each in signature.caches if each.max is not None), default=math.inf)
-        has_state = any(each.mutable for each in function._dimc_state.parameters)
-        self.is_rewindable = all(each.is_paged for each in signature.caches) and not has_state
+        has_state = any(each.mutable and each.name not in RANDOM_PARAMETERS for each in function._dimc_state.parameters)
+        self.is_rewindable = (
+            all(each.is_paged for each in signature.caches) and not has_state and not signature.writes_state
+        )
         self._signature = signature
 
     @property

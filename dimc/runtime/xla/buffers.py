@@ -26,7 +26,7 @@ class PaddedBuffer:
 
 
 class XlaDevice:
-    """The devices of all ranks. Each rank has every argument and every result whole."""
+    """The devices of all ranks. Each rank has every argument and every result whole, except for pools."""
 
     prefetch_bytes = 0
 

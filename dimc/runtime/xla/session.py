@@ -15,10 +15,11 @@ from dimc.format.dtypes import Array, numpy_dtype, stored_dtype
 from dimc.format.manifest import ParameterInfo, Signature, TensorInfo
 from dimc.format.mesh import put_shard, shard_of, shard_shape
 from dimc.runtime.artifact import Opened, StrPath
+from dimc.runtime.calls.device_pools import DevicePools
 from dimc.runtime.calls.inputs import Argument
 from dimc.runtime.calls.result import Result
 from dimc.runtime.calls.state import no_state, unpacked
-from dimc.runtime.devices.device_array import view_held_on
+from dimc.runtime.devices.device_array import DeviceArray, view_held_on
 from dimc.runtime.xla.buffers import PaddedBuffer, XlaDevice, bucket, padded
 from dimc.support import xla
 from dimc.support.cancellation import Turns, raise_if_cancelled, watching
@@ -60,6 +61,9 @@ class XlaSession:
 
     def can_stop(self, signature: Signature) -> bool:
         return self._functions[signature.name].has_loop and self.device.replicas.can_poll
+
+    def pools(self, signature: Signature, most_frames: int | None) -> DevicePools:
+        return _ReplicaPools(signature, self)
 
     def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
         self._process.require()
@@ -147,6 +151,19 @@ class XlaSession:
             for info in (info for info in self.parameters if info.mutable):
                 shards = [shard_of(values[info.name], info.cuts, coordinates) for coordinates in self._ranks]
                 self._values[portable.PARAMETER + info.name] = self._place(info, shards)
+
+
+class _ReplicaPools(DevicePools):
+    """Each rank has its own part of a pool."""
+
+    _runner: XlaSession
+
+    def _padded(self, pool: Argument, widths: Sequence[tuple[int, int]]) -> Argument:
+        replicas = self._runner.device.replicas
+        if not (held := view_held_on(self._runner.device, pool)):
+            return super()._padded(pool, widths)
+        parts = [np.pad(replicas.fetch(held.placed, rank), widths) for rank in range(len(replicas))]
+        return DeviceArray(PaddedBuffer(replicas.place(parts), parts[0].shape), self._runner, pool.dtype.name, {})
 
 
 def _compile(

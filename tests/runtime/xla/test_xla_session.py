@@ -104,7 +104,7 @@ def test_a_pool_is_updated_in_place():
     places = set()
     for mark in range(4):
         streams([stream], mark=[mark])
-        places.add(streams._pools._pools[0]._contents.placed.unsafe_buffer_pointer())
+        places.add(streams._pools._pools.arrays[0]._contents.placed.unsafe_buffer_pointer())
     assert len(places) == 1
 
 

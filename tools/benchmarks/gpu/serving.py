@@ -23,7 +23,8 @@ def answers(model: dimc.Model, tokens: np.ndarray) -> np.ndarray:
 
 def work(job: Job, model: dimc.Model, reference: Reference) -> Iterator[Work]:
     rows, given, steps, long = (3, 5, 2, 20) if job.settings.is_small else (64, 32, 64, 2048)
-    with dimc.Scheduler(model.step) as scheduler:
+    # The requests are repeated, and a random model repeats itself. The peer does all of the work all the same.
+    with dimc.Scheduler(model.step, cache_prefixes=False, speculate=False) as scheduler:
         requests = partial(_on_requests, job, model, scheduler, reference)
         yield requests("a served token", 1, given, steps)
         yield requests(f"a step of {rows} rows", rows, given, steps)

@@ -10,6 +10,7 @@ import transformers
 import dimc
 from benchmarks.narrow import llama_peer, texts
 from benchmarks.options import Options
+from benchmarks.scheduler import MODEL, generated, plain_scheduler
 from benchmarks.smollm import REPOSITORY, TOKENS
 from benchmarks.timing import median_milliseconds, report
 
@@ -54,9 +55,10 @@ def time(options: Options) -> None:
         )
         if not ours <= (exact * allowance if allowance else theirs):
             sys.exit(f"error: the perplexity in {mode} is too high")
+        scheduler = plain_scheduler(dimc.load(options.built(MODEL, **changes), threads=options.threads))
         times = {}
         for name, (prompts, steps) in work.items():
             calls = [partial(peer.generate, prompts, steps) for peer in peers]
-            calls.append(partial(model.generate, prompt=prompts, steps=steps))
+            calls.append(partial(generated, scheduler, prompts, steps))
             times[f"{mode}: {name}"] = median_milliseconds(calls, options.rounds or 3)
         report([f"{llama_peer.PEER} in {kind}", "with flash attention"], times)

@@ -51,7 +51,9 @@ class ElementKernel(Workgroup):
             if value in self._inlined or is_source(value):
                 known[key] = self._computed(value, at, known)
             else:
-                known[key] = self.load(Strided.of(self.low, value, *([dim] for dim in value.dims)), *map(at.__getitem__, value.dims))
+                known[key] = self.load(
+                    Strided.of(self.low, value, *([dim] for dim in value.dims)), *map(at.__getitem__, value.dims)
+                )
         return known[key]
 
     def _computed(self, value: Value, at: At, known: Known) -> Ssa:
