@@ -4,10 +4,12 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
+from dimc.driver.compiler import trace_build
 from dimc.ir.evaluate import Evaluator
 from dimc.ir.program import Program
 from dimc.passes import PIPELINE
 from dimc.passes.shard import Layout, parse_mesh, shard
+from dimc.targets.cpu import cpu_target
 from tests.support import streaming
 from tests.support.programs import after, over_buckets, over_portable_capacities, own, traced
 from tests.support.suite import batch, floats, ints, time
@@ -73,11 +75,13 @@ def test_the_round_trip_covers_every_op():
     seen = {value.op.mnemonic for passes in STAGES for value in after(traced(everything), passes).values()}
     sharded = shard(traced(everything), Layout.parse(parse_mesh("all:2"), "time:all")).program
     assert Program.of(Program.parse(sharded.text()).functions).text() == sharded.text()
-    cached = after(traced(streaming.step), PIPELINE)
-    assert Program.of(Program.parse(cached.text()).functions).text() == cached.text()
-    padded = [over_buckets(everything)[0], over_portable_capacities(grown)]
-    assert all(Program.of(Program.parse(each.text()).functions).text() == each.text() for each in padded)
-    seen |= {value.op.mnemonic for program in (cached, *padded) for value in program.values()}
+    others = [over_buckets(everything)[0], over_portable_capacities(grown), after(traced(streaming.conform), ["fuse"])]
+    others += [
+        after(traced(streaming.conform), PIPELINE),
+        trace_build(streaming.step, cpu_target(None), None, str).program,
+    ]
+    assert all(Program.of(Program.parse(each.text()).functions).text() == each.text() for each in others)
+    seen |= {value.op.mnemonic for program in others for value in program.values()}
     assert seen | {value.op.mnemonic for value in sharded.values()} == {kind.mnemonic for kind in own()}
 
 

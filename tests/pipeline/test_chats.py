@@ -1,11 +1,9 @@
 """The tokens of a chat, and the text and the end of its answer."""
 
-import numpy as np
 import pytest
 
 import dimc
-from dimc.runtime.generation.requests import GenerationRequest
-from dimc.runtime.generation.sampling import Sampling
+from dimc.runtime.generation.text import Speller
 from tests.support.tiny_tokenizers import processor, write
 
 pytestmark = pytest.mark.fast
@@ -25,13 +23,12 @@ def special_tokens(ours, *contents, role="user"):
 
 def answer(ours, prompt, tokens, stop=()):
     """The text of a model that gives these tokens."""
-    sampling = Sampling(0, None, 1, None, 1, 0, 0, {})
-    request = GenerationRequest(ours.prompt_ids(prompt), len(tokens), (), stop, sampling, ours.decode)
+    speller = Speller(ours.decode, ours.prompt_ids(prompt), stop)
     text = ""
-    for token in tokens:
-        piece = request.advance(np.float32(np.arange(400) == token))
-        text += piece.text
-        if piece.finish_reason:
+    for number, token in enumerate(tokens, 1):
+        piece, finish_reason = speller.spell(token, "length" if number == len(tokens) else None)
+        text += piece
+        if finish_reason:
             break
     return text
 

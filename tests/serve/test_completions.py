@@ -91,6 +91,22 @@ def test_chats(client):
     assert again.choices[0].message.content == f" {text_of(EXPECTED[0][3:])}"
 
 
+def test_usage_reports_the_tokens_that_a_salt_has_cached(client):
+    options = {"prompt": "w5 " * 40, "n": 2, **GREEDY}
+    responses = [client.completions.create(extra_body={"cache_salt": salt}, **options) for salt in ("a", "b", "a")]
+    assert [each.usage.prompt_tokens_details.cached_tokens for each in responses] == [0, 0, 32]
+    assert len({choice.text for each in responses for choice in each.choices}) == 1
+
+
+@pytest.mark.thorough
+def test_a_draft_model(artifacts):
+    with serving(artifacts[0], f"--draft={artifacts[0]}") as (address, _), client_of(address) as client:
+        assert client.completions.create(prompt=TEXTS[0], **GREEDY).choices[0].text == CONTINUATIONS[0]
+        assert metrics(address)['dimc_calls_total{model="step"}'] < NEW_TOKENS
+    pipeline = dimc.Pipeline(artifacts[0], draft=artifacts[0])
+    assert pipeline.generate(TEXTS, max_new_tokens=NEW_TOKENS) == CONTINUATIONS
+
+
 def test_a_streamed_chat(client):
     options = {"messages": CHAT, "stream_options": {"include_usage": True}, **GREEDY}
     *chunks, last = client.chat.completions.create(stream=True, **options)

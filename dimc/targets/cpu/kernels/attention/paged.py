@@ -15,7 +15,7 @@ from dimc.targets.common.emit.rounding import needs_rounding
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.views import View, row_major, view_of
 from dimc.targets.cpu.kernels.attention.head_matrix import HeadMatrix
-from dimc.targets.cpu.kernels.attention.query_block import Blocking, ByQuery, PagedKeys, QueryBlock
+from dimc.targets.cpu.kernels.attention.paged_queries import Blocking, ByQuery, PagedKeys, PagedQueries
 from dimc.targets.cpu.kernels.attention.scores import captured_view
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.linear.narrow_inputs import NarrowOutput
@@ -72,7 +72,7 @@ def lower(machine: Machine, low: Lowering, op: ops.PagedAttention, value: Value)
         bounds = {name: by_query(view_of(low, named[name])) for name in KEY_RANGE if name in named}
         with kernel.loop(first, end, blocking.queries) as top:
             count = (end - top).min(blocking.queries)
-            block = QueryBlock(kernel, blocking, buffers, top, count, keys, op.score, op.scale, captured)
+            block = PagedQueries(kernel, blocking, buffers, top, count, keys, op.score, op.scale, captured)
             block.attend(replace(queries, memory=factor(queries.memory)), bounds, out)
             if narrow:
                 with kernel.loop(top, top + count) as query:

@@ -122,7 +122,7 @@ class PagedKeys:
 
 
 @dataclass(frozen=True)
-class QueryBlock:
+class PagedQueries:
     """Works on `count` of a row's queries from `top` on."""
 
     kernel: Kernel
