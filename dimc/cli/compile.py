@@ -69,13 +69,16 @@ def compile_command(
     request = LayoutRequest.parse(mesh, layout, options.parse_sizes(size), memory_limit)
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     # The files are opened first, so that a bad path does not cost a whole compilation.
-    with new_files(output, external_weights and not emit) as files, console.status("starting") as status:
-        source = written_for(framework, model, weights)
-        build = trace_build(source, found, weights, status.update, request, external_weights, precision)
-        build = replace(build, use_cache=cache).quantized(quantize)
-        if emit:
-            files[0].write(build.text(emit).encode())
-        else:
+    with new_files(output, external_weights and not emit) as files:
+        with console.status("starting") as status:
+            source = written_for(framework, model, weights)
+            build = trace_build(source, found, weights, status.update, request, external_weights, precision)
+            build = replace(build, use_cache=cache).quantized(quantize)
+            if emit:
+                files[0].write(build.text(emit).encode())
+            else:
+                build.compile()
+        if not emit:  # This shows a progress bar of its own.
             build.write(*files)
     if console.is_terminal:
         console.print(f"wrote {output} ({decimal(output.stat().st_size)})")

@@ -1,30 +1,32 @@
 """The stages between a traced program and its artifact that all targets have in common."""
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import BinaryIO, NamedTuple, Self
-
-import numpy as np
 
 from dimc.driver.packaging import write_artifact
 from dimc.driver.portable import PortableModule
 from dimc.errors import DimcError
 from dimc.format.assets import zipped
-from dimc.format.dtypes import Array
 from dimc.format.manifest import Manifest, Signature
-from dimc.format.mesh import shard_of
 from dimc.frontend.rng.state import STATE_NAMES
 from dimc.ir.program import Program
 from dimc.passes import PassContext, run_passes
 from dimc.passes.precision import rounded_weights
 from dimc.passes.shard import Layout, Sharded
+from dimc.support.lazy_weights import Weight
+from dimc.support.logs import logged
+from dimc.targets.common.contents import archive_entries, checksums
 from dimc.targets.common.storage import Storage
 from dimc.targets.iree.compiler import Compiled
 from dimc.targets.target import Target
 
 STAGES = ("dim", "iree", "stablehlo", "ptx", "sm_90a")
+
+_log = logging.getLogger(__name__)
 
 
 class Lowered(NamedTuple):
@@ -40,7 +42,7 @@ class Build(ABC):
     target: Target
     program: Program
     signatures: Sequence[Signature]
-    weights: Mapping[str, Array]
+    weights: Mapping[str, Weight]
     report: Callable[[str], None]
     layout: Layout | None = None
     external_weights: bool = False
@@ -55,7 +57,7 @@ class Build(ABC):
             return self
         if self.is_stateful:
             raise DimcError("a model that writes its parameters cannot be quantized; compile its inference alone")
-        self.report("rounding weights")
+        self.report("checking weights")
         context = replace(self._pass_context(), quantization=kind)
         program = run_passes(self.program, ["quantize"], context)
         return replace(self, program=program, weights=context.weights, quantization=kind)
@@ -69,7 +71,7 @@ class Build(ABC):
         return bool(self.program.written_parameters() - set(STATE_NAMES.values()))
 
     @cached_property
-    def stored_weights(self) -> Mapping[str, Array]:
+    def stored_weights(self) -> Mapping[str, Weight]:
         """A model that can save its state must give back its weights as they came."""
         return self.weights if self.is_stateful else rounded_weights(self.program, self.weights)
 
@@ -96,8 +98,8 @@ class Build(ABC):
         """Run every stage that has not run yet, so that no error is left for later."""
 
     @property
-    @abstractmethod
-    def embeds_weights(self) -> bool: ...
+    def manifest(self) -> Manifest:
+        return self.lowered.manifest
 
     def _manifest(self, storage: Storage) -> Manifest:
         table = storage.table(self.stored_weights, self.sharded.dim_shardings)
@@ -109,19 +111,13 @@ class Build(ABC):
     def _mode(self) -> tuple[str, str | None]:
         return self.precision, self.quantization
 
-    def buffers(self) -> Iterator[tuple[str, Array]]:
-        """The contents of each buffer, or of each of its shards."""
-        _, storage, manifest = self.lowered
-        places = [*np.ndindex(*manifest.mesh.sizes)] if manifest.mesh else [()]
-        infos = {info.name: info for info in manifest.parameters}
-        for buffer in (buffer for buffer in storage.buffers if not buffer.starts_at_zero):
-            for key, at in {infos[buffer.members[0]].key(at): at for at in places}.items():
-                shards = {name: shard_of(self.stored_weights[name], infos[name].cuts, at) for name in buffer.members}
-                yield key, storage.contents(buffer, shards)
-
     def write(self, file: BinaryIO, external: BinaryIO | None) -> None:
-        buffers = None if self.embeds_weights else self.buffers()
-        write_artifact(self.compile(), buffers, zipped(self.assets), file, external)
+        """Write the artifact. Only now are the weights read, quantized and packed."""
+        compiled = self.compile()
+        entries = archive_entries(self.manifest, self.stored_weights)
+        with logged(_log, "writing the artifact"):
+            sums = checksums(self.manifest, self.stored_weights)
+            write_artifact(compiled, entries, sums, zipped(self.assets), file, external)
 
     def text(self, stage: str) -> str:
         if stage not in STAGES:

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
+from dimc.driver.safetensors_file import open_safetensors
 from dimc.errors import DimcError, listing
 from dimc.format.dtypes import Array, numpy_dtype
 from dimc.runtime.checking.array_files import read_npz
+from dimc.support.lazy_weights import LazyWeight, Weight
 
 # How torch.save began a file before it wrote zip archives: a pickle of its magic number.
 _OLD_TORCH = b"\x80\x02\x8a\x0a"
@@ -55,7 +56,7 @@ def read_contents(path: Path) -> Mapping[str, Any]:
                 return _read_shards(path)
             start = start[:4]
             if start != b"PK\x03\x04":
-                return _read_torch(path) if start == _OLD_TORCH else _read_safetensors(path)
+                return _read_torch(path) if start == _OLD_TORCH else open_safetensors(path)
             if any(name.endswith("/data.pkl") for name in zipfile.ZipFile(file).namelist()):
                 return _read_torch(path)
             return read_npz(path)
@@ -74,17 +75,6 @@ def _file_in(folder: Path) -> Path:
         if found:
             return found[0]
     raise DimcError(f"the folder {folder} holds no .safetensors file and no pytorch_model.bin; name the file to read")
-
-
-def _read_safetensors(path: Path) -> Mapping[str, Array]:
-    with safetensors.safe_open(path, "numpy") as file:
-        for name in file.keys():  # noqa: SIM118  (It is no mapping.)
-            if (dtype := file.get_slice(name).get_dtype()).startswith(("F8_", "F6_", "F4")):
-                raise DimcError(
-                    f"{name} in {path} is {dtype}, which dimc does not read; such weights come with scales, "
-                    "so take the model's 16-bit checkpoint, and --quantize=int8 to make it small"
-                )
-    return safetensors.numpy.load_file(path)
 
 
 def _read_shards(index: Path) -> Mapping[str, Any]:
@@ -130,6 +120,10 @@ def _numpy_scalars() -> list[Any]:
     make_scalar = np.float32(0).__reduce__()[0]
     dtypes = {type(np.dtype(code)) for code in np.typecodes["AllInteger"] + np.typecodes["Float"] + "?"}
     return [make_scalar, (make_scalar, "numpy.core.multiarray.scalar"), np.dtype, *dtypes]  # NumPy 1 had that name.
+
+
+def as_weight(value: Any) -> Weight:
+    return value if isinstance(value, LazyWeight) else as_array(value)
 
 
 def as_array(value: Any) -> Array:

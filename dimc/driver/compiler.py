@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from dimc.driver.build import Build
 from dimc.driver.cuda_build import CudaBuild
 from dimc.driver.iree_build import IreeBuild
@@ -17,6 +19,7 @@ from dimc.driver.xla_build import XlaBuild
 from dimc.format.dtypes import Array
 from dimc.ir.ops.contraction import require_precision
 from dimc.runtime.artifact import StrPath
+from dimc.support.lazy_weights import Weight
 from dimc.support.logs import logged
 from dimc.targets import find_target
 from dimc.targets.target import Target
@@ -38,7 +41,7 @@ def trace_build(
     require_precision(precision)
     report("tracing")
 
-    def read_weights(source: Source) -> dict[str, Array]:
+    def read_weights(source: Source) -> dict[str, Weight]:
         report("reading weights")
         with logged(_log, "reading the weights"):
             return resolve_weights(source, weights)
@@ -56,6 +59,12 @@ def trace_build(
     return replace(build, is_of_file=is_of_file, assets=source.assets)
 
 
+def _snapshot(weight: Weight) -> Array:
+    """A copy, unless the array is read-only, as one in a mapped file is."""
+    array = np.asarray(weight)
+    return np.copy(array) if array is weight and array.flags.writeable else array
+
+
 class Artifact:
     """What `dimc.compile` returns."""
 
@@ -64,7 +73,10 @@ class Artifact:
         self._build = build
 
     def save(self, path: StrPath) -> None:
-        """Write the `.vmfb`, and any `.irpa` beside it. If that fails, older files stay whole."""
+        """Write the `.vmfb`, and any `.irpa` beside it. If that fails, older files stay whole.
+
+        This is when a file of weights is read, so nothing may have written into it since `compile`.
+        """
         with new_files(path, self._build.external_weights) as files:
             self._build.write(*files)
 
@@ -107,4 +119,6 @@ def compile(
     build = trace_build(
         exports, find_target(target, arch), weights, lambda _: None, request, external_weights, precision
     )
+    if isinstance(weights, Mapping):  # Its owner may change the arrays before the artifact is saved.
+        build = replace(build, weights={name: _snapshot(each) for name, each in build.weights.items()})
     return Artifact(replace(build, use_cache=cache).quantized(quantize))

@@ -22,6 +22,7 @@ from dimc.ir.program import Program
 from dimc.runtime.calls.inputs import Argument
 from dimc.runtime.calls.result import Result
 from dimc.runtime.model import Functions
+from dimc.support.lazy_weights import Weight
 
 
 def interpret(
@@ -39,16 +40,16 @@ def interpret(
     return functions[exports.name] if isinstance(exports, Export) else functions
 
 
-def evaluate(program: Program, signatures: Sequence[Signature], weights: Mapping[str, Array]) -> Functions:
+def evaluate(program: Program, signatures: Sequence[Signature], weights: Mapping[str, Weight]) -> Functions:
     """Run a program that a pass has rewritten, which the model's Python knows nothing of."""
-    return Functions(signatures, _ProgramRunner(program, dict(weights)))
+    return Functions(signatures, _ProgramRunner(program, weights))
 
 
 class _NumpyRunner:
-    def __init__(self, values: dict[str, Array], parameters: Mapping[str, Parameter | ops.ReadParameter]) -> None:
-        self.values = values
+    def __init__(self, values: Mapping[str, Weight], parameters: Mapping[str, Parameter | ops.ReadParameter]) -> None:
+        self.values = {name: np.asarray(value) for name, value in values.items()}
         self.parameters = [
-            ParameterInfo(name, [], [dim.size for dim in each.dims], each.dtype, True, name, None, 0, [])
+            ParameterInfo(name, [], [dim.size for dim in each.dims], each.dtype, True, name, None, None, [])
             for name, each in parameters.items()
         ]
         self.lock = threading.RLock()
@@ -66,7 +67,7 @@ class _NumpyRunner:
 
 
 class _ProgramRunner(_NumpyRunner):
-    def __init__(self, program: Program, values: dict[str, Array]) -> None:
+    def __init__(self, program: Program, values: Mapping[str, Weight]) -> None:
         super().__init__(values, program.parameters())
         self.functions = program.functions
 
@@ -77,7 +78,7 @@ class _ProgramRunner(_NumpyRunner):
 
 
 class _Interpreter(_NumpyRunner):
-    def __init__(self, source: Source, values: dict[str, Array], precision: str) -> None:
+    def __init__(self, source: Source, values: Mapping[str, Weight], precision: str) -> None:
         self.names = parameter_names(source.exports)
         super().__init__(values, {name: each for each, name in self.names.items()})
         self.precision = precision

@@ -5,8 +5,8 @@ from functools import cached_property
 
 from dimc.driver.build import Build, Lowered
 from dimc.driver.direct_mode import direct_key
-from dimc.driver.packaging import needing_temporary_files
-from dimc.format.manifest import REFLECTION_KEY
+from dimc.errors import DimcError
+from dimc.format.manifest import REFLECTION_KEY, Manifest
 from dimc.ir import mlir
 from dimc.ir.program import Program
 from dimc.passes import PIPELINE, run_passes
@@ -15,6 +15,8 @@ from dimc.support.logs import logged
 from dimc.targets.iree.cache import follow, link
 from dimc.targets.iree.compiler import LAUNCH_PLAN, Compiled, compile_module
 from dimc.targets.iree.lowering.functions import ModuleBuilder
+
+_MANIFEST = "manifest.json"
 
 _log = logging.getLogger(__name__)
 
@@ -46,40 +48,42 @@ class IreeBuild(Build):
             functions[signature.name] = accept_packed_rows(functions[signature.name], signature)
         return Program.of(functions) if chosen else self.sharded.program, [each.name for each in chosen]
 
-    @property
-    def embeds_weights(self) -> bool:
-        """A rank would load a module whole, with the other ranks' shards."""
-        return not self.layout and not self.external_weights
-
     def compile(self) -> Compiled:
-        return self._compiled
+        return self._compiled[0]
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._compiled[1]
 
     @cached_property
-    def _compiled(self) -> Compiled:
+    def _compiled(self) -> tuple[Compiled, Manifest]:
         alias = self._direct_key()
         if alias and (files := follow(alias)):
             self.report("generating code: found in the cache")
             _log.info("found the traced program in the cache")
             self.target.check(self.program)
-            return Compiled.of(files)
+            return Compiled.of(files), Manifest.from_json(files[_MANIFEST].decode())
         compiled = self._compile_lowered()
+        manifest = self.lowered.manifest
         if alias and compiled.key:
-            link(alias, compiled.key, {LAUNCH_PLAN: compiled.launch_plan})
-        return compiled
+            link(alias, compiled.key, {LAUNCH_PLAN: compiled.launch_plan, _MANIFEST: manifest.to_json().encode()})
+        return compiled, manifest
 
     def _direct_key(self) -> str | None:
-        """Weights that are not embedded need the lowering's table. Exports may come from a process that has patched
-        dimc, which its source files would not show."""
-        if not (self.use_cache and self.embeds_weights and self.is_of_file):
+        """Exports may come from a process that has patched dimc, which its source files would not show. And a layout
+        tells dims of one name apart, which its text does not."""
+        if not self.use_cache or not self.is_of_file or self.layout:
             return None
-        return direct_key(self.program, self.signatures, self.weights, self.target, self._mode)
+        return direct_key(self.program, self.signatures, self.stored_weights, self.target, self._mode)
 
     def _compile_lowered(self) -> Compiled:
         text = self.lowered.text
         self.report("generating code")
-        buffers = self.buffers() if self.embeds_weights else ()
-        with needing_temporary_files(), logged(_log, "generating code with IREE"):
-            return compile_module(text, buffers, self.target.flags, self.use_cache)
+        try:
+            with logged(_log, "generating code with IREE"):
+                return compile_module(text, self.target.flags, self.use_cache)
+        except OSError as error:
+            raise DimcError(f"cannot write to the temporary folder: {error.strerror}; TMPDIR chooses another") from None
 
     def _readable(self, stage: str) -> str:
         return mlir.text(mlir.parse(self.lowered.text), locations=False)

@@ -1,9 +1,8 @@
 """Writes an artifact's files."""
 
 import glob
-import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -11,14 +10,12 @@ from typing import BinaryIO
 
 from dimc.driver.portable import PortableModule
 from dimc.errors import DimcError
-from dimc.format.dtypes import Array
+from dimc.format.archive import ArchiveEntry, archive_bytes, archive_size
 from dimc.format.trailer import PAGE, Archive, Trailer
 from dimc.runtime.artifact import StrPath, new_weights_path, weights_path
-from dimc.runtime.devices.hal import IREE_ERRORS
 from dimc.support.files import replacing
-from dimc.targets.iree.compiler import Compiled, write_archive
-
-Buffers = Iterable[tuple[str, Array]]
+from dimc.support.progress import counting_bytes
+from dimc.targets.iree.compiler import Compiled
 
 
 @contextmanager
@@ -51,56 +48,41 @@ def _needs(artifact: Path, weights: Path) -> bool:
     return False
 
 
-@contextmanager
-def needing_temporary_files() -> Iterator[None]:
-    """A build passes a copy of its weights through the temporary folder, which may be too small for them."""
-    try:
-        yield
-    except (OSError, *IREE_ERRORS) as error:
-        if not isinstance(error, OSError) and "parameter archive" not in str(error):
-            raise
-        reason = error.strerror if isinstance(error, OSError) else "it has no room for the weights"
-        raise DimcError(f"cannot write to the temporary folder: {reason}; TMPDIR chooses another") from None
-
-
 def write_artifact(
     compiled: Compiled | PortableModule,
-    buffers: Buffers | None,
+    entries: Sequence[ArchiveEntry],
+    checksums: Mapping[str, int],
     assets: bytes,
     file: BinaryIO,
     external: BinaryIO | None,
 ) -> None:
-    """`buffers` are the weights that the module does not embed. They follow it, or go into the `external` file."""
+    """The archive of the `entries` follows the module, or goes into the `external` file."""
     module = compiled.vmfb if isinstance(compiled, Compiled) else compiled.bytecode
-    file.write(module)
-    crc32 = zlib.crc32(module)
-    archive = None
-    if buffers is not None:
-        padding = b"" if external else bytes(-len(module) % PAGE)
-        file.write(padding)
-        crc32 = zlib.crc32(padding, crc32)
-        own_crc32 = 0
-        size = 0
-        for piece in _archived(buffers):
-            size += (external or file).write(piece)
-            own_crc32 = zlib.crc32(piece, own_crc32)
-            crc32 = crc32 if external else zlib.crc32(piece, crc32)
-        archive = Archive(size, own_crc32, None if external else len(module) + len(padding))
     launch_plan = compiled.launch_plan if isinstance(compiled, Compiled) else b""
-    for part in (launch_plan, assets):
-        file.write(part)
-        crc32 = zlib.crc32(part, crc32)
-    iree_version = version("iree-base-compiler")
-    if isinstance(compiled, Compiled):
-        trailer = Trailer(len(module), archive, iree_version, compiled.lines, plan_size=len(launch_plan))
-    else:
-        trailer = Trailer(len(module), archive, iree_version, {}, portable=compiled.info)
-    file.write(trailer.ending(crc32))
+    before = module + bytes(-len(module) % PAGE if entries and not external else 0)
+    after = launch_plan + assets
+    file.write(before)
+    archive = None
+    if entries or external:
+        archive = Archive(*_write_archive(entries, external or file), None if external else len(before))
+    trailer = Trailer(
+        len(module),
+        archive,
+        version("iree-base-compiler"),
+        compiled.lines if isinstance(compiled, Compiled) else {},
+        portable=None if isinstance(compiled, Compiled) else compiled.info,
+        plan_size=len(launch_plan),
+        checksums=checksums,
+    )
+    file.write(after + trailer.ending(zlib.crc32(after, zlib.crc32(before))))
 
 
-def _archived(buffers: Buffers) -> Iterator[bytes]:
-    with needing_temporary_files(), tempfile.TemporaryDirectory(prefix="dimc-") as folder:
-        write_archive(path := Path(folder) / "weights.irpa", buffers)
-        with path.open("rb") as file:
-            while piece := file.read(2**22):
-                yield piece
+def _write_archive(entries: Sequence[ArchiveEntry], file: BinaryIO) -> tuple[int, int]:
+    """Returns its size and its CRC-32."""
+    size = archive_size(entries)
+    crc32 = 0
+    with counting_bytes("writing weights", size) as advance:
+        for piece in archive_bytes(entries):
+            advance(file.write(piece))
+            crc32 = zlib.crc32(piece, crc32)
+    return size, crc32

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dimc import models
-from dimc.driver.checkpoints import as_array, read_checkpoint
+from dimc.driver.checkpoints import as_weight, read_checkpoint
 from dimc.driver.helper_modules import importing_from
 from dimc.driver.returnn_source import ConfigFile
 from dimc.errors import DimcError, blame_user_code
@@ -83,7 +83,7 @@ def _of_checkpoint(name: str) -> Source:
 
     def load_weights(path: str | None) -> Mapping[str, Any]:
         checkpoint = read_checkpoint(Path(path) if path else hub.fetch_weights(name, folder))
-        return pretrained.weights({key: as_array(tensor) for key, tensor in checkpoint.items()})
+        return pretrained.weights({key: as_weight(tensor) for key, tensor in checkpoint.items()})
 
     return Source(pretrained.exports, load_weights, assets=assets(folder, pretrained.settings), is_checkpoint=True)
 

@@ -13,15 +13,15 @@ from dimc.driver.checkpoints import as_array, read_checkpoint
 from dimc.driver.matching import NO_WEIGHTS, match_weights
 from dimc.driver.source import Source
 from dimc.errors import DimcError, blame_user_code
-from dimc.format.dtypes import Array
 from dimc.frontend.core.parameter import initial_value
 from dimc.frontend.exports.declaration import name_parameters
 from dimc.frontend.rng.state import initial_state
+from dimc.support.lazy_weights import Weight
 
 Weights = Mapping[str, Any] | str | os.PathLike[str] | None
 
 
-def resolve_weights(source: Source, weights: Weights) -> dict[str, Array]:
+def resolve_weights(source: Source, weights: Weights) -> dict[str, Weight]:
     """Each parameter's value under its name, and the random state. 16-bit values for float32 stay as they are."""
     if source.own_weights is not None:
         weights = source.own_weights

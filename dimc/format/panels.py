@@ -1,14 +1,17 @@
 """The layout of a matrix for the linear kernel. This is a stored format."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from dimc.format.dtypes import Array, numpy_dtype
 
 WORD_BITS = 32
+_ELEMENTS_AT_ONCE = 2**18
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,35 @@ def bias_of(bits: int) -> int:
     return 1 << (bits - 1)
 
 
-def to_panels(weights: Sequence[Array], layout: Panels, dtype: str) -> Array:
-    """The buffer of weights that lie side by side."""
-    depth = math.prod(weights[0].shape[axis] for axis in layout.depth_axes)
-    last_axes = range(-len(layout.depth_axes), 0)
-    pieces = [np.moveaxis(weight, layout.depth_axes, last_axes).reshape(-1, depth) for weight in weights]
-    columns = (np.concatenate(pieces) if pieces[1:] else pieces[0]).astype(numpy_dtype(dtype), copy=False)
+def panels_shape(shapes: Sequence[Sequence[int]], layout: Panels) -> tuple[int, int, int]:
+    """The shape of the buffer for weights of these shapes."""
+    depth = math.prod(shapes[0][axis] for axis in layout.depth_axes)
+    columns = sum(map(math.prod, shapes)) // depth
+    return -(-columns // layout.width), -(-depth // steps_per_line(layout.bits)), layout.width
+
+
+def to_panels(weights: Iterable[Array], layout: Panels, dtype: str) -> Iterator[Array]:
+    """The buffer of weights that lie side by side, a few panels at a time. It holds one weight at a time."""
+    waiting: list[Array] = []  # Columns that do not fill a panel yet.
+    for piece in chain.from_iterable(map(partial(_columns, layout, dtype), weights)):
+        columns = np.concatenate([*waiting, piece]) if waiting else piece
+        whole = len(columns) - len(columns) % layout.width
+        waiting = [columns[whole:]] if whole < len(columns) else []
+        if whole:
+            yield _panels_of(columns[:whole], layout)
+    yield from (_panels_of(columns, layout) for columns in waiting)
+
+
+def _columns(layout: Panels, dtype: str, weight: Array) -> Iterator[Array]:
+    """Copies of the weight's columns, some at a time, as [columns, depth]."""
+    depth = math.prod(weight.shape[axis] for axis in layout.depth_axes)
+    columns = np.moveaxis(weight, layout.depth_axes, range(-len(layout.depth_axes), 0)).reshape(-1, depth)
+    step = max(_ELEMENTS_AT_ONCE // (depth * layout.width), 1) * layout.width
+    return (columns[start : start + step].astype(numpy_dtype(dtype)) for start in range(0, len(columns), step))
+
+
+def _panels_of(columns: Array, layout: Panels) -> Array:
+    depth = columns.shape[1]
     padding = [(0, -len(columns) % layout.width), (0, -depth % steps_per_line(layout.bits))]
     if np.any(padding):
         columns = np.pad(columns, padding)

@@ -1,7 +1,7 @@
 """What dimc appends to a `.vmfb`, where IREE does not look. This is a stored format.
 
 A file is the module, then perhaps an archive of weights, a launch plan and assets, then the trailer as JSON, its
-length, a mark, and the CRC-32 of all bytes before that.
+length, a mark, and the CRC-32 of all bytes before that. From format 5 on it leaves out the archive, which has its own.
 """
 
 import dataclasses
@@ -10,7 +10,7 @@ import re
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import BinaryIO, Self
 
 from iree.runtime.version import VERSION
@@ -18,7 +18,7 @@ from iree.runtime.version import VERSION
 from dimc.errors import DimcError
 from dimc.format.portable import PortableInfo
 
-FORMAT = 4
+FORMAT = 5
 PAGE = 2**16  # An archive begins at a multiple of this, so that any system can map it.
 _OLDEST_IREE = (3, 14)
 _LONGEST = 2**26
@@ -45,6 +45,8 @@ class Trailer:
     format: int = FORMAT
     portable: PortableInfo | None = None  # Only if the module is StableHLO, and not IREE's.
     plan_size: int = 0  # A CUDA artifact has a launch plan from format 4 on.
+    # The CRC-32s of read-only parameters, which a saved state must match. Before format 5 the manifest had them.
+    checksums: Mapping[str, int] = field(default_factory=dict)
 
     def ending(self, crc32: int) -> bytes:
         """The last bytes of a file whose earlier ones have this checksum."""
@@ -75,17 +77,23 @@ class Trailer:
                 )
             fields["portable"] = fields.get("portable") and PortableInfo(**fields["portable"])
             trailer = cls(**fields | {"archive": fields["archive"] and Archive(**fields["archive"])})
-            if trailer.module_size not in range(size):
+            places = [0, trailer.module_size, trailer.archive_span.start, trailer.archive_span.stop, size - 4]
+            if places != sorted(places) or trailer.module_size not in range(size):
                 raise ValueError
         except (ValueError, KeyError, TypeError, RecursionError):
             raise damaged() from None
         return trailer, crc32
 
+    @property
+    def archive_span(self) -> range:
+        """The bytes of the file that hold an archive. If there are none, it is empty, and lies at the module's end."""
+        if self.archive and self.archive.start is not None:
+            return range(self.archive.start, self.archive.start + self.archive.size)
+        return range(self.module_size, self.module_size)
+
     def read_plan_and_assets(self, file: BinaryIO) -> tuple[bytes, bytes]:
         """What lies between the module or its weights and the trailer."""
-        start = self.module_size
-        if self.archive and self.archive.start is not None:
-            start = self.archive.start + self.archive.size
+        start = self.archive_span.stop
         end = file.seek(-_END.size, 2) - _END.unpack(file.read(_END.size))[0]
         file.seek(start)
         return file.read(self.plan_size), file.read(max(end - start - self.plan_size, 0))

@@ -5,11 +5,13 @@ from functools import partial
 import numpy as np
 
 import dimc.frontend as rf
+from dimc.format.dtypes import Array
 from dimc.models.config import Config
 from dimc.models.generation import LANGUAGE_MODEL_KEYS, CausalBlock, LanguageModel, exported
 from dimc.models.keys import Keys
 from dimc.models.layers import BlockDims, Mlp, activation
 from dimc.models.pretrained import Pretrained, Tensors
+from dimc.support.lazy_weights import viewed
 
 KEYS = LANGUAGE_MODEL_KEYS | Keys(
     honoured="""
@@ -76,8 +78,12 @@ def _as_linear(tensors: Tensors) -> Tensors:
     prepared: Tensors = {}
     for name, tensor in tensors.items():
         if ".c_attn." in name:
-            parts = zip("qkv", np.array_split(tensor, 3, axis=-1), strict=True)
-            prepared |= {name.replace("c_attn", part): piece.T for part, piece in parts}
+            for position, part in enumerate("qkv"):
+                prepared[name.replace("c_attn", part)] = viewed(tensor.T, partial(_third, position))
         else:
             prepared[name] = tensor.T if ".c_" in name else tensor
     return prepared
+
+
+def _third(position: int, array: Array) -> Array:
+    return np.array_split(array, 3)[position]

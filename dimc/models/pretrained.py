@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-import numpy as np
-
 import dimc.frontend as rf
 from dimc.errors import listing
-from dimc.format.dtypes import Array
 from dimc.frontend.exports.declaration import Export
+from dimc.support.lazy_weights import Weight, are_equal
 
-Tensors = dict[str, Array]
+Tensors = dict[str, Weight]
 
 # What a checkpoint may call each kind of parameter.
 _KINDS = {"weight": ["weight"], "filter": ["weight"], "scale": ["weight", "gamma"], "bias": ["bias", "beta"]}
@@ -42,7 +40,7 @@ class Pretrained:
             words = f"{self.names['words']}.weight"
             head = tensors.get(f"{self.names['head']}.weight")
             # A file may hold a tied pair under either name. If it holds two that differ, transformers unties them too.
-            if head is not None and not np.array_equal(tensors.setdefault(words, head), head):
+            if head is not None and not are_equal(tensors.setdefault(words, head), head):
                 self.untie()
         weights = {}
         problems = []

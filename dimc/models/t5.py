@@ -3,8 +3,6 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 import dimc.frontend as rf
 from dimc.errors import DimcError
 from dimc.frontend.exports.declaration import Spec, export
@@ -22,6 +20,7 @@ from dimc.models.layers import (
     activation,
 )
 from dimc.models.pretrained import Pretrained, Tensors
+from dimc.support.lazy_weights import are_equal
 
 KEYS = (
     MODEL_KEYS
@@ -197,7 +196,7 @@ def _with_head(tensors: Tensors) -> Tensors:
         return tensors
     words = tensors[f"{names[0]}.weight"]
     for name in names[1:]:
-        if not np.array_equal(tensors[f"{name}.weight"], words):
+        if not are_equal(tensors[f"{name}.weight"], words):
             raise DimcError(
                 f"the checkpoint's {name}.weight differs from {names[0]}.weight; dimc supports one embedding"
             )

@@ -154,7 +154,7 @@ def _without_weight_norm(tensors: Tensors) -> Tensors:
     for names in (("weight_g", "weight_v"), ("parametrizations.weight.original0", "parametrizations.weight.original1")):
         keys = [f"{_POSITIONS}.{name}" for name in names]
         if all(key in tensors for key in keys):
-            length, direction = (tensors[key].astype(np.float32) for key in keys)
+            length, direction = (np.asarray(tensors[key], np.float32) for key in keys)
             weight = direction * (length / np.linalg.norm(direction, axis=(0, 1), keepdims=True))
             return tensors | {f"{_POSITIONS}.weight": weight}
     return tensors

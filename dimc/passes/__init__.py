@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from dimc.errors import DimcError, suggest
-from dimc.format.dtypes import Array
 from dimc.format.mesh import DimShardings
 from dimc.ir.kernels import KernelTable
 from dimc.ir.program import Program
@@ -17,6 +16,7 @@ from dimc.passes.maxima import maxima
 from dimc.passes.pack import pack
 from dimc.passes.quantize import quantize
 from dimc.passes.shard import Layout, shard
+from dimc.support.lazy_weights import Weight
 from dimc.support.logs import logged
 
 _log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class PassContext:
     # What holds a quantized weight: float32 for a target that has no int8.
     quantized_dtype: str = "int8"
     # `quantize` replaces those that it rounds. Without them, it only rewrites the program.
-    weights: Mapping[str, Array] = field(default_factory=dict)
+    weights: Mapping[str, Weight] = field(default_factory=dict)
     # `shard` says here how to take a rank's part of each parameter.
     parameter_shardings: Mapping[str, DimShardings] = field(default_factory=dict)
 

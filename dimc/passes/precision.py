@@ -6,13 +6,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.format.dtypes import Array, numpy_dtype, overflowed
+from dimc.format.dtypes import numpy_dtype, overflowed
 from dimc.ir import ops
 from dimc.ir.program import Program
 from dimc.ir.uses import rounding_of
+from dimc.support.lazy_weights import Weight, converted, find
 
 
-def rounded_weights(program: Program, weights: Mapping[str, Array]) -> dict[str, Array]:
+def rounded_weights(program: Program, weights: Mapping[str, Weight]) -> dict[str, Weight]:
     uses: dict[str, set[str | None]] = defaultdict(set)
     for function in program.functions.values():
         for value in function.walk():
@@ -25,12 +26,10 @@ def rounded_weights(program: Program, weights: Mapping[str, Array]) -> dict[str,
     return rounded
 
 
-def _narrowed(name: str, weight: Array, dtype: str) -> Array:
-    if weight.dtype == numpy_dtype(dtype):
+def _narrowed(name: str, weight: Weight, dtype: str) -> Weight:
+    narrow = numpy_dtype(dtype)
+    if weight.dtype == narrow:
         return weight
-    wide = weight.astype(np.float32, copy=False)
-    with np.errstate(over="ignore"):
-        narrow = wide.astype(numpy_dtype(dtype))
-    if (outside := wide[overflowed(wide, narrow)]).size:
-        raise DimcError(f"the weight {name} holds {outside[0]}, which is too large for {dtype}; use another precision")
-    return narrow
+    if (outside := find(weight, lambda piece: overflowed(piece, piece.astype(narrow)))) is not None:
+        raise DimcError(f"the weight {name} holds {outside}, which is too large for {dtype}; use another precision")
+    return converted(weight, narrow)

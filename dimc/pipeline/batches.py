@@ -1,24 +1,15 @@
-"""Groups work into calls by a budget of tokens, and shows the progress of long work."""
+"""Groups work into calls by a budget of tokens."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from dimc.pipeline.text import Item
-from dimc.support.extras import require_extra
+from dimc.support.progress import progress
 
 T = TypeVar("T")
 R = TypeVar("R")
-_QUIET_SECONDS = 2
 _PORTION_TEXTS = 2048
 _PORTION_CHARACTERS = 2**18
-
-
-def progress(total: float, unit: str) -> Any:
-    """A bar that appears only on a terminal, and only once the work has taken a while."""
-    require_extra("hf", "tqdm")
-    from tqdm import tqdm
-
-    return tqdm(total=total, unit=unit, delay=_QUIET_SECONDS, disable=None, leave=False, unit_scale=True)
 
 
 def groups(sizes: Sequence[int], budget: int) -> Iterator[list[int]]:

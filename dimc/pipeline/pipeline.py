@@ -11,13 +11,14 @@ import numpy as np
 from dimc.errors import DimcError
 from dimc.format.dtypes import Array
 from dimc.pipeline.audio import waveform
-from dimc.pipeline.batches import map_batches, map_texts, progress
+from dimc.pipeline.batches import map_batches, map_texts
 from dimc.pipeline.processor import Processor
 from dimc.pipeline.text import checked_text, text_or_pair
 from dimc.runtime.artifact import StrPath, open_artifact
 from dimc.runtime.generation.results import Generation
 from dimc.runtime.generation.scheduler import LARGE_CHUNK, Scheduler
 from dimc.runtime.model import TIMEOUT, Function, load_opened
+from dimc.support.progress import progress
 
 # The artifact's function behind each method.
 _FUNCTIONS = {"classify": "classify", "embed": "encode", "generate": "generate", "transcribe": "transcribe"}

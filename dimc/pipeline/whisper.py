@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from dimc.format.dtypes import Array
-from dimc.pipeline.batches import progress
 from dimc.pipeline.whisper_windows import Attempt, WindowDecoder, WindowScores
+from dimc.support.progress import progress
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from dimc.frontend.core.trace import Trace
 from dimc.frontend.nn.module import parameter_paths
 from dimc.frontend.rng.state import STATE_NAMES, default_seed, initial_state
 from dimc.ir.evaluate import Evaluator
+from dimc.support.lazy_weights import Weight
 
 
 class _Names(dict[rf.Parameter, str]):
@@ -31,7 +32,7 @@ class _Names(dict[rf.Parameter, str]):
 
 
 def after_hooks(
-    hooks: Iterable[Callable[..., object]], model: rf.Module, weights: Mapping[str, Array]
+    hooks: Iterable[Callable[..., object]], model: rf.Module, weights: Mapping[str, Weight]
 ) -> dict[str, Array]:
     """The weights of the model as the hooks leave it. They may also add, remove, tie and freeze parameters."""
     values = initial_state(default_seed())

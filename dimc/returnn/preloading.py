@@ -10,6 +10,7 @@ import dimc.frontend as rf
 from dimc.errors import DimcError, suggest
 from dimc.frontend.nn.module import parameter_paths
 from dimc.returnn.config import ReturnnConfig
+from dimc.support.lazy_weights import LazyWeight
 
 Tensors = Mapping[str, Any]
 
@@ -112,6 +113,7 @@ class LoadedWeights:
             self._required |= {*covered.values()}
 
     def _made(self, make: Callable[..., Any], tensors: Tensors) -> dict[rf.Parameter, Any]:
+        tensors = {name: each.load() if isinstance(each, LazyWeight) else each for name, each in tensors.items()}
         made = {
             each: make(name=name, shape=each.batch_shape, preload_model_state=tensors)
             for name, each in self._parameters.items()

@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from typing import BinaryIO
 from dimc.errors import DimcError
 
 _DRAFT = ".dimc-{}.tmp"
+_DESCRIPTORS = Path("/proc/self/fd")
 _TOKEN_BYTES = 8
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 
@@ -36,14 +38,17 @@ def replacing(path: str | os.PathLike[str], *, is_durable: bool = True) -> Itera
         target = target.resolve()
         _remove_abandoned_drafts(target.parent)
         draft = target.with_name(_DRAFT.format(secrets.token_hex(_TOKEN_BYTES)))
+        nameless = _open_nameless(target.parent)
         try:
-            with draft.open("xb") as file:
+            with nameless or draft.open("xb") as file:
                 with suppress(OSError):  # There may be no older file, or no permissions on this file system.
-                    shutil.copymode(target, draft)
+                    shutil.copymode(target, _link_to(file) if nameless else draft)
                 yield file
                 file.flush()
                 if is_durable:
                     os.fsync(file.fileno())
+                if nameless:  # Only with a descriptor does Python ask the system to follow the link.
+                    os.link(_link_to(file), draft, src_dir_fd=file.fileno())
             draft.replace(target)
         finally:
             with suppress(OSError):
@@ -52,8 +57,20 @@ def replacing(path: str | os.PathLike[str], *, is_durable: bool = True) -> Itera
         raise DimcError(f"cannot write {path}: {error.strerror}") from None
 
 
+def _open_nameless(folder: Path) -> BinaryIO | None:
+    """Open a file that vanishes if the process is killed. Linux has those, on most local file systems."""
+    if sys.platform == "linux" and _DESCRIPTORS.is_dir():
+        with suppress(OSError):
+            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    return None
+
+
+def _link_to(file: BinaryIO) -> Path:
+    return _DESCRIPTORS / str(file.fileno())
+
+
 def _remove_abandoned_drafts(folder: Path) -> None:
-    """A process that is killed leaves its draft behind. A recent one may belong to a process that still runs."""
+    """A process that is killed may leave its draft behind. A recent one may belong to a process that still runs."""
     for draft in folder.glob(_DRAFT.format("[0-9a-f]" * (2 * _TOKEN_BYTES))):
         with suppress(OSError):
             if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER_SECONDS:

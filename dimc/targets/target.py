@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from dimc.format.dtypes import Array
 from dimc.format.manifest import TargetInfo
 from dimc.ir.program import Program
+from dimc.support.lazy_weights import Weight
 from dimc.targets.iree.kernels.table import Kernels
 from dimc.targets.iree.lowering.functions import ModuleBuilder
 
@@ -30,5 +30,5 @@ class Target:
     def check(self, program: Program) -> None:
         """Refuse what the target cannot compute, and warn of what it computes slowly."""
 
-    def module(self, program: Program, weights: Mapping[str, Array]) -> ModuleBuilder:
+    def module(self, program: Program, weights: Mapping[str, Weight]) -> ModuleBuilder:
         raise NotImplementedError

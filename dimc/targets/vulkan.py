@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dimc.errors import DimcError
-from dimc.format.dtypes import Array
 from dimc.format.manifest import TargetInfo
 from dimc.ir import ops
 from dimc.ir.program import Program
+from dimc.support.lazy_weights import Weight
 from dimc.targets.common.storage import Storage
 from dimc.targets.gpu.table import Gpu
 from dimc.targets.gpu.tiled import LARGEST_FLASH_HEAD, TiledBackend
@@ -68,7 +68,7 @@ class _Vulkan(Target):
                     where=str(value.location) if value.location else None,
                 )
 
-    def module(self, program: Program, weights: Mapping[str, Array]) -> ModuleBuilder:
+    def module(self, program: Program, weights: Mapping[str, Weight]) -> ModuleBuilder:
         """16-bit weights are widened beforehand, since a portable shader has no 16-bit types."""
         return ModuleBuilder(
             Storage(program, weights, TiledBackend.panels, keeps_narrow=False), self._gpu.rules, VulkanCode

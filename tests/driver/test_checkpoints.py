@@ -69,7 +69,10 @@ def test_shards_with_an_index(tmp_path):
     index = tmp_path / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": files}, indent=1).replace("\n", "\r\n"), "utf-8-sig")
     for path in (index, tmp_path):
-        assert {name: array.tolist() for name, array in read_checkpoint(path).items()} == {"a": [0, 0], "b": [1, 1]}
+        assert {name: np.asarray(each).tolist() for name, each in read_checkpoint(path).items()} == {
+            "a": [0, 0],
+            "b": [1, 1],
+        }
     for contents, message in [
         ({"weight_map": files | {"c": "one.safetensors"}}, "c is not in one.safetensors"),
         ({"weight_map": {"a": "gone.safetensors"}}, "gone.safetensors: No such file"),
@@ -102,7 +105,7 @@ def test_numpy_scalars_load_and_code_does_not(tmp_path):
 def test_a_folder_that_was_on_a_mac(tmp_path):
     safetensors.numpy.save_file({"scale": np.ones(1)}, tmp_path / "model.safetensors")
     (tmp_path / "._model.safetensors").write_bytes(b"\0\5\x16\7" + bytes(100))
-    assert read_checkpoint(tmp_path) == {"scale": 1}
+    assert np.asarray(read_checkpoint(tmp_path)["scale"]) == 1
 
 
 def test_float8_is_refused_by_name(tmp_path):

@@ -13,6 +13,7 @@ from dimc.models.keys import MODEL_KEYS, Keys
 from dimc.models.pretrained import Pretrained, Tensors
 from dimc.models.whisper.decoding import DECODING_KEYS, Transcriber
 from dimc.models.whisper.network import NAMES, Whisper
+from dimc.support.lazy_weights import converted, find
 
 _BEAM = 5
 KEYS = (
@@ -150,10 +151,9 @@ def _of_features(transcriber: Transcriber, beam: rf.Dim) -> list[Export]:
 def _prepared(tensors: Tensors) -> Tensors:
     """Keys have no bias. And the decoder, which waits for memory, gets the float16 that it was trained in."""
     keys = [name for name in tensors if name.endswith("k_proj.weight")]
-    prepared = {name.replace("weight", "bias"): np.zeros(len(tensors[name]), np.float32) for name in keys} | tensors
+    prepared = {name.replace("weight", "bias"): np.zeros(tensors[name].shape[0], np.float32) for name in keys} | tensors
     for name, tensor in prepared.items():
-        if name.startswith("decoder.") and tensor.dtype == np.float32:
-            with np.errstate(over="ignore"):
-                half = tensor.astype(np.float16)
-            prepared[name] = half if np.array_equal(half, tensor) else tensor
+        is_wide = name.startswith("decoder.") and tensor.dtype == np.float32
+        if is_wide and find(tensor, lambda piece: piece.astype(np.float16) != piece) is None:
+            prepared[name] = converted(tensor, np.dtype(np.float16))
     return prepared

@@ -8,17 +8,16 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from dimc.errors import DimcError
-from dimc.format.dtypes import Array
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.ops.contraction import GROUP_SIZE, group_size
 from dimc.ir.program import Program
 from dimc.ir.rewrite import Rewriter
+from dimc.passes.quantize.lazily import rounded_lazily
 from dimc.passes.quantize.levels import to_4_bits, to_8_bits
+from dimc.support.lazy_weights import Weight, is_finite
 
 # A smaller weight costs little, and one with fewer inputs would not outweigh its scales.
 _LEAST_SIZE = 4096
@@ -50,8 +49,8 @@ class _Quantized:
 
 
 def quantize(
-    program: Program, weights: Mapping[str, Array], kind: str = "int8", dtype: str = "int8"
-) -> tuple[Program, dict[str, Array]]:
+    program: Program, weights: Mapping[str, Weight], kind: str = "int8", dtype: str = "int8"
+) -> tuple[Program, dict[str, Weight]]:
     """`dtype` holds the whole numbers: float32 for a target that has no int8."""
     if not isinstance(kind, str) or kind not in FORMATS:
         raise DimcError(f'quantize takes "int8", "w8a8" or "int4", not {kind!r}')
@@ -61,13 +60,11 @@ def quantize(
     for name, plan in list(plans.items()):
         if name not in weights:
             continue
-        weight = weights[name].astype(np.float32)
-        if not np.isfinite(weight).all():
+        if not is_finite(weights[name]):
             del plans[name]
             continue
-        axes = [*map(parameters[name].dims.index, plan.depth)]
-        names = [name, *(each.name for each in (plan.scale, *plan.by_group))]
-        values.update(zip(names, (to_4_bits if plan.grouping else to_8_bits)(weight, axes), strict=True))
+        rounding = to_4_bits if plan.grouping else to_8_bits
+        values |= rounded_lazily(rounding, weights[name], plan.depth, [parameters[name], plan.scale, *plan.by_group])
     return program.map(lambda body: _Quantize(body, plans, FORMATS[kind], dtype).run()), values
 
 

@@ -53,9 +53,12 @@ def profile(
     flags += ["--device=local-task", f"--task_topology_group_count={threads or 0}"]
     with tempfile.TemporaryDirectory(prefix="dimc-") as name:
         folder = Path(name)
-        if opened.trailer.archive:  # IREE goes by the suffix.
-            (folder / "weights.irpa").symlink_to((weights or weights_path(opened.path)).resolve())
-            flags.append(f"--parameters={PARAMETER_SCOPE}={folder / 'weights.irpa'}")
+        archive = folder / "weights.irpa"  # IREE needs a whole file with this suffix.
+        if opened.inner_archive:
+            archive.write_bytes(opened.inner_archive)
+        elif opened.trailer.archive:
+            archive.symlink_to((weights or weights_path(opened.path)).resolve())
+        flags += [f"--parameters={PARAMETER_SCOPE}={archive}"] if opened.trailer.archive else []
         for number, (array, dtype) in enumerate(zip(arguments, signature.with_pools.dtypes, strict=True)):
             np.asarray(array, numpy_dtype(stored_dtype(dtype))).tofile(folder / f"{number}.bin")
             element = stored_dtype(dtype).replace("float", "f").replace("int", "i")

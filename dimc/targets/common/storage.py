@@ -1,20 +1,18 @@
 """The parameter table: which buffer holds each parameter, and in which layout."""
 
 import math
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from dimc.format.dtypes import HALVES, Array, numpy_dtype, stored_dtype, stored_itemsize
+from dimc.format.dtypes import HALVES, stored_itemsize
 from dimc.format.manifest import ParameterInfo
 from dimc.format.mesh import DimShardings
-from dimc.format.panels import Panels, steps_per_line, to_panels
+from dimc.format.panels import Panels, panels_shape
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.program import Program
+from dimc.support.lazy_weights import Weight, is_zero
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ class Storage:
     """Each parameter is stored once. A read-only weight takes the layout of one linear kernel that reads it."""
 
     def __init__(
-        self, program: Program, given: Mapping[str, Array], rules: PanelRules, keeps_narrow: bool = True
+        self, program: Program, given: Mapping[str, Weight], rules: PanelRules, keeps_narrow: bool = True
     ) -> None:
         """With `keeps_narrow`, a read-only float32 parameter that is `given` in 16 bits stays that narrow.
 
@@ -104,10 +102,10 @@ class Storage:
 
     def _add_buffer(self, members: tuple[str, ...], shape: tuple[int, ...], mutable: bool, bits: int = 0) -> Buffer:
         dtype = self.parameters[members[0]].dtype if mutable else self._read_only_dtype(members)
-        is_zero = mutable and not np.ascontiguousarray(self._given[members[0]]).view(np.uint8).any()
+        starts_at_zero = mutable and is_zero(self._given[members[0]])
         # IREE makes symbols of these names by replacing punctuation, so only the number keeps them apart.
         name = f"{len(self.buffers)}.{members[0]}"
-        self.buffers.append(Buffer(name, shape, "int32" if bits else dtype, mutable, members, is_zero, bits))
+        self.buffers.append(Buffer(name, shape, "int32" if bits else dtype, mutable, members, starts_at_zero, bits))
         return self.buffers[-1]
 
     def _cut(self, linear: Value, matrix: Value) -> _Cut | None:
@@ -134,7 +132,7 @@ class Storage:
         layout = cut.layout
         depth = math.prod(self.shape(cut.names[0])[axis] for axis in layout.depth_axes)
         columns = [math.prod(self.shape(name)) // depth for name in cut.names]
-        shape = (-(-sum(columns) // layout.width), -(-depth // steps_per_line(layout.bits)), layout.width)
+        shape = panels_shape([*map(self.shape, cut.names)], layout)
         buffer = self._add_buffer(cut.names, shape, mutable=False, bits=layout.bits)
         self._groups[buffer] = cut.groups
         for position, name in enumerate(cut.names):
@@ -169,18 +167,10 @@ class Storage:
 
         return all(map(needs_no_tensor, function.users[value]))
 
-    def contents(self, buffer: Buffer, weights: Mapping[str, Array]) -> Array:
-        _, layout = self.places[buffer.members[0]]
-        if layout:
-            return to_panels([weights[name] for name in buffer.members], layout, _number_type(buffer))
-        value = weights[buffer.members[0]]
-        dtype = numpy_dtype(stored_dtype(buffer.dtype))
-        return np.asarray(value if value.size else np.zeros(buffer.shape), dtype, order="C")
-
     def total_bytes(self) -> int:
         return sum(math.prod(each.shape) * stored_itemsize(each.dtype) for each in self.buffers)
 
-    def table(self, weights: Mapping[str, Array], cuts: Mapping[str, DimShardings]) -> Sequence[ParameterInfo]:
+    def table(self, weights: Mapping[str, Weight], cuts: Mapping[str, DimShardings]) -> Sequence[ParameterInfo]:
         return [
             ParameterInfo(
                 name=name,
@@ -190,8 +180,8 @@ class Storage:
                 mutable=buffer.mutable,
                 buffer=buffer.name,
                 panels=panels,
-                crc32=zlib.crc32(np.asarray(weights[name], numpy_dtype(_number_type(buffer))).tobytes()),
-                cuts=cuts.get(name) or [None] * weights[name].ndim,
+                crc32=None,
+                cuts=cuts.get(name) or [None] * len(weights[name].shape),
             )
             for name, (buffer, panels) in sorted(self.places.items())
         ]

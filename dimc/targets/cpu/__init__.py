@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from dimc.errors import DimcError
-from dimc.format.dtypes import Array
 from dimc.format.manifest import TargetInfo
 from dimc.ir import ops
 from dimc.ir.graph import Op
 from dimc.ir.program import Program
 from dimc.support.host import cpu_features
+from dimc.support.lazy_weights import Weight
 from dimc.targets.common.storage import Storage
 from dimc.targets.cpu.kernels import depthwise, gather, matmul, pointwise, sort
 from dimc.targets.cpu.kernels.kernel import STACK_BYTES
@@ -50,7 +50,7 @@ class CpuTarget(Target):
     def kernels(self) -> Kernels:
         return kernels_for(self.machine)
 
-    def module(self, program: Program, weights: Mapping[str, Array]) -> ModuleBuilder:
+    def module(self, program: Program, weights: Mapping[str, Weight]) -> ModuleBuilder:
         # These kernels take plain ops, and leave the forms that they do not suit to the shared rules.
         plain: dict[type[Op], LoweringRule] = {
             ops.Dot: partial(matmul.lower_dot, self.machine),

@@ -10,10 +10,10 @@ from functools import cached_property
 from importlib import metadata
 
 from dimc.errors import DimcError
-from dimc.format.dtypes import Array
 from dimc.format.manifest import TargetInfo
 from dimc.ir import ops
 from dimc.ir.program import Program
+from dimc.support.lazy_weights import Weight
 from dimc.targets.common.storage import Storage
 from dimc.targets.cuda.lowering import BucketModuleBuilder
 from dimc.targets.gpu.table import Gpu
@@ -69,7 +69,7 @@ class CudaTarget(Target):
         if has_contraction and self._may_use_triton and not self._uses_triton:
             warnings.warn(_WITHOUT_TRITON, stacklevel=1)
 
-    def module(self, program: Program, weights: Mapping[str, Array]) -> BucketModuleBuilder:
+    def module(self, program: Program, weights: Mapping[str, Weight]) -> BucketModuleBuilder:
         storage = Storage(program, weights, self._gpu.backend.panels)
         return BucketModuleBuilder(storage, self._gpu.rules | {ops.SegmentReduce: lower_segment_reduce}, CudaCode)
 

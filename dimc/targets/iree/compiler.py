@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -19,18 +19,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
-import iree.runtime as rt
-import numpy as np
-
 from dimc.errors import DimcError
-from dimc.format.dtypes import Array
-from dimc.format.manifest import PARAMETER_SCOPE
 from dimc.support.host import cpu_features
 from dimc.targets.iree import cache
 from dimc.targets.iree.workarounds.operands import limit_fusion
 
 _SOURCE = "module.mlir"
-_WEIGHTS = "weights.irpa"
 _OUTPUT = "module.vmfb"
 _BINARIES = "binaries"
 LAUNCH_PLAN = "launch_plan.zip"
@@ -80,16 +74,10 @@ class Compiled:
         )
 
 
-def compile_module(
-    text: str, buffers: Iterable[tuple[str, Array]], flags: Sequence[str], use_cache: bool = True
-) -> Compiled:
-    """Compile a module, with `buffers` embedded as the values of its parameters."""
+def compile_module(text: str, flags: Sequence[str], use_cache: bool = True) -> Compiled:
+    """Compile a module. It names its parameters, and holds none of their values."""
     with tempfile.TemporaryDirectory(prefix="dimc-") as name:
         folder = Path(name)
-        embedding = [
-            f"--iree-parameter-import={PARAMETER_SCOPE}={_WEIGHTS}",
-            f"--iree-parameter-import-maximum-size={2**62}",
-        ]
         command = [
             *_COMPILER,
             _SOURCE,
@@ -99,14 +87,13 @@ def compile_module(
             *flags,
             f"--iree-hal-dump-executable-binaries-to={_BINARIES}",
         ]
-        command += embedding if write_archive(folder / _WEIGHTS, buffers) else []
-        key = _cache_key(text, command, folder / _WEIGHTS) if use_cache else None
+        key = _cache_key(text, command) if use_cache else None
         if key and (files := cache.lookup(key)):
             _log.info("found the module in the cache")
             return Compiled.of(files, key)
         finished = _run_within_limits(command, folder, text)
         if finished.returncode:
-            raise _failure(folder, embedding, finished)
+            raise _failure(folder, finished)
         written = [*folder.glob(f"{_OUTPUT}*"), *sorted((folder / _BINARIES).glob("*.ptx"))]
         files = {path.name: path.read_bytes() for path in written}
     if key:
@@ -114,15 +101,13 @@ def compile_module(
     return Compiled.of(files, key)
 
 
-def _cache_key(text: str, command: Sequence[str], weights: Path) -> str:
+def _cache_key(text: str, command: Sequence[str]) -> str:
     """A digest of all that decides the result."""
-    with weights.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256")
     scripts = [inspect.getsource(sys.modules[name]) for name in (__name__, limit_fusion.__module__)]
     scripts += [path.read_text(encoding="utf-8") for path in _SCRIPTS]
     words = [word for word in command if word not in (sys.executable, str(_SCRIPT))]
-    digest.update(json.dumps([compiler_facts(words), scripts, _BUDGETS, words, without_folders(text)]).encode())
-    return digest.hexdigest()
+    facts = [compiler_facts(words), scripts, _BUDGETS, words, without_folders(text)]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
 def compiler_facts(flags: Sequence[str]) -> list[str]:
@@ -184,22 +169,12 @@ def _too_many_operands(folder: Path, kernel: str, reason: str) -> DimcError:
     )
 
 
-def write_archive(path: Path, buffers: Iterable[tuple[str, Array]]) -> bool:
-    """Returns whether there were any buffers."""
-    index = rt.ParameterIndex()
-    for name, contents in buffers:
-        index.add_buffer(name, contents.reshape(-1).view(np.uint8))
-    index.create_archive_file(str(path))
-    return bool(len(index))
-
-
-def _failure(folder: Path, embedding: Sequence[str], finished: subprocess.CompletedProcess[str]) -> DimcError:
-    """Keep what reproduces the failure, which leaves the weights out, and name the user's line that IREE blames."""
+def _failure(folder: Path, finished: subprocess.CompletedProcess[str]) -> DimcError:
+    """Keep what reproduces the failure, and name the user's line that IREE blames."""
     kept = Path(tempfile.mkdtemp(prefix="dimc-reproducer-"))
     for path in (folder / _SOURCE, *_SCRIPTS):
         shutil.copy(path, kept)
-    arguments = [word for word in finished.args[len(_COMPILER) :] if word not in embedding]
-    command = shlex.join(["python3", _SCRIPT.name, *arguments])
+    command = shlex.join(["python3", _SCRIPT.name, *finished.args[len(_COMPILER) :]])
     script = f'# Needs iree-base-compiler=={version("iree-base-compiler")}.\ncd "$(dirname "$0")" && {command}\n'
     (kept / "reproduce.sh").write_text(script, encoding="utf-8")
     (kept / "stderr.txt").write_text(finished.stderr, encoding="utf-8")

@@ -249,7 +249,7 @@ def main(source: str, _: str, output: str, *flags: str) -> bool:
     printed = Path(output).with_name("regions")
     shutil.rmtree(printed, ignore_errors=True)
     printing = [f"--mlir-print-ir-before={MERGING_PASS}", f"--mlir-print-ir-tree-dir={printed}"]
-    printing += ["--mlir-elide-elementsattrs-if-larger=8", "--mlir-elide-resource-strings-if-larger=8"]  # No weights.
+    printing += ["--mlir-elide-elementsattrs-if-larger=8", "--mlir-elide-resource-strings-if-larger=8"]
     api._initializeGlobalCL("iree-compile", *printing, *flags)
     session = api.Session()
     with session.context:

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from dimc.errors import DimcError
-from dimc.format.dtypes import Array
 from dimc.format.manifest import Signature, TargetInfo
 from dimc.format.mesh import Mesh
 from dimc.ir.program import Program
 from dimc.support.extras import require_extra
+from dimc.support.lazy_weights import Weight
 from dimc.targets.common.storage import PanelRules, Storage
 from dimc.targets.iree.kernels.table import Kernels
 from dimc.targets.target import Target
@@ -22,7 +22,7 @@ class XlaTarget(Target):
     def kernels(self) -> Kernels:
         return {}
 
-    def storage(self, program: Program, weights: Mapping[str, Array]) -> Storage:
+    def storage(self, program: Program, weights: Mapping[str, Weight]) -> Storage:
         """No kernel wants panels, so each parameter has a buffer of its own."""
         return Storage(program, weights, PanelRules(width=lambda op, columns, *_: columns))
 

@@ -176,7 +176,7 @@ def test_a_repeated_result_becomes_the_first(monkeypatch, tmp_path):
         (tmp_path / "printed.mlir").write_text(text)
         assert repeats_a_result(tmp_path) == repeats
     monkeypatch.setattr(iree, "_COMPILER", [find_tool("iree-compile")])
-    vmfb = iree.compile_module(REPEATED_RESULT, [], cpu_target(None).flags).vmfb
+    vmfb = iree.compile_module(REPEATED_RESULT, cpu_target(None).flags).vmfb
     results = rt.load_vm_flatbuffer(vmfb, driver="local-sync").f(np.full(4, 3, np.int32))
     assert [each.to_host()[0] for each in results] == [6, 9, 6]
 
@@ -204,7 +204,7 @@ func.func @f(%wide: i64, %narrow: i32, %flag: i1) -> (i32, i64) {
 def test_a_branch_mixes_up_registers_of_two_widths(monkeypatch):
     def results():
         instance = rt.VmInstance()
-        vmfb = iree.compile_module(MIXED_WIDTHS, [], cpu_target(None).flags).vmfb
+        vmfb = iree.compile_module(MIXED_WIDTHS, cpu_target(None).flags).vmfb
         module = rt.VmModule.copy_buffer(instance, vmfb)
         inputs = rt.VmVariantList(3)
         outputs = rt.VmVariantList(2)
