@@ -1,7 +1,6 @@
 """`dimc check`."""
 
 import itertools
-import tempfile
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from dimc.runtime.checking.distance import distances
 from dimc.runtime.checking.samples import check_sizes, samples
 from dimc.runtime.devices.discovery import NoDeviceError
 from dimc.runtime.model import load
+from dimc.support.files import scratch_folder
 
 
 def check_command(
@@ -78,8 +78,8 @@ def check_command(
         for inputs in itertools.islice(samples(signature, sizes, seed), cases)
     ]
     _require_answers(calls)
-    with tempfile.TemporaryDirectory(prefix="dimc-") as scratch:
-        folder = _emptied(record) if record else Path(scratch)
+    with scratch_folder() as scratch:
+        folder = _emptied(record) if record else scratch
         artifact.save(folder / ARTIFACT)
         if record:
             for number, call in enumerate(calls):

@@ -98,6 +98,10 @@ class Build(ABC):
         """Run every stage that has not run yet, so that no error is left for later."""
 
     @property
+    @abstractmethod
+    def embeds_weights(self) -> bool: ...
+
+    @property
     def manifest(self) -> Manifest:
         return self.lowered.manifest
 
@@ -117,7 +121,7 @@ class Build(ABC):
         entries = archive_entries(self.manifest, self.stored_weights)
         with logged(_log, "writing the artifact"):
             sums = checksums(self.manifest, self.stored_weights)
-            write_artifact(compiled, entries, sums, zipped(self.assets), file, external)
+            write_artifact(compiled, entries, sums, zipped(self.assets), file, external, embeds=self.embeds_weights)
 
     def text(self, stage: str) -> str:
         if stage not in STAGES:

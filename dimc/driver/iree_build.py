@@ -6,12 +6,14 @@ from functools import cached_property
 from dimc.driver.build import Build, Lowered
 from dimc.driver.direct_mode import direct_key
 from dimc.errors import DimcError
+from dimc.format.archive import archive_places
 from dimc.format.manifest import REFLECTION_KEY, Manifest
 from dimc.ir import mlir
 from dimc.ir.program import Program
 from dimc.passes import PIPELINE, run_passes
 from dimc.passes.pack.interface import accept_packed_rows, repays_packed_rows
 from dimc.support.logs import logged
+from dimc.targets.common.contents import archive_entries
 from dimc.targets.iree.cache import follow, link
 from dimc.targets.iree.compiler import LAUNCH_PLAN, Compiled, compile_module
 from dimc.targets.iree.lowering.functions import ModuleBuilder
@@ -48,6 +50,11 @@ class IreeBuild(Build):
             functions[signature.name] = accept_packed_rows(functions[signature.name], signature)
         return Program.of(functions) if chosen else self.sharded.program, [each.name for each in chosen]
 
+    @property
+    def embeds_weights(self) -> bool:
+        """A rank would load a module whole, with the other ranks' shards."""
+        return not self.layout and not self.external_weights
+
     def compile(self) -> Compiled:
         return self._compiled[0]
 
@@ -74,14 +81,16 @@ class IreeBuild(Build):
         tells dims of one name apart, which its text does not."""
         if not self.use_cache or not self.is_of_file or self.layout:
             return None
-        return direct_key(self.program, self.signatures, self.stored_weights, self.target, self._mode)
+        mode = (*self._mode, self.embeds_weights)
+        return direct_key(self.program, self.signatures, self.stored_weights, self.target, mode)
 
     def _compile_lowered(self) -> Compiled:
         text = self.lowered.text
+        places = archive_places(archive_entries(self.lowered.manifest, self.stored_weights))
         self.report("generating code")
         try:
             with logged(_log, "generating code with IREE"):
-                return compile_module(text, self.target.flags, self.use_cache)
+                return compile_module(text, self.target.flags, self.use_cache, places if self.embeds_weights else None)
         except OSError as error:
             raise DimcError(f"cannot write to the temporary folder: {error.strerror}; TMPDIR chooses another") from None
 

@@ -4,13 +4,14 @@ import glob
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import BinaryIO
 
 from dimc.driver.portable import PortableModule
 from dimc.errors import DimcError
-from dimc.format.archive import ArchiveEntry, archive_bytes, archive_size
+from dimc.format.archive import ArchiveEntry, archive_bytes, archive_places
 from dimc.format.trailer import PAGE, Archive, Trailer
 from dimc.runtime.artifact import StrPath, new_weights_path, weights_path
 from dimc.support.files import replacing
@@ -55,18 +56,26 @@ def write_artifact(
     assets: bytes,
     file: BinaryIO,
     external: BinaryIO | None,
+    *,
+    embeds: bool,
 ) -> None:
-    """The archive of the `entries` follows the module, or goes into the `external` file."""
-    module = compiled.vmfb if isinstance(compiled, Compiled) else compiled.bytecode
-    launch_plan = compiled.launch_plan if isinstance(compiled, Compiled) else b""
-    before = module + bytes(-len(module) % PAGE if entries and not external else 0)
-    after = launch_plan + assets
-    file.write(before)
+    """The archive of the `entries` ends a module that `embeds` it, or follows it, or goes into the `external` file."""
+    out = _Output(file)
+    out.write(compiled.vmfb if isinstance(compiled, Compiled) else compiled.bytecode)
+    if embeds and entries:
+        _write_archive(entries, out)
+    module_size = out.size
     archive = None
-    if entries or external:
-        archive = Archive(*_write_archive(entries, external or file), None if external else len(before))
+    if not embeds:
+        out.write(b"" if external else bytes(-module_size % PAGE))
+        start = None if external else out.size
+        own = _Output(external or out)
+        _write_archive(entries, own)
+        archive = Archive(own.size, own.crc32, start)
+    launch_plan = compiled.launch_plan if isinstance(compiled, Compiled) else b""
+    out.write(launch_plan + assets)
     trailer = Trailer(
-        len(module),
+        module_size,
         archive,
         version("iree-base-compiler"),
         compiled.lines if isinstance(compiled, Compiled) else {},
@@ -74,15 +83,25 @@ def write_artifact(
         plan_size=len(launch_plan),
         checksums=checksums,
     )
-    file.write(after + trailer.ending(zlib.crc32(after, zlib.crc32(before))))
+    file.write(trailer.ending(out.crc32))
 
 
-def _write_archive(entries: Sequence[ArchiveEntry], file: BinaryIO) -> tuple[int, int]:
-    """Returns its size and its CRC-32."""
-    size = archive_size(entries)
-    crc32 = 0
-    with counting_bytes("writing weights", size) as advance:
+@dataclass
+class _Output:
+    """Keeps the size and the CRC-32 of what is written through it."""
+
+    file: "BinaryIO | _Output"
+    size: int = 0
+    crc32: int = 0
+
+    def write(self, contents: bytes) -> None:
+        self.file.write(contents)
+        self.size += len(contents)
+        self.crc32 = zlib.crc32(contents, self.crc32)
+
+
+def _write_archive(entries: Sequence[ArchiveEntry], out: _Output) -> None:
+    with counting_bytes("writing weights", archive_places(entries).total) as advance:
         for piece in archive_bytes(entries):
-            advance(file.write(piece))
-            crc32 = zlib.crc32(piece, crc32)
-    return size, crc32
+            out.write(piece)
+            advance(len(piece))

@@ -56,6 +56,8 @@ def _problem(info: ParameterInfo, saved: Mapping[str, Array], spare: set[str]) -
     dtype = numpy_dtype(info.dtype)
     if array.shape != tuple(info.shape) or kind_of(array.dtype) != kind_of(dtype):
         return f"{info.name} is {array.dtype}{list(array.shape)}, not {info.dtype}{list(info.shape)}"
+    if not info.mutable and info.crc32 is None:
+        return f"no function writes {info.name}, or any other parameter; compile with this file as the weights"
     if not info.mutable and zlib.crc32(array.astype(dtype).tobytes()) != info.crc32:
         return f"{info.name} differs, and no function writes it; compile with this file as the weights"
     return None

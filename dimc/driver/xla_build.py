@@ -36,6 +36,11 @@ class XlaBuild(Build):
             text = self.target.lower(program, self.signatures, messages, storage, mesh)
         return Lowered(text, storage, manifest)
 
+    @property
+    def embeds_weights(self) -> bool:
+        """Its functions take them as arguments."""
+        return False
+
     def compile(self) -> PortableModule:
         return self._compiled
 

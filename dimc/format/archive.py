@@ -4,7 +4,8 @@ An archive is a header, an entry for each buffer, their keys, and then the buffe
 """
 
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -29,8 +30,16 @@ class ArchiveEntry(NamedTuple):
     pieces: Callable[[], Iterable[Array]]
 
 
-def archive_size(entries: Sequence[ArchiveEntry]) -> int:
-    return len(_index(entries)) + sum(_aligned(each.size) for each in entries)
+class Places(NamedTuple):
+    """Where in an archive the buffer of each key starts, and the archive's size."""
+
+    starts: Mapping[str, int]
+    total: int
+
+
+def archive_places(entries: Sequence[ArchiveEntry]) -> Places:
+    *starts, total = accumulate((_aligned(each.size) for each in entries), initial=len(_index(entries)))
+    return Places({each.key: start for each, start in zip(entries, starts, strict=True)}, total)
 
 
 def archive_bytes(entries: Sequence[ArchiveEntry]) -> Iterator[bytes]:

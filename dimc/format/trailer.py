@@ -1,7 +1,7 @@
 """What dimc appends to a `.vmfb`, where IREE does not look. This is a stored format.
 
 A file is the module, then perhaps an archive of weights, a launch plan and assets, then the trailer as JSON, its
-length, a mark, and the CRC-32 of all bytes before that. From format 5 on it leaves out the archive, which has its own.
+length, a mark, and the CRC-32 of all bytes before that.
 """
 
 import dataclasses
@@ -77,23 +77,17 @@ class Trailer:
                 )
             fields["portable"] = fields.get("portable") and PortableInfo(**fields["portable"])
             trailer = cls(**fields | {"archive": fields["archive"] and Archive(**fields["archive"])})
-            places = [0, trailer.module_size, trailer.archive_span.start, trailer.archive_span.stop, size - 4]
-            if places != sorted(places) or trailer.module_size not in range(size):
+            if trailer.module_size not in range(size):
                 raise ValueError
         except (ValueError, KeyError, TypeError, RecursionError):
             raise damaged() from None
         return trailer, crc32
 
-    @property
-    def archive_span(self) -> range:
-        """The bytes of the file that hold an archive. If there are none, it is empty, and lies at the module's end."""
-        if self.archive and self.archive.start is not None:
-            return range(self.archive.start, self.archive.start + self.archive.size)
-        return range(self.module_size, self.module_size)
-
     def read_plan_and_assets(self, file: BinaryIO) -> tuple[bytes, bytes]:
         """What lies between the module or its weights and the trailer."""
-        start = self.archive_span.stop
+        start = self.module_size
+        if self.archive and self.archive.start is not None:
+            start = self.archive.start + self.archive.size
         end = file.seek(-_END.size, 2) - _END.unpack(file.read(_END.size))[0]
         file.seek(start)
         return file.read(self.plan_size), file.read(max(end - start - self.plan_size, 0))

@@ -21,7 +21,6 @@ from dimc.support.progress import counting_bytes
 
 StrPath = str | os.PathLike[str]
 _PIECE = 2**20
-_MAPPED_PIECE = 2**24
 
 
 def new_weights_path(artifact: StrPath) -> Path:
@@ -50,57 +49,45 @@ class Opened:
 
     def weights(self, ranks: Sequence[Sequence[int]], path: StrPath | None) -> list[dict[str, Array]]:
         """For the rank at each of these coordinates, the bytes of the buffers that the module does not embed."""
-        if (archive := self.archive(path)) is None:
+        if path is not None and (not self.trailer.archive or self.inner_archive):
+            raise DimcError(f"{self.path} holds its own weights; compile with --external-weights to keep them apart")
+        if not self.trailer.archive:
             return [{} for _ in ranks]
+        archive = self.inner_archive or self._map_archive(weights_path(self.path) if path is None else Path(path))
         contents = np.frombuffer(archive, np.uint8)
         index = rt.ParameterIndex()
         index.load_from_file_handle(rt.FileHandle.wrap_memory(contents), "irpa")
         stored = {key: contents[entry.file_storage[1] :][: entry.length] for key, entry in index.items()}
         keys = [{name: info.key(at) for name, info in self.manifest.buffers().items()} for at in ranks]
-        return [{name: stored[key] for name, key in own.items() if key in stored} for own in keys]
+        used = {key: stored[key] for own in keys for key in own.values() if key in stored}
+        if self.inner_archive:  # Copied, so that the artifact may be overwritten while it is served.
+            used = {key: _copied(each, archive) for key, each in used.items()}
+        return [{name: used[key] for name, key in own.items() if key in used} for own in keys]
 
-    def archive(self, path: StrPath | None) -> mmap.mmap | None:
-        """Check and return the mapped archive, if there is one. `path` is that of an external one."""
-        wanted = self.trailer.archive
-        if path is not None and (not wanted or self.inner_archive):
-            raise DimcError(f"{self.path} holds its own weights; compile with --external-weights to keep them apart")
-        if not wanted:
-            return None
-        if self.inner_archive:
-            with _blaming(self.path):
-                if _mapped_crc32(self.inner_archive) != wanted.crc32:
-                    raise damaged()
-            return self.inner_archive
-        path = weights_path(self.path) if path is None else Path(path)
+    def _map_archive(self, path: Path) -> mmap.mmap:
+        assert self.trailer.archive
         with _blaming(f"the weights {path} of {self.path}"), path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
-            archive = _mapped(file, range(size)) if size == wanted.size else None
-            if not archive or _mapped_crc32(archive) != wanted.crc32:
-                how = "its checksum differs" if archive else f"it has {size} bytes, not {wanted.size}"
+            wanted = self.trailer.archive
+            if size != wanted.size or _crc32(file, size) != wanted.crc32:
+                how = "its checksum differs" if size == wanted.size else f"it has {size} bytes, not {wanted.size}"
                 raise DimcError(f"it is damaged, or is of another build: {how}; copy both files again, or rebuild")
-            return archive
+            return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
 
 
-def _mapped(file: BinaryIO, span: range) -> mmap.mmap:
-    return mmap.mmap(file.fileno(), len(span), access=mmap.ACCESS_READ, offset=span.start)
+def _copied(contents: Array, archive: mmap.mmap) -> Array:
+    copy = aligned_bytes(contents.size)
+    copy[:] = contents
+    if hasattr(mmap, "MADV_DONTNEED"):  # Windows has none.
+        archive.madvise(mmap.MADV_DONTNEED)
+    return copy
 
 
-def _mapped_crc32(archive: mmap.mmap) -> int:
-    """It lets go of each piece, since a rank needs only its shards, and a GPU none of the host's memory."""
-    crc32 = 0
-    with counting_bytes("loading weights", len(archive)) as advance, memoryview(archive) as contents:
-        for start in range(0, len(archive), _MAPPED_PIECE):
-            crc32 = zlib.crc32(contents[start : start + _MAPPED_PIECE], crc32)
-            if hasattr(mmap, "MADV_DONTNEED"):  # Windows has none.
-                archive.madvise(mmap.MADV_DONTNEED, start, _MAPPED_PIECE)
-            advance(min(_MAPPED_PIECE, len(archive) - start))
-    return crc32
-
-
-def _crc32(file: BinaryIO, span: range, crc32: int) -> int:
-    file.seek(span.start)
-    for start in span[::_PIECE]:
-        crc32 = zlib.crc32(file.read(min(_PIECE, span.stop - start)), crc32)
+def _crc32(file: BinaryIO, count: int, crc32: int = 0) -> int:
+    with counting_bytes("checking weights", count) as advance:
+        for start in range(0, count, _PIECE):
+            crc32 = zlib.crc32(piece := file.read(min(_PIECE, count - start)), crc32)
+            advance(len(piece))
     return crc32
 
 
@@ -117,7 +104,7 @@ def _blaming(what: object) -> Iterator[None]:
 
 
 def open_artifact(path: StrPath) -> Opened:
-    """Read and check all but the weights, which are mapped, and checked when they are asked for. It needs no device."""
+    """This needs no device. The module is read, not mapped: overwriting a mapped file would crash its servers."""
     if not isinstance(path, str | os.PathLike):
         raise DimcError(f"expected the path of a .vmfb file, not {type(path).__name__}; save an artifact to load it")
     with _blaming(path), Path(path).open("rb") as file:
@@ -126,18 +113,21 @@ def open_artifact(path: StrPath) -> Opened:
         file.seek(0)
         contents = aligned_bytes(trailer.module_size)
         so_far = 0
-        for start in range(0, contents.size, _PIECE):  # Each piece is summed while it is still in the cache.
-            piece = contents[start : start + _PIECE].data
-            file.readinto(piece)
-            so_far = zlib.crc32(piece, so_far)
-        archive = trailer.archive_span
-        so_far = _crc32(file, range(contents.size, archive.start), so_far)
-        if _crc32(file, range(archive.stop if trailer.format >= 5 else archive.start, size - 4), so_far) != crc32:
+        with counting_bytes("loading weights", contents.size) as advance:
+            for start in range(0, contents.size, _PIECE):
+                piece = contents[start : start + _PIECE].data
+                advance(file.readinto(piece))
+                so_far = zlib.crc32(piece, so_far)
+        if _crc32(file, size - 4 - contents.size, so_far) != crc32:
             raise damaged()
         module, manifest = _read_module(trailer, contents)
         parameters = [replace(each, crc32=trailer.checksums.get(each.name, each.crc32)) for each in manifest.parameters]
         manifest = replace(manifest, parameters=parameters)
-        inner = _mapped(file, archive) if archive else None
+        inner = None
+        if trailer.archive and trailer.archive.start is not None:
+            inner = mmap.mmap(
+                file.fileno(), trailer.archive.size, access=mmap.ACCESS_READ, offset=trailer.archive.start
+            )
         return Opened(
             module, contents, manifest, trailer, crc32, Path(path), inner, *trailer.read_plan_and_assets(file)
         )

@@ -4,8 +4,9 @@ import os
 import secrets
 import shutil
 import sys
+import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -13,6 +14,7 @@ from typing import BinaryIO
 from dimc.errors import DimcError
 
 _DRAFT = ".dimc-{}.tmp"
+_SCRATCH = "dimc-scratch-"
 _DESCRIPTORS = Path("/proc/self/fd")
 _TOKEN_BYTES = 8
 _ABANDONED_AFTER_SECONDS = 24 * 3600
@@ -36,7 +38,7 @@ def replacing(path: str | os.PathLike[str], *, is_durable: bool = True) -> Itera
                 yield file
             return
         target = target.resolve()
-        _remove_abandoned_drafts(target.parent)
+        _remove_abandoned(target.parent.glob(_DRAFT.format("[0-9a-f]" * (2 * _TOKEN_BYTES))), Path.unlink)
         draft = target.with_name(_DRAFT.format(secrets.token_hex(_TOKEN_BYTES)))
         nameless = _open_nameless(target.parent)
         try:
@@ -69,9 +71,17 @@ def _link_to(file: BinaryIO) -> Path:
     return _DESCRIPTORS / str(file.fileno())
 
 
-def _remove_abandoned_drafts(folder: Path) -> None:
-    """A process that is killed may leave its draft behind. A recent one may belong to a process that still runs."""
-    for draft in folder.glob(_DRAFT.format("[0-9a-f]" * (2 * _TOKEN_BYTES))):
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Make a temporary folder, and remove those that killed processes have left."""
+    _remove_abandoned(Path(tempfile.gettempdir()).glob(f"{_SCRATCH}*"), shutil.rmtree)
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH) as name:
+        yield Path(name)
+
+
+def _remove_abandoned(paths: Iterable[Path], remove: Callable[[Path], object]) -> None:
+    """Remove the old ones. A recent one may belong to a process that still runs."""
+    for path in paths:
         with suppress(OSError):
-            if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
-                draft.unlink()
+            if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                remove(path)

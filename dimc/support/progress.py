@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 _QUIET_SECONDS = 2
@@ -17,8 +18,8 @@ def progress(total: float, unit: str, what: str | None = None) -> Any:
 
 @contextmanager
 def counting_bytes(what: str, total: int) -> Iterator[Callable[[int], object]]:
-    """Give a function that counts bytes as done. Few bytes get no bar."""
-    if total < _LEAST_BYTES:
+    """Give a function that counts bytes as done. Few bytes get no bar, nor does a runtime installed without tqdm."""
+    if total < _LEAST_BYTES or not find_spec("tqdm"):
         yield lambda _: None
         return
     with progress(total, "B", what) as bar:

@@ -192,7 +192,7 @@ def test_plan(dimc):
 def test_inspect(dimc):
     assert dimc("inspect", "model.vmfb", "--parameters").splitlines() == [
         "target   cpu (host)",
-        "format   4 (IREE 3.14.0)",
+        "format   5 (IREE 3.14.0)",
         "mode     float32",
         "weights  24 bytes in 1 parameter",
         "  weight  float32[vocab=3, feat=2]",

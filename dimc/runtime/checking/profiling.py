@@ -3,7 +3,6 @@
 import importlib.resources
 import os
 import subprocess
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +21,7 @@ from dimc.runtime.checking.profile_file import Dispatch, dispatches, dropped_eve
 from dimc.runtime.devices.discovery import open_device
 from dimc.runtime.model import Function
 from dimc.runtime.sessions.session import CpuSession
+from dimc.support.files import scratch_folder
 
 _CALLS = 3  # Only the last counts: the first ones fault the weights in.
 _FLUSH_MS = 2  # The profiler holds 4096 events, and drops any more.
@@ -51,14 +51,10 @@ def profile(
     ]
     flags = [f"--module={opened.path}", f"--function={signature.name}"]
     flags += ["--device=local-task", f"--task_topology_group_count={threads or 0}"]
-    with tempfile.TemporaryDirectory(prefix="dimc-") as name:
-        folder = Path(name)
-        archive = folder / "weights.irpa"  # IREE needs a whole file with this suffix.
-        if opened.inner_archive:
-            archive.write_bytes(opened.inner_archive)
-        elif opened.trailer.archive:
-            archive.symlink_to((weights or weights_path(opened.path)).resolve())
-        flags += [f"--parameters={PARAMETER_SCOPE}={archive}"] if opened.trailer.archive else []
+    with scratch_folder() as folder:
+        if opened.trailer.archive:  # IREE goes by the suffix.
+            (folder / "weights.irpa").symlink_to((weights or weights_path(opened.path)).resolve())
+            flags.append(f"--parameters={PARAMETER_SCOPE}={folder / 'weights.irpa'}")
         for number, (array, dtype) in enumerate(zip(arguments, signature.with_pools.dtypes, strict=True)):
             np.asarray(array, numpy_dtype(stored_dtype(dtype))).tofile(folder / f"{number}.bin")
             element = stored_dtype(dtype).replace("float", "f").replace("int", "i")

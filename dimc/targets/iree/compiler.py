@@ -20,17 +20,20 @@ from pathlib import Path
 from typing import Any, Self
 
 from dimc.errors import DimcError
+from dimc.format.archive import Places
+from dimc.support.files import scratch_folder
 from dimc.support.host import cpu_features
 from dimc.targets.iree import cache
 from dimc.targets.iree.workarounds.operands import limit_fusion
 
 _SOURCE = "module.mlir"
+_PLACES = f"{_SOURCE}.places"
 _OUTPUT = "module.vmfb"
 _BINARIES = "binaries"
 LAUNCH_PLAN = "launch_plan.zip"
 
 _SCRIPT = Path(__file__).with_name("process.py")
-_SCRIPTS = (_SCRIPT, _SCRIPT.with_name("host_code.py"))
+_SCRIPTS = (_SCRIPT, _SCRIPT.with_name("host_code.py"), _SCRIPT.with_name("embedding.py"))
 _COMPILER = (sys.executable, "-P", str(_SCRIPT))
 _FLAGS = (
     "--iree-input-type=stablehlo",
@@ -74,10 +77,14 @@ class Compiled:
         )
 
 
-def compile_module(text: str, flags: Sequence[str], use_cache: bool = True) -> Compiled:
-    """Compile a module. It names its parameters, and holds none of their values."""
-    with tempfile.TemporaryDirectory(prefix="dimc-") as name:
-        folder = Path(name)
+def compile_module(text: str, flags: Sequence[str], use_cache: bool = True, places: Places | None = None) -> Compiled:
+    """Compile a module, which names its parameters and holds none of their values.
+
+    With `places` it will embed them: the result is whole once an archive with those places is appended to it.
+    """
+    with scratch_folder() as folder:
+        if places:
+            (folder / _PLACES).write_text(json.dumps(places._asdict()), encoding="utf-8")
         command = [
             *_COMPILER,
             _SOURCE,
@@ -87,7 +94,7 @@ def compile_module(text: str, flags: Sequence[str], use_cache: bool = True) -> C
             *flags,
             f"--iree-hal-dump-executable-binaries-to={_BINARIES}",
         ]
-        key = _cache_key(text, command) if use_cache else None
+        key = _cache_key(text, command, places) if use_cache else None
         if key and (files := cache.lookup(key)):
             _log.info("found the module in the cache")
             return Compiled.of(files, key)
@@ -101,12 +108,12 @@ def compile_module(text: str, flags: Sequence[str], use_cache: bool = True) -> C
     return Compiled.of(files, key)
 
 
-def _cache_key(text: str, command: Sequence[str]) -> str:
+def _cache_key(text: str, command: Sequence[str], places: Places | None) -> str:
     """A digest of all that decides the result."""
     scripts = [inspect.getsource(sys.modules[name]) for name in (__name__, limit_fusion.__module__)]
     scripts += [path.read_text(encoding="utf-8") for path in _SCRIPTS]
     words = [word for word in command if word not in (sys.executable, str(_SCRIPT))]
-    facts = [compiler_facts(words), scripts, _BUDGETS, words, without_folders(text)]
+    facts = [compiler_facts(words), scripts, _BUDGETS, words, places, without_folders(text)]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
@@ -172,7 +179,7 @@ def _too_many_operands(folder: Path, kernel: str, reason: str) -> DimcError:
 def _failure(folder: Path, finished: subprocess.CompletedProcess[str]) -> DimcError:
     """Keep what reproduces the failure, and name the user's line that IREE blames."""
     kept = Path(tempfile.mkdtemp(prefix="dimc-reproducer-"))
-    for path in (folder / _SOURCE, *_SCRIPTS):
+    for path in (*folder.glob(f"{_SOURCE}*"), *_SCRIPTS):
         shutil.copy(path, kept)
     command = shlex.join(["python3", _SCRIPT.name, *finished.args[len(_COMPILER) :]])
     script = f'# Needs iree-base-compiler=={version("iree-base-compiler")}.\ncd "$(dirname "$0")" && {command}\n'

@@ -7,7 +7,7 @@ queue, so timepoints are dropped, and the commands of a concurrent group follow 
 import itertools
 import re
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from iree.compiler import ir
@@ -23,10 +23,6 @@ _IGNORED = re.compile(
     r"stream\.(timepoint\.\w+|resource\.(dealloca|retain|release|try_map)|cmd\.(flush|invalidate|discard)|yield)"
     r"|util\.(null|buffer\.(alloc|store|load))|hal\.(buffer_view\.assert|element_type|encoding_type)"
 )
-# The numbers of fields in IREE's schema of a module, and in that of one of its constants.
-_RODATA_SEGMENTS = 9
-_EMBEDDED_DATA = 2
-_EXTERNAL_OFFSET = 3
 _DTYPES = {"i8": "int8", "i32": "int32", "i64": "int64", "f16": "float16", "bf16": "bfloat16"}
 _DTYPES |= {"f32": "float32", "f64": "float64"}
 
@@ -82,11 +78,10 @@ class HostCodeReader:
         for name in self._wanted:
             self.functions[name] = self._function(self._defined[name])
 
-    def plan(self, rodata: Sequence[Any], module: bytes) -> dict[str, Any]:
-        """`rodata` are the ops of the VM's module, which has been written as `module`."""
-        ordinals = {each.attributes["value"]: ordinal for ordinal, each in enumerate(rodata)}
+    def plan(self, starts: Mapping[Any, int]) -> dict[str, Any]:
+        """`starts` says where in the written module the value of each constant begins."""
         for value, instruction in self._stored:
-            instruction.append(_rodata_start(module, ordinals[value], len(rodata)))
+            instruction.append(starts[value])
         return {"functions": self.functions, "initializers": self.initializers, "kernels": self.kernels}
 
     def _function(self, op: Any) -> list[dict[str, Any]]:
@@ -276,27 +271,3 @@ def _bit_pattern(attribute: Any, result: Any) -> int:
         return int(attribute.value) % (1 << _bits(result))
     layout = {"f16": "<e", "bf16": "<f", "f32": "<f", "f64": "<d"}[str(result.type)]
     return int.from_bytes(struct.pack(layout, attribute.value)[-_bits(result) // 8 :], "little")
-
-
-def _rodata_start(module: bytes, ordinal: int, count: int) -> int:
-    """Where a constant begins in the module: inside its FlatBuffer, or after that from a multiple of 64 bytes on."""
-
-    def number(layout: str, at: int) -> int:
-        return int(struct.unpack_from(f"<{layout}", module, at)[0])
-
-    def followed(at: int) -> int:
-        return at + number("I", at)
-
-    def field(table: int, index: int) -> int | None:
-        vtable = table - number("i", table)
-        offset = number("H", vtable + 4 + 2 * index) if 4 + 2 * index < number("H", vtable) else 0
-        return table + offset if offset else None
-
-    segments = field(followed(4), _RODATA_SEGMENTS)
-    assert segments and number("I", followed(segments)) == count
-    segment = followed(followed(segments) + 4 + 4 * ordinal)
-    if embedded := field(segment, _EMBEDDED_DATA):
-        return followed(embedded) + 4
-    end = 4 + number("I", 0)
-    external = field(segment, _EXTERNAL_OFFSET)
-    return end + -end % 64 + (number("Q", external) if external else 0)

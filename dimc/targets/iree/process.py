@@ -3,6 +3,9 @@
 OUTPUT.json gets the source lines of each kernel. If a dispatch has more operands than the device takes, there is no
 OUTPUT, and OUTPUT.excess describes each such dispatch. If IREE would mix up a dispatch's results, there is
 OUTPUT.repeats instead. For CUDA, OUTPUT.host gets the host's code, which `host_code.py` beside this file reads.
+
+If there is a SOURCE.places, OUTPUT lacks only its weights, which belong at its end. That file has their total size and
+where each key starts among them, as JSON. Without it, the module asks its runtime for each parameter.
 """
 
 import ctypes
@@ -14,6 +17,7 @@ import sys
 import urllib.parse
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from iree.compiler import ir, passmanager
@@ -236,10 +240,15 @@ def is_valid(module: Any) -> bool:
         return False
 
 
+def sibling(name: str) -> Any:
+    """The script of this name beside this one."""
+    return SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name(f"{name}.py"))))
+
+
 def host_code_reader(module: Any) -> Any:
     """Of a module whose executables have been translated, so that each says how to work out its grid."""
     passmanager.PassManager.parse(LOWER_GRIDS).run(module)
-    return runpy.run_path(str(Path(__file__).with_name("host_code.py")))["HostCodeReader"](module)
+    return sibling("host_code").HostCodeReader(module)
 
 
 def main(source: str, _: str, output: str, *flags: str) -> bool:
@@ -251,6 +260,8 @@ def main(source: str, _: str, output: str, *flags: str) -> bool:
     printing = [f"--mlir-print-ir-before={MERGING_PASS}", f"--mlir-print-ir-tree-dir={printed}"]
     printing += ["--mlir-elide-elementsattrs-if-larger=8", "--mlir-elide-resource-strings-if-larger=8"]
     api._initializeGlobalCL("iree-compile", *printing, *flags)
+    embedding = sibling("embedding")
+    places = json.loads(path.read_bytes()) if (path := Path(f"{source}.places")).exists() else None
     session = api.Session()
     with session.context:
         invocations = [session.invocation() for _ in range(5)]
@@ -272,6 +283,8 @@ def main(source: str, _: str, output: str, *flags: str) -> bool:
         if oversized := oversized_dispatches(module, flags):
             Path(f"{output}.excess").write_text(json.dumps(oversized))
             return False
+        if places:
+            embedding.load_from_stand_in(module, places["starts"], places["total"])
         if not continue_phases(translating, module, b"stream", b"executable-targets"):
             return False
         reader = host_code_reader(module) if device_of(flags) == "cuda" else None
@@ -281,13 +294,17 @@ def main(source: str, _: str, output: str, *flags: str) -> bool:
         if device_of(flags) != "cuda":
             report_large_allocations(module)
         repair_registers(module)
+        embedding.put_stand_in_last(members(module))
         writing.import_module(module)
         with api.Output.open_file(output) as file:
             writing.output_vm_bytecode(file)
             file.keep()
+        written = Path(output).read_bytes()
+        constants = embedding.rodata(members(module))
         if reader:
-            rodata = [each for each in members(module) if each.operation.name == "vm.rodata"]
-            Path(f"{output}.host").write_text(json.dumps(reader.plan(rodata, Path(output).read_bytes())))
+            Path(f"{output}.host").write_text(json.dumps(reader.plan(embedding.constant_starts(written, constants))))
+        if places:
+            Path(output).write_bytes(embedding.without_stand_in(written, constants, places["total"]))
     return True
 
 

@@ -4,13 +4,11 @@ import hashlib
 import linecache
 import re
 import subprocess
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import triton
@@ -19,6 +17,7 @@ from triton.compiler import ASTSource
 
 from dimc.errors import DimcError
 from dimc.format.launch_plan import KernelVariant, KernelVariants
+from dimc.support.files import scratch_folder
 from dimc.support.host import own_cores
 from dimc.targets.gpu.variants import CompiledKernels
 
@@ -88,13 +87,13 @@ def _cubins_for_hopper(*arguments: Any) -> tuple[str, str]:
 
 
 def assemble(ptx: str, arch: str = "sm_90") -> bytes:
-    with tempfile.TemporaryDirectory(prefix="dimc-") as folder:
-        (Path(folder) / "kernel.ptx").write_text(ptx, encoding="utf-8")
+    with scratch_folder() as folder:
+        (folder / "kernel.ptx").write_text(ptx, encoding="utf-8")
         command = [triton.knobs.nvidia.ptxas.path, f"--gpu-name={arch}", "kernel.ptx", "-o", "kernel.cubin"]
         finished = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
         if finished.returncode:
             raise _failure(finished.stderr)
-        return (Path(folder) / "kernel.cubin").read_bytes()
+        return (folder / "kernel.cubin").read_bytes()
 
 
 def _failure(reason: object) -> DimcError:
