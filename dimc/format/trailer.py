@@ -45,7 +45,7 @@ class Trailer:
     format: int = FORMAT
     portable: PortableInfo | None = None  # Only if the module is StableHLO, and not IREE's.
     plan_size: int = 0  # A CUDA artifact has a launch plan from format 4 on.
-    # The CRC-32s of read-only parameters, which a saved state must match. Before format 5 the manifest had them.
+    # The CRC-32s of the parameters, if there is a state to restore. Before format 5 the manifest had them.
     checksums: Mapping[str, int] = field(default_factory=dict)
 
     def ending(self, crc32: int) -> bytes:

@@ -30,7 +30,7 @@ def checkpoint(tmp_path):
 
 def torch_that_loads(contents):
     def load(path, *, map_location, weights_only):
-        assert weights_only is True and map_location == "cpu"
+        assert weights_only is True and map_location in ("cpu", "meta")
         if isinstance(contents, Exception):
             raise contents
         return contents
@@ -120,4 +120,4 @@ def test_a_damaged_compressed_archive(tmp_path):
     whole = path.read_bytes()
     path.write_bytes(whole[:60] + b"\xff" * 10 + whole[70:])
     with pytest.raises(dimc.DimcError, match=r"cannot read .*w\.npz"):
-        read_checkpoint(path)
+        np.asarray(read_checkpoint(path)["scale"])

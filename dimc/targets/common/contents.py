@@ -65,11 +65,11 @@ def _in_dtype(array: Array, dtype: str) -> Iterator[Array]:
 
 
 def checksums(manifest: Manifest, weights: Mapping[str, Weight]) -> dict[str, int]:
-    """The CRC-32 of each read-only parameter of a model that has a state to restore, and none for any other."""
+    """The CRC-32 of each parameter of a model that has a state to restore, and none for any other."""
     if not any(info.mutable for info in manifest.parameters):
         return {}
-    found = {info.name: 0 for info in manifest.parameters if not info.mutable}
-    for info in (info for info in manifest.parameters if not info.mutable):
+    found = {info.name: 0 for info in manifest.parameters}
+    for info in manifest.parameters:
         for piece in _in_dtype(np.asarray(weights[info.name]), info.dtype):
             found[info.name] = zlib.crc32(piece.tobytes(), found[info.name])
     return found
