@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from typing import Any, ClassVar
 
 from dimc.errors import DimcError
@@ -114,6 +114,7 @@ class Lowering:
         # Tensors in the forms in which kernels read them, so that each form is made once.
         self.copies: dict[tuple[Ssa, Hashable], SsaTensor] = {}
         self.pools: dict[Value, SsaTensor] = {}  # The arguments that may be overwritten.
+        self._pool_sizes: dict[DimExpr, list[Ssa]] = {}  # Whether each agrees with the first.
         self.tuples: dict[Value, Sequence[Slot]] = {}
         self.true_sizes: dict[DimExpr, Value] = {}  # Of dims that are capacities.
 
@@ -157,6 +158,9 @@ class Lowering:
             self._tensors[value] = self._enter(value, imported() if argument.type == HANDLE else argument)
             if self._is_pool(value):  # Imported apart, since IREE would copy a tensor that is also read.
                 self.pools[value] = SsaTensor(imported(consume=True), value.dims, value.dtype)
+        # One check for all pools, since IREE's time grows with the branches times the values that live across them.
+        for dim, agreements in self._pool_sizes.items():
+            self._require_agreement(dim, reduce(Ssa.__and__, agreements))
         # IREE ends a batch of work at each import, and plans memory only within a batch.
         used = [value.op.name for value in self.body.walk() if isinstance(value.op, ops.ReadParameter)]
         buffers = [self.module.storage.places[name][0] for name in used]
@@ -226,10 +230,12 @@ class Lowering:
                 size = code.value(f"tensor.dim {argument}, {code.index(axis)} : {argument.type}", INDEX)
                 sizes.append(size)
                 known = code.root_sizes.setdefault(dim.roots[0], size)
-                if known is not size:
-                    code.require(size.compare("eq", known), f"the arguments disagree about the size of {dim}")
-                else:
+                if known is size:
                     code.require(size.compare("lt", 2**31), f"the size of {dim} does not fit in int32")
+                elif self._is_pool(value):
+                    self._pool_sizes.setdefault(dim, []).append(size.compare("eq", known))
+                else:
+                    self._require_agreement(dim, size.compare("eq", known))
         if self._is_pool(value) or not (is_empty := code.is_empty(value.dims)):
             return SsaTensor(argument, value.dims, value.dtype)
 
@@ -243,6 +249,9 @@ class Lowering:
             return slot()
         # IREE would copy a plain tensor that comes out of a branch.
         return code.held_by(code.either(is_empty, HANDLE, lambda: code.handle(slot()), given), value.dims, value.dtype)
+
+    def _require_agreement(self, dim: DimExpr, agrees: Ssa) -> None:
+        self.code.require(agrees, f"the arguments disagree about the size of {dim}")
 
     def _leave(self, value: Value, handle: Ssa) -> Ssa:
         """The result's handle, or where it is empty, one without the slot of garbage."""
