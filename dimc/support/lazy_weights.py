@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,20 +17,24 @@ PIECE = 2**20  # The elements that are worked on at a time.
 class LazyWeight:
     """A shape and a dtype, whose values `np.asarray` loads anew each time.
 
-    `scan` gives the same values in small pieces and in any order, without loading them all.
+    `scan` gives the same values in small pieces and in any order, without loading them all. `load_part` loads only
+    a range along one axis.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     load: Callable[[], Array]
     scan: Callable[[], Iterator[Array]] | None = None
+    load_part: Callable[[int, slice], Array] | None = None
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.load(), dtype, copy=copy)
 
     @property
     def T(self) -> "LazyWeight":
-        return replace(self, shape=self.shape[::-1], load=lambda: self.load().T)
+        part = self.load_part
+        turned = (lambda axis, at: part(len(self.shape) - 1 - axis, at).T) if part else None
+        return LazyWeight(self.shape[::-1], self.dtype, lambda: self.load().T, self.scan, turned)
 
 
 Weight = Array | LazyWeight
@@ -64,6 +68,20 @@ def computed_together(
         return waiting.pop(position)
 
     return [LazyWeight(shape, dtype, partial(load, position)) for position, (shape, dtype) in enumerate(types)]
+
+
+def along(axis: int, at: slice) -> tuple[slice, ...]:
+    """The index of a range along one axis."""
+    return (slice(None),) * axis + (at,)
+
+
+def slabs(weight: Weight, axis: int, step: int) -> Iterator[tuple[int, Array]]:
+    """Load a weight in ranges of `step` along an axis, or at once if it cannot be. Each comes with its start."""
+    if isinstance(weight, LazyWeight) and weight.load_part:
+        for start in range(0, weight.shape[axis], step):
+            yield start, weight.load_part(axis, slice(start, start + step))
+    else:
+        yield 0, np.asarray(weight)
 
 
 def find(weight: Weight, test: Callable[[Array], Array]) -> Any:

@@ -15,7 +15,7 @@ import safetensors.numpy
 
 import dimc
 import dimc.frontend as rf
-from dimc.driver.checkpoints import as_weight, read_checkpoint
+from dimc.driver.checkpoints import as_weight, read_checkpoint, weight_file
 from dimc.driver.compiler import trace_build
 from dimc.format import panels
 from dimc.format.archive import ArchiveEntry, archive_bytes, archive_places
@@ -124,10 +124,15 @@ def test_panels_in_pieces(monkeypatch):
 
 @pytest.mark.fast
 @pytest.mark.parametrize(("kind", "rounding"), [("int8", levels.to_8_bits), ("int4", levels.to_4_bits)])
-def test_rounding_in_pieces_equals_rounding_at_once(monkeypatch, kind, rounding):
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_rounding_in_pieces_equals_rounding_at_once(monkeypatch, tmp_path, kind, rounding, is_turned):
     monkeypatch.setattr(lazily, "PIECE", 700)
+    monkeypatch.setattr(weight_file, "PIECE", 700)
     weight = np.random.default_rng(0).normal(size=(96, 96)).astype(np.float32)
-    build = trace_build(stack(96, 1), find_target("cpu", None), {"0.weight": weight}, lambda _: None).quantized(kind)
+    safetensors.numpy.save_file({"w": weight.T.copy() if is_turned else weight}, tmp_path / "w.safetensors")
+    stored = read_checkpoint(tmp_path / "w.safetensors")["w"]
+    weights = {"0.weight": stored.T if is_turned else stored}
+    build = trace_build(stack(96, 1), find_target("cpu", None), weights, lambda _: None).quantized(kind)
     values = {name: each for name, each in build.weights.items() if name.startswith("0.weight")}
     for value, expected in zip(values.values(), rounding(weight, [0]), strict=True):
         np.testing.assert_array_equal(np.asarray(value), expected)

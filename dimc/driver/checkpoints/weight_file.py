@@ -12,7 +12,7 @@ import numpy as np
 
 from dimc.errors import DimcError
 from dimc.format.dtypes import Array
-from dimc.support.lazy_weights import PIECE, LazyWeight
+from dimc.support.lazy_weights import PIECE, LazyWeight, along
 
 
 class WeightFile:
@@ -36,7 +36,21 @@ class WeightFile:
             for first in range(0, count, PIECE):
                 yield self.read(start + first * dtype.itemsize, min(PIECE, count - first), dtype)
 
-        return LazyWeight(shape, dtype, lambda: self.read(start, count, dtype).reshape(shape), scan)
+        def rows(at: slice) -> Array:
+            first, stop, _ = at.indices(shape[0])
+            row = math.prod(shape[1:])
+            return self.read(start + first * row * dtype.itemsize, (stop - first) * row, dtype).reshape(-1, *shape[1:])
+
+        def load_part(axis: int, at: slice) -> Array:
+            if axis == 0:
+                return rows(at)
+            part = np.empty(np.broadcast_to(False, shape)[along(axis, at)].shape, dtype)
+            step = max(PIECE * shape[0] // count, 1)
+            for first in range(0, shape[0], step):
+                part[first : first + step] = rows(slice(first, first + step))[along(axis, at)]
+            return part
+
+        return LazyWeight(shape, dtype, lambda: self.read(start, count, dtype).reshape(shape), scan, load_part)
 
     def read(self, start: int, count: int, dtype: np.dtype[Any]) -> Array:
         contents = np.empty(count * dtype.itemsize, np.uint8)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
@@ -10,11 +11,12 @@ from dimc.format.dtypes import Array
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.support.host import own_cores
-from dimc.support.lazy_weights import PIECE, LazyWeight, Weight, computed_together
+from dimc.support.lazy_weights import PIECE, LazyWeight, Weight, along, computed_together, slabs
 
 Rounding = Callable[[Array, Sequence[int]], Sequence[Array]]
 
 _MOST_THREADS = 8  # Each has a few float32 copies of its piece.
+_SLABS = 8  # A large weight is loaded in so many parts, so that it and its levels take no more memory than it alone.
 
 
 def rounded_lazily(
@@ -29,21 +31,21 @@ def rounded_lazily(
     dtypes = [each.dtype for each in rounding(one_channel, axes)]
 
     def compute() -> Sequence[Array]:
-        whole = np.asarray(weight)
         if channels is None:
-            return rounding(whole.astype(np.float32), axes)
+            return rounding(np.asarray(weight, np.float32), axes)
         positions = [each.dims.index(channels) for each in results]
         outputs = [*map(_empty_by_channel, shapes, dtypes, positions)]
-        step = max(PIECE * channels.size // math.prod(whole.shape), 1)
+        step = max(PIECE * channels.size // math.prod(weight.shape), 1)
 
-        def fill(start: int) -> None:
-            keys = [(slice(None),) * position + (slice(start, start + step),) for position in positions]
-            pieces = rounding(whole[keys[0]].astype(np.float32), axes)
-            for output, key, piece in zip(outputs, keys, pieces, strict=True):
-                output[key] = piece
+        def fill(first: int, slab: Array, start: int) -> None:
+            pieces = rounding(slab[along(positions[0], slice(start, start + step))].astype(np.float32), axes)
+            for output, position, piece in zip(outputs, positions, pieces, strict=True):
+                output[along(position, slice(first + start, first + start + step))] = piece
 
+        pieces_in_slab = max(channels.size // (step * _SLABS), _MOST_THREADS)
         with ThreadPoolExecutor(min(len(own_cores()), _MOST_THREADS)) as threads:
-            [*threads.map(fill, range(0, channels.size, step))]
+            for first, slab in slabs(weight, positions[0], step * pieces_in_slab):
+                [*threads.map(partial(fill, first, slab), range(0, slab.shape[positions[0]], step))]
         return outputs
 
     values = computed_together(compute, [*zip(shapes, dtypes, strict=True)])
