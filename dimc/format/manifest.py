@@ -176,7 +176,7 @@ class ParameterInfo:
     mutable: bool
     buffer: str
     panels: Panels | None
-    crc32: int | None  # Of the value in row-major order. From format 5 on, only the trailer stores any.
+    crc32: int | None  # Of the value in row-major order. From format 5 on, the trailer stores it.
     cuts: Sequence[DimSharding | None]
 
     @property

@@ -8,6 +8,7 @@ from pathlib import Path
 import iree.compiler
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import dimc
 from dimc.runtime.checking.bundle import replay
@@ -58,6 +59,19 @@ def test_an_xla_artifact_of_format_3_runs():
     with pytest.raises(dimc.DimcError, match="only counts up"):
         model.count(more=-1)
     assert model.count(more=70)["output"].tolist() == [*range(73)]
+
+
+@needs_x86
+def test_an_artifact_of_format_5_runs_and_checks_a_state(tmp_path):
+    """It adds `x @ [[1, -1], [2, 0]] + [0.5, 0]` to a parameter that begins as [10, 20]."""
+    model = dimc.load(STORED / "format5.vmfb")
+    dimc.save_state(model, path := tmp_path / "state")
+    assert model.add(x=[1, 1])["output"].tolist() == [13.5, 19]
+    dimc.restore_state(model, path)
+    assert model.add(x=[0, 0])["output"].tolist() == [10.5, 20]
+    safetensors.numpy.save_file(safetensors.numpy.load_file(path) | {"layer.bias": np.float32([1, 0])}, path)
+    with pytest.raises(dimc.DimcError, match=r"layer\.bias differs"):
+        dimc.restore_state(model, path)
 
 
 @needs_x86
