@@ -162,7 +162,7 @@ def test_the_commands(tmp_path):
     )
     np.save(tmp_path / "x.npy", np.float32([1, 2]))
     run("compile", "model.py", "--target=xla")
-    assert "format   4 (StableHLO 1.7.0)" in run("inspect", "model.xla")
+    assert "format   5 (StableHLO 1.7.0)" in run("inspect", "model.xla")
     run("run", "model.xla", "--input=x=x.npy", "-o", "out.npz")
     with np.load(tmp_path / "out.npz") as saved:
         assert saved["output"].tolist() == [2, 3]
