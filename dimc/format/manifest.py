@@ -212,7 +212,7 @@ class ParameterInfo:
     mutable: bool
     buffer: str
     panels: Panels | None
-    crc32: int  # Of the value in row-major order, whatever the layout.
+    crc32: int | None  # Of the value in row-major order. From format 5 on, the trailer stores it.
     cuts: Sequence[DimSharding | None]
 
     @property

@@ -10,7 +10,7 @@ import re
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import BinaryIO, Self
 
 from iree.runtime.version import VERSION
@@ -18,7 +18,7 @@ from iree.runtime.version import VERSION
 from dimc.errors import DimcError
 from dimc.format.portable import PortableInfo
 
-FORMAT = 4
+FORMAT = 5
 PAGE = 2**16  # An archive begins at a multiple of this, so that any system can map it.
 _OLDEST_IREE = (3, 14)
 _LONGEST = 2**26
@@ -45,6 +45,8 @@ class Trailer:
     format: int = FORMAT
     portable: PortableInfo | None = None  # Only if the module is StableHLO, and not IREE's.
     plan_size: int = 0  # A CUDA artifact has a launch plan from format 4 on.
+    # The CRC-32s of the parameters, if there is a state to restore. Before format 5 the manifest had them.
+    checksums: Mapping[str, int] = field(default_factory=dict)
 
     def ending(self, crc32: int) -> bytes:
         """The last bytes of a file whose earlier ones have this checksum."""

@@ -5,7 +5,7 @@ import os
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,6 +17,7 @@ from dimc.format.dtypes import Array
 from dimc.format.manifest import REFLECTION_KEY, Manifest
 from dimc.format.trailer import Trailer, damaged
 from dimc.runtime.devices.hal import IREE_ERRORS, aligned_bytes, iree_message
+from dimc.support.progress import counting_bytes
 
 StrPath = str | os.PathLike[str]
 _PIECE = 2**20
@@ -83,8 +84,10 @@ def _copied(contents: Array, archive: mmap.mmap) -> Array:
 
 
 def _crc32(file: BinaryIO, count: int, crc32: int = 0) -> int:
-    for start in range(0, count, _PIECE):
-        crc32 = zlib.crc32(file.read(min(_PIECE, count - start)), crc32)
+    with counting_bytes("checking weights", count) as advance:
+        for start in range(0, count, _PIECE):
+            crc32 = zlib.crc32(piece := file.read(min(_PIECE, count - start)), crc32)
+            advance(len(piece))
     return crc32
 
 
@@ -110,13 +113,16 @@ def open_artifact(path: StrPath) -> Opened:
         file.seek(0)
         contents = aligned_bytes(trailer.module_size)
         so_far = 0
-        for start in range(0, contents.size, _PIECE):  # Each piece is summed while it is still in the cache.
-            piece = contents[start : start + _PIECE].data
-            file.readinto(piece)
-            so_far = zlib.crc32(piece, so_far)
+        with counting_bytes("loading weights", contents.size) as advance:
+            for start in range(0, contents.size, _PIECE):
+                piece = contents[start : start + _PIECE].data
+                advance(file.readinto(piece))
+                so_far = zlib.crc32(piece, so_far)
         if _crc32(file, size - 4 - contents.size, so_far) != crc32:
             raise damaged()
         module, manifest = _read_module(trailer, contents)
+        parameters = [replace(each, crc32=trailer.checksums.get(each.name, each.crc32)) for each in manifest.parameters]
+        manifest = replace(manifest, parameters=parameters)
         inner = None
         if trailer.archive and trailer.archive.start is not None:
             inner = mmap.mmap(
