@@ -13,6 +13,7 @@ import safetensors.numpy
 import dimc
 from dimc.runtime.checking.bundle import replay
 from dimc.support.host import cpu_features
+from tests.support.streaming import greedy_after
 
 # Never rebuild these files: they stand for what users have stored. They were built for x86-64-v2.
 STORED = Path(__file__).with_name("stored")
@@ -47,6 +48,20 @@ def test_the_caches_of_format_2_keep_their_calling_convention():
     result = streams([second, first], x=[[7], [1, 2]])
     assert [row.tolist() for row in result.rows("frames")] == [[7], [38, 39, 1, 2]]
     assert result["total"].tolist() == [7, 783]
+
+
+@needs_x86
+def test_stored_step_functions_generate_alike():
+    """Both are `streaming.step`. The host samples for the one of format 2, and the other samples itself."""
+    prompt = [*range(20)] * 2
+    options = {"max_new_tokens": 20, "temperature": 3, "top_k": 9, "top_p": 0.9, "seed": 0, "presence_penalty": 1}
+    sampled = []
+    for name in ("format2-step.vmfb", "format5-step.vmfb"):
+        scheduler = dimc.Scheduler(dimc.load(STORED / name).step)
+        assert scheduler.submit(prompt, max_new_tokens=20).wait().tokens == greedy_after(prompt, 20)
+        generation = scheduler.submit(prompt, **options).wait()
+        sampled.append((generation.cached_tokens, generation.tokens))
+    assert sampled == [(32, sampled[0][1])] * 2
 
 
 def test_an_xla_artifact_of_format_3_runs():

@@ -15,8 +15,17 @@ from dimc.runtime.generation.scheduler import small_chunk
 MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG_PROMPT = 2000
 SHARED = 1900
-PASSAGE = 200
-FREE_TOKENS = 128
+TOKENS = 128
+PASSAGE = (
+    "The old mill stood at the edge of the village, where the river bends towards the sea. Every morning, Marta "
+    "unlocked its heavy door and swept the floor before the first farmers arrived with their sacks of grain. She had "
+    "worked there since she was twelve, and she knew the sound of every wheel and every belt. In winter the water ran "
+    "slowly, and there was time to mend the nets and to read the few books that her father had left her. In summer "
+    "there was no time for anything at all. One evening in August, a stranger came along the road with a lame horse "
+    "and asked whether he might stay for the night."
+)
+EDITS = [f"Repeat this text exactly, but change Marta to Anna:\n\n{PASSAGE}"]
+EDITS.append(f"Correct the spelling in this text:\n\n{PASSAGE.replace('winter', 'wintr').replace('horse', 'hors')}")
 QUESTIONS = ["Write a long story about a lighthouse keeper.", "Why is the sky blue?", "Describe a walk in the rain."]
 
 
@@ -34,18 +43,15 @@ def time(options: Options) -> None:
     pipeline = dimc.Pipeline(options.built(MODEL), threads=options.threads)
     prose = pipeline._processor.prompt_ids(" ".join(paragraphs()))
     _prompts(pipeline.model, prose, options.rounds or 3)
-    passage = pipeline._processor.decode(prose[:PASSAGE])
-    edited = passage.replace(" the ", " this ", 2).replace(" is ", " was ", 2)
-    # The second copy has begun, and the model goes on with it.
-    copying = f"Original:\n{passage}\n\nCorrected:\n{edited}\n\nOriginal:\n{passage[:40]}"
-    chats = [pipeline._processor.prompt_ids([{"role": "user", "content": each}]) for each in QUESTIONS]
+    nucleus = {"temperature": 1, "top_p": 0.9, "seed": 0}
     work = {
-        "copying a passage": ([pipeline._processor.prompt_ids(copying)], PASSAGE - 20, {}),
-        "free text": (chats, FREE_TOKENS, {}),
-        "free text with top-p": (chats, FREE_TOKENS, {"temperature": 1, "top_p": 0.9, "seed": 0}),
+        "editing a passage": (EDITS, {}),
+        "free text": (QUESTIONS, {}),
+        "free text with top-p": (QUESTIONS, nucleus),
     }
-    for name, (prompts, count, sampling) in work.items():
-        _guesses(pipeline.model, name, prompts, count, sampling, options.rounds or 3)
+    for name, (questions, sampling) in work.items():
+        prompts = [pipeline._processor.prompt_ids([{"role": "user", "content": each}]) for each in questions]
+        _guesses(pipeline.model, name, prompts, sampling, options.rounds or 3)
 
 
 def _prompts(model: dimc.Model, prose: list[int], rounds: int) -> None:
@@ -69,16 +75,16 @@ def _prompts(model: dimc.Model, prose: list[int], rounds: int) -> None:
         print(f"a prompt of {LONG_PROMPT} tokens through {name}: {each:.0f} ms ({times[0] / each:.2f}x)", flush=True)
 
 
-def _guesses(model: dimc.Model, name: str, prompts: list[list[int]], count: int, sampling: Any, rounds: int) -> None:
+def _guesses(model: dimc.Model, name: str, prompts: list[list[int]], sampling: Any, rounds: int) -> None:
     """One request at a time. Their prompts are cached, so that the time is that of decoding."""
 
     def in_turn(scheduler: dimc.Scheduler) -> list[list[list[int]]]:
-        return [generated(scheduler, [prompt], count, **sampling) for prompt in prompts]
+        return [generated(scheduler, [prompt], TOKENS, **sampling) for prompt in prompts]
 
     calls = [partial(in_turn, dimc.Scheduler(model.step, speculate=each)) for each in (False, True)]
     if calls[0]() != calls[1]():
         sys.exit(f"error: speculation has changed the tokens of {name}")
-    without, guessing = (each / count / len(prompts) for each in median_milliseconds(calls, rounds))
+    without, guessing = (each / TOKENS / len(prompts) for each in median_milliseconds(calls, rounds))
     print(
         f"{name}: {without:.2f} ms a token, and with speculation {guessing:.2f} ({without / guessing:.2f}x)", flush=True
     )
