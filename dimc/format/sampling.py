@@ -1,8 +1,8 @@
 """How a step function samples: what it takes before its pools, and gives before them. This is a stored format.
 
 Each row of a call has a line of `OPTIONS`, and a range of the lines of `EDITS`, which name each token at most once. An
-edit divides a token's logit by `penalty`, or multiplies a negative one by it, and then adds `offset`. Both tables are
-passed as int32, which holds a float's bits.
+edit divides a token's logit by `penalty`, or multiplies a negative one by it, and then adds `offset`. That of a token
+without a logit does nothing. Both tables are passed as int32, which holds a float's bits.
 
 A row with a `sharpness` of 0 gets its likeliest token. Any other gets the winner of a race among its `top_k` likeliest
 tokens, and of those the fewest whose weights exceed `top_p` of all theirs. Of equal logits, the first is the likelier.

@@ -18,7 +18,8 @@ def sampled_tokens(logits: Array, options: Array, edits: Array) -> Array:
 
 def _edited(logits: Array, edits: Array) -> Array:
     logits = np.array(logits, np.float32)
-    tokens = edits["token"].clip(0, len(logits) - 1)
+    edits = edits[edits["token"] < len(logits)]
+    tokens = edits["token"]
     own = logits[tokens]
     logits[tokens] = np.where(own < 0, own * edits["penalty"], own / edits["penalty"]) + edits["offset"]
     return logits

@@ -64,7 +64,8 @@ def sampled_token(row: RowOfLogits, vocab: int) -> Ssa:
     options = _fields(OPTIONS, row.option)
     with code.loop(options["first_edit"].to_index(), options["end_edit"].to_index()) as line:
         edit = _fields(EDITS, lambda field: row.edit(line, field))
-        row.change(edit["token"].max(0).min(vocab - 1).to_index(), lambda logit: _edited(logit, edit))
+        with code.when(edit["token"].compare("lt", vocab)):
+            row.change(edit["token"].max(0).to_index(), lambda logit: _edited(logit, edit))
     best = _highest(row, lambda logits, _: logits.compare("eq", logits).select(logits, math.inf))
     is_finite = best.logit.call("math.absf").compare("lt", math.inf)
     race = _Race(row, options, best, vocab)

@@ -75,7 +75,7 @@ def test_each_row_has_its_own_options(choose):
 
 def test_edits_come_first(choose):
     best, second = np.argsort(-LOGITS[0])[:2].tolist()
-    edits = [{}, {"repetition_penalty": 9}, {"logit_bias": {1002: 40, 5: 3}}, {"logit_bias": {best: -100}}]
+    edits = [{}, {"repetition_penalty": 9}, {"logit_bias": {1002: 40, 5: 3}}, {"logit_bias": {best: -100, 1003: 99}}]
     samplers = [Sampler(Sampling(0, None, 1, 0, **NEUTRAL | each), [best]) for each in edits]
     assert choose([0] * 4, samplers) == [best, second, 1002, second]
 
