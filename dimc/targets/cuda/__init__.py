@@ -56,7 +56,7 @@ class CudaTarget(Target):
         from dimc.targets.gpu.triton.backend import TritonBackend
 
         backend = TritonBackend(self.capability, self.has_hopper)
-        return Gpu(backend, math.inf, most_threads=_MOST_THREADS, paged_attention=backend.paged_attention)
+        return Gpu(backend, largest_flash_head=math.inf, most_threads=_MOST_THREADS)
 
     @property
     def kernels(self) -> Kernels:

@@ -23,6 +23,7 @@ from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.storage import PanelRules, StoredPanels
 from dimc.targets.common.views import View, row_major
 from dimc.targets.gpu.operands import Digit, Fields, Strided, narrow_view, output_view, stored_view
+from dimc.targets.gpu.paged_problem import PagedAttentionProblem
 from dimc.targets.iree.kernels.gathered import Gathered, Indirect, Windows
 from dimc.targets.iree.lowering.functions import Lowering
 
@@ -384,5 +385,7 @@ class Backend(Protocol):
     def flash_attention(self, low: Lowering, problem: FlashAttentionProblem) -> SsaTensor: ...
 
     def decode_attention(self, low: Lowering, problem: DecodeAttentionProblem) -> SsaTensor: ...
+
+    def paged_attention(self, low: Lowering, problem: PagedAttentionProblem) -> SsaTensor: ...
 
     def row_reduction(self, low: Lowering, problem: RowReductionProblem) -> SsaTensor: ...

@@ -19,6 +19,7 @@ from dimc.targets.common.emit.rounding import as_factor
 from dimc.targets.common.emit.summation import LONGEST_DEPTH, blocked_sum, most_terms, row_blocks
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.regions import is_computable
+from dimc.targets.gpu.paged_problem import PagedAttentionProblem
 from dimc.targets.gpu.problems import (
     Backend,
     DecodeAttentionProblem,
@@ -35,7 +36,6 @@ from dimc.targets.iree.rules import RULES
 
 _MOST_OPERANDS = 14  # CUDA takes 16 buffers, and each buffer's offset is one of Vulkan's 32 constants.
 _FEWEST_QUERIES = 16
-_FEWEST_FEATURES = 16
 _LARGEST_PAGED_HEAD = 256
 _SHORT_SUM = 1024
 
@@ -45,8 +45,7 @@ class Gpu:
     """A back end, and what its device can do.
 
     `largest_flash_head` and `largest_head` bound the key features of attention for many queries, and for one.
-    `longest_row` bounds a row's length times its number of passes. Without `paged_attention`, each query reads a
-    paged cache for itself.
+    `longest_row` bounds a row's length times its number of passes.
     """
 
     backend: Backend
@@ -57,11 +56,10 @@ class Gpu:
     inexact_steps: Collection[Op] = ()
     reduces_by_block: bool = True  # IREE gives each element of a reduction's result a whole block.
     most_threads: int = 128
-    paged_attention: LoweringRule | None = None
 
     @property
     def kernels(self) -> Kernels:
-        kernels = {
+        return {
             ops.Attention: KernelEntry(self._flash_attention, self._refuses_flash_attention, self._computes),
             ops.FusedLinear: KernelEntry(self._linear, self._refuses_linear, self._computes, self._leaves_residual),
             ops.Depthwise: KernelEntry(self._depthwise, self._refuses_depthwise, self._computes),
@@ -69,18 +67,14 @@ class Gpu:
             ops.DecodeAttention: KernelEntry(self._decode_attention, self._refuses_attention, self._computes),
             ops.RaggedMatmul: KernelEntry(self._product),
             ops.Sample: KernelEntry(partial(sampling.lower, self.most_threads)),
+            ops.CachedAttention: KernelEntry(self._paged_attention, self._refuses_paged, self._computes),
         }
-        if self.paged_attention:
-            kernels[ops.CachedAttention] = KernelEntry(self.paged_attention, self._refuses_paged, self._computes)
-        return kernels
 
     @property
     def rules(self) -> dict[type[Op], LoweringRule]:
-        plain: dict[type[Op], LoweringRule] = {ops.Dot: self._dot}
+        plain: dict[type[Op], LoweringRule] = {ops.Dot: self._dot, ops.Overwrite: cache_writes.lower_overwrite}
         if self.reduces_by_block:
             plain[ops.Reduce] = lower_reduce
-        if self.paged_attention:
-            plain[ops.Overwrite] = cache_writes.lower_overwrite
         return RULES | plain | rules_of(self.kernels)
 
     def _computes(self, step: Value) -> bool:
@@ -132,12 +126,10 @@ class Gpu:
         )
 
     def _refuses_paged(self, op: ops.CachedAttention, operands: Sequence[TensorType]) -> str | None:
-        if max(op.key_dim.size, op.value_dim.size) < _FEWEST_FEATURES:
-            return "a head would not fill a tile"
         return (
             unsuited_frames(op, operands, _LARGEST_PAGED_HEAD)
             or too_many(operands, _MOST_OPERANDS - len(ROWS) - len(PAGES))
-            or self._refuses_result(op.result_type)
+            or self._refuses_attention(op, operands)
         )
 
     def _linear(self, low: Lowering, op: ops.FusedLinear, value: Value) -> SsaTensor:
@@ -158,6 +150,13 @@ class Gpu:
     def _decode_attention(self, low: Lowering, op: ops.DecodeAttention, value: Value) -> SsaTensor:
         low.code.limit_loop([op.keys], "attention")
         return self.backend.decode_attention(low, DecodeAttentionProblem.of(low, op, value))
+
+    def _paged_attention(self, low: Lowering, op: ops.PagedAttention, value: Value) -> SsaTensor:
+        low.code.limit_loop([op.padded[1]], "attention")
+        factors = cache_writes.prepare_factors(
+            low, op, value, op.operand_type if self.backend.stores_halves else "float32"
+        )
+        return self.backend.paged_attention(low, PagedAttentionProblem.of(low, op, value, factors))
 
     def _normalize(self, low: Lowering, op: ops.RowReduction, value: Value) -> SsaTensor:
         return self.backend.row_reduction(low, RowReductionProblem.of(low, op, value, self.backend.stores_halves))

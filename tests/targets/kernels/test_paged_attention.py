@@ -96,7 +96,7 @@ def built(build):
 
 
 @pytest.mark.fast
-@pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.parametrize("target", ["cpu", "cuda", "vulkan"])
 def test_no_tensor_says_where_each_key_lies(target):
     for export in suite.exports:
         assert op_counts(export, ["fuse", "pack"], target)["paged_attention"] == 1

@@ -33,14 +33,14 @@ def lower_overwrite(low: Lowering, op: ops.Overwrite, value: Value) -> SsaTensor
     return None if users and is_deferred else RULES[ops.Overwrite](low, op, value)
 
 
-def prepare_factors(low: Lowering, op: ops.PagedAttention, value: Value) -> list[View]:
-    """The query in the operand type, and the two pools with their new frames."""
+def prepare_factors(low: Lowering, op: ops.PagedAttention, value: Value, dtype: str) -> list[View]:
+    """The query in this dtype, and the two pools with their new frames."""
     host = low.code
     query, *pools = value.operands[: op.FACTOR_COUNT]
     writes = [each for each in dict.fromkeys(pools) if not low.has(each)]
     kernel = ElementKernel(low, "cache_writes", _THREADS, _inlined([query, *(each.operands[1] for each in writes)]))
     dims = [op.queries, *query.type.without([op.queries, op.key_dim]), op.key_dim]
-    prepared = output_view(host, dims, op.operand_type)
+    prepared = output_view(host, dims, dtype)
     parts: list[tuple[Value, Sequence[DimExpr], View, Value | None]] = [(query, dims, prepared, None)]
     for write in writes:
         pool, frames, index = write.operands
@@ -52,7 +52,7 @@ def prepare_factors(low: Lowering, op: ops.PagedAttention, value: Value) -> list
     for source, dims_in_order, view, slots in parts:
         outs.append(Strided.of_view(view, *([dim] for dim in view.tensor.dims)))
         number = (kernel.number - kernel.size(workgroups)) * _THREADS + kernel.thread
-        with kernel.when(number.compare("ge", 0) & number.compare("lt", product(map(kernel.width, dims_in_order)))):
+        with kernel.when(number.compare("ge", 0) & number.compare("lt", product(map(kernel.count, dims_in_order)))):
             at = {**kernel.position(number, dims_in_order)}
             element = kernel.element(source, at, {})
             if slots:

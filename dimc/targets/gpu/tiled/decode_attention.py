@@ -4,13 +4,17 @@ key, and then sums a few value features."""
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
-from dimc.targets.common.emit.code import Ssa
+from dimc.ir.dims import DimExpr
+from dimc.targets.common.emit.code import Size, Ssa
 from dimc.targets.common.emit.mlir_types import F32
 from dimc.targets.common.emit.rounding import rounded
+from dimc.targets.common.emit.summation import LONGEST_DEPTH, most_terms
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.regions import apply_region
 from dimc.targets.common.softmax import FIRST_MAXIMUM, loop_over_keys
+from dimc.targets.gpu.paged_problem import PagedAttentionProblem
 from dimc.targets.gpu.problems import DecodeAttentionProblem
 from dimc.targets.gpu.tiled.workgroup import Workgroup
 from dimc.targets.iree.lowering.functions import Lowering
@@ -20,30 +24,49 @@ _MOST_FEATURES = 4  # Of one thread. More value features are split among workgro
 _UNROLLED = 4  # Which also keeps a shader's loops short enough for lavapipe.
 
 
+class QueryPlaces(NamedTuple):
+    """The leading indices: of the query and its result, of its key range and what is captured, and of a key."""
+
+    factor: tuple[Size, ...]
+    score: tuple[Size, ...]
+    key: Callable[[Ssa], tuple[Size, ...]]
+
+
 def launch(low: Lowering, problem: DecodeAttentionProblem) -> SsaTensor:
-    per_thread = min(math.ceil(problem.op.value_dim.size / _THREADS), _MOST_FEATURES)
-    parts = math.ceil(problem.op.value_dim.size / (per_thread * _THREADS))
-    kernel = Workgroup(low, "decode_attention", _THREADS)
-    first_feature = kernel.number % parts * (per_thread * _THREADS) + kernel.thread
-    features = [first_feature + each * _THREADS for each in range(per_thread)]
-    _WorkgroupQuery(kernel, problem, kernel.number // parts, features).run()
-    return kernel.dispatch(problem.queries * parts, problem.out)
+    query = WorkgroupQuery.of(low, "decode_attention", problem)
+    number = query.number
+    count = query.kernel.load_count(problem.key_count, query.kernel.size(problem.most_keys), number)
+    query.run(QueryPlaces((number,), (number,), lambda key: (number, key)), count, problem.op.keys)
+    return query.dispatch(problem.queries)
 
 
 @dataclass(frozen=True)
-class _WorkgroupQuery:
+class WorkgroupQuery:
     kernel: Workgroup
-    problem: DecodeAttentionProblem
+    problem: DecodeAttentionProblem | PagedAttentionProblem
     number: Ssa
     features: Sequence[Ssa]  # The thread's value features.
+    parts: int
 
-    def run(self) -> None:
+    @classmethod
+    def of(cls, low: Lowering, name: str, problem: DecodeAttentionProblem | PagedAttentionProblem) -> Self:
+        per_thread = min(math.ceil(problem.op.value_dim.size / _THREADS), _MOST_FEATURES)
+        parts = math.ceil(problem.op.value_dim.size / (per_thread * _THREADS))
+        kernel = Workgroup(low, name, _THREADS)
+        first_feature = kernel.number % parts * (per_thread * _THREADS) + kernel.thread
+        features = [first_feature + each * _THREADS for each in range(per_thread)]
+        return cls(kernel, problem, kernel.number // parts, features, parts)
+
+    def dispatch(self, queries: Size) -> SsaTensor:
+        return self.kernel.dispatch(queries * self.parts, self.problem.out)
+
+    def run(self, places: QueryPlaces, count: Ssa, keys: DimExpr) -> None:
+        """Attend to the first `count` along `keys`."""
         kernel = self.kernel
         problem = self.problem
         op = self.problem.op
-        count = kernel.load_count(problem.key_count, kernel.size(problem.most_keys), self.number)
-        first = kernel.load_count(problem.first_key, count, self.number) if problem.first_key else 0
-        end = kernel.load_count(problem.end_key, count, self.number)
+        first = kernel.load_count(problem.first_key, count, *places.score) if problem.first_key else 0
+        end = kernel.load_count(problem.end_key, count, *places.score)
         scores = kernel.shared_scalars(_THREADS)
         weights = kernel.shared_scalars(_THREADS)
 
@@ -51,7 +74,7 @@ class _WorkgroupQuery:
             old_largest, *sums = state
             size = (end - start).min(_THREADS)
             score = kernel.thread.compare("lt", size).select(
-                self.score((start + kernel.thread).min(end - 1)), -math.inf
+                self.score(places, (start + kernel.thread).min(end - 1)), -math.inf
             )
             scores.store(kernel.thread, score)
             kernel.barrier()
@@ -67,7 +90,9 @@ class _WorkgroupQuery:
             def add_key(key: Ssa, sums: Sequence[Ssa]) -> list[Ssa]:
                 weight = weights.load(key)
                 factor = rounded(weight, op.operand_type)
-                values = [key.compare("lt", size).select(each, 0) for each in self.values((start + key).min(end - 1))]
+                values = [
+                    key.compare("lt", size).select(each, 0) for each in self.values(places, (start + key).min(end - 1))
+                ]
                 return [
                     sums[0] + weight,
                     *(total + factor * each for total, each in zip(sums[1:], values, strict=True)),
@@ -77,10 +102,11 @@ class _WorkgroupQuery:
             return [largest, *self.unrolled(size, [each * decay for each in sums], add_key)]
 
         initial = [kernel.constant(FIRST_MAXIMUM, F32), *[kernel.constant(0, F32)] * (1 + len(self.features))]
-        _, total, *sums = loop_over_keys(kernel, first, end, _THREADS, initial, one_block, is_long=problem.is_long)
+        is_long = most_terms([keys]) > LONGEST_DEPTH
+        _, total, *sums = loop_over_keys(kernel, first, end, _THREADS, initial, one_block, is_long=is_long)
         for feature, result in zip(self.features, sums, strict=True):
             with kernel.when(feature.compare("lt", op.value_dim.size)):
-                kernel.store(problem.out, count.compare("gt", 0).select(result / total, 0), self.number, feature)
+                kernel.store(problem.out, count.compare("gt", 0).select(result / total, 0), *places.factor, feature)
 
     def unrolled(
         self, count: Ssa | int, initial: Sequence[Ssa], step: Callable[[Ssa, Sequence[Ssa]], Sequence[Ssa]]
@@ -94,23 +120,25 @@ class _WorkgroupQuery:
 
         return self.kernel.fori_loop(0, count, _UNROLLED, initial, steps)
 
-    def score(self, key: Ssa) -> Ssa:
+    def score(self, places: QueryPlaces, key: Ssa) -> Ssa:
         kernel = self.kernel
         problem = self.problem
         op = self.problem.op
+        place = places.key(key)
 
         def add_feature(feature: Ssa | int, total: Sequence[Ssa]) -> list[Ssa]:
-            left = kernel.load_factor(problem.query, op, self.number, feature)
-            return [total[0] + left * kernel.load_factor(problem.key, op, self.number, key, feature)]
+            left = kernel.load_factor(problem.query, op, *places.factor, feature)
+            return [total[0] + left * kernel.load_factor(problem.key, op, *place, feature)]
 
         whole = op.key_dim.size // _UNROLLED * _UNROLLED
         product = self.unrolled(whole, [kernel.constant(0, F32)], add_feature)
         for feature in range(whole, op.key_dim.size):
             product = add_feature(feature, product)
-        captured = [kernel.load(each, self.number, key) for each in problem.captured]
+        captured = [kernel.load(each, *places.score, key) for each in problem.captured]
         return apply_region(kernel, op.score, [product[0] * op.scale, key.to_int32(), *captured], {})
 
-    def values(self, key: Ssa) -> list[Ssa]:
+    def values(self, places: QueryPlaces, key: Ssa) -> list[Ssa]:
         op = self.problem.op
         features = [each.min(op.value_dim.size - 1) for each in self.features]
-        return [self.kernel.load_factor(self.problem.value, op, self.number, key, each) for each in features]
+        place = places.key(key)
+        return [self.kernel.load_factor(self.problem.value, op, *place, each) for each in features]

@@ -9,13 +9,13 @@ import triton.language as tl
 
 from dimc.format.dtypes import HALVES
 from dimc.ir import ops
-from dimc.ir.graph import Value
 from dimc.targets.common.emit.code import Size
 from dimc.targets.common.emit.summation import row_blocks
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.storage import PanelRules
 from dimc.targets.gpu.launching import ceildiv, fitted
 from dimc.targets.gpu.operands import Strided, keep_narrow_copy
+from dimc.targets.gpu.paged_problem import PagedAttentionProblem
 from dimc.targets.gpu.problems import DecodeAttentionProblem, FlashAttentionProblem, MatmulProblem, RowReductionProblem
 from dimc.targets.gpu.tiled import TiledBackend
 from dimc.targets.gpu.triton.compiler import HOPPER
@@ -123,8 +123,10 @@ class TritonBackend:
 
         return self._launch(low, [problem.row_count * blocks * (problem.heads * parts)], problem.out, None, forms)
 
-    def paged_attention(self, low: Lowering, op: ops.PagedAttention, value: Value) -> SsaTensor:
-        return launch_paged_attention(low, op, value, self._capabilities)
+    def paged_attention(self, low: Lowering, problem: PagedAttentionProblem) -> SsaTensor:
+        if _is_small(problem.op.key_dim.size) and _is_small(problem.op.value_dim.size):
+            return TiledBackend.paged_attention(low, problem)
+        return launch_paged_attention(low, problem, self._capabilities)
 
     def decode_attention(self, low: Lowering, problem: DecodeAttentionProblem) -> SsaTensor:
         op = problem.op
