@@ -106,7 +106,7 @@ class ConfigRun:
     ) -> Export:
         def function(**inputs: rf.Tensor) -> Any:
             # In RETURNN a raw_tensor is never None, so a test of it would silently take the wrong branch.
-            current_trace().raw_reads.are_refused = True
+            current_trace().raw_tensor_may_be_none = False
             for key in (each for each in inputs if each in self._inputs):
                 if self._float_dtype and rf.is_float_dtype(inputs[key].dtype):
                     inputs[key] = rf.cast(inputs[key], self._float_dtype)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+import dis
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from dimc.errors import DimcError, blame_user_code
-from dimc.ir.graph import Location
+from dimc.errors import DimcError
 
 if TYPE_CHECKING:
     from dimc.format.dtypes import Array
@@ -19,12 +17,6 @@ LOOPS = (
     "rf.search.ctc_prefix_beam_search, rf.search.transducer_greedy, rf.search.transducer_beam_search and "
     "rf.search.shallow_fusion"
 )
-_NO_RAW_TENSOR = (
-    "raw_tensor is None while compiling. Compute on the tensor itself, show it with rf.print, check it with "
-    f"rf.assert_, and branch with rf.where or rf.cond. {LOOPS}"
-)
-# So many reads of a truth value on one line are a loop that waits for it, and that would never end.
-_MOST_READS = 100
 
 
 def refused(name: str, instead: str) -> Any:
@@ -38,36 +30,31 @@ def refused(name: str, instead: str) -> Any:
 
 def interpreted(tensor: Tensor, name: str, instead: str) -> Array:
     """The values that `dimc.interpret` has, as it has `raw_tensor`. In a loop's body they would be one step's."""
-    array = tensor.raw_tensor if tensor._trace and tensor._trace.is_eager else None
+    array = tensor._array() if tensor._trace and tensor._trace.is_eager else None
     if array is None:
         raise DimcError(f"{name} needs values, so it cannot be compiled; {instead}")
     return array
 
 
-class RawReads:
-    """Where a function that is being compiled has read a `raw_tensor`, and so has got None."""
+def missing_raw_tensor(reader: FrameType, *, may_be_none: bool) -> None:
+    """Refuse a read of a `raw_tensor` that has no values, unless the reader only asks whether it is None.
 
-    def __init__(self) -> None:
-        self.are_refused = False
-        self._any = False
-        self._conditions: Counter[Location | None] = Counter()
+    Any other use of None, such as `if x.raw_tensor:` or `x.raw_tensor == 0`, could take the wrong branch in silence.
+    """
+    if may_be_none and _tests_for_none(reader):
+        return
+    guard = " Code for dimc.interpret alone goes under `if x.raw_tensor is not None:`." if may_be_none else ""
+    raise DimcError(
+        "raw_tensor has no values while compiling. Compute on the tensor itself, show it with rf.print, check it with "
+        f"rf.assert_, and branch with rf.where or rf.cond.{guard} {LOOPS}"
+    )
 
-    def note(self, location: Location | None, *, is_condition: bool) -> None:
-        if self.are_refused:
-            raise DimcError(_NO_RAW_TENSOR)
-        self._any = True
-        if is_condition:
-            self._conditions[location] += 1
-        if self._conditions[location] > _MOST_READS:
-            raise DimcError(f"this loop waits for a value, but {_NO_RAW_TENSOR}")
 
-    @contextmanager
-    def explaining(self) -> Iterator[None]:
-        """Add the likely cause to an error about None."""
-        try:
-            with blame_user_code():
-                yield
-        except DimcError as error:
-            if self._any and "NoneType" in error.message:
-                raise DimcError(f"{error.message}. {_NO_RAW_TENSOR}", where=error.where) from error
-            raise
+def _tests_for_none(frame: FrameType) -> bool:
+    """Whether the frame goes on with `is None` or `is not None`, which no object can overload."""
+    instructions = dis.get_instructions(frame.f_code)
+    following = (each for each in instructions if each.offset > frame.f_lasti and each.opname != "EXTENDED_ARG")
+    first = next(following)
+    if first.opname.endswith(("IF_NONE", "IF_NOT_NONE")):
+        return True
+    return first.argrepr == "None" and next(following).opname == "IS_OP"

@@ -87,17 +87,10 @@ class Parameter(Tensor):
     def weight_decay(self, decay: float | None) -> None:
         self._weight_decay = decay
 
-    @property
-    def raw_tensor(self) -> Array | None:
+    def _array(self) -> Array | None:
         trace = current_trace()
         known = trace.arrays.get(self.value_in(trace)) if trace.is_active else None
-        if not known:
-            trace.raw_reads.note(None, is_condition=False)
         return known.aligned(self.dims) if known else None
-
-    @raw_tensor.setter
-    def raw_tensor(self, array: object) -> None:
-        raise DimcError("raw_tensor cannot be assigned; set a parameter through its `initial`, or with assign()")
 
     @property
     def is_template(self) -> bool:

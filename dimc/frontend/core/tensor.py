@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, cast
@@ -11,9 +12,9 @@ import numpy as np
 import dimc.frontend as rf
 from dimc.errors import DimcError
 from dimc.format.dtypes import COMPLEX, Array, from_stored
-from dimc.frontend.compat.refusals import LOOPS
+from dimc.frontend.compat.refusals import LOOPS, missing_raw_tensor
 from dimc.frontend.compat.tensors import CompatibleTensor
-from dimc.frontend.core.trace import Trace, current_trace, user_location
+from dimc.frontend.core.trace import Trace, current_trace
 from dimc.ir import dims as algebra
 from dimc.ir import ops
 from dimc.ir.dims import as_dims, show
@@ -113,13 +114,12 @@ class Tensor(CompatibleTensor):
 
     @property
     def raw_tensor(self) -> Array | None:
-        """The values under `dimc.interpret`, or None while compiling. Padding may hold anything."""
-        known = self._trace.arrays.get(self._value) if self._trace and self._value else None
-        if known and self.dtype in COMPLEX:
-            return from_stored(np.array(known.aligned(stored_dims(self)), order="C"), self.dtype)
-        if self._trace and not known:
-            self._trace.raw_reads.note(user_location(), is_condition=self.dtype == "bool" and not self.dims)
-        return known.aligned(self.dims) if known else None
+        """The values under `dimc.interpret`. While compiling, it can only be tested with `is None`, which it is."""
+        array = self._array()
+        trace = current_trace()
+        if array is None and trace.is_active and not self.is_template:
+            missing_raw_tensor(sys._getframe(1), may_be_none=trace.raw_tensor_may_be_none)
+        return array
 
     @raw_tensor.setter
     def raw_tensor(self, array: object) -> None:
@@ -127,6 +127,13 @@ class Tensor(CompatibleTensor):
             "raw_tensor cannot be assigned. Make a constant with rf.convert_to_tensor(array, dims=...), give a tensor "
             "other dims with rf.replace_dim, and set a parameter through its `initial` or with assign()"
         )
+
+    def _array(self) -> Array | None:
+        """The values, if they are known. Padding may hold anything."""
+        known = self._trace.arrays.get(self._value) if self._trace and self._value else None
+        if known and self.dtype in COMPLEX:
+            return from_stored(np.array(known.aligned(stored_dims(self)), order="C"), self.dtype)
+        return known.aligned(self.dims) if known else None
 
     def remaining_dims(self, remove: Dim | Sequence[Dim] | None = None) -> list[Dim]:
         """The dims other than `remove`, in their order."""
@@ -168,7 +175,7 @@ class Tensor(CompatibleTensor):
         raise DimcError(f"this {self.type} belongs to another call of an exported function; pass it as an input")
 
     def __repr__(self) -> str:
-        array = self.raw_tensor
+        array = self._array()
         values = "" if array is None else ",\n" + textwrap.indent(np.array2string(array), "  ")
         return f"{type(self).__name__}({self.type}{values})"
 

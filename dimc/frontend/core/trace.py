@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from dimc.errors import DimcError, is_ours
 from dimc.format.dtypes import FLOATS
-from dimc.frontend.compat.refusals import RawReads
 from dimc.ir import ops
 from dimc.ir.builder import Builder, Scope
 from dimc.ir.evaluate import Evaluator
@@ -36,7 +35,7 @@ class Trace(Builder):
         super().__init__()
         self.precision = precision
         self.run_ctx: RunCtx | None = None
-        self.raw_reads = RawReads()
+        self.raw_tensor_may_be_none = True
         self.parameter_names = parameter_names
         self.evaluator = evaluator
         self.arrays: dict[Value, Named] = evaluator.known if evaluator else {}
@@ -52,6 +51,7 @@ class Trace(Builder):
         self.paddings: dict[tuple[Value, Dim], tuple[Value, Dim | None]] = {}
         # Dims as long as the longest row, on whose exact size no result depends.
         self.upper_bounds: set[Dim] = set()
+        self.carried_dims: set[Dim] = set()  # Those that change from one step of a loop to the next.
         # The ragged dim that each dim of selected rows stands for.
         self.selected_from: dict[Dim, Dim] = {}
         # To RETURNN each pair is one dim, so a tensor with both would be an outer product that nobody meant.

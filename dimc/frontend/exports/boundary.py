@@ -42,8 +42,7 @@ def trace_function(export: Export, trace: Trace, arguments: Sequence[Array] = ()
         trace.fixed_location = export.location
         inputs = _enter(export, trace, iter(arguments))
         trace.fixed_location = None
-        with trace.raw_reads.explaining():
-            returned = export.function(**inputs)
+        returned = export.function(**inputs)
         trace.fixed_location = export.location
         outputs = _outputs(trace.run_ctx.outputs or None if returned is None else returned)
         lengths = [dim.get_size_tensor() for dim in ragged_dims([output.dims for output in outputs.values()])]

@@ -5,6 +5,7 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
+from tests.support.programs import traced
 from tests.support.suite import assert_rows, batch, floats, poisoned, random_rows, time
 
 pytestmark = pytest.mark.fast
@@ -136,12 +137,13 @@ def waiting(x):
 
 SEARCHES = "rf.while_loop.*rf.scan.*ctc_prefix_beam_search.*transducer_greedy.*transducer_beam_search.*shallow_fusion"
 REFUSED = [
-    (lambda x: x.raw_tensor * 2, "NoneType.*raw_tensor is None while compiling"),
-    (lambda x: x.raw_tensor.shape, "raw_tensor is None while compiling"),
+    (lambda x: x.raw_tensor * 2, "raw_tensor has no values while compiling"),
+    (lambda x: x if rf.reduce_sum(x, axis=x.dims).raw_tensor else -x, "raw_tensor has no values"),
+    (lambda x: x if np.any(x.raw_tensor == 0) else -x, "raw_tensor has no values"),
     (lambda x: setattr(x.copy_template(), "raw_tensor", 1), "cannot be assigned.*convert_to_tensor"),
     (lambda x: range(time.get_dim_value()), f"get_dim_value_tensor.*{SEARCHES}"),
     (lambda x: bool(x), SEARCHES),
-    (waiting, f"this loop waits for a value.*{SEARCHES}"),
+    (waiting, f"raw_tensor has no values.*{SEARCHES}"),
     (lambda x: time.dyn_size, "get_size_tensor"),
     (lambda x: x.copy_compatible_to_dims_raw(x.dims), "line up by dim"),
     (lambda x: x.get_sequence_lengths(), "get_size_tensor"),
@@ -157,6 +159,22 @@ REFUSED = [
 def test_what_cannot_be_compiled_says_what_to_write(function, message):
     with pytest.raises(dimc.DimcError, match=rf"test_compatibility.py:\d+: .*{message}"):
         dimc.compile(exported(function)).text("dim")
+
+
+def test_a_raw_tensor_tells_the_interpreter_from_the_compiler():
+    seen = []
+
+    def step(x):
+        seen.append(x.raw_tensor is None)
+        if x.raw_tensor is not None:
+            seen.append(x.raw_tensor.ndim)
+        assert repr(x).startswith("Tensor")
+        return x
+
+    traced(exported(step))
+    assert seen == [True]
+    run(step)
+    assert seen[-2:] == [False, 3]
 
 
 def test_a_loops_body_has_no_values_under_the_interpreter_either():
