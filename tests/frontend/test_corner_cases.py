@@ -275,6 +275,21 @@ def test_a_length_that_would_wrap_is_refused(grown):
         interpreted(grown, x=ints(batch, time))(x=[[2**30] * 4 + [5]])
 
 
+@pytest.mark.parametrize("derived", [lambda dim: dim * 4, lambda dim: dim + dim + dim, lambda dim: dim + 2**30])
+def test_a_very_long_dim_does_not_wrap(derived):
+    function = interpreted(lambda x: derived(rf.Dim(x)).get_size_tensor(), x=ints())
+    assert function(x=2**28)["output"] == derived(2**28)
+    with pytest.raises(dimc.DimcError, match=r"exceeds 2\*\*31 - 1"):
+        function(x=2**30)
+
+
+def test_the_last_length_that_fits_is_taken():
+    function = interpreted(lambda x: (rf.Dim(x) + 3).get_size_tensor(), x=ints())
+    assert function(x=2**31 - 4)["output"] == 2**31 - 1
+    with pytest.raises(dimc.DimcError, match=r"exceeds 2\*\*31 - 1"):
+        function(x=2**31 - 3)
+
+
 @suite.export
 def mixed_down(x=floats(batch, channel, frames)):
     return rf.reduce_mean(x, axis=channel)

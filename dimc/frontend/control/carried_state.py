@@ -128,6 +128,7 @@ class CarriedDims:
         for places, outer in self.groups.items():
             dim = Dim(name=next((root.name for root in _dim_at(like, places[0]).roots), "dim"), over=outer)
             bind(dim, element(Tensor(None, outer, "int32")))
+            trace.carried_dims.add(dim)
             fresh |= dict.fromkeys(places, dim)
         leaves = dict(like)
         for path, leaf in like.items():

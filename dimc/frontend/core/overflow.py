@@ -1,24 +1,26 @@
 """Arithmetic on counts and lengths, which are int32. A call in which one would wrap is refused."""
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import dimc.frontend as rf
 from dimc.frontend.core.effects import require
 from dimc.frontend.core.tensor import Tensor, apply
+from dimc.frontend.core.trace import current_trace
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr, Root, root_dim
 
 LARGEST = 2**31 - 1
-# Each check makes the host wait. So a derived dim has none if it fits whenever its roots are at most this long.
-_LONG_ROOT = 2**24
-_UPPER_BOUNDS: dict[str, Callable[[int, int], int]] = {
-    "add": operator.add,
-    "mul": operator.mul,
-    "sub": lambda left, _: left,
-    "div": operator.floordiv,
-    "max": max,
+# A loop's state would need gigabytes for each row to be longer. A check would make the host wait in every step.
+_LONGEST_CARRIED = 2**30
+# The least and the most that a step of dim arithmetic can give, from those of its operands.
+_Range = tuple[int, int]
+_RANGES: dict[str, Callable[[_Range, _Range], _Range]] = {
+    "add": lambda left, right: (left[0] + right[0], left[1] + right[1]),
+    "mul": lambda left, right: (left[0] * right[0], left[1] * right[1]),
+    "sub": lambda left, right: (left[0] - right[1], left[1] - right[0]),
+    "div": lambda left, right: (0, left[1] // max(right[0], 1)),
+    "max": lambda left, right: (max(left[0], right[0]), max(left[1], right[1])),
 }
 
 
@@ -58,14 +60,18 @@ def require_no_overflow(dim: DimExpr) -> None:
 
 
 def _may_overflow(dim: DimExpr) -> bool:
-    bounds = [0]
+    largest = [0]
 
-    def of_root(root: Root) -> int:
-        return root.size if root.size is not None else _LONG_ROOT if root.max is None else root.max
+    def of_root(root: Root) -> _Range:
+        if root.size is not None:
+            return root.size, root.size
+        most = _LONGEST_CARRIED if root_dim(root) in current_trace().carried_dims else LARGEST
+        return 0, most if root.max is None else root.max
 
-    def of_step(kind: str, left: int, right: int) -> int:
-        bounds.append(_UPPER_BOUNDS[kind](left, right))
-        return bounds[-1]
+    def of_step(kind: str, left: _Range, right: _Range) -> _Range:
+        least, most = _RANGES[kind](left, right)
+        largest.append(most)
+        return least, most
 
-    dim.compute(of_root, int, of_step)
-    return max(bounds) > LARGEST
+    dim.compute(of_root, lambda number: (number, number), of_step)
+    return max(largest) > LARGEST
