@@ -72,6 +72,11 @@ def test_float64_far_from_zero():
             np.testing.assert_allclose(result[name][0], function(x), rtol=1e-13, err_msg=name)
 
 
+def test_a_float64_remainder_is_exact_at_any_quotient():
+    x = np.array([1e17, -1e30, 2.0**1000, 1.7e308, 3e-300, 3.0])
+    assert suite.on("cpu").float64(x=[x])["mod"][0].tolist() == (-x % 3).tolist()
+
+
 @pytest.mark.thorough
 def test_they_compile_for_cuda():
     assert ".f64" in dimc.compile(suite.exports, target="cuda").text("ptx")

@@ -128,6 +128,12 @@ def test_binary(backend, name):
     np.testing.assert_allclose(result, expected, rtol=1e-5)
 
 
+def test_a_remainder_is_exact_at_any_quotient(backend):
+    generator = np.random.default_rng(0)
+    a, b = np.float32(generator.normal(size=(2, 500)) * 10 ** generator.uniform(-25, 37, (2, 500)))
+    np.testing.assert_array_equal(suite.on(backend).binary(a=a, b=b)["mod"], a % b)
+
+
 def test_atan2(backend):
     values = np.array(ORDINARY + SPECIAL, "float32")
     y, x = (grid.ravel() for grid in np.meshgrid(values, values))

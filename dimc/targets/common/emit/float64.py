@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 
 from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.remainder import exact_remainder
 
 # Pi in pieces, of which the first two have exact products with a number of 26 bits.
 _PI_HIGH = math.floor(math.pi * 2**25) / 2**25
@@ -45,20 +46,11 @@ def _wave(x: Ssa, phase: float) -> Ssa:
     return (whole * 0.5).call("math.floor").compare("eq", whole * 0.5).select(sine, sine * -1)
 
 
-def _remainder(a: Ssa, b: Ssa) -> Ssa:
-    """Exact while the quotient is below 2**53."""
-    dividend = a.call("math.absf")
-    divisor = b.call("math.absf")
-    rest = ((dividend / divisor).call("math.floor") * -1).call("math.fma", divisor, dividend)
-    rest = rest.compare("lt", 0).select(rest + divisor, rest)
-    return dividend.compare("lt", divisor).select(a, rest.call("math.copysign", a))
-
-
 FUNCTIONS: dict[str, Callable[..., Ssa]] = {
     "expm1": _expm1,
     "log1p": _log1p,
     "tanh": _tanh,
     "sin": lambda x: _wave(x, 0),
     "cos": lambda x: _wave(x, 0.5),
-    "rem": _remainder,
+    "rem": exact_remainder,
 }

@@ -9,6 +9,7 @@ from dimc.ir.dims import DimExpr
 from dimc.ir.types import Scalar
 from dimc.targets.common.emit.code import Size, Ssa
 from dimc.targets.common.emit.host import Position, product
+from dimc.targets.common.emit.remainder import exact_remainder
 from dimc.targets.common.emit.summation import BLOCK, LONGEST_CHAIN, most_terms, staged_reduce
 from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
 
@@ -20,13 +21,18 @@ class VulkanCode(TensorCode):
     HAS_FLOAT64 = False
 
     def map(self, name: str, *operands: SsaTensor | Scalar) -> SsaTensor:
-        """SPIR-V has no log1p, and a driver may simplify its stand-in until no digit near 0 is left. x % inf is NaN.
+        """SPIR-V has no log1p, and a driver may simplify its stand-in until no digit near 0 is left.
 
-        An integer's remainder is taken of its absolute value, which the lowest integer does not have.
+        An integer's remainder is taken of its absolute value, which the lowest integer does not have. A float's comes
+        from the rounded quotient.
         """
         if name == "remainder" and any(isinstance(each, SsaTensor) and each.dtype in INTEGERS for each in operands):
             dividend, divisor = operands
             return self.map("subtract", dividend, self.map("multiply", self.map("divide", *operands), divisor))
+        if name == "remainder":
+            tensors = [each for each in operands if isinstance(each, SsaTensor)]
+            dims = [*dict.fromkeys(dim for each in tensors for dim in each.dims)]
+            return self.generate(dims, tensors[0].dtype, tensors, lambda _, pair: exact_remainder(*pair))
         result = super().map(name, *operands)
         x = operands[0]
         if name == "log_plus_one" and isinstance(x, SsaTensor):
@@ -34,9 +40,6 @@ class VulkanCode(TensorCode):
             for power in range(6, 1, -1):
                 series = self.map("multiply", x, self.map("add", self.map("multiply", series, (1 - power) / power), 1))
             return self.select(self.compare("lt", self.map("abs", x), 0.1), series, result)
-        if name == "remainder":
-            is_smaller = self.compare("lt", *(self.map("abs", each) for each in operands))
-            return self.select(is_smaller, x, result)
         return result
 
     def concat(self, tensors: Sequence[SsaTensor], axis: int, whole: DimExpr) -> SsaTensor:
