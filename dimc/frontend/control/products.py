@@ -1,17 +1,24 @@
 """Running products, as Hillis and Steele's scan: each step doubles the number of factors that an element holds."""
 
+import math
+
+from dimc.format.dtypes import FLOATS
 from dimc.frontend.control.scan import scan
 from dimc.frontend.core.arithmetic import broadcasting, where
 from dimc.frontend.core.creation import cast, convert_to_tensor, widened
 from dimc.frontend.core.dims import Dim, as_dim, as_dims
 from dimc.frontend.core.ragged import with_lengths_of
 from dimc.frontend.core.tensor import Tensor, as_tensor
+from dimc.frontend.functional.activations import log
+from dimc.frontend.functional.differentiation import stop_gradient
 from dimc.frontend.functional.indexing import gather
-from dimc.frontend.functional.reductions import Axes, reduce_sum
+from dimc.frontend.functional.reductions import Axes, cumsum, reduce_sum
 from dimc.frontend.functional.sequences import shift_right
 from dimc.frontend.functional.shape import merge_dims
 
 _DISTANCES = [2**step for step in range(31)]
+_UNITS = {"float32": 2.0**32, "float64": 2.0**256}
+_MOST_UNITS = 7  # So many take any scaled product beyond its dtype's range.
 
 
 @broadcasting()
@@ -28,6 +35,9 @@ def cumprod(source: Tensor, *, spatial_dim: Dim, exclusive: bool = False) -> Ten
         return None, (doubled(products, distance), distance * 2)
 
     products = widened(source)
+    excess = _excess(products, spatial_dim) if source.dtype in FLOATS else None
+    if excess is not None:
+        products = _scaled(products, shift_right(excess, axis=spatial_dim, pad_value=0) - excess)
     if spatial_dim.is_static():
         for distance in (each for each in _DISTANCES if each < spatial_dim.size):
             products = doubled(products, distance)
@@ -35,9 +45,25 @@ def cumprod(source: Tensor, *, spatial_dim: Dim, exclusive: bool = False) -> Ten
         distances = convert_to_tensor(_DISTANCES)
         steps = Dim(reduce_sum(distances < spatial_dim.get_size_tensor(), axis=distances.dims), name="doublings")
         _, (products, _), _ = scan(spatial_dim=steps, initial=(products, convert_to_tensor(1)), body=step)
+    products = products if excess is None else _scaled(products, excess)
     products = cast(products, source.dtype).copy_transpose(source.dims).labelled_like(source)
     products.sparse_dim = None
     return shift_right(products, axis=spatial_dim, pad_value=1) if exclusive else products
+
+
+def _excess(factors: Tensor, dim: Dim) -> Tensor:
+    """The exponent of each running product, in whole units. Without it, no run of neighbours can overflow."""
+    sizes = abs(stop_gradient(factors))
+    logarithms = where((sizes > 0) & (sizes < math.inf), log(sizes), 0)
+    return cast(cumsum(logarithms, spatial_dim=dim) / math.log(_UNITS[factors.dtype]), "int32")
+
+
+def _scaled(x: Tensor, units: Tensor) -> Tensor:
+    """`x` times a power of the unit, which is exact. The power itself might not fit, so it is applied in steps."""
+    larger, smaller = (convert_to_tensor(_UNITS[x.dtype] ** sign, dtype=x.dtype) for sign in (1, -1))
+    for step in range(_MOST_UNITS):
+        x = where(units > step, x * larger, where(units < -step, x * smaller, x))
+    return x
 
 
 @broadcasting()
