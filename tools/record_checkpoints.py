@@ -67,6 +67,13 @@ def _generated(model: Any, _: Path) -> Results:
     return results
 
 
+def _beams(model: Any, _: Path) -> Results:
+    def searched(options: dict[str, Any]) -> list[torch.Tensor]:
+        return [model.generate(_batch(row), max_new_tokens=tiny.BEAM_TOKENS, **options)[0][1:] for row in tiny.PROMPTS]
+
+    return {name: searched(options) for name, options in tiny.BEAMS.items()}
+
+
 def _ctc_logits(model: Any, folder: Path) -> Results:
     features = transformers.AutoFeatureExtractor.from_pretrained(folder)
     inputs = [features(row, sampling_rate=16000, return_tensors="pt").input_values for row in tiny.AUDIO]
@@ -163,6 +170,7 @@ def main() -> None:
     decoder("t5", "T5ForConditionalGeneration", _T5)
     flan = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
     decoder("flan-t5", "T5ForConditionalGeneration", _T5 | flan)
+    record("t5-beams", "T5ForConditionalGeneration", _T5 | flan, _beams, {"num_beams": 3, "eos_token_id": [1, 5, 9]})
 
     ctc = partial(record, run=_ctc_logits, features=transformers.Wav2Vec2FeatureExtractor())
     ctc("wav2vec2", "Wav2Vec2ForCTC", _WAV2VEC2)

@@ -8,6 +8,7 @@ import numpy as np
 import dimc.frontend as rf
 from dimc.errors import DimcError
 from dimc.frontend.exports.declaration import Spec, export
+from dimc.models.beams import BEAM_KEYS, Beam
 from dimc.models.config import Config
 from dimc.models.generation import OLDER_KEYS, generation_config
 from dimc.models.keys import MODEL_KEYS, Keys
@@ -137,16 +138,14 @@ class T5(rf.Module):
 def build(config: Config) -> Pretrained:
     config.architecture(["T5ForConditionalGeneration", "T5WithLMHeadModel"])
     config = KEYS.checked(config)
-    generation = generation_config(config, Keys(honoured="num_beams length_penalty"), 1)
-    beams = generation.count("num_beams", 1)
+    generation = generation_config(config, BEAM_KEYS, 1)
+    beam = Beam.of(generation, _BEAM)
     start = generation.get("decoder_start_token_id", config.get("decoder_start_token_id", 0))
     end = generation.tokens("eos_token_id")
-    length_penalty = generation.get("length_penalty", 1.0)
     model = T5(config)
     batch = rf.Dim(name="batch")
     time = rf.Dim(name="time", over=batch)
     vocab = model.words.in_dim
-    beam = rf.Dim(beams if beams > 1 else _BEAM, name="beam")
     specs = {"prompt": Spec([batch, time], "int32", sparse_dim=vocab), "max_new_tokens": Spec([], "int32")}
 
     def search(prompt: rf.Tensor, max_new_tokens: rf.Tensor) -> dict[str, Any]:
@@ -166,13 +165,12 @@ def build(config: Config) -> Pretrained:
 
     @export(specs, model=model)
     def generate_beam(prompt: rf.Tensor, max_new_tokens: rf.Tensor) -> dict[str, rf.Tensor]:
-        arguments = search(prompt, max_new_tokens)
-        tokens, scores, _ = rf.search.beam_search(**arguments, beam=beam, length_exponent=length_penalty)
-        return {"tokens": rf.gather(tokens, indices=0, axis=beam), "score": rf.gather(scores, indices=0, axis=beam)}
+        tokens, score = beam.search(**search(prompt, max_new_tokens))
+        return {"tokens": tokens, "score": score}
 
     untie = None if model.head else model.untie
     return Pretrained(
-        model, [generate, generate_beam], {"beam": beams > 1}, "", _names(model.is_gated), _with_head, untie
+        model, [generate, generate_beam], {"beam": beam.is_default}, "", _names(model.is_gated), _with_head, untie
     )
 
 

@@ -14,6 +14,15 @@ from safetensors.numpy import save_file
 RECORDINGS = Path(__file__).parents[1] / "models" / "recordings"
 NEW_TOKENS = 7
 TOKENS = [np.random.default_rng(length).integers(3, 30, length, np.int32) for length in (11, 2, 6)]
+# Beams, with options of generation_config.json. Hypotheses end at many lengths in these prompts.
+BEAM_TOKENS = 12
+PROMPTS = [np.random.default_rng(seed).integers(3, 30, 2 + seed % 7, np.int32) for seed in range(16)]
+BEAMS = {
+    "usual": {},
+    "early": {"early_stopping": True, "length_penalty": 2.0},
+    "late": {"early_stopping": "never"},
+    "short": {"length_penalty": 0.0},
+}
 SEGMENTS = [np.int32(np.arange(len(row)) >= len(row) // 2) for row in TOKENS]
 AUDIO = [np.random.default_rng(length).normal(0, 0.1, length).astype("float32") for length in (900, 250, 1600)]
 WORDS = [f"w{number}" for number in range(40)]

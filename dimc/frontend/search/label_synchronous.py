@@ -7,8 +7,9 @@ returns, last, the state after each row's final step. That step has not yet seen
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from numbers import Real
 from typing import Any
 
@@ -25,7 +26,16 @@ from dimc.frontend.core.dims import Dim, as_dim
 from dimc.frontend.core.index_arithmetic import positions, read
 from dimc.frontend.core.tensor import Tensor, apply, as_tensor
 from dimc.frontend.functional.indexing import gather, gathered_dim
-from dimc.frontend.functional.reductions import log_softmax, reduce_any, reduce_argmax, reduce_logsumexp, softmax
+from dimc.frontend.functional.joining import concat
+from dimc.frontend.functional.reductions import (
+    log_softmax,
+    reduce_any,
+    reduce_argmax,
+    reduce_logsumexp,
+    reduce_max,
+    reduce_min,
+    softmax,
+)
 from dimc.frontend.functional.shape import expand_dims, set_sparse_dim
 from dimc.frontend.functional.sorting import nucleus_mask, top_k_mask
 from dimc.frontend.functional.sorting import top_k as best
@@ -162,6 +172,81 @@ def beam_search(
     that no hypothesis fills has the score -inf. `step` gets its tokens and every tensor of its state with `beam`.
     """
     return _beam_search(step, _likeliest, first, state, end, max_steps, beam, length_exponent, keep_end, return_state)
+
+
+def best_hypothesis(
+    step: Step,
+    *,
+    first: Tensor,
+    state: Any,
+    end: End,
+    max_steps: int | Tensor,
+    beam: Dim,
+    length_exponent: float,
+    early_stopping: bool | str,
+    keep_end: bool = False,
+) -> tuple[Tensor, Tensor, Dim]:
+    """The tokens, the score and the tokens' dim that a beam finds if it sets its ended hypotheses aside.
+
+    This is the search of transformers. A row stops once as many have ended as the beam holds, and no open one scores
+    better than the worst of them. With `early_stopping` it does not ask the latter, and with "never" it scores the
+    open ones as if they grew to `max_steps` at no cost.
+    """
+    vocab = classes_of(first)
+    with_beam = partial(with_rows, rows=[*first.dims, beam])
+    limit = convert_to_tensor(max_steps)
+
+    def is_end(tokens: Tensor) -> Tensor:
+        return reduce(operator.or_, [tokens == each for each in _end_tokens(end)], zeros(tokens.dims, dtype="bool"))
+
+    def set_aside(now: State, totals: Tensor, tokens: Tensor, ranks: Dim, length: Tensor) -> State:
+        """Only the best one's tokens are kept, and the scores of as many as the beam holds."""
+        leading, (origin, rank), leaders = best(totals, axis=[beam, ranks], k=beam.size)
+        token = set_sparse_dim(read(tokens, {beam: origin, ranks: rank}), vocab)
+        has_ended = reduce_any(now.is_open, axis=beam) & (is_end(token) | (length >= limit))
+        scores = where(has_ended, leading / length**length_exponent, -math.inf)
+        winner = {leaders: reduce_argmax(scores, axis=leaders)}
+        is_better = read(scores, winner) > reduce_max(now.ended.scores, axis=beam)
+        earlier = where(is_better, read(now.tokens, {beam: read(origin, winner)}), now.ended.tokens)
+        both, joined = concat((now.ended.scores, beam), (scores, leaders))
+        return State(
+            scores=best(both, axis=joined, k_dim=beam)[0],
+            tokens=cum_concat_step(read(token, winner), prev_accum=earlier, axis=now.steps)[0],
+            length=where(is_better, length, now.ended.length),
+            has_ended=where(is_better, is_end(read(token, winner)), now.ended.has_ended),
+        )
+
+    @broadcasting()
+    def advance(now: State, logits: Tensor, state: Any) -> State:
+        log_probs, tokens, ranks = _likeliest(logits, vocab, beam.size + len(_end_tokens(end)))
+        totals = where(now.is_open, now.log_prob + log_probs, -math.inf)
+        length = now.steps.get_size_tensor() + 1
+        ended = set_aside(now, totals, tokens, ranks, length)
+        log_prob, (origin, rank), _ = best(where(is_end(tokens), -math.inf, totals), axis=[beam, ranks], k_dim=beam)
+        token = set_sparse_dim(read(tokens, {beam: origin, ranks: rank}), vocab)
+        chosen = gather_state([now.tokens, map_leaves(with_beam, state)], indices=origin, axis=beam)
+        history, steps = cum_concat_step(token, prev_accum=chosen[0], axis=now.steps)
+        worst = reduce_min(ended.scores, axis=beam)
+        longest = limit if early_stopping == "never" and length_exponent > 0 else length
+        hope = reduce_max(log_prob, axis=beam) / longest**length_exponent
+        goes_on = worst == -math.inf if early_stopping is True else hope > worst
+        is_open = with_beam(goes_on & (length < limit) & (log_prob > -math.inf))
+        return State(
+            token=token, state=chosen[1], steps=steps, tokens=history, is_open=is_open, log_prob=log_prob, ended=ended
+        )
+
+    start = _start(with_beam(first), map_leaves(with_beam, state), max_steps)
+    start.log_prob = with_beam(where(positions(beam) == 0, 0.0, -math.inf))
+    start.ended = State(
+        scores=with_beam(convert_to_tensor(-math.inf)),
+        tokens=zeros([start.steps, *first.dims], sparse_dim=vocab),
+        length=zeros(first.dims, dtype="int32"),
+        has_ended=zeros(first.dims, dtype="bool"),
+    )
+    del start["length"], start["has_ended"]
+    last = _search(step, advance, start, False)
+    tokens, dim = _tokens(State(last.ended, steps=last.steps), keep_end)
+    return tokens, where(limit > 0, reduce_max(last.ended.scores, axis=beam), 0.0), dim
 
 
 def shallow_fusion(

@@ -7,6 +7,7 @@ import numpy as np
 import dimc.frontend as rf
 from dimc.frontend.exports.declaration import Export, Spec, export
 from dimc.frontend.search.label_synchronous import scored_sample
+from dimc.models.beams import Beam
 from dimc.models.config import Config
 from dimc.models.generation import OLDER_KEYS
 from dimc.models.keys import MODEL_KEYS, Keys
@@ -45,8 +46,9 @@ def build(config: Config) -> Pretrained:
     transcriber = Transcriber(config, model, batch, rf.Dim(name="samples", over=batch, max=model.features.window.size))
     generation = transcriber.generation
     prompt_tokens = transcriber.prompt_tokens
-    beams = generation.count("num_beams", 1)
-    beam = rf.Dim(beams if beams > 1 else _BEAM, name="beam")
+    # The windows are judged by their mean log-probability, which is the score at a penalty of 1.
+    generation.require("length_penalty", 1)
+    beam = Beam.of(generation, _BEAM)
     functions = [*_of_audio(transcriber, beam, prompt_tokens.translates), *_of_features(transcriber, beam)]
     whisper = {
         "window": model.features.window.size,
@@ -58,7 +60,7 @@ def build(config: Config) -> Pretrained:
         "translates": prompt_tokens.translates,
         "thresholds": _thresholds(generation, model.words.in_dim.size),
     }
-    settings = {"sampling_rate": model.features.sampling_rate, "beam": beams > 1, "whisper": whisper}
+    settings = {"sampling_rate": model.features.sampling_rate, "beam": beam.is_default, "whisper": whisper}
     return Pretrained(model, functions, settings, "model.", NAMES, _prepared, None if model.head else model.untie)
 
 
@@ -77,13 +79,7 @@ def _prompt_specs(batch: rf.Dim) -> dict[str, Spec]:
     return {"language": Spec([batch], "int32"), "translate": Spec([], "bool"), "timestamps": Spec([], "bool")}
 
 
-def _best_of_beam(search: dict[str, Any], beam: rf.Dim) -> tuple[rf.Tensor, rf.Tensor]:
-    """The tokens, and their mean log-probability."""
-    tokens, scores, _ = rf.search.beam_search(**search, beam=beam, length_exponent=1)
-    return rf.gather(tokens, indices=0, axis=beam), rf.gather(scores, indices=0, axis=beam)
-
-
-def _of_audio(transcriber: Transcriber, beam: rf.Dim, translates: bool) -> list[Export]:
+def _of_audio(transcriber: Transcriber, beam: Beam, translates: bool) -> list[Export]:
     """The functions that search once in a clip of at most one window."""
     model = transcriber.model
     batch = transcriber.batch
@@ -103,12 +99,12 @@ def _of_audio(transcriber: Transcriber, beam: rf.Dim, translates: bool) -> list[
     @export(specs | _prompt_specs(batch), model=model)
     def decode_beam(audio: rf.Tensor, **inputs: Any) -> dict[str, rf.Tensor]:
         search, prompt = transcriber.search(audio, **inputs)
-        return {"tokens": _best_of_beam(search, beam)[0], "language": prompt.language}
+        return {"tokens": beam.search(**search)[0], "language": prompt.language}
 
     return [transcribe, decode, decode_beam]
 
 
-def _of_features(transcriber: Transcriber, beam: rf.Dim) -> list[Export]:
+def _of_features(transcriber: Transcriber, beam: Beam) -> list[Export]:
     """The functions with which `dimc.Pipeline` takes a whole recording's features, and judges each window's text."""
     model = transcriber.model
     batch = transcriber.batch
@@ -142,7 +138,7 @@ def _of_features(transcriber: Transcriber, beam: rf.Dim) -> list[Export]:
     @export(specs, model=model)
     def decode_features_beam(features: rf.Tensor, **inputs: Any) -> dict[str, rf.Tensor]:
         search, prompt = transcriber.search_encoded(model.encode(features, time), **inputs)
-        return scored(prompt, *_best_of_beam(search, beam))
+        return scored(prompt, *beam.search(**search))
 
     return [log_mel, decode_features, decode_features_beam]
 

@@ -8,16 +8,17 @@ import numpy as np
 
 import dimc.frontend as rf
 from dimc.frontend.core.arithmetic import broadcasting
+from dimc.models.beams import BEAM_KEYS
 from dimc.models.config import Config
 from dimc.models.generation import generation_config
 from dimc.models.keys import Keys
 from dimc.models.whisper.network import Whisper
 from dimc.models.whisper.prompt import PromptTokens
 
-DECODING_KEYS = Keys(
+DECODING_KEYS = BEAM_KEYS | Keys(
     honoured="""
         suppress_tokens begin_suppress_tokens no_timestamps_token_id max_initial_timestamp_index lang_to_id task_to_id
-        is_multilingual forced_decoder_ids language task num_beams
+        is_multilingual forced_decoder_ids language task
         no_speech_threshold logprob_threshold compression_ratio_threshold
     """,
     harmless="""
