@@ -24,6 +24,15 @@ class Callbacks:
             interface.export(function.__name__, signature, partial(self._serve, function))
         return interface.create()
 
+    def memory_module(self, on_allocation: Callable[[Any], None]) -> Any:
+        """The module that an artifact tells of each buffer that is too large for the pool."""
+
+        def advise(buffer: Any, ready: Any) -> None:
+            ready.deref(rt.HalFence).wait()
+            on_allocation(buffer.deref(rt.HalBuffer))
+
+        return self.create_module("dimc_memory", {"0rr_v": advise})
+
     def _serve(self, function: Callable[..., Any], _state: None, *arguments: Any) -> Any:
         try:
             return function(*arguments)

@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import iree.runtime as rt
 import numpy as np
 
 from dimc.runtime.devices.callbacks import Callbacks
@@ -70,13 +69,7 @@ def memory_module(callbacks: Callbacks) -> Any:
 
     Faulting small pages in can take as long as the matrix product that fills them.
     """
-
-    def advise(buffer: Any, ready: Any) -> None:
-        if sys.platform == "linux":
-            ready.deref(rt.HalFence).wait()
-            _ask_for_huge_pages(buffer.deref(rt.HalBuffer))
-
-    return callbacks.create_module("dimc_memory", {"0rr_v": advise})
+    return callbacks.memory_module(_ask_for_huge_pages if sys.platform == "linux" else lambda _: None)
 
 
 @contextmanager

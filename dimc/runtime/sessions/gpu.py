@@ -64,11 +64,10 @@ class GpuSession(Session):
         """What a Vulkan artifact calls for each large allocation. A shader gets all of it as one buffer."""
         device = self.device
 
-        def advise(buffer: Any, ready: Any) -> None:
-            ready.deref(rt.HalFence).wait()
-            device.require_bindable("the working memory of this call", buffer.deref(rt.HalBuffer).byte_length())
+        def check(buffer: Any) -> None:
+            device.require_bindable("the working memory of this call", buffer.byte_length())
 
-        return self._callbacks.create_module("dimc_memory", {"0rr_v": advise})
+        return self._callbacks.memory_module(check)
 
     def run(self, signature: Signature, arguments: Sequence[Argument], *, packed: bool = False) -> Result:
         for tensor, array in zip(signature.arguments, arguments, strict=True):
