@@ -47,8 +47,10 @@ class Truncator:
         if tokens >= self.length and not self._keeps_end:
             return text
         size = _CHARACTERS_PER_TOKEN * tokens
-        while size < len(text) and self._count(text[:size]) <= tokens:
-            size *= 2
+        while self._count(text[:size]) <= tokens:
+            if size >= len(text):
+                return text
+            size = max(2 * size, 1)
         return text[: bisect(range(1, min(size, len(text)) + 1), tokens, key=lambda end: self._count(text[:end]))]
 
     def _shortened(self, item: Item) -> Item:
