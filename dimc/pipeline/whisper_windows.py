@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,11 @@ _TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 # Multiples of the thresholds, which rank the attempts at a window if all have failed.
 _ENDLESS = 3
 _GIBBERISH = 2
+# Over 0.1 s and an eighth of the mels, noise rises up to 3 dB above its median, and speech that Whisper hears over 10.
+_STEADY_FRAMES = 10
+_STEADY_BANDS = 8
+_STEADY_RISE = 4.5 / 40  # A feature's unit is 40 dB.
+_FEWEST_STEADY_SPANS = 5  # A single vowel may be steady.
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Attempt:
     tokens: list[int]
     language: int
     scores: WindowScores
+    is_steady: bool = False  # Whether the window's sound is, as hiss and hum are.
 
 
 @dataclass(frozen=True)
@@ -93,19 +99,19 @@ class WindowDecoder:
             else:
                 result = self.functions["decode_features"](**inputs, temperature=temperature, seed=seed)
             for row, attempt in zip(pending, self._attempts(result, temperature), strict=True):
-                attempts[row].append(attempt)
+                attempts[row].append(replace(attempt, is_steady=_is_steady(windows[row])))
             if not (pending := [row for row in pending if self._has_failed(attempts[row][-1])]):
                 break
         return [max(own, key=self._merit) if row in pending else own[-1] for row, own in enumerate(attempts)]
 
     def doubts_speech(self, attempt: Attempt) -> bool:
-        """Whether the model expected no speech before it began to write."""
+        """Whether the model expected no speech before it began to write. In a steady sound, half the doubt does."""
         probability = attempt.scores.no_speech_prob
-        return probability is not None and probability > self._thresholds.no_speech
+        return probability is not None and probability > self._thresholds.no_speech / (2 if attempt.is_steady else 1)
 
     def is_silent(self, attempt: Attempt) -> bool:
-        """Whisper's no-speech rule."""
-        return self.doubts_speech(attempt) and self._is_unlikely(attempt)
+        """Whisper's no-speech rule. But the words that it is sure of in a steady sound do not count."""
+        return self.doubts_speech(attempt) and (attempt.is_steady or self._is_unlikely(attempt))
 
     @cached_property
     def _thresholds(self) -> Thresholds:
@@ -158,6 +164,17 @@ class UnscoredDecoder(WindowDecoder):
         function = self.functions["decode_beam" if self.beam else "decode"]
         result = function(audio=windows, language=languages, translate=self.translate, timestamps=is_timed)
         return self._attempts(result, 0.0)
+
+
+def _is_steady(features: Array) -> bool:
+    """Whether no band of a window ever rises much above its usual level. Frames without sound are left out."""
+    heard = features[np.ptp(features, axis=1) > 0]
+    count = len(heard) // _STEADY_FRAMES
+    if count < _FEWEST_STEADY_SPANS:
+        return False
+    spans = heard[: count * _STEADY_FRAMES].reshape(count, _STEADY_FRAMES, -1).mean(1)
+    bands = [each.mean(1) for each in np.array_split(spans, _STEADY_BANDS, axis=1) if each.size]
+    return all(each.max() - np.median(each) < _STEADY_RISE for each in bands)
 
 
 def _compression_ratio(contents: bytes) -> float:

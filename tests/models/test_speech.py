@@ -211,4 +211,6 @@ def test_whisper_tiny_on_silence_loops_and_edges(tmp_path):
     assert at_the_edge.lower().startswith("the train")
     assert 0 < len(repeated.split()) <= 27
     assert whisper.transcribe(counting) == repeated
-    assert whisper.transcribe([np.zeros(16000), hiss[: 5 * 16000]]) == ["", ""]
+    noises = [np.zeros(16000), hiss[: 5 * 16000], hiss[: 2 * 16000] / 100, hiss[: 10 * 16000] / 10]
+    assert whisper.transcribe(noises) == [""] * len(noises)
+    assert whisper.transcribe(english / 100 + hiss[: len(english)] / 10).rstrip(".").endswith("coat")
