@@ -71,7 +71,7 @@ def check_command(
         reference = evaluate(quantized.program, quantized.signatures, quantized.weights)
     else:
         reference = interpret(source, weights=build.weights, precision=precision)
-    operand_type = "int8" if quantize and FORMATS[quantize].rounds_inputs else precision
+    operand_type = (quantize and FORMATS[quantize].input_type) or precision
     calls = [
         RecordedCall.made(reference, signature.name, inputs, operand_type)
         for signature in build.signatures

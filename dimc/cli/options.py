@@ -20,7 +20,7 @@ Precision = Annotated[
     str, typer.Option(help="float32, bfloat16 or float16: the operands of contractions and attention.")
 ]
 Quantize = Annotated[
-    str | None, typer.Option(help="int8 (weights alone), w8a8 (their inputs too) or int4 (4-bit weights, int8 inputs).")
+    str | None, typer.Option(help="int8 (weights alone), w8a8 (their inputs too), int4 or fp8 (weights and inputs).")
 ]
 Mesh = Annotated[str | None, typer.Option(help="The ranks to split the model over, such as rows:2,cols:4.")]
 Layout = Annotated[str | None, typer.Option(help="Which dims to split, such as batch:rows,hidden:cols; or auto.")]

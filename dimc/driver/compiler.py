@@ -99,7 +99,7 @@ def compile(
     With `from_="returnn"`, the file is a RETURNN config.
 
     `precision` is the type to which the float32 operands of contractions and attention are rounded.
-    `quantize` is "int8" (the weights alone), "w8a8" (their inputs too) or "int4" (4-bit weights, and int8 inputs).
+    `quantize` is "int8" (the weights alone), "w8a8" (their inputs too), "int4" or "fp8" (weights and inputs).
     `sizes` and `memory_limit` guide `layout="auto"`. Without `cache`, IREE compiles anew and nothing is kept.
     """
     exports = written_for(from_, exports, weights)

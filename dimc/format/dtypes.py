@@ -15,6 +15,8 @@ INTEGERS = ("int32", "int64")
 DTYPES = ("bool", *INTEGERS, *FLOATS)
 # Inside the compiler there are quantized weights too. They are moved, converted and contracted, and no more.
 IR_DTYPES = (*DTYPES, "int8")
+# No value has this type, but a read-only float32 parameter may be stored in it, and a contraction may round to it.
+FLOAT8 = "float8_e4m3fn"
 # Only the frontend and calls know these. Everywhere else a complex tensor is a real one with a last axis of 2.
 COMPLEX = {"complex64": "float32", "complex128": "float64"}
 PARTS_NAME = "parts"  # That of the last axis of such an input.

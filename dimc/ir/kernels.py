@@ -17,6 +17,10 @@ class KernelLimits(Protocol):
     def leaves_residual(self, op: Any, /) -> bool:
         """Whether a norm that follows had better add the residual, since this kernel would wait for it."""
 
+    @property
+    def prefers_halves(self) -> bool:
+        """Whether a linear kernel multiplies 4-bit weights by 16-bit floats, and gains nothing from int8 inputs."""
+
 
 KernelTable = Mapping[type[Op], KernelLimits]
 

@@ -8,6 +8,7 @@ from functools import partial
 from dimc.errors import DimcError, suggest
 from dimc.format.dtypes import Array
 from dimc.format.mesh import DimShardings
+from dimc.ir import ops
 from dimc.ir.kernels import KernelTable
 from dimc.ir.program import Program
 from dimc.passes.fuse import fuse
@@ -38,7 +39,9 @@ class PassContext:
 
 
 def _quantize(program: Program, context: PassContext) -> Program:
-    program, context.weights = quantize(program, context.weights, context.quantization, context.quantized_dtype)
+    prefers_halves = ops.FusedLinear in context.kernels and context.kernels[ops.FusedLinear].prefers_halves
+    options = context.quantization, context.quantized_dtype, prefers_halves
+    program, context.weights = quantize(program, context.weights, *options)
     return program
 
 

@@ -20,7 +20,7 @@ def rounded_weights(program: Program, weights: Mapping[str, Array]) -> dict[str,
                 uses[value.op.name].add(rounding_of(function, value))
     rounded = dict(weights)
     for name, (dtype, *others) in uses.items():
-        if dtype and not others and weights[name].dtype != np.int8:
+        if dtype and not others and weights[name].dtype.itemsize > 1:
             rounded[name] = _narrowed(name, weights[name], dtype)
     return rounded
 

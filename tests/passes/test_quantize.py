@@ -99,5 +99,5 @@ def test_what_cannot_be_quantized():
     writing = dimc.export({"x": floats(feat)}, model=model)(lambda x: model.mix.bias.assign(x) or x)
     with pytest.raises(dimc.DimcError, match="compile its inference alone"):
         dimc.compile(writing, weights=WEIGHTS, quantize="int8")
-    with pytest.raises(dimc.DimcError, match='takes "int8", "w8a8" or "int4", not \'int2\''):
+    with pytest.raises(dimc.DimcError, match='takes "int8", "w8a8", "int4" or "fp8", not \'int2\''):
         dimc.compile(forward, weights=WEIGHTS, quantize="int2")

@@ -6,7 +6,10 @@ import numpy as np
 
 import dimc
 import dimc.frontend as rf
+from dimc.format.dtypes import numpy_dtype
+from dimc.passes.quantize import quantize
 from tests.support import reference
+from tests.support.programs import traced
 from tests.support.suite import batch, floats, ints, random_weights, time
 
 vocab = rf.Dim(70, name="vocab")
@@ -73,6 +76,31 @@ def in_int8(x):
     return (np.rint(groups / step) * step).reshape(x.shape)
 
 
+def in_bfloat16(array):
+    return np.asarray(array, "float32").astype(numpy_dtype("bfloat16")).astype(float)
+
+
+def in_float8(x):
+    """Each row to 4 significant bits, in a unit of which its largest element has 448, and to steps of 2**-9 or more."""
+    unit = np.maximum(abs(x).max(-1, keepdims=True, initial=0).astype(float), 1e-30) / 448
+    step = 2.0 ** np.maximum(np.frexp(x / unit)[1] - 4, -9) * unit
+    return np.rint(x / step) * step
+
+
+def dequantized(export, weights, mode, rounded=np.asarray):
+    """What the parameters that the pass makes stand for. Its own tests check their values."""
+    _, stored = quantize(traced(export), weights, mode)
+    values = dict(weights)
+    for name in (each for each in weights if f"{each}:scale" in stored):
+        levels = stored[name].astype(float)
+        axis = int(name in ("conv.filter", "embedding.weight"))
+        if f"{name}:zero" in stored:
+            zero, scale = (stored[f"{name}:{each}"].repeat(32, axis) for each in ("zero", "group_scale"))
+            levels = rounded((levels - zero) * scale)
+        values[name] = (levels.T * stored[f"{name}:scale"]).T if axis else levels * stored[f"{name}:scale"]
+    return values
+
+
 def expected(weights, rounded, x, y, ids):
     """Each output's rows, from weights that are rounded already and a function that rounds a layer's input."""
 
@@ -91,7 +119,7 @@ def expected(weights, rounded, x, y, ids):
         "attended": [*map(attended, normals)],
         "odd": layer("from_odd", y[:, 5:53]),
         "wide": layer("from_wide", y),
-        "conv": [reference.conv(rounded(row), weights, "conv") for row in x],
+        "conv": [reference.conv(row if rounded is in_float8 else rounded(row), weights, "conv") for row in x],
         "embedded": weights["embedding.weight"][ids],
         "best": [(rounded(row) @ weights["embedding.weight"].T).argmax(-1) for row in x],
     }

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar, TypedDict
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.format.dtypes import HALVES, INTEGERS, Array, numpy_dtype
+from dimc.format.dtypes import FLOAT8, HALVES, INTEGERS, Array, numpy_dtype
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Op, Reduced, Roles
 from dimc.ir.ops.reduction import accumulable
@@ -30,6 +30,8 @@ GROUP_SIZE = 32
 QUAD_SHAPE = (2, 2, 2)  # A quad lies along the first and the last axis.
 QUAD_LEVELS = 126
 LEAST_RANGE = 2.0**-100  # It keeps the inverse of a group's scale finite.
+LARGEST_FLOAT8 = 448
+SCALED_TYPES = ("int8", FLOAT8)  # An input is rounded to multiples of a scale.
 
 
 def group_size(depth: Sequence[DimExpr]) -> int:
@@ -60,6 +62,9 @@ class Contraction(Op, abstract=True):
 
     An `operand_type` of int8 concerns the first factor alone. Each group of its features is rounded to whole multiples
     of a scale: the largest sum of a quad's features of one sign, divided by `QUAD_LEVELS`.
+
+    So does one of float8. There each row has one scale, which takes its largest magnitude to `LARGEST_FLOAT8`. The
+    second factor must hold values of float8 already.
     """
 
     operand_type: str = field(default="float32", kw_only=True)
@@ -73,7 +78,7 @@ class Contraction(Op, abstract=True):
 
     def sum_dtype(self, factors: Sequence[TensorType], what: str) -> str:
         """The accumulator's type, if the factors suit it."""
-        if self.accumulator_type == "float32" and self.operand_type in (*PRECISIONS, "int8"):
+        if self.accumulator_type == "float32" and self.operand_type in (*PRECISIONS, *SCALED_TYPES):
             for factor in factors:
                 common_dtype(what, [factor], ("int8", *PRECISIONS))
             return "float32"
@@ -84,11 +89,13 @@ class Contraction(Op, abstract=True):
 
     def rounded(self, factor: Array) -> Array:
         """A factor as it is multiplied, in a type that loses nothing in the sum."""
-        dtype = "float32" if self.operand_type == "int8" else self.operand_type
+        dtype = "float32" if self.operand_type in SCALED_TYPES else self.operand_type
         return accumulable(factor.astype(numpy_dtype(dtype), copy=False))
 
     def quantized(self, first: Named, depth: Sequence[DimExpr]) -> Named:
-        """The first factor, after any rounding to int8."""
+        """The first factor, after any rounding to int8 or float8."""
+        if self.operand_type == FLOAT8:
+            return _in_float8(first, depth)
         if self.operand_type != "int8":
             return first
         dims = (*first.type.without(depth[-1:]), depth[-1])
@@ -100,6 +107,13 @@ class Contraction(Op, abstract=True):
         largest = doubled.max((1, 2), initial=LEAST_RANGE)[:, None]
         levels = np.rint(groups * (np.float32(2 * QUAD_LEVELS) / largest))
         return Named((levels * (largest * np.float32(0.5 / QUAD_LEVELS))).reshape(wide.shape), dims)
+
+
+def _in_float8(factor: Named, depth: Sequence[DimExpr]) -> Named:
+    wide = factor.array.astype(np.float32)
+    largest = np.abs(wide).max(tuple(map(factor.dims.index, depth)), keepdims=True, initial=LEAST_RANGE)
+    levels = (wide * (np.float32(LARGEST_FLOAT8) / largest)).astype(numpy_dtype(FLOAT8))
+    return Named(levels.astype(np.float32) * (largest * np.float32(1 / LARGEST_FLOAT8)), factor.dims)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from dimc.ir.dims import DimExpr, unique, with_outer_dims
 from dimc.ir.graph import Block, Value
 from dimc.ir.kernels import computes
 from dimc.ir.ops.attention import FACTORS
+from dimc.ir.ops.contraction import PRECISIONS
 from dimc.ir.patterns import is_cached, softmax_steps
 from dimc.passes.fuse.fusion import Fusion
 from dimc.passes.fuse.positions import key_range
@@ -138,7 +139,7 @@ def _match(function: Block, result: Value, softmax: Sequence[Value], value: Valu
 def _operand_type(product: Value, result: Value) -> str | None:
     """One that is right for both contractions."""
     assert isinstance(product.op, ops.Dot) and isinstance(result.op, ops.Dot)
-    if product.op.arithmetic == result.op.arithmetic and result.op.operand_type != "int8":
+    if product.op.arithmetic == result.op.arithmetic and result.op.operand_type in PRECISIONS:
         return result.op.operand_type
     is_exact = all(each.dtype == product.op.operand_type for each in product.operands)
     is_alike = product.dtype == result.op.operand_type == "float32"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Op, Value
-from dimc.ir.ops.contraction import GROUP_SIZE
+from dimc.ir.ops.contraction import GROUP_SIZE, SCALED_TYPES
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def layer_of(product: Value) -> Layer | None:
     if any(set(dim.over) & set(dot.dims) for dim in product.dims):
         return None
     pairs = [pair for pair in ((left, right), (right, left)) if _is_static(pair[1])]
-    if dot.operand_type == "int8":  # The factors' order says which is rounded.
+    if dot.operand_type in SCALED_TYPES:  # The factors' order says which is rounded.
         pairs = [pair for pair in pairs if pair[0] is left]
     if shared:
         pairs = [pair for pair in pairs if len(shared) == 1 and pair[1].type.without(dot.dims) == shared]

@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.format.dtypes import Array
+from dimc.format.dtypes import FLOAT8, HALVES, Array
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.ops.contraction import GROUP_SIZE, group_size
 from dimc.ir.program import Program
 from dimc.ir.rewrite import Rewriter
-from dimc.passes.quantize.levels import to_4_bits, to_8_bits
+from dimc.passes.quantize.levels import to_4_bits, to_8_bits, to_float8
 
 # A smaller weight costs little, and one with fewer inputs would not outweigh its scales.
 _LEAST_SIZE = 4096
@@ -29,13 +29,14 @@ _SMALLEST_GROUP = 16
 @dataclass(frozen=True)
 class WeightFormat:
     bits: int
-    rounds_inputs: bool
+    input_type: str | None  # To which a layer rounds its input, in place of the precision.
 
 
 FORMATS = {
-    "int8": WeightFormat(8, rounds_inputs=False),
-    "w8a8": WeightFormat(8, rounds_inputs=True),
-    "int4": WeightFormat(4, rounds_inputs=True),
+    "int8": WeightFormat(8, None),
+    "w8a8": WeightFormat(8, "int8"),
+    "int4": WeightFormat(4, "int8"),
+    "fp8": WeightFormat(8, FLOAT8),
 }
 
 
@@ -50,12 +51,21 @@ class _Quantized:
 
 
 def quantize(
-    program: Program, weights: Mapping[str, Array], kind: str = "int8", dtype: str = "int8"
+    program: Program,
+    weights: Mapping[str, Array],
+    kind: str = "int8",
+    dtype: str = "int8",
+    prefers_halves: bool = False,
 ) -> tuple[Program, dict[str, Array]]:
-    """`dtype` holds the whole numbers: float32 for a target that has no int8."""
+    """`dtype` holds the whole numbers: float32 for a target that has no int8.
+
+    With `prefers_halves`, the inputs of int4 are rounded to 16 bits and not to int8.
+    """
     if not isinstance(kind, str) or kind not in FORMATS:
-        raise DimcError(f'quantize takes "int8", "w8a8" or "int4", not {kind!r}')
-    plans = _plans(program, FORMATS[kind], dtype)
+        raise DimcError(f'quantize takes "int8", "w8a8", "int4" or "fp8", not {kind!r}')
+    dtype, to_levels = ("float32", to_float8) if kind == "fp8" else (dtype, to_8_bits)
+    format = WeightFormat(4, "bfloat16") if kind == "int4" and prefers_halves else FORMATS[kind]
+    plans = _plans(program, format, dtype)
     values = dict(weights)
     parameters = program.parameters()
     for name, plan in list(plans.items()):
@@ -67,8 +77,8 @@ def quantize(
             continue
         axes = [*map(parameters[name].dims.index, plan.depth)]
         names = [name, *(each.name for each in (plan.scale, *plan.by_group))]
-        values.update(zip(names, (to_4_bits if plan.grouping else to_8_bits)(weight, axes), strict=True))
-    return program.map(lambda body: _Quantize(body, plans, FORMATS[kind], dtype).run()), values
+        values.update(zip(names, (to_4_bits if plan.grouping else to_levels)(weight, axes), strict=True))
+    return program.map(lambda body: _Quantize(body, plans, format, dtype).run()), values
 
 
 def _plans(program: Program, format: WeightFormat, dtype: str) -> dict[str, _Quantized]:
@@ -169,6 +179,10 @@ class _Quantize(Rewriter):
     def _product(self, old: Value, factors: Sequence[Value], weight: int) -> Value:
         assert isinstance(old.op, ops.Dot)
         depth = _linear_depth(old)
-        if not self._format.rounds_inputs or not depth or group_size(depth) < _SMALLEST_GROUP:
+        input_type = self._format.input_type
+        if input_type in HALVES and old.op.operand_type in HALVES:
+            input_type = None
+        is_window = input_type == FLOAT8 and len(depth) > 1  # A convolution's would need a scale of its own.
+        if not input_type or not depth or is_window or group_size(depth) < _SMALLEST_GROUP:
             return self.emit(old.op, *factors)
-        return self.emit(replace(old.op, operand_type="int8"), factors[1 - weight], factors[weight])
+        return self.emit(replace(old.op, operand_type=input_type), factors[1 - weight], factors[weight])

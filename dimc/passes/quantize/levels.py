@@ -1,11 +1,11 @@
-"""Rounds a weight to whole numbers. It needs no calibration data."""
+"""Rounds a weight to whole numbers or to float8. It needs no calibration data."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from dimc.format.dtypes import Array
-from dimc.ir.ops.contraction import GROUP_SIZE
+from dimc.format.dtypes import FLOAT8, Array, numpy_dtype
+from dimc.ir.ops.contraction import GROUP_SIZE, LARGEST_FLOAT8
 
 _LARGEST = 127
 _STEPS = 15  # Between the lowest and the highest of the 4-bit levels.
@@ -20,6 +20,13 @@ def to_8_bits(weight: Array, axes: Sequence[int]) -> tuple[Array, Array]:
     scale = np.abs(weight).max(tuple(axes), keepdims=True) / np.float32(_LARGEST)
     levels = np.rint(weight / np.where(scale > 0, scale, 1)).clip(-_LARGEST, _LARGEST)
     return levels.astype(np.int8), scale.squeeze(tuple(axes))
+
+
+def to_float8(weight: Array, axes: Sequence[int]) -> tuple[Array, Array]:
+    """Like `to_8_bits`, but the levels are float8s."""
+    scale = np.abs(weight).max(tuple(axes), keepdims=True) / np.float32(LARGEST_FLOAT8)
+    levels = (weight / np.where(scale > 0, scale, 1)).clip(-LARGEST_FLOAT8, LARGEST_FLOAT8)
+    return levels.astype(numpy_dtype(FLOAT8)), scale.squeeze(tuple(axes))
 
 
 def to_4_bits(weight: Array, axes: Sequence[int]) -> tuple[Array, Array, Array, Array]:

@@ -15,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.format.dtypes import Array
+from dimc.format.dtypes import FLOAT8, Array
 from dimc.runtime.calls.result import with_lengths
 from dimc.runtime.checking.array_files import read_npz, write_npz
 from dimc.runtime.model import Functions, load
@@ -30,6 +30,7 @@ _TOLERANCES = {
     "float16": 4e-3,
     "bfloat16": 3e-2,
     "int8": 5e-2,
+    FLOAT8: 1e-1,
 }
 
 

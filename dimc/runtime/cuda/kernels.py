@@ -104,9 +104,10 @@ def _descriptor(matrix: TensorMap, addresses: Sequence[int], launch: Launch) -> 
     """The arguments that stand for a matrix in a kernel of Triton's: a tensor map by value, a shape, and strides."""
     rows = launch.workload[1] if matrix.rows is None else matrix.rows
     size = stored_itemsize(matrix.dtype)
+    dtype = "uint8" if size == 1 else matrix.dtype
     tensor_map = checked(
         cu.cuTensorMapEncodeTiled(
-            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{matrix.dtype.upper()}"),
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{dtype.upper()}"),
             2,
             addresses[matrix.buffer] + matrix.offset * size,
             [cu.cuuint64_t(matrix.columns), cu.cuuint64_t(rows)],

@@ -9,10 +9,11 @@ import iree.runtime as rt
 import numpy as np
 
 from dimc.errors import DeviceError, DimcError, OutOfMemoryError
-from dimc.format.dtypes import Array, numpy_dtype, stored_dtype
+from dimc.format.dtypes import FLOAT8, Array, numpy_dtype, stored_dtype
 
 _ELEMENT_TYPES = {
     "int8": rt.HalElementType.INT_8,
+    FLOAT8: rt.HalElementType.INT_8,
     "int32": rt.HalElementType.INT_32,
     "int64": rt.HalElementType.INT_64,
     "float16": rt.HalElementType.FLOAT_16,

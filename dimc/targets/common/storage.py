@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dimc.format.dtypes import HALVES, Array, numpy_dtype, stored_dtype, stored_itemsize
+from dimc.format.dtypes import FLOAT8, HALVES, Array, numpy_dtype, stored_dtype, stored_itemsize
 from dimc.format.manifest import ParameterInfo
 from dimc.format.mesh import DimShardings
 from dimc.format.panels import Panels, steps_per_line, to_panels
@@ -63,7 +63,7 @@ class Storage:
     def __init__(
         self, program: Program, given: Mapping[str, Array], rules: PanelRules, keeps_narrow: bool = True
     ) -> None:
-        """With `keeps_narrow`, a read-only float32 parameter that is `given` in 16 bits stays that narrow.
+        """With `keeps_narrow`, a read-only float32 parameter that is `given` in 16 or 8 bits stays that narrow.
 
         Without it, no buffer has a narrow type, and so whole numbers in panels are packed into words.
         """
@@ -100,7 +100,7 @@ class Storage:
     def _read_only_dtype(self, names: Sequence[str]) -> str:
         dtype = self.parameters[names[0]].dtype
         given = self._given_dtype(names)
-        return given if given in HALVES and self._keeps_narrow and dtype == "float32" else dtype
+        return given if given in (*HALVES, FLOAT8) and self._keeps_narrow and dtype == "float32" else dtype
 
     def _add_buffer(self, members: tuple[str, ...], shape: tuple[int, ...], mutable: bool, bits: int = 0) -> Buffer:
         dtype = self.parameters[members[0]].dtype if mutable else self._read_only_dtype(members)
@@ -118,7 +118,7 @@ class Storage:
         if not (names := _side_by_side(matrix, depth_axes)):
             return None
         columns = math.prod(dim.size for dim in weight.type.without(op.weight_dims)) // op.groups
-        depth = math.prod(dim.size for dim in op.weight_dims)
+        depth = math.prod(matrix.dims[axis].size for axis in depth_axes)
         width = self._rules.width(op, columns, depth, self._given_dtype(names) or "float32")
         if op.groups > 1 and columns % width:  # A panel would reach into the next group.
             return None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from dimc.format.dtypes import HALVES
+from dimc.format.dtypes import FLOAT8, HALVES
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
@@ -106,6 +106,11 @@ class Strided:
         fields = self.fields and Fields(self.fields.bits, self.fields.repeats * count)
         return replace(self, axes=(first, second and (Digit(count, 0), *second), *others), fields=fields)
 
+    def unrepeated(self) -> Self:
+        """With one index along the second axis for each element or word that `repeated` has spread."""
+        first, second, *others = self.axes
+        return replace(self, axes=(first, second[1:], *others), fields=None)
+
 
 def _axis(view: View, dims: Sequence[DimExpr]) -> Axis:
     digits: list[Digit] = []
@@ -155,7 +160,7 @@ def _as_stored(low: Lowering, value: Value) -> View:
     tensor = low[value]
     if isinstance(value.op, ops.ReadParameter):
         buffer, panels = low.module.storage.places[value.op.name]
-        if buffer.mutable:
+        if buffer.mutable or buffer.dtype == FLOAT8:
             return View.whole(tensor)
         if not panels:
             tensor = low.code.relabel(low.load(buffer), value.dims)

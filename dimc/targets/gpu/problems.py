@@ -1,11 +1,11 @@
 """Each fused op as a problem over strided operands, with nothing left of its dims but their sizes on the host."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
-from dimc.format.dtypes import HALVES
+from dimc.format.dtypes import FLOAT8, HALVES
 from dimc.format.panels import steps_per_line
 from dimc.ir import ops
 from dimc.ir.builder import Builder
@@ -28,7 +28,7 @@ from dimc.targets.iree.lowering.functions import Lowering
 
 LARGE_WEIGHT = 2**16
 # A dispatch takes 16 buffers. With more operands, a kernel does without its true rows and its narrow copy.
-_MOST_BESIDE_EXTRAS = 12
+MOST_BESIDE_EXTRAS = 12
 
 
 def _count(low: Lowering, dims: Sequence[DimExpr]) -> Size:
@@ -67,11 +67,46 @@ def _of_panels(low: Lowering, stored: StoredPanels, groups: int) -> Strided:
 
 
 @dataclass(frozen=True)
+class Float8Rows:
+    """Where a kernel writes rows as a layer in float8 reads them: `levels` are [row, column], and `scales` [row]."""
+
+    levels: Strided
+    scales: Strided
+
+    @classmethod
+    def allocated(cls, low: Lowering, rows: Sequence[DimExpr], column: DimExpr) -> Self:
+        levels = Strided.output(low.code, [*rows, column], FLOAT8, rows, [column])
+        return cls(levels, Strided.output(low.code, rows, "float32", rows))
+
+
+def keep_float8_copy(low: Lowering, tensor: SsaTensor, levels: SsaTensor, scales: SsaTensor) -> None:
+    low.copies[tensor.ssa, (FLOAT8, levels.dims)] = levels
+    low.copies[tensor.ssa, ("scales", levels.dims)] = scales
+
+
+def _in_float8(
+    low: Lowering, source: Value, rows: Sequence[DimExpr], column: DimExpr, backend: "Backend"
+) -> list[View]:
+    """The levels and the scales. Unless the source's own kernel has stored them, another one does."""
+    keys = [(low[source].ssa, (kind, (*rows, column))) for kind in (FLOAT8, "scales")]
+    if keys[0] not in low.copies:
+        assert backend.round_rows
+        given = Strided.of(low, source, rows, [column])
+        target = Float8Rows.allocated(low, rows, column)
+        rounded = backend.round_rows(low, given, target, _count(low, rows), Strided.of_true_size(low, rows))
+        keep_float8_copy(low, low[source], *rounded)
+    return [replace(View.whole(low.copies[key]), is_aligned=True) for key in keys]
+
+
+@dataclass(frozen=True)
 class MatmulProblem:
     """`out[entry, row, column] = epilogue(left[entry, row, :] . right[entry, :, column], captured...)`.
 
     `lengths` may cut each entry's rows, columns and depth short. If `by_group` holds scales and zero points, `right`
     stands for `(right - zero) * scale`. A kernel may also write the result in 16 bits, into `narrow`.
+
+    `row_scales` multiply the product of a `left` in float8. A `twin` has the same `left` and sizes, and the epilogue
+    takes its result as its second argument, so that it never reaches memory.
     """
 
     left: Strided
@@ -88,6 +123,8 @@ class MatmulProblem:
     by_group: Sequence[Strided] = ()
     narrow: Strided | None = None
     is_of_weight: bool = False  # Whether `right` is a parameter that nothing writes.
+    row_scales: Strided | None = None
+    twin: "MatmulProblem | None" = None
 
     @property
     def most_terms(self) -> int:
@@ -97,10 +134,13 @@ class MatmulProblem:
         return isinstance(self.depth, int) and not self.depth % k_block and not self.lengths[2]
 
     @classmethod
-    def of_linear(cls, low: Lowering, op: ops.FusedLinear, value: Value, stores_halves: bool) -> Self:
-        """Each of the layer's groups is an entry. With `stores_halves`, a layer's input lies in its operand type."""
+    def of_linear(
+        cls, low: Lowering, op: ops.FusedLinear, value: Value, backend: "Backend", twin: Value | None = None
+    ) -> Self:
+        """Each of the layer's groups is an entry."""
         source, weight, *_ = value.operands
-        windows = Windows.of(low, source, op)
+        stores_halves = backend.stores_halves
+        windows = Windows.of(low, source, op) if op.operand_type != FLOAT8 else None
         rows = windows.rows if windows else [dim for dim in low[source].dims if dim not in op.dims]
         depth = _Grouped.of(op.dims, op.groups)
         columns = _Grouped.of(weight.type.without(op.weight_dims), op.groups)
@@ -108,7 +148,12 @@ class MatmulProblem:
         def like_result(view: View) -> Strided:
             return Strided.of_view(columns.split(view), columns.group, rows, columns.own)
 
-        if windows:
+        row_scales = None
+        if op.operand_type == FLOAT8:
+            levels, scales = _in_float8(low, source, rows, op.dims[0], backend)
+            left = Strided.of_view(depth.split(levels), depth.group, rows, depth.own)
+            row_scales = Strided.of_view(scales, rows)
+        elif windows:
             indirect = windows.indirect(low, stored_view)
             indirect = replace(indirect, view=depth.split(indirect.view))
             left = Strided.of_indirect(low, indirect, depth.group, rows, depth.own)
@@ -126,8 +171,10 @@ class MatmulProblem:
             return Strided.of_view(columns.split(stored_view(low, operand)), columns.group, own_depth, columns.own)
 
         right, *by_group = map(matrix, op.matrices(value.operands))
-        has_room = len(value.operands) <= _MOST_BESIDE_EXTRAS
+        has_room = len(value.operands) <= MOST_BESIDE_EXTRAS
         narrow = layer_input_type(low.body, value) if stores_halves and has_room else None
+        arguments = dict(zip(op.captured(value.operands), op.epilogue.arguments[1:], strict=True))
+        first = [op.epilogue.arguments[0], *([arguments.pop(twin)] if twin else [])]
         return cls(
             left=left,
             right=right,
@@ -137,12 +184,14 @@ class MatmulProblem:
             columns=_count(low, columns.own),
             depth=_count(low, depth.own),
             op=op,
-            epilogue=op.epilogue,
-            captured=[like_result(stored_view(low, each)) for each in op.captured(value.operands)],
+            epilogue=Block((*first, *arguments.values()), op.epilogue.values, op.epilogue.results),
+            captured=[like_result(stored_view(low, each)) for each in arguments],
             lengths=[Strided.of_true_size(low, rows) if has_room else None, None, None],
             by_group=[each.repeated(GROUP_SIZE) for each in by_group],
             narrow=like_result(output_view(low.code, [*rows, *columns.whole], narrow)) if narrow else None,
             is_of_weight=low.module.storage.panels_for(value, weight) is not None,
+            row_scales=row_scales,
+            twin=cls.of_linear(low, twin.op, twin, backend) if twin and isinstance(twin.op, ops.FusedLinear) else None,
         )
 
     @classmethod
@@ -323,7 +372,7 @@ class RowReductionProblem:
         widest = max(operands, key=lambda each: len(each.dims))
         rows = [dim for dim in unique([*low[widest].dims, *value.dims]) if dim != op.dim]
         columns = [op.dim] if op.dim in value.dims else []
-        has_room = len(value.operands) + sum(map(is_lookup, operands)) <= _MOST_BESIDE_EXTRAS
+        has_room = len(value.operands) + sum(map(is_lookup, operands)) <= MOST_BESIDE_EXTRAS
         narrow = layer_input_type(low.body, value) if stores_halves and has_room and columns else None
         is_whole = isinstance(lengths.op, ops.Constant) or lengths.op == ops.Length(op.dim)
         return cls(
@@ -378,6 +427,13 @@ class Backend(Protocol):
     @property
     def stores_halves(self) -> bool:
         """Whether its kernels store a 16-bit copy of a result that a layer rounds, beside the one in float32."""
+
+    @property
+    def round_rows(self) -> Callable[[Lowering, Strided, Float8Rows, Size, Strided | None], list[SsaTensor]] | None:
+        """Fills `Float8Rows` from so many rows, of which fewer may be true. None, if its layers take no float8."""
+
+    def takes_twins(self, columns: int, depth: int) -> bool:
+        """Whether its kernel for a layer of this size computes a `twin` too."""
 
     def matmul(self, low: Lowering, problem: MatmulProblem) -> SsaTensor: ...
 

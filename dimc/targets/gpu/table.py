@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from dimc.format.dtypes import HALVES
+from dimc.format.dtypes import FLOAT8, HALVES
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr, unique
 from dimc.ir.graph import Block, Op, Value
@@ -19,6 +19,7 @@ from dimc.targets.common.emit.summation import LONGEST_DEPTH, blocked_sum, most_
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.regions import is_computable
 from dimc.targets.gpu.problems import (
+    MOST_BESIDE_EXTRAS,
     Backend,
     DecodeAttentionProblem,
     DepthwiseProblem,
@@ -28,6 +29,7 @@ from dimc.targets.gpu.problems import (
 )
 from dimc.targets.gpu.reductions import are_many, lower_reduce
 from dimc.targets.gpu.tiled import depthwise
+from dimc.targets.gpu.twins import is_twin, twin_of
 from dimc.targets.iree.kernels.table import KernelEntry, Kernels, rules_of, too_few_queries, too_many
 from dimc.targets.iree.lowering.functions import Lowering, LoweringRule
 from dimc.targets.iree.rules import RULES
@@ -57,7 +59,9 @@ class Gpu:
     def kernels(self) -> Kernels:
         return {
             ops.Attention: KernelEntry(self._flash_attention, self._refuses_flash_attention, self._computes),
-            ops.FusedLinear: KernelEntry(self._linear, self._refuses_linear, self._computes, self._leaves_residual),
+            ops.FusedLinear: KernelEntry(
+                self._linear, self._refuses_linear, self._computes, self._leaves_residual, self.backend.stores_halves
+            ),
             ops.Depthwise: KernelEntry(self._depthwise, self._refuses_depthwise, self._computes),
             ops.RowReduction: KernelEntry(self._normalize, self._refuses_normalize, self._computes),
             ops.DecodeAttention: KernelEntry(self._decode_attention, self._refuses_attention, self._computes),
@@ -76,7 +80,7 @@ class Gpu:
 
     def _leaves_residual(self, op: ops.FusedLinear) -> bool:
         """A large 16-bit tile is alone on its multiprocessor, so nothing hides the time that its epilogue loads for."""
-        return self.backend.stores_halves and op.operand_type in HALVES
+        return self.backend.stores_halves and op.operand_type in (*HALVES, FLOAT8)
 
     def _refuses_result(self, dtype: str) -> str | None:
         return None if dtype in self.result_types else f"the device cannot store {dtype}"
@@ -87,6 +91,10 @@ class Gpu:
     def _refuses_linear(self, op: ops.FusedLinear, operands: Sequence[TensorType]) -> str | None:
         if op.operand_type == "int8":
             return "the kernel multiplies only floats"
+        if op.operand_type == FLOAT8 and not self.backend.round_rows:
+            return "only Triton's kernels multiply float8"
+        if op.operand_type == FLOAT8 and (op.groups > 1 or len(operands) > MOST_BESIDE_EXTRAS):
+            return f"in float8 the kernel takes one group and {MOST_BESIDE_EXTRAS} tensors"
         if op.has_open_rows:
             return "a few more rows cost nothing here"
         return "an argmax is a kernel of its own here" if op.argmax else self._refuses_region(op.epilogue, operands)
@@ -119,9 +127,12 @@ class Gpu:
             or self._refuses_result(op.result_type)
         )
 
-    def _linear(self, low: Lowering, op: ops.FusedLinear, value: Value) -> SsaTensor:
+    def _linear(self, low: Lowering, op: ops.FusedLinear, value: Value) -> SsaTensor | None:
         low.code.limit_loop(op.weight_dims, "a matmul")
-        return self.backend.matmul(low, MatmulProblem.of_linear(low, op, value, self.backend.stores_halves))
+        if is_twin(low, value, self.backend):
+            return None
+        twin = twin_of(low, value, self.backend)
+        return self.backend.matmul(low, MatmulProblem.of_linear(low, op, value, self.backend, twin))
 
     def _depthwise(self, low: Lowering, op: ops.Depthwise, value: Value) -> SsaTensor:
         return depthwise.launch(low, DepthwiseProblem.of(low, op, value))

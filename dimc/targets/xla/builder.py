@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dimc.format.dtypes import Array, numpy_dtype
+from dimc.format.dtypes import FLOAT8, Array, numpy_dtype
 from dimc.ir.dims import DimExpr, unique
 from dimc.ir.formulas import Bound, Formula, Variable
 from dimc.ir.types import MLIR_ELEMENTS, Scalar
@@ -36,7 +36,7 @@ OP_NAMES = {
     "cos": "cosine",
     "round": "round_nearest_even",
 }
-_ELEMENTS = MLIR_ELEMENTS | {"uint32": "ui32"}
+_ELEMENTS = MLIR_ELEMENTS | {"uint32": "ui32", FLOAT8: "f8E4M3FN"}
 _ONE = DimExpr(1)
 
 

@@ -1,4 +1,4 @@
-"""The kernels that multiply int8, int4 and pairs of bfloat16, in the form that each instruction set takes."""
+"""The kernels that multiply int8, int4, float8 and pairs of bfloat16, in the form that each instruction set takes."""
 
 import dataclasses
 import functools
@@ -10,16 +10,24 @@ import pytest
 
 import dimc
 from dimc.driver.compiler import Artifact, trace_build
-from dimc.format.dtypes import numpy_dtype
-from dimc.passes.quantize import quantize
 from dimc.runtime.artifact import open_artifact
 from dimc.runtime.devices.discovery import NoDeviceError
 from dimc.support.host import cpu_features
 from dimc.targets.cpu import cpu_target, machine
 from tests.support import aarch64
 from tests.support.gpus import GPU_BUILDS, compile_for, require_device
-from tests.support.narrow_layers import WEIGHTS, assert_agrees, expected, flat, forward, in_int8, inputs
-from tests.support.programs import traced
+from tests.support.narrow_layers import (
+    WEIGHTS,
+    assert_agrees,
+    dequantized,
+    expected,
+    flat,
+    forward,
+    in_bfloat16,
+    in_float8,
+    in_int8,
+    inputs,
+)
 from tests.support.suite import assert_rows, load
 
 thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
@@ -28,7 +36,7 @@ MACHINES = {
     "AVX512": dataclasses.replace(machine.AVX512, instruction_sets=("portable bfloat16",)),
     "AVX2": dataclasses.replace(machine.AVX2, instruction_sets=("portable bfloat16",)),
 }
-OPTIONS = {"w8a8": {"quantize": "w8a8"}, "int4": {"quantize": "int4"}, "bfloat16": {"precision": "bfloat16"}}
+OPTIONS = {mode: {"quantize": mode} for mode in ("w8a8", "int4", "fp8")} | {"bfloat16": {"precision": "bfloat16"}}
 LENGTHS = [150, 0, 3, 1, 66]
 
 
@@ -49,30 +57,17 @@ def built(build, mode):
     return load(compiled(build, mode)).forward
 
 
-def in_bfloat16(array):
-    return np.asarray(array, "float32").astype(numpy_dtype("bfloat16")).astype(float)
-
-
 @functools.cache
-def rounded_weights(mode):
-    """What the parameters that the pass makes stand for. Its own tests check their values."""
-    matrices = [name for name in WEIGHTS if name.endswith((".weight", ".filter"))]
-    if mode == "bfloat16":
-        return WEIGHTS | {name: in_bfloat16(WEIGHTS[name]) for name in matrices}
-    _, stored = quantize(traced(forward), WEIGHTS, mode)
-    weights = dict(WEIGHTS)
-    for name in matrices:
-        levels = stored[name].astype(float)
-        axis = int(name in ("conv.filter", "embedding.weight"))
-        if f"{name}:zero" in stored:
-            zero, scale = (stored[f"{name}:{each}"].repeat(32, axis) for each in ("zero", "group_scale"))
-            levels = (levels - zero) * scale
-        weights[name] = (levels.T * stored[f"{name}:scale"]).T if axis else levels * stored[f"{name}:scale"]
-    return weights
+def rounded_weights(mode, rounded):
+    if mode != "bfloat16":
+        return dequantized(forward, WEIGHTS, mode, in_bfloat16 if rounded is in_bfloat16 else np.asarray)
+    return WEIGHTS | {name: in_bfloat16(WEIGHTS[name]) for name in WEIGHTS if name.endswith((".weight", ".filter"))}
 
 
-def check(outputs, mode, given):
-    wanted = expected(rounded_weights(mode), in_bfloat16 if mode == "bfloat16" else in_int8, **given)
+def check(outputs, mode, given, build="cpu"):
+    is_in_halves = mode == "bfloat16" or (build, mode) == ("cuda", "int4")
+    rounded = in_bfloat16 if is_in_halves else in_float8 if mode == "fp8" else in_int8
+    wanted = expected(rounded_weights(mode, rounded), rounded, **given)
     if mode == "bfloat16":
         wanted["embedded"] = WEIGHTS["embedding.weight"][given["ids"]]
     assert_agrees(outputs, wanted, 2**-7)
@@ -84,6 +79,7 @@ def check(outputs, mode, given):
         *[("cpu", mode) for mode in ("w8a8", "int4")],
         ("AVX512", "bfloat16"),
         *[thorough(build, mode) for build in ("AVX512", "mesh", *GPU_BUILDS) for mode in ("w8a8", "int4")],
+        *[thorough(build, "fp8") for build in ("cpu", *GPU_BUILDS)],
         *[thorough(build, "bfloat16") for build in ("cpu", "AVX2")],
     ],
 )
@@ -91,7 +87,7 @@ def test_it_multiplies_the_rounded_factors(request, build, mode):
     require_device(request, build)
     for lengths in ([9, 0, 3], [1]) if build in GPU_BUILDS else (LENGTHS, [1], [2], [5]):
         given = inputs(lengths)
-        check(flat(built(build, mode)(**given)), mode, given)
+        check(flat(built(build, mode)(**given)), mode, given, build)
 
 
 @pytest.mark.parametrize(("build", "mode"), [("cpu", "w8a8"), ("cpu", "int4"), ("AVX512", "bfloat16")])

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from dimc.format.dtypes import FLOATS, stored_dtype
+from dimc.format.dtypes import FLOAT8, FLOATS, stored_dtype
 from dimc.ir.types import MLIR_ELEMENTS
 
 
@@ -76,8 +76,8 @@ BINDING = ScalarType("!stream.binding")
 
 
 def element_type(dtype: str) -> ScalarType:
-    """The type of a buffer's elements."""
-    stored = stored_dtype(dtype)
+    """The type of a buffer's elements. IREE sees only the bytes of a float8."""
+    stored = "int8" if dtype == FLOAT8 else stored_dtype(dtype)
     return ScalarType(MLIR_ELEMENTS[stored], is_float=stored in FLOATS)
 
 

@@ -1,6 +1,6 @@
 """Rounds float32 to the values of a 16-bit type. It takes integer arithmetic, since not every target has those."""
 
-from dimc.format.dtypes import HALVES, float_info
+from dimc.format.dtypes import FLOAT8, HALVES, float_info
 from dimc.ir import ops
 from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.mlir_types import F32, I32
@@ -26,7 +26,7 @@ def rounded(x: Ssa, dtype: str) -> Ssa:
 
 
 def needs_rounding(dtype: str, op: ops.Contraction) -> bool:
-    return op.operand_type in HALVES and dtype not in (op.operand_type, "int8")
+    return op.operand_type in HALVES and dtype not in (op.operand_type, "int8", FLOAT8)
 
 
 def as_factor(code: TensorCode, tensor: SsaTensor, op: ops.Contraction) -> SsaTensor:

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dimc.format.dtypes import stored_itemsize
+from dimc.format.dtypes import FLOAT8, stored_itemsize
 from dimc.ir.dims import DimExpr
 from dimc.ir.types import TensorType
 from dimc.targets.common.emit.code import Size, Ssa, listed
@@ -14,6 +14,7 @@ from dimc.targets.common.emit.host import product
 from dimc.targets.common.emit.mlir_types import BINDING, F16, F32, I1, I8, I16, I32, INDEX, element_type, memref, vector
 from dimc.targets.common.emit.rounding import rounded
 from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.emit.words import from_float8
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.iree.kernels.frame import KernelCode
 from dimc.targets.iree.lowering.functions import Lowering
@@ -25,7 +26,7 @@ _CLAIM = 8
 STACK_BYTES = 2**16  # Half of a worker's.
 MOST_PREFETCHED = 128  # Of a token's features. The processor follows a longer run by itself.
 _LINE_BYTES = 64
-_NARROW = {"float16": I16, "bfloat16": I16, "int8": I8}
+_NARROW = {"float16": I16, "bfloat16": I16, "int8": I8, FLOAT8: I8}
 _PIPELINE = "translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<Default>>"
 
 
@@ -100,6 +101,8 @@ def shuffled(first: Ssa, second: Ssa, lanes: Sequence[int]) -> Ssa:
 def _widened(bits: Ssa, dtype: str) -> Ssa:
     if dtype not in _NARROW:
         return bits
+    if dtype == FLOAT8:
+        return from_float8(bits)
     if dtype == "int8":
         return bits.convert("arith.sitofp", F32)
     if dtype == "float16":

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from dimc.format.dtypes import FLOAT8
 from dimc.ir import ops
 from dimc.ir.graph import Block
 from dimc.ir.ops.contraction import group_size
@@ -44,6 +45,8 @@ def _refuses_result(dtype: str) -> str | None:
 def _refuses_linear(op: ops.FusedLinear, operands: Sequence[TensorType]) -> str | None:
     if most_terms(op.weight_dims) > _DEEPEST_LAYER:
         return f"the kernel sums at most {_DEEPEST_LAYER} terms accurately"
+    if op.operand_type == FLOAT8:
+        return "the kernel does not multiply float8"
     if op.operand_type == "int8" and (operands[1].dtype != "int8" or group_size(op.weight_dims) < SMALLEST_GROUP):
         return f"the kernel multiplies int8 only by stored levels, and in groups of {SMALLEST_GROUP} or more"
     if op.has_group_scales and op.operand_type != "int8":

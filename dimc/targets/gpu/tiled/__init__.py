@@ -15,8 +15,12 @@ LARGEST_FLASH_HEAD = flash_attention.LARGEST_HEAD
 class TiledBackend:
     panels = PanelRules(lambda op, columns, *_: fitted(columns, _PANEL_WIDTH))
     stores_halves = False
+    round_rows = None
 
     matmul = staticmethod(matmul.launch)
     flash_attention = staticmethod(flash_attention.launch)
     decode_attention = staticmethod(decode_attention.launch)
     row_reduction = staticmethod(row_reduction.launch)
+
+    def takes_twins(self, columns: int, depth: int) -> bool:
+        return False

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from dimc.format.dtypes import FLOAT8
 from dimc.ir import ops
 from dimc.targets.common.emit.code import Size, Ssa, listed
 from dimc.targets.common.emit.mlir_types import (
@@ -21,7 +22,7 @@ from dimc.targets.common.emit.mlir_types import (
 )
 from dimc.targets.common.emit.rounding import needs_rounding, rounded
 from dimc.targets.common.emit.tensors import SsaTensor
-from dimc.targets.common.emit.words import from_field
+from dimc.targets.common.emit.words import from_field, from_float8
 from dimc.targets.common.views import extent
 from dimc.targets.gpu.launching import dispatch
 from dimc.targets.gpu.operands import Strided
@@ -143,6 +144,8 @@ class Workgroup(KernelCode):
         stored = self.value(f"memref.load {place}", self._memory(operand.tensor).element)
         if operand.fields:
             return from_field(stored, self.index(indices[1]) // operand.fields.repeats, operand.fields.bits)
+        if operand.tensor.dtype == FLOAT8:
+            return from_float8(stored)
         match operand.tensor.dtype:
             case "bool":
                 return stored.compare("ne", 0)

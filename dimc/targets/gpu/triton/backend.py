@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import triton.language as tl
@@ -15,10 +15,16 @@ from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.storage import PanelRules
 from dimc.targets.gpu.launching import ceildiv, fitted
 from dimc.targets.gpu.operands import Strided, keep_narrow_copy
-from dimc.targets.gpu.problems import DecodeAttentionProblem, FlashAttentionProblem, MatmulProblem, RowReductionProblem
+from dimc.targets.gpu.problems import (
+    DecodeAttentionProblem,
+    FlashAttentionProblem,
+    Float8Rows,
+    MatmulProblem,
+    RowReductionProblem,
+)
 from dimc.targets.gpu.tiled import TiledBackend
 from dimc.targets.gpu.triton.compiler import HOPPER
-from dimc.targets.gpu.triton.kernels import attention, row_reduction
+from dimc.targets.gpu.triton.kernels import attention, narrow_matmul, row_reduction
 from dimc.targets.gpu.triton.launch import Form, launch
 from dimc.targets.gpu.triton.matmul_forms import matmul_forms
 from dimc.targets.gpu.triton.regions import RegionFunction
@@ -26,6 +32,7 @@ from dimc.targets.gpu.triton.tiles import MMA_SIDE
 from dimc.targets.iree.lowering.functions import Lowering
 
 _ELEMENTS_PER_BLOCK = 2048  # Of the kernels that use no tensor cores.
+_LONGEST_BLOCK = 2**14
 
 
 def _is_small(*sizes: Size) -> bool:
@@ -37,9 +44,11 @@ def _operand_type(op: ops.Contraction) -> Any:
 
 
 def _panel_width(op: ops.FusedLinear, columns: int, depth: int, dtype: str) -> int:
-    """The tensor cores take a float weight fastest if each column's depth is contiguous."""
-    is_plain = dtype != "int8" and not op.has_group_scales and not _is_small(columns, depth)
-    return 1 if is_plain else TiledBackend.panels.width(op, columns, depth, dtype)
+    """The tensor cores take a weight fastest if each column's depth is contiguous. Scales lie as a tile reads them."""
+    whole = math.prod(dim.size for dim in op.weight_dims)
+    if _is_small(columns, whole) or (op.has_group_scales and op.operand_type not in HALVES):
+        return TiledBackend.panels.width(op, columns, depth, dtype)
+    return 1 if depth == whole else MMA_SIDE
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,10 @@ class TritonBackend:
     panels = PanelRules(_panel_width)
     stores_halves = True
 
+    @property
+    def _capabilities(self) -> list[int]:
+        return [self.capability, HOPPER] if self.has_hopper else [self.capability]
+
     def _launch(
         self,
         low: Lowering,
@@ -58,15 +71,39 @@ class TritonBackend:
         narrow: Strided | None,
         forms: Callable[[int], Sequence[Form]],
     ) -> SsaTensor:
-        capabilities = [self.capability, HOPPER] if self.has_hopper else [self.capability]
         outputs = [out, narrow] if narrow else [out]
-        result, *copies = launch(low, workload, outputs, [form for each in capabilities for form in forms(each)])
+        result, *copies = launch(low, workload, outputs, [form for each in self._capabilities for form in forms(each)])
         for copy in copies:
             keep_narrow_copy(low, result, copy)
         return result
 
+    def takes_twins(self, columns: int, depth: int) -> bool:
+        return not _is_small(columns, depth)
+
+    def round_rows(
+        self, low: Lowering, source: Strided, target: Float8Rows, rows: Size, true_rows: Strided | None
+    ) -> list[SsaTensor]:
+        """A row is one block if that can be, since a decoding step waits for each load in turn."""
+        columns = target.levels.tensor.dims[-1].size
+        block_columns = fitted(columns, _LONGEST_BLOCK)
+        block_rows = fitted(rows, max(_ELEMENTS_PER_BLOCK // block_columns, 1))
+        forms = _without_tensor_cores(
+            narrow_matmul.round_rows,
+            source=source,
+            levels=target.levels,
+            scales=target.scales,
+            true_rows=true_rows,
+            rows=rows,
+            COLUMNS=columns,
+            BLOCK_ROWS=block_rows,
+            BLOCK_COLUMNS=block_columns,
+        )
+        warps = max(block_columns // 1024, 4)
+        every = [replace(form, warps=warps) for each in self._capabilities for form in forms(each)]
+        return launch(low, [ceildiv(rows, block_rows)], [target.levels, target.scales], every)
+
     def matmul(self, low: Lowering, problem: MatmulProblem) -> SsaTensor:
-        if _is_small(problem.columns, problem.depth):
+        if _is_small(problem.columns, problem.depth) and not problem.row_scales:
             return TiledBackend.matmul(low, problem)
         workload = problem.entries, problem.rows, problem.columns
         return self._launch(low, workload, problem.out, problem.narrow, lambda each: matmul_forms(problem, each))

@@ -11,6 +11,7 @@ from typing import Any
 
 import triton.language as tl
 
+from dimc.format.dtypes import FLOAT8
 from dimc.format.launch_plan import KernelVariant, TensorMap
 from dimc.targets.common.emit.code import Size, Ssa, listed
 from dimc.targets.common.emit.tensors import SsaTensor
@@ -100,9 +101,9 @@ class _Parameters:
             self.sizes.append(size)
         return self.sizes.index(size)
 
-    def declared(self) -> list[KernelParameter]:
+    def declared(self, elements: Mapping[str, str]) -> list[KernelParameter]:
         pointers = [
-            KernelParameter(f"p{number}", f"*{_ELEMENTS[tensor.dtype]}", tensor.ssa in self._aligned)
+            KernelParameter(f"p{number}", f"*{elements[tensor.dtype]}", tensor.ssa in self._aligned)
             for number, tensor in enumerate(self.tensors.values())
         ]
         return [*pointers, *(KernelParameter(f"n{number}", "i32") for number in range(len(self.sizes)))]
@@ -127,11 +128,12 @@ class _EntryFunction:
         if tile:
             variant = replace(variant, tile=(1, tile.rows, tile.columns), is_persistent=tile.is_persistent)
             variant = replace(variant, rows=tile.serves, wave_cost=tile.wave_cost)
+        elements = _ELEMENTS | {FLOAT8: "fp8e4nv" if form.capability == HOPPER else "u8"}
         descriptors = [
-            KernelParameter(f"d{number}", f"tensordesc<{_ELEMENTS[each.dtype]}[{each.box[0]},{each.box[1]}]>")
+            KernelParameter(f"d{number}", f"tensordesc<{elements[each.dtype]}[{each.box[0]},{each.box[1]}]>")
             for number, each in enumerate(self._maps)
         ]
-        parameters = (*descriptors, *self._shared.declared())
+        parameters = (*descriptors, *self._shared.declared(elements))
         head = f"@triton.jit\ndef {variant.entry}({listed(each.name for each in parameters)}):"
         imports = f"from {form.kernel.fn.__module__} import {kernel}"
         text = "\n".join([_IMPORTS, imports, *self._functions, head, f"    {kernel}({self._arguments})\n"])
@@ -158,7 +160,7 @@ class _EntryFunction:
                 self._functions.append(argument.source(name))
                 return name
             case tl.dtype():
-                return f"tl.{argument.codegen_name()}"
+                return f"tl.{'float8e4nv' if argument.is_fp8() else argument.codegen_name()}"
             case tuple() | list():
                 return f"({''.join(f'{self._spelled(each)}, ' for each in argument)})"
             case float():

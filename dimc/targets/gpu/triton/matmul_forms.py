@@ -1,18 +1,22 @@
 """The forms of a matrix product's launch: one for each tile, on each generation of GPUs."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import triton.language as tl
 
-from dimc.format.dtypes import FLOATS, HALVES, stored_itemsize
+from dimc.format.dtypes import FLOAT8, FLOATS, HALVES, stored_itemsize
+from dimc.format.panels import steps_per_line
+from dimc.ir.ops.contraction import GROUP_SIZE
+from dimc.targets.common.emit.code import Size
 from dimc.targets.common.emit.summation import depth_blocks
 from dimc.targets.gpu.launching import fitted, power_of_two, repays_several_tiles
 from dimc.targets.gpu.operands import Strided
 from dimc.targets.gpu.problems import MatmulProblem
 from dimc.targets.gpu.triton import tiles
 from dimc.targets.gpu.triton.compiler import HOPPER
-from dimc.targets.gpu.triton.kernels import matmul
+from dimc.targets.gpu.triton.kernels import matmul, narrow_matmul
 from dimc.targets.gpu.triton.launch import Described, Form
 from dimc.targets.gpu.triton.regions import RegionFunction
 from dimc.targets.gpu.triton.tiles import MMA_SIDE, ProgramTile
@@ -25,10 +29,45 @@ _PREFETCHED_BYTES = 2**24
 
 
 def matmul_forms(problem: MatmulProblem, capability: int) -> list[Form]:
-    return [
-        (_persistent if tile.is_persistent else _by_pointers)(problem, tile, capability)
-        for tile in _tiles(problem, capability)
-    ]
+    is_narrow = _is_narrow(problem)
+    by_pointers = _of_narrow_weight if is_narrow else _by_pointers
+    # A tile of twins is as large as two of its own, side by side.
+    count = 2 if problem.twin else 1
+    found = (_narrow_tiles if is_narrow else _tiles)(replace(problem, columns=count * problem.columns), capability)
+    rows = problem.rows
+    forms = []
+    for tile in (each for each in found if not isinstance(rows, int) or each.serves[0] <= rows <= each.serves[1]):
+        least = tiles.WGMMA_SIDE if _has_float8_cores(problem, capability) else MMA_SIDE
+        own = replace(tile, columns=max(tile.columns // count, min(tile.columns, least)))
+        forms.append((_persistent if tile.is_persistent else by_pointers)(problem, own, capability))
+    return forms
+
+
+def _is_narrow(problem: MatmulProblem) -> bool:
+    """Whether it is a layer for the kernel that widens its weight in registers."""
+    right = problem.right
+    if problem.op.operand_type == FLOAT8:
+        return True
+    if problem.by_group:
+        return right.fields is not None and problem.op.operand_type in HALVES and all(map(_is_int8, problem.by_group))
+    return problem.is_of_weight and right.tensor.dtype in ("int8", FLOAT8)
+
+
+def _is_int8(operand: Strided) -> bool:
+    return operand.tensor.dtype == "int8"
+
+
+def _has_float8_cores(problem: MatmulProblem, capability: int) -> bool:
+    return problem.op.operand_type == FLOAT8 and capability == HOPPER
+
+
+def _narrow_tiles(problem: MatmulProblem, capability: int) -> list[ProgramTile]:
+    assert isinstance(problem.columns, int)
+    if _has_float8_cores(problem, capability):
+        found = tiles.hopper_float8_tiles(problem.columns, _suits_tma(problem) and problem.right.tensor.dtype == FLOAT8)
+    else:
+        found = tiles.narrow_tiles(problem.columns, problem.op.operand_type == "float32")
+    return found if repays_several_tiles(problem) else [replace(found[1], serves=(0, found[-1].serves[1]))]
 
 
 def _tiles(problem: MatmulProblem, capability: int) -> list[ProgramTile]:
@@ -42,12 +81,10 @@ def _tiles(problem: MatmulProblem, capability: int) -> list[ProgramTile]:
     is_plain = all(each.tensor.dtype == problem.op.operand_type for each in (problem.left, problem.right))
     if capability != HOPPER or not (is_plain or is_float32):
         loads_vectors = bool(_row_stride(problem.left, 1, 2) or _row_stride(problem.right, 2, 1))
-        found = tiles.portable_tiles(columns, is_float32, loads_vectors)
-    elif is_float32:
-        found = tiles.hopper_float32_tiles(columns)
-    else:
-        found = tiles.hopper_half_tiles(columns, depth, _suits_tma(problem))
-    return [tile for tile in found if not isinstance(rows, int) or tile.serves[0] <= rows <= tile.serves[1]]
+        return tiles.portable_tiles(columns, is_float32, loads_vectors)
+    if is_float32:
+        return tiles.hopper_float32_tiles(columns)
+    return tiles.hopper_half_tiles(columns, depth, _suits_tma(problem))
 
 
 def _row_stride(operand: Strided, rows: int, columns: int) -> int | None:
@@ -62,19 +99,27 @@ def _row_stride(operand: Strided, rows: int, columns: int) -> int | None:
 
 def _suits_tma(problem: MatmulProblem) -> bool:
     is_one = isinstance(problem.entries, int) and problem.entries == 1 and not any(problem.lengths[1:])
-    return is_one and bool(_row_stride(problem.left, 1, 2) and _row_stride(problem.right, 2, 1))
+    rights = [each.right for each in (problem, problem.twin) if each]
+    return is_one and bool(_row_stride(problem.left, 1, 2)) and all(_row_stride(each, 2, 1) for each in rights)
+
+
+def _matrices(problem: MatmulProblem | None) -> list[Strided]:
+    return [problem.right, *problem.by_group] if problem else []
 
 
 def _shared(problem: MatmulProblem, tile: ProgramTile) -> dict[str, Any]:
+    twin = problem.twin
     return {
         "out": problem.out,
         "narrow": problem.narrow,
         "captured": problem.captured,
+        "twin_captured": twin.captured if twin else (),
         "rows": problem.rows,
+        "TWIN": RegionFunction.of(twin.epilogue) if twin and twin.epilogue else None,
         "EPILOGUE": RegionFunction.of(problem.epilogue) if problem.epilogue else None,
         "BLOCK_ROWS": tile.rows,
         "BLOCK_COLUMNS": tile.columns,
-        "BLOCK_DEPTH": fitted(problem.depth, tile.depth),
+        "BLOCK_DEPTH": fitted(problem.depth, tile.depth, 32 if problem.op.operand_type == FLOAT8 else 1),
     }
 
 
@@ -86,8 +131,8 @@ def _by_pointers(problem: MatmulProblem, tile: ProgramTile, capability: int) -> 
     is_coarse = problem.op.operand_type in HALVES and isinstance(problem.depth, int)
     arguments = shared | {
         "left": problem.left,
-        "right": problem.right,
-        "by_group": problem.by_group,
+        "matrices": _matrices(problem),
+        "twin_matrices": _matrices(problem.twin),
         "lengths": problem.lengths,
         "columns": columns,
         "depth": problem.depth,
@@ -95,20 +140,53 @@ def _by_pointers(problem: MatmulProblem, tile: ProgramTile, capability: int) -> 
         "WHOLE_COLUMNS": has_whole_columns,
         "WHOLE_DEPTH": problem.has_whole_blocks(shared["BLOCK_DEPTH"]),
         "SPAN": None if is_coarse else next(iter(depth_blocks(problem.most_terms)), None),
-        "PREFETCH_BYTES": _prefetch_bytes(problem, tile) if capability == HOPPER and has_whole_columns else 0,
+        "PREFETCH_BYTES": _prefetch_bytes(problem, tile, problem.right, problem.depth, capability),
         "OVERLAPS": capability == HOPPER,
     }
     return Form(matmul.matmul, capability, tile.warps, tile.stages, arguments, tile)
 
 
-def _prefetch_bytes(problem: MatmulProblem, tile: ProgramTile) -> int:
+def _of_narrow_weight(problem: MatmulProblem, tile: ProgramTile, capability: int) -> Form:
+    """Without tensor cores for float8, its values are multiplied as float16, which holds them all."""
+    depth = problem.depth
+    assert isinstance(depth, int)
+    parts = 1 if _has_float8_cores(problem, capability) else tiles.PARTS
+    part_depth = math.ceil(depth / parts / GROUP_SIZE) * GROUP_SIZE
+    float8 = tl.float8e4nv if parts == 1 else tl.float16
+    matrices, twin_matrices = (
+        [matrix.unrepeated() if problem.by_group else matrix for matrix in _matrices(each)]
+        for each in (problem, problem.twin)
+    )
+    lines = depth // steps_per_line(4) if problem.by_group else depth
+    arguments = _shared(problem, tile) | {
+        "left": problem.left,
+        "row_scales": problem.row_scales,
+        "matrices": matrices,
+        "twin_matrices": twin_matrices,
+        "true_rows": problem.lengths[0],
+        "COLUMNS": problem.columns,
+        "DEPTH": depth,
+        "OPERAND_TYPE": float8 if problem.op.operand_type == FLOAT8 else getattr(tl, problem.op.operand_type),
+        "BLOCK_DEPTH": fitted(part_depth, tile.depth),
+        "PARTS": parts,
+        "PART_DEPTH": part_depth,
+        "PREFETCH_BYTES": _prefetch_bytes(problem, tile, matrices[0], lines, capability),
+        "OVERLAPS": capability == HOPPER,
+    }
+    return Form(narrow_matmul.narrow_matmul, capability, tile.warps, tile.stages, arguments, tile)
+
+
+def _prefetch_bytes(problem: MatmulProblem, tile: ProgramTile, weight: Strided, lines: Size, capability: int) -> int:
     """For each tile across. Together they ask L2 for the start of the weight, while the kernel before still runs."""
-    depth = _row_stride(problem.right, 2, 1)
-    if not problem.is_of_weight or tile.serves[0] > _PREFETCHED_ROWS or not depth or depth != problem.depth:
+    stride = _row_stride(weight, 2, 1)
+    if capability != HOPPER or not problem.is_of_weight or tile.serves[0] > _PREFETCHED_ROWS or stride != lines:
         return 0
     assert isinstance(problem.columns, int)
-    panel = tile.columns * depth * stored_itemsize(problem.right.tensor.dtype)
-    return min(panel, _PREFETCHED_BYTES // (problem.columns // tile.columns)) // _ALIGNMENT * _ALIGNMENT
+    if not stride or problem.columns % tile.columns:
+        return 0
+    panels = problem.columns // tile.columns * (2 if problem.twin else 1)
+    panel = tile.columns * stride * stored_itemsize(weight.tensor.dtype)
+    return min(panel, _PREFETCHED_BYTES // panels) // _ALIGNMENT * _ALIGNMENT
 
 
 def _persistent(problem: MatmulProblem, tile: ProgramTile, capability: int) -> Form:
@@ -124,7 +202,8 @@ def _persistent(problem: MatmulProblem, tile: ProgramTile, capability: int) -> F
 
     def described(operand: Strided, rows: int | None, size: int, block: tuple[int, int]) -> Described | None:
         stride = _row_stride(operand, *((2, 1) if rows else (1, 2)))
-        return Described(operand, stride, rows, size, block) if stride and operand.tensor.dtype in FLOATS else None
+        is_float = operand.tensor.dtype in (*FLOATS, FLOAT8)
+        return Described(operand, stride, rows, size, block) if stride and is_float else None
 
     out, *captured = (
         described(each, None, columns, (tile.rows, tile.columns // slabs)) for each in (problem.out, *problem.captured)
@@ -132,6 +211,8 @@ def _persistent(problem: MatmulProblem, tile: ProgramTile, capability: int) -> F
     arguments = shared | {
         "left": described(problem.left, None, depth, (tile.rows, block_depth)),
         "right": described(problem.right, columns, depth, (tile.columns, block_depth)),
+        "twin": problem.twin and described(problem.twin.right, columns, depth, (tile.columns, block_depth)),
+        "row_scales": problem.row_scales,
         "described_out": out,
         "described": captured,
         "true_rows": problem.lengths[0],

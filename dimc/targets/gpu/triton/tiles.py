@@ -2,7 +2,8 @@
 
 Hopper's were chosen from timings of transformers' layers on an H100, at up to 128 rows and from 2,048 on. In 16 bits
 every tile gives the same bits, whichever instructions it uses. In float32 that takes one depth and one kind of
-instruction. Triton lays a tile's warps along its longer side, 16 rows or 8 columns to each.
+instruction. Triton lays a tile's warps along its longer side, 16 rows or 8 columns to each. The tiles for
+narrow weights have not been timed.
 """
 
 import itertools
@@ -13,6 +14,8 @@ from dataclasses import dataclass, replace
 from dimc.targets.gpu.launching import FULL_GRID
 
 MMA_SIDE = 16
+WGMMA_SIDE = 64
+PARTS = 4  # Into which every tile splits the depth of a narrow weight, except on wgmma.
 _MULTIPROCESSORS = 132
 _ENDLESS = 2**62
 _LONG_DEPTH = 2048
@@ -91,8 +94,33 @@ def hopper_half_tiles(columns: int, depth: int, may_use_tma: bool) -> list[Progr
     steps.append((square, square.most_rows(columns, 2 * _MULTIPROCESSORS)))
     if not may_use_tma:
         return _in_turn([*steps, (ProgramTile(128, 128, 64, 8), _ENDLESS)])
-    tiles = _in_turn([*steps, (ProgramTile(128, 128, 64, 4, 5, is_persistent=True, slowness=1.05), _ENDLESS)])
-    wide = ProgramTile(128, 256, 64, 8, is_persistent=True, serves=tiles[-1].serves)
+    return _with_persistent(steps, columns, 64)
+
+
+def narrow_tiles(columns: int, is_float32: bool) -> list[ProgramTile]:
+    """Each warp has a part of the depth. All use mma.sync, since wgmma would take a weight's levels in another order."""
+    if is_float32:
+        few = ProgramTile(8, 16, 64, PARTS, 8)
+        return _in_turn([(few, 8), (ProgramTile(32, 32, 64, PARTS), _ENDLESS)])
+    few = ProgramTile(8, 32 if columns >= 2 * 32 * _MULTIPROCESSORS else 16, 256, PARTS)
+    some = ProgramTile(32, 32, 64, PARTS, 4)
+    end = max(some.most_rows(columns, 3 * _MULTIPROCESSORS), some.rows)
+    return _in_turn([(few, 8), (some, end), (ProgramTile(64, 64, 64, PARTS), _ENDLESS)])
+
+
+def hopper_float8_tiles(columns: int, may_use_tma: bool) -> list[ProgramTile]:
+    """All have 64 columns or more for wgmma, and none splits the depth. Only wgmma sums as wgmma does."""
+    square = ProgramTile(64, 64, 256, 4, 4)
+    steps = [(ProgramTile(16, 64, 256, 4, 8 if columns <= 64 * _MULTIPROCESSORS else 4), 16)]
+    steps.append((square, max(square.most_rows(columns, _MULTIPROCESSORS), square.rows)))
+    if not may_use_tma:
+        return _in_turn([*steps, (ProgramTile(128, 128, 128, 8), _ENDLESS)])
+    return _with_persistent(steps, columns, 128)
+
+
+def _with_persistent(steps: Sequence[tuple[ProgramTile, int]], columns: int, depth: int) -> list[ProgramTile]:
+    tiles = _in_turn([*steps, (ProgramTile(128, 128, depth, 4, 5, is_persistent=True, slowness=1.05), _ENDLESS)])
+    wide = ProgramTile(128, 256, depth, 8, is_persistent=True, serves=tiles[-1].serves)
     return tiles if columns % wide.columns else [*tiles, wide]
 
 

@@ -23,6 +23,7 @@ class KernelEntry:
     refuses: Callable[[Any, Sequence[TensorType]], str | None] = _refuses_nothing
     computes: Callable[[Value], bool] = is_computable
     leaves_residual: Callable[[Any], bool] = lambda _: False
+    prefers_halves: bool = False
 
 
 Kernels = Mapping[type[Op], KernelEntry]

@@ -3,6 +3,7 @@
 import typing
 from collections.abc import Callable, Mapping, Sequence
 
+from dimc.format.dtypes import FLOAT8
 from dimc.format.panels import steps_per_line
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
@@ -11,7 +12,7 @@ from dimc.ir.types import Scalar
 from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.mlir_types import F32, element_type
 from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
-from dimc.targets.common.emit.words import from_field
+from dimc.targets.common.emit.words import from_field, from_float8
 from dimc.targets.common.storage import as_stored
 from dimc.targets.iree.lowering.functions import Lowering, LoweringRule
 
@@ -63,6 +64,8 @@ def reader(low: Lowering, value: Value) -> Callable[[Mapping[DimExpr, Ssa]], Ssa
     stored = low.load(buffer)
 
     def as_value(element: Ssa) -> Ssa:
+        if buffer.dtype == FLOAT8:
+            return from_float8(element)
         return element if buffer.dtype == value.dtype else element.convert("arith.extf", F32)
 
     if not panels:

@@ -1,5 +1,6 @@
 """Constants, parameters, sizes and effects."""
 
+from dimc.format.dtypes import FLOAT8
 from dimc.ir import ops
 from dimc.ir.graph import Value
 from dimc.targets.common.emit.code import quoted
@@ -22,7 +23,7 @@ def _iota(low: Lowering, op: ops.Iota, value: Value) -> SsaTensor:
 @rule
 def _parameter(low: Lowering, op: ops.ReadParameter, value: Value) -> SsaTensor:
     buffer, panels = low.module.storage.places[op.name]
-    if not panels:
+    if not panels and buffer.dtype != FLOAT8:
         return low.code.convert(low.code.relabel(low.load(buffer), op.dims), op.dtype)
     read = reader(low, value)
     return low.code.generate(op.dims, op.dtype, [], lambda position, _: read({dim: position(dim) for dim in op.dims}))

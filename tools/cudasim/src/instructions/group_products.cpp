@@ -181,7 +181,7 @@ void decode_product(Decoder& d) {
     d.reject();
 
   // After the predicate come two signs for floats, and for 16 bits whether the operands in memory are transposed.
-  size_t count = is_integer ? 4 : factor.bits == 32 ? 6 : shape.has_a_in_registers ? 7 : 8;
+  size_t count = is_integer ? 4 : factor.bits != 16 ? 6 : shape.has_a_in_registers ? 7 : 8;
   if (d.argument_count() != count) d.reject("the operands do not match the types");
   shape.is_negated = count > 4 && d.argument(4).value != d.argument(5).value;
   shape.transposes_a = count == 8 && d.argument(6).value;

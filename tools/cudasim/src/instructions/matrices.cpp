@@ -71,6 +71,7 @@ void decode_transfer(Decoder& d) {
 
 void decode_product(Decoder& d) {
   Type sum = d.take_type(), factor = d.take_type();
+  if (factor == E4M3) d.reject("only wgmma multiplies float8; mma would give other bits on a GPU");
   if (d.take_type() != factor || d.take_type() != sum || !d.take("row") || !d.take("col")) d.reject();
   auto results = d.argument(0).parts(), a = d.argument(1).parts(), b = d.argument(2).parts(), c = d.argument(3).parts();
   size_t parts = b.size(), words = sum.is_half() ? 2 : 4;

@@ -41,6 +41,15 @@ struct Int8 {
   static s32 element(u32 word, int index) { return s8(word >> 8 * index); }
 };
 
+struct E4m3 {
+  static constexpr int PER_WORD = 4;
+  static float element(u32 word, int index) {
+    u32 byte = word >> 8 * index;
+    if ((byte & 0x7f) == 0x7f) return std::numeric_limits<float>::quiet_NaN();
+    return from_f16((byte & 0x80) << 8 | (byte & 0x7f) << 7) * 256;
+  }
+};
+
 // Calls `choose` with the format of a PTX type.
 template <class F>
 Handler with_format(Decoder& d, Type factor, F choose) {
@@ -48,6 +57,7 @@ Handler with_format(Decoder& d, Type factor, F choose) {
   if (factor == Type{Type::BFloat, 16}) return choose(Bf16());
   if (factor == Type{Type::Float, 16}) return choose(F16());
   if (factor == Type{Type::Signed, 8}) return choose(Int8());
+  if (factor == E4M3) return choose(E4m3());
   d.reject();
 }
 

@@ -266,6 +266,7 @@ std::optional<Type> type_named(const std::string& name) {
     std::map<std::string, Type> all = {
         {"pred", PREDICATE},          {"f16", {Type::Float, 16}},        {"f16x2", {Type::Float, 16, 2}}, {"f32", F32},
         {"bf16", {Type::BFloat, 16}}, {"bf16x2", {Type::BFloat, 16, 2}}, {"tf32", {Type::TFloat, 32}},    {"f64", F64}};
+    all["e4m3"] = E4M3;
     for (u32 bits : {8, 16, 32, 64})
       for (auto kind : {Type::Bits, Type::Unsigned, Type::Signed}) all[join("bus"[kind], bits)] = {kind, bits};
     return all;

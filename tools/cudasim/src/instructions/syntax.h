@@ -22,7 +22,7 @@ struct Type {
 };
 
 constexpr Type U32{Type::Unsigned, 32}, U64{Type::Unsigned, 64}, F32{Type::Float, 32}, F64{Type::Float, 64};
-constexpr Type PREDICATE{Type::Predicate, 1};
+constexpr Type PREDICATE{Type::Predicate, 1}, E4M3{Type::Float, 8};
 
 struct Argument {
   // A List is written {a, b}, (a, b) or a|b. Brackets make a Name or an Integer an address.

@@ -2,11 +2,15 @@
 
 `left` is [entry, row, depth], `right` is [entry, depth, column], and the others are [entry, row, column]. A program
 sums one tile of the result over blocks of the depth, from first to last. `narrow` is a 16-bit copy of `out`, or None.
+
+With a `TWIN`, the program also multiplies by a second right factor. That function finishes the second product with the
+`twin_captured`, and the epilogue gets its result after the first product.
 """
 
 import triton
 import triton.language as tl
 
+from dimc.targets.gpu.triton.kernels.formats import rounded
 from dimc.targets.gpu.triton.kernels.operands import (
     StridedPointer,
     below,
@@ -22,22 +26,13 @@ BAND = tl.constexpr(8)
 
 
 @triton.jit
-def rounded(x: tl.tensor, OPERAND_TYPE: tl.constexpr) -> tl.tensor:
-    """Not every pair of narrow types converts directly."""
-    if x.dtype == OPERAND_TYPE:
-        return x
-    else:
-        return x.to(tl.float32).to(OPERAND_TYPE)
-
-
-@triton.jit
 def multiply_add(left: tl.tensor, right: tl.tensor, sums: tl.tensor, OPERAND_TYPE: tl.constexpr) -> tl.tensor:
     """float32 takes three products of tf32 parts, which keeps its accuracy. Plain tf32 has only 11 bits."""
     return tl.dot(rounded(left, OPERAND_TYPE), rounded(right, OPERAND_TYPE), sums, input_precision="tf32x3")
 
 
 @triton.jit
-def _tile(number: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
+def tile_at(number: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
     """Tiles go down a band before they go across, so that neighbours share their factors in L2."""
     first = number // (BAND * across) * BAND
     height = tl.minimum(down - first, BAND)
@@ -46,18 +41,47 @@ def _tile(number: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def prefetch_weights(matrices: tl.tuple, twin_matrices: tl.tuple, start: tl.tensor, BYTES: tl.constexpr) -> None:
+    prefetch(matrices[0].pointer + start, tl.full((), BYTES, tl.int32))
+    if len(twin_matrices) > 0:
+        prefetch(twin_matrices[0].pointer + start, tl.full((), BYTES, tl.int32))
+
+
+@triton.jit
+def with_twin(
+    sums: tl.tensor, twins: tl.tensor, twin_captured: tl.tuple, indices: tl.tuple, masks: tl.tuple, TWIN: tl.constexpr
+) -> tl.tuple:
+    """The epilogue's first arguments."""
+    if TWIN is None:
+        return (sums,)
+    else:
+        return sums, TWIN((twins,) + load_each(twin_captured, indices, masks))
+
+
+@triton.jit
+def _right_block(matrices: tl.tuple, at: tl.tuple, mask: tl.tensor) -> tl.tensor:
+    """`matrices` are the factor, and any scales and zero points."""
+    block = load(matrices[0], at, mask)
+    if len(matrices) > 1:
+        block = (block - load(matrices[2], at, mask)).to(tl.float32) * load(matrices[1], at, mask)
+    return block
+
+
+@triton.jit
 def matmul(
     left: StridedPointer,
-    right: StridedPointer,
-    by_group: tl.tuple,
+    matrices: tl.tuple,
+    twin_matrices: tl.tuple,
     out: StridedPointer,
     narrow: StridedPointer | None,
     captured: tl.tuple,
+    twin_captured: tl.tuple,
     lengths: tl.tuple,
     rows: tl.tensor,
     columns: tl.tensor,
     depth: tl.tensor,
     EPILOGUE: tl.constexpr,
+    TWIN: tl.constexpr,
     OPERAND_TYPE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -75,11 +99,11 @@ def matmul(
     down = (rows + BLOCK_ROWS - 1) // BLOCK_ROWS
     across = (columns + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
     entry = tl.program_id(0) // (down * across)
-    tile_row, tile_column = _tile(tl.program_id(0) % (down * across), down, across)
+    tile_row, tile_column = tile_at(tl.program_id(0) % (down * across), down, across)
     first_row = tile_row * BLOCK_ROWS
     first_column = tile_column * BLOCK_COLUMNS
     if PREFETCH_BYTES > 0 and tile_row == 0:
-        prefetch(right.pointer + first_column.to(tl.int64) * depth, tl.full((), PREFETCH_BYTES, tl.int32))
+        prefetch_weights(matrices, twin_matrices, first_column.to(tl.int64) * depth, PREFETCH_BYTES)
     start_long(OVERLAPS)
     own_rows = load_count(lengths[0], (entry,), rows)
     own_columns = load_count(lengths[1], (entry,), columns)
@@ -91,23 +115,30 @@ def matmul(
         is_column = below(column, own_columns, WHOLE_COLUMNS)
         sums = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
         earlier = sums
+        twins = sums
+        earlier_twins = sums
         for start in range(0, own_depth, BLOCK_DEPTH):
             k = start + tl.arange(0, BLOCK_DEPTH)
             lefts = load(left, (entry, row, k[None, :]), is_row & below(k[None, :], own_depth, WHOLE_DEPTH))
             at = (entry, k[:, None], column)
             is_right = below(k[:, None], own_depth, WHOLE_DEPTH) & is_column
-            rights = load(right, at, is_right)
-            if len(by_group) > 0:
-                rights = (rights - load(by_group[1], at, is_right)).to(tl.float32) * load(by_group[0], at, is_right)
-            sums = multiply_add(lefts, rights, sums, OPERAND_TYPE)
+            sums = multiply_add(lefts, _right_block(matrices, at, is_right), sums, OPERAND_TYPE)
+            if TWIN is not None:
+                twins = multiply_add(lefts, _right_block(twin_matrices, at, is_right), twins, OPERAND_TYPE)
             if SPAN is not None and (start + BLOCK_DEPTH) % SPAN == 0:
                 earlier += sums
+                earlier_twins += twins
                 sums = tl.zeros_like(sums)
+                twins = sums
         if SPAN is not None:
             sums += earlier
+            twins += earlier_twins
+        indices = (entry, row, column)
+        masks = (True, is_row, is_column)
         if EPILOGUE is not None:
-            sums = EPILOGUE((sums,) + load_each(captured, (entry, row, column), (True, is_row, is_column)))
-        store_both(out, narrow, (entry, row, column), is_row & is_column, sums)
+            products = with_twin(sums, twins, twin_captured, indices, masks, TWIN)
+            sums = EPILOGUE(products + load_each(captured, indices, masks))
+        store_both(out, narrow, indices, is_row & is_column, sums)
 
 
 @triton.jit
@@ -123,23 +154,27 @@ def _halved(slabs: tl.tuple) -> tl.tuple:
 @triton.jit
 def persistent_matmul(
     left: tl.tensor_descriptor,
+    row_scales: StridedPointer | None,
     right: tl.tensor_descriptor,
+    twin: tl.tensor_descriptor | None,
     out: StridedPointer,
     described_out: tl.tensor_descriptor | None,
     narrow: StridedPointer | None,
     captured: tl.tuple,
+    twin_captured: tl.tuple,
     described: tl.tuple,
     true_rows: StridedPointer | None,
     rows: tl.tensor,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     EPILOGUE: tl.constexpr,
+    TWIN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
     HALVINGS: tl.constexpr,
 ) -> None:
-    """One product of 16-bit matrices, for Hopper. `left` is [row, depth] and `right` is [column, depth].
+    """One product in 16 bits or float8, for Hopper. `left` is [row, depth] and `right` is [column, depth].
 
     A tile is finished in slabs of its columns, which fit beside the factors in shared memory. They come from the
     `described` forms of the captured operands and go to `described_out`, where those are not None.
@@ -150,22 +185,32 @@ def persistent_matmul(
     own_rows = load_count(true_rows, (0,), rows)
     down = (own_rows + BLOCK_ROWS - 1) // BLOCK_ROWS
     for number in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=True):
-        tile_row, tile_column = _tile(number, down, ACROSS)
+        tile_row, tile_column = tile_at(number, down, ACROSS)
         first_row = tile_row * BLOCK_ROWS
         first_column = tile_column * BLOCK_COLUMNS
         sums = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+        twins = sums
         for block in range((DEPTH + BLOCK_DEPTH - 1) // BLOCK_DEPTH):
             start = block * BLOCK_DEPTH
-            sums = tl.dot(left.load([first_row, start]), right.load([first_column, start]).T, sums)
+            lefts = left.load([first_row, start])
+            sums = tl.dot(lefts, right.load([first_column, start]).T, sums)
+            if TWIN is not None:
+                twins = tl.dot(lefts, twin.load([first_column, start]).T, twins)
+        row = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
+        if row_scales is not None:
+            scales = load(row_scales, (row,), row < own_rows)
+            sums *= scales
+            twins *= scales
         slabs = (sums,)
+        twin_slabs = (twins,)
         for _ in tl.static_range(HALVINGS):
             slabs = _halved(slabs)
-        row = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
+            twin_slabs = _halved(twin_slabs)
         for slab in tl.static_range(len(slabs)):
             column = first_column + slab * SLAB + tl.arange(0, SLAB)[None, :]
             masks = (True, row < own_rows, below(column, COLUMNS, COLUMNS % BLOCK_COLUMNS == 0))
             corner = [first_row, first_column + slab * SLAB]
-            arguments = (slabs[slab],)
+            arguments = with_twin(slabs[slab], twin_slabs[slab], twin_captured, (0, row, column), masks, TWIN)
             for each in tl.static_range(len(captured)):
                 if described[each] is None:
                     arguments += load_each((captured[each],), (0, row, column), masks)

@@ -55,7 +55,7 @@ def load(operand: StridedPointer, indices: tl.tuple, mask: tl.tensor) -> tl.tens
         pointers += frame.to(tl.int64) * operand.frames[1]
         if operand.frames[2]:
             mask &= frame >= 0
-    elements = tl.load(pointers, mask, other=0)
+    elements = tl.load(pointers, mask, other=0.0)
     if len(operand.fields) > 0:
         bits = operand.fields[0]
         field = (elements >> (indices[1] // operand.fields[1] * bits % 32)) & ((1 << bits) - 1)
