@@ -111,6 +111,7 @@ def expected(weights, rounded, x, y, ids):
         q, k, v = (layer(name, normal).reshape(-1, 2, 32) for name in "qkv")
         return layer("mix", reference.attention(q, k, v).reshape(-1, 64))
 
+    tied = np.asarray if rounded is in_float8 else rounded  # There a filter and an embedding are as in int8.
     normals = [reference.layer_norm(row, weights, "norm") for row in x]
     return {
         "up": [layer("up", row) for row in x],
@@ -119,9 +120,9 @@ def expected(weights, rounded, x, y, ids):
         "attended": [*map(attended, normals)],
         "odd": layer("from_odd", y[:, 5:53]),
         "wide": layer("from_wide", y),
-        "conv": [reference.conv(row if rounded is in_float8 else rounded(row), weights, "conv") for row in x],
+        "conv": [reference.conv(tied(row), weights, "conv") for row in x],
         "embedded": weights["embedding.weight"][ids],
-        "best": [(rounded(row) @ weights["embedding.weight"].T).argmax(-1) for row in x],
+        "best": [(tied(row) @ weights["embedding.weight"].T).argmax(-1) for row in x],
     }
 
 

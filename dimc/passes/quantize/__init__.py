@@ -1,11 +1,11 @@
-"""Rounds the read-only weights of contractions to whole numbers, and marks the contractions that round their inputs.
+"""Rounds the read-only weights of contractions to few bits, and marks the contractions that round their inputs.
 
 A weight becomes a parameter of levels, and each output channel's scale follows the product.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -48,6 +48,11 @@ class _Quantized:
     scale: ops.ReadParameter
     grouping: ops.Split | None = None
     by_group: Sequence[ops.ReadParameter] = ()  # The scales and the zero points.
+    is_float8: bool = False
+
+    @property
+    def rounding(self) -> Callable[[Array, Sequence[int]], Sequence[Array]]:
+        return to_float8 if self.is_float8 else to_4_bits if self.grouping else to_8_bits
 
 
 def quantize(
@@ -63,7 +68,6 @@ def quantize(
     """
     if not isinstance(kind, str) or kind not in FORMATS:
         raise DimcError(f'quantize takes "int8", "w8a8", "int4" or "fp8", not {kind!r}')
-    dtype, to_levels = ("float32", to_float8) if kind == "fp8" else (dtype, to_8_bits)
     format = WeightFormat(4, "bfloat16") if kind == "int4" and prefers_halves else FORMATS[kind]
     plans = _plans(program, format, dtype)
     values = dict(weights)
@@ -77,7 +81,7 @@ def quantize(
             continue
         axes = [*map(parameters[name].dims.index, plan.depth)]
         names = [name, *(each.name for each in (plan.scale, *plan.by_group))]
-        values.update(zip(names, (to_4_bits if plan.grouping else to_levels)(weight, axes), strict=True))
+        values.update(zip(names, plan.rounding(weight, axes), strict=True))
     return program.map(lambda body: _Quantize(body, plans, format, dtype).run()), values
 
 
@@ -98,13 +102,16 @@ def _plans(program: Program, format: WeightFormat, dtype: str) -> dict[str, _Qua
             plan = _Quantized(
                 operand.type.without(channels), ops.ReadParameter(f"{op.name}:scale", channels, "float32")
             )
-            # What is read in other ways too, as a tied embedding is, keeps 8 bits.
+            # What is read in other ways too, as a tied embedding is, keeps 8-bit whole numbers.
             depth, *others = depths[op.name]
             if format.bits == 4 and depth and not others and depth[-1].size % GROUP_SIZE == 0:
                 grouping = groupings.setdefault(depth[-1], _grouping(depth[-1]))
                 dims = operand.type.replace(depth[-1:], grouping.parts[:1]).dims
                 by_group = [ops.ReadParameter(f"{op.name}:{each}", dims, dtype) for each in ("group_scale", "zero")]
                 plan = _Quantized(depth, plan.scale, grouping, by_group)
+            # A window of a convolution would need a scale of its own.
+            if format.input_type == FLOAT8 and len(depth) == 1 and not others:
+                plan = replace(plan, is_float8=group_size(depth) >= _SMALLEST_GROUP)
             plans[op.name] = plan
     return plans
 
@@ -147,9 +154,9 @@ class _Quantize(Rewriter):
         return self._plans.get(value.op.name) if isinstance(value.op, ops.ReadParameter) else None
 
     def _unscaled(self, weight: Value, plan: _Quantized) -> Value:
-        """The whole numbers that the channels' scales multiply."""
+        """The levels that the channels' scales multiply."""
         assert isinstance(weight.op, ops.ReadParameter)
-        levels = self.emit(replace(weight.op, dtype=self._dtype))
+        levels = self.emit(weight.op if plan.is_float8 else replace(weight.op, dtype=self._dtype))
         if not plan.grouping:
             return levels
         scales, zero_points = (self.cast(self.emit(each), "float32") for each in plan.by_group)
@@ -168,7 +175,7 @@ class _Quantize(Rewriter):
         for position, operand in enumerate(value.operands if isinstance(value.op, ops.Dot) else ()):
             if (plan := self._plan(operand)) and set(plan.scale.dims) <= set(value.dims):
                 operands[position] = self._unscaled(operand, plan)
-                return self._scaled(self._product(value, operands, position), self.emit(plan.scale))
+                return self._scaled(self._product(value, operands, position, plan), self.emit(plan.scale))
         return self.emit(value.op, *operands)
 
     def _gather(self, op: ops.Gather, levels: Value, scale: Value, indices: Sequence[Value]) -> Value:
@@ -176,13 +183,12 @@ class _Quantize(Rewriter):
         scale = self.emit(ops.Gather(tuple(at)), scale, *at.values()) if at else scale
         return self._scaled(self.emit(op, levels, *indices), scale)
 
-    def _product(self, old: Value, factors: Sequence[Value], weight: int) -> Value:
+    def _product(self, old: Value, factors: Sequence[Value], weight: int, plan: _Quantized) -> Value:
         assert isinstance(old.op, ops.Dot)
         depth = _linear_depth(old)
         input_type = self._format.input_type
-        if input_type in HALVES and old.op.operand_type in HALVES:
+        if (input_type == FLOAT8 and not plan.is_float8) or {input_type, old.op.operand_type} <= {*HALVES}:
             input_type = None
-        is_window = input_type == FLOAT8 and len(depth) > 1  # A convolution's would need a scale of its own.
-        if not input_type or not depth or is_window or group_size(depth) < _SMALLEST_GROUP:
+        if not input_type or not depth or group_size(depth) < _SMALLEST_GROUP:
             return self.emit(old.op, *factors)
         return self.emit(replace(old.op, operand_type=input_type), factors[1 - weight], factors[weight])

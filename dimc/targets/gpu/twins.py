@@ -30,7 +30,7 @@ def _is_twin(low: Lowering, value: Value, layer: Value) -> bool:
     is_private = set(body.users[value]) == {layer} and value not in body.returned
     if not is_private or body.home[value] is not body.home[layer]:
         return False
-    has_room = len(value.operands) + len(layer.operands) <= MOST_BESIDE_EXTRAS
+    has_room = len({*value.operands, *layer.operands} - {value}) <= MOST_BESIDE_EXTRAS
     return has_room and (kind := _kind(low, value)) is not None and kind == _kind(low, layer)
 
 

@@ -98,7 +98,7 @@ def hopper_half_tiles(columns: int, depth: int, may_use_tma: bool) -> list[Progr
 
 
 def narrow_tiles(columns: int, is_float32: bool) -> list[ProgramTile]:
-    """Each warp has a part of the depth. All use mma.sync, since wgmma would take a weight's levels in another order."""
+    """Each warp has a part of the depth. All use mma.sync, since wgmma would take the levels in another order."""
     if is_float32:
         few = ProgramTile(8, 16, 64, PARTS, 8)
         return _in_turn([(few, 8), (ProgramTile(32, 32, 64, PARTS), _ENDLESS)])

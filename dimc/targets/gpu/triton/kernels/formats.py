@@ -6,6 +6,8 @@ Only Hopper's kernels have a type for float8. The others hold its bits in a uint
 import triton
 import triton.language as tl
 
+WORD = tl.constexpr(8)  # So many levels of 4 bits.
+
 
 @triton.jit
 def to_float8(x: tl.tensor, FLOAT8: tl.constexpr) -> tl.tensor:
@@ -43,7 +45,8 @@ def _expansion(pairs: str, base: int) -> str:
     """PTX for the 8 weights of a word. The last bit of `base` is worth 1, so a nibble can be written right into it."""
     steps = [
         f"prmt.b32 t, $8, high, {0x4400 + 0x1111 * byte}; lop3.b32 t, t, 0x000F000F, base, 0xEA;"
-        f" fma.rn.{pairs} t, $9, minus, t; fma.rn.{pairs} t, t, scale, zero; mov.b32 {{${2 * byte}, ${2 * byte + 1}}}, t;"
+        f" fma.rn.{pairs} t, $9, minus, t; fma.rn.{pairs} t, t, scale, zero;"
+        f" mov.b32 {{${2 * byte}, ${2 * byte + 1}}}, t;"
         for byte in range(4)
     ]
     minus_one = 0xBF80 if pairs == "bf16x2" else 0xBC00
@@ -62,7 +65,7 @@ _TO_FLOAT16 = tl.constexpr(_expansion("f16x2", _FLOAT16_BASE.value))
 
 @triton.jit
 def from_4_bits(words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    """`(level - zero) * scale` in a 16-bit type. Along the last of three axes, each 4 words share a scale and a zero."""
+    """`(level - zero) * scale` in a 16-bit type. Each 4 words along the last of three axes share both."""
     BASE: tl.constexpr = _BFLOAT16_BASE if tl.bfloat16 == HALF else _FLOAT16_BASE
     ASSEMBLY: tl.constexpr = _TO_BFLOAT16 if tl.bfloat16 == HALF else _TO_FLOAT16
     groups = tl.reshape(words, (words.shape[0], words.shape[1], words.shape[2] // 4, 4))
@@ -72,9 +75,9 @@ def from_4_bits(words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, HALF: tl.
         ASSEMBLY,
         "=h,=h,=h,=h,=h,=h,=h,=h,r,r,r",
         [groups, zero_pairs, scale_pairs],
-        dtype=(HALF, HALF, HALF, HALF, HALF, HALF, HALF, HALF),
+        dtype=(tl.int16,) * WORD,
         is_pure=True,
         pack=1,
     )
     in_order = tl.join(tl.join(tl.join(a, e), tl.join(c, g)), tl.join(tl.join(b, f), tl.join(d, h)))
-    return tl.reshape(in_order, (words.shape[0], words.shape[1], words.shape[2] * 8))
+    return tl.reshape(in_order, (words.shape[0], words.shape[1], words.shape[2] * WORD)).to(HALF, bitcast=True)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from dimc.ir.ops.contraction import GROUP_SIZE, LARGEST_FLOAT8, LEAST_RANGE
-from dimc.targets.gpu.triton.kernels.formats import from_4_bits, rounded, to_float8
+from dimc.targets.gpu.triton.kernels.formats import WORD, from_4_bits, rounded, to_float8
 from dimc.targets.gpu.triton.kernels.functions import maximum
 from dimc.targets.gpu.triton.kernels.matmul import prefetch_weights, tile_at, with_twin
 from dimc.targets.gpu.triton.kernels.operands import (
@@ -23,7 +23,6 @@ from dimc.targets.gpu.triton.kernels.operands import (
 from dimc.targets.gpu.triton.kernels.overlap import start_long, start_short
 
 GROUP = tl.constexpr(GROUP_SIZE)
-WORD = tl.constexpr(8)  # So many levels of 4 bits.
 LARGEST = tl.constexpr(float(LARGEST_FLOAT8))
 LEAST = tl.constexpr(LEAST_RANGE)
 
