@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 from dimc.format.dtypes import FLOAT8, HALVES
 from dimc.format.panels import steps_per_line
@@ -66,8 +66,7 @@ def _of_panels(low: Lowering, stored: StoredPanels, groups: int) -> Strided:
     return replace(matrix.repeated(steps_per_line(bits)), fields=Fields(bits, 1)) if bits else matrix
 
 
-@dataclass(frozen=True)
-class Float8Rows:
+class Float8Rows(NamedTuple):
     """Where a kernel writes rows as a layer in float8 reads them: `levels` are [row, column], and `scales` [row]."""
 
     levels: Strided
@@ -82,6 +81,12 @@ class Float8Rows:
 def keep_float8_copy(low: Lowering, tensor: SsaTensor, levels: SsaTensor, scales: SsaTensor) -> None:
     low.copies[tensor.ssa, (FLOAT8, levels.dims)] = levels
     low.copies[tensor.ssa, ("scales", levels.dims)] = scales
+
+
+def _rounds_to_float8(layer: Value, source: Value, column: DimExpr) -> bool:
+    op = layer.op
+    is_float8 = isinstance(op, ops.FusedLinear) and (op.operand_type, op.dims) == (FLOAT8, (column,))
+    return is_float8 and layer.operands[0] is source
 
 
 def _in_float8(
@@ -353,7 +358,8 @@ class DecodeAttentionProblem:
 class RowReductionProblem:
     """The operands and `out` are [row, column]. `lengths` may cut each row short.
 
-    A kernel may leave out the rows from `true_rows` on, and may also write the result in 16 bits, into `narrow`.
+    A kernel may leave out the rows from `true_rows` on, and may also write the result in 16 bits, into `narrow`,
+    or else into `float8`.
     """
 
     operands: Sequence[Strided]
@@ -365,6 +371,7 @@ class RowReductionProblem:
     body: Block
     true_rows: Strided | None = None
     narrow: Strided | None = None
+    float8: Float8Rows | None = None
 
     @classmethod
     def of(cls, low: Lowering, op: ops.RowReduction, value: Value, stores_halves: bool) -> Self:
@@ -375,6 +382,9 @@ class RowReductionProblem:
         has_room = len(value.operands) + sum(map(is_lookup, operands)) <= MOST_BESIDE_EXTRAS
         narrow = layer_input_type(low.body, value) if stores_halves and has_room and columns else None
         is_whole = isinstance(lengths.op, ops.Constant) or lengths.op == ops.Length(op.dim)
+        is_rounded = (
+            has_room and not narrow and any(_rounds_to_float8(each, value, op.dim) for each in low.body.users[value])
+        )
         return cls(
             operands=[
                 Strided.of_lookup(low, each, rows, op.dim) if has_room else Strided.of(low, each, rows, [op.dim])
@@ -383,6 +393,7 @@ class RowReductionProblem:
             lengths=None if is_whole else Strided.of(low, lengths, rows),
             true_rows=Strided.of_true_size(low, rows) if has_room else None,
             narrow=Strided.output(low.code, [*rows, *columns], narrow, rows, columns) if narrow else None,
+            float8=Float8Rows.allocated(low, rows, op.dim) if is_rounded else None,
             out=Strided.output(low.code, [*rows, *columns], value.dtype, rows, columns),
             rows=_count(low, rows),
             columns=low.code.size(op.dim),

@@ -21,10 +21,11 @@ from dimc.targets.gpu.problems import (
     Float8Rows,
     MatmulProblem,
     RowReductionProblem,
+    keep_float8_copy,
 )
 from dimc.targets.gpu.tiled import TiledBackend
 from dimc.targets.gpu.triton.compiler import HOPPER
-from dimc.targets.gpu.triton.kernels import attention, narrow_matmul, row_reduction
+from dimc.targets.gpu.triton.kernels import attention, rounding, row_reduction
 from dimc.targets.gpu.triton.launch import Form, launch
 from dimc.targets.gpu.triton.matmul_forms import matmul_forms
 from dimc.targets.gpu.triton.regions import RegionFunction
@@ -70,11 +71,14 @@ class TritonBackend:
         out: Strided,
         narrow: Strided | None,
         forms: Callable[[int], Sequence[Form]],
+        float8: Float8Rows | None = None,
     ) -> SsaTensor:
-        outputs = [out, narrow] if narrow else [out]
+        outputs = [out, narrow] if narrow else [out, *(float8 or ())]
         result, *copies = launch(low, workload, outputs, [form for each in self._capabilities for form in forms(each)])
-        for copy in copies:
-            keep_narrow_copy(low, result, copy)
+        if narrow:
+            keep_narrow_copy(low, result, *copies)
+        elif float8:
+            keep_float8_copy(low, result, *copies)
         return result
 
     def takes_twins(self, columns: int, depth: int) -> bool:
@@ -88,7 +92,7 @@ class TritonBackend:
         block_columns = fitted(columns, _LONGEST_BLOCK)
         block_rows = fitted(rows, max(_ELEMENTS_PER_BLOCK // block_columns, 1))
         forms = _without_tensor_cores(
-            narrow_matmul.round_rows,
+            rounding.round_rows,
             source=source,
             levels=target.levels,
             scales=target.scales,
@@ -100,7 +104,7 @@ class TritonBackend:
         )
         warps = max(block_columns // 1024, 4)
         every = [replace(form, warps=warps) for each in self._capabilities for form in forms(each)]
-        return launch(low, [ceildiv(rows, block_rows)], [target.levels, target.scales], every)
+        return launch(low, [ceildiv(rows, block_rows)], target, every)
 
     def matmul(self, low: Lowering, problem: MatmulProblem) -> SsaTensor:
         if _is_small(problem.columns, problem.depth) and not problem.row_scales:
@@ -201,6 +205,7 @@ class TritonBackend:
             lengths=problem.lengths,
             out=problem.out,
             narrow=problem.narrow,
+            float8=problem.float8 or (),
             true_rows=problem.true_rows,
             rows=problem.rows,
             columns=problem.columns,
@@ -214,7 +219,7 @@ class TritonBackend:
             IS_ONE_BLOCK=isinstance(problem.columns, int) and problem.columns <= columns,
             SPAN=next(iter(row_blocks(problem.most_columns, columns)), None),
         )
-        return self._launch(low, [ceildiv(problem.rows, rows)], problem.out, problem.narrow, forms)
+        return self._launch(low, [ceildiv(problem.rows, rows)], problem.out, problem.narrow, forms, problem.float8)
 
 
 def _without_tensor_cores(kernel: Any, **arguments: Any) -> Callable[[int], list[Form]]:

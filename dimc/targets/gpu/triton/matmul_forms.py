@@ -66,7 +66,7 @@ def _narrow_tiles(problem: MatmulProblem, capability: int) -> list[ProgramTile]:
     if _has_float8_cores(problem, capability):
         found = tiles.hopper_float8_tiles(problem.columns, _suits_tma(problem) and problem.right.tensor.dtype == FLOAT8)
     else:
-        found = tiles.narrow_tiles(problem.columns, problem.op.operand_type == "float32")
+        found = tiles.narrow_tiles(problem.columns, problem.op.operand_type == "float32", bool(problem.by_group))
     return found if repays_several_tiles(problem) else [replace(found[1], serves=(0, found[-1].serves[1]))]
 
 

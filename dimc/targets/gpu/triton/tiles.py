@@ -97,15 +97,17 @@ def hopper_half_tiles(columns: int, depth: int, may_use_tma: bool) -> list[Progr
     return _with_persistent(steps, columns, 64)
 
 
-def narrow_tiles(columns: int, is_float32: bool) -> list[ProgramTile]:
+def narrow_tiles(columns: int, is_float32: bool, is_4_bits: bool) -> list[ProgramTile]:
     """Each warp has a part of the depth. All use mma.sync, since wgmma would take the levels in another order."""
     if is_float32:
         few = ProgramTile(8, 16, 64, PARTS, 8)
         return _in_turn([(few, 8), (ProgramTile(32, 32, 64, PARTS), _ENDLESS)])
     few = ProgramTile(8, 32 if columns >= 2 * 32 * _MULTIPROCESSORS else 16, 256, PARTS)
-    some = ProgramTile(32, 32, 64, PARTS, 4)
+    some = ProgramTile(32, 32, 128, PARTS)
     end = max(some.most_rows(columns, 3 * _MULTIPROCESSORS), some.rows)
-    return _in_turn([(few, 8), (some, end), (ProgramTile(64, 64, 64, PARTS), _ENDLESS)])
+    # Triton reorders 4-bit levels within each 64, so a shallower tile would give other bits.
+    many = ProgramTile(32, 64, 128, PARTS) if is_4_bits else ProgramTile(64, 64, 32, PARTS, 5)
+    return _in_turn([(few, 8), (some, end), (many, _ENDLESS)])
 
 
 def hopper_float8_tiles(columns: int, may_use_tma: bool) -> list[ProgramTile]:

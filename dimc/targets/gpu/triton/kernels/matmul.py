@@ -184,7 +184,8 @@ def persistent_matmul(
     start_long(True)
     own_rows = load_count(true_rows, (0,), rows)
     down = (own_rows + BLOCK_ROWS - 1) // BLOCK_ROWS
-    for number in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=True):
+    # In a flattened loop, ptxas would make each wgmma of two accumulators wait for the one before it.
+    for number in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=TWIN is None):
         tile_row, tile_column = tile_at(number, down, ACROSS)
         first_row = tile_row * BLOCK_ROWS
         first_column = tile_column * BLOCK_COLUMNS

@@ -1,4 +1,4 @@
-"""A linear layer whose weight has 8 or 4 bits, and the rounding of its input to float8.
+"""A linear layer whose weight has 8 or 4 bits.
 
 The weight is the tensor cores' first operand: it is widened in registers, and a tile can have as few as 8 rows. So a
 tile of sums is [column, row]. With several `PARTS`, each warp sums its own `PART_DEPTH` of the depth.
@@ -7,9 +7,8 @@ tile of sums is [column, row]. With several `PARTS`, each warp sums its own `PAR
 import triton
 import triton.language as tl
 
-from dimc.ir.ops.contraction import GROUP_SIZE, LARGEST_FLOAT8, LEAST_RANGE
-from dimc.targets.gpu.triton.kernels.formats import WORD, from_4_bits, rounded, to_float8
-from dimc.targets.gpu.triton.kernels.functions import maximum
+from dimc.ir.ops.contraction import GROUP_SIZE
+from dimc.targets.gpu.triton.kernels.formats import WORD, from_4_bits, rounded
 from dimc.targets.gpu.triton.kernels.matmul import prefetch_weights, tile_at, with_twin
 from dimc.targets.gpu.triton.kernels.operands import (
     StridedPointer,
@@ -17,14 +16,18 @@ from dimc.targets.gpu.triton.kernels.operands import (
     load,
     load_count,
     load_each,
-    store,
     store_both,
 )
-from dimc.targets.gpu.triton.kernels.overlap import start_long, start_short
+from dimc.targets.gpu.triton.kernels.overlap import start_long
 
 GROUP = tl.constexpr(GROUP_SIZE)
-LARGEST = tl.constexpr(float(LARGEST_FLOAT8))
-LEAST = tl.constexpr(LEAST_RANGE)
+
+
+@triton.jit
+def _split(x: tl.tensor) -> tl.tuple:
+    """The first 16 bits of a float32 as a bfloat16, and what remains. Of an infinity, nothing does."""
+    high = (x.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    return high, tl.where(x == high.to(tl.float32), 0.0, x - high.to(tl.float32))
 
 
 @triton.jit
@@ -34,12 +37,10 @@ def _multiply_add(weights: tl.tensor, inputs: tl.tensor, sums: tl.tensor, OPERAN
         return tl.dot(rounded(weights, OPERAND_TYPE), rounded(inputs, OPERAND_TYPE), sums)
     else:
         levels = rounded(weights, tl.bfloat16)
-        wide = inputs.to(tl.float32)
-        high = (wide.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
-        rest = tl.where(wide == high, 0.0, wide - high)
-        middle = rest.to(tl.bfloat16)
-        low = (rest - middle.to(tl.float32)).to(tl.bfloat16)
-        return sums + tl.dot(levels, high.to(tl.bfloat16), tl.dot(levels, middle, tl.dot(levels, low)))
+        high, rest = _split(inputs.to(tl.float32))
+        middle, rest = _split(rest)
+        low, _ = _split(rest)
+        return sums + tl.dot(levels, high, tl.dot(levels, middle, tl.dot(levels, low)))
 
 
 @triton.jit
@@ -142,44 +143,3 @@ def narrow_matmul(
         scales = 1.0 if row_scales is None else load(row_scales, (row,), masks[1])
         products = with_twin(_total(sums) * scales, _total(twins) * scales, twin_captured, indices, masks, TWIN)
         store_both(out, narrow, indices, masks[1] & masks[2], EPILOGUE(products + load_each(captured, indices, masks)))
-
-
-@triton.jit
-def round_rows(
-    source: StridedPointer,
-    levels: StridedPointer,
-    scales: StridedPointer,
-    true_rows: StridedPointer | None,
-    rows: tl.tensor,
-    COLUMNS: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
-    OVERLAPS: tl.constexpr,
-) -> None:
-    """Rounds [row, column] to float8, with a scale for each row. A row that is one block is loaded once."""
-    start_short(OVERLAPS)
-    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    is_row = row < load_count(true_rows, (0,), rows)
-    lane = tl.arange(0, BLOCK_COLUMNS)[None, :]
-    first = load(source, (row, lane), is_row & (lane < COLUMNS)).to(tl.float32)
-    sizes = tl.abs(first)
-    for start in range(BLOCK_COLUMNS, COLUMNS, BLOCK_COLUMNS):
-        sizes = maximum(sizes, tl.abs(load(source, (row, start + lane), is_row & (start + lane < COLUMNS))))
-    stretch = store_scales(scales, row, is_row, sizes)
-    store_levels(levels, (row, lane), is_row & (lane < COLUMNS), first * stretch)
-    for start in range(BLOCK_COLUMNS, COLUMNS, BLOCK_COLUMNS):
-        mask = is_row & (start + lane < COLUMNS)
-        store_levels(levels, (row, start + lane), mask, load(source, (row, start + lane), mask) * stretch)
-
-
-@triton.jit
-def store_scales(scales: StridedPointer, row: tl.tensor, is_row: tl.tensor, sizes: tl.tensor) -> tl.tensor:
-    """Returns their inverses. A row that is not finite gets NaN, which its levels need not hold."""
-    largest = maximum(tl.reduce(sizes, 1, maximum, keep_dims=True), tl.full((), LEAST, tl.float32))
-    store(scales, (row,), is_row, tl.where(largest < float("inf"), largest * (1 / LARGEST), float("nan")))
-    return tl.div_rn(LARGEST, largest)
-
-
-@triton.jit
-def store_levels(levels: StridedPointer, indices: tl.tuple, mask: tl.tensor, stretched: tl.tensor) -> None:
-    store(levels, indices, mask, to_float8(stretched, levels.pointer.dtype.element_ty))

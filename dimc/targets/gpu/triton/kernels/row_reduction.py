@@ -6,6 +6,7 @@ import triton.language as tl
 from dimc.targets.gpu.triton.kernels.functions import maximum, minimum
 from dimc.targets.gpu.triton.kernels.operands import StridedPointer, load, load_count, load_each, store, store_both
 from dimc.targets.gpu.triton.kernels.overlap import start_short
+from dimc.targets.gpu.triton.kernels.rounding import store_levels, store_scales
 
 
 @triton.jit
@@ -32,6 +33,7 @@ def row_reduction(
     lengths: StridedPointer | None,
     out: StridedPointer,
     narrow: StridedPointer | None,
+    float8: tl.tuple,
     true_rows: StridedPointer | None,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -49,6 +51,7 @@ def row_reduction(
     """Each of `TERMS`, and then `RESULT`, is a function of the operands and of the reductions before it.
 
     Unless `SPAN` is None, each span of so many columns is reduced on its own. A row that is one block is loaded once.
+    `float8` is empty, or the levels and the scales of a rounded copy, which takes one more pass.
     """
     start_short(OVERLAPS)
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
@@ -73,9 +76,19 @@ def row_reduction(
             partial = _combined(earlier, partial, KINDS[step])
         reduced += (_across_columns(partial, KINDS[step]),)
     if GIVES_ROWS:
+        sizes = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
         for start in range(0, columns, BLOCK_COLUMNS):
             column = start + lane
             block = whole if IS_ONE_BLOCK else load_each(operands, (row, column), (is_row, column < columns))
-            store_both(out, narrow, (row, column), is_row & (column < columns), RESULT(block + reduced))
+            results = RESULT(block + reduced)
+            store_both(out, narrow, (row, column), is_row & (column < columns), results)
+            if len(float8) > 0:
+                sizes = maximum(sizes, tl.where(column < columns, tl.abs(results), 0.0))
+        if len(float8) > 0:
+            stretch = store_scales(float8[1], row, is_row, sizes)
+            for start in range(0, columns, BLOCK_COLUMNS):
+                column = start + lane
+                block = whole if IS_ONE_BLOCK else load_each(operands, (row, column), (is_row, column < columns))
+                store_levels(float8[0], (row, column), is_row & (column < columns), RESULT(block + reduced) * stretch)
     else:
         store(out, (row, 0), is_row, RESULT(load_each(operands, (row, 0), (is_row, False)) + reduced))
