@@ -28,6 +28,7 @@ BENCHMARKS = [
     "narrow.encoder",
     "narrow.decoder",
     "narrow.speech",
+    "narrow.fp8",
     "training",
     "sharding",
     "serving",

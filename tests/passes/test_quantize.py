@@ -3,11 +3,15 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
+from dimc.driver.compiler import trace_build
+from dimc.driver.interpreter import evaluate
+from dimc.format.dtypes import FLOAT8, numpy_dtype
 from dimc.passes.quantize import quantize
-from dimc.passes.quantize.levels import to_4_bits
+from dimc.passes.quantize.levels import to_4_bits, to_float8
 from dimc.runtime.artifact import open_artifact
+from dimc.targets import find_target
 from tests.support.programs import after, traced
-from tests.support.suite import assert_rows, batch, floats, ints, random_weights, time
+from tests.support.suite import assert_rows, batch, floats, ints, load, random_weights, time
 
 vocab = rf.Dim(70, name="vocab")
 feat = rf.Dim(65, name="feat")
@@ -86,6 +90,39 @@ def test_4_bits_keep_zeros_and_groups_of_one_sign():
     weight[:, 1] = np.tile(np.arange(16), 4)
     weight[:32, 2] = -2
     np.testing.assert_allclose(in_4_bits(weight), weight, rtol=1e-6, atol=0)
+
+
+@pytest.mark.fast
+def test_float8_has_four_significant_bits_below_each_channels_largest():
+    channel = [448, -17, 19, 1.0625, 2**-9, 2**-10, 3 * 2**-10, 0]
+    levels, scale = to_float8(np.float32([channel, np.multiply(channel, 2**-20), [0] * 8]), [1])
+    assert levels.astype(float).tolist() == [[448, -16, 20, 1, 2**-9, 0, 2**-8, 0]] * 2 + [[0] * 8]
+    assert scale.tolist() == [1, 2**-20, 0]
+
+
+@pytest.mark.thorough_if_compiled
+def test_every_float8_is_rounded_to_and_read_back(backend):
+    """An identity layer shows its rounded input, and a row of zeros and a one shows a row of the weight."""
+    values = np.arange(127, dtype="uint8").view(numpy_dtype(FLOAT8)).astype("float32")
+    ties = (values[1:] + values[:-1]) / 2
+    x = np.float32([np.append(row, 448) for row in (values, -values, np.append(ties, 0), np.append(ties, 0) * 1.01)])
+    wanted = x.astype(numpy_dtype(FLOAT8)).astype("float32")
+    wide = rf.Dim(128, name="wide")
+    layers = rf.ModuleList(rf.Linear(wide, wide, with_bias=False) for _ in range(2))
+    weights = {"0.weight": np.eye(128, dtype="float32"), "1.weight": np.tile(x.T, 32)}
+
+    @dimc.export({"x": floats(batch, wide), "picks": floats(rf.Dim(name="picks"), wide)}, model=layers)
+    def both(x, picks):
+        return {"inputs": layers[0](x), "weights": layers[1](picks)}
+
+    if backend == "numpy":
+        build = trace_build(both, find_target("cpu", None), weights, lambda _: None).quantized("fp8")
+        compiled = evaluate(build.program, build.signatures, build.weights)
+    else:
+        compiled = load(dimc.compile(both, target=backend, weights=weights, quantize="fp8"))
+    result = compiled.both(x=x, picks=np.eye(128, dtype="float32"))
+    np.testing.assert_allclose(result["inputs"], wanted, rtol=1e-6)
+    np.testing.assert_allclose(result["weights"][:, :4].T, wanted, rtol=1e-6)
 
 
 @pytest.mark.fast

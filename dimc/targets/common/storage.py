@@ -41,7 +41,7 @@ class StoredPanels:
 class PanelRules:
     """What a target's linear kernel wants: a panel's width, and whether bfloat16s lie in pairs.
 
-    The width is for a matrix of so many columns, of such a depth, and of this dtype.
+    The width is for a matrix of so many columns, of such a depth, and of this dtype. It may be a weight's scales.
     """
 
     width: Callable[[ops.FusedLinear, int, int, str], int]

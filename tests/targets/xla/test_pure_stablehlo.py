@@ -107,6 +107,7 @@ def test_a_length_beyond_its_buffer_is_refused_though_it_is_within_the_bucket():
         ({"quantize": "int8"}, 1e-3, 5e-2),
         ({"quantize": "w8a8"}, 1e-3, 0.1),
         ({"quantize": "int4"}, 1e-2, 0.5),
+        ({"quantize": "fp8"}, 1e-2, 0.3),
     ],
 )
 @pytest.mark.thorough

@@ -113,7 +113,7 @@ def narrow_tiles(columns: int, is_float32: bool, is_4_bits: bool) -> list[Progra
 def hopper_float8_tiles(columns: int, may_use_tma: bool) -> list[ProgramTile]:
     """All have 64 columns or more for wgmma, and none splits the depth. Only wgmma sums as wgmma does."""
     square = ProgramTile(64, 64, 256, 4, 4)
-    steps = [(ProgramTile(16, 64, 256, 4, 8 if columns <= 64 * _MULTIPROCESSORS else 4), 16)]
+    steps = [(ProgramTile(16, 64, 256, 4, 8 if columns <= 64 * _MULTIPROCESSORS else 3), 16)]
     steps.append((square, max(square.most_rows(columns, _MULTIPROCESSORS), square.rows)))
     if not may_use_tma:
         return _in_turn([*steps, (ProgramTile(128, 128, 128, 8), _ENDLESS)])

@@ -20,25 +20,10 @@ def to_float8(x: tl.tensor, FLOAT8: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _from_float8(x: tl.tensor) -> tl.tensor:
+def from_float8(x: tl.tensor) -> tl.tensor:
     """A finite float8 as a float16."""
     bits = x.to(tl.uint8, bitcast=True).to(tl.uint16)
     return ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True) * 256
-
-
-@triton.jit
-def rounded(x: tl.tensor, OPERAND_TYPE: tl.constexpr) -> tl.tensor:
-    """Not every pair of narrow types converts directly."""
-    if x.dtype == OPERAND_TYPE:
-        return x
-    elif x.dtype == tl.uint8 or x.dtype == tl.float8e4nv:
-        return _from_float8(x).to(tl.float32).to(OPERAND_TYPE)
-    elif tl.float8e4nv == OPERAND_TYPE:
-        return to_float8(x.to(tl.float32), OPERAND_TYPE)
-    elif x.dtype == tl.int8:
-        return x.to(OPERAND_TYPE)
-    else:
-        return x.to(tl.float32).to(OPERAND_TYPE)
 
 
 def _expansion(pairs: str, base: int) -> str:

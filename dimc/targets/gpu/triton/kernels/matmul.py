@@ -10,7 +10,7 @@ With a `TWIN`, the program also multiplies by a second right factor. That functi
 import triton
 import triton.language as tl
 
-from dimc.targets.gpu.triton.kernels.formats import rounded
+from dimc.targets.gpu.triton.kernels.formats import from_float8, to_float8
 from dimc.targets.gpu.triton.kernels.operands import (
     StridedPointer,
     below,
@@ -23,6 +23,21 @@ from dimc.targets.gpu.triton.kernels.operands import (
 from dimc.targets.gpu.triton.kernels.overlap import prefetch, start_long
 
 BAND = tl.constexpr(8)
+
+
+@triton.jit
+def rounded(x: tl.tensor, OPERAND_TYPE: tl.constexpr) -> tl.tensor:
+    """Not every pair of narrow types converts directly."""
+    if x.dtype == OPERAND_TYPE:
+        return x
+    elif x.dtype == tl.uint8 or x.dtype == tl.float8e4nv:
+        return from_float8(x).to(tl.float32).to(OPERAND_TYPE)
+    elif tl.float8e4nv == OPERAND_TYPE:
+        return to_float8(x.to(tl.float32), OPERAND_TYPE)
+    elif x.dtype == tl.int8:
+        return x.to(OPERAND_TYPE)
+    else:
+        return x.to(tl.float32).to(OPERAND_TYPE)
 
 
 @triton.jit
@@ -195,7 +210,7 @@ def persistent_matmul(
             start = block * BLOCK_DEPTH
             lefts = left.load([first_row, start])
             sums = tl.dot(lefts, right.load([first_column, start]).T, sums)
-            if TWIN is not None:
+            if twin is not None:
                 twins = tl.dot(lefts, twin.load([first_column, start]).T, twins)
         row = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
         if row_scales is not None:

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from dimc.ir.ops.contraction import GROUP_SIZE
-from dimc.targets.gpu.triton.kernels.formats import WORD, from_4_bits, rounded
-from dimc.targets.gpu.triton.kernels.matmul import prefetch_weights, tile_at, with_twin
+from dimc.targets.gpu.triton.kernels.formats import WORD, from_4_bits
+from dimc.targets.gpu.triton.kernels.matmul import prefetch_weights, rounded, tile_at, with_twin
 from dimc.targets.gpu.triton.kernels.operands import (
     StridedPointer,
     below,
