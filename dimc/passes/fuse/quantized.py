@@ -6,9 +6,10 @@ from functools import partial
 from dimc.format.dtypes import FLOAT8
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
+from dimc.ir.float8 import largest_magnitude, levels_and_scale
 from dimc.ir.graph import Block, Value
 from dimc.ir.kernels import KernelTable
-from dimc.ir.ops.contraction import LARGEST_FLOAT8, LEAST_RANGE, QUAD_LEVELS, SCALED_TYPES, group_size
+from dimc.ir.ops.contraction import LEAST_RANGE, QUAD_LEVELS, SCALED_TYPES, group_size
 from dimc.passes.fuse.fusion import Fusion, Refusal, operand_types
 from dimc.passes.fuse.groups import Group
 from dimc.passes.fuse.layers import layer_of
@@ -35,20 +36,9 @@ class ExpandQuantization(Fusion):
         return self.emit(replace(op, operand_type="float32"), rounded, weight)
 
     def _in_float8(self, value: Value, features: DimExpr) -> Value:
-        """No op reads a float's exponent, so a bisection finds the step between float8s of each element's size."""
         if isinstance(rename := value.op, ops.Rename) and rename.new == features:  # Siblings share the rounding.
             return self.emit(rename, self._in_float8(value.operands[0], rename.old))
-        wide = self.cast(value, "float32")
-        magnitude = partial(self.emit, ops.Unary("abs"))
-        largest = self.binary("max", self.emit(ops.Reduce("max", (features,)), magnitude(wide)), LEAST_RANGE)
-        stretched = self.binary("mul", wide, self.binary("div", self.constant(LARGEST_FLOAT8, "float32"), largest))
-        eighth = self.binary("mul", magnitude(stretched), 1 / 8)
-        step = self.constant(2.0**-9, "float32")
-        for factor in (2.0**8, 2.0**4, 2.0**2, 2.0):
-            larger = self.binary("mul", step, factor)
-            step = self.emit(ops.Select(), self.emit(ops.Compare("ge"), eighth, larger), larger, step)
-        levels = self.binary("mul", self.emit(ops.Unary("round"), self.binary("div", stretched, step)), step)
-        return self.binary("mul", levels, self.binary("mul", largest, 1 / LARGEST_FLOAT8))
+        return self.binary("mul", *levels_and_scale(self, value, largest_magnitude(self, value, features)))
 
     def _rounded(self, value: Value, features: DimExpr) -> Value:
         """A convolution's frames are rounded before its windows are taken, so that those need not reach memory."""

@@ -1,12 +1,13 @@
 """The ops that work along a sharded dim without gathering it. Each gets its operands as its `OpSharding` asks."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from dimc.format.mesh import DimSharding, Mesh
 from dimc.ir import ops
 from dimc.ir.builder import Builder
 from dimc.ir.dims import DimExpr, with_outer_dims
+from dimc.ir.float8 import largest_magnitude, levels_and_scale
 from dimc.ir.graph import Value
 from dimc.ir.types import highest
 from dimc.passes.shard.layout import TensorSharding
@@ -62,6 +63,14 @@ class PartitionedOps:
         for index in axes.values():
             result = shards.where(shards.compare("ge", index, 0), result, 0)
         return LocalValue(result, op_sharding.result, "max" if result.dtype == "bool" else "sum", frozenset(axes))
+
+    def dot_in_float8(self, op: ops.Dot, operands: Sequence[Value], axes: Collection[int]) -> Value:
+        """A partial sum. The ranks agree on each row's scale, and multiply its levels as bfloat16, which holds them."""
+        build = self.build
+        source, weight = operands
+        largest = self.shards.collective("max", [*axes], largest_magnitude(build, source, *op.dims), {})
+        levels, scale = levels_and_scale(build, source, largest)
+        return build.binary("mul", build.emit(replace(op, operand_type="bfloat16"), levels, weight), scale)
 
     def _own(self, index: Value, dim: DimExpr, dim_sharding: DimSharding, shard: DimExpr) -> Value:
         """Like `to_shard`, but never beyond the shard's buffer, where a gather would clamp."""

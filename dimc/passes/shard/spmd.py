@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from dimc.format.dtypes import FLOAT8
 from dimc.format.mesh import DimSharding, Mesh
 from dimc.ir import ops
 from dimc.ir.builder import Scope
@@ -146,7 +147,11 @@ class Spmd(Rewriter):
                         operands[position] = shards.mask_shard_padding(operands[position], dim, dim_sharding, role.fill)
         if isinstance(op, ops.Scatter) and op.slots in op_sharding.result:
             return self._partitioned_ops.scatter(op, operands, op_sharding)
-        result = self.emit(self._on_shards(op, op_sharding, dim_shardings), *operands)
+        local = self._on_shards(op, op_sharding, dim_shardings)
+        if isinstance(local, ops.Dot) and local.operand_type == FLOAT8 and reduced:
+            result = self._partitioned_ops.dot_in_float8(local, operands, reduced)
+        else:
+            result = self.emit(local, *operands)
         return LocalValue(result, op_sharding.result, combiner_of(value) or "sum", frozenset(reduced))
 
     def _ends_in_zeros(self, value: Value) -> bool:

@@ -178,8 +178,8 @@ class MatmulProblem:
         right, *by_group = map(matrix, op.matrices(value.operands))
         has_room = len(value.operands) <= MOST_BESIDE_EXTRAS
         narrow = layer_input_type(low.body, value) if stores_halves and has_room else None
-        arguments = dict(zip(op.captured(value.operands), op.epilogue.arguments[1:], strict=True))
-        first = [op.epilogue.arguments[0], *([arguments.pop(twin)] if twin else [])]
+        result, *others = op.epilogue.arguments
+        read = sorted(zip(op.captured(value.operands), others, strict=True), key=lambda pair: pair[0] is not twin)
         return cls(
             left=left,
             right=right,
@@ -189,8 +189,8 @@ class MatmulProblem:
             columns=_count(low, columns.own),
             depth=_count(low, depth.own),
             op=op,
-            epilogue=Block((*first, *arguments.values()), op.epilogue.values, op.epilogue.results),
-            captured=[like_result(stored_view(low, each)) for each in arguments],
+            epilogue=replace(op.epilogue, arguments=(result, *(argument for _, argument in read))),
+            captured=[like_result(stored_view(low, each)) for each, _ in read if each is not twin],
             lengths=[Strided.of_true_size(low, rows) if has_room else None, None, None],
             by_group=[each.repeated(GROUP_SIZE) for each in by_group],
             narrow=like_result(output_view(low.code, [*rows, *columns.whole], narrow)) if narrow else None,

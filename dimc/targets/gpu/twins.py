@@ -27,7 +27,7 @@ def is_twin(low: Lowering, value: Value, backend: Backend) -> bool:
 
 def _is_twin(low: Lowering, value: Value, layer: Value) -> bool:
     body = low.body
-    is_private = set(body.users[value]) == {layer} and value not in body.returned
+    is_private = set(body.users[value]) == {layer} and layer.operands.count(value) == 1 and value not in body.returned
     if not is_private or body.home[value] is not body.home[layer]:
         return False
     has_room = len({*value.operands, *layer.operands} - {value}) <= MOST_BESIDE_EXTRAS

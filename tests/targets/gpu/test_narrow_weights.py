@@ -7,8 +7,11 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
+from dimc.driver.compiler import Artifact, trace_build
+from dimc.driver.interpreter import evaluate
+from dimc.targets import find_target
 from tests.support.narrow_layers import dequantized, in_bfloat16, in_float8
-from tests.support.suite import batch, floats, load, random_weights
+from tests.support.suite import batch, floats, load, random_rows, random_weights, time
 from tools import cudasim
 
 feat = rf.Dim(288, name="feat")  # Its last part is shorter than the others.
@@ -40,7 +43,8 @@ MODES = {
     "bfloat16": (None, "bfloat16", in_bfloat16, 2),
     "float32": (None, "float32", np.asarray, 4),
 }
-pytestmark = [pytest.mark.thorough, pytest.mark.parametrize("mode", MODES)]
+pytestmark = pytest.mark.thorough
+each_mode = pytest.mark.parametrize("mode", MODES)
 
 
 @functools.cache
@@ -56,6 +60,7 @@ def inputs(rows):
     return {"x": x, "y": y}
 
 
+@each_mode
 def test_it_multiplies_the_rounded_factors(cuda, mode):
     quantize, _, rounded, _ = MODES[mode]
     if quantize:
@@ -73,6 +78,7 @@ def test_it_multiplies_the_rounded_factors(cuda, mode):
     assert errors.max() < 0.1
 
 
+@each_mode
 def test_every_tile_gives_the_same_bits(cuda, mode):
     given = inputs(1500)
     given["y"][3, 5] = np.inf
@@ -86,6 +92,7 @@ def test_every_tile_gives_the_same_bits(cuda, mode):
             np.testing.assert_array_equal(fewer[name], together[name][5 : 5 + rows], f"{name} of {rows} rows")
 
 
+@each_mode
 def test_one_row_reads_each_weight_once_in_its_own_width(simulator, mode):
     with cudasim.recording() as log:
         built(mode)(**inputs(1))["gated"]
@@ -94,3 +101,34 @@ def test_one_row_reads_each_weight_once_in_its_own_width(simulator, mode):
     assert sum("round_rows" in each["kernel"] for each in log.launches) == (mode == "fp8")  # The norm rounds its own.
     assert 2 * size <= gated < 2.8 * size
     assert size <= down < 1.4 * size
+
+
+shallow = rf.Dim(32, name="shallow")
+uneven = rf.Dim(131, name="uneven")
+odd = rf.Module()
+odd.few = rf.Linear(hidden, rf.Dim(5, name="few"))
+odd.gate = rf.Linear(shallow, uneven)
+odd.up = rf.Linear(shallow, uneven)
+odd.filters = rf.ModuleList(rf.Conv1d(shallow, uneven, 3, padding="same") for _ in range(2))
+odd.by_head = rf.Parameter([rf.Dim(3, name="heads"), shallow, rf.Dim(48, name="head")])
+
+
+@dimc.export({"x": floats(batch, time, shallow), "y": floats(hidden)}, model=odd)
+def odd_shapes(x, y):
+    gate, up = (each(x, in_spatial_dim=time)[0] for each in odd.filters)
+    return {
+        "few": odd.few(y),
+        "gated": rf.tanh(odd.gate(x)) * odd.up(x),
+        "filtered": rf.sigmoid(gate) * up,
+        "by_head": rf.matmul(x, odd.by_head, reduce=shallow),
+    }
+
+
+@pytest.mark.parametrize("quantize", ["fp8", "int4", "int8"])
+def test_odd_shapes_agree_with_numpy(cuda, quantize):
+    build = trace_build(odd_shapes, find_target("cuda", None), random_weights(odd), lambda _: None).quantized(quantize)
+    given = {"x": random_rows([40, 0, 3], shallow.size), "y": inputs(1)["y"][0]}
+    result = load(Artifact(build)).odd_shapes(**given)
+    wanted = evaluate(build.program, build.signatures, build.weights).odd_shapes(**given)
+    for name in wanted:
+        np.testing.assert_allclose(result[name], wanted[name], rtol=1e-5, atol=1e-5, err_msg=name)

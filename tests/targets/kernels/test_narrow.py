@@ -79,7 +79,7 @@ def check(outputs, mode, given, build="cpu"):
         *[("cpu", mode) for mode in ("w8a8", "int4")],
         ("AVX512", "bfloat16"),
         *[thorough(build, mode) for build in ("AVX512", "mesh", *GPU_BUILDS) for mode in ("w8a8", "int4")],
-        *[thorough(build, "fp8") for build in ("cpu", *GPU_BUILDS)],
+        *[thorough(build, "fp8") for build in ("cpu", "mesh", *GPU_BUILDS)],
         *[thorough(build, "bfloat16") for build in ("cpu", "AVX2")],
     ],
 )

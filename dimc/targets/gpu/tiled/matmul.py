@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from dimc.targets.common.emit.code import Size, Ssa
+from dimc.targets.common.emit.rounding import rounded
 from dimc.targets.common.emit.summation import blocked_sum, depth_blocks
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.regions import apply_region
@@ -99,7 +100,7 @@ class _OutputBlock:
             if not problem.by_group:
                 return factor
             scale, zero_point = (kernel.load(each, self.entry, k, column) for each in problem.by_group)
-            return (factor - zero_point) * scale
+            return rounded((factor - zero_point) * scale, problem.op.operand_type)
 
         def outer_products(first: Ssa, sums: Sequence[Ssa]) -> Sequence[Ssa]:
             for k in (first + step for step in range(unrolled)):
