@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import triton
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn
 from numpy.testing import assert_allclose, assert_array_equal
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
@@ -15,6 +15,7 @@ from tests.cudasim import triton_kernels as kernels
 from tests.support.cuda_driver import call, driver, tensor_map
 
 DTYPES = {"fp16": np.float16, "bf16": bfloat16, "fp32": np.float32, "i8": np.int8, "i32": np.int32}
+DTYPES["fp8e4nv"] = float8_e4m3fn
 NAMES = {np.dtype(dtype): name for name, dtype in DTYPES.items()}
 M, N, K = 128, 256, 256
 FEWEST_COLUMNS = 16 if triton.__version__.startswith(("3.6.", "3.7.")) else 8  # For which Triton uses wgmma.
@@ -92,6 +93,14 @@ def by_mma(stream, a, b, **options):
     out, ptx = multiplied(stream, a, b, (16, 16, 32), arch=80, warps=1, **options)
     assert "mma.sync" in ptx
     return out
+
+
+@pytest.mark.thorough
+def test_wgmma_multiplies_float8(stream):
+    a, b = random("fp8e4nv", M, K), random("fp8e4nv", N, K)
+    got, ptx = multiplied(stream, a, b, (64, 32, 64))
+    assert "f32.e4m3.e4m3" in ptx
+    assert_allclose(got, a.astype(float) @ b.astype(float).T, rtol=1e-6, atol=1e-5)
 
 
 # The innermost side of a tile sets its swizzle: 32, 64 or 128 bytes, or none for 16.
