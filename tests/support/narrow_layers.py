@@ -89,7 +89,7 @@ def in_float8(x):
 
 def dequantized(export, weights, mode, rounded=np.asarray):
     """What the parameters that the pass makes stand for. Its own tests check their values."""
-    _, stored = quantize(traced(export), weights, mode)
+    stored = {name: np.asarray(each) for name, each in quantize(traced(export), weights, mode)[1].items()}
     values = dict(weights)
     for name in (each for each in weights if f"{each}:scale" in stored):
         levels = stored[name].astype(float)
