@@ -69,7 +69,12 @@ def memory_module(callbacks: Callbacks) -> Any:
 
     Faulting small pages in can take as long as the matrix product that fills them.
     """
-    return callbacks.memory_module(_ask_for_huge_pages if sys.platform == "linux" else lambda _: None)
+
+    def advise(buffer: Any) -> None:
+        if sys.platform == "linux":
+            _ask_for_huge_pages(buffer)
+
+    return callbacks.memory_module(advise)
 
 
 @contextmanager

@@ -1,9 +1,9 @@
 """Each fused op as a problem over strided operands, with nothing left of its dims but their sizes on the host."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, Self
+from typing import Protocol, Self
 
 from dimc.format.dtypes import FLOAT8, HALVES
 from dimc.format.panels import steps_per_line
@@ -22,6 +22,7 @@ from dimc.targets.common.emit.summation import LONGEST_DEPTH, most_terms
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.storage import PanelRules, StoredPanels
 from dimc.targets.common.views import View, row_major
+from dimc.targets.gpu.float8 import Float8Rows, RoundRows, float8_copy, rounds_to_float8
 from dimc.targets.gpu.operands import Digit, Fields, Strided, narrow_view, output_view, stored_view
 from dimc.targets.iree.kernels.gathered import Gathered, Indirect, Windows
 from dimc.targets.iree.lowering.functions import Lowering
@@ -64,43 +65,6 @@ def _of_panels(low: Lowering, stored: StoredPanels, groups: int) -> Strided:
     axes = by_group, (Digit(lines, width),), by_column
     matrix = Strided(low.load(stored.buffer), axes, (stored.offset,) if stored.offset else (), is_aligned=True)
     return replace(matrix.repeated(steps_per_line(bits)), fields=Fields(bits, 1)) if bits else matrix
-
-
-class Float8Rows(NamedTuple):
-    """Where a kernel writes rows as a layer in float8 reads them: `levels` are [row, column], and `scales` [row]."""
-
-    levels: Strided
-    scales: Strided
-
-    @classmethod
-    def allocated(cls, low: Lowering, rows: Sequence[DimExpr], column: DimExpr) -> Self:
-        levels = Strided.output(low.code, [*rows, column], FLOAT8, rows, [column])
-        return cls(levels, Strided.output(low.code, rows, "float32", rows))
-
-
-def keep_float8_copy(low: Lowering, tensor: SsaTensor, levels: SsaTensor, scales: SsaTensor) -> None:
-    low.copies[tensor.ssa, (FLOAT8, levels.dims)] = levels
-    low.copies[tensor.ssa, ("scales", levels.dims)] = scales
-
-
-def _rounds_to_float8(layer: Value, source: Value, column: DimExpr) -> bool:
-    op = layer.op
-    is_float8 = isinstance(op, ops.FusedLinear) and (op.operand_type, op.dims) == (FLOAT8, (column,))
-    return is_float8 and layer.operands[0] is source
-
-
-def _in_float8(
-    low: Lowering, source: Value, rows: Sequence[DimExpr], column: DimExpr, backend: "Backend"
-) -> list[View]:
-    """The levels and the scales. Unless the source's own kernel has stored them, another one does."""
-    keys = [(low[source].ssa, (kind, (*rows, column))) for kind in (FLOAT8, "scales")]
-    if keys[0] not in low.copies:
-        assert backend.round_rows
-        given = Strided.of(low, source, rows, [column])
-        target = Float8Rows.allocated(low, rows, column)
-        rounded = backend.round_rows(low, given, target, _count(low, rows), Strided.of_true_size(low, rows))
-        keep_float8_copy(low, low[source], *rounded)
-    return [replace(View.whole(low.copies[key]), is_aligned=True) for key in keys]
 
 
 @dataclass(frozen=True)
@@ -155,7 +119,8 @@ class MatmulProblem:
 
         row_scales = None
         if op.operand_type == FLOAT8:
-            levels, scales = _in_float8(low, source, rows, op.dims[0], backend)
+            assert backend.round_rows
+            levels, scales = float8_copy(low, source, rows, op.dims[0], backend.round_rows)
             left = Strided.of_view(depth.split(levels), depth.group, rows, depth.own)
             row_scales = Strided.of_view(scales, rows)
         elif windows:
@@ -383,7 +348,7 @@ class RowReductionProblem:
         narrow = layer_input_type(low.body, value) if stores_halves and has_room and columns else None
         is_whole = isinstance(lengths.op, ops.Constant) or lengths.op == ops.Length(op.dim)
         is_rounded = (
-            has_room and not narrow and any(_rounds_to_float8(each, value, op.dim) for each in low.body.users[value])
+            has_room and not narrow and any(rounds_to_float8(each, value, op.dim) for each in low.body.users[value])
         )
         return cls(
             operands=[
@@ -440,8 +405,8 @@ class Backend(Protocol):
         """Whether its kernels store a 16-bit copy of a result that a layer rounds, beside the one in float32."""
 
     @property
-    def round_rows(self) -> Callable[[Lowering, Strided, Float8Rows, Size, Strided | None], list[SsaTensor]] | None:
-        """Fills `Float8Rows` from so many rows, of which fewer may be true. None, if its layers take no float8."""
+    def round_rows(self) -> RoundRows | None:
+        """None, if its layers take no float8."""
 
     def takes_twins(self, columns: int, depth: int) -> bool:
         """Whether its kernel for a layer of this size computes a `twin` too."""

@@ -13,16 +13,10 @@ from dimc.targets.common.emit.code import Size
 from dimc.targets.common.emit.summation import row_blocks
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.storage import PanelRules
+from dimc.targets.gpu.float8 import Float8Rows, keep_float8_copy
 from dimc.targets.gpu.launching import ceildiv, fitted
 from dimc.targets.gpu.operands import Strided, keep_narrow_copy
-from dimc.targets.gpu.problems import (
-    DecodeAttentionProblem,
-    FlashAttentionProblem,
-    Float8Rows,
-    MatmulProblem,
-    RowReductionProblem,
-    keep_float8_copy,
-)
+from dimc.targets.gpu.problems import DecodeAttentionProblem, FlashAttentionProblem, MatmulProblem, RowReductionProblem
 from dimc.targets.gpu.tiled import TiledBackend
 from dimc.targets.gpu.triton.compiler import HOPPER
 from dimc.targets.gpu.triton.kernels import attention, rounding, row_reduction
