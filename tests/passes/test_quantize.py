@@ -10,6 +10,7 @@ from dimc.passes.quantize import quantize
 from dimc.passes.quantize.levels import to_4_bits, to_float8
 from dimc.runtime.artifact import open_artifact
 from dimc.targets import find_target
+from tests.support.narrow_layers import in_float8
 from tests.support.programs import after, traced
 from tests.support.suite import assert_rows, batch, floats, ints, load, random_weights, time
 
@@ -93,11 +94,19 @@ def test_4_bits_keep_zeros_and_groups_of_one_sign():
 
 
 @pytest.mark.fast
-def test_float8_has_four_significant_bits_below_each_channels_largest():
-    channel = [448, -17, 19, 1.0625, 2**-9, 2**-10, 3 * 2**-10, 0]
-    levels, scale = to_float8(np.float32([channel, np.multiply(channel, 2**-20), [0] * 8]), [1])
-    assert levels.astype(float).tolist() == [[448, -16, 20, 1, 2**-9, 0, 2**-8, 0]] * 2 + [[0] * 8]
+def test_float8_keeps_a_channel_that_it_can_hold():
+    channel = [448, -16, 20, 1.125, 2**-9, 0]
+    levels, scale = to_float8(np.float32([channel, np.multiply(channel, 2**-20), [0] * 6]), [1])
+    assert levels.astype(float).tolist() == [channel, channel, [0] * 6]
     assert scale.tolist() == [1, 2**-20, 0]
+
+
+@pytest.mark.fast
+def test_float8_is_closer_than_at_the_scale_of_the_largest_and_goes_by_channel():
+    weight = np.random.default_rng(0).standard_t(5, (512, 300)).astype("float32")
+    levels, scale = to_float8(weight, [0])
+    assert np.linalg.norm(levels.astype(float) * scale - weight) < 0.97 * np.linalg.norm(in_float8(weight.T).T - weight)
+    assert to_float8(weight[:, 7:20], [0])[0].tobytes() == levels[:, 7:20].tobytes()
 
 
 @pytest.mark.thorough_if_compiled
@@ -109,7 +118,7 @@ def test_every_float8_is_rounded_to_and_read_back(backend):
     wanted = x.astype(numpy_dtype(FLOAT8)).astype("float32")
     wide = rf.Dim(128, name="wide")
     layers = rf.ModuleList(rf.Linear(wide, wide, with_bias=False) for _ in range(2))
-    weights = {"0.weight": np.eye(128, dtype="float32"), "1.weight": np.tile(x.T, 32)}
+    weights = {"0.weight": np.eye(128, dtype="float32"), "1.weight": np.tile(wanted.T, 32)}
 
     @dimc.export({"x": floats(batch, wide), "picks": floats(rf.Dim(name="picks"), wide)}, model=layers)
     def both(x, picks):

@@ -1,5 +1,6 @@
 """Rounds a weight to whole numbers or to float8. It needs no calibration data."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +14,9 @@ _LOWEST = -8
 # Each group tries these multiples of the scale that would just span it, and keeps the one with the least error.
 _STRETCHES = (0.94, 0.97, 1.0, 1.03)
 _GROUPS_AT_ONCE = 2048  # They stay in the cache.
+# Each channel of float8s tries these multiples of the levels that would just span it.
+_SHRINKS = np.exp2(-np.arange(64, dtype=np.float32) / 64)
+_SIGNIFICAND_BITS = 9
 
 
 def to_8_bits(weight: Array, axes: Sequence[int]) -> tuple[Array, Array]:
@@ -23,10 +27,24 @@ def to_8_bits(weight: Array, axes: Sequence[int]) -> tuple[Array, Array]:
 
 
 def to_float8(weight: Array, axes: Sequence[int]) -> tuple[Array, Array]:
-    """Like `to_8_bits`, but the levels are float8s."""
+    """Like `to_8_bits`, but the levels are float8s, and each channel takes the scale with the least error."""
     scale = np.abs(weight).max(tuple(axes), keepdims=True) / np.float32(LARGEST_FLOAT8)
+    scale /= _best_shrinks(weight / np.where(scale > 0, scale, 1), scale.shape)
     levels = (weight / np.where(scale > 0, scale, 1)).clip(-LARGEST_FLOAT8, LARGEST_FLOAT8)
     return levels.astype(numpy_dtype(FLOAT8)), scale.squeeze(tuple(axes))
+
+
+def _best_shrinks(levels: Array, channels: Sequence[int]) -> Array:
+    """A float's relative error depends on its significand alone, so one histogram of those rates all the factors."""
+    bins = 2**_SIGNIFICAND_BITS
+    dropped = 23 - _SIGNIFICAND_BITS
+    starts = np.arange(math.prod(channels)).reshape(channels) * bins
+    places = starts + (levels.view(np.int32) + 2 ** (dropped - 1) >> dropped & bins - 1)
+    squares = np.bincount(places.ravel(), np.square(levels).ravel(), starts.size * bins).reshape(-1, bins)
+    shrunk = (1 + np.arange(bins)[:, None] / bins) * _SHRINKS
+    errors = np.square(shrunk.astype(numpy_dtype(FLOAT8)).astype(np.float64) / shrunk - 1)
+    best: Array = _SHRINKS[(squares @ errors).argmin(1)].reshape(channels)
+    return best
 
 
 def to_4_bits(weight: Array, axes: Sequence[int]) -> tuple[Array, Array, Array, Array]:

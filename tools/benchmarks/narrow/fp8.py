@@ -31,12 +31,16 @@ def time(options: Options) -> None:
     exact, rounded = (model.encode(ids=sentences)["embedding"] for model in both("minilm"))
     cosine = (exact * rounded).sum(1).min()
     print(f"MiniLM, least cosine to float32 of {len(sentences)} paragraphs: {cosine:.4f}")
-    (stream,) = _tokens("HuggingFaceTB/SmolLM2-135M-Instruct", ["\n\n".join(texts.paragraphs()[::3])])
-    passages = np.reshape(stream[: np.prod(_PASSAGES)], _PASSAGES)
-    before, after = (
-        np.exp(np.mean([model.surprisal(text=[each[:-1]], following=[each[1:]])["output"] for each in passages]))
-        for model in both(_DECODER)
-    )
-    print(f"SmolLM2, perplexity of {passages[:, 1:].size} tokens: float32 {before:.3f}, fp8 {after:.3f}")
-    if not (cosine > _LEAST_COSINE and after <= before * _MOST_PERPLEXITY):
+    decoders = both(_DECODER)
+    ratios = []
+    for first in range(3):
+        (stream,) = _tokens("HuggingFaceTB/SmolLM2-135M-Instruct", ["\n\n".join(texts.paragraphs()[first::3])])
+        passages = np.reshape(stream[: np.prod(_PASSAGES)], _PASSAGES)
+        before, after = (
+            np.exp(np.mean([model.surprisal(text=[each[:-1]], following=[each[1:]])["output"] for each in passages]))
+            for model in decoders
+        )
+        print(f"SmolLM2, perplexity of {passages[:, 1:].size} tokens: float32 {before:.3f}, fp8 {after:.3f}")
+        ratios.append(after / before)
+    if not (cosine > _LEAST_COSINE and np.max(ratios) <= _MOST_PERPLEXITY):
         sys.exit("error: fp8 is too far from float32")
