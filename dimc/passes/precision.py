@@ -3,8 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-import numpy as np
-
 from dimc.errors import DimcError
 from dimc.format.dtypes import numpy_dtype, overflowed
 from dimc.ir import ops
@@ -21,7 +19,7 @@ def rounded_weights(program: Program, weights: Mapping[str, Weight]) -> dict[str
                 uses[value.op.name].add(rounding_of(function, value))
     rounded = dict(weights)
     for name, (dtype, *others) in uses.items():
-        if dtype and not others and weights[name].dtype != np.int8:
+        if dtype and not others and weights[name].dtype.itemsize > 1:
             rounded[name] = _narrowed(name, weights[name], dtype)
     return rounded
 

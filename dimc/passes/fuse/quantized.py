@@ -1,13 +1,15 @@
-"""Spells out the rounding of a contraction's input to int8, where the target has no kernel that multiplies int8."""
+"""Spells out the rounding of a contraction's input to int8 or float8, where the target has no kernel for that type."""
 
 from dataclasses import replace
 from functools import partial
 
+from dimc.format.dtypes import FLOAT8
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
+from dimc.ir.float8 import largest_magnitude, levels_and_scale
 from dimc.ir.graph import Block, Value
 from dimc.ir.kernels import KernelTable
-from dimc.ir.ops.contraction import LEAST_RANGE, QUAD_LEVELS, group_size
+from dimc.ir.ops.contraction import LEAST_RANGE, QUAD_LEVELS, SCALED_TYPES, group_size
 from dimc.passes.fuse.fusion import Fusion, Refusal, operand_types
 from dimc.passes.fuse.groups import Group
 from dimc.passes.fuse.layers import layer_of
@@ -20,17 +22,23 @@ class ExpandQuantization(Fusion):
 
     @staticmethod
     def may_change(function: Block) -> bool:
-        return "int8" in operand_types(function)
+        return not operand_types(function).isdisjoint(SCALED_TYPES)
 
     def rewrite(self, value: Value) -> Value | None:
-        if not isinstance(op := value.op, ops.Dot) or op.operand_type != "int8":
+        if not isinstance(op := value.op, ops.Dot) or op.operand_type not in SCALED_TYPES:
             return super().rewrite(value)
         if layer := layer_of(value):
             bare = layer.fused(Group([value]).region([value]), argmax=False)
             if not self.refusal(bare, layer.factors):
                 return super().rewrite(value)
         source, weight = map(self.new, value.operands)
-        return self.emit(replace(op, operand_type="float32"), self._rounded(source, op.dims[-1]), weight)
+        rounded = self._in_float8(source, *op.dims) if op.operand_type == FLOAT8 else self._rounded(source, op.dims[-1])
+        return self.emit(replace(op, operand_type="float32"), rounded, weight)
+
+    def _in_float8(self, value: Value, features: DimExpr) -> Value:
+        if isinstance(rename := value.op, ops.Rename) and rename.new == features:  # Siblings share the rounding.
+            return self.emit(rename, self._in_float8(value.operands[0], rename.old))
+        return self.binary("mul", *levels_and_scale(self, value, largest_magnitude(self, value, features)))
 
     def _rounded(self, value: Value, features: DimExpr) -> Value:
         """A convolution's frames are rounded before its windows are taken, so that those need not reach memory."""

@@ -1,14 +1,15 @@
-"""Rounds the read-only weights of contractions to whole numbers, and marks the contractions that round their inputs.
+"""Rounds the read-only weights of contractions to few bits, and marks the contractions that round their inputs.
 
 A weight becomes a parameter of levels, and each output channel's scale follows the product.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dimc.errors import DimcError
+from dimc.format.dtypes import FLOAT8, HALVES, Array
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
@@ -16,7 +17,7 @@ from dimc.ir.ops.contraction import GROUP_SIZE, group_size
 from dimc.ir.program import Program
 from dimc.ir.rewrite import Rewriter
 from dimc.passes.quantize.lazily import rounded_lazily
-from dimc.passes.quantize.levels import to_4_bits, to_8_bits
+from dimc.passes.quantize.levels import to_4_bits, to_8_bits, to_float8
 from dimc.support.lazy_weights import Weight, is_finite
 
 # A smaller weight costs little, and one with fewer inputs would not outweigh its scales.
@@ -28,13 +29,14 @@ _SMALLEST_GROUP = 16
 @dataclass(frozen=True)
 class WeightFormat:
     bits: int
-    rounds_inputs: bool
+    input_type: str | None  # To which a layer rounds its input, in place of the precision.
 
 
 FORMATS = {
-    "int8": WeightFormat(8, rounds_inputs=False),
-    "w8a8": WeightFormat(8, rounds_inputs=True),
-    "int4": WeightFormat(4, rounds_inputs=True),
+    "int8": WeightFormat(8, None),
+    "w8a8": WeightFormat(8, "int8"),
+    "int4": WeightFormat(4, "int8"),
+    "fp8": WeightFormat(8, FLOAT8),
 }
 
 
@@ -46,15 +48,28 @@ class _Quantized:
     scale: ops.ReadParameter
     grouping: ops.Split | None = None
     by_group: Sequence[ops.ReadParameter] = ()  # The scales and the zero points.
+    is_float8: bool = False
+
+    @property
+    def rounding(self) -> Callable[[Array, Sequence[int]], Sequence[Array]]:
+        return to_float8 if self.is_float8 else to_4_bits if self.grouping else to_8_bits
 
 
 def quantize(
-    program: Program, weights: Mapping[str, Weight], kind: str = "int8", dtype: str = "int8"
+    program: Program,
+    weights: Mapping[str, Weight],
+    kind: str = "int8",
+    dtype: str = "int8",
+    prefers_halves: bool = False,
 ) -> tuple[Program, dict[str, Weight]]:
-    """`dtype` holds the whole numbers: float32 for a target that has no int8."""
+    """`dtype` holds the whole numbers: float32 for a target that has no int8.
+
+    With `prefers_halves`, the inputs of int4 are rounded to 16 bits and not to int8.
+    """
     if not isinstance(kind, str) or kind not in FORMATS:
-        raise DimcError(f'quantize takes "int8", "w8a8" or "int4", not {kind!r}')
-    plans = _plans(program, FORMATS[kind], dtype)
+        raise DimcError(f'quantize takes "int8", "w8a8", "int4" or "fp8", not {kind!r}')
+    format = WeightFormat(4, "bfloat16") if kind == "int4" and prefers_halves else FORMATS[kind]
+    plans = _plans(program, format, dtype)
     values = dict(weights)
     parameters = program.parameters()
     for name, plan in list(plans.items()):
@@ -63,9 +78,10 @@ def quantize(
         if not is_finite(weights[name]):
             del plans[name]
             continue
-        rounding = to_4_bits if plan.grouping else to_8_bits
-        values |= rounded_lazily(rounding, weights[name], plan.depth, [parameters[name], plan.scale, *plan.by_group])
-    return program.map(lambda body: _Quantize(body, plans, FORMATS[kind], dtype).run()), values
+        values |= rounded_lazily(
+            plan.rounding, weights[name], plan.depth, [parameters[name], plan.scale, *plan.by_group]
+        )
+    return program.map(lambda body: _Quantize(body, plans, format, dtype).run()), values
 
 
 def _plans(program: Program, format: WeightFormat, dtype: str) -> dict[str, _Quantized]:
@@ -85,13 +101,16 @@ def _plans(program: Program, format: WeightFormat, dtype: str) -> dict[str, _Qua
             plan = _Quantized(
                 operand.type.without(channels), ops.ReadParameter(f"{op.name}:scale", channels, "float32")
             )
-            # What is read in other ways too, as a tied embedding is, keeps 8 bits.
+            # What is read in other ways too, as a tied embedding is, keeps 8-bit whole numbers.
             depth, *others = depths[op.name]
             if format.bits == 4 and depth and not others and depth[-1].size % GROUP_SIZE == 0:
                 grouping = groupings.setdefault(depth[-1], _grouping(depth[-1]))
                 dims = operand.type.replace(depth[-1:], grouping.parts[:1]).dims
                 by_group = [ops.ReadParameter(f"{op.name}:{each}", dims, dtype) for each in ("group_scale", "zero")]
                 plan = _Quantized(depth, plan.scale, grouping, by_group)
+            # A window of a convolution would need a scale of its own.
+            if format.input_type == FLOAT8 and len(depth) == 1 and not others:
+                plan = replace(plan, is_float8=group_size(depth) >= _SMALLEST_GROUP)
             plans[op.name] = plan
     return plans
 
@@ -134,9 +153,9 @@ class _Quantize(Rewriter):
         return self._plans.get(value.op.name) if isinstance(value.op, ops.ReadParameter) else None
 
     def _unscaled(self, weight: Value, plan: _Quantized) -> Value:
-        """The whole numbers that the channels' scales multiply."""
+        """The levels that the channels' scales multiply."""
         assert isinstance(weight.op, ops.ReadParameter)
-        levels = self.emit(replace(weight.op, dtype=self._dtype))
+        levels = self.emit(weight.op if plan.is_float8 else replace(weight.op, dtype=self._dtype))
         if not plan.grouping:
             return levels
         scales, zero_points = (self.cast(self.emit(each), "float32") for each in plan.by_group)
@@ -155,7 +174,7 @@ class _Quantize(Rewriter):
         for position, operand in enumerate(value.operands if isinstance(value.op, ops.Dot) else ()):
             if (plan := self._plan(operand)) and set(plan.scale.dims) <= set(value.dims):
                 operands[position] = self._unscaled(operand, plan)
-                return self._scaled(self._product(value, operands, position), self.emit(plan.scale))
+                return self._scaled(self._product(value, operands, position, plan), self.emit(plan.scale))
         return self.emit(value.op, *operands)
 
     def _gather(self, op: ops.Gather, levels: Value, scale: Value, indices: Sequence[Value]) -> Value:
@@ -163,9 +182,12 @@ class _Quantize(Rewriter):
         scale = self.emit(ops.Gather(tuple(at)), scale, *at.values()) if at else scale
         return self._scaled(self.emit(op, levels, *indices), scale)
 
-    def _product(self, old: Value, factors: Sequence[Value], weight: int) -> Value:
+    def _product(self, old: Value, factors: Sequence[Value], weight: int, plan: _Quantized) -> Value:
         assert isinstance(old.op, ops.Dot)
         depth = _linear_depth(old)
-        if not self._format.rounds_inputs or not depth or group_size(depth) < _SMALLEST_GROUP:
+        input_type = self._format.input_type
+        if (input_type == FLOAT8 and not plan.is_float8) or {input_type, old.op.operand_type} <= {*HALVES}:
+            input_type = None
+        if not input_type or not depth or group_size(depth) < _SMALLEST_GROUP:
             return self.emit(old.op, *factors)
-        return self.emit(replace(old.op, operand_type="int8"), factors[1 - weight], factors[weight])
+        return self.emit(replace(old.op, operand_type=input_type), factors[1 - weight], factors[weight])

@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import iree.runtime as rt
 import numpy as np
 
 from dimc.runtime.devices.callbacks import Callbacks
@@ -71,12 +70,11 @@ def memory_module(callbacks: Callbacks) -> Any:
     Faulting small pages in can take as long as the matrix product that fills them.
     """
 
-    def advise(buffer: Any, ready: Any) -> None:
+    def advise(buffer: Any) -> None:
         if sys.platform == "linux":
-            ready.deref(rt.HalFence).wait()
-            _ask_for_huge_pages(buffer.deref(rt.HalBuffer))
+            _ask_for_huge_pages(buffer)
 
-    return callbacks.create_module("dimc_memory", {"0rr_v": advise})
+    return callbacks.memory_module(advise)
 
 
 @contextmanager

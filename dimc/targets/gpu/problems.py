@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
-from dimc.format.dtypes import HALVES
+from dimc.format.dtypes import FLOAT8, HALVES
 from dimc.format.panels import steps_per_line
 from dimc.ir import ops
 from dimc.ir.builder import Builder
@@ -22,6 +22,7 @@ from dimc.targets.common.emit.summation import LONGEST_DEPTH, most_terms
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.storage import PanelRules, StoredPanels
 from dimc.targets.common.views import View, row_major
+from dimc.targets.gpu.float8 import Float8Rows, RoundRows, float8_copy, rounds_to_float8
 from dimc.targets.gpu.operands import Digit, Fields, Strided, narrow_view, output_view, stored_view
 from dimc.targets.gpu.paged_problem import PagedAttentionProblem
 from dimc.targets.iree.kernels.gathered import Gathered, Indirect, Windows
@@ -29,7 +30,7 @@ from dimc.targets.iree.lowering.functions import Lowering
 
 LARGE_WEIGHT = 2**16
 # A dispatch takes 16 buffers. With more operands, a kernel does without its true rows and its narrow copy.
-_MOST_BESIDE_EXTRAS = 12
+MOST_BESIDE_EXTRAS = 12
 
 
 def _count(low: Lowering, dims: Sequence[DimExpr]) -> Size:
@@ -73,6 +74,9 @@ class MatmulProblem:
 
     `lengths` may cut each entry's rows, columns and depth short. If `by_group` holds scales and zero points, `right`
     stands for `(right - zero) * scale`. A kernel may also write the result in 16 bits, into `narrow`.
+
+    `row_scales` multiply the product of a `left` in float8. A `twin` has the same `left` and sizes, and the epilogue
+    takes its result as its second argument, so that it never reaches memory.
     """
 
     left: Strided
@@ -89,6 +93,8 @@ class MatmulProblem:
     by_group: Sequence[Strided] = ()
     narrow: Strided | None = None
     is_of_weight: bool = False  # Whether `right` is a parameter that nothing writes.
+    row_scales: Strided | None = None
+    twin: "MatmulProblem | None" = None
 
     @property
     def most_terms(self) -> int:
@@ -98,10 +104,13 @@ class MatmulProblem:
         return isinstance(self.depth, int) and not self.depth % k_block and not self.lengths[2]
 
     @classmethod
-    def of_linear(cls, low: Lowering, op: ops.FusedLinear, value: Value, stores_halves: bool) -> Self:
-        """Each of the layer's groups is an entry. With `stores_halves`, a layer's input lies in its operand type."""
+    def of_linear(
+        cls, low: Lowering, op: ops.FusedLinear, value: Value, backend: "Backend", twin: Value | None = None
+    ) -> Self:
+        """Each of the layer's groups is an entry."""
         source, weight, *_ = value.operands
-        windows = Windows.of(low, source, op)
+        stores_halves = backend.stores_halves
+        windows = Windows.of(low, source, op) if op.operand_type != FLOAT8 else None
         rows = windows.rows if windows else [dim for dim in low[source].dims if dim not in op.dims]
         depth = _Grouped.of(op.dims, op.groups)
         columns = _Grouped.of(weight.type.without(op.weight_dims), op.groups)
@@ -109,7 +118,13 @@ class MatmulProblem:
         def like_result(view: View) -> Strided:
             return Strided.of_view(columns.split(view), columns.group, rows, columns.own)
 
-        if windows:
+        row_scales = None
+        if op.operand_type == FLOAT8:
+            assert backend.round_rows
+            levels, scales = float8_copy(low, source, rows, op.dims[0], backend.round_rows)
+            left = Strided.of_view(depth.split(levels), depth.group, rows, depth.own)
+            row_scales = Strided.of_view(scales, rows)
+        elif windows:
             indirect = windows.indirect(low, stored_view)
             indirect = replace(indirect, view=depth.split(indirect.view))
             left = Strided.of_indirect(low, indirect, depth.group, rows, depth.own)
@@ -127,8 +142,10 @@ class MatmulProblem:
             return Strided.of_view(columns.split(stored_view(low, operand)), columns.group, own_depth, columns.own)
 
         right, *by_group = map(matrix, op.matrices(value.operands))
-        has_room = len(value.operands) <= _MOST_BESIDE_EXTRAS
+        has_room = len(value.operands) <= MOST_BESIDE_EXTRAS
         narrow = layer_input_type(low.body, value) if stores_halves and has_room else None
+        result, *others = op.epilogue.arguments
+        read = sorted(zip(op.captured(value.operands), others, strict=True), key=lambda pair: pair[0] is not twin)
         return cls(
             left=left,
             right=right,
@@ -138,12 +155,14 @@ class MatmulProblem:
             columns=_count(low, columns.own),
             depth=_count(low, depth.own),
             op=op,
-            epilogue=op.epilogue,
-            captured=[like_result(stored_view(low, each)) for each in op.captured(value.operands)],
+            epilogue=replace(op.epilogue, arguments=(result, *(argument for _, argument in read))),
+            captured=[like_result(stored_view(low, each)) for each, _ in read if each is not twin],
             lengths=[Strided.of_true_size(low, rows) if has_room else None, None, None],
             by_group=[each.repeated(GROUP_SIZE) for each in by_group],
             narrow=like_result(output_view(low.code, [*rows, *columns.whole], narrow)) if narrow else None,
             is_of_weight=low.module.storage.panels_for(value, weight) is not None,
+            row_scales=row_scales,
+            twin=cls.of_linear(low, twin.op, twin, backend) if twin and isinstance(twin.op, ops.FusedLinear) else None,
         )
 
     @classmethod
@@ -305,7 +324,8 @@ class DecodeAttentionProblem:
 class RowReductionProblem:
     """The operands and `out` are [row, column]. `lengths` may cut each row short.
 
-    A kernel may leave out the rows from `true_rows` on, and may also write the result in 16 bits, into `narrow`.
+    A kernel may leave out the rows from `true_rows` on, and may also write the result in 16 bits, into `narrow`,
+    or else into `float8`.
     """
 
     operands: Sequence[Strided]
@@ -317,6 +337,7 @@ class RowReductionProblem:
     body: Block
     true_rows: Strided | None = None
     narrow: Strided | None = None
+    float8: Float8Rows | None = None
 
     @classmethod
     def of(cls, low: Lowering, op: ops.RowReduction, value: Value, stores_halves: bool) -> Self:
@@ -324,9 +345,12 @@ class RowReductionProblem:
         widest = max(operands, key=lambda each: len(each.dims))
         rows = [dim for dim in unique([*low[widest].dims, *value.dims]) if dim != op.dim]
         columns = [op.dim] if op.dim in value.dims else []
-        has_room = len(value.operands) + sum(map(is_lookup, operands)) <= _MOST_BESIDE_EXTRAS
+        has_room = len(value.operands) + sum(map(is_lookup, operands)) <= MOST_BESIDE_EXTRAS
         narrow = layer_input_type(low.body, value) if stores_halves and has_room and columns else None
         is_whole = isinstance(lengths.op, ops.Constant) or lengths.op == ops.Length(op.dim)
+        is_rounded = (
+            has_room and not narrow and any(rounds_to_float8(each, value, op.dim) for each in low.body.users[value])
+        )
         return cls(
             operands=[
                 Strided.of_lookup(low, each, rows, op.dim) if has_room else Strided.of(low, each, rows, [op.dim])
@@ -335,6 +359,7 @@ class RowReductionProblem:
             lengths=None if is_whole else Strided.of(low, lengths, rows),
             true_rows=Strided.of_true_size(low, rows) if has_room else None,
             narrow=Strided.output(low.code, [*rows, *columns], narrow, rows, columns) if narrow else None,
+            float8=Float8Rows.allocated(low, rows, op.dim) if is_rounded else None,
             out=Strided.output(low.code, [*rows, *columns], value.dtype, rows, columns),
             rows=_count(low, rows),
             columns=low.code.size(op.dim),
@@ -379,6 +404,13 @@ class Backend(Protocol):
     @property
     def stores_halves(self) -> bool:
         """Whether its kernels store a 16-bit copy of a result that a layer rounds, beside the one in float32."""
+
+    @property
+    def round_rows(self) -> RoundRows | None:
+        """None, if its layers take no float8."""
+
+    def takes_twins(self, columns: int, depth: int) -> bool:
+        """Whether its kernel for a layer of this size computes a `twin` too."""
 
     def matmul(self, low: Lowering, problem: MatmulProblem) -> SsaTensor: ...
 

@@ -231,6 +231,6 @@ def test_a_decoding_step_is_one_graph_that_fetches_its_tokens():
         prompt, _, step = logs(3, rows)
         assert (len(step.graphs), step.waits, step.allocations) == (1, 1, [])
         assert sum(each["bytes"] for each in step.of("copy") if each["from"] == "device") <= 16 * rows
-        assert len(step.launches) - len(logs(2, rows)[-1].launches) <= 9
+        assert len(step.launches) - len(logs(2, rows)[-1].launches) <= 8
         attention = [each for each in prompt.launches if "paged_attention" in each["kernel"]]
         assert len(attention) == 3 and all(each["tensor_flops"] for each in attention)

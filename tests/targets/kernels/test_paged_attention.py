@@ -14,6 +14,7 @@ from tests.support.gpus import compile_for, require_device
 from tests.support.kernel_builds import KERNEL_BUILDS, compile_kernels
 from tests.support.programs import op_counts
 from tests.support.suite import Suite, batch, floats, load, random_rows
+from tools import cudasim
 
 chunk = rf.Dim(name="chunk", over=batch)
 heads = rf.Dim(2, name="heads")
@@ -23,7 +24,8 @@ KINDS = {
     "odd": (1, 20, 72, None, True),
     "windowed": (8, 128, 16, 37, False),
 }
-LENGTHS = [1, 70, 300]  # The last has two spans of keys.
+LENGTHS = [1, 70, 530]  # The last has three spans of keys.
+SIZES = [1, 60, 130, 0, 1, 10, 251, 2, 141, 3, 1, 1]  # The last row ends in chunks of a few frames.
 suite = Suite()
 
 
@@ -86,7 +88,7 @@ def check(function, name, tolerance, rounded=lambda each: each):
     for row, actual in enumerate(whole):
         wanted = expected(name, *(rounded(each[row]) for each in inputs.values()))
         np.testing.assert_allclose(actual, wanted, atol=tolerance, rtol=0)
-    for actual, wanted in zip(in_chunks(function, inputs, [130, 1, 7, 1, 0, 121, 2, 1]), whole, strict=True):
+    for actual, wanted in zip(in_chunks(function, inputs, SIZES), whole, strict=True):
         np.testing.assert_array_equal(actual, wanted)
 
 
@@ -107,6 +109,14 @@ def test_no_tensor_says_where_each_key_lies(target):
 def test_in_float32(request, build, name):
     require_device(request, build)
     check(built(build)[name], name, 2e-5)
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("simulator")
+def test_a_long_row_with_few_queries_is_split_into_spans():
+    with cudasim.recording() as log:
+        in_chunks(built("cuda").plain, inputs_of("plain"), SIZES)
+    assert sum("join_spans" in each["kernel"] for each in log.launches) == 3
 
 
 @pytest.mark.thorough

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import triton.language as tl
@@ -13,13 +13,14 @@ from dimc.targets.common.emit.code import Size
 from dimc.targets.common.emit.summation import row_blocks
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.storage import PanelRules
+from dimc.targets.gpu.float8 import Float8Rows, keep_float8_copy
 from dimc.targets.gpu.launching import ceildiv, fitted
 from dimc.targets.gpu.operands import Strided, keep_narrow_copy
 from dimc.targets.gpu.paged_problem import PagedAttentionProblem
 from dimc.targets.gpu.problems import DecodeAttentionProblem, FlashAttentionProblem, MatmulProblem, RowReductionProblem
 from dimc.targets.gpu.tiled import TiledBackend
 from dimc.targets.gpu.triton.compiler import HOPPER
-from dimc.targets.gpu.triton.kernels import attention, row_reduction
+from dimc.targets.gpu.triton.kernels import attention, rounding, row_reduction
 from dimc.targets.gpu.triton.launch import Form, launch
 from dimc.targets.gpu.triton.matmul_forms import matmul_forms
 from dimc.targets.gpu.triton.paged_launch import launch_paged_attention
@@ -28,6 +29,7 @@ from dimc.targets.gpu.triton.tiles import MMA_SIDE
 from dimc.targets.iree.lowering.functions import Lowering
 
 _ELEMENTS_PER_BLOCK = 2048  # Of the kernels that use no tensor cores.
+_LONGEST_BLOCK = 2**14
 
 
 def _is_small(*sizes: Size) -> bool:
@@ -39,9 +41,11 @@ def _operand_type(op: ops.Contraction) -> Any:
 
 
 def _panel_width(op: ops.FusedLinear, columns: int, depth: int, dtype: str) -> int:
-    """The tensor cores take a float weight fastest if each column's depth is contiguous."""
-    is_plain = dtype != "int8" and not op.has_group_scales and not _is_small(columns, depth)
-    return 1 if is_plain else TiledBackend.panels.width(op, columns, depth, dtype)
+    """The tensor cores take a weight fastest if each column's depth is contiguous. Scales lie as a tile reads them."""
+    whole = math.prod(dim.size for dim in op.weight_dims)
+    if _is_small(columns, whole) or (op.has_group_scales and op.operand_type not in HALVES):
+        return TiledBackend.panels.width(op, columns, depth, dtype)
+    return 1 if depth == whole else MMA_SIDE
 
 
 @dataclass(frozen=True)
@@ -63,15 +67,43 @@ class TritonBackend:
         out: Strided,
         narrow: Strided | None,
         forms: Callable[[int], Sequence[Form]],
+        float8: Float8Rows | None = None,
     ) -> SsaTensor:
-        outputs = [out, narrow] if narrow else [out]
+        outputs = [out, narrow] if narrow else [out, *(float8 or ())]
         result, *copies = launch(low, workload, outputs, [form for each in self._capabilities for form in forms(each)])
-        for copy in copies:
-            keep_narrow_copy(low, result, copy)
+        if narrow:
+            keep_narrow_copy(low, result, *copies)
+        elif float8:
+            keep_float8_copy(low, result, *copies)
         return result
 
+    def takes_twins(self, columns: int, depth: int) -> bool:
+        return not _is_small(columns, depth)
+
+    def round_rows(
+        self, low: Lowering, source: Strided, target: Float8Rows, rows: Size, true_rows: Strided | None
+    ) -> list[SsaTensor]:
+        """A row is one block if that can be, since a decoding step waits for each load in turn."""
+        columns = target.levels.tensor.dims[-1].size
+        block_columns = fitted(columns, _LONGEST_BLOCK)
+        block_rows = fitted(rows, max(_ELEMENTS_PER_BLOCK // block_columns, 1))
+        forms = _without_tensor_cores(
+            rounding.round_rows,
+            source=source,
+            levels=target.levels,
+            scales=target.scales,
+            true_rows=true_rows,
+            rows=rows,
+            COLUMNS=columns,
+            BLOCK_ROWS=block_rows,
+            BLOCK_COLUMNS=block_columns,
+        )
+        warps = max(block_columns // 1024, 4)
+        every = [replace(form, warps=warps) for each in self._capabilities for form in forms(each)]
+        return launch(low, [ceildiv(rows, block_rows)], target, every)
+
     def matmul(self, low: Lowering, problem: MatmulProblem) -> SsaTensor:
-        if _is_small(problem.columns, problem.depth):
+        if _is_small(problem.columns, problem.depth) and not problem.row_scales:
             return TiledBackend.matmul(low, problem)
         workload = problem.entries, problem.rows, problem.columns
         return self._launch(low, workload, problem.out, problem.narrow, lambda each: matmul_forms(problem, each))
@@ -174,6 +206,7 @@ class TritonBackend:
             lengths=problem.lengths,
             out=problem.out,
             narrow=problem.narrow,
+            float8=problem.float8 or (),
             true_rows=problem.true_rows,
             rows=problem.rows,
             columns=problem.columns,
@@ -187,7 +220,7 @@ class TritonBackend:
             IS_ONE_BLOCK=isinstance(problem.columns, int) and problem.columns <= columns,
             SPAN=next(iter(row_blocks(problem.most_columns, columns)), None),
         )
-        return self._launch(low, [ceildiv(problem.rows, rows)], problem.out, problem.narrow, forms)
+        return self._launch(low, [ceildiv(problem.rows, rows)], problem.out, problem.narrow, forms, problem.float8)
 
 
 def _without_tensor_cores(kernel: Any, **arguments: Any) -> Callable[[int], list[Form]]:

@@ -21,6 +21,7 @@ from dimc.targets.gpu.triton.tiles import MMA_SIDE
 from dimc.targets.iree.lowering.functions import Lowering
 
 _MOST_SPLIT_TOKENS = 64  # Each takes memory for all of its spans.
+_FEW_SPANS = 2  # They do not repay a second launch.
 _STATE_BESIDE_SUMS = 4  # The largest score and the total, padded to 16 bytes.
 
 
@@ -36,7 +37,7 @@ def launch_paged_attention(low: Lowering, problem: PagedAttentionProblem, capabi
         return (problem.tokens * problem.group // block_queries + problem.row_count) * problem.heads
 
     is_split = programs(queries).compare("le", 2 * FULL_GRID) & problem.tokens.compare("le", _MOST_SPLIT_TOKENS)
-    is_split &= problem.most_keys.compare("gt", SPAN_KEYS.value)
+    is_split &= problem.most_keys.compare("gt", _FEW_SPANS * SPAN_KEYS.value)
     spans = is_split.select(problem.most_keys.ceildiv(SPAN_KEYS.value) + 1, 1)  # A window may begin within one.
     lines = low.code.new_dim(is_split.select(problem.tokens * spans * (problem.heads * problem.group), 1))
     state = DimExpr(op.value_dim.size + _STATE_BESIDE_SUMS)
