@@ -43,8 +43,6 @@ class TensorCode(HostCode):
     # Of one op. A dispatch takes only so many operands, and `workarounds.operands` can cut only between ops.
     MOST_PIECES = 12
 
-    HAS_FLOAT64 = True
-
     def type_of(self, dims: Iterable[DimExpr], dtype: str) -> ShapedType:
         return tensor_type(map(self.width, dims), element_type(dtype))
 

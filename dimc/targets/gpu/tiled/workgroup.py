@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from dimc.ir import ops
+from dimc.ir.dims import DimExpr
 from dimc.targets.common.emit.code import Size, Ssa, listed
+from dimc.targets.common.emit.host import product
 from dimc.targets.common.emit.mlir_types import (
     BINDING,
     F16,
@@ -23,13 +25,14 @@ from dimc.targets.common.emit.rounding import needs_rounding, rounded
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.emit.words import from_field
 from dimc.targets.common.views import extent
-from dimc.targets.gpu.launching import dispatch
+from dimc.targets.gpu.launching import ceildiv, dispatch
 from dimc.targets.gpu.operands import Strided
 from dimc.targets.iree.kernels.frame import KernelCode
 from dimc.targets.iree.lowering.functions import Lowering
 
 QUAD = vector(4)
 _LONGEST_AXIS = 32768
+_POINTWISE_THREADS = 128
 _SHARED = "#gpu.address_space<workgroup>"
 _AT_ANY_OFFSET = "strided<[1], offset: ?>"
 
@@ -201,3 +204,23 @@ class Workgroup(KernelCode):
         count = host.index(workgroups)
         grid = [count.min(_LONGEST_AXIS), count.ceildiv(_LONGEST_AXIS), count.min(1)]
         return dispatch(host, f"@{name}::@{name}", grid, tensors, [*self._sizes], [each.tensor for each in outs])
+
+
+class Pointwise(Workgroup):
+    """A thread for each position `at` some axes, each of which is a group of dims. Spare threads repeat the last."""
+
+    def __init__(self, low: Lowering, name: str, *groups: Sequence[DimExpr]) -> None:
+        super().__init__(low, name, _POINTWISE_THREADS)
+        widths = [product(map(low.code.width, group)) for group in groups]
+        self._count = product(widths)
+        number = self.number * self.threads + self.thread
+        self.is_real = number.compare("lt", self.size(self._count))
+        number = number.min(self.size(self._count) - 1)
+        inner: list[Ssa] = []
+        for width in reversed(widths[1:]):
+            inner.insert(0, number % self.size(width))
+            number //= self.size(width)
+        self.at = [number, *inner]
+
+    def launch(self, *outs: Strided) -> list[SsaTensor]:
+        return self.dispatch_into(ceildiv(self._count, self.threads), outs)

@@ -1,14 +1,14 @@
 """Ops that read or write elements by index."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from dimc.ir import ops
 from dimc.ir.dims import unique
 from dimc.ir.graph import Value
-from dimc.targets.common.emit.code import Size, Ssa
-from dimc.targets.common.emit.host import Position, product
-from dimc.targets.common.emit.summation import COMBINERS, LONGEST_CHAIN, is_long_sum
-from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
+from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.host import Position
+from dimc.targets.common.emit.summation import COMBINERS, is_long_sum
+from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.iree import workarounds
 from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.rules.common import NAMES, reader, rule, unless_empty
@@ -42,9 +42,7 @@ def _scatter(low: Lowering, op: ops.Scatter, value: Value) -> SsaTensor:
     rows = value.dims[:position]
     own = value.dims[position + 1 :]
     is_long = is_long_sum(NAMES[op.kind], source, op.dims)
-    in_blocks = is_long and not code.HAS_FLOAT64
-    order = [*op.dims, *rows] if in_blocks else index.dims
-    used, updates, columns = (code.flat_dim(dims) for dims in ([*rows, op.slots], order, own))
+    used, updates, columns = (code.flat_dim(dims) for dims in ([*rows, op.slots], index.dims, own))
     spare = code.index(code.width(used))
     size = code.index(code.size(op.slots))
     is_empty = code.is_empty(op.dims)
@@ -55,42 +53,17 @@ def _scatter(low: Lowering, op: ops.Scatter, value: Value) -> SsaTensor:
         flat = code.flat_position(rows, position) * code.width(op.slots) + slot
         return (given[0].compare("ge", 0) & slot.compare("lt", size)).select(flat, spare).to_int32()
 
-    places = code.collapse(code.generate(order, "int32", [index], place), [order], [updates])
+    places = code.collapse(code.generate(index.dims, "int32", [index], place), [index.dims], [updates])
     features = [columns] if own else []
-    source = code.collapse(source, [order, own][: 1 + len(features)], [updates, *features])
-    if is_long and code.HAS_FLOAT64:
+    source = code.collapse(source, [index.dims, own][: 1 + len(features)], [updates, *features])
+    if is_long:
         source = code.convert(source, "float64")
     source = code.unfused(source)  # IREE would move a widening into the scatter, and cannot compile it there.
     with_spare = code.new_dim(code.width(used) + 1)
-
-    def start() -> SsaTensor:
-        return workarounds.unshared_fill(
-            code, op.reduction.identity(value.dtype), [with_spare, *features], source.dtype
-        )
-
-    if in_blocks:
-        reduced = _scatter_in_blocks(code, start, places, source, product(map(code.width, rows)) * LONGEST_CHAIN)
-    else:
-        reduced = code.scatter(COMBINERS[NAMES[op.kind]], start(), places, source)
+    start = workarounds.unshared_fill(code, op.reduction.identity(value.dtype), [with_spare, *features], source.dtype)
+    reduced = code.scatter(COMBINERS[NAMES[op.kind]], start, places, source)
     reduced = code.convert(code.slice(reduced, with_spare, used), value.dtype)
     return code.expand(reduced, [[*rows, op.slots], own][: 1 + len(features)])
-
-
-def _scatter_in_blocks(
-    code: TensorCode, zeros: Callable[[], SsaTensor], places: SsaTensor, rows: SsaTensor, block: Size
-) -> SsaTensor:
-    """Sums each block of the updates on its own."""
-    (updates,) = places.dims
-    count = code.index(code.width(updates))
-    first_totals = zeros()
-
-    def add_block(first: Ssa, so_far: Sequence[Ssa]) -> Sequence[Ssa]:
-        part = code.new_dim((count - first).min(block))
-        sums = code.scatter(Ssa.__add__, zeros(), *(code.slice(each, updates, part, first) for each in (places, rows)))
-        return [code.handle(code.map("add", code.held_by(so_far[0], sums.dims, sums.dtype), sums))]
-
-    (totals,) = code.fori_loop(0, count, block, [code.handle(first_totals)], add_block)
-    return code.held_by(totals, first_totals.dims, first_totals.dtype)
 
 
 @rule

@@ -28,7 +28,7 @@ def _cumulate(low: Lowering, op: ops.Cumulate, value: Value) -> SsaTensor:
     axis = source.dims.index(op.dim)
     groups = [group for group in (source.dims[:axis], (op.dim,), source.dims[axis + 1 :]) if group]
     flat = code.collapse(source, groups, [group[0] if len(group) == 1 else code.flat_dim(group) for group in groups])
-    if code.HAS_FLOAT64 and is_long_sum("add", flat, [op.dim]):
+    if is_long_sum("add", flat, [op.dim]):
         flat = code.unfused(code.convert(flat, "float64"))
     return code.expand(code.convert(code.cumulate(flat, op.dim), source.dtype), groups)
 

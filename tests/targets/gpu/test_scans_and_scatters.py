@@ -1,0 +1,96 @@
+"""Running sums and scatters on a GPU, at the borders of their tiles and chunks."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import dimc.frontend as rf
+from tests.support.gpus import compile_for, require_device
+from tests.support.suite import Suite, batch, floats, ints, load, random_rows, time
+
+pytestmark = pytest.mark.thorough
+
+steps = rf.Dim(name="steps")
+feat = rf.Dim(3, name="feat")
+slots = rf.Dim(5, name="slots")
+suite = Suite()
+
+
+@suite.export
+def along_rows(x=floats(batch, time)):
+    return rf.cumsum(x, spatial_dim=time)
+
+
+@suite.export
+def along_both(x=ints(steps, feat)):
+    return {"steps": rf.cumsum(x, spatial_dim=steps), "feat": rf.cumsum(x, spatial_dim=feat)}
+
+
+@suite.export
+def scattered(x=floats(batch, time, feat), ids=ints(batch, time)):
+    return rf.scatter(x, indices=ids, indices_dim=time, out_dim=slots)
+
+
+@suite.export
+def few(x=ints(steps, feat), ids=ints(steps, feat)):
+    return rf.scatter(x, indices=ids, indices_dim=feat, out_dim=slots, mode="max", fill_value=-1)
+
+
+@functools.cache
+def built(build):
+    return load(compile_for(build, suite.exports))
+
+
+@pytest.fixture(params=["vulkan", "cuda"])
+def model(request):
+    require_device(request, request.param)
+    return built(request.param)
+
+
+def assert_rounded_once(result, exact):
+    np.testing.assert_allclose(result, exact, rtol=2**-23, atol=1e-9)
+
+
+def test_running_sums_are_as_exact_as_in_float64(model):
+    rows = random_rows([0, 1, 255, 256, 257, 66_000])
+    together = model.along_rows(x=rows).rows("output")
+    for result, row in zip(together, rows, strict=True):
+        assert_rounded_once(result, row.astype(float).cumsum())
+    np.testing.assert_array_equal(model.along_rows(x=rows[4:5]).rows("output")[0], together[4])
+
+
+def test_an_infinity_or_nan_reaches_only_later_sums(model):
+    row = np.ones(900, "float32")
+    row[[300, 700]] = np.inf, np.nan
+    np.testing.assert_array_equal(model.along_rows(x=[row]).rows("output")[0], row.cumsum())
+
+
+@pytest.mark.parametrize("length", [0, 1, 129, 33_000])
+def test_running_sums_of_integers_wrap_around(model, length):
+    x = np.random.default_rng(0).integers(-(2**31), 2**31, (length, 3), "int32")
+    result = model.along_both(x=x)
+    np.testing.assert_array_equal(result["steps"], x.cumsum(0, "int32"))
+    np.testing.assert_array_equal(result["feat"], x.cumsum(1, "int32"))
+
+
+def test_groups_of_every_size_are_summed_as_in_float64(model):
+    generator = np.random.default_rng(0)
+    named = [-7, 0, 1, 2, 3, 4, 5]
+    sizes = [[130, 127, 16_384 + 300, 0, 128, 257, 130], [0, 1, 300, 129, 0, 256, 0]]
+    ids = [generator.permutation(np.repeat(named, each)).astype("int32") for each in sizes]
+    rows = random_rows(map(len, ids), 3)
+    together = model.scattered(x=rows, ids=ids)["output"]
+    for result, row, own in zip(together, rows, ids, strict=True):
+        assert_rounded_once(result, [row[own == slot].astype(float).sum(0) for slot in range(5)])
+    np.testing.assert_array_equal(model.scattered(x=rows[1:], ids=ids[1:])["output"][0], together[1])
+
+
+def test_nothing_to_scatter(model):
+    result = model.scattered(x=[np.zeros((0, 3), "float32")], ids=[np.zeros(0, "int32")])
+    np.testing.assert_array_equal(result["output"], np.zeros((1, 5, 3)))
+
+
+def test_a_few_updates(model):
+    result = model.few(x=np.int32([[1, 7, 3], [4, 5, 6]]), ids=np.int32([[2, 2, 0], [-1, 4, 5]]))
+    np.testing.assert_array_equal(result["output"], [[3, -1, 7, -1, -1], [-1, -1, -1, -1, 5]])
