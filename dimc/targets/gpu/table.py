@@ -28,7 +28,7 @@ from dimc.targets.gpu.problems import (
     RowReductionProblem,
 )
 from dimc.targets.gpu.reductions import are_many, lower_reduce
-from dimc.targets.gpu.tiled import cache_writes, depthwise, sampling, scan, scatter
+from dimc.targets.gpu.tiled import cache_writes, depthwise, sampling, scan, scatter, selection
 from dimc.targets.iree.kernels.table import KernelEntry, Kernels, rules_of, too_few_queries, too_many, unsuited_frames
 from dimc.targets.iree.lowering.functions import Lowering, LoweringRule
 from dimc.targets.iree.rules import RULES
@@ -80,6 +80,7 @@ class Gpu:
             ops.Dot: self._dot,
             ops.Cumulate: scan.lower_cumulate,
             ops.Scatter: scatter.lower_scatter,
+            ops.Sort: selection.lower_sort,
         }
         if self.reduces_by_block:
             plain[ops.Reduce] = lower_reduce

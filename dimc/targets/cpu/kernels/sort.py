@@ -16,6 +16,7 @@ from dimc.ir.graph import Value
 from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.host import product
 from dimc.targets.common.emit.mlir_types import I32, INDEX, vector
+from dimc.targets.common.emit.sort_keys import KEY_DTYPES, LAST_KEY, ordered_bits
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.scheduling import share_of
@@ -30,14 +31,12 @@ _SHIFTS = (0, 11, 22)  # An odd number of passes ends in the other buffer.
 _FEWEST_FOR_RADIX = 128  # Fewer do not repay the histograms.
 _FEWEST_ELEMENTS = 4096  # For a worker.
 _SIGN = -(2**31)
-_LARGEST = 2**31 - 1
-_INFINITY = 0x7F800000
 
 
 def lower(machine: Machine, low: Lowering, op: ops.Sort, value: Value) -> SsaTensor | None:
     host = low.code
     (keys,) = low.operands(value)
-    if keys.dtype not in ("float32", "int32"):
+    if keys.dtype not in KEY_DTYPES:
         return RULES[ops.Sort](low, op, value)
     rows = value.dims[:-1]
 
@@ -66,16 +65,6 @@ def lower(machine: Machine, low: Lowering, op: ops.Sort, value: Value) -> SsaTen
     return kernel.dispatch([share.workgroups], Amount(len(_SHIFTS), [*rows, op.dim]))
 
 
-def _ordered_bits(key: Ssa, descending: bool) -> Ssa:
-    """Integers that ascend in the wanted order. Both zeros are equal, and so are all NaN."""
-    if key.is_float:
-        bits = key.convert("arith.bitcast", I32)
-        magnitude = bits & bits.like(_LARGEST)
-        signed = bits.compare("lt", 0).select(magnitude * -1, magnitude)
-        key = magnitude.compare("le", _INFINITY).select(signed, _LARGEST)
-    return key ^ -1 if descending else key
-
-
 def _digit(key: Ssa, shift: int) -> Ssa:
     digit: Ssa = (key ^ _SIGN).call("arith.shrui", shift) % _DIGITS
     return digit.to_index()
@@ -95,7 +84,7 @@ class _SortedRow:
     descending: bool
 
     def keys(self, at: Ssa) -> Ssa:
-        return _ordered_bits((self.memory + at).vector(), self.descending)
+        return ordered_bits((self.memory + at).vector(), self.descending)
 
     def last_candidate(self, whole: Ssa, wanted: Ssa) -> Ssa:
         """A key that none of the `wanted` first comes after. Each lane of every so-manyth vector is a hand."""
@@ -105,7 +94,7 @@ class _SortedRow:
         type = vector(lanes, I32)
 
         def hands(start: Ssa, latest: Sequence[Ssa]) -> list[Ssa]:
-            nothing = [kernel.constant(_LARGEST, type)]
+            nothing = [kernel.constant(LAST_KEY, type)]
             (first,) = kernel.fori_loop(start, whole, period, nothing, lambda at, best: [best[0].min(self.keys(at))])
             return [latest[0].max(first)]
 
@@ -120,7 +109,7 @@ class _SortedRow:
         last = self.last_candidate(whole, wanted)
 
         def keep(at: Ssa, kept: Sequence[Ssa]) -> list[Ssa]:
-            key = _ordered_bits((self.memory + at).scalar(), self.descending)
+            key = ordered_bits((self.memory + at).scalar(), self.descending)
             (entries.keys + kept[0]).set_scalar(key)
             (entries.positions + kept[0]).set_scalar(at.to_int32())
             return [key.compare("le", last).select(kept[0] + 1, kept[0])]

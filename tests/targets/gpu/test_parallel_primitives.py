@@ -1,13 +1,15 @@
-"""Running sums and scatters on a GPU, at the borders of their tiles and chunks."""
+"""Running sums, scatters and selection on a GPU, at the borders of their tiles and chunks."""
 
 import functools
 
 import numpy as np
 import pytest
 
+import dimc
 import dimc.frontend as rf
 from tests.support.gpus import compile_for, require_device
 from tests.support.suite import Suite, batch, floats, ints, load, random_rows, time
+from tools import cudasim
 
 pytestmark = pytest.mark.thorough
 
@@ -35,6 +37,16 @@ def scattered(x=floats(batch, time, feat), ids=ints(batch, time)):
 @suite.export
 def few(x=ints(steps, feat), ids=ints(steps, feat)):
     return rf.scatter(x, indices=ids, indices_dim=feat, out_dim=slots, mode="max", fill_value=-1)
+
+
+@suite.export
+def marked(x=dimc.Spec([steps], "bool"), ids=ints(steps)):
+    return rf.scatter(x, indices=ids, indices_dim=steps, out_dim=slots, mode="max")
+
+
+@suite.export
+def best(x=floats(batch, time)):
+    return rf.top_k(x, axis=time, k=11)[1]
 
 
 @functools.cache
@@ -94,3 +106,29 @@ def test_nothing_to_scatter(model):
 def test_a_few_updates(model):
     result = model.few(x=np.int32([[1, 7, 3], [4, 5, 6]]), ids=np.int32([[2, 2, 0], [-1, 4, 5]]))
     np.testing.assert_array_equal(result["output"], [[3, -1, 7, -1, -1], [-1, -1, -1, -1, 5]])
+
+
+def test_truth_values(model):
+    ids = np.arange(1000, dtype="int32") % 4
+    result = model.marked(x=np.isin(np.arange(1000), [1, 999]), ids=ids)
+    np.testing.assert_array_equal(result["output"], [False, True, False, True, False])
+
+
+@pytest.mark.parametrize("lengths", [[0], [3, 1], [11, 12, 87], [89, 5, 4097]])
+def test_the_best_of_ragged_rows_keep_their_order(model, lengths):
+    generator = np.random.default_rng(0)
+    rows = [generator.integers(-150, 150, length).astype("float32") for length in lengths]
+    for result, row in zip(model.best(x=rows)["output"], rows, strict=True):
+        np.testing.assert_array_equal(result, [*np.argsort(-row, kind="stable"), *range(len(row), 11)][:11])
+
+
+def test_no_thread_goes_through_a_row(simulator):
+    def longest_warps(length):
+        row = np.ones(length, "float32")
+        with cudasim.recording() as log:
+            built("cuda").along_rows(x=[row])["output"]
+            built("cuda").marked(x=row > 0, ids=np.zeros(length, "int32"))["output"]
+            built("cuda").best(x=[row])["output"]
+        return max(launch["longest_warp"] for launch in log.launches)
+
+    assert longest_warps(20_000) < 3 * longest_warps(2000)
