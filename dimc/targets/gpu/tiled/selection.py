@@ -93,7 +93,8 @@ def lower_sort(low: Lowering, op: ops.Sort, value: Value) -> SsaTensor | None:
         return RULES[ops.Sort](low, op, value)
     rows = value.dims[:-1]
     levels = [_TreeLevel(Strided.of(low, keys, rows, [op.dim]), rows, op.dim, op.descending)]
-    nodes = length = most_terms([op.dim])
+    length = most_terms([op.dim])
+    nodes = length
     while nodes > most_ranks * _CHILDREN and nodes**2 > length:  # All nodes of the top level are compared in pairs.
         levels.append(levels[-1].parents(low))
         nodes = -(-nodes // _CHILDREN)
