@@ -30,7 +30,7 @@ from dimc.targets.gpu.problems import (
     RowReductionProblem,
 )
 from dimc.targets.gpu.reductions import are_many, lower_reduce
-from dimc.targets.gpu.tiled import cache_writes, depthwise, sampling
+from dimc.targets.gpu.tiled import cache_writes, depthwise, sampling, scan, scatter, selection
 from dimc.targets.gpu.twins import is_twin, twin_of
 from dimc.targets.iree.kernels.table import KernelEntry, Kernels, rules_of, too_few_queries, too_many, unsuited_frames
 from dimc.targets.iree.lowering.functions import Lowering, LoweringRule
@@ -76,7 +76,13 @@ class Gpu:
 
     @property
     def rules(self) -> dict[type[Op], LoweringRule]:
-        plain: dict[type[Op], LoweringRule] = {ops.Dot: self._dot, ops.Overwrite: cache_writes.lower_overwrite}
+        plain: dict[type[Op], LoweringRule] = {
+            ops.Dot: self._dot,
+            ops.Cumulate: scan.lower_cumulate,
+            ops.Overwrite: cache_writes.lower_overwrite,
+            ops.Scatter: scatter.lower_scatter,
+            ops.Sort: selection.lower_sort,
+        }
         if self.reduces_by_block:
             plain[ops.Reduce] = lower_reduce
         return RULES | plain | rules_of(self.kernels)
