@@ -174,12 +174,14 @@ def stored_arrays(result: Result) -> list[Array]:
 
 
 def later_on_device(result: Result, count: int, given: Sequence[Array | DeviceArray]) -> list[Array | DeviceArray]:
-    """`on_device` of each output after the first `count`. There may be hundreds, which were `given` and are dense."""
-    outputs = zip(given, result._results[count:], result._signature.outputs[count:], strict=False)
-    return [
-        old if getattr(old, "_contents", None) is new else DeviceArray(new, result._owner, info.dtype, {})
-        for old, new, info in outputs
-    ]
+    """`on_device` of each output after the first `count`. Those are the hundreds of pools that were `given`."""
+    pools = [*given]
+    for number, contents in enumerate(result._results[count : count + len(pools)]):
+        if isinstance(pool := pools[number], DeviceArray):
+            pool._contents = contents
+        else:
+            pools[number] = DeviceArray(contents, result._owner, result._signature.outputs[count + number].dtype, {})
+    return pools
 
 
 def first_outputs(result: Result, count: int) -> Result:

@@ -14,6 +14,7 @@ Plan = dict[GenerationRequest, int]
 _CHUNKS_READ_WHOLE = 4
 _CHUNKS_PER_STEP = 8
 _MOST_PROMPT_TOKENS = 8192  # In a step, unless a chunk has more.
+_LONE_REQUESTS = 16  # After so many in a row, the next is expected to run alone too.
 
 
 class Planner:
@@ -33,7 +34,7 @@ class Planner:
         shares_pages: bool,
         drafter: Drafter | None,
     ) -> None:
-        """A request that runs alone reads its prompt in chunks of `lone_chunk` tokens."""
+        """While requests come one at a time, their prompts are read in chunks of `lone_chunk` tokens."""
         self.waiting: deque[GenerationRequest] = deque()
         self.running: list[GenerationRequest] = []  # The oldest first.
         self.steps = 0
@@ -43,6 +44,7 @@ class Planner:
         self._max_rows = min(max_rows, step.most_rows)
         self._chunk_tokens = int(min(chunk_tokens, step.longest_row))
         self._lone_chunk = int(min(lone_chunk, step.longest_row))
+        self._lone_requests = _LONE_REQUESTS
         self._shares_pages = shares_pages
         self._drafter = drafter
 
@@ -100,6 +102,7 @@ class Planner:
             request.is_running = True
             request.last_step = self.steps
             self.running.append(request)
+            self._lone_requests = self._lone_requests + 1 if len(self.running) == 1 else 0
             self._adopt_pages(request)
 
     def _fits(self, request: GenerationRequest) -> bool:
@@ -122,6 +125,7 @@ class Planner:
         """Prompts take turns. A step reads short ones whole, or else one chunk of a long one, and so is soon over."""
         plan: Plan = {}
         room = min(_CHUNKS_PER_STEP * self._chunk_tokens, max(_MOST_PROMPT_TOKENS, self._chunk_tokens))
+        chunk = self._lone_chunk if self._lone_requests >= _LONE_REQUESTS else self._chunk_tokens
         longest = min(_CHUNKS_READ_WHOLE * self._chunk_tokens, self._step.longest_row)
         for request in sorted(reading, key=lambda each: (each.last_step, each.fed)):
             self._adopt_pages(request)
@@ -129,7 +133,7 @@ class Planner:
                 plan[request] = request.unfed
                 room -= request.unfed
             elif not plan:
-                plan[request] = min(request.unfed, self._chunk_tokens if len(self.running) > 1 else self._lone_chunk)
+                plan[request] = min(request.unfed, chunk)
                 break
         for request in plan:
             request.last_step = self.steps + 1

@@ -28,7 +28,7 @@ from dimc.support.host import own_cores
 MAX_ROWS = 64
 _LARGE_CHUNK = 256
 _LARGE_CHUNK_ON_GPU = 2048
-_CHUNK_PER_CORE = 12  # Such a step takes two or three times as long as one that only decodes.
+_CHUNK_PER_CORE = 8  # Such a step takes two or three times as long as one that only decodes.
 # So many more rows double the time of a step, which reads all weights whatever its size.
 _FREE_ROWS = 4
 _FREE_ROWS_ON_GPU = 64

@@ -71,6 +71,18 @@ def test_prompts_that_come_together_are_read_once():
 
 
 @pytest.mark.fast
+def test_chunks_are_large_while_requests_come_one_at_a_time(monkeypatch):
+    monkeypatch.setattr("dimc.runtime.generation.scheduler.own_cores", lambda: {0})
+    scheduler = dimc.Scheduler(step_on("numpy"), **PLAIN)
+    first_chunks = []
+    for count in (1, 2, *[1] * 16):
+        with recording_steps(scheduler, steps := []):
+            submit_together(scheduler, [(STORY, {"max_new_tokens": 1})] * count)
+        first_chunks.append(steps[0][0])
+    assert first_chunks == [70, *[8] * 16, 70]
+
+
+@pytest.mark.fast
 def test_a_function_with_a_slot_takes_no_shortcut():
     scheduler = dimc.Scheduler(dimc.interpret(recurrent))
     generations = [scheduler.submit([0] * 40 + [1], max_new_tokens=30).wait() for _ in range(2)]
