@@ -3,6 +3,7 @@
 import gc
 import mmap
 import os
+import re
 import resource
 import signal
 import stat
@@ -47,13 +48,14 @@ def test_each_model_file_gets_the_module_beside_it(tmp_path):
     assert [dimc.interpret(paths[size]).size(x=0)["output"] for size in (2, 3, 3, 2)] == [2, 3, 3, 2]
 
 
-def test_no_room_for_temporary_files(tmp_path):
+@pytest.mark.parametrize(("room", "what"), [(2**9, "to the temporary folder"), (2**20, ".*model.vmfb")])
+def test_no_room_for_files(tmp_path, room, what):
     def little_room():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
 
-    command = [*DIMC, "compile", model_in(tmp_path, 1024), "-o", tmp_path / "model.vmfb"]
+    command = [*DIMC, "compile", model_in(tmp_path, 1024), "--no-cache", "-o", tmp_path / "model.vmfb"]
     finished = subprocess.run(command, capture_output=True, text=True, preexec_fn=little_room, check=False)
-    assert finished.stderr.splitlines()[-1].startswith("error: cannot write to the temporary folder")
+    assert re.match(f"error: cannot write {what}", finished.stderr.splitlines()[-1])
     assert not [*tmp_path.glob(".*"), *tmp_path.glob("*.vmfb")]
 
 
@@ -61,7 +63,7 @@ def test_sigterm_leaves_no_files(tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     command = [*DIMC, "compile", model_in(tmp_path, 64), "--no-cache", "-o", tmp_path / "model.vmfb"]
     with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(scratch)}, stderr=subprocess.PIPE) as child:
-        while child.poll() is None and not any(scratch.glob("*/*.irpa")):
+        while child.poll() is None and not any(scratch.glob("*/*.mlir")):
             time.sleep(0.01)
         child.terminate()
         assert b"Traceback" not in child.stderr.read()
