@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -104,6 +105,11 @@ class Signature:
     @cached_property
     def _shortened(self) -> dict[int, Signature]:
         return {}
+
+    @property
+    def longest_stream(self) -> float:
+        """The most frames that its caches let a stream get."""
+        return min((each.max for each in self.caches if each.max is not None), default=math.inf)
 
     @property
     def is_step(self) -> bool:

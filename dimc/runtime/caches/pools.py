@@ -29,13 +29,16 @@ class MeasuredRunner(Protocol):
     def free_bytes(self) -> int: ...
 
 
-def default_budget(signature: Signature, runner: PoolRunner, useful: float | None) -> int:
-    """In frames. On a GPU it is as many as are `useful`, if that is known, and no more than the free memory holds."""
+def default_budget(signature: Signature, runner: PoolRunner, useful: float) -> int:
+    """In frames. On a GPU it is as many as are `useful`, if that is finite, and no more than the free memory holds."""
     paged = [each for each in signature.caches if each.is_paged]
     frame_bytes = max(sum(math.prod(each.frame) * stored_itemsize(each.dtype) for each in paged), 2)
     if not isinstance(runner, MeasuredRunner) or not paged:
         return _DEFAULT_BYTES // frame_bytes
-    limits = [useful or _DEFAULT_BYTES // frame_bytes, runner.free_bytes() * _SHARE_OF_FREE // frame_bytes]
+    limits = [
+        useful if 0 < useful < math.inf else _DEFAULT_BYTES // frame_bytes,
+        runner.free_bytes() * _SHARE_OF_FREE // frame_bytes,
+    ]
     return max(int(min(*limits, *(_MOST_ELEMENTS // math.prod(each.frame) - 2 * PAGE_FRAMES for each in paged))), 1)
 
 

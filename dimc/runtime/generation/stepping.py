@@ -40,7 +40,7 @@ class StepFunction:
         self.vocab = (tokens.sparse_dim is not None and signature.dims[tokens.sparse_dim].size) or 2**31
         self.most_rows = batch.max or math.inf
         self.longest_row = chunk.max or math.inf
-        self.longest_stream = min((each.max for each in signature.caches if each.max is not None), default=math.inf)
+        self.longest_stream = signature.longest_stream
         has_state = any(each.mutable and each.name not in RANDOM_PARAMETERS for each in function._dimc_state.parameters)
         self.is_rewindable = (
             all(each.is_paged for each in signature.caches) and not has_state and not signature.writes_state

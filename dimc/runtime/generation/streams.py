@@ -1,5 +1,6 @@
 """`dimc.Streams`."""
 
+import math
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -17,8 +18,8 @@ from dimc.runtime.model import Function
 from dimc.support.cancellation import Turns, raise_if_cancelled
 
 
-def pools_of(function: Function, cache_tokens: int | None, streams: int | None = None) -> CachePools:
-    """`streams` is how many are open at most, if that is known."""
+def pools_of(function: Function, cache_tokens: int | None, streams: float = math.inf) -> CachePools:
+    """`streams` is how many are open at most."""
     if not isinstance(function, Function):
         raise DimcError(f"expected one function of a model, such as model.step, not {function!r}")
     signature = function._signature
@@ -27,8 +28,7 @@ def pools_of(function: Function, cache_tokens: int | None, streams: int | None =
     if cache_tokens is not None and (not isinstance(cache_tokens, Integral) or not 0 < cache_tokens <= 2**30):
         raise DimcError(f"cache_tokens is a whole number from 1 to {2**30}, or None, not {cache_tokens!r}")
     runner = function._dimc_state
-    longest = min((each.max for each in signature.caches if each.max is not None), default=None)
-    budget = cache_tokens or default_budget(signature, runner, streams and longest and streams * longest)
+    budget = cache_tokens or default_budget(signature, runner, streams * signature.longest_stream)
     return CachePools(signature, runner, int(budget))
 
 

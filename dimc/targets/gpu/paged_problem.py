@@ -9,6 +9,7 @@ from dimc.ir import ops
 from dimc.ir.graph import Value
 from dimc.ir.ops.attention import ROWS
 from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.summation import LONGEST_DEPTH, most_terms
 from dimc.targets.common.views import View
 from dimc.targets.gpu.operands import Strided
 from dimc.targets.iree.lowering.functions import Lowering
@@ -38,6 +39,10 @@ class PagedAttentionProblem:
     row_count: Ssa
     most_keys: Ssa
     op: ops.PagedAttention
+
+    @property
+    def is_long(self) -> bool:
+        return most_terms([self.op.padded[1]]) > LONGEST_DEPTH
 
     @classmethod
     def of(cls, low: Lowering, op: ops.PagedAttention, value: Value, factors: Sequence[View]) -> Self:

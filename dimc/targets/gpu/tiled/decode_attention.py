@@ -6,11 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from dimc.ir.dims import DimExpr
 from dimc.targets.common.emit.code import Size, Ssa
 from dimc.targets.common.emit.mlir_types import F32
 from dimc.targets.common.emit.rounding import rounded
-from dimc.targets.common.emit.summation import LONGEST_DEPTH, most_terms
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.regions import apply_region
 from dimc.targets.common.softmax import FIRST_MAXIMUM, loop_over_keys
@@ -36,7 +34,7 @@ def launch(low: Lowering, problem: DecodeAttentionProblem) -> SsaTensor:
     query = WorkgroupQuery.of(low, "decode_attention", problem)
     number = query.number
     count = query.kernel.load_count(problem.key_count, query.kernel.size(problem.most_keys), number)
-    query.run(QueryPlaces((number,), (number,), lambda key: (number, key)), count, problem.op.keys)
+    query.run(QueryPlaces((number,), (number,), lambda key: (number, key)), count)
     return query.dispatch(problem.queries)
 
 
@@ -60,8 +58,8 @@ class WorkgroupQuery:
     def dispatch(self, queries: Size) -> SsaTensor:
         return self.kernel.dispatch(queries * self.parts, self.problem.out)
 
-    def run(self, places: QueryPlaces, count: Ssa, keys: DimExpr) -> None:
-        """Attend to the first `count` along `keys`."""
+    def run(self, places: QueryPlaces, count: Ssa) -> None:
+        """Attend to the first `count` keys."""
         kernel = self.kernel
         problem = self.problem
         op = self.problem.op
@@ -102,8 +100,7 @@ class WorkgroupQuery:
             return [largest, *self.unrolled(size, [each * decay for each in sums], add_key)]
 
         initial = [kernel.constant(FIRST_MAXIMUM, F32), *[kernel.constant(0, F32)] * (1 + len(self.features))]
-        is_long = most_terms([keys]) > LONGEST_DEPTH
-        _, total, *sums = loop_over_keys(kernel, first, end, _THREADS, initial, one_block, is_long=is_long)
+        _, total, *sums = loop_over_keys(kernel, first, end, _THREADS, initial, one_block, is_long=problem.is_long)
         for feature, result in zip(self.features, sums, strict=True):
             with kernel.when(feature.compare("lt", op.value_dim.size)):
                 kernel.store(problem.out, count.compare("gt", 0).select(result / total, 0), *places.factor, feature)

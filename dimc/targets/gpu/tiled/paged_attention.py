@@ -31,9 +31,5 @@ def launch(low: Lowering, problem: PagedAttentionProblem) -> SsaTensor:
         return head, page.to_index() * PAGE_FRAMES + (key_start + key) % PAGE_FRAMES
 
     with kernel.when((token - query_start).compare("lt", query_count)):
-        query.run(
-            QueryPlaces((head, member, token), (row, head, member, token - query_start), frame),
-            key_count,
-            problem.op.padded[1],
-        )
+        query.run(QueryPlaces((head, member, token), (row, head, member, token - query_start), frame), key_count)
     return query.dispatch(problem.tokens * (problem.heads * problem.group))
