@@ -8,9 +8,11 @@ import argparse
 import importlib
 import platform
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.options import Options
+from benchmarks.workloads import WORKLOADS
 
 from dimc.support.host import cpu_features
 
@@ -51,6 +53,11 @@ def main() -> None:
     parser.add_argument("--quantize", choices=["int8", "w8a8", "int4"], help="for the decoders, on both sides")
     parser.add_argument("--check", choices=["cpu", "vulkan"], help="time nothing; compare results on this target")
     parser.add_argument("--keep", type=Path, help="a folder in which artifacts are kept, and used again")
+    simulated = parser.add_argument_group("on the simulator")
+    simulated.add_argument("--work", choices=["minilm", *WORKLOADS], action="append", default=[], help="by default all")
+    simulated.add_argument("--kernels", type=int, default=0, metavar="N", help="list each one's N costliest kernels")
+    simulated.add_argument("--layers", type=int, help="in place of a model's own number")
+    simulated.add_argument("--steps", type=int, help="in place of a loop's own number")
     given = parser.parse_args()
     if unknown := set(given.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark of {', '.join(unknown)}")
@@ -59,6 +66,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         (folder := given.keep or Path(scratch)).mkdir(exist_ok=True)
         options = Options(folder, given.check or "cpu", given.arch, given.quantize, given.threads, given.rounds)
+        options = replace(options, work=given.work, kernels=given.kernels, layers=given.layers, steps=given.steps)
         for name in given.names or BENCHMARKS:
             if run := getattr(importlib.import_module(f"benchmarks.{name}"), "check" if given.check else "time", None):
                 print(f"\n{name}", flush=True)

@@ -9,11 +9,12 @@ from pathlib import Path
 from benchmarks.gpu import bundle, running
 from benchmarks.gpu.checkpoints import CHECKPOINTS
 from benchmarks.gpu.settings import Job, Settings
+from benchmarks.workloads import WORKLOADS
 
 from dimc import DimcError
 
 PROGRAMS = "programs"
-ON_REQUEST = ("llama-8b", PROGRAMS)
+ON_REQUEST = ("llama-8b", *WORKLOADS, PROGRAMS)
 USUAL = [name for name in CHECKPOINTS if name not in ON_REQUEST]
 PRECISIONS = ("float32", "float16", "bfloat16")
 PEERS = ("compiled", "traced", "eager", "none")
@@ -50,13 +51,14 @@ def run(given: argparse.Namespace, folder: Path) -> None:
     jobs = [
         Job(name, precision, settings)
         for name in dict.fromkeys(given.names or USUAL)
-        if name != PROGRAMS
+        if name in CHECKPOINTS
         for precision in dict.fromkeys(given.precision or CHECKPOINTS[name].precisions)
     ]
-    if jobs and given.peer != "none" and not importlib.util.find_spec("torch"):
+    workloads = [name for name in dict.fromkeys(given.names) if name in WORKLOADS]
+    if (jobs or workloads) and given.peer != "none" and not importlib.util.find_spec("torch"):
         raise DimcError("the peer needs PyTorch; install torch, or run dimc alone with --peer=none")
     folder.mkdir(parents=True, exist_ok=True)
-    running.run(settings, jobs, PROGRAMS in given.names)
+    running.run(settings, jobs, workloads, PROGRAMS in given.names)
 
 
 def main() -> None:

@@ -8,18 +8,17 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-import safetensors.torch
 import torch
 from torch.nn import functional
 
 import dimc
 from benchmarks.options import EXAMPLES, Options
 from benchmarks.timing import Rows, median_milliseconds, report, report_memory
+from benchmarks.workloads.workload import Weights, random_weights
 
 TOLERANCE = 1e-3
 WIDTH = 256
 HEADS = 4
-LAYERS = 12
 
 
 def clips() -> Rows:
@@ -27,23 +26,17 @@ def clips() -> Rows:
     return [generator.standard_normal(int(16000 * seconds), np.float32) for seconds in np.linspace(2, 15, 8)]
 
 
-def random_weights(folder: Path) -> Path:
-    generator = np.random.default_rng(0)
-    weights = {}
-    for name, parameter in runpy.run_path(str(EXAMPLES / "conformer.py"))["model"].named_parameters():
-        shape = [dim.size for dim in parameter.dims]
-        inputs = np.prod(shape[1:]) if name.endswith("filter") else shape[0]
-        mean = 1 if name.endswith(("scale", "gamma", "variance")) else 0
-        weights[name] = generator.normal(mean, inputs**-0.5, shape).astype(np.float32)
+def saved_weights(folder: Path) -> Path:
+    weights = random_weights(runpy.run_path(str(EXAMPLES / "conformer.py"))["model"])
     safetensors.numpy.save_file(weights, path := folder / "conformer.safetensors")
     return path
 
 
 class Recogniser:
-    def __init__(self, path: Path) -> None:
-        self.weights = {
-            name.removeprefix("encoder."): each.clone() for name, each in safetensors.torch.load_file(path).items()
-        }
+    def __init__(self, weights: Weights) -> None:
+        self.weights = {name.removeprefix("encoder."): torch.tensor(each) for name, each in weights.items()}
+        self.layers = [name.partition(".final")[0] for name in self.weights if name.endswith("final_layer_norm.bias")]
+        self.layers.sort(key=lambda name: int(name.split(".")[1]))
         corners = 700 * np.expm1(np.linspace(0, np.log1p(8000 / 700), 82)) * 512 / 16000
         bank = [np.interp(np.arange(257), corners[first : first + 3], [0, 1, 0]) for first in range(80)]
         self.bank = torch.tensor(np.transpose(bank), dtype=torch.float32)
@@ -85,7 +78,7 @@ class Recogniser:
         return self.linear(f"{name}.positionwise_conv2", functional.silu(x).transpose(1, 2))
 
     @torch.inference_mode()
-    def __call__(self, audio: torch.Tensor, lengths: torch.Tensor) -> list[np.ndarray]:
+    def __call__(self, audio: torch.Tensor, lengths: torch.Tensor) -> np.ndarray:
         spectrum = torch.fft.rfft(audio.unfold(1, 400, 160) * torch.hann_window(400), 512)
         x = ((spectrum.real**2 + spectrum.imag**2) @ self.bank).clamp(min=1e-10).log10()[:, None]
         lengths = (lengths - 400) // 160 + 1
@@ -98,20 +91,18 @@ class Recogniser:
         hidden = torch.where(is_real, 0.0, -torch.inf)[:, None, None]
         angles = torch.arange(1 - steps, steps)[:, None] * 1e4 ** -(torch.arange(WIDTH // 2) / (WIDTH // 2))
         waves = torch.cat([angles.sin(), angles.cos()], 1)
-        for layer in (f"layers.{number}" for number in range(LAYERS)):
+        for layer in self.layers:
             x = self.feed_forward(f"{layer}.ffn1", x)
             x = x + self.attention(f"{layer}.self_att", self.norm(f"{layer}.self_att", x), waves, hidden)
             x = x + self.convolution(f"{layer}.conv_block", self.norm(f"{layer}.conv", x), is_real)
             x = self.norm(f"{layer}.final", self.feed_forward(f"{layer}.ffn2", x))
-        return [
-            row[:length].numpy() for row, length in zip(self.linear("logits", x).log_softmax(-1), lengths, strict=True)
-        ]
+        return (self.linear("logits", x).log_softmax(-1) * is_real[..., None]).cpu().numpy()
 
 
 def theirs(weights: Path, threads: int) -> Callable[[], Rows]:
     torch.set_num_threads(threads)
     audio = torch.nn.utils.rnn.pad_sequence([*map(torch.from_numpy, clips())], batch_first=True)
-    return partial(Recogniser(weights), audio, torch.tensor([*map(len, clips())]))
+    return partial(Recogniser(safetensors.numpy.load_file(weights)), audio, torch.tensor([*map(len, clips())]))
 
 
 def ours(artifact: Path, threads: int) -> Callable[[], Rows]:
@@ -121,7 +112,7 @@ def ours(artifact: Path, threads: int) -> Callable[[], Rows]:
 
 
 def sides(options: Options) -> dict[str, Callable[[], Callable[[], Rows]]]:
-    weights = random_weights(options.folder)
+    weights = saved_weights(options.folder)
     artifact = options.example("conformer", weights=str(weights))
     return {
         f"PyTorch {torch.__version__}": partial(theirs, weights, options.threads),
@@ -131,7 +122,7 @@ def sides(options: Options) -> dict[str, Callable[[], Callable[[], Rows]]]:
 
 def check(options: Options) -> None:
     expected, got = (prepare()() for prepare in sides(options).values())
-    difference = np.max([np.abs(a - b).max() for a, b in zip(expected, got, strict=True)])
+    difference = np.max([np.abs(a[: len(b)] - b).max() for a, b in zip(expected, got, strict=True)])
     print(f"largest difference from PyTorch's log-probabilities: {difference:.1e}")
     if not difference <= TOLERANCE:
         sys.exit(f"error: they differ by more than {TOLERANCE}")

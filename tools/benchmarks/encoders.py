@@ -45,6 +45,10 @@ class Sizes:
         return weights
 
 
+MINILM = Sizes(vocab=30522, width=384, inner=1536, heads=12, layers=6)
+SMALL = Sizes(vocab=30000, width=32, inner=64, heads=4, layers=2)
+
+
 def export(sizes: Sizes) -> Any:
     """`train_step(ids)`. A token's class is its id modulo the number of classes."""
     batch = rf.Dim(name="batch")
@@ -93,7 +97,7 @@ def torch_step(sizes: Sizes, threads: int) -> Callable[[Rows], float]:
     from torch.nn import functional
 
     torch.set_num_threads(threads)
-    weights = {name: torch.from_numpy(array).requires_grad_() for name, array in sizes.weights().items()}
+    weights = {name: torch.as_tensor(array).requires_grad_() for name, array in sizes.weights().items()}
     optimizer = torch.optim.AdamW(weights.values(), LEARNING_RATE, fused=True)
 
     def linear(name: str, x: torch.Tensor) -> torch.Tensor:
@@ -104,6 +108,7 @@ def torch_step(sizes: Sizes, threads: int) -> Callable[[Rows], float]:
 
     def step(rows: Rows) -> float:
         ids = torch.nn.utils.rnn.pad_sequence([torch.from_numpy(row).long() for row in rows], batch_first=True)
+        ids = ids.to(torch.get_default_device())
         is_token = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
         x = norm("norm", functional.embedding(ids, weights["word.weight"]) + weights["position.weight"][: ids.shape[1]])
         for layer in (f"layers.{number}" for number in range(sizes.layers)):

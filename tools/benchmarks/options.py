@@ -3,7 +3,7 @@
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,11 @@ class Options:
     quantize: str | None
     threads: int
     rounds: int | None
+    # Of the benchmarks on the simulator.
+    work: Sequence[str] = ()
+    kernels: int = 0
+    layers: int | None = None
+    steps: int | None = None
 
     def example(self, name: str | Path, label: str = "", **changes: str | None) -> Path:
         """A model file, compiled with the command. `changes` are further options; `label` marks its file."""

@@ -2,7 +2,6 @@
 
 import numpy as np
 import safetensors.numpy
-from huggingface_hub import hf_hub_download
 
 import dimc
 import dimc.frontend as rf
@@ -74,6 +73,8 @@ def classify(images: rf.Tensor) -> dict[str, rf.Tensor]:
 
 
 def load_weights(_: str | None) -> dict[str, np.ndarray]:
+    from huggingface_hub import hf_hub_download
+
     renamed = {
         "resnet.embedder.": "",
         "resnet.encoder.": "",

@@ -1,6 +1,8 @@
-"""What a repeated call of MiniLM does on the simulated CUDA device. Nothing here is a measurement of time."""
+"""What MiniLM and the other workloads do on the simulated CUDA device. Nothing here is a measurement of time."""
 
 import os
+from collections.abc import Callable, Sequence
+from functools import partial
 from unittest import mock
 
 import cudasim
@@ -8,6 +10,8 @@ import cudasim
 import dimc
 from benchmarks.options import Options
 from benchmarks.timing import Rows, token_rows, workloads
+from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads.workload import Scale
 
 SAMPLED_BLOCKS = 8
 # Each with its precision, and whether it may use Triton.
@@ -20,28 +24,49 @@ def batches() -> dict[str, Rows]:
     return {"1x128": token_rows([128]), "32x128": token_rows([128] * 32), name: ragged}
 
 
-def repeated_call(model: dimc.Model, rows: Rows) -> cudasim.Log:
-    """The second of two calls, since the first fills the runtime's pools."""
-    for _ in range(2):
-        with cudasim.recording(sample=int(os.environ.get("CUDASIM_SAMPLE") or SAMPLED_BLOCKS)) as log:
-            dict(model.encode(ids=rows))
+def recorded(call: Callable[[], object]) -> cudasim.Log:
+    with cudasim.recording(sample=int(os.environ.get("CUDASIM_SAMPLE") or SAMPLED_BLOCKS)) as log:
+        call()
     return log
 
 
-def time(options: Options) -> None:
+def repeated_call(model: dimc.Model, rows: Rows) -> cudasim.Log:
+    """The second of two calls, since the first fills the runtime's pools."""
+    return [recorded(lambda: dict(model.encode(ids=rows))) for _ in range(2)][-1]
+
+
+def has_simulator() -> bool:
     try:
         cudasim.install()
     except (cudasim.NoCompilerError, RuntimeError) as error:
         print(f"left out: {error}")
+        return False
+    print("Counts from a simulator, with instructions scaled up from a sample of each launch's blocks.")
+    print("The times are uncalibrated estimates for an H100, not measurements.")
+    return True
+
+
+def time(options: Options) -> None:
+    if not has_simulator():
         return
+    names = options.work or ["minilm", *WORKLOADS]
+    if "minilm" in names:
+        _print_minilm(options)
+    if others := [name for name in names if name in WORKLOADS]:
+        _print_workloads(others, options)
+
+
+def _print_header(*columns: str) -> None:
+    print(f"\n| {' | '.join(columns)} |\n|{' --- |' * len(columns)}")
+
+
+def _print_minilm(options: Options) -> None:
     models = {}
     for build, (precision, uses_triton) in BUILDS.items():
         with mock.patch.dict(os.environ, {} if uses_triton else {"DIMC_TRITON": "0"}):
             changes = {"target": "cuda", "arch": None, "quantize": None, "precision": precision}
             models[build] = options.example("minilm", label="" if uses_triton else "-no-triton", **changes)
-    print("Counts from a simulator, with instructions scaled up from a sample of each launch's blocks.")
-    print("The times are uncalibrated estimates for an H100, not measurements.")
-    print(f"| build | work | {' | '.join(COLUMNS)} |\n|{' --- |' * (len(COLUMNS) + 2)}")
+    _print_header("build", "work", *COLUMNS)
     for build, path in models.items():
         model = dimc.load(path)
         for name, rows in batches().items():
@@ -49,3 +74,20 @@ def time(options: Options) -> None:
             instructions = sum(launch["warp_instructions"] for launch in log.launches)
             counts = f"{len(log.launches)} | {log.waits} | {len(log.allocations)} | {instructions / 1e6:.1f}"
             print(f"| {build} | {name} | {counts} | {log.estimated_kernel_ms:.2f} |", flush=True)
+
+
+def _print_workloads(names: Sequence[str], options: Options) -> None:
+    """Of each one's first call. A limit holds only for the whole work."""
+    scale = Scale(layers=options.layers, steps=options.steps)
+    _print_header("work", "precision", "launches", "waits", "estimated kernel ms", "limit, ms")
+    for name in names:
+        workload = WORKLOADS[name]
+        case = workload.case(scale)
+        path = options.folder / f"{name}-{scale.layers}-{scale.steps}.vmfb"
+        model = dimc.load(case.compile(path, target="cuda", precision=workload.precision))
+        log = recorded(partial(case.call, model))
+        title, limit = (workload.title, workload.limit_ms) if scale == Scale() else (f"{name}, cut short", "-")
+        counts = f"{len(log.launches)} | {log.waits} | {log.estimated_kernel_ms:.2f}"
+        print(f"| {title} | {workload.precision} | {counts} | {limit} |", flush=True)
+        if options.kernels:
+            print(f"\n{log.report(options.kernels)}\n", flush=True)

@@ -9,13 +9,11 @@ import numpy as np
 import torch.optim  # noqa: F401 (so that its import does not count as memory)
 
 import dimc
-from benchmarks.encoders import Rows, Sizes, export, torch_step
+from benchmarks.encoders import MINILM, SMALL, Rows, export, torch_step
 from benchmarks.options import Options
 from benchmarks.timing import median_milliseconds, report, report_memory, token_rows, workloads
 
 TOLERANCE = 1e-3
-MINILM = Sizes(vocab=30522, width=384, inner=1536, heads=12, layers=6)
-SMALL = Sizes(vocab=30000, width=32, inner=64, heads=4, layers=2)
 
 
 def dimc_step(artifact: Path, threads: int) -> Callable[[Rows], float]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from benchmarks.gpu import encoding, programs
+from benchmarks.gpu import eager, encoding, programs
 from benchmarks.gpu.building import build
 from benchmarks.gpu.comparing import compare
 from benchmarks.gpu.devices import is_simulated, open_by_target
@@ -13,7 +13,7 @@ from dimc import DimcError
 _STARTED = "minilm"
 
 
-def run(settings: Settings, jobs: Sequence[Job], checks_programs: bool) -> None:
+def run(settings: Settings, jobs: Sequence[Job], workloads: Sequence[str], checks_programs: bool) -> None:
     device = in_new_process(open_by_target, settings.target)
     print(f"dimc's target {settings.target} runs on {device}.", flush=True)
     if is_simulated(device):
@@ -29,6 +29,11 @@ def run(settings: Settings, jobs: Sequence[Job], checks_programs: bool) -> None:
             failures += (wrong := in_new_process(compare, job))
             if starts and not wrong:
                 _print_starts(starts, is_timed=not is_simulated(device))
+    if workloads:
+        print(f"\n## Other work\n\n{eager.HEADER}", flush=True)
+    for name in workloads:
+        with noting(failures, name):
+            in_new_process(eager.compare, name, settings)
     if checks_programs:
         print("\n## Test programs\n", flush=True)
         with noting(failures, "the test programs"):
