@@ -25,7 +25,7 @@ class CudaBuild(IreeBuild):
     def _with_module(self, program: Program) -> tuple[Program, BucketModuleBuilder]:
         with logged(_log, "pass capacities"):
             padded = {each.name: with_buckets(program.functions[each.name], each) for each in self.rank_signatures}
-            program = Program.of({name: function for name, (function, _) in padded.items()})
+            program = Program({name: function for name, (function, _) in padded.items()})
         module = self.target.module(program, self.stored_weights)
         return program, replace(module, conventions={name: convention for name, (_, convention) in padded.items()})
 

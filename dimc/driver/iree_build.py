@@ -48,7 +48,7 @@ class IreeBuild(Build):
         chosen = [each for each in candidates if repays_packed_rows(functions[each.name], each)]
         for signature in chosen:
             functions[signature.name] = accept_packed_rows(functions[signature.name], signature)
-        return Program.of(functions) if chosen else self.sharded.program, [each.name for each in chosen]
+        return Program(functions) if chosen else self.sharded.program, [each.name for each in chosen]
 
     @property
     def embeds_weights(self) -> bool:

@@ -18,7 +18,7 @@ from dimc.ir.rows import keeps_rows_apart
 def trace_program(source: Source, precision: str = "float32") -> tuple[Program, list[Signature]]:
     names = parameter_names(source.exports)
     traced = {export: trace_function(export, Trace(names, precision=precision)) for export in source.exports}
-    program = Program.of({export.name: function.body for export, function in traced.items()})
+    program = Program({export.name: function.body for export, function in traced.items()})
     return program, [signature_of(export, function.outputs, function) for export, function in traced.items()]
 
 

@@ -29,7 +29,7 @@ class XlaBuild(Build):
         for signature in self.rank_signatures:
             dense = _plain_and_dense(self.sharded.program.functions[signature.name])
             functions[signature.name], messages[signature.name] = with_portable_capacities(dense, signature, mesh)
-        program = Program.of(functions)
+        program = Program(functions)
         storage = self.target.storage(program, self.stored_weights)
         manifest = self._manifest(storage)
         with logged(_log, "lowering"):

@@ -1,4 +1,4 @@
-"""A program: the functions of one artifact, held in one MLIR module."""
+"""A program: the functions of one artifact."""
 
 from collections.abc import Callable, Mapping
 from typing import Self
@@ -9,27 +9,22 @@ from dimc.ir.verify import verify
 
 
 class Program:
-    """An MLIR module in the `dim` dialect. `functions` is a read-only view of it, verified on construction."""
+    """Functions in the `dim` dialect, verified on construction. They print and parse as one MLIR module."""
 
-    def __init__(self, module: mlir.MlirModule) -> None:
-        self._module = module
-        self.functions: Mapping[str, Block] = mlir.read(module)
-        for body in self.functions.values():
+    def __init__(self, functions: Mapping[str, Block]) -> None:
+        self.functions = functions
+        for body in functions.values():
             verify(body)
 
     @classmethod
-    def of(cls, functions: Mapping[str, Block]) -> Self:
-        return cls(mlir.write(functions))
-
-    @classmethod
     def parse(cls, text: str) -> Self:
-        return cls(mlir.parse(text))
+        return cls(mlir.read(mlir.parse(text)))
 
     def text(self, *, locations: bool = True) -> str:
-        return mlir.text(self._module, locations=locations)
+        return mlir.text(mlir.write(self.functions), locations=locations)
 
     def map(self, rewrite: Callable[[Block], Block]) -> Self:
-        return self.of({name: rewrite(body) for name, body in self.functions.items()})
+        return type(self)({name: rewrite(body) for name, body in self.functions.items()})
 
     def values(self) -> list[Value]:
         return [value for body in self.functions.values() for value in body.walk()]

@@ -24,7 +24,7 @@ def prepare_streams(
         rewriter = _PrepareStreams(functions[name], prepared[name], narrows, samples)
         functions[name] = rewriter.run()
         prepared[name] = rewriter.signature
-    return Program.of(functions) if any(each.caches for each in signatures) else program, [*prepared.values()]
+    return Program(functions) if any(each.caches for each in signatures) else program, [*prepared.values()]
 
 
 def with_frames_of(function: Block, signature: Signature) -> Signature:

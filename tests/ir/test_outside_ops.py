@@ -145,7 +145,7 @@ def test_they_are_masked_and_packed_and_their_neighbours_are_fused():
 def test_their_text_is_read_back():
     text = traced(forward).text()
     assert "shift = 2" in text
-    assert Program.of(Program.parse(text).functions).text() == text
+    assert Program(Program.parse(text).functions).text() == text
 
 
 def test_they_run_compiled_on_a_mesh():

@@ -60,7 +60,7 @@ STAGES = [list(PIPELINE)[:count] for count in range(len(PIPELINE) + 1)]
 @pytest.mark.parametrize("passes", STAGES, ids=",".join)
 def test_text_round_trip(passes):
     text = after(traced(everything), passes).text()
-    assert Program.of(Program.parse(text).functions).text() == text
+    assert Program(Program.parse(text).functions).text() == text
 
 
 @dimc.export({"x": floats(batch, time)})
@@ -74,13 +74,13 @@ def grown(x):
 def test_the_round_trip_covers_every_op():
     seen = {value.op.mnemonic for passes in STAGES for value in after(traced(everything), passes).values()}
     sharded = shard(traced(everything), Layout.parse(parse_mesh("all:2"), "time:all")).program
-    assert Program.of(Program.parse(sharded.text()).functions).text() == sharded.text()
+    assert Program(Program.parse(sharded.text()).functions).text() == sharded.text()
     others = [over_buckets(everything)[0], over_portable_capacities(grown), after(traced(streaming.conform), ["fuse"])]
     others += [
         after(traced(streaming.conform), PIPELINE),
         trace_build(streaming.step, cpu_target(None), None, str).program,
     ]
-    assert all(Program.of(Program.parse(each.text()).functions).text() == each.text() for each in others)
+    assert all(Program(Program.parse(each.text()).functions).text() == each.text() for each in others)
     seen |= {value.op.mnemonic for program in others for value in program.values()}
     assert seen | {value.op.mnemonic for value in sharded.values()} == {kind.mnemonic for kind in own()}
 

@@ -54,4 +54,4 @@ def test_passes_say_what_they_need():
     with pytest.raises(dimc.DimcError, match="run mask before lengths"):
         after(traced(pooled), ["lengths"])
     with pytest.raises(dimc.DimcError, match="did you mean 'pack'"):
-        after(Program.of({}), ["pak"])
+        after(Program({}), ["pak"])

@@ -31,14 +31,14 @@ def over_buckets(export):
     with open_source(export) as source:
         program, (signature,) = trace_program(source, "float32")
     function, convention = with_buckets(*after(program, PIPELINE, "cuda").functions.values(), signature)
-    return Program.of({signature.name: function}), convention
+    return Program({signature.name: function}), convention
 
 
 def over_portable_capacities(export):
     with open_source(export) as source:
         program, (signature,) = trace_program(source, "float32")
     function, _ = with_portable_capacities(*after(program, ["mask", "lengths"]).functions.values(), signature, None)
-    return Program.of({signature.name: function})
+    return Program({signature.name: function})
 
 
 def op_counts(export, passes, target="cpu"):
