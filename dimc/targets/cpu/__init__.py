@@ -12,7 +12,7 @@ from dimc.ir.program import Program
 from dimc.support.host import cpu_features
 from dimc.support.lazy_weights import Weight
 from dimc.targets.common.storage import Storage
-from dimc.targets.cpu.kernels import depthwise, gather, matmul, pointwise, sort
+from dimc.targets.cpu.kernels import cache_write, depthwise, gather, matmul, pointwise, sort
 from dimc.targets.cpu.kernels.kernel import STACK_BYTES
 from dimc.targets.cpu.kernels.linear.right_factor import panel_rules
 from dimc.targets.cpu.kernels.table import kernels_for
@@ -55,6 +55,7 @@ class CpuTarget(Target):
         plain: dict[type[Op], LoweringRule] = {
             ops.Dot: partial(matmul.lower_dot, self.machine),
             ops.Gather: partial(gather.lower, self.machine),
+            ops.Overwrite: partial(cache_write.lower, self.machine),
             ops.Reduce: partial(depthwise.lower_reduce, self.machine),
             ops.SegmentReduce: partial(pointwise.lower_segments, self.machine),
             ops.Select: pointwise.map_rule(self.machine, partial(gather.lower, self.machine)),

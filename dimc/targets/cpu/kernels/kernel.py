@@ -222,10 +222,12 @@ class Kernel(KernelCode):
         type = vector(self.machine.lanes, I1)
         return self.value(f"vector.create_mask {self.index(count)} : {type}", type)
 
-    def dispatch(self, grid: Sequence[Size], flops: Amount, read: Sequence[Amount] = ()) -> SsaTensor:
+    def dispatch(
+        self, grid: Sequence[Size], flops: Amount, read: Sequence[Amount] = (), wrote: Sequence[Amount] = ()
+    ) -> SsaTensor:
         """Run a grid of up to three axes of workgroups, and return the first output.
 
-        `read` are the bytes that it reads, if it does not read its inputs whole.
+        `read` are the bytes that it reads, if it does not read its inputs whole, and `wrote` likewise for the output.
         """
         host = self.low.code
         name = self._finish()
@@ -234,7 +236,8 @@ class Kernel(KernelCode):
         read = read or [Amount(stored_itemsize(each.dtype), each.dims) for each in self._read.values()]
         outputs: list[SsaTensor | TensorType] = [*filter(None, [self._overwritten])]
         outputs += [type for type, _, _ in self._outputs]
-        self.low.work.add(name, [flops], [*read, Amount(stored_itemsize(outputs[0].dtype), outputs[0].dims)])
+        wrote = wrote or [Amount(stored_itemsize(outputs[0].dtype), outputs[0].dims)]
+        self.low.work.add(name, [flops], [*read, *wrote])
         types = [host.shaped_type(each.dims, each.dtype) for each in tensors] + [INDEX] * len(self._sizes)
         results = [host.fresh(host.type_of(each.dims, each.dtype)) for each in outputs]
         tie = f"{self._overwritten} as " if self._overwritten else ""
