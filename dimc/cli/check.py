@@ -11,6 +11,7 @@ import typer
 from dimc.cli import options
 from dimc.cli.signals import unwinding_on_sigterm
 from dimc.errors import DimcError
+from dimc.format.manifest import with_searches
 from dimc.runtime.checking.bundle import ARTIFACT, RecordedCall, replay, verify
 from dimc.runtime.checking.distance import distances
 from dimc.runtime.checking.samples import check_sizes, samples
@@ -63,7 +64,8 @@ def check_command(
     request = LayoutRequest.parse(mesh, layout, sizes, None)
     source = written_for(framework, model, weights)
     build = trace_build(source, find_target(target, arch), weights, lambda _: None, request, precision=precision)
-    check_sizes([*build.signatures], sizes)
+    signatures = with_searches(build.signatures)
+    check_sizes(signatures, sizes)
     quantized = build.quantized(quantize)
     with unwinding_on_sigterm():
         artifact = Artifact(quantized)
@@ -74,7 +76,7 @@ def check_command(
     operand_type = (quantize and FORMATS[quantize].input_type) or precision
     calls = [
         RecordedCall.made(reference, signature.name, inputs, operand_type)
-        for signature in build.signatures
+        for signature in signatures
         for inputs in itertools.islice(samples(signature, sizes, seed), cases)
     ]
     _require_answers(calls)

@@ -12,8 +12,9 @@ from dimc.pipeline.processor import Processor
 from dimc.runtime.artifact import open_artifact
 from dimc.runtime.batching.batcher import MAX_DELAY, MAX_QUEUE, MAX_TOKENS, Batcher
 from dimc.runtime.distributed.mpi import is_launched
+from dimc.runtime.function import Function
 from dimc.runtime.generation.scheduler import MAX_ROWS, Scheduler, small_chunk
-from dimc.runtime.model import TIMEOUT, Function, Model, load, load_opened
+from dimc.runtime.model import TIMEOUT, Model, load, load_opened
 from dimc.serve.limits import Limits
 from dimc.serve.served import Catalog, ServedArtifact, ServedFunction
 

@@ -51,7 +51,7 @@ def signature_of(export: Export, outputs: Mapping[str, Tensor], traced: Traced |
     rows = next(map(position, apart), None)
     writes = any(isinstance(value.op, ops.Store) for value in (traced.body.values if traced else ()))
     caches = [*map(describe_cache, export.caches)]
-    return Signature(export.name, table, *inputs, *outputs_and_lengths, rows, writes, caches)
+    return Signature(export.name, table, *inputs, *outputs_and_lengths, rows, writes, caches, greedy=export.greedy)
 
 
 def _is_in_rows(export: Export, batch: DimExpr) -> bool:

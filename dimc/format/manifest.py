@@ -50,6 +50,15 @@ class TensorInfo:
 
 
 @dataclass(frozen=True)
+class GreedySearch:
+    """A function that the runtime makes of a step function. It continues prompts up to an `end` token."""
+
+    name: str
+    end: Sequence[int]
+    repetition_penalty: float
+
+
+@dataclass(frozen=True)
 class Signature:
     """A function takes `inputs` and then the lengths of `input_lengths`, and returns its outputs in the same way.
 
@@ -67,6 +76,19 @@ class Signature:
     writes_state: bool
     caches: Sequence[CacheInfo] = ()  # Format 1 has none.
     samples: bool = False
+    greedy: GreedySearch | None = None
+
+    @cached_property
+    def greedy_signature(self) -> Signature | None:
+        """The signature of the `greedy` search, which has no entry point in the module."""
+        if not self.greedy:
+            return None
+        (tokens,) = self.inputs
+        batch, time = (self.dims[index] for index in tokens.dims)
+        vocab = self.dims[tokens.sparse_dim or 0]
+        dims = [batch, dataclasses.replace(time, over=[0]), vocab, DimInfo("tokens", None, [0], None)]
+        inputs = [TensorInfo("prompt", "int32", [0, 1], 2), TensorInfo("max_new_tokens", "int32", [], None)]
+        return Signature(self.greedy.name, dims, inputs, [1], [TensorInfo("tokens", "int32", [0, 3], 2)], [3], 0, False)
 
     @cached_property
     def with_pools(self) -> Signature:
@@ -198,6 +220,11 @@ class Signature:
         return TensorInfo(self.dims[index].name, "int32", self.dims[index].over, None)
 
 
+def with_searches(signatures: Sequence[Signature]) -> list[Signature]:
+    """The signatures of all that a loaded model offers: these, each after that of any search over it."""
+    return [each for signature in signatures for each in (signature.greedy_signature, signature) if each]
+
+
 def main_function(signatures: Sequence[Signature]) -> str | None:
     """The only function, or the only one without caches."""
     candidates = [each for each in signatures if not each.caches] or signatures
@@ -272,6 +299,7 @@ def _signature(fields: dict[str, Any]) -> Signature:
     tensors = {key: [TensorInfo(**each) for each in fields[key]] for key in ("inputs", "outputs")}
     fields.update(tensors, dims=[DimInfo(**each) for each in fields["dims"]])
     fields["caches"] = [CacheInfo(**each) for each in fields.get("caches", ())]
+    fields["greedy"] = fields.get("greedy") and GreedySearch(**fields["greedy"])
     return Signature(**fields)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import dimc.frontend as rf
+from dimc.format.manifest import GreedySearch
 from dimc.frontend.exports.declaration import Export, Spec, export
 from dimc.models.config import Config
 from dimc.models.keys import MODEL_KEYS, Keys
@@ -72,10 +73,10 @@ class CausalBlock(rf.Module):
         self.ff = feed_forward
         self.ff_norm = norm()
 
-    def __call__(self, x: rf.Tensor, axis: rf.Dim, cache: rf.State | None) -> tuple[rf.Tensor, rf.State]:
-        attended, cache = self.attention(self.attention_norm(x), axis, state=cache)
-        x = x + attended
-        return x + self.ff(self.ff_norm(x)), cache
+    def __call__(self, x: rf.Tensor, axis: rf.Dim, cache: rf.State) -> rf.Tensor:
+        x = x + self.attention(self.attention_norm(x), axis, state=cache)[0]
+        fed: rf.Tensor = self.ff(self.ff_norm(x))
+        return x + fed
 
 
 class LanguageModel(rf.Module):
@@ -96,36 +97,16 @@ class LanguageModel(rf.Module):
         """Give it a head of its own."""
         self.head = rf.Linear(self.words.out_dim, self.words.in_dim, with_bias=False)
 
-    def read(self, tokens: rf.Tensor, axis: rf.Dim) -> list[rf.State]:
-        """The KV caches after a whole sequence."""
-        return self._run(tokens, rf.range_over_dim(axis), axis, [None] * len(self.layers))[1]
-
-    def step(self, token: rf.Tensor, caches: list[rf.State]) -> tuple[rf.Tensor, list[rf.State]]:
-        """The logits of the next token, and the KV caches after this one."""
-        x, caches = self._run(token, caches[0].accum_axis.get_size_tensor(), rf.single_step_dim, caches)
-        return self._logits(x), caches
-
     def feed(self, tokens: rf.Tensor, axis: rf.Dim, caches: list[rf.State]) -> rf.Tensor:
         """The logits of the token after these, which follow what the paged caches hold."""
         position = rf.combine_bc(caches[0].k_pages.position, "add", rf.range_over_dim(axis))
-        x, _ = self._run(tokens, position, axis, caches)
-        return self._logits(rf.gather(x, indices=axis.get_size_tensor() - 1, axis=axis))
-
-    def _logits(self, x: rf.Tensor) -> rf.Tensor:
-        x = self.norm(x)
-        return self.head(x) if self.head else rf.matmul(x, self.words.weight, reduce=self.words.out_dim)
-
-    def _run(
-        self, tokens: rf.Tensor, position: rf.Tensor, axis: rf.Dim, caches: list[Any]
-    ) -> tuple[rf.Tensor, list[rf.State]]:
         x = self.words(tokens)
         if self.positions:
             x += self.positions(rf.set_sparse_dim(position, self.positions.in_dim))
-        following = []
-        for layer, earlier in zip(self.layers, caches, strict=True):
-            x, cache = layer(x, axis, earlier)
-            following.append(cache)
-        return x, following
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = layer(x, axis, cache)
+        x = self.norm(rf.gather(x, indices=axis.get_size_tensor() - 1, axis=axis))
+        return self.head(x) if self.head else rf.matmul(x, self.words.weight, reduce=self.words.out_dim)
 
 
 def exported(
@@ -136,46 +117,13 @@ def exported(
     end = generation.tokens("eos_token_id")
     penalty = generation.get("repetition_penalty", 1.0)
     batch = rf.Dim(name="batch")
-    functions = [_generate(model, batch, context, end, penalty), _step(model, batch, context)]
-    return functions, {"continues_prompt": True, "end_tokens": end, "repetition_penalty": penalty}
-
-
-def _step(model: LanguageModel, batch: rf.Dim, context: int) -> Export:
-    chunk = rf.Dim(name="chunk", over=batch, max=context)
+    time = rf.Dim(name="time", over=batch, max=context)
     caches = [layer.attention.paged_state(max=context) for layer in model.layers]
 
-    @export({"tokens": Spec([batch, chunk], "int32", sparse_dim=model.words.in_dim)}, model=model, caches=caches)
+    @export({"tokens": Spec([batch, time], "int32", sparse_dim=model.words.in_dim)}, model=model, caches=caches)
     def step(tokens: rf.Tensor) -> dict[str, rf.Tensor]:
         """Each row's logits after its stream's earlier tokens and these."""
-        return {"logits": model.feed(tokens, chunk, caches)}
+        return {"logits": model.feed(tokens, time, caches)}
 
-    return step
-
-
-def _generate(model: LanguageModel, batch: rf.Dim, context: int, end: list[int], penalty: float) -> Export:
-    time = rf.Dim(name="time", over=batch, max=context)
-    vocab = model.words.in_dim
-
-    def penalized_step(token: rf.Tensor, state: rf.State) -> tuple[rf.Tensor, rf.State]:
-        logits, caches = model.step(token, state.caches)
-        is_seen = state.is_seen | rf.compare_bc(token, "==", rf.range_over_dim(vocab))
-        lowered = rf.where(logits < 0, logits * penalty, logits / penalty)
-        return rf.where(is_seen, lowered, logits), rf.State(caches=caches, is_seen=is_seen)
-
-    @export(
-        {"prompt": Spec([batch, time], "int32", sparse_dim=vocab), "max_new_tokens": Spec([], "int32")}, model=model
-    )
-    def generate(prompt: rf.Tensor, max_new_tokens: rf.Tensor) -> dict[str, rf.Tensor]:
-        """Each row's new tokens, up to and with an end token. A row also ends when the context is full."""
-        length = time.get_size_tensor()
-        rf.assert_(length > 0, "a prompt needs at least one token")
-        caches = model.read(*rf.slice(prompt, axis=time, end=-1))
-        search: dict[str, Any] = {"step": model.step, "state": caches}
-        if penalty != 1:
-            is_seen = rf.scatter(rf.ones_like(prompt), indices=prompt, indices_dim=time) > 0
-            search = {"step": penalized_step, "state": rf.State(caches=caches, is_seen=is_seen)}
-        first = rf.gather(prompt, indices=length - 1, axis=time)
-        limit = rf.minimum(max_new_tokens, context - length + 1)
-        return {"tokens": rf.search.greedy(**search, first=first, end=end, max_steps=limit, keep_end=True)[0]}
-
-    return generate
+    step.greedy = GreedySearch("generate", end, penalty)
+    return [step], {"end_tokens": end, "repetition_penalty": penalty}

@@ -15,9 +15,10 @@ from dimc.pipeline.batches import map_batches, map_texts
 from dimc.pipeline.processor import Processor
 from dimc.pipeline.text import checked_text, text_or_pair
 from dimc.runtime.artifact import StrPath, open_artifact
+from dimc.runtime.function import Function
 from dimc.runtime.generation.results import Generation
 from dimc.runtime.generation.scheduler import Scheduler, large_chunk
-from dimc.runtime.model import TIMEOUT, Function, load, load_opened
+from dimc.runtime.model import TIMEOUT, load, load_opened
 from dimc.support.progress import progress
 
 # The artifact's function behind each method.

@@ -132,7 +132,7 @@ class Processor:
 
     def continuation(self, prompt: list[int], tokens: Array) -> str:
         """Some tokenizers drop a text's first space, so a language model's tokens are decoded after their prompt."""
-        if self.settings.get("continues_prompt"):
+        if self.settings.get("continues_prompt"):  # Only stored artifacts say so. New ones generate with `step`.
             before = self.tokenizer.decode(prompt)
             if (whole := self.tokenizer.decode([*prompt, *tokens])).startswith(before):
                 return whole.removeprefix(before)

@@ -42,7 +42,8 @@ def generated(scheduler: dimc.Scheduler, prompts: Sequence[list[int]], count: in
 def time(options: Options) -> None:
     pipeline = dimc.Pipeline(options.built(MODEL), threads=options.threads)
     prose = pipeline._processor.prompt_ids(" ".join(paragraphs()))
-    _prompts(pipeline.model, prose, options.rounds or 3)
+    compiled_loop = dimc.load(options.example("smollm"), threads=options.threads)
+    _prompts(pipeline.model, compiled_loop, prose, options.rounds or 3)
     nucleus = {"temperature": 1, "top_p": 0.9, "seed": 0}
     work = {
         "editing a passage": (EDITS, {}),
@@ -54,7 +55,7 @@ def time(options: Options) -> None:
         _guesses(pipeline.model, name, prompts, sampling, options.rounds or 3)
 
 
-def _prompts(model: dimc.Model, prose: list[int], rounds: int) -> None:
+def _prompts(model: dimc.Model, compiled_loop: dimc.Model, prose: list[int], rounds: int) -> None:
     prompt = prose[:LONG_PROMPT]
     sharing = dimc.Scheduler(model.step)
     starts = itertools.count(LONG_PROMPT)
@@ -65,7 +66,7 @@ def _prompts(model: dimc.Model, prose: list[int], rounds: int) -> None:
 
     served = plain_scheduler(model, chunk_tokens=small_chunk(model.step))
     calls = {
-        "generate": lambda: model.generate(prompt=[prompt], max_new_tokens=1)["tokens"],
+        "the example's loop": lambda: compiled_loop.generate(prompt=[prompt], max_new_tokens=1)["tokens"],
         "the scheduler": partial(generated, plain_scheduler(model), [prompt], 1),
         "the scheduler, in a server's chunks": partial(generated, served, [prompt], 1),
         f"the scheduler, after another with the same first {SHARED}": after_a_prefix,

@@ -58,8 +58,10 @@ def time(options: Options) -> None:
     pipeline = dimc.Pipeline(artifact, threads=options.threads)
     prose = pipeline._processor.prompt_ids(" ".join(paragraphs()))
 
+    compiled_loop = dimc.load(options.example("smollm"), threads=options.threads)
+
     def generate(rows: list[list[int]]) -> dimc.Result:
-        return pipeline.model.generate(prompt=rows, max_new_tokens=NEW_TOKENS)
+        return compiled_loop.generate(prompt=rows, max_new_tokens=NEW_TOKENS)
 
     candidates = [prose[start : start + PROMPT_TOKENS] for start in range(0, 3000, 100)]
     lengths = generate(candidates).lengths("tokens")
@@ -71,12 +73,12 @@ def time(options: Options) -> None:
         client = Client(address, artifact.stem)
         calls = [partial(generate, prompts), lambda: [*pool.map(client.text, prompts)]]
         calls.append(lambda: [*map(client.text, prompts)])
-        greedy = [*map(pipeline._processor.continuation, prompts, generate(prompts).rows("tokens"))]
+        greedy = [pipeline._processor.decode(row.tolist()) for row in generate(prompts).rows("tokens")]
         if [*pool.map(partial(client.text, temperature=0), prompts)] != greedy or calls[1]() != calls[2]():
             sys.exit("error: a streamed text differs from that of generate, or from the request's own when it is alone")
         times = median_milliseconds(calls, options.rounds or 5)
         direct, together, in_turn = (len(prompts) * NEW_TOKENS / each * 1000 for each in times)
-        print(f"one greedy generate of {len(prompts)} rows: {direct:.0f} tokens/s")
+        print(f"the example's greedy loop on {len(prompts)} rows: {direct:.0f} tokens/s")
         print(f"{len(prompts)} clients with top-p: {together:.0f} tokens/s ({together / direct:.0%})")
         print(f"the same, one after another: {in_turn:.0f} tokens/s (together they get {together / in_turn:.2f}x)")
         for size in SHORT_PROMPTS:

@@ -7,6 +7,7 @@ from typing import Any
 
 from dimc.errors import DimcError
 from dimc.format.dtypes import COMPLEX, FLOATS, INTEGERS, PARTS_NAME
+from dimc.format.manifest import GreedySearch
 from dimc.frontend.caches import Cache
 from dimc.frontend.control.nested import flatten
 from dimc.frontend.core.creation import dtype_name
@@ -70,6 +71,7 @@ class Export:
         self.model = model
         self.train = train
         self.caches = caches
+        self.greedy: GreedySearch | None = None  # What the runtime adds to a checkpoint's step function.
         self.name: str = getattr(function, "__name__", "forward").replace("<lambda>", "forward")
         self.__doc__ = function.__doc__
         code = getattr(inspect.unwrap(function), "__code__", None)

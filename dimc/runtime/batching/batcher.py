@@ -19,7 +19,7 @@ from dimc.runtime.batching.merging import Request, merged, taken_apart
 from dimc.runtime.calls.inputs import prepare_arguments
 from dimc.runtime.calls.result import Result
 from dimc.runtime.calls.validation import check_values
-from dimc.runtime.model import Function
+from dimc.runtime.function import Function
 from dimc.support.cancellation import Cancellation, CancelledError, outcome_of, raise_if_cancelled
 from dimc.support.forks import OwningProcess
 

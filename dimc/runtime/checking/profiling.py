@@ -20,7 +20,7 @@ from dimc.runtime.calls.inputs import Argument, prepare_arguments
 from dimc.runtime.calls.result import Result
 from dimc.runtime.checking.profile_file import Dispatch, dispatches, dropped_events, function_names
 from dimc.runtime.devices.discovery import open_device
-from dimc.runtime.model import Function
+from dimc.runtime.function import Function
 from dimc.runtime.sessions.session import CpuSession
 from dimc.support.files import scratch_folder
 

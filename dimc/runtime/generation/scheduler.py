@@ -13,6 +13,7 @@ import numpy as np
 
 from dimc.errors import DeviceError, DimcError, QueueFullError
 from dimc.format.caches import PAGE_FRAMES
+from dimc.runtime.function import Function
 from dimc.runtime.generation.drafts import Drafter, Drafts, ModelDrafter, NGramDrafter
 from dimc.runtime.generation.planning import Plan, Planner
 from dimc.runtime.generation.requests import GenerationRequest
@@ -20,7 +21,6 @@ from dimc.runtime.generation.results import Generation
 from dimc.runtime.generation.sampling import OptionError, Sampling, require_within
 from dimc.runtime.generation.stepping import Row, StepFunction
 from dimc.runtime.generation.text import Decode, Speller
-from dimc.runtime.model import Function
 from dimc.support.cancellation import CancelledError
 from dimc.support.forks import OwningProcess
 from dimc.support.host import own_cores

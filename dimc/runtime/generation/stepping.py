@@ -13,9 +13,9 @@ from dimc.format.manifest import RANDOM_PARAMETERS
 from dimc.format.sampling import TOKENS
 from dimc.runtime.caches.pages import Lease
 from dimc.runtime.calls.result import Result
+from dimc.runtime.function import Function
 from dimc.runtime.generation.sampling import Sampler, sampling_tables
 from dimc.runtime.generation.streams import pools_of
-from dimc.runtime.model import Function
 from dimc.support.sampling import sampled_tokens
 
 # A stream, the tokens that it gets, and how its next one is chosen.

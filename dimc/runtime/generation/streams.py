@@ -14,7 +14,7 @@ from dimc.runtime.caches.pages import Lease
 from dimc.runtime.caches.pools import CachePools, default_budget
 from dimc.runtime.calls.inputs import prepare_arguments
 from dimc.runtime.calls.result import Result
-from dimc.runtime.model import Function
+from dimc.runtime.function import Function
 from dimc.support.cancellation import Turns, raise_if_cancelled
 
 
