@@ -36,7 +36,8 @@ class IreeBuild(Build):
         """The program after all passes, what lowers it, and the functions that take packed rows."""
         self.target.check(self.program)
         program, taking_rows = self._accepting_packed_rows()
-        return *self._with_module(run_passes(program, PIPELINE, self._pass_context())), taking_rows
+        passes = (*PIPELINE, *self.target.last_passes)
+        return *self._with_module(run_passes(program, passes, self._pass_context())), taking_rows
 
     def _with_module(self, program: Program) -> tuple[Program, ModuleBuilder]:
         return program, self.target.module(program, self.stored_weights)

@@ -1,7 +1,7 @@
 """Builds a block value by value. It shares subexpressions, hoists loop invariants, and drops dead code."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 from dimc.errors import DimcError
@@ -39,6 +39,10 @@ class Builder:
         """Build in a region. It may be entered again until it is finished."""
         with self._among([*self._scopes, scope]):
             yield
+
+    def before_region(self) -> AbstractContextManager[None]:
+        """Build just outside of the current region."""
+        return self._among(self._scopes[:-1])
 
     @contextmanager
     def _among(self, scopes: list[Scope]) -> Iterator[None]:

@@ -12,6 +12,7 @@ from dimc.ir.kernels import KernelTable
 from dimc.ir.program import Program
 from dimc.passes.fuse import fuse
 from dimc.passes.lengths import lengths
+from dimc.passes.loops import count_loops, hoist_projections
 from dimc.passes.mask import mask
 from dimc.passes.maxima import maxima
 from dimc.passes.pack import pack
@@ -53,18 +54,20 @@ def _shard(program: Program, context: PassContext) -> Program:
     return sharded.program
 
 
-# In the order in which they run. A lowering needs only the last two, but the attention that `fuse` makes needs `pack`.
+# In the order in which they run. A lowering needs `mask` and `lengths`, and fused attention needs `pack`.
 PASSES: dict[str, Callable[[Program, PassContext], Program]] = {
     "quantize": _quantize,
     "shard": _shard,
+    "hoist": lambda program, _: program.map(hoist_projections),
     "fuse": lambda program, context: program.map(partial(fuse, kernels=context.kernels)),
     "pack": lambda program, _: program.map(pack),
     "maxima": lambda program, _: program.map(maxima),
     "mask": lambda program, _: program.map(mask),
     "lengths": lambda program, _: program.map(lengths),
+    "count": lambda program, _: program.map(count_loops),
 }
 # Those of every build.
-PIPELINE = ("fuse", "pack", "mask", "lengths")
+PIPELINE = ("hoist", "fuse", "pack", "mask", "lengths")
 
 
 def run_passes(program: Program, names: Iterable[str], context: PassContext) -> Program:

@@ -18,6 +18,7 @@ class Target:
 
     has_int8: ClassVar[bool] = True
     has_halves: ClassVar[bool] = True
+    last_passes: ClassVar[tuple[str, ...]] = ()  # After those of every build.
 
     @property
     def kernels(self) -> Kernels:

@@ -43,6 +43,7 @@ _ARCHS = {
 class _Vulkan(Target):
     has_int8 = False
     has_halves = False
+    last_passes = ("count",)
 
     @property
     def _gpu(self) -> Gpu:
@@ -54,6 +55,7 @@ class _Vulkan(Target):
             result_types=_ARCHS[self.info.arch].dtypes,
             inexact_steps=[ops.Unary("log1p")],
             reduces_by_block=False,
+            most_iterations=VulkanCode.LONGEST_LOOP,
         )
 
     @property

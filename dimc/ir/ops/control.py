@@ -51,12 +51,17 @@ class While(Control):
 
     Unless `open_rows` is 0, it is the place in the state of truth values for the rows. Where one is false, the body's
     linear layers may give anything.
+
+    A counted loop has one dim as its `steps`, and takes as many as that has elements. The second element of its state
+    is the step's number. Further steps change nothing that is read, and no element changes its dims. One that
+    the body overwrites is a stack, whose slots hold garbage until then.
     """
 
     body: Block
     is_scan: bool = False
     is_by_row: bool = False
     open_rows: int = 0
+    steps: tuple[DimExpr, ...] = ()
 
     @property
     def regions(self) -> Sequence[Block]:

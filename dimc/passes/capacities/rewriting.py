@@ -254,17 +254,21 @@ class Capacities(Rewriter):
 
         first = state(value.operands, self.handed_on(value.operands, value))
         carried = [*self.further_state(value, value.operands)]
+        self.declare_sizes(op.steps)
         before = self.status
         (argument,) = op.body.arguments
         self._loops[argument] = value
         with self.inside(Scope(is_loop=True)):
             self.replacements[argument] = self.argument(TUPLE)
             self.status = self.constant(0, "int32")  # Else there would be no step.
+            if op.steps and _may_fail(op):  # A counted loop goes on all the same.
+                self.status = self.emit(ops.Get(len(first) - 1, (), "int32"), self.new(argument))
             for index, each in enumerate(carried, len(value.operands)):
                 self.carry(each, self.emit(ops.Get(index, (), "int32"), self.new(argument)))
             body = self.finish(state(op.body.results, self._values(op.body)))
         self.location = value.location
-        return self._after(op.with_regions([body]), first, before if not _may_fail(op) else None)
+        loop = op.with_regions([body]).map_dims(self.capacity)
+        return self._after(loop, first, before if not _may_fail(op) else None)
 
     def _branch(self, op: ops.Cond, flag: Value) -> Value:
         before = self.status

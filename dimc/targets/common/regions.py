@@ -29,6 +29,11 @@ _BINARY: dict[str, Callable[[Ssa, Ssa], Ssa]] = {
 }
 
 
+def is_held(dtype: str) -> bool:
+    """Whether a kernel can compute in the dtype."""
+    return dtype in _HELD_AS
+
+
 def is_computable(step: Value) -> bool:
     """Whether a kernel can compute the op in a region."""
     if not step.op.has(Trait.FUSIBLE):

@@ -41,6 +41,8 @@ class CudaTarget(Target):
     capability: int
     has_hopper: bool
 
+    last_passes = ("count",)
+
     @property
     def _may_use_triton(self) -> bool:
         return self.capability >= _LEAST_FOR_TRITON and os.environ.get("DIMC_TRITON") != "0"

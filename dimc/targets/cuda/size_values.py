@@ -21,11 +21,11 @@ def size_values(function: Block) -> set[Value]:
     """The integer scalars and running sums, what kernels take of the rows, and the small integers behind those."""
     wanted = {function.results[-1]}
     found: set[Value] = set()
-    capacities = _capacities(function)
+    elsewhere = _capacities(function) | _in_counted_loops(function)
     for value in reversed([*function.walk()]):
         wanted.update(_taken_by_a_kernel(value))
         is_wanted = value in wanted or not value.dims or isinstance(value.op, ops.Cumulate)
-        if is_wanted and value not in capacities and _is_computable(value):
+        if is_wanted and value not in elsewhere and _is_computable(value):
             is_private = found.issuperset(function.users[value]) and value not in function.returned
             sources = value.operands if isinstance(value.op, ops.Reduce) else ()
             is_cheap = all(_is_small(each.dims) or _is_like_an_argument(function, each) for each in (value, *sources))
@@ -42,6 +42,12 @@ def _capacities(function: Block) -> set[Value]:
         if isinstance(value.op, ops.Reserve) or value in found:
             found.update(value.operands)
     return found
+
+
+def _in_counted_loops(function: Block) -> set[Value]:
+    """Their own kernels compute these."""
+    loops = (each.op for each in function.walk())
+    return {value for op in loops if isinstance(op, ops.While) and op.steps for value in op.body.values}
 
 
 def _taken_by_a_kernel(value: Value) -> Iterator[Value]:

@@ -19,6 +19,7 @@ from dimc.targets.common.emit.rounding import as_factor
 from dimc.targets.common.emit.summation import LONGEST_DEPTH, blocked_sum, most_terms, row_blocks
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.regions import is_computable
+from dimc.targets.gpu import loops
 from dimc.targets.gpu.paged_problem import PagedAttentionProblem
 from dimc.targets.gpu.problems import (
     MOST_BESIDE_EXTRAS,
@@ -58,6 +59,7 @@ class Gpu:
     inexact_steps: Collection[Op] = ()
     reduces_by_block: bool = True  # IREE gives each element of a reduction's result a whole block.
     most_threads: int = 128
+    most_iterations: int | None = None  # Of all loops in one launch.
 
     @property
     def kernels(self) -> Kernels:
@@ -76,12 +78,14 @@ class Gpu:
 
     @property
     def rules(self) -> dict[type[Op], LoweringRule]:
+        limits = loops.DeviceLimits(self.most_threads, self.most_iterations, self.inexact_steps)
         plain: dict[type[Op], LoweringRule] = {
             ops.Dot: self._dot,
             ops.Cumulate: scan.lower_cumulate,
             ops.Overwrite: cache_writes.lower_overwrite,
             ops.Scatter: scatter.lower_scatter,
             ops.Sort: selection.lower_sort,
+            ops.While: partial(loops.lower_while, limits),
         }
         if self.reduces_by_block:
             plain[ops.Reduce] = lower_reduce

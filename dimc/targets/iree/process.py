@@ -35,6 +35,7 @@ MERGING_PASS = "iree-dispatch-creation-fuse-encoding-ops-into-dispatch-regions-p
 # The most 32-bit constants and bindings of a dispatch. Vulkan guarantees 128 bytes of push constants.
 LIMITS = {"local": (64, 32), "cuda": (64, 16), "vulkan": (32, 16)}
 
+SHARES_BUFFERS = "row_scan"  # In the name of a kernel whose threads read what others have written to a buffer.
 KEEPS_NAN = "SignedZeroInfNanPreserve"
 
 # A CPU's allocation that outgrows IREE's pool is fresh from the system, and a large one on Vulkan may be more than a
@@ -94,6 +95,20 @@ def report_large_allocations(module: Any) -> None:
             op.move_before(members(module).operations[len(members(module).operations) - 1])
 
 
+def order_buffers(shader: Any) -> None:
+    """Let a workgroup's threads see each other's writes to buffers. MLIR's barrier orders only shared memory."""
+
+    def visit(op: Any) -> Any:
+        if op.name == "spirv.ControlBarrier":
+            semantics = "#spirv.memory_semantics<AcquireRelease|UniformMemory|WorkgroupMemory>"
+            op.attributes["memory_semantics"] = ir.Attribute.parse(semantics)
+        elif op.name == "spirv.GlobalVariable" and "binding" in op.attributes:
+            op.attributes["coherent"] = ir.UnitAttr.get()
+        return ir.WalkResult.ADVANCE
+
+    shader.walk(visit)
+
+
 def repair_shaders(module: Any) -> None:
     """NVIDIA's driver reads stale values beside a NonWritable buffer, and loses a NaN unless it is told to keep it."""
     shaders = []
@@ -109,6 +124,8 @@ def repair_shaders(module: Any) -> None:
         with_controls = needs.replace("], [", f", {KEEPS_NAN}], [SPV_KHR_float_controls, ").replace(", ]", "]")
         shader.attributes["vce_triple"] = ir.Attribute.parse(with_controls)
         block = shader.regions[0].blocks[0]
+        if any(SHARES_BUFFERS in str(op.attributes["fn"]) for op in block if op.operation.name == "spirv.EntryPoint"):
+            order_buffers(shader)
         for op in [*block]:
             if "non_writable" in op.attributes:
                 del op.attributes["non_writable"]

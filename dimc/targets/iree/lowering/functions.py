@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any, ClassVar
@@ -179,6 +180,16 @@ class Lowering:
 
     def block(self, block: Block, wanted: Sequence[Value] = (), known: Mapping[Value, Ssa] | None = None) -> list[Ssa]:
         """Lower a block's values, of which the host already has the `known`. Returns the `wanted` on the host."""
+        with self.inside(block, wanted, known):
+            for value in block.values:
+                self.lower(value)
+            return self.fetch(wanted)
+
+    @contextmanager
+    def inside(
+        self, block: Block, wanted: Sequence[Value] = (), known: Mapping[Value, Ssa] | None = None
+    ) -> Iterator[None]:
+        """What is fetched or copied while a block is lowered cannot be used after it."""
         outside = (self._on_host, self._for_host, self.work, self.copies, self.true_sizes)
         self.true_sizes = dict(self.true_sizes)
         self.copies = dict(self.copies)
@@ -186,12 +197,9 @@ class Lowering:
         scalars = [each.operands[0] for each in block.values if _waits_for_the_device(each.op)]
         self._on_host = {**self._on_host, **(known or {})}
         self._for_host = [*dict.fromkeys([*scalars, *wanted])]
-        for value in block.values:
-            self.lower(value)
-        result = self.fetch(wanted)
+        yield
         self.work.record(self.code, self.module.counters)
         self._on_host, self._for_host, self.work, self.copies, self.true_sizes = outside
-        return result
 
     def call(self, body: TensorCode, parameters: Sequence[Ssa], result: Ssa, arguments: Sequence[Ssa]) -> Ssa:
         """Call a function of the host's with this body. The module gets it unless it has the same one already."""

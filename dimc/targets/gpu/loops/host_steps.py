@@ -1,0 +1,187 @@
+"""A counted loop whose steps the host launches. The maps between two other kernels of a step are one kernel."""
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+
+from dimc.ir import ops
+from dimc.ir.dims import DimExpr
+from dimc.ir.graph import Value, postorder
+from dimc.ir.traits import Trait
+from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.host import product
+from dimc.targets.common.emit.mlir_types import I1
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.views import View
+from dimc.targets.gpu.loops.step import COUNTER, MOST_BUFFERS, Step, StepKernel, in_rounds
+from dimc.targets.gpu.operands import Strided
+from dimc.targets.gpu.tiled.elements import Known, is_source
+from dimc.targets.iree.lowering import stop_flag
+from dimc.targets.iree.lowering.functions import Slot
+
+# A round is one graph. Longer ones take long to capture, and to stop.
+LONGEST_ROUND = 512
+_THREADS = 128
+
+
+def lower(step: Step) -> None:
+    low = step.low
+    code = low.code
+    results = step.op.body.results
+    steps = code.index(code.width(step.op.steps[0]))
+    # Without capacities each step is a submission, and the number of steps is exact.
+    rounds = steps.ceildiv(LONGEST_ROUND) if low.module.has_capacities else code.index(1)
+
+    def slots(handles: Sequence[Ssa]) -> list[Slot]:
+        """Nothing reads the flag's."""
+        pairs = zip([handles[0], *handles], results, strict=True)
+        return [Slot(handle, range(len(each.dims))) for handle, each in pairs]
+
+    def one_step(carried: Sequence[Ssa]) -> list[Ssa]:
+        left, *handles = carried
+        low.tuples[step.op.body.arguments[0]] = slots(handles)
+        with low.inside(step.op.body):
+            following = _StepLowering(step).handles()
+        stop_flag.check(code)
+        return [left.compare("gt", 1), left - 1, *following]
+
+    def run(handles: Sequence[Ssa]) -> list[Ssa]:
+        return code.repeat(code.constant(1, I1), [steps.ceildiv(rounds), *handles], one_step)[1:]
+
+    def goes_on(handles: Sequence[Ssa]) -> SsaTensor:
+        return step.goes_on(code.held_by(handles[COUNTER - 1], (), "int32"))
+
+    first = [
+        step.new_stack(place) if place in step.stacks else code.handle(code.arrange(low[each], each.dims))
+        for place, each in enumerate(step.loop.operands[1:], 1)
+    ]
+    low.tuples[step.loop] = slots(in_rounds(code, rounds.compare("eq", 1), first, run, goes_on))
+
+
+def _origin(value: Value) -> Value:
+    """What another kernel reads in place for the value."""
+    while value.op.has(Trait.VIEW) or value.op == ops.Cast("float32"):
+        value = value.operands[0]
+    return value
+
+
+class _StepLowering:
+    """A map reaches memory only once another kernel or the next step needs it. Until then each reader computes it."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._low = step.low
+        self._body = step.op.body
+        self._inlined = {each for each in self._body.values if step.is_map(each)}
+        self._written = {each for each in step.stacks.values() if step.can_read(each.operands[1])}
+
+    def handles(self) -> list[Ssa]:
+        """Lower the step, and return its next state."""
+        low = self._low
+        code = low.code
+        for place, get in self._step.gets.items():
+            if place in self._step.stacks:
+                stack = code.held_by(low.tuples[get.operands[0]][place].handle, get.dims, get.dtype, consume=True)
+                low.define({get: stack})
+            else:
+                low.lower(get)
+        for level in self._levels():
+            self._store(_origin(operand) for each in level for operand in each.operands)
+            for each in level:
+                self._lower_plainly(each)
+        results = self._body.results[1:]
+        self._store(results)
+        for each in results:
+            self._lower_plainly(each)
+        return [code.handle(code.arrange(low[each], each.dims)) for each in results]
+
+    def _levels(self) -> list[list[Value]]:
+        """The other ops, each in the first group that has all of its operands. Effects keep their order."""
+        depths: dict[Value, int] = {}
+        levels: dict[int, list[Value]] = {}
+        effects = 0
+        for value in self._body.values:
+            depths[value] = max((depths.get(each, 0) for each in value.operands), default=0)
+            if value not in self._inlined | self._written and not isinstance(value.op, ops.Get):
+                if value.op.is_effect:
+                    depths[value] = effects = max(depths[value], effects)
+                levels.setdefault(depths[value], []).append(value)
+                depths[value] += 1
+        return [levels[depth] for depth in sorted(levels)]
+
+    def _lower_plainly(self, root: Value) -> None:
+        """With what it is made of, since a kernel may look through its operands. IREE drops what none reads."""
+        for value in postorder(root, lambda each: [one for one in each.operands if self._is_open(one)]):
+            if self._is_open(value):
+                self._low.lower(value)
+
+    def _is_open(self, value: Value) -> bool:
+        return value in self._body.home and not self._low.has(value) and value not in self._body.arguments
+
+    def _parts(self, value: Value) -> list[Value]:
+        return postorder(value, lambda each: each.operands if each in self._inlined or each in self._written else ())
+
+    def _buffers(self, values: Sequence[Value]) -> int:
+        read = {_origin(each) for value in values for each in self._parts(value) if each not in self._inlined}
+        return sum(not is_source(each) for each in read - self._written) + len({*values} - self._written)
+
+    def _store(self, wanted: Iterable[Value]) -> None:
+        """In as few launches as their buffers allow."""
+        group: list[Value] = []
+        for value in dict.fromkeys(wanted):
+            if group and self._buffers([*group, value]) > MOST_BUFFERS:
+                self._launch(group)
+                group = []
+            if self._buffers([value]) > MOST_BUFFERS:
+                self._make_room(value)
+            if value in self._inlined or value in self._written:
+                group.append(value)
+        self._launch(group)
+
+    def _make_room(self, value: Value) -> None:
+        """Store the first parts of a value that reads too many tensors."""
+        for part in (each for each in self._parts(value) if each in self._inlined):
+            if self._buffers([part]) > MOST_BUFFERS:
+                self._store(part.operands)
+            if self._buffers([part]) > MOST_BUFFERS:
+                self._lower_plainly(part)
+                self._inlined.remove(part)
+        if value in self._written:
+            self._store(value.operands)
+
+    def _launch(self, values: Sequence[Value]) -> None:
+        if not values:
+            return
+        low = self._low
+        kernel = StepKernel(self._step, "step", _THREADS, self._inlined)
+        number = kernel.number * _THREADS + kernel.thread
+        shapes: dict[frozenset[DimExpr], list[Value]] = {}
+        for value in values:
+            shapes.setdefault(frozenset(self._frame(value).dims), []).append(value)
+        outs: dict[Value, Strided] = {}
+        counts = []
+        for group in shapes.values():
+            dims = [dim for dim in group[0].dims if dim in self._frame(group[0]).dims]
+            counts.append(low.code.index(product(map(low.code.width, dims))))
+            with kernel.when(number.compare("lt", product(map(kernel.width, dims)))):
+                at = kernel.position(number, dims)
+                known: Known = {}
+                for value in group:
+                    outs[value] = self._output(value)
+                    element = kernel.element(self._frame(value), at, known)
+                    slot = {}
+                    if value in self._written:
+                        slot[value.dims[0]] = kernel.element(value.operands[2], at, known).to_index()
+                    kernel.put(outs[value], element, value.dims, {**at, **slot})
+        tensors = kernel.dispatch_into(reduce(Ssa.max, counts).ceildiv(_THREADS), [*outs.values()])
+        low.define(dict(zip(outs, tensors, strict=True)))
+        self._inlined.difference_update(values)
+        self._written.difference_update(values)
+
+    def _frame(self, value: Value) -> Value:
+        return value.operands[1] if value in self._written else value
+
+    def _output(self, value: Value) -> Strided:
+        axes = [[dim] for dim in value.dims]
+        if value in self._written:
+            return Strided.of_view(View.whole(self._low[value.operands[0]]), *axes)
+        return Strided.output(self._low.code, value.dims, value.dtype, *axes)
