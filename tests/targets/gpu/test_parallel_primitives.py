@@ -16,6 +16,7 @@ pytestmark = pytest.mark.thorough
 steps = rf.Dim(name="steps")
 feat = rf.Dim(3, name="feat")
 slots = rf.Dim(5, name="slots")
+wide = rf.Dim(1500, name="wide")
 suite = Suite()
 
 
@@ -47,6 +48,16 @@ def marked(x=dimc.Spec([steps], "bool"), ids=ints(steps)):
 @suite.export
 def best(x=floats(batch, time)):
     return rf.top_k(x, axis=time, k=11)[1]
+
+
+@suite.export
+def order(x=floats(batch, time)):
+    return rf.sort(x, axis=time, descending=True)[1]
+
+
+@suite.export
+def many_best(x=ints(steps, wide)):
+    return rf.top_k(x, axis=wide, k=200)[1]
 
 
 @functools.cache
@@ -122,6 +133,21 @@ def test_the_best_of_ragged_rows_keep_their_order(model, lengths):
         np.testing.assert_array_equal(result, [*np.argsort(-row, kind="stable"), *range(len(row), 11)][:11])
 
 
+@pytest.mark.parametrize("lengths", [[0], [1024, 0, 130], [1025, 3, 5000]])
+def test_a_sort_is_stable_and_takes_nan_as_the_greatest(model, lengths):
+    generator = np.random.default_rng(0)
+    special = np.float32([0.0, -0.0, np.inf, -np.inf, np.nan, 1e-30])
+    rows = [generator.choice([*special, *generator.normal(size=500)], length).astype("float32") for length in lengths]
+    for result, row in zip(model.order(x=rows).rows("output"), rows, strict=True):
+        np.testing.assert_array_equal(result, np.lexsort([-row, ~np.isnan(row)]))
+
+
+def test_many_of_the_best_integers(model):
+    x = np.random.default_rng(0).integers(-(2**31), 2**31, (3, wide.size), "int32")
+    x[1] = -(2**31)
+    np.testing.assert_array_equal(model.many_best(x=x)["output"], np.argsort(~x, kind="stable")[:, :200])
+
+
 def test_no_thread_goes_through_a_row(simulator):
     def longest_warps(length):
         row = np.ones(length, "float32")
@@ -129,6 +155,7 @@ def test_no_thread_goes_through_a_row(simulator):
             built("cuda").along_rows(x=[row])["output"]
             built("cuda").marked(x=row > 0, ids=np.zeros(length, "int32"))["output"]
             built("cuda").best(x=[row])["output"]
+            built("cuda").order(x=[row])["output"]
         return max(launch["longest_warp"] for launch in log.launches)
 
     assert longest_warps(20_000) < 3 * longest_warps(2000)

@@ -136,13 +136,17 @@ class _ScanKernel(Workgroup):
 
 
 def lower_cumulate(low: Lowering, op: ops.Cumulate, value: Value) -> SsaTensor:
-    code = low.code
     rows = value.type.without([op.dim])
     source = Strided.of(low, value.operands[0], rows, [op.dim])
-    out = Strided.output(code, value.dims, value.dtype, rows, [op.dim])
-    sums = Accumulator("sum", value.dtype)
-    most_columns = most_terms([op.dim])
-    tiling = _Tiling.of(product(map(code.width, rows)), code.width(op.dim), most_columns, not out.is_contiguous(1))
+    return running_sums(low, source, Strided.output(low.code, value.dims, value.dtype, rows, [op.dim]), rows, op.dim)
+
+
+def running_sums(low: Lowering, source: Strided, out: Strided, rows: Sequence[DimExpr], dim: DimExpr) -> SsaTensor:
+    """Both operands have an axis for the `rows`, and one for `dim`."""
+    code = low.code
+    sums = Accumulator("sum", out.tensor.dtype)
+    most_columns = most_terms([dim])
+    tiling = _Tiling.of(product(map(code.width, rows)), code.width(dim), most_columns, not out.is_contiguous(1))
     is_long = most_columns > _FEW_TILES * tiling.span
     kernel = _ScanKernel(low, "scan", sums, tiling, tiling.tiles if is_long else 1)
 

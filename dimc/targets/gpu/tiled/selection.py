@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
+from dimc.format.dtypes import HALVES
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
@@ -18,6 +19,7 @@ from dimc.targets.common.emit.summation import most_terms
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.gpu.launching import ceildiv
 from dimc.targets.gpu.operands import Strided
+from dimc.targets.gpu.tiled.radix_sort import radix_sort
 from dimc.targets.gpu.tiled.workgroup import Pointwise
 from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.rules import RULES
@@ -89,8 +91,10 @@ def _children(parent: Ssa) -> list[Ssa]:
 def lower_sort(low: Lowering, op: ops.Sort, value: Value) -> SsaTensor | None:
     (keys,) = value.operands
     most_ranks = most_terms([op.ranks])
-    if keys.dtype not in KEY_DTYPES or most_ranks > _MOST_RANKS:
+    if keys.dtype not in (*KEY_DTYPES, *HALVES):
         return RULES[ops.Sort](low, op, value)
+    if most_ranks > _MOST_RANKS:
+        return radix_sort(low, op, value)
     rows = value.dims[:-1]
     levels = [_TreeLevel(Strided.of(low, keys, rows, [op.dim]), rows, op.dim, op.descending)]
     length = most_terms([op.dim])
