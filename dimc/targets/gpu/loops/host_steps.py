@@ -101,9 +101,10 @@ class _StepLowering:
         effects = 0
         for value in self._body.values:
             depths[value] = max((depths.get(each, 0) for each in value.operands), default=0)
-            if value not in self._inlined | self._written and not isinstance(value.op, ops.Get):
+            if not (value in self._inlined or value in self._written or isinstance(value.op, ops.Get)):
                 if value.op.is_effect:
-                    depths[value] = effects = max(depths[value], effects)
+                    effects = max(depths[value], effects)
+                    depths[value] = effects
                 levels.setdefault(depths[value], []).append(value)
                 depths[value] += 1
         return [levels[depth] for depth in sorted(levels)]
