@@ -89,8 +89,8 @@ class _TileSort(Workgroup):
         """Each thread counts the digits of its run. In the order of digits and threads, the counts give the places."""
         run = [self.thread * _RUN + number for number in range(_RUN)]
         entries = [(self.keys.load(place), self.positions.load(place)) for place in run]
-        for word in range(_WORDS):
-            self._counters.store(self.thread + word * _THREADS, self.constant(0, I32))
+        for number in range(_WORDS):
+            self._counters.store(self.thread + number * _THREADS, self.constant(0, I32))
         ranks = []
         for key, _ in entries:
             digit = _bits(key, bit, _STEP_BITS)
