@@ -134,7 +134,7 @@ class _TileSort(Workgroup):
 
 
 @dataclass(frozen=True)
-class _RadixSort:
+class _RowSort:
     low: Lowering
     op: ops.Sort
     value: Value
@@ -235,7 +235,7 @@ class _RadixSort:
 
 def radix_sort(low: Lowering, op: ops.Sort, value: Value) -> SsaTensor:
     code = low.code
-    sort = _RadixSort(low, op, value)
+    sort = _RowSort(low, op, value)
     if max(most_terms([op.dim]), most_terms([op.ranks])) <= _TILE:
         return sort.in_one_tile()
     if max(op.dim.dimension or 0, op.ranks.dimension or 0) > _TILE:
