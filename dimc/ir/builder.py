@@ -106,6 +106,10 @@ class Builder:
             depth -= 1
         return self._scopes[depth]
 
+    def is_visible(self, value: Value) -> bool:
+        """Whether the value lies in no region that has been finished."""
+        return self._homes[value] in self._scopes
+
     def is_invariant(self, value: Value) -> bool:
         """Whether the value lies outside of all the loops that are being built."""
         return not any(scope.is_loop for scope in self._scopes[: self._depth(value) + 1])

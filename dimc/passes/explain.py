@@ -67,6 +67,8 @@ def _described(value: Value) -> str:
 
 def _attention_kernel(op: ops.AnyAttention) -> str:
     phrases = ["attention kernel"]
+    if isinstance(op, ops.AnyAttentionSum):
+        phrases.append("for its softmax's statistics" if op.gives_statistics else "computing its weights again")
     if isinstance(op, ops.DecodeAttention):
         phrases.append("one query at a time")
     if "first_key" in op.operand_names or "end_key" in op.operand_names:

@@ -71,6 +71,11 @@ def grown(x):
     return rf.while_loop(lambda state: rf.reduce_any(state[1].get_size_tensor() < 9, axis=batch), step, (x, time))[0]
 
 
+@dimc.export({"x": floats(batch, time, feat)})
+def attention_gradient(x):
+    return rf.gradients(rf.dot_attention(x, x, x, key_dim=feat, axis=time), [x])[0]
+
+
 def test_the_round_trip_covers_every_op():
     seen = {value.op.mnemonic for passes in STAGES for value in after(traced(everything), passes).values()}
     sharded = shard(traced(everything), Layout.parse(parse_mesh("all:2"), "time:all")).program
@@ -78,6 +83,7 @@ def test_the_round_trip_covers_every_op():
     others = [over_buckets(everything)[0], over_portable_capacities(grown), after(traced(streaming.conform), ["fuse"])]
     others += [
         after(traced(streaming.conform), PIPELINE),
+        *(after(traced(attention_gradient), passes) for passes in (["fuse"], PIPELINE)),
         trace_build(streaming.step, cpu_target(None), None, str).program,
     ]
     assert all(Program(Program.parse(each.text()).functions).text() == each.text() for each in others)

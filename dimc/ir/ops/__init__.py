@@ -8,6 +8,7 @@ from dimc.ir.ops.attention import (
     PackedAttention,
     PagedAttention,
 )
+from dimc.ir.ops.attention_sums import AnyAttentionSum, AttentionSum, PackedAttentionSum
 from dimc.ir.ops.capacities import Bucket, Raise, Reserve, Resize, TrueSize
 from dimc.ir.ops.collectives import Collective, MeshIndex
 from dimc.ir.ops.contraction import Contraction, Dot
@@ -26,9 +27,12 @@ from dimc.ir.ops.sources import Constant, Iota, ReadParameter
 from dimc.ir.ops.threefry import Threefry
 
 __all__ = [
+    "PACKED_FORMS",
     "AnyAttention",
+    "AnyAttentionSum",
     "Append",
     "Attention",
+    "AttentionSum",
     "Binary",
     "Bind",
     "Broadcast",
@@ -60,6 +64,7 @@ __all__ = [
     "MeshIndex",
     "Overwrite",
     "PackedAttention",
+    "PackedAttentionSum",
     "PagedAttention",
     "Print",
     "RaggedMatmul",
@@ -85,3 +90,10 @@ __all__ = [
     "Unary",
     "While",
 ]
+
+# What the pack pass makes of each kind of attention.
+PACKED_FORMS: dict[type, type[PackedAttention]] = {
+    Attention: PackedAttention,
+    AttentionSum: PackedAttentionSum,
+    CachedAttention: PagedAttention,
+}

@@ -27,6 +27,7 @@ _Index = slice | int | Array
 FACTORS = ("query", "key", "value")
 ROWS = ("query_start", "query_count", "key_start", "key_count")
 RELATIVE = ("relative_query", "relative_table", "relative_offset")
+SECOND = ("second_query", "second_key")
 KEY_RANGE = ("first_key", "end_key")
 PAGES = ("pages", "columns")
 
@@ -98,27 +99,33 @@ class AnyAttention(Contraction, abstract=True):
         named = self.named(operands)
         product = self._product(named["query"], named["key"])
         scaled = Named(product.array * np.float32(self.scale), product.dims)
-        position = _positions(named["key"], self.keys)
+        position = positions(named["key"], self.keys)
         (score,) = run.block(self.score, [scaled, position, *relative, *self.captured(operands)])
 
         rows = unique(dim for each in (product, score, exists) for dim in each.dims if dim != self.keys)
         dims = (*rows, self.keys)
         is_there = exists.aligned(dims)
-        is_visible = is_there
-        if first := named.get("first_key"):
-            is_visible = is_visible & (position.aligned(dims) >= first.aligned(dims))
-        if end := named.get("end_key"):
-            is_visible = is_visible & (position.aligned(dims) < end.aligned(dims))
-        scores = np.where(is_visible, score.aligned(dims).astype(np.float64), -np.inf)
+        scores = np.where(self._is_visible(named, exists, dims), score.aligned(dims).astype(np.float64), -np.inf)
         powers = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
         weights = np.where(is_there, powers / powers.sum(-1, keepdims=True), 0)
+        return self._weighted(Named(weights, dims), named["value"], exists)
 
-        value_dims = unique([*named["value"].dims, *exists.dims])
-        values = np.where(exists.aligned(value_dims), named["value"].aligned(value_dims).astype(np.float32), 0)
-        return Dot((self.keys,), **self.arithmetic).contract(Named(weights, dims), Named(values, value_dims))
+    def _is_visible(self, named: Mapping[str, Named], exists: Named, dims: Sequence[DimExpr]) -> Array:
+        position = positions(named["key"], self.keys).aligned(dims)
+        is_visible = exists.aligned(dims)
+        if first := named.get("first_key"):
+            is_visible = is_visible & (position >= first.aligned(dims))
+        if end := named.get("end_key"):
+            is_visible = is_visible & (position < end.aligned(dims))
+        return is_visible
+
+    def _weighted(self, weights: Named, value: Named, exists: Named) -> Named:
+        dims = unique([*value.dims, *exists.dims])
+        values = np.where(exists.aligned(dims), value.aligned(dims).astype(np.float32), 0)
+        return Dot((self.keys,), **self.arithmetic).contract(weights, Named(values, dims))
 
 
-def _positions(operand: Named, dim: DimExpr) -> Named:
+def positions(operand: Named, dim: DimExpr) -> Named:
     return Named(np.arange(operand.width(dim), dtype=np.int32), (dim,))
 
 
@@ -137,13 +144,12 @@ class DecodeAttention(AnyAttention):
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         named = self.named(operands)
         count = named["key_count"]
-        positions = _positions(named["key"], self.keys)
-        exists = Named(positions.array < count.array[..., None], (*count.dims, self.keys))
+        exists = Named(positions(named["key"], self.keys).array < count.array[..., None], (*count.dims, self.keys))
         return self._attend(operands, exists, run).aligned(result.dims)
 
 
 @dataclass(frozen=True)
-class _ManyQueries(AnyAttention, abstract=True):
+class ManyQueries(AnyAttention, abstract=True):
     """Takes the queries along a dim together.
 
     With `distances`, one dim, there is a relative term: the product of `relative_query` and `relative_table`, which is
@@ -185,13 +191,13 @@ class _ManyQueries(AnyAttention, abstract=True):
         scores = table.aligned([*heads, self.queries, *self.distances])
         if not scores.shape[-1]:
             return [Named(np.zeros((), np.float32), ())]
-        query = _positions(table, self.queries).array[:, None]
-        distance = _positions(named["key"], self.keys).array - query + named["relative_offset"].array
+        query = positions(table, self.queries).array[:, None]
+        distance = positions(named["key"], self.keys).array - query + named["relative_offset"].array
         return [Named(scores[..., query, distance.clip(0, scores.shape[-1] - 1)], (*heads, self.queries, self.keys))]
 
 
 @dataclass(frozen=True)
-class Attention(_ManyQueries):
+class Attention(ManyQueries):
     """Attention on padded tensors. All dims but `queries`, `keys` and `batch` (one dim, or none) are static."""
 
     batch: tuple[DimExpr, ...]
@@ -213,7 +219,7 @@ class CachedAttention(Attention):
 
 
 @dataclass(frozen=True)
-class PackedAttention(_ManyQueries):
+class PackedAttention(ManyQueries):
     """Attention within each row of packed tensors; `queries` and `keys` count the tokens of all rows.
 
     Four int32 vectors say where each row's queries start, their number, and the same for its keys. `padded` are the
@@ -253,9 +259,9 @@ class PackedAttention(_ManyQueries):
             parts = []
             for position, operand in enumerate(operands):
                 match self.operand_names[position : position + 1]:
-                    case ["query" | "relative_query"]:
+                    case ["query" | "relative_query" | "second_query"]:
                         parts.append(_part(operand, {self.queries: queries}, {}))
-                    case ["key" | "value"]:
+                    case ["key" | "value" | "second_key"]:
                         parts.append(_part(operand, {self.keys: keys}, {self.keys: op.keys}))
                     case _:
                         parts.append(_part(operand, corner, dict(zip(self.padded, (op.queries, op.keys), strict=True))))

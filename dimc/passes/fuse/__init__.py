@@ -5,6 +5,7 @@ from dimc.ir.graph import Block, Value
 from dimc.ir.kernels import KernelTable
 from dimc.ir.rewrite import Rewriter
 from dimc.passes.fuse.attention import FuseAttention
+from dimc.passes.fuse.attention_sums import FuseAttentionSums
 from dimc.passes.fuse.beams import ShareBeams
 from dimc.passes.fuse.caches import NarrowCaches
 from dimc.passes.fuse.fusion import Refusal
@@ -18,6 +19,7 @@ from dimc.passes.fuse.siblings import MergeSiblings
 # Attention goes early: its contractions and its softmax would each pass for a smaller pattern.
 _STEPS = (
     ExpandQuantization,
+    FuseAttentionSums,
     FuseAttention,
     FuseRows,
     MergeSiblings,

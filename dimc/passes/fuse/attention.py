@@ -155,18 +155,26 @@ def _operand_type(product: Value, result: Value) -> str | None:
 
 
 def _queries_and_batch(match: _Match) -> tuple[DimExpr, tuple[DimExpr, ...]] | None:
+    found = queries_and_batch(match.query, match.key, match.value, match.scores.keys, match.key_dim)
+    if found and (relative := match.scores.relative):
+        queries, batch = found
+        heads = {*match.query.dims, *match.key.dims} - {queries, match.scores.keys, *batch}
+        fits = relative.queries == queries and {*relative.query.dims} == {*match.query.dims}
+        if not fits or not {*relative.table.dims} <= {*heads, relative.distances}:
+            return None
+    return found
+
+
+def queries_and_batch(
+    query: Value, key: Value, value: Value, keys: DimExpr, key_dim: DimExpr
+) -> tuple[DimExpr, tuple[DimExpr, ...]] | None:
     """Sort the dims into their parts. The query's largest dim of its own is that of the queries."""
-    keys = match.scores.keys
-    own = match.query.type.without([*match.key.dims, *match.value.dims])
+    own = query.type.without([*key.dims, *value.dims])
     if not own:
         return None
     queries = max(own, key=lambda dim: (len(dim.over), dim.is_dynamic(), dim.dimension or 0))
-    others = [dim for dim in unique([*match.query.dims, *match.key.dims]) if dim not in (queries, keys, match.key_dim)]
+    others = [dim for dim in unique([*query.dims, *key.dims]) if dim not in (queries, keys, key_dim)]
     batch = unique([*queries.over, *keys.over, *(dim for dim in others if dim.is_dynamic())])
     if len(batch) > 1 or not set(batch) <= set(others) or any(dim.over for dim in batch):
         return None
-    if relative := match.scores.relative:
-        fits = relative.queries == queries and {*relative.query.dims} == {*match.query.dims}
-        if not fits or not {*relative.table.dims} <= {*others, relative.distances, match.key_dim} - {*batch}:
-            return None
     return queries, batch

@@ -38,7 +38,7 @@ class Scores:
     @classmethod
     def behind(cls, function: Block, result: Value, keys: DimExpr) -> "Scores | None":
         steps, leaves = _steps_and_leaves(function, result, keys)
-        products = [each for each in leaves if _is_plain_product(each, keys) and {*each.dims} == {*result.dims}]
+        products = [each for each in leaves if is_plain_product(each, keys) and {*each.dims} == {*result.dims}]
         if not products:
             return None
         relatives = (_relative(each, products[0], keys) for each in leaves)
@@ -127,7 +127,7 @@ def _steps_and_leaves(function: Block, result: Value, keys: DimExpr) -> tuple[li
     return sorted(steps, key=function.position.__getitem__), [*leaves]
 
 
-def _is_plain_product(scores: Value, keys: DimExpr) -> bool:
+def is_plain_product(scores: Value, keys: DimExpr) -> bool:
     """Over one static dim, of one operand that has the keys and one that has not."""
     is_product = isinstance(scores.op, ops.Dot) and [bool(dim.dimension) for dim in scores.op.dims] == [True]
     return is_product and keys in scores.dims and sum(keys in each.dims for each in scores.operands) == 1
@@ -138,7 +138,7 @@ def _relative(term: Value, content: Value, keys: DimExpr) -> RelativeTerm | None
         return None
     product, index = term.operands
     (distances,) = term.op.axes
-    if product.op != content.op or not _is_plain_product(product, distances):
+    if product.op != content.op or not is_plain_product(product, distances):
         return None
     parts = summands(index, lambda value: bool(value.dims))
     match sorted(((each, sign) for each, sign in parts if each.dims), key=lambda part: part[1]):

@@ -121,7 +121,8 @@ class Pack(Rewriter):
         query_axes, key_axes = attention_axes(op)
         queries = packing_of(self, query_axes)
         keys = packing_of(self, key_axes)
-        packed_along = {"query": query_axes, "relative_query": query_axes, "key": key_axes, "value": key_axes}
+        packed_along = dict.fromkeys(["query", "relative_query", "second_query"], query_axes)
+        packed_along |= dict.fromkeys(["key", "value", "second_key"], key_axes)
         named = {
             name: self.packed(operand, packed_along[name]) if name in packed_along else self.new(operand)
             for name, operand in op.named(value.operands).items()
@@ -160,6 +161,5 @@ class Pack(Rewriter):
         fields = op.attributes()
         fields.update(queries=queries, keys=keys, operand_names=tuple(named))
         del fields["batch"]
-        kind = ops.PagedAttention if isinstance(op, ops.CachedAttention) else ops.PackedAttention
-        packed = kind(**fields, padded=(op.queries, op.keys))
+        packed = ops.PACKED_FORMS[type(op)](**fields, padded=(op.queries, op.keys))
         return self.emit(packed, *named.values(), *map(self.new, op.captured(value.operands)))

@@ -25,6 +25,7 @@ from dimc.targets.common.views import View, row_major
 from dimc.targets.gpu.float8 import Float8Rows, RoundRows, float8_copy, rounds_to_float8
 from dimc.targets.gpu.operands import Digit, Fields, Strided, narrow_view, output_view, stored_view
 from dimc.targets.gpu.paged_problem import PagedAttentionProblem
+from dimc.targets.gpu.sum_problem import AttentionSumProblem
 from dimc.targets.iree.kernels.gathered import Gathered, Indirect, Windows
 from dimc.targets.iree.lowering.functions import Lowering
 
@@ -415,6 +416,8 @@ class Backend(Protocol):
     def matmul(self, low: Lowering, problem: MatmulProblem) -> SsaTensor: ...
 
     def flash_attention(self, low: Lowering, problem: FlashAttentionProblem) -> SsaTensor: ...
+
+    def attention_sum(self, low: Lowering, problem: AttentionSumProblem) -> SsaTensor: ...
 
     def decode_attention(self, low: Lowering, problem: DecodeAttentionProblem) -> SsaTensor: ...
 

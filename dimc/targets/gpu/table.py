@@ -31,6 +31,7 @@ from dimc.targets.gpu.problems import (
     RowReductionProblem,
 )
 from dimc.targets.gpu.reductions import are_many, lower_reduce
+from dimc.targets.gpu.sum_problem import AttentionSumProblem
 from dimc.targets.gpu.tiled import cache_writes, depthwise, sampling, scan, scatter, selection
 from dimc.targets.gpu.twins import is_twin, twin_of
 from dimc.targets.iree.kernels.table import KernelEntry, Kernels, rules_of, too_few_queries, too_many, unsuited_frames
@@ -65,6 +66,7 @@ class Gpu:
     def kernels(self) -> Kernels:
         return {
             ops.Attention: KernelEntry(self._flash_attention, self._refuses_flash_attention, self._computes),
+            ops.AttentionSum: KernelEntry(self._attention_sum, self._refuses_attention_sum, self._computes),
             ops.FusedLinear: KernelEntry(
                 self._linear, self._refuses_linear, self._computes, self._leaves_residual, self.backend.stores_halves
             ),
@@ -143,6 +145,11 @@ class Gpu:
             or self._refuses_result(op.result_type)
         )
 
+    def _refuses_attention_sum(self, op: ops.AttentionSum, operands: Sequence[TensorType]) -> str | None:
+        if (size := max(dim.size for dim in (op.key_dim, *op.second_dim))) > self.largest_flash_head:
+            return f"a head has {size} features, and the kernel takes {self.largest_flash_head}"
+        return self._refuses_flash_attention(op, operands)
+
     def _refuses_paged(self, op: ops.CachedAttention, operands: Sequence[TensorType]) -> str | None:
         return (
             unsuited_frames(op, operands, _LARGEST_PAGED_HEAD)
@@ -167,6 +174,10 @@ class Gpu:
     def _flash_attention(self, low: Lowering, op: ops.PackedAttention, value: Value) -> SsaTensor:
         low.code.limit_loop([op.padded[1]], "attention")
         return self.backend.flash_attention(low, FlashAttentionProblem.of(low, op, value))
+
+    def _attention_sum(self, low: Lowering, op: ops.PackedAttentionSum, value: Value) -> SsaTensor:
+        low.code.limit_loop([op.padded[1]], "attention")
+        return self.backend.attention_sum(low, AttentionSumProblem.of(low, op, value))
 
     def _decode_attention(self, low: Lowering, op: ops.DecodeAttention, value: Value) -> SsaTensor:
         low.code.limit_loop([op.keys], "attention")

@@ -181,7 +181,7 @@ def test_every_op_has_a_rule_that_is_checked():
         for op in own()
         if op.__module__ in {each.__module__ for each in (ops.FusedLinear, ops.Attention, ops.Collective, ops.Bucket)}
     }
-    made_by_passes |= {ops.SegmentReduce, ops.Sample}
+    made_by_passes |= {ops.SegmentReduce, ops.Sample, ops.AttentionSum, ops.PackedAttentionSum}
     assert own(gradients.RULES) == own() - no_float_operand - no_float_result - made_by_passes - {
         ops.Detach,
         ops.Overwrite,

@@ -124,7 +124,7 @@ def test_a_backward_pass_is_packed_and_its_products_reach_kernels():
     values = list(after(traced(exported(gradients)), ["fuse", "pack"]).values())
     dots = [each for each in values if each.op.mnemonic == "dot"]
     assert [[dim.name for dim in each.op.dims] for each in dots] == [["time_tokens"]] * 4
-    assert sum(each.op.mnemonic == "ragged_matmul" for each in values) == 6
+    assert sum(each.op.mnemonic == "packed_attention_sum" for each in values) == 4
     assert not any(batch in each.dims for each in values if each.op.mnemonic == "fused_linear")
 
 

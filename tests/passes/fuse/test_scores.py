@@ -97,3 +97,30 @@ def test_a_kernel_says_why_it_refuses():
         lambda x: convolution(x, in_spatial_dim=time)[0]
     )
     assert remarks(export, "cpu") == remarks(export, "cuda") == {"depthwise kernel, with add"}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_its_gradient_stores_no_scores(name):
+    function, bounds = FORMS[name]
+    attend = exported(function, is_step=False)
+
+    @dimc.export(attend.specs)
+    def gradient(x, n):
+        result = attend(x, n)
+        return rf.gradients(rf.reduce_sum(rf.sin(result), axis=result.dims), [x])[0]
+
+    program = traced(gradient)
+    for target in ("cpu", "cuda", "vulkan"):
+        values = after(program, ["fuse"], target).values()
+        assert all(sum(bool(dim.over) for dim in each.dims) < 2 or each.dtype != "float32" for each in values)
+        sums = [each.op for each in values if isinstance(each.op, ops.AttentionSum)]
+        assert len(sums) == 4  # The statistics, and the gradients of queries, keys and values.
+        assert {len(set(each.operand_names) & (FIRST | END)) for each in sums} <= {len(bounds), 0}
+    x = np.random.default_rng(0).normal(size=(4, 9, 4)).astype("float32")
+    arguments = [x, np.int32([2, 1, 2**31 - 1, 0]), np.int32([9, 0, 6, 1])]
+    expected, fused = (
+        Evaluator({}).function(*each.functions.values(), arguments)[0] for each in (program, after(program, PIPELINE))
+    )
+    has_result = np.isfinite(expected).all((1, 2))
+    np.testing.assert_allclose(fused[has_result], expected[has_result], atol=1e-4)
+    assert not np.isfinite(fused[~has_result]).all((1, 2)).any()

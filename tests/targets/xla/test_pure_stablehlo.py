@@ -23,7 +23,9 @@ dense = rf.Dim(name="dense")
 @pytest.mark.fast
 def test_every_op_that_needs_no_kernel_has_a_rule():
     ruled = {kind for kind in own(OPS.values()) if set(kind.__mro__) & set(HLO_RULES)}
-    fused = {kind for kind in own() if kind.__module__.endswith((".fused", ".attention", ".sampling"))}
+    fused = {
+        kind for kind in own() if kind.__module__.endswith((".fused", ".attention", ".attention_sums", ".sampling"))
+    }
     assert own() - ruled == fused | {ops.Mask, ops.SegmentReduce, ops.Bind, ops.Check, ops.Bucket, ops.Raise}
 
 

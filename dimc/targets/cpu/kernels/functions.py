@@ -1,5 +1,6 @@
 """Functions for which the kernels have a faster form than IREE's."""
 
+import math
 from collections.abc import Iterable
 from functools import reduce
 
@@ -37,7 +38,7 @@ def erf(x: Ssa) -> Ssa:
 
 
 def exp2(x: Ssa) -> Ssa:
-    """2**x for x <= 0. It keeps NaN, and is 0 from -127 down, where slow subnormal numbers would begin."""
+    """2**x for x <= 128. It keeps NaN, and is 0 from -127 down, where slow subnormal numbers would begin."""
     x = x.compare("lt", -126).select(x.like(-127), x)
     # Adding this rounds x to a whole number, and leaves that plus float32's exponent bias in the lowest bits.
     rounder = 1.5 * 2**23 + 127
@@ -45,6 +46,12 @@ def exp2(x: Ssa) -> Ssa:
     fraction = x - (shifted - rounder)
     power = _polynomial(fraction, _EXP2)
     return power * shifted.convert("arith.bitcast", I32).call("arith.shli", 23).convert("arith.bitcast", F32)
+
+
+def exp(x: Ssa) -> Ssa:
+    """e**x, as exact as softmax needs it: its error grows with x, as that of x itself does."""
+    power = x * math.log2(math.e)
+    return exp2(power.compare("gt", 128).select(x.like(128), power))
 
 
 FUNCTIONS = {"erf": erf}

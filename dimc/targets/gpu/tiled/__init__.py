@@ -6,7 +6,14 @@ along an axis, and no subgroup operations. They load single elements from global
 
 from dimc.targets.common.storage import PanelRules
 from dimc.targets.gpu.launching import fitted
-from dimc.targets.gpu.tiled import decode_attention, flash_attention, matmul, paged_attention, row_reduction
+from dimc.targets.gpu.tiled import (
+    attention_sum,
+    decode_attention,
+    flash_attention,
+    matmul,
+    paged_attention,
+    row_reduction,
+)
 
 _PANEL_WIDTH = 64
 LARGEST_FLASH_HEAD = flash_attention.LARGEST_HEAD
@@ -19,6 +26,7 @@ class TiledBackend:
 
     matmul = staticmethod(matmul.launch)
     flash_attention = staticmethod(flash_attention.launch)
+    attention_sum = staticmethod(attention_sum.launch)
     decode_attention = staticmethod(decode_attention.launch)
     paged_attention = staticmethod(paged_attention.launch)
     row_reduction = staticmethod(row_reduction.launch)

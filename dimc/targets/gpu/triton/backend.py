@@ -18,6 +18,7 @@ from dimc.targets.gpu.launching import ceildiv, fitted
 from dimc.targets.gpu.operands import Strided, keep_narrow_copy
 from dimc.targets.gpu.paged_problem import PagedAttentionProblem
 from dimc.targets.gpu.problems import DecodeAttentionProblem, FlashAttentionProblem, MatmulProblem, RowReductionProblem
+from dimc.targets.gpu.sum_problem import AttentionSumProblem
 from dimc.targets.gpu.tiled import TiledBackend
 from dimc.targets.gpu.triton.compiler import HOPPER
 from dimc.targets.gpu.triton.kernels import attention, rounding, row_reduction
@@ -25,6 +26,7 @@ from dimc.targets.gpu.triton.launch import Form, launch
 from dimc.targets.gpu.triton.matmul_forms import matmul_forms
 from dimc.targets.gpu.triton.paged_launch import launch_paged_attention
 from dimc.targets.gpu.triton.regions import RegionFunction
+from dimc.targets.gpu.triton.sum_launch import launch_attention_sum
 from dimc.targets.gpu.triton.tiles import MMA_SIDE
 from dimc.targets.iree.lowering.functions import Lowering
 
@@ -154,6 +156,9 @@ class TritonBackend:
             return [Form(attention.flash_attention, capability, queries // MMA_SIDE, stages, own)]
 
         return self._launch(low, [problem.row_count * blocks * (problem.heads * parts)], problem.out, None, forms)
+
+    def attention_sum(self, low: Lowering, problem: AttentionSumProblem) -> SsaTensor:
+        return launch_attention_sum(low, problem, self._capabilities)
 
     def paged_attention(self, low: Lowering, problem: PagedAttentionProblem) -> SsaTensor:
         if _is_small(problem.op.key_dim.size) and _is_small(problem.op.value_dim.size):

@@ -38,6 +38,7 @@ class RegionFunction:
 
     arguments: Sequence[Value]
     result: Value
+    has_coarse_exp: bool = False  # As a softmax may have.
 
     @classmethod
     def of(cls, region: Block) -> "RegionFunction":
@@ -50,7 +51,8 @@ class RegionFunction:
         ]
         is_coarse = self.result.dtype in HALVES and isinstance(self.result.op, ops.Cast)
         for number, step in enumerate(steps_to(self.result, names)):
-            coarse = _coarse(step, names, self.result) if is_coarse and step.dtype == "float32" else None
+            may_be_coarse = is_coarse or (self.has_coarse_exp and step.op == ops.Unary("exp"))
+            coarse = _coarse(step, names, self.result) if may_be_coarse and step.dtype == "float32" else None
             expression = coarse or _expression(step, [names[operand] for operand in step.operands])
             names[step] = f"v{number}"
             rounding = f"({expression}).to(tl.{step.dtype}).to(tl.float32)" if step.dtype in HALVES else expression

@@ -27,12 +27,11 @@ class KernelEntry:
 
 
 Kernels = Mapping[type[Op], KernelEntry]
-_PACKED: dict[type[Op], type[Op]] = {ops.Attention: ops.PackedAttention, ops.CachedAttention: ops.PagedAttention}
 
 
 def rules_of(kernels: Kernels) -> dict[type[Op], LoweringRule]:
     """By the time it is lowered, attention has been packed."""
-    return {_PACKED.get(kind, kind): entry.lower for kind, entry in kernels.items()}
+    return {ops.PACKED_FORMS.get(kind, kind): entry.lower for kind, entry in kernels.items()}
 
 
 def too_many(operands: Sequence[TensorType], most: int) -> str | None:
