@@ -1,6 +1,6 @@
 """One function of a loaded artifact, and what runs it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
@@ -12,6 +12,7 @@ from dimc.runtime.calls.packed import repays_packing, with_packed_inputs
 from dimc.runtime.calls.result import Result
 from dimc.runtime.calls.state import Stateful
 from dimc.runtime.calls.validation import check_values
+from dimc.runtime.devices.device_array import is_borrowable
 from dimc.support.cancellation import CancelledError, interruptible, raise_if_cancelled
 
 
@@ -46,6 +47,8 @@ class Function:
             raise DimcError(f"inputs are passed by name: {self._signature.name}({keywords})")
         raise_if_cancelled()
         signature = self._signature
+        if any(map(is_borrowable, inputs.values())):
+            inputs = _with_borrowed(signature, inputs, self._dimc_state)
         run_packed = self._run_packed if self._run_packed and repays_packing(signature, inputs) else None
         arguments = prepare_arguments(signature, inputs, packed=bool(run_packed))
         if run_packed:
@@ -73,6 +76,16 @@ class Function:
     def __repr__(self) -> str:
         inputs = ", ".join(f"{tensor.name}: {self._signature.describe(tensor)}" for tensor in self._signature.inputs)
         return f"<function {self._signature.name}({inputs})>"
+
+
+def _with_borrowed(signature: Signature, inputs: Mapping[str, Any], runner: Runner) -> dict[str, Any]:
+    # Imported here, so that no other call loads CUDA's bindings.
+    from dimc.runtime.cuda.borrowing import with_borrowed
+    from dimc.runtime.cuda.session import CudaSession
+
+    if isinstance(runner, CudaSession):
+        return with_borrowed(signature, inputs, runner, runner.context)
+    return with_borrowed(signature, inputs, None, None)
 
 
 def _blame_inputs(signature: Signature, arguments: Sequence[Argument]) -> None:

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dimc.format.buckets import Convention, bucket
-from dimc.format.dtypes import Array, numpy_dtype, stored_dtype
+from dimc.format.dtypes import Array, stored_dtype
+from dimc.runtime.cuda.borrowing import BorrowedInput
 from dimc.runtime.cuda.commands import Allocation, Handle, Pointer, Space, Upload, aligned
 from dimc.runtime.cuda.memory import DeviceBlock
 from dimc.runtime.cuda.results import CudaResult
 from dimc.runtime.cuda.traces import array_in
 
-Given = Array | CudaResult
+Given = Array | CudaResult | BorrowedInput
 
-_LARGEST_STAGED = 2**26  # A larger array is not worth as much pinned memory.
+_LARGEST_STAGED = 2**22  # The driver takes a larger array from where it lies, which saves the host a copy.
 _SIZE_STRIDE = 64  # IREE expects each tensor at such a multiple of bytes.
 _FEW_ROWS = 64
 _bucket = lru_cache(4096)(bucket)
@@ -77,6 +78,7 @@ class EntryPoint:
         on_device = [at for at in self.others if type(arguments[at]) is CudaResult]
         if on_device:
             self._adopt_capacities(arguments, capacities, on_device)
+        on_device += [at for at in self.others if type(arguments[at]) is BorrowedInput]
         measures: list[int] = []
         for position in self.convention.measured:
             lengths: Any = arguments[position]
@@ -161,13 +163,3 @@ def with_sizes(numbers: Sequence[int | None], shape: tuple[int, ...], sizes: Seq
 
 def put_in_corner(target: Array, array: Array) -> None:
     target[... if array.shape == target.shape else tuple(map(slice, array.shape))] = array
-
-
-def padded(array: Array, handle: Handle) -> Array:
-    """A contiguous array with which a buffer of these capacities begins."""
-    dtype = numpy_dtype(handle.dtype)
-    if array.shape[1:] == handle.shape[1:]:
-        return np.ascontiguousarray(array, dtype)
-    target = np.empty((len(array), *handle.shape[1:]), dtype)
-    put_in_corner(target, array)
-    return target

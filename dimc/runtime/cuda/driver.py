@@ -39,6 +39,7 @@ class CudaContext:
                 checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
             )
 
+        self.number = number
         self.name = _name(device)
         self.capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
@@ -98,7 +99,7 @@ def open_context(target: TargetInfo, device: str | None, place: int) -> CudaCont
         if not found:
             raise DimcError(f"{device or target.name} finds none")
         alike = [number for number in found if _name(devices[number]) == _name(devices[found[0]])]
-        context = _context(alike[place % len(alike)], os.getpid())
+        context = context_of(alike[place % len(alike)])
     except (DimcError, RuntimeError) as error:  # The bindings raise the latter if there is no driver.
         reason = str(error).partition("\n")[0]
         raise NoDeviceError(f"there is no usable cuda device: {reason}\n{NEEDS}") from None
@@ -119,6 +120,11 @@ def _path(device: Any) -> str:
     return f"GPU-{uuid.UUID(bytes=bytes(checked(cu.cuDeviceGetUuid(device)).bytes))}"
 
 
+def context_of(number: int) -> CudaContext:
+    return _context(number, os.getpid())
+
+
 @functools.cache
 def _context(number: int, process: int) -> CudaContext:
+    checked(cu.cuInit(0))
     return CudaContext(number)

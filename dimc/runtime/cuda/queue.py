@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from dimc.format.dtypes import Array
+from dimc.format.dtypes import Array, numpy_dtype
 from dimc.format.launch_plan import LaunchPlan
 from dimc.runtime.cuda.commands import Command, Copy, Download, Fill, Launch, Upload, WriteWeights
+from dimc.runtime.cuda.copies import copy_tensor
 from dimc.runtime.cuda.driver import CudaContext, captured, checked, new_stream
 from dimc.runtime.cuda.kernels import KernelLoader
 from dimc.runtime.cuda.memory import NO_BLOCK, DeviceMemory, PinnedBuffer
+from dimc.runtime.devices.dlpack import StridedTensor, row_major
 
 MOST_GRAPHS = 512
 _FILLS = {8: cu.cuMemsetD8Async, 16: cu.cuMemsetD16Async, 32: cu.cuMemsetD32Async}
@@ -33,6 +35,7 @@ class CommandQueue:
     """Every method needs the GPU's context to be current."""
 
     def __init__(self, context: CudaContext, plan: LaunchPlan, make_room: Callable[[], None]) -> None:
+        self._context = context
         self.memory = DeviceMemory(make_room)
         self.kernels = KernelLoader(context, plan)
         self.arena = NO_BLOCK
@@ -41,6 +44,8 @@ class CommandQueue:
         self._stream = new_stream()
         self._recorder = new_stream()  # While this one captures, another thread may read a result through the first.
         self._graphs: OrderedDict[Batch, Any] = OrderedDict()
+        self._event = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        self._flag = NO_BLOCK
 
     def reserve(self, batch: Batch, *, keeps_arena: bool) -> None:
         """Make room for the batch. A graph has addresses, so all are captured anew after any of these has moved."""
@@ -120,6 +125,34 @@ class CommandQueue:
         if size:
             checked(cu.cuMemcpyDtoDAsync(target, source, size, self._stream))
 
+    def copy_tensor(self, source: StridedTensor, target: StridedTensor, flag: int = 0) -> None:
+        copy_tensor(self._context, self._stream, source, target, flag)
+
+    def follow(self, stream: int) -> None:
+        """Later work waits for what another stream has been given so far. The host does not."""
+        checked(cu.cuEventRecord(self._event, stream))
+        checked(cu.cuStreamWaitEvent(self._stream, self._event, 0))
+
+    def cleared_flag(self) -> int:
+        """The address of a word that is 0."""
+        if self._flag is NO_BLOCK:
+            self._flag = self.memory.allocate(4)
+        checked(cu.cuMemsetD32Async(self._flag.address, 0, 1, self._stream))
+        return self._flag.address
+
+    def upload(self, array: Array, target: StridedTensor) -> None:
+        """Into a corner of the target. The host copies nothing if the array is contiguous."""
+        array = np.asarray(array, numpy_dtype(target.dtype), order="C")
+        if array.shape[1:] == target.shape[1:]:
+            self.write(array, target.address)
+            return
+        block = self.memory.reuse(max(array.nbytes, 1))
+        try:
+            self.write(array, block.address)
+            self.copy_tensor(StridedTensor(block.address, array.shape, row_major(array.shape), target.dtype), target)
+        finally:
+            self.memory.spare.append(block)
+
     def write(self, array: Array, address: int) -> None:
         """The driver has read the array, which is contiguous, when this returns."""
         if array.size:
@@ -140,5 +173,6 @@ class CommandQueue:
         self.inbox.free()
         self.outbox.free()
         self.kernels.unload()
+        cu.cuEventDestroy(self._event)
         for stream in (self._stream, self._recorder):
             cu.cuStreamDestroy(stream)

@@ -8,13 +8,18 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
+from cuda.bindings import driver as cu
 
 from dimc.format.dtypes import Array, numpy_dtype, stored_dtype, stored_itemsize
-from dimc.runtime.cuda.driver import CudaContext
+from dimc.runtime.cuda.borrowing import BorrowedInput
+from dimc.runtime.cuda.driver import CudaContext, checked
 from dimc.runtime.cuda.memory import DeviceBlock
 from dimc.runtime.cuda.queue import CommandQueue
+from dimc.runtime.devices.dlpack import CUDA, StridedTensor, capsule_of, row_major
 
 _PATIENCE = 4
 
@@ -32,6 +37,7 @@ class Demand:
         self._credits = {(position, each): 1 for position in range(count) for each in {False, is_read}}
         self._noted: set[tuple[int, bool]] = set()
         self._settled: set[tuple[int, bool]] = set()
+        self.is_guessed = True  # No caller has used a result yet.
 
     def note(self, position: int, *, is_read: bool) -> None:
         if position < self._count:  # Lengths follow the outputs.
@@ -43,6 +49,7 @@ class Demand:
         if not noted:
             return
         self._noted = set()
+        self.is_guessed = False
         if noted == self._settled:
             return
         noted = {*noted}  # Another thread may still add to it.
@@ -60,6 +67,7 @@ class CudaResult:
         "__weakref__",
         "array",
         "block",
+        "call",
         "capacities",
         "demand",
         "dtype",
@@ -81,6 +89,7 @@ class CudaResult:
         self.array: Array | None = None
         self.capacities = shape
         self.offset = 0  # In the arena, unless it has a block.
+        self.call: object = None  # While that is the store's `last_call`, the arena holds it even if the host does too.
         self.block: DeviceBlock | None = None
         self.redo: Callable[[int], Array] | None = None
 
@@ -115,6 +124,7 @@ class ResultStore:
         self.context = context
         self.queue = queue
         self.in_arena: list[weakref.ref[CudaResult]] = []
+        self.last_call = object()
         self._lock = threading.Lock()
 
     def _address(self, result: CudaResult) -> int:
@@ -122,6 +132,7 @@ class ResultStore:
 
     def vacate_arena(self) -> None:
         with self._lock:
+            self.last_call = object()
             while self.in_arena:
                 if result := self.in_arena[-1]():
                     block = self.queue.memory.reuse(max(result.size, 1))
@@ -135,6 +146,22 @@ class ResultStore:
             if waits:
                 self.queue.wait()
 
+    def export(self, result: CudaResult, dtype: str) -> "ExportedMemory":
+        """A contiguous copy, with each truth value in a byte."""
+        stored = stored_dtype(result.dtype)
+        target = StridedTensor(0, result.shape, row_major(result.shape), "bool" if dtype == "bool" else stored)
+        memory = ExportedMemory(self.context, math.prod(result.shape) * numpy_dtype(target.dtype).itemsize)
+        if result.redo:
+            result.on_host()
+        with self._lock, self.context:
+            if result.array is None or result.call is self.last_call:
+                source = StridedTensor(self._address(result), result.shape, row_major(result.capacities), stored)
+                self.queue.copy_tensor(source, target._replace(address=memory.address))
+                self.queue.wait()
+            else:
+                self.queue.write(np.asarray(result.array, numpy_dtype(target.dtype), order="C"), memory.address)
+        return memory
+
     def read(self, result: CudaResult) -> Array:
         rows = (*result.shape[:1], *result.capacities[1:])
         with self._lock, self.context:
@@ -142,16 +169,32 @@ class ResultStore:
         return padded if rows == result.shape else np.array(padded[tuple(map(slice, result.shape))])
 
 
+class ExportedMemory:
+    """It outlives its model. It is never used again, since only freeing it waits for the other library's streams."""
+
+    def __init__(self, context: CudaContext, size: int) -> None:
+        with context:
+            self.address = int(checked(cu.cuMemAlloc(max(size, 1))))
+        weakref.finalize(self, context.release, partial(cu.cuMemFree, self.address)).atexit = False
+
+
 class ResultReader:
     """A GPU, as `Result` and `DeviceArray` see it."""
 
     prefetch_bytes = 0
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, context: CudaContext) -> None:
+        self.name = context.name
+        self.number = context.number
 
-    def download(self, result: CudaResult, dtype: str) -> Array:
-        result.note(is_read=True)
+    def export(self, result: CudaResult, shape: tuple[int, ...], dtype: str) -> Any:
+        result.note(is_read=False)
+        memory = result.store.export(result, dtype)
+        return capsule_of(memory.address, shape, dtype, (CUDA, self.number), memory)
+
+    def download(self, result: CudaResult | BorrowedInput, dtype: str) -> Array:
+        if isinstance(result, CudaResult):
+            result.note(is_read=True)
         return result.on_host()
 
     def download_all(self, results: Sequence[CudaResult], dtypes: Sequence[str]) -> list[Array]:

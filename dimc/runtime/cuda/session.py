@@ -19,8 +19,11 @@ from dimc.runtime.calls.device_pools import DevicePools
 from dimc.runtime.calls.inputs import Argument
 from dimc.runtime.calls.result import Result
 from dimc.runtime.calls.state import no_state, unpacked
-from dimc.runtime.cuda.arguments import ArgumentLayout, CallBucket, EntryPoint, Given, padded, put_in_corner, with_sizes
+from dimc.runtime.calls.validation import check_values
+from dimc.runtime.cuda.arguments import ArgumentLayout, CallBucket, EntryPoint, Given, put_in_corner, with_sizes
+from dimc.runtime.cuda.borrowing import HANDOVER_STREAM, BorrowedInput
 from dimc.runtime.cuda.commands import Handle, Space
+from dimc.runtime.cuda.copies import may_overflow
 from dimc.runtime.cuda.driver import CudaContext, checked, open_context
 from dimc.runtime.cuda.effects import carry_out
 from dimc.runtime.cuda.interpreter import Asked, HostProgram, Refused
@@ -29,6 +32,7 @@ from dimc.runtime.cuda.queue import CommandQueue
 from dimc.runtime.cuda.results import CudaResult, Demand, ResultReader, ResultStore
 from dimc.runtime.cuda.traces import BucketTrace, TraceSegment, array_in, filled_by
 from dimc.runtime.devices.device_array import DeviceArray, view_held_on
+from dimc.runtime.devices.dlpack import StridedTensor, row_major
 from dimc.runtime.devices.hal import never_empty
 from dimc.runtime.sessions.session import entry_points
 from dimc.support.cancellation import Turns, raise_if_cancelled
@@ -47,7 +51,7 @@ _sessions: "weakref.WeakSet[CudaSession]" = weakref.WeakSet()
 @functools.cache
 def _reader(context: CudaContext) -> ResultReader:
     """Models on one GPU share it, so that one can take another's results."""
-    return ResultReader(context.name)
+    return ResultReader(context)
 
 
 def _make_room(context: CudaContext) -> None:
@@ -103,6 +107,7 @@ class CudaSession:
             if is_idle:
                 self._queue.memory.trim(0)
                 if not any(result() for result in self._results.in_arena):
+                    self._results.vacate_arena()
                     self._queue.release_arena()
 
     def free_bytes(self) -> int:
@@ -128,13 +133,20 @@ class CudaSession:
 
     def run(self, signature: Signature, arguments: Sequence[Argument], *, packed: bool = False) -> Result:
         given = [self._held(each) if type(each) is DeviceArray else each for each in arguments]
-        results = self._call(signature.name, self._entries[signature.name], given, self._demands[signature.name])
+        name = signature.name
+        try:
+            results = self._call(name, self._entries[name], given, self._demands[name])
+        except _Overflow:  # In padding that is no fault.
+            check_values(signature, arguments)
+            pairs = zip(given, signature.numpy_dtypes, strict=True)
+            given = [each.on_host().astype(to) if type(each) is BorrowedInput else each for each, to in pairs]
+            results = self._call(name, self._entries[name], given, self._demands[name])
         return Result(signature, results, self, packed=packed)
 
     def _held(self, array: DeviceArray) -> Given:
-        result: CudaResult | None = view_held_on(self.device, array)
-        if result is None:
-            return np.asarray(array)
+        result: CudaResult | BorrowedInput | None = view_held_on(self.device, array)
+        if not isinstance(result, CudaResult):
+            return result or np.asarray(array)
         result.note(is_read=False)
         return result if result.is_on_device else result.on_host()
 
@@ -153,8 +165,7 @@ class CudaSession:
 
     def _execute(self, name: str, entry: EntryPoint, arguments: list[Any], demand: Demand | None) -> list[CudaResult]:
         queue = self._queue
-        if self._results.in_arena:
-            self._results.vacate_arena()
+        self._results.vacate_arena()
         pools = [self._pool(arguments, position, entry.dtypes[position]) for position in entry.pools]
         if queue.memory.spare:
             queue.memory.trim(queue.arena.size)
@@ -197,6 +208,8 @@ class CudaSession:
         if not demand:
             return -1, 0
         demand.update()
+        if demand.is_guessed and any(type(arguments[at]) is BorrowedInput for at in bucket.on_device):
+            return 0, 0  # Whoever brings tensors on the GPU is likely to leave the results there.
         skipped = entry.optional & ~demand.used
         may_skip = skipped and self._is_stateless and not bucket.on_device
         return demand.read, skipped if may_skip and sum([each.nbytes for each in arguments]) <= _LARGEST_REPEATED else 0
@@ -228,13 +241,27 @@ class CudaSession:
 
     def _place(self, argument: Given, handle: Handle) -> None:
         address = handle.pointer.address(self._queue.arena.address)
-        if not isinstance(argument, CudaResult):
-            self._queue.write(padded(argument, handle), address)
+        if isinstance(argument, CudaResult):
+            is_foreign = argument.store is not self._results
+            if is_foreign:  # Its stream knows nothing of this one.
+                self._queue.wait()
+            argument.store.copy(argument, address, waits=is_foreign)
             return
-        is_foreign = argument.store is not self._results
-        if is_foreign:  # Its stream knows nothing of this one.
-            self._queue.wait()
-        argument.store.copy(argument, address, waits=is_foreign)
+        target = StridedTensor(address, handle.shape, row_major(handle.shape), handle.dtype)
+        if isinstance(argument, BorrowedInput):
+            self._place_borrowed(argument, target)
+        else:
+            self._queue.upload(argument, target)
+
+    def _place_borrowed(self, argument: BorrowedInput, target: StridedTensor) -> None:
+        queue = self._queue
+        queue.follow(HANDOVER_STREAM)
+        is_checked = may_overflow(argument.pieces[0].tensor.dtype, target.dtype)
+        flag = queue.cleared_flag() if is_checked else 0
+        for piece, place in zip(argument.pieces, argument.places(target), strict=True):
+            queue.copy_tensor(piece.tensor, place, flag)
+        if is_checked and queue.read(flag, (), np.dtype(np.int32)):
+            raise _Overflow
 
     def _after(self, trace: BucketTrace, segment: TraceSegment, asked: Asked) -> TraceSegment:
         """Do the host's part, and run the next segment."""
@@ -275,11 +302,14 @@ class CudaSession:
             result = CudaResult(self._results, shape, handle.dtype, demand, position)
             if skipped >> position & 1:
                 result.redo = redo
-            elif (array := arrays[position]) is not None:
+                results.append(result)
+                continue
+            result.capacities = handle.shape
+            result.offset = handle.pointer.position
+            result.call = self._results.last_call
+            if (array := arrays[position]) is not None:
                 result.array = (array if shape == array.shape else array[tuple(map(slice, shape))]).copy()
             else:
-                result.capacities = handle.shape
-                result.offset = handle.pointer.position
                 self._results.in_arena.append(weakref.ref(result))
             results.append(result)
         return results
@@ -296,6 +326,10 @@ class CudaSession:
             arrays = [never_empty(values[each.name]) for each in mutable]
             entry = EntryPoint.plain(WRITE_STATE, [each.dtype for each in mutable], 0)
             self._call("restoring the state", entry, arrays, None)
+
+
+class _Overflow(Exception):
+    """A borrowed integer does not fit in its input's type."""
 
 
 class _FailedCheck(Exception):

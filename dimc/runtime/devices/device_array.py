@@ -1,11 +1,12 @@
 """An output that has not left its device."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from dimc.format.dtypes import Array, from_stored, numpy_dtype
+from dimc.runtime.devices.dlpack import CPU, CUDA, capsule_of, gpu_of
 from dimc.runtime.devices.hal import Device
 
 
@@ -20,6 +21,16 @@ class ResultMemory(Protocol):
     def download_all(self, views: Sequence[Any], dtypes: Sequence[str], /) -> list[Array]: ...
 
 
+@runtime_checkable
+class ExportingMemory(Protocol):
+    """A CUDA device."""
+
+    number: int
+
+    def export(self, view: Any, shape: tuple[int, ...], dtype: str, /) -> Any:
+        """A DLPack capsule of a copy on the device."""
+
+
 class Owner(Protocol):
     """A loaded model. It must outlive its results, which may lie in its weights."""
 
@@ -28,7 +39,10 @@ class Owner(Protocol):
 
 
 class DeviceArray:
-    """What `Result.on_device` gives. As the input of a later call it brings its lengths, and is not copied."""
+    """What `Result.on_device` gives. As the input of a later call it brings its lengths, and is not copied.
+
+    Through DLPack, other libraries get a copy of it: on the GPU if it lies on a CUDA device, and else on the host.
+    """
 
     def __init__(self, contents: Any, owner: Owner | None, dtype: str, lengths: Mapping[int, Array]) -> None:
         """`contents` is a buffer view of `owner`'s, or else an array. `lengths` are those of each ragged axis."""
@@ -43,6 +57,21 @@ class DeviceArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(from_stored(self._stored(), self._dtype), dtype, copy=copy or None)
 
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (CUDA, self._device.number) if isinstance(self._device, ExportingMemory) else (CPU, 0)
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        """The copy is complete when this returns, so it is ready on any `stream`."""
+        device = tuple(dl_device or self.__dlpack_device__())
+        if copy is False or device not in ((CPU, 0), self.__dlpack_device__()):
+            raise BufferError("a result can only be copied, on its own device or to the host")
+        if device[0] == CUDA and isinstance(self._device, ExportingMemory):
+            return self._device.export(self._contents, self.shape, self._dtype)
+        array = np.array(self, order="C")
+        return capsule_of(array.ctypes.data, self.shape, self._dtype, (CPU, 0), array)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return DeviceArray, (self._stored(), None, self._dtype, self._lengths)
 
@@ -51,6 +80,13 @@ class DeviceArray:
 
     def __repr__(self) -> str:
         return f"<{self._dtype}{list(self.shape)} on {self._device.name if self._device else 'the host'}>"
+
+
+def is_borrowable(value: Any) -> bool:
+    """Whether it is another library's tensor on a CUDA device, or a list of rows that begins with one."""
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    is_foreign = hasattr(first, "__dlpack_device__") and not isinstance(first, np.ndarray | DeviceArray)
+    return is_foreign and gpu_of(first) is not None
 
 
 def lengths_by_axis(array: DeviceArray) -> Mapping[int, Array]:
