@@ -78,6 +78,8 @@ class MatmulProblem:
 
     `row_scales` multiply the product of a `left` in float8. A `twin` has the same `left` and sizes, and the epilogue
     takes its result as its second argument, so that it never reaches memory.
+
+    With an argmax, `out` is [row, run, part]. It holds the key and column of the best result in each run of columns.
     """
 
     left: Strided
@@ -100,6 +102,10 @@ class MatmulProblem:
     @property
     def most_terms(self) -> int:
         return most_terms(self.op.dims)
+
+    @property
+    def has_argmax(self) -> bool:
+        return isinstance(self.op, ops.FusedLinear) and self.op.argmax
 
     def has_whole_blocks(self, k_block: int) -> bool:
         return isinstance(self.depth, int) and not self.depth % k_block and not self.lengths[2]
@@ -144,13 +150,19 @@ class MatmulProblem:
 
         right, *by_group = map(matrix, op.matrices(value.operands))
         has_room = len(value.operands) <= MOST_BESIDE_EXTRAS
-        narrow = layer_input_type(low.body, value) if stores_halves and has_room else None
+        narrow = layer_input_type(low.body, value) if stores_halves and has_room and not op.argmax else None
+        if op.argmax:
+            run = backend.argmax_run(op, columns.own[0].size)
+            runs, parts = (DimExpr(size) for size in (math.ceil(columns.own[0].size / run), 2))
+            out = Strided.output(low.code, [*rows, runs, parts], "int32", rows, [runs], [parts])
+        else:
+            out = like_result(output_view(low.code, [*rows, *columns.whole], value.dtype))
         result, *others = op.epilogue.arguments
         read = sorted(zip(op.captured(value.operands), others, strict=True), key=lambda pair: pair[0] is not twin)
         return cls(
             left=left,
             right=right,
-            out=like_result(output_view(low.code, [*rows, *columns.whole], value.dtype)),
+            out=out,
             entries=op.groups,
             rows=_count(low, rows),
             columns=_count(low, columns.own),
@@ -409,6 +421,9 @@ class Backend(Protocol):
     @property
     def round_rows(self) -> RoundRows | None:
         """None, if its layers take no float8."""
+
+    def argmax_run(self, op: ops.FusedLinear, columns: int) -> int:
+        """Of how many neighbouring columns the matmul kernel keeps the best."""
 
     def takes_twins(self, columns: int, depth: int) -> bool:
         """Whether its kernel for a layer of this size computes a `twin` too."""

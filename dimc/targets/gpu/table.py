@@ -32,7 +32,7 @@ from dimc.targets.gpu.problems import (
 )
 from dimc.targets.gpu.reductions import are_many, lower_reduce
 from dimc.targets.gpu.sum_problem import AttentionSumProblem
-from dimc.targets.gpu.tiled import cache_writes, depthwise, sampling, scan, scatter, selection
+from dimc.targets.gpu.tiled import argmax, cache_writes, depthwise, sampling, scan, scatter, selection
 from dimc.targets.gpu.twins import is_twin, twin_of
 from dimc.targets.iree.kernels.table import KernelEntry, Kernels, rules_of, too_few_queries, too_many, unsuited_frames
 from dimc.targets.iree.lowering.functions import Lowering, LoweringRule
@@ -115,7 +115,9 @@ class Gpu:
             return f"in float8 the kernel takes one group and {MOST_BESIDE_EXTRAS} tensors"
         if op.has_open_rows:
             return "a few more rows cost nothing here"
-        return "an argmax is a kernel of its own here" if op.argmax else self._refuses_region(op.epilogue, operands)
+        if op.argmax and op.groups > 1:
+            return "an argmax across groups is a kernel of its own here"
+        return self._refuses_region(op.epilogue, operands)
 
     def _refuses_depthwise(self, op: ops.Depthwise, operands: Sequence[TensorType]) -> str | None:
         if most_terms(op.dims) > LONGEST_DEPTH:
@@ -162,7 +164,8 @@ class Gpu:
         if is_twin(low, value, self.backend):
             return None
         twin = twin_of(low, value, self.backend)
-        return self.backend.matmul(low, MatmulProblem.of_linear(low, op, value, self.backend, twin))
+        result = self.backend.matmul(low, MatmulProblem.of_linear(low, op, value, self.backend, twin))
+        return argmax.best_columns(low, result, self.most_threads) if op.argmax else result
 
     def _depthwise(self, low: Lowering, op: ops.Depthwise, value: Value) -> SsaTensor:
         return depthwise.launch(low, DepthwiseProblem.of(low, op, value))

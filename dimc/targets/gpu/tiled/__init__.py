@@ -4,6 +4,7 @@ They keep to what every Vulkan device has: 128 threads and 16 KB of shared memor
 along an axis, and no subgroup operations. They load single elements from global memory, and so need no alignment.
 """
 
+from dimc.ir import ops
 from dimc.targets.common.storage import PanelRules
 from dimc.targets.gpu.launching import fitted
 from dimc.targets.gpu.tiled import (
@@ -30,6 +31,9 @@ class TiledBackend:
     decode_attention = staticmethod(decode_attention.launch)
     paged_attention = staticmethod(paged_attention.launch)
     row_reduction = staticmethod(row_reduction.launch)
+
+    def argmax_run(self, op: ops.FusedLinear, columns: int) -> int:
+        return matmul.ARGMAX_RUN
 
     def takes_twins(self, columns: int, depth: int) -> bool:
         return False

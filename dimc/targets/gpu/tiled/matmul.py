@@ -2,19 +2,24 @@
 tile of sums. A thread's rows and columns lie apart, so that neighbouring threads touch neighbouring memory."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import reduce
 
 from dimc.targets.common.emit.code import Size, Ssa
 from dimc.targets.common.emit.rounding import rounded
+from dimc.targets.common.emit.sort_keys import ordered_bits
 from dimc.targets.common.emit.summation import blocked_sum, depth_blocks
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.regions import apply_region
 from dimc.targets.gpu.launching import FULL_GRID, fitted, launch_matmul, repays_several_tiles
 from dimc.targets.gpu.problems import MatmulProblem
+from dimc.targets.gpu.tiled.argmax import Candidate, better
 from dimc.targets.gpu.tiled.workgroup import QUAD, SharedQuads, Workgroup, lanes_of
 from dimc.targets.iree.lowering.functions import Lowering
 
 _K_BLOCK = 16
+ARGMAX_RUN = 4  # The columns of a thread, which for an argmax are neighbours.
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,11 @@ class _OutputBlock:
     def k_block(self) -> int:
         return fitted(self.problem.depth, _K_BLOCK)
 
+    def column(self, number: Ssa) -> Ssa:
+        """The one that has this place in the tile."""
+        across = self.tile.across
+        return self.left + (number % across * ARGMAX_RUN + number // across if self.problem.has_argmax else number)
+
     def sums(self) -> list[Ssa]:
         """A quad of columns for each of the thread's rows."""
         kernel = self.kernel
@@ -95,7 +105,7 @@ class _OutputBlock:
             return kernel.load_factor(problem.left, problem.op, self.entry, (self.top + row).min(self.rows - 1), k)
 
         def right_factor(column: Ssa, k: Ssa) -> Ssa:
-            column = (self.left + column).min(self.columns - 1)
+            column = self.column(column).min(self.columns - 1)
             factor = kernel.load_factor(problem.right, problem.op, self.entry, k, column)
             if not problem.by_group:
                 return factor
@@ -145,13 +155,33 @@ class _OutputBlock:
 
         def one_row(number: Ssa, pending: Sequence[Ssa]) -> Sequence[Ssa]:
             row = self.top + kernel.thread // tile.across + number // 4 * tile.down + number % 4 * (tile.rows // 4)
-            for lane, total in enumerate(lanes_of(pending[0])):
-                column = self.left + kernel.thread % tile.across + lane * tile.across
-                with kernel.when(row.compare("lt", self.rows) & column.compare("lt", self.columns)):
-                    if problem.epilogue:
-                        captured = [kernel.load(each, self.entry, row, column) for each in problem.captured]
-                        total = apply_region(kernel, problem.epilogue, [total, *captured], {})
-                    kernel.store(problem.out, total, self.entry, row, column)
+            totals = lanes_of(pending[0])
+            columns = [self.column(kernel.thread % tile.across + lane * tile.across) for lane in range(len(totals))]
+            if problem.has_argmax:
+                self.write_best(totals, row, columns)
+                return [*pending[1:], pending[0]]
+            for total, column in zip(totals, columns, strict=True):
+                with self.when_inside(row, column):
+                    kernel.store(problem.out, self.finished(total, row, column), self.entry, row, column)
             return [*pending[1:], pending[0]]
 
         kernel.fori_loop(0, len(sums), 1, sums, one_row)
+
+    def when_inside(self, row: Ssa, column: Ssa) -> AbstractContextManager[None]:
+        return self.kernel.when(row.compare("lt", self.rows) & column.compare("lt", self.columns))
+
+    def finished(self, total: Ssa, row: Ssa, column: Ssa) -> Ssa:
+        if not (epilogue := self.problem.epilogue):
+            return total
+        captured = [self.kernel.load(each, self.entry, row, column) for each in self.problem.captured]
+        return apply_region(self.kernel, epilogue, [total, *captured], {})
+
+    def write_best(self, totals: Sequence[Ssa], row: Ssa, columns: Sequence[Ssa]) -> None:
+        """Beyond the last column, the sums repeat that one's."""
+        with self.when_inside(row, columns[0]):
+            candidates: list[Candidate] = [
+                (ordered_bits(self.finished(total, row, column), descending=True), column.to_int32())
+                for total, column in zip(totals, (each.min(self.columns - 1) for each in columns), strict=True)
+            ]
+            for part, word in enumerate(reduce(better, candidates)):
+                self.kernel.store(self.problem.out, word, row, columns[0] // ARGMAX_RUN, part)

@@ -7,7 +7,7 @@ from typing import Any
 
 import triton.language as tl
 
-from dimc.format.dtypes import HALVES
+from dimc.format.dtypes import FLOAT8, HALVES
 from dimc.ir import ops
 from dimc.targets.common.emit.code import Size
 from dimc.targets.common.emit.summation import row_blocks
@@ -78,6 +78,10 @@ class TritonBackend:
         elif float8:
             keep_float8_copy(low, result, *copies)
         return result
+
+    def argmax_run(self, op: ops.FusedLinear, columns: int) -> int:
+        is_small = _is_small(columns, math.prod(dim.size for dim in op.dims)) and op.operand_type != FLOAT8
+        return TiledBackend().argmax_run(op, columns) if is_small else fitted(columns, MMA_SIDE)
 
     def takes_twins(self, columns: int, depth: int) -> bool:
         return not _is_small(columns, depth)

@@ -117,6 +117,7 @@ def _shared(problem: MatmulProblem, tile: ProgramTile) -> dict[str, Any]:
         "rows": problem.rows,
         "TWIN": RegionFunction.of(twin.epilogue) if twin and twin.epilogue else None,
         "EPILOGUE": RegionFunction.of(problem.epilogue) if problem.epilogue else None,
+        "ARGMAX_RUN": fitted(problem.columns, MMA_SIDE) if problem.has_argmax else 0,
         "BLOCK_ROWS": tile.rows,
         "BLOCK_COLUMNS": tile.columns,
         "BLOCK_DEPTH": fitted(problem.depth, tile.depth, 32 if problem.op.operand_type == FLOAT8 else 1),

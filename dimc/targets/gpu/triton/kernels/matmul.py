@@ -5,6 +5,8 @@ sums one tile of the result over blocks of the depth, from first to last. `narro
 
 With a `TWIN`, the program also multiplies by a second right factor. That function finishes the second product with the
 `twin_captured`, and the epilogue gets its result after the first product.
+
+Unless `ARGMAX_RUN` is 0, only the best result of each run of so many columns is kept, and `out` is [row, run, part].
 """
 
 import triton
@@ -23,6 +25,8 @@ from dimc.targets.gpu.triton.kernels.operands import (
 from dimc.targets.gpu.triton.kernels.overlap import prefetch, start_long
 
 BAND = tl.constexpr(8)
+LAST_KEY = tl.constexpr(2**31 - 1)  # No score has it.
+INFINITY = tl.constexpr(0x7F800000)
 
 
 @triton.jit
@@ -74,6 +78,23 @@ def with_twin(
 
 
 @triton.jit
+def store_best(
+    out: StridedPointer, row: tl.tensor, first_column: tl.tensor, masks: tl.tuple, scores: tl.tensor, RUN: tl.constexpr
+) -> None:
+    """The key and the column of each run's first best score. Keys descend with the scores, and NaN is the best."""
+    RUNS: tl.constexpr = scores.shape[1] // RUN
+    bits = scores.to(tl.float32).to(tl.int32, bitcast=True)
+    size = bits & LAST_KEY
+    keys = ~tl.where(size > INFINITY, LAST_KEY, tl.where(bits < 0, -size, size))
+    keys = tl.reshape(tl.where(masks[1], keys, LAST_KEY), (scores.shape[0], RUNS, RUN))
+    best, place = tl.min(keys, 2, return_indices=True)
+    run = first_column // RUN + tl.arange(0, RUNS)[None, :]
+    mask = masks[0] & (best < LAST_KEY)
+    store(out, (row, run, 0), mask, best)
+    store(out, (row, run, 1), mask, run * RUN + place)
+
+
+@triton.jit
 def _right_block(matrices: tl.tuple, at: tl.tuple, mask: tl.tensor) -> tl.tensor:
     """`matrices` are the factor, and any scales and zero points."""
     block = load(matrices[0], at, mask)
@@ -97,6 +118,7 @@ def matmul(
     depth: tl.tensor,
     EPILOGUE: tl.constexpr,
     TWIN: tl.constexpr,
+    ARGMAX_RUN: tl.constexpr,
     OPERAND_TYPE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -153,7 +175,10 @@ def matmul(
         if EPILOGUE is not None:
             products = with_twin(sums, twins, twin_captured, indices, masks, TWIN)
             sums = EPILOGUE(products + load_each(captured, indices, masks))
-        store_both(out, narrow, indices, is_row & is_column, sums)
+        if ARGMAX_RUN > 0:
+            store_best(out, row, first_column, (is_row, is_column), sums, ARGMAX_RUN)
+        else:
+            store_both(out, narrow, indices, is_row & is_column, sums)
 
 
 @triton.jit
@@ -184,6 +209,7 @@ def persistent_matmul(
     DEPTH: tl.constexpr,
     EPILOGUE: tl.constexpr,
     TWIN: tl.constexpr,
+    ARGMAX_RUN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
@@ -233,7 +259,9 @@ def persistent_matmul(
                 else:
                     arguments += (described[each].load(corner),)
             results = slabs[slab] if EPILOGUE is None else EPILOGUE(arguments)
-            if described_out is None:
+            if ARGMAX_RUN > 0:
+                store_best(out, row, first_column + slab * SLAB, (masks[1], masks[2]), results, ARGMAX_RUN)
+            elif described_out is None:
                 store(out, (0, row, column), masks[1] & masks[2], results)
             else:
                 described_out.store(corner, results.to(described_out.dtype))

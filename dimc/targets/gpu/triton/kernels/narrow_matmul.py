@@ -9,7 +9,7 @@ import triton.language as tl
 
 from dimc.ir.ops.contraction import GROUP_SIZE
 from dimc.targets.gpu.triton.kernels.formats import WORD, from_4_bits
-from dimc.targets.gpu.triton.kernels.matmul import prefetch_weights, rounded, tile_at, with_twin
+from dimc.targets.gpu.triton.kernels.matmul import prefetch_weights, rounded, store_best, tile_at, with_twin
 from dimc.targets.gpu.triton.kernels.operands import (
     StridedPointer,
     below,
@@ -96,6 +96,7 @@ def narrow_matmul(
     DEPTH: tl.constexpr,
     EPILOGUE: tl.constexpr,
     TWIN: tl.constexpr,
+    ARGMAX_RUN: tl.constexpr,
     OPERAND_TYPE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -142,4 +143,8 @@ def narrow_matmul(
         indices = (entry, row, column)
         scales = 1.0 if row_scales is None else load(row_scales, (row,), masks[1])
         products = with_twin(_total(sums) * scales, _total(twins) * scales, twin_captured, indices, masks, TWIN)
-        store_both(out, narrow, indices, masks[1] & masks[2], EPILOGUE(products + load_each(captured, indices, masks)))
+        results = EPILOGUE(products + load_each(captured, indices, masks))
+        if ARGMAX_RUN > 0:
+            store_best(out, row.T, first_column, (masks[1].T, masks[2].T), results.T, ARGMAX_RUN)
+        else:
+            store_both(out, narrow, indices, masks[1] & masks[2], results)
