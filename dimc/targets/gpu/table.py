@@ -19,7 +19,7 @@ from dimc.targets.common.emit.rounding import as_factor
 from dimc.targets.common.emit.summation import LONGEST_DEPTH, blocked_sum, most_terms, row_blocks
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.regions import is_computable
-from dimc.targets.gpu import loops
+from dimc.targets.gpu import long_products, loops
 from dimc.targets.gpu.paged_problem import PagedAttentionProblem
 from dimc.targets.gpu.problems import (
     MOST_BESIDE_EXTRAS,
@@ -203,7 +203,8 @@ class Gpu:
             return RULES[ops.Dot](low, op, value)
         is_matrix = not _is_unit(rows) and not _is_unit(columns)
         if is_matrix and value.dtype == "float32":
-            return self._product(low, op, value)
+            is_long = long_products.is_long(op, value)
+            return long_products.lower(self.backend, low, op, value) if is_long else self._product(low, op, value)
         is_short = math.prod(dim.dimension or math.inf for dim in op.dims) <= _SHORT_SUM
         if is_matrix or (self.reduces_by_block and (is_short or are_many(value.dims))):
             return _sum_in_each_thread(low, op, value)

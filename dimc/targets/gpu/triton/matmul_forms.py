@@ -35,6 +35,8 @@ def matmul_forms(problem: MatmulProblem, capability: int) -> list[Form]:
     count = 2 if problem.twin else 1
     found = (_narrow_tiles if is_narrow else _tiles)(replace(problem, columns=count * problem.columns), capability)
     rows = problem.rows
+    if isinstance(rows, int) and not isinstance(problem.entries, int) and rows >= found[-1].rows:
+        found = [replace(found[-1], serves=(rows, rows))]  # The entries fill the GPU.
     forms = []
     for tile in (each for each in found if not isinstance(rows, int) or each.serves[0] <= rows <= each.serves[1]):
         least = tiles.WGMMA_SIDE if _has_float8_cores(problem, capability) else MMA_SIDE
