@@ -9,7 +9,7 @@ from dimc.errors import DimcError
 from dimc.ir import ops
 from dimc.targets.gpu.loops.host_steps import LONGEST_ROUND
 from tests.support.programs import after, traced
-from tests.support.suite import Suite, assert_rows, batch, floats, ints, other, random_rows, time
+from tests.support.suite import Suite, assert_rows, batch, floats, ints, load, other, random_rows, time
 from tools import cudasim
 
 feat = rf.Dim(5, name="feat")
@@ -155,6 +155,18 @@ def test_a_count_from_data_can_be_stopped(backend):
     with pytest.raises(dimc.CancelledError), dimc.Cancellation(timeout=0.1):
         model.triangle(n=2**31 - 1)
     assert [model.triangle(n=n)["output"] for n in (-1, 0, 1, 100)] == [0, 0, 0, 4950]
+
+
+def test_a_stack_of_a_type_that_no_kernel_of_a_step_holds(cuda):
+    @dimc.export({"x": dimc.Spec([batch, time], "int64")})
+    def sums(x):
+        zero = rf.zeros([batch], dtype="int64")
+        return rf.scan(spatial_dim=time, xs=x, initial=zero, ys=zero, body=lambda frame, total: (total, total + frame))[
+            0
+        ]
+
+    result = load(dimc.compile(sums, target="cuda")).sums(x=[[2**40, 1, 1], [5]])
+    assert_rows(result.rows("output"), [[0, 2**40, 2**40 + 1], [0]], 0)
 
 
 def logged(name, **arguments):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dimc.ir import ops
-from dimc.ir.dims import unique
+from dimc.ir.dims import DimExpr, unique
 from dimc.ir.graph import Value
 from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.host import Position
@@ -72,7 +72,8 @@ def _overwrite(low: Lowering, op: ops.Overwrite, value: Value) -> SsaTensor:
     (pool, frames, index) = low.operands(value)
     pool = low.pools.get(value.operands[0], pool)
     own = [features] if (features := value.type.without([op.slots])) else []
-    updates, *columns = (code.flat_dim(dims) for dims in (index.dims, *own))
+    along = index.dims or (DimExpr(1),)
+    updates, *columns = (code.flat_dim(dims) for dims in (along, *own))
     last = code.index(code.width(op.slots)) - 1
     # The one slot of an empty index holds garbage, which must reach no stream's frames.
     if is_empty := code.is_empty(op.dims):
@@ -81,7 +82,7 @@ def _overwrite(low: Lowering, op: ops.Overwrite, value: Value) -> SsaTensor:
     def place(_: Position, given: Sequence[Ssa]) -> Ssa:
         return given[0].max(0).to_index().min(last).to_int32()
 
-    places = code.collapse(code.generate(index.dims, "int32", [index], place), [index.dims], [updates])
-    rows = code.collapse(frames, [index.dims, *own], [updates, *columns])
+    places = code.collapse(code.generate(along, "int32", [index], place), [along], [updates])
+    rows = code.collapse(frames, [along, *own], [updates, *columns])
     written = code.overwrite(code.collapse(pool, [[op.slots], *own], [op.slots, *columns]), places, rows)
     return code.expand(written, [[op.slots], *own])
