@@ -12,7 +12,7 @@ from dimc.passes.loops.induction import Induction, induction_of
 
 # The result for all frames must fit in memory. It may have so many times the features of the state or of a frame.
 _MOST_GROWTH = 8
-_PARALLEL = ops.Elementwise | ops.Reduce | ops.Dot | ops.Rename | ops.Slice | ops.Split | ops.Merge
+_PARALLEL = ops.Elementwise | ops.Reduce | ops.Dot | ops.Gather | ops.Rename | ops.Slice | ops.Split | ops.Merge
 
 
 def hoist_projections(function: Block) -> Block:
