@@ -11,7 +11,7 @@ import typer
 from dimc.cli import options
 from dimc.cli.signals import unwinding_on_sigterm
 from dimc.errors import DimcError
-from dimc.format.manifest import with_searches
+from dimc.format.manifest import public_functions
 from dimc.runtime.checking.bundle import ARTIFACT, RecordedCall, replay, verify
 from dimc.runtime.checking.distance import distances
 from dimc.runtime.checking.samples import check_sizes, samples
@@ -64,7 +64,7 @@ def check_command(
     request = LayoutRequest.parse(mesh, layout, sizes, None)
     source = written_for(framework, model, weights)
     build = trace_build(source, find_target(target, arch), weights, lambda _: None, request, precision=precision)
-    signatures = with_searches(build.signatures)
+    signatures = public_functions(build.signatures)
     check_sizes(signatures, sizes)
     quantized = build.quantized(quantize)
     with unwinding_on_sigterm():

@@ -9,7 +9,7 @@ from rich.filesize import decimal
 
 from dimc.cli import options
 from dimc.format.caches import CacheInfo
-from dimc.format.manifest import DimInfo, Manifest, Signature, with_searches
+from dimc.format.manifest import DimInfo, Manifest, Signature, public_functions
 from dimc.runtime.artifact import open_artifact, weights_path
 
 
@@ -37,7 +37,7 @@ def inspect_command(
     if parameters:
         for line in _parameters(manifest):
             print(f"  {line}")
-    for signature in with_searches(manifest.functions):
+    for signature in public_functions(manifest.functions):
         print(f"\n{signature.name}")
         rows = list(_rows(signature))
         for role, name, description in rows:

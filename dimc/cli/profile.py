@@ -12,6 +12,7 @@ from dimc.cli import options
 from dimc.cli.inputs import choose_function, read_inputs
 from dimc.cli.tables import print_table
 from dimc.errors import DimcError
+from dimc.format.manifest import public_functions
 from dimc.runtime.artifact import open_artifact
 from dimc.runtime.checking.profiling import Profile, profile
 from dimc.runtime.checking.samples import check_sizes, samples
@@ -35,11 +36,13 @@ def profile_command(
         require_distinct(trace, [artifact, weights])
     opened = open_artifact(artifact)
     sizes = options.parse_sizes(size)
-    signatures = {each.name: each for each in opened.manifest.functions}
+    signatures = {
+        each.name: each for each in public_functions(opened.manifest.functions) if each in opened.manifest.functions
+    }
     for each in signatures.values():
         if each.greedy and each.greedy.name == function:
             raise DimcError(f"{function} is a loop over {each.name}, which has all its kernels; profile that")
-    signature = signatures[choose_function(artifact, opened.manifest.functions, function)]
+    signature = signatures[choose_function(artifact, [*signatures.values()], function)]
     check_sizes([signature], sizes)
     given = read_inputs(inputs or ())
     drawn = next(samples(signature, sizes, seed=0))

@@ -16,7 +16,7 @@ from dimc.format.caches import ADDED, BY_ROW, CacheInfo
 from dimc.format.dtypes import FLOATS, INTEGERS, numpy_dtype
 from dimc.format.mesh import DimSharding, Mesh
 from dimc.format.panels import Panels
-from dimc.format.sampling import TABLES, TOKENS
+from dimc.format.sampling import LIMITS, TABLES, TOKENS, limit_words
 
 MESH_MODULE = "dimc_mesh"  # What a sharded artifact imports its collectives from.
 PARAMETER_SCOPE = "model"
@@ -26,6 +26,7 @@ REFLECTION_KEY = "dimc.manifest"
 READ_STATE = "dimc$read_state"
 WRITE_STATE = "dimc$write_state"
 READ_WORK = "dimc$read_work"
+SAMPLER_SUFFIX = "$sampler"  # After a step function's name. Only the scheduler calls that function.
 # An artifact with loops has a function that returns their stop flag. Each function with one has this reflection key.
 STOP_FLAG = "dimc$stop_flag"
 LOOPS_KEY = "dimc.loops"
@@ -89,6 +90,20 @@ class Signature:
         dims = [batch, dataclasses.replace(time, over=[0]), vocab, DimInfo("tokens", None, [0], None)]
         inputs = [TensorInfo("prompt", "int32", [0, 1], 2), TensorInfo("max_new_tokens", "int32", [], None)]
         return Signature(self.greedy.name, dims, inputs, [1], [TensorInfo("tokens", "int32", [0, 3], 2)], [3], 0, False)
+
+    @cached_property
+    def sampler_signature(self) -> Signature:
+        """The signature of the function that samples from a step's logits within limits, if the artifact has one."""
+        assert self.logits_position is not None
+        (vocab,) = (self.dims[at] for at in self.outputs[self.logits_position].dims if self.dims[at].size)
+        sizes = [*TABLES.values(), limit_words(vocab.size or 0)]
+        dims = [self.dims[self.inputs[0].dims[0]], vocab, DimInfo("edits", None, [], None)]
+        dims += [DimInfo("fields", size, [], None) for size in sizes]
+        tables = zip([*TABLES, LIMITS], ([0, 3], [2, 4], [0, 5]), strict=True)
+        inputs = [TensorInfo("logits", "float32", [0, 1], None)]
+        inputs += [TensorInfo(name, "int32", own, None) for name, own in tables]
+        outputs = [TensorInfo(TOKENS, "int32", [0], None)]
+        return Signature(self.name + SAMPLER_SUFFIX, dims, inputs, [], outputs, [], None, False)
 
     @cached_property
     def with_pools(self) -> Signature:
@@ -220,9 +235,10 @@ class Signature:
         return TensorInfo(self.dims[index].name, "int32", self.dims[index].over, None)
 
 
-def with_searches(signatures: Sequence[Signature]) -> list[Signature]:
-    """The signatures of all that a loaded model offers: these, each after that of any search over it."""
-    return [each for signature in signatures for each in (signature.greedy_signature, signature) if each]
+def public_functions(signatures: Sequence[Signature]) -> list[Signature]:
+    """The signatures of all that a loaded model offers. A search over a step function comes before that."""
+    own = (each for each in signatures if not each.name.endswith(SAMPLER_SUFFIX))
+    return [each for signature in own for each in (signature.greedy_signature, signature) if each]
 
 
 def main_function(signatures: Sequence[Signature]) -> str | None:

@@ -8,6 +8,10 @@ A row with a `sharpness` of 0 gets its likeliest token. Any other gets the winne
 tokens, and of those the fewest whose weights exceed `top_p` of all theirs. Of equal logits, the first is the likelier.
 A token's weight is `exp(sharpness * (logit - best logit))`, and its speed is that divided by an exponential variate,
 which is a hash of the token and the two seeds. So the fastest is drawn in proportion to its weight.
+
+A step's sampler is a function that chooses again from logits that the step has left on the device. It also takes a line
+of `LIMITS` for each row. The first word is the float `min_p`: a token of less weight does not run. The others have
+a bit for each token, from the lowest on, and where that is 0 the logit counts as -inf.
 """
 
 import numpy as np
@@ -26,6 +30,7 @@ OPTIONS = np.dtype(
 EDITS = np.dtype([("token", "<i4"), ("penalty", "<f4"), ("offset", "<f4")])
 # The inputs, each with the int32s in a line.
 TABLES = {"sampling:options": OPTIONS.itemsize // 4, "sampling:edits": EDITS.itemsize // 4}
+LIMITS = "sampling:limits"
 TOKENS = "sampling:tokens"  # The output.
 NO_TOKEN = -1  # Of a row whose best logit is not finite.
 
@@ -33,3 +38,8 @@ NO_TOKEN = -1  # Of a row whose best logit is not finite.
 HASH_ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))
 # Below this a uniform variate u is its own -log(1 - u), which float32 would round to 0.
 SMALL_VARIATE = 2.0**-12
+
+
+def limit_words(vocab: int) -> int:
+    """The length of a line of `LIMITS`."""
+    return 1 + -(-vocab // 32)

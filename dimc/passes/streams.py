@@ -6,6 +6,7 @@ from dataclasses import replace
 from dimc.format.manifest import Signature
 from dimc.format.sampling import TABLES
 from dimc.ir import ops
+from dimc.ir.builder import Builder
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.program import Program
@@ -24,7 +25,23 @@ def prepare_streams(
         rewriter = _PrepareStreams(functions[name], prepared[name], narrows, samples)
         functions[name] = rewriter.run()
         prepared[name] = rewriter.signature
+        if prepared[name].samples:
+            sampler = prepared[name].sampler_signature
+            functions[sampler.name] = _sampler(sampler)
+            prepared[sampler.name] = sampler
     return Program(functions) if any(each.caches for each in signatures) else program, [*prepared.values()]
+
+
+def _sampler(signature: Signature) -> Block:
+    builder = Builder()
+    dims = [DimExpr(each.size, name=each.name, max=each.max) for each in signature.dims]
+    operands = [
+        builder.argument(TensorType(tuple(dims[at] for at in each.dims), each.dtype)) for each in signature.inputs
+    ]
+    logits, options, edits, limits = operands
+    return builder.finish(
+        [builder.emit(ops.Sample(logits.dims[1], options.dims[1], edits.dims, limits.dims[1:]), *operands)]
+    )
 
 
 def with_frames_of(function: Block, signature: Signature) -> Signature:

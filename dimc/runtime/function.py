@@ -36,6 +36,7 @@ class Function:
     def __init__(self, signature: Signature, runner: Runner) -> None:
         self._signature = signature
         self._dimc_state = runner
+        self._sampler: Function | None = None  # Of a step function.
         self._can_stop = runner.can_stop(signature)
         self._run_packed: Callable[..., Result] | None = None
         if isinstance(runner, PackingRunner) and runner.takes_packed_rows(signature):

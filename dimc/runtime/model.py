@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from dimc.errors import DimcError, suggest
-from dimc.format.manifest import Signature
+from dimc.format.manifest import SAMPLER_SUFFIX, Signature, public_functions
 from dimc.runtime.artifact import Opened, StrPath, open_artifact
 from dimc.runtime.distributed.mpi import is_launched
 from dimc.runtime.distributed.sharded import ShardedSession
@@ -27,11 +27,13 @@ class Functions:
 
     def __init__(self, signatures: Sequence[Signature], runner: Runner) -> None:
         self._dimc_state = runner
-        for signature in signatures:
-            function = Function(signature, runner)
-            if greedy := signature.greedy_signature:
-                vars(self)[greedy.name] = Function(greedy, GreedyRunner(function))
-            vars(self)[signature.name] = function
+        functions = {each.name: Function(each, runner) for each in signatures}
+        for name, function in functions.items():
+            function._sampler = functions.get(name + SAMPLER_SUFFIX)
+        for function in [*functions.values()]:
+            if greedy := function._signature.greedy_signature:
+                functions[greedy.name] = Function(greedy, GreedyRunner(function))
+        vars(self).update({each.name: functions[each.name] for each in public_functions(signatures)})
 
     def __getattr__(self, name: str) -> Function:
         raise _UnknownFunction(f"the model has no function {name!r}{suggest(name, self)}; it has {', '.join(self)}")

@@ -6,14 +6,18 @@ from dimc.format.dtypes import Array
 from dimc.format.sampling import EDITS, HASH_ROUNDS, NO_TOKEN, OPTIONS, SMALL_VARIATE
 
 
-def sampled_tokens(logits: Array, options: Array, edits: Array) -> Array:
-    """Return a token for each row of the logits. The two tables are int32, as a function takes them."""
+def sampled_tokens(logits: Array, options: Array, edits: Array, limits: Array | None = None) -> Array:
+    """Return a token for each row of the logits. The tables are int32, as a function takes them."""
     lines = np.ascontiguousarray(edits).view(EDITS)[:, 0]
-    rows = zip(logits, np.ascontiguousarray(options).view(OPTIONS)[:, 0], strict=True)
+    min_p = np.zeros(len(logits), np.float32)
+    if limits is not None:
+        min_p = limits[:, 0].view(np.float32)
+        bits = np.ascontiguousarray(limits[:, 1:]).view(np.uint8)
+        logits = np.where(np.unpackbits(bits, axis=1, count=logits.shape[1], bitorder="little"), logits, -np.inf)
+    rows = zip(logits, np.ascontiguousarray(options).view(OPTIONS)[:, 0], min_p, strict=True)
     with np.errstate(over="ignore"):
-        return np.array(
-            [_token(_edited(row, lines[own["first_edit"] : own["end_edit"]]), own) for row, own in rows], "i4"
-        )
+        edited = ((_edited(row, lines[own["first_edit"] : own["end_edit"]]), own, least) for row, own, least in rows)
+        return np.array([_token(*each) for each in edited], "i4")
 
 
 def _edited(logits: Array, edits: Array) -> Array:
@@ -25,7 +29,7 @@ def _edited(logits: Array, edits: Array) -> Array:
     return logits
 
 
-def _token(logits: Array, options: np.void) -> int:
+def _token(logits: Array, options: np.void, min_p: np.floating) -> int:
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):
         return NO_TOKEN
@@ -33,7 +37,7 @@ def _token(logits: Array, options: np.void) -> int:
         return best
     tokens = _likeliest(logits, options["top_k"])
     weights = np.exp((logits[tokens] - logits[best]) * options["sharpness"])
-    speeds = weights / _exponential_variates(tokens, options)
+    speeds = np.where(weights < min_p, -1, weights / _exponential_variates(tokens, options))
     nucleus = options["top_p"] * weights.sum() if options["top_p"] < 1 else np.inf
     while True:  # A winner outside the nucleus rules out all that are no likelier, so few races do.
         winner = tokens[speeds.argmax()]

@@ -160,7 +160,7 @@ class ModelDrafter:
                 rows[request] = stream.lease, tokens, request.sampler
                 room -= len(tokens)
         while rows and self._step.is_rewindable:
-            chosen = self._step.run([*rows.values()])
+            chosen = self._step.run([*rows.values()]).tokens()
             for (request, (lease, _, sampler)), token in zip([*rows.items()], chosen, strict=True):
                 stream = self._streams[request]
                 stream.known = min(lease.position, len(request.tokens))

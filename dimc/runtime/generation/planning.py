@@ -14,6 +14,8 @@ Plan = dict[GenerationRequest, int]
 _CHUNKS_READ_WHOLE = 4
 _CHUNKS_PER_STEP = 8
 _MOST_PROMPT_TOKENS = 8192  # In a step, unless a chunk has more.
+_MOST_SCORED = 128  # Of the tokens of prompts whose logits a step gives.
+_MOST_FORCED = 16  # Of a constraint's tokens, as guesses that are always right.
 _LONE_REQUESTS = 16  # After so many in a row, the next is expected to run alone too.
 
 
@@ -71,7 +73,13 @@ class Planner:
             return {}
         room = self._step.most_rows - len(plan)
         drafts = {}
-        for request, draft in self._drafter.propose([*plan], len(plan) / (len(plan) + free_rows)).items():
+        proposed = {**self._drafter.propose([*plan], len(plan) / (len(plan) + free_rows))}
+        for request in plan:
+            if request.constraint and (
+                forced := request.constraint.forced()[: int(min(request.tokens_left - 1, _MOST_FORCED))]
+            ):
+                proposed[request] = forced
+        for request, draft in proposed.items():
             if len(draft) <= room and self._table.reserve(request.lease, 1 + len(draft)):
                 drafts[request] = draft
                 room -= len(draft)
@@ -114,12 +122,17 @@ class Planner:
         """Its last token is always fed, since no page holds the logits after it."""
         earlier = request.fed
         pages = range(request.fed // PAGE_FRAMES, (len(request.tokens) - 1) // PAGE_FRAMES)
-        for page in pages if self._shares_pages and self._step.is_rewindable else ():
+        for page in pages if self._shares_pages and self._step.is_rewindable and not request.is_scoring else ():
             if not self._table.adopt(request.lease, request.digest(page)):
                 break
             request.fed = request.lease.position
         if not request.was_preempted:
             request.generation.cached_tokens += request.fed - earlier
+
+    @property
+    def _may_split_rows(self) -> bool:
+        """Whether a stream's tokens may be several rows of one step. Only a first step shows that."""
+        return self._step.is_rewindable and self.steps > 0
 
     def _prompts(self, reading: list[GenerationRequest]) -> Plan:
         """Prompts take turns. A step reads short ones whole, or else one chunk of a long one, and so is soon over."""
@@ -127,9 +140,15 @@ class Planner:
         room = min(_CHUNKS_PER_STEP * self._chunk_tokens, max(_MOST_PROMPT_TOKENS, self._chunk_tokens))
         chunk = self._lone_chunk if self._lone_requests >= _LONE_REQUESTS else self._chunk_tokens
         longest = min(_CHUNKS_READ_WHOLE * self._chunk_tokens, self._step.longest_row)
+        scored = int(min(_MOST_SCORED, self._step.most_rows - len(self.running) + 1)) if self._may_split_rows else 1
         for request in sorted(reading, key=lambda each: (each.last_step, each.fed)):
             self._adopt_pages(request)
-            if request.unfed <= min(room, longest):
+            if request.is_scoring:
+                if count := min(request.unfed, room, scored, chunk * _CHUNKS_READ_WHOLE):
+                    plan[request] = count
+                    room -= count
+                    scored = scored - count if self._may_split_rows else scored
+            elif request.unfed <= min(room, longest):
                 plan[request] = request.unfed
                 room -= request.unfed
             elif not plan:

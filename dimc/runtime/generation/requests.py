@@ -6,21 +6,34 @@ from collections.abc import Collection, Sequence
 
 from dimc.errors import DimcError
 from dimc.format.caches import PAGE_FRAMES
+from dimc.format.dtypes import Array
 from dimc.format.sampling import NO_TOKEN
 from dimc.runtime.caches.pages import Lease
+from dimc.runtime.generation.constraints import Constraint
+from dimc.runtime.generation.logprobs import logprobs_of
 from dimc.runtime.generation.results import Generation
 from dimc.runtime.generation.sampling import Sampler, Sampling
 from dimc.runtime.generation.text import Speller
 
 
 class GenerationRequest:
-    """Its `lease` counts only while it runs."""
+    """Its `lease` counts only while it runs. `logprobs` and `prompt_logprobs` are each a number of alternatives."""
 
     lease: Lease
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
 
     def __init__(
-        self, prompt: list[int], most_new: float, end: Collection[int], sampling: Sampling, speller: Speller, salt: str
+        self,
+        prompt: list[int],
+        most_new: float,
+        end: Collection[int],
+        sampling: Sampling,
+        speller: Speller,
+        salt: str,
+        constraint: Constraint | None,
     ) -> None:
+        self.constraint = constraint
         self.generation = Generation(speller)
         self.tokens = [*prompt]
         self.sampler = Sampler(sampling, prompt)
@@ -40,6 +53,21 @@ class GenerationRequest:
     def tokens_left(self) -> float:
         return self._most_tokens - len(self.tokens)
 
+    @property
+    def is_scoring(self) -> bool:
+        """Whether it still needs the logits within its prompt, which no cached page has."""
+        return self.prompt_logprobs is not None and not self.sampler.count
+
+    @property
+    def has_limits(self) -> bool:
+        return bool(self.constraint or self.sampler.min_p)
+
+    def score_prompt(self, first: int, logits: Array) -> None:
+        """Take the logits after each token from `first` on. After a preemption, some come again."""
+        known = self.generation.prompt_logprobs
+        for place in range(len(known), min(first + len(logits), len(self.tokens) - 1)):
+            known.append(logprobs_of(logits[place - first], self.tokens[place + 1], self.prompt_logprobs or 0))
+
     def digest(self, page: int) -> bytes:
         """Of its salt and its tokens up to the end of that page. Nobody can forge one, and so get another's page."""
         while (count := len(self._digests) - 1) <= page:
@@ -47,11 +75,15 @@ class GenerationRequest:
             self._digests.append(hashlib.sha256(b"page" + self._digests[-1] + tokens.tobytes()).digest())
         return self._digests[page + 1]
 
-    def advance(self, chosen: Sequence[int], draft: Sequence[int]) -> bool:
+    def advance(self, chosen: Sequence[int], draft: Sequence[int], logits: Array | None) -> bool:
         """Take its next token, and one more for each right guess of the draft. Returns whether it has ended."""
         for number, token in enumerate(chosen):
             if token == NO_TOKEN:
                 raise DimcError("the model's best logit is not a finite number, so no token can be chosen")
+            if self.constraint:
+                self.constraint.accept(token)
+            if self.logprobs is not None and logits is not None:
+                self.generation.logprobs.append(logprobs_of(logits[number], token, self.logprobs))
             self.tokens.append(token)
             self.sampler.note(token)
             reason = "stop" if token in self._end else "length" if len(self.tokens) >= self._most_tokens else None

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import NamedTuple, Self
 
+from dimc.runtime.generation.logprobs import Logprobs
 from dimc.runtime.generation.text import Speller
 from dimc.support.cancellation import outcome_of
 
@@ -23,10 +24,14 @@ class Generation:
     """One request. Iterating over it, with `for` or `async for`, gives each new `token` with its `text` as it comes.
 
     A caller that stops iterating or waiting gives it up. `cached_tokens` of its prompt came from earlier requests.
+    If they were asked for, `logprobs` has an entry for each new token, and `prompt_logprobs` one for each of the
+    prompt's but the first. Both are there before that token is.
     """
 
     def __init__(self, speller: Speller) -> None:
         self.cached_tokens = 0
+        self.logprobs: list[Logprobs] = []
+        self.prompt_logprobs: list[Logprobs] = []
         self._chosen: list[tuple[int, str | None]] = []
         self._speller = speller
         self._spelling = threading.Lock()

@@ -32,6 +32,9 @@ class OptionError(DimcError):
         super().__init__(message)
         self.option = option
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return OptionError, (self.option, self.message)
+
 
 def require_within(option: str, value: object, least: float, most: float = math.inf, kind: type = Real) -> None:
     is_number = isinstance(value, kind) and not isinstance(value, bool)
@@ -51,10 +54,12 @@ class Sampling:
     frequency_penalty: float
     presence_penalty: float
     logit_bias: Mapping[int, float]
+    min_p: float = 0
 
     def __post_init__(self) -> None:
         require_within("temperature", self.temperature, 0)
         require_within("top_p", self.top_p, 0, 1)
+        require_within("min_p", self.min_p, 0, 1)
         require_within("repetition_penalty", self.repetition_penalty, 0.01, 100)
         require_within("frequency_penalty", self.frequency_penalty, -100, 100)
         require_within("presence_penalty", self.presence_penalty, -100, 100)
@@ -72,6 +77,7 @@ class Sampler:
     def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
         self.count = 0
         self.edits = bytearray()
+        self.min_p = sampling.min_p if sampling.temperature else 0
         self._sampling = sampling
         self._has_penalty = bool(
             sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty

@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from numbers import Integral
 from typing import Any, Self
@@ -14,7 +15,10 @@ import numpy as np
 from dimc.errors import DeviceError, DimcError, QueueFullError
 from dimc.format.caches import PAGE_FRAMES
 from dimc.runtime.function import Function
+from dimc.runtime.generation.constraints import Constraint
 from dimc.runtime.generation.drafts import Drafter, Drafts, ModelDrafter, NGramDrafter
+from dimc.runtime.generation.feeds import add_rows, limits_of
+from dimc.runtime.generation.logprobs import MOST_ALTERNATIVES
 from dimc.runtime.generation.planning import Plan, Planner
 from dimc.runtime.generation.requests import GenerationRequest
 from dimc.runtime.generation.results import Generation
@@ -92,6 +96,7 @@ class Scheduler:
         self._is_admitting = False
         self._lock = threading.RLock()
         self._worker: threading.Thread | None = None
+        self._masking = ThreadPoolExecutor(1, "dimc-masks")  # It works while a step runs.
         self._process = OwningProcess()
         self._step_start: float | None = None
 
@@ -150,23 +155,39 @@ class Scheduler:
         temperature: float = 0,
         top_k: int | None = None,
         top_p: float = 1,
+        min_p: float = 0,
         seed: int | None = None,
         repetition_penalty: float = 1,
         frequency_penalty: float = 0,
         presence_penalty: float = 0,
         logit_bias: Mapping[int, float] | None = None,
         cache_salt: str = "",
+        constraint: Constraint | None = None,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
     ) -> Generation:
         """Go on from `prompt`, up to an `end` token, a `stop` string, `max_new_tokens`, or the end of the context.
 
         At a `temperature` of 0, each token is the likeliest. Else it is drawn from the `top_k` likeliest, and of those
-        from the fewest that make up `top_p`. With a `seed`, the result depends on no other request. A request
-        shares pages only with those that have the same `cache_salt`.
+        from the fewest that make up `top_p` and are at least `min_p` times as likely as the best. With a `seed`, the
+        result depends on no other request. A request shares pages only with those that have the same `cache_salt`.
+
+        A `constraint` says which tokens may come. `logprobs` and `prompt_logprobs` ask for the log probabilities of
+        the new tokens and of the prompt's, each with those of so many likeliest tokens.
         """
-        sampling = Sampling(
-            temperature, top_k, top_p, seed, repetition_penalty, frequency_penalty, presence_penalty, logit_bias or {}
-        )
-        request = self._request(prompt, max_new_tokens, end, stop, sampling, cache_salt)
+        penalties = repetition_penalty, frequency_penalty, presence_penalty
+        sampling = Sampling(temperature, top_k, top_p, seed, *penalties, logit_bias or {}, min_p)
+        for name, count in {"logprobs": logprobs, "prompt_logprobs": prompt_logprobs}.items():
+            require_within(name, 0 if count is None else count, 0, MOST_ALTERNATIVES, Integral)
+        if constraint is not None and not isinstance(constraint, Constraint):
+            raise OptionError(
+                "constraint", f"a constraint has fill_masks, forced and accept, unlike {constraint!r:.60}"
+            )
+        request = self._request(prompt, max_new_tokens, end, stop, sampling, cache_salt, constraint)
+        if request.sampler.min_p or constraint:
+            self._step.require_logits()
+        request.logprobs = logprobs
+        request.prompt_logprobs = prompt_logprobs
         self._enqueue(request)
         return request.generation
 
@@ -188,7 +209,14 @@ class Scheduler:
         self.close()
 
     def _request(
-        self, prompt: Any, max_new_tokens: Any, end: Any, stop: Any, sampling: Sampling, salt: Any
+        self,
+        prompt: Any,
+        max_new_tokens: Any,
+        end: Any,
+        stop: Any,
+        sampling: Sampling,
+        salt: Any,
+        constraint: Constraint | None,
     ) -> GenerationRequest:
         tokens = self._tokens("prompt", prompt)
         if not 0 < len(tokens) <= self.context:
@@ -207,9 +235,8 @@ class Scheduler:
         self._tokens("logit_bias", sampling.logit_bias)
         ends = self._tokens("end", [end] if isinstance(end, Integral) else end, 2**31)
         most_new = min(max_new_tokens or math.inf, self.context - len(tokens) + 1)
-        return GenerationRequest(
-            tokens, most_new, frozenset(ends), sampling, Speller(self._decode, tokens, stops), salt
-        )
+        speller = Speller(self._decode, tokens, stops, is_verbatim=bool(constraint))
+        return GenerationRequest(tokens, most_new, frozenset(ends), sampling, speller, salt, constraint)
 
     def _tokens(self, option: str, given: Any, count: int | None = None) -> list[int]:
         if not isinstance(given, Iterable) or isinstance(given, str | bytes):
@@ -280,33 +307,35 @@ class Scheduler:
 
     def _run(self, plan: Plan, drafts: Drafts) -> None:
         """A step that fails has changed no stream. It is tried again in halves, until the bad request stands alone."""
+        rows: list[Row] = []
+        feeds = [add_rows(rows, request, count, drafts.get(request, ())) for request, count in plan.items()]
+        limited = [each for each in feeds if each.request.has_limits and each.chooses]
+        limits = self._masking.submit(limits_of, limited, len(rows), self._step.logits) if limited else None
         try:
-            chosen = self._step.run(_rows(plan, drafts))
+            output = self._step.run(rows)
         except Exception as error:
-            rows = [*plan.items()]
-            if isinstance(error, DeviceError) or (len(rows) == 1 and not drafts):
+            wait([limits] if limits else [])
+            items = [*plan.items()]
+            if isinstance(error, DeviceError) or (len(items) == 1 and not drafts):
                 self._publish(plan, dict.fromkeys(plan, error))
             else:
-                for part in [rows] if drafts else [rows[: len(rows) // 2], rows[len(rows) // 2 :]]:
+                for part in [items] if drafts else [items[: len(items) // 2], items[len(items) // 2 :]]:
                     self._run(dict(part), {})
             return
+        try:
+            chosen = output.tokens(limits.result() if limits else None)
+        except Exception as error:  # The streams have moved on, so there is no second try.
+            self._publish(plan, dict.fromkeys(plan, error))
+            return
         ended: dict[GenerationRequest, Exception | None] = {}
-        end = 0
-        for request, count in plan.items():
-            draft = drafts.get(request, ())
-            first = end
-            end += 1 + len(draft)
-            earlier = request.fed
-            request.fed += count
+        for feed in feeds:
+            earlier = feed.request.fed
             try:
-                if request.fed == len(request.tokens) and request.advance(
-                    chosen[first:end], draft if self._step.is_rewindable else ()
-                ):
-                    ended[request] = None
+                if feed.settle(output, chosen, self._step.is_rewindable):
+                    ended[feed.request] = None
             except Exception as error:
-                ended[request] = error
-            request.lease.position += request.fed - earlier - count
-            self._planner.settle(request, earlier)
+                ended[feed.request] = error
+            self._planner.settle(feed.request, earlier)
         self._publish(plan, ended)
 
     def _publish(self, plan: Plan, ended: Mapping[GenerationRequest, Exception | None]) -> None:
@@ -318,19 +347,6 @@ class Scheduler:
             request.generation._end(error)
         for request in plan:
             request.generation._notify()
-
-
-def _rows(plan: Plan, drafts: Drafts) -> list[Row]:
-    """Each token of a draft is a row of its own, so any step function gives the logits after it."""
-    rows: list[Row] = []
-    for request, count in plan.items():
-        sampler = request.sampler
-        rows.append((request.lease, request.tokens[request.fed : request.fed + count], sampler))
-        if request in drafts:
-            for ahead, token in enumerate(drafts[request], 1):
-                sampler = sampler.after(token)
-                rows.append((request.lease.ahead(ahead), [token], sampler))
-    return rows
 
 
 def _similar_rows(plan: Plan) -> list[Plan]:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -9,9 +11,10 @@ import numpy as np
 from dimc.errors import DimcError
 from dimc.format.caches import ADDED, PAGE_FRAMES
 from dimc.format.dtypes import Array
-from dimc.format.manifest import RANDOM_PARAMETERS
+from dimc.format.manifest import RANDOM_PARAMETERS, TensorInfo
 from dimc.format.sampling import TOKENS
 from dimc.runtime.caches.pages import Lease
+from dimc.runtime.calls.inputs import Argument
 from dimc.runtime.calls.result import Result
 from dimc.runtime.function import Function
 from dimc.runtime.generation.sampling import Sampler, sampling_tables
@@ -45,15 +48,23 @@ class StepFunction:
         self.is_rewindable = (
             all(each.is_paged for each in signature.caches) and not has_state and not signature.writes_state
         )
+        position = signature.logits_position
+        sizes = [] if position is None else [signature.dims[index].size for index in signature.outputs[position].dims]
+        self.logits = max(filter(None, sizes), default=self.vocab)  # How many a row has.
         self._signature = signature
+        self._sampler = function._sampler
 
     @property
     def budget(self) -> int:
         """In frames."""
         return int(self.table.pages.most) * PAGE_FRAMES
 
-    def run(self, rows: Sequence[Row]) -> list[int]:
-        """Each row's next token. If the call fails, no stream has changed. It frees no page."""
+    def require_logits(self) -> None:
+        if self.logits == 2**31:
+            raise DimcError("min_p and a constraint need a step function whose tokens have a sparse_dim")
+
+    def run(self, rows: Sequence[Row]) -> "StepOutput":
+        """If the call fails, no stream has changed. It frees no page."""
         leases, given, samplers = zip(*rows, strict=True)
         counts = [*map(len, given)]
         lengths = np.array(counts, np.int32)
@@ -62,16 +73,44 @@ class StepFunction:
         tables = sampling_tables(samplers)
         result = self.pools.extend(leases, [tokens, lengths], tables)
         self.is_rewindable &= result[ADDED].tolist() == counts
-        chosen = result[TOKENS] if self._signature.samples else sampled_tokens(self._logits(result), *tables)
+        return StepOutput(result, tables, self._sampler)
+
+
+@dataclass
+class StepOutput:
+    """What a step has computed for each row. Its logits leave the device only if they are asked for."""
+
+    result: Result
+    tables: Sequence[Array]
+    sampler: Function | None
+
+    def tokens(self, limits: Array | None = None) -> list[int]:
+        """Each row's next token, within any `limits` as `dimc.format.sampling` defines them."""
+        if limits is None and TOKENS in self.result:
+            chosen = self.result[TOKENS]
+        elif limits is None or not self.sampler:
+            chosen = sampled_tokens(self.logits, self.tables[0], self.tables[1], limits)
+        else:
+            logits: Argument = self.result.on_device(self._info.name)
+            if self._info.dtype != "float32" or self._is_transposed:
+                logits = np.ascontiguousarray(self.logits, np.float32)
+            chosen = self.sampler._run([logits, *self.tables, limits])[TOKENS]
         return list(chosen.tolist())
 
-    def _logits(self, result: Result) -> Array:
+    @property
+    def logits(self) -> Array:
         """As [batch, vocab]."""
-        signature = result._signature
-        name = "output" if "output" in result else "logits"
-        logits = result[name]
-        info = signature.outputs[signature.output_positions[name]]
-        batch = signature.inputs[0].dims[0]
-        if len(info.dims) != 2 or batch not in info.dims or signature.ragged_dims(info):
+        logits = self.result[self._info.name]
+        return logits.T if self._is_transposed else logits
+
+    @property
+    def _is_transposed(self) -> bool:
+        return self._info.dims[0] != self.result._signature.inputs[0].dims[0]
+
+    @cached_property
+    def _info(self) -> TensorInfo:
+        signature = self.result._signature
+        info = signature.outputs[self.result._position("output" if "output" in self.result else "logits")]
+        if len(info.dims) != 2 or signature.inputs[0].dims[0] not in info.dims or signature.ragged_dims(info):
             raise DimcError(f"a step function's logits are over [batch, vocab], not {signature.describe(info)}")
-        return logits if info.dims[0] == batch else logits.T
+        return info

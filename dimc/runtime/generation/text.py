@@ -15,12 +15,13 @@ class Spelling:
     """A `Decode` that tells more of its tokenizer.
 
     `special_tokens` gives the text of the tokens that it leaves out. A text that has one of the `open_endings` may
-    still change with the next token.
+    still change with the next token. A constrained text is decoded `verbatim`, if that differs.
     """
 
     decode: Decode
     special_tokens: Callable[[], Mapping[int, str]] = dict
     open_endings: tuple[str, ...] = ()
+    verbatim: Decode | None = None
 
     def __call__(self, tokens: list[int]) -> str:
         return self.decode(tokens)
@@ -98,8 +99,12 @@ class StopStrings:
 class Speller:
     """Gives the text of one request's new tokens, up to a stop string."""
 
-    def __init__(self, decode: Decode | None, prompt: list[int], stops: Sequence[str]) -> None:
+    def __init__(
+        self, decode: Decode | None, prompt: list[int], stops: Sequence[str], is_verbatim: bool = False
+    ) -> None:
         spelling = decode if decode is None or isinstance(decode, Spelling) else Spelling(decode)
+        if is_verbatim and spelling and spelling.verbatim:
+            spelling = Spelling(spelling.verbatim, spelling.special_tokens)
         self.has_stops = bool(stops)
         self._detokenizer = Detokenizer(spelling, prompt, spelling.open_endings) if spelling else None
         self._stops = StopStrings(stops, spelling.special_tokens() if spelling else {})

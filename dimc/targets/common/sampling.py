@@ -58,10 +58,17 @@ class _Candidate:
         return logits.compare("gt", self.logit) | logits.compare("eq", self.logit) & is_earlier
 
 
-def sampled_token(row: RowOfLogits, vocab: int) -> Ssa:
+def is_allowed(word: Ssa, tokens: Ssa) -> Ssa:
+    """Whether the tokens have their bits set in this word of the limits."""
+    return (word.spread(tokens.type).call("arith.shrui", tokens & tokens.like(31)) & tokens.like(1)).compare("ne", 0)
+
+
+def sampled_token(row: RowOfLogits, vocab: int, first_limit: Ssa | None) -> Ssa:
     """Write the code that edits the row and chooses its token."""
     code = row.code
     options = _fields(OPTIONS, row.option)
+    if first_limit:
+        options["min_p"] = first_limit.convert("arith.bitcast", F32)
     with code.loop(options["first_edit"].to_index(), options["end_edit"].to_index()) as line:
         edit = _fields(EDITS, lambda field: row.edit(line, field))
         with code.when(edit["token"].compare("lt", vocab)):
@@ -126,7 +133,11 @@ class _Race:
 
         def race(loser: _Candidate) -> list[Ssa]:
             def speed(logits: Ssa, tokens: Ssa) -> Ssa:
-                return loser.is_behind(logits, tokens).select(self.weights(logits) / self.variates(tokens), -1)
+                weights = self.weights(logits)
+                is_running = loser.is_behind(logits, tokens)
+                if "min_p" in self.options:
+                    is_running &= weights.compare("ge", self.options["min_p"])
+                return is_running.select(weights / self.variates(tokens), -1)
 
             winner = _highest(self.row, speed)
             count, weight = _only_if(is_narrowed, [top_p.like(0)] * 2, lambda: self.tally(winner.is_behind))

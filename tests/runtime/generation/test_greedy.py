@@ -36,7 +36,7 @@ def generated(model, prompts, count):
 
 
 def test_the_layers_are_compiled_once(artifact):
-    assert artifact.text("dim").count('"dim.func"') == 1
+    assert artifact.text("dim").count('name = "layers.0.ff.up.weight"') == 1
     assert [*load(artifact)] == ["generate", "step"]
 
 

@@ -232,6 +232,7 @@ def test_a_decoding_step_is_one_graph_that_fetches_its_tokens():
         def recorded(given):
             with cudasim.recording() as log:
                 chosen = run(given)
+                chosen.tokens()
             found.append(log)
             return chosen
 

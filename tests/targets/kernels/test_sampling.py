@@ -52,9 +52,9 @@ def choose(request):
     require_device(request, request.param)
     function = StepFunction(built(request.param), 4096, 256)
     assert function._signature.samples
-    return lambda cases, samplers: function.run(
+    return lambda cases, samplers, limits=None: function.run(
         [(function.table.lease(), [case], sampler) for case, sampler in zip(cases, samplers, strict=True)]
-    )
+    ).tokens(limits)
 
 
 def nucleus(logits, temperature, top_k, top_p):
@@ -78,6 +78,23 @@ def test_edits_come_first(choose):
     edits = [{}, {"repetition_penalty": 9}, {"logit_bias": {1002: 40, 5: 3}}, {"logit_bias": {best: -100, 1003: 99}}]
     samplers = [Sampler(Sampling(0, None, 1, 0, **NEUTRAL | each), [best]) for each in edits]
     assert choose([0] * 4, samplers) == [best, second, 1002, second]
+
+
+def test_limits_come_before_the_nucleus(choose):
+    rows = [*itertools.product((0, 1, 3), (0, 1, 30), (1, 0.6), (0, 0.7), (0.003, 0.5))]
+    generator = np.random.default_rng(0)
+    allowed = np.array([generator.random(1024) < share for *_, share in rows])
+    allowed[:, 1002] = True
+    limits = np.packbits(np.pad(allowed, [(0, 0), (32, 0)]), axis=1, bitorder="little").view(np.int32)
+    limits[:, 0] = np.float32([row[3] for row in rows]).view(np.int32)
+    samplers = [Sampler(Sampling(row[1], None, row[2], seed, **NEUTRAL), []) for seed, row in enumerate(rows)]
+    cases = [case for case, *_ in rows]
+    tokens = choose(cases, samplers, limits)
+    for token, own, (case, temperature, top_p, min_p, _) in zip(tokens, allowed, rows, strict=True):
+        logits = np.where(own[: vocab.size], LOGITS[case], -np.inf)
+        assert token in nucleus(logits, temperature, None, top_p)
+        assert np.exp((logits[token] - logits.max()) / (temperature or 1)) >= min_p
+    assert tokens == sampled_tokens(LOGITS[cases], *sampling_tables(samplers), limits).tolist()
 
 
 def test_logits_that_are_no_numbers(choose):

@@ -9,7 +9,7 @@ from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.tensors import SsaTensor
-from dimc.targets.common.sampling import RowOfLogits, Step, sampled_token
+from dimc.targets.common.sampling import RowOfLogits, Step, is_allowed, sampled_token
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.iree.lowering.functions import Lowering
@@ -50,16 +50,20 @@ def lower(machine: Machine, low: Lowering, op: ops.Sample, value: Value) -> SsaT
     vocab = op.vocab.size
     width = -(-vocab // machine.lanes) * machine.lanes
     kernel = Kernel(low, machine, "sample")
-    layouts = [rows, op.vocab], [rows, op.fields], op.edits
-    logits, options, edits = (
-        kernel.input(host.arrange(*each)) for each in zip(low.operands(value), layouts, strict=True)
+    layouts = [rows, op.vocab], [rows, op.fields], op.edits, [rows, *op.limits]
+    logits, options, edits, *tables = (
+        kernel.input(host.arrange(*each)) for each in zip(low.operands(value), layouts, strict=False)
     )
     row = kernel.workgroup(0)
+    limits = tables[0] + row * op.limits[0].size if tables else None
     out = kernel.output([rows], "int32")
     copy = kernel.output([rows, DimExpr(width)]) + row * width
     with kernel.loop(0, width, machine.lanes) as at:
         is_token = kernel.first_lanes(kernel.index(vocab) - at)
-        (copy + at).set_vector(is_token.select((logits + row * vocab + at).vector(is_token), -math.inf))
+        loaded = (logits + row * vocab + at).vector(is_token)
+        if limits:
+            is_token &= is_allowed((limits + 1 + at // 32).scalar(), kernel.lane_numbers(at))
+        (copy + at).set_vector(is_token.select(loaded, -math.inf))
     own = _RowInVectors(kernel, copy, width, options + row * op.fields.size, edits, op.edits[1].size)
-    (out + row).set_scalar(sampled_token(own, vocab))
+    (out + row).set_scalar(sampled_token(own, vocab, limits.scalar() if limits else None))
     return kernel.dispatch([host.size(rows)], Amount(1, [rows, op.vocab]))

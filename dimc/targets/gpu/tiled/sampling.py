@@ -10,7 +10,7 @@ from dimc.ir.graph import Value
 from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.mlir_types import F32
 from dimc.targets.common.emit.tensors import SsaTensor
-from dimc.targets.common.sampling import RowOfLogits, Step, sampled_token
+from dimc.targets.common.sampling import RowOfLogits, Step, is_allowed, sampled_token
 from dimc.targets.gpu.launching import fitted
 from dimc.targets.gpu.operands import Strided
 from dimc.targets.gpu.tiled.workgroup import SharedScalars, Workgroup
@@ -75,16 +75,23 @@ def lower(most_threads: int, low: Lowering, op: ops.Sample, value: Value) -> Ssa
     kernel = Workgroup(low, "sample", fitted(vocab // _UNROLL, most_threads, _FEWEST_THREADS))
     step = _UNROLL * kernel.threads
     width = DimExpr(-(-vocab // step) * step)
-    layouts = (rows, [op.vocab]), (rows, [op.fields]), (op.edits[:1], op.edits[1:])
-    logits, options, edits = (Strided.of(low, each, *axes) for each, axes in zip(value.operands, layouts, strict=True))
+    layouts = (rows, [op.vocab]), (rows, [op.fields]), (op.edits[:1], op.edits[1:]), (rows, op.limits)
+    logits, options, edits, *limits = (
+        Strided.of(low, each, *axes) for each, axes in zip(value.operands, layouts, strict=False)
+    )
     out = Strided.output(host, rows, "int32", rows)
     copy = Strided.output(host, [*rows, width], "float32", rows, [width])
     own = _RowInThreads(kernel, copy, width.size, options, edits, kernel.shared_scalars(kernel.threads))
     with kernel.loop(0, width.size, step) as first:
         loaded = [(kernel.load(logits, kernel.number, at.min(vocab - 1)), at) for at in own.own_tokens(first)]
         for logit, token in loaded:
-            kernel.store(copy, token.compare("lt", vocab).select(logit, -math.inf), kernel.number, token)
-    token = sampled_token(own, vocab)
+            is_token = token.compare("lt", vocab)
+            for each in limits:
+                is_token &= is_allowed(
+                    kernel.load(each, kernel.number, token.min(vocab - 1) // 32 + 1), token.to_int32()
+                )
+            kernel.store(copy, is_token.select(logit, -math.inf), kernel.number, token)
+    token = sampled_token(own, vocab, kernel.load(limits[0], kernel.number, 0) if limits else None)
     with kernel.when(kernel.thread.compare("eq", 0)):
         kernel.store(out, token, kernel.number)
     return kernel.dispatch_into(host.size(*rows), [out, copy])[0]

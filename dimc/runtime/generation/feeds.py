@@ -1,0 +1,77 @@
+"""The rows of a step that belong to one request, and what the request takes from their results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dimc.format.dtypes import Array
+from dimc.format.sampling import limit_words
+from dimc.runtime.generation.requests import GenerationRequest
+from dimc.runtime.generation.stepping import Row, StepOutput
+
+
+@dataclass(slots=True)
+class Feed:
+    """A request feeds `count` tokens, and then its `draft`. Its rows are those from `first` to `end`.
+
+    A token whose logits are wanted is a row of its own, so any step function gives them. Row `last` ends the request's
+    own tokens.
+    """
+
+    request: GenerationRequest
+    count: int
+    draft: Sequence[int]
+    first: int
+    last: int
+    end: int
+
+    @property
+    def chooses(self) -> bool:
+        """Whether the request gets a new token from this step."""
+        return self.request.unfed == self.count
+
+    def settle(self, output: StepOutput, chosen: Sequence[int], is_rewindable: bool) -> bool:
+        """Hand the request its results. Returns whether it has ended."""
+        request = self.request
+        earlier = request.fed
+        chooses = self.chooses
+        position = request.lease.position + self.last - self.first
+        request.fed += self.count
+        try:
+            if request.is_scoring:
+                request.score_prompt(earlier, output.logits[self.first : self.last + 1])
+            logits = output.logits[self.last : self.end] if chooses and request.logprobs is not None else None
+            return chooses and request.advance(
+                chosen[self.last : self.end], self.draft if is_rewindable else (), logits
+            )
+        finally:
+            request.lease.position = position + request.fed - earlier - self.count
+
+
+def add_rows(rows: list[Row], request: GenerationRequest, count: int, draft: Sequence[int]) -> Feed:
+    first = len(rows)
+    sampler = request.sampler
+    tokens = request.tokens[request.fed : request.fed + count]
+    if request.is_scoring:
+        rows.append((request.lease, tokens[:1], sampler))
+        rows += [(request.lease.ahead(ahead), [token], sampler) for ahead, token in enumerate(tokens[1:], 1)]
+    else:
+        rows.append((request.lease, tokens, sampler))
+    last = len(rows) - 1
+    for ahead, token in enumerate(draft, 1):
+        sampler = sampler.after(token)
+        rows.append((request.lease.ahead(ahead), [token], sampler))
+    return Feed(request, count, draft, first, last, len(rows))
+
+
+def limits_of(feeds: Sequence[Feed], rows: int, vocab: int) -> Array:
+    """The table of `dimc.format.sampling` for a step, of which these feeds have limits."""
+    limits = np.full((rows, limit_words(vocab)), -1, np.int32)
+    limits[:, 0] = 0
+    for feed in feeds:
+        own = limits[feed.last : feed.end]
+        own[:, 0] = np.float32(feed.request.sampler.min_p).view(np.int32)
+        if feed.request.constraint:
+            feed.request.constraint.fill_masks(own[:, 1:], feed.draft)
+    return limits
