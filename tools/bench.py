@@ -37,6 +37,7 @@ BENCHMARKS = [
     "embeddings",
     "streaming",
     "scheduler",
+    "agents",
     "scaling",
     "skewed",
     "int8",

@@ -7,7 +7,7 @@ import typer
 
 from dimc.cli import options
 from dimc.cli.inputs import choose_function, read_inputs
-from dimc.cli.tasks import answers, transcripts
+from dimc.cli.tasks import answer_options, answers, transcripts
 from dimc.errors import DimcError
 from dimc.pipeline.pipeline import Pipeline
 from dimc.runtime.artifact import open_artifact, weights_path
@@ -25,6 +25,13 @@ def run_command(
         list[str] | None, typer.Option(help="For a checkpoint: a text to embed, classify or go on from.")
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send each --text as a user's message.")] = False,
+    schema: Annotated[Path | None, typer.Option(help="A JSON schema's file. Each answer follows it.")] = None,
+    regex: Annotated[str | None, typer.Option(help="A regular expression that each answer matches whole.")] = None,
+    choice: Annotated[list[str] | None, typer.Option(help="One of the texts among which an answer chooses.")] = None,
+    tools: Annotated[Path | None, typer.Option(help="A JSON file of OpenAI's tools. It prints whole messages.")] = None,
+    tool_choice: Annotated[str | None, typer.Option(help="auto, none, required, or a tool's name.")] = None,
+    logprobs: Annotated[int | None, typer.Option(help="Print messages, with so many likeliest tokens.")] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Of each answer.")] = None,
     audio: Annotated[list[Path] | None, typer.Option(help="For a checkpoint: a file to transcribe.")] = None,
     timestamps: Annotated[
         bool, typer.Option("--timestamps", help="Print Whisper's segments with their times.")
@@ -37,13 +44,18 @@ def run_command(
     timeout: options.Timeout = TIMEOUT,
 ) -> None:
     """Call a function of an artifact once, on arrays, text or audio."""
+    asked = answer_options(schema, regex, choice, tools, tool_choice, logprobs, max_new_tokens)
+    if asked and not text:
+        raise DimcError("the options about answers go with --text")
     if text or audio:
         if inputs or output or (text and audio):
             raise DimcError(
                 "--text and --audio print their results, and take no --input, no --output and not each other"
             )
         pipeline = Pipeline(artifact, device=device, threads=threads, weights=weights, timeout=timeout)
-        lines = transcripts(pipeline, audio, timestamps) if audio else answers(pipeline, text or [], function, chat)
+        lines = (
+            transcripts(pipeline, audio, timestamps) if audio else answers(pipeline, text or [], function, chat, asked)
+        )
         if _speaks(artifact):
             print(*lines, sep="\n")
         return

@@ -1,18 +1,58 @@
 """The lines that `dimc run` prints for text and audio."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from dimc.errors import DimcError
 from dimc.pipeline.pipeline import Pipeline
 
+_OF_MESSAGES = {"tools", "tool_choice", "logprobs"}
 
-def answers(pipeline: Pipeline, texts: Sequence[str], function: str | None, is_chat: bool) -> list[str]:
+
+def answer_options(
+    schema: Path | None,
+    regex: str | None,
+    choice: Sequence[str] | None,
+    tools: Path | None,
+    tool_choice: str | None,
+    logprobs: int | None,
+    max_new_tokens: int | None,
+) -> dict[str, Any]:
+    """Those options of `Pipeline.chat` that were given."""
+    is_named = tool_choice not in (None, "auto", "none", "required")
+    options = {
+        "response_format": schema and {"type": "json_schema", "json_schema": {"schema": _read_json(schema)}},
+        "regex": regex,
+        "choice": choice or None,
+        "tools": tools and _read_json(tools),
+        "tool_choice": {"type": "function", "function": {"name": tool_choice}} if is_named else tool_choice,
+        "logprobs": logprobs,
+        "max_new_tokens": max_new_tokens,
+    }
+    return {name: each for name, each in options.items() if each is not None}
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise DimcError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise DimcError(f"{path} is not JSON in Unicode: {error}") from None
+
+
+def answers(
+    pipeline: Pipeline, texts: Sequence[str], function: str | None, is_chat: bool, options: Mapping[str, Any]
+) -> list[str]:
     task = {"encode": "embed"}.get(function or "", function or pipeline.tasks[0])
-    if is_chat or task in ("generate", "generate_beam"):
-        prompts = [[{"role": "user", "content": text}] if is_chat else text for text in texts]
-        return list(pipeline.generate(prompts, beam=function == "generate_beam" if function else None))
+    chats = [[{"role": "user", "content": text}] for text in texts]
+    if _OF_MESSAGES & options.keys():
+        return [json.dumps(each, ensure_ascii=False) for each in pipeline.chat(chats, **options)]
+    if is_chat or options or task in ("generate", "generate_beam"):
+        beam = function == "generate_beam" if function else None
+        return list(pipeline.generate(chats if is_chat else texts, beam=beam, **options))
     if task == "classify":
         return [json.dumps(each, ensure_ascii=False) for each in pipeline.classify(texts)]
     if task == "embed":

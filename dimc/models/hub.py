@@ -22,6 +22,7 @@ _SETTINGS = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
     "vocab.json",
     "vocab.txt",
     "merges.txt",

@@ -23,7 +23,8 @@ def assets(folder: Path, settings: Mapping[str, Any]) -> dict[str, bytes]:
     settings = {
         **settings,
         "special_tokens": tokenizer.special_tokens,
-        "chat_template": _chat_template(tokenizer.config),
+        "chat_template": _template(tokenizer.config, "default", "chat_template.jinja"),
+        "tool_template": _template(tokenizer.config, "tool_use", "additional_chat_templates/tool_use.jinja"),
     }
     description = None
     if tokenizer.refusal:
@@ -40,10 +41,11 @@ def _encoded(files: Mapping[str, Any]) -> dict[str, bytes]:
     return {name: json.dumps(contents, separators=(",", ":")).encode() for name, contents in files.items() if contents}
 
 
-def _chat_template(config: Config) -> str | None:
-    if (path := config.folder / "chat_template.jinja").exists():
+def _template(config: Config, name: str, file: str) -> str | None:
+    """The chat template of that name. One without a name is the default."""
+    if (path := config.folder / file).exists():
         return read_text(path)
     template = config.options.get("chat_template")
     if isinstance(template, list):
-        return next((each.get("template") for each in template if each.get("name") == "default"), None)
-    return template.get("default") if isinstance(template, dict) else template
+        return next((each.get("template") for each in template if each.get("name") == name), None)
+    return template.get(name) if isinstance(template, dict) else template if name == "default" else None

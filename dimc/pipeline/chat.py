@@ -28,6 +28,7 @@ class ChatEncoder:
         self, template: str, roles: Mapping[str, str], control: Collection[str], description: Mapping[str, Any]
     ) -> None:
         """`roles` are the named special tokens. Added tokens among `control` count as special."""
+        self.source = template
         self._template = _parsed(template)
         self._roles = roles
         added = description.get("added_tokens") or []
@@ -43,24 +44,33 @@ class ChatEncoder:
         self._added = re.compile(_any_of([each["content"] for each in added]))
         self._tokenizer = Tokenizer(_renamed(description, self._names))
 
-    def encode(self, messages: Sequence[Message]) -> list[int]:
-        """The prompt for the assistant's next turn."""
+    def encode(
+        self, messages: Sequence[Message], tools: Sequence[Message] = (), options: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The prompt for the assistant's next turn. `options` are further variables of the template."""
         from jinja2 import TemplateError
 
-        if not messages or not all(isinstance(each, Mapping) and "role" in each for each in messages):
-            raise DimcError('a chat is a list of messages such as {"role": "user", "content": "Hello"}')
-        broken = [
-            _map_texts(self._break_answer if each["role"] == "assistant" else self._break_other, each)
-            for each in messages
-        ]
-        given = {"messages": broken, "tools": None, "documents": None, "add_generation_prompt": True}
+        given = {"messages": [*map(self._broken, messages)], "tools": _map_texts(self._break_other, tools) or None}
+        own = {"documents": None, **_map_texts(self._break_other, options or {}), "add_generation_prompt": True}
         try:
-            text = self._template.render({**self._roles, **given})
-        except (TemplateError, TypeError, ValueError) as error:
+            text = self._template.render({**own, **self._roles, **given})
+        except (TemplateError, TypeError, ValueError, ArithmeticError) as error:
             raise DimcError(f"the chat template refuses these messages: {error}".replace(self._breaker, "")) from None
         text = self._added.sub(lambda token: self._names.get(token[0], token[0]), checked_text(text))
         (encoding,) = self._tokenizer.encode([text.replace(self._breaker, "")], adds_special_tokens=False)
         return list(encoding.ids)
+
+    def _broken(self, message: Message) -> Message:
+        broken: dict[str, Any] = _map_texts(self._break_other, message)
+        if message["role"] == "assistant" and "content" in message:
+            broken["content"] = _map_texts(self._break_answer, message["content"])
+        return broken
+
+
+def checked_messages(messages: Sequence[Any]) -> Sequence[Message]:
+    if not messages or not all(isinstance(each, Mapping) and "role" in each for each in messages):
+        raise DimcError('a chat is a list of messages such as {"role": "user", "content": "Hello"}')
+    return messages
 
 
 def _secret() -> str:

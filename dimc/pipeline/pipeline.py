@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -12,10 +13,16 @@ from dimc.errors import DimcError
 from dimc.format.dtypes import Array
 from dimc.pipeline.audio import waveform
 from dimc.pipeline.batches import map_batches, map_texts
+from dimc.pipeline.embeddings import shortened
+from dimc.pipeline.language.chats import Chat, ChatRequest
+from dimc.pipeline.language.constraints import output_rule
+from dimc.pipeline.language.logprobs import described
+from dimc.pipeline.language.tools import Tools
 from dimc.pipeline.processor import Processor
 from dimc.pipeline.text import checked_text, text_or_pair
 from dimc.runtime.artifact import StrPath, open_artifact
 from dimc.runtime.function import Function
+from dimc.runtime.generation.logprobs import Logprobs
 from dimc.runtime.generation.results import Generation
 from dimc.runtime.generation.scheduler import Scheduler, large_chunk
 from dimc.runtime.model import TIMEOUT, load, load_opened
@@ -69,8 +76,11 @@ class Pipeline:
         """The names of the methods that this model has."""
         return [task for task, function in _FUNCTIONS.items() if function in self.model]
 
-    def embed(self, texts: str | Iterable[str]) -> Array:
-        """An embedding for each text, as [texts, features]. A text is cut to the length that the model's files give."""
+    def embed(self, texts: str | Iterable[str], *, dimensions: int | None = None) -> Array:
+        """An embedding for each text, as [texts, features]. A text is cut to the length that the model's files give.
+
+        `dimensions` keeps so many first features. If the model normalises its embeddings, they are normalised again.
+        """
         self._require("embed")
         items, is_alone = _listed(texts, lambda each: isinstance(each, str))
 
@@ -79,8 +89,8 @@ class Pipeline:
 
         rows = map_texts(call, self._processor.embedding_ids, len, [*map(checked_text, items)], self._budget)
         if not rows:
-            return self.model.encode(ids=[])["embedding"]
-        return rows[0] if is_alone else np.stack(rows)
+            return shortened(self.model.encode(ids=[])["embedding"], dimensions)
+        return shortened(rows[0] if is_alone else np.stack(rows), dimensions)
 
     def classify(self, texts: Any) -> Any:
         """For each text or pair of texts, a dict of the best `label`, its `score`, and the `logits` of all labels.
@@ -111,36 +121,119 @@ class Pipeline:
         temperature: float = 0,
         top_k: int | None = None,
         top_p: float = 1,
+        min_p: float = 0,
         seed: int | None = None,
         stop: str | Iterable[str] = (),
+        response_format: Mapping[str, Any] | None = None,
+        regex: str | None = None,
+        choice: Sequence[str] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         """The text that follows each prompt. With `stream`, a result is an iterator over its pieces as they come.
 
         A prompt is a text, or a chat: a list of messages such as `{"role": "user", "content": "Hello"}`. A language
         model takes the options of `dimc.Scheduler.submit`, and a model with an encoder has `beam` search instead,
         by default if its checkpoint asks for that.
+
+        A language model's text may be held to one of these: a `response_format` as OpenAI takes it, a `regex` that it
+        matches whole, or a `choice` among texts. `chat_template_kwargs` are further variables of the chat template.
         """
         self._require("generate")
         limit = _positive(max_new_tokens, "max_new_tokens")
         function = self._searching("generate", self._processor.settings.get("beam", False) if beam is None else beam)
         prompts = list(prompts) if isinstance(prompts, Iterator | tuple) else prompts
         items, is_alone = _listed(prompts, lambda each: isinstance(each, str) or _is_chat(each))
-        ids = [*map(self._processor.prompt_ids, items)]
         stop = list(stop) if isinstance(stop, Iterator) else stop
+        rule = output_rule(response_format, regex, choice)
         results: list[Any]
         if self._scheduler:
-            options: dict[str, Any] = {"max_new_tokens": limit, "stop": stop}
-            options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-            processor = self._processor
-            own = [processor.generation_options if isinstance(each, str) else processor.chat_options for each in items]
-            generations = self._scheduler._submit_all(zip(ids, [each | options for each in own], strict=True))
-            results = [*map(_pieces, generations)] if stream else _texts(generations)
-        elif temperature or stop:
-            raise DimcError("this model has no step function, and so takes neither temperature= nor stop=")
+            options: dict[str, Any] = {"max_new_tokens": limit, "stop": stop, "seed": seed}
+            options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+            submissions = self._submissions(items, rule, chat_template_kwargs)
+            generations = self._scheduler._submit_all([(ids, own | options) for ids, own in submissions])
+            results = [*map(_pieces, generations)] if stream else [each.text for each in _ended(generations)]
+        elif temperature or stop or rule or chat_template_kwargs:
+            raise DimcError("this model has no step function, and so takes no temperature=, stop= or constraint")
         else:
-            texts = self._searched(function, ids, limit)
+            texts = self._searched(function, [*map(self._processor.prompt_ids, items)], limit)
             results = [iter([each]) for each in texts] if stream else texts
         return results[0] if is_alone else results
+
+    def _submissions(
+        self, prompts: Sequence[Any], rule: str | None, variables: Mapping[str, Any] | None
+    ) -> Iterator[tuple[list[int], dict[str, Any]]]:
+        """Each prompt's tokens, with its checkpoint's options and any constraint."""
+        plain_options = cache(partial(self._processor.constrained_options, rule))
+        for prompt in prompts:
+            if isinstance(prompt, list | tuple):
+                chat = Chat(self._processor, ChatRequest(prompt, rule=rule, variables=variables))
+                yield chat.prompt, chat.options()
+            else:
+                yield self._processor.prompt_ids(prompt), plain_options()()
+
+    def chat(
+        self,
+        chats: Any,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        logprobs: int | None = None,
+        max_new_tokens: int | None = None,
+        temperature: float = 0,
+        top_k: int | None = None,
+        top_p: float = 1,
+        min_p: float = 0,
+        seed: int | None = None,
+        stop: str | Iterable[str] = (),
+        response_format: Mapping[str, Any] | None = None,
+        regex: str | None = None,
+        choice: Sequence[str] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """The assistant's next message in each chat: a dict of `role`, `content` and `finish_reason`.
+
+        It has `tool_calls` and `reasoning_content` if the model wrote any, and can be appended to its chat as it is.
+        The options about tools are OpenAI's. With `logprobs`, it lists its tokens under that key as `score` does, each
+        with so many likeliest ones. The other options are those of `generate`.
+        """
+        scheduler = self._language_model("chat")
+        items, is_alone = _listed(chats, _is_chat)
+        own_tools = Tools.of(tools, tool_choice, parallel_tool_calls)
+        rule = output_rule(response_format, regex, choice)
+        options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "seed": seed, "logprobs": logprobs}
+        options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+        options["stop"] = list(stop) if isinstance(stop, Iterator) else stop
+        planned = [Chat(self._processor, ChatRequest(each, own_tools, rule, chat_template_kwargs)) for each in items]
+        generations = _ended(scheduler._submit_all([(each.prompt, each.options() | options) for each in planned]))
+        messages = []
+        for chat, generation in zip(planned, generations, strict=True):
+            answer = chat.answer()
+            for piece in generation:
+                answer.add(piece)
+            scores = {} if logprobs is None else {"logprobs": self._described(generation.logprobs)}
+            messages.append(answer.message | {"finish_reason": answer.finish_reason} | scores)
+        return messages[0] if is_alone else messages
+
+    def score(self, texts: str | Iterable[str], *, top: int = 0) -> Any:
+        """How likely a language model finds each text: a dict for each of its tokens but the first.
+
+        That has the `token`, its `bytes` and its `logprob`, and in `top_logprobs` the same of the `top` likeliest.
+        """
+        scheduler = self._language_model("score")
+        items, is_alone = _listed(texts, lambda each: isinstance(each, str))
+        options = {"max_new_tokens": 1, "prompt_logprobs": top}
+        generations = _ended(scheduler._submit_all([(self._processor.prompt_ids(each), options) for each in items]))
+        results = [self._described(each.prompt_logprobs) for each in generations]
+        return results[0] if is_alone else results
+
+    def _language_model(self, task: str) -> Scheduler:
+        if not self._scheduler:
+            raise DimcError(f"this model cannot {task}: that takes a language model with no encoder")
+        return self._scheduler
+
+    def _described(self, logprobs: Sequence[Logprobs]) -> list[dict[str, Any]]:
+        return [described(self._processor.tokenizer, each) for each in logprobs]
 
     def _searched(self, search: Function, prompts: list[list[int]], limit: int) -> list[str]:
         sizes = [size + limit for size in _sizes(prompts)]
@@ -202,7 +295,7 @@ def _pieces(generation: Generation) -> Iterator[str]:
     return (piece.text for piece in generation if piece.text)
 
 
-def _texts(generations: Sequence[Generation]) -> list[str]:
+def _ended(generations: Sequence[Generation]) -> Sequence[Generation]:
     try:
         with progress(len(generations), "text") as bar:
             for generation in generations:
@@ -211,7 +304,7 @@ def _texts(generations: Sequence[Generation]) -> list[str]:
     finally:
         for generation in generations:
             generation.cancel()
-    return [each.text for each in generations]
+    return generations
 
 
 def _positive(number: Any, name: str) -> int:

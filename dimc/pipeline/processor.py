@@ -12,7 +12,8 @@ from dimc.errors import DimcError, suggest
 from dimc.format.assets import SETTINGS, TOKENIZER, unzipped
 from dimc.format.dtypes import Array
 from dimc.pipeline import ctc
-from dimc.pipeline.chat import ChatEncoder
+from dimc.pipeline.chat import ChatEncoder, checked_messages
+from dimc.pipeline.language.constraints import Grammars
 from dimc.pipeline.text import OPEN_ENDINGS, Item, Tokenizer, checked_text, text_or_pair
 from dimc.pipeline.truncation import Truncator
 from dimc.pipeline.whisper import LongFormDecoder, Transcript
@@ -25,6 +26,7 @@ from dimc.runtime.generation.text import Decode, Spelling
 class Processor:
     def __init__(self, assets: Mapping[str, bytes]) -> None:
         self._assets = assets
+        self._chat_encoders: dict[str, ChatEncoder] = {}
         self.settings = json.loads(assets[SETTINGS])
 
     @classmethod
@@ -47,7 +49,12 @@ class Processor:
         if not self.has_tokenizer:
             return None
         endings = OPEN_ENDINGS if self.settings.get("cleans_up_spaces") else ()
-        return Spelling(lambda ids: self.tokenizer.decode(ids), lambda: self.tokenizer.special_tokens, endings)
+        return Spelling(
+            lambda ids: self.tokenizer.decode(ids),
+            lambda: self.tokenizer.special_tokens,
+            endings,
+            lambda ids: self.tokenizer.verbatim(ids),
+        )
 
     @property
     def generation_options(self) -> dict[str, Any]:
@@ -100,13 +107,29 @@ class Processor:
         side = self.settings.get("truncation_side", "right")
         return Truncator(self._description(), self.settings["truncation"], side, lambda: self.tokenizer)
 
-    @cached_property
-    def _chat(self) -> ChatEncoder:
+    def chat_encoder(self, *, has_tools: bool) -> ChatEncoder:
+        """As in transformers, a checkpoint may have a template of its own for chats with tools."""
         settings = self.settings
-        if not settings["chat_template"]:
+        key = "tool_template" if has_tools and settings.get("tool_template") else "chat_template"
+        if not settings[key]:
             raise DimcError("this model has no chat template; give it plain text")
-        control = settings.get("control_tokens", [])
-        return ChatEncoder(settings["chat_template"], settings["special_tokens"], control, self._description())
+        if key not in self._chat_encoders:
+            control = settings.get("control_tokens", [])
+            self._chat_encoders[key] = ChatEncoder(
+                settings[key], settings["special_tokens"], control, self._description()
+            )
+        return self._chat_encoders[key]
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self._description(), self.chat_options["end"])
+
+    def constrained_options(self, rule: str | None) -> Callable[[], dict[str, Any]]:
+        """What gives each request's `generation_options` for a plain prompt, whose text has to match any `rule`."""
+        if not rule:
+            return lambda: self.generation_options
+        constraint = self.grammars.compiled("response_format", {"start": rule})
+        return lambda: self.chat_options | {"constraint": constraint()}
 
     def labelled(self, logits: Array) -> dict[str, Any]:
         best = int(logits.argmax())
@@ -126,7 +149,7 @@ class Processor:
 
     def prompt_ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, list | tuple):
-            return self._chat.encode(prompt)
+            return self.chat_encoder(has_tools=False).encode(checked_messages(prompt))
         (encoding,) = self.tokenizer.encode([checked_text(prompt)])
         return list(encoding.ids)
 

@@ -1,6 +1,7 @@
 """Turns text into tokens and back, with what an artifact carries."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,12 @@ Item = str | tuple[str, str]
 # What `clean_up_tokenization_spaces` takes the spaces from, in its order, and the ends of a text that may become those.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 OPEN_ENDINGS = (*sorted({each[:end] for each in _SPACED for end in range(1, len(each))}),)
+
+# A byte-level vocabulary writes the printable bytes as themselves, and the others in turn from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(256 + number): byte for number, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+_BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
 
 
 class Tokenizer:
@@ -34,6 +41,8 @@ class Tokenizer:
         except Exception as error:  # It raises no more special class.
             raise DimcError(f"the library tokenizers cannot read this model's tokenizer.json: {error}") from None
         self._cleans_up_spaces = cleans_up_spaces
+        self._added = {each["content"] for each in description.get("added_tokens") or []}
+        self._is_byte_level = '"ByteLevel"' in json.dumps(description.get("decoder"))
         special = [each["content"] for each in description.get("added_tokens") or [] if each["special"]]
         self.special_tokens: dict[int, str] = {self._tokenizer.token_to_id(each): each for each in special}
 
@@ -42,8 +51,26 @@ class Tokenizer:
         return list(self._tokenizer.encode_batch(list(texts), add_special_tokens=adds_special_tokens))
 
     def decode(self, ids: Sequence[int]) -> str:
-        text = str(self._tokenizer.decode([*map(int, ids)]))
-        return cleaned_up(text) if self._cleans_up_spaces else text
+        return cleaned_up(self.verbatim(ids)) if self._cleans_up_spaces else self.verbatim(ids)
+
+    def verbatim(self, ids: Sequence[int]) -> str:
+        """The text, with any spaces that `decode` would clean up."""
+        return str(self._tokenizer.decode([*map(int, ids)]))
+
+    def with_special_tokens(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode([*map(int, ids)], skip_special_tokens=False))
+
+    def token_bytes(self, number: int) -> bytes:
+        """What a token stands for within a text. It may be a part of a character."""
+        piece = self._tokenizer.id_to_token(number) or ""
+        if piece in self._added:
+            return str(piece).encode()
+        if self._is_byte_level:
+            return bytes(_BYTES.get(each, ord("?")) for each in piece)
+        return bytes.fromhex(piece[3:5]) if _BYTE_PIECE.fullmatch(piece) else str(piece).replace("\u2581", " ").encode()
+
+    def has(self, number: int) -> bool:
+        return number >= 0 and self._tokenizer.id_to_token(number) is not None
 
     def number(self, token: str) -> int | None:
         number: int | None = self._tokenizer.token_to_id(token)

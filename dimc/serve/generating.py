@@ -6,7 +6,6 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any
 
 from dimc.runtime.generation.results import Generation, NewToken
-from dimc.runtime.generation.sampling import OptionError
 from dimc.serve.handling import Exchange, Rejection
 from dimc.serve.json_fields import shown
 from dimc.serve.metrics import Metrics
@@ -17,6 +16,7 @@ SAMPLING_FIELDS = (
     "temperature",
     "top_k",
     "top_p",
+    "min_p",
     "seed",
     "repetition_penalty",
     "frequency_penalty",
@@ -45,10 +45,7 @@ class Generations:
         metrics: Metrics,
     ) -> None:
         assert function.scheduler
-        try:
-            self.all = function.scheduler._submit_all(submissions)
-        except OptionError as error:
-            raise Rejection(400, str(error), error.option) from None
+        self.all = function.scheduler._submit_all(submissions)
         self._function = function
         self._exchange = exchange
         self._metrics = metrics

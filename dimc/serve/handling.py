@@ -17,6 +17,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from dimc.errors import DeviceError, DimcError, OutOfMemoryError, QueueFullError
+from dimc.runtime.generation.sampling import OptionError
 from dimc.serve.events import STREAM_START, EventStream, send_event
 from dimc.serve.limits import Limits
 from dimc.serve.metrics import Metrics
@@ -47,6 +48,8 @@ def _rejection(error: Exception) -> Rejection:
             return error
         case HTTPException():
             return Rejection(error.status_code, error.detail)
+        case OptionError():
+            return Rejection(400, str(error), error.option)
         case QueueFullError():
             return Rejection(503, str(error))
         case OutOfMemoryError() | DeviceError():

@@ -28,7 +28,11 @@ class KServeRoutes:
         self.handling = handling
 
     def health_routes(self) -> list[Route]:
-        routes = [Route("/v2/health/live", self.live), Route("/v2/health/ready", self.ready)]
+        routes = [
+            Route("/v2/health/live", self.live),
+            Route("/v2/health/ready", self.ready),
+            Route("/health", self.ready),
+        ]
         return routes + _for_each_model({"/ready": self.model_ready})
 
     def routes(self) -> list[Route]:
@@ -106,7 +110,7 @@ class KServeRoutes:
         self, request: Request, respond: Callable[[ServedFunction, Exchange], Awaitable[Response | EventStream]]
     ) -> Response:
         function = self.function(request)
-        exchange = Exchange(request, model=self.catalog.names[function])
+        exchange = Exchange(request, model=self.catalog.labels[function])
         return await self.handling.answer(exchange, partial(respond, function))
 
     async def _generate(

@@ -6,14 +6,16 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from dimc.serve.served import Catalog
+from dimc.serve.served import Catalog, ServedFunction
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
 class Metrics(Collector):
     def __init__(self, catalog: Catalog) -> None:
-        self._functions = catalog.listed
+        self._models: dict[str, list[ServedFunction]] = {}
+        for function, label in catalog.labels.items():
+            self._models.setdefault(label, []).append(function)
         self.registry = CollectorRegistry()
         self.requests = Counter("dimc_requests", "Inference requests.", ["model", "code"], registry=self.registry)
         self.seconds = Histogram(
@@ -37,11 +39,11 @@ class Metrics(Collector):
         cached = GaugeMetricFamily("dimc_cache_tokens", "The frames of the pages in use.", labels=["model"])
         budget = GaugeMetricFamily("dimc_cache_budget_tokens", "The most frames in use.", labels=["model"])
         preemptions = CounterMetricFamily("dimc_preemptions", "Streams that gave up their pages.", labels=["model"])
-        for name, function in self._functions.items():
-            calls.add_metric([name], function.calls)
-            stopped.add_metric([name], function.batcher._stopped_calls)
-            waiting.add_metric([name], function.waiting)
-            if scheduler := function.scheduler:
+        for name, functions in self._models.items():
+            calls.add_metric([name], sum(each.calls for each in functions))
+            stopped.add_metric([name], sum(each.batcher._stopped_calls for each in functions))
+            waiting.add_metric([name], sum(each.waiting for each in functions))
+            for scheduler in filter(None, (each.scheduler for each in functions)):
                 running.add_metric([name], scheduler.running)
                 cached.add_metric([name], scheduler.cached_tokens)
                 budget.add_metric([name], scheduler.cache_tokens)

@@ -118,4 +118,8 @@ class Catalog:
                 if name == main_function([each.signature for each in artifact.functions.values()]):
                     aliases[artifact.name] = function
         self.by_any_name = aliases | self.listed
-        self.names = {function: name for name, function in self.listed.items()}
+        # In the metrics. Clients know all functions of a checkpoint as one model.
+        self.labels = {
+            function: owner.name if (owner := self.owners[function]).processor else name
+            for name, function in self.listed.items()
+        }

@@ -26,7 +26,7 @@ GREEDY = {"model": "llama", "temperature": 0, "max_tokens": NEW_TOKENS}
 CHAT = [{"role": "developer", "content": text_of(TOKENS[0][:4])}]
 CHAT.append({"role": "user", "content": [{"type": "text", "text": text_of(TOKENS[0][4:])}]})
 ENDLESS = {"model": "llama", "prompt": "w3", "max_tokens": 10**6, "ignore_eos": True}
-STEP = '{model="llama.step"}'
+STEP = '{model="llama"}'
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +102,7 @@ def test_usage_reports_the_tokens_that_a_salt_has_cached(client):
 def test_a_draft_model(artifacts):
     with serving(artifacts[0], f"--draft={artifacts[0]}") as (address, _), client_of(address) as client:
         assert client.completions.create(prompt=TEXTS[0], **GREEDY).choices[0].text == CONTINUATIONS[0]
-        assert metrics(address)['dimc_calls_total{model="step"}'] < NEW_TOKENS
+        assert metrics(address)['dimc_calls_total{model="llama"}'] < NEW_TOKENS
     pipeline = dimc.Pipeline(artifacts[0], draft=artifacts[0])
     assert pipeline.generate(TEXTS, max_new_tokens=NEW_TOKENS) == CONTINUATIONS
 
@@ -150,12 +150,15 @@ def test_choices_take_the_seeds_in_turn(client, artifacts):
     [
         ({"messages": []}, "messages", "from 1 to 20"),
         ({"messages": CHAT * 11}, "messages", "from 1 to 20"),
-        ({"messages": [{"role": "tool", "content": ""}]}, "messages[0].role", "one of system"),
+        ({"messages": [{"role": "function", "content": ""}]}, "messages[0].role", "one of system"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content", "a text"),
-        ({"messages": [{"role": "assistant", "tool_calls": [1]}]}, "messages[0].tool_calls", "supports no"),
-        ({"tools": [{"type": "function"}]}, "tools", "only as"),
-        ({"logprobs": True}, "logprobs", "only as false"),
-        ({"response_format": {"type": "json_object"}}, "response_format", "only as"),
+        ({"messages": [{"role": "assistant", "tool_calls": [1]}]}, "messages[0].tool_calls", "has an id"),
+        ({"messages": [{"role": "user", "tool_calls": [1]}]}, "messages[0].tool_calls", "supports no"),
+        ({"tools": [{"type": "function"}]}, "tools", "a tool is"),
+        ({"top_logprobs": 2}, "top_logprobs", "goes with logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs", "from 0 to 20"),
+        ({"tool_choice": "required"}, "tool_choice", "with tools"),
+        ({"response_format": {"type": "json_schema"}}, "response_format", "response_format is"),
         ({"temperature": 2.5}, "temperature", "from 0 to 2"),
         ({"top_p": "1"}, "top_p", "from 0 to 1"),
         ({"max_tokens": 0}, "max_tokens", "from 1 on"),
@@ -163,7 +166,7 @@ def test_choices_take_the_seeds_in_turn(client, artifacts):
         ({"stop": ["a"] * 17}, "stop", "at most 16"),
         ({"logit_bias": {"40": 1}}, "logit_bias", "no token from 0 to 39"),
         ({"stream_options": {"include_usage": True}}, "stream_options", "go with stream"),
-        ({"extra_body": {"min_p": 0.1}}, "min_p", "only as 0"),
+        ({"extra_body": {"min_p": 1.1}}, "min_p", "from 0 to 1"),
         ({"extra_body": {"typical_p": 0.1}}, "typical_p", "no field"),
         ({"messages": [{"role": "user", "content": "w1 " * 100_001}]}, "messages", "cache holds 100000 tokens"),
     ],
@@ -193,7 +196,8 @@ def test_a_small_server_names_its_cache_and_takes_more_choices_than_its_queue_ho
 
 
 FIELDS = ["prompt", "messages", "n", "stop", "seed", "top_k", "logit_bias", "stream_options", "stop_token_ids", "echo"]
-FIELDS += ["temperature", "repetition_penalty", "logprobs", "stream"]
+FIELDS += ["temperature", "repetition_penalty", "logprobs", "stream", "tools", "tool_choice", "min_p"]
+FIELDS += ["response_format", "structured_outputs", "guided_json", "chat_template_kwargs", "top_logprobs"]
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=3)
 KEYS = st.sampled_from(["role", "content", "name", "type", "text", "1"])
 JSON = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=2))

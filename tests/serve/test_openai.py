@@ -101,7 +101,7 @@ def test_embeddings(client, input, options):
         ({"input": [[15339, 1917]]}, "input", "not the tokens of bert.*check_embedding_ctx_length=False"),
         ({"input": [[5, 6]]}, "input", "not the tokens of bert"),
         ({"extra_body": {"truncate_prompt_tokens": 0}}, "truncate_prompt_tokens", "1 or more"),
-        ({"dimensions": 8}, "dimensions", "have 16 dimensions"),
+        ({"dimensions": 17}, "dimensions", "from 1 to 16"),
         ({"encoding_format": "int8"}, "encoding_format", "base64"),
         ({"extra_body": {"normalize": True}}, "normalize", "no field"),
     ],
@@ -233,3 +233,26 @@ def test_transcriptions(encoder, whisper):
                 heard(**options)
         for content_type in ("application/json", "multipart/form-data", "multipart/form-data; boundary=x"):
             assert ask(address, "/v1/audio/transcriptions", "{}", Content_Type=content_type)[0] == 400
+
+
+def test_fewer_dimensions(client):
+    (own,) = client.embeddings.create(model="bert", input=INNER, dimensions=5).data
+    np.testing.assert_allclose(own.embedding, EMBEDDING[:5], atol=1e-4)
+
+
+def test_the_routes_of_text_embeddings_inference(address):
+    def answer(path, **fields):
+        status, body = ask(address, path, fields, **AUTHORIZED)
+        assert status == 200, body
+        return json.loads(body)
+
+    np.testing.assert_allclose(answer("/embed", inputs=INNER), [EMBEDDING / np.linalg.norm(EMBEDDING)], atol=1e-4)
+    np.testing.assert_allclose(answer("/embed", inputs=[INNER] * 2, normalize=False), [EMBEDDING] * 2, atol=1e-4)
+    texts = ["w4 w5", "w6", "w7 w8 w9"]
+    ranked = answer("/rerank", query="w3", texts=texts, return_text=True)
+    cohere = answer("/v1/rerank", model="bert", query="w3", documents=texts)["results"]
+    assert [(each["index"], each["text"]) for each in ranked] == [
+        (each["index"], texts[each["index"]]) for each in cohere
+    ]
+    logits = np.array([each["score"] for each in answer("/rerank", query="w3", texts=texts, raw_scores=True)])
+    np.testing.assert_allclose([each["score"] for each in ranked], 1 / (1 + np.exp(-logits)))

@@ -1,4 +1,4 @@
-"""The routes under /v1. Each artifact of a checkpoint is one of their models, under its file's name."""
+"""The routes for text and audio. Each artifact of a checkpoint is one of their models, under its file's name."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -10,7 +10,7 @@ from starlette.routing import Route
 
 from dimc.serve.events import EventStream
 from dimc.serve.handling import Exchange, Handling
-from dimc.serve.openai import chat, completions, embeddings, rerank, transcriptions
+from dimc.serve.openai import chat, completions, embeddings, rerank, responses, tei, tokens, transcriptions
 from dimc.serve.openai.context import Context
 from dimc.serve.served import Catalog, ServedArtifact
 
@@ -18,10 +18,15 @@ _Route = Callable[[Context, Exchange], Awaitable[Response | EventStream]]
 _TASKS: dict[str, _Route] = {
     "/v1/chat/completions": chat.respond,
     "/v1/completions": completions.respond,
+    "/v1/responses": responses.respond,
     "/v1/embeddings": embeddings.respond,
     "/v1/rerank": rerank.respond,
     "/v2/rerank": rerank.respond,
     "/v1/audio/transcriptions": transcriptions.respond,
+    "/embed": tei.embed,
+    "/rerank": tei.rerank,
+    "/tokenize": tokens.tokenize,
+    "/detokenize": tokens.detokenize,
 }
 
 

@@ -1,23 +1,31 @@
 """/v1/chat/completions."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from starlette.responses import Response
 
+from dimc.pipeline.language.answers import Answer
+from dimc.pipeline.language.chats import Chat, ChatRequest
+from dimc.pipeline.language.logprobs import described
+from dimc.pipeline.language.tools import Tools
+from dimc.pipeline.text import Tokenizer
+from dimc.runtime.generation.results import Generation, NewToken
 from dimc.serve.converting import converting
 from dimc.serve.events import EventStream
 from dimc.serve.handling import Exchange
-from dimc.serve.json_fields import parse, shown
+from dimc.serve.json_fields import field, parse
 from dimc.serve.limits import Limits
-from dimc.serve.openai.choices import ChoiceFormat, answer, decoder_task
-from dimc.serve.openai.context import Context, invalid, require_few, tokenising
-from dimc.serve.openai.decoding_options import DecodingOptions, decoding_options
+from dimc.serve.openai.choices import ChoiceFormat, Fields, answer, decoder_task, submitted
+from dimc.serve.openai.context import Context, Task, invalid, tokenising
+from dimc.serve.openai.decoding_options import DecodingOptions, alternatives, decoding_options
+from dimc.serve.openai.messages import messages_of
 
 # None of these changes what is generated.
 _IGNORED = (
     "metadata",
-    "parallel_tool_calls",
     "prediction",
     "prompt_cache_key",
     "prompt_cache_options",
@@ -30,77 +38,105 @@ _NEUTRAL: dict[str, Sequence[object]] = {
     "add_generation_prompt": [True],
     "add_special_tokens": [False],
     "audio": [],
-    "chat_template_kwargs": [{}],
     "continue_final_message": [False],
     "documents": [],
     "echo": [False],
     "function_call": ["none", "auto"],
     "functions": [[]],
-    "logprobs": [False],
     "modalities": [["text"]],
     "moderation": [],
     "reasoning_effort": ["none"],
-    "response_format": [{"type": "text"}],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
-    "top_logprobs": [0],
     "verbosity": [],
     "web_search_options": [],
 }
-# What chat templates call each role.
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_FORMAT = ChoiceFormat(
-    param="messages",
-    id_prefix="chatcmpl",
-    kind="chat.completion",
-    chunk_kind="chat.completion.chunk",
-    whole=lambda _, text: {"message": {"role": "assistant", "content": text, "refusal": None}},
-    piece=lambda text: {"delta": {"content": text} if text else {}},
-    opening=lambda _: {"delta": {"role": "assistant", "content": ""}},
-)
+_OWN = ("messages", "max_tokens", "max_completion_tokens", "logprobs", "top_logprobs", "chat_template_kwargs")
+_OF_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
 
 
 async def respond(context: Context, exchange: Exchange) -> Response | EventStream:
-    messages, options = await converting(len(exchange.body), _decode, exchange.body, context.limits)
+    request, options = await converting(len(exchange.body), _decode, exchange.body, context.limits)
+    task, chat = await planned(context, exchange, request, options)
+    generations = submitted(context, exchange, task, [chat.prompt], options, "messages", chat.options)
+
+    def writer(_: int, generation: Generation) -> _MessageWriter:
+        return _MessageWriter(chat.answer(), task.processor.tokenizer, generation, options)
+
+    format = ChoiceFormat("messages", "chatcmpl", "chat.completion", "chat.completion.chunk", writer)
+    return await answer(generations, [chat.prompt], options, format)
+
+
+async def planned(
+    context: Context, exchange: Exchange, request: ChatRequest, options: DecodingOptions
+) -> tuple[Task, Chat]:
+    """A grammar may take long to compile, however short it is."""
     task = decoder_task(context, exchange, options)
-    prompt = await tokenising(len(exchange.body), lambda: task.processor.prompt_ids(messages))
-    return await answer(context, exchange, task, [prompt], options, _FORMAT, task.processor.chat_options)
+    size = sys.maxsize if request.rule or request.tools.callable else len(exchange.body)
+    return task, await tokenising(size, lambda: Chat(task.processor, request))
 
 
-def _decode(body: bytes, limits: Limits) -> tuple[list[dict[str, str]], DecodingOptions]:
+def chat_request(fields: Mapping[str, Any], rule: str | None, limits: Limits) -> ChatRequest:
+    is_parallel = field(fields, "parallel_tool_calls", bool, optional=True) is not False
+    tools = Tools.of(fields.get("tools"), fields.get("tool_choice"), is_parallel)
+    return ChatRequest(messages_of(fields.get("messages"), limits), tools, rule, fields.get("chat_template_kwargs"))
+
+
+def _decode(body: bytes, limits: Limits) -> tuple[ChatRequest, DecodingOptions]:
     fields = parse(body)
     is_older = isinstance(fields, dict) and fields.get("max_completion_tokens") is None
-    own = ["messages", "max_tokens", "max_completion_tokens", *_IGNORED]
+    own = [*_OWN, *_OF_TOOLS, *_IGNORED]
     options = decoding_options(fields, "max_tokens" if is_older else "max_completion_tokens", None, own, _NEUTRAL)
-    given = fields.get("messages")
-    if not isinstance(given, list) or not 0 < len(given) <= limits.texts:
-        raise invalid("messages", f"messages is a list of from 1 to {limits.texts} items")
-    messages = [_message(each, f"messages[{number}]") for number, each in enumerate(given)]
-    require_few([each["content"] + each.get("name", "") for each in messages], "messages", limits)
-    return messages, options
+    count = alternatives(fields, "top_logprobs")
+    if field(fields, "logprobs", bool, optional=True):
+        options = replace(options, scheduled={**options.scheduled, "logprobs": count or 0})
+    elif count:
+        raise invalid("top_logprobs", "top_logprobs goes with logprobs")
+    return chat_request(fields, options.rule, limits), options
 
 
-def _message(given: Any, param: str) -> dict[str, str]:
-    role = given.get("role") if isinstance(given, dict) else None
-    if not isinstance(role, str) or role not in _ROLES:
-        raise invalid(f"{param}.role", f"a message's role is one of {', '.join(_ROLES)}, not {shown(role)}")
-    # A client sends an earlier answer back as it came, with empty fields.
-    for name in given.keys() - {"role", "content", "name"}:
-        if given[name]:
-            raise invalid(f"{param}.{name[:60]}", f"this server supports no {shown(name)} in a message")
-    message = {"role": _ROLES[role], "content": _text(given.get("content"), f"{param}.content")}
-    if given.get("name") is not None:
-        message["name"] = _text(given["name"], f"{param}.name")
-    return message
+class _MessageWriter:
+    """Thoughts go by two names, of which some clients know one and some the other."""
+
+    def __init__(self, answer: Answer, tokenizer: Tokenizer, generation: Generation, options: DecodingOptions) -> None:
+        self._answer = answer
+        self._tokenizer = tokenizer
+        self._generation = generation
+        self._options = options
+        self._tokens = 0
+        self._calls = 0
+
+    def opening(self) -> Fields:
+        return {"delta": {"role": "assistant", "content": ""}}
+
+    def add(self, piece: NewToken) -> Fields | None:
+        first = self._tokens
+        self._tokens += piece.finish_reason != "stop" or bool(piece.text)  # An end token is not listed.
+        delta: dict[str, Any] = {}
+        for name, value in self._answer.add(piece):
+            if name == "tool_calls":
+                delta.setdefault(name, []).append({"index": self._calls, **value})
+                self._calls += 1
+            else:
+                delta[name] = delta.get(name, "") + value
+        if not self._options.is_streamed:
+            return None
+        logprobs = self._logprobs(first)
+        has_news = delta or piece.finish_reason or logprobs
+        return (
+            {"delta": _with_alias(delta), "logprobs": logprobs, "finish_reason": self._answer.finish_reason}
+            if has_news
+            else None
+        )
+
+    def whole(self) -> Fields:
+        message = _with_alias(self._answer.message) | {"refusal": None}
+        return {"message": message, "logprobs": self._logprobs(0), "finish_reason": self._answer.finish_reason}
+
+    def _logprobs(self, first: int) -> Fields | None:
+        if "logprobs" not in self._options.scheduled:
+            return None
+        own = self._generation.logprobs[first : self._tokens]
+        return {"content": [described(self._tokenizer, each) for each in own], "refusal": None}
 
 
-def _text(content: Any, param: str) -> str:
-    if isinstance(content, str):
-        return content
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        return "\n".join(part["text"] for part in content)
-    raise invalid(param, f'this server takes a text here, or a list of parts of the type "text", not {shown(content)}')
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+def _with_alias(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {"reasoning": fields["reasoning_content"]} if "reasoning_content" in fields else fields

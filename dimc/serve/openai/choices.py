@@ -5,31 +5,43 @@ import uuid
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from starlette.responses import JSONResponse, Response
 
 from dimc.errors import DimcError
+from dimc.runtime.generation.results import Generation, NewToken
 from dimc.serve.events import EventStream
 from dimc.serve.generating import Generations
 from dimc.serve.handling import Exchange, Rejection
-from dimc.serve.openai.context import Context, Task, invalid
+from dimc.serve.openai.context import Context, Task, invalid, tokenising
 from dimc.serve.openai.decoding_options import DecodingOptions
 
 Fields = Mapping[str, Any]
+_CHARACTERS_PER_SCORE = 16  # Tokenising so many takes about as long as writing one token's log probabilities.
+
+
+class ChoiceWriter(Protocol):
+    """Writes one choice in a route's form. It gets every piece, whether or not they are streamed."""
+
+    def opening(self) -> Fields | None:
+        """What a stream has before the first piece."""
+
+    def add(self, piece: NewToken) -> Fields | None:
+        """The chunk for a piece, unless there is nothing to say yet."""
+
+    def whole(self) -> Fields: ...
 
 
 @dataclass(frozen=True)
 class ChoiceFormat:
-    """How a route writes a choice's text: whole, or a piece of it. A stream begins each choice with its `opening`."""
+    """`writer` makes the writer of a choice, given the number of its prompt."""
 
     param: str  # Of the prompts.
     id_prefix: str
     kind: str
     chunk_kind: str
-    whole: Callable[[int, str], Fields]
-    piece: Callable[[str], Fields]
-    opening: Callable[[int], Fields | None]
+    writer: Callable[[int, Generation], ChoiceWriter]
 
 
 def decoder_task(context: Context, exchange: Exchange, options: DecodingOptions) -> Task:
@@ -41,55 +53,77 @@ def decoder_task(context: Context, exchange: Exchange, options: DecodingOptions)
     return task
 
 
-async def answer(
+def submitted(
     context: Context,
     exchange: Exchange,
     task: Task,
     prompts: Sequence[Sequence[int]],
     options: DecodingOptions,
+    param: str,
+    own_options: Callable[[], Mapping[str, Any]],
+) -> Generations:
+    """All choices of each prompt. `own_options` gives each the checkpoint's options, and any constraint."""
+    _check_sizes(context, task, prompts, options.choices, param)
+    numbers = range(options.choices)
+    submissions = [(prompt, options.of_choice(number, own_options())) for prompt in prompts for number in numbers]
+    return Generations(task.function, submissions, exchange, context.metrics)
+
+
+async def answer(
+    generations: Generations,
+    prompts: Sequence[Sequence[int]],
+    options: DecodingOptions,
     format: ChoiceFormat,
-    defaults: Mapping[str, Any],
+    *,
+    is_counted: bool = True,
 ) -> Response | EventStream:
-    """`defaults` are the checkpoint's options for the scheduler."""
-    _check_sizes(context, task, prompts, options.choices, format.param)
-    by_choice = [options.of_choice(number, defaults) for number in range(options.choices)]
-    submissions = [(prompt, each) for prompt in prompts for each in by_choice]
-    generations = Generations(task.function, submissions, exchange, context.metrics)
+    """Unless it `is_counted`, what is generated is not part of the answer."""
+    writers = [format.writer(index // options.choices, each) for index, each in enumerate(generations.all)]
     common = {"id": f"{format.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": options.model}
     prompt_tokens = sum(map(len, prompts))
 
     def usage() -> Fields:
-        new = sum(len(each.tokens) for each in generations.all)
+        new = sum(len(each.tokens) for each in generations.all) if is_counted else 0
         cached = sum(each.cached_tokens for each in generations.all[:: options.choices])  # A prompt counts once.
         counts = {"prompt_tokens": prompt_tokens, "completion_tokens": new, "total_tokens": prompt_tokens + new}
         return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
 
-    async def chunks() -> AsyncGenerator[object, None]:
-        chunk = common | {"object": format.chunk_kind} | ({"usage": None} if options.streams_usage else {})
+    async def contents() -> AsyncGenerator[tuple[int, Fields], None]:
         begun = set()
         async with aclosing(generations.updates()) as updates:
             async for index, piece in updates:
                 # Not sooner, since clients take the first chunk's time for that of the first token.
-                if index not in begun and (opening := format.opening(index)):
-                    yield chunk | {"choices": [_choice(index, opening, None)]}
+                if index not in begun and options.is_streamed and (opening := writers[index].opening()):
+                    yield index, opening
                 begun.add(index)
-                if piece.text or piece.finish_reason:
-                    yield chunk | {"choices": [_choice(index, format.piece(piece.text), piece.finish_reason)]}
+                if content := writers[index].add(piece):
+                    yield index, content
+
+    async def chunks() -> AsyncGenerator[object, None]:
+        chunk = common | {"object": format.chunk_kind} | ({"usage": None} if options.streams_usage else {})
+        async with aclosing(contents()) as each:
+            async for index, content in each:
+                yield chunk | {"choices": [_choice(index, content)]}
         if options.streams_usage:
             yield chunk | {"choices": [], "usage": usage()}
         yield "[DONE]"
 
     if options.is_streamed:
         return EventStream(chunks(), generations.cancel)
-    await generations.finish()
-    choices = [
-        _choice(index, format.whole(index, each.text), each.finish_reason) for index, each in enumerate(generations.all)
-    ]
-    return JSONResponse(common | {"object": format.kind, "choices": choices, "usage": usage()})
+    async with aclosing(contents()) as each:
+        async for _ in each:
+            pass
+
+    def whole() -> Response:
+        choices = [_choice(index, writer.whole()) for index, writer in enumerate(writers)]
+        return JSONResponse(common | {"object": format.kind, "choices": choices, "usage": usage()})
+
+    scored = sum(len(each.logprobs) + len(each.prompt_logprobs) for each in generations.all)
+    return await tokenising(scored * _CHARACTERS_PER_SCORE, whole)
 
 
-def _choice(index: int, content: Fields, finish_reason: str | None) -> Fields:
-    return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
+def _choice(index: int, content: Fields) -> Fields:
+    return {"index": index, "logprobs": None, "finish_reason": None, **content}
 
 
 def _check_sizes(context: Context, task: Task, prompts: Sequence[Sequence[int]], choices: int, param: str) -> None:

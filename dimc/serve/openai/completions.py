@@ -1,50 +1,139 @@
 """/v1/completions."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import anyio.to_thread
 from starlette.responses import Response
 
+from dimc.pipeline.language.logprobs import finite, token_text
+from dimc.pipeline.text import Tokenizer
+from dimc.runtime.generation.logprobs import Logprobs
+from dimc.runtime.generation.results import Generation, NewToken
 from dimc.serve.converting import converting
 from dimc.serve.events import EventStream
 from dimc.serve.handling import Exchange
 from dimc.serve.json_fields import field, parse
 from dimc.serve.limits import Limits
-from dimc.serve.openai.choices import ChoiceFormat, answer, decoder_task
+from dimc.serve.openai.choices import ChoiceFormat, Fields, answer, decoder_task, submitted
 from dimc.serve.openai.context import Context, texts_or_tokens, tokenising
-from dimc.serve.openai.decoding_options import DecodingOptions, decoding_options
+from dimc.serve.openai.decoding_options import DecodingOptions, alternatives, decoding_options
 
 _DEFAULT_TOKENS = 16
-_NEUTRAL: dict[str, Sequence[object]] = {"add_special_tokens": [True], "logprobs": [], "suffix": [""]}
+_NEUTRAL: dict[str, Sequence[object]] = {"add_special_tokens": [True], "suffix": [""]}
+
+
+@dataclass(frozen=True)
+class _CompletionRequest:
+    """With `only_echoes` it wants no new token, and the one that comes anyway is dropped."""
+
+    prompts: list[Any]
+    options: DecodingOptions
+    echoes: bool
+    only_echoes: bool
+    has_logprobs: bool
 
 
 async def respond(context: Context, exchange: Exchange) -> Response | EventStream:
-    given, echoes, options = await converting(len(exchange.body), _decode, exchange.body, context.limits)
-    task = decoder_task(context, exchange, options)
-    are_texts = isinstance(given[0], str)
+    asked = await converting(len(exchange.body), _decode, exchange.body, context.limits)
+    task = decoder_task(context, exchange, asked.options)
+    processor = task.processor
+    given = asked.prompts
     prompts = given
-    if are_texts:
-        prompts = await tokenising(sum(map(len, given)), lambda: [*map(task.processor.prompt_ids, given)])
-
-    def echo(index: int) -> str:
-        prompt = given[index // options.choices]
-        if not echoes:
-            return ""
-        return str(prompt) if are_texts else task.processor.tokenizer.decode(prompt)
-
-    format = ChoiceFormat(
-        param="prompt",
-        id_prefix="cmpl",
-        kind="text_completion",
-        chunk_kind="text_completion",
-        whole=lambda index, text: {"text": echo(index) + text},
-        piece=lambda text: {"text": text},
-        opening=lambda index: {"text": echo(index)} if echoes else None,
+    if isinstance(given[0], str):
+        prompts = await tokenising(sum(map(len, given)), lambda: [*map(processor.prompt_ids, given)])
+    rule = asked.options.rule
+    own = (
+        await anyio.to_thread.run_sync(processor.constrained_options, rule)
+        if rule
+        else processor.constrained_options(None)
     )
-    return await answer(context, exchange, task, prompts, options, format, task.processor.generation_options)
+    generations = submitted(context, exchange, task, prompts, asked.options, "prompt", own)
+
+    def writer(number: int, generation: Generation) -> _TextWriter:
+        return _TextWriter(asked, processor.tokenizer, generation, given[number], prompts[number][0])
+
+    format = ChoiceFormat("prompt", "cmpl", "text_completion", "text_completion", writer)
+    return await answer(generations, prompts, asked.options, format, is_counted=not asked.only_echoes)
 
 
-def _decode(body: bytes, limits: Limits) -> tuple[list[Any], bool, DecodingOptions]:
+def _decode(body: bytes, limits: Limits) -> _CompletionRequest:
     fields = parse(body)
-    options = decoding_options(fields, "max_tokens", _DEFAULT_TOKENS, ["prompt", "max_tokens", "echo"], _NEUTRAL)
-    return texts_or_tokens(fields, "prompt", limits), bool(field(fields, "echo", bool, optional=True)), options
+    own = ["prompt", "max_tokens", "echo", "logprobs"]
+    options = decoding_options(fields, "max_tokens", _DEFAULT_TOKENS, own, _NEUTRAL)
+    echoes = bool(field(fields, "echo", bool, optional=True))
+    count = alternatives(fields, "logprobs")
+    most = options.scheduled["max_new_tokens"]
+    scheduled = {"max_new_tokens": most or 1, "logprobs": count, "prompt_logprobs": count if echoes else None}
+    options = replace(options, scheduled={**options.scheduled, **scheduled})
+    return _CompletionRequest(texts_or_tokens(fields, "prompt", limits), options, echoes, not most, count is not None)
+
+
+class _TextWriter:
+    """A token's `text_offset` counts the characters before it, from the start of the choice's text."""
+
+    def __init__(
+        self, asked: _CompletionRequest, tokenizer: Tokenizer, generation: Generation, prompt: Any, first_token: int
+    ) -> None:
+        self._asked = asked
+        self._tokenizer = tokenizer
+        self._generation = generation
+        self._first_token = first_token
+        self._echo = "" if not asked.echoes else prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
+        self._offsets: list[int] = []
+        self._length = len(self._echo)
+
+    def opening(self) -> Fields | None:
+        return {"text": self._echo, "logprobs": self._written(self._of_prompt())} if self._asked.echoes else None
+
+    def add(self, piece: NewToken) -> Fields | None:
+        if self._asked.only_echoes:
+            return {"text": "", "finish_reason": "length"}
+        self._offsets.append(self._length)
+        self._length += len(piece.text)
+        if not self._asked.options.is_streamed or not (piece.text or piece.finish_reason or self._asked.has_logprobs):
+            return None
+        logprobs = self._written(self._of_new_tokens(len(self._offsets) - 1))
+        return {"text": piece.text, "logprobs": logprobs, "finish_reason": piece.finish_reason}
+
+    def whole(self) -> Fields:
+        logprobs = self._written([*self._of_prompt(), *self._of_new_tokens(0)])
+        if self._asked.only_echoes:
+            return {"text": self._echo, "logprobs": logprobs, "finish_reason": "length"}
+        generation = self._generation
+        return {"text": self._echo + generation.text, "logprobs": logprobs, "finish_reason": generation.finish_reason}
+
+    def _of_prompt(self) -> list[tuple[int, Logprobs | None, int]]:
+        """Each token with its log probabilities and its offset. Nothing comes before the first, so it has none."""
+        if not self._asked.echoes or not self._asked.has_logprobs:
+            return []
+        entries = []
+        offset = 0
+        for each in (None, *self._generation.prompt_logprobs):
+            token = each.token if each else self._first_token
+            entries.append((token, each, min(offset, len(self._echo))))
+            data = self._tokenizer.token_bytes(token)
+            is_unwritten = token in self._tokenizer.special_tokens and not self._echo.startswith(data.decode(), offset)
+            data = b"" if is_unwritten else data.lstrip(b" ") if not offset and self._echo[:1] != " " else data
+            offset += sum(byte & 0xC0 != 0x80 for byte in data)  # The first bytes of characters.
+        return entries
+
+    def _of_new_tokens(self, first: int) -> list[tuple[int, Logprobs | None, int]]:
+        pairs = zip(self._generation.logprobs[first : len(self._offsets)], self._offsets[first:], strict=False)
+        return [(each.token, each, offset) for each, offset in pairs]
+
+    def _written(self, entries: Sequence[tuple[int, Logprobs | None, int]]) -> Fields | None:
+        def top(own: Logprobs) -> dict[str, float]:
+            """With the token itself. Of two tokens with one text, the likelier stays."""
+            ranked = sorted((own.top | {own.token: own.logprob}).items(), key=lambda item: item[1])
+            return dict(reversed({token_text(self._tokenizer, token): finite(each) for token, each in ranked}.items()))
+
+        if not self._asked.has_logprobs:
+            return None
+        return {
+            "tokens": [token_text(self._tokenizer, token) for token, _, _ in entries],
+            "token_logprobs": [own and finite(own.logprob) for _, own, _ in entries],
+            "top_logprobs": [own and top(own) for _, own, _ in entries],
+            "text_offset": [offset for _, _, offset in entries],
+        }

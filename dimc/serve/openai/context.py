@@ -73,11 +73,18 @@ class Context:
             raise Rejection(404, f"there is no model {shown(name)}; there is {known}", "model", "model_not_found")
         return self.models[name]
 
+    def name_of_only(self, given: str | None, function: str | None) -> str:
+        """For a route whose clients may name no model: the one that was named, or else the only one that fits."""
+        fitting = [name for name, each in self.models.items() if function is None or function in each.functions]
+        if given is None and len(fitting) != 1:
+            raise invalid("model", f"this request must name its model, since the server has {len(fitting)} that fit")
+        return fitting[0] if given is None else given
+
     def task(self, exchange: Exchange, model: str, function: str, purpose: str) -> Task:
         artifact = self.model(model)
         if function not in artifact.functions or not artifact.processor:
             raise invalid("model", f"the model {model} cannot {purpose}")
-        exchange.model = self.catalog.names[artifact.functions[function]]
+        exchange.model = self.catalog.labels[artifact.functions[function]]
         return Task(artifact, artifact.processor, artifact.functions[function])
 
     async def rows(self, task: Task, inputs: Mapping[str, Sequence[Any]], output: str) -> tuple[list[Array], int]:
@@ -91,5 +98,5 @@ class Context:
             given = {name: [np.asarray(rows[at], np.int32) for at in group] for name, rows in inputs.items()}
             result = await task.function.call_async(**given)
             found.update(zip(group, result.rows(output), strict=True))
-        self.metrics.tokens.labels(self.catalog.names[task.function]).inc(sum(sizes))
+        self.metrics.tokens.labels(self.catalog.labels[task.function]).inc(sum(sizes))
         return [found[at] for at in range(len(sizes))], sum(sizes)

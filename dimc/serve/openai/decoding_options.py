@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from dimc.runtime.generation.sampling import OptionError, require_within
+from dimc.pipeline.language.constraints import output_rule
+from dimc.runtime.generation.logprobs import MOST_ALTERNATIVES
+from dimc.runtime.generation.sampling import require_within
 from dimc.serve.generating import SAMPLING_FIELDS, stop_strings
-from dimc.serve.json_fields import field, is_tokens, shown
+from dimc.serve.json_fields import field, is_tokens, parse, shown
 from dimc.serve.openai.context import invalid, require_known
 
 _SHARED = ("model", "n", "stream", "stream_options", "stop", "logit_bias", "stop_token_ids", "ignore_eos", "user")
@@ -19,13 +21,14 @@ _NEUTRAL: dict[str, Sequence[object]] = {
     "best_of": [1],
     "include_stop_str_in_output": [False],
     "length_penalty": [1, 1.0],
-    "min_p": [0, 0.0],
     "min_tokens": [0],
     "priority": [0],
     "skip_special_tokens": [True],
     "spaces_between_special_tokens": [True],
     "use_beam_search": [False],
 }
+# OpenAI's field, vLLM's, and vLLM's older ones.
+_CONSTRAINING = ("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice")
 _ALL_TOKENS = (0, -1)  # As top_k.
 # OpenAI's are narrower than the scheduler's.
 _RANGES = {"temperature": (0, 2), "frequency_penalty": (-2, 2), "presence_penalty": (-2, 2)}
@@ -42,11 +45,13 @@ class DecodingOptions:
     ignores_end: bool
     stop_tokens: Sequence[int]
     scheduled: Mapping[str, Any]
+    rule: str | None  # What each text has to match.
 
     def of_choice(self, number: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """With the `defaults` of the checkpoint. A prompt's choices take the seeds from the request's on."""
         options = {**defaults, **self.scheduled}
-        options["end"] = [*(() if self.ignores_end else defaults["end"]), *self.stop_tokens]
+        ignores_end = self.ignores_end and "constraint" not in options  # Nothing else may follow a complete text.
+        options["end"] = [*(() if ignores_end else defaults["end"]), *self.stop_tokens]
         if "seed" in options:
             options["seed"] += number
         return options
@@ -59,7 +64,7 @@ def decoding_options(
     model = field(fields, "model", str)
     neutral = {**_NEUTRAL, **neutral}
     given = {name: value for name, value in fields.items() if value is not None}
-    require_known(given, [*_SHARED, "cache_salt", *_IGNORED, *SAMPLING_FIELDS, *own, *neutral])
+    require_known(given, [*_SHARED, "cache_salt", *_IGNORED, *SAMPLING_FIELDS, *_CONSTRAINING, *own, *neutral])
     if type(given.get("top_k")) is int and given["top_k"] in _ALL_TOKENS:
         del given["top_k"]
     for name in given.keys() & neutral.keys():
@@ -90,18 +95,38 @@ def decoding_options(
         ignores_end=bool(field(given, "ignore_eos", bool, optional=True)),
         stop_tokens=stop_tokens,
         scheduled=scheduled,
+        rule=_rule(given),
     )
 
 
 def _check_numbers(given: Mapping[str, Any], limit: str) -> None:
-    try:
-        for name in given.keys() & _RANGES.keys():
-            require_within(name, given[name], *_RANGES[name])
-        require_within(limit, given.get(limit, 1), 1, kind=Integral)
-        require_within("n", given.get("n", 1), 1, _MOST_CHOICES, Integral)
-        require_within("seed", given.get("seed", 0), -(2**63), 2**64, Integral)
-    except OptionError as error:
-        raise invalid(error.option, str(error)) from None
+    for name in given.keys() & _RANGES.keys():
+        require_within(name, given[name], *_RANGES[name])
+    require_within(limit, given.get(limit, 1), 0 if given.get("echo") is True else 1, kind=Integral)
+    require_within("n", given.get("n", 1), 1, _MOST_CHOICES, Integral)
+    require_within("seed", given.get("seed", 0), -(2**63), 2**64, Integral)
+
+
+def _rule(given: Mapping[str, Any]) -> str | None:
+    asked = {kind: given.get(f"guided_{kind}") for kind in ("json", "regex", "choice")}
+    structured = field(given, "structured_outputs", dict, optional=True) or {}
+    structured = {kind: each for kind, each in structured.items() if each is not None}
+    require_known(structured, asked)
+    asked |= structured
+    format = given.get("response_format")
+    if (schema := asked["json"]) is not None:
+        if format:
+            raise invalid("response_format", "a request has either a response_format or another JSON schema")
+        schema = parse(schema.encode(errors="replace")) if isinstance(schema, str) else schema
+        format = {"type": "json_schema", "json_schema": {"schema": schema}}
+    return output_rule(format, asked["regex"], asked["choice"])
+
+
+def alternatives(given: Mapping[str, Any], name: str) -> int | None:
+    """The field that says how many likeliest tokens to list."""
+    count: int | None = field(given, name, int, optional=True)
+    require_within(name, count or 0, 0, MOST_ALTERNATIVES, Integral)
+    return count
 
 
 def _logit_bias(given: object) -> dict[int, Any]:

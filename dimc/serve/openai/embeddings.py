@@ -4,12 +4,16 @@ import base64
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
+import numpy as np
 from starlette.responses import Response
 
 from dimc.format.dtypes import Array
+from dimc.pipeline.embeddings import shortened
 from dimc.pipeline.processor import Processor
+from dimc.runtime.generation.sampling import require_within
 from dimc.serve.converting import converting
 from dimc.serve.handling import Exchange, Rejection
 from dimc.serve.json_fields import field, parse, shown
@@ -29,7 +33,7 @@ _TOO_LONG = (
 
 
 @dataclass(frozen=True)
-class _EmbeddingRequest:
+class EmbeddingRequest:
     model: str
     inputs: Sequence[Any]  # Texts, or lists of tokens.
     encoding: str
@@ -40,20 +44,25 @@ class _EmbeddingRequest:
 
 async def respond(context: Context, exchange: Exchange) -> Response:
     asked = await converting(len(exchange.body), _decode, exchange.body, context.limits)
-    task = context.task(exchange, asked.model, "encode", "embed texts")
-    signature = task.function.signature
-    (features,) = (signature.dims[each.dims[-1]].size for each in signature.outputs if each.name == "embedding")
-    if asked.dimensions not in (None, features):
-        raise invalid("dimensions", f"the embeddings of {asked.model} have {features} dimensions, and no other number")
-    ids = await tokenising(sum(map(len, asked.inputs)), lambda: _ids(task.processor, asked))
-    rows, tokens = await context.rows(task, {"ids": ids}, "embedding")
-    size = len(rows) * rows[0].size * _BYTES_PER_VALUE[asked.encoding]
+    rows, tokens = await embedded(context, exchange, asked)
+    size = rows.size * _BYTES_PER_VALUE[asked.encoding]
     return Response(
         await converting(size, _encode, asked.model, asked.encoding, rows, tokens), 200, None, "application/json"
     )
 
 
-def _ids(processor: Processor, asked: _EmbeddingRequest) -> Sequence[Sequence[int]]:
+async def embedded(context: Context, exchange: Exchange, asked: EmbeddingRequest) -> tuple[Array, int]:
+    """The embeddings, and the number of their tokens."""
+    task = context.task(exchange, asked.model, "encode", "embed texts")
+    signature = task.function.signature
+    (features,) = (signature.dims[each.dims[-1]].size for each in signature.outputs if each.name == "embedding")
+    require_within("dimensions", 1 if asked.dimensions is None else asked.dimensions, 1, features or 1, Integral)
+    ids = await tokenising(sum(map(len, asked.inputs)), lambda: _ids(task.processor, asked))
+    rows, tokens = await context.rows(task, {"ids": ids}, "embedding")
+    return shortened(np.stack(rows), asked.dimensions), tokens
+
+
+def _ids(processor: Processor, asked: EmbeddingRequest) -> Sequence[Sequence[int]]:
     are_texts = isinstance(asked.inputs[0], str)
     if not are_texts and not processor.has_tokenizer:
         return asked.inputs
@@ -70,7 +79,7 @@ def _ids(processor: Processor, asked: _EmbeddingRequest) -> Sequence[Sequence[in
     return rows
 
 
-def _decode(body: bytes, limits: Limits) -> _EmbeddingRequest:
+def _decode(body: bytes, limits: Limits) -> EmbeddingRequest:
     fields = parse(body)
     model = field(fields, "model", str)
     require_known(fields, ["model", "input", "encoding_format", "dimensions", "user", *_TRUNCATING])
@@ -86,10 +95,10 @@ def _decode(body: bytes, limits: Limits) -> _EmbeddingRequest:
         raise invalid("truncate_prompt_tokens", "truncate_prompt_tokens is 1 or more, or -1 for the model's own limit")
     may_truncate = most is not None or (limits.truncates if truncates is None else truncates)
     dimensions = field(fields, "dimensions", int, optional=True)
-    return _EmbeddingRequest(model, inputs, encoding, dimensions, may_truncate, None if most == -1 else most)
+    return EmbeddingRequest(model, inputs, encoding, dimensions, may_truncate, None if most == -1 else most)
 
 
-def _encode(model: str, encoding: str, rows: Sequence[Array], tokens: int) -> bytes:
+def _encode(model: str, encoding: str, rows: Array, tokens: int) -> bytes:
     def written(row: Array) -> object:
         return base64.b64encode(row.astype("<f4").tobytes()).decode() if encoding == "base64" else row.tolist()
 

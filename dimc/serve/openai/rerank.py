@@ -22,7 +22,7 @@ _MOST_RANK_FIELDS = 64
 
 
 @dataclass(frozen=True)
-class _RerankRequest:
+class RerankRequest:
     model: str
     query: str
     documents: Sequence[Mapping[str, Any]]
@@ -34,6 +34,20 @@ class _RerankRequest:
 
 async def respond(context: Context, exchange: Exchange) -> Response:
     asked = await converting(len(exchange.body), _decode, exchange.body, context.limits)
+    ranking, tokens = await ranked(context, exchange, asked)
+    results = []
+    for index, _, score in ranking:
+        result: dict[str, Any] = {"index": index, "relevance_score": score}
+        results.append(result | ({"document": asked.documents[index]} if asked.returns_documents else {}))
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    answer = {"id": str(uuid.uuid4()), "model": asked.model, "results": results, "usage": usage}
+    return Response(json.dumps(answer), media_type="application/json")
+
+
+async def ranked(
+    context: Context, exchange: Exchange, asked: RerankRequest
+) -> tuple[list[tuple[int, float, float]], int]:
+    """From the best text on, its index, its logit and its score; and the number of tokens."""
     task = context.task(exchange, asked.model, "classify", "rank documents")
     processor = task.processor
     if processor.classifies_tokens or len(processor.settings["labels"]) != 1:
@@ -47,16 +61,11 @@ async def respond(context: Context, exchange: Exchange) -> Response:
     characters = sum(len(asked.query) + len(each) for each in asked.texts)
     ids, segments = zip(*await tokenising(characters, inputs), strict=True)
     logits, tokens = await context.rows(task, {"ids": ids, "segments": segments}, "logits")
-    results = []
-    for index in sorted(range(len(logits)), key=lambda at: -logits[at][0])[: asked.top_n]:
-        result: dict[str, Any] = {"index": index, "relevance_score": processor.labelled(logits[index])["score"]}
-        results.append(result | ({"document": asked.documents[index]} if asked.returns_documents else {}))
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    answer = {"id": str(uuid.uuid4()), "model": asked.model, "results": results, "usage": usage}
-    return Response(json.dumps(answer), media_type="application/json")
+    order = sorted(range(len(logits)), key=lambda at: -logits[at][0])[: asked.top_n]
+    return [(at, float(logits[at][0]), processor.labelled(logits[at])["score"]) for at in order], tokens
 
 
-def _decode(body: bytes, limits: Limits) -> _RerankRequest:
+def _decode(body: bytes, limits: Limits) -> RerankRequest:
     fields = parse(body)
     model = field(fields, "model", str)
     require_known([name for name, value in fields.items() if value is not None], _FIELDS)
@@ -66,12 +75,16 @@ def _decode(body: bytes, limits: Limits) -> _RerankRequest:
     if len(names) > _MOST_RANK_FIELDS or not all(type(each) is str for each in names):
         raise invalid("rank_fields", f"rank_fields is a list of at most {_MOST_RANK_FIELDS} names")
     texts = ["\n".join(field(each, name, str) for name in dict.fromkeys(names)) for each in documents]
-    require_few(texts, "documents", limits)
-    if len(query) * len(texts) + sum(map(len, texts)) > limits.characters:
-        raise invalid("query", f"the query and each document may have {limits.characters} characters in all")
+    require_few_pairs(query, texts, "documents", limits)
     returns_documents = bool(field(fields, "return_documents", bool, optional=True))
     counts = _count(fields, "max_tokens_per_doc"), _count(fields, "top_n")
-    return _RerankRequest(model, query, documents, texts, *counts, returns_documents)
+    return RerankRequest(model, query, documents, texts, *counts, returns_documents)
+
+
+def require_few_pairs(query: str, texts: Sequence[str], param: str, limits: Limits) -> None:
+    require_few(texts, param, limits)
+    if len(query) * len(texts) + sum(map(len, texts)) > limits.characters:
+        raise invalid("query", f"the query and each document may have {limits.characters} characters in all")
 
 
 def _count(fields: Mapping[str, Any], name: str) -> int | None:

@@ -1,0 +1,1 @@
+"""What clients ask of a language model beyond a text: constraints, tools, thoughts and log probabilities."""
