@@ -221,6 +221,45 @@ def test_a_draft_model():
         assert check_mixed(llama(), 100, draft=draft)._planner._drafter._step.table.pages.in_use == 0
 
 
+class OnlyOdd:
+    def fill_masks(self, masks, draft):
+        masks[:] = np.uint32(0xAAAAAAAA).view(np.int32)
+
+    def forced(self):
+        return []
+
+    def accept(self, token):
+        assert token % 2
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "options",
+    [{"target": "xla"}, {"mesh": "all:2", "layout": "batch:all"}, {"mesh": "all:2", "layout": "vocab:all"}],
+    ids=str,
+)
+def test_a_constraint_holds_on_xla_and_on_a_mesh(options):
+    def tokens(step):
+        asked = {"max_new_tokens": 9, "temperature": 1, "seed": 0, "min_p": 0.01, "constraint": OnlyOdd()}
+        return [
+            each.tokens
+            for each in submit_together(dimc.Scheduler(step), [([1, 2], asked), ([3], {"max_new_tokens": 9})])
+        ]
+
+    assert tokens(llama(**options)) == tokens(llama())
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("simulator")
+def test_a_constrained_step_leaves_its_logits_on_the_device():
+    scheduler = dimc.Scheduler(llama(2, target="cuda", precision="bfloat16", arch="sm_80"), **PLAIN)
+    for _ in range(2):
+        with cudasim.recording() as log:
+            scheduler.submit([1, 2], max_new_tokens=4, constraint=OnlyOdd()).wait()
+    assert len(log.graphs) == 8
+    assert max(each["bytes"] for each in log.of("copy") if each["from"] == "device" != each["to"]) < 4 * 40  # A row's.
+
+
 @pytest.mark.thorough
 @pytest.mark.usefixtures("simulator")
 def test_a_decoding_step_is_one_graph_that_fetches_its_tokens():
