@@ -1,6 +1,6 @@
 """What the fuse pass knows of a target: the fused ops that it has kernels for, and their limits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from dimc.ir.graph import Op, Value
@@ -22,6 +22,7 @@ class KernelLimits(Protocol):
         """Whether a linear kernel multiplies 4-bit weights by 16-bit floats, and gains nothing from int8 inputs."""
 
 
+Computes = Callable[[Value], bool]
 KernelTable = Mapping[type[Op], KernelLimits]
 
 

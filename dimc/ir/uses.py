@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 
 from dimc.format.dtypes import HALVES
 from dimc.ir import ops
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.traits import Trait
 
@@ -23,6 +24,20 @@ def layer_input_type(function: Block, value: Value) -> str | None:
             return user.op.operand_type
         if user.op.has(Trait.VIEW) and (dtype := layer_input_type(function, user)):
             return dtype
+        if isinstance(user.op, ops.Gather) and (
+            dtype := _window_type(function, user, set(user.dims) - set(value.dims))
+        ):
+            return dtype
+    return None
+
+
+def _window_type(function: Block, windows: Value, indexed: Collection[DimExpr]) -> str | None:
+    """The 16-bit type to which a convolution rounds these windows, perhaps after their margins are filled."""
+    match function.users[windows]:
+        case [Value(ops.Select() | ops.Broadcast() | ops.Rename()) as user]:
+            return _window_type(function, user, indexed)
+        case [Value(ops.FusedLinear(dims=depth, operand_type=dtype), (source, *_))] if source is windows:
+            return dtype if dtype in HALVES and any(dim in indexed for dim in depth) else None
     return None
 
 

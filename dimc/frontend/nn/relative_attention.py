@@ -1,6 +1,6 @@
 """Self attention that encodes how far a key is from its query."""
 
-from dimc.frontend.core.arithmetic import broadcasting, maximum
+from dimc.frontend.core.arithmetic import broadcasting
 from dimc.frontend.core.dims import Dim, as_dim
 from dimc.frontend.core.index_arithmetic import moved, positions, read
 from dimc.frontend.core.parameter import Parameter
@@ -120,5 +120,6 @@ class RelPosCausalSelfAttention(_RelativeScores, CausalSelfAttention):
     def _scores(self, q: Tensor, k: Tensor, keys: Dim, query_position: Tensor) -> Tensor:
         # No key lies after its query, so there are only as many distances as the longest row has keys.
         distances = covering_dim(keys)
-        by_content, by_distance = self._parts(q, k, -positions(distances))
-        return by_content + read(by_distance, {distances: maximum(query_position - positions(keys), 0)})
+        reach = distances.get_size_tensor() - 1
+        by_content, by_distance = self._parts(q, k, positions(distances) - reach)
+        return by_content + read(by_distance, {distances: positions(keys) - query_position + reach})

@@ -82,7 +82,7 @@ class AnyAttention(Contraction, abstract=True):
             if name in (*FACTORS, "relative_query", "relative_table"):
                 self.sum_dtype([operand], "attention")
             else:
-                common_dtype(f"attention's {name}", [operand], ["int32"])
+                common_dtype(f"attention's {name}", [operand], ["bool" if name == "is_open" else "int32"])
         leading = ["float32", "int32", "float32"] if "relative_query" in named else ["float32", "int32"]
         arguments = [*(TensorType((), dtype) for dtype in leading), *self.captured(operands)]
         require_region(self.score, arguments, [], ["float32"])
@@ -131,9 +131,13 @@ def positions(operand: Named, dim: DimExpr) -> Named:
 
 @dataclass(frozen=True)
 class DecodeAttention(AnyAttention):
-    """Takes one query at a time, as a decoding step does. Each has the first `key_count` keys."""
+    """Takes one query at a time, as a decoding step does. Each has the first `key_count` keys.
+
+    With `is_open`, only the results where that holds are needed. The others may hold anything.
+    """
 
     REQUIRED = (*FACTORS, "key_count")
+    OPTIONAL = (*KEY_RANGE, "is_open")
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         dtype = self._check(operands)

@@ -152,6 +152,8 @@ class _Buckets(Capacities):
             self.declare_sizes([*value.operands[0].dims, *op.new])
         elif isinstance(op, ops.FusedLinear | ops.RowReduction):
             self.declare_sizes(value.dims[:1])
+        elif isinstance(op, ops.PackedAttention):
+            self.declare_sizes(op.distances)
         return super().rewrite(value)
 
     def _raise_if_failed(self) -> None:

@@ -1,9 +1,9 @@
-"""Tells the linear layers in a search's step which rows are still open, so that they can leave out the others."""
+"""Tells the layers and attention in a search's step which rows are still open, so that they skip the others."""
 
 from dataclasses import replace
 
 from dimc.ir import ops
-from dimc.ir.graph import Block, Value
+from dimc.ir.graph import Block, Op, Value
 from dimc.ir.kernels import KernelTable
 from dimc.passes.fuse.fusion import Fusion, Refusal
 
@@ -19,10 +19,19 @@ class SkipFinishedRows(Fusion):
 
     def rewrite(self, value: Value) -> Value | None:
         flags = self._flags.get(self.old.home[value])
-        if not flags or not isinstance(op := value.op, ops.FusedLinear):
+        if not flags or not (found := _skipping(value, flags)):
             return super().rewrite(value)
-        if not set(flags.dims) <= set(value.operands[0].type.without(op.dims)):
-            return super().rewrite(value)
-        skipping = replace(op, has_open_rows=True)
-        operands = [*map(self.new, value.operands), self.emit(flags.op, self.new(flags.operands[0]))]
+        skipping, place = found
+        operands = [*map(self.new, value.operands)]
+        operands.insert(place, self.emit(flags.op, self.new(flags.operands[0])))
         return super().rewrite(value) if self.refusal(skipping, operands) else self.emit(skipping, *operands)
+
+
+def _skipping(value: Value, flags: Value) -> tuple[Op, int] | None:
+    """The op that takes the flags, and their place among its operands."""
+    match op := value.op:
+        case ops.FusedLinear() if set(flags.dims) <= set(value.operands[0].type.without(op.dims)):
+            return replace(op, has_open_rows=True), len(value.operands)
+        case ops.DecodeAttention() if set(flags.dims) <= set(value.operands[0].dims):
+            return replace(op, operand_names=(*op.operand_names, "is_open")), len(op.operand_names)
+    return None

@@ -20,7 +20,7 @@ from dimc.targets.iree.lowering.functions import Lowering, ModuleBuilder
 
 # Of the kernel for sizes. A dispatch takes 16 buffers, and 32 sizes and offsets.
 _MOST_INPUTS = 12
-_MOST_NUMBERS = 28
+_MOST_NUMBERS = 27
 
 
 @dataclass

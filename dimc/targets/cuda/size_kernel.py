@@ -1,8 +1,10 @@
-"""The kernel that computes a group of small integers in one block of threads.
+"""The kernel that computes a group of small integers.
 
 Every thread holds every scalar. The block first makes one pass for each reduction and each running sum, and then one
 for all results of one shape, in which it works out what lies between them element by element. Results and running sums
 lie one after another in one buffer of int32, each at a multiple of 64 bytes.
+
+Several blocks share the results if they are many. Each repeats the reductions, and has running sums of its own.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -18,11 +20,12 @@ from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.gpu.operands import Strided
 from dimc.targets.gpu.tiled.elements import At, ElementKernel, Known
 from dimc.targets.iree.lowering.functions import Lowering
-from dimc.targets.iree.rules.bisection import bit_length, count_leading
 from dimc.targets.iree.rules.capacities import bucket_of
 
 _WARP = 32
 _BYTES = 4
+_RESULTS_PER_BLOCK = 1024
+_MOST_BLOCKS = 128
 _LINE = 16  # IREE expects a tensor to begin at a multiple of so many elements.
 _COMBINERS: dict[str, Callable[[Ssa, Ssa], Ssa]] = {"sum": Ssa.__add__, "max": Ssa.max, "min": Ssa.min}
 
@@ -35,8 +38,11 @@ def launch(low: Lowering, group: Sequence[Value], results: Collection[Value]) ->
         key=lambda each: any(dim.is_dynamic() for dim in each.dims),
     )
     starts = _starts(stored, code.width)
-    whole = code.new_dim(starts[-1])
-    buffer = _SizeKernel(low, group, stored, whole).write(results)
+    scanned = _starts(_scans(group), code.width)[-1]
+    given = code.index(_starts([each for each in stored if each in results], code.width)[-1])
+    blocks = given.ceildiv(_RESULTS_PER_BLOCK).min(given // code.index(scanned).max(1)).min(_MOST_BLOCKS).max(1)
+    whole = code.new_dim((blocks - 1) * scanned + starts[-1])
+    buffer = _SizeKernel(low, group, stored, whole, blocks).write(results)
     # IREE would copy each slice of a tensor. A part of a buffer stays where it is.
     memory = code.value(f"hal.tensor.export {buffer} : {code.shaped_type([whole], 'int32')} -> {MEMORY}", MEMORY)
     tensors = {}
@@ -46,6 +52,10 @@ def launch(low: Lowering, group: Sequence[Value], results: Collection[Value]) ->
             part = code.value(f"hal.buffer.subspan<{memory} : {MEMORY}>{span} : {MEMORY}", MEMORY)
             tensors[value] = code.held_by(part, value.dims, value.dtype)
     return tensors
+
+
+def _scans(group: Sequence[Value]) -> list[Value]:
+    return [each for each in group if isinstance(each.op, ops.Cumulate)]
 
 
 def _starts(stored: Sequence[Value], width: Callable[[DimExpr], Size]) -> list[Size]:
@@ -74,13 +84,21 @@ def _divided(kind: str, a: Ssa, b: Ssa) -> Ssa:
 
 
 class _SizeKernel(ElementKernel):
-    def __init__(self, low: Lowering, group: Sequence[Value], stored: Sequence[Value], whole: DimExpr) -> None:
+    def __init__(
+        self, low: Lowering, group: Sequence[Value], stored: Sequence[Value], whole: DimExpr, blocks: Ssa
+    ) -> None:
         # More threads only repay their barriers where there may be thousands of elements.
         has_tokens = any(isinstance(each.op, ops.SearchSorted) or len(each.dims) > 1 for each in group)
         super().__init__(low, "sizes", 512 if has_tokens else 64, {*group})
         self._group = dict.fromkeys(group)
         self._buffer = Strided.output(low.code, [whole], "int32", [whole])
-        self._starts = dict(zip(stored, _starts(stored, self.width), strict=False))
+        self._blocks = blocks
+        *starts, end = _starts(stored, self.width)
+        self._starts = dict(zip(stored, starts, strict=True))
+        *starts, scanned = _starts(_scans(group), self.width)
+        for scan, start in zip(_scans(group), starts, strict=True):
+            own = (self.number - 1) * scanned + end + start
+            self._starts[scan] = self.number.compare("gt", 0).select(own, self._starts[scan])
         self._scalars: dict[Value, Ssa] = {}
         self._lane = self.thread % _WARP
         self._warp = self.thread // _WARP
@@ -97,23 +115,22 @@ class _SizeKernel(ElementKernel):
                 self._scalars[value] = self._reduce(value) if is_reduction else self.element(value, {}, {})
             if value in results:
                 shapes.setdefault(value.dims, []).append(value)
+        first = self.number * self.threads + self.thread
         for dims, values in shapes.items():
-            with self.loop(self.thread, product(map(self.width, dims)), self.threads) as number:
+            with self.loop(first, product(map(self.width, dims)), self.size(self._blocks) * self.threads) as number:
                 at = self.position(number, dims)
                 known: Known = {}
                 for value in values:
                     self.store(self._buffer, _as_int32(self.element(value, at, known)), number + self._starts[value])
-        return self.dispatch(1, self._buffer)
+        return self.dispatch(self._blocks, self._buffer)
 
     def element(self, value: Value, at: At, known: Known) -> Ssa:
         return self._scalars[value] if value in self._scalars else super().element(value, at, known)
 
     def _computed(self, value: Value, at: At, known: Known) -> Ssa:
-        match op := value.op:
+        match value.op:
             case ops.Cumulate(dim):
                 return self.load(self._buffer, at[dim] + self._starts[value])
-            case ops.SearchSorted():
-                return self._search(op, value, at, known)
             case ops.Reduce():
                 return _as_element(self._fold(value, at, 0, 1), value.dtype)
             case ops.Bucket():
@@ -121,18 +138,6 @@ class _SizeKernel(ElementKernel):
             case ops.Binary("div" | "rem" as kind):
                 return _divided(kind, *(self.element(each, at, known) for each in value.operands))
         return super()._computed(value, at, known)
-
-    def _search(self, op: ops.SearchSorted, value: Value, at: At, known: Known) -> Ssa:
-        ordered, wanted = value.operands
-        key = self.element(wanted, at, known)
-        size = self.index(self.count(op.dim))
-
-        def counts(along: Ssa) -> Ssa:
-            return self.element(ordered, {**at, op.dim: along}, dict(known)).compare(
-                "le" if op.inclusive else "lt", key
-            )
-
-        return count_leading(size, bit_length(size), counts).to_int32()
 
     def _fold(self, value: Value, at: At, first: Size, step: int) -> Ssa:
         """The reduction of every `step`th element from `first` on."""

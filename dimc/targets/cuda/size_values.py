@@ -22,9 +22,13 @@ def size_values(function: Block) -> set[Value]:
     wanted = {function.results[-1]}
     found: set[Value] = set()
     elsewhere = _capacities(function) | _in_counted_loops(function)
+    # A dim that the program makes may be as long as all rows together.
+    made = {value.op.dim for value in function.walk() if isinstance(value.op, ops.Bind)}
     for value in reversed([*function.walk()]):
         wanted.update(_taken_by_a_kernel(value))
-        is_wanted = value in wanted or not value.dims or isinstance(value.op, ops.Cumulate)
+        is_wanted = (
+            value in wanted or not value.dims or (isinstance(value.op, ops.Cumulate) and value.op.dim not in made)
+        )
         if is_wanted and value not in elsewhere and _is_computable(value):
             is_private = found.issuperset(function.users[value]) and value not in function.returned
             sources = value.operands if isinstance(value.op, ops.Reduce) else ()

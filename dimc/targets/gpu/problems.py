@@ -1,20 +1,19 @@
 """Each fused op as a problem over strided operands, with nothing left of its dims but their sizes on the host."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from functools import partial
+from typing import NamedTuple, Protocol, Self
 
 from dimc.format.dtypes import FLOAT8, HALVES
 from dimc.format.panels import steps_per_line
 from dimc.ir import ops
-from dimc.ir.builder import Builder
 from dimc.ir.dims import DimExpr, unique
 from dimc.ir.graph import Block, Value
 from dimc.ir.ops.attention import ROWS
 from dimc.ir.ops.contraction import GROUP_SIZE
 from dimc.ir.patterns import is_lookup
-from dimc.ir.types import TensorType
 from dimc.ir.uses import layer_input_type
 from dimc.targets.common.emit.code import Size
 from dimc.targets.common.emit.host import product
@@ -32,6 +31,9 @@ from dimc.targets.iree.lowering.functions import Lowering
 LARGE_WEIGHT = 2**16
 # A dispatch takes 16 buffers. With more operands, a kernel does without its true rows and its narrow copy.
 MOST_BESIDE_EXTRAS = 12
+
+# How attention reads what its scores capture, given the dims of the queries and the keys.
+BiasViewer = Callable[[Lowering, Value, DimExpr, DimExpr], View]
 
 
 def _count(low: Lowering, dims: Sequence[DimExpr]) -> Size:
@@ -132,7 +134,9 @@ class MatmulProblem:
             left = Strided.of_view(depth.split(levels), depth.group, rows, depth.own)
             row_scales = Strided.of_view(scales, rows)
         elif windows:
-            indirect = windows.indirect(low, stored_view)
+            is_narrow = stores_halves and op.operand_type in HALVES
+            narrowed = partial(narrow_view, dtype=op.operand_type, is_worth_a_copy=False)
+            indirect = windows.by_strides(low, narrowed if is_narrow else stored_view)
             indirect = replace(indirect, view=depth.split(indirect.view))
             left = Strided.of_indirect(low, indirect, depth.group, rows, depth.own)
         elif stores_halves and op.operand_type in HALVES:
@@ -228,12 +232,34 @@ class DepthwiseProblem:
             windows = Strided.of(low, source, rows, op.dims, channels)
         return cls(
             source=windows,
-            weight=Strided.of(low, weight, op.dims, channels),
+            weight=Strided.of_view(View.whole(low.code.arrange(low[weight], [*op.dims, *channels])), op.dims, channels),
             out=Strided.output(low.code, [*rows, *channels], value.dtype, rows, channels),
             captured=[Strided.of(low, each, rows, channels) for each in captured],
             rows=_count(low, rows),
             taps=_count(low, op.dims),
             op=op,
+        )
+
+
+class RelativeOperands(NamedTuple):
+    """`query` and `table` are [head, token or distance, feature]. `length` may cut the table's `most` entries short."""
+
+    query: Strided
+    table: Strided
+    offset: Strided
+    length: Strided | None
+    most: Size
+
+    @classmethod
+    def of(cls, low: Lowering, op: ops.PackedAttention, value: Value) -> Self:
+        named = op.named(value.operands)
+        heads = value.dims[1:-1]
+        return cls(
+            Strided.of(low, named["relative_query"], heads, [op.queries], [op.key_dim]),
+            Strided.of(low, named["relative_table"], heads, op.distances, [op.key_dim]),
+            Strided.of(low, named["relative_offset"]),
+            Strided.of_true_size(low, op.distances),
+            low.code.size(*op.distances),
         )
 
 
@@ -254,17 +280,19 @@ class FlashAttentionProblem:
     heads: int
     most_queries: Size
     op: ops.PackedAttention
+    relative: RelativeOperands | None = None
 
     @property
     def is_long(self) -> bool:
         return most_terms([self.op.padded[1]]) > LONGEST_DEPTH
 
     @classmethod
-    def of(cls, low: Lowering, op: ops.PackedAttention, value: Value) -> Self:
+    def of(cls, low: Lowering, op: ops.PackedAttention, value: Value, viewed: BiasViewer) -> Self:
         named = op.named(value.operands)
         batch = named["key_count"].dims
         heads = value.dims[1:-1]
         queries, keys = op.padded
+        captured = [viewed(low, each, queries, keys) for each in op.captured(value.operands)]
 
         def bound(name: str) -> Strided | None:
             return Strided.of(low, named[name], batch, heads, [queries]) if name in named else None
@@ -277,27 +305,33 @@ class FlashAttentionProblem:
             rows=[Strided.of(low, named[name], batch) for name in ROWS],
             first_key=bound("first_key"),
             end_key=bound("end_key"),
-            captured=[Strided.of(low, each, batch, heads, [queries], [keys]) for each in op.captured(value.operands)],
+            captured=[Strided.of_view(view, batch, heads, [queries], [keys]) for view in captured],
             row_count=low.code.size(batch[0]),
             heads=math.prod(dim.size for dim in heads),
             most_queries=low.code.size(queries),
             op=op,
+            relative=RelativeOperands.of(low, op, value) if op.distances else None,
         )
 
 
 @dataclass(frozen=True)
 class DecodeAttentionProblem:
-    """The first axis of each operand counts the queries. Then come the keys and the features, where it has them."""
+    """The first axis of each operand counts the queries. Then come the keys and the features, where it has them.
+
+    Each `group` of neighbouring queries has the same keys and values, and the same range of them.
+    """
 
     query: Strided
     key: Strided
     value: Strided
     out: Strided
     key_count: Strided
+    is_open: Strided | None
     first_key: Strided | None
     end_key: Strided | None
     captured: Sequence[Strided]
     queries: Size
+    group: int
     most_keys: Size
     op: ops.DecodeAttention
 
@@ -308,7 +342,9 @@ class DecodeAttentionProblem:
     @classmethod
     def of(cls, low: Lowering, op: ops.DecodeAttention, value: Value) -> Self:
         named = op.named(value.operands)
-        queries = value.dims[:-1]
+        apart = {dim for name, each in named.items() if name not in ("query", "is_open") for dim in each.dims}
+        group = [dim for dim in value.dims[:-1] if dim.dimension and dim not in apart]
+        queries = [*(dim for dim in value.dims[:-1] if dim not in group), *group]
 
         def bound(name: str) -> Strided | None:
             return Strided.of(low, named[name], queries) if name in named else None
@@ -324,10 +360,12 @@ class DecodeAttentionProblem:
             value=cached("value", op.value_dim),
             out=Strided.output(low.code, value.dims, value.dtype, queries, [op.value_dim]),
             key_count=Strided.of(low, named["key_count"], queries),
+            is_open=bound("is_open"),
             first_key=bound("first_key"),
             end_key=bound("end_key"),
             captured=[Strided.of(low, each, queries, [op.keys]) for each in op.captured(value.operands)],
             queries=_count(low, queries),
+            group=math.prod(dim.size for dim in group),
             most_keys=low.code.size(op.keys),
             op=op,
         )
@@ -378,24 +416,6 @@ class RowReductionProblem:
             columns=low.code.size(op.dim),
             most_columns=most_terms([op.dim]),
             body=op.body,
-        )
-
-    @classmethod
-    def of_reduce(cls, low: Lowering, op: ops.Reduce, value: Value) -> Self:
-        (source,) = value.operands
-        columns = [dim for dim in low[source].dims if dim in op.dims]
-        rows = [dim for dim in low[source].dims if dim not in op.dims]
-        builder = Builder()
-        along = (DimExpr(1, name="row"),)
-        result = builder.emit(ops.Reduce(op.kind, along), builder.argument(TensorType(along, source.dtype)))
-        return cls(
-            operands=[Strided.of(low, source, rows, columns)],
-            lengths=None,
-            out=Strided.output(low.code, rows, value.dtype, rows, ()),
-            rows=_count(low, rows),
-            columns=product(map(low.code.size, columns)),
-            most_columns=most_terms(columns),
-            body=builder.finish([result]),
         )
 
     @property

@@ -20,6 +20,10 @@ from dimc.targets.common.emit.summation import LONGEST_DEPTH, blocked_sum, most_
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.regions import is_computable
 from dimc.targets.gpu import long_products, loops
+from dimc.targets.gpu.maps.appends import lower_append
+from dimc.targets.gpu.maps.distances import bias_view
+from dimc.targets.gpu.maps.kernel import with_maps
+from dimc.targets.gpu.maps.reductions import lower_reduce
 from dimc.targets.gpu.paged_problem import PagedAttentionProblem
 from dimc.targets.gpu.problems import (
     MOST_BESIDE_EXTRAS,
@@ -30,7 +34,6 @@ from dimc.targets.gpu.problems import (
     MatmulProblem,
     RowReductionProblem,
 )
-from dimc.targets.gpu.reductions import are_many, lower_reduce
 from dimc.targets.gpu.sum_problem import AttentionSumProblem
 from dimc.targets.gpu.tiled import argmax, cache_writes, depthwise, sampling, scan, scatter, selection
 from dimc.targets.gpu.twins import is_twin, twin_of
@@ -42,6 +45,7 @@ _MOST_OPERANDS = 14  # CUDA takes 16 buffers, and each buffer's offset is one of
 _FEWEST_QUERIES = 16
 _LARGEST_PAGED_HEAD = 256
 _SHORT_SUM = 1024
+_MANY_ELEMENTS = 32
 
 
 @dataclass(frozen=True)
@@ -82,16 +86,16 @@ class Gpu:
     def rules(self) -> dict[type[Op], LoweringRule]:
         limits = loops.DeviceLimits(self.most_threads, self.most_iterations, self.inexact_steps)
         plain: dict[type[Op], LoweringRule] = {
+            ops.Append: partial(lower_append, self._computes),
             ops.Dot: self._dot,
             ops.Cumulate: scan.lower_cumulate,
             ops.Overwrite: cache_writes.lower_overwrite,
+            ops.Reduce: partial(lower_reduce, self._computes),
             ops.Scatter: scatter.lower_scatter,
             ops.Sort: selection.lower_sort,
             ops.While: partial(loops.lower_while, limits),
         }
-        if self.reduces_by_block:
-            plain[ops.Reduce] = lower_reduce
-        return RULES | plain | rules_of(self.kernels)
+        return with_maps(RULES | plain, self._computes) | rules_of(self.kernels)
 
     def _computes(self, step: Value) -> bool:
         return is_computable(step) and step.op not in self.inexact_steps
@@ -137,13 +141,11 @@ class Gpu:
         return next(filter(None, refusals), None) or too_many(operands, _MOST_OPERANDS)
 
     def _refuses_flash_attention(self, op: ops.Attention, operands: Sequence[TensorType]) -> str | None:
-        if op.distances:
-            return "the kernel takes relative positions only as a bias"
         if op.key_dim.size > self.largest_flash_head:
             return f"a head has {op.key_dim.size} features, and the kernel takes {self.largest_flash_head}"
         return (
             too_few_queries(op, _FEWEST_QUERIES)
-            or too_many(operands, _MOST_OPERANDS - len(ROWS))
+            or too_many(operands, _MOST_OPERANDS - len(ROWS) - len(op.distances))
             or self._refuses_result(op.result_type)
         )
 
@@ -176,7 +178,8 @@ class Gpu:
 
     def _flash_attention(self, low: Lowering, op: ops.PackedAttention, value: Value) -> SsaTensor:
         low.code.limit_loop([op.padded[1]], "attention")
-        return self.backend.flash_attention(low, FlashAttentionProblem.of(low, op, value))
+        problem = FlashAttentionProblem.of(low, op, value, partial(bias_view, self._computes))
+        return self.backend.flash_attention(low, problem)
 
     def _attention_sum(self, low: Lowering, op: ops.PackedAttentionSum, value: Value) -> SsaTensor:
         low.code.limit_loop([op.padded[1]], "attention")
@@ -206,9 +209,14 @@ class Gpu:
             is_long = long_products.is_long(op, value)
             return long_products.lower(self.backend, low, op, value) if is_long else self._product(low, op, value)
         is_short = math.prod(dim.dimension or math.inf for dim in op.dims) <= _SHORT_SUM
-        if is_matrix or (self.reduces_by_block and (is_short or are_many(value.dims))):
+        if is_matrix or (self.reduces_by_block and (is_short or _are_many(value.dims))):
             return _sum_in_each_thread(low, op, value)
         return RULES[ops.Dot](low, op, value)
+
+
+def _are_many(dims: Sequence[DimExpr]) -> bool:
+    """Whether these dims have elements enough for a warp, whatever the call."""
+    return math.prod(dim.dimension or 1 for dim in dims) >= _MANY_ELEMENTS
 
 
 def _is_unit(dims: Sequence[DimExpr]) -> bool:

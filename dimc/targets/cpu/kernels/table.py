@@ -79,6 +79,8 @@ def _refuses_any_attention(op: ops.AnyAttention, operands: Sequence[TensorType])
 
 
 def _refuses_decode_attention(op: ops.DecodeAttention, operands: Sequence[TensorType]) -> str | None:
+    if "is_open" in op.operand_names:
+        return "the kernel takes all rows"
     return "the kernel sums in its result" if op.result_type != "float32" else _refuses_any_attention(op, operands)
 
 

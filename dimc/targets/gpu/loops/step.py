@@ -10,7 +10,7 @@ from dimc.ir.graph import Op, Value, postorder
 from dimc.ir.traits import Trait
 from dimc.ir.types import TensorType
 from dimc.targets.common.emit.code import Ssa
-from dimc.targets.common.emit.mlir_types import I1, I32
+from dimc.targets.common.emit.mlir_types import I1
 from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
 from dimc.targets.common.regions import is_computable, is_held
 from dimc.targets.gpu.operands import Strided
@@ -109,16 +109,11 @@ class StepKernel(ElementKernel):
     def _computed(self, value: Value, at: At, known: Known) -> Ssa:
         if value.op == ops.Unary("log1p") and value.op in self.step.limits.inexact_steps:
             return _log1p(self.element(value.operands[0], at, known))
-        element = super()._computed(value, at, known)
-        if isinstance(value.op, ops.Gather) and value.op.masked and not self.low.module.has_capacities:
-            for axis in (axis for axis in value.op.axes if axis.is_dynamic()):
-                element = self.index(self.count(axis)).compare("gt", 0).select(element, 0)
-        return element
+        return super()._computed(value, at, known)
 
     def put(self, out: Strided, element: Ssa, dims: Sequence[DimExpr], at: At) -> None:
         """Into an operand that has an axis for each of the dims."""
-        stored = element.convert("arith.extui", I32) if element.element == I1 else element
-        self.store(out, stored, *(at[dim] for dim in dims))
+        self.store(out, element, *(at[dim] for dim in dims))
 
 
 def key_of(value: Value, at: At) -> object:

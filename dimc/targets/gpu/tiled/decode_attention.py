@@ -34,6 +34,8 @@ def launch(low: Lowering, problem: DecodeAttentionProblem) -> SsaTensor:
     query = WorkgroupQuery.of(low, "decode_attention", problem)
     number = query.number
     count = query.kernel.load_count(problem.key_count, query.kernel.size(problem.most_keys), number)
+    if problem.is_open:
+        count = query.kernel.load(problem.is_open, number).select(count, 0)
     query.run(QueryPlaces((number,), (number,), lambda key: (number, key)), count)
     return query.dispatch(problem.queries)
 

@@ -1,4 +1,4 @@
-"""The depthwise kernel. Each thread computes one result, and neighbouring threads have neighbouring channels."""
+"""The depthwise kernel. A thread has a few rows, whose windows overlap, and its neighbours have the next channels."""
 
 from collections.abc import Sequence
 
@@ -12,21 +12,28 @@ from dimc.targets.gpu.tiled.workgroup import Workgroup
 from dimc.targets.iree.lowering.functions import Lowering
 
 _THREADS = 128
+_ROWS = 8
 
 
 def launch(low: Lowering, problem: DepthwiseProblem) -> SsaTensor:
     op = problem.op
     kernel = Workgroup(low, "depthwise", _THREADS)
     number = kernel.number * _THREADS + kernel.thread
-    row = number // op.channels.size
+    first = number // op.channels.size * _ROWS
     channel = number % op.channels.size
+    count = kernel.size(problem.rows)
+    rows = [(first + each).min(count - 1) for each in range(_ROWS)]
 
-    def add_tap(tap: Ssa, total: Sequence[Ssa]) -> list[Ssa]:
-        element = kernel.load_factor(problem.source, op, row, tap, channel)
-        return [total[0] + element * kernel.load_factor(problem.weight, op, tap, channel)]
+    def add_tap(tap: Ssa, totals: Sequence[Ssa]) -> list[Ssa]:
+        weight = kernel.load_factor(problem.weight, op, tap, channel)
+        elements = [kernel.load_factor(problem.source, op, row, tap, channel) for row in rows]
+        return [total + element * weight for total, element in zip(totals, elements, strict=True)]
 
-    with kernel.when(row.compare("lt", kernel.size(problem.rows))):
-        (total,) = kernel.fori_loop(0, problem.taps, 1, [kernel.constant(0, F32)], add_tap)
-        captured = [kernel.load(each, row, channel) for each in problem.captured]
-        kernel.store(problem.out, apply_region(kernel, op.epilogue, [total, *captured], {}), row, channel)
-    return kernel.dispatch(ceildiv(problem.rows * op.channels.size, _THREADS), problem.out)
+    with kernel.when(first.compare("lt", count)):
+        totals = kernel.fori_loop(0, problem.taps, 1, [kernel.constant(0, F32)] * _ROWS, add_tap)
+        for offset, (row, total) in enumerate(zip(rows, totals, strict=True)):
+            captured = [kernel.load(each, row, channel) for each in problem.captured]
+            result = apply_region(kernel, op.epilogue, [total, *captured], {})
+            with kernel.when((first + offset).compare("lt", count)):
+                kernel.store(problem.out, result, row, channel)
+    return kernel.dispatch(ceildiv(ceildiv(problem.rows, _ROWS) * op.channels.size, _THREADS), problem.out)

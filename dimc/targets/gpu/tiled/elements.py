@@ -1,19 +1,27 @@
 """A kernel that works out an element of a value from the elements of its operands, so that those reach no memory."""
 
+import math
 from collections.abc import Container, Mapping, Sequence
+from functools import reduce
 from itertools import accumulate
 
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.targets.common.emit.code import Size, Ssa
+from dimc.targets.common.emit.mlir_types import F32
+from dimc.targets.common.emit.summation import COMBINERS
 from dimc.targets.common.regions import compute
 from dimc.targets.gpu.operands import Strided
 from dimc.targets.gpu.tiled.workgroup import Workgroup
 from dimc.targets.iree.lowering.functions import Lowering
+from dimc.targets.iree.rules.bisection import bit_length, count_leading
+from dimc.targets.iree.rules.common import NAMES
 
 At = Mapping[DimExpr, Ssa]
 Known = dict[object, Ssa]
+
+_MOST_UNROLLED = 16
 
 
 def is_source(value: Value) -> bool:
@@ -76,9 +84,18 @@ class ElementKernel(Workgroup):
                 for part in parts:
                     number = number * part.size + at[part]
                 return source({whole: number})
-            case ops.Gather(axes):
+            case ops.Gather(axes, masked):
                 places = [self.element(index, at, known).max(0).to_index() for index in value.operands[1:]]
-                return source(dict(zip(axes, map(self.clamped, places, axes), strict=True)))
+                element = source(dict(zip(axes, map(self.clamped, places, axes), strict=True)))
+                for axis in (
+                    axis for axis in axes if masked and axis.is_dynamic() and not self.low.module.has_capacities
+                ):
+                    element = self.index(self.count(axis)).compare("gt", 0).select(element, 0)
+                return element
+            case ops.SearchSorted():
+                return self._search(op, value, at, known)
+            case ops.Reduce():
+                return self._reduced(op, value.operands[0], at, known)
             case ops.Concat(parts, whole):
                 starts = accumulate([0, *(part.size for part in parts)])
                 result = None
@@ -88,3 +105,30 @@ class ElementKernel(Workgroup):
                 assert result
                 return result
         return compute(self, value, {each: self.element(each, at, known) for each in value.operands}, {})
+
+    def _search(self, op: ops.SearchSorted, value: Value, at: At, known: Known) -> Ssa:
+        ordered, wanted = value.operands
+        key = self.element(wanted, at, known)
+        size = self.index(self.count(op.dim))
+
+        def counts(along: Ssa) -> Ssa:
+            return self.element(ordered, {**at, op.dim: along}, dict(known)).compare(
+                "le" if op.inclusive else "lt", key
+            )
+
+        return count_leading(size, bit_length(size), counts).to_int32()
+
+    def _reduced(self, op: ops.Reduce, source: Value, at: At, known: Known) -> Ssa:
+        """Of floats, along static dims."""
+        combine = COMBINERS[NAMES[op.kind]]
+        count = math.prod(dim.size for dim in op.dims)
+
+        def term(number: Ssa, known: Known) -> Ssa:
+            return self.element(source, {**at, **self.position(number, op.dims)}, known)
+
+        if count <= _MOST_UNROLLED:
+            return reduce(combine, (term(self.index(number), known) for number in range(count)))
+        first = [self.constant(op.identity("float32"), F32)]
+        return self.fori_loop(0, count, 1, first, lambda number, so_far: [combine(so_far[0], term(number, {**known}))])[
+            0
+        ]

@@ -3,8 +3,9 @@ reduction crosses threads. Keys and values pass through shared memory in blocks.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from dimc.ir.dims import DimExpr
 from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.mlir_types import F32
 from dimc.targets.common.emit.rounding import rounded
@@ -13,8 +14,8 @@ from dimc.targets.common.regions import apply_region
 from dimc.targets.common.softmax import FIRST_MAXIMUM, loop_over_keys
 from dimc.targets.gpu.launching import ceildiv
 from dimc.targets.gpu.operands import Strided
-from dimc.targets.gpu.problems import FlashAttentionProblem
-from dimc.targets.gpu.tiled.workgroup import QUAD, SharedQuads, Workgroup, lanes_of
+from dimc.targets.gpu.problems import FlashAttentionProblem, RelativeOperands
+from dimc.targets.gpu.tiled.workgroup import QUAD, Pointwise, SharedQuads, Workgroup, lanes_of
 from dimc.targets.iree.lowering.functions import Lowering
 
 LARGEST_HEAD = 128
@@ -28,6 +29,8 @@ def launch(low: Lowering, problem: FlashAttentionProblem) -> SsaTensor:
     value_quads = min(math.ceil(features / 4), _MOST_VALUE_QUADS)
     parts = math.ceil(features / (4 * value_quads))
     blocks = ceildiv(problem.most_queries, _QUERIES)
+    if relative := problem.relative:
+        problem = replace(problem, relative=relative._replace(table=_by_distance(low, problem, relative)))
 
     kernel = Workgroup(low, "flash_attention", _QUERIES)
     top = kernel.number % kernel.size(blocks) * _QUERIES
@@ -40,6 +43,19 @@ def launch(low: Lowering, problem: FlashAttentionProblem) -> SsaTensor:
     with kernel.when(top.compare("lt", block.query_count)):
         block.run()
     return kernel.dispatch(problem.row_count * blocks * (problem.heads * parts), problem.out)
+
+
+def _by_distance(low: Lowering, problem: FlashAttentionProblem, relative: RelativeOperands) -> Strided:
+    """A copy of the table with its distances last, since neighbouring threads read neighbouring ones."""
+    heads = [DimExpr(problem.heads)]
+    distances = problem.op.distances
+    features = [problem.op.key_dim]
+    copy = Strided.output(low.code, [*heads, *features, *distances], "float32", heads, distances, features)
+    kernel = Pointwise(low, "relative_table", heads, features, distances)
+    head, feature, distance = kernel.at
+    with kernel.when(kernel.is_real):
+        kernel.store(copy, kernel.load(relative.table, head, distance, feature), head, distance, feature)
+    return replace(copy, tensor=kernel.launch(copy)[0])
 
 
 @dataclass(frozen=True)
@@ -65,6 +81,7 @@ class _QueryBlock:
         query = (self.top + kernel.thread).min(self.query_count - 1)  # Spare threads repeat the last.
         token = self.query_start + query
         features = [kernel.load_factor(problem.query, op, self.head, token, each) for each in range(op.key_dim.size)]
+        relative_terms = self.relative_terms(query, token)
         keys = kernel.shared_quads(_KEYS // 4 * op.key_dim.size)
         values = kernel.shared_quads(_KEYS * self.value_quads)
         first = self.outermost(problem.first_key, Ssa.min) if problem.first_key else kernel.index(0)
@@ -75,10 +92,10 @@ class _QueryBlock:
                 products = kernel.constant(0, QUAD)
                 for number, feature in enumerate(features):
                     products = keys.load(quad * len(features) + number).fma(feature, products)
-                scores = [
-                    self.score(each * op.scale, query, start + quad * 4 + lane, end)
-                    for lane, each in enumerate(lanes_of(products))
-                ]
+                scores = []
+                for lane, product in enumerate(lanes_of(products)):
+                    key = start + quad * 4 + lane
+                    scores.append(self.score(product * op.scale, relative_terms(key), query, key, end))
                 return self.weigh(scores, values, quad * 4, state)
 
             self.stage_keys(keys, start)
@@ -136,10 +153,29 @@ class _QueryBlock:
                 lanes.append(key.compare("lt", end).select(value, 0))
             shared.store(slot, lanes)
 
-    def score(self, product: Ssa, query: Ssa, key: Ssa, end: Ssa) -> Ssa:
+    def relative_terms(self, query: Ssa, token: Ssa) -> Callable[[Ssa], list[Ssa]]:
+        """For a key, the query's relative term, if the op has one."""
+        kernel = self.kernel
+        op = self.problem.op
+        if not (relative := self.problem.relative):
+            return lambda _: []
+        features = [kernel.load_factor(relative.query, op, self.head, token, each) for each in range(op.key_dim.size)]
+        count = kernel.load_count(relative.length, kernel.size(relative.most), 0)
+        offset = kernel.load(relative.offset).to_index() - query
+
+        def terms(key: Ssa) -> list[Ssa]:
+            entry = (offset + key).min(count - 1).max(0)
+            total = kernel.constant(0, F32)
+            for number, feature in enumerate(features):
+                total += feature * kernel.load_factor(relative.table, op, self.head, entry, number)
+            return [count.compare("gt", 0).select(total, 0)]
+
+        return terms
+
+    def score(self, product: Ssa, terms: Sequence[Ssa], query: Ssa, key: Ssa, end: Ssa) -> Ssa:
         place = self.row, self.head, query, key.min(self.key_count - 1)
         captured = [self.kernel.load(each, *place) for each in self.problem.captured]
-        score = apply_region(self.kernel, self.problem.op.score, [product, key.to_int32(), *captured], {})
+        score = apply_region(self.kernel, self.problem.op.score, [product, key.to_int32(), *terms, *captured], {})
         return key.compare("lt", end).select(score, -math.inf)
 
     def weigh(self, scores: Sequence[Ssa], values: SharedQuads, first: Ssa, state: Sequence[Ssa]) -> list[Ssa]:

@@ -13,6 +13,7 @@ from dimc.targets.common.emit.mlir_types import (
     BINDING,
     F16,
     F32,
+    I1,
     I16,
     I32,
     INDEX,
@@ -169,7 +170,9 @@ class Workgroup(KernelCode):
         return self.load(operand, *indices).max(0).to_index().min(most) if operand else most
 
     def store(self, operand: Strided, value: Ssa, *indices: Size) -> None:
-        if operand.tensor.dtype == "float16":
+        if value.element == I1:
+            value = value.convert("arith.extui", I32)
+        elif operand.tensor.dtype == "float16":
             value = value.convert("arith.truncf", F16)
         elif operand.tensor.dtype == "bfloat16":
             bits = rounded(value, "bfloat16").convert("arith.bitcast", I32)

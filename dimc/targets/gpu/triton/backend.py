@@ -21,6 +21,7 @@ from dimc.targets.gpu.problems import DecodeAttentionProblem, FlashAttentionProb
 from dimc.targets.gpu.sum_problem import AttentionSumProblem
 from dimc.targets.gpu.tiled import TiledBackend
 from dimc.targets.gpu.triton.compiler import HOPPER
+from dimc.targets.gpu.triton.decode_launch import launch_decode_attention
 from dimc.targets.gpu.triton.kernels import attention, rounding, row_reduction
 from dimc.targets.gpu.triton.launch import Form, launch
 from dimc.targets.gpu.triton.matmul_forms import matmul_forms
@@ -127,6 +128,12 @@ class TritonBackend:
         if max(key_features, value_features) < widest:
             keys *= 2
         queries = fitted(problem.most_queries, 64, MMA_SIDE)
+        warps = queries // MMA_SIDE
+        if problem.relative:  # Its terms come in square tiles, two of which stay in registers.
+            key_features = fitted(op.key_dim.size, 128, MMA_SIDE)
+            queries = min(queries, 32 if max(key_features, value_features) <= 64 else MMA_SIDE)
+            keys = queries
+            warps = 4
         blocks = ceildiv(problem.most_queries, queries)
         parts = math.ceil(op.value_dim.size / value_features)
         arguments = {
@@ -138,6 +145,7 @@ class TritonBackend:
             "first_key": problem.first_key,
             "end_key": problem.end_key,
             "captured": problem.captured,
+            "relative": problem.relative or (),
             "blocks": blocks,
             "SCORE": None if op.is_plain and is_half and op.scale > 0 else RegionFunction.of(op.score),
             "SCALE": op.scale,
@@ -157,7 +165,7 @@ class TritonBackend:
             is_hopper = capability == HOPPER
             stages = 3 if is_hopper and is_half else 2
             own = arguments | {"OVERLAPS": is_hopper}
-            return [Form(attention.flash_attention, capability, queries // MMA_SIDE, stages, own)]
+            return [Form(attention.flash_attention, capability, warps, stages, own)]
 
         return self._launch(low, [problem.row_count * blocks * (problem.heads * parts)], problem.out, None, forms)
 
@@ -173,31 +181,7 @@ class TritonBackend:
         op = problem.op
         if _is_small(op.key_dim.size) and _is_small(op.value_dim.size):
             return TiledBackend.decode_attention(low, problem)
-        key_features = fitted(op.key_dim.size, 128)
-        value_features = fitted(op.value_dim.size, 128)
-        forms = _without_tensor_cores(
-            attention.decode_attention,
-            query=problem.query,
-            key=problem.key,
-            value=problem.value,
-            out=problem.out,
-            key_count=problem.key_count,
-            first_key=problem.first_key,
-            end_key=problem.end_key,
-            captured=problem.captured,
-            most_keys=problem.most_keys,
-            SCORE=RegionFunction.of(op.score),
-            SCALE=op.scale,
-            OPERAND_TYPE=_operand_type(op),
-            KEY_DIM=op.key_dim.size,
-            VALUE_DIM=op.value_dim.size,
-            BLOCK_KEYS=_ELEMENTS_PER_BLOCK // max(key_features, value_features),
-            BLOCK_KEY_DIM=key_features,
-            BLOCK_VALUE_DIM=value_features,
-            IS_LONG=problem.is_long,
-        )
-        programs = problem.queries * math.ceil(op.value_dim.size / value_features)
-        return self._launch(low, [programs], problem.out, None, forms)
+        return launch_decode_attention(low, problem, self._capabilities)
 
     def row_reduction(self, low: Lowering, problem: RowReductionProblem) -> SsaTensor:
         if _is_small(problem.columns):

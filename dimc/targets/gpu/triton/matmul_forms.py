@@ -142,11 +142,21 @@ def _by_pointers(problem: MatmulProblem, tile: ProgramTile, capability: int) -> 
         "OPERAND_TYPE": getattr(tl, problem.op.operand_type),
         "WHOLE_COLUMNS": has_whole_columns,
         "WHOLE_DEPTH": problem.has_whole_blocks(shared["BLOCK_DEPTH"]),
+        "ONE_TAP": _has_one_tap(problem.left, shared["BLOCK_DEPTH"]),
         "SPAN": None if is_coarse else next(iter(depth_blocks(problem.most_terms)), None),
         "PREFETCH_BYTES": _prefetch_bytes(problem, tile, problem.right, problem.depth, capability),
         "OVERLAPS": capability == HOPPER,
     }
     return Form(matmul.matmul, capability, tile.warps, tile.stages, arguments, tile)
+
+
+def _has_one_tap(left: Strided, block_depth: int) -> bool:
+    match left.frames and left.frames.table.axes[2]:
+        case ():
+            return True
+        case ((int(features), 0), *_):
+            return not features % block_depth
+    return False
 
 
 def _of_narrow_weight(problem: MatmulProblem, tile: ProgramTile, capability: int) -> Form:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
@@ -17,6 +18,8 @@ from dimc.targets.common.views import Extent, View, view_of
 from dimc.targets.iree.lowering.functions import Lowering
 
 Viewer = Callable[[Lowering, Value], View]
+
+_FEW_FEATURES = 8  # They fill no wide load, so bringing them together gains nothing.
 
 
 @dataclass(frozen=True)
@@ -174,3 +177,9 @@ class Windows:
     def indirect(self, low: Lowering, viewed: Viewer = view_of) -> Indirect:
         """Its table is [taps, rows]."""
         return Indirect.of(low, self.gathered, self.features, viewed, [*self.taps, *self.rows])
+
+    def by_strides(self, low: Lowering, viewed: Viewer) -> Indirect:
+        """For a kernel that takes any strides. Its table lacks rows that no index has, such as a batch of images."""
+        rows = [dim for dim in self.rows if dim in self.gathered.indexed]
+        is_narrow = math.prod(dim.size for dim in self.features) < _FEW_FEATURES
+        return Indirect.of(low, self.gathered, () if is_narrow else self.features, viewed, [*self.taps, *rows])

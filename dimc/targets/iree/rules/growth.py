@@ -96,14 +96,22 @@ def with_room(low: Lowering, handle: Ssa, dims: Sequence[DimExpr], dtype: str, m
     return low.call(code, [given, *sizes.values()], roomy, [handle, *arguments])
 
 
+def room_for(low: Lowering, op: ops.Append, append: Value) -> SsaTensor:
+    """The buffer that an append writes its frame into. It begins with the earlier frames."""
+    code = low.code
+    earlier = low[append.operands[0]]
+    is_own = earlier.dims[0] == op.axis and next_append(low.body, _origin(append.operands[0])) is append
+    if earlier.backing and is_own:
+        return earlier.backing
+    earlier = code.arrange(earlier, [op.axis, *(dim for dim in earlier.dims if dim != op.axis)])
+    return with_capacity(code, earlier, code.width(op.axis) + 1 + growth(low.body, append))
+
+
 @rule
 def _append(low: Lowering, op: ops.Append, value: Value) -> SsaTensor:
     code = low.code
-    (earlier, frame, lengths) = low.operands(value)
-    backing = earlier.backing
-    if not backing or earlier.dims[0] != op.axis or next_append(low.body, _origin(value.operands[0])) is not value:
-        earlier = code.arrange(earlier, [op.axis, *(dim for dim in earlier.dims if dim != op.axis)])
-        backing = with_capacity(code, earlier, code.width(op.axis) + 1 + growth(low.body, value))
+    (_, frame, lengths) = low.operands(value)
+    backing = room_for(low, op, value)
     (capacity, *others) = backing.dims
     one = DimExpr(1)
     split = max((others.index(dim) + 1 for dim in lengths.dims), default=0)

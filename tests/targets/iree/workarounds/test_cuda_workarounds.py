@@ -41,7 +41,6 @@ def of_slices(x=floats(batch, feat), ids=ints(batch)):
 
 @suite.export
 def in_a_reduction(x=floats(batch, feat), ids=ints(batch)):
-    """Of integers, which no kernel of dimc's takes."""
     picked = rf.gather(x, indices=rf.combine_bc(rf.range_over_dim(half), "add", ids), axis=feat)
     return rf.reduce_sum(rf.cast(picked * 100, "int32"), axis=batch)
 
@@ -69,12 +68,12 @@ def without_cuts(monkeypatch, export):
     return dimc.compile(export, target="cuda")
 
 
-def test_a_gather_ignores_the_strides_of_a_slice(cuda, monkeypatch):
+def test_a_gather_ignores_the_strides_of_a_slice(cuda, by_iree, monkeypatch):
     result = load(without_cuts(monkeypatch, of_slices)).of_slices(x=GRID, ids=IDS)
     assert not np.array_equal(result["gathered"], GRID[IDS, :32])
 
 
-def test_a_gather_in_a_reduction_reads_past_the_end(simulator, monkeypatch, tmp_path):
+def test_a_gather_in_a_reduction_reads_past_the_end(simulator, by_iree, monkeypatch, tmp_path):
     """Under stock IREE, whose buffers end where their tensors do."""
     without_cuts(monkeypatch, in_a_reduction).save(tmp_path / "model.vmfb")
     command = [Path(sysconfig.get_path("scripts")) / "iree-run-module", "--module=model.vmfb", "--device=cuda"]
@@ -112,7 +111,7 @@ def test_a_wide_reduction_of_narrow_values(cuda, monkeypatch, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
-def test_a_sum_of_negated_terms(cuda, monkeypatch, dtype):
+def test_a_sum_of_negated_terms(cuda, by_iree, monkeypatch, dtype):
     rows = rf.Dim(5, name="rows")
 
     @dimc.export({"x": dimc.Spec([rows, half, feat], dtype)})

@@ -265,7 +265,7 @@ def three_pieces(x):
         ("map", TensorCode.map, lambda x: x % np.inf, [np.ones((1, 64))]),
     ],
 )
-def test_on_vulkan(lavapipe, monkeypatch, name, plain, function, x):
+def test_on_vulkan(lavapipe, by_iree, monkeypatch, name, plain, function, x):
     assert agrees(function, floats(batch, time, feat), x, "vulkan")
     monkeypatch.setattr(VulkanCode, name, plain)
     assert not agrees(function, floats(batch, time, feat), x, "vulkan")
@@ -291,7 +291,7 @@ def test_vulkans_remainder_of_the_lowest_integer(lavapipe, monkeypatch):
     assert not agree()
 
 
-def test_vulkan_replays_a_copy_with_an_earlier_calls_buffers(lavapipe, monkeypatch):
+def test_vulkan_replays_a_copy_with_an_earlier_calls_buffers(lavapipe, by_iree, monkeypatch):
     def agree():
         export = dimc.export({"x": floats(feat)})(lambda x: rf.concat((x, feat), (x, feat))[0])
         model = load(dimc.compile(export, target="vulkan"))

@@ -1,4 +1,4 @@
-"""Attention with an online softmax: FlashAttention on packed rows, and the form for one query at a time.
+"""Attention with an online softmax: FlashAttention on packed rows.
 
 A head of any size passes in blocks of key features, and its value features are split among programs.
 """
@@ -8,7 +8,7 @@ import triton.language as tl
 
 from dimc.targets.common import softmax
 from dimc.targets.gpu.triton.kernels.functions import coarse_exp2
-from dimc.targets.gpu.triton.kernels.matmul import multiply_add, rounded
+from dimc.targets.gpu.triton.kernels.matmul import multiply_add
 from dimc.targets.gpu.triton.kernels.operands import (
     StridedPointer,
     below,
@@ -18,7 +18,7 @@ from dimc.targets.gpu.triton.kernels.operands import (
     load_scalar,
     store,
 )
-from dimc.targets.gpu.triton.kernels.overlap import start_long, start_short
+from dimc.targets.gpu.triton.kernels.overlap import start_long
 
 FIRST_MAXIMUM = tl.constexpr(softmax.FIRST_MAXIMUM)
 LOG2_E = tl.constexpr(softmax.LOG2_E)
@@ -63,6 +63,59 @@ def normalised(sums: tl.tensor, total: tl.tensor, key_count: tl.tensor) -> tl.te
 
 
 @triton.jit
+def feature_products(
+    loaded: tl.tensor,
+    left: StridedPointer,
+    rows: tl.tuple,
+    is_row: tl.tensor,
+    right: StridedPointer,
+    columns: tl.tuple,
+    is_column: tl.tensor,
+    FEATURES: tl.constexpr,
+    OPERAND_TYPE: tl.constexpr,
+) -> tl.tensor:
+    """Of two operands whose last axis is the features. `loaded` is the first block of the left one."""
+    BLOCK: tl.constexpr = loaded.shape[1]
+    products = tl.zeros((loaded.shape[0], is_column.shape[1]), tl.float32)
+    for first in range(0, FEATURES, BLOCK):
+        feature = first + tl.arange(0, BLOCK)
+        is_feature = below(feature, FEATURES, FEATURES % BLOCK == 0)
+        lefts = load(left, rows + (feature[None, :],), is_row & is_feature[None, :]) if FEATURES > BLOCK else loaded
+        rights = load(right, columns + (feature[:, None],), is_column & is_feature[:, None])
+        products = multiply_add(lefts, rights, products, OPERAND_TYPE)
+    return products
+
+
+@triton.jit
+def _by_distance(
+    relative: tl.tuple,
+    loaded: tl.tensor,
+    own: tl.tuple,
+    is_query: tl.tensor,
+    nearest: tl.tensor,
+    KEY_DIM: tl.constexpr,
+    OPERAND_TYPE: tl.constexpr,
+) -> tl.tensor:
+    """The terms of a block of queries for as many distances, from the `nearest` on."""
+    query, table, offset, length, most = relative
+    last = load_count(length, (0,), most) - 1
+    entry = load_scalar(offset, ()) + nearest + tl.arange(0, loaded.shape[0])[None, :]
+    entry = tl.minimum(tl.maximum(entry, 0), last)
+    return feature_products(loaded, query, own, is_query, table, (own[0], entry), entry >= 0, KEY_DIM, OPERAND_TYPE)
+
+
+@triton.jit
+def _skewed(nearer: tl.tensor, farther: tl.tensor) -> tl.tensor:
+    """Terms by key, from those by distance. A query takes the end of its line in one tile and the start in the next."""
+    SIDE: tl.constexpr = nearer.shape[0]
+    query = tl.arange(0, SIDE)[:, None]
+    column = tl.arange(0, SIDE)[None, :]
+    # A flat gather passes through shared memory. One along an axis would shuffle, with far more registers.
+    lines = tl.ravel(tl.where(query + column >= SIDE - 1, nearer, farther))
+    return tl.reshape(tl.gather(lines, tl.ravel(query * SIDE + (column - query + SIDE - 1) % SIDE), 0), (SIDE, SIDE))
+
+
+@triton.jit
 def flash_attention(
     query: StridedPointer,
     key: StridedPointer,
@@ -72,6 +125,7 @@ def flash_attention(
     first_key: StridedPointer | None,
     end_key: StridedPointer | None,
     captured: tl.tuple,
+    relative: tl.tuple,
     blocks: tl.tensor,
     SCORE: tl.constexpr,
     SCALE: tl.constexpr,
@@ -87,7 +141,10 @@ def flash_attention(
     PEELS: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """Without `SCORE`, a score is the scaled product. With `PEELS`, only a row's last block of keys is masked."""
+    """Without `SCORE`, a score is the scaled product. With `PEELS`, only a row's last block of keys is masked.
+
+    `relative` is empty, or the operands of a relative term. Blocks of queries and of keys then have one size.
+    """
     start_long(OVERLAPS)
     BARE: tl.constexpr = SCALE if SCORE is None else None
     WHOLE_KEYS: tl.constexpr = KEY_DIM % BLOCK_KEY_DIM == 0
@@ -111,10 +168,15 @@ def flash_attention(
         if end_key is not None:
             end = tl.minimum(tl.max(load(end_key, (row, head, position), is_query)), key_count)
 
-        feature = tl.arange(0, BLOCK_KEY_DIM)
+        feature = tl.arange(0, BLOCK_KEY_DIM)[None, :]
         value_feature = part * BLOCK_VALUE_DIM + tl.arange(0, BLOCK_VALUE_DIM)[None, :]
         is_value_feature = below(value_feature, VALUE_DIM, VALUE_DIM % BLOCK_VALUE_DIM == 0)
-        queries = load(query, (head, token, feature[None, :]), is_query & below(feature[None, :], KEY_DIM, WHOLE_KEYS))
+        own = (head, token)
+        is_factor = is_query & below(feature, KEY_DIM, WHOLE_KEYS)
+        queries = load(query, own + (feature,), is_factor)
+        if len(relative) > 0:
+            shifted = load(relative[0], own + (feature,), is_factor)
+            nearer = _by_distance(relative, shifted, own, is_query, first - top + 1 - BLOCK_KEYS, KEY_DIM, OPERAND_TYPE)
         largest = tl.full((BLOCK_QUERIES, 1), FIRST_MAXIMUM, tl.float32)
         total = tl.zeros((BLOCK_QUERIES, 1), tl.float32)
         sums = tl.zeros((BLOCK_QUERIES, BLOCK_VALUE_DIM), tl.float32)
@@ -130,21 +192,16 @@ def flash_attention(
             ):
                 keys = start + tl.arange(0, BLOCK_KEYS)
                 is_key = below(keys[None, :], end, is_last == 0)
-                products = tl.zeros((BLOCK_QUERIES, BLOCK_KEYS), tl.float32)
-                for first_feature in range(0, KEY_DIM, BLOCK_KEY_DIM):
-                    own = first_feature + feature
-                    if KEY_DIM > BLOCK_KEY_DIM:
-                        lefts = load(
-                            query, (head, token, own[None, :]), is_query & below(own[None, :], KEY_DIM, WHOLE_KEYS)
-                        )
-                    else:
-                        lefts = queries
-                    is_right = is_key & below(own[:, None], KEY_DIM, WHOLE_KEYS)
-                    rights = load(key, (head, key_start + keys[None, :], own[:, None]), is_right)
-                    products = multiply_add(lefts, rights, products, OPERAND_TYPE)
+                at = (head, key_start + keys[None, :])
+                products = feature_products(queries, query, own, is_query, key, at, is_key, KEY_DIM, OPERAND_TYPE)
+                terms = ()
+                if len(relative) > 0:
+                    farther = _by_distance(relative, shifted, own, is_query, start - top + 1, KEY_DIM, OPERAND_TYPE)
+                    terms = (_skewed(nearer, farther),)
+                    nearer = farther
                 if SCORE is not None:
                     others = load_each(captured, (row, head, position, keys[None, :]), (True, True, is_query, is_key))
-                    products = SCORE((products * SCALE, keys[None, :]) + others)
+                    products = SCORE((products * SCALE, keys[None, :]) + terms + others)
                 scores = tl.where(is_key, products, float("-inf"))
                 weights, decay, largest, total = online_softmax(scores, largest, total, 1, BARE)
                 is_value = below(keys[:, None], end, is_last == 0) & is_value_feature
@@ -157,69 +214,3 @@ def flash_attention(
         if IS_LONG:
             largest, total, sums = _joined(earlier, largest, total, sums, BARE)
         store(out, (head, token, value_feature), is_query & is_value_feature, normalised(sums, total, key_count))
-
-
-@triton.jit
-def _factor(x: tl.tensor, OPERAND_TYPE: tl.constexpr) -> tl.tensor:
-    return rounded(x, OPERAND_TYPE).to(tl.float32)
-
-
-@triton.jit
-def decode_attention(
-    query: StridedPointer,
-    key: StridedPointer,
-    value: StridedPointer,
-    out: StridedPointer,
-    key_count: StridedPointer,
-    first_key: StridedPointer | None,
-    end_key: StridedPointer | None,
-    captured: tl.tuple,
-    most_keys: tl.tensor,
-    SCORE: tl.constexpr,
-    SCALE: tl.constexpr,
-    OPERAND_TYPE: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
-    BLOCK_KEY_DIM: tl.constexpr,
-    BLOCK_VALUE_DIM: tl.constexpr,
-    IS_LONG: tl.constexpr,
-    OVERLAPS: tl.constexpr,
-) -> None:
-    """One query cannot fill a tensor core's tile, and the step waits for the cache's memory anyway."""
-    start_short(OVERLAPS)
-    PARTS: tl.constexpr = (VALUE_DIM + BLOCK_VALUE_DIM - 1) // BLOCK_VALUE_DIM
-    number = tl.program_id(0) // PARTS
-    value_feature = tl.program_id(0) % PARTS * BLOCK_VALUE_DIM + tl.arange(0, BLOCK_VALUE_DIM)[None, :]
-    count = load_count(key_count, (number,), most_keys)
-    first = 0
-    if first_key is not None:
-        first = load_count(first_key, (number,), count)
-    end = load_count(end_key, (number,), count)
-
-    largest = tl.full((1, 1), FIRST_MAXIMUM, tl.float32)
-    total = tl.zeros((1, 1), tl.float32)
-    sums = tl.zeros((BLOCK_KEYS, BLOCK_VALUE_DIM), tl.float32)
-    earlier = largest, total, sums
-    for start in range(first, end, BLOCK_KEYS):
-        keys = start + tl.arange(0, BLOCK_KEYS)[:, None]
-        is_key = keys < end
-        products = tl.zeros((BLOCK_KEYS, BLOCK_KEY_DIM), tl.float32)
-        for first_feature in range(0, KEY_DIM, BLOCK_KEY_DIM):
-            feature = first_feature + tl.arange(0, BLOCK_KEY_DIM)[None, :]
-            lefts = load(query, (number, feature), feature < KEY_DIM)
-            rights = load(key, (number, keys, feature), is_key & (feature < KEY_DIM))
-            products += _factor(lefts, OPERAND_TYPE) * _factor(rights, OPERAND_TYPE)
-        others = load_each(captured, (number, keys), (True, is_key))
-        scores = SCORE((tl.sum(products, 1, keep_dims=True) * SCALE, keys) + others)
-        weights, decay, largest, total = online_softmax(tl.where(is_key, scores, float("-inf")), largest, total, 0)
-        values = load(value, (number, keys, value_feature), is_key & (value_feature < VALUE_DIM))
-        sums = sums * decay + _factor(weights, OPERAND_TYPE) * _factor(values, OPERAND_TYPE)
-        if IS_LONG and (start - first + BLOCK_KEYS) % (4 * KEY_SPAN) == 0:
-            earlier = _joined(earlier, largest, total, sums)
-            total = tl.zeros_like(total)
-            sums = tl.zeros_like(sums)
-    if IS_LONG:
-        largest, total, sums = _joined(earlier, largest, total, sums)
-    results = normalised(tl.sum(sums, 0, keep_dims=True), total, count)
-    store(out, (number, value_feature), value_feature < VALUE_DIM, results)

@@ -19,6 +19,7 @@ from dimc.targets.gpu.triton.kernels.operands import (
     load,
     load_count,
     load_each,
+    load_in_frames,
     store,
     store_both,
 )
@@ -125,12 +126,14 @@ def matmul(
     BLOCK_DEPTH: tl.constexpr,
     WHOLE_COLUMNS: tl.constexpr,
     WHOLE_DEPTH: tl.constexpr,
+    ONE_TAP: tl.constexpr,
     SPAN: tl.constexpr,
     PREFETCH_BYTES: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     """Unless `SPAN` is None, each span of so much depth is summed on its own. `WHOLE_` says that no tile is cut short.
 
+    With `ONE_TAP`, `left` is windows, and each block of the depth lies within one of their taps.
     Of a weight whose columns lie one after another, the first tiles prefetch `PREFETCH_BYTES` each.
     """
     down = (rows + BLOCK_ROWS - 1) // BLOCK_ROWS
@@ -156,7 +159,11 @@ def matmul(
         earlier_twins = sums
         for start in range(0, own_depth, BLOCK_DEPTH):
             k = start + tl.arange(0, BLOCK_DEPTH)
-            lefts = load(left, (entry, row, k[None, :]), is_row & below(k[None, :], own_depth, WHOLE_DEPTH))
+            is_left = is_row & below(k[None, :], own_depth, WHOLE_DEPTH)
+            if ONE_TAP:
+                lefts = load_in_frames(left, (entry, row, k[None, :]), is_left, (entry, row, start), is_row)
+            else:
+                lefts = load(left, (entry, row, k[None, :]), is_left)
             at = (entry, k[:, None], column)
             is_right = below(k[:, None], own_depth, WHOLE_DEPTH) & is_column
             sums = multiply_add(lefts, _right_block(matrices, at, is_right), sums, OPERAND_TYPE)

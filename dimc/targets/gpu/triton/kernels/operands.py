@@ -64,6 +64,18 @@ def load(operand: StridedPointer, indices: tl.tuple, mask: tl.tensor) -> tl.tens
 
 
 @triton.jit
+def load_in_frames(
+    operand: StridedPointer, indices: tl.tuple, mask: tl.tensor, at: tl.tuple, has_frame: tl.tensor
+) -> tl.tensor:
+    """As `load`, for a tile of which each line lies in one frame. The table is read `at` one index for a line."""
+    frame = load(operand.frames[0], at, has_frame)
+    if operand.frames[2]:
+        mask &= frame >= 0
+    pointers = _pointers(operand, indices) + frame.to(tl.int64) * operand.frames[1]
+    return tl.load(tl.broadcast_to(pointers, mask.shape), mask, other=0.0)
+
+
+@triton.jit
 def load_scalar(operand: StridedPointer, indices: tl.tuple) -> tl.tensor:
     return tl.load(_pointers(operand, indices))
 

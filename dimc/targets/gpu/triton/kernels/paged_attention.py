@@ -19,14 +19,14 @@ _ROWS_AT_ONCE = tl.constexpr(128)
 
 
 @triton.jit
-def _no_keys(QUERIES: tl.constexpr, FEATURES: tl.constexpr) -> tl.tuple:
+def no_keys(QUERIES: tl.constexpr, FEATURES: tl.constexpr) -> tl.tuple:
     """The largest score, the total of the weights, and the sums."""
     largest = tl.full((QUERIES, 1), FIRST_MAXIMUM, tl.float32)
     return largest, tl.zeros((QUERIES, 1), tl.float32), tl.zeros((QUERIES, FEATURES), tl.float32)
 
 
 @triton.jit
-def _with_span(earlier: tl.tuple, span: tl.tuple) -> tl.tuple:
+def with_span(earlier: tl.tuple, span: tl.tuple) -> tl.tuple:
     largest = tl.maximum(earlier[0], span[0])
     old = decay_between(earlier[0], largest, None)
     new = decay_between(span[0], largest, None)
@@ -108,9 +108,9 @@ def paged_attention(
         value_feature = tl.arange(0, BLOCK_VALUE_DIM)[None, :]
         is_value_feature = below(value_feature, VALUE_DIM, VALUE_DIM == BLOCK_VALUE_DIM)
         queries = load(query, (head, member, token, feature), is_query & is_feature)
-        state = _no_keys(BLOCK_QUERIES, BLOCK_VALUE_DIM)
+        state = no_keys(BLOCK_QUERIES, BLOCK_VALUE_DIM)
         for span in range(first // SPAN_KEYS * SPAN_KEYS, end, SPAN_KEYS):
-            largest, total, sums = _no_keys(BLOCK_QUERIES, BLOCK_VALUE_DIM)
+            largest, total, sums = no_keys(BLOCK_QUERIES, BLOCK_VALUE_DIM)
             span_end = tl.minimum(span + SPAN_KEYS, end)
             for start in range(tl.maximum(span, first // BLOCK_KEYS * BLOCK_KEYS), span_end, BLOCK_KEYS):
                 at = start + tl.arange(0, BLOCK_KEYS)
@@ -128,7 +128,7 @@ def paged_attention(
                 weights, decay, largest, total = online_softmax(scores, largest, total, 1)
                 values = load(value, (head, frame, value_feature), is_key[:, None] & is_value_feature)
                 sums = multiply_add(weights, values, sums * decay, OPERAND_TYPE)
-            state = _with_span(state, (largest, total, sums))
+            state = with_span(state, (largest, total, sums))
         if spans > 1:
             line = ((token * HEADS + head) * GROUP + member) * spans + own_span
             store(states, (line, value_feature), is_query & is_value_feature, state[2])
@@ -162,11 +162,11 @@ def join_spans(
     token = load_scalar(rows[0], (row,)) + number // GROUP
     feature = tl.arange(0, BLOCK_VALUE_DIM)[None, :]
     is_sum = is_query & below(feature, VALUE_DIM, VALUE_DIM == BLOCK_VALUE_DIM)
-    state = _no_keys(BLOCK_QUERIES, BLOCK_VALUE_DIM)
+    state = no_keys(BLOCK_QUERIES, BLOCK_VALUE_DIM)
     for span in tl.range(0, spans, loop_unroll_factor=4):
         line = ((token * HEADS + head) * GROUP + number % GROUP) * spans + span
         largest = load(states, (line, VALUE_DIM), is_query)
         total = load(states, (line, VALUE_DIM + 1), is_query)
-        state = _with_span(state, (largest, total, load(states, (line, feature), is_sum)))
+        state = with_span(state, (largest, total, load(states, (line, feature), is_sum)))
     result = normalised(state[2], state[1], load_scalar(rows[3], (row,)))
     store(out, (head, number % GROUP, token, feature), is_sum, result)

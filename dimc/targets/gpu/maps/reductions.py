@@ -1,0 +1,159 @@
+"""The kernel for the reductions that no fused op took. It computes their terms from the leaves of a chain.
+
+A few threads share a result, and join their parts in shared memory. A long row is first reduced in chunks, which begin
+at fixed places. So its bits depend neither on the other rows nor on its padding.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from dimc.format.dtypes import HALVES
+from dimc.ir import ops
+from dimc.ir.dims import DimExpr
+from dimc.ir.graph import Value
+from dimc.ir.kernels import Computes
+from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.host import product
+from dimc.targets.common.emit.mlir_types import I1, I32, element_type
+from dimc.targets.common.emit.summation import COMBINERS, blocked_sum, most_terms, row_blocks
+from dimc.targets.common.emit.tensors import SsaTensor
+from dimc.targets.common.views import View
+from dimc.targets.gpu.launching import ceildiv, fitted
+from dimc.targets.gpu.maps.chains import Chains, is_reduced_by_kernel, natural_order
+from dimc.targets.gpu.maps.kernel import THREADS
+from dimc.targets.gpu.operands import Strided
+from dimc.targets.gpu.tiled.elements import At, ElementKernel
+from dimc.targets.iree.lowering.functions import Lowering
+from dimc.targets.iree.rules import RULES
+from dimc.targets.iree.rules.common import NAMES, unless_empty
+
+_TERMS = 32  # Of one thread in a chunk.
+_FEWEST_TERMS = 8
+_WARP = 32
+_MANY_RESULTS = 256
+_ADJACENT_RESULTS = 8  # They fill a sector of memory.
+
+
+@dataclass(frozen=True)
+class _Terms:
+    """What is to be reduced, over `dims` in the order in which it lies."""
+
+    dims: Sequence[DimExpr]
+    inlined: set[Value]
+    read: Callable[[ElementKernel, At], Ssa]
+
+    @staticmethod
+    def of(tensor: SsaTensor) -> "_Terms":
+        operand = Strided.of_view(View.whole(tensor), *([dim] for dim in tensor.dims))
+        return _Terms(tensor.dims, set(), lambda kernel, at: kernel.load(operand, *map(at.__getitem__, tensor.dims)))
+
+
+def lower_reduce(computes: Computes, low: Lowering, op: ops.Reduce, value: Value) -> SsaTensor | None:
+    chains = Chains.of(low, computes)
+    if chains.is_constant(value):
+        return RULES[ops.Reduce](low, op, value)
+    if not is_reduced_by_kernel(value):
+        return _by_iree(low, op, value)
+    (source,) = value.operands
+    inlined = chains.towards(low, value, source)
+    terms = _Terms(natural_order(low, source, inlined), inlined, lambda kernel, at: kernel.element(source, at, {}))
+    for group in _groups(op, value, terms.dims):
+        if most_terms(group) > 2 * _lanes(terms, group) * _TERMS:
+            partial, chunks = _reduced(low, op, value.dtype, terms, group, is_whole=False)
+            terms = _Terms.of(partial)
+            group = chunks
+        result, _ = _reduced(low, op, value.dtype, terms, group, is_whole=True)
+        terms = _Terms.of(result)
+    return result if result.dtype == value.dtype else low.code.convert(result, value.dtype)
+
+
+def _by_iree(low: Lowering, op: ops.Reduce, value: Value) -> SsaTensor | None:
+    """Row by row first, since a whole batch would else pass through a single block."""
+    code = low.code
+    source = low[value.operands[0]]
+    rows = [dim for dim in source.dims if dim in op.dims and dim.is_dynamic()][:1]
+    if not rows or len(op.dims) == 1:
+        return RULES[ops.Reduce](low, op, value)
+    identity = op.identity(value.dtype)
+    by_row = code.unfused(code.reduce(NAMES[op.kind], source, [dim for dim in op.dims if dim not in rows], identity))
+    return unless_empty(code, code.reduce(NAMES[op.kind], by_row, rows, identity), op.dims, identity)
+
+
+def _groups(op: ops.Reduce, value: Value, order: Sequence[DimExpr]) -> list[list[DimExpr]]:
+    """The dims that are reduced together, from the outermost on. The order of a row's sum must follow no width."""
+    dims = [dim for dim in order if dim in op.dims]
+    if op.kind != "sum" or value.dtype == "int32" or all(dim.is_static() for dim in value.dims):
+        return [dims]
+    dynamic = [dim for dim in dims if dim.is_dynamic()]
+    innermost = [*dynamic[-1:], *(dim for dim in dims if dim.is_static())]
+    return [innermost, *([dim] for dim in reversed(dynamic[:-1]))]
+
+
+def _lies_together(terms: _Terms, group: Sequence[DimExpr]) -> bool:
+    """Whether neighbours in memory are terms of one result."""
+    return next((dim in group for dim in reversed(terms.dims) if dim.dimension != 1), True)
+
+
+def _lanes(terms: _Terms, group: Sequence[DimExpr]) -> int:
+    """How many threads share a result."""
+    kept = [dim for dim in terms.dims if dim not in group]
+    if all(dim.dimension == 1 for dim in kept):
+        most = THREADS
+    elif _lies_together(terms, group):
+        most = _WARP
+    else:
+        are_many = math.prod(dim.dimension or 1 for dim in kept) >= _MANY_RESULTS
+        most = THREADS // (_WARP if are_many else _ADJACENT_RESULTS)
+    return fitted(most_terms(group) // _FEWEST_TERMS, most)
+
+
+def _reduced(
+    low: Lowering, op: ops.Reduce, dtype: str, terms: _Terms, group: Sequence[DimExpr], *, is_whole: bool
+) -> tuple[SsaTensor, list[DimExpr]]:
+    """The group's reduction, or that of each of its chunks, and the dim of those."""
+    host = low.code
+    held = "float32" if dtype in HALVES else dtype
+    lanes = _lanes(terms, group)
+    span = lanes * _TERMS
+    chunks = [] if is_whole else [host.new_dim(ceildiv(product(map(host.width, group)), span))]
+    kept = [dim for dim in terms.dims if dim not in group]
+    lies_together = _lies_together(terms, group)
+    dims = [*kept, *chunks] if lies_together else [*chunks, *kept]
+    count = product(map(host.width, dims))
+    results = THREADS // lanes
+    lane_step, result_step = (1, lanes) if lies_together else (results, 1)
+
+    kernel = ElementKernel(low, "reduction", THREADS, terms.inlined)
+    lane = kernel.thread // lane_step % lanes
+    number = kernel.number * results + kernel.thread // result_step % results
+    at = kernel.position(number.min(kernel.size(count) - 1), dims)  # Spare threads repeat the last.
+    first = at[chunks[0]] * span if chunks else kernel.index(0)
+    end = kernel.index(product(map(kernel.count, group)))
+    combine = COMBINERS[NAMES[op.kind]]
+
+    def add(term: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
+        element = terms.read(kernel, {**at, **kernel.position(term, group)})
+        return [combine(so_far[0], element.convert("arith.extui", I32) if element.element == I1 else element)]
+
+    identity = [kernel.constant(op.identity(dtype), element_type(held))]
+    blocks = row_blocks(most_terms(group), lanes) if is_whole and op.kind == "sum" else []
+    (total,) = blocked_sum(kernel, first + lane, end.min(first + span) if chunks else end, lanes, identity, add, blocks)
+    total = _joined(kernel, combine, total, lane, lanes, lane_step)
+    out = Strided.output(host, dims, held, *([dim] for dim in dims))
+    with kernel.when(lane.compare("eq", 0) & number.compare("lt", kernel.size(count))):
+        kernel.store(out, total, *map(at.__getitem__, dims))
+    return kernel.dispatch(ceildiv(count, results), out), chunks
+
+
+def _joined(
+    kernel: ElementKernel, combine: Callable[[Ssa, Ssa], Ssa], part: Ssa, lane: Ssa, lanes: int, lane_step: int
+) -> Ssa:
+    """In pairs. Two halves of the shared memory take turns, so that a level needs one barrier."""
+    parts = kernel.shared_scalars(2 * THREADS, part.element)
+    for level in range(lanes.bit_length() - 1):
+        own = kernel.thread + level % 2 * THREADS
+        parts.store(own, part)
+        kernel.barrier()
+        part = combine(part, parts.load(own + ((lane ^ 1 << level) - lane) * lane_step))
+    return part
