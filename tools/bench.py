@@ -1,7 +1,7 @@
 """Times dimc beside its peers, after checking that they agree. Use an idle machine.
 
 All run on the same number of threads, through their public Python calls. Each figure is a median.
-`simulated` times nothing: it prints the counts and estimates of the CUDA simulator.
+`simulated` and `cliffs` time nothing: they print the counts and estimates of the CUDA simulator.
 """
 
 import argparse
@@ -42,6 +42,7 @@ BENCHMARKS = [
     "skewed",
     "int8",
     "simulated",
+    "cliffs",
 ]
 
 
@@ -59,6 +60,7 @@ def main() -> None:
     simulated.add_argument("--kernels", type=int, default=0, metavar="N", help="list each one's N costliest kernels")
     simulated.add_argument("--layers", type=int, help="in place of a model's own number")
     simulated.add_argument("--steps", type=int, help="in place of a loop's own number")
+    simulated.add_argument("--source", action="append", default=[], metavar="FILE", help="for cliffs; by default all")
     given = parser.parse_args()
     if unknown := set(given.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark of {', '.join(unknown)}")
@@ -68,6 +70,7 @@ def main() -> None:
         (folder := given.keep or Path(scratch)).mkdir(exist_ok=True)
         options = Options(folder, given.check or "cpu", given.arch, given.quantize, given.threads, given.rounds)
         options = replace(options, work=given.work, kernels=given.kernels, layers=given.layers, steps=given.steps)
+        options = replace(options, sources=given.source)
         for name in given.names or BENCHMARKS:
             if run := getattr(importlib.import_module(f"benchmarks.{name}"), "check" if given.check else "time", None):
                 print(f"\n{name}", flush=True)

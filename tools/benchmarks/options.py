@@ -24,6 +24,7 @@ class Options:
     rounds: int | None
     # Of the benchmarks on the simulator.
     work: Sequence[str] = ()
+    sources: Sequence[str] = ()
     kernels: int = 0
     layers: int | None = None
     steps: int | None = None

@@ -56,7 +56,7 @@ def time(options: Options) -> None:
         _print_workloads(others, options)
 
 
-def _print_header(*columns: str) -> None:
+def print_header(*columns: str) -> None:
     print(f"\n| {' | '.join(columns)} |\n|{' --- |' * len(columns)}")
 
 
@@ -66,7 +66,7 @@ def _print_minilm(options: Options) -> None:
         with mock.patch.dict(os.environ, {} if uses_triton else {"DIMC_TRITON": "0"}):
             changes = {"target": "cuda", "arch": None, "quantize": None, "precision": precision}
             models[build] = options.example("minilm", label="" if uses_triton else "-no-triton", **changes)
-    _print_header("build", "work", *COLUMNS)
+    print_header("build", "work", *COLUMNS)
     for build, path in models.items():
         model = dimc.load(path)
         for name, rows in batches().items():
@@ -79,7 +79,7 @@ def _print_minilm(options: Options) -> None:
 def _print_workloads(names: Sequence[str], options: Options) -> None:
     """Of each one's first call. A limit holds only for the whole work."""
     scale = Scale(layers=options.layers, steps=options.steps)
-    _print_header("work", "precision", "launches", "waits", "estimated kernel ms", "limit, ms")
+    print_header("work", "precision", "launches", "waits", "estimated kernel ms", "limit, ms")
     for name in names:
         workload = WORKLOADS[name]
         case = workload.case(scale)

@@ -100,6 +100,14 @@ def launch_us(launch: Event) -> float:
     return LAUNCH_US + max(_bounds(launch).values())
 
 
+def needed_us(launch: Event) -> float:
+    """What the launch would take if a whole GPU did only its arithmetic, and moved only the bytes that it uses."""
+    loaded = min(32 * launch["load_sectors"] - launch["unused_load_bytes"], 32 * launch["missed_sectors"])
+    stored = 32 * launch["store_sectors"] - launch["unused_store_bytes"]
+    arithmetic = launch["fp32_flops"] / 59e6 + (launch["tensor_flops"] + launch["tf32_flops"]) / 600e6
+    return LAUNCH_US + max((loaded + stored) / 5.5e6, arithmetic)
+
+
 def _bounds(launch: Event) -> dict[str, float]:
     """In microseconds."""
     used = min(math.prod(launch["grid"]), MULTIPROCESSORS)

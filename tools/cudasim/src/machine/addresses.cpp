@@ -22,17 +22,20 @@ Region* nearest_region(Device& device, Space space, u64 address) {
 }
 
 // A request takes each 32-byte sector once, however many lanes want it.
-void count_sectors(Device& device, const u64* addresses, Mask mask, Use use) {
+void count_sectors(Device& device, const u64* addresses, Mask mask, u32 size, Use use) {
   u32 sectors[LANES];
   for (int lane = 0; lane < LANES; lane++) sectors[lane] = addresses[lane] / 32;
   while (mask) {
     int first = first_lane(mask);
-    mask &= lanes_where([&](u32 lane) { return sectors[lane] != sectors[first]; });
+    Mask others = mask & lanes_where([&](u32 lane) { return sectors[lane] != sectors[first]; });
+    u32 unused = 32 - std::min<u32>(__builtin_popcount(std::exchange(mask, others) ^ others) * size, 32);
     if (use == Use::Write || use == Use::Update) {
       device.counters.store_sectors++;
+      device.counters.unused_store_bytes += unused;
     } else {
       u64 tag = addresses[first] / 32 + (u64(device.clock.block_start) << 36);
       device.counters.load_sectors++;
+      device.counters.unused_load_bytes += unused;
       device.counters.missed_sectors +=
           std::exchange(device.cached_sectors[sectors[first] * 0x9e3779b1 >> 20], tag) != tag;
     }
@@ -131,7 +134,7 @@ Access::Access(Warp& warp, const Step& step, Slot address, u32 size, Mask mask, 
     }
     Shadow& shadow = region->shadow;
     if (space == Space::Global) {
-      if (log_path) count_sectors(device, addresses, here, use);
+      if (log_path) count_sectors(device, addresses, here, size, use);
       for_lanes(here & warp.early,
                 [&](int lane) { check_early(warp, step, lane, {region, offsets[lane], size}, use); });
       if (use != Use::Read) prepare_for_writes(device, *region, use);

@@ -194,5 +194,7 @@ void Launch::run(Overlap* overlap) const {
          scaled("warp_instructions", counters.instructions), field("longest_warp", counters.longest_warp),
          scaled("fp32_flops", counters.flops), scaled("tensor_flops", counters.tensor_flops),
          scaled("tf32_flops", counters.tf32_flops), scaled("load_sectors", counters.load_sectors),
-         scaled("store_sectors", counters.store_sectors), scaled("missed_sectors", counters.missed_sectors));
+         scaled("store_sectors", counters.store_sectors), scaled("missed_sectors", counters.missed_sectors),
+         scaled("unused_load_bytes", counters.unused_load_bytes),
+         scaled("unused_store_bytes", counters.unused_store_bytes));
 }

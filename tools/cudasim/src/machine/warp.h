@@ -40,6 +40,7 @@ struct Region {
 struct Counters {
   u64 instructions = 0, longest_warp = 0, flops = 0, tensor_flops = 0, tf32_flops = 0;
   u64 load_sectors = 0, store_sectors = 0, missed_sectors = 0;
+  u64 unused_load_bytes = 0, unused_store_bytes = 0;  // Of those sectors.
 };
 
 // What the warps of a launch have in common. Blocks run one after the other.
