@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from dimc.driver.bucket_build import VulkanBuild
 from dimc.driver.build import Build
 from dimc.driver.cuda_build import CudaBuild
 from dimc.driver.iree_build import IreeBuild
@@ -26,7 +27,7 @@ from dimc.support.logs import logged
 from dimc.targets import find_target
 from dimc.targets.target import Target
 
-_BUILDS: dict[str, type[Build]] = {"cuda": CudaBuild, "xla": XlaBuild}
+_BUILDS: dict[str, type[Build]] = {"cuda": CudaBuild, "vulkan": VulkanBuild, "xla": XlaBuild}
 
 _log = logging.getLogger(__name__)
 

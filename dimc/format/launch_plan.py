@@ -1,7 +1,7 @@
-"""What dimc's runtime needs to launch a CUDA artifact's kernels by itself. This is a stored format.
+"""What dimc's runtime needs to launch a GPU artifact's kernels by itself. This is a stored format.
 
-It is a zip archive in the trailer, of `plan.json` and the kernels' PTX and cubins. `docs/artifacts.md` lists the
-instructions of the host's code.
+It is a zip archive in the trailer, of `plan.json` and the kernels' PTX and cubins, or for Vulkan the module that
+records them. `docs/artifacts.md` lists the instructions of the host's code.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ from dimc.format.assets import unzipped, zipped
 from dimc.format.buckets import Convention
 
 _PLAN = "plan.json"
+RECORDER = "recorder.vmfb"
 HOPPER_DRIVER = 12070  # The first that reads PTX 8.6, which tensor descriptors need.
 
 
@@ -92,13 +93,21 @@ class LaunchPlan:
     def from_bytes(cls, contents: bytes) -> Self:
         images = unzipped(contents)
         fields = json.loads(images.pop(_PLAN))
-        return cls(
-            {name: [HostBlock(**each) for each in blocks] for name, blocks in fields["functions"].items()},
-            fields["initializers"],
-            {name: _variants(each) for name, each in fields["kernels"].items()},
-            {name: Convention(**each) for name, each in fields["conventions"].items()},
-            images,
-        )
+        kernels = {name: _variants(each) for name, each in fields["kernels"].items()}
+        conventions = {name: Convention(**each) for name, each in fields["conventions"].items()}
+        return cls.of_host_code(fields, kernels, conventions, images)
+
+    @classmethod
+    def of_host_code(
+        cls,
+        code: Mapping[str, Any],
+        kernels: Mapping[str, KernelVariants],
+        conventions: Mapping[str, Convention],
+        images: Mapping[str, bytes],
+    ) -> Self:
+        """`code` has the functions and the initializers, as JSON gives them."""
+        functions = {name: [HostBlock(**each) for each in blocks] for name, blocks in code["functions"].items()}
+        return cls(functions, code["initializers"], kernels, conventions, images)
 
 
 def _fields(record: Any) -> dict[str, Any]:

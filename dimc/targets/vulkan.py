@@ -9,10 +9,10 @@ from dimc.ir import ops
 from dimc.ir.program import Program
 from dimc.support.lazy_weights import Weight
 from dimc.targets.common.storage import Storage
+from dimc.targets.gpu.buckets import BucketModuleBuilder
 from dimc.targets.gpu.table import Gpu
 from dimc.targets.gpu.tiled import LARGEST_FLASH_HEAD, TiledBackend
 from dimc.targets.iree.kernels.table import Kernels
-from dimc.targets.iree.lowering.functions import ModuleBuilder
 from dimc.targets.iree.workarounds import VulkanCode
 from dimc.targets.target import Target
 
@@ -71,9 +71,9 @@ class _Vulkan(Target):
                     where=str(value.location) if value.location else None,
                 )
 
-    def module(self, program: Program, weights: Mapping[str, Weight]) -> ModuleBuilder:
+    def module(self, program: Program, weights: Mapping[str, Weight]) -> BucketModuleBuilder:
         """16-bit weights are widened beforehand, since a portable shader has no 16-bit types."""
-        return ModuleBuilder(
+        return BucketModuleBuilder(
             Storage(program, weights, TiledBackend.panels, keeps_narrow=False), self._gpu.rules, VulkanCode
         )
 

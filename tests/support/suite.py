@@ -2,12 +2,15 @@
 
 import inspect
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 import dimc
 import dimc.frontend as rf
+from dimc.runtime.artifact import open_artifact
+from dimc.runtime.model import load_opened
 
 batch = rf.Dim(name="batch")
 time = rf.Dim(name="time", over=batch)
@@ -26,6 +29,13 @@ def load(artifact, **options):
     with tempfile.TemporaryDirectory() as folder:
         artifact.save(Path(folder) / "model.vmfb")
         return dimc.load(Path(folder) / "model.vmfb", **options)
+
+
+def load_without_plan(artifact):
+    """A GPU's artifact on IREE's own driver, which calls the entry points that stock IREE does."""
+    with tempfile.TemporaryDirectory() as folder:
+        artifact.save(Path(folder) / "model.vmfb")
+        return load_opened(replace(open_artifact(Path(folder) / "model.vmfb"), launch_plan=b""), None, None, None, 1)
 
 
 def random_weights(model):

@@ -1,4 +1,4 @@
-"""Capacities for CUDA, where all calls in one bucket make the same launches. `dimc.format.buckets` has the convention.
+"""Capacities for a GPU, where all calls in one bucket make the same launches. `dimc.format.buckets` has the convention.
 
 A size that only the device can know is rounded up to its bucket there, and the host waits for that.
 """

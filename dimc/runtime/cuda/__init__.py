@@ -1,1 +1,1 @@
-"""Runs a CUDA artifact's launch plan on NVIDIA's driver, without IREE. All calls in a bucket replay the same graphs."""
+"""Replays a launch plan on NVIDIA's driver, without IREE, and exchanges tensors with other libraries."""

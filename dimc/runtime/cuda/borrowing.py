@@ -10,19 +10,22 @@ from cuda.bindings import driver as cu
 from dimc.errors import DimcError
 from dimc.format.dtypes import Array, numpy_dtype
 from dimc.format.manifest import Signature, TensorInfo
-from dimc.runtime.cuda.copies import can_convert
+from dimc.runtime.cuda.copies import can_convert, may_overflow
 from dimc.runtime.cuda.driver import CudaContext, checked, context_of
+from dimc.runtime.cuda.queue import CudaQueue
 from dimc.runtime.devices.device_array import DeviceArray, Owner, is_borrowable
 from dimc.runtime.devices.dlpack import StridedTensor, described, gpu_of
+from dimc.runtime.plans.commands import Handle
+from dimc.runtime.plans.results import ForeignInput
 
 # Each producer orders its work before this stream, the legacy default one. A model's stream then waits for that.
-HANDOVER_STREAM = 1
+_HANDOVER_STREAM = 1
 
 
 class BorrowedTensor:
     def __init__(self, value: Any, name: str) -> None:
         try:
-            self._capsule = value.__dlpack__(stream=HANDOVER_STREAM)
+            self._capsule = value.__dlpack__(stream=_HANDOVER_STREAM)
             self.tensor = described(self._capsule)
         except (BufferError, RuntimeError, TypeError) as error:
             raise DimcError(f"{name} cannot be taken from its GPU: {error}") from None
@@ -37,20 +40,28 @@ class BorrowedTensor:
         before = -sum(min(each, 0) for each in reaches)
         memory = np.empty(sum(map(abs, reaches)) + dtype.itemsize, np.uint8)
         with self.context:
-            checked(cu.cuMemcpyDtoHAsync(memory.ctypes.data, address - before, memory.size, HANDOVER_STREAM))
-            checked(cu.cuStreamSynchronize(HANDOVER_STREAM))
+            checked(cu.cuMemcpyDtoHAsync(memory.ctypes.data, address - before, memory.size, _HANDOVER_STREAM))
+            checked(cu.cuStreamSynchronize(_HANDOVER_STREAM))
         return np.ndarray(shape, dtype, memory, before, [stride * dtype.itemsize for stride in strides])
 
 
 @dataclass(frozen=True, eq=False)
-class BorrowedInput:
+class BorrowedInput(ForeignInput):
     """One tensor, or with an `axis` the rows along that, each in a corner of its place."""
 
     pieces: Sequence[BorrowedTensor]
     shape: tuple[int, ...]
     axis: int | None = None
 
-    def places(self, target: StridedTensor) -> list[StridedTensor]:
+    def place(self, queue: CudaQueue, handle: Handle) -> bool:
+        queue.follow(_HANDOVER_STREAM)
+        is_checked = may_overflow(self.pieces[0].tensor.dtype, handle.dtype)
+        flag = queue.cleared_flag() if is_checked else 0
+        for piece, place in zip(self.pieces, self._places(queue.in_arena(handle)), strict=True):
+            queue.copy_tensor(piece.tensor, place, flag)
+        return not (is_checked and queue.read(flag, (), np.dtype(np.int32)))
+
+    def _places(self, target: StridedTensor) -> list[StridedTensor]:
         """Where each piece goes."""
         if self.axis is None:
             return [target]
@@ -60,7 +71,6 @@ class BorrowedInput:
         return [target._replace(address=address, strides=tuple(strides)) for address in addresses]
 
     def on_host(self) -> Array:
-        """In the type that it came in."""
         arrays = [each.on_host() for each in self.pieces]
         if self.axis is None:
             return arrays[0]

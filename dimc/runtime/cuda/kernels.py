@@ -10,8 +10,8 @@ from cuda.bindings import driver as cu
 from dimc.errors import DeviceError
 from dimc.format.dtypes import stored_itemsize
 from dimc.format.launch_plan import HOPPER_DRIVER, KernelVariant, LaunchPlan, TensorMap
-from dimc.runtime.cuda.commands import Launch
 from dimc.runtime.cuda.driver import CudaContext, checked
+from dimc.runtime.plans.commands import Launch
 
 _HOPPER = 90
 _MAP_BYTES = 128

@@ -1,8 +1,6 @@
-"""A model's stream, with the arena and the pinned memory that all of its graphs share, and the graphs themselves."""
+"""A model's stream, and its CUDA graphs."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,90 +8,45 @@ from cuda.bindings import driver as cu
 
 from dimc.format.dtypes import Array, numpy_dtype
 from dimc.format.launch_plan import LaunchPlan
-from dimc.runtime.cuda.commands import Command, Copy, Download, Fill, Launch, Upload, WriteWeights
 from dimc.runtime.cuda.copies import copy_tensor
 from dimc.runtime.cuda.driver import CudaContext, captured, checked, new_stream
 from dimc.runtime.cuda.kernels import KernelLoader
-from dimc.runtime.cuda.memory import NO_BLOCK, DeviceMemory, PinnedBuffer
 from dimc.runtime.devices.dlpack import StridedTensor, row_major
+from dimc.runtime.plans.commands import Command, Copy, Download, Fill, Handle, Launch, Upload, WriteWeights
+from dimc.runtime.plans.memory import NO_BLOCK, Allocator, DeviceMemory, PinnedBuffer
+from dimc.runtime.plans.queue import CommandQueue
 
-MOST_GRAPHS = 512
 _FILLS = {8: cu.cuMemsetD8Async, 16: cu.cuMemsetD16Async, 32: cu.cuMemsetD32Async}
+_ON_DEVICE = Allocator(lambda size: int(checked(cu.cuMemAlloc(size))), cu.cuMemFree)
+_PINNED = Allocator(lambda size: int(checked(cu.cuMemHostAlloc(size, 0))), cu.cuMemFreeHost)
 
 
-@dataclass(eq=False)
-class Batch:
-    """Commands that run as one graph, and how much of the arena, the inbox and the outbox they need."""
-
-    commands: Sequence[Command]
-    arena_size: int
-    inbox_size: int
-    outbox_size: int
-
-
-class CommandQueue:
-    """Every method needs the GPU's context to be current."""
+class CudaQueue(CommandQueue):
+    largest_staged = 2**22  # The driver takes a larger array from where it lies, which saves the host a copy.
 
     def __init__(self, context: CudaContext, plan: LaunchPlan, make_room: Callable[[], None]) -> None:
-        self._context = context
-        self.memory = DeviceMemory(make_room)
+        super().__init__(DeviceMemory(_ON_DEVICE, make_room), PinnedBuffer(_PINNED), PinnedBuffer(_PINNED))
         self.kernels = KernelLoader(context, plan)
-        self.arena = NO_BLOCK
-        self.inbox = PinnedBuffer()
-        self.outbox = PinnedBuffer()
+        self._context = context
         self._stream = new_stream()
         self._recorder = new_stream()  # While this one captures, another thread may read a result through the first.
-        self._graphs: OrderedDict[Batch, Any] = OrderedDict()
         self._event = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         self._flag = NO_BLOCK
 
-    def reserve(self, batch: Batch, *, keeps_arena: bool) -> None:
-        """Make room for the batch. A graph has addresses, so all are captured anew after any of these has moved."""
-        if batch in self._graphs:
-            return
-        for pinned, size in ((self.inbox, batch.inbox_size), (self.outbox, batch.outbox_size)):
-            if size > pinned.bytes.size:
-                self._drop_graphs()
-                pinned.grow(size)
-        if batch.arena_size > self.arena.size:
-            if not keeps_arena:
-                self.release_arena()
-            old = self.arena
-            self._drop_graphs()
-            self.arena = self.memory.allocate_roomy(batch.arena_size)
-            self.copy(old.address, self.arena.address, old.size)
-            self.wait()
-            self.memory.free(old)
+    def _record(self, commands: Sequence[Command]) -> Any:
+        steps = [*map(self._prepared, commands)]
 
-    def release_arena(self) -> None:
-        self.wait()
-        self._drop_graphs()
-        self.memory.free(self.arena)
-        self.arena = NO_BLOCK
+        def enqueue() -> None:
+            for step in steps:
+                step(self._recorder)
 
-    def _drop_graphs(self, kept: int = 0) -> None:
-        while len(self._graphs) > kept:
-            cu.cuGraphExecDestroy(self._graphs.popitem(last=False)[1])
+        return captured(self._recorder, enqueue)
 
-    def replay(self, batch: Batch) -> None:
-        """Run a batch for which there is room, and wait for it."""
-        if batch in self._graphs:
-            self._graphs.move_to_end(batch)
-        elif batch.commands:
-            self._drop_graphs(kept=MOST_GRAPHS - 1)
-            steps = [*map(self._prepared, batch.commands)]
+    def _launch(self, graph: Any) -> None:
+        checked(cu.cuGraphLaunch(graph, self._stream))
 
-            def enqueue() -> None:
-                for step in steps:
-                    step(self._recorder)
-
-            self._graphs[batch] = captured(self._recorder, enqueue)
-        else:
-            return
-        try:
-            checked(cu.cuGraphLaunch(self._graphs[batch], self._stream))
-        finally:  # Even after Ctrl-C, since the next call writes to the inbox.
-            self.wait()
+    def _destroy(self, graph: Any) -> None:
+        cu.cuGraphExecDestroy(graph)
 
     def run_once(self, commands: Sequence[Command]) -> None:
         for command in commands:
@@ -140,24 +93,32 @@ class CommandQueue:
         checked(cu.cuMemsetD32Async(self._flag.address, 0, 1, self._stream))
         return self._flag.address
 
-    def upload(self, array: Array, target: StridedTensor) -> None:
-        """Into a corner of the target. The host copies nothing if the array is contiguous."""
-        array = np.asarray(array, numpy_dtype(target.dtype), order="C")
-        if array.shape[1:] == target.shape[1:]:
-            self.write(array, target.address)
+    def in_arena(self, handle: Handle) -> StridedTensor:
+        address = handle.pointer.address(self.arena.address)
+        return StridedTensor(address, handle.shape, row_major(handle.shape), handle.dtype)
+
+    def upload(self, array: Array, handle: Handle) -> None:
+        """It is padded on the GPU, so the host copies nothing if it is contiguous."""
+        array = np.asarray(array, numpy_dtype(handle.dtype), order="C")
+        if array.shape[1:] == handle.shape[1:]:
+            self._send(array, self.in_arena(handle).address)
             return
         block = self.memory.reuse(max(array.nbytes, 1))
         try:
-            self.write(array, block.address)
-            self.copy_tensor(StridedTensor(block.address, array.shape, row_major(array.shape), target.dtype), target)
+            self._send(array, block.address)
+            source = StridedTensor(block.address, array.shape, row_major(array.shape), handle.dtype)
+            self.copy_tensor(source, self.in_arena(handle))
         finally:
             self.memory.spare.append(block)
 
-    def write(self, array: Array, address: int) -> None:
-        """The driver has read the array, which is contiguous, when this returns."""
+    def _send(self, array: Array, address: int) -> None:
+        """The driver reads ordinary memory before this returns, and pinned memory before the next wait does."""
         if array.size:
             checked(cu.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, self._stream))
-            self.wait()
+
+    def write(self, array: Array, address: int) -> None:
+        self._send(array, address)
+        self.wait()
 
     def read(self, address: int, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
         array = np.empty(shape, dtype)

@@ -14,7 +14,7 @@ import numpy as np
 from dimc.errors import DeviceError
 from dimc.format.dtypes import Array, numpy_dtype, stored_dtype
 from dimc.runtime.devices.hal import BYTE, IREE_ERRORS, Device, as_stored, buffer_view, bytes_of, iree_message
-from dimc.runtime.devices.staging import Staging, execute
+from dimc.runtime.devices.staging import BufferCopy, Staging, execute
 from dimc.support.forks import OwningProcess
 
 # Python would free them in any order at its exit, and freeing a buffer after its device crashes the process.
@@ -34,7 +34,7 @@ class GpuDevice(Device, ABC):
 
     def __init__(self, handle: Any, name: str) -> None:
         super().__init__(handle, name)
-        self._staging = Staging(handle)
+        self.staging = Staging(handle)
         self._held: dict[int, list[Any]] = {}
         self._process = OwningProcess()
         _open_devices.append(self)
@@ -81,7 +81,7 @@ class GpuDevice(Device, ABC):
             self._release(key)
         self.is_closed = True
         with self.current():
-            del self._staging, self._allocator, self.handle
+            del self.staging, self._allocator, self.handle
 
     def require_open(self) -> None:
         if self.is_closed:
@@ -102,7 +102,7 @@ class GpuDevice(Device, ABC):
         contents = [bytes_of(as_stored(array, dtype)) for array, dtype in zip(arrays, dtypes, strict=True)]
         with self.current():
             buffers = [self.allocate(each.size) for each in contents]
-            self._staging.upload(list(zip(contents, buffers, strict=True)))
+            self.staging.upload([*map(BufferCopy, contents, buffers)])
         return [
             buffer_view(buffer, np.shape(array), dtype)
             for buffer, array, dtype in zip(buffers, arrays, dtypes, strict=True)
@@ -113,10 +113,11 @@ class GpuDevice(Device, ABC):
         arrays = [
             np.empty(view.shape, numpy_dtype(stored_dtype(dtype))) for view, dtype in zip(views, dtypes, strict=True)
         ]
-        pairs = [(array.reshape(-1).view(BYTE), view.get_buffer()) for array, view in zip(arrays, views, strict=True)]
+        pairs = zip(arrays, views, strict=True)
+        transfers = [BufferCopy(array.reshape(-1).view(BYTE), view.get_buffer()) for array, view in pairs]
         try:
             with self.current():
-                self._staging.download(pairs)
+                self.staging.download(transfers)
         except IREE_ERRORS as error:
             raise DeviceError(f"cannot read from {self.name}: {iree_message(error)}") from None
         return arrays

@@ -17,8 +17,13 @@ _UNCACHED = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
 # Without this the memory is write-combined, and each read of it goes past the CPU's caches.
 _CACHED = _UNCACHED | int(rt.MemoryType.HOST_CACHED)
 
-# An array of bytes, and the buffer that starts with as many.
-Pair = tuple[Array, Any]
+
+class BufferCopy(NamedTuple):
+    """An array of bytes, and the buffer that has as many from `offset` on."""
+
+    contents: Array
+    buffer: Any
+    offset: int = 0
 
 
 class _Piece(NamedTuple):
@@ -32,9 +37,9 @@ class _Piece(NamedTuple):
         return self.staging_offset + self.contents.size
 
 
-def _batches(pairs: Sequence[Pair]) -> Iterator[list[_Piece]]:
+def _batches(transfers: Sequence[BufferCopy]) -> Iterator[list[_Piece]]:
     batch: list[_Piece] = []
-    for contents, buffer in pairs:
+    for contents, buffer, first in transfers:
         for start in range(0, contents.size, _MOST_BYTES):
             part = contents[start : start + _MOST_BYTES]
             offset = batch[-1].end + -batch[-1].end % ALIGNMENT if batch else 0
@@ -42,7 +47,7 @@ def _batches(pairs: Sequence[Pair]) -> Iterator[list[_Piece]]:
                 yield batch
                 batch = []
                 offset = 0
-            batch.append(_Piece(part, buffer, start, offset))
+            batch.append(_Piece(part, buffer, first + start, offset))
     if batch:
         yield batch
 
@@ -55,6 +60,12 @@ def execute(device: Any, commands: Any) -> None:
     done.wait(1)
 
 
+def cached_memory(device: Any) -> Any:
+    """The type of the host's memory that the device copies to and from."""
+    support = device.allocator.query_buffer_compatibility(_CACHED, _USAGE, _USAGE, _LEAST_BYTES)
+    return _CACHED if support & int(rt.BufferCompatibility.ALLOCATABLE) else _UNCACHED
+
+
 class Staging:
     """One buffer of pinned memory for a device. It grows to the largest batch, and threads take turns with it."""
 
@@ -62,11 +73,10 @@ class Staging:
         self._device = device
         self._buffer: Any = None
         self._lock = threading.Lock()
-        support = device.allocator.query_buffer_compatibility(_CACHED, _USAGE, _USAGE, _LEAST_BYTES)
-        self._memory_type = _CACHED if support & int(rt.BufferCompatibility.ALLOCATABLE) else _UNCACHED
+        self._memory_type = cached_memory(device)
 
-    def upload(self, pairs: Sequence[Pair]) -> None:
-        for batch in _batches(pairs):
+    def upload(self, transfers: Sequence[BufferCopy]) -> None:
+        for batch in _batches(transfers):
             with self._reserved(batch[-1].end) as staging:
                 commands = rt.HalCommandBuffer(self._device)
                 mapped = staging.map().asarray([batch[-1].end], BYTE)
@@ -76,8 +86,8 @@ class Staging:
                 del mapped
                 execute(self._device, commands)
 
-    def download(self, pairs: Sequence[Pair]) -> None:
-        for batch in _batches(pairs):
+    def download(self, transfers: Sequence[BufferCopy]) -> None:
+        for batch in _batches(transfers):
             with self._reserved(batch[-1].end) as staging:
                 commands = rt.HalCommandBuffer(self._device)
                 for piece in batch:

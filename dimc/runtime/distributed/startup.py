@@ -16,6 +16,7 @@ from dimc.runtime.devices.gpu import GpuDevice
 from dimc.runtime.distributed.imports import Imports
 from dimc.runtime.sessions.gpu import GpuSession
 from dimc.runtime.sessions.session import CpuSession
+from dimc.runtime.vulkan.session import VulkanSession
 from dimc.support.collectives import Rank
 
 
@@ -38,7 +39,7 @@ def open_session(
     place: int = 0,
 ) -> tuple[RankSession, Callbacks]:
     """The session, and the Python functions that it calls. Ranks on one host have different places."""
-    if opened.launch_plan:
+    if opened.launch_plan and opened.manifest.target.name == "cuda":
         try:  # Only here, so that no other artifact needs NVIDIA's bindings.
             from dimc.runtime.cuda.session import CudaSession
         except ModuleNotFoundError as error:
@@ -46,6 +47,8 @@ def open_session(
         require_thread_count(threads)
         return CudaSession(opened, device, weights, rank, place), Callbacks()
     found = open_device(opened.manifest.target, device, threads, place)
+    if opened.launch_plan and isinstance(found, GpuDevice):
+        return VulkanSession(opened, found, weights, rank), Callbacks()
     imports = Imports(rank, found) if rank else None
     module = imports.module() if imports else None
     if isinstance(found, GpuDevice):

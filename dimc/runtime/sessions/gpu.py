@@ -1,4 +1,4 @@
-"""A session on one of IREE's GPU devices."""
+"""A session on one of IREE's GPU devices, for an artifact that has no launch plan."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 from dimc.errors import DimcError, OutOfMemoryError
 from dimc.format.dtypes import Array, stored_itemsize
-from dimc.format.manifest import Signature
+from dimc.format.manifest import ParameterInfo, Signature
 from dimc.format.mesh import shard_shape
 from dimc.runtime.artifact import Opened
 from dimc.runtime.calls.inputs import Argument
@@ -20,6 +20,17 @@ from dimc.runtime.devices.gpu import GpuDevice
 from dimc.runtime.devices.hal import IREE_ERRORS, call_failure, iree_message
 from dimc.runtime.devices.tuning import without_preempting
 from dimc.runtime.sessions.session import Session, create_context, function_name, result_views
+
+
+def require_bindable_parameters(device: GpuDevice, parameters: Sequence[ParameterInfo]) -> None:
+    for info in parameters:
+        size = math.prod(shard_shape(info.shape, info.cuts)) * stored_itemsize(info.dtype)
+        device.require_bindable(f"the parameter {info.name}", size)
+
+
+def require_bindable_inputs(device: GpuDevice, signature: Signature, arguments: Sequence[Argument]) -> None:
+    for tensor, array in zip(signature.arguments, arguments, strict=True):
+        device.require_bindable(f"the input {tensor.name}", math.prod(array.shape) * stored_itemsize(tensor.dtype))
 
 
 class _ResultView:
@@ -45,9 +56,7 @@ class GpuSession(Session):
 
     def __init__(self, opened: Opened, device: GpuDevice, weights: Mapping[str, Array], imports: Any = None) -> None:
         super().__init__(opened, device)
-        for info in self.parameters:
-            size = math.prod(shard_shape(info.shape, info.cuts)) * stored_itemsize(info.dtype)
-            device.require_bindable(f"the parameter {info.name}", size)
+        require_bindable_parameters(device, self.parameters)
         self._callbacks = Callbacks()
         with device.current():
             device.trim()
@@ -70,9 +79,7 @@ class GpuSession(Session):
         return self._callbacks.memory_module(check)
 
     def run(self, signature: Signature, arguments: Sequence[Argument], *, packed: bool = False) -> Result:
-        for tensor, array in zip(signature.arguments, arguments, strict=True):
-            size = math.prod(array.shape) * stored_itemsize(tensor.dtype)
-            self.device.require_bindable(f"the input {tensor.name}", size)
+        require_bindable_inputs(self.device, signature, arguments)
         views = self._invoke(signature.rows_entry if packed else signature.name, arguments, signature.dtypes)
         for tensor, view in zip(signature.results, views, strict=True):
             self.device.require_bindable(f"the output {tensor.name}", view.byte_length)

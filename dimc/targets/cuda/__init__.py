@@ -15,7 +15,7 @@ from dimc.ir import ops
 from dimc.ir.program import Program
 from dimc.support.lazy_weights import Weight
 from dimc.targets.common.storage import Storage
-from dimc.targets.cuda.lowering import BucketModuleBuilder
+from dimc.targets.cuda.lowering import CudaModuleBuilder
 from dimc.targets.gpu.table import Gpu
 from dimc.targets.gpu.tiled import LARGEST_FLASH_HEAD, TiledBackend
 from dimc.targets.gpu.tiled.segment_reduction import lower_segment_reduce
@@ -73,9 +73,9 @@ class CudaTarget(Target):
         if has_contraction and self._may_use_triton and not self._uses_triton:
             warnings.warn(_WITHOUT_TRITON, stacklevel=1)
 
-    def module(self, program: Program, weights: Mapping[str, Weight]) -> BucketModuleBuilder:
+    def module(self, program: Program, weights: Mapping[str, Weight]) -> CudaModuleBuilder:
         storage = Storage(program, weights, self._gpu.backend.panels)
-        return BucketModuleBuilder(storage, self._gpu.rules | {ops.SegmentReduce: lower_segment_reduce}, CudaCode)
+        return CudaModuleBuilder(storage, self._gpu.rules | {ops.SegmentReduce: lower_segment_reduce}, CudaCode)
 
     def compile_kernels(self, module: ModuleBuilder) -> CompiledKernels:
         """All variants of the kernels that Triton writes."""

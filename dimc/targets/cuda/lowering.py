@@ -1,49 +1,31 @@
-"""Lowers functions over capacities, each with its entry point for buckets and those that stock IREE calls."""
+"""Lowers a function for CUDA, where one kernel computes a whole group of its small integers."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
 from dimc.format.buckets import Convention
-from dimc.format.manifest import Signature
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.traits import Trait
-from dimc.ir.uses import exclusive_work
-from dimc.targets.common.emit.code import Ssa
-from dimc.targets.common.emit.mlir_types import HANDLE, I32
-from dimc.targets.cuda import entries, size_kernel
+from dimc.targets.cuda import size_kernel
 from dimc.targets.cuda.size_values import size_values
+from dimc.targets.gpu.buckets import BucketLowering, BucketModuleBuilder
 from dimc.targets.gpu.tiled.elements import is_source
-from dimc.targets.iree.lowering.entries import empty_handle
-from dimc.targets.iree.lowering.functions import Lowering, ModuleBuilder
+from dimc.targets.iree.lowering.functions import ModuleBuilder
 
 # Of the kernel for sizes. A dispatch takes 16 buffers, and 32 sizes and offsets.
 _MOST_INPUTS = 12
 _MOST_NUMBERS = 27
 
 
-@dataclass
-class BucketModuleBuilder(ModuleBuilder):
-    conventions: Mapping[str, Convention] = field(default_factory=dict)
-
-    has_capacities = True
-
-    def functions(
-        self, signature: Signature, body: Block, reflection: Mapping[str, str], takes_rows: bool
-    ) -> list[str]:
-        convention = self.conventions[signature.name]
-        lowered = _BucketLowering(self, body, convention).shared_body(entries.body_name(signature))
-        return [*entries.of(signature, body, convention, reflection, takes_rows), lowered]
+class CudaModuleBuilder(BucketModuleBuilder):
+    def lowering(self, body: Block, convention: Convention) -> BucketLowering:
+        return _GroupingLowering(self, body, convention)
 
 
-class _BucketLowering(Lowering):
-    """It computes small integers in groups, and leaves out the work for a result that the caller does not want."""
-
+class _GroupingLowering(BucketLowering):
     def __init__(self, module: ModuleBuilder, body: Block, convention: Convention) -> None:
-        super().__init__(module, body)
-        self._skipped = self.code.fresh(I32)
-        self._tails = exclusive_work(body, convention.optional)
+        super().__init__(module, body, convention)
         sizes = size_values(body)
         self._sizes = {block: dict.fromkeys(each for each in block.values if each in sizes) for block in body.blocks}
         self._inlined: set[Value] = set()
@@ -51,32 +33,6 @@ class _BucketLowering(Lowering):
             block: {each.op.dim.roots[0]: each for each in block.values if isinstance(each.op, ops.Bind)}
             for block in body.blocks
         }
-
-    def shared_body(self, name: str) -> str:
-        return self.private_function(name, [self._skipped])
-
-    def results(self) -> list[Ssa]:
-        body = self.body
-        later = {value for tail in self._tails.values() for value in tail}
-        self.block(Block((), tuple(value for value in body.values if value not in later), ()))
-        handles = self.handles({at: value for at, value in enumerate(body.results) if at not in self._tails})
-        for position, tail in self._tails.items():
-            handles[position] = self._unless_skipped(position, tail)
-        return [handles[position] for position in sorted(handles)]
-
-    def _unless_skipped(self, position: int, tail: Sequence[Value]) -> Ssa:
-        result = self.body.results[position]
-
-        def nothing() -> Ssa:
-            shape = [self.code.index(0) if dim.is_dynamic() else dim.size for dim in result.dims]
-            return empty_handle(self.code, shape, result.dtype)
-
-        def computed() -> Ssa:
-            self.block(Block((), tuple(tail), ()))
-            return self.handles({position: result})[position]
-
-        is_skipped = (self._skipped & self._skipped.like(1 << position)).compare("ne", 0)
-        return self.code.either(is_skipped, HANDLE, nothing, computed)
 
     def lower(self, value: Value) -> None:
         waiting = self._sizes.get(self.body.home.get(value, self.body), {})

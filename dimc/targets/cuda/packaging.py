@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dimc.format.buckets import Convention
-from dimc.format.launch_plan import HostBlock, KernelVariant, KernelVariants, LaunchPlan
+from dimc.format.launch_plan import KernelVariant, KernelVariants, LaunchPlan
 from dimc.targets.gpu.variants import CompiledKernels
 
 
@@ -24,5 +24,4 @@ def launch_plan(
             files[homes[entry]] = [f"iree_{len(files)}.{suffix}" for suffix in forms]
             images |= zip(files[homes[entry]], forms.values(), strict=True)
         kernels[name] = own.variants.get(name) or KernelVariants([KernelVariant(entry, files[homes[entry]], **launch)])
-    functions = {name: [HostBlock(**each) for each in blocks] for name, blocks in host_code["functions"].items()}
-    return LaunchPlan(functions, host_code["initializers"], kernels, conventions, images)
+    return LaunchPlan.of_host_code(host_code, kernels, conventions, images)

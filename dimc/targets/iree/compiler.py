@@ -33,7 +33,7 @@ _BINARIES = "binaries"
 LAUNCH_PLAN = "launch_plan.zip"
 
 _SCRIPT = Path(__file__).with_name("process.py")
-_SCRIPTS = (_SCRIPT, _SCRIPT.with_name("host_code.py"), _SCRIPT.with_name("embedding.py"))
+_SCRIPTS = (_SCRIPT, *(_SCRIPT.with_name(f"{name}.py") for name in ("host_code", "embedding", "recorder")))
 _COMPILER = (sys.executable, "-P", str(_SCRIPT))
 _FLAGS = (
     "--iree-input-type=stablehlo",
@@ -60,8 +60,9 @@ class Compiled:
     ptx: Sequence[str]
     lines: Mapping[str, Sequence[str]]
     key: str | None  # In the cache.
-    host_code: bytes = b""  # Of a CUDA module, as JSON.
+    host_code: bytes = b""  # Of a module for a GPU, as JSON.
     launch_plan: bytes = b""
+    recorder: bytes = b""  # Of a Vulkan module.
 
     @classmethod
     def of(cls, files: Mapping[str, bytes], key: str | None = None) -> Self:
@@ -74,6 +75,7 @@ class Compiled:
             key,
             files.get(f"{_OUTPUT}.host", b""),
             files.get(LAUNCH_PLAN, b""),
+            files.get(f"{_OUTPUT}.recorder", b""),
         )
 
 

@@ -1,4 +1,4 @@
-"""Translates the host's code of a CUDA module, as IREE has scheduled it, into the instructions of a launch plan.
+"""Translates the host's code of a module for a GPU, as IREE has scheduled it, into the instructions of a launch plan.
 
 `process.py` runs this file, so it imports nothing of dimc. It reads the `stream` dialect. Everything there goes to one
 queue, so timepoints are dropped, and the commands of a concurrent group follow one another.
@@ -52,7 +52,9 @@ def _name(op: Any, key: str = "sym_name") -> str:
 class HostCodeReader:
     """Reads the functions that dimc's runtime calls. Their stored constants are located once the module is written."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, has_lengths: bool) -> None:
+        """With `has_lengths`, a launch says how many bytes of each buffer are bound."""
+        self._has_lengths = has_lengths
         members = [*_ops(module.operation)]
         self._exports = {
             _name(export): export
@@ -67,6 +69,7 @@ class HostCodeReader:
         }
         self.functions: dict[str, Any] = {}
         self.kernels: dict[str, Any] = {}
+        self.operand_counts: dict[str, tuple[int, int]] = {}  # The constants and the buffers of each kernel.
         self._stored: list[tuple[Any, list[Any]]] = []
         self._registers: dict[Any, int] = {}
         self._numbers = itertools.count()
@@ -244,12 +247,13 @@ class HostCodeReader:
                 raise _unknown(op)
 
     def _dispatch(self, op: Any) -> None:
-        workload, constants, resources, _, offsets, _ = _segments(op)
+        workload, constants, resources, _, offsets, lengths = _segments(op)
         name = ir.SymbolRefAttr(op.attributes["entry_points"][0]).value[-1]
         export = self._exports[name]
         attributes = export.attributes
         shared = attributes["workgroup_local_memory"].value if "workgroup_local_memory" in attributes else 0
         self.kernels[name] = {"threads": [each.value for each in attributes["workgroup_size"]], "shared_bytes": shared}
+        self.operand_counts[name] = len(constants), len(resources)
         # The code that works out the grid, with registers of its own for this launch.
         (count,) = export.regions[0].blocks
         *steps, last = (each.operation for each in count.operations)
@@ -258,7 +262,9 @@ class HostCodeReader:
             self._registers |= {result: next(self._numbers) for result in step.results}
             self._arithmetic(step)
         buffers = [each for pair in zip(resources, offsets, strict=True) for each in pair]
-        self._emit("launch", [], [*last.operands, *workload, *constants, *buffers], name, len(workload), len(constants))
+        operands = [*last.operands, *workload, *constants, *buffers, *(lengths if self._has_lengths else ())]
+        counts = [len(workload), len(constants), *([len(lengths)] if self._has_lengths else ())]
+        self._emit("launch", [], operands, name, *counts)
 
 
 def _unknown(op: Any) -> NotImplementedError:

@@ -2,7 +2,8 @@
 
 OUTPUT.json gets the source lines of each kernel. If a dispatch has more operands than the device takes, there is no
 OUTPUT, and OUTPUT.excess describes each such dispatch. If IREE would mix up a dispatch's results, there is
-OUTPUT.repeats instead. For CUDA, OUTPUT.host gets the host's code, which `host_code.py` beside this file reads.
+OUTPUT.repeats instead. For a GPU, OUTPUT.host gets the host's code, which `host_code.py` beside this file reads. For
+Vulkan, OUTPUT.recorder gets the module that `recorder.py` writes.
 
 If there is a SOURCE.places, OUTPUT lacks only its weights, which belong at its end. That file has their total size and
 where each key starts among them, as JSON. Without it, the module asks its runtime for each parameter.
@@ -38,8 +39,7 @@ LIMITS = {"local": (64, 32), "cuda": (64, 16), "vulkan": (32, 16)}
 SHARES_BUFFERS = "row_scan"  # In the name of a kernel whose threads read what others have written to a buffer.
 KEEPS_NAN = "SignedZeroInfNanPreserve"
 
-# A CPU's allocation that outgrows IREE's pool is fresh from the system, and a large one on Vulkan may be more than a
-# shader can address. If dimc's runtime is there, it hears of each.
+# A CPU's allocation that outgrows IREE's pool is fresh from the system. If dimc's runtime is there, it hears of each.
 ALLOCA = "hal.device.queue.alloca"
 REPORTING_ALLOCA = f"""
 !buffer = !vm.ref<!hal.buffer>
@@ -262,10 +262,24 @@ def sibling(name: str) -> Any:
     return SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name(f"{name}.py"))))
 
 
-def host_code_reader(module: Any) -> Any:
+def host_code_reader(module: Any, device: str) -> Any:
     """Of a module whose executables have been translated, so that each says how to work out its grid."""
     passmanager.PassManager.parse(LOWER_GRIDS).run(module)
-    return sibling("host_code").HostCodeReader(module)
+    return sibling("host_code").HostCodeReader(module, has_lengths=device == "vulkan")
+
+
+def write_recorder(session: Any, module: Any, reader: Any, path: str) -> bool:
+    recorder = ir.Module.parse(sibling("recorder").recorder_text(module, reader.operand_counts)).operation.clone()
+    compiling, writing = (session.invocation() for _ in range(2))
+    compiling.enable_console_diagnostics()
+    if not continue_phases(compiling, recorder, b"executable-targets", b"end"):
+        return False
+    repair_registers(recorder)
+    writing.import_module(recorder)
+    with ctypes_dl.Output.open_file(path) as file:
+        writing.output_vm_bytecode(file)
+        file.keep()
+    return True
 
 
 def main(source: str, _: str, output: str, *flags: str) -> bool:
@@ -304,11 +318,17 @@ def main(source: str, _: str, output: str, *flags: str) -> bool:
             embedding.load_from_stand_in(module, places["starts"], places["total"])
         if not continue_phases(translating, module, b"stream", b"executable-targets"):
             return False
-        reader = host_code_reader(module) if device_of(flags) == "cuda" else None
+        reader = host_code_reader(module, device_of(flags)) if device_of(flags) != "local" else None
         repair_shaders(module)
+        if (
+            reader
+            and device_of(flags) == "vulkan"
+            and not write_recorder(session, module, reader, f"{output}.recorder")
+        ):
+            return False
         if not continue_phases(compiling, module, b"executable-targets", b"end"):
             return False
-        if device_of(flags) != "cuda":
+        if not reader:
             report_large_allocations(module)
         repair_registers(module)
         embedding.put_stand_in_last(members(module))

@@ -8,8 +8,10 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
-from dimc.runtime.devices.gpu import GpuDevice
+from dimc.runtime.devices import staging
 from dimc.runtime.devices.hal import Device
+from dimc.runtime.plans.queue import CommandQueue
+from dimc.runtime.vulkan.queue import VulkanQueue
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, load, other, random_rows, time
 from tools import cudasim
 
@@ -35,7 +37,7 @@ def count(n=ints(batch, feat)):
     return n
 
 
-@pytest.mark.parametrize("backend", ["numpy", "cpu", "vulkan"], indirect=True)
+@pytest.mark.parametrize("backend", ["numpy", "cpu"], indirect=True)
 def test_state_goes_round_without_the_host(backend, monkeypatch):
     function = suite.on(backend).feed
     chunks = [random_rows(each, 3) for each in ([0, 0], [2, 0], [1, 5], [3, 3])]
@@ -46,12 +48,6 @@ def test_state_goes_round_without_the_host(backend, monkeypatch):
         monkeypatch.setattr(
             Device, name, lambda self, x, dtype, move=original: moved.append(dtype) or move(self, x, dtype)
         )
-        batched = getattr(GpuDevice, f"{name}_all")
-        monkeypatch.setattr(
-            GpuDevice,
-            f"{name}_all",
-            lambda self, x, dtypes, move=batched: moved.extend(dtypes) or move(self, x, dtypes),
-        )
     states = []
     for chunk in chunks[1:]:
         states.append(result := function(heard=result.on_device("heard"), chunk=chunk))
@@ -60,6 +56,23 @@ def test_state_goes_round_without_the_host(backend, monkeypatch):
     assert_rows(result.rows("heard"), whole)
     assert_rows(result["sum"], [row.sum(0) for row in whole])
     assert_rows(states[0].rows("heard"), chunks[1])  # A later call leaves it as it was.
+
+
+def test_state_goes_round_without_the_host_on_vulkan(vulkan, monkeypatch):
+    function = suite.on("vulkan").feed
+    heard = random_rows([20_000, 3], 3)
+    chunks = [random_rows([2, 1], 3, seed=seed) for seed in range(8)]
+    states = [function(heard=heard, chunk=chunks[0])]
+    batches = []
+    monkeypatch.setattr(staging, "execute", None)
+    monkeypatch.setattr(VulkanQueue, "replay", lambda *given: batches.append(given[1]) or CommandQueue.replay(*given))
+    for chunk in chunks[1:]:
+        states.append(function(heard=states[-1].on_device("heard"), chunk=chunk))
+    monkeypatch.undo()
+    assert batches[-1].inbox_size + batches[-1].outbox_size < heard[0].nbytes / 10
+    for count in (1, 5, 8):
+        whole = [np.concatenate(pieces) for pieces in zip(heard, *chunks[:count], strict=True)]
+        assert_rows(states[count - 1].rows("heard"), whole)
 
 
 def test_state_goes_round_without_the_host_on_cuda(simulator):

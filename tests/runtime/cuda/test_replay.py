@@ -5,10 +5,11 @@ import gc
 
 import numpy as np
 import pytest
+from cuda.bindings import driver
 
 import dimc
 import dimc.frontend as rf
-from dimc.runtime.cuda import queue
+from dimc.runtime.plans import queue
 from tests.support import reference
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, load, random_rows, time
 from tests.support.tiny_checkpoints import recording, write_checkpoint
@@ -213,8 +214,8 @@ def test_a_thousand_shapes_hold_the_memory_of_the_largest():
 def test_the_graphs_that_are_kept_are_bounded(model, monkeypatch):
     alive = set()
     for name, note in {"cuGraphLaunch": alive.add, "cuGraphExecDestroy": alive.discard}.items():
-        call = getattr(queue.cu, name)
-        monkeypatch.setattr(queue.cu, name, lambda *given, call=call, note=note: note(int(given[0])) or call(*given))
+        call = getattr(driver, name)
+        monkeypatch.setattr(driver, name, lambda *given, call=call, note=note: note(int(given[0])) or call(*given))
     monkeypatch.setattr(queue, "MOST_GRAPHS", 3)
     for length in [200, 100, 40, 20, 10, 5] * 2:
         (row,) = random_rows([length])

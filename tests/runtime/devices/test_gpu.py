@@ -1,6 +1,8 @@
 """The runtime on either kind of GPU: threads, transfers and errors."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,8 +13,10 @@ from dimc.format.manifest import TargetInfo
 from dimc.runtime.devices import discovery as devices
 from dimc.runtime.devices import staging
 from dimc.runtime.devices import vulkan as vulkan_runtime
+from dimc.runtime.plans import session
+from dimc.runtime.vulkan.queue import VulkanQueue
 from tests.runtime.device_programs import check_mixed, check_same, compiled, inputs, on_a_new_thread, run_script, suite
-from tests.support.suite import assert_rows, batch, floats, load
+from tests.support.suite import assert_rows, batch, floats, load, load_without_plan
 
 pytestmark = pytest.mark.thorough
 gpus = pytest.mark.parametrize("backend", ["vulkan", "cuda"], indirect=True)
@@ -43,10 +47,38 @@ def test_models_share_a_device_between_threads(backend):
 
 
 def test_transfers_larger_than_the_staging_buffer(vulkan, monkeypatch):
-    model = load(compiled("vulkan"))
     monkeypatch.setattr(staging, "_MOST_BYTES", 128)
+    monkeypatch.setattr(VulkanQueue, "largest_staged", 0)
+    monkeypatch.setattr(session, "_SMALL_BYTES", 32)
+    monkeypatch.setattr(session, "_LARGEST_FETCHED", 32)
+    model = load(compiled("vulkan"))
     check_mixed(model.mixed(**inputs()), **inputs())
     check_same(model, 1004)
+
+
+def test_a_call_on_vulkan_is_one_submission_of_a_recorded_command_buffer(vulkan, monkeypatch):
+    model = load(compiled("vulkan"))
+    model.outer(x=np.ones(20), y=np.ones(3))["output"]
+    spies = [mock.create_autospec(each, side_effect=each) for each in (VulkanQueue._submit, VulkanQueue._recorded)]
+    monkeypatch.setattr(VulkanQueue, "_submit", spies[0])
+    monkeypatch.setattr(VulkanQueue, "_recorded", spies[1])
+    monkeypatch.setattr(staging, "execute", None)
+    for rows in (17, 32):
+        x = np.arange(rows)
+        np.testing.assert_array_equal(model.outer(x=x * 1.0, y=[1, 2, 3, 4])["output"], np.outer(x, [1, 2, 3, 4]))
+    assert [each.call_count for each in spies] == [2, 0]
+
+
+def test_a_vulkan_artifact_runs_without_its_launch_plan(vulkan):
+    check_mixed(load_without_plan(compiled("vulkan")).mixed(**inputs()), **inputs())
+
+
+def test_a_stored_vulkan_artifact(vulkan):
+    """It computes `relu(x @ [[1, -1], [2, 0]] + [0.5, 0])` and the mean of that over time. Never rebuild it."""
+    model = dimc.load(Path(__file__).parents[1] / "stored" / "format2-vulkan.vmfb")
+    result = model.forward(x=[[[1, 1], [-3, 0]], [[0, 2]]])
+    assert [row.tolist() for row in result.rows("frames")] == [[[3.5, 0], [0, 3]], [[4.5, 0]]]
+    assert model.forward(x=result.on_device("frames"))["mean"].tolist() == [[5.25, 0], [5, 0]]
 
 
 @pytest.mark.parametrize(("backend", "least"), [("vulkan", "Vulkan 1.3"), ("cuda", "driver 525")], indirect=["backend"])
@@ -61,13 +93,13 @@ def test_vulkan_refuses_a_tensor_that_a_shader_cannot_address(vulkan, monkeypatc
     assert device._properties in vulkan_runtime._all_properties()
     assert device._properties.storage_range >= 2**27
     monkeypatch.setattr(device, "_properties", device._properties._replace(storage_range=12))
-    check_same(model, 12)
+    check_same(model, 8)
     for call, what in [
         (lambda: check_same(model, 16), "the input x"),
-        (lambda: model.outer(x=[1, 2], y=[3, 4]), "the output output"),
+        (lambda: model.outer(x=[1, 2], y=[3, 4]), "the working memory of this call"),
         (lambda: load(compiled("vulkan")), "the parameter total"),
     ]:
-        with pytest.raises(dimc.DimcError, match=f"{what} has 16 bytes, but .* only 12 .maxStorageBufferRange"):
+        with pytest.raises(dimc.DimcError, match=f"{what} has .* bytes, but .* only 12 .maxStorageBufferRange"):
             call()
 
 

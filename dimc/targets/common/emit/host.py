@@ -76,10 +76,10 @@ class HostCode(Code):
     @contextmanager
     def region(self, opening: str, closing: str = "", *, is_last: bool = True) -> Iterator[None]:
         """A value that is first worked out inside a region cannot be used after it."""
-        outside = dict(self._sizes), dict(self.root_sizes), dict(self._numbered)
+        outside = dict(self._sizes), dict(self.root_sizes), dict(self._numbered), self._token
         with super().region(opening, closing, is_last=is_last):
             yield
-        self._sizes, self.root_sizes, self._numbered = outside
+        self._sizes, self.root_sizes, self._numbered, self._token = outside
 
     def is_empty(self, dims: Iterable[DimExpr]) -> Ssa | None:
         """Whether one of the dims has size 0, or None if none can."""

@@ -28,8 +28,7 @@ def lower(step: Step) -> None:
     code = low.code
     results = step.op.body.results
     steps = code.index(code.width(step.op.steps[0]))
-    # Without capacities each step is a submission, and the number of steps is exact.
-    rounds = steps.ceildiv(LONGEST_ROUND) if low.module.has_capacities else code.index(1)
+    rounds = steps.ceildiv(LONGEST_ROUND)
 
     def slots(handles: Sequence[Ssa]) -> list[Slot]:
         """Nothing reads the flag's."""

@@ -24,7 +24,7 @@ from dimc.targets.iree import workarounds
 from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.process import repeats_a_result
 from dimc.targets.iree.workarounds import CpuCode, VulkanCode
-from tests.support.suite import batch, floats, ints, load, other, random_rows, time
+from tests.support.suite import batch, floats, ints, load, load_without_plan, other, random_rows, time
 
 pytestmark = pytest.mark.thorough
 
@@ -294,7 +294,7 @@ def test_vulkans_remainder_of_the_lowest_integer(lavapipe, monkeypatch):
 def test_vulkan_replays_a_copy_with_an_earlier_calls_buffers(lavapipe, by_iree, monkeypatch):
     def agree():
         export = dimc.export({"x": floats(feat)})(lambda x: rf.concat((x, feat), (x, feat))[0])
-        model = load(dimc.compile(export, target="vulkan"))
+        model = load_without_plan(dimc.compile(export, target="vulkan"))
         inputs = np.arange(30.0).repeat(64).reshape(30, 64)
         return [result["output"][0] for result in [model.forward(x=x) for x in inputs]] == list(range(30))
 
@@ -319,15 +319,17 @@ def test_sizes_leak_out_of_a_branch(monkeypatch):
 
 def test_vulkan_refuses_an_empty_buffer(lavapipe, monkeypatch):
     export = dimc.export({"x": floats(batch, feat)})(lambda x: rf.gather(rf.exp(x), indices=0, axis=batch))
-    assert load(dimc.compile(export, target="vulkan")).forward(x=[])["output"].tolist() == [0] * 64
+    assert load_without_plan(dimc.compile(export, target="vulkan")).forward(x=[])["output"].tolist() == [0] * 64
     monkeypatch.setattr(TensorCode, "width", TensorCode.size)
     with pytest.raises(dimc.DimcError, match="empty buffer"):
-        load(dimc.compile(export, target="vulkan")).forward(x=[])
+        load_without_plan(dimc.compile(export, target="vulkan")).forward(x=[])
 
 
 def test_vulkan_refuses_a_contraction_that_lavapipe_would_cut_short(vulkan):
-    export = dimc.export({"x": floats(batch, feat)})(
-        lambda x: rf.matmul(x, rf.replace_dim(x, in_dim=feat)[0], reduce=batch)
+    """One whose result has a static size is summed in spans, and takes any length."""
+    columns = rf.Dim(name="columns")
+    export = dimc.export({"x": floats(batch, columns)})(
+        lambda x: rf.matmul(x, rf.replace_dim(x, in_dim=columns)[0], reduce=batch)
     )
     with pytest.raises(dimc.DimcError, match="at most 32768 elements"):
         load(dimc.compile(export, target="vulkan")).forward(x=np.ones((70_000, 64)))

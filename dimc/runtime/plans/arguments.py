@@ -8,15 +8,14 @@ import numpy as np
 
 from dimc.format.buckets import Convention, bucket
 from dimc.format.dtypes import Array, stored_dtype
-from dimc.runtime.cuda.borrowing import BorrowedInput
-from dimc.runtime.cuda.commands import Allocation, Handle, Pointer, Space, Upload, aligned
-from dimc.runtime.cuda.memory import DeviceBlock
-from dimc.runtime.cuda.results import CudaResult
-from dimc.runtime.cuda.traces import array_in
+from dimc.runtime.plans.commands import Allocation, Handle, Pointer, Space, Upload, aligned
+from dimc.runtime.plans.memory import DeviceBlock
+from dimc.runtime.plans.queue import put_in_corner
+from dimc.runtime.plans.results import ForeignInput, PlannedResult
+from dimc.runtime.plans.traces import array_in
 
-Given = Array | CudaResult | BorrowedInput
+Given = Array | PlannedResult | ForeignInput
 
-_LARGEST_STAGED = 2**22  # The driver takes a larger array from where it lies, which saves the host a copy.
 _SIZE_STRIDE = 64  # IREE expects each tensor at such a multiple of bytes.
 _FEW_ROWS = 64
 _bucket = lru_cache(4096)(bucket)
@@ -72,13 +71,13 @@ class EntryPoint:
     def sizes(self, arguments: Sequence[Given]) -> list[int]:
         return [arguments[position].shape[axis] for position, axis in self._sources]
 
-    def bucket(self, arguments: list[Given], sizes: Sequence[int], pools: Sequence[CudaResult]) -> CallBucket:
+    def bucket(self, arguments: list[Given], sizes: Sequence[int], pools: Sequence[PlannedResult]) -> CallBucket:
         """An argument on the device brings its capacities. One that disagrees with another is fetched instead."""
         capacities = [*map(_bucket, sizes)]
-        on_device = [at for at in self.others if type(arguments[at]) is CudaResult]
+        on_device = [at for at in self.others if type(arguments[at]) is PlannedResult]
         if on_device:
             self._adopt_capacities(arguments, capacities, on_device)
-        on_device += [at for at in self.others if type(arguments[at]) is BorrowedInput]
+        on_device += [at for at in self.others if isinstance(arguments[at], ForeignInput)]
         measures: list[int] = []
         for position in self.convention.measured:
             lengths: Any = arguments[position]
@@ -96,7 +95,7 @@ class EntryPoint:
         adopted: dict[int | None, int] = {}
         for position in [*on_device]:
             result = arguments[position]
-            assert isinstance(result, CudaResult)
+            assert isinstance(result, PlannedResult)
             axes = [*zip(self.convention.argument_axes[position], result.capacities, result.shape, strict=True)]
             if all(capacity == (size if at is None else adopted.get(at, capacity)) for at, capacity, size in axes):
                 adopted |= {number: capacity for number, capacity, _ in axes}
@@ -109,7 +108,7 @@ class EntryPoint:
 class ArgumentLayout:
     """One upload brings the true sizes and most arguments to the arena's start. The `separate` ones follow."""
 
-    def __init__(self, entry: EntryPoint, key: CallBucket, arguments: Sequence[Given]) -> None:
+    def __init__(self, entry: EntryPoint, key: CallBucket, arguments: Sequence[Given], largest_staged: int) -> None:
         shapes = [
             with_sizes(numbers, each.shape, key.capacities)
             for numbers, each in zip(entry.convention.argument_axes, arguments, strict=True)
@@ -118,7 +117,7 @@ class ArgumentLayout:
         handles = [
             Handle(unplaced, shape, stored_dtype(dtype)) for shape, dtype in zip(shapes, entry.dtypes, strict=True)
         ]
-        self.separate = [at for at in entry.others if at in key.on_device or handles[at].size > _LARGEST_STAGED]
+        self.separate = [at for at in entry.others if at in key.on_device or handles[at].size > largest_staged]
         self._staged = [at for at in entry.others if at not in self.separate]
         self._count = len(key.capacities)
         offsets = {}
@@ -159,7 +158,3 @@ def with_sizes(numbers: Sequence[int | None], shape: tuple[int, ...], sizes: Seq
     if not numbers:
         return shape
     return tuple([size if number is None else sizes[number] for number, size in zip(numbers, shape, strict=True)])
-
-
-def put_in_corner(target: Array, array: Array) -> None:
-    target[... if array.shape == target.shape else tuple(map(slice, array.shape))] = array

@@ -7,19 +7,16 @@ that callers do not use may not have been computed at all, and the call is then 
 import math
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
-from cuda.bindings import driver as cu
 
 from dimc.format.dtypes import Array, numpy_dtype, stored_dtype, stored_itemsize
-from dimc.runtime.cuda.borrowing import BorrowedInput
-from dimc.runtime.cuda.driver import CudaContext, checked
-from dimc.runtime.cuda.memory import DeviceBlock
-from dimc.runtime.cuda.queue import CommandQueue
-from dimc.runtime.devices.dlpack import CUDA, StridedTensor, capsule_of, row_major
+from dimc.runtime.plans.commands import Handle
+from dimc.runtime.plans.memory import DeviceBlock
+from dimc.runtime.plans.queue import CommandQueue
 
 _PATIENCE = 4
 
@@ -60,7 +57,7 @@ class Demand:
         self.used = sum({1 << position for position, _ in self._credits})
 
 
-class CudaResult:
+class PlannedResult:
     """It is an `array` on the host, or else lies on the device with these `capacities`, or else needs `redo`."""
 
     __slots__ = (
@@ -120,14 +117,14 @@ class CudaResult:
 class ResultStore:
     """Keeps track of one model's results on the device. Any thread may read them, also while a call runs."""
 
-    def __init__(self, context: CudaContext, queue: CommandQueue) -> None:
+    def __init__(self, context: AbstractContextManager[None], queue: CommandQueue) -> None:
         self.context = context
         self.queue = queue
-        self.in_arena: list[weakref.ref[CudaResult]] = []
+        self.in_arena: list[weakref.ref[PlannedResult]] = []
         self.last_call = object()
         self._lock = threading.Lock()
 
-    def _address(self, result: CudaResult) -> int:
+    def _address(self, result: PlannedResult) -> int:
         return result.block.address if result.block else self.queue.arena.address + result.offset
 
     def vacate_arena(self) -> None:
@@ -140,42 +137,37 @@ class ResultStore:
                     result.block = block
                 self.in_arena.pop()
 
-    def copy(self, result: CudaResult, address: int, *, waits: bool) -> None:
+    def copy(self, result: PlannedResult, address: int, *, waits: bool) -> None:
         with self._lock:
             self.queue.copy(self._address(result), address, result.size)
             if waits:
                 self.queue.wait()
 
-    def export(self, result: CudaResult, dtype: str) -> "ExportedMemory":
-        """A contiguous copy, with each truth value in a byte."""
-        stored = stored_dtype(result.dtype)
-        target = StridedTensor(0, result.shape, row_major(result.shape), "bool" if dtype == "bool" else stored)
-        memory = ExportedMemory(self.context, math.prod(result.shape) * numpy_dtype(target.dtype).itemsize)
-        if result.redo:
-            result.on_host()
+    @contextmanager
+    def holding(self, result: PlannedResult) -> Iterator[int | None]:
+        """The result's address, which stays valid in this block. None if only the host has it."""
         with self._lock, self.context:
-            if result.array is None or result.call is self.last_call:
-                source = StridedTensor(self._address(result), result.shape, row_major(result.capacities), stored)
-                self.queue.copy_tensor(source, target._replace(address=memory.address))
-                self.queue.wait()
-            else:
-                self.queue.write(np.asarray(result.array, numpy_dtype(target.dtype), order="C"), memory.address)
-        return memory
+            yield self._address(result) if result.is_on_device or result.call is self.last_call else None
 
-    def read(self, result: CudaResult) -> Array:
+    def read(self, result: PlannedResult) -> Array:
         rows = (*result.shape[:1], *result.capacities[1:])
         with self._lock, self.context:
             padded = self.queue.read(self._address(result), rows, numpy_dtype(stored_dtype(result.dtype)))
         return padded if rows == result.shape else np.array(padded[tuple(map(slice, result.shape))])
 
 
-class ExportedMemory:
-    """It outlives its model. It is never used again, since only freeing it waits for the other library's streams."""
+class ForeignInput:
+    """An input that another library holds on the GPU."""
 
-    def __init__(self, context: CudaContext, size: int) -> None:
-        with context:
-            self.address = int(checked(cu.cuMemAlloc(max(size, 1))))
-        weakref.finalize(self, context.release, partial(cu.cuMemFree, self.address)).atexit = False
+    shape: tuple[int, ...]
+
+    def on_host(self) -> Array:
+        """In the type that it came in."""
+        raise NotImplementedError
+
+    def place(self, queue: Any, handle: Handle) -> bool:
+        """Copy it into a corner of a tensor in the arena. Returns whether all of its numbers fit in that one's type."""
+        raise NotImplementedError
 
 
 class ResultReader:
@@ -183,19 +175,13 @@ class ResultReader:
 
     prefetch_bytes = 0
 
-    def __init__(self, context: CudaContext) -> None:
-        self.name = context.name
-        self.number = context.number
+    def __init__(self, name: str) -> None:
+        self.name = name
 
-    def export(self, result: CudaResult, shape: tuple[int, ...], dtype: str) -> Any:
-        result.note(is_read=False)
-        memory = result.store.export(result, dtype)
-        return capsule_of(memory.address, shape, dtype, (CUDA, self.number), memory)
-
-    def download(self, result: CudaResult | BorrowedInput, dtype: str) -> Array:
-        if isinstance(result, CudaResult):
+    def download(self, result: PlannedResult | ForeignInput, dtype: str) -> Array:
+        if isinstance(result, PlannedResult):
             result.note(is_read=True)
         return result.on_host()
 
-    def download_all(self, results: Sequence[CudaResult], dtypes: Sequence[str]) -> list[Array]:
+    def download_all(self, results: Sequence[PlannedResult], dtypes: Sequence[str]) -> list[Array]:
         return [*map(self.download, results, dtypes)]

@@ -1,13 +1,13 @@
-"""Brings a CUDA artifact's weights to the device."""
+"""Brings an artifact's weights to the device."""
 
 from collections.abc import Mapping
 
 from dimc.format.dtypes import Array
 from dimc.format.launch_plan import LaunchPlan
-from dimc.runtime.cuda.commands import Allocation, Copy, Handle, Pointer, Space, aligned
-from dimc.runtime.cuda.interpreter import HostProgram, Initializer
-from dimc.runtime.cuda.memory import DeviceBlock
-from dimc.runtime.cuda.queue import CommandQueue
+from dimc.runtime.plans.commands import Allocation, Copy, Handle, Pointer, Space, aligned
+from dimc.runtime.plans.interpreter import HostProgram, Initializer
+from dimc.runtime.plans.memory import DeviceBlock
+from dimc.runtime.plans.queue import CommandQueue
 
 
 def initialize(

@@ -8,15 +8,20 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-from cuda.bindings import driver as cu
 
 from dimc.errors import OutOfMemoryError
 from dimc.format.buckets import bucket
 from dimc.format.dtypes import Array
-from dimc.runtime.cuda.driver import checked
 
 _UNIT = 2**12
 _MOST_WASTE = 4  # A spare block serves nothing that is smaller by more than this factor.
+
+
+class Allocator(NamedTuple):
+    """Of one kind of memory. `allocate` gives the address of so many bytes, or raises an `OutOfMemoryError`."""
+
+    allocate: Callable[[int], int]
+    free: Callable[[int], object]
 
 
 class DeviceBlock(NamedTuple):
@@ -37,7 +42,8 @@ def _rounded(size: int) -> int:
 class DeviceMemory:
     """`make_room` asks the GPU's other models to give back what they can."""
 
-    def __init__(self, make_room: Callable[[], None]) -> None:
+    def __init__(self, allocator: Allocator, make_room: Callable[[], None]) -> None:
+        self._allocator = allocator
         self._make_room = make_room
         self._blocks: set[DeviceBlock] = set()
         self._numbers = itertools.count()
@@ -46,12 +52,12 @@ class DeviceMemory:
 
     def allocate(self, size: int) -> DeviceBlock:
         try:
-            address = checked(cu.cuMemAlloc(size))
+            address = self._allocator.allocate(size)
         except OutOfMemoryError:
             self.trim(0)
             self._make_room()
-            address = checked(cu.cuMemAlloc(size))
-        block = DeviceBlock(int(address), size, next(self._numbers))
+            address = self._allocator.allocate(size)
+        block = DeviceBlock(address, size, next(self._numbers))
         self._blocks.add(block)
         return block
 
@@ -72,7 +78,7 @@ class DeviceMemory:
     def free(self, block: DeviceBlock) -> None:
         if block is not NO_BLOCK:
             self._blocks.remove(block)
-            cu.cuMemFree(block.address)
+            self._allocator.free(block.address)
 
     def trim(self, kept: int) -> None:
         """Free the oldest spare blocks, until they have no more than so many bytes."""
@@ -90,7 +96,8 @@ class DeviceMemory:
 class PinnedBuffer:
     """Memory of the host's that a graph can copy from or to."""
 
-    def __init__(self) -> None:
+    def __init__(self, allocator: Allocator) -> None:
+        self._allocator = allocator
         self.address = 0
         self.bytes: Array = np.empty(0, np.uint8)
 
@@ -98,11 +105,11 @@ class PinnedBuffer:
         """Its contents are lost."""
         self.free()
         size = _rounded(size)
-        self.address = int(checked(cu.cuMemHostAlloc(size, 0)))
+        self.address = self._allocator.allocate(size)
         self.bytes = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.address))
 
     def free(self) -> None:
         if self.address:
-            cu.cuMemFreeHost(self.address)
+            self._allocator.free(self.address)
         self.address = 0
         self.bytes = np.empty(0, np.uint8)

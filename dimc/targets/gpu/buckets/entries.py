@@ -13,7 +13,6 @@ from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.mlir_types import HANDLE, I32
 from dimc.targets.common.emit.tensors import TensorCode
 from dimc.targets.iree.lowering import entries
-from dimc.targets.iree.workarounds import CudaCode
 
 
 def body_name(signature: Signature) -> str:
@@ -21,7 +20,12 @@ def body_name(signature: Signature) -> str:
 
 
 def of(
-    signature: Signature, body: Block, convention: Convention, reflection: Mapping[str, str], takes_rows: bool
+    code: TensorCode,
+    signature: Signature,
+    body: Block,
+    convention: Convention,
+    reflection: Mapping[str, str],
+    takes_rows: bool,
 ) -> list[str]:
     takes = [HANDLE] * len(convention.argument_axes)
     gives = len(convention.result_axes)
@@ -35,11 +39,10 @@ def of(
         stock = [entries.forwarding(signature.name, exact, takes, gives, reflection)]
     padded = [*[HANDLE] * len(body.arguments), I32]
     for_buckets = entries.forwarding(bucket_entry(signature.name), body_name(signature), padded, gives + 1, {})
-    return [*stock, for_buckets, _exact(exact, signature, body, convention)]
+    return [*stock, for_buckets, _exact(code, exact, signature, body, convention)]
 
 
-def _exact(name: str, signature: Signature, body: Block, convention: Convention) -> str:
-    code = CudaCode()
+def _exact(code: TensorCode, name: str, signature: Signature, body: Block, convention: Convention) -> str:
     arguments = [code.fresh(HANDLE) for _ in convention.argument_axes]
     with entries.function(code, name, arguments, len(convention.result_axes), is_shared=True):
         sizes: dict[int, Ssa] = {}

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from dimc.format.dtypes import Array
 from dimc.format.launch_plan import HostBlock, Instruction
-from dimc.runtime.cuda.arithmetic import computed, signed
-from dimc.runtime.cuda.commands import (
+from dimc.runtime.plans.arithmetic import computed, signed
+from dimc.runtime.plans.commands import (
     Allocation,
     Command,
     Copy,
@@ -27,7 +27,7 @@ from dimc.runtime.cuda.commands import (
     WriteWeights,
     aligned,
 )
-from dimc.runtime.cuda.liveness import liveness
+from dimc.runtime.plans.liveness import liveness
 
 
 class Returned(NamedTuple):
@@ -246,13 +246,14 @@ class HostInterpreter:
         self._finish(frame, [int.from_bytes(contents[pointer.offset - start.offset :][:size], "little")])
         return None
 
-    def _launch(self, operands: Sequence[Any], kernel: str, workload: int, constants: int) -> None:
+    def _launch(self, operands: Sequence[Any], kernel: str, workload: int, constants: int, lengths: int = 0) -> None:
         grid = tuple(operands[:3])
         numbers = tuple(operands[3 : 3 + workload + constants])
-        buffers = operands[3 + len(numbers) :]
+        buffers = operands[3 + len(numbers) : len(operands) - lengths]
         if all(grid):
             pointers = tuple(map(Pointer.advanced, buffers[::2], buffers[1::2]))
-            self.commands.append(Launch(kernel, grid, numbers[:workload], pointers, numbers[workload:]))
+            bound = tuple(operands[len(operands) - lengths :])
+            self.commands.append(Launch(kernel, grid, numbers[:workload], pointers, numbers[workload:], bound))
 
     def _live(self, space: Space) -> set[Allocation]:
         values = [*self.stores.values(), *(each for frame in self._frames for each in frame.registers.values())]

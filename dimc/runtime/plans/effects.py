@@ -5,8 +5,8 @@ import sys
 import numpy as np
 
 from dimc.format.dtypes import Array
-from dimc.runtime.cuda.interpreter import Asked, Awaited
-from dimc.runtime.cuda.traces import TraceSegment, array_in, filled_by
+from dimc.runtime.plans.interpreter import Asked, Awaited
+from dimc.runtime.plans.traces import TraceSegment, array_in, filled_by
 from dimc.support.collectives import KINDS, Rank, mesh_axes
 
 

@@ -63,6 +63,7 @@ class Launch(NamedTuple):
     workload: tuple[int, ...]
     buffers: tuple[Pointer, ...]
     constants: tuple[int, ...]
+    lengths: tuple[int, ...] = ()  # For Vulkan, the bytes of each buffer that are bound.
 
 
 class Fill(NamedTuple):

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dimc.format.dtypes import Array, numpy_dtype, stored_dtype
-from dimc.runtime.cuda.commands import Command, Download, Handle, Space, Upload, aligned
-from dimc.runtime.cuda.interpreter import Asked, HostInterpreter, HostProgram, HostState, Returned, Stretch
-from dimc.runtime.cuda.queue import Batch
+from dimc.runtime.plans.commands import Command, Download, Handle, Space, Upload, aligned
+from dimc.runtime.plans.interpreter import Asked, HostInterpreter, HostProgram, HostState, Returned, Stretch
+from dimc.runtime.plans.queue import Batch
 
 _MOST_SEGMENTS = 2**10
 
