@@ -116,7 +116,8 @@ def test_it_reaches_the_tensor_cores(precision):
     ptx = dimc.compile(forward, target="cuda", weights=W, precision=precision).text("ptx")
     name = precision.replace("float", "f")
     with_tensor_cores = [each for each in ptx.split(".entry") if f"m16n8k16.row.col.f32.{name}" in each]
-    assert sorted(re.search(r"flash_attention|matmul", each)[0] for each in with_tensor_cores) == [
+    assert sorted(re.search(r"(flash|decode)_attention|matmul", each)[0] for each in with_tensor_cores) == [
+        "decode_attention",
         "flash_attention",
         *["matmul"] * 4,
     ]
