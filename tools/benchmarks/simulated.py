@@ -1,11 +1,14 @@
 """What MiniLM and the other workloads do on the simulated CUDA device. Nothing here is a measurement of time."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
 import cudasim
+import numpy as np
 
 import dimc
 from benchmarks.options import Options
@@ -83,9 +86,13 @@ def _print_workloads(names: Sequence[str], options: Options) -> None:
     for name in names:
         workload = WORKLOADS[name]
         case = workload.case(scale)
+        if case.steps:  # Where blocks are left out, other weights give scores of NaN, which end the search.
+            case = replace(case, weights={name: np.zeros_like(each) for name, each in case.weights.items()})
         path = options.folder / f"{name}-{scale.layers}-{scale.steps}.vmfb"
         model = dimc.load(case.compile(path, target="cuda", precision=workload.precision))
         log = recorded(partial(case.call, model))
+        if len(log.graphs) < case.steps:
+            sys.exit(f"error: {name} ended before its {case.steps} steps, so it has no estimate")
         title, limit = (workload.title, workload.limit_ms) if scale == Scale() else (f"{name}, cut short", "-")
         counts = f"{len(log.launches)} | {log.waits} | {log.estimated_kernel_ms:.2f}"
         print(f"| {title} | {workload.precision} | {counts} | {limit} |", flush=True)

@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,21 +25,23 @@ def _case(files: Mapping[str, Mapping[str, Any]], function: str, arguments: Mapp
 def t5(scale: Scale) -> Case:
     """The prompts have 16 to 128 tokens. With random weights no hypothesis ends early."""
     heads = scale.pick(8, 2)
+    vocab = scale.pick(32128, 2000)
+    steps = scale.steps or scale.pick(32, 3)
     config = {
         "model_type": "t5",
-        "vocab_size": scale.pick(32128, 2000),
+        "vocab_size": vocab,
         "d_model": 64 * heads,
         "d_kv": 64,
         "d_ff": 256 * heads,
         "num_heads": heads,
         "num_layers": scale.layers or scale.pick(6, 1),
-        "eos_token_id": 1,
+        "eos_token_id": vocab - 1,
     }
     generator = np.random.default_rng(0)
     lengths = [9, 20] if scale.is_small else generator.integers(16, 129, 32)
-    prompt = [generator.integers(2, config["vocab_size"], length, np.int32) for length in lengths]
-    arguments = {"prompt": prompt, "max_new_tokens": scale.steps or scale.pick(32, 3)}
-    return _case({"config": config}, "generate_beam", arguments)
+    prompt = [generator.integers(0, vocab, length, np.int32) for length in lengths]
+    case = _case({"config": config}, "generate_beam", {"prompt": prompt, "max_new_tokens": steps})
+    return replace(case, steps=steps)
 
 
 def whisper(scale: Scale) -> Case:

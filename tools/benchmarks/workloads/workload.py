@@ -28,12 +28,16 @@ class Scale:
 
 @dataclass(frozen=True)
 class Case:
-    """A call of `export`, whose caller reads the output named `result`."""
+    """A call of `export`, whose caller reads the output named `result`.
+
+    A search whose scores decide when it ends is meant to take so many `steps`.
+    """
 
     export: Any
     arguments: Mapping[str, Any]
     result: str
     weights: Weights = field(default_factory=dict)
+    steps: int = 0
 
     def compile(self, path: Path, **options: str | None) -> Path:
         """A file that exists is used again."""
