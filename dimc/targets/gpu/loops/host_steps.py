@@ -170,7 +170,7 @@ class _StepLowering:
                     element = kernel.element(self._frame(value), at, known)
                     slot = {}
                     if value in self._written:
-                        slot[value.dims[0]] = kernel.element(value.operands[2], at, known).to_index()
+                        slot[value.dims[0]] = kernel.slot_of(value, at, known)
                     kernel.put(outs[value], element, value.dims, {**at, **slot})
         tensors = kernel.dispatch_into(reduce(Ssa.max, counts).ceildiv(_THREADS), [*outs.values()])
         low.define(dict(zip(outs, tensors, strict=True)))

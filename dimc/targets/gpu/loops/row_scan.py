@@ -236,7 +236,7 @@ class _RowScanKernel(StepKernel):
         if target not in self._stacks:
             self._write(target, element, {**at, _HALVES: self.index(1) - self._half})
             return
-        slot = self.element(target.operands[2], at, known).to_index()
+        slot = self.slot_of(target, at, known)
         copies = (self._row[dim].compare("eq", 0) for dim in self._plan.rows if dim not in target.dims)
         with self.when(reduce(Ssa.__and__, copies, self.constant(1, I1))):  # Of rows that agree, the first writes.
             self.put(self._stacks[target], element, target.dims, {**at, target.dims[0]: slot})

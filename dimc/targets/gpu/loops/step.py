@@ -111,6 +111,10 @@ class StepKernel(ElementKernel):
             return _log1p(self.element(value.operands[0], at, known))
         return super()._computed(value, at, known)
 
+    def slot_of(self, stack: Value, at: At, known: Known) -> Ssa:
+        """Where the step's frame goes."""
+        return self.clamped(self.element(stack.operands[2], at, known).max(0).to_index(), stack.dims[0])
+
     def put(self, out: Strided, element: Ssa, dims: Sequence[DimExpr], at: At) -> None:
         """Into an operand that has an axis for each of the dims."""
         self.store(out, element, *(at[dim] for dim in dims))
