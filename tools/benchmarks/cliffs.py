@@ -48,11 +48,11 @@ class Ranked:
 
 
 def _programs(source: str) -> Iterator[tuple[Sequence[Any], Mapping[str, np.ndarray] | None]]:
-    """The exports of each of a file's artifacts, and their weights."""
+    """The exports of each of a file's artifacts, and their weights. Training starts from initial values."""
     if source.startswith("examples"):
         names = runpy.run_path(str(ROOT / source))
         exports = {each: None for each in names.values() if hasattr(each, "specs")}
-        yield [*exports], random_weights(names["model"])
+        yield [*exports], None if any(each.train for each in exports) else random_weights(names["model"])
         return
     module = importlib.import_module(source.removesuffix(".py").replace("/", "."))
     suites = [each.suite if type(each).__name__ == "Table" else each for each in vars(module).values()]
