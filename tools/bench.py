@@ -38,6 +38,7 @@ BENCHMARKS = [
     "streaming",
     "scheduler",
     "agents",
+    "subtitles",
     "scaling",
     "skewed",
     "int8",

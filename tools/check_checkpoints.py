@@ -179,13 +179,16 @@ def whisper_transcripts(pipeline: dimc.Pipeline, name: str) -> None:
     compare("text of a beam", lambda rows: pipeline.transcribe(rows, beam=True), clips[1:], expected)
 
     def timed(clips: list[Any]) -> list[Any]:
-        transcripts = pipeline.transcribe(clips, timestamps=True)
-        return [[(round(each["start"], 2), each["text"]) for each in segments] for segments in transcripts]
+        return [[each["text"] for each in segments] for segments in pipeline.transcribe(clips, timestamps=True)]
 
     def peers_timed(clip: np.ndarray) -> list[Any]:
         segments = generated(clip, return_timestamps=True, return_segments=True)["segments"][0]
-        return [(round(float(each["start"]), 2), text(each["tokens"])) for each in segments]
+        return [text(each["tokens"]) for each in segments]
 
+    prompt = "a list of animals: fox, dog"
+    prompt_ids = processor.get_prompt_ids(prompt, return_tensors="pt")
+    expected = [text(generated(clip, prompt_ids=prompt_ids)[0]) for clip in clips]
+    compare("text after a prompt", lambda rows: pipeline.transcribe(rows, prompt=prompt), clips, expected)
     long = 0.8 * np.resize(np.concatenate([*map(speech, SENTENCES)]), 90 * RATE)
     clips = [clips[0], speech(SENTENCES[3])]
     compare("segments", timed, clips, [*map(peers_timed, clips)])

@@ -88,7 +88,19 @@ def _transcribed(model: Any, folder: Path) -> Results:
     searches = [
         model.generate(each, task="transcribe", output_scores=True, return_dict_in_generate=True) for each in inputs
     ]
+    prompt = torch.tensor(tiny.PREVIOUS)
+    after_prompt = torch.cat([prompt[None], start], 1)
+    model.set_attn_implementation("eager")
+    attentions = [
+        model(each, decoder_input_ids=torch.tensor([tokens]), output_attentions=True).cross_attentions[0][0]
+        for each, tokens in zip(inputs, tiny.ALIGNED, strict=True)
+    ]
     return {
+        "prompted": [model.generate(each, task="transcribe", language="de", prompt_ids=prompt)[0] for each in inputs],
+        "prompted_no_speech_prob": [
+            model(each, decoder_input_ids=after_prompt).logits[0, -1].softmax(0)[no_speech] for each in inputs
+        ],
+        "cross_attention": [each.transpose(0, 1)[..., ::10] for each in attentions],
         "avg_logprob": [torch.cat(each.scores).log_softmax(1).amax(1).mean() for each in searches],
         "no_speech_prob": [model(each, decoder_input_ids=start).logits[0, 0].softmax(0)[no_speech] for each in inputs],
         "language": [model.detect_language(each)[0] for each in inputs],

@@ -7,7 +7,7 @@ import typer
 
 from dimc.cli import options
 from dimc.cli.inputs import choose_function, read_inputs
-from dimc.cli.tasks import answer_options, answers, transcripts
+from dimc.cli.tasks import TranscriptFormat, answer_options, answers, transcripts
 from dimc.errors import DimcError
 from dimc.pipeline.pipeline import Pipeline
 from dimc.runtime.artifact import open_artifact, weights_path
@@ -33,9 +33,15 @@ def run_command(
     logprobs: Annotated[int | None, typer.Option(help="Print messages, with so many likeliest tokens.")] = None,
     max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Of each answer.")] = None,
     audio: Annotated[list[Path] | None, typer.Option(help="For a checkpoint: a file to transcribe.")] = None,
-    timestamps: Annotated[
-        bool, typer.Option("--timestamps", help="Print Whisper's segments with their times.")
-    ] = False,
+    timestamps: Annotated[bool, typer.Option("--timestamps", help="Print the segments with their times.")] = False,
+    format: Annotated[
+        TranscriptFormat, typer.Option(help="Of a transcript. json has the times of its words.")
+    ] = TranscriptFormat.text,
+    language: Annotated[str | None, typer.Option(help="The speech's, such as de. Whisper can detect it.")] = None,
+    translate: Annotated[bool, typer.Option("--translate", help="Have Whisper write English.")] = False,
+    prompt: Annotated[str | None, typer.Option(help="A text that shows Whisper names and a style.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="Of sampling. By default, decoding is greedy.")] = None,
+    batched: Annotated[bool, typer.Option("--batched", help="Cut at pauses, and decode the pieces together.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="An .npz file. By default, print.")] = None,
     function: options.Function = None,
     device: options.Device = None,
@@ -47,20 +53,26 @@ def run_command(
     asked = answer_options(schema, regex, choice, tools, tool_choice, logprobs, max_new_tokens)
     if asked and not text:
         raise DimcError("the options about answers go with --text")
+    speech = {"language": language, "translate": translate, "prompt": prompt, "batched": batched}
+    speech = {name: each for name, each in speech.items() if each}
+    if (speech or timestamps or format != "text") and not audio:
+        raise DimcError("the options about transcripts go with --audio")
+    sampling = {"temperature": temperature} if temperature else {}
     if text or audio:
         if inputs or output or (text and audio):
             raise DimcError(
                 "--text and --audio print their results, and take no --input, no --output and not each other"
             )
         pipeline = Pipeline(artifact, device=device, threads=threads, weights=weights, timeout=timeout)
-        lines = (
-            transcripts(pipeline, audio, timestamps) if audio else answers(pipeline, text or [], function, chat, asked)
-        )
+        if audio:
+            lines = transcripts(pipeline, audio, format, timestamps, speech | sampling)
+        else:
+            lines = answers(pipeline, text or [], function, chat, asked | sampling)
         if _speaks(artifact):
             print(*lines, sep="\n")
         return
-    if chat or timestamps:
-        raise DimcError("--chat goes with --text, and --timestamps with --audio")
+    if chat or sampling:
+        raise DimcError("--chat goes with --text, and --temperature with that or --audio")
     if output:
         require_distinct(
             output,

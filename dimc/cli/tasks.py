@@ -2,13 +2,22 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from enum import StrEnum, auto
 from pathlib import Path
 from typing import Any
 
 from dimc.errors import DimcError
 from dimc.pipeline.pipeline import Pipeline
+from dimc.pipeline.speech.transcripts import subtitles
 
 _OF_MESSAGES = {"tools", "tool_choice", "logprobs"}
+
+
+class TranscriptFormat(StrEnum):
+    text = auto()
+    srt = auto()
+    vtt = auto()
+    json = auto()
 
 
 def answer_options(
@@ -60,8 +69,16 @@ def answers(
     raise DimcError(f"{task} takes no --text")
 
 
-def transcripts(pipeline: Pipeline, files: Sequence[Path], timestamps: bool) -> list[str]:
-    results = pipeline.transcribe(files, timestamps=timestamps)
+def transcripts(
+    pipeline: Pipeline, files: Sequence[Path], format: TranscriptFormat, timestamps: bool, options: Mapping[str, Any]
+) -> list[str]:
+    if format in ("srt", "vtt"):
+        if len(files) > 1:
+            raise DimcError(f"--format={format} prints one file of subtitles, and so takes one --audio")
+        return ["".join(subtitles(pipeline.transcribe(files[0], timestamps=True, **options), format))[:-1]]
+    results = pipeline.transcribe(files, timestamps=timestamps, words=format == "json", **options)
+    if format == "json":
+        return [json.dumps({"segments": each}, ensure_ascii=False) for each in results]
     if not timestamps:
         return list(results)
     lines = [[f"[{each['start']:.2f} - {each['end']:.2f}] {each['text']}" for each in own] for own in results]

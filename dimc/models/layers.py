@@ -84,9 +84,14 @@ class MultiHeadAttention(rf.Module):
         v, _ = rf.cum_concat_step(self._by_head(self.v, frame), prev_accum=cache.v, axis=cache.axis)
         return rf.State(k=k, v=v, axis=axis)
 
-    def __call__(self, x: rf.Tensor, memory: rf.State, bias: rf.Tensor | None = None) -> rf.Tensor:
+    def queries(self, x: rf.Tensor) -> rf.Tensor:
+        return self._by_head(self.q, x)
+
+    def __call__(
+        self, x: rf.Tensor, memory: rf.State, bias: rf.Tensor | None = None, causal: rf.Dim | None = None
+    ) -> rf.Tensor:
         options: dict[str, Any] = {"key_dim": self.dims.head, "axis": memory.axis, "scale": self.scale, "bias": bias}
-        attended = rf.dot_attention(self._by_head(self.q, x), memory.k, memory.v, **options)
+        attended = rf.dot_attention(self.queries(x), memory.k, memory.v, causal_query_spatial_dim=causal, **options)
         return self.proj(rf.merge_dims(attended, dims=[self.dims.heads, self.dims.head], out_dim=self.proj.in_dim)[0])
 
 
@@ -114,7 +119,7 @@ class EncoderBlock(rf.Module):
 
 
 class DecoderBlock(rf.Module):
-    """One step of a decoder that attends to an encoder."""
+    """A layer of a decoder that attends to an encoder. A call is one step."""
 
     def __init__(self, attention: Callable[[], MultiHeadAttention], feed_forward: Mlp, norm: Callable[[], Any]) -> None:
         self.attention = attention()
@@ -129,9 +134,18 @@ class DecoderBlock(rf.Module):
     ) -> tuple[rf.Tensor, rf.State]:
         normalized = self.attention_norm(x)
         cache = self.attention.extended(cache, normalized)
-        x = x + self.attention(normalized, cache, bias)
+        return self._consulting(x + self.attention(normalized, cache, bias), encoded), cache
+
+    def prefill(self, x: rf.Tensor, axis: rf.Dim, encoded: rf.State) -> tuple[rf.Tensor, rf.State, rf.Tensor]:
+        """Take all steps along `axis` at once. Returns the outputs, the KV cache, and cross-attention's queries."""
+        normalized = self.attention_norm(x)
+        cache = self.attention.memory(normalized, axis)
+        x = x + self.attention(normalized, cache, causal=axis)
+        return self._consulting(x, encoded), cache, self.cross.queries(self.cross_norm(x))
+
+    def _consulting(self, x: rf.Tensor, encoded: rf.State) -> rf.Tensor:
         x = x + self.cross(self.cross_norm(x), encoded)
-        return x + self.ff(self.ff_norm(x)), cache
+        return x + self.ff(self.ff_norm(x))
 
 
 class BucketedBias(rf.Module):

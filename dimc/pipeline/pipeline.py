@@ -19,6 +19,8 @@ from dimc.pipeline.language.constraints import output_rule
 from dimc.pipeline.language.logprobs import described
 from dimc.pipeline.language.tools import Tools
 from dimc.pipeline.processor import Processor
+from dimc.pipeline.speech.hearing import hear
+from dimc.pipeline.speech.transcripts import Segment, SpeechOptions, segment_fields, text_of, text_pieces
 from dimc.pipeline.text import checked_text, text_or_pair
 from dimc.runtime.artifact import StrPath, open_artifact
 from dimc.runtime.function import Function
@@ -248,37 +250,42 @@ class Pipeline:
         *,
         sampling_rate: int | None = None,
         timestamps: bool = False,
+        words: bool = False,
+        stream: bool = False,
         language: str | None = None,
         translate: bool | None = None,
         beam: bool | None = None,
+        prompt: str | None = None,
+        temperature: float = 0,
+        batched: bool = False,
     ) -> Any:
         """The text of each file or array, which may be of any length. Arrays are at `sampling_rate`, or the model's.
 
-        The other options are Whisper's. With `timestamps`, a result is a list of dicts of `start` and `end` in seconds,
-        and `text`. `language` is a code such as "de", and is detected by default. `translate` gives English.
-        A checkpoint's own language, task and beam are the defaults.
+        With `timestamps`, a result is a list of segments: dicts of `start` and `end` in seconds, and `text`. With
+        `words`, each also has its `words`, as dicts of `word`, `start` and `end`. With `stream`, a result is an
+        iterator over its segments, or the pieces of its text, as they are ready.
+
+        The other options are Whisper's. `language` is a code such as "de", and is detected by default. `translate`
+        gives English. A checkpoint's own language, task and beam are the defaults. Each window sees the `prompt` as
+        the text before it, and is first tried at the `temperature`. `batched` cuts a recording at its pauses, leaves
+        out its silences, and decodes the pieces together.
         """
         self._require("transcribe")
-        processor = self._processor
         given_rate = None if sampling_rate is None else _positive(sampling_rate, "sampling_rate")
         items, is_alone = _listed(audio, _is_clip)
-        clips = [waveform(each, given_rate, processor.settings["sampling_rate"]) for each in items]
+        clips = [waveform(each, given_rate, self._processor.settings["sampling_rate"]) for each in items]
+        options = SpeechOptions(timestamps, words, language, translate, beam, prompt, temperature, batched)
+        functions = {name: self.model[name] for name in self.model}
+        heard = partial(hear, self._processor, functions, budget=self._budget, options=options)
+        fields = partial(segment_fields, with_words=words)
         results: list[Any]
-        if "whisper" in processor.settings:
-            transcripts = processor.whisper_transcripts(
-                {name: self.model[name] for name in self.model},
-                clips,
-                self._budget,
-                timestamps=bool(timestamps),
-                language=language,
-                translate=translate,
-                beam=beam,
-            )
-            results = [*map(processor.segments_of if timestamps else processor.text_of, transcripts)]
-        elif timestamps or language or translate or beam:
-            raise DimcError("a CTC model takes none of timestamps=, language=, translate= and beam=")
+        if stream:
+            results = [map(fields, heard([each])) if options.is_timed else text_pieces(heard([each])) for each in clips]
         else:
-            results = processor.ctc_texts(self.model.transcribe, clips, self._budget)
+            transcripts: list[list[Segment]] = [[] for _ in clips]
+            for segment in heard(clips):
+                transcripts[segment.clip].append(segment)
+            results = [[*map(fields, each)] if options.is_timed else text_of(each) for each in transcripts]
         return results[0] if is_alone else results
 
     def _require(self, task: str) -> None:

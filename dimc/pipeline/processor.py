@@ -2,24 +2,19 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from dimc.errors import DimcError, suggest
+from dimc.errors import DimcError
 from dimc.format.assets import SETTINGS, TOKENIZER, unzipped
 from dimc.format.dtypes import Array
-from dimc.pipeline import ctc
 from dimc.pipeline.chat import ChatEncoder, checked_messages
 from dimc.pipeline.language.constraints import Grammars
 from dimc.pipeline.text import OPEN_ENDINGS, Item, Tokenizer, checked_text, text_or_pair
 from dimc.pipeline.truncation import Truncator
-from dimc.pipeline.whisper import LongFormDecoder, Transcript
-from dimc.pipeline.whisper_windows import Functions, UnscoredDecoder, WindowDecoder
 from dimc.runtime.artifact import Opened
-from dimc.runtime.calls.result import Result
 from dimc.runtime.generation.text import Decode, Spelling
 
 
@@ -103,6 +98,14 @@ class Processor:
         return Tokenizer(self._description(), cleans_up_spaces=self.settings.get("cleans_up_spaces", False))
 
     @cached_property
+    def _plain_tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._description() | {"added_tokens": [], "post_processor": None})
+
+    def plain_ids(self, text: str) -> list[int]:
+        """The tokens of a text in which nothing counts as a special token."""
+        return list(self._plain_tokenizer.encode([text])[0].ids)
+
+    @cached_property
     def truncator(self) -> Truncator:
         side = self.settings.get("truncation_side", "right")
         return Truncator(self._description(), self.settings["truncation"], side, lambda: self.tokenizer)
@@ -160,60 +163,3 @@ class Processor:
             if (whole := self.tokenizer.decode([*prompt, *tokens])).startswith(before):
                 return whole.removeprefix(before)
         return self.tokenizer.decode(tokens.tolist())
-
-    def ctc_texts(self, transcribe: Callable[..., Result], clips: Sequence[Array], budget: int) -> list[str]:
-        if not self.settings["ctc"]["characters"]:
-            reason = self.settings["ctc"].get("refusal", "it was compiled without its vocab.json")
-            raise DimcError(f"this model gives only the numbers of tokens, since {reason}")
-        return ctc.transcribe(transcribe, self.settings["ctc"], clips, budget)
-
-    @property
-    def languages(self) -> Mapping[str, int]:
-        """Whisper's, with their tokens."""
-        return self.settings["whisper"]["languages"] or {"en": -1}
-
-    def whisper_transcripts(
-        self,
-        functions: Functions,
-        clips: Sequence[Array],
-        budget: int,
-        *,
-        timestamps: bool,
-        language: str | None,
-        translate: bool | None = None,
-        beam: bool | None = None,
-    ) -> list[Transcript]:
-        """`functions` are the artifact's by name. By default the checkpoint says whether to translate or use a beam."""
-        settings = self.settings["whisper"]
-        if language is not None and language not in [*self.languages]:
-            hint = suggest(str(language), self.languages)
-            raise DimcError(f"this model has no language {language!r}{hint}; it has {', '.join(self.languages)}")
-        if translate and not settings["languages"]:
-            raise DimcError("this model knows only English, and so cannot translate")
-        windows = (WindowDecoder if "decode_features" in functions else UnscoredDecoder)(
-            functions,
-            settings,
-            self.tokenizer.decode,
-            translate=bool(settings.get("translates") if translate is None else translate),
-            beam=bool(self.settings.get("beam") if beam is None else beam),
-        )
-        return LongFormDecoder(windows, settings, budget).run(clips, self.languages.get(language or "", -1), timestamps)
-
-    def text_of(self, transcript: Transcript) -> str:
-        return self.tokenizer.decode([token for each in transcript.segments for token in each.tokens]).strip()
-
-    def segments_of(self, transcript: Transcript) -> list[dict[str, Any]]:
-        rate = self.settings["sampling_rate"]
-        return [
-            {"start": each.start / rate, "end": each.end / rate, "text": self.tokenizer.decode(each.tokens).strip()}
-            for each in transcript.segments
-        ]
-
-    def scored_segments_of(self, transcript: Transcript) -> list[dict[str, Any]]:
-        """The segments with all the fields that Whisper gives them. `seek` counts frames of features."""
-        frame = self.settings["whisper"]["stride"] // 2
-        pairs = zip(transcript.segments, self.segments_of(transcript), strict=True)
-        return [
-            {"id": number, "seek": each.seek // frame, **fields, "tokens": [*each.tokens], **asdict(each.scores)}
-            for number, (each, fields) in enumerate(pairs)
-        ]

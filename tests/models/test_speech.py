@@ -11,15 +11,16 @@ from safetensors.numpy import load_file, save_file
 import dimc
 from dimc.models.config import Config
 from dimc.models.tokenizer.ctc import spelling
-from dimc.pipeline import ctc
 from dimc.pipeline.audio import waveform
-from dimc.pipeline.whisper_windows import WindowDecoder
+from dimc.pipeline.speech import ctc
+from dimc.pipeline.speech.transcripts import text_of as joined
+from dimc.pipeline.speech.windows import WindowDecoder
 from tests.support.suite import load
-from tests.support.tiny_checkpoints import AUDIO, WORDS, recording, text_of, write_checkpoint
+from tests.support.tiny_checkpoints import ALIGNED, AUDIO, PREVIOUS, WORDS, recording, text_of, write_checkpoint
 
 GENERATION = "generation_config.json"
 FEATURES = "preprocessor_config.json"
-SETTINGS = {"window": 16000, "hop": 160, "margins": (200, 199)}
+SETTINGS = {"window": 16000, "stride": 320, "margins": (200, 199)}
 ENGLISH = {"is_multilingual": False}
 
 
@@ -37,26 +38,37 @@ def tokens_of(result):
 def window_inputs(model, language):
     windows = WindowDecoder(model, SETTINGS, str, False, False)
     features = np.stack([windows.features(each) for each in AUDIO])
-    return {"features": features, "language": [language] * len(AUDIO), "translate": False, "timestamps": False}
+    inputs = {"encoded": model.encode_features(features=features)["encoded"], "language": [language] * len(AUDIO)}
+    return inputs | {"translate": False, "timestamps": False, "previous": np.zeros(0, np.int32), "max_steps": 99}
 
 
 def check_scores(model):
     expected = recording("whisper")["results"]
     inputs = window_inputs(model, -1)
-    greedy = model.decode_features(**inputs, temperature=0, seed=0)
+    greedy = model.decode_encoded(**inputs, temperature=0, seed=0)
     assert (tokens_of(greedy), greedy["language"].tolist()) == (expected["tokens"], expected["language"])
     np.testing.assert_allclose(greedy["avg_logprob"], expected["avg_logprob"], rtol=1e-3)
     np.testing.assert_allclose(greedy["no_speech_prob"], expected["no_speech_prob"], rtol=1e-3)
 
-    beam = model.decode_features_beam(**inputs)
+    beam = model.decode_encoded_beam(**inputs)
     alike = model.decode_beam(audio=AUDIO, language=[-1] * 3, translate=False, timestamps=False)
     assert tokens_of(beam) == tokens_of(alike)
     np.testing.assert_allclose(beam["no_speech_prob"], expected["no_speech_prob"], rtol=1e-3)
 
-    drawn = tokens_of(model.decode_features(**inputs, temperature=1, seed=5))
-    alone = inputs | {"features": inputs["features"][2:], "language": [-1]}
+    drawn = tokens_of(model.decode_encoded(**inputs, temperature=1, seed=5))
+    alone = inputs | {"encoded": inputs["encoded"][2:], "language": [-1]}
     assert drawn != expected["tokens"]
-    assert tokens_of(model.decode_features(**alone, temperature=1, seed=5)) == drawn[2:]
+    assert tokens_of(model.decode_encoded(**alone, temperature=1, seed=5)) == drawn[2:]
+
+    prompted = model.decode_encoded(**inputs | {"previous": PREVIOUS, "language": [33] * 3}, temperature=0, seed=0)
+    assert tokens_of(prompted) == expected["prompted"]
+    np.testing.assert_allclose(prompted["no_speech_prob"], expected["prompted_no_speech_prob"], rtol=1e-3)
+
+    rows = model.align(encoded=inputs["encoded"], tokens=ALIGNED).rows("scores")
+    for scores, weights in zip(rows, expected["cross_attention"], strict=True):
+        np.testing.assert_allclose(
+            (np.exp(scores) / np.exp(scores).sum(2, keepdims=True))[..., ::10], weights, rtol=1e-3, atol=1e-6
+        )
 
 
 @pytest.mark.fast
@@ -96,7 +108,7 @@ def test_a_model_that_knows_only_english_cannot_translate(tmp_path):
 @pytest.mark.fast
 def test_no_speech_is_judged_after_the_start_token_whatever_the_prompt(tmp_path):
     model = dimc.interpret(checkpoint("whisper", tmp_path, {GENERATION: ENGLISH}))
-    result = model.decode_features(**window_inputs(model, -1) | {"timestamps": True}, temperature=0, seed=0)
+    result = model.decode_encoded(**window_inputs(model, -1) | {"timestamps": True}, temperature=0, seed=0)
     np.testing.assert_allclose(result["no_speech_prob"], recording("whisper")["results"]["no_speech_prob"], rtol=1e-3)
 
 
@@ -128,7 +140,7 @@ def test_whisper_uses_a_stored_head(is_tied, tmp_path):
     path = checkpoint("whisper", tmp_path, {"config.json": {"tie_word_embeddings": is_tied}}) / "model.safetensors"
     save_file(load_file(path) | {"proj_out.weight": np.zeros((48, 16), np.float32)}, path)
     model = dimc.interpret(tmp_path)
-    result = model.decode_features(**window_inputs(model, 32), temperature=0, seed=0)
+    result = model.decode_encoded(**window_inputs(model, 32), temperature=0, seed=0)
     np.testing.assert_allclose(result["no_speech_prob"], 1 / 48, rtol=1e-5)
 
 
@@ -177,7 +189,7 @@ def test_the_text_of_a_ctc_model(options, files, path, text, tmp_path):
     for name, contents in ({"vocab.json": LETTERS, "tokenizer_config.json": options} | files).items():
         (tmp_path / name).write_text(json.dumps(contents))
     settings = json.loads(json.dumps(spelling(Config(tmp_path, "config.json", {"vocab_size": 9, "pad_token_id": 1}))))
-    assert ctc._text(np.array(path), settings) == text
+    assert joined(ctc.segments(0, np.array(path), settings | {"stride": 1}, 1, False)) == text
 
 
 @pytest.mark.fast
@@ -214,3 +226,15 @@ def test_whisper_tiny_on_silence_loops_and_edges(tmp_path):
     noises = [np.zeros(16000), hiss[: 5 * 16000], hiss[: 2 * 16000] / 100, hiss[: 10 * 16000] / 10]
     assert whisper.transcribe(noises) == [""] * len(noises)
     assert whisper.transcribe(english / 100 + hiss[: len(english)] / 10).rstrip(".").endswith("coat")
+
+    noise = hiss * 10
+    recording = np.concatenate([noise[: 12 * 16000], english, np.zeros(40 * 16000), english, noise[: 20 * 16000]])
+    starts = [12, 52 + len(english) / 16000]
+    for batched in (False, True):
+        segments = whisper.transcribe(recording, words=True, batched=batched)
+        words = [word for each in segments for word in each["words"]]
+        assert " ".join(each["word"] for each in words) == " ".join(each["text"] for each in segments)
+        firsts = [each["start"] for each in words if each["word"] == "The"]
+        np.testing.assert_allclose(firsts, starts, atol=0.3)
+        assert all(any(-0.3 < each["start"] - at < len(english) / 16000 for at in starts) for each in words)
+    assert whisper.transcribe(english, prompt="all in small letters, with no stops").startswith("the train")

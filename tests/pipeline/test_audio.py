@@ -11,8 +11,9 @@ import soundfile
 import soxr
 
 import dimc
-from dimc.pipeline import ctc
 from dimc.pipeline.audio import read_waveform, waveform
+from dimc.pipeline.speech import ctc
+from dimc.pipeline.speech.transcripts import segment_fields
 
 pytestmark = pytest.mark.fast
 
@@ -154,5 +155,14 @@ def test_each_frame_of_a_ctc_model_counts_once(frames):
 
     labels = 1 + np.arange(frames) % 3
     settings = {"stride": 2, "blank": 0, "characters": {"1": "a", "2": "b", "3": "c"}}
-    texts = ctc.transcribe(transcribe, settings, [labels.repeat(2)], 8192)
-    assert texts == [("abc" * frames)[:frames]]
+    (path,) = ctc.best_paths(transcribe, settings, [labels.repeat(2)], 8192)
+    assert path.tolist() == labels.tolist()
+
+
+def test_the_words_of_a_ctc_model_last_from_their_first_letter_to_their_last():
+    settings = {"stride": 10, "blank": 0, "characters": {"1": "a", "2": "b", "3": " "}}
+    path = np.array([0, 0, 1, 1, 0, 1, 0, 3, 2, 2, 0, 3, *[0] * 8, 2, 1])
+    found = [segment_fields(each, with_words=True) for each in ctc.segments(0, path, settings, 100, True)]
+    words = [[(each["word"], each["start"], each["end"]) for each in own.pop("words")] for own in found]
+    assert words == [[("aa", 0.2, 0.6), ("b", 0.8, 1.0)], [("ba", 2.0, 2.2)]]
+    assert found == [{"start": 0.2, "end": 1.0, "text": "aa b"}, {"start": 2.0, "end": 2.2, "text": "ba"}]

@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dimc
+from dimc.cli import main
 from tests.support.servers import ask, serving
 from tests.support.tiny_checkpoints import AUDIO, TOKENS, recording, write_checkpoint
 
@@ -191,7 +192,7 @@ def wav(samples):
 @pytest.mark.thorough
 def test_transcriptions(encoder, whisper):
     pipeline = dimc.Pipeline(whisper)
-    long = np.tile(AUDIO[2], 25)
+    long = np.outer(np.resize([1, 0.1], 25), AUDIO[2]).ravel().astype(np.float32)  # A steady hiss would be skipped.
     with serving(encoder, whisper, "--max-audio-seconds=3") as (address, _), client_of(address) as client:
 
         def heard(samples=AUDIO[0], **options):
@@ -202,6 +203,23 @@ def test_transcriptions(encoder, whisper):
         assert [each.type for each in heard(stream=True)] == ["transcript.text.delta", "transcript.text.done"]
         assert [*heard(stream=True)][-1].text == text
         assert heard(long, language="de").text == pipeline.transcribe(long, language="de")
+
+        *deltas, done = heard(long, language="de", stream=True)
+        assert [each.delta for each in deltas] == [*pipeline.transcribe(long, language="de", stream=True)]
+        assert len(deltas) == 3
+        assert done.text == "".join(each.delta for each in deltas) == pipeline.transcribe(long, language="de")
+        assert (
+            heard(prompt="w5 w9", temperature=0.5).text
+            == pipeline.transcribe(AUDIO[0], prompt="w5 w9", temperature=0.5)
+            != text
+        )
+        assert heard(long, chunking_strategy="auto").text == pipeline.transcribe(long, batched=True)
+        upload = {"files": {"file": wav(AUDIO[0])}, "options": {"headers": {"Content-Type": "multipart/form-data"}}}
+        english = client.post("/audio/translations", cast_to=object, body={"model": "whisper"}, **upload)
+        assert english["text"] == pipeline.transcribe(AUDIO[0], translate=True) != text
+        words = heard(long, response_format="verbose_json", timestamp_granularities=["word"]).words
+        expected = [word for each in pipeline.transcribe(long, words=True) for word in each["words"]]
+        assert [each.to_dict() for each in words] == expected != []
 
         segments = pipeline.transcribe(long, timestamps=True, language="de")
         verbose = heard(long, response_format="verbose_json", language="de", timestamp_granularities=["segment"])
@@ -223,16 +241,33 @@ def test_transcriptions(encoder, whisper):
             ({"samples": np.zeros(50_000)}, "longer than 3 s"),
             ({"file": b"no audio"}, "as WAV, FLAC"),
             ({"file": b""}, "it is empty"),
-            ({"prompt": "a name"}, "as prompt"),
-            ({"temperature": 0.5}, "as temperature"),
+            ({"temperature": 1.5}, "from 0 to 1"),
+            ({"temperature": "warm"}, "from 0 to 1"),
             ({"language": "xx"}, "no language"),
-            ({"response_format": "verbose_json", "timestamp_granularities": ["word"]}, "timestamp_granularities"),
+            ({"timestamp_granularities": ["word"]}, "only with the response_format verbose_json"),
             ({"include": ["logprobs"]}, "no field"),
         ]:
             with pytest.raises(openai.BadRequestError, match=message):
                 heard(**options)
         for content_type in ("application/json", "multipart/form-data", "multipart/form-data; boundary=x"):
             assert ask(address, "/v1/audio/transcriptions", "{}", Content_Type=content_type)[0] == 400
+
+
+def test_subtitles_from_the_command_line(whisper, tmp_path, monkeypatch, capsys):
+    soundfile.write(path := tmp_path / "clip.wav", AUDIO[2], 16000, subtype="FLOAT")
+    segments = dimc.Pipeline(whisper).transcribe(path, words=True, language="de", prompt="w5")
+
+    def printed(format):
+        options = [f"--audio={path}", "--language=de", "--prompt=w5", f"--format={format}"]
+        monkeypatch.setattr("sys.argv", ["dimc", "run", str(whisper), *options])
+        with pytest.raises(SystemExit, match="0"):
+            main()
+        return capsys.readouterr().out
+
+    assert json.loads(printed("json")) == {"segments": segments}
+    (cue,) = segments
+    assert printed("vtt") == f"WEBVTT\n\n00:00:0{cue['start']:.3f} --> 00:00:0{cue['end']:.3f}\n{cue['text']}\n\n"
+    assert printed("srt").startswith("1\n00:00:00,")
 
 
 def test_fewer_dimensions(client):

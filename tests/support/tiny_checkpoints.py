@@ -24,6 +24,8 @@ BEAMS = {
     "short": {"length_penalty": 0.0},
 }
 SEGMENTS = [np.int32(np.arange(len(row)) >= len(row) // 2) for row in TOKENS]
+PREVIOUS = [29, 5, 9]
+ALIGNED = [[31, 32, 35, 36, 4, 7], [31, 33, 35, 36], [31, 33, 34, 36, 9, 9, 3]]
 AUDIO = [np.random.default_rng(length).normal(0, 0.1, length).astype("float32") for length in (900, 250, 1600)]
 WORDS = [f"w{number}" for number in range(40)]
 TEMPLATE = "{% for m in messages %}{{ raise_exception('no tools') if m.role == 'tool' }}{{ m.content }} {% endfor %}"

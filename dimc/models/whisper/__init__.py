@@ -12,6 +12,7 @@ from dimc.models.config import Config
 from dimc.models.generation import OLDER_KEYS
 from dimc.models.keys import MODEL_KEYS, Keys
 from dimc.models.pretrained import Pretrained, Tensors
+from dimc.models.whisper.alignment import alignment_heads, alignment_scores
 from dimc.models.whisper.decoding import DECODING_KEYS, Transcriber
 from dimc.models.whisper.network import NAMES, Whisper
 from dimc.support.lazy_weights import converted, find
@@ -54,9 +55,12 @@ def build(config: Config) -> Pretrained:
     whisper = {
         "window": model.features.window.size,
         "stride": model.features.window.size // model.frames.size,
-        "hop": model.features.step,
         "margins": model.features.margins,
         "first_timestamp": transcriber.first_timestamp,
+        "start": transcriber.start,
+        "previous": generation.count("prev_sot_token_id", transcriber.no_speech - 1),
+        "positions": model.decoder_positions.in_dim.size,
+        "tasks": prompt_tokens.tasks,
         "languages": prompt_tokens.languages,
         "translates": prompt_tokens.translates,
         "thresholds": _thresholds(generation, model.words.in_dim.size),
@@ -106,13 +110,26 @@ def _of_audio(transcriber: Transcriber, beam: Beam, translates: bool) -> list[Ex
 
 
 def _of_features(transcriber: Transcriber, beam: Beam) -> list[Export]:
-    """The functions with which `dimc.Pipeline` takes a whole recording's features, and judges each window's text."""
+    """The functions with which `dimc.Pipeline` takes a recording's features, and judges and times each text."""
     model = transcriber.model
     batch = transcriber.batch
     mels = model.features.mels
     padded = rf.Dim(model.features.window.size + sum(model.features.margins), name="padded")
     time = rf.Dim(2 * model.frames.size, name="time")
-    specs = {"features": Spec([batch, time, mels], "float32")} | _prompt_specs(batch)
+    encoding = Spec([batch, model.frames, model.words.out_dim], "float32")
+    positions = model.decoder_positions.in_dim.size
+    context = rf.Dim(name="context", max=positions // 2)
+    text = rf.Dim(name="text", over=batch, max=positions)
+    specs = {"encoded": encoding, "previous": Spec([context], "int32"), "max_steps": Spec([], "int32")}
+    specs |= _prompt_specs(batch)
+
+    def searching(
+        encoded: rf.Tensor, previous: rf.Tensor, max_steps: rf.Tensor, **inputs: Any
+    ) -> tuple[dict[str, Any], rf.State]:
+        memories = model.memories(encoded)
+        caches = [layer.cache for layer in model.prefill(memories, rf.expand_dim(previous, batch), context)]
+        search, prompt = transcriber.search_encoded(memories, caches, **inputs)
+        return search | {"max_steps": rf.minimum(search["max_steps"], max_steps)}, prompt
 
     def scored(prompt: rf.State, tokens: rf.Tensor, score: rf.Tensor) -> dict[str, rf.Tensor]:
         return {
@@ -128,20 +145,28 @@ def _of_features(transcriber: Transcriber, beam: Beam) -> list[Export]:
         levels, frames = model.features.levels(audio, padded)
         return {"levels": levels.copy_transpose([batch, frames, mels])}
 
+    @export({"features": Spec([batch, time, mels], "float32")}, model=model)
+    def encode_features(features: rf.Tensor) -> dict[str, rf.Tensor]:
+        return {"encoded": model.encode(features, time).copy_transpose(encoding.dims)}
+
     @export(specs | {"temperature": Spec([], "float32"), "seed": Spec([], "int32")}, model=model)
-    def decode_features(
-        features: rf.Tensor, temperature: rf.Tensor, seed: rf.Tensor, **inputs: Any
-    ) -> dict[str, rf.Tensor]:
-        search, prompt = transcriber.search_encoded(model.encode(features, time), **inputs)
+    def decode_encoded(temperature: rf.Tensor, seed: rf.Tensor, **inputs: Any) -> dict[str, rf.Tensor]:
+        """The `previous` tokens come before the start token in each row."""
+        search, prompt = searching(**inputs)
         tokens, score, _ = scored_sample(**search, temperature=temperature, seed=seed)
         return scored(prompt, tokens, score)
 
     @export(specs, model=model)
-    def decode_features_beam(features: rf.Tensor, **inputs: Any) -> dict[str, rf.Tensor]:
-        search, prompt = transcriber.search_encoded(model.encode(features, time), **inputs)
+    def decode_encoded_beam(**inputs: Any) -> dict[str, rf.Tensor]:
+        search, prompt = searching(**inputs)
         return scored(prompt, *beam.search(**search))
 
-    return [log_mel, decode_features, decode_features_beam]
+    @export({"encoded": encoding, "tokens": Spec([batch, text], "int32")}, model=model)
+    def align(encoded: rf.Tensor, tokens: rf.Tensor) -> dict[str, rf.Tensor]:
+        scores, heads = alignment_scores(model, alignment_heads(transcriber.generation, model), encoded, tokens, text)
+        return {"scores": scores.copy_transpose([batch, text, heads, model.frames])}
+
+    return [log_mel, encode_features, decode_encoded, decode_encoded_beam, align]
 
 
 def _prepared(tensors: Tensors) -> Tensors:

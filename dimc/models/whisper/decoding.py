@@ -19,11 +19,9 @@ DECODING_KEYS = BEAM_KEYS | Keys(
     honoured="""
         suppress_tokens begin_suppress_tokens no_timestamps_token_id max_initial_timestamp_index lang_to_id task_to_id
         is_multilingual forced_decoder_ids language task
-        no_speech_threshold logprob_threshold compression_ratio_threshold
+        no_speech_threshold logprob_threshold compression_ratio_threshold alignment_heads prev_sot_token_id
     """,
-    harmless="""
-        alignment_heads num_frames return_token_timestamps return_timestamps prev_sot_token_id prompt_condition_type
-    """,
+    harmless="num_frames return_token_timestamps return_timestamps prompt_condition_type",
     refused={"condition_on_prev_tokens": [False], "force_unique_generate_call": [False]},
 )
 
@@ -52,23 +50,30 @@ class Transcriber:
     def search(
         self, audio: rf.Tensor, language: rf.Tensor, translate: rf.Tensor | bool, timestamps: rf.Tensor | bool
     ) -> tuple[dict[str, Any], rf.State]:
-        """`search_encoded` for clips of at most one window."""
-        encoded = self.model.encode(*self.model.features(audio, self.samples))
-        return self.search_encoded(encoded, language, translate, timestamps)
+        """`search_encoded` for clips of at most one window, with no earlier text."""
+        memories = self.model.memories(self.model.encode(*self.model.features(audio, self.samples)))
+        history = rf.Dim(0, name="history")
+        caches = [layer.attention.empty_cache(self.batch, history) for layer in self.model.decoder]
+        return self.search_encoded(memories, caches, language, translate, timestamps)
 
     def search_encoded(
-        self, encoded: list[rf.State], language: rf.Tensor, translate: rf.Tensor | bool, timestamps: rf.Tensor | bool
+        self,
+        memories: list[rf.State],
+        caches: list[rf.State],
+        language: rf.Tensor,
+        translate: rf.Tensor | bool,
+        timestamps: rf.Tensor | bool,
     ) -> tuple[dict[str, Any], rf.State]:
         """The arguments of a search, and its prompt with each row's `language` and `no_speech_prob`.
 
-        A language that is given as -1 is detected.
+        The `caches` hold what comes before the start token. A language that is given as -1 is detected.
         """
-        prompt = self._read_prompt(encoded, language, translate, timestamps)
+        prompt = self._read_prompt(memories, caches, language, translate, timestamps)
         begin = prompt.caches[0].axis.get_size_tensor()
 
         def step(token: rf.Tensor, state: rf.State) -> tuple[rf.Tensor, rf.State]:
             count = state.caches[0].axis.get_size_tensor() - begin
-            logits, caches = self.model.step(encoded, token, state.caches)
+            logits, caches = self.model.step(memories, token, state.caches)
             is_barred = self._is_among(self.never) | ((count == 0) & self._is_among(self.not_first))
             logits += rf.where(is_barred, -math.inf, 0.0)  # As a bias, it joins the layer's kernel.
             latest = rf.where(token >= self.first_timestamp, token, state.latest)
@@ -89,7 +94,12 @@ class Transcriber:
         return rf.reduce_argmax(logits + rf.where(self._is_among(self.candidates), 0.0, -math.inf), axis=self.vocab)
 
     def _read_prompt(
-        self, encoded: list[rf.State], language: rf.Tensor, translate: rf.Tensor | bool, timestamps: rf.Tensor | bool
+        self,
+        memories: list[rf.State],
+        earlier: list[rf.State],
+        language: rf.Tensor,
+        translate: rf.Tensor | bool,
+        timestamps: rf.Tensor | bool,
     ) -> rf.State:
         """The prompt's last token, and the KV caches of those before it.
 
@@ -97,9 +107,13 @@ class Transcriber:
         """
         length = (4 if self.tasks else 2) - rf.cast(rf.convert_to_tensor(timestamps), "int32")
 
+        def place(now: rf.State) -> rf.Tensor:
+            cached: rf.Tensor = now.caches[0].axis.get_size_tensor() - earlier[0].axis.get_size_tensor()
+            return cached
+
         def read(now: rf.State) -> rf.State:
-            position = now.caches[0].axis.get_size_tensor()
-            logits, caches = self.model.step(encoded, now.token, now.caches)
+            position = place(now)
+            logits, caches = self.model.step(memories, now.token, now.caches)
             token = rf.full(dims=[self.batch], fill_value=self.no_timestamps)
             language = now.language
             if self.tasks:
@@ -114,14 +128,13 @@ class Transcriber:
                 caches=caches,
             )
 
-        history = rf.Dim(0, name="history")
         first = rf.State(
             token=rf.full(dims=[self.batch], fill_value=self.start, sparse_dim=self.vocab),
             language=language,
             no_speech_prob=rf.zeros([self.batch], dtype="float32"),
-            caches=[layer.attention.empty_cache(self.batch, history) for layer in self.model.decoder],
+            caches=earlier,
         )
-        prompt = rf.while_loop(lambda now: now.caches[0].axis.get_size_tensor() < length - 1, read, first)
+        prompt = rf.while_loop(lambda now: place(now) < length - 1, read, first)
         # A model that knows only English may have no prompt but the start token, which the loop then does not read.
         return prompt if self.tasks else rf.State(prompt, no_speech_prob=read(first).no_speech_prob)
 

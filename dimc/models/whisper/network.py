@@ -61,23 +61,35 @@ class Whisper(rf.Module):
         """Give it a head of its own."""
         self.head = rf.Linear(self.words.out_dim, self.words.in_dim, with_bias=False)
 
-    def encode(self, features: rf.Tensor, time: rf.Dim) -> list[rf.State]:
-        """What each layer of the decoder attends to."""
+    def encode(self, features: rf.Tensor, time: rf.Dim) -> rf.Tensor:
         x, time = self.conv1(features, in_spatial_dim=time)
         x, _ = self.conv2(rf.gelu(x), in_spatial_dim=time, out_spatial_dim=self.frames)
         x = rf.gelu(x) + self.encoder_positions.weight
         for layer in self.encoder:
             x = layer(x, self.frames)
-        x = self.encoder_norm(x)
-        return [layer.cross.memory(x, self.frames) for layer in self.decoder]
+        return self.encoder_norm(x)
+
+    def memories(self, encoded: rf.Tensor) -> list[rf.State]:
+        """What each layer of the decoder attends to."""
+        return [layer.cross.memory(encoded, self.frames) for layer in self.decoder]
+
+    def prefill(self, memories: list[rf.State], tokens: rf.Tensor, axis: rf.Dim) -> list[rf.State]:
+        """Read given tokens. Returns each layer's KV `cache`, and the `queries` of its cross-attention."""
+        positions = rf.set_sparse_dim(rf.range_over_dim(axis), self.decoder_positions.in_dim)
+        x = self.words(rf.set_sparse_dim(tokens, self.words.in_dim)) + self.decoder_positions(positions)
+        layers = []
+        for layer, memory in zip(self.decoder, memories, strict=True):
+            x, cache, queries = layer.prefill(x, axis, memory)
+            layers.append(rf.State(cache=cache, queries=queries))
+        return layers
 
     def step(
-        self, encoded: list[rf.State], token: rf.Tensor, caches: list[rf.State]
+        self, memories: list[rf.State], token: rf.Tensor, caches: list[rf.State]
     ) -> tuple[rf.Tensor, list[rf.State]]:
         position = rf.set_sparse_dim(caches[0].axis.get_size_tensor(), self.decoder_positions.in_dim)
         x = self.words(token) + self.decoder_positions(position)
         following = []
-        for layer, earlier, memory in zip(self.decoder, caches, encoded, strict=True):
+        for layer, earlier, memory in zip(self.decoder, caches, memories, strict=True):
             x, cache = layer(x, earlier, memory)
             following.append(cache)
         x = self.decoder_norm(x)

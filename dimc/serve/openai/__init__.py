@@ -23,6 +23,7 @@ _TASKS: dict[str, _Route] = {
     "/v1/rerank": rerank.respond,
     "/v2/rerank": rerank.respond,
     "/v1/audio/transcriptions": transcriptions.respond,
+    "/v1/audio/translations": partial(transcriptions.respond, translates=True),
     "/embed": tei.embed,
     "/rerank": tei.rerank,
     "/tokenize": tokens.tokenize,

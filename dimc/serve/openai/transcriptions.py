@@ -1,16 +1,26 @@
-"""/v1/audio/transcriptions."""
+"""/v1/audio/transcriptions and /v1/audio/translations."""
 
-import json
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
-from dimc.format.dtypes import Array
 from dimc.pipeline.audio import read_waveform
+from dimc.pipeline.speech.hearing import hear, languages
+from dimc.pipeline.speech.transcripts import (
+    Segment,
+    SpeechOptions,
+    segment_fields,
+    subtitles,
+    text_of,
+    text_pieces,
+    word_fields,
+)
+from dimc.serve.events import EventStream
 from dimc.serve.handling import Exchange, in_thread
 from dimc.serve.json_fields import shown
 from dimc.serve.openai.context import Context, Task, invalid, require_known
@@ -18,52 +28,45 @@ from dimc.serve.openai.context import Context, Task, invalid, require_known
 _PIECE_BYTES = 2**18
 _MOST_FIELDS = 32
 _TIMED_FORMATS = ("verbose_json", "srt", "vtt")
-# The values of each field that leave the result as this server makes it. The first is the default.
+_GRANULARITIES = "timestamp_granularities[]"
+_TEXTS = ("model", "language", "prompt", "temperature")
+# The first value of each field is its default.
 _CHOICES = {
     "response_format": ("json", "text", *_TIMED_FORMATS),
     "stream": ("false", "true"),
-    "prompt": ("",),
-    "temperature": ("0", "0.0"),
-    "timestamp_granularities[]": ("segment",),
+    "chunking_strategy": ("", "auto"),
+    _GRANULARITIES: ("segment", "word"),
 }
 
 
-@dataclass(frozen=True)
-class _Heard:
-    text: str
-    seconds: float
-    language: str | None = None
-    segments: Sequence[Mapping[str, Any]] = ()
-
-
-async def respond(context: Context, exchange: Exchange) -> Response:
+async def respond(context: Context, exchange: Exchange, *, translates: bool = False) -> Response | EventStream:
     form = await _form(exchange)
     try:
-        require_known(form, ["file", "model", "language", *_CHOICES])
-        options = {name: _choice(form, name) for name in _CHOICES}
-        file, model, language = map(form.get, ("file", "model", "language"))
-        if not isinstance(file, UploadFile):
+        require_known(form, ["file", *_TEXTS, *_CHOICES])
+        format = _chosen(form, "response_format")[-1]
+        is_streamed = _chosen(form, "stream")[-1] == "true"
+        options = _options(form, format, translates)
+        if not isinstance(file := form.get("file"), UploadFile):
             raise invalid("file", "file must be an uploaded file")
-        if not isinstance(model, str) or isinstance(language, UploadFile):
-            raise invalid("model", "model is needed, and it and language must be texts")
-        task = context.task(exchange, model, "transcribe", "transcribe audio")
-        format = options["response_format"]
-        is_timed = format in _TIMED_FORMATS
-        if is_timed and options["stream"] == "true":
+        if not (model := _text(form, "model")):
+            raise invalid("model", "model is needed")
+        if options.is_timed and is_streamed:
             raise invalid("stream", f"a response in {format} cannot be streamed")
-        if "whisper" not in task.processor.settings and (is_timed or language):
-            raise invalid(None, f"the model {model} has neither timestamps nor a choice of language")
+        task = context.task(exchange, model, "transcribe", "transcribe audio")
         rate = task.processor.settings["sampling_rate"]
 
-        def hear() -> _Heard:
+        def begin() -> tuple[float, Iterator[Segment]]:
             """In one turn, so that a request which waits holds only its file and not its samples."""
             clip = read_waveform(file.file, "the file", rate, context.limits.audio_seconds)
-            return _transcribe(task, clip, is_timed, language or None)
+            segments = hear(task.processor, task.artifact.functions, [clip], task.artifact.batch_tokens, options)
+            return len(clip) / rate, segments if is_streamed else iter([*segments])
 
-        heard = await in_thread(task.function, hear)
+        seconds, segments = await in_thread(task.function, begin)
     finally:
         await form.close()
-    return _events(heard) if options["stream"] == "true" else _formatted(heard, format)
+    if is_streamed:
+        return EventStream(_events(task, segments), lambda: None)
+    return _formatted(task, [*segments], seconds, options, format)
 
 
 async def _form(exchange: Exchange) -> FormData:
@@ -80,60 +83,82 @@ async def _form(exchange: Exchange) -> FormData:
         raise invalid(None, f"the form cannot be read: {getattr(error, 'message', error)}") from None
 
 
-def _choice(form: FormData, name: str) -> str:
+def _chosen(form: FormData, name: str) -> Sequence[str]:
+    """The values of a field, which may be repeated, or else its default."""
     choices = _CHOICES[name]
     given = [each.lower() if isinstance(each, str) else "a file" for each in form.getlist(name)]
     if wrong := [each for each in given if each not in choices]:
-        raise invalid(
-            name, f"this server takes only {' or '.join(map(shown, choices))} as {name}, not {shown(wrong[0])}"
-        )
-    return given[-1] if given else choices[0]
+        taken = " or ".join(shown(each) for each in choices if each)
+        raise invalid(name, f"this server takes only {taken} as {name}, not {shown(wrong[0])}")
+    return given or choices[:1]
 
 
-def _transcribe(task: Task, clip: Array, is_timed: bool, language: str | None) -> _Heard:
-    processor = task.processor
-    budget = task.artifact.batch_tokens
-    seconds = len(clip) / processor.settings["sampling_rate"]
-    if "whisper" not in processor.settings:
-        return _Heard(processor.ctc_texts(task.function, [clip], budget)[0], seconds)
-    functions = task.artifact.functions
-    (transcript,) = processor.whisper_transcripts(functions, [clip], budget, timestamps=is_timed, language=language)
-    codes = {token: code for code, token in processor.languages.items()}
-    segments = processor.scored_segments_of(transcript)
-    return _Heard(processor.text_of(transcript), seconds, codes.get(transcript.language, "en"), segments)
+def _text(form: FormData, name: str) -> str | None:
+    if isinstance(given := form.get(name), UploadFile):
+        raise invalid(name, f"{name} must be a text, not a file")
+    return given or None
 
 
-def _formatted(heard: _Heard, format: str) -> Response:
-    fields: dict[str, Any] = {"text": heard.text, "usage": {"type": "duration", "seconds": heard.seconds}}
+def _options(form: FormData, format: str, translates: bool) -> SpeechOptions:
+    has_words = "word" in _chosen(form, _GRANULARITIES)
+    if has_words and format != "verbose_json":
+        raise invalid(_GRANULARITIES, "the times of words come only with the response_format verbose_json")
+    given = _text(form, "temperature") or "0"
+    try:
+        temperature = float(given)
+    except ValueError:
+        raise invalid("temperature", f"temperature is a number from 0 to 1, not {shown(given)}") from None
+    return SpeechOptions(
+        timestamps=format in _TIMED_FORMATS,
+        words=has_words,
+        language=_text(form, "language"),
+        translate=translates or None,
+        prompt=_text(form, "prompt"),
+        temperature=temperature,
+        batched=_chosen(form, "chunking_strategy")[-1] == "auto",
+    )
+
+
+def _formatted(
+    task: Task, segments: Sequence[Segment], seconds: float, options: SpeechOptions, format: str
+) -> Response:
+    text = text_of(segments)
+    if format == "text":
+        return PlainTextResponse(f"{text}\n")
+    if format in ("srt", "vtt"):
+        return PlainTextResponse("".join(subtitles(map(segment_fields, segments), format)))
+    fields: dict[str, Any] = {"text": text, "usage": {"type": "duration", "seconds": seconds}}
     if format == "verbose_json":
         fields |= {
-            "task": "transcribe",
-            "language": heard.language,
-            "duration": heard.seconds,
-            "segments": heard.segments,
+            "task": "translate" if options.translate else "transcribe",
+            "language": _language(task, segments, options),
+            "duration": seconds,
+            "segments": [_scored_fields(*each) for each in enumerate(segments)],
         }
-    if format in ("json", "verbose_json"):
-        return JSONResponse(fields)
-    if format == "text":
-        return PlainTextResponse(f"{heard.text}\n")
-    mark = "," if format == "srt" else "."
-    cues = [
-        f"{_clock(each['start'], mark)} --> {_clock(each['end'], mark)}\n{each['text']}\n\n" for each in heard.segments
-    ]
-    if format == "srt":
-        return PlainTextResponse("".join(f"{number}\n{cue}" for number, cue in enumerate(cues, 1)))
-    return PlainTextResponse("".join(["WEBVTT\n\n", *cues]))
+    if options.words:
+        fields["words"] = [word for each in segments for word in word_fields(each)]
+    return JSONResponse(fields)
 
 
-def _clock(seconds: float, decimal_mark: str) -> str:
-    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
-    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}{decimal_mark}{milliseconds % 1000:03}"
+def _language(task: Task, segments: Sequence[Segment], options: SpeechOptions) -> str:
+    """The code of the text's language. A CTC model does not know its own."""
+    if "whisper" not in task.processor.settings:
+        return ""
+    codes = {token: code for code, token in languages(task.processor).items()}
+    heard = codes.get(segments[-1].language) if segments else options.language
+    return heard if heard and not options.translate else "en"
 
 
-def _events(heard: _Heard) -> Response:
-    """The text comes in one piece, once it is whole."""
-    events = [
-        {"type": "transcript.text.delta", "delta": heard.text},
-        {"type": "transcript.text.done", "text": heard.text},
-    ]
-    return Response("".join(f"data: {json.dumps(each)}\n\n" for each in events), media_type="text/event-stream")
+def _scored_fields(number: int, segment: Segment) -> dict[str, Any]:
+    scores = asdict(segment.scores) if segment.scores else {}
+    return {"id": number, "seek": segment.seek, **segment_fields(segment), "tokens": [*segment.tokens], **scores}
+
+
+async def _events(task: Task, segments: Iterator[Segment]) -> AsyncGenerator[object, None]:
+    """A delta for each segment as soon as it is settled."""
+    pieces = text_pieces(segments)
+    sent = []
+    while piece := await in_thread(task.function, partial(next, pieces, "")):
+        sent.append(piece)
+        yield {"type": "transcript.text.delta", "delta": piece}
+    yield {"type": "transcript.text.done", "text": "".join(sent)}

@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 
 from dimc.format.dtypes import Array
+from dimc.pipeline.speech.activity import Activity, is_steady
+from dimc.pipeline.speech.alignment import Spell
+from dimc.pipeline.speech.transcripts import WindowScores
 from dimc.runtime.calls.result import Result
 
 Functions = Mapping[str, Callable[..., Result]]
@@ -17,11 +20,6 @@ _TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 # Multiples of the thresholds, which rank the attempts at a window if all have failed.
 _ENDLESS = 3
 _GIBBERISH = 2
-# Over 0.1 s and an eighth of the mels, noise rises up to 3 dB above its median, and speech that Whisper hears over 10.
-_STEADY_FRAMES = 10
-_STEADY_BANDS = 8
-_STEADY_RISE = 4.5 / 40  # A feature's unit is 40 dB.
-_FEWEST_STEADY_SPANS = 5  # A single vowel may be steady.
 
 
 @dataclass(frozen=True)
@@ -35,16 +33,6 @@ class Thresholds:
 
 
 @dataclass(frozen=True)
-class WindowScores:
-    """What Whisper reports of a window. The probabilities are None if the artifact does not compute them."""
-
-    temperature: float
-    avg_logprob: float | None
-    compression_ratio: float
-    no_speech_prob: float | None
-
-
-@dataclass(frozen=True)
 class Attempt:
     """The tokens of a window, with their timestamps."""
 
@@ -52,15 +40,30 @@ class Attempt:
     language: int
     scores: WindowScores
     is_steady: bool = False  # Whether the window's sound is, as hiss and hum are.
+    encoded: Array | None = None
 
 
 @dataclass(frozen=True)
 class WindowDecoder:
+    """Every window sees the tokens of the `prompt` as the text before it. Attempts begin at the `temperature`."""
+
     functions: Functions
     settings: Mapping[str, Any]
-    spell: Callable[[Sequence[int]], str]
-    translate: bool
-    beam: bool
+    spell: Spell
+    translate: bool = False
+    beam: bool = False
+    prompt: Sequence[int] = ()
+    temperature: float = 0
+
+    @property
+    def hop(self) -> int:
+        """The samples of a frame of features. The encoder makes one frame of two."""
+        return int(self.settings["stride"] // 2)
+
+    @property
+    def size(self) -> int:
+        """The frames of a window."""
+        return int(self.settings["window"] // self.hop)
 
     def features(self, audio: Array) -> Array:
         """[frames, mels] of a whole recording, so that neither their floor nor their edges depend on the windows."""
@@ -74,35 +77,52 @@ class WindowDecoder:
             places = np.minimum(places, 2 * (length - 1) - places)
             heard = np.where(places < len(audio), audio.take(places, mode="clip"), np.float32(0))
             pieces.append(self.functions["log_mel"](audio=heard[None])["levels"][0].copy())
-        levels = np.concatenate(pieces)[: length // self.settings["hop"]]
+        levels = np.concatenate(pieces)[: length // self.hop]
         return np.asarray(np.maximum(levels, levels.max() - 8) / 4 + 1)
 
-    def cut(self, features: Array, seek: int) -> Array:
-        """The window that begins at a sample. As in Whisper, zeros follow the last frame."""
-        frames = self.settings["window"] // self.settings["hop"]
-        own = features[seek // self.settings["hop"] :][:frames]
-        return np.pad(own, [(0, frames - len(own)), (0, 0)])
+    def activity(self, features: Array, is_flat: Array) -> Activity:
+        return Activity.of(features, is_flat)
 
     def decode(self, windows: Sequence[Array], languages: Sequence[int], is_timed: bool) -> list[Attempt]:
         """The first good attempt of each window, or else the best. A language of -1 is detected."""
+        # As in Whisper, zeros follow the last frame.
+        features = np.stack([np.pad(each, [(0, self.size - len(each)), (0, 0)]) for each in windows])
+        encoded = self.functions["encode_features"](features=features)["encoded"]
+        inputs = {"previous": self._previous, "max_steps": self.settings["positions"]}
+        inputs |= {"translate": self.translate, "timestamps": is_timed}
+        if self.prompt and min(languages) < 0:  # The prompt's language must not count as the recording's.
+            unprompted = inputs | {"previous": self._previous[:0], "max_steps": 0, "temperature": 0, "seed": 0}
+            languages = self.functions["decode_encoded"](encoded=encoded, language=languages, **unprompted)[
+                "language"
+            ].tolist()
         attempts: list[list[Attempt]] = [[] for _ in windows]
         pending = [*range(len(windows))]
-        for seed, temperature in enumerate(_TEMPERATURES):
-            inputs = {
-                "features": np.stack([windows[row] for row in pending]),
-                "language": [languages[row] for row in pending],
-                "translate": self.translate,
-                "timestamps": is_timed,
-            }
+        for seed, temperature in enumerate([self.temperature, *(at for at in _TEMPERATURES if at > self.temperature)]):
+            inputs |= {"encoded": encoded[pending], "language": [languages[row] for row in pending]}
             if self.beam and not temperature:
-                result = self.functions["decode_features_beam"](**inputs)
+                result = self.functions["decode_encoded_beam"](**inputs)
             else:
-                result = self.functions["decode_features"](**inputs, temperature=temperature, seed=seed)
+                result = self.functions["decode_encoded"](**inputs, temperature=temperature, seed=seed)
             for row, attempt in zip(pending, self._attempts(result, temperature), strict=True):
-                attempts[row].append(replace(attempt, is_steady=_is_steady(windows[row])))
+                attempts[row].append(replace(attempt, is_steady=is_steady(windows[row]), encoded=encoded[row]))
             if not (pending := [row for row in pending if self._has_failed(attempts[row][-1])]):
                 break
         return [max(own, key=self._merit) if row in pending else own[-1] for row, own in enumerate(attempts)]
+
+    def cross_attention(self, attempt: Attempt, text: Sequence[int]) -> Array | None:
+        """The scores [tokens, heads, frames] with which the model writes a text and its end, if it can give them."""
+        task = self.settings["tasks"].get("translate" if self.translate else "transcribe")
+        start = [self.settings["start"], *([] if task is None else [attempt.language, task])]
+        tokens = [*start, self.settings["first_timestamp"] - 1, *text]
+        result = self.functions["align"](encoded=[attempt.encoded], tokens=[tokens[: self.settings["positions"]]])
+        # A text that has filled the decoder may lack the position for its end.
+        return np.asarray(result.rows("scores")[0].take(range(len(start), len(tokens)), axis=0, mode="clip"))
+
+    @cached_property
+    def _previous(self) -> Array:
+        """As in Whisper, a prompt's end may fill half of the decoder's positions."""
+        kept = self.prompt[1 - self.settings["positions"] // 2 :]
+        return np.array([self.settings["previous"], *kept] if kept else [], np.int32)
 
     def doubts_speech(self, attempt: Attempt) -> bool:
         """Whether the model expected no speech before it began to write. In a steady sound, half the doubt does."""
@@ -149,32 +169,25 @@ class WindowDecoder:
 
 
 class UnscoredDecoder(WindowDecoder):
-    """Decodes with a stored artifact that has only the functions of audio, which neither score nor sample."""
+    """Decodes with a stored artifact that has only the functions of audio, which neither score nor align."""
 
     def features(self, audio: Array) -> Array:
-        """The audio itself, of which the artifact takes each window's features."""
-        return audio
+        """The audio itself as [frames, samples], of which the artifact takes each window's features."""
+        return np.pad(audio, (0, -len(audio) % self.hop)).reshape(-1, self.hop)
 
-    def cut(self, features: Array, seek: int) -> Array:
-        """The window that begins at a sample."""
-        return features[seek:][: self.settings["window"]]
+    def activity(self, features: Array, is_flat: Array) -> Activity:
+        """Without features, only digital silence is known."""
+        return Activity(~is_flat, is_flat)
 
     def decode(self, windows: Sequence[Array], languages: Sequence[int], is_timed: bool) -> list[Attempt]:
         """The one attempt of each window."""
         function = self.functions["decode_beam" if self.beam else "decode"]
-        result = function(audio=windows, language=languages, translate=self.translate, timestamps=is_timed)
+        audio = [each.ravel() for each in windows]
+        result = function(audio=audio, language=languages, translate=self.translate, timestamps=is_timed)
         return self._attempts(result, 0.0)
 
-
-def _is_steady(features: Array) -> bool:
-    """Whether no band of a window ever rises much above its usual level. Frames without sound are left out."""
-    heard = features[np.ptp(features, axis=1) > 0]
-    count = len(heard) // _STEADY_FRAMES
-    if count < _FEWEST_STEADY_SPANS:
-        return False
-    spans = heard[: count * _STEADY_FRAMES].reshape(count, _STEADY_FRAMES, -1).mean(1)
-    bands = [each.mean(1) for each in np.array_split(spans, _STEADY_BANDS, axis=1) if each.size]
-    return all(each.max() - np.median(each) < _STEADY_RISE for each in bands)
+    def cross_attention(self, attempt: Attempt, text: Sequence[int]) -> None:
+        return None
 
 
 def _compression_ratio(contents: bytes) -> float:
