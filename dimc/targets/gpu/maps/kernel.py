@@ -1,4 +1,4 @@
-"""The kernel for a chain that gathers: rotary encodings, pooling, windows, and rows that are packed or padded."""
+"""The kernel for a chain that gathers or has dynamic rows: rotary encodings, pooling, windows, and activations."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -35,7 +35,9 @@ def _lower(computes: Computes, plainly: LoweringRule, low: Lowering, op: Op, val
     moves_floats = isinstance(op, ops.Merge | ops.Concat) or any(
         isinstance(each.op, ops.Gather) and each.dtype == value.dtype for each in inlined
     )
-    if value not in inlined or is_flat or not moves_floats:
+    # Along a dynamic dim, IREE's neighbouring threads take different rows.
+    has_rows = len(value.dims) > 1 and any(dim.is_dynamic() for dim in value.dims)
+    if value not in inlined or is_flat or not (moves_floats or has_rows):
         return plainly(low, op, value)
     return MapKernel(low, "map", THREADS, inlined).launch(value, _order(low, value, inlined))
 
