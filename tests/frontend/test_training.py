@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import cudasim
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -233,3 +234,9 @@ def test_keys_and_the_random_state(backend):
     result = suite.on(backend).write(rows=[0, -1, 7, 0], values=np.arange(16.0).reshape(4, 4))
     assert result["table"].tolist() == [[12, 13, 14, 15], [0, 9, 0, 9], [4, 5, 6, 7]]
     assert result["same"].all() and not result["next"].any()
+
+
+def test_a_parameter_and_its_slots_are_one_kernel(simulator):
+    with cudasim.recording() as log:
+        dict(suite.on("cuda").descend(g=[6, 8, 0], start=1))
+    assert sum("update" in each["kernel"] for each in log.launches) == 1

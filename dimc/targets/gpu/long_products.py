@@ -40,10 +40,7 @@ def is_long(op: ops.Dot, value: Value) -> bool:
 def lower(backend: Backend, low: Lowering, op: ops.Dot, value: Value) -> SsaTensor:
     code = low.code
     (depth,) = op.dims
-    (left, size), (right, other_size) = (_unmasked(each, depth) for each in value.operands)
-    if size is not other_size:
-        left, right = value.operands
-    size = size if size is other_size else None
+    (left, right), size = factors(value)
     _, rows, columns = op.groups(low[left].dims, low[right].dims)
     is_split = math.prod(dim.size for dim in value.dims) <= _LARGEST_RESULT
     span = _SPAN if is_split else depth
@@ -69,6 +66,13 @@ def lower(backend: Backend, low: Lowering, op: ops.Dot, value: Value) -> SsaTens
     if not is_split:
         return code.collapse(parts, [[spans, rows[0]], *([dim] for dim in (*rows[1:], *columns))], [*rows, *columns])
     return _added(low, replace(problem.out, tensor=parts), spans, most_terms([depth]) // _SPAN.size, rows, columns)
+
+
+def factors(value: Value) -> tuple[Sequence[Value], Value | None]:
+    """What a long product reads. It stops at the true size if its operands are masked by one, and needs no mask."""
+    (depth,) = value.op.named_dims()
+    (left, size), (right, other_size) = (_unmasked(each, depth) for each in value.operands)
+    return ([left, right], size) if size is other_size else (value.operands, None)
 
 
 def _unmasked(value: Value, dim: DimExpr) -> tuple[Value, Value | None]:

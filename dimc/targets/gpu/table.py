@@ -24,6 +24,7 @@ from dimc.targets.gpu.maps.appends import lower_append
 from dimc.targets.gpu.maps.distances import bias_view
 from dimc.targets.gpu.maps.kernel import with_maps
 from dimc.targets.gpu.maps.reductions import lower_reduce
+from dimc.targets.gpu.maps.updates import lower_store
 from dimc.targets.gpu.paged_problem import PagedAttentionProblem
 from dimc.targets.gpu.problems import (
     MOST_BESIDE_EXTRAS,
@@ -93,6 +94,7 @@ class Gpu:
             ops.Reduce: partial(lower_reduce, self._computes),
             ops.Scatter: scatter.lower_scatter,
             ops.Sort: selection.lower_sort,
+            ops.Store: partial(lower_store, self._computes),
             ops.While: partial(loops.lower_while, limits),
         }
         return with_maps(RULES | plain, self._computes) | rules_of(self.kernels)

@@ -28,7 +28,7 @@ def lower_append(computes: Computes, low: Lowering, op: ops.Append, value: Value
         backing = room_for(low, op, append)
         _, *dims = backing.dims
         outs.append(Strided.of_view(View.whole(backing), *([dim] for dim in backing.dims)))
-        for at, element in kernel.elements(append.operands[1], dims):
+        for at, (element,) in kernel.elements([append.operands[1]], dims):
             step = kernel.element(lengths, at, {}).max(0).to_index().min(kernel.count(op.axis))
             kernel.store(outs[-1], element, step, *map(at.__getitem__, dims))
     written = kernel.dispatch_into(kernel.workgroups, outs)

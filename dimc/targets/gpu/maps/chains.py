@@ -13,6 +13,7 @@ from dimc.ir.ops.contraction import PRECISIONS
 from dimc.ir.traits import Trait
 from dimc.ir.types import TensorType
 from dimc.targets.common.emit.summation import LONGEST_CHAIN
+from dimc.targets.gpu.long_products import factors, is_long
 from dimc.targets.gpu.tiled.elements import is_source
 from dimc.targets.iree.kernels.gathered import Gathered
 from dimc.targets.iree.lowering.functions import Lowering
@@ -39,9 +40,12 @@ class Chains:
                 self._steps.add(value)
         # Nothing but steps reads these, and each of those reads an element once.
         self._passing: set[Value] = set()
+        long = (each for each in low.body.walk() if isinstance(each.op, ops.Dot) and is_long(each.op, each))
+        read = {each: factors(each)[0] for each in long}
+        stored = {factor for own in read.values() for factor in own}
         for value in reversed([*low.body.walk()]):
-            is_inside = value in self._steps and value not in low.body.returned
-            if is_inside and all(self._takes_in(user, value) for user in low.body.users[value]):
+            is_inside = value in self._steps and value not in low.body.returned and value not in stored
+            if is_inside and all(user in read or self._takes_in(user, value) for user in low.body.users[value]):
                 self._passing.add(value)
 
     @staticmethod
@@ -59,6 +63,9 @@ class Chains:
             return False
         is_repeated = isinstance(user.op, ops.Elementwise | ops.Broadcast) and len(user.dims) > len(value.dims)
         return _moves(value) or not (is_repeated or isinstance(user.op, ops.Gather))
+
+    def is_step(self, value: Value) -> bool:
+        return value in self._steps
 
     def is_constant(self, value: Value) -> bool:
         return value in self._constants

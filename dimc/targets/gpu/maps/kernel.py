@@ -62,12 +62,14 @@ class MapKernel(ElementKernel):
 
     def launch(self, value: Value, dims: Sequence[DimExpr]) -> SsaTensor:
         out = Strided.output(self.low.code, dims, value.dtype, *([dim] for dim in dims))
-        for at, element in self.elements(value, dims):
+        for at, (element,) in self.elements([value], dims):
             self.store(out, element, *map(at.__getitem__, dims))
         return self.dispatch(self.workgroups, out)
 
-    def elements(self, value: Value, dims: Sequence[DimExpr]) -> Iterator[tuple[dict[DimExpr, Ssa], Ssa]]:
-        """Each of the thread's elements with its position, inside a region that runs if there is such an element."""
+    def elements(
+        self, values: Sequence[Value], dims: Sequence[DimExpr]
+    ) -> Iterator[tuple[dict[DimExpr, Ssa], list[Ssa]]]:
+        """Each of the thread's positions with the values' elements, inside a region that runs if it exists."""
         host = self.low.code
         *rows, columns = sorted(dims, key=lambda dim: dim.dimension != 1)
         count = min(max((columns.dimension or THREADS) // _FEWEST_LANES, 1), _MOST_ELEMENTS)
@@ -79,7 +81,7 @@ class MapKernel(ElementKernel):
             own = [number % self.size(lanes) + self.size(lanes) * each for each in range(count)]
             places = [{**row, columns: self.clamped(column, columns)} for column in own]
             known: Known = {}
-            elements = [self.element(value, at, known) for at in places]
+            elements = [[self.element(each, at, known) for each in values] for at in places]
             for column, at, element in zip(own, places, elements, strict=True):
                 with self.when(column.compare("lt", self.width(columns))):
                     yield at, element
