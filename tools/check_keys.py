@@ -18,8 +18,8 @@ from dimc.models.keys import Keys
 from dimc.models.tokenizer import TOKENIZER_KEYS, classes
 from dimc.models.tokenizer.ctc import CTC_TOKENIZER_KEYS
 
-FAMILIES = {name: family.keys for name, family in encoders.FAMILIES.items()}
-FAMILIES |= dict.fromkeys(llama.ARCHITECTURES, llama.KEYS) | {"gpt2": gpt2.KEYS, "t5": t5.KEYS}
+FAMILIES = {name: family.keys for name, family in (encoders.FAMILIES | llama.FAMILIES).items()}
+FAMILIES |= {"gpt2": gpt2.KEYS, "t5": t5.KEYS}
 FAMILIES |= {"wav2vec2": wav2vec2.KEYS, "whisper": whisper.KEYS}
 # These come from other files, or from a caller.
 NO_KEYS = {"self", "args", "kwargs", "vocab", "merges", "post_processor", "tokenizer_object"}

@@ -1,4 +1,7 @@
-"""Records what transformers computes from a tiny checkpoint of each family, so that the tests need no PyTorch."""
+"""Records what transformers computes from a tiny checkpoint of each family, so that the tests need no PyTorch.
+
+With names as its arguments, it records only those.
+"""
 
 import json
 import sys
@@ -67,6 +70,17 @@ def _generated(model: Any, _: Path) -> Results:
     return results
 
 
+def _scored(model: Any, folder: Path) -> Results:
+    """Also the log probability of each token of a prompt but the first, which shows smaller faults."""
+    model.set_attn_implementation("eager")  # The default leaves out a soft cap.
+    scores = [model(_batch(row)).logits[0].log_softmax(1)[range(len(row) - 1), row[1:].tolist()] for row in tiny.TOKENS]
+    return _generated(model, folder) | {"logprobs": scores}
+
+
+def _is_wanted(name: str) -> bool:
+    return name in (sys.argv[1:] or [name])
+
+
 def _beams(model: Any, _: Path) -> Results:
     def searched(options: dict[str, Any]) -> list[torch.Tensor]:
         return [model.generate(_batch(row), max_new_tokens=tiny.BEAM_TOKENS, **options)[0][1:] for row in tiny.PROMPTS]
@@ -116,6 +130,8 @@ def record(
     generation: dict[str, Any] | None = None,
     features: Any = None,
 ) -> None:
+    if not _is_wanted(name):
+        return
     model_class = getattr(transformers, architecture)
     model = model_class(model_class.config_class(**options))
     with tempfile.TemporaryDirectory() as scratch:
@@ -160,7 +176,8 @@ def record_tokenizers() -> None:
 @torch.no_grad()
 def main() -> None:
     tiny.RECORDINGS.mkdir(exist_ok=True)
-    record_tokenizers()
+    if _is_wanted("tokenizers"):
+        record_tokenizers()
     encoder = partial(record, run=_encoded)
     encoder("bert", "BertForSequenceClassification", _ENCODER | {"num_labels": 3})
     encoder("roberta", "RobertaForSequenceClassification", _ENCODER)
@@ -177,6 +194,17 @@ def main() -> None:
     windows = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
     decoder("qwen2", "Qwen2ForCausalLM", _DECODER | windows, generation={"repetition_penalty": 1.5})
     decoder("qwen3", "Qwen3ForCausalLM", _DECODER | {"head_dim": 8, "tie_word_embeddings": True})
+    scored = partial(record, run=_scored)
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 20.0}
+    scored("qwen3-yarn", "Qwen3ForCausalLM", _DECODER | {"head_dim": 16, "rope_parameters": yarn})
+    phi3 = {"pad_token_id": 0, "eos_token_id": 2, "hidden_size": 32, "original_max_position_embeddings": 32}
+    longrope = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 4.0, 8.0]}
+    phi3 |= {"sliding_window": 5, "rope_parameters": longrope | {"partial_rotary_factor": 0.75, "rope_theta": 50.0}}
+    scored("phi3", "Phi3ForCausalLM", _DECODER | phi3)
+    gemma = _DECODER | {"head_dim": 8, "query_pre_attn_scalar": 6, "sliding_window": 4}
+    scored("gemma2", "Gemma2ForCausalLM", gemma | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0})
+    ropes = {"full_attention": {"rope_type": "linear", "factor": 8.0}, "sliding_attention": {"rope_theta": 30.0}}
+    scored("gemma3", "Gemma3ForCausalLM", gemma | {"sliding_window_pattern": 2, "rope_parameters": ropes})
     gpt2 = {"vocab_size": 40, "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 32}
     decoder("gpt2", "GPT2LMHeadModel", gpt2 | {"bos_token_id": 2, "eos_token_id": 2})
     decoder("t5", "T5ForConditionalGeneration", _T5)

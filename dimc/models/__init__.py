@@ -11,7 +11,7 @@ from dimc.models.pretrained import Pretrained
 # By the `model_type` of config.json.
 _FAMILIES: dict[str, Callable[[Config], Pretrained]] = {
     **dict.fromkeys(encoders.FAMILIES, encoders.build),
-    **dict.fromkeys(llama.ARCHITECTURES, llama.build),
+    **dict.fromkeys(llama.FAMILIES, llama.build),
     "gpt2": gpt2.build,
     "t5": t5.build,
     "wav2vec2": wav2vec2.build,

@@ -73,14 +73,20 @@ class CausalBlock(rf.Module):
         self.ff = feed_forward
         self.ff_norm = norm()
 
-    def __call__(self, x: rf.Tensor, axis: rf.Dim, cache: rf.State) -> rf.Tensor:
+    def __call__(self, x: rf.Tensor, axis: rf.Dim, cache: rf.State | None) -> rf.Tensor:
         x = x + self.attention(self.attention_norm(x), axis, state=cache)[0]
         fed: rf.Tensor = self.ff(self.ff_norm(x))
         return x + fed
 
 
 class LanguageModel(rf.Module):
-    """Without `positions`, its attention has to encode them. Without a `head`, the embedding gives the logits."""
+    """Without `positions`, its attention has to encode them. Without a `head`, the embedding gives the logits.
+
+    The embedding is multiplied by `input_scale`, and a `soft_cap` bounds the logits.
+    """
+
+    input_scale = 1.0
+    soft_cap = 0.0
 
     def __init__(
         self, words: rf.Embedding, positions: rf.Embedding | None, layers: list[CausalBlock], norm: Any, is_tied: bool
@@ -100,13 +106,14 @@ class LanguageModel(rf.Module):
     def feed(self, tokens: rf.Tensor, axis: rf.Dim, caches: list[rf.State]) -> rf.Tensor:
         """The logits of the token after these, which follow what the paged caches hold."""
         position = rf.combine_bc(caches[0].k_pages.position, "add", rf.range_over_dim(axis))
-        x = self.words(tokens)
+        x = self.words(tokens) if self.input_scale == 1 else self.words(tokens) * self.input_scale
         if self.positions:
             x += self.positions(rf.set_sparse_dim(position, self.positions.in_dim))
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer(x, axis, cache)
         x = self.norm(rf.gather(x, indices=axis.get_size_tensor() - 1, axis=axis))
-        return self.head(x) if self.head else rf.matmul(x, self.words.weight, reduce=self.words.out_dim)
+        logits = self.head(x) if self.head else rf.matmul(x, self.words.weight, reduce=self.words.out_dim)
+        return rf.tanh(logits / self.soft_cap) * self.soft_cap if self.soft_cap else logits
 
 
 def exported(

@@ -12,6 +12,8 @@ from dimc.models.config import Config
 
 Activation = Callable[[rf.Tensor], rf.Tensor]
 
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 ACTIVATIONS: dict[str, Activation] = {
     "gelu": rf.gelu,
     "gelu_new": rf.gelu_tanh,
@@ -25,6 +27,15 @@ ACTIVATIONS: dict[str, Activation] = {
 
 def activation(config: Config, option: str, default: str) -> Activation:
     return ACTIVATIONS[config.choice(option, ACTIVATIONS, default)]
+
+
+def layer_kinds(config: Config, is_full: Callable[[int], bool]) -> list[str]:
+    """The kind of each layer's attention. Without `layer_types`, `is_full` tells it from the layer's number."""
+    count = config.count("num_hidden_layers")
+    kinds = config.get("layer_types", [FULL if is_full(at) else SLIDING for at in range(count)])
+    if len(kinds) != count or not all(kind in (FULL, SLIDING) for kind in kinds):
+        raise config.error("layer_types", f'dimc supports "{FULL}" or "{SLIDING}" for each layer')
+    return kinds
 
 
 @dataclass(frozen=True)

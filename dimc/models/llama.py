@@ -1,20 +1,20 @@
-"""Llama, Mistral, Qwen2 and Qwen3."""
+"""Llama and its kin: Mistral, Qwen2, Qwen3, Phi-3, Gemma 2 and Gemma 3."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
+
+import numpy as np
 
 import dimc.frontend as rf
 from dimc.models.config import Config
 from dimc.models.generation import LANGUAGE_MODEL_KEYS, CausalBlock, LanguageModel, exported
 from dimc.models.keys import Keys
-from dimc.models.layers import BlockDims, Mlp, activation
-from dimc.models.pretrained import Pretrained
+from dimc.models.layers import FULL, SLIDING, BlockDims, Mlp, activation, layer_kinds
+from dimc.models.pretrained import Pretrained, Tensors, unfused
+from dimc.models.rotary import CheckpointRotary, layer_rotary, shared_rotary
 
-ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
 KEYS = LANGUAGE_MODEL_KEYS | Keys(
     honoured="""
         hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim hidden_act
@@ -24,11 +24,16 @@ KEYS = LANGUAGE_MODEL_KEYS | Keys(
     harmless="pretraining_tp is_decoder is_llama_config use_mrope",
     refused={"partial_rotary_factor": [1], "rope_interleaved": [False]},
 )
-_ROPE_KEYS = Keys(
-    honoured="rope_type type rope_theta factor original_max_position_embeddings low_freq_factor high_freq_factor",
-    refused={"partial_rotary_factor": [1]},
+_PHI_KEYS = KEYS | Keys(
+    honoured="partial_rotary_factor",
+    harmless="full_attn_mod interpolate_factor",
+    refused={"lm_head_bias": [False], "layer_types": []},
 )
-_CONTEXTS = {"llama": 2048, "mistral": 131072, "qwen2": 32768, "qwen3": 32768}
+_GEMMA_KEYS = KEYS | Keys(
+    honoured="hidden_activation query_pre_attn_scalar final_logit_softcapping",
+    harmless="cache_implementation sliding_window_size",
+    refused={"use_bidirectional_attention": [False], "attn_logit_softcapping": []},
+)
 _NAMES = {
     "words": "embed_tokens",
     "head": "lm_head",
@@ -39,79 +44,149 @@ _NAMES = {
     "proj": "o_proj",
     **{part: f"{part}_proj" for part in ("q", "k", "v", "gate", "up", "down")},
 }
+_GEMMA_NAMES = _NAMES | {
+    "attended_norm": "post_attention_layernorm",
+    "ff_norm": "pre_feedforward_layernorm",
+    "fed_norm": "post_feedforward_layernorm",
+}
+
+
+@dataclass(frozen=True)
+class _DecoderFamily:
+    """`defaults` are the options that its config.json may leave out, where they differ from the usual ones."""
+
+    class_name: str
+    context: int
+    end: int | None
+    keys: Keys = KEYS
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+
+
+_GEMMA = {"head_dim": 256, "num_key_value_heads": 4, "tie_word_embeddings": True}
+FAMILIES = {
+    "llama": _DecoderFamily("Llama", 2048, 2),
+    "mistral": _DecoderFamily("Mistral", 131072, 2),
+    "qwen2": _DecoderFamily("Qwen2", 32768, None),
+    "qwen3": _DecoderFamily("Qwen3", 32768, None, defaults={"head_dim": 128}),
+    "phi3": _DecoderFamily("Phi3", 4096, 32000, _PHI_KEYS, {"rms_norm_eps": 1e-5, "sliding_window": None}),
+    "gemma2": _DecoderFamily(
+        "Gemma2",
+        8192,
+        1,
+        _GEMMA_KEYS | Keys(honoured="attn_logit_softcapping"),
+        _GEMMA | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    ),
+    "gemma3_text": _DecoderFamily(
+        "Gemma3", 131072, 1, _GEMMA_KEYS | Keys(honoured="sliding_window_pattern rope_local_base_freq"), _GEMMA
+    ),
+}
+
+
+class GemmaBlock(CausalBlock):
+    """It also normalises what each of its two parts adds."""
+
+    def __init__(self, attention: rf.GroupedQueryAttention, feed_forward: Any, norm: Callable[[], rf.RMSNorm]) -> None:
+        super().__init__(attention, feed_forward, norm)
+        self.attended_norm = norm()
+        self.fed_norm = norm()
+
+    def __call__(self, x: rf.Tensor, axis: rf.Dim, cache: rf.State | None) -> rf.Tensor:
+        x = x + self.attended_norm(self.attention(self.attention_norm(x), axis, state=cache)[0])
+        return x + self.fed_norm(self.ff(self.ff_norm(x)))
 
 
 def build(config: Config) -> Pretrained:
-    family = config.choice("model_type", ARCHITECTURES)
-    config.architecture([ARCHITECTURES[family]])
-    config = KEYS.checked(config)
-    context = config.count("max_position_embeddings", _CONTEXTS[family])
+    name = config.choice("model_type", FAMILIES)
+    family = FAMILIES[name]
+    config.architecture([f"{family.class_name}ForCausalLM"])
+    config = family.keys.checked(config)
+    config = replace(config, options={**family.defaults, **config.options})
+    model, context = _model(config, name, config.count("max_position_embeddings", family.context))
+    functions, settings = exported(model, config, context, family.end)
+    is_gemma = name.startswith("gemma")
+    prepare = _with_whole_scales if is_gemma else partial(_unfused, model.layers[0]) if name == "phi3" else dict
+    names = _GEMMA_NAMES if is_gemma else _NAMES
+    return Pretrained(model, functions, settings, "model.", names, prepare, None if model.head else model.untie)
+
+
+def _model(config: Config, family: str, context: int) -> tuple[LanguageModel, int]:
+    """The network, and how many tokens it takes."""
+    is_gemma = family.startswith("gemma")
     width = config.dim("hidden_size", "width")
     queries = config.count("num_attention_heads")
     heads = config.dim("num_key_value_heads", "heads", queries)
     if queries % heads.size:
         raise config.error("num_key_value_heads", f"{queries} heads of queries do not divide into so many groups")
-    head = config.dim("head_dim", "head", 128 if family == "qwen3" else width.size // queries)
+    head = config.dim("head_dim", "head", width.size // queries)
     dims = BlockDims(width, heads, head, config.dim("intermediate_size", "hidden"))
     eps = config.get("rms_norm_eps", 1e-6)
     norm = partial(rf.RMSNorm, width, eps=eps)
-    has_bias = family in ("llama", "qwen3") and config.get("attention_bias", False)
+    has_bias = (is_gemma or family in ("llama", "qwen3")) and config.get("attention_bias", False)
     attention = partial(
         rf.GroupedQueryAttention,
         width,
         heads=heads,
         group=rf.Dim(queries // heads.size, name="group"),
         head_dim=head,
-        rotary=_rotary(config, head),
-        norm_eps=eps if family == "qwen3" else None,
+        scale=config.get("query_pre_attn_scalar", 256.0) ** -0.5 if is_gemma else None,
+        soft_cap=config.get("attn_logit_softcapping", 0.0) or None if is_gemma else None,
+        norm_eps=eps if family in ("qwen3", "gemma3_text") else None,
         with_bias=has_bias or family == "qwen2",
         with_proj_bias=has_bias,
     )
-    act = activation(config, "hidden_act", "silu")
+    act = activation(config, *(("hidden_activation", "gelu_pytorch_tanh") if is_gemma else ("hidden_act", "silu")))
     feed_forward = partial(Mlp, dims, act, is_gated=True, with_bias=family == "llama" and config.get("mlp_bias", False))
+    rotaries = _rotaries(config, family, head, context)
+    # Here null is not the default, but says that there is none.
+    window = None if config.options.get("sliding_window", 4096) is None else config.count("sliding_window", 4096)
+    context = min(each.longest for each in rotaries.values())
+    windows = {FULL: None, SLIDING: None if family == "phi3" and (window or 0) >= context else window}
+    block = GemmaBlock if is_gemma else CausalBlock
     layers = [
-        CausalBlock(attention(window=window), feed_forward(), norm) for window in _windows(config, family, context)
+        block(attention(rotary=rotaries[kind], window=windows[kind]), feed_forward(), norm)
+        for kind in _kinds(config, family, context)
     ]
     words = rf.Embedding(config.dim("vocab_size", "vocab"), width)
     model = LanguageModel(words, None, layers, norm(), config.get("tie_word_embeddings", False))
-    functions, settings = exported(model, config, context, 2 if family in ("llama", "mistral") else None)
-    return Pretrained(model, functions, settings, "model.", _NAMES, untie=None if model.head else model.untie)
+    if is_gemma:
+        model.input_scale = width.size**0.5
+        model.soft_cap = config.get("final_logit_softcapping", 0.0)
+    return model, context
 
 
-def _rotary(config: Config, head: rf.Dim) -> rf.RotaryEncoding:
-    rope = config.within("rope_scaling" if config.options.get("rope_scaling") else "rope_parameters")
-    base = rope.get("rope_theta", config.get("rope_theta", 1e4))
-    kind = rope.choice(
-        "rope_type" if "rope_type" in rope.options else "type", ["default", "linear", "llama3"], "default"
-    )
-    _ROPE_KEYS.checked(rope)
-    if kind != "llama3":
-        return rf.RotaryEncoding(head, base=base, factor=rope.get("factor", 1.0) if kind == "linear" else 1.0)
-    length = "original_max_position_embeddings"
-    return rf.RotaryEncoding(
-        head,
-        base=base,
-        factor=rope.get("factor", 8.0),
-        original_length=config.count(length, rope.count(length, config.count("max_position_embeddings", 2048))),
-        low_freq_factor=rope.get("low_freq_factor", 1.0),
-        high_freq_factor=rope.get("high_freq_factor", 4.0),
-    )
+def _rotaries(config: Config, family: str, head: rf.Dim, context: int) -> dict[str, CheckpointRotary]:
+    """The encoding of each kind of layer."""
+    if family != "gemma3_text":
+        return dict.fromkeys([FULL, SLIDING], shared_rotary(config, head, context))
+    bases = {FULL: config.get("rope_theta", 1e6), SLIDING: config.get("rope_local_base_freq", 1e4)}
+    return {kind: layer_rotary(config, kind, head, context, base, kind == FULL) for kind, base in bases.items()}
 
 
-def _windows(config: Config, family: str, context: int) -> list[int | None]:
-    """Each layer's sliding window."""
-    count = config.count("num_hidden_layers")
-    # Here null is not the default, but says that there is none.
-    window = None if config.options.get("sliding_window", 4096) is None else config.count("sliding_window", 4096)
-    if family == "llama":
-        # Given one, transformers drops older keys from the cache of a Llama, but lets its prompt attend to them.
-        if config.get("sliding_window", context) < context:
-            raise config.error("sliding_window", "a Llama has no sliding window; for one, its model_type is mistral")
-        return [None] * count
-    if family != "mistral" and not config.get("use_sliding_window", False):
-        return [None] * count
-    first = 0 if family == "mistral" else config.get("max_window_layers", 28)
-    kinds = config.get("layer_types", ["full_attention" if at < first else "sliding_attention" for at in range(count)])
-    if len(kinds) != count or not all(kind in ("full_attention", "sliding_attention") for kind in kinds):
-        raise config.error("layer_types", 'dimc supports "full_attention" or "sliding_attention" for each layer')
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+def _kinds(config: Config, family: str, context: int) -> list[str]:
+    """Whether each layer's attention is full or sliding."""
+    if family.startswith("gemma"):
+        period = 2 if family == "gemma2" else config.count("sliding_window_pattern", 6)
+        return layer_kinds(config, lambda at: (at + 1) % period == 0)
+    if family in ("mistral", "phi3"):
+        return layer_kinds(config, lambda _: False)
+    # Given one, transformers drops older keys from the cache of a Llama, but lets its prompt attend to them.
+    if family == "llama" and config.get("sliding_window", context) < context:
+        raise config.error("sliding_window", "a Llama has no sliding window; for one, its model_type is mistral")
+    if family == "llama" or not config.get("use_sliding_window", False):
+        return [FULL] * config.count("num_hidden_layers")
+    return layer_kinds(config, lambda at: at < config.get("max_window_layers", 28))
+
+
+def _unfused(layer: CausalBlock, tensors: Tensors) -> Tensors:
+    """Phi-3 stores the layers that share an input as one."""
+    rows = {f"{part}_proj": getattr(layer.attention, part).out_dim.size for part in "qkv"}
+    tensors = unfused(tensors, "qkv_proj", rows)
+    return unfused(tensors, "gate_up_proj", dict.fromkeys(["gate_proj", "up_proj"], layer.ff.up.out_dim.size))
+
+
+def _with_whole_scales(tensors: Tensors) -> Tensors:
+    """Gemma stores by how much a norm's scale exceeds 1."""
+    return {
+        name: np.asarray(each, "float32") + 1 if name.endswith("norm.weight") else each
+        for name, each in tensors.items()
+    }

@@ -4,12 +4,15 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from operator import itemgetter
 from typing import Any
 
+import numpy as np
+
 import dimc.frontend as rf
-from dimc.errors import listing
+from dimc.errors import DimcError, listing
 from dimc.frontend.exports.declaration import Export
-from dimc.support.lazy_weights import Weight, are_equal
+from dimc.support.lazy_weights import Weight, are_equal, viewed
 
 Tensors = dict[str, Weight]
 
@@ -66,3 +69,15 @@ class Pretrained:
         template = re.sub(r"\b\d+\b", "#", path)
         renamed = re.sub(rf"(?<![^.])({parts})(?![^.])", lambda part: self.names[part[0]], template)
         return re.sub("#", lambda _: next(numbers), renamed)
+
+
+def unfused(tensors: Tensors, module: str, parts: Mapping[str, int]) -> Tensors:
+    """Cut the tensors of each module of that name into those of its `parts`, which have so many rows each."""
+    ends = np.cumsum([*parts.values()])
+    cut = dict(tensors)
+    for name in filter(lambda name: f".{module}." in name, tensors):
+        if (tensor := cut.pop(name)).shape[:1] != (ends[-1],):
+            raise DimcError(f"the checkpoint does not fit its config.json: {name} should have {ends[-1]} rows")
+        for (part, rows), end in zip(parts.items(), ends, strict=True):
+            cut[name.replace(module, part)] = viewed(tensor, itemgetter(slice(end - rows, end)))
+    return cut

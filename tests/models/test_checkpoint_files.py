@@ -28,7 +28,11 @@ pytestmark = pytest.mark.fast
         ("bert", {"num_attention_heads": 3}, "does not divide"),
         ("llama", {"auto_map": {"AutoModel": "own.Model"}}, "code of the checkpoint's own"),
         ("llama", {"quantization_config": {"bits": 4}}, "take the unquantised checkpoint"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn"}}, 'dimc supports "default", "linear", "llama3"'),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic"}}, 'dimc supports "default", "linear", "llama3"'),
+        ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        ("phi3", {"rope_parameters": {"rope_type": "su", "short_factor": [1]}}, "expected 4 positive numbers"),
+        ("phi3", {"num_key_value_heads": 4}, "qkv_proj.weight should have 96 rows"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention=true"),
         ("llama", {"mlp_bias": False}, "mlp.gate_proj.bias, for which the configuration has no place"),
         ("llama", {"is_causal": False}, "is_causal=false; dimc supports true"),
         ("llama", {"sliding_window": 4}, "a Llama has no sliding window"),
@@ -161,6 +165,12 @@ def test_a_cross_encoder_has_its_activation(options, score, tmp_path):
 
 def generated(model):
     return [row.tolist() for row in model.generate(prompt=TOKENS, max_new_tokens=NEW_TOKENS).rows("tokens")]
+
+
+def test_longrope_ends_where_its_factors_would_change(tmp_path):
+    model = dimc.interpret(write_checkpoint(recording("phi3"), tmp_path))
+    with pytest.raises(dimc.DimcError, match="32"):
+        model.generate(prompt=[[3] * 33], max_new_tokens=1)
 
 
 def test_a_stored_head_that_differs_is_not_tied(tmp_path):

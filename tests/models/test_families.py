@@ -12,9 +12,10 @@ pytestmark = pytest.mark.thorough_if_compiled
 
 ENCODERS = ["bert", "roberta", "xlm-roberta", "mpnet", "distilbert"]
 DECODERS = ["llama", "mistral", "mistral-alternating", "qwen2", "qwen3", "gpt2", "t5", "flan-t5"]
+DECODERS += ["qwen3-yarn", "phi3", "gemma2", "gemma3"]
 CTC = ["wav2vec2", "wav2vec2-norm-first"]
 # One checkpoint of each kind of network is compiled for every target. The others differ from it in options alone.
-COMPILED = ["bert", "mpnet", "qwen2", "gpt2", "t5", "wav2vec2", "whisper"]
+COMPILED = ["bert", "mpnet", "qwen2", "phi3", "gemma2", "gpt2", "t5", "wav2vec2", "whisper"]
 TOLERANCE = 1e-4
 
 
@@ -37,6 +38,9 @@ def check_decoder(model, expected, **options):
         scheduler = dimc.Scheduler(model.step, chunk_tokens=2)
         generations = [scheduler.submit(row, max_new_tokens=NEW_TOKENS, **options) for row in TOKENS]
         assert [each.wait().tokens for each in generations] == expected["tokens"]
+    if "logprobs" in expected:
+        scored = [scheduler.submit(row, max_new_tokens=1, prompt_logprobs=0).wait().prompt_logprobs for row in TOKENS]
+        assert_rows([np.array([each.logprob for each in row]) for row in scored], expected["logprobs"], TOLERANCE)
     if "beam" in expected:
         assert tokens_of(model.generate_beam(prompt=TOKENS, max_new_tokens=NEW_TOKENS)) == expected["beam"]
 

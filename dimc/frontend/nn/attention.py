@@ -13,6 +13,7 @@ from dimc.frontend.core.creation import cast
 from dimc.frontend.core.dims import Dim, as_dim
 from dimc.frontend.core.index_arithmetic import in_place_of, positions
 from dimc.frontend.core.tensor import Tensor, as_tensor
+from dimc.frontend.functional.activations import tanh
 from dimc.frontend.functional.contraction import contract
 from dimc.frontend.functional.joining import split
 from dimc.frontend.functional.reductions import softmax
@@ -36,6 +37,7 @@ def dot_attention(
     att_dropout_broadcast: bool | None = None,
     causal_query_spatial_dim: Dim | None = None,
     scale: float | None = None,
+    soft_cap: float | None = None,
     bias: Tensor | None = None,
     window: int | tuple[int, int] | None = None,
     query_spatial_dim: Dim | None = None,
@@ -47,7 +49,8 @@ def dot_attention(
     query sees the keys after its own position. With `window=n` it sees only those less than n positions away, and with
     `window=(left, right)` that many before and after its own. Its position is that along `query_spatial_dim`, by
     default the causal dim or `axis`, plus `query_offset`, which counts the keys before the first query. A query without
-    such a dim is a decoding step, and stands at the last key.
+    such a dim is a decoding step, and stands at the last key. With `soft_cap`, a scaled product x becomes
+    `soft_cap * tanh(x / soft_cap)`.
     """
     query, keys, values = promoted(*map(as_tensor, (query, keys, values)))
     spatial_dim = query_spatial_dim or causal_query_spatial_dim or (axis if axis in query.dims else None)
@@ -59,6 +62,8 @@ def dot_attention(
     if scale is None:
         scale = max(as_dim(key_dim, "key_dim").size, 1) ** -0.5
     scores = contract(query, keys, key_dim) * scale
+    if soft_cap:
+        scores = tanh(scores / soft_cap) * soft_cap
     if bias is not None:
         scores.type.require(as_tensor(bias).dims, "attention's bias")
         if bias.dtype not in FLOATS:

@@ -33,6 +33,7 @@ class GroupedQueryAttention(Module):
         rotary: RotaryEncoding | None = None,
         window: int | None = None,
         scale: float | None = None,
+        soft_cap: float | None = None,
         norm_eps: float | None = None,
         with_bias: bool = False,
         with_proj_bias: bool = False,
@@ -43,6 +44,7 @@ class GroupedQueryAttention(Module):
         self.rotary = rotary
         self.window = window
         self.scale = scale
+        self.soft_cap = soft_cap
         self.q = Linear(in_dim, heads * group * head_dim, with_bias=with_bias)
         self.k = Linear(in_dim, heads * head_dim, with_bias=with_bias)
         self.v = Linear(in_dim, heads * head_dim, with_bias=with_bias)
@@ -102,6 +104,7 @@ class GroupedQueryAttention(Module):
             axis=keys,
             causal_query_spatial_dim=None if axis == single_step_dim else axis,
             scale=self.scale,
+            soft_cap=self.soft_cap,
             window=self.window,
             query_offset=offset,
         )

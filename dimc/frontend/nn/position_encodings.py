@@ -1,5 +1,7 @@
 """Encodings of positions."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from dimc.errors import DimcError
@@ -136,9 +138,9 @@ class RotaryEncoding(Module):
     """Turns pairs of features by the position times a rate, which falls from 1 towards `1 / base`.
 
     The `layout` "halves" pairs each feature of the first half with its counterpart in the second, as Hugging Face's
-    checkpoints do, and "interleaved" pairs neighbours. `factor` slows all rates down. With `original_length`, it slows
-    only those that turn less than `high_freq_factor` times within that length, and fully from `low_freq_factor` turns
-    down, as in Llama 3.
+    checkpoints do, and "interleaved" pairs neighbours. `factor` slows the rates down, and may be one for each pair.
+    With `original_length`, it slows only those that turn less than `high_freq_factor` times within that length, and
+    fully from `low_freq_factor` turns down, as in Llama 3.
     """
 
     def __init__(
@@ -147,7 +149,7 @@ class RotaryEncoding(Module):
         *,
         base: float = 1e4,
         layout: str = "halves",
-        factor: float = 1.0,
+        factor: float | Sequence[float] = 1.0,
         original_length: int | None = None,
         low_freq_factor: float = 1.0,
         high_freq_factor: float = 4.0,
@@ -160,7 +162,10 @@ class RotaryEncoding(Module):
         self._parts = [self._sides, self._pairs] if layout == "halves" else [self._pairs, self._sides]
         rates = base ** -(np.arange(self._pairs.size) / self._pairs.size)
         turns = rates * (original_length or 0) / (2 * np.pi)
-        self._rates = rates * np.interp(turns, [low_freq_factor, high_freq_factor], [1 / factor, 1])
+        if np.size(factor) not in (1, len(rates)):
+            raise DimcError(f"expected one factor, or one for each of the {len(rates)} pairs, not {np.size(factor)}")
+        kept = np.interp(turns, [low_freq_factor, high_freq_factor], [0, 1])
+        self._rates = rates * (kept + (1 - kept) / np.asarray(factor))
 
     @broadcasting()
     def __call__(self, x: Tensor, position: Tensor) -> Tensor:

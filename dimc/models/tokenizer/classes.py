@@ -88,6 +88,13 @@ def _mistral(config: Config, pieces: Pieces) -> Description:
     return steps | {"normalizer": {"type": "Sequence", "normalizers": spaces}, "pre_tokenizer": None}
 
 
+def _gemma(config: Config, pieces: Pieces) -> Description:
+    steps = _llama(replace(config, options={"add_prefix_space": False}), pieces)
+    steps["model"]["unk_token"] = added.named(config).get("unk_token", {}).get("content")
+    spaces = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+    return steps | {"normalizer": spaces, "pre_tokenizer": None}
+
+
 def _unigram(pieces: Pieces, unknown: int, scheme: str) -> Description:
     spaces = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": True}
     table = pieces.normalization
@@ -130,6 +137,7 @@ _BERT_TOKENS = _roles(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="
 _FAIRSEQ_TOKENS = _roles(bos="<s>", eos="</s>", unk="<unk>", sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
 _MPNET_TOKENS = _FAIRSEQ_TOKENS | _roles(unk="[UNK]", mask={"content": "<mask>", "lstrip": True})
 _T5_TOKENS = _roles(eos="</s>", unk="<unk>", pad="<pad>") | {"extra_ids": 100}
+_GEMMA_TOKENS = _roles(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
 _END = "<|endoftext|>"
 _FAIRSEQ_FRAMES = ("cls A sep", "cls A sep sep B sep")
 _BERT = ClassRules("WordPiece", vocabulary.word_pieces, _word_pieces, _BERT_TOKENS, ("cls A sep", "cls A sep | B sep"))
@@ -146,6 +154,7 @@ CLASSES = {
     "Qwen2Tokenizer": replace(_GPT2, steps=_qwen, tokens=_roles(eos=_END, unk=_END, pad=_END)),
     "LlamaTokenizer": _LLAMA,
     "MistralTokenizer": replace(_LLAMA, steps=_mistral),
+    "GemmaTokenizer": ClassRules("BPE", lambda _: None, _gemma, _GEMMA_TOKENS),
     "T5Tokenizer": ClassRules("Unigram", vocabulary.t5_pieces, _t5, _T5_TOKENS, ("A eos", "A eos B eos")),
     "XLMRobertaTokenizer": ClassRules(
         "Unigram", vocabulary.xlm_roberta_pieces, _xlm_roberta, _FAIRSEQ_TOKENS, ("bos A eos", "bos A eos eos B eos")
@@ -157,6 +166,8 @@ AS_STORED = ("TokenizersBackend", "PreTrainedTokenizer", "CodeLlamaTokenizer", "
 _DEFAULTS = {
     "bert": "BertTokenizer",
     "distilbert": "DistilBertTokenizer",
+    "gemma2": "GemmaTokenizer",
+    "gemma3_text": "GemmaTokenizer",
     "gpt2": "GPT2Tokenizer",
     "mpnet": "MPNetTokenizer",
     "qwen2": "Qwen2Tokenizer",
@@ -179,7 +190,8 @@ def chosen(name: str, family: str, stored: Config) -> str:
     is_misnamed = name == "LlamaTokenizer" and stored.within("decoder").get("type", "") == "ByteLevel"
     # The later format says in another way which tokens stand around a text, so it cannot be mixed with these steps.
     is_later = stored.get("version", "1.0") != "1.0" and not CLASSES[name].frames
-    is_as_stored = family == "mistral" or is_misnamed or is_later or vocabulary.of(stored).kind != CLASSES[name].kind
+    is_misnamed |= family in ("mistral", "modernbert", "phi3")
+    is_as_stored = is_misnamed or is_later or vocabulary.of(stored).kind != CLASSES[name].kind
     return AS_STORED[0] if is_as_stored else name
 
 
