@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -98,8 +99,8 @@ def compare_tokens(folder: Path, how: str) -> None:
         )
 
 
-def embeddings(pipeline: dimc.Pipeline, name: str) -> None:
-    texts = [*TEXTS, LONG]
+def embeddings(pipeline: dimc.Pipeline, name: str, long: str = LONG) -> None:
+    texts = [*TEXTS, long]
     compare(
         "embeddings",
         pipeline.embed,
@@ -111,6 +112,32 @@ def embeddings(pipeline: dimc.Pipeline, name: str) -> None:
 def pair_scores(pipeline: dimc.Pipeline, name: str) -> None:
     expected = sentence_transformers.CrossEncoder(name).predict(PAIRS, batch_size=1)
     compare("scores", lambda rows: [each["score"] for each in pipeline.classify(rows)], PAIRS, [*expected[:, None]])
+
+
+def answers(pipeline: dimc.Pipeline, name: str) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    peer = transformers.AutoModelForQuestionAnswering.from_pretrained(name)
+    facts = "The café's owner, Zoë Müller-Brandt, paid $1,250.50 for it in Kraków on 3 May 1999."
+    questions = ["Who owns the café?", "How much did she pay?", "Where did she buy it?", "When did she buy it?"]
+    pairs = [(each, context) for each in questions for context in (facts, " ".join([*AWKWARD[:7], facts]))]
+
+    def answered(pair: tuple[str, str]) -> tuple[tuple[int, int], np.ndarray]:
+        inputs = tokenizer(*pair, return_tensors="pt")
+        outputs = peer(inputs.input_ids)
+        own = [at for at, text in enumerate(inputs.sequence_ids()) if text == 1]
+        starts, ends = (each[0, [0, *own]].softmax(0)[1:] for each in (outputs.start_logits, outputs.end_logits))
+        scores = torch.outer(starts, ends).triu().tril(14)
+        first, last = (inputs.token_to_word(own[at]) for at in divmod(int(scores.argmax()), len(own)))
+        span = inputs.word_to_chars(first, sequence_index=1).start, inputs.word_to_chars(last, sequence_index=1).end
+        return span, scores.max().numpy()
+
+    spans, scores = zip(*map(answered, pairs), strict=True)
+    compare("spans", lambda rows: [(each["start"], each["end"]) for each in pipeline.answer(rows)], pairs, spans)
+    compare("scores", lambda rows: [each["score"] for each in pipeline.answer(rows)], pairs, scores)
+    long = [(questions[0], f"{LONG[:5000]} {facts} {LONG[:3000]}")]
+    compare(
+        "a long context", lambda rows: [each["answer"] for each in pipeline.answer(rows)], long, ["Zoë Müller-Brandt"]
+    )
 
 
 def continuations(pipeline: dimc.Pipeline, name: str) -> None:
@@ -204,6 +231,8 @@ def whisper_transcripts(pipeline: dimc.Pipeline, name: str) -> None:
 CHECKS = {
     "sentence-transformers/all-mpnet-base-v2": embeddings,
     "cross-encoder/ms-marco-MiniLM-L6-v2": pair_scores,
+    "answerdotai/ModernBERT-base": partial(embeddings, long=LONG[:2000]),
+    "distilbert/distilbert-base-cased-distilled-squad": answers,
     "HuggingFaceTB/SmolLM2-135M-Instruct": continuations,
     "distilbert/distilgpt2": continuations,
     "google-t5/t5-small": translations,

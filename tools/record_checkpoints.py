@@ -1,6 +1,6 @@
 """Records what transformers computes from a tiny checkpoint of each family, so that the tests need no PyTorch.
 
-With names as its arguments, it records only those.
+With names as its arguments, it records only those. The adapters need `peft`.
 """
 
 import json
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import peft
 import torch
 import transformers
 from safetensors.numpy import load_file
@@ -52,10 +53,14 @@ def _batch(row: Any) -> torch.Tensor:
 
 def _encoded(model: Any, _: Path) -> Results:
     results = {"hidden": [model.base_model(_batch(row))[0][0] for row in tiny.TOKENS]}
-    if hasattr(model, "classifier"):
+    if any(hasattr(model, head) for head in ("classifier", "score", "qa_outputs")):
         has_segments = getattr(model.config, "type_vocab_size", 0) > 1
         options = [{"token_type_ids": _batch(row)} if has_segments else {} for row in tiny.SEGMENTS]
-        results["logits"] = [model(_batch(row), **own).logits[0] for row, own in zip(tiny.TOKENS, options, strict=True)]
+        outputs = [model(_batch(row), **own) for row, own in zip(tiny.TOKENS, options, strict=True)]
+        results["logits"] = [
+            each.logits[0] if "logits" in each else torch.cat([each.start_logits, each.end_logits]).T
+            for each in outputs
+        ]
     return results
 
 
@@ -148,6 +153,27 @@ def record(
         # Only this class reads the `layer_types` of a Mistral.
         loader = transformers.AutoModelForCausalLM if architecture == "MistralForCausalLM" else model_class
         results = run(loader.from_pretrained(folder).eval(), folder)
+    _save(name, recorded, results)
+
+
+def record_adapter(base: str, architecture: str, run: Callable[[Any, Path], Results], **options: Any) -> None:
+    """Its results are those of PEFT's layers, which are not merged."""
+    if not _is_wanted(name := f"lora-{base}"):
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        tiny.write_checkpoint(tiny.recording(base), folder / "base")
+        labels = {"num_labels": 3} if architecture.endswith("Classification") else {}
+        load = partial(getattr(transformers, architecture).from_pretrained, folder / "base", **labels)
+        peft.get_peft_model(load(), peft.LoraConfig(r=2, lora_alpha=3, **options)).save_pretrained(folder)
+        config = json.loads((folder / "adapter_config.json").read_text()) | {"base_model_name_or_path": base}
+        shapes = {key: tensor.shape for key, tensor in load_file(folder / "adapter_model.safetensors").items()}
+        recorded = {"base": base, "config": config, "shapes": shapes}
+        model = peft.PeftModel.from_pretrained(load(), tiny.write_adapter(recorded, folder)).eval().get_base_model()
+        _save(name, recorded | {"end": model.config.eos_token_id}, run(model, folder))
+
+
+def _save(name: str, recorded: dict[str, Any], results: Results) -> None:
     recorded["results"] = {key: [*map(_rounded, rows)] for key, rows in results.items()}
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in recorded.items()]
     (tiny.RECORDINGS / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
@@ -185,6 +211,15 @@ def main() -> None:
     encoder("mpnet", "MPNetModel", _ENCODER)
     distilbert = {"vocab_size": 40, "dim": 16, "hidden_dim": 24, "n_layers": 2, "n_heads": 2}
     encoder("distilbert", "DistilBertForSequenceClassification", distilbert | {"max_position_embeddings": 20})
+    encoder("bert-answers", "BertForQuestionAnswering", _ENCODER)
+    modern = _ENCODER | {"local_attention": 4, "global_attn_every_n_layers": 2, "classifier_pooling": "mean"}
+    modern |= {f"{role}_token_id": 0 for role in ("pad", "bos", "eos", "cls", "sep")}
+    encoder("modernbert", "ModernBertForSequenceClassification", modern | {"local_rope_theta": 20.0})
+    biases = dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], True)
+    encoder("modernbert-tokens", "ModernBertForTokenClassification", modern | biases)
+    padding = {"pad_token_id": int(tiny.TOKENS[0][-1])}
+    encoder("qwen3-reranker", "Qwen3ForSequenceClassification", _DECODER | padding | {"head_dim": 8, "num_labels": 1})
+    encoder("gemma3-embedder", "Gemma3TextModel", _DECODER | {"head_dim": 8, "sliding_window": 4})
 
     decoder = partial(record, run=_generated)
     decoder("llama", "LlamaForCausalLM", _DECODER | {"rope_parameters": _LLAMA3, "mlp_bias": True})
@@ -211,6 +246,14 @@ def main() -> None:
     flan = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
     decoder("flan-t5", "T5ForConditionalGeneration", _T5 | flan)
     record("t5-beams", "T5ForConditionalGeneration", _T5 | flan, _beams, {"num_beams": 3, "eos_token_id": [1, 5, 9]})
+
+    adapter = partial(record_adapter, run=_scored, task_type="CAUSAL_LM")
+    modules = ["q_proj", "down_proj", "embed_tokens"]
+    patterns = {"alpha_pattern": {"down_proj": 1}, "rank_pattern": {"q_proj": 3}}
+    adapter("qwen3", "Qwen3ForCausalLM", target_modules=modules, use_rslora=True, **patterns)
+    adapter("gpt2", "GPT2LMHeadModel", target_modules="all-linear", bias="lora_only")
+    adapter("phi3", "Phi3ForCausalLM", target_modules="all-linear", modules_to_save=["lm_head"])
+    record_adapter("mpnet", "MPNetForSequenceClassification", _encoded, task_type="SEQ_CLS", target_modules=["q", "v"])
 
     ctc = partial(record, run=_ctc_logits, features=transformers.Wav2Vec2FeatureExtractor())
     ctc("wav2vec2", "Wav2Vec2ForCTC", _WAV2VEC2)

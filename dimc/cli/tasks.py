@@ -64,6 +64,10 @@ def answers(
         return list(pipeline.generate(chats if is_chat else texts, beam=beam, **options))
     if task == "classify":
         return [json.dumps(each, ensure_ascii=False) for each in pipeline.classify(texts)]
+    if task == "answer":
+        if len(texts) < 2:
+            raise DimcError("give each question as a --text, and then their context as the last --text")
+        return [json.dumps(each, ensure_ascii=False) for each in pipeline.answer([(q, texts[-1]) for q in texts[:-1]])]
     if task == "embed":
         return [json.dumps(each) for each in pipeline.embed(texts).tolist()]
     raise DimcError(f"{task} takes no --text")

@@ -17,6 +17,7 @@ from dimc.errors import DimcError, blame_user_code
 from dimc.frontend.exports.declaration import Export
 from dimc.frontend.rng.state import default_seed, scoped_seed
 from dimc.models import hub
+from dimc.models.adapters import LoraAdapter, is_adapter
 from dimc.models.preprocessing import assets
 
 Exports = Export | Sequence[Export] | str | os.PathLike[str] | ConfigFile
@@ -79,13 +80,23 @@ def open_source(exports: Exports) -> Iterator[Source]:
 
 def _of_checkpoint(name: str) -> Source:
     folder = hub.fetch_settings(name)
-    pretrained = models.build(folder)
+    adapter = LoraAdapter.read(name, folder, _tensors) if is_adapter(folder) else None
+    tokenizer_folder = folder if adapter and adapter.has_tokenizer else None
+    if adapter:
+        name = adapter.base
+        folder = hub.fetch_settings(name)
+    pretrained = models.build(folder, adapter)
 
     def load_weights(path: str | None) -> Mapping[str, Any]:
-        checkpoint = read_checkpoint(Path(path) if path else hub.fetch_weights(name, folder))
-        return pretrained.weights({key: as_weight(tensor) for key, tensor in checkpoint.items()})
+        tensors = _tensors(Path(path) if path else hub.fetch_weights(name, folder))
+        return pretrained.weights(adapter.merged(tensors, pretrained) if adapter else tensors)
 
-    return Source(pretrained.exports, load_weights, assets=assets(folder, pretrained.settings), is_checkpoint=True)
+    files = assets(folder, pretrained.settings, tokenizer_folder)
+    return Source(pretrained.exports, load_weights, assets=files, is_checkpoint=True)
+
+
+def _tensors(path: Path) -> dict[str, Any]:
+    return {key: as_weight(tensor) for key, tensor in read_checkpoint(path).items()}
 
 
 def _run_model_file(path: Path) -> Source:

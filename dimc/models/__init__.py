@@ -4,7 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dimc.errors import DimcError
-from dimc.models import encoders, gpt2, llama, t5, wav2vec2, whisper
+from dimc.models import encoders, gpt2, llama, modernbert, t5, wav2vec2, whisper
+from dimc.models.adapters import LoraAdapter
 from dimc.models.config import Config
 from dimc.models.pretrained import Pretrained
 
@@ -13,13 +14,14 @@ _FAMILIES: dict[str, Callable[[Config], Pretrained]] = {
     **dict.fromkeys(encoders.FAMILIES, encoders.build),
     **dict.fromkeys(llama.FAMILIES, llama.build),
     "gpt2": gpt2.build,
+    "modernbert": modernbert.build,
     "t5": t5.build,
     "wav2vec2": wav2vec2.build,
     "whisper": whisper.build,
 }
 
 
-def build(folder: Path) -> Pretrained:
+def build(folder: Path, adapter: LoraAdapter | None = None) -> Pretrained:
     if not (folder / "config.json").is_file():
         raise DimcError(f"{folder} has no config.json, so it is no Hugging Face checkpoint")
     config = Config.read(folder, "config.json")
@@ -29,6 +31,6 @@ def build(folder: Path) -> Pretrained:
     config.refuse("pruned_heads")
     if (folder / "adapter_config.json").exists():
         raise DimcError(
-            f"{folder} has an adapter_config.json, which dimc does not apply; merge the adapter into the model"
+            f"{folder} has both a config.json and an adapter_config.json; keep an adapter in a folder of its own"
         )
-    return _FAMILIES[family](config)
+    return _FAMILIES[family](adapter.configured(config) if adapter else config)

@@ -5,10 +5,18 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 import dimc.frontend as rf
-from dimc.frontend.exports.declaration import Export, Spec, export
-from dimc.models import sentences
 from dimc.models.config import Config
 from dimc.models.generation import OLDER_KEYS
+from dimc.models.heads import (
+    FOR_ANSWERS,
+    FOR_TEXTS,
+    FOR_TOKENS,
+    HEAD_KEYS,
+    HEADS,
+    TextEncoder,
+    label_dim,
+    text_functions,
+)
 from dimc.models.keys import MODEL_KEYS, Keys
 from dimc.models.layers import (
     Activation,
@@ -24,12 +32,12 @@ from dimc.models.pretrained import Pretrained
 KEYS = (
     MODEL_KEYS
     | OLDER_KEYS
+    | HEAD_KEYS
     | Keys(
         honoured="""
         vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads hidden_act layer_norm_eps
         max_position_embeddings type_vocab_size relative_attention_num_buckets pad_token_id
         dim hidden_dim n_layers n_heads activation
-        id2label num_labels problem_type sentence_transformers sbert_ce_default_activation_function
     """,
         # Sinusoidal positions are stored like learned ones. The last line is of Google's first checkpoints.
         harmless="""
@@ -84,7 +92,7 @@ _DISTILBERT_OPTIONS = {
     "num_hidden_layers": "n_layers",
     "hidden_act": "activation",
 }
-_HEADS = ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification", "ForTokenClassification")
+_HEADS = ("Model", "ForMaskedLM", "ForPreTraining", *HEADS)
 
 
 @dataclass(frozen=True)
@@ -123,7 +131,7 @@ FAMILIES = {
 }
 
 
-class Bert(rf.Module):
+class Bert(TextEncoder):
     def __init__(self, config: Config, family: _Family, head: str, labels: rf.Dim) -> None:
         width = config.dim(family.option("hidden_size"), "width")
         hidden = config.dim(family.option("intermediate_size"), "hidden")
@@ -144,13 +152,10 @@ class Bert(rf.Module):
             EncoderBlock(MultiHeadAttention(dims), Mlp(dims, act), norm, is_norm_first=False)
             for _ in range(config.count(family.option("num_hidden_layers")))
         )
-        self.pooler = rf.Linear(width, width) if head == "ForSequenceClassification" else None
+        self.pooler = rf.Linear(width, width) if head == FOR_TEXTS else None
         self.sequence_head = rf.Linear(width, labels) if self.pooler else None
-        self.token_head = rf.Linear(width, labels) if head == "ForTokenClassification" else None
-
-    @property
-    def longest(self) -> int:
-        return self.positions.in_dim.size - (0 if self.padding is None else self.padding + 1)
+        self.token_head = rf.Linear(width, labels) if head in (FOR_TOKENS, FOR_ANSWERS) else None
+        self.longest = self.positions.in_dim.size - (0 if self.padding is None else self.padding + 1)
 
     def __call__(self, ids: rf.Tensor, time: rf.Dim, segments: rf.Tensor | None = None) -> rf.Tensor:
         x = self.words(ids)
@@ -167,7 +172,7 @@ class Bert(rf.Module):
             x = layer(x, time, keys, bias)
         return x
 
-    def logits(self, hidden: rf.Tensor, time: rf.Dim) -> rf.Tensor:
+    def logits(self, hidden: rf.Tensor, ids: rf.Tensor, time: rf.Dim) -> rf.Tensor:
         if self.token_head:
             return self.token_head(hidden)
         assert self.pooler
@@ -182,43 +187,6 @@ def build(config: Config) -> Pretrained:
     if family.has_distances:  # transformers takes these values, whatever MPNet's configuration says.
         config.require("pad_token_id", 1)
         config.require("relative_attention_num_buckets", 32)
-    labels = _labels(config)
-    model = Bert(config, family, head, rf.Dim(len(labels), name="labels"))
-    pool = sentences.pooling(config)
-    batch = rf.Dim(name="batch")
-    time = rf.Dim(name="time", over=batch, max=model.longest)
-    width = model.words.out_dim
-    ids = Spec([batch, time], "int32", sparse_dim=model.words.in_dim)
-    segments = Spec([batch, time], "int32", sparse_dim=model.segments.in_dim if model.segments else None)
-
-    @export({"ids": ids}, model=model)
-    def encode(ids: rf.Tensor) -> dict[str, rf.Tensor]:
-        hidden = model(ids, time).copy_transpose([batch, time, width])
-        return {"hidden": hidden, "embedding": pool(hidden, time, width)}
-
-    @export({"ids": ids, "segments": segments}, model=model)
-    def classify(ids: rf.Tensor, segments: rf.Tensor) -> dict[str, rf.Tensor]:
-        return {"logits": model.logits(model(ids, time, segments), time)}
-
-    exports: list[Export] = [encode]
-    settings = sentences.settings(config, model.longest)
-    if model.sequence_head or model.token_head:
-        exports.append(classify)
-        settings |= {"labels": labels, "scores": _score_function(config, len(labels))}
-        settings["classifies"] = "tokens" if model.token_head else "texts"
-        settings["segments"] = model.segments.in_dim.size if model.segments else 1
-    return Pretrained(model, exports, settings, family.prefix, family.names)
-
-
-def _labels(config: Config) -> list[str]:
-    names: dict[str, str] = config.get("id2label", {})
-    return [names.get(str(number), f"LABEL_{number}") for number in range(len(names) or config.count("num_labels", 2))]
-
-
-def _score_function(config: Config, labels: int) -> str:
-    if named := sentences.score_function(config):
-        return named
-    problem = config.get("problem_type", "")
-    if problem == "regression":
-        return "identity"
-    return "sigmoid" if problem == "multi_label_classification" or labels == 1 else "softmax"
+    model = Bert(config, family, head, label_dim(config, head))
+    names = {**family.names, "token_head": "qa_outputs"} if head == FOR_ANSWERS else family.names
+    return Pretrained(model, *text_functions(model, config, head), family.prefix, names)

@@ -7,7 +7,16 @@ from dimc.errors import DimcError
 from dimc.support.extras import require_extra
 
 _SCHEME = "hf:"
+VOCABULARIES = [
+    "tokenizer.json",
+    "vocab.json",
+    "vocab.txt",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+]
 _SETTINGS = [
+    *VOCABULARIES,
     "config.json",
     "generation_config.json",
     "preprocessor_config.json",
@@ -18,18 +27,12 @@ _SETTINGS = [
     "*_Pooling/config.json",
     "*_Normalize/config.json",
     "adapter_config.json",
-    "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
-    "vocab.json",
-    "vocab.txt",
     "merges.txt",
     "added_tokens.json",
-    "tokenizer.model",
-    "spiece.model",
-    "sentencepiece.bpe.model",
 ]
 # The best format first.
 _WEIGHTS = [
@@ -61,6 +64,16 @@ def fetch_weights(source: str, folder: Path) -> Path:
         if any(any(folder.glob(pattern)) for pattern in patterns):
             break
     return folder
+
+
+def fetch_adapter(source: str, folder: Path) -> Path:
+    """The file of an adapter's weights, in the `folder` of its settings."""
+    for name in ("adapter_model.safetensors", "adapter_model.bin"):
+        if source.startswith(_SCHEME):
+            _download(f"{source.partition('@')[0]}@{folder.name}", [name])
+        if (folder / name).exists():
+            return folder / name
+    raise DimcError(f"{source} has an adapter_config.json, but no adapter_model.safetensors")
 
 
 def _download(source: str, patterns: list[str]) -> Path:

@@ -68,9 +68,22 @@ class Mlp(rf.Module):
 
 
 class MultiHeadAttention(rf.Module):
-    """A memory is the keys and values of a sequence, with their axis."""
+    """A memory is the keys and values of a sequence, with their axis.
 
-    def __init__(self, dims: BlockDims, *, with_bias: bool = True, scale: float | None = None) -> None:
+    A `rotary` encoding and a `window` are for a whole sequence that attends to itself.
+    """
+
+    def __init__(
+        self,
+        dims: BlockDims,
+        *,
+        with_bias: bool = True,
+        scale: float | None = None,
+        rotary: rf.RotaryEncoding | None = None,
+        window: int | None = None,
+    ) -> None:
+        self.rotary = rotary
+        self.window = window
         self.dims = dims
         self.scale = scale
         self.q, self.k, self.v = (rf.Linear(dims.width, dims.heads * dims.head, with_bias=with_bias) for _ in range(3))
@@ -102,7 +115,10 @@ class MultiHeadAttention(rf.Module):
         self, x: rf.Tensor, memory: rf.State, bias: rf.Tensor | None = None, causal: rf.Dim | None = None
     ) -> rf.Tensor:
         options: dict[str, Any] = {"key_dim": self.dims.head, "axis": memory.axis, "scale": self.scale, "bias": bias}
-        attended = rf.dot_attention(self.queries(x), memory.k, memory.v, causal_query_spatial_dim=causal, **options)
+        q, k = self.queries(x), memory.k
+        if self.rotary:
+            q, k = (self.rotary(each, rf.range_over_dim(memory.axis)) for each in (q, k))
+        attended = rf.dot_attention(q, k, memory.v, causal_query_spatial_dim=causal, window=self.window, **options)
         return self.proj(rf.merge_dims(attended, dims=[self.dims.heads, self.dims.head], out_dim=self.proj.in_dim)[0])
 
 

@@ -8,21 +8,27 @@ from typing import Any
 import numpy as np
 
 import dimc.frontend as rf
+from dimc.models import sentences
 from dimc.models.config import Config
 from dimc.models.generation import LANGUAGE_MODEL_KEYS, CausalBlock, LanguageModel, exported
+from dimc.models.heads import FOR_TEXTS, HEAD_KEYS, TextEncoder, label_dim, text_functions
 from dimc.models.keys import Keys
 from dimc.models.layers import FULL, SLIDING, BlockDims, Mlp, activation, layer_kinds
 from dimc.models.pretrained import Pretrained, Tensors, unfused
 from dimc.models.rotary import CheckpointRotary, layer_rotary, shared_rotary
 
-KEYS = LANGUAGE_MODEL_KEYS | Keys(
-    honoured="""
+KEYS = (
+    LANGUAGE_MODEL_KEYS
+    | HEAD_KEYS
+    | Keys(
+        honoured="""
         hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim hidden_act
         rms_norm_eps attention_bias mlp_bias max_position_embeddings original_max_position_embeddings rope_theta
         rope_scaling rope_parameters sliding_window use_sliding_window max_window_layers layer_types
     """,
-    harmless="pretraining_tp is_decoder is_llama_config use_mrope",
-    refused={"partial_rotary_factor": [1], "rope_interleaved": [False]},
+        harmless="pretraining_tp is_decoder is_llama_config use_mrope",
+        refused={"partial_rotary_factor": [1], "rope_interleaved": [False]},
+    )
 )
 _PHI_KEYS = KEYS | Keys(
     honoured="partial_rotary_factor",
@@ -95,17 +101,48 @@ class GemmaBlock(CausalBlock):
         return x + self.fed_norm(self.ff(self.ff_norm(x)))
 
 
+class CausalEncoder(TextEncoder):
+    """A language model's layers as an embedder. A head scores the last token that is no padding."""
+
+    def __init__(self, model: LanguageModel, context: int, config: Config, head: str) -> None:
+        self.words = model.words
+        self.input_scale = model.input_scale
+        self.layers = model.layers
+        self.norm = model.norm
+        self.segments = None
+        self.longest = context
+        self.padding = config.get("pad_token_id", -1)
+        if head == FOR_TEXTS:
+            self.score = rf.Linear(self.words.out_dim, label_dim(config, head), with_bias=False)
+
+    def __call__(self, ids: rf.Tensor, time: rf.Dim, segments: rf.Tensor | None = None) -> rf.Tensor:
+        x = self.words(ids) * self.input_scale
+        for layer in self.layers:
+            x = layer(x, time, None)
+        hidden: rf.Tensor = self.norm(x)
+        return hidden
+
+    def logits(self, hidden: rf.Tensor, ids: rf.Tensor, time: rf.Dim) -> rf.Tensor:
+        last = rf.reduce_max(rf.where(ids != self.padding, rf.range_over_dim(time), 0), axis=time)
+        return self.score(rf.gather(hidden, indices=last, axis=time, clip_to_valid=True))
+
+
 def build(config: Config) -> Pretrained:
     name = config.choice("model_type", FAMILIES)
     family = FAMILIES[name]
-    config.architecture([f"{family.class_name}ForCausalLM"])
+    stem = "Gemma3Text" if name == "gemma3_text" else family.class_name
+    heads = {f"{family.class_name}ForCausalLM": "ForCausalLM", f"{stem}Model": "Model", stem + FOR_TEXTS: FOR_TEXTS}
+    head = heads[config.architecture(heads)]
     config = family.keys.checked(config)
     config = replace(config, options={**family.defaults, **config.options})
     model, context = _model(config, name, config.count("max_position_embeddings", family.context))
-    functions, settings = exported(model, config, context, family.end)
     is_gemma = name.startswith("gemma")
     prepare = _with_whole_scales if is_gemma else partial(_unfused, model.layers[0]) if name == "phi3" else dict
     names = _GEMMA_NAMES if is_gemma else _NAMES
+    if head != "ForCausalLM" or sentences.has_pooling(config):
+        encoder = CausalEncoder(model, context, config, head)
+        return Pretrained(encoder, *text_functions(encoder, config, head), "model.", names, prepare)
+    functions, settings = exported(model, config, context, family.end)
     return Pretrained(model, functions, settings, "model.", names, prepare, None if model.head else model.untie)
 
 

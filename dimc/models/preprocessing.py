@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,10 @@ def feature_extractor(config: Config) -> Config:
     return own if own.options else config.beside("processor_config.json").within("feature_extractor")
 
 
-def assets(folder: Path, settings: Mapping[str, Any]) -> dict[str, bytes]:
+def assets(folder: Path, settings: Mapping[str, Any], tokenizer_folder: Path | None = None) -> dict[str, bytes]:
     if "ctc" in settings:  # They hold its letters, and it has no other tokenizer.
         return _encoded({SETTINGS: settings})
-    tokenizer = TokenizerFiles.beside(Config.read(folder, "config.json"))
+    tokenizer = TokenizerFiles.beside(replace(Config.read(folder, "config.json"), folder=tokenizer_folder or folder))
     settings = {
         **settings,
         "special_tokens": tokenizer.special_tokens,

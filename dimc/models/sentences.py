@@ -92,6 +92,10 @@ def pooling(config: Config) -> Callable[[rf.Tensor, rf.Dim, rf.Dim], rf.Tensor]:
     return pool
 
 
+def has_pooling(config: Config) -> bool:
+    return bool(_modules(config))
+
+
 def _modules(config: Config) -> dict[str, str]:
     """The folder of each kind of module."""
     path = config.folder / "modules.json"

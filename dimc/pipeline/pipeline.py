@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
+from itertools import islice
 from numbers import Integral, Real
 from typing import Any
 
@@ -19,6 +20,7 @@ from dimc.pipeline.language.constraints import output_rule
 from dimc.pipeline.language.logprobs import described
 from dimc.pipeline.language.tools import Tools
 from dimc.pipeline.processor import Processor
+from dimc.pipeline.questions import ContextWindow, Question
 from dimc.pipeline.speech.hearing import hear
 from dimc.pipeline.speech.transcripts import Segment, SpeechOptions, segment_fields, text_of, text_pieces
 from dimc.pipeline.text import checked_text, text_or_pair
@@ -31,7 +33,13 @@ from dimc.runtime.model import TIMEOUT, load, load_opened
 from dimc.support.progress import progress
 
 # The artifact's function behind each method.
-_FUNCTIONS = {"classify": "classify", "embed": "encode", "generate": "generate", "transcribe": "transcribe"}
+_FUNCTIONS = {
+    "answer": "answer",
+    "classify": "classify",
+    "embed": "encode",
+    "generate": "generate",
+    "transcribe": "transcribe",
+}
 
 
 class Pipeline:
@@ -111,6 +119,27 @@ class Pipeline:
 
         items = [*map(text_or_pair, items)]
         results = map_texts(call, processor.classifier_inputs, lambda each: len(each[0]), items, self._budget)
+        return results[0] if is_alone else results
+
+    def answer(self, questions: Any, *, max_answer_tokens: int = 15) -> Any:
+        """For each pair of a question and its context, a dict of the `answer`, its `start` and `end`, and its `score`.
+
+        The answer is `context[start:end]`. A long context is read in windows that overlap.
+        """
+        self._require("answer")
+        longest = _positive(max_answer_tokens, "max_answer_tokens")
+        items, is_alone = _listed(questions, lambda each: isinstance(each, str) or _is_pair(each))
+        if not all(map(_is_pair, items)):
+            raise DimcError("answer takes a pair of texts, a question and its context, or a list of such pairs")
+        asked = [Question(self._processor, *map(checked_text, each)) for each in items]
+        windows = [window for each in asked for window in each.windows]
+
+        def call(group: list[ContextWindow]) -> list[Array]:
+            result = self.model.answer(ids=[each.ids for each in group], segments=[each.segments for each in group])
+            return [*result.rows("logits")]
+
+        logits = iter(map_batches(call, windows, [len(each.ids) for each in windows], self._budget))
+        results = [each.answer([*islice(logits, len(each.windows))], longest) for each in asked]
         return results[0] if is_alone else results
 
     def generate(
@@ -329,6 +358,10 @@ def _listed(given: Any, is_item: Callable[[Any], bool]) -> tuple[list[Any], bool
 
 def _sizes(rows: Iterable[list[int]]) -> list[int]:
     return [max(len(row), 1) for row in rows]
+
+
+def _is_pair(given: Any) -> bool:
+    return isinstance(given, list | tuple) and len(given) == 2 and all(isinstance(each, str) for each in given)
 
 
 def _is_chat(given: Any) -> bool:

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.fast
     ("name", "options", "message"),
     [
         ("bert", {"model_type": "mamba"}, 'model_type="mamba"; dimc supports "bert", "distilbert"'),
-        ("bert", {"architectures": ["BertForQuestionAnswering"]}, "dimc supports BertModel, "),
+        ("bert", {"architectures": ["BertForMultipleChoice"]}, "dimc supports BertModel, "),
         ("bert", {"position_embedding_type": "relative_key"}, 'dimc supports "absolute"'),
         ("bert", {"hidden_act": "mish"}, 'hidden_act="mish"; dimc supports "gelu"'),
         ("bert", {"hidden_size": "16"}, 'hidden_size="16"; expected'),
@@ -112,6 +112,14 @@ def write_modules(folder, files, modules=("Transformer", "Pooling", "Normalize")
         (folder / name).write_text(json.dumps(contents))
 
 
+def test_a_language_model_with_a_pooling_module_is_an_embedder(tmp_path):
+    recorded = recording("qwen3-reranker")
+    write_checkpoint(recorded, tmp_path, architectures=["Qwen3ForCausalLM"])
+    write_modules(tmp_path, {"1_Pooling/config.json": {"pooling_mode": "lasttoken"}}, ["Transformer", "Pooling"])
+    expected = [row[-1] for row in recorded["results"]["hidden"]]
+    assert_rows(dimc.interpret(tmp_path).encode(ids=TOKENS)["embedding"], expected, 1e-4)
+
+
 def test_a_list_of_modes_is_joined_normalised_and_then_cut(tmp_path):
     recorded = recording("bert")
     files = {"1_Pooling/config.json": {"pooling_mode": ["mean", "cls"]}}
@@ -137,7 +145,8 @@ def test_a_list_of_modes_is_joined_normalised_and_then_cut(tmp_path):
     ],
 )
 def test_an_option_of_another_file_that_cannot_be_honoured(name, file, options, tmp_path):
-    write_modules(write_checkpoint(recording(name), tmp_path), {file: options})
+    modules = ["Transformer", "Pooling"] if name == "bert" else []
+    write_modules(write_checkpoint(recording(name), tmp_path), {file: options}, modules)
     with pytest.raises(dimc.DimcError, match=f"{file} has {next(iter(options))}="):
         dimc.interpret(tmp_path)
 

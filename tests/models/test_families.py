@@ -11,11 +11,24 @@ from tests.support.tiny_checkpoints import AUDIO, NEW_TOKENS, SEGMENTS, TOKENS, 
 pytestmark = pytest.mark.thorough_if_compiled
 
 ENCODERS = ["bert", "roberta", "xlm-roberta", "mpnet", "distilbert"]
+ENCODERS += ["bert-answers", "modernbert", "modernbert-tokens", "qwen3-reranker", "gemma3-embedder"]
 DECODERS = ["llama", "mistral", "mistral-alternating", "qwen2", "qwen3", "gpt2", "t5", "flan-t5"]
 DECODERS += ["qwen3-yarn", "phi3", "gemma2", "gemma3"]
 CTC = ["wav2vec2", "wav2vec2-norm-first"]
 # One checkpoint of each kind of network is compiled for every target. The others differ from it in options alone.
-COMPILED = ["bert", "mpnet", "qwen2", "phi3", "gemma2", "gpt2", "t5", "wav2vec2", "whisper"]
+COMPILED = [
+    "bert",
+    "mpnet",
+    "modernbert",
+    "qwen3-reranker",
+    "qwen2",
+    "phi3",
+    "gemma2",
+    "gpt2",
+    "t5",
+    "wav2vec2",
+    "whisper",
+]
 TOLERANCE = 1e-4
 
 
@@ -27,9 +40,10 @@ def check_encoder(model, expected):
     result = model.encode(ids=TOKENS)
     assert_rows(result.rows("hidden"), expected["hidden"], TOLERANCE)
     assert_rows(result["embedding"], [np.mean(row, axis=0) for row in expected["hidden"]], TOLERANCE)
-    assert ("classify" in model) == ("logits" in expected)
+    head = "answer" if "answer" in model else "classify"
+    assert (head in model) == ("logits" in expected)
     if "logits" in expected:
-        assert_rows(model.classify(ids=TOKENS, segments=SEGMENTS).rows("logits"), expected["logits"], TOLERANCE)
+        assert_rows(model[head](ids=TOKENS, segments=SEGMENTS).rows("logits"), expected["logits"], TOLERANCE)
 
 
 def check_decoder(model, expected, **options):
@@ -84,6 +98,12 @@ def test_interpreted(name, tmp_path):
 @pytest.mark.parametrize("backend", ["cpu", "vulkan", "cuda"], indirect=True)
 def test_compiled(backend, name, tmp_path):
     check(name, tmp_path, lambda folder: load(dimc.compile(folder, target=backend)))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["modernbert", "qwen3-reranker", "phi3", "gemma2"])
+def test_on_xla(name, tmp_path):
+    check(name, tmp_path, lambda folder: load(dimc.compile(folder, target="xla")))
 
 
 @pytest.mark.thorough

@@ -55,6 +55,17 @@ def write_checkpoint(recorded, folder, **options):
     return folder
 
 
+def write_adapter(recorded, folder, **options):
+    """The folder of a LoRA adapter, beside that of its base. `options` replace those of its adapter_config.json."""
+    base = write_checkpoint(recording(recorded["base"]), folder / "base")
+    (folder := folder / "adapter").mkdir()
+    config = recorded["config"] | {"base_model_name_or_path": str(base)} | options
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    tensors = {name: random_tensor(name, shape) for name, shape in recorded["shapes"].items()}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
+
+
 def text_of(tokens):
     return " ".join(WORDS[token] for token in tokens)
 
