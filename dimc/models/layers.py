@@ -115,7 +115,8 @@ class MultiHeadAttention(rf.Module):
         self, x: rf.Tensor, memory: rf.State, bias: rf.Tensor | None = None, causal: rf.Dim | None = None
     ) -> rf.Tensor:
         options: dict[str, Any] = {"key_dim": self.dims.head, "axis": memory.axis, "scale": self.scale, "bias": bias}
-        q, k = self.queries(x), memory.k
+        q = self.queries(x)
+        k = memory.k
         if self.rotary:
             q, k = (self.rotary(each, rf.range_over_dim(memory.axis)) for each in (q, k))
         attended = rf.dot_attention(q, k, memory.v, causal_query_spatial_dim=causal, window=self.window, **options)

@@ -45,7 +45,8 @@ class CheckpointRotary(rf.RotaryEncoding):
         self.longest = context
         self.amplitude = 1.0
         if kind == "llama3":
-            low, high = rope.get("low_freq_factor", 1.0), rope.get("high_freq_factor", 4.0)
+            low = rope.get("low_freq_factor", 1.0)
+            high = rope.get("high_freq_factor", 4.0)
             factor = rope.get("factor", 8.0)
             super().__init__(
                 turned, base=base, factor=factor, original_length=original, low_freq_factor=low, high_freq_factor=high
@@ -102,8 +103,10 @@ def _yarn_factors(rope: Config, size: int, base: float, original: int, stretch: 
     turns = [rope.get("beta_fast", 0.0) or 32, rope.get("beta_slow", 0.0) or 1]
     first, last = (size / 2 * math.log(original / (2 * math.pi * each), base) for each in turns)
     if rope.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, size - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, size - 1)
     slowed = np.clip((np.arange(size // 2) - first) / (last - first or 1e-3), 0, 1)
     return [*1 / (1 - slowed + slowed / stretch)]
 

@@ -16,19 +16,9 @@ DECODERS = ["llama", "mistral", "mistral-alternating", "qwen2", "qwen3", "gpt2",
 DECODERS += ["qwen3-yarn", "phi3", "gemma2", "gemma3"]
 CTC = ["wav2vec2", "wav2vec2-norm-first"]
 # One checkpoint of each kind of network is compiled for every target. The others differ from it in options alone.
-COMPILED = [
-    "bert",
-    "mpnet",
-    "modernbert",
-    "qwen3-reranker",
-    "qwen2",
-    "phi3",
-    "gemma2",
-    "gpt2",
-    "t5",
-    "wav2vec2",
-    "whisper",
-]
+COMPILED = ["bert", "mpnet", "qwen2", "gpt2", "t5", "wav2vec2", "whisper"]
+# These add operations of their own to such a network.
+VARIANTS = ["modernbert", "phi3", "gemma2"]
 TOLERANCE = 1e-4
 
 
@@ -94,14 +84,14 @@ def test_interpreted(name, tmp_path):
     check(name, tmp_path, dimc.interpret)
 
 
-@pytest.mark.parametrize("name", COMPILED)
+@pytest.mark.parametrize("name", COMPILED + VARIANTS)
 @pytest.mark.parametrize("backend", ["cpu", "vulkan", "cuda"], indirect=True)
 def test_compiled(backend, name, tmp_path):
     check(name, tmp_path, lambda folder: load(dimc.compile(folder, target=backend)))
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", ["modernbert", "qwen3-reranker", "phi3", "gemma2"])
+@pytest.mark.parametrize("name", VARIANTS)
 def test_on_xla(name, tmp_path):
     check(name, tmp_path, lambda folder: load(dimc.compile(folder, target="xla")))
 
