@@ -180,6 +180,15 @@ def translations(pipeline: dimc.Pipeline, name: str) -> None:
         )
 
 
+def summaries(pipeline: dimc.Pipeline, name: str) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    peer = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
+    texts = [" ".join(SENTENCES), " ".join(QUESTIONS)]
+    tokens = [peer.generate(**tokenizer(each, return_tensors="pt"), max_new_tokens=NEW_TOKENS)[0] for each in texts]
+    expected = tokenizer.batch_decode(tokens, skip_special_tokens=True)
+    compare("summaries", lambda rows: pipeline.generate(rows, max_new_tokens=NEW_TOKENS), texts, expected)
+
+
 def ctc_transcripts(pipeline: dimc.Pipeline, name: str) -> None:
     processor = transformers.AutoProcessor.from_pretrained(name)
     peer = transformers.AutoModelForCTC.from_pretrained(name)
@@ -236,6 +245,7 @@ CHECKS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": continuations,
     "distilbert/distilgpt2": continuations,
     "google-t5/t5-small": translations,
+    "facebook/bart-large-cnn": summaries,
     "facebook/wav2vec2-base-960h": ctc_transcripts,
     "openai/whisper-base": whisper_transcripts,
 }

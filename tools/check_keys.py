@@ -13,14 +13,14 @@ import sentence_transformers
 import transformers
 from sentence_transformers.sentence_transformer import modules
 
-from dimc.models import encoders, generation, gpt2, llama, modernbert, sentences, t5, wav2vec2, whisper
+from dimc.models import bart, encoders, generation, gpt2, llama, modernbert, sentences, t5, wav2vec2, whisper
 from dimc.models.keys import Keys
 from dimc.models.tokenizer import TOKENIZER_KEYS, classes
 from dimc.models.tokenizer.ctc import CTC_TOKENIZER_KEYS
 
 FAMILIES = {name: family.keys for name, family in (encoders.FAMILIES | llama.FAMILIES).items()}
 FAMILIES |= {"gpt2": gpt2.KEYS, "modernbert": modernbert.KEYS, "t5": t5.KEYS}
-FAMILIES |= {"wav2vec2": wav2vec2.KEYS, "whisper": whisper.KEYS}
+FAMILIES |= {"bart": bart.KEYS, "wav2vec2": wav2vec2.KEYS, "whisper": whisper.KEYS}
 # These come from other files, or from a caller.
 NO_KEYS = {"self", "args", "kwargs", "vocab", "merges", "post_processor", "tokenizer_object"}
 NO_KEYS |= {"tokenizer", "tokenizer_padding", "tokenizer_truncation"}

@@ -246,6 +246,11 @@ def main() -> None:
     flan = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
     decoder("flan-t5", "T5ForConditionalGeneration", _T5 | flan)
     record("t5-beams", "T5ForConditionalGeneration", _T5 | flan, _beams, {"num_beams": 3, "eos_token_id": [1, 5, 9]})
+    bart = {"vocab_size": 40, "d_model": 16, "max_position_embeddings": 20, "scale_embedding": True}
+    for stack in ("encoder", "decoder"):
+        bart |= {f"{stack}_layers": 1, f"{stack}_attention_heads": 2, f"{stack}_ffn_dim": 24}
+    rules = {"forced_bos_token_id": 0, "min_length": 5, "no_repeat_ngram_size": 2, "eos_token_id": [2, 5, 9]}
+    decoder("bart", "BartForConditionalGeneration", bart, generation=rules | {"length_penalty": 2.0})
 
     adapter = partial(record_adapter, run=_scored, task_type="CAUSAL_LM")
     modules = ["q_proj", "down_proj", "embed_tokens"]

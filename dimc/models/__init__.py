@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dimc.errors import DimcError
-from dimc.models import encoders, gpt2, llama, modernbert, t5, wav2vec2, whisper
+from dimc.models import bart, encoders, gpt2, llama, modernbert, t5, wav2vec2, whisper
 from dimc.models.adapters import LoraAdapter
 from dimc.models.config import Config
 from dimc.models.pretrained import Pretrained
@@ -13,6 +13,7 @@ from dimc.models.pretrained import Pretrained
 _FAMILIES: dict[str, Callable[[Config], Pretrained]] = {
     **dict.fromkeys(encoders.FAMILIES, encoders.build),
     **dict.fromkeys(llama.FAMILIES, llama.build),
+    "bart": bart.build,
     "gpt2": gpt2.build,
     "modernbert": modernbert.build,
     "t5": t5.build,

@@ -5,8 +5,7 @@ from typing import Any
 
 import dimc.frontend as rf
 from dimc.errors import DimcError
-from dimc.frontend.exports.declaration import Spec, export
-from dimc.models.beams import BEAM_KEYS, Beam
+from dimc.models.beams import BEAM_KEYS, searches
 from dimc.models.config import Config
 from dimc.models.generation import OLDER_KEYS, generation_config
 from dimc.models.keys import MODEL_KEYS, Keys
@@ -41,7 +40,6 @@ KEYS = (
         },
     )
 )
-_BEAM = 4
 _BLOCK = 256  # A long prompt's queries attend so many at a time, since their bias by distance lies in memory.
 _LONG = 1024
 _FEED_FORWARDS = {name: (name, False) for name in ACTIVATIONS} | {f"gated-{name}": (name, True) for name in ACTIVATIONS}
@@ -138,39 +136,10 @@ def build(config: Config) -> Pretrained:
     config.architecture(["T5ForConditionalGeneration", "T5WithLMHeadModel"])
     config = KEYS.checked(config)
     generation = generation_config(config, BEAM_KEYS, 1)
-    beam = Beam.of(generation, _BEAM)
     start = generation.get("decoder_start_token_id", config.get("decoder_start_token_id", 0))
-    end = generation.tokens("eos_token_id")
     model = T5(config)
-    batch = rf.Dim(name="batch")
-    time = rf.Dim(name="time", over=batch)
-    vocab = model.words.in_dim
-    specs = {"prompt": Spec([batch, time], "int32", sparse_dim=vocab), "max_new_tokens": Spec([], "int32")}
-
-    def search(prompt: rf.Tensor, max_new_tokens: rf.Tensor) -> dict[str, Any]:
-        history = rf.Dim(0, name="history")
-        return {
-            "step": partial(model.step, model.encode(prompt, time)),
-            "first": rf.full(dims=[batch], fill_value=start, sparse_dim=vocab),
-            "state": [layer.attention.empty_cache(batch, history) for layer in model.decoder],
-            "end": end,
-            "max_steps": max_new_tokens,
-            "keep_end": True,
-        }
-
-    @export(specs, model=model)
-    def generate(prompt: rf.Tensor, max_new_tokens: rf.Tensor) -> dict[str, rf.Tensor]:
-        return {"tokens": rf.search.greedy(**search(prompt, max_new_tokens))[0]}
-
-    @export(specs, model=model)
-    def generate_beam(prompt: rf.Tensor, max_new_tokens: rf.Tensor) -> dict[str, rf.Tensor]:
-        tokens, score = beam.search(**search(prompt, max_new_tokens))
-        return {"tokens": tokens, "score": score}
-
     untie = None if model.head else model.untie
-    return Pretrained(
-        model, [generate, generate_beam], {"beam": beam.is_default}, "", _names(model.is_gated), _with_head, untie
-    )
+    return Pretrained(model, *searches(model, generation, start), "", _names(model.is_gated), with_one_embedding, untie)
 
 
 def _names(is_gated: bool) -> dict[str, str]:
@@ -186,7 +155,7 @@ def _names(is_gated: bool) -> dict[str, str]:
     return names
 
 
-def _with_head(tensors: Tensors) -> Tensors:
+def with_one_embedding(tensors: Tensors) -> Tensors:
     """Tensors that equal the embedding are saved once, under any of their names."""
     names = [name for name in ("shared", "encoder.embed_tokens", "decoder.embed_tokens") if f"{name}.weight" in tensors]
     names = names or ["lm_head"]

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.fast
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("bert", {"model_type": "mamba"}, 'model_type="mamba"; dimc supports "bert", "distilbert"'),
+        ("bert", {"model_type": "mamba"}, 'model_type="mamba"; dimc supports "bart", "bert"'),
         ("bert", {"architectures": ["BertForMultipleChoice"]}, "dimc supports BertModel, "),
         ("bert", {"position_embedding_type": "relative_key"}, 'dimc supports "absolute"'),
         ("bert", {"hidden_act": "mish"}, 'hidden_act="mish"; dimc supports "gelu"'),

@@ -13,12 +13,12 @@ pytestmark = pytest.mark.thorough_if_compiled
 ENCODERS = ["bert", "roberta", "xlm-roberta", "mpnet", "distilbert"]
 ENCODERS += ["bert-answers", "modernbert", "modernbert-tokens", "qwen3-reranker", "gemma3-embedder"]
 DECODERS = ["llama", "mistral", "mistral-alternating", "qwen2", "qwen3", "gpt2", "t5", "flan-t5"]
-DECODERS += ["qwen3-yarn", "phi3", "gemma2", "gemma3"]
+DECODERS += ["qwen3-yarn", "phi3", "gemma2", "gemma3", "bart"]
 CTC = ["wav2vec2", "wav2vec2-norm-first"]
 # One checkpoint of each kind of network is compiled for every target. The others differ from it in options alone.
 COMPILED = ["bert", "mpnet", "qwen2", "gpt2", "t5", "wav2vec2", "whisper"]
 # These add operations of their own to such a network.
-VARIANTS = ["modernbert", "phi3", "gemma2"]
+VARIANTS = ["modernbert", "phi3", "gemma2", "bart"]
 TOLERANCE = 1e-4
 
 

@@ -185,14 +185,16 @@ def best_hypothesis(
     length_exponent: float,
     early_stopping: bool | str,
     keep_end: bool = False,
+    normalises: bool = True,
 ) -> tuple[Tensor, Tensor, Dim]:
     """The tokens, the score and the tokens' dim that a beam finds if it sets its ended hypotheses aside.
 
     This is the search of transformers. A row stops once as many have ended as the beam holds, and no open one scores
     better than the worst of them. With `early_stopping` it does not ask the latter, and with "never" it scores the
-    open ones as if they grew to `max_steps` at no cost.
+    open ones as if they grew to `max_steps` at no cost. Unless it `normalises`, `step` gives log-probabilities.
     """
     vocab = classes_of(first)
+    candidates = _likeliest if normalises else _best
     with_beam = partial(with_rows, rows=[*first.dims, beam])
     limit = convert_to_tensor(max_steps)
 
@@ -218,7 +220,7 @@ def best_hypothesis(
 
     @broadcasting()
     def advance(now: State, logits: Tensor, state: Any) -> State:
-        log_probs, tokens, ranks = _likeliest(logits, vocab, beam.size + len(_end_tokens(end)))
+        log_probs, tokens, ranks = candidates(logits, vocab, beam.size + len(_end_tokens(end)))
         totals = where(now.is_open, now.log_prob + log_probs, -math.inf)
         length = now.steps.get_size_tensor() + 1
         ended = set_aside(now, totals, tokens, ranks, length)

@@ -164,6 +164,7 @@ CLASSES = {
 AS_STORED = ("TokenizersBackend", "PreTrainedTokenizer", "CodeLlamaTokenizer", "GPTNeoXTokenizer")
 # By the `model_type`, for a checkpoint that names no class.
 _DEFAULTS = {
+    "bart": "BartTokenizer",
     "bert": "BertTokenizer",
     "distilbert": "DistilBertTokenizer",
     "gemma2": "GemmaTokenizer",
