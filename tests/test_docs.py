@@ -17,7 +17,17 @@ from tests.support.hub import require_hub
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 HUB_PAGES = ("README.md", "checkpoints.md", "agents.md")
-SLOW_PAGES = (*HUB_PAGES, "loops.md", "serving.md", "sharding.md", "streams.md", "training.md", "usage.md", "xla.md")
+SLOW_PAGES = (
+    *HUB_PAGES,
+    "loops.md",
+    "pytorch.md",
+    "serving.md",
+    "sharding.md",
+    "streams.md",
+    "training.md",
+    "usage.md",
+    "xla.md",
+)
 
 
 def _marked(page):

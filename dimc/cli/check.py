@@ -40,6 +40,7 @@ def check_command(
 ) -> None:
     """Compare a compiled model with the NumPy backend on random inputs, or replay such a comparison.
 
+    A .pt2 file's rows are also compared with PyTorch, unless --weights or --quantize change its weights.
     With --precision or --quantize, it also says how far the results are from those in float32.
     """
     if model.is_dir() and not (model / "config.json").exists():
@@ -49,7 +50,7 @@ def check_command(
     from dimc.driver.compiler import Artifact, trace_build
     from dimc.driver.interpreter import evaluate, interpret
     from dimc.driver.layouts import LayoutRequest
-    from dimc.driver.source import written_for
+    from dimc.driver.source import is_of_pytorch, written_for
     from dimc.passes.quantize import FORMATS
     from dimc.targets import find_target
 
@@ -93,6 +94,10 @@ def check_command(
                 raise DimcError(f"{error}\nWith --record DIR, dimc check DIR can run it on another machine") from None
             return warnings.warn(f"recorded, but not run here: {error}\nRun dimc check {record} there", stacklevel=1)
     answered = verify(compiled, calls, tolerance)
+    if is_of_pytorch(source) and not quantize and not weights:
+        from dimc.cli.check_pytorch import compare_rows
+
+        compare_rows(model, compiled.forward, signatures[0], [call.inputs for call in calls], precision, tolerance)
     if quantize or precision != "float32":
         exact = interpret(source, weights=build.weights)
         print("from float32:", *distances(answered, [call.repeated(exact) for call in calls]), sep="\n  ")

@@ -10,7 +10,9 @@ from dimc.errors import DimcError
 
 Model = Annotated[
     Path,
-    typer.Argument(help="A Python file with functions marked @dimc.export, hf:ORG/NAME, or a checkpoint's folder."),
+    typer.Argument(
+        help="A Python file with functions marked @dimc.export, a .pt2 file, hf:ORG/NAME, or a checkpoint's folder."
+    ),
 ]
 Framework = Annotated[str | None, typer.Option("--from", help="returnn, if the file is a RETURNN config.")]
 Target = Annotated[str, typer.Option(help="cpu, cuda, vulkan or xla.")]

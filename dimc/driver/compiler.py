@@ -112,7 +112,8 @@ def compile(
 ) -> Artifact:
     """Compile an export, a list of exports, all the exports of a model file, or a checkpoint into one artifact.
 
-    A checkpoint is `hf:ORG/NAME[@REVISION]`, or a folder with a config.json.
+    A checkpoint is `hf:ORG/NAME[@REVISION]`, or a folder with a config.json. A program of `torch.export`, or its
+    .pt2 file, becomes the function `forward`.
     With `from_="returnn"`, the file is a RETURNN config.
 
     `precision` is the type to which the float32 operands of contractions and attention are rounded.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Union
 
 from dimc import models
 from dimc.driver.checkpoints import as_weight, read_checkpoint
@@ -20,7 +20,10 @@ from dimc.models import hub
 from dimc.models.adapters import LoraAdapter, is_adapter
 from dimc.models.preprocessing import assets
 
-Exports = Export | Sequence[Export] | str | os.PathLike[str] | ConfigFile
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+Exports = Union[Export, Sequence[Export], str, os.PathLike[str], ConfigFile, "ExportedProgram"]
 _CONFIG_HINT = "a RETURNN config needs --from=returnn"
 
 
@@ -64,6 +67,9 @@ def open_source(exports: Exports) -> Iterator[Source]:
             steps, weights = exports.run()
             yield Source(steps, own_weights=weights)
         return
+    if is_of_pytorch(exports):
+        yield _of_pytorch(exports)
+        return
     if not isinstance(exports, str | os.PathLike):
         listed: list[Any] = list(exports) if isinstance(exports, Sequence) else [exports]
         if not listed or not all(isinstance(each, Export) for each in listed):
@@ -76,6 +82,26 @@ def open_source(exports: Exports) -> Iterator[Source]:
     path = Path(exports)
     with importing_from(str(path.resolve().parent)), scoped_seed():
         yield _run_model_file(path)
+
+
+def is_of_pytorch(exports: object) -> bool:
+    """Whether it is a program of `torch.export`, or its file. This imports no PyTorch."""
+    if isinstance(exports, str | os.PathLike):
+        return Path(exports).suffix.lower() == ".pt2"
+    return type(exports).__name__ == "ExportedProgram"
+
+
+def _of_pytorch(given: Any) -> Source:
+    from dimc.pytorch.program import ImportedProgram, read_program
+
+    program = ImportedProgram(read_program(Path(given)) if isinstance(given, str | os.PathLike) else given)
+
+    def load_weights(path: str | None) -> Mapping[str, Any]:
+        """A state dict also holds what the program does not use."""
+        stored = read_checkpoint(Path(path)) if path else program.weights
+        return {name: stored[name] for name in program.weights if name in stored}
+
+    return Source([program.exported()], load_weights)
 
 
 def _of_checkpoint(name: str) -> Source:

@@ -47,7 +47,7 @@ class Activity:
         is_silent = is_flat.copy() if is_flat.all() else np.zeros_like(is_flat)
         for start, stop in runs(~is_active):
             if stop - start >= _SHORTEST_SILENCE or (is_flat[start:stop].all() and stop == len(is_flat)):
-                is_silent[start + _MARGIN * (start > 0) : stop - _MARGIN * (stop < len(is_flat))] = True
+                is_silent[start + _MARGIN if start else 0 : stop - _MARGIN if stop < len(is_flat) else stop] = True
         return cls(is_active, is_silent)
 
     def at(self, frames: Array) -> Self:

@@ -125,7 +125,8 @@ def warping_path(gains: Array) -> Array:
     onsets = np.zeros(rows, int)
     last = columns - 1
     for row in reversed(range(rows)):
-        onsets[row] = first = int(entries[row, : last + 1].argmax())
+        first = int(entries[row, : last + 1].argmax())
+        onsets[row] = first
         last = first - 1 if totals[row, first] >= totals[row, first + 1] else first
     return onsets
 

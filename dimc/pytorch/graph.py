@@ -1,0 +1,90 @@
+"""Runs an exported graph's nodes through their rules."""
+
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+import dimc.frontend as rf
+from dimc.errors import DimcError, listing
+from dimc.frontend.core.trace import current_trace
+from dimc.ir.graph import Location
+from dimc.pytorch.positional import Positional
+from dimc.pytorch.rules import rule_of
+from dimc.pytorch.rules.registry import AtenCall, dtype_of
+from dimc.pytorch.sizes import SymbolicSizes
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
+_IGNORED = ("aten._assert_tensor_metadata.default", "aten.sym_constrain_range_for_size.default")
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+
+
+def decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """The program without writes in place, and in ops that have rules. It is an error that lists any others."""
+    table = {op: each for op, each in torch.export.default_decompositions().items() if not rule_of(op)}
+    program = program.run_decompositions(table)
+    calls = (node for node in program.graph.nodes if node.op not in ("placeholder", "output", "get_attr"))
+    if missing := [f"{node.target} at {_line(node) or 'an unknown line'}" for node in calls if not _is_known(node)]:
+        raise listing("dimc cannot translate these ops:", [*dict.fromkeys(missing)], most=len(missing))
+    return program
+
+
+def _is_known(node: Node) -> bool:
+    is_number = isinstance(node.meta.get("val"), _SYMBOLIC) and str(node.target) != "aten._local_scalar_dense.default"
+    is_check = str(node.target) in (*_IGNORED, "aten._assert_scalar.default")
+    return is_number or is_check or node.target is operator.getitem or rule_of(node.target) is not None
+
+
+def _line(node: Node) -> Location | None:
+    """The innermost line that is not PyTorch's own."""
+    frames = [Location(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    own = [each for each in frames if not re.search(r"[/\\]torch[/\\]", each.file)] or frames
+    return own[-1] if own else None
+
+
+def run(graph: torch.fx.Graph, sizes: SymbolicSizes, given: Mapping[str, Any]) -> Sequence[Any]:
+    """The graph's results, from the values of the placeholders that it uses."""
+    values: dict[Node, Any] = {}
+    for node in graph.nodes:
+        if node.op == "placeholder":
+            values[node] = given.get(node.name)
+            continue
+        arguments, options = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        if node.op == "output":
+            return [*arguments[0]]
+        line = _line(node)
+        current_trace().fixed_location = line or current_trace().location
+        try:
+            values[node] = _translated(node, sizes, arguments, options)
+        except DimcError as error:
+            raise DimcError(f"{node.target}: {error.message}", where=str(line) if line else None) from None
+    return []
+
+
+def _translated(node: Node, sizes: SymbolicSizes, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    example = node.meta.get("val")
+    if isinstance(example, _SYMBOLIC):
+        size = sizes.of(example)
+        return sizes.number(size) if size.is_number else size
+    if node.target is operator.getitem:
+        return arguments[0][arguments[1]] if arguments[1] < len(arguments[0]) else None
+    if not (rule := rule_of(node.target)):
+        if str(node.target) not in _IGNORED and arguments[0] is not True:
+            rf.assert_(sizes.number(arguments[0]), str(arguments[1]))
+        return None
+    if isinstance(example, torch.Tensor):
+        return _conformed(rule(AtenCall(sizes, node, example), *arguments, **options), example, sizes)
+    assert isinstance(example, Sequence)
+    results = rule(AtenCall(sizes, node, example[0]), *arguments, **options)
+    return [_conformed(each, own, sizes) for each, own in zip(results, example, strict=False)]
+
+
+def _conformed(result: Positional, example: torch.Tensor, sizes: SymbolicSizes) -> Positional:
+    """With PyTorch's type, no dim of size 1, and for each dynamic size a dim that later rules know it by."""
+    axes = [*result.axes]
+    for at, (dim, size) in enumerate(zip(result.axes, map(sizes.of, example.shape), strict=True)):
+        axes[at] = None if size == 1 else sizes.adopted(size, dim, axes) if dim else sizes.dim(size, axes)
+    return Positional(rf.cast(result.renamed(axes), dtype_of(example.dtype)), axes)

@@ -1,0 +1,78 @@
+"""A tensor with PyTorch's numbered axes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dimc.frontend as rf
+from dimc.pytorch.sizes import SymbolicSizes
+
+Axes = Sequence[rf.Dim | None]
+
+
+@dataclass(frozen=True)
+class Positional:
+    """An axis of size 1 has no dim. The `tensor` lacks any along which it is constant, and may have the batch."""
+
+    tensor: rf.Tensor
+    axes: Axes
+
+    def along(self, *positions: int) -> tuple["Positional", list[rf.Dim]]:
+        """Itself with a tensor that does have these axes, and their dims."""
+        axes = [*self.axes]
+        tensor = self.tensor
+        for at in positions:
+            dim = axes[at] or rf.Dim(1, name="one")
+            axes[at] = dim
+            tensor = tensor if dim in tensor.dims else rf.expand_dim(tensor, dim)
+        return Positional(tensor, axes), [*filter(None, (axes[at] for at in positions))]
+
+    def renamed(self, axes: Axes) -> rf.Tensor:
+        """The tensor with these dims for its last axes. It stays constant along those that it has with the size 1."""
+        pairs = zip(reversed(self.axes), reversed(axes), strict=False)
+        changes = [(old, new) for old, new in pairs if old is not None and old in self.tensor.dims and old != new]
+        tensor = self.tensor
+        if any(new in tensor.dims for _, new in changes):  # Two may swap their names.
+            for number, (old, new) in enumerate(changes):
+                tensor, alias = rf.replace_dim(tensor, in_dim=old)
+                changes[number] = alias, new
+        for old, new in changes:
+            tensor = rf.replace_dim(tensor, in_dim=old, out_dim=new)[0] if new else rf.squeeze(tensor, old)
+        return tensor
+
+    def spread(self, axes: Axes, *needed: rf.Dim) -> rf.Tensor:
+        """As `renamed`, and sure to have the `needed` dims."""
+        tensor = self.renamed(axes)
+        return rf.expand_dims(tensor, [dim for dim in needed if dim not in tensor.dims])
+
+    def replacing(self, tensor: rf.Tensor, positions: Sequence[int], dims: Axes) -> "Positional":
+        axes = [*self.axes]
+        for at, dim in zip(positions, dims, strict=True):
+            axes[at] = dim
+        return Positional(tensor, axes)
+
+    def without(self, tensor: rf.Tensor, positions: Sequence[int], *, keeps: bool = False) -> "Positional":
+        """With `keeps`, the axes stay with the size 1."""
+        if keeps:
+            return self.replacing(tensor, positions, [None] * len(positions))
+        gone = {at % len(self.axes) for at in positions}
+        return Positional(tensor, [dim for at, dim in enumerate(self.axes) if at not in gone])
+
+
+def common_axes(sizes: SymbolicSizes, operands: Sequence[Axes], taken: Axes = ()) -> list[rf.Dim | None]:
+    """The axes of NumPy's broadcasting. The dims of the first operands stay, as far as they can."""
+    axes: list[rf.Dim | None] = [None] * max(map(len, operands), default=0)
+    for own in operands:
+        for at, dim in enumerate(own, len(axes) - len(own)):
+            if dim and not axes[at]:
+                axes[at] = sizes.dim(sizes.size(dim), [*axes, *taken]) if dim in (*axes, *taken) else dim
+    return axes
+
+
+def broadcast(sizes: SymbolicSizes, operands: Sequence[Any]) -> tuple[list[Any], Axes]:
+    """The operands as tensors that agree in their dims, or as numbers, and the axes of their result."""
+    tensors = sorted(
+        (each for each in operands if isinstance(each, Positional)), key=lambda each: -len(each.tensor.dims)
+    )
+    axes = common_axes(sizes, [each.axes for each in tensors])
+    return [each.renamed(axes) if isinstance(each, Positional) else each for each in operands], axes

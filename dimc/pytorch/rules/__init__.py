@@ -1,0 +1,6 @@
+"""One rule for each ATen op that is translated whole. PyTorch decomposes the others."""
+
+from dimc.pytorch.rules import elementwise, indexing, layers, reductions, shapes, windows
+from dimc.pytorch.rules.registry import rule_of
+
+__all__ = ["elementwise", "indexing", "layers", "reductions", "rule_of", "shapes", "windows"]

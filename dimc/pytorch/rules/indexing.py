@@ -1,0 +1,63 @@
+"""Rules for the ops that read a tensor at indices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import dimc.frontend as rf
+from dimc.frontend.core.index_arithmetic import positions as indices_along
+from dimc.pytorch.positional import Positional, common_axes
+from dimc.pytorch.rules.registry import AtenCall, require, rule
+
+
+def _read(source: rf.Tensor, axis: rf.Dim | None, places: rf.Tensor) -> rf.Tensor:
+    """An index that PyTorch would refuse refuses the call, where the frontend would take the nearest element."""
+    length = axis.get_size_tensor() if axis else 1
+    rf.assert_((places >= 0) & (places < length), "an index is out of range")
+    return rf.gather(source, indices=places, axis=axis) if axis in source.dims else source
+
+
+@rule("embedding")
+def _embedding(call: AtenCall, table: Positional, ids: Positional, *_: Any, **__: Any) -> Positional:
+    return _index(call, table, [ids], wraps=False)
+
+
+@rule("index_select")
+def _index_select(call: AtenCall, x: Positional, dim: int, index: Positional) -> Positional:
+    return _index(call, x, [*[None] * (dim % len(x.axes)), Positional(index.tensor, index.axes or [None])], wraps=False)
+
+
+@rule("index.Tensor _unsafe_index")
+def _index(call: AtenCall, x: Positional, indices: Sequence[Positional | None], wraps: bool = True) -> Positional:
+    """As in NumPy, the axes of the indices stand where those of the source did, or first if these were apart."""
+    given = {at: each for at, each in enumerate(indices) if each}
+    require(all(each.tensor.dtype != "bool" for each in given.values()), "a mask as an index")
+    new = common_axes(call.sizes, [each.axes for each in given.values()])
+    axes: list[rf.Dim | None] = []
+    for dim in x.axes:
+        axes.append(call.sizes.dim(call.sizes.size(dim), [*new, *x.axes, *axes]) if dim and dim in new else dim)
+    tensor = x.renamed(axes)
+    for at, index in given.items():
+        places = index.renamed(new)
+        if wraps:
+            places = rf.where(places < 0, places + call.number(call.sizes.size(axes[at])), places)
+        tensor = _read(tensor, axes[at], places)
+    kept = [dim for at, dim in enumerate(axes) if at not in given]
+    start = min(given) if max(given) - min(given) < len(given) else 0
+    return Positional(tensor, [*kept[:start], *new, *kept[start:]])
+
+
+@rule("gather")
+def _gather(call: AtenCall, x: Positional, dim: int, index: Positional, **_: Any) -> Positional:
+    at = dim % len(x.axes)
+    size = call.sizes.size
+    is_alike = [size(own) == size(other) for own, other in zip(x.axes, index.axes, strict=True)]
+    axes: list[rf.Dim | None] = []
+    for place, own in enumerate(x.axes):
+        is_shared = own is None or (place != at and is_alike[place])
+        axes.append(own and index.axes[place] if is_shared else call.sizes.dim(size(own), [*index.axes, *axes]))
+    tensor = _read(x.renamed(axes), axes[at], index.tensor)
+    # Along another axis, the index may be shorter than the source.
+    for own, other in zip(axes, index.axes, strict=True):
+        if own is not None and own != other and own in tensor.dims:
+            tensor = rf.gather(tensor, indices=indices_along(other) if other else 0, axis=own)
+    return Positional(tensor, index.axes)
