@@ -71,11 +71,11 @@ def lower(backend: Backend, low: Lowering, op: ops.Dot, value: Value) -> SsaTens
 def factors(value: Value) -> tuple[Sequence[Value], Value | None]:
     """What a long product reads. It stops at the true size if its operands are masked by one, and needs no mask."""
     (depth,) = value.op.named_dims()
-    (left, size), (right, other_size) = (_unmasked(each, depth) for each in value.operands)
+    (left, size), (right, other_size) = (unmasked(each, depth) for each in value.operands)
     return ([left, right], size) if size is other_size else (value.operands, None)
 
 
-def _unmasked(value: Value, dim: DimExpr) -> tuple[Value, Value | None]:
+def unmasked(value: Value, dim: DimExpr) -> tuple[Value, Value | None]:
     """The tensor before a capacity's padding was filled with zeros, and the true size. Else the value and None."""
     match value.operands[0] if isinstance(value.op, ops.Broadcast) else value:
         case Value(ops.Select(), (Value(ops.Compare("lt"), (place, size)), source, Value(ops.Constant(fill)))):

@@ -24,6 +24,7 @@ from dimc.targets.common.views import View, row_major
 from dimc.targets.gpu.float8 import Float8Rows, RoundRows, float8_copy, rounds_to_float8
 from dimc.targets.gpu.operands import Digit, Fields, Strided, narrow_view, output_view, stored_view
 from dimc.targets.gpu.paged_problem import PagedAttentionProblem
+from dimc.targets.gpu.statistics import statistics_of
 from dimc.targets.gpu.sum_problem import AttentionSumProblem
 from dimc.targets.iree.kernels.gathered import Gathered, Indirect, Windows
 from dimc.targets.iree.lowering.functions import Lowering
@@ -281,6 +282,7 @@ class FlashAttentionProblem:
     most_queries: Size
     op: ops.PackedAttention
     relative: RelativeOperands | None = None
+    statistics: Value | None = None  # Of the same softmax. A kernel may define them, which saves their launch.
 
     @property
     def is_long(self) -> bool:
@@ -311,6 +313,7 @@ class FlashAttentionProblem:
             most_queries=low.code.size(queries),
             op=op,
             relative=RelativeOperands.of(low, op, value) if op.distances else None,
+            statistics=statistics_of(low, op, value),
         )
 
 
@@ -441,6 +444,10 @@ class Backend(Protocol):
     @property
     def round_rows(self) -> RoundRows | None:
         """None, if its layers take no float8."""
+
+    @property
+    def twin_sums(self) -> Callable[[Lowering, AttentionSumProblem, AttentionSumProblem], list[SsaTensor]] | None:
+        """Launches an attention sum together with its twin. None, if each takes a launch of its own."""
 
     def argmax_run(self, op: ops.FusedLinear, columns: int) -> int:
         """Of how many neighbouring columns the matmul kernel keeps the best."""

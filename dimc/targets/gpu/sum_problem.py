@@ -20,6 +20,12 @@ class Factors(NamedTuple):
     features: int
 
 
+def sum_output(low: Lowering, value: Value) -> Strided:
+    """A buffer for a sum's result, as [head, token, feature]."""
+    tokens, *heads, features = value.dims
+    return Strided.output(low.code, value.dims, value.dtype, heads, [tokens], [features])
+
+
 @dataclass(frozen=True)
 class AttentionSumProblem:
     """The factors of the `products`, `value` and `out` are [head, token, feature].
@@ -60,7 +66,7 @@ class AttentionSumProblem:
                 for (query, key), dim in pairs
             ],
             value=None if op.gives_statistics else factor("value", op.keys, op.value_dim),
-            out=Strided.output(low.code, value.dims, value.dtype, heads, [op.queries], [op.value_dim]),
+            out=sum_output(low, value),
             rows=[Strided.of(low, named[name], batch) for name in ROWS],
             first_key=bounds[0],
             end_key=bounds[1],

@@ -37,7 +37,7 @@ from dimc.targets.gpu.problems import (
 )
 from dimc.targets.gpu.sum_problem import AttentionSumProblem
 from dimc.targets.gpu.tiled import argmax, cache_writes, depthwise, sampling, scan, scatter, selection
-from dimc.targets.gpu.twins import is_twin, twin_of
+from dimc.targets.gpu.twins import is_twin, twin_of, twin_sums
 from dimc.targets.iree.kernels.table import KernelEntry, Kernels, rules_of, too_few_queries, too_many, unsuited_frames
 from dimc.targets.iree.lowering.functions import Lowering, LoweringRule
 from dimc.targets.iree.rules import RULES
@@ -185,6 +185,10 @@ class Gpu:
 
     def _attention_sum(self, low: Lowering, op: ops.PackedAttentionSum, value: Value) -> SsaTensor:
         low.code.limit_loop([op.padded[1]], "attention")
+        if self.backend.twin_sums and (pair := twin_sums(low, value, _MOST_OPERANDS)):
+            problems = (AttentionSumProblem.of(low, own, each) for each, own in pair.items())
+            low.define(dict(zip(pair, self.backend.twin_sums(low, *problems), strict=True)))
+            return low[value]
         return self.backend.attention_sum(low, AttentionSumProblem.of(low, op, value))
 
     def _decode_attention(self, low: Lowering, op: ops.DecodeAttention, value: Value) -> SsaTensor:

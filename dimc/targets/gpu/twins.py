@@ -1,13 +1,16 @@
-"""Finds pairs of layers that one launch computes, as the gate and the up projection of a gated feed-forward block.
+"""Finds pairs of ops that one launch computes.
 
-They have one input and one size, and only the epilogue of the second reads the first, which is its twin.
+Twin layers are such as the gate and the up projection of a gated feed-forward block. They have one input and one size,
+and only the epilogue of the second reads the first, which is its twin. Twin sums are such as the gradients of
+attention's keys and values. They have the same queries and keys, and the twin has no second product.
 """
 
 import math
 
 from dimc.ir import ops
-from dimc.ir.graph import Value
+from dimc.ir.graph import Value, postorder
 from dimc.targets.gpu.problems import MOST_BESIDE_EXTRAS, Backend
+from dimc.targets.gpu.statistics import products_of
 from dimc.targets.iree.lowering.functions import Lowering
 
 
@@ -43,3 +46,36 @@ def _kind(low: Lowering, layer: Value) -> object:
         return None
     formats = [(each.buffer.dtype, each.buffer.bits) for each in stored if each]
     return layer.operands[0], layer.dims, op.dims, op.groups, op.operand_type, formats
+
+
+def twin_sums(low: Lowering, first: Value, most_operands: int) -> dict[Value, ops.PackedAttentionSum]:
+    """This attention sum and a later one with their ops, the twin last, or nothing. Lowers what the later one reads."""
+    for later in low.body.users[first.operands[0]]:
+        pair = {each: each.op for each in (first, later) if isinstance(each.op, ops.PackedAttentionSum)}
+        if len(pair) < 2 or low.has(later) or len({*first.operands, *later.operands}) > most_operands:
+            continue
+        is_alike = _sum_kind(first, pair[first]) == _sum_kind(later, pair[later])
+        if is_alike and not all(op.second_dim for op in pair.values()) and _lower_operands(low, later, first):
+            return dict(sorted(pair.items(), key=lambda each: not each[1].second_dim))
+    return {}
+
+
+def _lower_operands(low: Lowering, later: Value, first: Value) -> bool:
+    """Lowers what the later sum reads, unless that has to wait for an effect or for a sum that is being lowered."""
+    if later not in (following := low.following(first)):
+        return False
+    between = following[: following.index(later)]
+    if any(each.op.is_effect or each.op.regions for each in between):
+        return False
+    needed = {*postorder(later, lambda each: () if low.has(each) else each.operands)}
+    pending = (each for each in needed if isinstance(each.op, ops.PackedAttentionSum) and not low.has(each))
+    if not {*pending} <= {later, *between}:
+        return False
+    for each in filter(needed.__contains__, between):
+        low.lower(each)
+    return not low.has(later)
+
+
+def _sum_kind(value: Value, op: ops.PackedAttentionSum) -> object:
+    """What twin sums have in common."""
+    return value if op.gives_statistics else (products_of(value, op), op.value_dim.size)

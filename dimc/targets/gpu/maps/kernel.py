@@ -62,21 +62,31 @@ class MapKernel(ElementKernel):
 
     def launch(self, value: Value, dims: Sequence[DimExpr]) -> SsaTensor:
         out = Strided.output(self.low.code, dims, value.dtype, *([dim] for dim in dims))
-        for at, (element,) in self.elements([value], dims):
+        # Padding may hold anything, unless a mask has filled it. The result of arithmetic is no mask.
+        is_arithmetic = isinstance(value.op, ops.Unary | ops.Binary)
+        true_rows = Strided.of_true_size(self.low, dims[:1]) if is_arithmetic else None
+        for at, (element,) in self.elements([value], dims, true_rows):
             self.store(out, element, *map(at.__getitem__, dims))
         return self.dispatch(self.workgroups, out)
 
     def elements(
-        self, values: Sequence[Value], dims: Sequence[DimExpr]
+        self, values: Sequence[Value], dims: Sequence[DimExpr], true_rows: Strided | None = None
     ) -> Iterator[tuple[dict[DimExpr, Ssa], list[Ssa]]]:
-        """Each of the thread's positions with the values' elements, inside a region that runs if it exists."""
+        """Each of the thread's positions with the values' elements, inside a region that runs if it exists.
+
+        Along the first dim, the positions from `true_rows` on are left out.
+        """
         host = self.low.code
         *rows, columns = sorted(dims, key=lambda dim: dim.dimension != 1)
         count = min(max((columns.dimension or THREADS) // _FEWEST_LANES, 1), _MOST_ELEMENTS)
         lanes = ceildiv(host.width(columns), count)
         threads = product(map(host.width, rows)) * lanes
         number = (self.number - self.size(self.workgroups)) * THREADS + self.thread
-        with self.when(number.compare("ge", 0) & number.compare("lt", self.size(threads))):
+        end = self.size(threads)
+        if true_rows and rows[:1] == [dims[0]]:
+            counted = self.load_count(true_rows, self.index(self.width(dims[0])), 0)
+            end = counted * product(map(self.width, rows[1:])) * self.size(lanes)
+        with self.when(number.compare("ge", 0) & number.compare("lt", end)):
             row = self.position(number // self.size(lanes), rows)
             own = [number % self.size(lanes) + self.size(lanes) * each for each in range(count)]
             places = [{**row, columns: self.clamped(column, columns)} for column in own]

@@ -24,6 +24,7 @@ class TiledBackend:
     panels = PanelRules(lambda op, columns, *_: fitted(columns, _PANEL_WIDTH))
     stores_halves = False
     round_rows = None
+    twin_sums = None
 
     matmul = staticmethod(matmul.launch)
     flash_attention = staticmethod(flash_attention.launch)

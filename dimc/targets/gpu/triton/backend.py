@@ -18,7 +18,7 @@ from dimc.targets.gpu.launching import ceildiv, fitted
 from dimc.targets.gpu.operands import Strided, keep_narrow_copy
 from dimc.targets.gpu.paged_problem import PagedAttentionProblem
 from dimc.targets.gpu.problems import DecodeAttentionProblem, FlashAttentionProblem, MatmulProblem, RowReductionProblem
-from dimc.targets.gpu.sum_problem import AttentionSumProblem
+from dimc.targets.gpu.sum_problem import AttentionSumProblem, sum_output
 from dimc.targets.gpu.tiled import TiledBackend
 from dimc.targets.gpu.triton.compiler import HOPPER
 from dimc.targets.gpu.triton.decode_launch import launch_decode_attention
@@ -136,11 +136,14 @@ class TritonBackend:
             warps = 4
         blocks = ceildiv(problem.most_queries, queries)
         parts = math.ceil(op.value_dim.size / value_features)
+        wanted = problem.statistics
+        statistics = wanted and sum_output(low, wanted)
         arguments = {
             "query": problem.query,
             "key": problem.key,
             "value": problem.value,
             "out": problem.out,
+            "statistics": statistics,
             "rows": problem.rows,
             "first_key": problem.first_key,
             "end_key": problem.end_key,
@@ -161,16 +164,24 @@ class TritonBackend:
             "PEELS": is_half,
         }
 
-        def forms(capability: int) -> list[Form]:
+        def form(capability: int) -> Form:
             is_hopper = capability == HOPPER
             stages = 3 if is_hopper and is_half else 2
             own = arguments | {"OVERLAPS": is_hopper}
-            return [Form(attention.flash_attention, capability, warps, stages, own)]
+            return Form(attention.flash_attention, capability, warps, stages, own)
 
-        return self._launch(low, [problem.row_count * blocks * (problem.heads * parts)], problem.out, None, forms)
+        programs = problem.row_count * blocks * (problem.heads * parts)
+        outputs = [problem.out, statistics] if statistics else [problem.out]
+        result, *others = launch(low, [programs], outputs, [*map(form, self._capabilities)])
+        if wanted:
+            low.define({wanted: others[0]})
+        return result
 
     def attention_sum(self, low: Lowering, problem: AttentionSumProblem) -> SsaTensor:
-        return launch_attention_sum(low, problem, self._capabilities)
+        return launch_attention_sum(low, problem, None, self._capabilities)[0]
+
+    def twin_sums(self, low: Lowering, problem: AttentionSumProblem, twin: AttentionSumProblem) -> list[SsaTensor]:
+        return launch_attention_sum(low, problem, twin, self._capabilities)
 
     def paged_attention(self, low: Lowering, problem: PagedAttentionProblem) -> SsaTensor:
         if _is_small(problem.op.key_dim.size) and _is_small(problem.op.value_dim.size):

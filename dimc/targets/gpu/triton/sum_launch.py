@@ -18,7 +18,10 @@ from dimc.targets.gpu.triton.tiles import MMA_SIDE
 from dimc.targets.iree.lowering.functions import Lowering
 
 
-def launch_attention_sum(low: Lowering, problem: AttentionSumProblem, capabilities: Sequence[int]) -> SsaTensor:
+def launch_attention_sum(
+    low: Lowering, problem: AttentionSumProblem, twin: AttentionSumProblem | None, capabilities: Sequence[int]
+) -> list[SsaTensor]:
+    """Return the sum, and that of any twin."""
     op = problem.op
     first, *seconds = problem.products
     # The three products of tf32x3 take about four times the registers of a 16-bit one.
@@ -41,8 +44,11 @@ def launch_attention_sum(low: Lowering, problem: AttentionSumProblem, capabiliti
         "first_key": problem.first_key,
         "end_key": problem.end_key,
         "captured": problem.captured,
+        "twin": (twin.value, twin.out) if twin else (),
+        "twin_captured": twin.captured if twin else (),
         "blocks": blocks,
-        "SCORE": RegionFunction(op.score.arguments, op.score.results[0], has_coarse_exp=True),
+        "SCORE": _score(problem),
+        "TWIN_SCORE": twin and _score(twin),
         "OPERAND_TYPE": getattr(tl, op.operand_type),
         "HEADS": problem.heads,
         "KEY_DIM": first.features,
@@ -60,4 +66,9 @@ def launch_attention_sum(low: Lowering, problem: AttentionSumProblem, capabiliti
         for each in capabilities
     ]
     programs = problem.row_count * blocks * (problem.heads * math.ceil(op.value_dim.size / value_features))
-    return launch(low, [programs], [problem.out], forms)[0]
+    return launch(low, [programs], [each.out for each in (problem, twin) if each], forms)
+
+
+def _score(problem: AttentionSumProblem) -> RegionFunction:
+    score = problem.op.score
+    return RegionFunction(score.arguments, score.results[0], has_coarse_exp=True)

@@ -110,6 +110,7 @@ class Lowering:
         self._tensors: dict[Value, SsaTensor] = {}
         self._on_host: dict[Value, Ssa] = {}
         self._for_host: Sequence[Value] = ()
+        self._in_turn: Sequence[Value] = ()
         self._state: dict[Buffer, SsaTensor] = {}
         self.work = work.Work()
         # Tensors in the forms in which kernels read them, so that each form is made once.
@@ -127,6 +128,10 @@ class Lowering:
 
     def define(self, tensors: Mapping[Value, SsaTensor]) -> None:
         self._tensors |= tensors
+
+    def following(self, value: Value) -> Sequence[Value]:
+        """The later values in the same branch of the host's code. A rule may define only these beside its own."""
+        return self._in_turn[self._in_turn.index(value) + 1 :] if value in self._in_turn else ()
 
     def operands(self, value: Value) -> list[SsaTensor]:
         return [self[operand] for operand in value.operands]
@@ -181,6 +186,7 @@ class Lowering:
     def block(self, block: Block, wanted: Sequence[Value] = (), known: Mapping[Value, Ssa] | None = None) -> list[Ssa]:
         """Lower a block's values, of which the host already has the `known`. Returns the `wanted` on the host."""
         with self.inside(block, wanted, known):
+            self._in_turn = block.values
             for value in block.values:
                 self.lower(value)
             return self.fetch(wanted)
@@ -190,7 +196,8 @@ class Lowering:
         self, block: Block, wanted: Sequence[Value] = (), known: Mapping[Value, Ssa] | None = None
     ) -> Iterator[None]:
         """What is fetched or copied while a block is lowered cannot be used after it."""
-        outside = (self._on_host, self._for_host, self.work, self.copies, self.true_sizes)
+        outside = (self._on_host, self._for_host, self.work, self.copies, self.true_sizes, self._in_turn)
+        self._in_turn = ()
         self.true_sizes = dict(self.true_sizes)
         self.copies = dict(self.copies)
         self.work = work.Work()
@@ -199,7 +206,7 @@ class Lowering:
         self._for_host = [*dict.fromkeys([*scalars, *wanted])]
         yield
         self.work.record(self.code, self.module.counters)
-        self._on_host, self._for_host, self.work, self.copies, self.true_sizes = outside
+        self._on_host, self._for_host, self.work, self.copies, self.true_sizes, self._in_turn = outside
 
     def call(self, body: TensorCode, parameters: Sequence[Ssa], result: Ssa, arguments: Sequence[Ssa]) -> Ssa:
         """Call a function of the host's with this body. The module gets it unless it has the same one already."""

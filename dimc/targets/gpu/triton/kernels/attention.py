@@ -121,6 +121,7 @@ def flash_attention(
     key: StridedPointer,
     value: StridedPointer,
     out: StridedPointer,
+    statistics: StridedPointer | None,
     rows: tl.tuple,
     first_key: StridedPointer | None,
     end_key: StridedPointer | None,
@@ -144,6 +145,7 @@ def flash_attention(
     """Without `SCORE`, a score is the scaled product. With `PEELS`, only a row's last block of keys is masked.
 
     `relative` is empty, or the operands of a relative term. Blocks of queries and of keys then have one size.
+    `statistics` gets each query's largest score and the inverse of its weights' sum, for a backward pass.
     """
     start_long(OVERLAPS)
     BARE: tl.constexpr = SCALE if SCORE is None else None
@@ -214,3 +216,7 @@ def flash_attention(
         if IS_LONG:
             largest, total, sums = _joined(earlier, largest, total, sums, BARE)
         store(out, (head, token, value_feature), is_query & is_value_feature, normalised(sums, total, key_count))
+        if statistics is not None:
+            is_first = is_query & (part == 0)
+            store(statistics, (head, token, 0), is_first, largest if BARE is None else largest * SCALE)
+            store(statistics, (head, token, 1), is_first, tl.div_rn(1.0, total))

@@ -6,6 +6,7 @@ A program takes a block of one row's queries, in one head and for some of the va
         scores = SCORE(query @ key, positions, second_query @ second_key, captured)
         sums += scores @ value
 
+A twin is a second sum over the same products, with a score function, values and a result of its own.
 No two programs add to the same result, so the bits are the same in every run.
 """
 
@@ -56,8 +57,11 @@ def attention_sum(
     first_key: StridedPointer | None,
     end_key: StridedPointer | None,
     captured: tl.tuple,
+    twin: tl.tuple,
+    twin_captured: tl.tuple,
     blocks: tl.tensor,
     SCORE: tl.constexpr,
+    TWIN_SCORE: tl.constexpr,
     OPERAND_TYPE: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -71,7 +75,7 @@ def attention_sum(
     IS_LONG: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """If it `IS_LONG`, each span of keys is summed on its own."""
+    """If it `IS_LONG`, each span of keys is summed on its own. `twin` is empty, or its values and its result."""
     start_long(OVERLAPS)
     PARTS: tl.constexpr = (VALUE_DIM + BLOCK_VALUE_DIM - 1) // BLOCK_VALUE_DIM
     top = tl.program_id(0) % blocks * BLOCK_QUERIES
@@ -101,18 +105,24 @@ def attention_sum(
         largest = tl.full((BLOCK_QUERIES, 1), FIRST_MAXIMUM, tl.float32)
         sums = tl.zeros((BLOCK_QUERIES, 1 if value is None else BLOCK_VALUE_DIM), tl.float32)
         earlier = sums
+        twin_sums = sums
+        twin_earlier = sums
         for start in range(first, end, BLOCK_KEYS):
             key = start + tl.arange(0, BLOCK_KEYS)
             is_key = key[None, :] < end
             keys = (head, key_start + key[None, :], is_key)
             products = _products(factors, lefts, queries, keys, KEY_DIM, BLOCK_KEY_DIM, OPERAND_TYPE)
-            arguments = (products, key[None, :], position)
+            pairs = (products, key[None, :], position)
+            arguments = pairs
             if SECOND_DIM > 0:
                 arguments += (
                     _products(second_factors, second_lefts, queries, keys, SECOND_DIM, BLOCK_SECOND_DIM, OPERAND_TYPE),
                 )
-            others = load_each(captured, (row, head, position, key[None, :]), (True, True, is_query, is_key))
-            scores = tl.broadcast_to(SCORE(arguments + others), products.shape)
+            at = (row, head, position, key[None, :])
+            masks = (True, True, is_query, is_key)
+            scores = tl.broadcast_to(SCORE(arguments + load_each(captured, at, masks)), products.shape)
+            if len(twin) > 0:  # Triton merges the loads and steps that the two functions share.
+                twin_scores = tl.broadcast_to(TWIN_SCORE(pairs + load_each(twin_captured, at, masks)), products.shape)
             if value is None:
                 _, decay, largest, sums = online_softmax(tl.where(is_key, scores, float("-inf")), largest, sums, 1)
                 earlier *= decay
@@ -120,11 +130,20 @@ def attention_sum(
                 down = (head, key_start + key[:, None], key[:, None] < end)
                 values = _features(value, down, feature, VALUE_DIM, BLOCK_VALUE_DIM)
                 sums = multiply_add(tl.where(is_key, scores, 0.0), values, sums, OPERAND_TYPE)
+                if len(twin) > 0:
+                    twin_values = _features(twin[0], down, feature, VALUE_DIM, BLOCK_VALUE_DIM)
+                    twin_sums = multiply_add(tl.where(is_key, twin_scores, 0.0), twin_values, twin_sums, OPERAND_TYPE)
             if IS_LONG and (start - first + BLOCK_KEYS) % KEY_SPAN == 0:
                 earlier += sums
                 sums = tl.zeros_like(sums)
+                twin_earlier += twin_sums
+                twin_sums = tl.zeros_like(sums)
         if IS_LONG:
             sums += earlier
+            twin_sums += twin_earlier
         if value is None:
             sums = tl.where(feature == 0, largest, tl.div_rn(1.0, sums))
-        store(out, (head, token, feature), is_query & below(feature, VALUE_DIM, VALUE_DIM % BLOCK_VALUE_DIM == 0), sums)
+        exists = is_query & below(feature, VALUE_DIM, VALUE_DIM % BLOCK_VALUE_DIM == 0)
+        store(out, (head, token, feature), exists, sums)
+        if len(twin) > 0:
+            store(twin[1], (head, token, feature), exists, twin_sums)
