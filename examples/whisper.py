@@ -18,9 +18,9 @@ import safetensors.numpy
 
 import dimc
 import dimc.frontend as rf
-from dimc.models import whisper
 from dimc.models.config import Config
-from dimc.models.whisper.decoding import Transcriber
+from dimc.models.families import whisper
+from dimc.models.families.whisper.decoding import Transcriber
 
 REPOSITORY = "openai/whisper-tiny"
 RATE = 16000

@@ -13,7 +13,8 @@ import sentence_transformers
 import transformers
 from sentence_transformers.sentence_transformer import modules
 
-from dimc.models import bart, encoders, generation, gpt2, llama, modernbert, sentences, t5, wav2vec2, whisper
+from dimc.models import generation, sentences
+from dimc.models.families import bart, encoders, gpt2, llama, modernbert, t5, wav2vec2, whisper
 from dimc.models.keys import Keys
 from dimc.models.tokenizer import TOKENIZER_KEYS, classes
 from dimc.models.tokenizer.ctc import CTC_TOKENIZER_KEYS

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dimc.errors import DimcError
-from dimc.models import bart, encoders, gpt2, llama, modernbert, t5, wav2vec2, whisper
 from dimc.models.adapters import LoraAdapter
 from dimc.models.config import Config
+from dimc.models.families import bart, encoders, gpt2, llama, modernbert, t5, wav2vec2, whisper
 from dimc.models.pretrained import Pretrained
 
 # By the `model_type` of config.json.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dimc
-from dimc.models import t5
+from dimc.models.families import t5
 from tests.support.suite import assert_rows, load
 from tests.support.tiny_checkpoints import AUDIO, NEW_TOKENS, SEGMENTS, TOKENS, recording, write_checkpoint
 

@@ -10,10 +10,10 @@ import dimc.frontend as rf
 from dimc.frontend.core.arithmetic import broadcasting
 from dimc.models.beams import BEAM_KEYS
 from dimc.models.config import Config
+from dimc.models.families.whisper.network import Whisper
+from dimc.models.families.whisper.prompt import PromptTokens
 from dimc.models.generation import generation_config
 from dimc.models.keys import Keys
-from dimc.models.whisper.network import Whisper
-from dimc.models.whisper.prompt import PromptTokens
 
 DECODING_KEYS = BEAM_KEYS | Keys(
     honoured="""

@@ -61,7 +61,8 @@ class RotaryBlock(rf.Module):
 class ModernBert(TextEncoder):
     def __init__(self, config: Config, head: str) -> None:
         width = config.dim("hidden_size", "width")
-        self.dims = dims = BlockDims.of(config, width, "num_attention_heads", config.dim("intermediate_size", "hidden"))
+        dims = BlockDims.of(config, width, "num_attention_heads", config.dim("intermediate_size", "hidden"))
+        self.dims = dims
         norm = partial(rf.LayerNorm, width, eps=config.get("norm_eps", 1e-5), with_bias=config.get("norm_bias", False))
         act = activation(config, "hidden_activation", "gelu")
         mlp = partial(Mlp, dims, act, is_gated=True, with_bias=config.get("mlp_bias", False))

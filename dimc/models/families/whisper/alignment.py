@@ -5,7 +5,7 @@ from itertools import groupby, product
 import dimc.frontend as rf
 from dimc.frontend.functional.contraction import exact_matmul
 from dimc.models.config import Config
-from dimc.models.whisper.network import Whisper
+from dimc.models.families.whisper.network import Whisper
 
 _MOST_GUESSED = 32
 

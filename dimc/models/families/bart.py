@@ -7,11 +7,11 @@ import numpy as np
 import dimc.frontend as rf
 from dimc.models.beams import BEAM_KEYS, RULE_KEYS, TokenRules, searches
 from dimc.models.config import Config
+from dimc.models.families.t5 import with_one_embedding
 from dimc.models.generation import OLDER_KEYS, generation_config
 from dimc.models.keys import MODEL_KEYS, Keys
 from dimc.models.layers import BlockDims, DecoderBlock, EncoderBlock, Mlp, MultiHeadAttention, activation
 from dimc.models.pretrained import Pretrained, Tensors
-from dimc.models.t5 import with_one_embedding
 
 KEYS = (
     MODEL_KEYS

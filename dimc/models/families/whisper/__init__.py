@@ -9,12 +9,12 @@ from dimc.frontend.exports.declaration import Export, Spec, export
 from dimc.frontend.search.label_synchronous import scored_sample
 from dimc.models.beams import Beam
 from dimc.models.config import Config
+from dimc.models.families.whisper.alignment import alignment_heads, alignment_scores
+from dimc.models.families.whisper.decoding import DECODING_KEYS, Transcriber
+from dimc.models.families.whisper.network import NAMES, Whisper
 from dimc.models.generation import OLDER_KEYS
 from dimc.models.keys import MODEL_KEYS, Keys
 from dimc.models.pretrained import Pretrained, Tensors
-from dimc.models.whisper.alignment import alignment_heads, alignment_scores
-from dimc.models.whisper.decoding import DECODING_KEYS, Transcriber
-from dimc.models.whisper.network import NAMES, Whisper
 from dimc.support.lazy_weights import converted, find
 
 _BEAM = 5

@@ -4,8 +4,8 @@ from functools import partial
 
 import dimc.frontend as rf
 from dimc.models.config import Config
+from dimc.models.families.whisper.features import LogMel
 from dimc.models.layers import BlockDims, DecoderBlock, EncoderBlock, Mlp, MultiHeadAttention, activation
-from dimc.models.whisper.features import LogMel
 
 NAMES = {
     "conv1": "encoder.conv1",
