@@ -84,8 +84,8 @@ def test_the_launches(simulator):
     model = suite.on("cuda")
     with cudasim.recording() as log:
         dict(model.reductions(**reduction_inputs()))
-    # Two stages that three reductions share, the one that depends on them, and two stages for the other result.
-    assert sum("dimc_reduction" in each["kernel"] for each in log.launches) == 2 + 1 + 2
+    # Two stages that four reductions share, and the one that depends on them.
+    assert sum("dimc_reduction" in each["kernel"] for each in log.launches) == 2 + 1
     with cudasim.recording() as log:
         dict(model.attend(**attention_inputs()))
     assert sum("attention" in each["kernel"] for each in log.launches) == 4 + 3
