@@ -24,6 +24,7 @@ BENCHMARKS = [
     "whisper",
     "smollm",
     "sampling",
+    "experts",
     "t5",
     "wav2vec2",
     "resnet",

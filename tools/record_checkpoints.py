@@ -134,6 +134,7 @@ def record(
     run: Callable[[Any, Path], Results],
     generation: dict[str, Any] | None = None,
     features: Any = None,
+    **saving: Any,
 ) -> None:
     if not _is_wanted(name):
         return
@@ -141,7 +142,7 @@ def record(
     model = model_class(model_class.config_class(**options))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, **saving)
         if features:
             features.save_pretrained(folder)
         files = {path.name: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
@@ -240,6 +241,13 @@ def main() -> None:
     scored("gemma2", "Gemma2ForCausalLM", gemma | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0})
     ropes = {"full_attention": {"rope_type": "linear", "factor": 8.0}, "sliding_attention": {"rope_theta": 30.0}}
     scored("gemma3", "Gemma3ForCausalLM", gemma | {"sliding_window_pattern": 2, "rope_parameters": ropes})
+    mixture = _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2}
+    scored("mixtral", "MixtralForCausalLM", mixture)
+    scored("mixtral-fused", "MixtralForCausalLM", mixture | {"sliding_window": 4}, save_original_format=False)
+    mixture = _DECODER | {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 8, "head_dim": 8}
+    scored("qwen3-moe", "Qwen3MoeForCausalLM", mixture | {"decoder_sparse_step": 2})
+    mixture |= {"norm_topk_prob": True, "mlp_only_layers": [1], "use_sliding_window": True, "sliding_window": 3}
+    scored("qwen3-moe-fused", "Qwen3MoeForCausalLM", mixture, save_original_format=False)
     gpt2 = {"vocab_size": 40, "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 32}
     decoder("gpt2", "GPT2LMHeadModel", gpt2 | {"bos_token_id": 2, "eos_token_id": 2})
     decoder("t5", "T5ForConditionalGeneration", _T5)

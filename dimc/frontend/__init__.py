@@ -126,7 +126,7 @@ from dimc.frontend.functional.activations import (
 )
 from dimc.frontend.functional.arctangent import atan2
 from dimc.frontend.functional.complex_numbers import complex_as_real, imag, make_complex, real, real_as_complex
-from dimc.frontend.functional.contraction import dot, einsum, matmul
+from dimc.frontend.functional.contraction import dot, einsum, matmul, segmented_matmul
 from dimc.frontend.functional.differentiation import (
     gradient,
     gradients,
@@ -209,6 +209,7 @@ from dimc.frontend.nn.attention import CrossAttention, SelfAttention, SelfAttent
 from dimc.frontend.nn.causal_attention import CausalSelfAttention, CausalSelfAttentionState
 from dimc.frontend.nn.convolution import Conv1d, Conv2d, Conv3d, TransposedConv1d, TransposedConv2d, TransposedConv3d
 from dimc.frontend.nn.descriptions import build_dict, build_from_dict
+from dimc.frontend.nn.experts import MixtureOfExperts, SegmentedLinear
 from dimc.frontend.nn.grouped_attention import GroupedQueryAttention
 from dimc.frontend.nn.linear import Embedding, Linear
 from dimc.frontend.nn.losses import (
@@ -298,6 +299,7 @@ __all__ = [
     "Linear",
     "Loss",
     "LstmState",
+    "MixtureOfExperts",
     "Module",
     "ModuleList",
     "Normalize",
@@ -314,6 +316,7 @@ __all__ = [
     "RotaryPosSelfAttention",
     "RunCtx",
     "RunningMean",
+    "SegmentedLinear",
     "SelfAttention",
     "SelfAttentionBase",
     "Sequential",
@@ -530,6 +533,7 @@ __all__ = [
     "scatter_mean",
     "search",
     "search_sorted",
+    "segmented_matmul",
     "select_backend",
     "select_backend_numpy",
     "select_backend_returnn_layers_tf",

@@ -48,6 +48,7 @@ def _described(value: Value) -> str:
             weight = value.operands[1].op
             siblings = f" of {len(weight.parts)} merged layers" if isinstance(weight, ops.Concat) else ""
             kernel = f"linear kernel{siblings}" if op.groups == 1 else f"linear kernel in {op.groups} groups"
+            kernel = f"linear kernel in segments of {op.blocks} experts" if op.experts else kernel
             steps = [*_steps(op.epilogue), "argmax"] if op.argmax else _steps(op.epilogue)
         case ops.Depthwise():
             kernel = "depthwise kernel"

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -32,9 +33,13 @@ class LazyWeight:
 
     @property
     def T(self) -> "LazyWeight":
+        return self.transpose(range(len(self.shape))[::-1])
+
+    def transpose(self, axes: Sequence[int]) -> "LazyWeight":
         part = self.load_part
-        turned = (lambda axis, at: part(len(self.shape) - 1 - axis, at).T) if part else None
-        return LazyWeight(self.shape[::-1], self.dtype, lambda: self.load().T, self.scan, turned)
+        turned = (lambda axis, at: part(axes[axis], at).transpose(axes)) if part else None
+        shape = tuple(self.shape[axis] for axis in axes)
+        return LazyWeight(shape, self.dtype, lambda: self.load().transpose(axes), self.scan, turned)
 
 
 Weight = Array | LazyWeight
@@ -44,6 +49,37 @@ def viewed(weight: Weight, view: Callable[[Array], Array]) -> LazyWeight:
     """Apply a function that only indexes or transposes."""
     shape = view(np.broadcast_to(False, weight.shape)).shape
     return LazyWeight(shape, weight.dtype, lambda: view(np.asarray(weight)))
+
+
+def stacked(weights: Sequence[Weight]) -> LazyWeight:
+    """Join weights of one shape and dtype along a new first axis."""
+    shape = (len(weights), *weights[0].shape)
+
+    def load_part(axis: int, at: slice) -> Array:
+        part = np.empty(np.broadcast_to(False, shape)[along(axis, at)].shape, weights[0].dtype)
+        for target, weight in zip(part, weights if axis else weights[at], strict=True):
+            target[:] = _part(weight, axis - 1, at) if axis else weight
+        return part
+
+    def scan() -> Iterator[Array]:
+        return chain.from_iterable(map(_scanned, weights))
+
+    return LazyWeight(shape, weights[0].dtype, partial(load_part, 0, slice(None)), scan, load_part)
+
+
+def unstacked(weight: Weight) -> list[LazyWeight]:
+    """Cut a weight along its first axis, which the parts lack."""
+
+    def load(position: int) -> Array:
+        return _part(weight, 0, slice(position, position + 1)).squeeze(0)
+
+    return [LazyWeight(weight.shape[1:], weight.dtype, partial(load, at)) for at in range(weight.shape[0])]
+
+
+def _part(weight: Weight, axis: int, at: slice) -> Array:
+    if isinstance(weight, LazyWeight) and weight.load_part:
+        return weight.load_part(axis, at)
+    return np.asarray(weight)[along(axis, at)]
 
 
 def converted(weight: Weight, dtype: np.dtype[Any]) -> LazyWeight:

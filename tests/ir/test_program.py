@@ -25,6 +25,7 @@ class Everything(rf.Module):
         self.embedding = rf.Embedding(vocab, feat)
         self.norm = rf.LayerNorm(feat)
         self.attention = rf.SelfAttention(feat, feat, key_dim_total=feat, value_dim_total=feat, num_heads=2)
+        self.experts = rf.SegmentedLinear(feat, feat, experts=vocab)
         self.calls = rf.Parameter([feat])
 
 
@@ -47,6 +48,7 @@ def everything(ids):
     return {
         "scores": scores,
         "wide": wide,
+        "by expert": model.experts(x, ids),
         "selected": rf.masked_select(ids, mask=ids > 0, dims=[time])[0],
         "chosen": chosen,
         "mean": rf.reduce_mean(x, axis=time),

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import dimc
+from dimc import models
+from dimc.driver.checkpoints.safetensors_file import open_safetensors
 from dimc.models.families import t5
+from dimc.support.lazy_weights import LazyWeight
 from tests.support.suite import assert_rows, load
 from tests.support.tiny_checkpoints import AUDIO, NEW_TOKENS, SEGMENTS, TOKENS, recording, write_checkpoint
 
@@ -14,11 +17,12 @@ ENCODERS = ["bert", "roberta", "xlm-roberta", "mpnet", "distilbert"]
 ENCODERS += ["bert-answers", "modernbert", "modernbert-tokens", "qwen3-reranker", "gemma3-embedder"]
 DECODERS = ["llama", "mistral", "mistral-alternating", "qwen2", "qwen3", "gpt2", "t5", "flan-t5"]
 DECODERS += ["qwen3-yarn", "phi3", "gemma2", "gemma3", "bart"]
+DECODERS += ["mixtral", "mixtral-fused", "qwen3-moe", "qwen3-moe-fused"]
 CTC = ["wav2vec2", "wav2vec2-norm-first"]
 # One checkpoint of each kind of network is compiled for every target. The others differ from it in options alone.
 COMPILED = ["bert", "mpnet", "qwen2", "gpt2", "t5", "wav2vec2", "whisper"]
 # These add operations of their own to such a network.
-VARIANTS = ["modernbert", "phi3", "gemma2", "bart"]
+VARIANTS = ["modernbert", "phi3", "gemma2", "mixtral", "bart"]
 TOLERANCE = 1e-4
 
 
@@ -100,6 +104,36 @@ def test_on_xla(name, tmp_path):
 @pytest.mark.parametrize("name", COMPILED)
 def test_on_a_mesh(name, tmp_path):
     check(name, tmp_path, lambda folder: load(dimc.compile(folder, mesh="all:2", layout="heads:all,hidden:all")))
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize("name", ["mixtral", "mixtral-fused"])
+def test_experts_stay_in_their_file(name, tmp_path):
+    folder = write_checkpoint(recording(name), tmp_path)
+    weight = models.build(folder).weights(open_safetensors(folder / "model.safetensors"))["layers.1.ff.up.weight"]
+    assert isinstance(weight, LazyWeight)
+    for axis in range(3):
+        np.testing.assert_array_equal(weight.load_part(axis, slice(1, 3)), np.asarray(weight).take([1, 2], axis))
+    np.testing.assert_array_equal(np.sort(np.concatenate([*weight.scan()], None)), np.sort(weight, None))
+
+
+@pytest.mark.thorough
+def test_with_sharded_experts(tmp_path):
+    check("qwen3-moe", tmp_path, lambda folder: load(dimc.compile(folder, mesh="all:2", layout="experts:all")))
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("mixtral", {"num_local_experts": 5}, "lacks layers.0.mlp.experts.4.w1.weight"),
+        ("mixtral-fused", {"intermediate_size": 12}, r"gate_up_proj has the shape \(4, 48, 16\), not \(4, 24, 16\)"),
+        ("qwen3-moe", {"num_experts_per_tok": 6}, "there are only 5 experts"),
+    ],
+)
+def test_experts_that_do_not_fit(name, options, message, tmp_path):
+    with pytest.raises(dimc.DimcError, match=message):
+        dimc.interpret(write_checkpoint(recording(name), tmp_path, **options))
 
 
 @pytest.mark.parametrize("backend", ["numpy", "cpu", "vulkan", "cuda"], indirect=True)

@@ -40,6 +40,7 @@ class Layers(rf.Module):
             ]
             for dim in FEATURES
         }
+        self.experts = {(a.name, b.name): rf.SegmentedLinear(a, b, experts=heads) for a in FEATURES for b in FEATURES}
 
 
 LAYERS = Layers()
@@ -169,6 +170,8 @@ class Steps:
         old = self.feature(x)
         fitting = [dim for dim in FEATURES if old and dim not in x.remaining_dims(old)]
         new = self.pick([dim for dim in fitting if _elements([*x.remaining_dims(old), dim]) <= MOST_ELEMENTS_IN_A_ROW])
+        if new and len(self.pool) % 2 and set(self.ids.dims) <= set(x.dims) and heads not in x.dims:
+            return LAYERS.experts[old.name, new.name](x, self.ids % 2)
         return new and LAYERS.linear[old.name, new.name](x)
 
     def step_norm(self, x):

@@ -40,7 +40,7 @@ def test_random_programs_on_a_gpu(backend):
 
 @pytest.mark.parametrize("target", ["cpu", "cuda", "vulkan"])
 def test_every_op_has_a_lowering(target):
-    never_seen = {ops.Mask, *ops.PACKED_FORMS}
+    never_seen = {ops.Mask, ops.SegmentedDot, *ops.PACKED_FORMS}
     assert own() - never_seen == own(find_target(target, None).module(Program({}), {}).rules)
 
 

@@ -8,9 +8,11 @@ from dimc.format.dtypes import COMPLEX
 from dimc.frontend.core.arithmetic import promoted
 from dimc.frontend.core.creation import cast
 from dimc.frontend.core.dims import Dim, as_dims
+from dimc.frontend.core.index_arithmetic import as_index
 from dimc.frontend.core.ragged import as_dense, as_ragged, with_lengths_of
 from dimc.frontend.core.tensor import Tensor, apply, as_tensor
 from dimc.frontend.core.trace import current_trace
+from dimc.frontend.functional.indexing import indexed_dim
 from dimc.frontend.functional.reductions import Axes, reduce_sum
 from dimc.frontend.functional.shape import alias_of, replace_dim
 from dimc.ir import ops
@@ -63,8 +65,7 @@ def contract(a: Tensor, b: Tensor, reduce: Axes, *, use_mask: bool = True, opera
     axes = as_dims(reduce, "matmul's reduce")
     if not operand_type:
         a, b = promoted(a, b)
-        dtype = COMPLEX.get(a.dtype, a.dtype)
-        operand_type = current_trace().precision if dtype == "float32" else dtype
+        operand_type = _operand_type(COMPLEX.get(a.dtype, a.dtype))
     if use_mask:
         left = with_lengths_of(a, axes, "matmul")
         right = with_lengths_of(b, axes, "matmul")
@@ -77,6 +78,30 @@ def contract(a: Tensor, b: Tensor, reduce: Axes, *, use_mask: bool = True, opera
     product = as_ragged(apply(ops.Dot(axes, **arithmetic_in(operand_type)), left, right))
     product.feature_dim = next((dim for dim in (b.feature_dim, a.feature_dim) if dim in product.dims), None)
     return product
+
+
+def _operand_type(dtype: str) -> str:
+    return current_trace().precision if dtype == "float32" else dtype
+
+
+def segmented_matmul(
+    source: Tensor, weight: Tensor, *, indices: Tensor, reduce: Axes, axis: Dim | None = None
+) -> Tensor:
+    """Multiply each row of `source` by the matrix that its index picks from `weight`, along `axis`.
+
+    It equals `matmul(source, gather(weight, indices=indices, axis=axis), reduce=reduce)`, but copies no matrix and
+    reads only those that are picked. `weight` has static dims, and shares only `reduce` with the others. `axis`
+    defaults to the sparse dim of `indices`, which are clamped.
+    """
+    axis = indexed_dim(axis, as_tensor(indices), "segmented_matmul needs axis=")
+    source, axes = _facing_input(as_tensor(source), as_tensor(weight), as_dims(reduce, "segmented_matmul's reduce"))
+    source, weight = promoted(source, weight)
+    if source.dtype in COMPLEX:
+        raise DimcError(f"segmented_matmul takes real numbers, not {source.dtype}")
+    op = ops.SegmentedDot(axes, axis, **arithmetic_in(_operand_type(source.dtype)))
+    product = apply(op, source, weight, as_index(indices, "segmented_matmul's indices"))
+    product.feature_dim = next((dim for dim in (weight.feature_dim, source.feature_dim) if dim in product.dims), None)
+    return cast(product, source.dtype)
 
 
 def dot(a: Tensor, b: Tensor, *, reduce: Axes, use_mask: bool = True) -> Tensor:

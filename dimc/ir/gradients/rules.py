@@ -3,6 +3,7 @@
 import math
 import typing
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from dimc.format.dtypes import HALVES
 from dimc.ir import ops
@@ -130,16 +131,35 @@ def _cumulate(backward: BackwardPass, op: ops.Cumulate, value: Value, g: Term) -
     backward.accumulate(value.operands[0], sums.renamed({dense[dim]: dim for dim in reversed(ragged)}))
 
 
+def _factor(backward: BackwardPass, value: Value, g: Term) -> Term:
+    """A row that has finished its loop goes on with garbage, which its cotangent of 0 must not pick up."""
+    factor = backward.term(value)
+    if not backward.in_loop or backward.builder.is_invariant(value):
+        return factor
+    is_used = g.like(1).where(g.compare("ne", 0)).sum(g.value.type.without(value.dims)).compare("gt", 0)
+    return factor.where(is_used.binary("or", _is_finite(factor)))
+
+
+@rule
+def _segmented_dot(backward: BackwardPass, op: ops.SegmentedDot, value: Value, g: Term) -> None:
+    """The weight's gradient is a dense product, in which each expert sees zeros for the rows of the others."""
+    source, weight, _ = value.operands
+    index = backward.term(value.operands[2])
+    columns = weight.type.without([*op.dims, op.experts])
+    if backward.is_active(source):
+        backward.accumulate(source, g.apply(replace(op, dims=columns), backward.term(weight), index))
+    if backward.is_active(weight):
+        is_chosen = index.binary("max", 0).binary("min", op.experts.size - 1).compare("eq", g.positions(op.experts))
+        inputs = _factor(backward, source, g).where(is_chosen)
+        backward.accumulate(weight, inputs.dot(g.where(is_chosen), value.type.without(columns), op.arithmetic))
+
+
 @rule
 def _dot(backward: BackwardPass, op: ops.Dot, value: Value, g: Term) -> None:
     for own, other in (value.operands, value.operands[::-1]):
         if not backward.is_active(own):
             continue
-        factor = backward.term(other)
-        if backward.in_loop and not backward.builder.is_invariant(other):
-            # A row that has finished its loop goes on with garbage, which its cotangent of 0 must not pick up.
-            is_used = g.like(1).where(g.compare("ne", 0)).sum(g.value.type.without(other.dims)).compare("gt", 0)
-            factor = factor.where(is_used.binary("or", _is_finite(factor)))
+        factor = _factor(backward, other, g)
         columns = other.type.without(own.dims)
         # In the operands' order, so that the result needs no transposing.
         left, right = (g, factor) if own is value.operands[0] else (factor, g)

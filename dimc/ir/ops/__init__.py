@@ -11,7 +11,7 @@ from dimc.ir.ops.attention import (
 from dimc.ir.ops.attention_sums import AnyAttentionSum, AttentionSum, PackedAttentionSum
 from dimc.ir.ops.capacities import Bucket, Raise, Reserve, Resize, TrueSize
 from dimc.ir.ops.collectives import Collective, MeshIndex
-from dimc.ir.ops.contraction import Contraction, Dot
+from dimc.ir.ops.contraction import Contraction, Dot, SegmentedDot
 from dimc.ir.ops.control import Cond, Control, Get, While
 from dimc.ir.ops.effects import Check, Print, Store
 from dimc.ir.ops.elementwise import Binary, Cast, Compare, Elementwise, Select, Unary
@@ -80,6 +80,7 @@ __all__ = [
     "Scatter",
     "SearchSorted",
     "SegmentReduce",
+    "SegmentedDot",
     "Select",
     "Slice",
     "Sort",

@@ -11,10 +11,10 @@ import numpy as np
 
 from dimc.errors import DimcError
 from dimc.format.dtypes import FLOAT8, HALVES, INTEGERS, Array, numpy_dtype
-from dimc.ir.dims import DimExpr
+from dimc.ir.dims import DimExpr, show, unique
 from dimc.ir.graph import Op, Reduced, Roles
 from dimc.ir.ops.reduction import accumulable
-from dimc.ir.ops.type_checks import common_dtype, require_with_lengths
+from dimc.ir.ops.type_checks import common_dtype, require_static, require_with_lengths
 from dimc.ir.traits import Trait
 from dimc.ir.types import Named, TensorType
 
@@ -32,6 +32,7 @@ QUAD_LEVELS = 126
 LEAST_RANGE = 2.0**-100  # It keeps the inverse of a group's scale finite.
 LARGEST_FLOAT8 = 448
 SCALED_TYPES = ("int8", FLOAT8)  # An input is rounded to multiples of a scale.
+_SEGMENT = DimExpr(name="segment")
 
 
 def group_size(depth: Sequence[DimExpr]) -> int:
@@ -152,3 +153,59 @@ class Dot(Contraction):
         product = matrices(left, shared, rows, self.dims) @ matrices(right, shared, self.dims, columns)
         shape = [*map(left.width, shared + rows), *map(right.width, columns)]
         return Named(np.asarray(product.reshape(shape), self.accumulator_type), shared + rows + columns)
+
+
+@dataclass(frozen=True)
+class SegmentedDot(Contraction):
+    """Multiplies each row of the source by the matrix of one expert. The rows of an expert are its segment.
+
+    The operands are the source, a static weight that has the dim `experts`, and the index of each row's expert. The
+    result has the source's own dims, then the index's, then the weight's.
+
+    An index is clamped. But with `is_partial`, a row whose index is negative is left out, and may hold anything.
+    """
+
+    dims: tuple[DimExpr, ...]
+    experts: DimExpr
+    is_partial: bool = False
+
+    traits = Trait.COMPUTE_BOUND | Trait.NEVER_REMATERIALIZED
+
+    @property
+    def dense(self) -> Dot:
+        """The product with all experts, or with a single one's matrix."""
+        return Dot(self.dims, **self.arithmetic)
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        source, weight, index = operands
+        what = "segmented_matmul"
+        source.require(self.dims, what)
+        weight.require([*self.dims, self.experts], f"{what}'s weight")
+        require_static(weight.dims, f"{what}'s weight")
+        common_dtype(f"{what}'s index", [index], ["int32"])
+        rows = unique([*source.without(self.dims), *index.dims])
+        if self.experts in self.dims or not self.experts.size:
+            raise DimcError(f"{what} cannot choose among {self.experts}, which it reduces or which is empty")
+        if shared := [dim for dim in weight.dims if dim in rows]:
+            raise DimcError(f"{what}'s weight may share only the reduced dims with its rows, and not {show(shared)}")
+        columns = weight.without([*self.dims, self.experts])
+        return TensorType((*rows, *columns), self.sum_dtype([source, weight], what))
+
+    def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
+        summed = Reduced(0, "sum")
+        return [dict.fromkeys(self.dims, summed), dict.fromkeys([*self.dims, self.experts], summed), {}]
+
+    def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
+        source, weight, index = operands
+        matrices = weight.aligned([self.experts, *weight.type.without([self.experts])])
+        columns = weight.type.without([*self.dims, self.experts])
+        out = np.zeros([*map(run.width, result.dims)], result.dtype)
+        rows = result.without(columns)
+        shape = out.shape[: len(rows)]
+        inputs = np.broadcast_to(source.aligned([*rows, *self.dims]), (*shape, *map(source.width, self.dims)))
+        chosen = np.broadcast_to(index.aligned(rows), shape).clip(0, len(matrices) - 1)
+        for expert in np.unique(chosen):
+            segment = Named(inputs[chosen == expert], (_SEGMENT, *self.dims))
+            matrix = Named(matrices[expert], weight.type.without([self.experts]))
+            out[chosen == expert] = self.dense.contract(segment, matrix).aligned([_SEGMENT, *columns])
+        return out

@@ -12,7 +12,8 @@ from dimc.errors import DimcError
 from dimc.format.dtypes import Array
 from dimc.ir.dims import DimExpr, show, unique
 from dimc.ir.graph import Block, Op, Reduced, Roles, Whole
-from dimc.ir.ops.contraction import GROUP_SIZE, PRECISIONS, Contraction, Dot
+from dimc.ir.ops.contraction import GROUP_SIZE, PRECISIONS, Contraction, Dot, SegmentedDot
+from dimc.ir.ops.indexing import Gather
 from dimc.ir.ops.reduction import Reduce
 from dimc.ir.ops.type_checks import common_dtype, require_region, require_static
 from dimc.ir.traits import Trait
@@ -40,6 +41,9 @@ class FusedLinear(Contraction):
     are shaped like it, but have one element for each group of the last contracted dim.
 
     With `has_open_rows`, a last operand of truth values says which rows are needed. The others may hold anything.
+
+    With a dim of `experts`, the product is a `SegmentedDot`, whose index is the last operand. Of an operand that has
+    this dim, the epilogue reads the part of each row's expert.
     """
 
     dims: tuple[DimExpr, ...]
@@ -49,8 +53,19 @@ class FusedLinear(Contraction):
     groups: int = 1
     has_open_rows: bool = False
     has_group_scales: bool = False
+    experts: tuple[DimExpr, ...] = ()
+    is_partial: bool = False
 
     traits = Trait.COMPUTE_BOUND | Trait.FRESH_BUFFER
+
+    @property
+    def blocks(self) -> int:
+        """How many matrices lie side by side in the weight: one for each group or expert."""
+        return self.experts[0].size if self.experts else self.groups
+
+    def columns(self, weight: TensorType) -> tuple[DimExpr, ...]:
+        """The dims that the weight gives to the product."""
+        return weight.without([*self.weight_dims, *self.experts])
 
     def matrices(self, operands: Sequence[T]) -> Sequence[T]:
         """The weight, and any scales and zero points."""
@@ -58,7 +73,7 @@ class FusedLinear(Contraction):
 
     def captured(self, operands: Sequence[T]) -> Sequence[T]:
         """What the epilogue reads beside the product."""
-        return operands[1 + len(self.matrices(operands)) : -1 if self.has_open_rows else None]
+        return operands[1 + len(self.matrices(operands)) : -1 if self.has_open_rows or self.experts else None]
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         source, weight, *_ = operands
@@ -76,11 +91,18 @@ class FusedLinear(Contraction):
         if self.has_open_rows:
             common_dtype("linear's open rows", operands[-1:], ["bool"])
             TensorType(source.without(self.dims), "bool").require(operands[-1].dims, "linear's open rows")
-        dims = source.without(self.dims) + weight.without(self.weight_dims)
+        rows = source.without(self.dims)
+        if self.experts:
+            weight.require(self.experts, "linear")
+            common_dtype("linear's index", operands[-1:], ["int32"])
+            if self.argmax or self.groups > 1 or self.has_open_rows:
+                raise DimcError("a linear layer with experts has no argmax, groups or open rows")
+            rows = unique([*rows, *operands[-1].dims])
+        columns = self.columns(weight)
+        dims = rows + columns
         result = TensorType(dims, self.sum_dtype([source, weight], "linear"))
-        result.require([dim for other in others for dim in other.dims], "linear's epilogue")
+        result.require([dim for other in others for dim in other.without(self.experts)], "linear's epilogue")
         dtype = require_region(self.epilogue, [result, *others], [], PRECISIONS)
-        columns = weight.without(self.weight_dims)
         if (self.argmax or self.groups > 1) and (len(columns) != 1 or columns[0].size % self.groups):
             raise DimcError(f"linear's argmax and its {self.groups} groups lie along one dim, not {show(columns)}")
         return TensorType(dims[:-1], "float32") if self.argmax else TensorType(dims, dtype)
@@ -96,8 +118,10 @@ class FusedLinear(Contraction):
             axis = weight.dims.index(self.weight_dims[-1])
             scales, zero_points = (each.array.astype(np.float32).repeat(GROUP_SIZE, axis) for each in by_group)
             weight = Named((weight.array - zero_points) * scales, weight.dims)
+        if self.experts:
+            return self._by_expert(source, weight, operands, run).aligned(result.dims)
         rows = source.type.without(self.dims)
-        columns = weight.type.without(self.weight_dims)
+        columns = self.columns(weight.type)
         inputs = np.split(self.rounded(source.aligned([*rows, *self.dims])), self.groups, -1)
         blocks = np.split(self.rounded(weight.aligned([*self.weight_dims, *columns])), self.groups, -1)
         products = [np.tensordot(*factors, len(self.dims)) for factors in zip(inputs, blocks, strict=True)]
@@ -105,6 +129,19 @@ class FusedLinear(Contraction):
         (finished,) = run.block(self.epilogue, [product, *self.captured(operands)])
         array = np.broadcast_to(finished.aligned(product.dims), product.array.shape)
         return np.asarray(array.argmax(-1), np.float32) if self.argmax else array
+
+    def _by_expert(self, source: Named, weight: Named, operands: Sequence[Named], run: Evaluator) -> Named:
+        """The result, from a source that has had any rounding to int8 or float8."""
+        index = operands[-1]
+        names = dict(zip(self.dims, self.weight_dims, strict=True))
+        source = Named(self.rounded(source.array).astype(np.float32), tuple(names.get(dim, dim) for dim in source.dims))
+        weight = Named(self.rounded(weight.array).astype(np.float32), weight.dims)
+        product = run.apply(SegmentedDot(self.weight_dims, self.experts[0]), [source, weight, index])
+        captured = [
+            run.apply(Gather(self.experts), [each, index]) if self.experts[0] in each.dims else each
+            for each in self.captured(operands)
+        ]
+        return run.block(self.epilogue, [product, *captured])[0]
 
 
 @dataclass(frozen=True)

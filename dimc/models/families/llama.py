@@ -1,4 +1,4 @@
-"""Llama and its kin: Mistral, Qwen2, Qwen3, Phi-3, Gemma 2 and Gemma 3."""
+"""Llama and its kin: Mistral, Mixtral, Qwen2, Qwen3, Qwen3-MoE, Phi-3, Gemma 2 and Gemma 3."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,6 +10,7 @@ import numpy as np
 import dimc.frontend as rf
 from dimc.models import sentences
 from dimc.models.config import Config
+from dimc.models.families import mixtures
 from dimc.models.generation import LANGUAGE_MODEL_KEYS, CausalBlock, LanguageModel, exported
 from dimc.models.heads import FOR_TEXTS, HEAD_KEYS, TextEncoder, label_dim, text_functions
 from dimc.models.keys import Keys
@@ -48,6 +49,7 @@ _NAMES = {
     "ff": "mlp",
     "ff_norm": "post_attention_layernorm",
     "proj": "o_proj",
+    "router": "gate",
     **{part: f"{part}_proj" for part in ("q", "k", "v", "gate", "up", "down")},
 }
 _GEMMA_NAMES = _NAMES | {
@@ -69,11 +71,15 @@ class _DecoderFamily:
 
 
 _GEMMA = {"head_dim": 256, "num_key_value_heads": 4, "tie_word_embeddings": True}
+_MIXTRAL = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None}
+_MIXTURES = ("mixtral", "qwen3_moe")
 FAMILIES = {
     "llama": _DecoderFamily("Llama", 2048, 2),
     "mistral": _DecoderFamily("Mistral", 131072, 2),
     "qwen2": _DecoderFamily("Qwen2", 32768, None),
     "qwen3": _DecoderFamily("Qwen3", 32768, None, defaults={"head_dim": 128}),
+    "mixtral": _DecoderFamily("Mixtral", 131072, 2, KEYS | mixtures.MIXTRAL_KEYS, _MIXTRAL),
+    "qwen3_moe": _DecoderFamily("Qwen3Moe", 32768, None, KEYS | mixtures.QWEN_KEYS, {"num_key_value_heads": 4}),
     "phi3": _DecoderFamily("Phi3", 4096, 32000, _PHI_KEYS, {"rms_norm_eps": 1e-5, "sliding_window": None}),
     "gemma2": _DecoderFamily(
         "Gemma2",
@@ -137,7 +143,7 @@ def build(config: Config) -> Pretrained:
     config = replace(config, options={**family.defaults, **config.options})
     model, context = _model(config, name, config.count("max_position_embeddings", family.context))
     is_gemma = name.startswith("gemma")
-    prepare = _with_whole_scales if is_gemma else partial(_unfused, model.layers[0]) if name == "phi3" else dict
+    prepare = partial(_prepared, name, [*model.layers])
     names = _GEMMA_NAMES if is_gemma else _NAMES
     if head != "ForCausalLM" or sentences.has_pooling(config):
         encoder = CausalEncoder(model, context, config, head)
@@ -158,7 +164,7 @@ def _model(config: Config, family: str, context: int) -> tuple[LanguageModel, in
     dims = BlockDims(width, heads, head, config.dim("intermediate_size", "hidden"))
     eps = config.get("rms_norm_eps", 1e-6)
     norm = partial(rf.RMSNorm, width, eps=eps)
-    has_bias = (is_gemma or family in ("llama", "qwen3")) and config.get("attention_bias", False)
+    has_bias = (is_gemma or family in ("llama", "qwen3", "qwen3_moe")) and config.get("attention_bias", False)
     attention = partial(
         rf.GroupedQueryAttention,
         width,
@@ -167,7 +173,7 @@ def _model(config: Config, family: str, context: int) -> tuple[LanguageModel, in
         head_dim=head,
         scale=config.get("query_pre_attn_scalar", 256.0) ** -0.5 if is_gemma else None,
         soft_cap=config.get("attn_logit_softcapping", 0.0) or None if is_gemma else None,
-        norm_eps=eps if family in ("qwen3", "gemma3_text") else None,
+        norm_eps=eps if family in ("qwen3", "qwen3_moe", "gemma3_text") else None,
         with_bias=has_bias or family == "qwen2",
         with_proj_bias=has_bias,
     )
@@ -179,9 +185,14 @@ def _model(config: Config, family: str, context: int) -> tuple[LanguageModel, in
     context = min(each.longest for each in rotaries.values())
     windows = {FULL: None, SLIDING: None if family == "phi3" and (window or 0) >= context else window}
     block = GemmaBlock if is_gemma else CausalBlock
+    kinds = _kinds(config, family, context)
+    if family in _MIXTURES:
+        feed_forwards = mixtures.feed_forwards(config, family, width, act, feed_forward)
+    else:
+        feed_forwards = [feed_forward() for _ in kinds]
     layers = [
-        block(attention(rotary=rotaries[kind], window=windows[kind]), feed_forward(), norm)
-        for kind in _kinds(config, family, context)
+        block(attention(rotary=rotaries[kind], window=windows[kind]), own, norm)
+        for kind, own in zip(kinds, feed_forwards, strict=True)
     ]
     words = rf.Embedding(config.dim("vocab_size", "vocab"), width)
     model = LanguageModel(words, None, layers, norm(), config.get("tie_word_embeddings", False))
@@ -204,14 +215,23 @@ def _kinds(config: Config, family: str, context: int) -> list[str]:
     if family.startswith("gemma"):
         period = 2 if family == "gemma2" else config.count("sliding_window_pattern", 6)
         return layer_kinds(config, lambda at: (at + 1) % period == 0)
-    if family in ("mistral", "phi3"):
+    if family in ("mistral", "mixtral", "phi3"):
         return layer_kinds(config, lambda _: False)
     # Given one, transformers drops older keys from the cache of a Llama, but lets its prompt attend to them.
     if family == "llama" and config.get("sliding_window", context) < context:
         raise config.error("sliding_window", "a Llama has no sliding window; for one, its model_type is mistral")
     if family == "llama" or not config.get("use_sliding_window", False):
         return [FULL] * config.count("num_hidden_layers")
-    return layer_kinds(config, lambda at: at < config.get("max_window_layers", 28))
+    return layer_kinds(config, lambda at: family != "qwen3_moe" and at < config.get("max_window_layers", 28))
+
+
+def _prepared(family: str, layers: list[CausalBlock], tensors: Tensors) -> Tensors:
+    """Rearrange the tensors that a family stores in a form of its own."""
+    if family in _MIXTURES:
+        return mixtures.with_stacked_experts([layer.ff for layer in layers], tensors)
+    if family == "phi3":
+        return _unfused(layers[0], tensors)
+    return _with_whole_scales(tensors) if family.startswith("gemma") else tensors
 
 
 def _unfused(layer: CausalBlock, tensors: Tensors) -> Tensors:

@@ -1,6 +1,6 @@
 """Recognises the contractions that have a static weight."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
@@ -10,22 +10,31 @@ from dimc.ir.ops.contraction import GROUP_SIZE, SCALED_TYPES
 
 @dataclass(frozen=True)
 class Layer:
-    """A matrix that all rows share, which may be block diagonal, or a filter for each channel."""
+    """A matrix that all rows share, which may be block diagonal, one for each expert, or a filter for each channel."""
 
-    dot: ops.Dot
+    dot: ops.Dot | ops.SegmentedDot
     source: Value
     weight: Value
     dims: tuple[DimExpr, ...]  # What the source calls the contracted dims.
     groups: int = 1
     by_group: tuple[Value, ...] = ()  # The scales and the zero points, if `weight` holds levels in groups.
+    index: tuple[Value, ...] = ()  # That of each row's expert, if it has experts.
 
     @property
     def factors(self) -> list[Value]:
         return [self.source, self.weight, *self.by_group]
 
     @property
+    def experts(self) -> tuple[DimExpr, ...]:
+        return (self.dot.experts,) if isinstance(self.dot, ops.SegmentedDot) else ()
+
+    @property
+    def is_partial(self) -> bool:
+        return isinstance(self.dot, ops.SegmentedDot) and self.dot.is_partial
+
+    @property
     def columns(self) -> tuple[DimExpr, ...]:
-        return self.weight.type.without(self.dot.dims)
+        return self.weight.type.without([*self.dot.dims, *self.experts])
 
     @property
     def channels(self) -> tuple[DimExpr, ...]:
@@ -36,18 +45,31 @@ class Layer:
         if self.channels:
             return ops.Depthwise(self.dims, self.channels[0], epilogue, **self.dot.arithmetic)
         fields = (self.dims, self.dot.dims, epilogue, argmax, self.groups)
-        return ops.FusedLinear(*fields, has_group_scales=bool(self.by_group), **self.dot.arithmetic)
+        op = ops.FusedLinear(*fields, has_group_scales=bool(self.by_group), **self.dot.arithmetic)
+        return replace(op, experts=self.experts, is_partial=self.is_partial)
+
+    def table_of(self, value: Value) -> Value:
+        """What the epilogue reads for a value. It looks up an expert's bias or scales by itself."""
+        is_lookup = isinstance(value.op, ops.Gather) and (value.op.axes, value.operands[1:]) == (
+            self.experts,
+            self.index,
+        )
+        return (
+            value.operands[0] if is_lookup and set(value.operands[0].dims) <= {*self.experts, *self.columns} else value
+        )
 
 
 def layer_of(product: Value) -> Layer | None:
     if isinstance(product.op, ops.Merge):
         return _grouped(product.op, product.operands[0])
-    if not isinstance(dot := product.op, ops.Dot) or not dot.dims:
+    if not isinstance(dot := product.op, ops.Dot | ops.SegmentedDot) or not dot.dims:
         return None
-    left, right = product.operands
-    shared, *_ = dot.groups(left.dims, right.dims)
     if any(set(dim.over) & set(dot.dims) for dim in product.dims):
         return None
+    if isinstance(dot, ops.SegmentedDot):
+        return replace(_of_matrix(dot, *product.operands[:2]), index=product.operands[2:])
+    left, right = product.operands
+    shared, *_ = dot.groups(left.dims, right.dims)
     pairs = [pair for pair in ((left, right), (right, left)) if _is_static(pair[1])]
     if dot.operand_type in SCALED_TYPES:  # The factors' order says which is rounded.
         pairs = [pair for pair in pairs if pair[0] is left]
@@ -56,12 +78,16 @@ def layer_of(product: Value) -> Layer | None:
     if not pairs:
         return None
     source, weight = max(pairs, key=lambda pair: isinstance(pair[1].op, ops.ReadParameter))
+    return Layer(dot, source, weight, dot.dims) if shared else _of_matrix(dot, source, weight)
+
+
+def _of_matrix(dot: ops.Dot | ops.SegmentedDot, source: Value, weight: Value) -> Layer:
     dims = dot.dims
     # A square layer renames its input first. The fused op needs no such help, and siblings must see one input.
-    while not shared and isinstance(rename := source.op, ops.Rename) and rename.new in dims and rename.old.is_static():
+    while isinstance(rename := source.op, ops.Rename) and rename.new in dims and rename.old.is_static():
         source = source.operands[0]
         dims = tuple(rename.old if dim == rename.new else dim for dim in dims)
-    weight, *by_group = (not shared and _levels_in_groups(weight, dot.dims[-1])) or [weight]
+    weight, *by_group = _levels_in_groups(weight, dot.dims[-1]) or [weight]
     return Layer(dot, source, weight, dims, by_group=tuple(by_group))
 
 

@@ -30,7 +30,7 @@ class SkipFinishedRows(Fusion):
 def _skipping(value: Value, flags: Value) -> tuple[Op, int] | None:
     """The op that takes the flags, and their place among its operands."""
     match op := value.op:
-        case ops.FusedLinear() if set(flags.dims) <= set(value.operands[0].type.without(op.dims)):
+        case ops.FusedLinear(experts=()) if set(flags.dims) <= set(value.operands[0].type.without(op.dims)):
             return replace(op, has_open_rows=True), len(value.operands)
         case ops.DecodeAttention() if set(flags.dims) <= set(value.operands[0].dims):
             return replace(op, operand_names=(*op.operand_names, "is_open")), len(op.operand_names)

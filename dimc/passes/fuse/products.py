@@ -1,4 +1,8 @@
-"""Gives a batch of matrix products its rows' lengths, so that it needs no masks and leaves out the padding."""
+"""Rewrites the products that no layer took.
+
+A batch of matrix products gets its rows' lengths, so that it needs no masks and leaves out the padding. A segmented
+product has no lowering of its own, and so multiplies by all experts.
+"""
 
 from dimc.ir import ops
 from dimc.ir.graph import Block, Value
@@ -8,10 +12,13 @@ from dimc.passes.fuse.fusion import Fusion
 class FuseProducts(Fusion):
     @staticmethod
     def may_change(function: Block) -> bool:
-        return any(isinstance(value.op, ops.Dot) for value in function.walk())
+        return any(isinstance(value.op, ops.Dot | ops.SegmentedDot) for value in function.walk())
 
     def rewrite(self, value: Value) -> Value | None:
-        if not isinstance(op := value.op, ops.Dot) or value.dtype != "float32":
+        if isinstance(op := value.op, ops.SegmentedDot):
+            *factors, index = map(self.new, value.operands)
+            return self.emit(ops.Gather((op.experts,)), self.emit(op.dense, *factors), index)
+        if not isinstance(op, ops.Dot) or value.dtype != "float32":
             return super().rewrite(value)
         shared, rows, columns = op.groups(*(operand.dims for operand in value.operands))
         groups = [rows, columns, op.dims]

@@ -25,15 +25,15 @@ class ExpandQuantization(Fusion):
         return not operand_types(function).isdisjoint(SCALED_TYPES)
 
     def rewrite(self, value: Value) -> Value | None:
-        if not isinstance(op := value.op, ops.Dot) or op.operand_type not in SCALED_TYPES:
+        if not isinstance(op := value.op, ops.Dot | ops.SegmentedDot) or op.operand_type not in SCALED_TYPES:
             return super().rewrite(value)
         if layer := layer_of(value):
             bare = layer.fused(Group([value]).region([value]), argmax=False)
-            if not self.refusal(bare, layer.factors):
+            if not self.refusal(bare, [*layer.factors, *layer.index]):
                 return super().rewrite(value)
-        source, weight = map(self.new, value.operands)
+        source, *others = map(self.new, value.operands)
         rounded = self._in_float8(source, *op.dims) if op.operand_type == FLOAT8 else self._rounded(source, op.dims[-1])
-        return self.emit(replace(op, operand_type="float32"), rounded, weight)
+        return self.emit(replace(op, operand_type="float32"), rounded, *others)
 
     def _in_float8(self, value: Value, features: DimExpr) -> Value:
         if isinstance(rename := value.op, ops.Rename) and rename.new == features:  # Siblings share the rounding.

@@ -47,7 +47,7 @@ class FuseRows(Fusion):
         )
 
     def find_linear(self, product: Value) -> None:
-        if not layer_of(product):
+        if not (layer := layer_of(product)):
             return
         alone = Group([product])
         bare = _linear(alone, argmax=False)
@@ -56,6 +56,9 @@ class FuseRows(Fusion):
             return
 
         def admits(value: Value) -> bool:
+            # The rows that a partial product leaves out get no epilogue, so none can fill them.
+            if layer.is_partial and value.op == ops.Select() and set(value.operands[0].dims).isdisjoint(layer.columns):
+                return False
             return self.is_free_step(value, type(bare.op)) and set(value.dims) == set(product.dims)
 
         def is_accepted(group: Group, argmax: bool = False) -> bool:
@@ -93,7 +96,7 @@ class FuseRows(Fusion):
         """The steps of an argmax over a layer's columns, if nothing else needs them or its scores."""
         steps = self._argmaxes.get(scores)
         layer = layer_of(product)
-        if not steps or not layer:
+        if not steps or not layer or layer.experts:
             return []
         is_along_columns = scores.type.without(steps[0].dims) == layer.columns and not layer.channels
         is_private = all(
@@ -161,7 +164,7 @@ def _linear(group: Group, argmax: bool) -> _FusedOp:
     assert layer
     others = [each for each in Group(epilogue).inputs() if each is not product]
     op = layer.fused(group.region([product, *others]), argmax)
-    return _FusedOp(op, [*layer.factors, *others], product)
+    return _FusedOp(op, [*layer.factors, *map(layer.table_of, others), *layer.index], product)
 
 
 def _suits_kernels(value: Value) -> bool:

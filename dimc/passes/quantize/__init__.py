@@ -12,7 +12,7 @@ from dimc.errors import DimcError
 from dimc.format.dtypes import FLOAT8, HALVES, Array
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
-from dimc.ir.graph import Block, Value
+from dimc.ir.graph import Block, Value, postorder
 from dimc.ir.ops.contraction import GROUP_SIZE, group_size
 from dimc.ir.program import Program
 from dimc.ir.rewrite import Rewriter
@@ -87,15 +87,15 @@ def quantize(
 def _plans(program: Program, format: WeightFormat, dtype: str) -> dict[str, _Quantized]:
     """The first contraction of a weight picks its channels."""
     plans: dict[str, _Quantized] = {}
-    written = program.written_parameters()
+    exact = program.written_parameters() | _routers(program)
     depths = _depths(program)
     groupings: dict[DimExpr, ops.Split] = {}
     for value in program.values():
-        for operand in value.operands if isinstance(value.op, ops.Dot) else ():
+        for operand in _weights(value).values():
             op = operand.op
-            if not isinstance(op, ops.ReadParameter) or op.dtype != "float32" or op.name in written or op.name in plans:
+            if not isinstance(op, ops.ReadParameter) or op.dtype != "float32" or op.name in exact or op.name in plans:
                 continue
-            channels = tuple(dim for dim in op.dims if dim in value.dims)
+            channels = _channels(value, operand)
             if _size(op.dims) < max(_LEAST_SIZE, _LEAST_DEPTH * _size(channels)):
                 continue
             plan = _Quantized(
@@ -115,6 +115,29 @@ def _plans(program: Program, format: WeightFormat, dtype: str) -> dict[str, _Qua
     return plans
 
 
+def _weights(value: Value) -> dict[int, Value]:
+    """The operands of a product that may be its weight, by their positions."""
+    if isinstance(value.op, ops.SegmentedDot):
+        return {1: value.operands[1]}
+    return dict(enumerate(value.operands)) if isinstance(value.op, ops.Dot) else {}
+
+
+def _channels(product: Value, weight: Value) -> tuple[DimExpr, ...]:
+    assert isinstance(product.op, ops.Dot | ops.SegmentedDot)
+    return weight.type.without(product.op.dims)
+
+
+def _routers(program: Program) -> set[str]:
+    """The weights whose products choose experts. They are small, and a slight error in one changes the choice."""
+    indices = {value.operands[2] for value in program.values() if isinstance(value.op, ops.SegmentedDot)}
+    steps = (
+        step for index in indices for step in postorder(index, lambda each: () if _weights(each) else each.operands)
+    )
+    return {
+        each.op.name for step in steps for each in _weights(step).values() if isinstance(each.op, ops.ReadParameter)
+    }
+
+
 def _depths(program: Program) -> dict[str, set[tuple[DimExpr, ...]]]:
     """For each parameter, the dims that linear layers contract, and no dims for any other use."""
     depths: dict[str, set[tuple[DimExpr, ...]]] = defaultdict(set)
@@ -126,6 +149,8 @@ def _depths(program: Program) -> dict[str, set[tuple[DimExpr, ...]]]:
 
 
 def _linear_depth(value: Value) -> tuple[DimExpr, ...]:
+    if isinstance(value.op, ops.SegmentedDot):
+        return value.op.dims
     if not isinstance(value.op, ops.Dot):
         return ()
     shared, *_ = value.op.groups(*(operand.dims for operand in value.operands))
@@ -171,10 +196,14 @@ class _Quantize(Rewriter):
         operands = [*map(self.new, value.operands)]
         if isinstance(value.op, ops.Gather) and (plan := self._plan(value.operands[0])):
             return self._gather(value.op, self._unscaled(value.operands[0], plan), self.emit(plan.scale), operands[1:])
-        for position, operand in enumerate(value.operands if isinstance(value.op, ops.Dot) else ()):
-            if (plan := self._plan(operand)) and set(plan.scale.dims) <= set(value.dims):
+        for position, operand in _weights(value).items():
+            if (plan := self._plan(operand)) and set(plan.scale.dims) <= set(_channels(value, operand)):
                 operands[position] = self._unscaled(operand, plan)
-                return self._scaled(self._product(value, operands, position, plan), self.emit(plan.scale))
+                product = self._product(value, operands, position, plan)
+                scale = self.emit(plan.scale)
+                if isinstance(value.op, ops.SegmentedDot) and value.op.experts in scale.dims:
+                    scale = self.emit(ops.Gather((value.op.experts,)), scale, operands[2])
+                return self._scaled(product, scale)
         return self.emit(value.op, *operands)
 
     def _gather(self, op: ops.Gather, levels: Value, scale: Value, indices: Sequence[Value]) -> Value:
@@ -183,11 +212,11 @@ class _Quantize(Rewriter):
         return self._scaled(self.emit(op, levels, *indices), scale)
 
     def _product(self, old: Value, factors: Sequence[Value], weight: int, plan: _Quantized) -> Value:
-        assert isinstance(old.op, ops.Dot)
+        assert isinstance(old.op, ops.Dot | ops.SegmentedDot)
         depth = _linear_depth(old)
         input_type = self._format.input_type
         if (input_type == FLOAT8 and not plan.is_float8) or {input_type, old.op.operand_type} <= {*HALVES}:
             input_type = None
         if not input_type or not depth or group_size(depth) < _SMALLEST_GROUP:
             return self.emit(old.op, *factors)
-        return self.emit(replace(old.op, operand_type=input_type), factors[1 - weight], factors[weight])
+        return self.emit(replace(old.op, operand_type=input_type), factors[1 - weight], factors[weight], *factors[2:])

@@ -132,7 +132,7 @@ class _Sizes:
     def flops(self, value: Value) -> int:
         if value.dtype not in FLOATS:
             return 0
-        if isinstance(value.op, ops.Dot):
+        if isinstance(value.op, ops.Dot | ops.SegmentedDot):
             return 2 * self.count([*value.dims, *value.op.dims])
         if isinstance(value.op, ops.Cumulate | ops.Reduce | ops.Scatter):
             return self.count(value.operands[0].dims)

@@ -1,7 +1,9 @@
 """The ops that work along a sharded dim without gathering it. Each gets its operands as its `OpSharding` asks."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import NamedTuple, Self
 
 from dimc.format.mesh import DimSharding, Mesh
 from dimc.ir import ops
@@ -17,13 +19,29 @@ from dimc.passes.shard.shards import Part, Shards
 
 @dataclass(frozen=True)
 class LocalValue:
-    """What a rank holds of a value. It may yet have to be all-reduced along mesh axes, and then have `rest` added."""
+    """What a rank holds of a value. It may yet have to be all-reduced along mesh axes, and then have `rest` added.
+
+    If each element has one owner among those ranks, `owned` says which are this rank's, and the others are zeros.
+    """
 
     value: Value
     sharding: TensorSharding
     combine: str = "sum"
     axes: frozenset[int] = frozenset()
     rest: Value | None = None
+    owned: "OwnedElements | None" = None
+
+    @classmethod
+    def of_owned(cls, shards: Shards, owned: "OwnedElements", sharding: TensorSharding, axes: Iterable[int]) -> Self:
+        combine = "max" if owned.value.dtype == "bool" else "sum"
+        return cls(shards.where(owned.is_own, owned.value, 0), sharding, combine, frozenset(axes), owned=owned)
+
+
+class OwnedElements(NamedTuple):
+    """Where `is_own` is false, `value` may hold anything."""
+
+    value: Value
+    is_own: Value
 
 
 @dataclass(frozen=True)
@@ -43,8 +61,7 @@ class PartitionedOps:
         for dim, index in zip(op.axes, indices, strict=True):
             if dim_sharding := held.get(dim):
                 own = shards.part(dim, held)
-                last = build.binary("sub", shards.width(dim), 1)
-                index = build.binary("max", build.binary("min", index, last), 0)
+                index = self._clamped(index, dim)
                 if any(dim_sharding.axis == each.axis for each in op_sharding.result.values()):
                     halo = self._reach(index, dim)
                     halos[own] = halo
@@ -60,17 +77,26 @@ class PartitionedOps:
             source = shards.collective("permute" if is_shift else "halo", mesh_axes, source, halos)
         fetched = {own.dim: halo.dim for own, halo in halos.items()}
         result = build.emit(replace(op, axes=tuple(fetched.get(dim, dim) for dim in at)), source, *at.values())
-        for index in axes.values():
-            result = shards.where(shards.compare("ge", index, 0), result, 0)
-        return LocalValue(result, op_sharding.result, "max" if result.dtype == "bool" else "sum", frozenset(axes))
+        if not axes:
+            return LocalValue(result, op_sharding.result)
+        is_own = reduce(partial(build.binary, "and"), (shards.compare("ge", index, 0) for index in axes.values()))
+        return LocalValue.of_owned(shards, OwnedElements(result, is_own), op_sharding.result, axes)
 
-    def dot_in_float8(self, op: ops.Dot, operands: Sequence[Value], axes: Collection[int]) -> Value:
+    def own_experts(self, index: Value, experts: DimExpr, held: TensorSharding) -> Value:
+        """The place of each row's expert in this rank's shard, or -1."""
+        return self._own(self._clamped(index, experts), experts, held[experts], self.shards.part(experts, held).dim)
+
+    def _clamped(self, index: Value, dim: DimExpr) -> Value:
+        last = self.build.binary("sub", self.shards.width(dim), 1)
+        return self.build.binary("max", self.build.binary("min", index, last), 0)
+
+    def dot_in_float8(self, op: ops.Dot | ops.SegmentedDot, operands: Sequence[Value], axes: Collection[int]) -> Value:
         """A partial sum. The ranks agree on each row's scale, and multiply its levels as bfloat16, which holds them."""
         build = self.build
-        source, weight = operands
+        source, *others = operands
         largest = self.shards.collective("max", [*axes], largest_magnitude(build, source, *op.dims), {})
         levels, scale = levels_and_scale(build, source, largest)
-        return build.binary("mul", build.emit(replace(op, operand_type="bfloat16"), levels, weight), scale)
+        return build.binary("mul", build.emit(replace(op, operand_type="bfloat16"), levels, *others), scale)
 
     def _own(self, index: Value, dim: DimExpr, dim_sharding: DimSharding, shard: DimExpr) -> Value:
         """Like `to_shard`, but never beyond the shard's buffer, where a gather would clamp."""

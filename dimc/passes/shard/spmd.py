@@ -12,7 +12,7 @@ from dimc.ir.graph import Argument, Block, Op, Reduced, Value
 from dimc.ir.rewrite import Rewriter
 from dimc.ir.types import TensorType
 from dimc.passes.shard.layout import TensorSharding, within
-from dimc.passes.shard.partitioned_ops import LocalValue, PartitionedOps
+from dimc.passes.shard.partitioned_ops import LocalValue, OwnedElements, PartitionedOps
 from dimc.passes.shard.propagation import ShardingPropagation
 from dimc.passes.shard.rules import OpSharding, combiner_of
 from dimc.passes.shard.shards import Shards
@@ -34,6 +34,7 @@ class Spmd(Rewriter):
         self._shards = Shards(self, mesh, static_dims)
         self._partitioned_ops = PartitionedOps(self, self._shards, mesh)
         self._locals: dict[Value, list[LocalValue]] = {}
+        self._own_segments: set[Value] = set()  # Each says of some rows whether this rank has their experts.
 
     def argument_type(self, argument: Value) -> TensorType:
         (sharding,) = self._shardings.handed_on([argument], None)
@@ -48,7 +49,10 @@ class Spmd(Rewriter):
 
     def rewrite(self, value: Value) -> None:
         if (demands := self._shardings.demands.get(value)) is None:
-            self._locals[value] = [self._summed(value) or self._run(value, self._shardings.op_sharding(value))]
+            op_sharding = self._shardings.op_sharding(value)
+            self._locals[value] = [
+                self._on_owners(value, op_sharding) or self._summed(value) or self._run(value, op_sharding)
+            ]
         else:
             self._locals[value] = [self._run(value, self._shardings.local_op_sharding(value, each)) for each in demands]
 
@@ -82,6 +86,33 @@ class Spmd(Rewriter):
         moves = self._shards.moves(dims, local.sharding, sharding)
         reduced = self._shards.collective(local.combine, [*local.axes], local.value, moves)
         return LocalValue(self.binary("add", reduced, local.rest) if local.rest else reduced, sharding)
+
+    def _owned(self, value: Value, sharding: TensorSharding) -> LocalValue | None:
+        """The value, if each of its rows lies with its expert, and it has this sharding otherwise."""
+        for local in self._locals.get(value, []):
+            if local.owned and local.owned.is_own in self._own_segments:
+                return local if local.sharding == within(sharding, value.dims) else None
+        return None
+
+    def _on_owners(self, value: Value, op_sharding: OpSharding) -> LocalValue | None:
+        """Rows stay with their experts until they are summed, so a mixture takes one all-reduce."""
+        placed = [*zip(value.operands, op_sharding.operands, strict=False)]
+        first = next(filter(None, (self._owned(*each) for each in placed)), None)
+        if not first or not first.owned or any(each.axis in first.axes for each in op_sharding.result.values()):
+            return None
+        op = self._on_shards(value.op, op_sharding, op_sharding.result)
+        if isinstance(value.op, ops.Reduce) and value.op.kind == "sum" and first.sharding == op_sharding.result:
+            return LocalValue(self.emit(op, first.value), op_sharding.result, "sum", first.axes)
+        if not isinstance(op, ops.Elementwise | ops.Broadcast):
+            return None
+        is_own = first.owned.is_own
+        result = self.emit(op, *(self._own_rows(operand, sharding, is_own) for operand, sharding in placed))
+        return LocalValue.of_owned(self._shards, OwnedElements(result, is_own), op_sharding.result, first.axes)
+
+    def _own_rows(self, value: Value, sharding: TensorSharding, is_own: Value) -> Value:
+        """Like `at`, but only some rows are needed."""
+        local = self._owned(value, sharding)
+        return local.owned.value if local and local.owned and local.owned.is_own is is_own else self.at(value, sharding)
 
     def _pending(self, value: Value) -> LocalValue | None:
         """A partial sum that nothing else needs all-reduced."""
@@ -144,20 +175,32 @@ class Spmd(Rewriter):
                 return self._partitioned_ops.cumulate(op, operands, op_sharding)
             case ops.Sort(dim) if dim in dim_shardings:
                 return self._partitioned_ops.top_k(op, operands, op_sharding)
+        is_own = None
+        if isinstance(op, ops.SegmentedDot) and op.experts in dim_shardings:
+            operands[2] = self._partitioned_ops.own_experts(operands[2], op.experts, dim_shardings)
+            is_own = shards.compare("ge", operands[2], 0)
+            self._own_segments.add(is_own)
+            operands[0] = self._own_rows(value.operands[0], op_sharding.operands[0], is_own)
+            op = replace(op, is_partial=True)
         reduced: set[int] = set()
         for position, roles in enumerate(value.roles()):
             for dim, role in roles.items():
-                if isinstance(role, Reduced) and (dim_sharding := dim_shardings.get(dim)):
+                is_chosen = isinstance(op, ops.SegmentedDot) and dim == op.experts  # No index names its padding.
+                if isinstance(role, Reduced) and not is_chosen and (dim_sharding := dim_shardings.get(dim)):
                     reduced.add(dim_sharding.axis)
                     if role.fill or not self._ends_in_zeros(operands[position]):
                         operands[position] = shards.mask_shard_padding(operands[position], dim, dim_sharding, role.fill)
         if isinstance(op, ops.Scatter) and op.slots in op_sharding.result:
             return self._partitioned_ops.scatter(op, operands, op_sharding)
         local = self._on_shards(op, op_sharding, dim_shardings)
-        if isinstance(local, ops.Dot) and local.operand_type == FLOAT8 and reduced:
+        if isinstance(local, ops.Dot | ops.SegmentedDot) and local.operand_type == FLOAT8 and reduced:
             result = self._partitioned_ops.dot_in_float8(local, operands, reduced)
         else:
             result = self.emit(local, *operands)
+        if isinstance(op, ops.SegmentedDot) and is_own:
+            axes = {*reduced, dim_shardings[op.experts].axis}
+            whole = LocalValue.of_owned(shards, OwnedElements(result, is_own), op_sharding.result, axes)
+            return replace(whole, owned=None) if reduced else whole
         return LocalValue(result, op_sharding.result, combiner_of(value) or "sum", frozenset(reduced))
 
     def _ends_in_zeros(self, value: Value) -> bool:

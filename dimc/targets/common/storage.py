@@ -115,10 +115,12 @@ class Storage:
         depth_axes = tuple(map(weight.dims.index, op.weight_dims))
         if not (names := _side_by_side(matrix, depth_axes)):
             return None
-        columns = math.prod(dim.size for dim in weight.type.without(op.weight_dims)) // op.groups
+        if op.experts and weight.type.without(op.weight_dims)[:1] != op.experts:  # Their columns would interleave.
+            return None
+        columns = math.prod(dim.size for dim in op.columns(weight.type)) // op.groups
         depth = math.prod(matrix.dims[axis].size for axis in depth_axes)
         width = self._rules.width(op, columns, depth, self._given_dtype(names) or "float32")
-        if op.groups > 1 and columns % width:  # A panel would reach into the next group.
+        if op.blocks > 1 and columns % width:  # A panel would reach into the next block.
             return None
         bits = 0
         if self._given_dtype(names) == "int8":
@@ -126,7 +128,7 @@ class Storage:
             bits = 4 if matrix is weight and op.has_group_scales else bits
         elif self._read_only_dtype(names) == "bfloat16" and self._rules.takes_pairs(op):
             bits = 16
-        return _Cut(names, Panels(width, depth_axes, 0, bits), op.groups)
+        return _Cut(names, Panels(width, depth_axes, 0, bits), op.blocks)
 
     def _add_panels(self, cut: _Cut) -> None:
         layout = cut.layout

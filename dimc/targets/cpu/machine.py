@@ -43,10 +43,10 @@ class Machine:
         # Beside the accumulators, a step holds its vectors and one broadcast scalar. More than 8 rows gain nothing.
         return RegisterTile(min((self.registers - vectors - 1 - spare) // vectors, 8), vectors, self.lanes)
 
-    def linear_tile(self, columns: int) -> RegisterTile:
-        return _cheapest(map(self._tile, range(1, self.registers // 8 + 1)), columns)
+    def linear_tile(self, columns: int, avoids_padding: bool = False) -> RegisterTile:
+        return _cheapest(map(self._tile, range(1, self.registers // 8 + 1)), columns, avoids_padding)
 
-    def integer_tile(self, columns: int, weight_bits: int) -> RegisterTile:
+    def integer_tile(self, columns: int, weight_bits: int, avoids_padding: bool = False) -> RegisterTile:
         """Its width is a power of two, as a group's size is."""
         dot = self.dot_product(weight_bits)
         assert dot
@@ -55,7 +55,8 @@ class Machine:
             # Words that are used in two parts stay in their registers meanwhile, and so does a mask.
             return self._tile(vectors, dot.temporaries + (vectors + 1 if weight_bits == 4 else 0))
 
-        return _cheapest((tile(vectors) for vectors in (1, 2, 4) if vectors <= self.registers // 8), columns)
+        tiles = (tile(vectors) for vectors in (1, 2, 4) if vectors <= self.registers // 8)
+        return _cheapest(tiles, columns, avoids_padding)
 
     def product_tile(self) -> RegisterTile:
         return self._tile(2)
@@ -70,14 +71,14 @@ class Machine:
         return RegisterTile(rows, min((self.registers - 4) // rows, 8), self.lanes)
 
 
-def _cheapest(tiles: Iterable[RegisterTile], columns: int) -> RegisterTile:
+def _cheapest(tiles: Iterable[RegisterTile], columns: int, avoids_padding: bool) -> RegisterTile:
     """The tile that needs the fewest operations for a row of `columns`, counting padding and loads."""
 
     def cost(tile: RegisterTile) -> float:
         loads_per_multiply = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
         return -(-columns // tile.width) * tile.width * (1 + loads_per_multiply / 4)
 
-    return min(tiles, key=cost)
+    return min(tiles, key=lambda tile: (avoids_padding and columns % tile.width > 0, cost(tile)))
 
 
 SSE = Machine(lanes=4, registers=16)

@@ -24,9 +24,10 @@ from dimc.targets.common.views import View, row_major
 from dimc.targets.gpu.float8 import Float8Rows, RoundRows, float8_copy, rounds_to_float8
 from dimc.targets.gpu.operands import Digit, Fields, Strided, narrow_view, output_view, stored_view
 from dimc.targets.gpu.paged_problem import PagedAttentionProblem
+from dimc.targets.gpu.segments import Segments
 from dimc.targets.gpu.statistics import statistics_of
 from dimc.targets.gpu.sum_problem import AttentionSumProblem
-from dimc.targets.iree.kernels.gathered import Gathered, Indirect, Windows
+from dimc.targets.iree.kernels.gathered import Gathered, Indirect, Windows, layer_rows
 from dimc.targets.iree.lowering.functions import Lowering
 
 LARGE_WEIGHT = 2**16
@@ -83,6 +84,8 @@ class MatmulProblem:
     takes its result as its second argument, so that it never reaches memory.
 
     With an argmax, `out` is [row, run, part]. It holds the key and column of the best result in each run of columns.
+
+    With `segments`, an entry is a piece of one. Its expert and the rows that it lists then index the operands.
     """
 
     left: Strided
@@ -101,6 +104,7 @@ class MatmulProblem:
     is_of_weight: bool = False  # Whether `right` is a parameter that nothing writes.
     row_scales: Strided | None = None
     twin: "MatmulProblem | None" = None
+    segments: Segments | None = None
 
     @property
     def most_terms(self) -> int:
@@ -115,23 +119,31 @@ class MatmulProblem:
 
     @classmethod
     def of_linear(
-        cls, low: Lowering, op: ops.FusedLinear, value: Value, backend: "Backend", twin: Value | None = None
+        cls,
+        low: Lowering,
+        op: ops.FusedLinear,
+        value: Value,
+        backend: "Backend",
+        twin: Value | None = None,
+        segments: Segments | None = None,
     ) -> Self:
-        """Each of the layer's groups is an entry."""
+        """Each of the layer's groups is an entry, or each piece of its `segments`."""
         source, weight, *_ = value.operands
         stores_halves = backend.stores_halves
         windows = Windows.of(low, source, op) if op.operand_type != FLOAT8 else None
-        rows = windows.rows if windows else [dim for dim in low[source].dims if dim not in op.dims]
+        rows = windows.rows if windows else layer_rows(low, op, value)
         depth = _Grouped.of(op.dims, op.groups)
-        columns = _Grouped.of(weight.type.without(op.weight_dims), op.groups)
+        columns = _Grouped.of(op.columns(weight.type), op.groups)
+        blocks = op.experts or columns.group
 
         def like_result(view: View) -> Strided:
-            return Strided.of_view(columns.split(view), columns.group, rows, columns.own)
+            return Strided.of_view(columns.split(view), blocks, rows, columns.own)
 
         row_scales = None
         if op.operand_type == FLOAT8:
             assert backend.round_rows
-            levels, scales = float8_copy(low, source, rows, op.dims[0], backend.round_rows)
+            own_rows = [dim for dim in rows if dim in source.dims]
+            levels, scales = float8_copy(low, source, own_rows, op.dims[0], backend.round_rows)
             left = Strided.of_view(depth.split(levels), depth.group, rows, depth.own)
             row_scales = Strided.of_view(scales, rows)
         elif windows:
@@ -149,9 +161,9 @@ class MatmulProblem:
 
         def matrix(operand: Value) -> Strided:
             if stored := low.module.storage.panels_for(value, operand):
-                return _of_panels(low, stored, op.groups)
+                return _of_panels(low, stored, op.blocks)
             own_depth = [operand.dims[weight.dims.index(dim)] for dim in op.weight_dims]
-            return Strided.of_view(columns.split(stored_view(low, operand)), columns.group, own_depth, columns.own)
+            return Strided.of_view(columns.split(stored_view(low, operand)), blocks, own_depth, columns.own)
 
         right, *by_group = map(matrix, op.matrices(value.operands))
         has_room = len(value.operands) <= MOST_BESIDE_EXTRAS
@@ -162,25 +174,27 @@ class MatmulProblem:
             out = Strided.output(low.code, [*rows, runs, parts], "int32", rows, [runs], [parts])
         else:
             out = like_result(output_view(low.code, [*rows, *columns.whole], value.dtype))
+        true_rows = Strided.of_true_size(low, rows) if has_room else None
         result, *others = op.epilogue.arguments
         read = sorted(zip(op.captured(value.operands), others, strict=True), key=lambda pair: pair[0] is not twin)
         return cls(
             left=left,
             right=right,
             out=out,
-            entries=op.groups,
-            rows=_count(low, rows),
+            entries=segments.pieces if segments else op.groups,
+            rows=segments.most_rows if segments else _count(low, rows),
             columns=_count(low, columns.own),
             depth=_count(low, depth.own),
             op=op,
             epilogue=replace(op.epilogue, arguments=(result, *(argument for _, argument in read))),
             captured=[like_result(stored_view(low, each)) for each, _ in read if each is not twin],
-            lengths=[Strided.of_true_size(low, rows) if has_room else None, None, None],
+            lengths=[segments.counts if segments else true_rows, None, None],
             by_group=[each.repeated(GROUP_SIZE) for each in by_group],
             narrow=like_result(output_view(low.code, [*rows, *columns.whole], narrow)) if narrow else None,
             is_of_weight=low.module.storage.panels_for(value, weight) is not None,
             row_scales=row_scales,
             twin=cls.of_linear(low, twin.op, twin, backend) if twin and isinstance(twin.op, ops.FusedLinear) else None,
+            segments=segments,
         )
 
     @classmethod

@@ -35,6 +35,7 @@ from dimc.targets.gpu.problems import (
     MatmulProblem,
     RowReductionProblem,
 )
+from dimc.targets.gpu.segment_sort import segments_of
 from dimc.targets.gpu.sum_problem import AttentionSumProblem
 from dimc.targets.gpu.tiled import argmax, cache_writes, depthwise, sampling, scan, scatter, selection
 from dimc.targets.gpu.twins import is_twin, twin_of, twin_sums
@@ -168,7 +169,8 @@ class Gpu:
         if is_twin(low, value, self.backend):
             return None
         twin = twin_of(low, value, self.backend)
-        result = self.backend.matmul(low, MatmulProblem.of_linear(low, op, value, self.backend, twin))
+        segments = segments_of(low, op, value) if op.experts else None
+        result = self.backend.matmul(low, MatmulProblem.of_linear(low, op, value, self.backend, twin, segments))
         return argmax.best_columns(low, result, self.most_threads) if op.argmax else result
 
     def _depthwise(self, low: Lowering, op: ops.Depthwise, value: Value) -> SsaTensor:

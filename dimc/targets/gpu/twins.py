@@ -17,7 +17,7 @@ from dimc.targets.iree.lowering.functions import Lowering
 def twin_of(low: Lowering, layer: Value, backend: Backend) -> Value | None:
     if not isinstance(op := layer.op, ops.FusedLinear):
         return None
-    columns = math.prod(dim.size for dim in layer.operands[1].type.without(op.weight_dims))
+    columns = math.prod(dim.size for dim in op.columns(layer.operands[1].type))
     if op.groups > 1 or not backend.takes_twins(columns, math.prod(dim.size for dim in op.dims)):
         return None
     twins = (each for each in op.captured(layer.operands) if _is_twin(low, each, layer))
@@ -45,7 +45,8 @@ def _kind(low: Lowering, layer: Value) -> object:
     if not all(stored):
         return None
     formats = [(each.buffer.dtype, each.buffer.bits) for each in stored if each]
-    return layer.operands[0], layer.dims, op.dims, op.groups, op.operand_type, formats
+    choice = op.experts and (op.experts, op.is_partial, layer.operands[-1])
+    return layer.operands[0], layer.dims, op.dims, op.groups, op.operand_type, formats, choice
 
 
 def twin_sums(low: Lowering, first: Value, most_operands: int) -> dict[Value, ops.PackedAttentionSum]:

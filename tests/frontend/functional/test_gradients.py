@@ -132,6 +132,13 @@ CASES = {
     "cached attention": cached_attention,
     "halving": halving,
     "ctc": ctc,
+    "experts": lambda v: rf.segmented_matmul(
+        v.x,
+        rf.combine_bc(v.w, "mul", rf.cast(rf.range_over_dim(pair) + 1, "float64")),
+        indices=rf.combine_bc(v.ids, "sub", rf.range_over_dim(rf.Dim(3))),
+        reduce=feat,
+        axis=pair,
+    ),
 }
 
 

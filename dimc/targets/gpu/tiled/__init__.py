@@ -4,6 +4,8 @@ They keep to what every Vulkan device has: 128 threads and 16 KB of shared memor
 along an axis, and no subgroup operations. They load single elements from global memory, and so need no alignment.
 """
 
+import math
+
 from dimc.ir import ops
 from dimc.targets.common.storage import PanelRules
 from dimc.targets.gpu.launching import fitted
@@ -20,8 +22,13 @@ _PANEL_WIDTH = 64
 LARGEST_FLASH_HEAD = flash_attention.LARGEST_HEAD
 
 
+def _panel_width(op: ops.FusedLinear, columns: int, *_: object) -> int:
+    """An expert's panels end where its columns do."""
+    return math.gcd(columns, _PANEL_WIDTH) if op.experts else fitted(columns, _PANEL_WIDTH)
+
+
 class TiledBackend:
-    panels = PanelRules(lambda op, columns, *_: fitted(columns, _PANEL_WIDTH))
+    panels = PanelRules(_panel_width)
     stores_halves = False
     round_rows = None
     twin_sums = None

@@ -61,7 +61,10 @@ def _launch_tile(low: Lowering, problem: MatmulProblem, tile: _ThreadTile, workg
         kernel.load_count(lengths, size, entry) for lengths, size in zip(problem.lengths, sizes, strict=True)
     )
     with kernel.when(top.compare("lt", rows) & left.compare("lt", columns)):
-        block = _OutputBlock(kernel, problem, tile, entry, top, left, rows, columns, depth)
+        start = None
+        if segments := problem.segments:
+            entry, start = (kernel.load(each, entry).to_index() for each in (segments.experts, segments.starts))
+        block = _OutputBlock(kernel, problem, tile, entry, top, left, rows, columns, depth, start)
         block.write(block.sums())
     return kernel.dispatch(workgroups, problem.out)
 
@@ -79,6 +82,12 @@ class _OutputBlock:
     rows: Ssa
     columns: Ssa
     depth: Ssa
+    start: Ssa | None  # Of its piece of a segment.
+
+    def row(self, number: Ssa) -> Ssa:
+        """The one that has this place in the entry."""
+        segments = self.problem.segments
+        return self.kernel.load(segments.order, self.start + number).to_index() if segments and self.start else number
 
     @property
     def k_block(self) -> int:
@@ -102,7 +111,8 @@ class _OutputBlock:
         unrolled = min(self.k_block, 4)
 
         def left_factor(row: Ssa, k: Ssa) -> Ssa:
-            return kernel.load_factor(problem.left, problem.op, self.entry, (self.top + row).min(self.rows - 1), k)
+            row = self.row((self.top + row).min(self.rows - 1))
+            return kernel.load_factor(problem.left, problem.op, self.entry, row, k)
 
         def right_factor(column: Ssa, k: Ssa) -> Ssa:
             column = self.column(column).min(self.columns - 1)
@@ -162,7 +172,8 @@ class _OutputBlock:
                 return [*pending[1:], pending[0]]
             for total, column in zip(totals, columns, strict=True):
                 with self.when_inside(row, column):
-                    kernel.store(problem.out, self.finished(total, row, column), self.entry, row, column)
+                    place = self.row(row), column
+                    kernel.store(problem.out, self.finished(total, *place), self.entry, *place)
             return [*pending[1:], pending[0]]
 
         kernel.fori_loop(0, len(sums), 1, sums, one_row)

@@ -48,7 +48,9 @@ def _panel_width(op: ops.FusedLinear, columns: int, depth: int, dtype: str) -> i
     whole = math.prod(dim.size for dim in op.weight_dims)
     if _is_small(columns, whole) or (op.has_group_scales and op.operand_type not in HALVES):
         return TiledBackend.panels.width(op, columns, depth, dtype)
-    return 1 if depth == whole else MMA_SIDE
+    if depth == whole:
+        return 1
+    return math.gcd(columns, MMA_SIDE) if op.experts else MMA_SIDE
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from dimc.targets.common.emit.summation import depth_blocks
 from dimc.targets.gpu.launching import fitted, power_of_two, repays_several_tiles
 from dimc.targets.gpu.operands import Strided
 from dimc.targets.gpu.problems import MatmulProblem
+from dimc.targets.gpu.segments import LONG_PIECE, SHORT_PIECE
 from dimc.targets.gpu.triton import tiles
 from dimc.targets.gpu.triton.compiler import HOPPER
 from dimc.targets.gpu.triton.kernels import matmul, narrow_matmul
@@ -37,6 +38,8 @@ def matmul_forms(problem: MatmulProblem, capability: int) -> list[Form]:
     rows = problem.rows
     if isinstance(rows, int) and not isinstance(problem.entries, int) and rows >= found[-1].rows:
         found = [replace(found[-1], serves=(rows, rows))]  # The entries fill the GPU.
+    if problem.segments and len(found) > 1:  # So do these, and a piece has one of two lengths.
+        found = [replace(found[0], serves=(0, SHORT_PIECE)), replace(found[-1], serves=(SHORT_PIECE + 1, LONG_PIECE))]
     forms = []
     for tile in (each for each in found if not isinstance(rows, int) or each.serves[0] <= rows <= each.serves[1]):
         least = tiles.WGMMA_SIDE if _has_float8_cores(problem, capability) else MMA_SIDE
@@ -109,6 +112,11 @@ def _matrices(problem: MatmulProblem | None) -> list[Strided]:
     return [problem.right, *problem.by_group] if problem else []
 
 
+def _segments(problem: MatmulProblem) -> list[Strided]:
+    segments = problem.segments
+    return [segments.order, segments.experts, segments.starts] if segments else []
+
+
 def _shared(problem: MatmulProblem, tile: ProgramTile) -> dict[str, Any]:
     twin = problem.twin
     return {
@@ -137,6 +145,7 @@ def _by_pointers(problem: MatmulProblem, tile: ProgramTile, capability: int) -> 
         "matrices": _matrices(problem),
         "twin_matrices": _matrices(problem.twin),
         "lengths": problem.lengths,
+        "segments": _segments(problem),
         "columns": columns,
         "depth": problem.depth,
         "OPERAND_TYPE": getattr(tl, problem.op.operand_type),
@@ -177,6 +186,7 @@ def _of_narrow_weight(problem: MatmulProblem, tile: ProgramTile, capability: int
         "matrices": matrices,
         "twin_matrices": twin_matrices,
         "true_rows": problem.lengths[0],
+        "segments": _segments(problem),
         "COLUMNS": problem.columns,
         "DEPTH": depth,
         "OPERAND_TYPE": float8 if problem.op.operand_type == FLOAT8 else getattr(tl, problem.op.operand_type),

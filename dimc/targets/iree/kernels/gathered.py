@@ -164,7 +164,7 @@ class Windows:
     def of(cls, low: Lowering, source: Value, op: ops.FusedLinear) -> Windows | None:
         """None too if a tap has one feature, since the table would then be as large as the windows."""
         gathered = Gathered.of(low, source)
-        if not gathered or gathered.fill:
+        if not gathered or gathered.fill or op.experts:
             return None
         taps = [dim for dim in op.dims if dim in gathered.indexed]
         features = op.dims[len(taps) :]
@@ -183,3 +183,9 @@ class Windows:
         rows = [dim for dim in self.rows if dim in self.gathered.indexed]
         is_narrow = math.prod(dim.size for dim in self.features) < _FEW_FEATURES
         return Indirect.of(low, self.gathered, () if is_narrow else self.features, viewed, [*self.taps, *rows])
+
+
+def layer_rows(low: Lowering, op: ops.FusedLinear, layer: Value) -> list[DimExpr]:
+    """The row dims of a layer that reads no windows: its input's as they lie, and then those of its index."""
+    own = [dim for dim in low[layer.operands[0]].dims if dim not in op.dims]
+    return [*own, *(dim for dim in layer.operands[-1].dims if op.experts and dim not in own)]

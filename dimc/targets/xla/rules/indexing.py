@@ -2,6 +2,7 @@
 
 from dimc.format.dtypes import FLOATS
 from dimc.ir import ops
+from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.targets.xla.builder import HloBuilder, HloTensor
 from dimc.targets.xla.lowering import HloLowering, rule
@@ -49,22 +50,27 @@ def _precedes(code: HloBuilder, left: HloTensor, right: HloTensor) -> HloTensor:
     return code.map("or", is_less, code.map("and", code.compare("eq", left, left), code.compare("ne", right, right)))
 
 
-@rule
-def _sort(low: HloLowering, op: ops.Sort, value: Value) -> HloTensor:
-    code = low.code
-    (keys,) = low.operands(value)
-    positions = code.arrange(code.iota(op.dim), keys.dims)
+def sorted_with_order(code: HloBuilder, keys: HloTensor, dim: DimExpr, *, descending: bool) -> list[HloTensor]:
+    """The keys in stable order along a dim, and their positions."""
+    positions = code.arrange(code.iota(dim), keys.dims)
 
     def comes_first(left: HloTensor, right: HloTensor, *_: HloTensor) -> list[HloTensor]:
-        return [_precedes(code, right, left) if op.descending else _precedes(code, left, right)]
+        return [_precedes(code, right, left) if descending else _precedes(code, left, right)]
 
     scalars = [code.fresh([], dtype) for dtype in (keys.dtype, keys.dtype, "int32", "int32")]
     operands = [keys, positions]
     results = [*map(code.like, operands)]
-    axis = keys.dims.index(op.dim)
+    axis = keys.dims.index(dim)
     code.emit_all("sort", operands, results, [code.region(scalars, comes_first)], dimension=axis, is_stable="true")
+    return results
+
+
+@rule
+def _sort(low: HloLowering, op: ops.Sort, value: Value) -> HloTensor:
+    code = low.code
+    _, order = sorted_with_order(code, low.operands(value)[0], op.dim, descending=op.descending)
     ranks = code.iota(op.ranks)
-    return code.select(code.compare("lt", ranks, code.size(op.dim)), code.rename(results[1], {op.dim: op.ranks}), ranks)
+    return code.select(code.compare("lt", ranks, code.size(op.dim)), code.rename(order, {op.dim: op.ranks}), ranks)
 
 
 @rule

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
-from dimc.targets.xla.builder import HloTensor
+from dimc.targets.xla.builder import HloBuilder, HloTensor
 from dimc.targets.xla.lowering import HloLowering, rule
 from dimc.targets.xla.rules.elementwise import widened
 
@@ -40,13 +40,16 @@ def _cumulate(low: HloLowering, op: ops.Cumulate, value: Value) -> HloTensor:
 
 @rule
 def _dot(low: HloLowering, op: ops.Dot, value: Value) -> HloTensor:
-    code = low.code
-    left, right = (code.convert(each, op.operand_type) for each in low.operands(value))
+    return contracted(low.code, op, *low.operands(value))
+
+
+def contracted(code: HloBuilder, op: ops.Dot, *factors: HloTensor) -> HloTensor:
+    left, right = (code.convert(each, op.operand_type) for each in factors)
     shared, rows, columns = op.groups(left.dims, right.dims)
 
     def both(role: str, dims: Sequence[DimExpr]) -> str:
         return f"lhs_{role}_dimensions = {left.axes(dims)}, rhs_{role}_dimensions = {right.axes(dims)}"
 
     numbers = f"#stablehlo.dot<{both('batching', shared)}, {both('contracting', op.dims)}>"
-    result = code.fresh(shared + rows + columns, value.dtype)
+    result = code.fresh(shared + rows + columns, op.accumulator_type)
     return code.emit("dot_general", [left, right], result, dot_dimension_numbers=numbers, precision_config=_EXACT)

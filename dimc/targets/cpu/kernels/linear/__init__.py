@@ -4,6 +4,8 @@ A panel is the weight's full depth for as many columns as a tile is wide (a pack
 front to back. A block of rows stays in cache while all panels pass it, a K block at a time. Its tiles take turns to
 prefetch the next K block. Each sum is taken in order, so its bits depend neither on the other rows nor on the number of
 workers.
+
+With experts, each one's segment of the rows is such a layer, and the workers share out the tiles of all of them.
 """
 
 import dataclasses
@@ -14,7 +16,7 @@ from itertools import pairwise
 
 from dimc.ir import ops
 from dimc.ir.graph import Block, Value
-from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.code import Code, Ssa
 from dimc.targets.common.emit.host import product
 from dimc.targets.common.emit.summation import LONGEST_DEPTH
 from dimc.targets.common.emit.tensors import SsaTensor
@@ -27,10 +29,11 @@ from dimc.targets.cpu.kernels.linear.left_factor import LeftFactor
 from dimc.targets.cpu.kernels.linear.narrow_inputs import InputFormat
 from dimc.targets.cpu.kernels.linear.open_rows import RowList
 from dimc.targets.cpu.kernels.linear.right_factor import RightFactor, tile_of
+from dimc.targets.cpu.kernels.linear.segments import SegmentList
 from dimc.targets.cpu.kernels.linear.sinks import ArgmaxSink, Sink, storing
 from dimc.targets.cpu.kernels.scheduling import WorkShare, share_of
 from dimc.targets.cpu.machine import Machine, RegisterTile
-from dimc.targets.iree.kernels.gathered import Windows
+from dimc.targets.iree.kernels.gathered import Windows, layer_rows
 from dimc.targets.iree.kernels.memo import memoized
 from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.lowering.work import Amount
@@ -50,8 +53,8 @@ def lower(machine: Machine, low: Lowering, op: ops.FusedLinear, value: Value) ->
     host = low.code
     (source, weight, *_) = value.operands
     windows = Windows.of(low, source, op)
-    row_dims = windows.rows if windows else [dim for dim in low[source].dims if dim not in op.dims]
-    column_dims = weight.type.without(op.weight_dims)
+    row_dims = windows.rows if windows else layer_rows(low, op, value)
+    column_dims = op.columns(weight.type)
     depth = math.prod(dim.size for dim in op.weight_dims)
     columns = math.prod(dim.size for dim in column_dims)
     row_count = host.index(product(map(host.width, row_dims)))
@@ -72,7 +75,13 @@ def lower(machine: Machine, low: Lowering, op: ops.FusedLinear, value: Value) ->
         sink, block_rows = storing(kernel, value, rows, row_dims, column_dims, tile, block_rows)
     span = sink.span // tile.width if sink else 1
     spans = op.groups * -(-columns // (op.groups * span * tile.width))
-    share = _share_of_tiles(kernel, tile, spans, span * weights.lines, row_count, rows.count)
+    segments = SegmentList.of(kernel, op, row_dims, low[value.operands[-1]]) if op.experts else None
+    if segments:
+        share = _share_of_segments(segments, tile, spans, span * weights.lines, row_count)
+    else:
+        share = _share_of_tiles(kernel, tile, spans, span * weights.lines, row_count, rows.count)
+    captured = [low[other] for other in op.captured(value.operands)]
+    are_tables = [not set(op.experts).isdisjoint(each.dims) for each in captured]
     linear = _LinearKernel(
         kernel,
         tile,
@@ -83,12 +92,28 @@ def lower(machine: Machine, low: Lowering, op: ops.FusedLinear, value: Value) ->
         weights.memory,
         _summation(machine, inputs, weights, format),
         epilogue=op.epilogue,
-        operands=[Operand.of(kernel, low[other], row_dims, column_dims) for other in op.captured(value.operands)],
+        operands=[
+            Operand.of(kernel, each, op.experts if is_table else row_dims, column_dims)
+            for each, is_table in zip(captured, are_tables, strict=True)
+        ],
         sink=sink or ArgmaxSink.of(kernel, share.workgroups, row_count, rows, block_rows),
         sums=kernel.stack(block_rows * tile.width),
     )
-    with kernel.when(share.start.compare("lt", share.stop)):
-        linear.run(share.start, share.stop, block_rows // tile.rows)
+
+    def run(part: _LinearKernel, first: Ssa, last: Ssa) -> None:
+        with kernel.when(first.compare("lt", last)):
+            part.run(first, last, block_rows // tile.rows)
+
+    def run_segment(expert: Ssa, own: RowList, before: Ssa) -> Ssa:
+        units = own.count.ceildiv(tile.rows) * spans
+        first, last = ((each - before).max(0).min(units) for each in (share.start, share.stop))
+        run(linear.of_expert(expert, own, are_tables), first, last)
+        return units
+
+    if segments:
+        segments.total(run_segment)
+    else:
+        run(linear, share.start, share.stop)
     dims = [*row_dims, *column_dims]
     written = kernel.dispatch([share.workgroups], Amount(2 * depth, dims))
     return linear.sink.result(written, row_dims if op.argmax else dims)
@@ -114,11 +139,24 @@ def _share_of_tiles(kernel: Kernel, tile: RegisterTile, spans: int, lines: int, 
 
     grain, most_units = grain_and_units(most_rows)
     are_few = most_rows.compare("le", _FEW_TILES * tile.rows)
-    steps = host.index(_FEWEST_STEPS), are_few.select(host.index(_FINEST_COLD_STEPS), _FEWEST_STEPS)
-    fewest, finest = (each.ceildiv(grain * lines) for each in steps)
+    fewest, finest = (each.ceildiv(grain * lines) for each in _least_steps(host, are_few))
     grain, units = grain_and_units(rows)
     share = share_of(kernel, most_units, fewest, finest, units)
     return WorkShare(share.start * grain, share.stop * grain, share.workgroups)
+
+
+def _share_of_segments(segments: SegmentList, tile: RegisterTile, spans: int, lines: int, rows: Ssa) -> WorkShare:
+    """The host plans the shares for the most tiles that so many rows can take."""
+    host = segments.kernel.low.code
+    most_tiles = rows.min(rows // tile.rows + segments.experts)
+    are_few = rows.compare("le", _FEW_TILES * tile.rows * segments.experts)
+    fewest, finest = (each.ceildiv(lines) for each in _least_steps(host, are_few))
+    tiles = segments.total(lambda _, own, __: own.count.ceildiv(tile.rows))
+    return share_of(segments.kernel, most_tiles * spans, fewest, finest, tiles * spans)
+
+
+def _least_steps(host: Code, are_few: Ssa) -> tuple[Ssa, Ssa]:
+    return host.index(_FEWEST_STEPS), are_few.select(host.index(_FINEST_COLD_STEPS), _FEWEST_STEPS)
 
 
 @dataclass(frozen=True)
@@ -148,6 +186,21 @@ class _LinearKernel:
     @property
     def panels(self) -> int:
         return self.groups * self.group_panels
+
+    def of_expert(self, expert: Ssa, rows: RowList, are_tables: Sequence[bool]) -> "_LinearKernel":
+        """The layer of one expert. The operands that are tables have a row for each expert."""
+        columns = expert * (self.panels * self.tile.width)
+        summation = self.summation
+        if isinstance(summation, IntegerSums):
+            by_group = [each + columns * (self.depth // summation.group_lines) for each in summation.by_group]
+            summation = dataclasses.replace(summation, by_group=by_group)
+        operands = [
+            Operand(each.at(expert), 0, each.has_columns) if is_table else each
+            for each, is_table in zip(self.operands, are_tables, strict=True)
+        ]
+        weights = self.weights + columns * self.depth
+        sink = self.sink.of_rows(rows)
+        return dataclasses.replace(self, rows=rows, weights=weights, summation=summation, operands=operands, sink=sink)
 
     def in_whole_taps(self, lines: int) -> int:
         inputs = self.summation.inputs

@@ -36,6 +36,7 @@ class LeftFactor:
     """A row has a frame for each of its `taps`. Each group of columns reads its own `run` of a frame's features.
 
     If the memory holds words, the stride counts those, and the run counts the lines of a panel that it meets.
+    Each row of the input serves `repeats` rows of the result, as when a token has several experts.
     """
 
     memory: Memory
@@ -43,18 +44,21 @@ class LeftFactor:
     run: int
     frame_stride: Size
     table: _Table | None = None
+    repeats: Size = 1
 
     @classmethod
     def of_rows(
         cls, kernel: Kernel, op: ops.FusedLinear, source: Value, rows: Sequence[DimExpr], format: InputFormat | None
     ) -> LeftFactor:
         view = _view(kernel.low, source, format)
+        repeats = kernel.stride(product(kernel.low.code.width(dim) for dim in rows if dim not in source.dims))
+        rows = [dim for dim in rows if dim in source.dims]
         if not view.is_contiguous([*rows, *op.dims]):
             view = View.whole(kernel.low.code.arrange(kernel.low[source], [*rows, *op.dims]))
         depth = math.prod(dim.size for dim in op.dims)
         features = op.dims[-1].size if op.groups > 1 else depth
         memory, stride = _frames(kernel, op, view, features, format)
-        return cls(memory, depth // features, _lines(features // op.groups, format), stride)
+        return cls(memory, depth // features, _lines(features // op.groups, format), stride, repeats=repeats)
 
     @classmethod
     def of_windows(
@@ -74,7 +78,7 @@ class LeftFactor:
     def start(self, row: Ssa, tap: Size, group: Size) -> Memory:
         own = self.memory + group * self.run
         if not self.table:
-            return own + (row * self.taps + tap) * self.frame_stride
+            return own + (row // self.repeats * self.taps + tap) * self.frame_stride
         frame = (self.table.frames + tap * self.table.rows + row).scalar().to_index()
         place = own + frame * self.frame_stride
         if not self.table.zeros:

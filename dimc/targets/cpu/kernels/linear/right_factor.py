@@ -35,8 +35,10 @@ def _level_bits(op: ops.FusedLinear) -> int:
 
 
 def tile_of(machine: Machine, op: ops.FusedLinear, columns: int) -> RegisterTile:
+    """The panels of experts are stored only if none needs padding."""
     bits = _level_bits(op)
-    return machine.integer_tile(columns, bits) if bits else machine.linear_tile(columns)
+    has_experts = bool(op.experts)
+    return machine.integer_tile(columns, bits, has_experts) if bits else machine.linear_tile(columns, has_experts)
 
 
 def panel_rules(machine: Machine) -> PanelRules:
@@ -70,9 +72,9 @@ class RightFactor:
             if stored := low.module.storage.panels_for(layer, matrix):
                 return kernel.input(low.load(stored.buffer)) + stored.offset
             depth_dims = [matrix.dims[weight.dims.index(dim)] for dim in op.weight_dims]
-            ordered = low.code.arrange(low[matrix], [*depth_dims, *matrix.type.without(depth_dims)])
+            ordered = low.code.arrange(low[matrix], [*depth_dims, *op.experts, *op.columns(weight.type)])
             factor = as_factor(low.code, ordered, op)
-            return kernel.input(_repack(low.code, factor, len(depth_dims), op.groups, width, bits))
+            return kernel.input(_repack(low.code, factor, len(depth_dims), op.blocks, width, bits))
 
         memory = panels(weight, bits)
         if not bits and needs_rounding(memory.dtype, op):

@@ -37,6 +37,10 @@ class Sink:
 
     span = 0
 
+    def of_rows(self, rows: RowList) -> Sink:
+        """The same sink for another list of rows."""
+        raise NotImplementedError
+
     @contextmanager
     def block(self, first_row: Ssa, end_row: Ssa) -> Iterator[Sink]:
         yield self
@@ -115,6 +119,9 @@ class _StoreSink(Sink):
     columns: int
     span: int = 0
     narrow: NarrowOutput | None = None
+
+    def of_rows(self, rows: RowList) -> Sink:
+        return dataclasses.replace(self, rows=rows)
 
     def place(self, row: Ssa, column: Size) -> Memory:
         return self.out + self.rows[row] * self.columns + column

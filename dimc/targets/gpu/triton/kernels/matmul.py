@@ -7,6 +7,8 @@ With a `TWIN`, the program also multiplies by a second right factor. That functi
 `twin_captured`, and the epilogue gets its result after the first product.
 
 Unless `ARGMAX_RUN` is 0, only the best result of each run of so many columns is kept, and `out` is [row, run, part].
+
+`segments` is empty, or the order of the rows by expert, and the expert and the start of each entry in that order.
 """
 
 import triton
@@ -20,6 +22,7 @@ from dimc.targets.gpu.triton.kernels.operands import (
     load_count,
     load_each,
     load_in_frames,
+    load_scalar,
     store,
     store_both,
 )
@@ -58,6 +61,16 @@ def tile_at(number: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
     height = tl.minimum(down - first, BAND)
     within = number % (BAND * across)
     return first + within % height, within // height
+
+
+@triton.jit
+def located(segments: tl.tuple, entry: tl.tensor, row: tl.tensor, is_row: tl.tensor) -> tl.tuple:
+    """The operands' first two indices, for some rows of an entry."""
+    if len(segments) == 0:
+        return entry, row
+    else:
+        place = load_scalar(segments[2], (entry,)) + row
+        return load_scalar(segments[1], (entry,)), load(segments[0], (place,), is_row)
 
 
 @triton.jit
@@ -114,6 +127,7 @@ def matmul(
     captured: tl.tuple,
     twin_captured: tl.tuple,
     lengths: tl.tuple,
+    segments: tl.tuple,
     rows: tl.tensor,
     columns: tl.tensor,
     depth: tl.tensor,
@@ -152,6 +166,7 @@ def matmul(
         row = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
         column = first_column + tl.arange(0, BLOCK_COLUMNS)[None, :]
         is_row = row < own_rows
+        entry, row = located(segments, entry, row, is_row)
         is_column = below(column, own_columns, WHOLE_COLUMNS)
         sums = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
         earlier = sums

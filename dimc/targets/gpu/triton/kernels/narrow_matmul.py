@@ -9,7 +9,7 @@ import triton.language as tl
 
 from dimc.ir.ops.contraction import GROUP_SIZE
 from dimc.targets.gpu.triton.kernels.formats import WORD, from_4_bits
-from dimc.targets.gpu.triton.kernels.matmul import prefetch_weights, rounded, store_best, tile_at, with_twin
+from dimc.targets.gpu.triton.kernels.matmul import located, prefetch_weights, rounded, store_best, tile_at, with_twin
 from dimc.targets.gpu.triton.kernels.operands import (
     StridedPointer,
     below,
@@ -91,6 +91,7 @@ def narrow_matmul(
     captured: tl.tuple,
     twin_captured: tl.tuple,
     true_rows: StridedPointer | None,
+    segments: tl.tuple,
     rows: tl.tensor,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -122,6 +123,7 @@ def narrow_matmul(
         row = tile_row * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[None, :]
         column = first_column + tl.arange(0, BLOCK_COLUMNS)[:, None]
         masks = (True, row < own_rows, below(column, COLUMNS, COLUMNS % BLOCK_COLUMNS == 0))
+        entry, row = located(segments, entry, row, masks[1])
         at = (entry, column, masks[2])
         if PARTS == 1:
             first = 0
