@@ -11,6 +11,7 @@ from dimc.errors import DimcError, QueueFullError
 if TYPE_CHECKING:
     from dimc.driver.compiler import Artifact, compile
     from dimc.driver.interpreter import interpret
+    from dimc.driver.pretrained import Checkpoint
     from dimc.driver.saving import restore_state, save_state
     from dimc.frontend.exports.declaration import Spec, export
     from dimc.pipeline.pipeline import Pipeline
@@ -33,6 +34,7 @@ __all__ = [
     "CacheFullError",
     "Cancellation",
     "CancelledError",
+    "Checkpoint",
     "DeviceArray",
     "DimcError",
     "Generation",
@@ -56,6 +58,7 @@ __all__ = [
 # Imported on first use, so that serving never imports the compiler.
 _HOMES = {
     "Artifact": "driver.compiler",
+    "Checkpoint": "driver.pretrained",
     "compile": "driver.compiler",
     "interpret": "driver.interpreter",
     "Spec": "frontend.exports.declaration",

@@ -28,6 +28,7 @@ BENCHMARKS = [
     "t5",
     "wav2vec2",
     "resnet",
+    "imported",
     "narrow.encoder",
     "narrow.decoder",
     "narrow.speech",

@@ -22,9 +22,8 @@ import transformers
 from benchmarks.whisper import RATE, SENTENCES, speech
 
 import dimc
-from dimc import models
+from dimc.driver.pretrained import OpenCheckpoint
 from dimc.models import hub
-from dimc.models.preprocessing import assets
 from dimc.pipeline.audio import waveform
 from dimc.pipeline.processor import Processor
 
@@ -74,7 +73,7 @@ def tokens(name: str) -> None:
 
 
 def compare_tokens(folder: Path, how: str) -> None:
-    ours = Processor(assets(folder, models.build(folder).settings))
+    ours = Processor(OpenCheckpoint(str(folder)).assets)
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     ids = [theirs(text).input_ids for text in TEXTS]
     compare(f"ids{how}", lambda rows: [*map(ours.prompt_ids, rows)], TEXTS, ids)

@@ -1,6 +1,10 @@
-"""Exports tiny random encoders of transformers for one example, and compares ragged batches with PyTorch row by row."""
+"""Exports tiny random encoders of transformers for one example, and compares ragged batches with PyTorch row by row.
+
+A name such as ORG/NAME is a real checkpoint for images, which is compiled for the CPU and called through `Pipeline`.
+"""
 
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from PIL import Image
 
 import dimc
 
 TOLERANCE = 1e-4
+CHECKPOINTS = ["google/vit-base-patch16-224", "facebook/dinov2-small", "microsoft/resnet-50"]
 
 
 @dataclass(frozen=True)
@@ -79,12 +85,33 @@ def distance(name: str) -> float:
     return max(np.abs(ours - theirs).max() / max(np.abs(theirs).max(), 1) for ours, theirs in pairs)
 
 
+@torch.no_grad()
+def checkpoint_distance(name: str) -> float:
+    """The same for the logits, or else the embeddings, of smooth random images of several sizes."""
+    noise = np.random.default_rng(0).integers(0, 256, (3, 12, 12, 3), np.uint8)
+    sizes = [(640, 480), (301, 517), (150, 160)]
+    images = [Image.fromarray(each).resize(size) for each, size in zip(noise, sizes, strict=True)]
+    with tempfile.TemporaryDirectory() as folder:
+        dimc.compile(f"hf:{name}").save(f"{folder}/model.vmfb")
+        pipeline = dimc.Pipeline(f"{folder}/model.vmfb")
+        classifies = "classify" in pipeline.tasks
+        ours = (
+            [[*each["logits"].values()] for each in pipeline.classify(images)] if classifies else pipeline.embed(images)
+        )
+    kind = transformers.AutoModelForImageClassification if classifies else transformers.AutoModel
+    model = kind.from_pretrained(name, use_kernels=False)
+    processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+    results = (model(**processor(each, return_tensors="pt")) for each in images)
+    theirs = torch.cat([each["logits" if classifies else "pooler_output"] for each in results]).numpy()
+    return np.abs(ours - theirs).max() / max(np.abs(theirs).max(), 1)
+
+
 def main() -> None:
     transformers.logging.set_verbosity_error()
     failed = []
-    for name in sys.argv[1:] or MODELS:
+    for name in sys.argv[1:] or [*MODELS, *CHECKPOINTS]:
         try:
-            found = distance(name)
+            found = checkpoint_distance(name) if "/" in name else distance(name)
             print(f"{name}: {found:.1e}", flush=True)
         except dimc.DimcError as error:
             found = np.inf

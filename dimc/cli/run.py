@@ -7,7 +7,7 @@ import typer
 
 from dimc.cli import options
 from dimc.cli.inputs import choose_function, read_inputs
-from dimc.cli.tasks import TranscriptFormat, answer_options, answers, transcripts
+from dimc.cli.tasks import TranscriptFormat, answer_options, answers, descriptions, transcripts
 from dimc.errors import DimcError
 from dimc.pipeline.pipeline import Pipeline
 from dimc.runtime.artifact import open_artifact, weights_path
@@ -32,7 +32,10 @@ def run_command(
     tool_choice: Annotated[str | None, typer.Option(help="auto, none, required, or a tool's name.")] = None,
     logprobs: Annotated[int | None, typer.Option(help="Print messages, with so many likeliest tokens.")] = None,
     max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Of each answer.")] = None,
-    audio: Annotated[list[Path] | None, typer.Option(help="For a checkpoint: a file to transcribe.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="For a checkpoint: a file to embed or classify.")] = None,
+    audio: Annotated[
+        list[Path] | None, typer.Option(help="For a checkpoint: a file to transcribe, embed or classify.")
+    ] = None,
     timestamps: Annotated[bool, typer.Option("--timestamps", help="Print the segments with their times.")] = False,
     format: Annotated[
         TranscriptFormat, typer.Option(help="Of a transcript. json has the times of its words.")
@@ -49,7 +52,7 @@ def run_command(
     weights: options.Archive = None,
     timeout: options.Timeout = TIMEOUT,
 ) -> None:
-    """Call a function of an artifact once, on arrays, text or audio."""
+    """Call a function of an artifact once, on arrays, text, images or audio."""
     asked = answer_options(schema, regex, choice, tools, tool_choice, logprobs, max_new_tokens)
     if asked and not text:
         raise DimcError("the options about answers go with --text")
@@ -58,13 +61,17 @@ def run_command(
     if (speech or timestamps or format != "text") and not audio:
         raise DimcError("the options about transcripts go with --audio")
     sampling = {"temperature": temperature} if temperature else {}
-    if text or audio:
-        if inputs or output or (text and audio):
+    if kinds := [each for each in (text, image, audio) if each]:
+        if inputs or output or len(kinds) > 1:
             raise DimcError(
-                "--text and --audio print their results, and take no --input, no --output and not each other"
+                "--text, --image and --audio print their results, and take no --input, no --output and not each other"
             )
         pipeline = Pipeline(artifact, device=device, threads=threads, weights=weights, timeout=timeout)
-        if audio:
+        if image or (audio and "encode_audio" in pipeline.model):
+            if chat or sampling or speech or timestamps or format != "text":
+                raise DimcError("the options about answers and transcripts do not go with embedding or classifying")
+            lines = descriptions(pipeline, image or audio or [], "images" if image else "audio", function)
+        elif audio:
             lines = transcripts(pipeline, audio, format, timestamps, speech | sampling)
         else:
             lines = answers(pipeline, text or [], function, chat, asked | sampling)

@@ -1,4 +1,4 @@
-"""The lines that `dimc run` prints for text and audio."""
+"""The lines that `dimc run` prints for text, images and audio."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -55,6 +55,8 @@ def _read_json(path: Path) -> Any:
 def answers(
     pipeline: Pipeline, texts: Sequence[str], function: str | None, is_chat: bool, options: Mapping[str, Any]
 ) -> list[str]:
+    if not {"encode", "step", "generate"} & {*pipeline.model}:
+        raise DimcError("this model takes no --text")
     task = {"encode": "embed"}.get(function or "", function or pipeline.tasks[0])
     chats = [[{"role": "user", "content": text}] for text in texts]
     if _OF_MESSAGES & options.keys():
@@ -71,6 +73,18 @@ def answers(
     if task == "embed":
         return [json.dumps(each) for each in pipeline.embed(texts).tolist()]
     raise DimcError(f"{task} takes no --text")
+
+
+def descriptions(pipeline: Pipeline, files: Sequence[Path], medium: str, function: str | None) -> list[str]:
+    """Each image's or clip's labels, or else its embedding."""
+    verbs = [each for each in ("classify", "encode") if f"{each}_{medium}" in pipeline.model]
+    if not verbs:
+        raise DimcError(f"this model takes no {medium}")
+    verb = function.removesuffix(f"_{medium}") if function else verbs[0]
+    if verb not in verbs:
+        raise DimcError(f"for {medium}, --function is {' or '.join(verbs)}")
+    results = pipeline.classify(files) if verb == "classify" else pipeline.embed(files).tolist()
+    return [json.dumps(each, ensure_ascii=False) for each in results]
 
 
 def transcripts(

@@ -23,7 +23,7 @@ _SLOTS = {"exp_avg": "mean", "exp_avg_sq": "square", "momentum_buffer": "velocit
 
 
 @dataclass(frozen=True)
-class _Checkpoint:
+class _TrainedWeights:
     """Unless training `is_resumed` from it, the first epoch is yet to come."""
 
     tensors: Tensors | None = None
@@ -61,20 +61,20 @@ class ConfigFile:
             warnings.warn(NO_WEIGHTS, stacklevel=1)
         return exports, weights
 
-    def _checkpoint(self, run: ConfigRun) -> _Checkpoint:
+    def _checkpoint(self, run: ConfigRun) -> _TrainedWeights:
         if isinstance(self.weights, Mapping):
-            return _Checkpoint(self.weights, is_resumed=True)
+            return _TrainedWeights(self.weights, is_resumed=True)
         start = StartingPoint(self.weights) if self.weights else starting_point(run.config, is_training=run.is_training)
         if start is None:
-            return _Checkpoint()
+            return _TrainedWeights()
         tensors, beside = read_training_checkpoint(start.path)
         epochs = int(beside.get("epoch") or 0) if start.epoch is None else start.epoch
         is_resumed = start.epoch != 0
         optimizer_path = start.optimizer_path if is_resumed and start.optimizer_path.is_file() else None
-        return _Checkpoint(tensors, Progress(epochs, int(beside.get("step") or 0)), is_resumed, optimizer_path)
+        return _TrainedWeights(tensors, Progress(epochs, int(beside.get("step") or 0)), is_resumed, optimizer_path)
 
 
-def _preloaded(run: ConfigRun, model: Module, checkpoint: _Checkpoint) -> LoadedWeights:
+def _preloaded(run: ConfigRun, model: Module, checkpoint: _TrainedWeights) -> LoadedWeights:
     is_complete = checkpoint.tensors is not None or not run.is_training
     loaded = LoadedWeights(model, checkpoint.tensors or {}, is_complete=is_complete)
     preloads = preloads_of(run.config, is_training=run.is_training, is_first_epoch=not checkpoint.is_resumed)

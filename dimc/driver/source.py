@@ -9,16 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Union
 
-from dimc import models
-from dimc.driver.checkpoints import as_weight, read_checkpoint
+from dimc.driver.checkpoints import read_checkpoint
 from dimc.driver.helper_modules import importing_from
+from dimc.driver.pretrained import OpenCheckpoint, assets_of
 from dimc.driver.returnn_source import ConfigFile
 from dimc.errors import DimcError, blame_user_code
 from dimc.frontend.exports.declaration import Export
 from dimc.frontend.rng.state import default_seed, scoped_seed
 from dimc.models import hub
-from dimc.models.adapters import LoraAdapter, is_adapter
-from dimc.models.preprocessing import assets
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -74,7 +72,7 @@ def open_source(exports: Exports) -> Iterator[Source]:
         listed: list[Any] = list(exports) if isinstance(exports, Sequence) else [exports]
         if not listed or not all(isinstance(each, Export) for each in listed):
             raise DimcError("expected a function marked with @dimc.export, a list of such functions, or a model file")
-        yield Source(listed)
+        yield _of_exports(listed)
         return
     if hub.is_checkpoint(exports):
         yield _of_checkpoint(os.fspath(exports))
@@ -105,24 +103,12 @@ def _of_pytorch(given: Any) -> Source:
 
 
 def _of_checkpoint(name: str) -> Source:
-    folder = hub.fetch_settings(name)
-    adapter = LoraAdapter.read(name, folder, _tensors) if is_adapter(folder) else None
-    tokenizer_folder = folder if adapter and adapter.has_tokenizer else None
-    if adapter:
-        name = adapter.base
-        folder = hub.fetch_settings(name)
-    pretrained = models.build(folder, adapter)
-
-    def load_weights(path: str | None) -> Mapping[str, Any]:
-        tensors = _tensors(Path(path) if path else hub.fetch_weights(name, folder))
-        return pretrained.weights(adapter.merged(tensors, pretrained) if adapter else tensors)
-
-    files = assets(folder, pretrained.settings, tokenizer_folder)
-    return Source(pretrained.exports, load_weights, assets=files, is_checkpoint=True)
+    opened = OpenCheckpoint(name)
+    return Source(opened.pretrained.exports, opened.weights, assets=opened.assets, is_checkpoint=True)
 
 
-def _tensors(path: Path) -> dict[str, Any]:
-    return {key: as_weight(tensor) for key, tensor in read_checkpoint(path).items()}
+def _of_exports(exports: Sequence[Export], load_weights: Callable[[Any], Any] | None = None) -> Source:
+    return Source(exports, load_weights, assets=assets_of(exports))
 
 
 def _run_model_file(path: Path) -> Source:
@@ -145,4 +131,4 @@ def _run_model_file(path: Path) -> Source:
     if not exports:
         hint = f"; {_CONFIG_HINT}" if "extern_data" in vars(module) else ""
         raise DimcError(f"{path} exports nothing; mark a function at its top level with @dimc.export{hint}")
-    return Source(exports, vars(module).get("load_weights"))
+    return _of_exports(exports, vars(module).get("load_weights"))

@@ -30,7 +30,8 @@ def resolve_weights(source: Source, weights: Weights) -> dict[str, Weight]:
             weights = source.load_weights(None if weights is None else os.fspath(weights))
     paths = name_parameters(source.exports)
     if weights is None:
-        if paths and not any(export.train for export in source.exports):
+        lacks_values = not all(each.non_critical_for_restore for each in paths)
+        if lacks_values and not any(export.train for export in source.exports):
             warnings.warn(NO_WEIGHTS, stacklevel=4)
         weights = {names[0]: initial_value(parameter, names[0], source.seed) for parameter, names in paths.items()}
     elif isinstance(weights, str | os.PathLike):

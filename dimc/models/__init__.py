@@ -4,8 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dimc.errors import DimcError
-from dimc.models.adapters import LoraAdapter
-from dimc.models.config import Config
+from dimc.models.config import Config, NoFamilyError
 from dimc.models.families import bart, encoders, gpt2, llama, modernbert, t5, wav2vec2, whisper
 from dimc.models.pretrained import Pretrained
 
@@ -22,11 +21,11 @@ _FAMILIES: dict[str, Callable[[Config], Pretrained]] = {
 }
 
 
-def build(folder: Path, adapter: LoraAdapter | None = None) -> Pretrained:
+def read_config(folder: Path) -> Config:
+    """A checkpoint's config.json, unless it asks for something that no model of dimc's can do."""
     if not (folder / "config.json").is_file():
         raise DimcError(f"{folder} has no config.json, so it is no Hugging Face checkpoint")
     config = Config.read(folder, "config.json")
-    family = config.choice("model_type", _FAMILIES)
     config.refuse("auto_map", "it names code of the checkpoint's own, which dimc does not run")
     config.refuse("quantization_config", "take the unquantised checkpoint, and --quantize=int8 to make it small")
     config.refuse("pruned_heads")
@@ -34,4 +33,13 @@ def build(folder: Path, adapter: LoraAdapter | None = None) -> Pretrained:
         raise DimcError(
             f"{folder} has both a config.json and an adapter_config.json; keep an adapter in a folder of its own"
         )
-    return _FAMILIES[family](adapter.configured(config) if adapter else config)
+    return config
+
+
+def build(config: Config) -> Pretrained:
+    """The model of the checkpoint's family. If it has none, that is a `NoFamilyError`."""
+    try:
+        family = config.choice("model_type", _FAMILIES)
+    except DimcError as error:
+        raise NoFamilyError(error.message) from None
+    return _FAMILIES[family](config)

@@ -13,7 +13,7 @@ from dimc.errors import DimcError
 from dimc.format.dtypes import Array
 from dimc.models import hub
 from dimc.models.config import Config
-from dimc.models.heads import FOR_ANSWERS, FOR_TEXTS, FOR_TOKENS
+from dimc.models.heads import FOR_ANSWERS, FOR_TEXTS, FOR_TOKENS, with_head
 from dimc.models.keys import Keys
 from dimc.models.pretrained import Pretrained, Tensors
 from dimc.support.lazy_weights import LazyWeight, Weight
@@ -79,8 +79,7 @@ class LoraAdapter:
         head = _HEADS.get(self.config.get("task_type", ""))
         if not head:
             return base
-        classes = [re.sub(r"(For[A-Z]\w+|Model)$", head, str(each)) for each in base.get("architectures", list[str]())]
-        options = {**base.options, "architectures": classes}
+        options = {**with_head(base, head).options}
         for labels in (self.tensors[name].shape[0] for name in _HEAD_WEIGHTS if name in self.tensors):
             if labels != len(base.get("id2label", {})):
                 options |= {"id2label": None, "num_labels": labels}

@@ -13,6 +13,10 @@ from dimc.errors import DimcError
 T = TypeVar("T")
 
 
+class NoFamilyError(DimcError):
+    """A checkpoint is of an architecture that dimc has no family for."""
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
@@ -97,7 +101,8 @@ class Config:
         """The class that the checkpoint was saved from, by default the first."""
         (name, *_) = self.get("architectures", []) or supported
         if name not in supported:
-            raise self.error("architectures", f"of this family, dimc supports {', '.join(supported)}")
+            reason = f"of this family, dimc supports {', '.join(supported)}"
+            raise NoFamilyError(self.error("architectures", reason).message)
         return str(name)
 
     def error(self, option: str, reason: str) -> DimcError:

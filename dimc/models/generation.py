@@ -1,10 +1,11 @@
 """Generating text: what generation_config.json says, and the exported functions of a language model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import dimc.frontend as rf
+from dimc.errors import DimcError
 from dimc.format.manifest import GreedySearch
 from dimc.frontend.exports.declaration import Export, Spec, export
 from dimc.models.config import Config
@@ -106,12 +107,29 @@ class LanguageModel(rf.Module):
     def feed(self, tokens: rf.Tensor, axis: rf.Dim, caches: list[rf.State]) -> rf.Tensor:
         """The logits of the token after these, which follow what the paged caches hold."""
         position = rf.combine_bc(caches[0].k_pages.position, "add", rf.range_over_dim(axis))
+        x = self._hidden(tokens, position, axis, caches)
+        return self._logits(rf.gather(x, indices=axis.get_size_tensor() - 1, axis=axis))
+
+    def next_token_logits(self, tokens: rf.Tensor, source: rf.Tensor | None) -> rf.Tensor:
+        """The logits of the token after each of these, without a cache."""
+        if source is not None:
+            raise DimcError("this model has no encoder, and so takes no source")
+        axis = tokens.dims[-1]
+        tokens = rf.set_sparse_dim(tokens, self.words.in_dim)
+        return self._logits(self._hidden(tokens, rf.range_over_dim(axis), axis, [None] * len(self.layers)))
+
+    def _hidden(
+        self, tokens: rf.Tensor, position: rf.Tensor, axis: rf.Dim, caches: Sequence[rf.State | None]
+    ) -> rf.Tensor:
         x = self.words(tokens) if self.input_scale == 1 else self.words(tokens) * self.input_scale
         if self.positions:
             x += self.positions(rf.set_sparse_dim(position, self.positions.in_dim))
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer(x, axis, cache)
-        x = self.norm(rf.gather(x, indices=axis.get_size_tensor() - 1, axis=axis))
+        return x
+
+    def _logits(self, hidden: rf.Tensor) -> rf.Tensor:
+        x = self.norm(hidden)
         logits = self.head(x) if self.head else rf.matmul(x, self.words.weight, reduce=self.words.out_dim)
         return rf.tanh(logits / self.soft_cap) * self.soft_cap if self.soft_cap else logits
 

@@ -1,5 +1,7 @@
 """The exported functions of a model that reads whole texts: it embeds them, labels them, or finds an answer in them."""
 
+import re
+from dataclasses import replace
 from typing import Any
 
 import dimc.frontend as rf
@@ -23,8 +25,17 @@ class TextEncoder(rf.Module):
     segments: rf.Embedding | None
     longest: int
 
+    @property
+    def vocabularies(self) -> tuple[rf.Dim, rf.Dim | None]:
+        """The dim of the tokens, and any of the segments."""
+        return self.words.in_dim, self.segments.in_dim if self.segments else None
+
     def __call__(self, ids: rf.Tensor, time: rf.Dim, segments: rf.Tensor | None = None) -> rf.Tensor:
         raise NotImplementedError
+
+    def labelled(self, ids: rf.Tensor, time: rf.Dim, segments: rf.Tensor | None) -> rf.Tensor:
+        """The logits of a text, or of each of its tokens."""
+        return self.logits(self(ids, time, segments), ids, time)
 
     def logits(self, hidden: rf.Tensor, ids: rf.Tensor, time: rf.Dim) -> rf.Tensor:
         """What its head makes of the hidden states."""
@@ -41,33 +52,47 @@ def text_functions(model: TextEncoder, config: Config, head: str) -> tuple[list[
     pool = sentences.pooling(config)
     batch = rf.Dim(name="batch")
     time = rf.Dim(name="time", over=batch, max=model.longest)
-    width = model.words.out_dim
-    ids = Spec([batch, time], "int32", sparse_dim=model.words.in_dim)
-    segments = Spec([batch, time], "int32", sparse_dim=model.segments.in_dim if model.segments else None)
+    vocab, kinds = model.vocabularies
+    ids = Spec([batch, time], "int32", sparse_dim=vocab)
+    segments = Spec([batch, time], "int32", sparse_dim=kinds)
 
+    # They take their dims from their inputs, so that a training step can call them.
     @export({"ids": ids}, model=model)
     def encode(ids: rf.Tensor) -> dict[str, rf.Tensor]:
-        hidden = model(ids, time).copy_transpose([batch, time, width])
-        return {"hidden": hidden, "embedding": pool(hidden, time, width)}
+        hidden = model(rf.set_sparse_dim(ids, vocab), ids.dims[-1])
+        (width,) = hidden.remaining_dims(ids.dims)
+        return {"hidden": hidden.copy_transpose([*ids.dims, width]), "embedding": pool(hidden, ids.dims[-1], width)}
 
     @export({"ids": ids, "segments": segments}, model=model)
-    def classify(ids: rf.Tensor, segments: rf.Tensor) -> dict[str, rf.Tensor]:
-        return {"logits": model.logits(model(ids, time, segments), ids, time)}
+    def classify(ids: rf.Tensor, segments: rf.Tensor | None = None) -> dict[str, rf.Tensor]:
+        segments = rf.set_sparse_dim(segments, kinds) if kinds and segments is not None else None
+        return {"logits": model.labelled(rf.set_sparse_dim(ids, vocab), ids.dims[-1], segments)}
 
     @export({"ids": ids, "segments": segments}, model=model)
-    def answer(ids: rf.Tensor, segments: rf.Tensor) -> dict[str, rf.Tensor]:
+    def answer(ids: rf.Tensor, segments: rf.Tensor | None = None) -> dict[str, rf.Tensor]:
         """Each token's logits of being the answer's first and its last."""
-        return {"logits": model.logits(model(ids, time, segments), ids, time)}
+        return {"logits": classify(ids, segments)["logits"]}
 
     settings = sentences.settings(config, model.longest)
     if head not in HEADS:
         return [encode], settings
-    settings["segments"] = model.segments.in_dim.size if model.segments else 1
+    settings["segments"] = kinds.size if kinds else 1
     if head == FOR_ANSWERS:
         return [encode, answer], settings
+    return [encode, classify], settings | label_settings(config, head)
+
+
+def label_settings(config: Config, head: str) -> dict[str, Any]:
+    """How `dimc.Pipeline` names and scores a classifier's logits."""
     labels = _labels(config)
-    settings |= {"labels": labels, "scores": _score_function(config, len(labels))}
-    return [encode, classify], settings | {"classifies": "tokens" if head == FOR_TOKENS else "texts"}
+    classifies = "tokens" if head == FOR_TOKENS else "texts"
+    return {"labels": labels, "scores": _score_function(config, len(labels)), "classifies": classifies}
+
+
+def with_head(config: Config, head: str) -> Config:
+    """The configuration of the same network under another head."""
+    classes = [re.sub(r"(For[A-Z]\w+|Model)$", head, str(each)) for each in config.get("architectures", list[str]())]
+    return replace(config, options={**config.options, "architectures": classes})
 
 
 def _labels(config: Config) -> list[str]:

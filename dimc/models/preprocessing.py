@@ -3,8 +3,6 @@
 import json
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from dimc.format.assets import SETTINGS, TOKENIZER
@@ -17,10 +15,9 @@ def feature_extractor(config: Config) -> Config:
     return own if own.options else config.beside("processor_config.json").within("feature_extractor")
 
 
-def assets(folder: Path, settings: Mapping[str, Any], tokenizer_folder: Path | None = None) -> dict[str, bytes]:
-    if "ctc" in settings:  # They hold its letters, and it has no other tokenizer.
+def assets(settings: Mapping[str, Any], tokenizer: TokenizerFiles | None) -> dict[str, bytes]:
+    if not tokenizer or "ctc" in settings:  # A CTC model's settings hold its letters.
         return _encoded({SETTINGS: settings})
-    tokenizer = TokenizerFiles.beside(replace(Config.read(folder, "config.json"), folder=tokenizer_folder or folder))
     settings = {
         **settings,
         "special_tokens": tokenizer.special_tokens,

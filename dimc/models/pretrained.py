@@ -18,6 +18,7 @@ Tensors = dict[str, Weight]
 
 # What a checkpoint may call each kind of parameter.
 _KINDS = {"weight": ["weight"], "filter": ["weight"], "scale": ["weight", "gamma"], "bias": ["bias", "beta"]}
+_HEAD = re.compile("(pre_)?classifi|pooler|score")
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,11 @@ class Pretrained:
     prepare: Callable[[Tensors], Tensors] = dict
     untie: Callable[[], None] | None = None
 
-    def weights(self, checkpoint: Tensors) -> Tensors:
-        """Tensors of modules that the model lacks, such as a head for pretraining, are left out."""
+    def weights(self, checkpoint: Tensors, *, has_new_head: bool = False) -> Tensors:
+        """Each parameter's value. Tensors that the model has no use for, such as a pretraining head's, are left out.
+
+        A new head's parameters get none where the checkpoint has none that fits.
+        """
         tensors = self.prepare({name.removeprefix(self.prefix): each for name, each in checkpoint.items()})
         if self.untie:
             words = f"{self.names['words']}.weight"
@@ -47,11 +51,13 @@ class Pretrained:
                 self.untie()
         weights = {}
         problems = []
-        for name, _ in self.model.named_parameters():
+        for name, parameter in self.model.named_parameters():
             path, _, kind = name.rpartition(".")
             module = reduce(getattr, path.split("."), self.model)
             stored = self._stored_path(path)
             found = [tensors[key] for each in _KINDS[kind] if (key := f"{stored}.{each}") in tensors]
+            if has_new_head and _HEAD.match(stored) and not (found and _has_size_of(found[0], parameter)):
+                continue
             if not found:
                 problems.append(f"it lacks {stored}.{_KINDS[kind][0]}")
                 continue
@@ -69,6 +75,10 @@ class Pretrained:
         template = re.sub(r"\b\d+\b", "#", path)
         renamed = re.sub(rf"(?<![^.])({parts})(?![^.])", lambda part: self.names[part[0]], template)
         return re.sub("#", lambda _: next(numbers), renamed)
+
+
+def _has_size_of(weight: Weight, parameter: rf.Parameter) -> bool:
+    return sorted(weight.shape) == sorted(dim.size for dim in parameter.dims)
 
 
 def unfused(tensors: Tensors, module: str, parts: Mapping[str, int]) -> Tensors:

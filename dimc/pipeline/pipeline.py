@@ -1,11 +1,10 @@
 """`dimc.Pipeline`."""
 
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
-from itertools import islice
-from numbers import Integral, Real
+from itertools import compress, islice
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from dimc.pipeline.language.chats import Chat, ChatRequest
 from dimc.pipeline.language.constraints import output_rule
 from dimc.pipeline.language.logprobs import described
 from dimc.pipeline.language.tools import Tools
+from dimc.pipeline.media import MEDIA, is_one_item, map_media
 from dimc.pipeline.processor import Processor
 from dimc.pipeline.questions import ContextWindow, Question
 from dimc.pipeline.speech.hearing import hear
@@ -84,32 +84,51 @@ class Pipeline:
     @property
     def tasks(self) -> list[str]:
         """The names of the methods that this model has."""
-        return [task for task, function in _FUNCTIONS.items() if function in self.model]
+        return [task for task, function in _FUNCTIONS.items() if function in self.model or self._medium(function)]
 
-    def embed(self, texts: str | Iterable[str], *, dimensions: int | None = None) -> Array:
-        """An embedding for each text, as [texts, features]. A text is cut to the length that the model's files give.
+    def tokenize(self, texts: str | Iterable[str]) -> Any:
+        """The numbers of each text's tokens, as the model gets them. A model that embeds cuts a long text short."""
+        items, is_alone = _listed(texts, _is_text)
+        is_cut = "truncation" in self._processor.settings
+        rows = self._processor.embedding_ids(items) if is_cut else [*map(self._processor.prompt_ids, items)]
+        return rows[0] if is_alone else rows
+
+    def embed(self, texts: Any, *, dimensions: int | None = None, sampling_rate: int | None = None) -> Array:
+        """An embedding for each text, image or clip, as [items, features]. A text is cut as the model's files say.
 
         `dimensions` keeps so many first features. If the model normalises its embeddings, they are normalised again.
+        `sampling_rate` is that of arrays of audio. To a model of both texts and images, a `str` is a text.
         """
         self._require("embed")
-        items, is_alone = _listed(texts, lambda each: isinstance(each, str))
+        medium = self._medium("encode")
+        items, is_alone = _listed(texts, partial(is_one_item, medium=medium) if medium else _is_text)
+        is_text = ["encode" in self.model and (not medium or _is_text(each)) for each in items]
+        others = [each for each, own in zip(items, is_text, strict=True) if not own]
+        of_media = iter(self._of_media("encode", "embedding", others, sampling_rate))
 
         def call(ids: list[list[int]]) -> list[Array]:
             return [*self.model.encode(ids=ids)["embedding"].copy()]  # A view may keep the call's other results alive.
 
-        rows = map_texts(call, self._processor.embedding_ids, len, [*map(checked_text, items)], self._budget)
+        texts = [*map(checked_text, compress(items, is_text))]
+        of_texts = iter(map_texts(call, self._processor.embedding_ids, len, texts, self._budget))
+        rows = [next(of_texts if each else of_media) for each in is_text]
         if not rows:
-            return shortened(self.model.encode(ids=[])["embedding"], dimensions)
+            empty = self.model[f"encode_{medium}"](**{MEDIA[medium][0]: []}) if medium else self.model.encode(ids=[])
+            return shortened(empty["embedding"], dimensions)
         return shortened(rows[0] if is_alone else np.stack(rows), dimensions)
 
-    def classify(self, texts: Any) -> Any:
-        """For each text or pair of texts, a dict of the best `label`, its `score`, and the `logits` of all labels.
+    def classify(self, texts: Any, *, sampling_rate: int | None = None) -> Any:
+        """For each text, pair of texts, image or clip, a dict of the best `label`, its `score`, and all `logits`.
 
         A model that labels tokens gives a list of such dicts, each with its `token`, and cuts no text short.
         """
         self._require("classify")
-        items, is_alone = _listed(texts, lambda each: isinstance(each, str))
         processor = self._processor
+        if medium := self._medium("classify"):
+            items, is_alone = _listed(texts, partial(is_one_item, medium=medium))
+            labelled = [*map(processor.labelled, self._of_media("classify", "logits", items, sampling_rate))]
+            return labelled[0] if is_alone else labelled
+        items, is_alone = _listed(texts, _is_text)
 
         def call(group: list[tuple[list[int], Array]]) -> list[Any]:
             ids = [each for each, _ in group]
@@ -120,6 +139,20 @@ class Pipeline:
         items = [*map(text_or_pair, items)]
         results = map_texts(call, processor.classifier_inputs, lambda each: len(each[0]), items, self._budget)
         return results[0] if is_alone else results
+
+    def _medium(self, function: str) -> str | None:
+        """What other than text the model has that function for."""
+        return next((each for each in MEDIA if f"{function}_{each}" in self.model), None)
+
+    def _of_media(self, function: str, output: str, items: Sequence[Any], sampling_rate: int | None) -> list[Array]:
+        medium = self._medium(function)
+        if sampling_rate is not None and medium != "audio":
+            raise DimcError("this model takes no audio, and so no sampling_rate=")
+        if not medium or not items:
+            return []
+        rate = None if sampling_rate is None else _positive(sampling_rate, "sampling_rate")
+        own = self.model[f"{function}_{medium}"]
+        return map_media(own, output, medium, items, self._processor.settings, self._budget, rate)
 
     def answer(self, questions: Any, *, max_answer_tokens: int = 15) -> Any:
         """For each pair of a question and its context, a dict of the `answer`, its `start` and `end`, and its `score`.
@@ -252,7 +285,7 @@ class Pipeline:
         That has the `token`, its `bytes` and its `logprob`, and in `top_logprobs` the same of the `top` likeliest.
         """
         scheduler = self._language_model("score")
-        items, is_alone = _listed(texts, lambda each: isinstance(each, str))
+        items, is_alone = _listed(texts, _is_text)
         options = {"max_new_tokens": 1, "prompt_logprobs": top}
         generations = _ended(scheduler._submit_all([(self._processor.prompt_ids(each), options) for each in items]))
         results = [self._described(each.prompt_logprobs) for each in generations]
@@ -301,7 +334,7 @@ class Pipeline:
         """
         self._require("transcribe")
         given_rate = None if sampling_rate is None else _positive(sampling_rate, "sampling_rate")
-        items, is_alone = _listed(audio, _is_clip)
+        items, is_alone = _listed(audio, partial(is_one_item, medium="audio"))
         clips = [waveform(each, given_rate, self._processor.settings["sampling_rate"]) for each in items]
         options = SpeechOptions(timestamps, words, language, translate, beam, prompt, temperature, batched)
         functions = {name: self.model[name] for name in self.model}
@@ -368,6 +401,5 @@ def _is_chat(given: Any) -> bool:
     return isinstance(given, list) and bool(given) and isinstance(given[0], Mapping)
 
 
-def _is_clip(given: Any) -> bool:
-    is_samples = isinstance(given, list) and bool(given) and isinstance(given[0], Real)
-    return is_samples or isinstance(given, str | os.PathLike | np.ndarray)
+def _is_text(given: Any) -> bool:
+    return isinstance(given, str)

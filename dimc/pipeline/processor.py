@@ -141,8 +141,15 @@ class Processor:
         score = np.tanh(logits[best]) if kind == "tanh" else logits[best]
         if kind in log_total:
             score = np.exp(score - log_total[kind])
-        labels = self.settings["labels"]
-        return {"label": labels[best], "score": float(score), "logits": dict(zip(labels, logits.tolist(), strict=True))}
+        named = dict(zip(self._distinct_labels, logits.tolist(), strict=True))
+        return {"label": self.settings["labels"][best], "score": float(score), "logits": named}
+
+    @cached_property
+    def _distinct_labels(self) -> list[str]:
+        """A name that comes again, as ImageNet's "crane" does, is followed by its number."""
+        first: dict[str, int] = {}
+        labels = enumerate(self.settings["labels"])
+        return [name if first.setdefault(name, number) == number else f"{name} ({number})" for number, name in labels]
 
     def labelled_tokens(self, ids: Sequence[int], logits: Array) -> list[dict[str, Any]]:
         special = self.settings["special_tokens"]

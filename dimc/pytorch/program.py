@@ -4,7 +4,7 @@ import importlib
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from dimc.errors import DimcError
 from dimc.format.dtypes import Array
 from dimc.frontend.core.arithmetic import broadcasting
 from dimc.frontend.exports.declaration import Export, Spec, export
+from dimc.ir.dims import show
 from dimc.pytorch import graph
 from dimc.pytorch.guards import parsed_guard
 from dimc.pytorch.positional import Positional
@@ -58,7 +59,11 @@ def output_names(program: ExportedProgram) -> list[str]:
 
 
 class ImportedProgram:
-    """`weights` are the parameters and the floating buffers that it uses, by their names in PyTorch."""
+    """A program as a function of dimc's tensors.
+
+    `parameters` are the parameters and the floating buffers that it uses, by their names in PyTorch, and `weights`
+    are their values.
+    """
 
     def __init__(self, program: ExportedProgram) -> None:
         self._guards = getattr(program, "_guards_code", [])
@@ -82,16 +87,37 @@ class ImportedProgram:
         state = self._program.state_dict
         floats = (name for name in self._stored.values() if name in state and state[name].is_floating_point())
         self.weights = {name: as_numpy(state[name]) for name in floats}
-        self._parameters = {
-            name: rf.Parameter(self._static_dims(state[name]), dtype_of(state[name].dtype)) for name in self.weights
+        trained = {*signature.parameters}
+        self.parameters = {
+            name: rf.Parameter(
+                self._static_dims(state[name]), dtype_of(state[name].dtype), auxiliary=name not in trained
+            )
+            for name in self.weights
         }
 
     def exported(self) -> Export:
         def forward(**inputs: rf.Tensor) -> dict[str, rf.Tensor]:
-            with broadcasting():
-                return self._forward(inputs)
+            return self(**inputs)
 
-        return export(self._specs, model=self._parameters)(forward)  # type: ignore[arg-type]
+        return export(self._specs, model=self.parameters)(forward)  # type: ignore[arg-type]
+
+    def __call__(self, **inputs: rf.Tensor) -> dict[str, rf.Tensor]:
+        """Each input has a batch and then a dim for each further axis, in PyTorch's order. So has each output."""
+        given = {}
+        replaced: dict[rf.Dim, rf.Dim] = {}
+        for name, spec in self._specs.items():
+            tensor = inputs[name]
+            if [dim.dimension for dim in tensor.dims[1:]] != [dim.dimension for dim in spec.dims[1:]]:
+                raise DimcError(f"{name} has the dims {show(tensor.dims)}, and needs some like {show(spec.dims)}")
+            pairs = [*zip(spec.dims, tensor.dims, strict=True)]
+            replaced |= {own: dim for own, dim in pairs if own.is_dynamic() or own is self._batch}
+            axes = [None, *(replaced.get(own, own) for own in spec.dims[1:])]
+            given[name] = _positional(Positional(tensor, [None, *tensor.dims[1:]]).renamed(axes), axes)
+        for own, dim in replaced.items():
+            if own.max is not None and (dim.max is None or dim.max > own.max):
+                rf.assert_(dim.get_size_tensor() <= own.max, f"the model takes a {dim.name} of at most {own.max}")
+        with broadcasting():
+            return self._forward(given, self._sizes.copy(replaced), replaced[self._batch])
 
     def _input_sizes(self) -> SymbolicSizes:
         """A ragged dim is named after the first input and axis that have it."""
@@ -120,13 +146,11 @@ class ImportedProgram:
     def _spec(self, name: str, example: torch.Tensor) -> Spec:
         return Spec([self._batch, *self._sizes.dims(map(self._sizes.of, example.shape[1:]))], dtype_of(example.dtype))
 
-    def _forward(self, inputs: Mapping[str, rf.Tensor]) -> dict[str, rf.Tensor]:
-        sizes = self._sizes.copy()
-        given = {name: _positional(each, [None, *self._specs[name].dims[1:]]) for name, each in inputs.items()}
+    def _forward(self, given: dict[str, Positional], sizes: SymbolicSizes, batch: rf.Dim) -> dict[str, rf.Tensor]:
         for placeholder, name in self._stored.items():
             tensor: rf.Tensor
-            if name in self._parameters:
-                tensor = self._parameters[name]
+            if name in self.parameters:
+                tensor = self.parameters[name]
             else:
                 held = (self._program.state_dict | self._program.constants)[name]
                 values = as_numpy(held).astype(dtype_of(held.dtype))
@@ -137,7 +161,7 @@ class ImportedProgram:
         for condition, text in self._assumptions():
             rf.assert_(sizes.number(sizes.of(condition)), f"the program was exported for {text}")
         results = zip(output_names(self._program), graph.run(self._program.graph, sizes, given), strict=True)
-        return {name: self._output(each, sizes) for name, each in results if each is not None}
+        return {name: _output(each, sizes, batch) for name, each in results if each is not None}
 
     def _assumptions(self) -> Iterator[tuple[Size, str]]:
         """What the export has assumed of the sizes, except that they are not 0 or 1."""
@@ -150,13 +174,14 @@ class ImportedProgram:
             if (condition := parsed_guard(text, shapes)) is not None:
                 yield condition, re.sub(r"L\['(\w+)'\]", r"\1", text)
 
-    def _output(self, result: Any, sizes: SymbolicSizes) -> rf.Tensor:
-        if not isinstance(result, Positional):
-            result = Positional(rf.convert_to_tensor(sizes.number(sizes.of(result))), [])
-        first = 1 if result.axes and result.axes[0] is None else 0
-        result, dims = result.along(*range(first, len(result.axes)))
-        tensor = result.tensor if self._batch in result.tensor.dims else rf.expand_dim(result.tensor, self._batch)
-        return tensor.copy_transpose([self._batch, *dims])
+
+def _output(result: Any, sizes: SymbolicSizes, batch: rf.Dim) -> rf.Tensor:
+    if not isinstance(result, Positional):
+        result = Positional(rf.convert_to_tensor(sizes.number(sizes.of(result))), [])
+    first = 1 if result.axes and result.axes[0] is None else 0
+    result, dims = result.along(*range(first, len(result.axes)))
+    tensor = result.tensor if batch in result.tensor.dims else rf.expand_dim(result.tensor, batch)
+    return tensor.copy_transpose([batch, *dims])
 
 
 def _positional(tensor: rf.Tensor, dims: Sequence[rf.Dim | None]) -> Positional:

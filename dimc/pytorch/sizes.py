@@ -67,9 +67,10 @@ class SymbolicSizes:
         self._dims = {size: [*each] for size, each in dims.items()}
         self._ones = dict.fromkeys(ones, sympy.Integer(1))
 
-    def copy(self) -> "SymbolicSizes":
-        """For one trace, since a dim that is made from a tensor belongs to that."""
-        return SymbolicSizes(self._dims, self._ones)
+    def copy(self, replaced: Mapping[rf.Dim, rf.Dim]) -> "SymbolicSizes":
+        """A copy for one call, with the caller's dims. A dim that is made from a tensor belongs to its trace."""
+        dims = {size: [replaced.get(dim, dim) for dim in each] for size, each in self._dims.items()}
+        return SymbolicSizes(dims, self._ones)
 
     def of(self, size: Any) -> Size:
         """A size of PyTorch's, for one example."""

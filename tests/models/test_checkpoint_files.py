@@ -7,8 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import dimc
-from dimc import models
-from dimc.models.preprocessing import assets
+from dimc.driver.pretrained import OpenCheckpoint
 from dimc.pipeline.processor import Processor
 from tests.support.suite import assert_rows
 from tests.support.tiny_checkpoints import NEW_TOKENS, TOKENS, recording, write_checkpoint
@@ -168,7 +167,7 @@ def test_an_unknown_key_is_named_and_changes_nothing(tmp_path):
 )
 def test_a_cross_encoder_has_its_activation(options, score, tmp_path):
     write_checkpoint(recording("bert"), tmp_path, id2label={0: "a"}, **options)
-    processor = Processor(assets(tmp_path, models.build(tmp_path).settings))
+    processor = Processor(OpenCheckpoint(str(tmp_path)).assets)
     assert processor.labelled(np.float32([2]))["score"] == pytest.approx(score)
 
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import dimc
-from dimc import models
-from dimc.models.preprocessing import assets
+from dimc.driver.pretrained import OpenCheckpoint
 from dimc.pipeline.processor import Processor
 from dimc.pipeline.questions import Question
 from tests.support.tiny_checkpoints import recording, write_checkpoint
@@ -20,7 +19,7 @@ def folder(tmp_path):
 
 
 def asked(folder, context, question="who"):
-    return Question(Processor(assets(folder, models.build(folder).settings)), question, context)
+    return Question(Processor(OpenCheckpoint(str(folder)).assets), question, context)
 
 
 def favouring(window, first, last):

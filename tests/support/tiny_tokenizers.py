@@ -5,7 +5,9 @@ import string
 
 from sentencepiece import sentencepiece_model_pb2
 
+from dimc.models.config import Config
 from dimc.models.preprocessing import assets
+from dimc.models.tokenizer import TokenizerFiles
 from dimc.pipeline.processor import Processor
 
 TEXTS = [
@@ -125,4 +127,5 @@ def write(name, folder, **options):
 def processor(folder, **settings):
     """That of an artifact with this tokenizer, whatever its model is."""
     usual = {"truncation": LIMIT, "prompt": "", "segments": 2, "classifies": "texts"}
-    return Processor(assets(folder, usual | {"end_tokens": [], "repetition_penalty": 1} | settings))
+    tokenizer = TokenizerFiles.beside(Config.read(folder, "config.json"))
+    return Processor(assets(usual | {"end_tokens": [], "repetition_penalty": 1} | settings, tokenizer))

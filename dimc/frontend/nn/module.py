@@ -119,6 +119,11 @@ def parameter_paths(model: object, *, recurse: bool = True) -> Iterator[tuple[st
     return ((path, member) for path, member in _paths(model, recurse) if isinstance(member, Parameter))
 
 
+def modules_in(model: object) -> Iterator[Module]:
+    """Each module that is `model` or that it holds, however deeply."""
+    return (member for _, member in _paths([model], True) if isinstance(member, Module))
+
+
 def _paths(model: object, recurse: bool) -> Iterator[tuple[str, object]]:
     queue: deque[tuple[str, object, tuple[int, ...]]] = deque([("", model, ())])
     while queue:

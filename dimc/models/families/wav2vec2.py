@@ -136,10 +136,10 @@ def build(config: Config) -> Pretrained:
     letters = spelling(config)
     model = Wav2Vec2(config)
     batch = rf.Dim(name="batch")
-    samples = rf.Dim(name="samples", over=batch)
 
-    @export({"audio": Spec([batch, samples], "float32")}, model=model)
+    @export({"audio": Spec([batch, rf.Dim(name="samples", over=batch)], "float32")}, model=model)
     def transcribe(audio: rf.Tensor) -> dict[str, rf.Tensor]:
+        batch, samples = audio.dims
         logits, time = model(rf.normalize(audio, axis=samples, epsilon=1e-7) if is_normalized else audio, samples)
         tokens, _ = rf.ctc_greedy_decode(logits, in_spatial_dim=time, blank_index=letters["blank"])
         return {"tokens": tokens, "logits": logits.copy_transpose([batch, time, model.head.out_dim])}
