@@ -124,10 +124,15 @@ class Builder:
         return self._scopes.index(home)
 
     def _constant_fold(self, value: Value) -> Value | None:
-        """Arithmetic on scalar constants and idle broadcasts would only hide patterns from the passes."""
+        """Arithmetic on scalar constants, idle broadcasts and settled choices would only hide patterns."""
         if isinstance(value.op, ops.Broadcast) and value.dims == value.operands[0].dims:
             self._depth(value.operands[0])
             return value.operands[0]
+        match value:
+            case Value(ops.Select(), (Value(ops.Constant(condition)) as flag, if_true, if_false)) if not flag.dims:
+                if (chosen := if_true if condition.array else if_false).type == value.type:
+                    self._depth(chosen)
+                    return chosen
         scalars = [operand.op.value for operand in value.operands if isinstance(operand.op, ops.Constant)]
         if isinstance(value.op, ops.Elementwise) and not value.dims and len(scalars) == len(value.operands):
             result = Evaluator({}).apply(value.op, [Named(scalar.array, ()) for scalar in scalars])

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,16 @@ def decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedPr
     if missing := [f"{node.target} at {_line(node) or 'an unknown line'}" for node in calls if not _is_known(node)]:
         raise listing("dimc cannot translate these ops:", [*dict.fromkeys(missing)], most=len(missing))
     return program
+
+
+def embeddings_of(node: Node) -> Iterator[Node]:
+    """The embeddings that look up this node's values, as they are, in a table of static size."""
+    for user in node.users:
+        if str(user.target) == "aten.embedding.default" and user.args[1] is node:
+            if isinstance(user.args[0].meta["val"].shape[0], int):
+                yield user
+        elif str(user.target) in ("aten.view.default", "aten.alias.default"):
+            yield from embeddings_of(user)
 
 
 def _is_known(node: Node) -> bool:

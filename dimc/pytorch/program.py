@@ -5,6 +5,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from dimc.ir.dims import show
 from dimc.pytorch import graph
 from dimc.pytorch.guards import parsed_guard
 from dimc.pytorch.positional import Positional
-from dimc.pytorch.rules.registry import dtype_of
+from dimc.pytorch.rules.registry import CHECKED_ON_ENTRY, dtype_of
 from dimc.pytorch.sizes import Size, SymbolicSizes, expression
 
 _LEAST_EXPORTED = 2  # PyTorch gives this lower bound to every dynamic size.
@@ -36,7 +37,8 @@ def read_program(path: Path) -> ExportedProgram:
             models = b"".join(archive.read(each) for each in archive.namelist() if re.search(r"models/.*json$", each))
         # transformers registers the classes of its outputs when their module is imported.
         for module in {*re.findall(rb"\b(transformers(?:\.[a-z_0-9]+)+)\.[A-Z]\w+", models)}:
-            importlib.import_module(module.decode())
+            with suppress(ImportError):  # The file may only name it as a layer's source.
+                importlib.import_module(module.decode())
         return torch.export.load(path)
     except OSError as error:
         raise DimcError(f"cannot read {path}: {error.strerror or error}") from None
@@ -78,7 +80,7 @@ class ImportedProgram:
         self._inputs = {name: each for name, each in examples.items() if isinstance(each, torch.Tensor)}
         self._batch = rf.Dim(name="batch")
         self._sizes = self._input_sizes()
-        self._specs = {name: self._spec(name, each) for name, each in self._inputs.items()}
+        self._specs = {name: self._spec(nodes[name]) for name in self._inputs}
         self._stored = {
             each.arg.name: str(each.target)
             for each in signature.input_specs
@@ -143,8 +145,15 @@ class ImportedProgram:
     def _static_dims(self, tensor: torch.Tensor) -> list[rf.Dim]:
         return self._sizes.dims(map(self._sizes.of, tensor.shape))
 
-    def _spec(self, name: str, example: torch.Tensor) -> Spec:
-        return Spec([self._batch, *self._sizes.dims(map(self._sizes.of, example.shape[1:]))], dtype_of(example.dtype))
+    def _spec(self, node: torch.fx.Node) -> Spec:
+        """An input that is embedded is sparse over the smallest of those tables."""
+        example = node.meta["val"]
+        embeddings = [*graph.embeddings_of(node)]
+        for each in embeddings:
+            each.meta[CHECKED_ON_ENTRY] = True
+        rows = [self._sizes.of(each.args[0].meta["val"].shape[0]) for each in embeddings]
+        dims = [self._batch, *self._sizes.dims(map(self._sizes.of, example.shape[1:]))]
+        return Spec(dims, dtype_of(example.dtype), sparse_dim=self._sizes.dim(min(rows)) if rows else None)
 
     def _forward(self, given: dict[str, Positional], sizes: SymbolicSizes, batch: rf.Dim) -> dict[str, rf.Tensor]:
         for placeholder, name in self._stored.items():

@@ -11,7 +11,10 @@ from torch.export import Dim
 from torch.nn import functional
 
 import dimc
+from dimc.driver.compiler import trace_build
+from dimc.passes import PassContext, run_passes
 from dimc.pytorch import dynamic_recurrence
+from dimc.targets import find_target
 from tests.support.suite import load
 
 pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("ignore:The tensor attributes .*_flat_weights")]
@@ -175,8 +178,27 @@ def test_an_index_out_of_range_is_refused():
     model = dimc.interpret(
         exported(Program(lambda self, x: self.words(x), words=nn.Embedding(5, 2)), torch.ones(1, 4).long())
     )
-    with pytest.raises(dimc.DimcError, match="out of range"):
+    with pytest.raises(dimc.DimcError, match=r"x.* 5"):
         model.forward(x=[[1, 5]])
+    program = Program(
+        lambda self, x: self.words(x + 1) + self.words(torch.arange(x.shape[1])), words=nn.Embedding(5, 2)
+    )
+    model = dimc.interpret(exported(program, torch.ones(1, 4).long()))
+    for row in ([1, 4], [0] * 6):
+        with pytest.raises(dimc.DimcError, match="out of range"):
+            model.forward(x=[row])
+
+
+def test_projections_of_one_input_are_merged(backend):
+    def attend(self, x):
+        heads = (each(x).unflatten(2, (2, -1)).transpose(1, 2) for each in (self.q, self.k, self.v))
+        return functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+
+    module = Program(attend, q=nn.Linear(32, 32), k=nn.Linear(32, 32), v=nn.Linear(32, 64))
+    assert_agrees(module, examples((13, 32), (70, 32)), backend=backend)
+    target = find_target("cpu", None)
+    build = trace_build(exported(module, torch.ones(1, 4, 32)), target, None, print)
+    assert run_passes(build.program, ["fuse"], PassContext(target.kernels)).text().count("dim.fused_linear") == 1
 
 
 def test_an_export_for_several_examples_is_refused():

@@ -45,15 +45,18 @@ class MergeSiblings(Fusion):
 
     def merge(self, family: Sequence[Value]) -> None:
         first = family[0]
-        parts = tuple(layer.operands[1].dims[1] for layer in family)
+        parts = tuple(_columns(layer)[0] for layer in family)
+        depth_axis = _depth_axis(first)
         whole = DimExpr(sum(part.size for part in parts), name="merged")
         joined = []
         for parameters in zip(*(layer.operands[1:] for layer in family), strict=True):
             pieces = [self.emit(parameter.op) for parameter in parameters]
-            if pieces[0].dims[0] != parts[0]:  # The layers may have different names for a matrix's first dim.
-                depth = pieces[0].dims[0]
+            if pieces[0].dims != _columns(first):  # The layers may have different names for a matrix's depth.
+                depth = pieces[0].dims[depth_axis]
                 pieces = [
-                    each if each.dims[0] == depth else self.emit(ops.Rename(each.dims[0], depth), each)
+                    each
+                    if each.dims[depth_axis] == depth
+                    else self.emit(ops.Rename(each.dims[depth_axis], depth), each)
                     for each in pieces
                 ]
             joined.append(self.emit(ops.Concat(parts, whole), *pieces))
@@ -64,18 +67,29 @@ class MergeSiblings(Fusion):
             start += part.size
 
 
+def _columns(layer: Value) -> tuple[DimExpr, ...]:
+    assert isinstance(layer.op, ops.FusedLinear)
+    return tuple(layer.operands[1].type.without(layer.op.weight_dims))
+
+
+def _depth_axis(layer: Value) -> int:
+    assert isinstance(layer.op, ops.FusedLinear)
+    return layer.operands[1].dims.index(layer.op.weight_dims[0])
+
+
 def _kinship(layer: Value) -> Hashable:
-    """What siblings have in common; None unless the layer reads plain [in, out, ...] and [out, ...] parameters."""
+    """What siblings have in common; None unless the layer's weight and all that its epilogue reads are parameters."""
     if not isinstance(layer.op, ops.FusedLinear) or len(layer.op.dims) != 1 or layer.op.argmax or layer.op.groups > 1:
         return None
     source, weight, *others = layer.operands
     captured = layer.op.captured(layer.operands)
-    columns = weight.dims[1:]
-    if weight.dims[:1] != layer.op.weight_dims or not columns or any(other.dims != columns for other in captured):
+    columns = _columns(layer)
+    if not columns or any(other.dims != columns for other in captured):
         return None
     if not all(isinstance(each.op, ops.ReadParameter) for each in (weight, *others)):
         return None
     epilogue = layer.op.epilogue
     steps = tuple((step.op, *map(epilogue.position.get, step.operands)) for step in epilogue.values)
     dtypes = tuple(each.dtype for each in (weight, *others))
-    return source, layer.op.dims, columns[1:], layer.op.operand_type, layer.op.has_group_scales, dtypes, steps
+    layout = _depth_axis(layer), columns[1:]
+    return source, layer.op.dims, layout, layer.op.operand_type, layer.op.has_group_scales, dtypes, steps

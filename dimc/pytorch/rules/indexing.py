@@ -1,24 +1,40 @@
 """Rules for the ops that read a tensor at indices."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import dimc.frontend as rf
 from dimc.frontend.core.index_arithmetic import positions as indices_along
+from dimc.frontend.core.trace import current_trace
+from dimc.ir import ops
+from dimc.ir.graph import Value
+from dimc.ir.traits import Trait
 from dimc.pytorch.positional import Positional, common_axes
-from dimc.pytorch.rules.registry import AtenCall, require, rule
+from dimc.pytorch.rules.registry import CHECKED_ON_ENTRY, AtenCall, require, rule
 
 
-def _read(source: rf.Tensor, axis: rf.Dim | None, places: rf.Tensor) -> rf.Tensor:
+def _read(source: rf.Tensor, axis: rf.Dim | None, places: rf.Tensor, *, is_checked: bool = False) -> rf.Tensor:
     """An index that PyTorch would refuse refuses the call, where the frontend would take the nearest element."""
-    length = axis.get_size_tensor() if axis else 1
-    rf.assert_((places >= 0) & (places < length), "an index is out of range")
+    if not is_checked and not _lies_within(places.value_in(current_trace()), (axis.dimension or 0) if axis else 1):
+        length = axis.get_size_tensor() if axis else 1
+        rf.assert_((places >= 0) & (places < length), "an index is out of range")
     return rf.gather(source, indices=places, axis=axis) if axis in source.dims else source
+
+
+def _lies_within(places: Value, size: int) -> bool:
+    """Whether the indices are sure to be below that size, as those from a model's own buffer of positions are."""
+    if isinstance(places.op, ops.Constant):
+        return bool(((places.op.value.array >= 0) & (places.op.value.array < size)).all())
+    if isinstance(places.op, ops.Iota):
+        return (places.op.dim.dimension or places.op.dim.max or math.inf) <= size
+    only_moves = places.op.has(Trait.VIEW) or isinstance(places.op, ops.Gather | ops.Broadcast)
+    return only_moves and _lies_within(places.operands[0], size)
 
 
 @rule("embedding")
 def _embedding(call: AtenCall, table: Positional, ids: Positional, *_: Any, **__: Any) -> Positional:
-    return _index(call, table, [ids], wraps=False)
+    return _index(call, table, [ids], wraps=False, is_checked=call.node.meta.get(CHECKED_ON_ENTRY, False))
 
 
 @rule("index_select")
@@ -27,7 +43,9 @@ def _index_select(call: AtenCall, x: Positional, dim: int, index: Positional) ->
 
 
 @rule("index.Tensor _unsafe_index")
-def _index(call: AtenCall, x: Positional, indices: Sequence[Positional | None], wraps: bool = True) -> Positional:
+def _index(
+    call: AtenCall, x: Positional, indices: Sequence[Positional | None], wraps: bool = True, is_checked: bool = False
+) -> Positional:
     """As in NumPy, the axes of the indices stand where those of the source did, or first if these were apart."""
     given = {at: each for at, each in enumerate(indices) if each}
     require(all(each.tensor.dtype != "bool" for each in given.values()), "a mask as an index")
@@ -40,7 +58,7 @@ def _index(call: AtenCall, x: Positional, indices: Sequence[Positional | None], 
         places = index.renamed(new)
         if wraps:
             places = rf.where(places < 0, places + call.number(call.sizes.size(axes[at])), places)
-        tensor = _read(tensor, axes[at], places)
+        tensor = _read(tensor, axes[at], places, is_checked=is_checked)
     kept = [dim for at, dim in enumerate(axes) if at not in given]
     start = min(given) if max(given) - min(given) < len(given) else 0
     return Positional(tensor, [*kept[:start], *new, *kept[start:]])

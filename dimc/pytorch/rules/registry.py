@@ -12,6 +12,8 @@ from dimc.pytorch.positional import Axes, Positional
 from dimc.pytorch.sizes import Size, SymbolicSizes, expression
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
+# Marks an embedding's node if the call checks its ids as those of a sparse input.
+CHECKED_ON_ENTRY = "dimc_checked_on_entry"
 # By the name of an op, with or without that of its overload.
 RULES: dict[str, Callable[..., Any]] = {}
 

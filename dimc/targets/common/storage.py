@@ -208,8 +208,11 @@ def as_stored(value: Value) -> Value:
 def _side_by_side(matrix: Value, depth_axes: tuple[int, ...]) -> tuple[str, ...]:
     """The parameters that make up a layer's matrix; none, if it is computed."""
     pieces = [weight := as_stored(matrix)]
-    if isinstance(weight.op, ops.Concat) and len(weight.dims) > 1 and depth_axes == (0,):
-        side_by_side = all(piece.dims[1] == part for piece, part in zip(weight.operands, weight.op.parts, strict=True))
+    if isinstance(weight.op, ops.Concat) and len(weight.dims) > 1 and len(depth_axes) == 1:
+        axis = 0 if depth_axes[0] else 1
+        side_by_side = all(
+            piece.dims[axis] == part for piece, part in zip(weight.operands, weight.op.parts, strict=True)
+        )
         pieces = [as_stored(piece) for piece in weight.operands] if side_by_side else pieces
     names = tuple(piece.op.name for piece in pieces if isinstance(piece.op, ops.ReadParameter))
     return names if len(names) == len(pieces) else ()
