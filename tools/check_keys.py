@@ -19,12 +19,14 @@ from dimc.models.keys import Keys
 from dimc.models.tokenizer import TOKENIZER_KEYS, classes
 from dimc.models.tokenizer.ctc import CTC_TOKENIZER_KEYS
 
-FAMILIES = {name: family.keys for name, family in (encoders.FAMILIES | llama.FAMILIES).items()}
+FAMILIES = {name: family.keys for name, family in (encoders.FAMILIES | llama.FAMILIES | bart.FAMILIES).items()}
 FAMILIES |= {"gpt2": gpt2.KEYS, "modernbert": modernbert.KEYS, "t5": t5.KEYS}
-FAMILIES |= {"bart": bart.KEYS, "wav2vec2": wav2vec2.KEYS, "whisper": whisper.KEYS}
+FAMILIES |= {"wav2vec2": wav2vec2.KEYS, "whisper": whisper.KEYS}
 # These come from other files, or from a caller.
 NO_KEYS = {"self", "args", "kwargs", "vocab", "merges", "post_processor", "tokenizer_object"}
 NO_KEYS |= {"tokenizer", "tokenizer_padding", "tokenizer_truncation"}
+# Gemma 3's module also holds its model of images, which has another config.json.
+NO_KEYS |= {"image_token_id", "mm_tokens_per_image", "text_config", "vision_config"}
 
 
 def found(pattern: str, code: Any) -> set[str]:

@@ -52,11 +52,12 @@ def _batch(row: Any) -> torch.Tensor:
 
 
 def _encoded(model: Any, _: Path) -> Results:
-    results = {"hidden": [model.base_model(_batch(row))[0][0] for row in tiny.TOKENS]}
-    if any(hasattr(model, head) for head in ("classifier", "score", "qa_outputs")):
+    rows = tiny.ENDED if model.config.is_encoder_decoder else tiny.TOKENS
+    results = {"hidden": [model.base_model(_batch(row))[0][0] for row in rows]}
+    if any(hasattr(model, head) for head in ("classifier", "classification_head", "score", "qa_outputs")):
         has_segments = getattr(model.config, "type_vocab_size", 0) > 1
         options = [{"token_type_ids": _batch(row)} if has_segments else {} for row in tiny.SEGMENTS]
-        outputs = [model(_batch(row), **own) for row, own in zip(tiny.TOKENS, options, strict=True)]
+        outputs = [model(_batch(row), **own) for row, own in zip(rows, options, strict=True)]
         results["logits"] = [
             each.logits[0] if "logits" in each else torch.cat([each.start_logits, each.end_logits]).T
             for each in outputs
@@ -73,6 +74,17 @@ def _generated(model: Any, _: Path) -> Results:
     if model.config.is_encoder_decoder:
         results["beam"] = [new_tokens(row, num_beams=4) for row in tiny.TOKENS]
     return results
+
+
+def _translated(model: Any, _: Path) -> Results:
+    """Each row is translated into a language of its own."""
+
+    def new_tokens(row: Any, language: int, **options: Any) -> torch.Tensor:
+        options |= {"attention_mask": torch.ones_like(_batch(row)), "forced_bos_token_id": language}
+        return model.generate(_batch(row), max_new_tokens=tiny.NEW_TOKENS, **options)[0, 1:]
+
+    searches = {"tokens": new_tokens, "beam": partial(new_tokens, num_beams=4)}
+    return {name: [*map(search, tiny.TOKENS, tiny.LANGUAGES)] for name, search in searches.items()}
 
 
 def _scored(model: Any, folder: Path) -> Results:
@@ -186,11 +198,13 @@ def _rounded(row: torch.Tensor) -> Any:
 
 def record_tokenizers() -> None:
     lines = []
-    for name in tiny_tokenizers.CASES:
+    for name in tiny_tokenizers.CASES | tiny_tokenizers.TRANSLATORS:
         with tempfile.TemporaryDirectory() as folder:
             tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_tokenizers.write(name, Path(folder)))
-        ids = [tokenizer(text).input_ids for text in tiny_tokenizers.TEXTS]
-        cut = [tokenizer(*each, truncation=True, max_length=tiny_tokenizers.LIMIT) for each in tiny_tokenizers.PAIRS]
+        texts = tiny_tokenizers.TEXTS if name in tiny_tokenizers.CASES else tiny_tokenizers.SOURCES
+        ids = [tokenizer(text).input_ids for text in texts]
+        pairs = tiny_tokenizers.PAIRS if name in tiny_tokenizers.CASES else []
+        cut = [tokenizer(*each, truncation=True, max_length=tiny_tokenizers.LIMIT) for each in pairs]
         results = {
             "ids": ids,
             "texts": [tokenizer.decode(each, skip_special_tokens=True) for each in ids],
@@ -259,6 +273,16 @@ def main() -> None:
         bart |= {f"{stack}_layers": 1, f"{stack}_attention_heads": 2, f"{stack}_ffn_dim": 24}
     rules = {"forced_bos_token_id": 0, "min_length": 5, "no_repeat_ngram_size": 2, "eos_token_id": [2, 5, 9]}
     decoder("bart", "BartForConditionalGeneration", bart, generation=rules | {"length_penalty": 2.0})
+    encoder("bart-labels", "BartForSequenceClassification", bart | {"num_labels": 3})
+    marian = bart | {"pad_token_id": 39, "decoder_start_token_id": 39, "activation_function": "swish"}
+    rules = {
+        "bad_words_ids": [[39], [0], [32, 32], [21, 21, 21], [39, 19]],
+        "min_new_tokens": 3,
+        "renormalize_logits": True,
+    }
+    decoder("marian", "MarianMTModel", marian, generation=rules | {"eos_token_id": [0, 5, 9]})
+    padding = {"pad_token_id": int(tiny.TOKENS[0][3])}  # It has no position.
+    record("m2m_100", "M2M100ForConditionalGeneration", bart | padding, _translated)
 
     adapter = partial(record_adapter, run=_scored, task_type="CAUSAL_LM")
     modules = ["q_proj", "down_proj", "embed_tokens"]

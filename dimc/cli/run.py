@@ -32,6 +32,8 @@ def run_command(
     tool_choice: Annotated[str | None, typer.Option(help="auto, none, required, or a tool's name.")] = None,
     logprobs: Annotated[int | None, typer.Option(help="Print messages, with so many likeliest tokens.")] = None,
     max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Of each answer.")] = None,
+    source_language: Annotated[str | None, typer.Option(help="The code of each text's, such as eng_Latn.")] = None,
+    target_language: Annotated[str | None, typer.Option(help="The code of the one to translate into.")] = None,
     image: Annotated[list[Path] | None, typer.Option(help="For a checkpoint: a file to embed or classify.")] = None,
     audio: Annotated[
         list[Path] | None, typer.Option(help="For a checkpoint: a file to transcribe, embed or classify.")
@@ -54,6 +56,8 @@ def run_command(
 ) -> None:
     """Call a function of an artifact once, on arrays, text, images or audio."""
     asked = answer_options(schema, regex, choice, tools, tool_choice, logprobs, max_new_tokens)
+    languages = {"source_language": source_language, "target_language": target_language}
+    asked |= {name: each for name, each in languages.items() if each is not None}
     if asked and not text:
         raise DimcError("the options about answers go with --text")
     speech = {"language": language, "translate": translate, "prompt": prompt, "batched": batched}

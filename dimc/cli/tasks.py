@@ -60,6 +60,8 @@ def answers(
     task = {"encode": "embed"}.get(function or "", function or pipeline.tasks[0])
     chats = [[{"role": "user", "content": text}] for text in texts]
     if _OF_MESSAGES & options.keys():
+        if {"source_language", "target_language"} & options.keys():
+            raise DimcError("the languages go with a translation, and the options about messages with a chat")
         return [json.dumps(each, ensure_ascii=False) for each in pipeline.chat(chats, **options)]
     if is_chat or options or task in ("generate", "generate_beam"):
         beam = function == "generate_beam" if function else None

@@ -1,6 +1,7 @@
 """Traces a model's functions, and describes them to the runtime."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from dimc.driver.source import Source
 from dimc.format.manifest import DimInfo, Signature, TensorInfo
@@ -51,7 +52,8 @@ def signature_of(export: Export, outputs: Mapping[str, Tensor], traced: Traced |
     rows = next(map(position, apart), None)
     writes = any(isinstance(value.op, ops.Store) for value in (traced.body.values if traced else ()))
     caches = [*map(describe_cache, export.caches)]
-    return Signature(export.name, table, *inputs, *outputs_and_lengths, rows, writes, caches, greedy=export.greedy)
+    signature = Signature(export.name, table, *inputs, *outputs_and_lengths, rows, writes, caches)
+    return replace(signature, greedy=export.greedy, decoder_start=export.decoder_start)
 
 
 def _is_in_rows(export: Export, batch: DimExpr) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 SETTINGS = "pipeline.json"
 TOKENIZER = "tokenizer.json"
+SENTENCE_PIECES = "sentencepiece.model"  # If it is there, it splits texts, and the tokenizer only numbers the pieces.
 
 
 def zipped(files: Mapping[str, bytes]) -> bytes:

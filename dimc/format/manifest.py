@@ -64,7 +64,8 @@ class Signature:
     """A function takes `inputs` and then the lengths of `input_lengths`, and returns its outputs in the same way.
 
     `rows` is a dim along which its calls can be merged, if there is one. A step function that `samples` also chooses
-    each row's next token, as `dimc.format.sampling` defines it.
+    each row's next token, as `dimc.format.sampling` defines it. One with a `decoder_start` has an encoder: a stream's
+    first call takes its whole prompt and then that token, and each later call takes one token.
     """
 
     name: str
@@ -78,6 +79,7 @@ class Signature:
     caches: Sequence[CacheInfo] = ()  # Format 1 has none.
     samples: bool = False
     greedy: GreedySearch | None = None
+    decoder_start: int | None = None
 
     @cached_property
     def greedy_signature(self) -> Signature | None:

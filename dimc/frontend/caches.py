@@ -76,12 +76,17 @@ class PagedCache(Cache):
         if self.max is not None:
             require(count <= self.max - self.position, f"a stream would exceed its cache's max of {self.max} frames")
         places = rows.places(self.position if is_step else self.position + positions(axis))
-        pool = rows.write(self, self._frames(frames, leading), places.copy_transpose(leading))
+        rows.write(self, self._frames(frames, leading), places.copy_transpose(leading))
         earlier = self.position if self.keep is None else minimum(self.position, self.keep)
         history = shared_dim("history", earlier + count, "history", self.max)
         seen = positions(history) if self.keep is None else self.position - earlier + positions(history)
-        found = read(pool, {pool.dims[0]: rows.places(seen)})
-        return found.copy_transpose([rows.batch, history, *self.dims]).labelled_like(frames), history
+        return self._at(seen, history).labelled_like(frames), history
+
+    def _at(self, seen: Tensor, axis: Dim) -> Tensor:
+        """Read the frames at these positions of each row's stream, once this call has extended it."""
+        rows = self._rows()
+        pool = rows.written[self]
+        return read(pool, {pool.dims[0]: rows.places(seen)}).copy_transpose([rows.batch, axis, *self.dims])
 
 
 class SlotCache(Cache):

@@ -12,7 +12,7 @@ from dimc.models.pretrained import Pretrained
 _FAMILIES: dict[str, Callable[[Config], Pretrained]] = {
     **dict.fromkeys(encoders.FAMILIES, encoders.build),
     **dict.fromkeys(llama.FAMILIES, llama.build),
-    "bart": bart.build,
+    **dict.fromkeys(bart.FAMILIES, bart.build),
     "gpt2": gpt2.build,
     "modernbert": modernbert.build,
     "t5": t5.build,

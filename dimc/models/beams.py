@@ -1,7 +1,6 @@
-"""The searches of a model with an encoder, as a checkpoint's generation_config.json asks for them."""
+"""The beam of a model with an encoder, and the rules for its tokens, as generation_config.json asks for them."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -9,15 +8,19 @@ from typing import Any, Self
 import numpy as np
 
 import dimc.frontend as rf
+from dimc.format.dtypes import Array
 from dimc.frontend.core.arithmetic import broadcasting
-from dimc.frontend.exports.declaration import Export, Spec, export
 from dimc.frontend.search.label_synchronous import best_hypothesis
 from dimc.models.config import Config
 from dimc.models.keys import Keys
 
 BEAM_KEYS = Keys(honoured="num_beams length_penalty early_stopping")
-RULE_KEYS = Keys(honoured="forced_bos_token_id forced_eos_token_id min_length no_repeat_ngram_size")
-_USUAL_BEAM = 4
+RULE_KEYS = Keys(
+    honoured="""
+        forced_bos_token_id forced_eos_token_id min_length min_new_tokens no_repeat_ngram_size bad_words_ids
+        suppress_tokens renormalize_logits
+    """
+)
 
 
 @dataclass(frozen=True)
@@ -55,28 +58,55 @@ class TokenRules:
     end: list[int]
     min_length: int
     ngram: int  # No run of so many tokens occurs twice.
+    bad_words: list[list[int]]  # Runs of tokens that never occur.
+    renormalizes: bool  # Whether a beam's probabilities add up to 1 again once tokens are barred.
 
     @classmethod
-    def of(cls, generation: Config) -> Self:
-        first, last, end = map(generation.tokens, ["forced_bos_token_id", "forced_eos_token_id", "eos_token_id"])
-        return cls(first, last, end, generation.get("min_length", 0), generation.get("no_repeat_ngram_size", 0))
+    def of(cls, generation: Config, vocab: rf.Dim) -> Self:
+        options = ["forced_bos_token_id", "forced_eos_token_id", "eos_token_id", "suppress_tokens"]
+        first, last, end, suppressed = map(generation.tokens, options)
+        words = generation.get("bad_words_ids", list[Any]())
+        if not all(
+            isinstance(word, list) and word and all(each in range(vocab.size) for each in word) for word in words
+        ):
+            raise generation.error("bad_words_ids", "expected lists of the model's tokens")
+        words = [word for word in words if len(word) > 1 or word[0] not in end] + [[each] for each in suppressed]
+        fewest = generation.get("min_new_tokens", generation.get("min_length", 0) - 1) + 1
+        ngram = generation.get("no_repeat_ngram_size", 0)
+        return cls(first, last, end, fewest, ngram, words, generation.get("renormalize_logits", False))
 
-    def step(
-        self, step: Callable[..., Any], vocab: rf.Dim, limit: rf.Tensor, token: rf.Tensor, state: rf.State
-    ) -> tuple[rf.Tensor, rf.State]:
-        """Log-probabilities, which are not normalised again once tokens are barred. The state has the tokens so far."""
-        logits, caches = step(token, state.caches)
-        tokens, axis = rf.cum_concat_step(token, prev_accum=state.tokens, axis=state.axis)
+    @property
+    def are_any(self) -> bool:
+        return bool(self.first or self.last or self.min_length > 1 or self.ngram > 0 or self.bad_words)
+
+    @broadcasting()
+    def applied(
+        self,
+        scores: rf.Tensor,
+        vocab: rf.Dim,
+        tokens: rf.Tensor,
+        axis: rf.Dim,
+        limit: rf.Tensor | None = None,
+        first: rf.Tensor | None = None,
+    ) -> rf.Tensor:
+        """Set the scores of what may not follow the `tokens` to -inf, and those of a forced token to 0.
+
+        A text has at most `limit` new tokens. `first` is each row's own forced first token, if it has one.
+        """
         length = axis.get_size_tensor()
-        with broadcasting():
-            scores = rf.log_softmax(rf.cast(logits, "float32"), axis=vocab)
-            if self.ngram > 0:
-                scores = rf.where(self._repeats(tokens, axis, vocab), -math.inf, scores)
+        if self.ngram > 0:
+            scores = rf.where(self._repeats(tokens, axis, vocab), -math.inf, scores)
+        for size in sorted({*map(len, self.bad_words)}):
+            words = np.array([word for word in self.bad_words if len(word) == size], np.int32)
+            scores = rf.where(_would_complete(words, tokens, axis, vocab), -math.inf, scores)
+        if self.min_length > 1:
             scores = rf.where((length < self.min_length) & _is_among(self.end, vocab), -math.inf, scores)
-            for forced, is_due in ((self.first, length == 1), (self.last, length == limit)):
-                if forced:
-                    scores = rf.where(is_due, rf.where(_is_among(forced, vocab), 0.0, -math.inf), scores)
-        return scores, rf.State(caches=caches, tokens=tokens, axis=axis)
+        if first is not None or self.first:
+            is_first = _is_among(self.first, vocab) if first is None else rf.range_over_dim(vocab) == first
+            scores = rf.where(length == 1, rf.where(is_first, 0.0, -math.inf), scores)
+        if self.last and limit is not None:
+            scores = rf.where(length == limit, rf.where(_is_among(self.last, vocab), 0.0, -math.inf), scores)
+        return scores
 
     def _repeats(self, tokens: rf.Tensor, axis: rf.Dim, vocab: rf.Dim) -> rf.Tensor:
         """Whether each token has already followed the latest ones."""
@@ -91,39 +121,18 @@ class TokenRules:
         return rf.scatter(marks, indices=tokens, indices_dim=axis, out_dim=vocab) > 0
 
 
+def _would_complete(words: Array, tokens: rf.Tensor, axis: rf.Dim, vocab: rf.Dim) -> rf.Tensor:
+    """Whether each token would complete one of the `words`, which are the rows of an array."""
+    if words.shape[1] == 1:
+        return _is_among(words[:, 0].tolist(), vocab)
+    listed = rf.Dim(len(words), name="bad_words")
+    *earlier, last = (rf.convert_to_tensor(column, dims=[listed]) for column in words.T)
+    length = axis.get_size_tensor()
+    has_begun = length >= len(earlier)
+    for back, column in enumerate(reversed(earlier), 1):
+        has_begun &= column == rf.gather(tokens, indices=rf.maximum(length - back, 0), axis=axis, clip_to_valid=True)
+    return rf.scatter(rf.where(has_begun, 1.0, 0.0), indices=last, indices_dim=listed, out_dim=vocab) > 0
+
+
 def _is_among(tokens: list[int], vocab: rf.Dim) -> rf.Tensor:
     return rf.convert_to_tensor(np.isin(np.arange(vocab.size), tokens), dims=[vocab])
-
-
-def searches(
-    model: Any, generation: Config, start: int, longest: int | None = None, rules: TokenRules | None = None
-) -> tuple[list[Export], dict[str, Any]]:
-    """Its functions, and its settings for `dimc.Pipeline`. `longest` limits its prompts and its results."""
-    beam = Beam.of(generation, _USUAL_BEAM)
-    end = generation.tokens("eos_token_id")
-    batch = rf.Dim(name="batch")
-    time = rf.Dim(name="time", over=batch, max=longest)
-    vocab = model.words.in_dim
-    specs = {"prompt": Spec([batch, time], "int32", sparse_dim=vocab), "max_new_tokens": Spec([], "int32")}
-
-    def search(prompt: rf.Tensor, max_new_tokens: rf.Tensor) -> dict[str, Any]:
-        history = rf.Dim(0, name="history")
-        limit = rf.minimum(max_new_tokens, longest) if longest else max_new_tokens
-        step: Callable[..., Any] = partial(model.step, model.encode(prompt, time))
-        state: Any = [layer.attention.empty_cache(batch, history) for layer in model.decoder]
-        if rules:
-            step = partial(rules.step, step, vocab, limit)
-            state = rf.State(caches=state, tokens=rf.zeros([batch, history], sparse_dim=vocab), axis=history)
-        first = rf.full(dims=[batch], fill_value=start, sparse_dim=vocab)
-        return {"step": step, "first": first, "state": state, "end": end, "max_steps": limit, "keep_end": True}
-
-    @export(specs, model=model)
-    def generate(prompt: rf.Tensor, max_new_tokens: rf.Tensor) -> dict[str, rf.Tensor]:
-        return {"tokens": rf.search.greedy(**search(prompt, max_new_tokens))[0]}
-
-    @export(specs, model=model)
-    def generate_beam(prompt: rf.Tensor, max_new_tokens: rf.Tensor) -> dict[str, rf.Tensor]:
-        tokens, score = beam.search(**search(prompt, max_new_tokens), normalises=not rules)
-        return {"tokens": tokens, "score": score}
-
-    return [generate, generate_beam], {"beam": beam.is_default}

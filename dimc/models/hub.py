@@ -32,6 +32,7 @@ _SETTINGS = [
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
     "merges.txt",
+    "source.spm",
     "added_tokens.json",
 ]
 # The best format first.

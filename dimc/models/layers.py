@@ -1,16 +1,19 @@
 """The layers that the families share. All call their dims `batch`, `time`, `vocab`, `width`, `heads` and `hidden`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import partial
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 import dimc.frontend as rf
+from dimc.frontend.nn.kv_cache import KVCache, empty_state, pages_state
 from dimc.models.config import Config
 
 Activation = Callable[[rf.Tensor], rf.Tensor]
+KeyBias = Callable[[rf.Dim], rf.Tensor]  # Attention's bias, given the dim of the keys.
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
@@ -67,8 +70,21 @@ class Mlp(rf.Module):
         return self.down(self.act(self.gate(x)) * self.up(x) if self.gate else self.act(self.up(x)))
 
 
+class AttentionMemory(Protocol):
+    """The keys and values of a sequence, with their axis."""
+
+    @property
+    def k(self) -> rf.Tensor: ...
+
+    @property
+    def v(self) -> rf.Tensor: ...
+
+    @property
+    def axis(self) -> rf.Dim: ...
+
+
 class MultiHeadAttention(rf.Module):
-    """A memory is the keys and values of a sequence, with their axis.
+    """A call attends to a `AttentionMemory`, and `causal` to the sequence itself through a KV cache.
 
     A `rotary` encoding and a `window` are for a whole sequence that attends to itself.
     """
@@ -99,28 +115,38 @@ class MultiHeadAttention(rf.Module):
         )
         return rf.State(k=k, v=v, axis=keys or axis)
 
-    def empty_cache(self, batch: rf.Dim, axis: rf.Dim) -> rf.State:
-        nothing = rf.zeros([batch, axis, self.dims.heads, self.dims.head])
-        return rf.State(k=nothing, v=nothing, axis=axis)
+    def default_initial_state(self, *, batch_dims: Sequence[rf.Dim]) -> rf.State:
+        """An empty KV cache."""
+        frame = [self.dims.heads, self.dims.head]
+        return empty_state(batch_dims, frame, frame)
 
-    def extended(self, cache: rf.State, frame: rf.Tensor) -> rf.State:
-        k, axis = rf.cum_concat_step(self._by_head(self.k, frame), prev_accum=cache.k, axis=cache.axis)
-        v, _ = rf.cum_concat_step(self._by_head(self.v, frame), prev_accum=cache.v, axis=cache.axis)
-        return rf.State(k=k, v=v, axis=axis)
+    def paged_state(self, *, max: int | None = None) -> rf.State:
+        """A KV cache that lasts from call to call."""
+        frame = [self.dims.heads, self.dims.head]
+        return pages_state(frame, frame, max=max)
 
     def queries(self, x: rf.Tensor) -> rf.Tensor:
         return self._by_head(self.q, x)
 
     def __call__(
-        self, x: rf.Tensor, memory: rf.State, bias: rf.Tensor | None = None, causal: rf.Dim | None = None
+        self, x: rf.Tensor, memory: AttentionMemory, bias: rf.Tensor | None = None, **masking: Any
     ) -> rf.Tensor:
         options: dict[str, Any] = {"key_dim": self.dims.head, "axis": memory.axis, "scale": self.scale, "bias": bias}
         q = self.queries(x)
         k = memory.k
         if self.rotary:
             q, k = (self.rotary(each, rf.range_over_dim(memory.axis)) for each in (q, k))
-        attended = rf.dot_attention(q, k, memory.v, causal_query_spatial_dim=causal, window=self.window, **options)
+        attended = rf.dot_attention(q, k, memory.v, window=self.window, **options, **masking)
         return self.proj(rf.merge_dims(attended, dims=[self.dims.heads, self.dims.head], out_dim=self.proj.in_dim)[0])
+
+    def causal(
+        self, x: rf.Tensor, axis: rf.Dim, cache: KVCache, bias: KeyBias | None = None
+    ) -> tuple[rf.Tensor, rf.State]:
+        """Attend to the cache and to the frames up to each query's own. Also returns the next state."""
+        seen = cache.extend(self._by_head(self.k, x), self._by_head(self.v, x), axis)
+        queries = None if axis == rf.single_step_dim else axis
+        own_bias = bias(seen.axis) if bias else None
+        return self(x, seen, own_bias, causal_query_spatial_dim=queries, query_offset=seen.offset), seen.state
 
 
 class EncoderBlock(rf.Module):
@@ -147,33 +173,58 @@ class EncoderBlock(rf.Module):
 
 
 class DecoderBlock(rf.Module):
-    """A layer of a decoder that attends to an encoder. A call is one step."""
+    """A layer of a decoder that attends to an encoder. Each norm comes first, or else after its residual sum."""
 
-    def __init__(self, attention: Callable[[], MultiHeadAttention], feed_forward: Mlp, norm: Callable[[], Any]) -> None:
+    def __init__(
+        self,
+        attention: Callable[[], MultiHeadAttention],
+        feed_forward: Mlp,
+        norm: Callable[[], Any],
+        is_norm_first: bool = True,
+    ) -> None:
         self.attention = attention()
         self.attention_norm = norm()
         self.cross = attention()
         self.cross_norm = norm()
         self.ff = feed_forward
         self.ff_norm = norm()
+        self.is_norm_first = is_norm_first
 
     def __call__(
-        self, x: rf.Tensor, cache: rf.State, encoded: rf.State, bias: rf.Tensor | None = None
+        self, x: rf.Tensor, axis: rf.Dim, cache: KVCache, encoded: AttentionMemory, bias: KeyBias | None = None
     ) -> tuple[rf.Tensor, rf.State]:
-        normalized = self.attention_norm(x)
-        cache = self.attention.extended(cache, normalized)
-        return self._consulting(x + self.attention(normalized, cache, bias), encoded), cache
+        """Take the frames along `axis`, or with `single_step_dim` one. Also returns the next state."""
+        x, state = self.attend(x, axis, cache, bias)
+        return self.consult(x, encoded), state
 
-    def prefill(self, x: rf.Tensor, axis: rf.Dim, encoded: rf.State) -> tuple[rf.Tensor, rf.State, rf.Tensor]:
-        """Take all steps along `axis` at once. Returns the outputs, the KV cache, and cross-attention's queries."""
-        normalized = self.attention_norm(x)
-        cache = self.attention.memory(normalized, axis)
-        x = x + self.attention(normalized, cache, causal=axis)
-        return self._consulting(x, encoded), cache, self.cross.queries(self.cross_norm(x))
+    def attend(
+        self, x: rf.Tensor, axis: rf.Dim, cache: KVCache, bias: KeyBias | None = None
+    ) -> tuple[rf.Tensor, rf.State]:
+        """Apply the self attention."""
+        attended, state = self.attention.causal(self.attention_norm(x) if self.is_norm_first else x, axis, cache, bias)
+        return x + attended if self.is_norm_first else self.attention_norm(x + attended), state
 
-    def _consulting(self, x: rf.Tensor, encoded: rf.State) -> rf.Tensor:
-        x = x + self.cross(self.cross_norm(x), encoded)
-        return x + self.ff(self.ff_norm(x))
+    def consult(self, x: rf.Tensor, encoded: AttentionMemory) -> rf.Tensor:
+        """Apply the cross-attention and the feed-forward block."""
+        for layer, norm in ((partial(self.cross, memory=encoded), self.cross_norm), (self.ff, self.ff_norm)):
+            x = x + layer(norm(x)) if self.is_norm_first else norm(x + layer(x))
+        return x
+
+
+def through_decoder(
+    layers: Iterable[DecoderBlock],
+    x: rf.Tensor,
+    axis: rf.Dim,
+    caches: Sequence[KVCache],
+    memories: Sequence[AttentionMemory],
+    bias: KeyBias | None = None,
+) -> tuple[rf.Tensor, list[rf.State]]:
+    """Apply each layer with its cache and its memory. Also returns their next states."""
+    states = []
+    for layer, cache, memory in zip(layers, caches, memories, strict=True):
+        x, state = layer(x, axis, cache, memory, bias)
+        states.append(state)
+    return x, states
 
 
 class BucketedBias(rf.Module):

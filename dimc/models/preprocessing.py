@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from dimc.format.assets import SETTINGS, TOKENIZER
+from dimc.format.assets import SENTENCE_PIECES, SETTINGS, TOKENIZER
 from dimc.models.config import Config, read_text
 from dimc.models.tokenizer import TokenizerFiles
 
@@ -32,7 +32,8 @@ def assets(settings: Mapping[str, Any], tokenizer: TokenizerFiles | None) -> dic
         settings |= tokenizer.settings(description)
         if "segments" in settings and not tokenizer.gives_segments:
             settings["segments"] = 1
-    return _encoded({SETTINGS: settings, TOKENIZER: description})
+    splitter = description and tokenizer.splitter()
+    return _encoded({SETTINGS: settings, TOKENIZER: description}) | ({SENTENCE_PIECES: splitter} if splitter else {})
 
 
 def _encoded(files: Mapping[str, Any]) -> dict[str, bytes]:

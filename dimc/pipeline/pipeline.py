@@ -1,6 +1,7 @@
 """`dimc.Pipeline`."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import compress, islice
@@ -24,6 +25,7 @@ from dimc.pipeline.questions import ContextWindow, Question
 from dimc.pipeline.speech.hearing import hear
 from dimc.pipeline.speech.transcripts import Segment, SpeechOptions, segment_fields, text_of, text_pieces
 from dimc.pipeline.text import checked_text, text_or_pair
+from dimc.pipeline.translation import Direction
 from dimc.runtime.artifact import StrPath, open_artifact
 from dimc.runtime.function import Function
 from dimc.runtime.generation.logprobs import Logprobs
@@ -69,17 +71,26 @@ class Pipeline:
             raise DimcError(f"{path} was not compiled from a checkpoint such as hf:ORG/NAME; call it with dimc.load")
         self._processor = processor
         self.model = load_opened(opened, device, threads, weights, timeout)
-        self._scheduler = None
+        self._lock = threading.Lock()
+        self._schedule: Callable[[], Scheduler] | None = None
         if draft is not None or "step" in self.model:
-            chunk_tokens = min(self._budget, large_chunk(self.model.step))
-            self._scheduler = Scheduler(
+            schedule = partial(
+                Scheduler,
                 self.model.step,
                 decode=processor.decode,
                 cache_tokens=cache_tokens,
                 max_queue=sys.maxsize,
-                chunk_tokens=chunk_tokens,
+                chunk_tokens=min(self._budget, large_chunk(self.model.step)),
                 draft=None if draft is None else load(draft, device=device, threads=threads, timeout=timeout).step,
             )
+            self._schedule = cache(schedule)
+            if not processor.has_encoder or draft is not None:  # A cache takes memory that a beam would never use.
+                self._schedule()
+
+    @property
+    def _scheduler(self) -> Scheduler | None:
+        with self._lock:
+            return self._schedule() if self._schedule else None
 
     @property
     def tasks(self) -> list[str]:
@@ -192,34 +203,50 @@ class Pipeline:
         regex: str | None = None,
         choice: Sequence[str] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        source_language: str | None = None,
+        target_language: str | None = None,
     ) -> Any:
         """The text that follows each prompt. With `stream`, a result is an iterator over its pieces as they come.
 
-        A prompt is a text, or a chat: a list of messages such as `{"role": "user", "content": "Hello"}`. A language
-        model takes the options of `dimc.Scheduler.submit`, and a model with an encoder has `beam` search instead,
-        by default if its checkpoint asks for that.
+        A prompt is a text, or a chat: a list of messages such as `{"role": "user", "content": "Hello"}`. The options
+        of sampling and `stop` are those of `dimc.Scheduler.submit`. A model with an encoder has `beam` search too, by
+        default if its checkpoint asks for that and the caller does not sample or stop. One that translates between many
+        languages takes their codes as `source_language` and `target_language`.
 
         A language model's text may be held to one of these: a `response_format` as OpenAI takes it, a `regex` that it
         matches whole, or a `choice` among texts. `chat_template_kwargs` are further variables of the chat template.
         """
         self._require("generate")
         limit = _positive(max_new_tokens, "max_new_tokens")
-        function = self._searching("generate", self._processor.settings.get("beam", False) if beam is None else beam)
         prompts = list(prompts) if isinstance(prompts, Iterator | tuple) else prompts
         items, is_alone = _listed(prompts, lambda each: isinstance(each, str) or _is_chat(each))
         stop = list(stop) if isinstance(stop, Iterator) else stop
         rule = output_rule(response_format, regex, choice)
+        processor = self._processor
+        direction = Direction.of(processor.settings, source_language, target_language)
+        if processor.has_encoder and (rule or chat_template_kwargs):
+            raise DimcError("a model with an encoder takes no constraint and no chat_template_kwargs")
+        needs_steps = bool(temperature or stop or rule or chat_template_kwargs)
+        beam = processor.settings.get("beam", False) and not needs_steps if beam is None else beam
+        function = self._searching("generate", beam)
+        if needs_steps and (beam or not self._schedule):
+            reason = "a beam search" if beam else "this model has no step function, and so"
+            raise DimcError(f"{reason} takes no temperature=, stop= or constraint")
         results: list[Any]
-        if self._scheduler:
+        is_searched = beam or (processor.has_encoder and not (needs_steps or stream))
+        if not is_searched and (scheduler := self._scheduler):
             options: dict[str, Any] = {"max_new_tokens": limit, "stop": stop, "seed": seed}
             options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+            if processor.has_encoder:  # A search counts a language's token and a forced end token too.
+                unwritten = len(direction.decoder_prompt) + processor.settings["forces_end"]
+                options |= {"max_new_tokens": max(limit - unwritten, 1), "decoder_prompt": direction.decoder_prompt}
             submissions = self._submissions(items, rule, chat_template_kwargs)
-            generations = self._scheduler._submit_all([(ids, own | options) for ids, own in submissions])
+            generations = scheduler._submit_all([(direction.framed(ids), own | options) for ids, own in submissions])
             results = [*map(_pieces, generations)] if stream else [each.text for each in _ended(generations)]
-        elif temperature or stop or rule or chat_template_kwargs:
-            raise DimcError("this model has no step function, and so takes no temperature=, stop= or constraint")
         else:
-            texts = self._searched(function, [*map(self._processor.prompt_ids, items)], limit)
+            texts = self._searched(
+                function, [direction.framed(processor.prompt_ids(each)) for each in items], limit, direction
+            )
             results = [iter([each]) for each in texts] if stream else texts
         return results[0] if is_alone else results
 
@@ -292,17 +319,17 @@ class Pipeline:
         return results[0] if is_alone else results
 
     def _language_model(self, task: str) -> Scheduler:
-        if not self._scheduler:
+        if self._processor.has_encoder or not (scheduler := self._scheduler):
             raise DimcError(f"this model cannot {task}: that takes a language model with no encoder")
-        return self._scheduler
+        return scheduler
 
     def _described(self, logprobs: Sequence[Logprobs]) -> list[dict[str, Any]]:
         return [described(self._processor.tokenizer, each) for each in logprobs]
 
-    def _searched(self, search: Function, prompts: list[list[int]], limit: int) -> list[str]:
+    def _searched(self, search: Function, prompts: list[list[int]], limit: int, direction: Direction) -> list[str]:
         sizes = [size + limit for size in _sizes(prompts)]
         rows = map_batches(
-            lambda rows: search(prompt=rows, max_new_tokens=limit).rows("tokens"), prompts, sizes, self._budget
+            lambda rows: search(**direction.search_inputs(rows, limit)).rows("tokens"), prompts, sizes, self._budget
         )
         return [*map(self._processor.continuation, prompts, rows)]
 

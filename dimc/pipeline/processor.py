@@ -8,10 +8,11 @@ from typing import Any, Self
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.format.assets import SETTINGS, TOKENIZER, unzipped
+from dimc.format.assets import SENTENCE_PIECES, SETTINGS, TOKENIZER, unzipped
 from dimc.format.dtypes import Array
 from dimc.pipeline.chat import ChatEncoder, checked_messages
 from dimc.pipeline.language.constraints import Grammars
+from dimc.pipeline.sentence_pieces import PieceSplitter
 from dimc.pipeline.text import OPEN_ENDINGS, Item, Tokenizer, checked_text, text_or_pair
 from dimc.pipeline.truncation import Truncator
 from dimc.runtime.artifact import Opened
@@ -33,6 +34,11 @@ class Processor:
     @property
     def classifies_tokens(self) -> bool:
         return bool(self.settings["classifies"] == "tokens")
+
+    @property
+    def has_encoder(self) -> bool:
+        """Whether it writes a new text for a prompt, where a language model continues the prompt."""
+        return "beam" in self.settings
 
     @property
     def has_tokenizer(self) -> bool:
@@ -160,8 +166,18 @@ class Processor:
     def prompt_ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, list | tuple):
             return self.chat_encoder(has_tools=False).encode(checked_messages(prompt))
-        (encoding,) = self.tokenizer.encode([checked_text(prompt)])
-        return list(encoding.ids)
+        return self.text_ids(checked_text(prompt))
+
+    def text_ids(self, text: str, *, adds_special_tokens: bool = True) -> list[int]:
+        if SENTENCE_PIECES in self._assets:
+            return self._splitter.encode(text)[: None if adds_special_tokens else -1]
+        return list(self.tokenizer.encode([text], adds_special_tokens=adds_special_tokens)[0].ids)
+
+    @cached_property
+    def _splitter(self) -> PieceSplitter:
+        end = self.settings["special_tokens"]["eos_token"]
+        finds_codes = self.settings["languages"]["place"] == "target"
+        return PieceSplitter(self._assets[SENTENCE_PIECES], self._description(), end=end, finds_codes=finds_codes)
 
     def continuation(self, prompt: list[int], tokens: Array) -> str:
         """Some tokenizers drop a text's first space, so a language model's tokens are decoded after their prompt."""

@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, Self
 
 from dimc.runtime.generation.results import Generation, NewToken
 from dimc.serve.handling import Exchange, Rejection
@@ -35,21 +36,29 @@ def stop_strings(given: object) -> list[str]:
 
 
 class Generations:
-    """Those of one request. Each of `submissions` is a prompt with its options."""
+    """Those of one request. They count as a call of the `function`, if there is one."""
 
     def __init__(
-        self,
+        self, function: ServedFunction | None, generations: Sequence[Generation], exchange: Exchange, metrics: Metrics
+    ) -> None:
+        self.all = generations
+        self._counting = function.counting if function else nullcontext
+        self._exchange = exchange
+        self._metrics = metrics
+
+    @classmethod
+    def submitted(
+        cls,
         function: ServedFunction,
         submissions: Sequence[tuple[Sequence[int], Mapping[str, Any]]],
         exchange: Exchange,
         metrics: Metrics,
-    ) -> None:
+    ) -> Self:
+        """Hand each prompt with its options to the function's scheduler."""
         assert function.scheduler
-        self.all = function.scheduler._submit_all(submissions)
-        self._function = function
-        self._exchange = exchange
-        self._metrics = metrics
+        generations = function.scheduler._submit_all(submissions)
         metrics.tokens.labels(exchange.model).inc(sum(len(prompt) for prompt, _ in submissions))
+        return cls(function, generations, exchange, metrics)
 
     def cancel(self) -> None:
         for generation in self.all:
@@ -67,7 +76,7 @@ class Generations:
         unfinished = len(followers)
         is_first = True
         try:
-            with self._function.counting():
+            with self._counting():
                 while unfinished:
                     if isinstance(update := await queue.get(), Exception):
                         raise update

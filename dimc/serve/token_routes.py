@@ -15,7 +15,7 @@ from dimc.serve.handling import Exchange, Handling
 from dimc.serve.json_fields import field, parse, shown
 from dimc.serve.served import ServedFunction
 
-_PARAMETERS = ("max_new_tokens", "end", "stop", "cache_salt", *SAMPLING_FIELDS)
+_PARAMETERS = ("max_new_tokens", "end", "stop", "cache_salt", "decoder_prompt", *SAMPLING_FIELDS)
 
 
 async def generate_tokens(
@@ -25,7 +25,7 @@ async def generate_tokens(
         raise DimcError(f"{exchange.model} is no step function, with caches and ragged rows of tokens; call its infer")
     prompt, given = await converting(len(exchange.body), _decode, exchange.body, handling.limits.tokens)
     options = (processor.generation_options if processor else {}) | given
-    generations = Generations(function, [(prompt, options)], exchange, handling.metrics)
+    generations = Generations.submitted(function, [(prompt, options)], exchange, handling.metrics)
     if is_streamed:
         return EventStream(_events(generations), generations.cancel)
     await generations.finish()

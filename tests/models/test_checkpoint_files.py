@@ -140,7 +140,8 @@ def test_a_list_of_modes_is_joined_normalised_and_then_cut(tmp_path):
         ("bert", "config_sentence_transformers.json", {"default_prompt_name": "lost"}),
         ("llama", "generation_config.json", {"num_beams": 4}),
         ("llama", "generation_config.json", {"penalty_alpha": 0.6}),
-        ("t5", "generation_config.json", {"forced_bos_token_id": 0}),
+        ("t5", "generation_config.json", {"encoder_no_repeat_ngram_size": 3}),
+        ("marian", "generation_config.json", {"bad_words_ids": [[40]]}),
     ],
 )
 def test_an_option_of_another_file_that_cannot_be_honoured(name, file, options, tmp_path):

@@ -1,5 +1,7 @@
 """A tiny checkpoint of each family gives what transformers gives for each row alone."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -9,20 +11,29 @@ from dimc.driver.checkpoints.safetensors_file import open_safetensors
 from dimc.models.families import t5
 from dimc.support.lazy_weights import LazyWeight
 from tests.support.suite import assert_rows, load
-from tests.support.tiny_checkpoints import AUDIO, NEW_TOKENS, SEGMENTS, TOKENS, recording, write_checkpoint
+from tests.support.tiny_checkpoints import (
+    AUDIO,
+    ENDED,
+    LANGUAGES,
+    NEW_TOKENS,
+    SEGMENTS,
+    TOKENS,
+    recording,
+    write_checkpoint,
+)
 
 pytestmark = pytest.mark.thorough_if_compiled
 
 ENCODERS = ["bert", "roberta", "xlm-roberta", "mpnet", "distilbert"]
 ENCODERS += ["bert-answers", "modernbert", "modernbert-tokens", "qwen3-reranker", "gemma3-embedder"]
 DECODERS = ["llama", "mistral", "mistral-alternating", "qwen2", "qwen3", "gpt2", "t5", "flan-t5"]
-DECODERS += ["qwen3-yarn", "phi3", "gemma2", "gemma3", "bart"]
+DECODERS += ["qwen3-yarn", "phi3", "gemma2", "gemma3", "bart", "marian"]
 DECODERS += ["mixtral", "mixtral-fused", "qwen3-moe", "qwen3-moe-fused"]
 CTC = ["wav2vec2", "wav2vec2-norm-first"]
 # One checkpoint of each kind of network is compiled for every target. The others differ from it in options alone.
 COMPILED = ["bert", "mpnet", "qwen2", "gpt2", "t5", "wav2vec2", "whisper"]
 # These add operations of their own to such a network.
-VARIANTS = ["modernbert", "phi3", "gemma2", "mixtral", "bart"]
+VARIANTS = ["modernbert", "phi3", "gemma2", "mixtral", "bart", "m2m_100"]
 TOLERANCE = 1e-4
 
 
@@ -30,27 +41,38 @@ def tokens_of(result):
     return [row.tolist() for row in result.rows("tokens")]
 
 
-def check_encoder(model, expected):
-    result = model.encode(ids=TOKENS)
+def check_encoder(model, expected, ids=TOKENS):
+    result = model.encode(ids=ids)
     assert_rows(result.rows("hidden"), expected["hidden"], TOLERANCE)
     assert_rows(result["embedding"], [np.mean(row, axis=0) for row in expected["hidden"]], TOLERANCE)
     head = "answer" if "answer" in model else "classify"
     assert (head in model) == ("logits" in expected)
     if "logits" in expected:
-        assert_rows(model[head](ids=TOKENS, segments=SEGMENTS).rows("logits"), expected["logits"], TOLERANCE)
+        assert_rows(model[head](ids=ids, segments=SEGMENTS).rows("logits"), expected["logits"], TOLERANCE)
 
 
-def check_decoder(model, expected, **options):
+def check_decoder(model, expected, forces_end=False, **options):
     assert tokens_of(model.generate(prompt=TOKENS, max_new_tokens=NEW_TOKENS)) == expected["tokens"]
     if "step" in model:
         scheduler = dimc.Scheduler(model.step, chunk_tokens=2)
         generations = [scheduler.submit(row, max_new_tokens=NEW_TOKENS, **options) for row in TOKENS]
-        assert [each.wait().tokens for each in generations] == expected["tokens"]
+        # A step does not know the limit, at which a search forces the checkpoint's end token.
+        compared = NEW_TOKENS - forces_end
+        assert [each.wait().tokens[:compared] for each in generations] == [row[:compared] for row in expected["tokens"]]
     if "logprobs" in expected:
         scored = [scheduler.submit(row, max_new_tokens=1, prompt_logprobs=0).wait().prompt_logprobs for row in TOKENS]
         assert_rows([np.array([each.logprob for each in row]) for row in scored], expected["logprobs"], TOLERANCE)
     if "beam" in expected:
         assert tokens_of(model.generate_beam(prompt=TOKENS, max_new_tokens=NEW_TOKENS)) == expected["beam"]
+
+
+def check_translator(model, expected):
+    inputs = {"prompt": TOKENS, "max_new_tokens": NEW_TOKENS, "language": LANGUAGES}
+    assert tokens_of(model.generate(**inputs)) == expected["tokens"]
+    assert tokens_of(model.generate_beam(**inputs)) == expected["beam"]
+    submit = partial(dimc.Scheduler(model.step).submit, max_new_tokens=NEW_TOKENS - 1, end=2)
+    generations = [submit(row, decoder_prompt=[first]) for row, first in zip(TOKENS, LANGUAGES, strict=True)]
+    assert [each.wait().tokens for each in generations] == [row[1:] for row in expected["tokens"]]
 
 
 def check_ctc(model, expected):
@@ -67,7 +89,7 @@ def check_whisper(model, expected):
 
 
 CHECKS = dict.fromkeys(ENCODERS, check_encoder) | dict.fromkeys(DECODERS, check_decoder) | dict.fromkeys(CTC, check_ctc)
-CHECKS["whisper"] = check_whisper
+CHECKS |= {"whisper": check_whisper, "m2m_100": check_translator, "bart-labels": partial(check_encoder, ids=ENDED)}
 
 
 def check(name, folder, build):
@@ -78,6 +100,7 @@ def check(name, folder, build):
         options = {
             "end": generation.get("eos_token_id") or (),
             "repetition_penalty": generation.get("repetition_penalty", 1),
+            "forces_end": generation.get("forced_eos_token_id") is not None,
         }
     CHECKS[name](build(write_checkpoint(recorded, folder)), recorded["results"], **options)
 

@@ -4,8 +4,9 @@ import pytest
 
 import dimc
 from dimc.pipeline.text import Tokenizer
+from dimc.pipeline.translation import Direction
 from tests.support.tiny_checkpoints import recording
-from tests.support.tiny_tokenizers import CASES, LIMIT, PAIRS, TEXTS, processor, write
+from tests.support.tiny_tokenizers import CASES, LIMIT, PAIRS, SOURCES, TEXTS, TRANSLATORS, processor, write
 
 pytestmark = pytest.mark.fast
 
@@ -17,6 +18,20 @@ def test_as_in_transformers(name, tmp_path):
     assert [*map(ours.prompt_ids, TEXTS)] == expected["ids"]
     assert [*map(ours.tokenizer.decode, expected["ids"])] == expected["texts"]
     assert [[ids, segments.tolist()] for ids, segments in ours.classifier_inputs(PAIRS)] == expected["pairs"]
+
+
+@pytest.mark.parametrize("name", TRANSLATORS)
+def test_those_of_translation_models_as_in_transformers(name, tmp_path):
+    expected = recording("tokenizers")[name]
+    ours = processor(write(name, tmp_path))
+    assert [Direction.of(ours.settings).framed(ours.prompt_ids(each)) for each in SOURCES] == expected["ids"]
+    assert [*map(ours.tokenizer.decode, expected["ids"])] == expected["texts"]
+
+
+def test_m2m100_has_its_languages_though_no_file_lists_them(tmp_path):
+    options = {"language_codes": "m2m100", "src_lang": "zu", "additional_special_tokens": []}
+    ours = processor(write("m2m_100", tmp_path, **options))
+    assert Direction.of(ours.settings).framed(ours.prompt_ids("the cat")) == [135, 11, 12, 0]  # As in transformers.
 
 
 def test_an_embedded_text_keeps_the_white_space_at_its_ends(tmp_path):
@@ -81,7 +96,9 @@ def test_an_option_that_cannot_be_honoured(options, tmp_path):
         processor(write("bert", tmp_path, **options))
 
 
-@pytest.mark.parametrize(("name", "file"), [("t5", "spiece.model"), ("gpt2", "merges.txt"), ("bert", "vocab.txt")])
+@pytest.mark.parametrize(
+    ("name", "file"), [("t5", "spiece.model"), ("gpt2", "merges.txt"), ("bert", "vocab.txt"), ("marian", "source.spm")]
+)
 def test_a_damaged_vocabulary(name, file, tmp_path):
     (write(name, tmp_path) / file).write_bytes(b"\xff\xff")
     with pytest.raises(dimc.DimcError, match=f"cannot read .*{file}"):

@@ -14,6 +14,8 @@ from safetensors.numpy import save_file
 RECORDINGS = Path(__file__).parents[1] / "models" / "recordings"
 NEW_TOKENS = 7
 TOKENS = [np.random.default_rng(length).integers(3, 30, length, np.int32) for length in (11, 2, 6)]
+ENDED = [np.int32([*row[:-1], 2]) for row in TOKENS[:2]] + [np.int32([7, 2, 9, 2, 5, 6])]  # BART's end token is 2.
+LANGUAGES = [38, 39, 38]
 # Beams, with options of generation_config.json. Hypotheses end at many lengths in these prompts.
 BEAM_TOKENS = 12
 PROMPTS = [np.random.default_rng(seed).integers(3, 30, 2 + seed % 7, np.int32) for seed in range(16)]

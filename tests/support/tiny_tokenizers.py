@@ -19,6 +19,7 @@ TEXTS = [
     "a </s> [SEP] <mask> <extra_id_1> cat",
     "",
 ]
+SOURCES = [*TEXTS, ">>de<< the ü cat", ">>xx<<a", "aü üü fra_Latn __de__ <unk>b"]
 LIMIT = 12
 PAIRS = [("the cat", "a b c d " * 400), ("a b c " * 500 + "d", "the cat " * 5), ("a b " * 9, "c d " * 8)]
 
@@ -112,10 +113,52 @@ CASES = {
     ),
 }
 
+# A vocabulary of both languages, which lacks one of the source's pieces.
+_JOINT = [
+    "</s>",
+    "<unk>",
+    "<s>",
+    ">>de<<",
+    ">>fr<<",
+    "ü",
+    *_WORDS[:-1],
+    "▁the",
+    "▁cat",
+    "▁a",
+    "▁",
+    *_LETTERS[:20],
+    "<pad>",
+]
+_SOURCE = _sentence_pieces("UNIGRAM", ["<unk>", "<s>", "</s>"])
+_MARIAN = {"source.spm": _SOURCE, "target.spm": _SOURCE, "vocab.json": _numbered(_JOINT)}
+_M2M = {"sentencepiece.bpe.model": _SOURCE, "vocab.json": _numbered(_JOINT)}
+_NLLB_PIECES = ["<s>", "<pad>", "</s>", "<unk>", "▁", *_LETTERS[:26], "th", "the", "at", "cat", "▁cat", "▁the", "."]
+_NLLB_CODES = ["eng_Latn", "deu_Latn", "fra_Latn"]
+_NLLB = {
+    "tokenizer.json": {
+        "version": "1.0",
+        "added_tokens": [_added(each, special=True, id=at) for at, each in enumerate(_NLLB_CODES, len(_NLLB_PIECES))],
+        "model": {"type": "BPE", "vocab": _numbered(_NLLB_PIECES), "merges": [*_MERGES[:4], "▁ cat", "▁ the"]},
+    }
+}
+_NLLB_CONFIG = {"tokenizer_class": "NllbTokenizer", "additional_special_tokens": _NLLB_CODES}
+# These take no pairs, and are tried on `SOURCES`.
+TRANSLATORS = {
+    "marian": ("marian", _MARIAN, {"source_lang": "en", "target_lang": "de"}),
+    "m2m_100": (
+        "m2m_100",
+        _M2M,
+        {"language_codes": "wmt21", "src_lang": "ha"}
+        | {"additional_special_tokens": [f"__{code}__" for code in "en ha is ja cs ru zh de".split()]},
+    ),
+    "nllb": ("m2m_100", _NLLB, _NLLB_CONFIG),
+    "nllb-legacy": ("m2m_100", _NLLB, _NLLB_CONFIG | {"legacy_behaviour": True, "src_lang": "deu_Latn"}),
+}
+
 
 def write(name, folder, **options):
     """`options` replace those of its tokenizer_config.json."""
-    family, files, config = CASES[name]
+    family, files, config = (CASES | TRANSLATORS)[name]
     for file, contents in (
         files | {"config.json": {"model_type": family}, "tokenizer_config.json": config | options}
     ).items():

@@ -2,18 +2,15 @@
 
 from collections.abc import Sequence
 
-from dimc.errors import DimcError
-from dimc.frontend.caches import PagedCache
-from dimc.frontend.core.creation import zeros
 from dimc.frontend.core.dims import Dim, as_dim, single_step_dim
 from dimc.frontend.core.tensor import Tensor, as_tensor
 from dimc.frontend.functional.shape import merge_dims, split_dims
 from dimc.frontend.nn.attention import dot_attention
+from dimc.frontend.nn.kv_cache import History, empty_state, kv_cache, pages_state
 from dimc.frontend.nn.linear import Linear
 from dimc.frontend.nn.module import Module, State
 from dimc.frontend.nn.normalization import RMSNorm
 from dimc.frontend.nn.position_encodings import RotaryEncoding, offset_positions
-from dimc.frontend.tensor_array import cum_concat_step, empty_cache_dim
 
 
 class GroupedQueryAttention(Module):
@@ -54,59 +51,38 @@ class GroupedQueryAttention(Module):
 
     def default_initial_state(self, *, batch_dims: Sequence[Dim]) -> State:
         """An empty KV cache."""
-        cache_dim = empty_cache_dim()
-        nothing = zeros([*batch_dims, cache_dim, self.heads, self.head_dim])
-        return State(k_accum=nothing, v_accum=nothing, accum_axis=cache_dim)
+        return empty_state(batch_dims, [self.heads, self.head_dim], [self.heads, self.head_dim])
 
     def paged_state(self, *, max: int | None = None) -> State:
         """A KV cache that lasts from call to call, for an export's `caches`. A stream may get `max` frames."""
-        keep = None if self.window is None else self.window - 1
-        keys, values = (PagedCache([self.heads, self.head_dim], keep=keep, max=max) for _ in range(2))
-        return State(k_pages=keys, v_pages=values)
+        return pages_state([self.heads, self.head_dim], [self.heads, self.head_dim], window=self.window, max=max)
 
     def __call__(self, source: Tensor, axis: Dim, *, state: State | None = None) -> tuple[Tensor, State]:
-        """With `single_step_dim` as its axis, `source` is the one frame that follows the state.
-
-        Any number of frames may follow a `paged_state`.
-        """
+        """The frames along `axis` follow the state. With `single_step_dim` as its axis, `source` is one frame."""
         is_step = as_dim(axis, "axis") == single_step_dim
         as_tensor(source).type.require([] if is_step else [axis], type(self).__name__)
-        if state and "k_pages" in state:
-            return self._paged(source, axis, state), state
-        earlier = state if state and (is_step or state.accum_axis != empty_cache_dim()) else None
-        if is_step != bool(earlier):
-            raise DimcError("this layer takes a whole sequence with no earlier state, or a single step with state=")
-        q, k, v = self._qkv(source, offset_positions(axis, earlier.accum_axis.get_size_tensor() if earlier else None))
-        cache_dim = axis
-        if earlier:
-            k, cache_dim = cum_concat_step(k, prev_accum=earlier.k_accum, axis=earlier.accum_axis)
-            v, _ = cum_concat_step(v, prev_accum=earlier.v_accum, axis=earlier.accum_axis)
-        return self._attend(q, k, v, axis, cache_dim), State(k_accum=k, v_accum=v, accum_axis=cache_dim)
-
-    def _paged(self, source: Tensor, axis: Dim, state: State) -> Tensor:
-        q, k, v = self._qkv(source, offset_positions(axis, state.k_pages.position))
-        k, history = state.k_pages.extend(k, axis=axis)
-        v, _ = state.v_pages.extend(v, axis=axis)
-        earlier = None if axis == single_step_dim else history.get_size_tensor() - axis.get_size_tensor()
-        return self._attend(q, k, v, axis, history, earlier)
+        cache = kv_cache(state, axis)
+        q, k, v = self._qkv(source, offset_positions(axis, cache.position))
+        seen = cache.extend(k, v, axis)
+        return self._attend(q, axis, seen), seen.state
 
     def _qkv(self, source: Tensor, position: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q = self._encoded(self._heads(self.q, source, self.group), self.q_norm, position)
         k = self._encoded(self._heads(self.k, source), self.k_norm, position)
         return q, k, self._heads(self.v, source)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, axis: Dim, keys: Dim, offset: Tensor | None = None) -> Tensor:
+    def _attend(self, q: Tensor, axis: Dim, seen: History) -> Tensor:
         attended = dot_attention(
             q,
-            k,
-            v,
+            seen.k,
+            seen.v,
             key_dim=self.head_dim,
-            axis=keys,
+            axis=seen.axis,
             causal_query_spatial_dim=None if axis == single_step_dim else axis,
             scale=self.scale,
             soft_cap=self.soft_cap,
             window=self.window,
-            query_offset=offset,
+            query_offset=seen.offset,
         )
         merged, _ = merge_dims(attended, dims=[self.heads, self.group, self.head_dim], out_dim=self.proj.in_dim)
         return self.proj(merged)

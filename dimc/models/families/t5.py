@@ -1,16 +1,19 @@
 """T5 and Flan-T5."""
 
-from functools import partial
+from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import dimc.frontend as rf
 from dimc.errors import DimcError
-from dimc.models.beams import BEAM_KEYS, searches
+from dimc.frontend.nn.kv_cache import KVCache
+from dimc.frontend.nn.position_encodings import offset_positions
 from dimc.models.config import Config
 from dimc.models.generation import OLDER_KEYS, generation_config
 from dimc.models.keys import MODEL_KEYS, Keys
 from dimc.models.layers import (
     ACTIVATIONS,
+    AttentionMemory,
     BlockDims,
     BucketedBias,
     DecoderBlock,
@@ -18,8 +21,10 @@ from dimc.models.layers import (
     Mlp,
     MultiHeadAttention,
     activation,
+    through_decoder,
 )
 from dimc.models.pretrained import Pretrained, Tensors
+from dimc.models.seq2seq import SEARCH_KEYS, EncoderDecoder, text_to_text
 from dimc.support.lazy_weights import are_equal
 
 KEYS = (
@@ -46,7 +51,7 @@ _FEED_FORWARDS = {name: (name, False) for name in ACTIVATIONS} | {f"gated-{name}
 _FEED_FORWARDS["gated-gelu"] = ("gelu_new", True)
 
 
-class T5(rf.Module):
+class T5(EncoderDecoder):
     def __init__(self, config: Config) -> None:
         width = config.dim("d_model", "width")
         heads = config.dim("num_heads", "heads")
@@ -70,21 +75,14 @@ class T5(rf.Module):
         self.decoder_norm = norm()
         is_scaled = config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True))
         self.output_scale = width.size**-0.5 if is_scaled else None
-        self.head: rf.Linear | None = None
         if not is_scaled:
             self.untie()
 
-    def untie(self) -> None:
-        """Give it a head of its own."""
-        self.head = rf.Linear(self.words.out_dim, self.words.in_dim, with_bias=False)
-
-    def encode(self, ids: rf.Tensor, time: rf.Dim) -> list[rf.State]:
-        """What each layer of the decoder attends to."""
+    def encode(self, ids: rf.Tensor, time: rf.Dim) -> rf.Tensor:
         _, keys = rf.replace_dim(ids, in_dim=time)
         is_long = time.get_dim_value_tensor() > _LONG
         x = rf.cond(is_long, partial(self._in_blocks, ids, time, keys), partial(self._at_once, ids, time, keys))
-        x = self.encoder_norm(x)
-        return [layer.cross.memory(x, time) for layer in self.decoder]
+        return self.encoder_norm(x)
 
     def _at_once(self, ids: rf.Tensor, time: rf.Dim, keys: rf.Dim) -> rf.Tensor:
         bias = self.encoder_distances(rf.range_over_dim(time), keys)
@@ -117,29 +115,24 @@ class T5(rf.Module):
             x += layer.ff(layer.ff_norm(x))
         return x
 
-    def step(
-        self, encoded: list[rf.State], token: rf.Tensor, caches: list[rf.State]
+    def decode(
+        self, tokens: rf.Tensor, axis: rf.Dim, caches: Sequence[KVCache], memories: Sequence[AttentionMemory]
     ) -> tuple[rf.Tensor, list[rf.State]]:
-        bias = self.decoder_distances(caches[0].axis.get_size_tensor(), caches[0].axis + 1)
-        x = self.words(token)
-        following = []
-        for layer, earlier, memory in zip(self.decoder, caches, encoded, strict=True):
-            x, cache = layer(x, earlier, memory, bias)
-            following.append(cache)
+        bias = cache(partial(self.decoder_distances, offset_positions(axis, caches[0].position)))
+        x, states = through_decoder(self.decoder, self.words(tokens), axis, caches, memories, bias)
         x = self.decoder_norm(x)
-        if self.output_scale:
-            x *= self.output_scale
-        return self.head(x) if self.head else rf.matmul(x, self.words.weight, reduce=self.words.out_dim), following
+        return x * self.output_scale if self.output_scale else x, states
 
 
 def build(config: Config) -> Pretrained:
     config.architecture(["T5ForConditionalGeneration", "T5WithLMHeadModel"])
     config = KEYS.checked(config)
-    generation = generation_config(config, BEAM_KEYS, 1)
+    generation = generation_config(config, SEARCH_KEYS, 1)
     start = generation.get("decoder_start_token_id", config.get("decoder_start_token_id", 0))
     model = T5(config)
     untie = None if model.head else model.untie
-    return Pretrained(model, *searches(model, generation, start), "", _names(model.is_gated), with_one_embedding, untie)
+    functions, settings = text_to_text(model, generation, start)
+    return Pretrained(model, functions, settings, "", _names(model.is_gated), with_one_embedding, untie)
 
 
 def _names(is_gated: bool) -> dict[str, str]:

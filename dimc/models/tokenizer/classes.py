@@ -29,10 +29,15 @@ _QWEN_WORDS = "|".join(
 )
 
 
-def _word_pieces(config: Config, pieces: Pieces) -> Description:
+def _unknown(config: Config, pieces: Pieces) -> str:
     unknown = added.named(config).get("unk_token", {}).get("content")
     if unknown not in pieces.numbers:
         raise DimcError(f"the vocabulary in {config.folder} lacks its unk_token {unknown}")
+    return str(unknown)
+
+
+def _word_pieces(config: Config, pieces: Pieces) -> Description:
+    unknown = _unknown(config, pieces)
     limits = {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
     return {
         "normalizer": {
@@ -114,12 +119,40 @@ def _xlm_roberta(config: Config, pieces: Pieces) -> Description:
     return _unigram(pieces, 3, "always" if config.get("add_prefix_space", True) else "never")
 
 
+def _nllb(config: Config, pieces: Pieces) -> Description:
+    spaces = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "always", "split": True}
+    normalizers = [
+        {"type": "Precompiled", "precompiled_charsmap": pieces.normalization},
+        {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "},
+    ]
+    options = {"unk_token": _unknown(config, pieces), "fuse_unk": True}
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers} if pieces.normalization else None,
+        "pre_tokenizer": spaces,
+        "model": {"type": "BPE", "vocab": pieces.numbers, "merges": pieces.merges, **options},
+        "decoder": spaces,
+    }
+
+
+def _renumbered(config: Config, pieces: Pieces) -> Description:
+    """These steps only look pieces up and join them, since SentencePiece itself splits a text."""
+    decoders = [
+        {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
+        {"type": "Fuse"},
+        {"type": "Replace", "pattern": {"Regex": r"\A\s+|\s+\z"}, "content": ""},
+    ]
+    return {
+        "model": {"type": "WordLevel", "vocab": pieces.numbers, "unk_token": _unknown(config, pieces)},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
+
+
 @dataclass(frozen=True)
 class ClassRules:
     """`read` gives the pieces where there is no tokenizer.json, and `tokens` are the class's default options.
 
     `frames` say which special tokens stand around a text A and around a pair. After a | comes the second segment.
-    Without them, the checkpoint says so.
+    Without them, the checkpoint says so. A `splitter` is the file of a SentencePiece model that has to run as it is.
     """
 
     kind: str
@@ -127,6 +160,7 @@ class ClassRules:
     steps: Callable[[Config, Pieces], Description]
     tokens: Mapping[str, Any]
     frames: tuple[str, str] | None = None
+    splitter: str | None = None
 
 
 def _roles(**tokens: Any) -> dict[str, Any]:
@@ -144,6 +178,10 @@ _BERT = ClassRules("WordPiece", vocabulary.word_pieces, _word_pieces, _BERT_TOKE
 _GPT2 = ClassRules("BPE", vocabulary.byte_pairs, _bytes, _roles(bos=_END, eos=_END, unk=_END))
 _ROBERTA = replace(_GPT2, tokens=_FAIRSEQ_TOKENS, frames=_FAIRSEQ_FRAMES)
 _LLAMA = ClassRules("BPE", vocabulary.llama_pieces, _llama, _roles(bos="<s>", eos="</s>", unk="<unk>"))
+_ENDED = ("A eos", "A B eos")
+_MARIAN_TOKENS = _roles(eos="</s>", unk="<unk>", pad="<pad>")
+_MARIAN = ClassRules("WordLevel", vocabulary.listed_pieces, _renumbered, _MARIAN_TOKENS, _ENDED, "source.spm")
+_NLLB_TOKENS = _FAIRSEQ_TOKENS | _roles(mask={"content": "<mask>", "lstrip": True, "normalized": True})
 
 WITH_SEGMENTS = ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer", "MobileBertTokenizer")
 CLASSES = {
@@ -155,6 +193,11 @@ CLASSES = {
     "LlamaTokenizer": _LLAMA,
     "MistralTokenizer": replace(_LLAMA, steps=_mistral),
     "GemmaTokenizer": ClassRules("BPE", lambda _: None, _gemma, _GEMMA_TOKENS),
+    "MarianTokenizer": _MARIAN,
+    "M2M100Tokenizer": replace(
+        _MARIAN, tokens=_MARIAN_TOKENS | _roles(bos="<s>", sep="</s>"), splitter="sentencepiece.bpe.model"
+    ),
+    "NllbTokenizer": ClassRules("BPE", lambda _: None, _nllb, _NLLB_TOKENS, _ENDED),
     "T5Tokenizer": ClassRules("Unigram", vocabulary.t5_pieces, _t5, _T5_TOKENS, ("A eos", "A eos B eos")),
     "XLMRobertaTokenizer": ClassRules(
         "Unigram", vocabulary.xlm_roberta_pieces, _xlm_roberta, _FAIRSEQ_TOKENS, ("bos A eos", "bos A eos eos B eos")
@@ -170,6 +213,8 @@ _DEFAULTS = {
     "gemma2": "GemmaTokenizer",
     "gemma3_text": "GemmaTokenizer",
     "gpt2": "GPT2Tokenizer",
+    "m2m_100": "M2M100Tokenizer",
+    "marian": "MarianTokenizer",
     "mpnet": "MPNetTokenizer",
     "qwen2": "Qwen2Tokenizer",
     "qwen3": "Qwen2Tokenizer",
@@ -186,7 +231,7 @@ def chosen(name: str, family: str, stored: Config) -> str:
         name = _DEFAULTS.get(family, AS_STORED[0] if stored.options else "LlamaTokenizer")
     if not stored.options and family == "mistral" and name == "LlamaTokenizer":
         return "MistralTokenizer"
-    if not stored.options or name not in CLASSES:
+    if not stored.options or name not in CLASSES or CLASSES[name].splitter:
         return name
     is_misnamed = name == "LlamaTokenizer" and stored.within("decoder").get("type", "") == "ByteLevel"
     # The later format says in another way which tokens stand around a text, so it cannot be mixed with these steps.

@@ -2,6 +2,7 @@
 
 import base64
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from dimc.errors import DimcError
@@ -36,7 +37,7 @@ def of(stored: Config) -> Pieces:
     if not isinstance(vocab, dict):
         raise model.error("vocab", "expected the tokenizer's pieces")
     kind = model.get("type", "BPE" if "merges" in model.options else "WordPiece")
-    return Pieces(kind, vocab, model.get("merges", []))
+    return Pieces(kind, vocab, model.get("merges", []), normalization=table)
 
 
 def word_pieces(config: Config) -> Pieces | None:
@@ -54,6 +55,12 @@ def byte_pairs(config: Config) -> Pieces | None:
     lines = read_text(config.folder / "merges.txt").split("\n")
     merges = [line for line in lines if line and not line.startswith("#version")]
     return Pieces("BPE", {piece: vocab.get(piece, 0) for piece in vocab.options}, merges)
+
+
+def listed_pieces(config: Config) -> Pieces | None:
+    """Those of a vocab.json that numbers the pieces of a SentencePiece model anew."""
+    vocab = config.beside("vocab.json")
+    return Pieces("WordLevel", {piece: vocab.get(piece, 0) for piece in vocab.options}) if vocab.options else None
 
 
 def llama_pieces(config: Config) -> Pieces | None:
@@ -84,16 +91,8 @@ def xlm_roberta_pieces(config: Config) -> Pieces | None:
 def _sentence_pieces(config: Config, name: str, kind: str) -> Pieces | None:
     if not (path := config.folder / name).exists():
         return None
-    require_extra("hf", "sentencepiece")
-    from google.protobuf.message import DecodeError
-    from sentencepiece import sentencepiece_model_pb2
-
-    messages: Any = sentencepiece_model_pb2
-    model = messages.ModelProto()
-    try:
-        model.ParseFromString(path.read_bytes())
-    except (OSError, DecodeError) as error:
-        raise DimcError(f"cannot read {path} as a SentencePiece model: {error}") from None
+    model = sentence_piece_model(path)
+    messages = _messages()
     if not model.pieces or messages.TrainerSpec.ModelType.Name(model.trainer_spec.model_type) != kind.upper():
         raise DimcError(f"{path} is no SentencePiece model of the type {kind}, which its tokenizer_class needs")
     types = messages.ModelProto.SentencePiece
@@ -105,6 +104,25 @@ def _sentence_pieces(config: Config, name: str, kind: str) -> Pieces | None:
         normalization=base64.b64encode(model.normalizer_spec.precompiled_charsmap).decode() or None,
         whole={each.piece: each.type == types.CONTROL for each in model.pieces if each.type in kept},
     )
+
+
+def sentence_piece_model(path: Path) -> Any:
+    """Parse the file of a SentencePiece model."""
+    require_extra("hf", "sentencepiece")
+    from google.protobuf.message import DecodeError
+
+    model = _messages().ModelProto()
+    try:
+        model.ParseFromString(path.read_bytes())
+    except (OSError, DecodeError) as error:
+        raise DimcError(f"cannot read {path} as a SentencePiece model: {error}") from None
+    return model
+
+
+def _messages() -> Any:
+    from sentencepiece import sentencepiece_model_pb2
+
+    return sentencepiece_model_pb2
 
 
 def _rescored(pieces: Pieces, scored: list[Any]) -> Pieces:

@@ -52,7 +52,7 @@ class Planner:
 
     def next_step(self) -> Plan:
         self._admit()
-        plan = {each: 1 for each in self.running if len(each.tokens) - each.fed == 1}
+        plan = {each: 1 for each in self.running if each.feeds_one_token}
         if len(plan) < len(self.running):
             plan |= self._prompts([each for each in self.running if each not in plan])
         preemptions = self.preemptions
@@ -143,7 +143,11 @@ class Planner:
         scored = int(min(_MOST_SCORED, self._step.most_rows - len(self.running) + 1)) if self._may_split_rows else 1
         for request in sorted(reading, key=lambda each: (each.last_step, each.fed)):
             self._adopt_pages(request)
-            if request.is_scoring:
+            if request.source_length:  # An encoder cannot read in chunks.
+                if request.source_length < room or not plan:
+                    plan[request] = request.source_length + 1
+                    room -= plan[request]
+            elif request.is_scoring:
                 if count := min(request.unfed, room, scored, chunk * _CHUNKS_READ_WHOLE):
                     plan[request] = count
                     room -= count

@@ -17,7 +17,10 @@ from dimc.runtime.generation.text import Speller
 
 
 class GenerationRequest:
-    """Its `lease` counts only while it runs. `logprobs` and `prompt_logprobs` are each a number of alternatives."""
+    """Its `lease` counts only while it runs. `logprobs` and `prompt_logprobs` are each a number of alternatives.
+
+    The first `source_length` of its tokens are an encoder's.
+    """
 
     lease: Lease
     logprobs: int | None = None
@@ -32,11 +35,13 @@ class GenerationRequest:
         speller: Speller,
         salt: str,
         constraint: Constraint | None,
+        source_length: int = 0,
     ) -> None:
         self.constraint = constraint
         self.generation = Generation(speller)
         self.tokens = [*prompt]
-        self.sampler = Sampler(sampling, prompt)
+        self.sampler = Sampler(sampling, prompt[source_length:])
+        self.source_length = source_length
         self.fed = 0
         self.last_step = 0
         self.is_running = False
@@ -48,6 +53,11 @@ class GenerationRequest:
     @property
     def unfed(self) -> int:
         return len(self.tokens) - self.fed
+
+    @property
+    def feeds_one_token(self) -> bool:
+        """Whether its next step takes one token, as every step but the first does if there is an encoder."""
+        return self.unfed == 1 or bool(self.source_length and self.fed)
 
     @property
     def tokens_left(self) -> float:

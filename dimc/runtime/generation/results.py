@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import NamedTuple, Self
@@ -40,6 +40,16 @@ class Generation:
         self._is_cancelled = False
         self._waiters: deque[Future[None]] = deque()
         self._ended = _pending()
+
+    @classmethod
+    def _of(cls, tokens: Sequence[int], finish_reason: str, speller: Speller) -> Self:
+        """Make one that has ended from tokens that were found elsewhere. A stop string may cut them short."""
+        generation = cls(speller)
+        for count, token in enumerate(tokens, 1):
+            if generation._add(token, finish_reason if count == len(tokens) else None):
+                break
+        generation._end(None)
+        return generation
 
     @property
     def tokens(self) -> list[int]:

@@ -106,9 +106,15 @@ class Scheduler:
         return min(self._step.longest_stream, self.cache_tokens) if self._step.pools.is_paged else math.inf
 
     @property
+    def _longest_prompt(self) -> float:
+        """A prompt for an encoder is one row, together with the token that starts the decoder."""
+        return self.context if self._step.decoder_start is None else min(self.context, self._step.longest_row) - 1
+
+    @property
     def _is_short_of_cache(self) -> bool:
-        """Whether the budget is what limits the context."""
-        return self._step.longest_stream > self.context
+        """Whether the budget is what limits a prompt."""
+        step = self._step
+        return (step.longest_stream if step.decoder_start is None else step.longest_row) > self.context
 
     @property
     def waiting(self) -> int:
@@ -165,6 +171,7 @@ class Scheduler:
         constraint: Constraint | None = None,
         logprobs: int | None = None,
         prompt_logprobs: int | None = None,
+        decoder_prompt: Sequence[int] = (),
     ) -> Generation:
         """Go on from `prompt`, up to an `end` token, a `stop` string, `max_new_tokens`, or the end of the context.
 
@@ -174,6 +181,8 @@ class Scheduler:
 
         A `constraint` says which tokens may come. `logprobs` and `prompt_logprobs` ask for the log probabilities of
         the new tokens and of the prompt's, each with those of so many likeliest tokens.
+
+        If the model has an encoder, that reads the `prompt`, and the decoder goes on from any `decoder_prompt`.
         """
         penalties = repetition_penalty, frequency_penalty, presence_penalty
         sampling = Sampling(temperature, top_k, top_p, seed, *penalties, logit_bias or {}, min_p)
@@ -183,7 +192,9 @@ class Scheduler:
             raise OptionError(
                 "constraint", f"a constraint has fill_masks, forced and accept, unlike {constraint!r:.60}"
             )
-        request = self._request(prompt, max_new_tokens, end, stop, sampling, cache_salt, constraint)
+        if prompt_logprobs is not None and self._step.decoder_start is not None:
+            raise OptionError("prompt_logprobs", "a prompt that an encoder reads has no log probabilities")
+        request = self._request(prompt, decoder_prompt, max_new_tokens, end, stop, sampling, cache_salt, constraint)
         if request.sampler.min_p or constraint:
             self._step.require_logits()
         request.logprobs = logprobs
@@ -211,6 +222,7 @@ class Scheduler:
     def _request(
         self,
         prompt: Any,
+        decoder_prompt: Any,
         max_new_tokens: Any,
         end: Any,
         stop: Any,
@@ -219,8 +231,9 @@ class Scheduler:
         constraint: Constraint | None,
     ) -> GenerationRequest:
         tokens = self._tokens("prompt", prompt)
-        if not 0 < len(tokens) <= self.context:
-            limit = "" if self.context == math.inf else f" and at most {self.context}"
+        longest = self._longest_prompt
+        if not 0 < len(tokens) <= longest:
+            limit = "" if longest == math.inf else f" and at most {longest}"
             limit += ", the budget of the cache" if limit and self._is_short_of_cache else ""
             raise OptionError("prompt", f"a prompt needs at least one token{limit}, and this one has {len(tokens)}")
         if max_new_tokens is not None:
@@ -234,9 +247,25 @@ class Scheduler:
             raise OptionError("cache_salt", f"cache_salt is a text, not {salt!r:.60}")
         self._tokens("logit_bias", sampling.logit_bias)
         ends = self._tokens("end", [end] if isinstance(end, Integral) else end, 2**31)
-        most_new = min(max_new_tokens or math.inf, self.context - len(tokens) + 1)
-        speller = Speller(self._decode, tokens, stops, is_verbatim=bool(constraint))
-        return GenerationRequest(tokens, most_new, frozenset(ends), sampling, speller, salt, constraint)
+        source_length = 0 if self._step.decoder_start is None else len(tokens)
+        tokens += self._decoder_tokens(decoder_prompt)
+        # A decoder has as many positions as its encoder.
+        most_fed = min(self.context, source_length + self._step.longest_row - 1) if source_length else self.context
+        if len(tokens) > most_fed:
+            raise OptionError("decoder_prompt", f"decoder_prompt has {len(tokens) - most_fed} tokens too many")
+        most_new = min(max_new_tokens or math.inf, most_fed - len(tokens) + 1)
+        context = tokens[source_length + 1 :] if source_length else tokens
+        speller = Speller(self._decode, context, stops, is_verbatim=bool(constraint))
+        return GenerationRequest(tokens, most_new, frozenset(ends), sampling, speller, salt, constraint, source_length)
+
+    def _decoder_tokens(self, decoder_prompt: Any) -> list[int]:
+        """Return what follows a prompt that an encoder reads."""
+        tokens = self._tokens("decoder_prompt", decoder_prompt)
+        if self._step.decoder_start is not None:
+            return [self._step.decoder_start, *tokens]
+        if tokens:
+            raise OptionError("decoder_prompt", "only a model with an encoder takes a decoder_prompt")
+        return []
 
     def _tokens(self, option: str, given: Any, count: int | None = None) -> list[int]:
         if not isinstance(given, Iterable) or isinstance(given, str | bytes):

@@ -43,6 +43,7 @@ class StepFunction:
         self.vocab = (tokens.sparse_dim is not None and signature.dims[tokens.sparse_dim].size) or 2**31
         self.most_rows = batch.max or math.inf
         self.longest_row = chunk.max or math.inf
+        self.decoder_start = signature.decoder_start
         self.longest_stream = signature.longest_stream
         has_state = any(each.mutable and each.name not in RANDOM_PARAMETERS for each in function._dimc_state.parameters)
         self.is_rewindable = (

@@ -45,7 +45,9 @@ class ChoiceFormat:
 
 
 def decoder_task(context: Context, exchange: Exchange, options: DecodingOptions) -> Task:
-    task = context.task(exchange, options.model, "step", "continue a text: that takes a language model with no encoder")
+    task = context.task(exchange, options.model, "step", "continue a text: that takes a model with a step function")
+    if task.processor.has_encoder and options.rule:
+        raise invalid("response_format", "a model with an encoder takes no constraint")
     try:
         task.processor.require_tokenizer()
     except DimcError as error:
@@ -63,10 +65,10 @@ def submitted(
     own_options: Callable[[], Mapping[str, Any]],
 ) -> Generations:
     """All choices of each prompt. `own_options` gives each the checkpoint's options, and any constraint."""
-    _check_sizes(context, task, prompts, options.choices, param)
+    check_sizes(context, task, prompts, options.choices, param)
     numbers = range(options.choices)
     submissions = [(prompt, options.of_choice(number, own_options())) for prompt in prompts for number in numbers]
-    return Generations(task.function, submissions, exchange, context.metrics)
+    return Generations.submitted(task.function, submissions, exchange, context.metrics)
 
 
 async def answer(
@@ -126,12 +128,12 @@ def _choice(index: int, content: Fields) -> Fields:
     return {"index": index, "logprobs": None, "finish_reason": None, **content}
 
 
-def _check_sizes(context: Context, task: Task, prompts: Sequence[Sequence[int]], choices: int, param: str) -> None:
+def check_sizes(context: Context, task: Task, prompts: Sequence[Sequence[int]], choices: int, param: str) -> None:
     assert task.function.scheduler
     limits = context.limits
     if len(prompts) * choices > limits.texts:
         raise invalid("n", f"a request may have {limits.texts} choices in all, not {len(prompts) * choices}")
-    if (longest := max(map(len, prompts))) > (most := task.function.scheduler.context):
+    if (longest := max(map(len, prompts))) > (most := task.function.scheduler._longest_prompt):
         message = f"this model's context has {most} tokens, and a prompt has {longest}"
         if task.function.scheduler._is_short_of_cache:
             message = f"this server's cache holds {most} tokens, and a prompt has {longest}; raise its --cache-tokens"

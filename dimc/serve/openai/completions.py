@@ -1,6 +1,6 @@
 """/v1/completions."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,47 +9,66 @@ from starlette.responses import Response
 
 from dimc.pipeline.language.logprobs import finite, token_text
 from dimc.pipeline.text import Tokenizer
+from dimc.pipeline.translation import Direction
 from dimc.runtime.generation.logprobs import Logprobs
 from dimc.runtime.generation.results import Generation, NewToken
 from dimc.serve.converting import converting
 from dimc.serve.events import EventStream
+from dimc.serve.generating import Generations
 from dimc.serve.handling import Exchange
 from dimc.serve.json_fields import field, parse
 from dimc.serve.limits import Limits
-from dimc.serve.openai.choices import ChoiceFormat, Fields, answer, decoder_task, submitted
-from dimc.serve.openai.context import Context, texts_or_tokens, tokenising
+from dimc.serve.openai.beams import obstacle_to_beam, searched
+from dimc.serve.openai.choices import ChoiceFormat, Fields, answer, check_sizes, decoder_task, submitted
+from dimc.serve.openai.context import Context, Task, invalid, texts_or_tokens, tokenising
 from dimc.serve.openai.decoding_options import DecodingOptions, alternatives, decoding_options
 
 _DEFAULT_TOKENS = 16
-_NEUTRAL: dict[str, Sequence[object]] = {"add_special_tokens": [True], "suffix": [""]}
+_DEFAULT_TOKENS_WITH_ENCODER = 256
+_LANGUAGES = ("source_language", "target_language")
+_NEUTRAL: dict[str, Sequence[object]] = {"add_special_tokens": [True], "suffix": [""], "use_beam_search": [False, True]}
 
 
 @dataclass(frozen=True)
 class _CompletionRequest:
-    """With `only_echoes` it wants no new token, and the one that comes anyway is dropped."""
+    """With `only_echoes` it wants no new token, and the one that comes anyway is dropped.
+
+    `given` names the fields that it has.
+    """
 
     prompts: list[Any]
     options: DecodingOptions
     echoes: bool
     only_echoes: bool
     has_logprobs: bool
+    beam: bool | None
+    languages: Sequence[str | None]
+    given: Collection[str]
 
 
 async def respond(context: Context, exchange: Exchange) -> Response | EventStream:
     asked = await converting(len(exchange.body), _decode, exchange.body, context.limits)
     task = decoder_task(context, exchange, asked.options)
     processor = task.processor
+    direction = Direction.of(processor.settings, *asked.languages)
     given = asked.prompts
     prompts = given
     if isinstance(given[0], str):
-        prompts = await tokenising(sum(map(len, given)), lambda: [*map(processor.prompt_ids, given)])
+        prompts = await tokenising(
+            sum(map(len, given)), lambda: [direction.framed(processor.prompt_ids(each)) for each in given]
+        )
     rule = asked.options.rule
-    own = (
-        await anyio.to_thread.run_sync(processor.constrained_options, rule)
-        if rule
-        else processor.constrained_options(None)
-    )
-    generations = submitted(context, exchange, task, prompts, asked.options, "prompt", own)
+    if processor.has_encoder:
+        generations = await _with_encoder(context, exchange, task, asked, prompts, direction)
+    elif asked.beam:
+        raise invalid("use_beam_search", "only a model with an encoder has a beam search")
+    else:
+        own = (
+            await anyio.to_thread.run_sync(processor.constrained_options, rule)
+            if rule
+            else processor.constrained_options(None)
+        )
+        generations = submitted(context, exchange, task, prompts, asked.options, "prompt", own)
 
     def writer(number: int, generation: Generation) -> _TextWriter:
         return _TextWriter(asked, processor.tokenizer, generation, given[number], prompts[number][0])
@@ -58,16 +77,46 @@ async def respond(context: Context, exchange: Exchange) -> Response | EventStrea
     return await answer(generations, prompts, asked.options, format, is_counted=not asked.only_echoes)
 
 
+async def _with_encoder(
+    context: Context,
+    exchange: Exchange,
+    task: Task,
+    asked: _CompletionRequest,
+    prompts: Sequence[list[int]],
+    direction: Direction,
+) -> Generations:
+    """Such a model is after the one best text, so it samples only if it is asked to."""
+    if asked.echoes:
+        raise invalid("echo", "a model with an encoder does not continue its prompt, and so does not echo it")
+    scheduled = {**asked.options.scheduled, "decoder_prompt": direction.decoder_prompt}
+    scheduled |= {} if "temperature" in asked.given else {"temperature": 0}
+    scheduled |= {} if "max_tokens" in asked.given else {"max_new_tokens": _DEFAULT_TOKENS_WITH_ENCODER}
+    options = replace(asked.options, scheduled=scheduled)
+    if asked.beam or (asked.beam is None and task.processor.settings["beam"] and not obstacle_to_beam(options)):
+        check_sizes(context, task, prompts, options.choices, "prompt")
+        return await searched(context, exchange, prompts, options, direction)
+    return submitted(context, exchange, task, prompts, options, "prompt", task.processor.constrained_options(None))
+
+
 def _decode(body: bytes, limits: Limits) -> _CompletionRequest:
     fields = parse(body)
-    own = ["prompt", "max_tokens", "echo", "logprobs"]
+    own = ["prompt", "max_tokens", "echo", "logprobs", *_LANGUAGES]
     options = decoding_options(fields, "max_tokens", _DEFAULT_TOKENS, own, _NEUTRAL)
     echoes = bool(field(fields, "echo", bool, optional=True))
     count = alternatives(fields, "logprobs")
     most = options.scheduled["max_new_tokens"]
     scheduled = {"max_new_tokens": most or 1, "logprobs": count, "prompt_logprobs": count if echoes else None}
     options = replace(options, scheduled={**options.scheduled, **scheduled})
-    return _CompletionRequest(texts_or_tokens(fields, "prompt", limits), options, echoes, not most, count is not None)
+    return _CompletionRequest(
+        texts_or_tokens(fields, "prompt", limits),
+        options,
+        echoes,
+        only_echoes=not most,
+        has_logprobs=count is not None,
+        beam=fields.get("use_beam_search"),
+        languages=[field(fields, name, str, optional=True) for name in _LANGUAGES],
+        given=[name for name, each in fields.items() if each is not None],
+    )
 
 
 class _TextWriter:

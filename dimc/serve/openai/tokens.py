@@ -9,6 +9,7 @@ from dimc.pipeline.language.chats import Chat, ChatRequest
 from dimc.pipeline.language.logprobs import token_text
 from dimc.pipeline.processor import Processor
 from dimc.pipeline.text import checked_text
+from dimc.pipeline.translation import Direction
 from dimc.serve.converting import converting
 from dimc.serve.handling import Exchange
 from dimc.serve.json_fields import field, is_tokens, parse
@@ -29,10 +30,11 @@ async def tokenize(context: Context, exchange: Exchange) -> Response:
             tokens = Chat(processor, given).prompt
         else:
             adds = fields["add_special_tokens"] is not False
-            tokens = list(processor.tokenizer.encode([checked_text(given)], adds_special_tokens=adds)[0].ids)
+            tokens = processor.text_ids(checked_text(given), adds_special_tokens=adds)
+            tokens = Direction.of_source(processor.settings).framed(tokens) if adds else tokens
         texts = [token_text(processor.tokenizer, each) for each in tokens] if fields["return_token_strs"] else None
         step = artifact.functions.get("step")
-        most = step.scheduler.context if step and step.scheduler else processor.settings.get("truncation")
+        most = step.scheduler._longest_prompt if step and step.scheduler else processor.settings.get("truncation")
         return json.dumps({"count": len(tokens), "max_model_len": most, "tokens": tokens, "token_strs": texts}).encode()
 
     return Response(await tokenising(len(exchange.body), answer), media_type="application/json")

@@ -52,8 +52,7 @@ class Transcriber:
     ) -> tuple[dict[str, Any], rf.State]:
         """`search_encoded` for clips of at most one window, with no earlier text."""
         memories = self.model.memories(self.model.encode(*self.model.features(audio, self.samples)))
-        history = rf.Dim(0, name="history")
-        caches = [layer.attention.empty_cache(self.batch, history) for layer in self.model.decoder]
+        caches = [layer.attention.default_initial_state(batch_dims=[self.batch]) for layer in self.model.decoder]
         return self.search_encoded(memories, caches, language, translate, timestamps)
 
     def search_encoded(
@@ -69,10 +68,10 @@ class Transcriber:
         The `caches` hold what comes before the start token. A language that is given as -1 is detected.
         """
         prompt = self._read_prompt(memories, caches, language, translate, timestamps)
-        begin = prompt.caches[0].axis.get_size_tensor()
+        begin = prompt.caches[0].accum_axis.get_size_tensor()
 
         def step(token: rf.Tensor, state: rf.State) -> tuple[rf.Tensor, rf.State]:
-            count = state.caches[0].axis.get_size_tensor() - begin
+            count = state.caches[0].accum_axis.get_size_tensor() - begin
             logits, caches = self.model.step(memories, token, state.caches)
             is_barred = self._is_among(self.never) | ((count == 0) & self._is_among(self.not_first))
             logits += rf.where(is_barred, -math.inf, 0.0)  # As a bias, it joins the layer's kernel.
@@ -108,7 +107,7 @@ class Transcriber:
         length = (4 if self.tasks else 2) - rf.cast(rf.convert_to_tensor(timestamps), "int32")
 
         def place(now: rf.State) -> rf.Tensor:
-            cached: rf.Tensor = now.caches[0].axis.get_size_tensor() - earlier[0].axis.get_size_tensor()
+            cached: rf.Tensor = now.caches[0].accum_axis.get_size_tensor() - earlier[0].accum_axis.get_size_tensor()
             return cached
 
         def read(now: rf.State) -> rf.State:

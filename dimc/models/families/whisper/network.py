@@ -3,9 +3,18 @@
 from functools import partial
 
 import dimc.frontend as rf
+from dimc.frontend.nn.kv_cache import GrowingKVCache, KVCache
 from dimc.models.config import Config
 from dimc.models.families.whisper.features import LogMel
-from dimc.models.layers import BlockDims, DecoderBlock, EncoderBlock, Mlp, MultiHeadAttention, activation
+from dimc.models.layers import (
+    BlockDims,
+    DecoderBlock,
+    EncoderBlock,
+    Mlp,
+    MultiHeadAttention,
+    activation,
+    through_decoder,
+)
 
 NAMES = {
     "conv1": "encoder.conv1",
@@ -79,18 +88,16 @@ class Whisper(rf.Module):
         x = self.words(rf.set_sparse_dim(tokens, self.words.in_dim)) + self.decoder_positions(positions)
         layers = []
         for layer, memory in zip(self.decoder, memories, strict=True):
-            x, cache, queries = layer.prefill(x, axis, memory)
-            layers.append(rf.State(cache=cache, queries=queries))
+            x, cache = layer.attend(x, axis, KVCache())
+            layers.append(rf.State(cache=cache, queries=layer.cross.queries(layer.cross_norm(x))))
+            x = layer.consult(x, memory)
         return layers
 
     def step(
         self, memories: list[rf.State], token: rf.Tensor, caches: list[rf.State]
     ) -> tuple[rf.Tensor, list[rf.State]]:
-        position = rf.set_sparse_dim(caches[0].axis.get_size_tensor(), self.decoder_positions.in_dim)
+        position = rf.set_sparse_dim(caches[0].accum_axis.get_size_tensor(), self.decoder_positions.in_dim)
         x = self.words(token) + self.decoder_positions(position)
-        following = []
-        for layer, earlier, memory in zip(self.decoder, caches, memories, strict=True):
-            x, cache = layer(x, earlier, memory)
-            following.append(cache)
+        x, following = through_decoder(self.decoder, x, rf.single_step_dim, [*map(GrowingKVCache, caches)], memories)
         x = self.decoder_norm(x)
         return self.head(x) if self.head else rf.matmul(x, self.words.weight, reduce=self.words.out_dim), following

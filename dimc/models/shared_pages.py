@@ -1,0 +1,90 @@
+"""Keeps an encoder's keys and values in the same pages as its decoder's, so that one block table serves both.
+
+    frames of a stream:  | the prompt, for cross-attention | the decoder's tokens, for self attention |
+                         0                           source length
+
+A stream has one frame for each token that it was fed, as that of a language model has.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import dimc.frontend as rf
+from dimc.frontend.core.arithmetic import broadcasting
+from dimc.frontend.core.effects import require
+from dimc.frontend.nn.kv_cache import History, KVCache
+from dimc.models.layers import AttentionMemory
+
+
+@dataclass(frozen=True)
+class StreamLayout:
+    """A call's tokens lie along `time`. All but the last lie along `prompt`, which is empty once a stream has begun.
+
+    After the call, a stream has the encoder's frames along `source`, and then the decoder's along `target`.
+    """
+
+    time: rf.Dim
+    prompt: rf.Dim
+    source: rf.Dim
+    target: rf.Dim
+
+    @classmethod
+    def of(cls, time: rf.Dim, position: rf.Tensor, source_length: rf.SlotCache, longest: int | None) -> Self:
+        """Lay out streams that have `position` frames so far, and note the length of any new prompt."""
+        count = time.get_size_tensor()
+        require(
+            rf.where(position == 0, count > 1, count == 1),
+            "a stream's first call takes its prompt and the decoder's start token, and each later call one token",
+        )
+        prompt = rf.maximum(count - 1, 0)
+        source = source_length.read() + prompt
+        source_length.assign(source)
+        target = position + count - source
+        if longest:
+            require(target <= longest, f"a stream would exceed the decoder's {longest} positions")
+        lengths = {"prompt": prompt, "source": source, "target": target}
+        return cls(time, *(rf.Dim(each, name=name, max=longest) for name, each in lengths.items()))
+
+    @broadcasting()
+    def of_encoder(self, pages: rf.PagedCache) -> rf.Tensor:
+        return pages._at(rf.range_over_dim(self.source), self.source)
+
+    @broadcasting()
+    def of_decoder(self, pages: rf.PagedCache) -> rf.Tensor:
+        return pages._at(self.source.get_size_tensor() + rf.range_over_dim(self.target), self.target)
+
+
+@dataclass(frozen=True)
+class SharedPages(KVCache):
+    """One layer's KV cache, and once extended, its memory of the encoder. `encoded` has the new prompts' frames."""
+
+    layout: StreamLayout
+    pages: rf.State
+    encoded: AttentionMemory
+
+    @property
+    def position(self) -> rf.Tensor:
+        return self.layout.target.get_size_tensor() - 1
+
+    @broadcasting()
+    def extend(self, k: rf.Tensor, v: rf.Tensor, axis: rf.Dim) -> History:
+        assert axis == rf.single_step_dim
+        layout = self.layout
+        both = (self.pages.k_pages, self.pages.v_pages)
+        for pages, own, of_prompt in zip(both, (k, v), (self.encoded.k, self.encoded.v), strict=True):
+            frames, _ = rf.cum_concat_step(own, prev_accum=of_prompt, axis=layout.prompt, out_spatial_dim=layout.time)
+            pages.extend(frames, axis=layout.time)
+        k, v = map(layout.of_decoder, both)
+        return History(k, v, layout.target, None, self.pages)
+
+    @property
+    def k(self) -> rf.Tensor:
+        return self.layout.of_encoder(self.pages.k_pages)
+
+    @property
+    def v(self) -> rf.Tensor:
+        return self.layout.of_encoder(self.pages.v_pages)
+
+    @property
+    def axis(self) -> rf.Dim:
+        return self.layout.source
