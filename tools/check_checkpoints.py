@@ -5,12 +5,14 @@ It needs the extra `bench`, and espeak-ng and sox for the speech.
 """
 
 import argparse
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from difflib import SequenceMatcher
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -113,6 +115,14 @@ def pair_scores(pipeline: dimc.Pipeline, name: str) -> None:
     compare("scores", lambda rows: [each["score"] for each in pipeline.classify(rows)], PAIRS, [*expected[:, None]])
 
 
+def entailments(pipeline: dimc.Pipeline, name: str) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    peer = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    pairs = [(text, "This example is about travel.") for text in [*TEXTS, LONG[:1500]]]
+    expected = [peer(**tokenizer(*pair, return_tensors="pt")).logits[0].numpy() for pair in pairs]
+    compare("logits", lambda rows: [[*each["logits"].values()] for each in pipeline.classify(rows)], pairs, expected)
+
+
 def answers(pipeline: dimc.Pipeline, name: str) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     peer = transformers.AutoModelForQuestionAnswering.from_pretrained(name)
@@ -158,6 +168,10 @@ def continuations(pipeline: dimc.Pipeline, name: str) -> None:
     )
 
 
+def streamed(pipeline: dimc.Pipeline, limit: int, prompts: list[str]) -> list[str]:
+    return [*map("".join, pipeline.generate(prompts, max_new_tokens=limit, beam=False, stream=True))]
+
+
 def translations(pipeline: dimc.Pipeline, name: str) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     peer = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
@@ -169,6 +183,7 @@ def translations(pipeline: dimc.Pipeline, name: str) -> None:
     compare(
         "text of awkward prompts", lambda rows: pipeline.generate(rows, max_new_tokens=NEW_TOKENS), awkward, expected
     )
+    compare("text in steps", partial(streamed, pipeline, NEW_TOKENS), awkward, expected)
     for beams in (1, 4):
         tokens = [peer.generate(**each, max_new_tokens=60, num_beams=beams)[0] for each in inputs]
         compare(
@@ -183,9 +198,15 @@ def summaries(pipeline: dimc.Pipeline, name: str) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     peer = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
     texts = [" ".join(SENTENCES), " ".join(QUESTIONS)]
-    tokens = [peer.generate(**tokenizer(each, return_tensors="pt"), max_new_tokens=NEW_TOKENS)[0] for each in texts]
-    expected = tokenizer.batch_decode(tokens, skip_special_tokens=True)
-    compare("summaries", lambda rows: pipeline.generate(rows, max_new_tokens=NEW_TOKENS), texts, expected)
+
+    def summarised(**options: Any) -> list[str]:
+        tokens = [peer.generate(**tokenizer(each, return_tensors="pt"), **options)[0] for each in texts]
+        return tokenizer.batch_decode(tokens, skip_special_tokens=True)
+
+    limit = {"max_new_tokens": peer.generation_config.max_length - 1}
+    compare("summaries", partial(pipeline.generate, **limit), texts, summarised(**limit))
+    expected = summarised(max_new_tokens=NEW_TOKENS, num_beams=1)
+    compare("greedy summaries in steps", partial(streamed, pipeline, NEW_TOKENS), texts, expected)
 
 
 def ctc_transcripts(pipeline: dimc.Pipeline, name: str) -> None:
@@ -194,6 +215,37 @@ def ctc_transcripts(pipeline: dimc.Pipeline, name: str) -> None:
     clips = [*map(speech, SENTENCES[:3])]
     logits = [peer(**processor(clip, sampling_rate=RATE, return_tensors="pt")).logits[0] for clip in clips]
     compare("text", pipeline.transcribe, clips, [processor.decode(each.argmax(1)) for each in logits])
+
+
+def parakeet_transcripts(pipeline: dimc.Pipeline, name: str) -> None:
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    config = transformers.AutoConfig.from_pretrained(name)
+    peer = getattr(transformers, config.architectures[0]).from_pretrained(name, dtype=torch.float32)
+    clips = [*map(speech, SENTENCES[:4])]
+    found = [peer.generate(**processor(clip, sampling_rate=RATE)) for clip in clips]
+    texts = [processor.batch_decode(getattr(each, "sequences", each), skip_special_tokens=True)[0] for each in found]
+    compare("text", pipeline.transcribe, clips, texts)
+
+    def starts(rows: list[Any]) -> list[Any]:
+        timed = pipeline.transcribe(rows, words=True)
+        return [[round(word["start"], 2) for each in segments for word in each["words"]] for segments in timed]
+
+    def peers_starts(result: Any) -> list[float]:
+        _, (pieces,) = processor.decode(result.sequences, durations=result.durations, skip_special_tokens=True)
+        return [round(each["start"], 2) for at, each in enumerate(pieces) if not at or each["token"].startswith(" ")]
+
+    if config.is_encoder_decoder:
+        compare("starts of words", starts, clips, [*map(peers_starts, found)])
+    said = " ".join(SENTENCES)
+    repeats = -(-150 * RATE // len(whole := speech(said)))
+    heard = pipeline.transcribe(np.tile(whole, repeats))
+    print(f"{repeats * len(whole) // RATE} s in windows: {shared_words(heard, ' '.join([said] * repeats))} spoken")
+
+
+def shared_words(ours: str, theirs: str) -> str:
+    words = [re.findall(r"[\w']+", each.lower()) for each in (ours, theirs)]
+    same = sum(each.size for each in SequenceMatcher(None, *words, autojunk=False).get_matching_blocks())
+    return f"{len(words[0])} words, of which {same} are in order among the {len(words[1])}"
 
 
 def whisper_transcripts(pipeline: dimc.Pipeline, name: str) -> None:
@@ -232,8 +284,7 @@ def whisper_transcripts(pipeline: dimc.Pipeline, name: str) -> None:
         subprocess.run([*convert, path := f"{folder}/long.flac"], input=long.tobytes(), check=True)
         (ours,) = timed([path])
         theirs = peers_timed(waveform(path, None, RATE))
-    same = len(set(ours) & set(theirs))
-    print(f"90 s of stereo at 44.1 kHz: {len(ours)} segments, of which {same} are among transformers' {len(theirs)}")
+    print(f"90 s of stereo at 44.1 kHz: {shared_words(' '.join(ours), ' '.join(theirs))} of transformers")
 
 
 CHECKS = {
@@ -245,10 +296,13 @@ CHECKS = {
     "distilbert/distilgpt2": continuations,
     "google-t5/t5-small": translations,
     "facebook/bart-large-cnn": summaries,
+    "facebook/bart-large-mnli": entailments,
+    "nvidia/parakeet-ctc-0.6b": parakeet_transcripts,
+    "nvidia/parakeet-tdt-0.6b-v3": parakeet_transcripts,
     "facebook/wav2vec2-base-960h": ctc_transcripts,
     "openai/whisper-base": whisper_transcripts,
 }
-SPEECH = (ctc_transcripts, whisper_transcripts)
+SPEECH = (ctc_transcripts, parakeet_transcripts, whisper_transcripts)
 AS_STORED = ["sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"]  # Only its tokenizer.json has its rules.
 TOKENS_ONLY = [
     *AS_STORED,

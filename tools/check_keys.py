@@ -3,6 +3,7 @@
 It needs the extra `bench`.
 """
 
+import importlib
 import inspect
 import re
 import sys
@@ -14,7 +15,7 @@ import transformers
 from sentence_transformers.sentence_transformer import modules
 
 from dimc.models import generation, sentences
-from dimc.models.families import bart, encoders, gpt2, llama, modernbert, t5, wav2vec2, whisper
+from dimc.models.families import bart, encoders, gpt2, llama, modernbert, parakeet, t5, wav2vec2, whisper
 from dimc.models.keys import Keys
 from dimc.models.tokenizer import TOKENIZER_KEYS, classes
 from dimc.models.tokenizer.ctc import CTC_TOKENIZER_KEYS
@@ -22,6 +23,7 @@ from dimc.models.tokenizer.ctc import CTC_TOKENIZER_KEYS
 FAMILIES = {name: family.keys for name, family in (encoders.FAMILIES | llama.FAMILIES | bart.FAMILIES).items()}
 FAMILIES |= {"gpt2": gpt2.KEYS, "modernbert": modernbert.KEYS, "t5": t5.KEYS}
 FAMILIES |= {"wav2vec2": wav2vec2.KEYS, "whisper": whisper.KEYS}
+FAMILIES |= dict.fromkeys(parakeet.FAMILIES, parakeet.KEYS | parakeet.encoder.ENCODER_KEYS)
 # These come from other files, or from a caller.
 NO_KEYS = {"self", "args", "kwargs", "vocab", "merges", "post_processor", "tokenizer_object"}
 NO_KEYS |= {"tokenizer", "tokenizer_padding", "tokenizer_truncation"}
@@ -43,16 +45,16 @@ def options() -> Iterator[tuple[str, Keys, set[str]]]:
     """What the libraries read from each file, with dimc's table for it."""
     for family, keys in FAMILIES.items():
         config = transformers.AutoConfig.for_model(family)
-        modeling = inspect.getmodule(transformers.MODEL_MAPPING[type(config)])
+        modeling = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
         read = found(r'(?:\bconfig\.|attr\((?:self\.)?config, ")(\w+)\b(?!\()', modeling)
         yield f"config.json of {family}", keys, {*config.to_dict(), *config.attribute_map, *read}
     yield "generation_config.json", generation.GENERATION_KEYS, {*vars(transformers.GenerationConfig())}
     for name in ["PreTrainedTokenizerBase", "TokenizersBackend", *classes.CLASSES.keys() & dir(transformers)]:
         yield f"tokenizer_config.json of {name}", TOKENIZER_KEYS, parameters(getattr(transformers, name))
     yield "tokenizer_config.json of a CTC model", CTC_TOKENIZER_KEYS, parameters(transformers.Wav2Vec2CTCTokenizer)
-    for name, keys in {"Whisper": whisper.features.FEATURE_KEYS, "Wav2Vec2": wav2vec2.FEATURE_KEYS}.items():
+    for name, module in {"Whisper": whisper.features, "Wav2Vec2": wav2vec2, "Parakeet": parakeet.features}.items():
         kind = getattr(transformers, f"{name}FeatureExtractor")
-        yield f"preprocessor_config.json of {name}", keys, {*parameters(kind), *kind().to_dict()}
+        yield f"preprocessor_config.json of {name}", module.FEATURE_KEYS, {*parameters(kind), *kind().to_dict()}
     decoding = inspect.getmodule(transformers.WhisperForConditionalGeneration.generate)
     read = found(r'(?:\bgeneration_config\.|attr\(generation_config, ")(?!json)(\w+)\b(?!\()', decoding)
     yield "generation_config.json of Whisper", generation.GENERATION_KEYS | whisper.DECODING_KEYS, read

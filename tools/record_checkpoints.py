@@ -111,6 +111,24 @@ def _ctc_logits(model: Any, folder: Path) -> Results:
     return {"logits": [model(each).logits[0] for each in inputs]}
 
 
+def _parakeet(model: Any, folder: Path) -> Results:
+    """The logits of CTC, or a transducer's tokens with their first frames and their durations."""
+    features = transformers.AutoFeatureExtractor.from_pretrained(folder)
+    inputs = [features(row, sampling_rate=16000, return_tensors="pt") for row in tiny.LONGER_AUDIO]
+    if not model.config.is_encoder_decoder:
+        counts = [model._get_subsampling_output_length(each.attention_mask.sum()) for each in inputs]
+        return {"logits": [model(**each).logits[0, :count] for each, count in zip(inputs, counts, strict=True)]}
+    results: Results = {"tokens": [], "frames": [], "durations": []}
+    for each in inputs:
+        found = model.generate(**each, max_new_tokens=1000)
+        tokens = found.sequences[0]
+        moves = found.durations[0]
+        durations = moves if hasattr(model.config, "durations") else torch.ones_like(moves)
+        for rows, own in zip(results.values(), (tokens, moves.cumsum(0) - moves, durations), strict=True):
+            rows.append(own[tokens != model.config.blank_token_id])
+    return results
+
+
 def _transcribed(model: Any, folder: Path) -> Results:
     features = transformers.AutoFeatureExtractor.from_pretrained(folder)
     inputs = [features(row, sampling_rate=16000, return_tensors="pt").input_features for row in tiny.AUDIO]
@@ -296,6 +314,16 @@ def main() -> None:
     ctc("wav2vec2", "Wav2Vec2ForCTC", _WAV2VEC2)
     large = {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True}
     ctc("wav2vec2-norm-first", "Wav2Vec2ForCTC", _WAV2VEC2 | large)
+    parakeet = partial(record, run=_parakeet, features=transformers.ParakeetFeatureExtractor(feature_size=16))
+    conformer = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
+    conformer |= {"num_mel_bins": 16, "subsampling_conv_channels": 4, "conv_kernel_size": 5}
+    parakeet("parakeet-ctc", "ParakeetForCTC", {"encoder_config": conformer, "vocab_size": 6, "pad_token_id": 0})
+    conformer |= dict.fromkeys(["attention_bias", "convolution_bias", "scale_input"], False)
+    transducer = {"encoder_config": conformer, "vocab_size": 6, "blank_token_id": 1, "decoder_hidden_size": 12}
+    start = {"decoder_start_token_id": 1}
+    parakeet("parakeet-rnnt", "ParakeetForRNNT", transducer | {"max_symbols_per_step": 3}, generation=start)
+    durations = {"suppress_tokens": [6, 7, 8]}
+    parakeet("parakeet-tdt", "ParakeetForTDT", transducer | {"durations": [0, 1, 2]}, generation=start | durations)
     features = transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1)
     record("whisper", "WhisperForConditionalGeneration", _WHISPER, _transcribed, _WHISPER_GENERATION, features)
 

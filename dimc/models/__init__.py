@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dimc.errors import DimcError
 from dimc.models.config import Config, NoFamilyError
-from dimc.models.families import bart, encoders, gpt2, llama, modernbert, t5, wav2vec2, whisper
+from dimc.models.families import bart, encoders, gpt2, llama, modernbert, parakeet, t5, wav2vec2, whisper
 from dimc.models.pretrained import Pretrained
 
 # By the `model_type` of config.json.
@@ -13,6 +13,7 @@ _FAMILIES: dict[str, Callable[[Config], Pretrained]] = {
     **dict.fromkeys(encoders.FAMILIES, encoders.build),
     **dict.fromkeys(llama.FAMILIES, llama.build),
     **dict.fromkeys(bart.FAMILIES, bart.build),
+    **dict.fromkeys(parakeet.FAMILIES, parakeet.build),
     "gpt2": gpt2.build,
     "modernbert": modernbert.build,
     "t5": t5.build,

@@ -16,7 +16,7 @@ def feature_extractor(config: Config) -> Config:
 
 
 def assets(settings: Mapping[str, Any], tokenizer: TokenizerFiles | None) -> dict[str, bytes]:
-    if not tokenizer or "ctc" in settings:  # A CTC model's settings hold its letters.
+    if not tokenizer or settings.keys() & {"ctc", "transducer"}:  # Such a model's settings hold its letters.
         return _encoded({SETTINGS: settings})
     settings = {
         **settings,

@@ -55,11 +55,12 @@ class Pretrained:
             path, _, kind = name.rpartition(".")
             module = reduce(getattr, path.split("."), self.model)
             stored = self._stored_path(path)
-            found = [tensors[key] for each in _KINDS[kind] if (key := f"{stored}.{each}") in tensors]
+            kinds = _KINDS.get(kind, [kind])
+            found = [tensors[key] for each in kinds if (key := f"{stored}.{each}") in tensors]
             if has_new_head and _HEAD.match(stored) and not (found and _has_size_of(found[0], parameter)):
                 continue
             if not found:
-                problems.append(f"it lacks {stored}.{_KINDS[kind][0]}")
+                problems.append(f"it lacks {stored}.{kinds[0]}")
                 continue
             if getattr(module, "bias", None) is None and f"{stored}.bias" in tensors:
                 problems.append(f"it has {stored}.bias, for which the configuration has no place")

@@ -101,7 +101,10 @@ class Pipeline:
         """The numbers of each text's tokens, as the model gets them. A model that embeds cuts a long text short."""
         items, is_alone = _listed(texts, _is_text)
         is_cut = "truncation" in self._processor.settings
-        rows = self._processor.embedding_ids(items) if is_cut else [*map(self._processor.prompt_ids, items)]
+        framed = Direction.of_source(self._processor.settings).framed
+        rows = (
+            self._processor.embedding_ids(items) if is_cut else [*map(framed, map(self._processor.prompt_ids, items))]
+        )
         return rows[0] if is_alone else rows
 
     def embed(self, texts: Any, *, dimensions: int | None = None, sampling_rate: int | None = None) -> Array:

@@ -15,6 +15,7 @@ from tests.support.tiny_checkpoints import (
     AUDIO,
     ENDED,
     LANGUAGES,
+    LONGER_AUDIO,
     NEW_TOKENS,
     SEGMENTS,
     TOKENS,
@@ -33,7 +34,7 @@ CTC = ["wav2vec2", "wav2vec2-norm-first"]
 # One checkpoint of each kind of network is compiled for every target. The others differ from it in options alone.
 COMPILED = ["bert", "mpnet", "qwen2", "gpt2", "t5", "wav2vec2", "whisper"]
 # These add operations of their own to such a network.
-VARIANTS = ["modernbert", "phi3", "gemma2", "mixtral", "bart", "m2m_100"]
+VARIANTS = ["modernbert", "phi3", "gemma2", "mixtral", "bart", "m2m_100", "parakeet-tdt"]
 TOLERANCE = 1e-4
 
 
@@ -75,11 +76,16 @@ def check_translator(model, expected):
     assert [each.wait().tokens for each in generations] == [row[1:] for row in expected["tokens"]]
 
 
-def check_ctc(model, expected):
-    result = model.transcribe(audio=AUDIO)
+def check_ctc(model, expected, audio=AUDIO):
+    result = model.transcribe(audio=audio)
     assert_rows(result.rows("logits"), expected["logits"], TOLERANCE)
     paths = [np.argmax(row, axis=1) for row in expected["logits"]]
     assert tokens_of(result) == [path[(np.diff(path, prepend=0) != 0) & (path != 0)].tolist() for path in paths]
+
+
+def check_transducer(model, expected):
+    result = model.transcribe(audio=LONGER_AUDIO)
+    assert {name: [row.tolist() for row in result.rows(name)] for name in expected} == expected
 
 
 def check_whisper(model, expected):
@@ -90,6 +96,8 @@ def check_whisper(model, expected):
 
 CHECKS = dict.fromkeys(ENCODERS, check_encoder) | dict.fromkeys(DECODERS, check_decoder) | dict.fromkeys(CTC, check_ctc)
 CHECKS |= {"whisper": check_whisper, "m2m_100": check_translator, "bart-labels": partial(check_encoder, ids=ENDED)}
+CHECKS["parakeet-ctc"] = partial(check_ctc, audio=LONGER_AUDIO)
+CHECKS |= dict.fromkeys(["parakeet-rnnt", "parakeet-tdt"], check_transducer)
 
 
 def check(name, folder, build):
@@ -133,7 +141,9 @@ def test_on_a_mesh(name, tmp_path):
 @pytest.mark.parametrize("name", ["mixtral", "mixtral-fused"])
 def test_experts_stay_in_their_file(name, tmp_path):
     folder = write_checkpoint(recording(name), tmp_path)
-    weight = models.build(folder).weights(open_safetensors(folder / "model.safetensors"))["layers.1.ff.up.weight"]
+    weight = models.build(models.read_config(folder)).weights(open_safetensors(folder / "model.safetensors"))[
+        "layers.1.ff.up.weight"
+    ]
     assert isinstance(weight, LazyWeight)
     for axis in range(3):
         np.testing.assert_array_equal(weight.load_part(axis, slice(1, 3)), np.asarray(weight).take([1, 2], axis))

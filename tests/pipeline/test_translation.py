@@ -10,7 +10,7 @@ from dimc.cli.tasks import answers
 from dimc.pipeline.translation import Direction
 from tests.support import tiny_tokenizers
 from tests.support.servers import ask, serving
-from tests.support.tiny_checkpoints import NEW_TOKENS, PROMPTS, TOKENS, recording, write_checkpoint
+from tests.support.tiny_checkpoints import NEW_TOKENS, PROMPTS, recording, write_checkpoint
 
 TEXTS = ["the cat", "a cat at the sea", "x"]
 GERMAN = 39

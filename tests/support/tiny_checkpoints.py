@@ -29,6 +29,11 @@ SEGMENTS = [np.int32(np.arange(len(row)) >= len(row) // 2) for row in TOKENS]
 PREVIOUS = [29, 5, 9]
 ALIGNED = [[31, 32, 35, 36, 4, 7], [31, 33, 35, 36], [31, 33, 34, 36, 9, 9, 3]]
 AUDIO = [np.random.default_rng(length).normal(0, 0.1, length).astype("float32") for length in (900, 250, 1600)]
+# Noise whose loudness changes. The second has 16 whole hops, and the subsampling divides that.
+LONGER_AUDIO = [
+    np.float32(np.random.default_rng(length).normal(0, 0.1, length) * np.sin(np.arange(length) / 700))
+    for length in (15000, 2600, 7777)
+]
 WORDS = [f"w{number}" for number in range(40)]
 TEMPLATE = "{% for m in messages %}{{ raise_exception('no tools') if m.role == 'tool' }}{{ m.content }} {% endfor %}"
 
@@ -37,9 +42,12 @@ def random_tensor(name, shape):
     """A norm's scales have either sign, or else a decoder with tied embeddings would repeat its input."""
     is_scale = len(shape) == 1 and name.endswith("weight")
     deviation = 1 if is_scale else 0.05 if len(shape) == 1 else 0.4
-    if name == "shared.weight":  # T5's layers would drown a smaller embedding.
+    if name in ("shared.weight", "decoder.embedding.weight"):  # T5 and a transducer would drown a smaller embedding.
         deviation = 4
-    return np.random.default_rng(zlib.crc32(name.encode())).normal(0, deviation, shape).astype("float32")
+    if name.startswith("decoder.decoder_projector"):
+        deviation *= 4
+    tensor = np.random.default_rng(zlib.crc32(name.encode())).normal(0, deviation, shape).astype("float32")
+    return np.exp(10 * tensor) if name.endswith("running_var") else np.asarray(tensor)
 
 
 def recording(name):

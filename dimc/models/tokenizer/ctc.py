@@ -1,11 +1,11 @@
-"""The text of each label of a CTC model, as Wav2Vec2CTCTokenizer gives it."""
+"""The text of each label of a CTC model or a transducer, as its tokenizer gives it."""
 
 from dataclasses import replace
 from typing import Any
 
 from dimc.models.config import Config
 from dimc.models.keys import Keys
-from dimc.models.tokenizer import TOKENIZER_KEYS, TokenizerFiles, added
+from dimc.models.tokenizer import TOKENIZER_KEYS, TokenizerFiles, added, vocabulary
 from dimc.models.tokenizer.vocabulary import Pieces
 
 CTC_TOKENIZER_KEYS = TOKENIZER_KEYS | Keys(
@@ -30,14 +30,14 @@ def spelling(model: Config) -> dict[str, Any]:
     name = config.get("tokenizer_class", model.get("tokenizer_class", ""))
     if name not in _CLASSES:
         return without_text | {"refusal": f"dimc does not support its tokenizer_class {name}"}
-    vocabulary = config.beside("vocab.json")
-    if not vocabulary.options:
+    letters = config.beside("vocab.json")
+    if not letters.options:
         return without_text
     config = CTC_TOKENIZER_KEYS.checked(replace(config, options={**_TOKENS, **config.options}))
     if config.get("target_lang", ""):
-        vocabulary = vocabulary.within(config.choice("target_lang", vocabulary.options))
+        letters = letters.within(config.choice("target_lang", letters.options))
     roles = {role: token["content"] for role, token in added.named(config).items()}
-    tokens = _tokens(config, vocabulary)
+    tokens = _tokens(config, letters)
     labels = range(model.count("vocab_size"))
     blank = next((label for label in labels if label in tokens and tokens[label] == roles.get("pad_token")), None)
     if blank is None:
@@ -52,8 +52,25 @@ def spelling(model: Config) -> dict[str, Any]:
     }
 
 
-def _tokens(config: Config, vocabulary: Config) -> dict[int, str]:
+def piece_spelling(model: Config) -> dict[str, Any]:
+    """How `dimc.Pipeline` turns the pieces of a tokenizer.json into text, or else why it cannot."""
+    files = TokenizerFiles.beside(model)
+    stored = files.stored
+    if not stored.options:
+        return {"characters": {}, "refusal": "it was compiled without its tokenizer.json"}
+    decoder = stored.within("decoder")
+    if decoder.get("type", "") != "Metaspace":
+        return {"characters": {}, "refusal": "dimc supports only the decoder Metaspace in its tokenizer.json"}
+    pieces = vocabulary.of(stored)
+    space = decoder.get("replacement", "\N{LOWER ONE EIGHTH BLOCK}")
+    tokens = added.tokens(TOKENIZER_KEYS.checked(files.config), stored, pieces)
+    texts = {number: piece for piece, number in pieces.numbers.items()}
+    texts |= {each["id"]: "" if each["special"] else each["content"] for each in tokens}
+    return {"characters": {number: text.replace(space, " ") for number, text in texts.items()}}
+
+
+def _tokens(config: Config, letters: Config) -> dict[int, str]:
     """Each label's token. The vocabulary comes first, then the added tokens, then special ones that have no number."""
-    tokens = added.numbered(config) | {vocabulary.get(token, 0): token for token in vocabulary.options}
+    tokens = added.numbered(config) | {letters.get(token, 0): token for token in letters.options}
     pieces = Pieces("CTC", {token: number for number, token in tokens.items()})
     return {each["id"]: each["content"] for each in added.tokens(config, Config.of(), pieces)} | tokens

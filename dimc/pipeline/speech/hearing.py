@@ -6,7 +6,7 @@ from numbers import Real
 from dimc.errors import DimcError, suggest
 from dimc.format.dtypes import Array
 from dimc.pipeline.processor import Processor
-from dimc.pipeline.speech import ctc
+from dimc.pipeline.speech import ctc, transducer
 from dimc.pipeline.speech.transcripts import Segment, SpeechOptions
 from dimc.pipeline.speech.whisper import LongFormDecoder
 from dimc.pipeline.speech.windows import Functions, UnscoredDecoder, WindowDecoder
@@ -24,25 +24,33 @@ def hear(
     processor: Processor, functions: Functions, clips: Sequence[Array], budget: int, options: SpeechOptions
 ) -> Iterator[Segment]:
     """Give each clip's segments in order. Wrong options are refused at once. `functions` are the artifact's by name."""
-    return (_with_whisper if "whisper" in processor.settings else _with_ctc)(
+    return (_with_whisper if "whisper" in processor.settings else _by_frames)(
         processor, functions, clips, budget, options
     )
 
 
-def _with_ctc(
+def _by_frames(
     processor: Processor, functions: Functions, clips: Sequence[Array], budget: int, options: SpeechOptions
 ) -> Iterator[Segment]:
-    settings = processor.settings["ctc"]
+    is_ctc = "ctc" in processor.settings
+    settings = processor.settings["ctc" if is_ctc else "transducer"]
+    rate = processor.settings["sampling_rate"]
     for name in ("language", "translate", "beam", "prompt", "temperature"):
         if getattr(options, name):
-            raise DimcError(f"a CTC model takes no {name}")
+            raise DimcError(f"{'a CTC model' if is_ctc else 'a transducer'} takes no {name}")
     if not settings["characters"]:
         reason = settings.get("refusal", "it was compiled without its vocab.json")
         raise DimcError(f"this model gives only the numbers of tokens, since {reason}")
 
     def segments() -> Iterator[Segment]:
-        for clip, path in enumerate(ctc.best_paths(functions["transcribe"], settings, clips, budget)):
-            yield from ctc.segments(clip, path, settings, processor.settings["sampling_rate"], options.is_timed)
+        if is_ctc:
+            for clip, path in enumerate(ctc.best_paths(functions["transcribe"], settings, clips, budget)):
+                yield from ctc.segments(clip, path, settings, rate, options.is_timed)
+        else:
+            for clip, words in enumerate(
+                transducer.timed_words(functions["transcribe"], settings, clips, rate, budget)
+            ):
+                yield from ctc.segments_of(clip, words, settings, options.is_timed)
 
     return segments()
 

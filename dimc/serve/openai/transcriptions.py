@@ -141,7 +141,7 @@ def _formatted(
 
 
 def _language(task: Task, segments: Sequence[Segment], options: SpeechOptions) -> str:
-    """The code of the text's language. A CTC model does not know its own."""
+    """The code of the text's language. Only Whisper knows its own."""
     if "whisper" not in task.processor.settings:
         return ""
     codes = {token: code for code, token in languages(task.processor).items()}

@@ -3,10 +3,9 @@
 import numpy as np
 
 import dimc.frontend as rf
-from dimc.format.dtypes import Array
-from dimc.frontend.functional.contraction import exact_matmul
 from dimc.models.config import Config
 from dimc.models.keys import Keys
+from dimc.models.mel import mel_energies
 from dimc.models.preprocessing import feature_extractor
 
 _HIGHEST_HERTZ = 8000
@@ -48,15 +47,5 @@ class LogMel:
     def levels(self, audio: rf.Tensor, padded: rf.Dim) -> tuple[rf.Tensor, rf.Dim]:
         """The decimal logarithms of the mel energies of a window with its margins."""
         spectrum, time, bins = rf.stft(audio, in_spatial_dim=padded, frame_step=self.step, frame_length=self.length)
-        filters = rf.convert_to_tensor(self._filters(bins.size), dims=[bins, self.mels], dtype="float32")
-        energies = exact_matmul(rf.real(spectrum) ** 2 + rf.imag(spectrum) ** 2, filters, reduce=bins)
+        energies = mel_energies(spectrum, bins, self.mels, self.sampling_rate, _HIGHEST_HERTZ)
         return rf.log(rf.maximum(energies, 1e-10)) / np.log(10), time
-
-    def _filters(self, bins: int) -> Array:
-        """[bins, mels]: triangles of equal area on Slaney's scale, linear up to 1 kHz and logarithmic above."""
-        step = np.log(6.4) / 27
-        points = np.linspace(0, 15 + np.log(_HIGHEST_HERTZ / 1000) / step, self.mels.size + 2)
-        hertz = np.where(points < 15, points * 200 / 3, 1000 * np.exp(step * (points - 15)))
-        corners = np.lib.stride_tricks.sliding_window_view(hertz, 3)
-        frequencies = np.linspace(0, self.sampling_rate / 2, bins)
-        return np.transpose([np.interp(frequencies, at, [0, 2 / (at[2] - at[0]), 0]) for at in corners])
