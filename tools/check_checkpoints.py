@@ -5,14 +5,12 @@ It needs the extra `bench`, and espeak-ng and sox for the speech.
 """
 
 import argparse
-import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from difflib import SequenceMatcher
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,7 @@ import numpy as np
 import sentence_transformers
 import torch
 import transformers
+from benchmarks.narrow.speech import word_errors
 from benchmarks.whisper import RATE, SENTENCES, speech
 
 import dimc
@@ -239,13 +238,8 @@ def parakeet_transcripts(pipeline: dimc.Pipeline, name: str) -> None:
     said = " ".join(SENTENCES)
     repeats = -(-150 * RATE // len(whole := speech(said)))
     heard = pipeline.transcribe(np.tile(whole, repeats))
-    print(f"{repeats * len(whole) // RATE} s in windows: {shared_words(heard, ' '.join([said] * repeats))} spoken")
-
-
-def shared_words(ours: str, theirs: str) -> str:
-    words = [re.findall(r"[\w']+", each.lower()) for each in (ours, theirs)]
-    same = sum(each.size for each in SequenceMatcher(None, *words, autojunk=False).get_matching_blocks())
-    return f"{len(words[0])} words, of which {same} are in order among the {len(words[1])}"
+    errors = word_errors(" ".join([said] * repeats), heard)
+    print(f"{repeats * len(whole) // RATE} s in windows: {errors} errors in {repeats * len(said.split())} spoken words")
 
 
 def whisper_transcripts(pipeline: dimc.Pipeline, name: str) -> None:
@@ -284,7 +278,9 @@ def whisper_transcripts(pipeline: dimc.Pipeline, name: str) -> None:
         subprocess.run([*convert, path := f"{folder}/long.flac"], input=long.tobytes(), check=True)
         (ours,) = timed([path])
         theirs = peers_timed(waveform(path, None, RATE))
-    print(f"90 s of stereo at 44.1 kHz: {shared_words(' '.join(ours), ' '.join(theirs))} of transformers")
+    reference = " ".join(theirs)
+    differences = word_errors(reference, " ".join(ours))
+    print(f"90 s of stereo at 44.1 kHz: {differences} words differ from transformers' {len(reference.split())}")
 
 
 CHECKS = {

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol, Self
 
 import numpy as np
 
 import dimc.frontend as rf
+from dimc.frontend.core.dims import shared_dim
 from dimc.frontend.nn.kv_cache import KVCache, empty_state, pages_state
 from dimc.models.config import Config
 
@@ -144,6 +145,10 @@ class MultiHeadAttention(rf.Module):
     ) -> tuple[rf.Tensor, rf.State]:
         """Attend to the cache and to the frames up to each query's own. Also returns the next state."""
         seen = cache.extend(self._by_head(self.k, x), self._by_head(self.v, x), axis)
+        if bias and seen.axis == axis:  # A bias has to tell keys from queries.
+            keys = shared_dim(("keys", axis), axis.get_size_tensor(), "keys")
+            k, v = (rf.replace_dim(each, in_dim=axis, out_dim=keys)[0] for each in (seen.k, seen.v))
+            seen = replace(seen, k=k, v=v, axis=keys)
         queries = None if axis == rf.single_step_dim else axis
         own_bias = bias(seen.axis) if bias else None
         return self(x, seen, own_bias, causal_query_spatial_dim=queries, query_offset=seen.offset), seen.state

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import dimc.frontend as rf
+from dimc.errors import DimcError
 from dimc.frontend.exports.declaration import Export, Spec, export
 from dimc.frontend.nn.kv_cache import GrowingKVCache, KVCache
 from dimc.models.beams import BEAM_KEYS, RULE_KEYS, Beam, TokenRules
@@ -43,6 +44,18 @@ class EncoderDecoder(rf.Module):
 
     def logits(self, hidden: rf.Tensor) -> rf.Tensor:
         return self.head(hidden) if self.head else rf.matmul(hidden, self.words.weight, reduce=self.words.out_dim)
+
+    def next_token_logits(self, tokens: rf.Tensor, source: rf.Tensor | None) -> rf.Tensor:
+        """Return the logits of the token after each of these, which begin with the decoder's start token."""
+        if source is None:
+            raise DimcError("this model has an encoder, and so needs the source that it reads")
+        tokens, source = (rf.set_sparse_dim(each, self.words.in_dim) for each in (tokens, source))
+        return self.logits(self.decode_whole(tokens, tokens.dims[-1], source, source.dims[-1]))
+
+    def decode_whole(self, tokens: rf.Tensor, axis: rf.Dim, source: rf.Tensor, time: rf.Dim) -> rf.Tensor:
+        """Return the decoder's hidden states for a whole text, without a cache."""
+        memories = self.memories(self.encode(source, time), time)
+        return self.decode(tokens, axis, [KVCache()] * len(memories), memories)[0]
 
 
 def text_to_text(

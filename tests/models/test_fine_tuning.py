@@ -48,6 +48,25 @@ def test_a_decoder_scores_a_whole_text_as_transformers_does(tmp_path, name):
     assert_rows(result.rows("output"), recorded["results"]["logprobs"], 1e-4)
 
 
+def test_a_decoder_with_an_encoder_predicts_a_whole_text_and_learns_it(tmp_path):
+    recorded = recording("t5")
+    model = dimc.Checkpoint(write_checkpoint(recorded, tmp_path))
+    written = rf.Dim(name="written", over=batch)
+    optimizer = rf.optim.AdamW(model, learning_rate=1e-3)
+
+    @dimc.export({"source": ints(batch, time), "targets": ints(batch, written)}, model=model, train=True)
+    def train_step(source, targets):
+        logits = model.next_token_logits(rf.shift_right(targets, axis=written, pad_value=0), source)
+        loss = rf.reduce_mean(negative_log_likelihood(logits, targets), axis=[batch, written])
+        optimizer.minimize(loss)
+        return {"loss": loss, "best": rf.reduce_argmax(logits, axis=model.network.words.in_dim)}
+
+    step = dimc.interpret(train_step)
+    first, second = (step(source=TOKENS, targets=recorded["results"]["tokens"]) for _ in range(2))
+    assert [row.tolist() for row in first.rows("best")] == recorded["results"]["tokens"]
+    assert second["loss"] < first["loss"]
+
+
 def test_a_new_head_learns(tmp_path, backend):
     folder = write_checkpoint(recording("mpnet"), tmp_path, num_hidden_layers=1)
     step = classifier_step(dimc.Checkpoint(folder, labels=["a", "b", "c", "d", "e"]))

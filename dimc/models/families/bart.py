@@ -201,10 +201,7 @@ class BartClassifier(TextEncoder):
         return self.network.words
 
     def __call__(self, ids: rf.Tensor, time: rf.Dim, segments: rf.Tensor | None = None) -> rf.Tensor:
-        network = self.network
-        memories = network.memories(network.encode(ids, time), time)
-        shifted = rf.shift_right(ids, axis=time, pad_value=self.start)
-        return network.decode(shifted, time, [KVCache()] * len(memories), memories)[0]
+        return self.network.decode_whole(rf.shift_right(ids, axis=time, pad_value=self.start), time, ids, time)
 
     @broadcasting()
     def logits(self, hidden: rf.Tensor, ids: rf.Tensor, time: rf.Dim) -> rf.Tensor:
