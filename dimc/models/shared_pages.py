@@ -12,6 +12,7 @@ from typing import Self
 import dimc.frontend as rf
 from dimc.frontend.core.arithmetic import broadcasting
 from dimc.frontend.core.effects import require
+from dimc.frontend.core.index_arithmetic import read
 from dimc.frontend.nn.kv_cache import History, KVCache
 from dimc.models.layers import AttentionMemory
 
@@ -70,10 +71,12 @@ class SharedPages(KVCache):
     def extend(self, k: rf.Tensor, v: rf.Tensor, axis: rf.Dim) -> History:
         assert axis == rf.single_step_dim
         layout = self.layout
+        place = rf.range_over_dim(layout.time)
+        is_of_prompt = place < layout.prompt.get_size_tensor()
         both = (self.pages.k_pages, self.pages.v_pages)
         for pages, own, of_prompt in zip(both, (k, v), (self.encoded.k, self.encoded.v), strict=True):
-            frames, _ = rf.cum_concat_step(own, prev_accum=of_prompt, axis=layout.prompt, out_spatial_dim=layout.time)
-            pages.extend(frames, axis=layout.time)
+            # Unlike a concatenation, this pads no row to the longest prompt.
+            pages.extend(rf.where(is_of_prompt, read(of_prompt, {layout.prompt: place}), own), axis=layout.time)
         k, v = map(layout.of_decoder, both)
         return History(k, v, layout.target, None, self.pages)
 
