@@ -10,6 +10,8 @@ from dataclasses import dataclass
 PAGE_FRAMES = 16
 # For each row: its frames so far, how many more its pages hold, the slot to read (0 at first), and the one to write.
 BY_ROW = ("position", "room", "slot", "next_slot")
+# What the pages of a function's first and second page table are called, and the frames of their pools.
+PAGE_TABLES = (("pages", "cached_frames"), ("window_pages", "window_frames"))
 ADDED = "cache:added"  # The output that counts each row's new frames.
 NO_ROOM = "a stream's pages have no room for its new frames"
 
@@ -24,3 +26,13 @@ class CacheInfo:
     # Of a paged cache: how many earlier frames it reads, and how many a stream may get.
     keep: int | None = None
     max: int | None = None
+    # Paged caches with the same number share a page table. An earlier artifact has one table for all.
+    table: int = 0
+
+
+def page_tables(caches: Sequence[CacheInfo]) -> dict[int, int | None]:
+    """Each table's number, in order, and how many earlier frames its caches read. There is always one table."""
+    keeps: dict[int, list[int | None]] = {}
+    for cache in sorted((each for each in caches if each.is_paged), key=lambda each: each.table):
+        keeps.setdefault(cache.table, []).append(cache.keep)
+    return {table: None if None in own else max(filter(None, own), default=0) for table, own in keeps.items()} or {0: 0}

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dimc.format.caches import ADDED, BY_ROW, CacheInfo
+from dimc.format.caches import ADDED, BY_ROW, PAGE_TABLES, CacheInfo, page_tables
 from dimc.format.dtypes import FLOATS, INTEGERS, numpy_dtype
 from dimc.format.mesh import DimSharding, Mesh
 from dimc.format.panels import Panels
@@ -120,15 +120,19 @@ class Signature:
 
         batch = self.inputs[0].dims[0]
         by_row = [TensorInfo(f"cache:{name}", "int32", [batch], None) for name in BY_ROW]
-        pages = TensorInfo("cache:pages", "int32", [batch, new_dim("pages")], None)
+        names = dict(zip(page_tables(self.caches), PAGE_TABLES, strict=False))
+        pages = [TensorInfo(f"cache:{name}", "int32", [batch, new_dim(name)], None) for name, _ in names.values()]
         added = TensorInfo(ADDED, "int32", [batch], None)
-        frames = new_dim("cached_frames")
+        frames = {table: new_dim(name) for table, (_, name) in names.items()}
         slots = new_dim("cached_slots")
         pools = []
         for number, cache in enumerate(self.caches):
-            own = [frames if cache.is_paged else slots, *(new_dim("features", size) for size in cache.frame)]
+            own = [
+                frames[cache.table] if cache.is_paged else slots,
+                *(new_dim("features", size) for size in cache.frame),
+            ]
             pools.append(TensorInfo(f"cache:{number}", cache.dtype, own, None))
-        inputs = [*self.inputs, *by_row, pages]
+        inputs = [*self.inputs, *by_row, *pages]
         outputs = [*self.outputs, added]
         if self.samples:
             for (name, fields), lines in zip(TABLES.items(), (batch, new_dim("edits")), strict=True):

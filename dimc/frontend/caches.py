@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 
 from dimc.errors import DimcError
-from dimc.format.caches import BY_ROW, NO_ROOM, PAGE_FRAMES, CacheInfo
+from dimc.format.caches import BY_ROW, NO_ROOM, PAGE_FRAMES, PAGE_TABLES, CacheInfo, page_tables
 from dimc.format.dtypes import COMPLEX
 from dimc.frontend.core.arithmetic import broadcasting, minimum, where
 from dimc.frontend.core.creation import convert_to_tensor, dtype_name, full
@@ -75,7 +75,7 @@ class PagedCache(Cache):
         count = rows.grow_by(Dim(1, name="step") if is_step else axis)
         if self.max is not None:
             require(count <= self.max - self.position, f"a stream would exceed its cache's max of {self.max} frames")
-        places = rows.places(self.position if is_step else self.position + positions(axis))
+        places = rows.places(self, self.position if is_step else self.position + positions(axis))
         rows.write(self, self._frames(frames, leading), places.copy_transpose(leading))
         earlier = self.position if self.keep is None else minimum(self.position, self.keep)
         history = shared_dim("history", earlier + count, "history", self.max)
@@ -86,7 +86,7 @@ class PagedCache(Cache):
         """Read the frames at these positions of each row's stream, once this call has extended it."""
         rows = self._rows()
         pool = rows.written[self]
-        return read(pool, {pool.dims[0]: rows.places(seen)}).copy_transpose([rows.batch, axis, *self.dims])
+        return read(pool, {pool.dims[0]: rows.places(self, seen)}).copy_transpose([rows.batch, axis, *self.dims])
 
 
 class SlotCache(Cache):
@@ -116,7 +116,7 @@ class SlotCache(Cache):
 def describe(cache: Cache) -> CacheInfo:
     frame = [dim.size for dim in cache.dims]
     if isinstance(cache, PagedCache):
-        return CacheInfo(cache.dtype, frame, True, cache.keep, cache.max)
+        return CacheInfo(cache.dtype, frame, True, cache.keep, cache.max, table=int(cache.keep is not None))
     return CacheInfo(cache.dtype, frame, False)
 
 
@@ -134,19 +134,20 @@ class StreamRows:
     ) -> None:
         self.batch = batch
         self.by_row = {name: argument(name, [batch], "int32") for name in BY_ROW}
-        self._pages = argument("pages", [batch, Dim(name="pages")], "int32")
-        frames = Dim(name="cached_frames")
+        names = dict(zip(page_tables([*map(describe, caches)]), PAGE_TABLES, strict=False))
+        self._pages = {table: argument(name, [batch, Dim(name=name)], "int32") for table, (name, _) in names.items()}
+        frames = {table: Dim(name=name) for table, (_, name) in names.items()}
         slots = Dim(name="cached_slots")
         self.pools = {
-            each: argument("pool", [frames if isinstance(each, PagedCache) else slots, *each.dims], each.dtype)
-            for each in caches
+            each: argument("pool", [frames[info.table] if info.is_paged else slots, *each.dims], each.dtype)
+            for each, info in zip(caches, map(describe, caches), strict=True)
         }
         self.written: dict[Cache, Tensor] = {}
         self.assigned: dict[Cache, Tensor] = {}
         self._added: Dim | None = None
 
     def grow_by(self, axis: Dim) -> Tensor:
-        """All paged caches share one page table, and so grow alike. Returns the number of new frames."""
+        """All paged caches have one position, and so grow alike. Returns the number of new frames."""
         if not set(axis.over) <= {self.batch} or axis == self.batch:
             raise DimcError(f"a cache grows along a dim with one length for each entry of {self.batch}, unlike {axis}")
         count = axis.get_size_tensor()
@@ -157,11 +158,12 @@ class StreamRows:
             equate(self._added, axis)
         return count
 
-    def places(self, position: Tensor) -> Tensor:
-        """The page table is a ring, so that it need not be longer than a stream has pages."""
+    def places(self, cache: PagedCache, position: Tensor) -> Tensor:
+        """A page table is a ring, so that it need not be longer than a stream has pages."""
         page, offset = divide(position, convert_to_tensor(PAGE_FRAMES))
-        columns = self._pages.dims[1]
-        return read(self._pages, {columns: divide(page, columns.get_size_tensor())[1]}) * PAGE_FRAMES + offset
+        pages = self._pages[describe(cache).table]
+        columns = pages.dims[1]
+        return read(pages, {columns: divide(page, columns.get_size_tensor())[1]}) * PAGE_FRAMES + offset
 
     def write(self, cache: Cache, frames: Tensor, places: Tensor) -> Tensor:
         pool = self.pools[cache]

@@ -9,7 +9,9 @@ import dimc
 from dimc import models
 from dimc.driver.checkpoints.safetensors_file import open_safetensors
 from dimc.models.families import t5
+from dimc.passes import PIPELINE
 from dimc.support.lazy_weights import LazyWeight
+from tests.support.programs import op_counts
 from tests.support.suite import assert_rows, load
 from tests.support.tiny_checkpoints import (
     AUDIO,
@@ -148,6 +150,13 @@ def test_experts_stay_in_their_file(name, tmp_path):
     for axis in range(3):
         np.testing.assert_array_equal(weight.load_part(axis, slice(1, 3)), np.asarray(weight).take([1, 2], axis))
     np.testing.assert_array_equal(np.sort(np.concatenate([*weight.scan()], None)), np.sort(weight, None))
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize("target", ["cpu", "vulkan", "cuda"])
+def test_a_soft_cap_stays_in_the_paged_kernel(target, tmp_path):
+    counts = op_counts(write_checkpoint(recording("gemma2"), tmp_path), PIPELINE, target)
+    assert (counts["paged_attention"], counts["dot"]) == (2, 0)
 
 
 @pytest.mark.thorough

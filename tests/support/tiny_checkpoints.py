@@ -89,8 +89,8 @@ def write_chat_checkpoint(folder, name="gpt2", **options):
     return folder
 
 
-def random_llama(folder, layers, window=None):
-    """A checkpoint whose heads fill a GPU's tile. With a `window` it is a Mistral."""
+def random_llama(folder, layers, window=None, **options):
+    """A checkpoint whose heads fill a GPU's tile. With a `window` it is a Mistral. `options` join its config.json."""
     config = {"model_type": "mistral", "sliding_window": window} if window else {"model_type": "llama"}
     config |= {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
     config |= {"num_hidden_layers": layers, "vocab_size": 40, "max_position_embeddings": 512}
@@ -102,4 +102,4 @@ def random_llama(folder, layers, window=None):
     own |= dict.fromkeys(["input_layernorm", "post_attention_layernorm"], (64,))
     shapes |= {f"model.layers.{number}.{name}": shape for number in range(layers) for name, shape in own.items()}
     tensors = {f"{name}.weight": shape for name, shape in shapes.items()}
-    return write_checkpoint({"files": {"config.json": config}, "shapes": tensors}, folder)
+    return write_checkpoint({"files": {"config.json": config}, "shapes": tensors}, folder, **options)

@@ -54,6 +54,9 @@ class PageStore:
         self._users[page] = 1
         return page
 
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._by_digest
+
     def share(self, digest: bytes) -> int | None:
         """The page with this digest, if there is one. It must not be written."""
         if page := self._by_digest.get(digest):

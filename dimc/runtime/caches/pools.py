@@ -8,7 +8,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.format.caches import ADDED, NO_ROOM, PAGE_FRAMES
+from dimc.format.caches import ADDED, NO_ROOM, PAGE_FRAMES, page_tables
 from dimc.format.dtypes import Array, stored_itemsize
 from dimc.format.manifest import Signature
 from dimc.format.sampling import TABLES
@@ -22,6 +22,7 @@ _SHARE_OF_FREE = 0.75  # The rest is for the temporaries of calls.
 _MOST_ELEMENTS = 2**30  # Of a pool on a GPU, where not every kernel has 64-bit offsets.
 _FEWEST_PAGES = 16
 _FEWEST_PAIRS = 4
+_PAGES_BESIDE_WINDOW = 3  # A window begins and ends within a page, and guessed tokens may take another.
 
 
 @runtime_checkable
@@ -29,15 +30,32 @@ class MeasuredRunner(Protocol):
     def free_bytes(self) -> int: ...
 
 
-def default_budget(signature: Signature, runner: PoolRunner, useful: float) -> int:
-    """In frames. On a GPU it is as many as are `useful`, if that is finite, and no more than the free memory holds."""
+def window_budget(signature: Signature, streams: float, call_frames: float) -> float:
+    """The most frames that a second page table ever needs for so many streams, if a call adds `call_frames` in all."""
+    _, *keeps = page_tables(signature.caches).values()
+    return sum(streams * (pages_for(keep or 0) + _PAGES_BESIDE_WINDOW) * PAGE_FRAMES + call_frames for keep in keeps)
+
+
+def default_budget(signature: Signature, runner: PoolRunner, useful: float, windows: float = math.inf) -> int:
+    """In frames. On a GPU it is as many as are `useful`, if that is finite, and no more than the free memory holds.
+
+    The pools of a second page table hold no more frames than `windows`.
+    """
     paged = [each for each in signature.caches if each.is_paged]
-    frame_bytes = max(sum(math.prod(each.frame) * stored_itemsize(each.dtype) for each in paged), 2)
+    first, *_ = page_tables(paged)
+    sizes = [(each.table, math.prod(each.frame) * stored_itemsize(each.dtype)) for each in paged]
+    frame_bytes = max(sum(size for _, size in sizes), 2)
+    window_bytes = sum(size for table, size in sizes if table != first)
+
+    def frames_in(memory: float) -> int:
+        alike = memory // frame_bytes
+        return int(alike if alike <= windows else (memory - windows * window_bytes) // (frame_bytes - window_bytes))
+
     if not isinstance(runner, MeasuredRunner) or not paged:
-        return _DEFAULT_BYTES // frame_bytes
+        return frames_in(_DEFAULT_BYTES)
     limits = [
-        useful if 0 < useful < math.inf else _DEFAULT_BYTES // frame_bytes,
-        runner.free_bytes() * _SHARE_OF_FREE // frame_bytes,
+        useful if 0 < useful < math.inf else frames_in(_DEFAULT_BYTES),
+        frames_in(runner.free_bytes() * _SHARE_OF_FREE),
     ]
     return max(int(min(*limits, *(_MOST_ELEMENTS // math.prod(each.frame) - 2 * PAGE_FRAMES for each in paged))), 1)
 
@@ -45,15 +63,17 @@ def default_budget(signature: Signature, runner: PoolRunner, useful: float) -> i
 class CachePools:
     """One thread at a time may use it."""
 
-    def __init__(self, signature: Signature, runner: PoolRunner, budget: int | None) -> None:
-        """`budget` is the most frames of all streams together."""
+    def __init__(self, signature: Signature, runner: PoolRunner, budget: int | None, windows: float = math.inf) -> None:
+        """`budget` is the most frames of all streams together. A second page table also has no more than `windows`."""
         self._signature = signature
-        keeps = [each.keep for each in signature.caches if each.is_paged]
-        self.is_paged = bool(keeps)
-        keep = None if None in keeps else max(filter(None, keeps), default=0)
-        self.table = PageTable(math.inf if budget is None else pages_for(budget), keep)
-        self._pools = open_pools(signature, runner, budget and (pages_for(budget) + 1) * PAGE_FRAMES)
-        self._sizes = 0, 0
+        self.is_paged = any(each.is_paged for each in signature.caches)
+        keeps = page_tables(signature.caches)
+        budgets = [budget, int(min(budget, windows))] if budget else []
+        most = dict(zip(keeps, map(pages_for, budgets), strict=False))
+        self.table = PageTable([most.get(table, math.inf) for table in keeps], [*keeps.values()])
+        self._stores = dict(zip(keeps, self.table.stores, strict=True))
+        self._pools = open_pools(signature, runner, {table: (pages + 1) * PAGE_FRAMES for table, pages in most.items()})
+        self._sizes: tuple[dict[int, int], int] = {}, 0
         # The new frames for each position of a row's inputs. Only the function knows, so this is learnt.
         self._rate = 0.0
 
@@ -101,7 +121,7 @@ class CachePools:
 
         def is_too_many(most: int) -> bool:
             missing = sum(max(lease.missing_pages(frames), 0) for lease, frames in shares(most))
-            return not self.table.pages.has_room(missing)
+            return not self.table.has_room(missing)
 
         most = math.ceil(rate * longest)
         if is_full := is_too_many(most):
@@ -112,11 +132,14 @@ class CachePools:
     def _call(self, leases: Sequence[Lease], arguments: Sequence[Argument], tables: Sequence[Array]) -> Result:
         self._fit()
         count = len(self._signature.inputs)
-        return self._pools.call([*arguments[:count], *as_arguments(leases), *tables], arguments[count:])
+        places = as_arguments(leases, len(self._stores))
+        return self._pools.call([*arguments[:count], *places, *tables], arguments[count:])
 
     def _fit(self) -> None:
-        pages = self.table.pages
-        frames = int(min(_doubled(pages.numbers.end, _FEWEST_PAGES), pages.most + 1)) * PAGE_FRAMES
+        frames = {
+            table: int(min(_doubled(store.numbers.end, _FEWEST_PAGES), store.most + 1)) * PAGE_FRAMES
+            for table, store in self._stores.items()
+        }
         slots = _doubled(self.table.pairs.end, _FEWEST_PAIRS) * 2
         if self._sizes != (frames, slots):
             self._pools.fit(frames, slots)

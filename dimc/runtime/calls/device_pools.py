@@ -1,6 +1,6 @@
 """The memory of a function's caches. It stays on the device from call to call."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -16,8 +16,8 @@ class PoolRunner(Protocol):
 
 
 class Pools(Protocol):
-    def fit(self, frames: int, slots: int) -> None:
-        """Make those of paged caches hold so many frames, and the others so many slots."""
+    def fit(self, frames: Mapping[int, int], slots: int) -> None:
+        """Make those of paged caches hold the frames of their page table, and the others so many slots."""
 
     def call(self, before: Sequence[Argument], after: Sequence[Argument]) -> Result:
         """Call the function with the pools between these arguments. The result does not have them."""
@@ -27,10 +27,11 @@ class Pools(Protocol):
 class PoolMaker(Protocol):
     """A runner whose pools are no plain `DevicePools`."""
 
-    def pools(self, signature: Signature, most_frames: int | None) -> Pools: ...
+    def pools(self, signature: Signature, most_frames: Mapping[int, int]) -> Pools: ...
 
 
-def open_pools(signature: Signature, runner: PoolRunner, most_frames: int | None) -> Pools:
+def open_pools(signature: Signature, runner: PoolRunner, most_frames: Mapping[int, int]) -> Pools:
+    """`most_frames` has those of each page table, unless there is no budget."""
     return runner.pools(signature, most_frames) if isinstance(runner, PoolMaker) else DevicePools(signature, runner)
 
 
@@ -42,9 +43,9 @@ class DevicePools:
         self._signature = signature
         self._runner = runner
 
-    def fit(self, frames: int, slots: int) -> None:
+    def fit(self, frames: Mapping[int, int], slots: int) -> None:
         for number, cache in enumerate(self._signature.caches):
-            if (missing := (frames if cache.is_paged else slots) - self.arrays[number].shape[0]) > 0:
+            if (missing := (frames[cache.table] if cache.is_paged else slots) - self.arrays[number].shape[0]) > 0:
                 self.arrays[number] = self._padded(self.arrays[number], [(0, missing), *((0, 0) for _ in cache.frame)])
 
     def _padded(self, pool: Argument, widths: Sequence[tuple[int, int]]) -> Argument:

@@ -43,12 +43,12 @@ class CudaSession(PlannedSession):
         with self.context:
             return int(checked(cu.cuMemGetInfo()[:2]))
 
-    def pools(self, signature: Signature, most_frames: int | None) -> DevicePools:
+    def pools(self, signature: Signature, most_frames: Mapping[int, int]) -> DevicePools:
         """Those of paged caches are allocated once, since the graphs hold their addresses. They begin as garbage."""
         pools = DevicePools(signature, self)
         for number, cache in enumerate(signature.caches):
             if cache.is_paged and most_frames:
-                pools.arrays[number] = self._new_pool((most_frames, *cache.frame), cache.dtype)
+                pools.arrays[number] = self._new_pool((most_frames[cache.table], *cache.frame), cache.dtype)
         return pools
 
     def _new_pool(self, shape: tuple[int, ...], dtype: str) -> DeviceArray:

@@ -92,7 +92,7 @@ class ShardedSession:
         call = partial(self._everywhere, work, lambda: _summary(signature, arguments))
         return call() if self.can_stop(signature) else shielded(call)
 
-    def pools(self, signature: Signature, most_frames: int | None) -> Pools:
+    def pools(self, signature: Signature, most_frames: Mapping[int, int]) -> Pools:
         parts = {rank: open_pools(signature, session, most_frames) for rank, (session, _) in self._ranks.items()}
         return _MeshPools(signature, self, parts)
 
@@ -139,7 +139,7 @@ class _MeshPools:
         self._mesh = mesh
         self._parts = parts
 
-    def fit(self, frames: int, slots: int) -> None:
+    def fit(self, frames: Mapping[int, int], slots: int) -> None:
         for part in self._parts.values():
             part.fit(frames, slots)
 

@@ -19,6 +19,11 @@ _MOST_FORCED = 16  # Of a constraint's tokens, as guesses that are always right.
 _LONE_REQUESTS = 16  # After so many in a row, the next is expected to run alone too.
 
 
+def most_prompt_tokens(chunk_tokens: int) -> int:
+    """How many a step reads of short prompts."""
+    return min(_CHUNKS_PER_STEP * chunk_tokens, max(_MOST_PROMPT_TOKENS, chunk_tokens))
+
+
 class Planner:
     """Requests begin in order, when their prompts fit. If pages run out later, the youngest is preempted.
 
@@ -90,7 +95,7 @@ class Planner:
         lease = request.lease
         if self._shares_pages and self._step.is_rewindable:
             for page in range(earlier // PAGE_FRAMES, request.fed // PAGE_FRAMES):
-                self._table.pages.publish(lease.pages[page - lease.first_page], request.digest(page))
+                self._table.publish(lease, page, request.digest(page))
         self._table.trim(lease)
 
     def remove(self, request: GenerationRequest) -> None:
@@ -121,10 +126,8 @@ class Planner:
     def _adopt_pages(self, request: GenerationRequest) -> None:
         """Its last token is always fed, since no page holds the logits after it."""
         earlier = request.fed
-        pages = range(request.fed // PAGE_FRAMES, (len(request.tokens) - 1) // PAGE_FRAMES)
-        for page in pages if self._shares_pages and self._step.is_rewindable and not request.is_scoring else ():
-            if not self._table.adopt(request.lease, request.digest(page)):
-                break
+        if self._shares_pages and self._step.is_rewindable and not request.is_scoring:
+            self._table.adopt(request.lease, request.digest, (len(request.tokens) - 1) // PAGE_FRAMES)
             request.fed = request.lease.position
         if not request.was_preempted:
             request.generation.cached_tokens += request.fed - earlier
@@ -137,7 +140,7 @@ class Planner:
     def _prompts(self, reading: list[GenerationRequest]) -> Plan:
         """Prompts take turns. A step reads short ones whole, or else one chunk of a long one, and so is soon over."""
         plan: Plan = {}
-        room = min(_CHUNKS_PER_STEP * self._chunk_tokens, max(_MOST_PROMPT_TOKENS, self._chunk_tokens))
+        room = most_prompt_tokens(self._chunk_tokens)
         chunk = self._lone_chunk if self._lone_requests >= _LONE_REQUESTS else self._chunk_tokens
         longest = min(_CHUNKS_READ_WHOLE * self._chunk_tokens, self._step.longest_row)
         scored = int(min(_MOST_SCORED, self._step.most_rows - len(self.running) + 1)) if self._may_split_rows else 1

@@ -19,7 +19,7 @@ from dimc.runtime.generation.constraints import Constraint
 from dimc.runtime.generation.drafts import Drafter, Drafts, ModelDrafter, NGramDrafter
 from dimc.runtime.generation.feeds import add_rows, limits_of
 from dimc.runtime.generation.logprobs import MOST_ALTERNATIVES
-from dimc.runtime.generation.planning import Plan, Planner
+from dimc.runtime.generation.planning import Plan, Planner, most_prompt_tokens
 from dimc.runtime.generation.requests import GenerationRequest
 from dimc.runtime.generation.results import Generation
 from dimc.runtime.generation.sampling import OptionError, Sampling, require_within
@@ -80,14 +80,15 @@ class Scheduler:
         chunk_tokens = small_chunk(step) if chunk_tokens is None else chunk_tokens
         for name, number in {"max_rows": max_rows, "max_queue": max_queue, "chunk_tokens": chunk_tokens}.items():
             require_within(name, number, 1, kind=Integral)
-        self._step = StepFunction(step, cache_tokens, max_rows)
+        limits = cache_tokens, max_rows, max(most_prompt_tokens(chunk_tokens), lone_chunk)
+        self._step = StepFunction(step, *limits)
         drafter: Drafter | None = NGramDrafter() if speculate else None
         if draft is not None:
             if not speculate or not self._step.is_rewindable:
                 raise DimcError(
                     "a draft needs speculation, and a model with only paged caches and no mutable parameter"
                 )
-            drafter = ModelDrafter(StepFunction(draft, cache_tokens, max_rows), self._step.vocab, lone_chunk)
+            drafter = ModelDrafter(StepFunction(draft, *limits), self._step.vocab, lone_chunk)
         self._planner = Planner(self._step, max_rows, chunk_tokens, lone_chunk, cache_prefixes, drafter)
         self._free_rows = _FREE_ROWS_ON_GPU if _is_on_gpu(step) else _FREE_ROWS
         self._computes_padding = getattr(step._dimc_state, "computes_padding", False)

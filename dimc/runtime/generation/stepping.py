@@ -32,10 +32,12 @@ class StepFunction:
     anywhere, and can take another's pages.
     """
 
-    def __init__(self, function: Function, cache_tokens: int | None, max_rows: int) -> None:
+    def __init__(
+        self, function: Function, cache_tokens: int | None, max_rows: int, step_tokens: float = math.inf
+    ) -> None:
         if isinstance(function, Function) and function._signature.caches and not function._signature.is_step:
             raise DimcError(f"a step function's one input is integers over [batch, a ragged dim], unlike {function!r}")
-        self.pools = pools_of(function, cache_tokens, max_rows)
+        self.pools = pools_of(function, cache_tokens, max_rows, step_tokens)
         self.table = self.pools.table
         signature = function._signature
         (tokens,) = signature.inputs

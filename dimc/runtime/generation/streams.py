@@ -11,15 +11,17 @@ from typing import Any, Self
 from dimc.errors import DimcError
 from dimc.format.caches import PAGE_FRAMES
 from dimc.runtime.caches.pages import Lease
-from dimc.runtime.caches.pools import CachePools, default_budget
+from dimc.runtime.caches.pools import CachePools, default_budget, window_budget
 from dimc.runtime.calls.inputs import prepare_arguments
 from dimc.runtime.calls.result import Result
 from dimc.runtime.function import Function
 from dimc.support.cancellation import Turns, raise_if_cancelled
 
 
-def pools_of(function: Function, cache_tokens: int | None, streams: float = math.inf) -> CachePools:
-    """`streams` is how many are open at most."""
+def pools_of(
+    function: Function, cache_tokens: int | None, streams: float = math.inf, call_frames: float = math.inf
+) -> CachePools:
+    """`streams` is how many are open at most, and `call_frames` how many frames a call adds to all of them."""
     if not isinstance(function, Function):
         raise DimcError(f"expected one function of a model, such as model.step, not {function!r}")
     signature = function._signature
@@ -28,8 +30,9 @@ def pools_of(function: Function, cache_tokens: int | None, streams: float = math
     if cache_tokens is not None and (not isinstance(cache_tokens, Integral) or not 0 < cache_tokens <= 2**30):
         raise DimcError(f"cache_tokens is a whole number from 1 to {2**30}, or None, not {cache_tokens!r}")
     runner = function._dimc_state
-    budget = cache_tokens or default_budget(signature, runner, streams * signature.longest_stream)
-    return CachePools(signature, runner, int(budget))
+    windows = window_budget(signature, streams, call_frames)
+    budget = cache_tokens or default_budget(signature, runner, streams * signature.longest_stream, windows)
+    return CachePools(signature, runner, int(budget), windows)
 
 
 class Stream:

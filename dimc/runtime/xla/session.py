@@ -62,7 +62,7 @@ class XlaSession:
     def can_stop(self, signature: Signature) -> bool:
         return self._functions[signature.name].has_loop and self.device.replicas.can_poll
 
-    def pools(self, signature: Signature, most_frames: int | None) -> DevicePools:
+    def pools(self, signature: Signature, most_frames: Mapping[int, int]) -> DevicePools:
         return _ReplicaPools(signature, self)
 
     def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
