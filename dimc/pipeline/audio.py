@@ -47,7 +47,7 @@ def read_waveform(file: BinaryIO, name: str, rate: int, most_seconds: float = ma
     import av
 
     try:
-        with av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore") as container:
+        with av.open(file, "r", container_options=_OPTIONS) as container:
             if not container.streams.audio:
                 raise DimcError(f"{name} has no audio track")
             samples = _resampled(_within_limits(_decoded(container), name, most_seconds), rate)

@@ -67,6 +67,13 @@ def test_a_file_is_read_to_its_end_whatever_its_header_says():
     assert [*map(seconds_of, joined)] == pytest.approx([6, 6, 6], abs=0.15)
 
 
+def test_a_title_need_not_be_utf8():
+    with soundfile.SoundFile(file := io.BytesIO(), "w", 16000, 1, format="WAV") as sound:
+        sound.title = "Grxxe"
+        sound.write(tone(16000))
+    assert seconds_of(file.getvalue().replace(b"Grxxe", "Grüße".encode("latin-1"))) == 1
+
+
 @pytest.mark.parametrize("channels", [1, 3, 12])
 def test_every_channel_counts_alike(channels):
     contents = encoded(np.outer(tone(16000), np.eye(channels)[-1]), "WAV", 16000, subtype="FLOAT")
