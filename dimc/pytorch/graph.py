@@ -12,9 +12,10 @@ import dimc.frontend as rf
 from dimc.errors import DimcError, listing
 from dimc.frontend.core.trace import current_trace
 from dimc.ir.graph import Location
-from dimc.pytorch.positional import Positional
+from dimc.pytorch.decompositions import DECOMPOSITIONS
+from dimc.pytorch.positional import Positional, broadcast
 from dimc.pytorch.rules import rule_of
-from dimc.pytorch.rules.registry import AtenCall, dtype_of
+from dimc.pytorch.rules.registry import AtenCall, dtype_of, require
 from dimc.pytorch.sizes import SymbolicSizes
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
@@ -25,8 +26,11 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 def decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     """The program without writes in place, and in ops that have rules. It is an error that lists any others."""
     table = {op: each for op, each in torch.export.default_decompositions().items() if not rule_of(op)}
-    program = program.run_decompositions(table)
-    calls = (node for node in program.graph.nodes if node.op not in ("placeholder", "output", "get_attr"))
+    program = program.run_decompositions(table | DECOMPOSITIONS)
+    nodes = (
+        node for module in program.graph_module.modules() if hasattr(module, "graph") for node in module.graph.nodes
+    )
+    calls = (node for node in nodes if node.op not in ("placeholder", "output", "get_attr"))
     if missing := [f"{node.target} at {_line(node) or 'an unknown line'}" for node in calls if not _is_known(node)]:
         raise listing("dimc cannot translate these ops:", [*dict.fromkeys(missing)], most=len(missing))
     return program
@@ -43,9 +47,14 @@ def embeddings_of(node: Node) -> Iterator[Node]:
 
 
 def _is_known(node: Node) -> bool:
-    is_number = isinstance(node.meta.get("val"), _SYMBOLIC) and str(node.target) != "aten._local_scalar_dense.default"
-    is_check = str(node.target) in (*_IGNORED, "aten._assert_scalar.default")
-    return is_number or is_check or node.target is operator.getitem or rule_of(node.target) is not None
+    is_number = isinstance(node.meta.get("val"), _SYMBOLIC)
+    is_check = str(node.target) in (*_IGNORED, "aten._assert_scalar.default", "aten._assert_async.msg")
+    return (
+        is_number
+        or is_check
+        or node.target in (operator.getitem, torch.ops.higher_order.cond)
+        or rule_of(node.target) is not None
+    )
 
 
 def _line(node: Node) -> Location | None:
@@ -61,6 +70,9 @@ def run(graph: torch.fx.Graph, sizes: SymbolicSizes, given: Mapping[str, Any]) -
     for node in graph.nodes:
         if node.op == "placeholder":
             values[node] = given.get(node.name)
+            continue
+        if node.op == "get_attr":
+            values[node] = getattr(graph.owning_module, node.target).graph
             continue
         arguments, options = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.op == "output":
@@ -78,9 +90,15 @@ def _translated(node: Node, sizes: SymbolicSizes, arguments: Sequence[Any], opti
     example = node.meta.get("val")
     if isinstance(example, _SYMBOLIC):
         size = sizes.of(example)
+        if str(node.target) in ("aten._local_scalar_dense.default", "aten.item.default"):
+            sizes.values[size] = arguments[0].renamed([None] * len(arguments[0].axes))
         return sizes.number(size) if size.is_number else size
     if node.target is operator.getitem:
         return arguments[0][arguments[1]] if arguments[1] < len(arguments[0]) else None
+    if node.target is torch.ops.higher_order.cond:
+        return [_conformed(*pair, sizes) for pair in zip(_chosen(sizes, *arguments), example, strict=True)]
+    if str(node.target) == "aten._assert_async.msg":
+        return rf.assert_(arguments[0].tensor, arguments[1])
     if not (rule := rule_of(node.target)):
         if str(node.target) not in _IGNORED and arguments[0] is not True:
             rf.assert_(sizes.number(arguments[0]), str(arguments[1]))
@@ -90,6 +108,22 @@ def _translated(node: Node, sizes: SymbolicSizes, arguments: Sequence[Any], opti
     assert isinstance(example, Sequence)
     results = rule(AtenCall(sizes, node, example[0]), *arguments, **options)
     return [_conformed(each, own, sizes) for each, own in zip(results, example, strict=False)]
+
+
+def _chosen(
+    sizes: SymbolicSizes, condition: Any, if_true: torch.fx.Graph, if_false: torch.fx.Graph, operands: Sequence[Any]
+) -> Iterator[Positional]:
+    """The results of `torch.cond`. Rows may choose differently, so both branches are computed."""
+    is_tensor = isinstance(condition, Positional)
+    holds = condition.renamed([None] * len(condition.axes)) if is_tensor else sizes.number(sizes.of(condition))
+    results = []
+    for branch in (if_true, if_false):
+        names = [node.name for node in branch.find_nodes(op="placeholder")]
+        results.append(run(branch, sizes, dict(zip(names, operands, strict=True))))
+    for pair in zip(*results, strict=True):
+        require([*map(sizes.size, pair[0].axes)] == [*map(sizes.size, pair[1].axes)], "branches of different shapes")
+        aligned, axes = broadcast(sizes, pair)
+        yield Positional(rf.where(holds, *aligned), axes)
 
 
 def _conformed(result: Positional, example: torch.Tensor, sizes: SymbolicSizes) -> Positional:

@@ -65,6 +65,7 @@ class SymbolicSizes:
 
     def __init__(self, dims: Mapping[Size, list[rf.Dim]], ones: Collection[Size]) -> None:
         self._dims = {size: [*each] for size, each in dims.items()}
+        self.values: dict[Size, rf.Tensor] = {}  # Of the symbols that `item()` has made.
         self._ones = dict.fromkeys(ones, sympy.Integer(1))
 
     def copy(self, replaced: Mapping[rf.Dim, rf.Dim]) -> "SymbolicSizes":
@@ -111,6 +112,8 @@ class SymbolicSizes:
             return bool(size)
         if size.is_number:
             return int(size) if size.is_integer else float(size)
+        if size in self.values:
+            return self.values[size]
         if self._dims.get(size):
             return self._dims[size][0].get_size_tensor()
         if size.is_Symbol:

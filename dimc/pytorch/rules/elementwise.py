@@ -14,7 +14,7 @@ from dimc.pytorch.positional import Positional, broadcast
 from dimc.pytorch.rules.registry import RULES, AtenCall, dtype_of, rule
 
 _ALIKE = """
-    abs atan2 ceil cos erf exp expm1 floor log log1p maximum minimum neg
+    atan2 ceil cos erf exp expm1 floor log log1p maximum minimum neg
     reciprocal relu rsqrt sigmoid sign silu sin sqrt tanh
 """
 # These compute in the type of their result.
@@ -32,7 +32,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {name: getattr(rf, name) for name i
     "elu": lambda x, alpha=1, scale=1, input_scale=1: scale * rf.where(x > 0, x, alpha * rf.expm1(x * input_scale)),
     "hardtanh": lambda x, least=-1.0, most=1.0: rf.clip_by_value(x, least, most),
     "clamp": rf.clip_by_value,
-    **dict.fromkeys(["logical_and", "bitwise_and"], operator.and_),
+    "bitwise_and": lambda x, y: x % (y + 1) if x.dtype != "bool" and _is_low_bits(y) else x & y,
+    "logical_and": operator.and_,
     **dict.fromkeys(["logical_or", "bitwise_or"], operator.or_),
     **dict.fromkeys(["logical_xor", "bitwise_xor"], operator.xor),
     **dict.fromkeys(["logical_not", "bitwise_not"], operator.invert),
@@ -42,6 +43,10 @@ _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le
     "isinf": rf.is_infinite,
 }
 _KEEPING_SIGNS = ("unsqueeze", "expand", "view")
+
+
+def _is_low_bits(mask: Any) -> bool:
+    return isinstance(mask, int) and 0 <= mask < 2**30 and not mask & (mask + 1)
 
 
 def _divided(x: rf.Tensor, y: Any, rounding: str | None) -> Any:
@@ -85,6 +90,17 @@ def _counts_up(node: Any) -> bool:
 
 RULES.update({name: partial(_mapped, function) for name, function in _ARITHMETIC.items()})
 RULES.update({name: partial(_compared, function) for name, function in _COMPARISONS.items()})
+
+
+@rule("abs")
+def _abs(call: AtenCall, x: Positional) -> Positional:
+    return Positional(abs(x.tensor), x.axes)
+
+
+@rule("complex")
+def _complex(call: AtenCall, *parts: Positional) -> Positional:
+    aligned, axes = broadcast(call.sizes, parts)
+    return Positional(rf.make_complex(*aligned), axes)
 
 
 @rule("where.self")

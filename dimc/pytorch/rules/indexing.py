@@ -15,11 +15,16 @@ from dimc.pytorch.rules.registry import CHECKED_ON_ENTRY, AtenCall, require, rul
 
 
 def _read(source: rf.Tensor, axis: rf.Dim | None, places: rf.Tensor, *, is_checked: bool = False) -> rf.Tensor:
-    """An index that PyTorch would refuse refuses the call, where the frontend would take the nearest element."""
-    if not is_checked and not _lies_within(places.value_in(current_trace()), (axis.dimension or 0) if axis else 1):
+    if not is_checked:
+        require_in_range(places, axis)
+    return rf.gather(source, indices=places, axis=axis) if axis in source.dims else source
+
+
+def require_in_range(places: rf.Tensor, axis: rf.Dim | None) -> None:
+    """An index that PyTorch would refuse refuses the call, where the frontend would move it or drop it."""
+    if not _lies_within(places.value_in(current_trace()), (axis.dimension or 0) if axis else 1):
         length = axis.get_size_tensor() if axis else 1
         rf.assert_((places >= 0) & (places < length), "an index is out of range")
-    return rf.gather(source, indices=places, axis=axis) if axis in source.dims else source
 
 
 def _lies_within(places: Value, size: int) -> bool:
@@ -48,7 +53,9 @@ def _index(
 ) -> Positional:
     """As in NumPy, the axes of the indices stand where those of the source did, or first if these were apart."""
     given = {at: each for at, each in enumerate(indices) if each}
-    require(all(each.tensor.dtype != "bool" for each in given.values()), "a mask as an index")
+    if any(each.tensor.dtype == "bool" for each in given.values()):
+        require(len(given) == 1, "a mask beside another index")
+        return _selected(x, *given.popitem())
     new = common_axes(call.sizes, [each.axes for each in given.values()])
     axes: list[rf.Dim | None] = []
     for dim in x.axes:
@@ -62,6 +69,33 @@ def _index(
     kept = [dim for at, dim in enumerate(axes) if at not in given]
     start = min(given) if max(given) - min(given) < len(given) else 0
     return Positional(tensor, [*kept[:start], *new, *kept[start:]])
+
+
+def _selected(x: Positional, start: int, mask: Positional) -> Positional:
+    """The elements where the mask holds, along one axis in place of the mask's."""
+    stop = start + len(mask.axes)
+    x, dims = x.along(*range(start, stop))
+    selected, kept = rf.masked_select(x.tensor, mask=mask.spread(dims, *dims), dims=dims)
+    return Positional(selected, [*x.axes[:start], kept, *x.axes[stop:]])
+
+
+@rule("unfold")
+def _unfold(call: AtenCall, x: Positional, dim: int, size: int, step: int) -> Positional:
+    x, (axis,) = x.along(dim)
+    count = call.sizes.dim(call.shape[dim % len(x.axes)], x.axes)
+    window = call.sizes.dim(call.shape[-1], [*x.axes, count])
+    places = indices_along(count) * call.number(step) + indices_along(window)
+    x = x.replacing(rf.gather(x.tensor, indices=places, axis=axis), [dim], [count])
+    return Positional(x.tensor, [*x.axes, window])
+
+
+@rule("diagonal")
+def _diagonal(call: AtenCall, x: Positional, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Positional:
+    x, (rows, columns) = x.along(dim1, dim2)
+    along = call.sizes.dim(call.shape[-1], x.axes)
+    tensor = rf.gather(x.tensor, indices=indices_along(along) + max(-offset, 0), axis=rows)
+    x = x.without(rf.gather(tensor, indices=indices_along(along) + max(offset, 0), axis=columns), [dim1, dim2])
+    return Positional(x.tensor, [*x.axes, along])
 
 
 @rule("gather")

@@ -167,8 +167,9 @@ def _recurrent(
     has_bias: bool,
     layers: int,
     directions: int,
+    kind: str,
 ) -> list[Positional]:
-    """`x` is [time, row, feature]. An LSTM has two `starts`, and a GRU one."""
+    """`x` is [time, row, feature]. An LSTM has two `starts`, and the others one."""
     x, (time, features) = x.along(0, 2)
     rows = x.axes[1]
     hidden = rf.Dim(int(call.sizes.size(starts[0].axes[2])), name="hidden")
@@ -181,7 +182,7 @@ def _recurrent(
         outputs = []
         for direction in range(directions):
             number = layer * directions + direction
-            cell = _cell(len(starts) == 2, features, hidden, weights[count * number :][:count])
+            cell = _cell(kind, features, hidden, weights[count * number :][:count])
             firsts = (
                 rf.gather(each.spread([cells, rows, hidden], cells, hidden), indices=number, axis=cells)
                 for each in starts
@@ -195,7 +196,36 @@ def _recurrent(
     return [Positional(source, [time, rows, features]), *(Positional(each, [cells, rows, hidden]) for each in lasts)]
 
 
-def _cell(is_lstm: bool, features: rf.Dim, hidden: rf.Dim, weights: Sequence[Positional]) -> Any:
+def _elman(
+    kind: str,
+    features: rf.Dim,
+    hidden: rf.Dim,
+    weights: Sequence[Positional],
+    x: rf.Tensor,
+    *,
+    state: rf.State,
+    spatial_dim: rf.Dim,
+) -> tuple[rf.Tensor, rf.State]:
+    """`nn.RNN`, for which the frontend has no layer."""
+    earlier = rf.Dim(hidden.size, name="earlier")
+    inputs = rf.matmul(x, weights[0].spread([hidden, features], features), reduce=features)
+    inputs = sum((each.renamed([hidden]) for each in weights[2:]), inputs)
+    recurrent = weights[1].spread([hidden, earlier], earlier)
+
+    def step(frame: rf.Tensor, last: rf.Tensor) -> tuple[rf.Tensor, rf.Tensor]:
+        total = frame + rf.matmul(rf.replace_dim(last, in_dim=hidden, out_dim=earlier)[0], recurrent, reduce=earlier)
+        new = rf.tanh(total) if kind == "rnn_tanh" else rf.relu(total)
+        return new, new
+
+    first = rf.full(dims=inputs.remaining_dims(spatial_dim), fill_value=state.h)
+    outputs, last, _ = rf.scan(spatial_dim=spatial_dim, xs=inputs, ys=first, initial=first, body=step)
+    return outputs, rf.State(h=last)
+
+
+def _cell(kind: str, features: rf.Dim, hidden: rf.Dim, weights: Sequence[Positional]) -> Any:
+    if kind.startswith("rnn"):
+        return partial(_elman, kind, features, hidden, weights)
+    is_lstm = kind == "lstm"
     cell: Any = (rf.LSTM if is_lstm else rf.GRU)(features, hidden, with_bias=len(weights) > 2)
     gates = cell.ff_weight.dims[0]
     cell.ff_weight = weights[0].spread([gates, features], features)

@@ -25,6 +25,7 @@ _REDUCTIONS: dict[str, Callable[..., rf.Tensor]] = {
 _ALONG_ONE_AXIS: dict[str, Callable[[rf.Tensor, rf.Dim], rf.Tensor]] = {
     "_softmax": lambda x, axis: rf.softmax(x, axis=axis),
     "_log_softmax": lambda x, axis: rf.log_softmax(x, axis=axis),
+    "cumprod": lambda x, axis: rf.cumprod(x, spatial_dim=axis),
     "cumsum": lambda x, axis: rf.cumsum(x, spatial_dim=axis),
 }
 
@@ -103,3 +104,10 @@ def _top_k(call: AtenCall, x: Positional, k: Any, dim: int = -1, largest: bool =
     values, indices, _ranks = rf.top_k(x.tensor if largest else -x.tensor, axis=axis, k_dim=ranks)
     assert isinstance(indices, rf.Tensor)
     return [x.replacing(each, [dim], [ranks]) for each in (values if largest else -values, indices)]
+
+
+@rule("sort")
+def _sort(call: AtenCall, x: Positional, dim: int = -1, descending: bool = False, **_: Any) -> list[Positional]:
+    x, (axis,) = x.along(dim)
+    values, indices, ranks = rf.sort(x.tensor, axis=axis, descending=descending)
+    return [x.replacing(each, [dim], [ranks]) for each in (values, indices)]

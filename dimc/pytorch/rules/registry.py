@@ -36,7 +36,7 @@ def rule_of(op: Any) -> Callable[..., Any] | None:
 def dtype_of(dtype: torch.dtype) -> str:
     """Integers are int32, and floats are at least float32."""
     if dtype.is_complex:
-        raise DimcError("complex tensors cannot be translated")
+        return "complex128" if dtype == torch.complex128 else "complex64"
     return {torch.bool: "bool", torch.float64: "float64"}.get(dtype, "float32" if dtype.is_floating_point else "int32")
 
 
