@@ -6,7 +6,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import cudasim
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -25,6 +24,7 @@ from tests.support.suite import (
     random_weights,
     time,
 )
+from tools import cudasim
 
 pytestmark = pytest.mark.thorough_if_compiled
 
