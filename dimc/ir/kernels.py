@@ -18,8 +18,8 @@ class KernelLimits(Protocol):
         """Whether a norm that follows had better add the residual, since this kernel would wait for it."""
 
     @property
-    def prefers_halves(self) -> bool:
-        """Whether a linear kernel multiplies 4-bit weights by 16-bit floats, and gains nothing from int8 inputs."""
+    def input_types(self) -> Mapping[str, Sequence[str]]:
+        """For each quantized mode in which a linear kernel gains nothing from int8 inputs, the floats that it takes."""
 
 
 Computes = Callable[[Value], bool]

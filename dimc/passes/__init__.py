@@ -40,8 +40,8 @@ class PassContext:
 
 
 def _quantize(program: Program, context: PassContext) -> Program:
-    prefers_halves = ops.FusedLinear in context.kernels and context.kernels[ops.FusedLinear].prefers_halves
-    options = context.quantization, context.quantized_dtype, prefers_halves
+    linear = context.kernels.get(ops.FusedLinear)
+    options = context.quantization, context.quantized_dtype, linear.input_types if linear else None
     program, context.weights = quantize(program, context.weights, *options)
     return program
 

@@ -1,5 +1,6 @@
 """The CPU that this process runs on."""
 
+import ctypes
 import math
 import os
 import platform
@@ -18,20 +19,38 @@ _FEATURES = (
 )
 # Those that NumPy does not know, or only lately, with Linux's names for them.
 _LINUX_FLAGS = {"AVXVNNI": "avx_vnni", "AVX512BF16": "avx512_bf16"}
+AMX = "AMXBF16"
+AMX_STACK_BYTES = 3 * 2**19  # What a kernel may take for its packed blocks. Linux gives a thread at least 2 MiB.
+_REQUEST_TILES = (0x1023, 18)  # ARCH_REQ_XCOMP_PERM, for XFEATURE_XTILEDATA.
 # A container sees its own control group here. Version 2 has its quota and period in one file, and version 1 in two.
 _CGROUP = Path("/sys/fs/cgroup")
 _QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 
 
 def cpu_features() -> list[str]:
-    """The instruction set, as "x86_64" or "aarch64", and then its extensions."""
+    """The instruction set, as "x86_64" or "aarch64", and then the extensions that this process may now use."""
     machine = platform.machine().lower()
     family = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
     features = [family, *(name for name in _FEATURES if __cpu_features__.get(name))]
+    flags = _described("flags")
+    features += [name for name, flag in _LINUX_FLAGS.items() if flag in flags]
+    return [*features, AMX] if family == "x86_64" and _request_tiles() else features
+
+
+def is_intel() -> bool:
+    return _described("vendor_id") == ["GenuineIntel"]
+
+
+def _described(field: str) -> list[str]:
+    """The words of a field in Linux's description of the first core."""
     with suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
-        flags = next((line.split() for line in lines if line.startswith("flags")), [])
-        features += [name for name, flag in _LINUX_FLAGS.items() if flag in flags]
-    return features
+        return next((line.partition(":")[2].split() for line in lines if line.startswith(field)), [])
+    return []
+
+
+def _request_tiles() -> bool:
+    """Ask Linux for AMX's registers, as each process must. It refuses if the CPU has none."""
+    return platform.system() == "Linux" and ctypes.CDLL(None).arch_prctl(*_REQUEST_TILES) == 0
 
 
 def own_cores() -> frozenset[int]:

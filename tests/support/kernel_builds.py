@@ -5,9 +5,12 @@ import dataclasses
 import pytest
 
 from dimc.driver.compiler import Artifact, trace_build
-from dimc.targets.cpu import cpu_target, machine
+from dimc.support.host import cpu_features
+from dimc.targets.cpu import cpu_target, machine, target_with
 from tests.support.gpus import GPU_BUILDS, compile_for
+from tools import amxsim
 
+needs_avx2 = pytest.mark.skipif("AVX2" not in cpu_features(), reason="AMX is a part of x86-64")
 KERNEL_BUILDS = [
     "AVX2",
     *(pytest.param(each, marks=pytest.mark.thorough) for each in ("AVX512", "SSE", "NEON", *GPU_BUILDS)),
@@ -21,3 +24,11 @@ def compile_kernels(name, suite):
     build = trace_build(suite.exports, target, suite.weights, report=lambda _: None)
     assert "dot_general" not in build.lowered.text
     return Artifact(build)
+
+
+def amx_build(exports, weights, lanes=8, **options):
+    """A build for this host with AMX, beside vectors of so many lanes. The process can then run it."""
+    amxsim.install()
+    unit = dataclasses.replace({8: machine.AVX2, 16: machine.AVX512}[lanes], has_amx=True)
+    target = target_with(cpu_target(None).info, unit, ["--iree-llvmcpu-target-cpu=host"])
+    return trace_build(exports, target, weights, lambda _: None, **options)

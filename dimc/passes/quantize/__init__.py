@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dimc.errors import DimcError
-from dimc.format.dtypes import FLOAT8, HALVES, Array
+from dimc.format.dtypes import FLOAT8, Array
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value, postorder
@@ -30,6 +30,7 @@ _SMALLEST_GROUP = 16
 class WeightFormat:
     bits: int
     input_type: str | None  # To which a layer rounds its input, in place of the precision.
+    kept_types: Sequence[str] = ()  # The precisions that serve as well.
 
 
 FORMATS = {
@@ -60,15 +61,17 @@ def quantize(
     weights: Mapping[str, Weight],
     kind: str = "int8",
     dtype: str = "int8",
-    prefers_halves: bool = False,
+    input_types: Mapping[str, Sequence[str]] | None = None,
 ) -> tuple[Program, dict[str, Weight]]:
     """`dtype` holds the whole numbers: float32 for a target that has no int8.
 
-    With `prefers_halves`, the inputs of int4 are rounded to 16 bits and not to int8.
+    For some kinds, a target may name `input_types` in place of int8. A layer takes the first, unless it has another.
     """
     if not isinstance(kind, str) or kind not in FORMATS:
         raise DimcError(f'quantize takes "int8", "w8a8", "int4" or "fp8", not {kind!r}')
-    format = WeightFormat(4, "bfloat16") if kind == "int4" and prefers_halves else FORMATS[kind]
+    format = FORMATS[kind]
+    if own := (input_types or {}).get(kind):
+        format = WeightFormat(format.bits, own[0], own)
     plans = _plans(program, format, dtype)
     values = dict(weights)
     parameters = program.parameters()
@@ -215,7 +218,7 @@ class _Quantize(Rewriter):
         assert isinstance(old.op, ops.Dot | ops.SegmentedDot)
         depth = _linear_depth(old)
         input_type = self._format.input_type
-        if (input_type == FLOAT8 and not plan.is_float8) or {input_type, old.op.operand_type} <= {*HALVES}:
+        if (input_type == FLOAT8 and not plan.is_float8) or old.op.operand_type in self._format.kept_types:
             input_type = None
         if not input_type or not depth or group_size(depth) < _SMALLEST_GROUP:
             return self.emit(old.op, *factors)

@@ -14,7 +14,7 @@ from dimc.format.manifest import TargetInfo
 from dimc.runtime.devices import cuda, vulkan
 from dimc.runtime.devices.hal import IREE_ERRORS, Device, iree_message
 from dimc.runtime.devices.tuning import use_huge_pages
-from dimc.support.host import cpu_features, cpu_quota
+from dimc.support.host import AMX_STACK_BYTES, cpu_features, cpu_quota
 
 _DRIVERS = {"cpu": ("local-task", "local-sync"), "cuda": ("cuda",), "vulkan": ("vulkan",)}
 _GPU_NEEDS = {"cuda": cuda.needs, "vulkan": vulkan.needs}
@@ -22,6 +22,7 @@ _GPU_NEEDS = {"cuda": cuda.needs, "vulkan": vulkan.needs}
 _MPI_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MPIEXEC_HOSTNAME")
 _MOST_THREADS = 256  # IREE's limit for one executor.
 _MOST_DEFAULT_THREADS = 64  # IREE's default for the workers that it starts unasked.
+_WORKER_STACK_BYTES = AMX_STACK_BYTES + 2**19  # Only the pages that a kernel touches take memory.
 # IREE takes the number of workers from a process-wide flag.
 _flags_lock = threading.Lock()
 
@@ -54,8 +55,8 @@ def open_device(target: TargetInfo, device: str | None, threads: int | None, pla
     # One worker had better be the caller's own thread.
     uri = _DRIVERS[target.name][-(threads == 1)] if device in (None, target.name) else str(device)
     require_thread_count(threads)
-    features = cpu_features()
-    if target.name == "cpu" and (missing := [name for name in target.needs if name not in features]):
+    features = cpu_features() if target.name == "cpu" else target.needs
+    if missing := [name for name in target.needs if name not in features]:
         raise NoDeviceError(
             f"the artifact was built for {target.arch} and needs {', '.join(missing)}, which this CPU lacks; "
             "rebuild it on this machine, or with an --arch that this CPU has"
@@ -90,6 +91,7 @@ def _create(uri: str, threads: int | None, place: int, process: int) -> Device:
     which = which.removeprefix("//")
     most = min(cpu_quota() or _MOST_DEFAULT_THREADS, _MOST_DEFAULT_THREADS)
     rt.flags.parse_flags(f"--task_topology_group_count={threads or 0}", f"--task_topology_max_group_count={most}")
+    rt.flags.parse_flags(f"--task_worker_stack_size={_WORKER_STACK_BYTES}")
     driver = create_hal_driver(driver_name)
     found = driver.query_available_devices()
     if which:

@@ -9,11 +9,10 @@ from dimc.format.manifest import TargetInfo
 from dimc.ir import ops
 from dimc.ir.graph import Op
 from dimc.ir.program import Program
-from dimc.support.host import cpu_features
+from dimc.support.host import AMX, cpu_features, is_intel
 from dimc.support.lazy_weights import Weight
 from dimc.targets.common.storage import Storage
 from dimc.targets.cpu.kernels import cache_write, depthwise, gather, matmul, pointwise, sort
-from dimc.targets.cpu.kernels.kernel import STACK_BYTES
 from dimc.targets.cpu.kernels.linear.right_factor import panel_rules
 from dimc.targets.cpu.kernels.table import kernels_for
 from dimc.targets.cpu.machine import AVX2, AVX512, NEON, SSE, Machine
@@ -35,8 +34,8 @@ _ARCHS = {
 }
 # What may follow each of those after a plus: LLVM's name for a feature, and the name that loading checks.
 _EXTENSIONS = {
-    "x86-64-v4": {"avx512vnni": "AVX512VNNI", "avx512bf16": "AVX512BF16"},
-    "x86-64-v3": {"avxvnni": "AVXVNNI"},
+    "x86-64-v4": {"avx512vnni": "AVX512VNNI", "avx512bf16": "AVX512BF16", "amx": AMX},
+    "x86-64-v3": {"avxvnni": "AVXVNNI", "amx": AMX},
     "x86-64-v2": {},
     "aarch64": {"dotprod": "ASIMDDP"},
 }
@@ -68,32 +67,40 @@ class CpuTarget(Target):
 
 
 def cpu_target(arch: str | None) -> CpuTarget:
-    flags = [
-        "--iree-hal-target-device=local",
-        "--iree-hal-local-target-device-backends=llvm-cpu",
-        "--iree-llvmcpu-debug-symbols=false",
-        f"--iree-llvmcpu-stack-allocation-limit={STACK_BYTES}",
-    ]
     if arch in (None, "host"):
         info = TargetInfo("cpu", "host", cpu_features())
-        return CpuTarget(info, [*flags, "--iree-llvmcpu-target-cpu=host"], machine=_machine_with(info.needs))
+        # Intel's vdpbf16ps is slower than two multiplications of float32.
+        used = [each for each in info.needs if each != "AVX512BF16" or not is_intel()]
+        return target_with(info, _machine_with(used), ["--iree-llvmcpu-target-cpu=host"])
     base, *extensions = str(arch).split("+")
     if base not in _ARCHS:
         raise DimcError(f"a CPU --arch is one of host, {', '.join(_ARCHS)}, not {arch!r}")
     if unknown := [each for each in extensions if each not in _EXTENSIONS[base]]:
-        known = " and ".join(f"+{each}" for each in _EXTENSIONS[base]) or "no extension"
+        known = ", ".join(f"+{each}" for each in _EXTENSIONS[base]) or "no extension"
         raise DimcError(f"the --arch {base} takes {known}, not +{unknown[0]}")
     cpu, needs, _ = _ARCHS[base]
-    flags += [f"--iree-llvmcpu-target-triple={needs[0]}-unknown-unknown-eabi-elf", f"--iree-llvmcpu-target-cpu={cpu}"]
-    if extensions:
-        flags.append(f"--iree-llvmcpu-target-cpu-features={','.join(f'+{each}' for each in extensions)}")
+    flags = [f"--iree-llvmcpu-target-triple={needs[0]}-unknown-unknown-eabi-elf", f"--iree-llvmcpu-target-cpu={cpu}"]
+    if features := [f"+{each}" for each in extensions if each != "amx"]:  # Only assembly uses the tiles.
+        flags.append(f"--iree-llvmcpu-target-cpu-features={','.join(features)}")
     info = TargetInfo("cpu", str(arch), (*needs, *(_EXTENSIONS[base][each] for each in extensions)))
-    return CpuTarget(info, flags, machine=_machine_with(info.needs))
+    return target_with(info, _machine_with(info.needs), flags)
+
+
+def target_with(info: TargetInfo, machine: Machine, llvm_flags: Sequence[str]) -> CpuTarget:
+    flags = [
+        "--iree-hal-target-device=local",
+        "--iree-hal-local-target-device-backends=llvm-cpu",
+        "--iree-llvmcpu-debug-symbols=false",
+        f"--iree-llvmcpu-stack-allocation-limit={1 << (machine.stack_bytes - 1).bit_length()}",  # A power of 2.
+    ]
+    return CpuTarget(info, [*flags, *llvm_flags], machine=machine)
 
 
 def _machine_with(features: Sequence[str]) -> Machine:
     for base, (_, needs, machine) in _ARCHS.items():
         if set(needs) <= set(features):
-            extensions = [name for name, feature in _EXTENSIONS[base].items() if feature in features]
-            return replace(machine, instruction_sets=(*extensions, *(["ssse3"] if "SSSE3" in needs else [])))
+            sets = [name for name, feature in _EXTENSIONS[base].items() if feature in features]
+            has_amx = "amx" in sets
+            sets = [name for name in sets if not has_amx or name not in ("amx", "avx512bf16")]
+            return replace(machine, instruction_sets=(*sets, *(["ssse3"] if "SSSE3" in needs else [])), has_amx=has_amx)
     return SSE

@@ -35,6 +35,11 @@ def reinterpreted(numbers: Ssa, element: ScalarType) -> Ssa:
     return numbers.code.value(f"llvm.bitcast {numbers} : {numbers.type} to {type}", type)
 
 
+def as_float(bits: Ssa) -> Ssa:
+    """Words for a buffer of floats."""
+    return bits if bits.is_float else bits.convert("arith.bitcast", F32)
+
+
 def _intrinsic(name: str, result: ScalarType, *operands: Ssa) -> Ssa:
     type = vector(lane_count(operands[0]) * operands[0].element.bits // result.bits, result)
     signature = f"({listed(each.type for each in operands)}) -> {type}"

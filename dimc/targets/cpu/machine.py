@@ -4,8 +4,12 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from dimc.ir.ops.contraction import Contraction
+from dimc.support.host import AMX_STACK_BYTES
 from dimc.targets.common.emit.mlir_types import ShapedType, vector
 from dimc.targets.cpu.dot_products import DOT_PRODUCTS, DotProduct
+
+STACK_BYTES = 2**16  # Half of what IREE gives a worker by default.
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,16 @@ class Machine:
     lanes: int
     registers: int
     instruction_sets: tuple[str, ...] = ()  # Keys of `DOT_PRODUCTS`, from the best on.
+    has_amx: bool = False
+
+    @property
+    def stack_bytes(self) -> int:
+        """The most that a kernel may take."""
+        return AMX_STACK_BYTES if self.has_amx else STACK_BYTES
+
+    def takes_amx(self, op: Contraction) -> bool:
+        """It does so for any number of rows, since the vector unit would give a row other bits."""
+        return self.has_amx and op.operand_type == "bfloat16"
 
     @property
     def vector(self) -> ShapedType:
@@ -57,6 +71,10 @@ class Machine:
 
         tiles = (tile(vectors) for vectors in (1, 2, 4) if vectors <= self.registers // 8)
         return _cheapest(tiles, columns, avoids_padding)
+
+    def amx_tile(self, width: int = 32) -> RegisterTile:
+        """The sums that AMX keeps in its own registers, side by side up to this width."""
+        return RegisterTile(32, width // self.lanes, self.lanes)
 
     def product_tile(self) -> RegisterTile:
         return self._tile(2)

@@ -74,7 +74,11 @@ class Gpu:
             ops.Attention: KernelEntry(self._flash_attention, self._refuses_flash_attention, self._computes),
             ops.AttentionSum: KernelEntry(self._attention_sum, self._refuses_attention_sum, self._computes),
             ops.FusedLinear: KernelEntry(
-                self._linear, self._refuses_linear, self._computes, self._leaves_residual, self.backend.stores_halves
+                self._linear,
+                self._refuses_linear,
+                self._computes,
+                self._leaves_residual,
+                input_types={"int4": ("bfloat16", "float16")} if self.backend.stores_halves else {},
             ),
             ops.Depthwise: KernelEntry(self._depthwise, self._refuses_depthwise, self._computes),
             ops.RowReduction: KernelEntry(self._normalize, self._refuses_normalize, self._computes),

@@ -9,9 +9,10 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
+from dimc.driver.compiler import Artifact
 from tests.support import reference
 from tests.support.gpus import compile_for, require_device
-from tests.support.kernel_builds import KERNEL_BUILDS, compile_kernels
+from tests.support.kernel_builds import KERNEL_BUILDS, amx_build, compile_kernels, needs_avx2
 from tests.support.programs import op_counts
 from tests.support.suite import Suite, batch, floats, load, random_rows
 from tools import cudasim
@@ -128,3 +129,11 @@ def test_in_16_bits(request, build, precision):
     for name in KINDS:
         assert {each.dtype for each in model[name]._signature.caches} == {precision}
         check(model[name], name, 2 * float(ml_dtypes.finfo(dtype).eps), lambda each: each.astype(dtype).astype(float))
+
+
+@pytest.mark.thorough
+@needs_avx2
+def test_on_amx():
+    compiled = load(Artifact(amx_build(suite.exports, None, precision="bfloat16")))
+    for name in KINDS:
+        check(compiled[name], name, 2**-6, lambda each: each.astype(ml_dtypes.bfloat16).astype(float))

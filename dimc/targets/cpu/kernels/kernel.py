@@ -23,7 +23,6 @@ from dimc.targets.iree.lowering.work import Amount
 # A worker of IREE's claims 8 workgroups at a time, which leaves two workers with 16 and 8 of 24. So only every eighth
 # workgroup has work, and each claim is one piece of it.
 _CLAIM = 8
-STACK_BYTES = 2**16  # Half of a worker's.
 MOST_PREFETCHED = 128  # Of a token's features. The processor follows a longer run by itself.
 _LINE_BYTES = 64
 _NARROW = {"float16": I16, "bfloat16": I16, "int8": I8, FLOAT8: I8}
@@ -166,7 +165,7 @@ class Kernel(KernelCode):
         return binding, Memory(self.value(text, type), self.machine.lanes, dtype=dtype)
 
     def stack(self, count: int, dtype: str = "float32") -> Memory:
-        buffer = self.fresh(memref(count, element_type(dtype)))
+        buffer = self.fresh(memref(count, _NARROW.get(dtype) or element_type(dtype)))
         self._allocations.append(f"{buffer} = memref.alloca() alignment = 64 : {buffer.type}")
         return Memory(buffer, self.machine.lanes, dtype=dtype)
 
@@ -217,9 +216,9 @@ class Kernel(KernelCode):
             vectors = [shuffled(first, second, own) + shuffled(first, second, partners) for first, second in pairs]
         return vectors[0]
 
-    def first_lanes(self, count: Size) -> Ssa:
+    def first_lanes(self, count: Size, lanes: int | None = None) -> Ssa:
         """A mask of the first `count` lanes; `count` may be negative, or more than there are."""
-        type = vector(self.machine.lanes, I1)
+        type = vector(lanes or self.machine.lanes, I1)
         return self.value(f"vector.create_mask {self.index(count)} : {type}", type)
 
     def dispatch(

@@ -15,9 +15,12 @@ from dimc.targets.common.emit.host import product
 from dimc.targets.common.emit.summation import most_terms
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.views import Extent, View, row_major, view_of
+from dimc.targets.cpu.kernels.amx import instructions
+from dimc.targets.cpu.kernels.amx.instructions import SIDE, STEP_WORDS
+from dimc.targets.cpu.kernels.amx.packing import FactorBlock
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.linear.k_blocks import outer_product
-from dimc.targets.cpu.kernels.places import factor_view, located, offsets
+from dimc.targets.cpu.kernels.places import as_multiplied, factor_view, located, offsets
 from dimc.targets.cpu.machine import Machine, RegisterTile
 from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.lowering.work import Amount
@@ -65,7 +68,11 @@ def _lower(
         left, right = right, left
         rows, columns = columns, rows
     views = [_as_matrices(low, left, shared, rows, depth), _as_matrices(low, right, shared, depth, columns)]
-    views = [factor_view(low, view, op) for view in views]
+    is_on_amx = machine.takes_amx(op) and all(
+        1 in (view.strides[own[-1]], view.strides[depth[-1]]) for view, own in zip(views, (rows, columns), strict=True)
+    )
+    if not is_on_amx:
+        views = [factor_view(low, view, op) for view in views]
     # Features stay last, and the rows go where the depth was: an attention's result then lies like its values.
     order = [dim for dim in right.dims if dim not in columns] if all(dim.is_static() for dim in columns) else shared
     dims = unique([*(each for dim in order for each in (rows if dim in depth else [dim])), *rows, *columns])
@@ -99,14 +106,16 @@ def _lower(
         is_needed = host.index(product(map(host.size, depth))).compare("gt", _SPAN)
         floats = is_needed.select(host.index(product(map(host.width, dims))), 1)
         earlier = result_in(kernel.output([host.new_dim(floats)]))
-    block = _MatmulBlock(
+    if is_on_amx:
+        a, b = (as_multiplied(each, op) for each in (a, b))
+    block = (_AmxBlock if is_on_amx else _MatmulBlock)(
         kernel,
         tile,
         matrix(a, views[0].strides, rows, depth),
         matrix(b, views[1].strides, depth, columns),
         result_in(out),
         earlier,
-        kernel.stack(_PANEL_FLOATS),
+        kernel.stack(_AmxBlock.FLOATS if is_on_amx else _PANEL_FLOATS),
     )
     first_column = top * _BLOCK_COLUMNS
     block.multiply(
@@ -199,3 +208,51 @@ class _MatmulBlock:
             with kernel.when(width.compare("eq" if is_whole else "ne", tile.width)):
                 for (place, mask), total in zip(places, totals, strict=True):
                     place.set_vector(total, None if is_whole else mask)
+
+
+class _AmxBlock(_MatmulBlock):
+    """The `panel` holds a K block of both factors, and the block's sums."""
+
+    WORDS = 256  # Of a K block.
+    STRIDE = WORDS + STEP_WORDS  # An odd number of cache lines keeps a tile's rows in different sets.
+    RIGHT = _BLOCK_ROWS * STRIDE
+    SUMS = RIGHT + WORDS * _BLOCK_COLUMNS
+    FLOATS = SUMS + _BLOCK_ROWS * _BLOCK_COLUMNS
+
+    def sum_span(self, rows: tuple[Ssa, Ssa], columns: tuple[Ssa, Ssa], first: Ssa, end: Ssa) -> None:
+        kernel = self.kernel
+        left = self.left
+        right = self.right
+        height, width = (stop - start for start, stop in (rows, columns))
+        sums = self.panel + self.SUMS
+        with kernel.when(height.compare("gt", 0) & width.compare("gt", 0)), instructions.configured(kernel):
+            with kernel.loop(first, end.max(1), 2 * self.WORDS) as start:  # Without depth there are zeros to write.
+                depth = (end - start).min(2 * self.WORDS)
+                block = FactorBlock(kernel, left.at(rows[0], start), height, left.row_stride, depth, left.column_stride)
+                block.as_left(self.panel, self.STRIDE)
+                with kernel.loop(0, width, SIDE) as column:
+                    lines = self.panel + self.RIGHT + column * self.WORDS
+                    count = (width - column).min(SIDE)
+                    FactorBlock(
+                        kernel,
+                        right.at(start, columns[0] + column),
+                        count,
+                        right.column_stride,
+                        depth,
+                        right.row_stride,
+                    ).as_right(lines, SIDE)
+                    with kernel.loop(0, height, SIDE) as row:
+                        own = sums + row * _BLOCK_COLUMNS + column
+                        self.add_steps(self.panel + row * self.STRIDE, lines, depth, own, start.compare("gt", first))
+            with kernel.loop(0, height) as row, kernel.loop(0, width, self.tile.lanes) as at:
+                totals = (sums + row * _BLOCK_COLUMNS + at).vector()
+                self.out.at(rows[0] + row, columns[0] + at).set_vector(totals, kernel.first_lanes(width - at))
+
+    def add_steps(self, rows: Memory, lines: Memory, depth: Ssa, sums: Memory, has_sums: Ssa) -> None:
+        kernel = self.kernel
+        instructions.clear_sums(kernel)
+        with kernel.when(has_sums):
+            instructions.load_sums(kernel, sums, _BLOCK_COLUMNS)
+        with kernel.loop(0, depth.ceildiv(2), STEP_WORDS) as word:
+            instructions.add_step(kernel, rows + word, self.STRIDE, lines + word * SIDE, SIDE)
+        instructions.store_sums(kernel, sums, _BLOCK_COLUMNS)

@@ -7,7 +7,7 @@ from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.targets.common.emit.code import Size, Ssa
-from dimc.targets.common.emit.rounding import as_factor
+from dimc.targets.common.emit.rounding import as_factor, needs_rounding
 from dimc.targets.common.views import Extent, View, view_of
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.iree.lowering.functions import Lowering
@@ -28,6 +28,11 @@ def contiguous_view(low: Lowering, value: Value, dim: DimExpr) -> View:
 
 def start_of(kernel: Kernel, view: View) -> Memory:
     return kernel.input(view.tensor) + kernel.offset(view.offsets)
+
+
+def as_multiplied(memory: Memory, op: ops.Contraction) -> Memory:
+    """The memory of a factor, whose vectors are rounded as they are loaded."""
+    return replace(memory, rounded_to=op.operand_type) if needs_rounding(memory.dtype, op) else memory
 
 
 def located(kernel: Kernel, views: Sequence[View], dims: Sequence[DimExpr], number: Ssa) -> list[Memory]:

@@ -23,11 +23,16 @@ _DEEPEST_LAYER = 2**18
 
 
 def kernels_for(machine: Machine) -> Kernels:
+    # A tile of integers would have to leave its register for each group's scale. Widening 8-bit weights costs less,
+    # but widening 4-bit ones would take longer than a decoding step waits for them.
+    input_types = {"w8a8": ["bfloat16"]} if machine.has_amx else {}
     return {
         ops.Attention: KernelEntry(partial(flash.lower, machine), _refuses_attention),
         ops.AttentionSum: KernelEntry(partial(sums.lower, machine), _refuses_attention),
         ops.Depthwise: KernelEntry(partial(depthwise.lower, machine), _refuses_depthwise, is_in_float32),
-        ops.FusedLinear: KernelEntry(partial(linear.lower, machine), _refuses_linear, is_in_float32),
+        ops.FusedLinear: KernelEntry(
+            partial(linear.lower, machine), _refuses_linear, is_in_float32, input_types=input_types
+        ),
         ops.RowReduction: KernelEntry(partial(row_reduction.lower, machine), _refuses_normalize, is_in_float32),
         ops.DecodeAttention: KernelEntry(partial(decode.lower, machine), _refuses_decode_attention),
         ops.CachedAttention: KernelEntry(partial(paged.lower, machine), _refuses_paged_attention),

@@ -1,7 +1,7 @@
 """A target's table of kernels: how each fused op is lowered, and what its kernel refuses."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dimc.ir import ops
@@ -23,7 +23,7 @@ class KernelEntry:
     refuses: Callable[[Any, Sequence[TensorType]], str | None] = _refuses_nothing
     computes: Callable[[Value], bool] = is_computable
     leaves_residual: Callable[[Any], bool] = lambda _: False
-    prefers_halves: bool = False
+    input_types: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 Kernels = Mapping[type[Op], KernelEntry]

@@ -1,6 +1,8 @@
 """The attention kernel. A workgroup takes a block of one row's queries through a few heads, a tile at a time."""
 
 import dataclasses
+from collections.abc import Callable
+from functools import partial
 
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
@@ -10,11 +12,15 @@ from dimc.targets.common.emit.summation import LONGEST_DEPTH, most_terms
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.softmax import LOG2_E
 from dimc.targets.common.views import View, divided, row_major, view_of
-from dimc.targets.cpu.kernels.attention.paired_factors import PairedFactors
+from dimc.targets.cpu.kernels.amx.instructions import SIDE, STEP_WORDS, configured
+from dimc.targets.cpu.kernels.attention import amx_tile
+from dimc.targets.cpu.kernels.attention.amx_tile import AmxTile
+from dimc.targets.cpu.kernels.attention.paired_tile import PairedTile
 from dimc.targets.cpu.kernels.attention.query_tile import BLOCK_KEYS, QueryTile, RelativeBuffers
 from dimc.targets.cpu.kernels.attention.row_block import ByHead, RowBlock
 from dimc.targets.cpu.kernels.attention.scores import ScoreFunction
 from dimc.targets.cpu.kernels.linear.narrow_inputs import NarrowOutput
+from dimc.targets.cpu.kernels.places import as_multiplied, contiguous_view, start_of
 from dimc.targets.cpu.machine import Machine, RegisterTile
 from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.lowering.work import Amount
@@ -24,15 +30,19 @@ _WIDE_LANES = 16  # From here on, a row's last few queries repay the code of a n
 
 def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value) -> SsaTensor:
     host = low.code
-    block = RowBlock(machine, low, op, value, "attention")
-    kernel = block.kernel
-    tile = block.tile
-    named = block.named
+    is_on_amx = machine.takes_amx(op)
     can_pair = op.key_dim.size % 2 == 0 and op.value_dim.size % machine.lanes == 0 and not op.distances
-    pairs = machine.dot_product(16) if op.operand_type == "bfloat16" and can_pair else None
+    is_paired = op.operand_type == "bfloat16" and can_pair and machine.dot_product(16) is not None
+    tile = RegisterTile(8, amx_tile.WIDTH // machine.lanes, machine.lanes) if is_on_amx else machine.attention_tile()
+    block = RowBlock(machine, low, op, value, "attention", tile)
+    kernel = block.kernel
+    named = block.named
 
     def factor(name: str, tokens: DimExpr, start: Size, features: DimExpr) -> ByHead:
-        if not pairs:
+        if is_on_amx:
+            view = contiguous_view(low, named[name], features)
+            return block.by_head(as_multiplied(start_of(kernel, view), op), view.strides, tokens, start, features)
+        if not is_paired:
             return block.factor(name, tokens, start, features)
         view, words = _in_pairs(low, named[name], features)
         first = kernel.input_in_pairs(view.tensor) + kernel.offset(view.offsets)
@@ -54,21 +64,31 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
         distances = kernel.size(host.size(op.distances[0]))
         offset = kernel.input(low[named["relative_offset"]]).scalar().to_index()
 
-    lines = [op.key_dim.size, op.value_dim.size]
+    query_lines = max(op.key_dim.size, STEP_WORDS) if is_on_amx else op.key_dim.size
+    lines = [query_lines, op.value_dim.size]
     if op.distances:
-        lines += [op.key_dim.size, BLOCK_KEYS + tile.width]
-    if pairs:
-        lines.append(-(-BLOCK_KEYS // 2 * op.value_dim.size // tile.width))
+        lines += [query_lines, BLOCK_KEYS + tile.width]
+    packed = len(lines)
+    if is_on_amx or is_paired:
+        words = (
+            amx_tile.packed_words(op.key_dim.size, op.value_dim.size)
+            if is_on_amx
+            else BLOCK_KEYS // 2 * op.value_dim.size
+        )
+        lines.append(-(-words // tile.width))
     is_long = most_terms([op.padded[1]]) > LONGEST_DEPTH
     if is_long:
         lines.append(op.value_dim.size)
     buffers = block.buffers(lines)
     scores = kernel.stack(BLOCK_KEYS * tile.width)
     scale = op.scale * LOG2_E if op.is_plain else op.scale
+    kind: Callable[..., QueryTile] = QueryTile
+    if is_on_amx or is_paired:
+        kind = partial(AmxTile if is_on_amx else PairedTile, scale=scale, values=buffers[packed])
 
     def attend(tile: RegisterTile, head: Ssa, top: Ssa, count: Ssa) -> None:
         queries, keys, values, out = (each(head) for each in matrices)
-        own = QueryTile(
+        own = kind(
             kernel,
             tile,
             top,
@@ -80,10 +100,9 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
             function=None if op.is_plain else ScoreFunction(op.score, [each(head) for each in captured]),
             relative=RelativeBuffers(buffers[2], table(head), distances, offset, buffers[3]) if op.distances else None,
             operand_type=op.operand_type,
-            pairs=PairedFactors(pairs, scale, buffers[2]) if pairs else None,
             following=[each((head + 1).min(block.heads[1] - 1)) for each in matrices],
         )
-        own.load_queries(queries, own.queries, 1 if pairs else scale)
+        own.load_queries(queries, own.queries, scale if kind is QueryTile else 1)
         if own.relative:
             own.load_queries(relative_queries(head), own.relative.queries, 1)
         own.attend(keys, values, block.key_count, {name: each(head) for name, each in bounds.items()})
@@ -92,14 +111,18 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
             with kernel.loop(top, top + count) as query:
                 narrow.write(out.at(query, 0), out.at(query, 0).offset, out.features)
 
-    with kernel.loop(*block.heads) as head, kernel.loop(*block.queries, tile.width) as top:
+    few = SIDE if is_on_amx else tile.lanes if tile.lanes >= _WIDE_LANES else 0
+    with (
+        configured(kernel, is_needed=is_on_amx),
+        kernel.loop(*block.heads) as head,
+        kernel.loop(*block.queries, tile.width) as top,
+    ):
         count = (block.queries[1] - top).min(tile.width)
-        few = tile.lanes if tile.lanes >= _WIDE_LANES else 0
         with kernel.when(count.compare("gt", few)):
             attend(tile, head, top, count)
         if few:
             with kernel.when(count.compare("le", few)):
-                attend(dataclasses.replace(tile, vectors=1), head, top, count)
+                attend(dataclasses.replace(tile, vectors=few // tile.lanes), head, top, count)
     products = op.key_dim.size * (1 + len(op.distances)) + op.value_dim.size
     # As if all rows were alike, and a mask hid half of the keys.
     flops = Amount(products * (1 if bounds else 2), [op.queries, op.keys, *value.dims[1:-1]], per=block.batch)

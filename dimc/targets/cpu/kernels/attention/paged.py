@@ -11,15 +11,15 @@ from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.ir.ops.attention import KEY_RANGE, ROWS
 from dimc.targets.common.emit.code import Ssa
-from dimc.targets.common.emit.rounding import needs_rounding
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.views import View, row_major, view_of
+from dimc.targets.cpu.kernels.amx.instructions import configured
 from dimc.targets.cpu.kernels.attention.head_matrix import HeadMatrix
 from dimc.targets.cpu.kernels.attention.paged_queries import Blocking, ByQuery, PagedKeys, PagedQueries
 from dimc.targets.cpu.kernels.attention.scores import captured_view
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.linear.narrow_inputs import NarrowOutput
-from dimc.targets.cpu.kernels.places import contiguous_view, offsets, start_of
+from dimc.targets.cpu.kernels.places import as_multiplied, contiguous_view, offsets, start_of
 from dimc.targets.cpu.kernels.scheduling import share_of
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.iree.lowering.functions import Lowering
@@ -44,9 +44,6 @@ def lower(machine: Machine, low: Lowering, op: ops.PagedAttention, value: Value)
     narrow = NarrowOutput.if_wanted(kernel, value, value.dims)
     buffers = blocking.buffers(kernel)
 
-    def factor(memory: Memory) -> Memory:
-        return replace(memory, rounded_to=op.operand_type) if needs_rounding(memory.dtype, op) else memory
-
     def attend(head: Ssa, row: Ssa, query_start: Ssa, first: Ssa, end: Ssa, key_start: Ssa, key_count: Ssa) -> None:
         def by_query(view: View, memory: Memory | None = None) -> ByQuery:
             def stride(dim: DimExpr) -> Ssa | int:
@@ -59,7 +56,9 @@ def lower(machine: Machine, low: Lowering, op: ops.PagedAttention, value: Value)
 
         def pool(name: str, features: DimExpr) -> HeadMatrix:
             view = view_of(low, named[name])
-            return HeadMatrix(factor(by_query(view).memory), kernel.stride(view.strides[op.keys]), 1, features.size)
+            return HeadMatrix(
+                as_multiplied(by_query(view).memory, op), kernel.stride(view.strides[op.keys]), 1, features.size
+            )
 
         pages = contiguous_view(low, named["pages"], *named["pages"].type.without([batch]))
         columns = kernel.input(low[named["columns"]]).scalar().to_index()
@@ -73,12 +72,13 @@ def lower(machine: Machine, low: Lowering, op: ops.PagedAttention, value: Value)
         with kernel.loop(first, end, blocking.queries) as top:
             count = (end - top).min(blocking.queries)
             block = PagedQueries(kernel, blocking, buffers, top, count, keys, op.score, op.scale, captured)
-            block.attend(replace(queries, memory=factor(queries.memory)), bounds, out)
+            block.attend(replace(queries, memory=as_multiplied(queries.memory, op)), bounds, out)
             if narrow:
                 with kernel.loop(top, top + count) as query:
                     narrow.write(place := out.at(query).memory, place.offset, op.value_dim.size)
 
     with (
+        configured(kernel, is_needed=blocking.is_on_amx),
         kernel.loop(share.start // tokens, share.stop.ceildiv(tokens)) as head,
         kernel.loop(0, kernel.size(host.size(batch))) as row,
     ):

@@ -21,16 +21,19 @@ from dimc.targets.common.emit.rounding import rounded
 from dimc.targets.common.regions import apply_region
 from dimc.targets.common.softmax import FIRST_MAXIMUM, LOG2_E
 from dimc.targets.cpu.dot_products import DotProduct
+from dimc.targets.cpu.kernels.amx import instructions
+from dimc.targets.cpu.kernels.amx.instructions import SIDE, STEP_WORDS, in_steps
 from dimc.targets.cpu.kernels.attention.head_matrix import HeadMatrix
-from dimc.targets.cpu.kernels.attention.paired_factors import pair_weights
+from dimc.targets.cpu.kernels.attention.paired_tile import pair_weights
 from dimc.targets.cpu.kernels.attention.scores import ByPosition, larger
 from dimc.targets.cpu.kernels.functions import FUNCTIONS, exp2
-from dimc.targets.cpu.kernels.kernel import STACK_BYTES, Kernel, Memory
+from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.linear.k_blocks import outer_product
-from dimc.targets.cpu.machine import Machine, RegisterTile
+from dimc.targets.cpu.machine import STACK_BYTES, Machine, RegisterTile
 from dimc.targets.iree.kernels.memo import memoized
 
 _TALL_TILE = 6
+_AMX_QUERIES = 4 * SIDE
 _MOST_PACKED_WORDS = 4096  # A block of keys stays in the first-level cache.
 
 
@@ -39,6 +42,7 @@ class BlockBuffers:
     """`frames` says where the keys of this block and the next lie. All after `packed` have a line for each query."""
 
     frames: Memory
+    tile: Memory | None  # The sums of AMX.
     packed: Memory  # A line for each feature of the keys, and later one for each value.
     queries: Memory
     scores: Memory
@@ -50,7 +54,7 @@ class BlockBuffers:
 
 @dataclass(frozen=True)
 class Blocking:
-    """How many queries and keys a block has. With `pairs`, a word of a factor holds two lanes' bfloat16s."""
+    """How many queries and keys a block has. With `pairs` or on AMX, a word holds two lanes' bfloat16s."""
 
     queries: int
     keys: int
@@ -59,9 +63,13 @@ class Blocking:
     short_tile: int  # For the queries that fill no tall one, as when a row decodes.
     operand_type: str
     pairs: DotProduct | None
+    is_on_amx: bool = False
 
     @classmethod
     def of(cls, machine: Machine, op: ops.PagedAttention, group: int) -> Blocking:
+        if machine.takes_amx(op):
+            key_width, value_width = (in_steps(dim.size) for dim in (op.key_dim, op.value_dim))
+            return cls(_AMX_QUERIES, 64, key_width, value_width, 1, op.operand_type, None, is_on_amx=True)
         step = 2 * machine.lanes
         widths = [-(-dim.size // step) * step for dim in (op.key_dim, op.value_dim)]
         pairs = machine.dot_product(16) if op.operand_type == "bfloat16" else None
@@ -73,7 +81,7 @@ class Blocking:
 
     @property
     def per_word(self) -> int:
-        return 2 if self.pairs else 1
+        return 2 if self.pairs or self.is_on_amx else 1
 
     @property
     def packed_words(self) -> int:
@@ -85,10 +93,11 @@ class Blocking:
 
     def buffers(self, kernel: Kernel) -> BlockBuffers:
         by_query = [kernel.stack(line * (self.queries + self.short_tile)) for line in self.lines(kernel.machine.lanes)]
-        return BlockBuffers(kernel.stack(2 * self.keys, "int32"), kernel.stack(self.packed_words), *by_query)
+        tile = kernel.stack(SIDE * SIDE) if self.is_on_amx else None
+        return BlockBuffers(kernel.stack(2 * self.keys, "int32"), tile, kernel.stack(self.packed_words), *by_query)
 
     def words(self, vectors: Sequence[Ssa]) -> Sequence[Ssa]:
-        return [*map(pair_weights, vectors[::2], vectors[1::2])] if self.pairs else vectors
+        return [*map(pair_weights, vectors[::2], vectors[1::2])] if self.per_word == 2 else vectors
 
 
 @dataclass(frozen=True)
@@ -159,7 +168,7 @@ class PagedQueries:
         ) as at:
             self.find_frames(at, stream.start + first, stream.start + end - 1)
             self.pack_keys()
-            depth = blocking.key_width // 2 if blocking.pairs else stream.keys.features
+            depth = blocking.key_width // 2 if blocking.per_word == 2 else stream.keys.features
             factors = HeadMatrix(buffers.queries, blocking.key_width // blocking.per_word, 1, depth)
             self.multiply(factors, blocking.keys, tall, self.set_scores)
             with kernel.loop(0, lines) as line:
@@ -247,6 +256,9 @@ class PagedQueries:
     def multiply(self, left: HeadMatrix, width: int, tall: Ssa, finish: Callable[[Ssa, Ssa, Ssa], None]) -> None:
         """Multiply each query's line of `left` by the packed lines. `finish` takes a line, a column and its vector."""
         kernel = self.kernel
+        if self.blocking.is_on_amx:
+            self.multiply_on_amx(left, width, finish)
+            return
         most = min(kernel.machine.registers // 8, 4)
         vectors = max(count for count in range(1, most + 1) if width // self.lanes % count == 0)
 
@@ -267,6 +279,20 @@ class PagedQueries:
 
         tiles(0, tall, RegisterTile(_TALL_TILE, vectors, self.lanes))
         tiles(tall, self.count, RegisterTile(self.blocking.short_tile, vectors, self.lanes))
+
+    def multiply_on_amx(self, left: HeadMatrix, width: int, finish: Callable[[Ssa, Ssa, Ssa], None]) -> None:
+        kernel = self.kernel
+        sums = self.buffers.tile
+        assert sums and isinstance(left.token_stride, int)
+        with kernel.loop(0, self.count, SIDE) as top, kernel.loop(0, width, SIDE) as column:
+            instructions.clear_sums(kernel)
+            with kernel.loop(0, left.features, STEP_WORDS) as word:
+                instructions.add_step(
+                    kernel, left.at(top, word), left.token_stride, self.buffers.packed + word * width + column, width
+                )
+            instructions.store_sums(kernel, sums, SIDE)
+            with kernel.loop(0, (self.count - top).min(SIDE)) as line, kernel.loop(0, SIDE, self.lanes) as at:
+                finish(top + line, column + at, (sums + line * SIDE + at).vector())
 
     def set_scores(self, line: Ssa, column: Ssa, products: Ssa) -> None:
         (self.buffers.scores + line * self.blocking.keys + column).set_vector(products)
@@ -298,7 +324,9 @@ class PagedQueries:
         totals = buffers.totals + line * self.lanes
         totals.set_vector(totals.vector().fma(decay, reduce(Ssa.__add__, weights)))
         words = (
-            blocking.words(weights) if blocking.pairs else [rounded(each, blocking.operand_type) for each in weights]
+            blocking.words(weights)
+            if blocking.per_word == 2
+            else [rounded(each, blocking.operand_type) for each in weights]
         )
         for number, each in enumerate(words):
             (own + number * self.lanes).set_vector(each)

@@ -7,14 +7,14 @@ length. The score function is applied to a block's scores while those are on the
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
 
 from dimc.targets.common.emit.code import Size, Ssa, listed
 from dimc.targets.common.emit.mlir_types import I1, vector
 from dimc.targets.common.emit.rounding import rounded
 from dimc.targets.common.softmax import FIRST_MAXIMUM, KEY_SPAN, LOG2_E
-from dimc.targets.cpu.dot_products import DotProduct
+from dimc.targets.cpu.dot_products import DotProduct, as_float
 from dimc.targets.cpu.kernels.attention.head_matrix import HeadMatrix
-from dimc.targets.cpu.kernels.attention.paired_factors import PairedFactors, as_float, pair_weights
 from dimc.targets.cpu.kernels.attention.scores import ByPosition, ScoreFunction, larger
 from dimc.targets.cpu.kernels.functions import exp2
 from dimc.targets.cpu.kernels.kernel import MOST_PREFETCHED, Kernel, Memory
@@ -50,7 +50,6 @@ class QueryTile:
     function: ScoreFunction | None  # Without one, the queries are scaled so that the scores are powers of 2.
     relative: RelativeBuffers | None
     operand_type: str
-    pairs: PairedFactors | None
     following: Sequence[HeadMatrix]  # The next head's.
 
     def line(self, buffer: Memory, number: Size) -> list[Memory]:
@@ -59,10 +58,11 @@ class QueryTile:
 
     @property
     def dot(self) -> DotProduct | None:
-        return self.pairs.dot if self.pairs else None
+        """What multiplies words of two numbers, if the factors are such."""
+        return None
 
     def result_features(self, values: HeadMatrix) -> int:
-        return values.features * (2 if self.pairs else 1)
+        return values.features * (2 if self.dot else 1)
 
     def query(self, lane: Size) -> Ssa:
         """Spare lanes repeat the last query."""
@@ -154,24 +154,26 @@ class QueryTile:
 
         def block(first: Ssa, carried: Sequence[Ssa]) -> list[Ssa]:
             count = (end_key - first).min(BLOCK_KEYS)
-            largest = carried[:vectors]
-            totals = carried[vectors:]
-            new_largest = self.score(keys, values, first, count, largest, prefetch_stride)
-            decays = [self.power(old, new) for old, new in zip(largest, new_largest, strict=True)]
-            exponentiate = self.exponentiate_pairs if self.pairs else self.exponentiate
-            totals = exponentiate(count, new_largest, [*map(Ssa.__mul__, totals, decays)])
-            features = self.result_features(values)
-            of_block = replace(values, memory=values.at(first, 0))
-            if self.pairs:
-                of_block = self.pairs.pair_keys(kernel, self.tile.lanes, of_block, count)
-            whole = features - features % self.tile.rows
-            with kernel.loop(0, whole, self.tile.rows) as feature:
-                self.add_values(of_block, count, [feature + row for row in range(self.tile.rows)], decays)
-            if whole < features:
-                self.add_values(of_block, count, range(whole, features), decays)
-            return [*new_largest, *totals]
+            return self.add_block(keys, values, first, count, carried[:vectors], carried[vectors:], prefetch_stride)
 
         return kernel.fori_loop(first_key, end_key, BLOCK_KEYS, [*largest, *[kernel.splat(0)] * vectors], block)
+
+    def add_block(
+        self,
+        keys: HeadMatrix,
+        values: HeadMatrix,
+        first: Ssa,
+        count: Ssa,
+        largest: Sequence[Ssa],
+        totals: Sequence[Ssa],
+        prefetch_stride: Ssa,
+    ) -> list[Ssa]:
+        """Add a block of keys to `sums`. Returns the new `largest`, and then the new `totals`."""
+        new_largest = self.score(keys, values, first, count, largest, prefetch_stride)
+        decays = [*map(self.power, largest, new_largest)]
+        totals = self.exponentiate(count, new_largest, [*map(Ssa.__mul__, totals, decays)])
+        self.add_values(replace(values, memory=values.at(first, 0)), count, decays)
+        return [*new_largest, *totals]
 
     def sum_spans(
         self,
@@ -277,14 +279,22 @@ class QueryTile:
                 return list(totals)
 
             best = list(so_far)
-            scores = kernel.fori_loop(0, keys.features, unroll, [kernel.splat(0)] * (tile.rows * tile.vectors), step)
-            for position, product in enumerate(scores):
-                score = product * self.pairs.scale if self.pairs else product
+            totals = kernel.fori_loop(0, keys.features, unroll, [self.zero] * (tile.rows * tile.vectors), step)
+            for position, score in enumerate(self.scaled(totals, keys, tokens)):
                 (lines + top * tile.width + position * tile.lanes).set_vector(score)
                 best[position % tile.vectors] = larger(score, best[position % tile.vectors])
             return best
 
         return kernel.fori_loop(0, count, tile.rows, largest, tile_of_keys)
+
+    @property
+    def zero(self) -> Ssa:
+        """What a sum of products begins with."""
+        return self.kernel.splat(0)
+
+    def scaled(self, products: Sequence[Ssa], keys: HeadMatrix, tokens: Sequence[Ssa]) -> Sequence[Ssa]:
+        """The scores of a tile, from its sums of products."""
+        return products
 
     def fill_relative(self, relative: RelativeBuffers, first: Ssa, count: Ssa, largest: Sequence[Ssa]) -> None:
         """A key's term for lane `n` lies in the line `n` before that for lane 0. Each bit of `n` is one pass."""
@@ -320,30 +330,33 @@ class QueryTile:
 
         return self.kernel.fori_loop(0, count, 1, totals, step)
 
-    def exponentiate_pairs(self, count: Ssa, largest: Sequence[Ssa], totals: Sequence[Ssa]) -> list[Ssa]:
-        """Like `exponentiate`, but the line of each even key gets the next key's weights too."""
+    def add_values(self, values: HeadMatrix, count: Ssa, decays: Sequence[Ssa]) -> None:
+        """`sums = sums * decays + weights @ values`, for a block of keys."""
 
-        def step(key: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
-            has_second = (key + 1).compare("lt", count)
-            updated = []
-            for place, shift, total in zip(self.line(self.scores, key), largest, so_far, strict=True):
-                first = self.power(place.vector(), shift)
-                second = has_second.select(self.power((place + self.tile.width).vector(), shift), 0)
-                place.set_vector(pair_weights(first, second))
-                updated.append(total + first + second)
-            return updated
+        def add(places: Sequence[Memory], features: Sequence[Size]) -> None:
+            decayed = [place.vector() * decay for place, decay in zip(places, cycle(decays))]
+            for place, total in zip(places, self.weighted(values, count, features, decayed), strict=True):
+                place.set_vector(total)
 
-        return self.kernel.fori_loop(0, count, 2, totals, step)
+        self.for_feature_tiles(values.features, add)
 
-    def add_values(self, values: HeadMatrix, count: Ssa, features: Sequence[Size], decays: Sequence[Ssa]) -> None:
-        """`sums = sums * decays + weights @ values`, for a tile of features."""
-        places = [place for feature in features for place in self.line(self.sums, feature)]
-        decayed = [place.vector() * decays[position % len(decays)] for position, place in enumerate(places)]
+    def for_feature_tiles(self, count: int, write: Callable[[Sequence[Memory], Sequence[Size]], None]) -> None:
+        """Call `write` with each tile's places in `sums`, and its features."""
+
+        def one_tile(features: Sequence[Size]) -> None:
+            write([place for feature in features for place in self.line(self.sums, feature)], features)
+
+        whole = count - count % self.tile.rows
+        with self.kernel.loop(0, whole, self.tile.rows) as feature:
+            one_tile([feature + row for row in range(self.tile.rows)])
+        if whole < count:
+            one_tile(range(whole, count))
+
+    def weighted(self, values: HeadMatrix, count: Ssa, features: Sequence[Size], initial: Sequence[Ssa]) -> list[Ssa]:
+        """`initial + weights @ values`, for a tile of features."""
 
         def step(key: Ssa, totals: Sequence[Ssa]) -> list[Ssa]:
             scalars = [values.at(key, feature) for feature in features]
             return outer_product(self.tile, scalars, self.scores + key * self.tile.width, totals, self.dot)
 
-        totals = self.kernel.fori_loop(0, count, 2 if self.pairs else 1, decayed, step)
-        for place, total in zip(places, totals, strict=True):
-            place.set_vector(total)
+        return self.kernel.fori_loop(0, count, 2 if self.dot else 1, initial, step)

@@ -14,15 +14,14 @@ from dimc.targets.common.views import Extent, view_of
 from dimc.targets.cpu.kernels.attention.head_matrix import HeadMatrix
 from dimc.targets.cpu.kernels.attention.query_tile import BLOCK_KEYS
 from dimc.targets.cpu.kernels.attention.scores import ByPosition, captured_view
-from dimc.targets.cpu.kernels.kernel import STACK_BYTES, Kernel, Memory
+from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.places import factor_view, start_of
 from dimc.targets.cpu.kernels.scheduling import worker_count
-from dimc.targets.cpu.machine import Machine
+from dimc.targets.cpu.machine import Machine, RegisterTile
 from dimc.targets.iree.lowering.functions import Lowering
 
 _BLOCK_QUERIES = 128
 _WORKGROUPS_PER_WORKER = 12  # Rows differ in length, so the workers need several each to finish together.
-_STACK_FLOATS = STACK_BYTES // 4 - BLOCK_KEYS * 32  # Beside the scores.
 
 ByHead = Callable[[Ssa], HeadMatrix]
 
@@ -30,13 +29,15 @@ ByHead = Callable[[Ssa], HeadMatrix]
 class RowBlock:
     """Its `queries` and its `heads` are each a start and an end."""
 
-    def __init__(self, machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value, name: str) -> None:
+    def __init__(
+        self, machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value, name: str, tile: RegisterTile
+    ) -> None:
         host = low.code
         self._op = op
         self._head_dims = value.dims[1:-1]
         self.named = op.named(value.operands)
         (self.batch,) = self.named["key_count"].dims
-        self.tile = machine.attention_tile()
+        self.tile = tile
         size = -(-_BLOCK_QUERIES // self.tile.width) * self.tile.width
         head_count = math.prod(dim.size for dim in self._head_dims)
         full_blocks = host.index(host.width(op.queries)).ceildiv(size)
@@ -90,7 +91,9 @@ class RowBlock:
     def buffers(self, lines: Sequence[int]) -> list[Memory]:
         """Scratch buffers of so many lines each, with a lane for each query of a tile."""
         kernel = self.kernel
-        if (floats := sum(lines) * self.tile.width) <= _STACK_FLOATS:
+        if (floats := sum(lines) * self.tile.width) <= kernel.machine.stack_bytes // 4 - BLOCK_KEYS * max(
+            self.tile.width, 32
+        ):  # The scores.
             scratch = kernel.stack(floats)
         else:
             scratch = kernel.output([*map(kernel.low.code.new_dim, self.grid), DimExpr(floats)]) + self._number * floats

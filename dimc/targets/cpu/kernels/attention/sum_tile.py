@@ -7,10 +7,10 @@ for each block of keys:
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
-from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.code import Size, Ssa
 from dimc.targets.common.emit.rounding import rounded
 from dimc.targets.common.regions import apply_region
 from dimc.targets.common.softmax import FIRST_MAXIMUM
@@ -19,7 +19,6 @@ from dimc.targets.cpu.kernels.attention.query_tile import BLOCK_KEYS, QueryTile
 from dimc.targets.cpu.kernels.attention.scores import ByPosition, larger
 from dimc.targets.cpu.kernels.functions import FUNCTIONS, exp
 from dimc.targets.cpu.kernels.kernel import Memory
-from dimc.targets.cpu.kernels.linear.k_blocks import outer_product
 from dimc.targets.iree.kernels.memo import memoized
 
 _FUNCTIONS = FUNCTIONS | {"exp": exp}
@@ -124,21 +123,11 @@ class SumTile(QueryTile):
 
     def _add_values(self, values: HeadMatrix, first: Ssa, count: Ssa) -> None:
         """Each block is summed on its own, so that no chain of additions grows long."""
-        kernel = self.kernel
-        tile = self.tile
+        of_block = replace(values, memory=values.at(first, 0))
 
-        def add(features: Sequence[Ssa | int]) -> None:
-            def step(key: Ssa, totals: Sequence[Ssa]) -> list[Ssa]:
-                scalars = [values.at(first + key, feature) for feature in features]
-                return outer_product(tile, scalars, self.scores + key * tile.width, totals, None)
-
-            places = [place for feature in features for place in self.line(self.sums, feature)]
-            totals = kernel.fori_loop(0, count, 1, [kernel.splat(0)] * len(places), step)
+        def add(places: Sequence[Memory], features: Sequence[Size]) -> None:
+            totals = self.weighted(of_block, count, features, [self.zero] * len(places))
             for place, total in zip(places, totals, strict=True):
                 place.set_vector(place.vector() + total)
 
-        whole = values.features - values.features % tile.rows
-        with kernel.loop(0, whole, tile.rows) as feature:
-            add([feature + row for row in range(tile.rows)])
-        if whole < values.features:
-            add(range(whole, values.features))
+        self.for_feature_tiles(values.features, add)

@@ -15,7 +15,7 @@ from dimc.targets.iree.lowering.work import Amount
 
 
 def lower(machine: Machine, low: Lowering, op: ops.PackedAttentionSum, value: Value) -> SsaTensor:
-    block = RowBlock(machine, low, op, value, "attention_sum")
+    block = RowBlock(machine, low, op, value, "attention_sum", machine.attention_tile())
     kernel = block.kernel
     tile = block.tile
     result = kernel.output(value.dims, value.dtype)
@@ -44,7 +44,6 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttentionSum, value: Va
             function=ScoreFunction(op.score, [each(head) for each in captured]),
             relative=None,
             operand_type=op.operand_type,
-            pairs=None,
             following=(),
         )
         products = []

@@ -21,7 +21,7 @@ from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.views import Extent, divided
 from dimc.targets.cpu.dot_products import lane_count, reinterpreted
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory, bfloat16_bits, shuffled
-from dimc.targets.cpu.kernels.linear.right_factor import weight_bits
+from dimc.targets.cpu.kernels.linear.right_factor import multiplies_pairs, weight_bits
 from dimc.targets.cpu.kernels.scheduling import share_of
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.iree.lowering.functions import Lowering
@@ -51,6 +51,8 @@ class InputFormat:
         """None for a layer that multiplies float32."""
         assert isinstance(layer.op, ops.FusedLinear)
         bits = weight_bits(machine, low, layer)
+        if machine.takes_amx(layer.op):  # It converts either factor on its own.
+            bits = 16 if multiplies_pairs(machine, layer.op) else 0
         return cls(group_size(layer.op.weight_dims), bits) if bits else None
 
     @property

@@ -11,23 +11,33 @@ from dimc.format.panels import steps_per_line
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
-from dimc.ir.ops.contraction import group_size
+from dimc.ir.ops.contraction import GROUP_SIZE, group_size
 from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.host import Position
-from dimc.targets.common.emit.rounding import as_factor, needs_rounding
+from dimc.targets.common.emit.rounding import as_factor
 from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
 from dimc.targets.common.emit.words import to_field
 from dimc.targets.common.storage import PanelRules
+from dimc.targets.cpu.kernels.amx.instructions import SIDE
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.cpu.kernels.places import as_multiplied
 from dimc.targets.cpu.machine import Machine, RegisterTile
 from dimc.targets.iree.lowering.functions import Lowering
 
 SMALLEST_GROUP = 8  # Of features, for inputs in words.
 
 
-def _takes_pairs(machine: Machine, op: ops.FusedLinear) -> bool:
-    is_possible = machine.dot_product(16) is not None and op.operand_type == "bfloat16"
+def multiplies_pairs(machine: Machine, op: ops.FusedLinear) -> bool:
+    """Whether the layer takes its input in words of two bfloat16s."""
+    is_possible = machine.takes_amx(op) or (machine.dot_product(16) is not None and op.operand_type == "bfloat16")
     return is_possible and group_size(op.weight_dims) >= SMALLEST_GROUP
+
+
+def _takes_pairs(machine: Machine, op: ops.FusedLinear) -> bool:
+    """AMX loads a weight in place only if it ends with a whole step."""
+    if machine.takes_amx(op):
+        return math.prod(dim.size for dim in op.weight_dims) % SIDE == 0
+    return multiplies_pairs(machine, op)
 
 
 def _level_bits(op: ops.FusedLinear) -> int:
@@ -36,6 +46,8 @@ def _level_bits(op: ops.FusedLinear) -> int:
 
 def tile_of(machine: Machine, op: ops.FusedLinear, columns: int) -> RegisterTile:
     """The panels of experts are stored only if none needs padding."""
+    if machine.takes_amx(op):
+        return machine.amx_tile()
     bits = _level_bits(op)
     has_experts = bool(op.experts)
     return machine.integer_tile(columns, bits, has_experts) if bits else machine.linear_tile(columns, has_experts)
@@ -77,10 +89,16 @@ class RightFactor:
             return kernel.input(_repack(low.code, factor, len(depth_dims), op.blocks, width, bits))
 
         memory = panels(weight, bits)
-        if not bits and needs_rounding(memory.dtype, op):
-            memory = replace(memory, rounded_to=op.operand_type)
+        memory = memory if bits else as_multiplied(memory, op)
         lines = math.prod(dim.size for dim in op.weight_dims) // steps_per_line(bits)
         return cls(memory, bits, lines, [panels(each, 0) for each in by_group])
+
+    def from_column(self, column: Ssa) -> RightFactor:
+        """The panels from one on that begins at this column."""
+        groups = self.lines * steps_per_line(self.bits) // GROUP_SIZE
+        return replace(
+            self, memory=self.memory + column * self.lines, by_group=[each + column * groups for each in self.by_group]
+        )
 
 
 def _repack(code: TensorCode, weight: SsaTensor, depth_rank: int, groups: int, width: int, bits: int) -> SsaTensor:

@@ -1,0 +1,70 @@
+"""Attention on a dot product that multiplies two pairs of 16-bit numbers in each lane.
+
+q, k and v hold words of two features. The weights become words of two keys, and so do a block's values.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.mlir_types import F32, I16, I32
+from dimc.targets.cpu.dot_products import DotProduct, as_float, reinterpreted
+from dimc.targets.cpu.kernels.attention.head_matrix import HeadMatrix
+from dimc.targets.cpu.kernels.attention.query_tile import QueryTile
+from dimc.targets.cpu.kernels.kernel import Memory, shuffled
+
+
+@dataclass(frozen=True)
+class PairedTile(QueryTile):
+    """The numbers are bfloat16s."""
+
+    scale: float  # It follows the product, since the queries stay as they are.
+    values: Memory  # For each pair of the block's keys, a word for each feature.
+
+    @property
+    def dot(self) -> DotProduct | None:
+        return self.kernel.machine.dot_product(16)
+
+    def scaled(self, products: Sequence[Ssa], keys: HeadMatrix, tokens: Sequence[Ssa]) -> Sequence[Ssa]:
+        return [each * self.scale for each in products]
+
+    def exponentiate(self, count: Ssa, largest: Sequence[Ssa], totals: Sequence[Ssa]) -> list[Ssa]:
+        """The line of each even key gets the next key's weights too."""
+
+        def step(key: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
+            has_second = (key + 1).compare("lt", count)
+            updated = []
+            for place, shift, total in zip(self.line(self.scores, key), largest, so_far, strict=True):
+                first = self.power(place.vector(), shift)
+                second = has_second.select(self.power((place + self.tile.width).vector(), shift), 0)
+                place.set_vector(self.weight_words(key, first, second))
+                updated.append(total + first + second)
+            return updated
+
+        return self.kernel.fori_loop(0, count, 2, totals, step)
+
+    def weight_words(self, key: Ssa, first: Ssa, second: Ssa) -> Ssa:
+        """The words of an even key's weights and the next one's."""
+        return pair_weights(first, second)
+
+    def add_values(self, values: HeadMatrix, count: Ssa, decays: Sequence[Ssa]) -> None:
+        super().add_values(self.pair_keys(values, count), count, decays)
+
+    def pair_keys(self, values: HeadMatrix, count: Ssa) -> HeadMatrix:
+        """Turn words of two features into words of two keys. Only the result's even keys are there."""
+        kernel = self.kernel
+        lanes = self.tile.lanes
+        paired = HeadMatrix(self.values, values.features, 1, 2 * values.features)
+        order = [at // 2 + at % 2 * lanes for at in range(2 * lanes)]
+        with kernel.loop(0, count, 2) as key, kernel.loop(0, values.features, lanes // 2) as word:
+            places = values.at(key, word), values.at((key + 1).min(count - 1), word)
+            first, second = (reinterpreted(replace(each, lanes=lanes // 2).vector(), I16) for each in places)
+            second = (key + 1).compare("lt", count).select(second, 0)
+            paired.at(key, word * 2).set_vector(reinterpreted(shuffled(first, second, order), F32))
+        return paired
+
+
+def pair_weights(first: Ssa, second: Ssa) -> Ssa:
+    """Words of two softmax weights. None is above 1, so rounding it cannot overflow."""
+    low, high = (each.convert("arith.bitcast", I32) + 2**15 for each in (first, second))
+    return as_float(low.call("arith.shrui", 16) | (high & high.like(-(2**16))))
