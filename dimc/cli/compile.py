@@ -91,7 +91,7 @@ def compile_command(
 def _explain(build: "Build") -> None:
     from dimc.passes.explain import explain
 
-    for name, remarks in explain(build.sharded.program, build.target.kernels).items():
+    for name, remarks in explain(build.sharded.program, build.target.kernels, build.quantization).items():
         print(name if remarks else f"{name} has no contraction and no normalisation")
         rows = [[short_location(each.location), str(times), each.packing, each.what] for each, times in remarks.items()]
         if rows:

@@ -65,7 +65,7 @@ class Build(ABC):
 
     def _pass_context(self) -> PassContext:
         quantized_dtype = "int8" if self.target.has_int8 else "float32"
-        return PassContext(self.target.kernels, self.layout, quantized_dtype=quantized_dtype, weights=self.weights)
+        return PassContext(self.target.kernels, self.layout, self.quantization, quantized_dtype, self.weights)
 
     @property
     def is_stateful(self) -> bool:

@@ -19,7 +19,10 @@ class KernelLimits(Protocol):
 
     @property
     def input_types(self) -> Mapping[str, Sequence[str]]:
-        """For each quantized mode in which a linear kernel gains nothing from int8 inputs, the floats that it takes."""
+        """For some quantized modes, the types to which the kernel would rather round its inputs.
+
+        It takes the first, unless the op has one of the others already.
+        """
 
 
 Computes = Callable[[Value], bool]

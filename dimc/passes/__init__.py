@@ -30,7 +30,7 @@ class PassContext:
 
     kernels: KernelTable
     layout: Layout | None = None
-    quantization: str = "int8"
+    quantization: str | None = None
     # What holds a quantized weight: float32 for a target that has no int8.
     quantized_dtype: str = "int8"
     # `quantize` replaces those that it rounds. Without them, it only rewrites the program.
@@ -41,7 +41,7 @@ class PassContext:
 
 def _quantize(program: Program, context: PassContext) -> Program:
     linear = context.kernels.get(ops.FusedLinear)
-    options = context.quantization, context.quantized_dtype, linear.input_types if linear else None
+    options = context.quantization or "int8", context.quantized_dtype, linear.input_types if linear else None
     program, context.weights = quantize(program, context.weights, *options)
     return program
 
@@ -59,7 +59,9 @@ PASSES: dict[str, Callable[[Program, PassContext], Program]] = {
     "quantize": _quantize,
     "shard": _shard,
     "hoist": lambda program, _: program.map(hoist_projections),
-    "fuse": lambda program, context: program.map(partial(fuse, kernels=context.kernels)),
+    "fuse": lambda program, context: program.map(
+        partial(fuse, kernels=context.kernels, quantization=context.quantization)
+    ),
     "pack": lambda program, _: program.map(pack),
     "maxima": lambda program, _: program.map(maxima),
     "mask": lambda program, _: program.map(mask),

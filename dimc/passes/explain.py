@@ -21,12 +21,12 @@ class Remark:
     packing: str
 
 
-def explain(program: Program, kernels: KernelTable) -> dict[str, Counter[Remark]]:
+def explain(program: Program, kernels: KernelTable, quantization: str | None = None) -> dict[str, Counter[Remark]]:
     """For each function, how often each remark holds."""
     remarks = {}
     for name, body in program.functions.items():
         refusals: list[Refusal] = []
-        remarks[name] = Counter(_remarks(fuse(body, kernels, refusals)))
+        remarks[name] = Counter(_remarks(fuse(body, kernels, quantization, refusals)))
         remarks[name].update(
             Remark(each.location, f"{each.pattern}, not fused: {each.reason}", "") for each in refusals
         )

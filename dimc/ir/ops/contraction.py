@@ -66,6 +66,8 @@ class Contraction(Op, abstract=True):
 
     So does one of float8. There each row has one scale, which takes its largest magnitude to `LARGEST_FLOAT8`. The
     second factor must hold values of float8 already.
+
+    One of int16 lets attention's kernel round each factor to about 12 bits of its token's largest magnitude.
     """
 
     operand_type: str = field(default="float32", kw_only=True)
@@ -79,7 +81,7 @@ class Contraction(Op, abstract=True):
 
     def sum_dtype(self, factors: Sequence[TensorType], what: str) -> str:
         """The accumulator's type, if the factors suit it."""
-        if self.accumulator_type == "float32" and self.operand_type in (*PRECISIONS, *SCALED_TYPES):
+        if self.accumulator_type == "float32" and self.operand_type in (*PRECISIONS, *SCALED_TYPES, "int16"):
             for factor in factors:
                 common_dtype(what, [factor], ("int8", *PRECISIONS))
             return "float32"
@@ -90,7 +92,7 @@ class Contraction(Op, abstract=True):
 
     def rounded(self, factor: Array) -> Array:
         """A factor as it is multiplied, in a type that loses nothing in the sum."""
-        dtype = "float32" if self.operand_type in SCALED_TYPES else self.operand_type
+        dtype = self.operand_type if self.operand_type in HALVES else self.accumulator_type
         return accumulable(factor.astype(numpy_dtype(dtype), copy=False))
 
     def quantized(self, first: Named, depth: Sequence[DimExpr]) -> Named:

@@ -9,6 +9,7 @@ from dimc.passes.fuse.attention_sums import FuseAttentionSums
 from dimc.passes.fuse.beams import ShareBeams
 from dimc.passes.fuse.caches import NarrowCaches
 from dimc.passes.fuse.fusion import Refusal
+from dimc.passes.fuse.narrow_attention import narrow_attention
 from dimc.passes.fuse.narrowing import NarrowResults
 from dimc.passes.fuse.open_rows import SkipFinishedRows
 from dimc.passes.fuse.products import FuseProducts
@@ -31,12 +32,16 @@ _STEPS = (
 )
 
 
-def fuse(function: Block, kernels: KernelTable, refusals: list[Refusal] | None = None) -> Block:
+def fuse(
+    function: Block, kernels: KernelTable, quantization: str | None = None, refusals: list[Refusal] | None = None
+) -> Block:
     """What was found and left as it is joins `refusals`."""
     function = _DropMarkers(function).run()
     for step in _STEPS:
         if step.may_change(function):
             function = step(function, kernels, [] if refusals is None else refusals).run()
+        if step is FuseAttention:
+            function = narrow_attention(function, kernels, quantization)
     return function
 
 

@@ -10,7 +10,7 @@ from dimc.targets.common.emit.mlir_types import F32, I8, I16, I32, ScalarType, S
 
 @dataclass(frozen=True)
 class DotProduct:
-    """`add(totals, weights, inputs)` takes vectors of words, which hold two bfloat16s or four bytes.
+    """`add(totals, weights, inputs)` takes vectors of words, which hold two 16-bit numbers or four bytes.
 
     Bytes of weights are unsigned, unless the instruction `is_signed`, and bytes of inputs are signed. If `add` sums in
     16 bits, then `widen` adds up each lane's two sums.
@@ -51,10 +51,18 @@ def _on_bytes(name: str, totals: Ssa, weights: Ssa, inputs: Ssa) -> Ssa:
     return _intrinsic(name.format(bits=32 * lane_count(totals)), I32, totals, *factors)
 
 
-def _pmaddwd(sums: Ssa) -> Ssa:
-    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lane_count(sums)]
-    halves = reinterpreted(sums, I16)
-    return _intrinsic(f"x86.{name}", I32, halves, halves.like(1))
+def _pmaddwd(left: Ssa, right: Ssa) -> Ssa:
+    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lane_count(left)]
+    return _intrinsic(f"x86.{name}", I32, reinterpreted(left, I16), reinterpreted(right, I16))
+
+
+def _sums_of_halves(words: Ssa) -> Ssa:
+    return _pmaddwd(words, words.like(0x00010001))
+
+
+def _vpdpwssd(totals: Ssa, left: Ssa, right: Ssa) -> Ssa:
+    name = f"x86.avx512.vpdpwssd.{32 * lane_count(totals)}"
+    return _intrinsic(name, I32, totals, reinterpreted(left, I16), reinterpreted(right, I16))
 
 
 def _pmaddubsw(totals: Ssa, weights: Ssa, inputs: Ssa) -> Ssa:
@@ -98,11 +106,17 @@ DOT_PRODUCTS: Mapping[str, Mapping[int, DotProduct]] = {
     "avxvnni": {8: _VPDPBUSD, 4: _VPDPBUSD},
     # The inputs are scaled so that 16 bits hold two steps' sums. With 4-bit weights, they hold a whole group's.
     "ssse3": {
-        8: DotProduct(_pmaddubsw, temporaries=3, widen=_pmaddwd),
-        4: DotProduct(_pmaddubsw, temporaries=1, widen=_pmaddwd),
+        8: DotProduct(_pmaddubsw, temporaries=3, widen=_sums_of_halves),
+        4: DotProduct(_pmaddubsw, temporaries=1, widen=_sums_of_halves),
     },
     "dotprod": {8: _SDOT, 4: _SDOT},
     "portable": {8: _BYTE_BY_BYTE, 4: _BYTE_BY_BYTE},
     # It is slower than widening beforehand, and lets any machine test the kernels for pairs.
     "portable bfloat16": {16: DotProduct(_half_by_half, temporaries=2)},
+}
+# Arm has none that is faster than multiplying float32.
+INT16_PRODUCTS: Mapping[str, DotProduct] = {
+    "avx512vnni": DotProduct(_vpdpwssd),
+    "avxvnni": DotProduct(_vpdpwssd),
+    "ssse3": DotProduct(lambda totals, left, right: totals + _pmaddwd(left, right), temporaries=1),
 }

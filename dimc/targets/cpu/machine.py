@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from dimc.ir.ops.contraction import Contraction
 from dimc.support.host import AMX_STACK_BYTES
 from dimc.targets.common.emit.mlir_types import ShapedType, vector
-from dimc.targets.cpu.dot_products import DOT_PRODUCTS, DotProduct
+from dimc.targets.cpu.dot_products import DOT_PRODUCTS, INT16_PRODUCTS, DotProduct
 
 STACK_BYTES = 2**16  # Half of what IREE gives a worker by default.
 
@@ -53,6 +53,10 @@ class Machine:
         offers = (DOT_PRODUCTS[name].get(weight_bits) for name in (*self.instruction_sets, "portable"))
         return next(filter(None, offers), None)
 
+    @property
+    def int16_product(self) -> DotProduct | None:
+        return next(filter(None, map(INT16_PRODUCTS.get, self.instruction_sets)), None)
+
     def _tile(self, vectors: int, spare: int = 0) -> RegisterTile:
         # Beside the accumulators, a step holds its vectors and one broadcast scalar. More than 8 rows gain nothing.
         return RegisterTile(min((self.registers - vectors - 1 - spare) // vectors, 8), vectors, self.lanes)
@@ -79,9 +83,11 @@ class Machine:
     def product_tile(self) -> RegisterTile:
         return self._tile(2)
 
-    def attention_tile(self) -> RegisterTile:
+    def attention_tile(self, temporaries: int = 0) -> RegisterTile:
         """Queries lie across the lanes. The rows are keys for the scores, and features for the output."""
-        return RegisterTile(8, 2, self.lanes) if self.registers >= 32 else RegisterTile(4, 3, self.lanes)
+        if self.registers >= 32:
+            return RegisterTile(8, 2, self.lanes)
+        return RegisterTile(4, 2 if temporaries else 3, self.lanes)
 
     def decode_tile(self, queries: int, most: int) -> RegisterTile:
         """Features lie across the lanes. The rows are an equal share of these queries, which read the same keys."""

@@ -14,9 +14,9 @@ from dimc.targets.common.views import View
 from dimc.targets.cpu.kernels.elementwise import Operand
 from dimc.targets.cpu.kernels.functions import FUNCTIONS
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
-from dimc.targets.cpu.kernels.linear.narrow_inputs import NarrowOutput
 from dimc.targets.cpu.kernels.places import located
 from dimc.targets.cpu.kernels.scheduling import share_of
+from dimc.targets.cpu.kernels.words.outputs import NarrowOutput
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.iree.kernels.reuse import spent_operand
 from dimc.targets.iree.lowering.functions import Lowering

@@ -27,7 +27,11 @@ def kernels_for(machine: Machine) -> Kernels:
     # but widening 4-bit ones would take longer than a decoding step waits for them.
     input_types = {"w8a8": ["bfloat16"]} if machine.has_amx else {}
     return {
-        ops.Attention: KernelEntry(partial(flash.lower, machine), _refuses_attention),
+        ops.Attention: KernelEntry(
+            partial(flash.lower, machine),
+            _refuses_attention,
+            input_types=dict.fromkeys(["w8a8", "int4"], _narrow_attention(machine)),
+        ),
         ops.AttentionSum: KernelEntry(partial(sums.lower, machine), _refuses_attention),
         ops.Depthwise: KernelEntry(partial(depthwise.lower, machine), _refuses_depthwise, is_in_float32),
         ops.FusedLinear: KernelEntry(
@@ -39,6 +43,12 @@ def kernels_for(machine: Machine) -> Kernels:
         ops.Sample: KernelEntry(partial(sampling.lower, machine)),
         ops.RaggedMatmul: KernelEntry(partial(matmul.lower, machine)),
     }
+
+
+def _narrow_attention(machine: Machine) -> list[str]:
+    if machine.has_amx:
+        return ["bfloat16"]
+    return ["int16", *(["bfloat16"] if machine.dot_product(16) else [])] if machine.int16_product else []
 
 
 def _refuses_region(region: Block, operands: Sequence[TensorType]) -> str | None:
@@ -94,4 +104,6 @@ def _refuses_paged_attention(op: ops.CachedAttention, operands: Sequence[TensorT
 
 
 def _refuses_attention(op: ops.Attention, operands: Sequence[TensorType]) -> str | None:
+    if op.operand_type == "int16" and (op.distances or any(dim.size % 16 for dim in (op.key_dim, op.value_dim))):
+        return "the kernel multiplies int16 only for heads of a multiple of 16 features, without relative positions"
     return too_few_queries(op, _FEWEST_QUERIES) or _refuses_any_attention(op, operands)

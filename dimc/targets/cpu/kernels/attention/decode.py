@@ -16,8 +16,8 @@ from dimc.targets.cpu.kernels.attention.query_group import BLOCK_KEYS, SPAN_KEYS
 from dimc.targets.cpu.kernels.attention.scores import ByPosition, ScoreFunction, captured_view
 from dimc.targets.cpu.kernels.gather import tabulated
 from dimc.targets.cpu.kernels.kernel import Kernel
-from dimc.targets.cpu.kernels.linear.narrow_inputs import NarrowOutput
 from dimc.targets.cpu.kernels.places import contiguous_view, located, offsets
+from dimc.targets.cpu.kernels.words.outputs import NarrowOutput
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.iree.kernels.gathered import Indirect
 from dimc.targets.iree.lowering.functions import Lowering

@@ -1,7 +1,7 @@
 """The attention kernel. A workgroup takes a block of one row's queries through a few heads, a tile at a time."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from dimc.ir import ops
@@ -11,16 +11,19 @@ from dimc.targets.common.emit.code import Size, Ssa
 from dimc.targets.common.emit.summation import LONGEST_DEPTH, most_terms
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.softmax import LOG2_E
-from dimc.targets.common.views import View, divided, row_major, view_of
+from dimc.targets.common.views import Extent, View, divided, row_major, view_of
 from dimc.targets.cpu.kernels.amx.instructions import SIDE, STEP_WORDS, configured
 from dimc.targets.cpu.kernels.attention import amx_tile
 from dimc.targets.cpu.kernels.attention.amx_tile import AmxTile
+from dimc.targets.cpu.kernels.attention.integer_tile import IntegerTile
 from dimc.targets.cpu.kernels.attention.paired_tile import PairedTile
 from dimc.targets.cpu.kernels.attention.query_tile import BLOCK_KEYS, QueryTile, RelativeBuffers
 from dimc.targets.cpu.kernels.attention.row_block import ByHead, RowBlock
 from dimc.targets.cpu.kernels.attention.scores import ScoreFunction
-from dimc.targets.cpu.kernels.linear.narrow_inputs import NarrowOutput
-from dimc.targets.cpu.kernels.places import as_multiplied, contiguous_view, start_of
+from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.cpu.kernels.places import as_multiplied, contiguous_view, factor_view, start_of
+from dimc.targets.cpu.kernels.words.heads import HeadFormat
+from dimc.targets.cpu.kernels.words.outputs import NarrowOutput, words_of
 from dimc.targets.cpu.machine import Machine, RegisterTile
 from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.lowering.work import Amount
@@ -30,23 +33,15 @@ _WIDE_LANES = 16  # From here on, a row's last few queries repay the code of a n
 
 def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value) -> SsaTensor:
     host = low.code
-    is_on_amx = machine.takes_amx(op)
-    can_pair = op.key_dim.size % 2 == 0 and op.value_dim.size % machine.lanes == 0 and not op.distances
-    is_paired = op.operand_type == "bfloat16" and can_pair and machine.dot_product(16) is not None
-    tile = RegisterTile(8, amx_tile.WIDTH // machine.lanes, machine.lanes) if is_on_amx else machine.attention_tile()
+    kind, tile = _tiling(machine, op)
+    is_on_amx = kind is AmxTile
     block = RowBlock(machine, low, op, value, "attention", tile)
     kernel = block.kernel
     named = block.named
 
     def factor(name: str, tokens: DimExpr, start: Size, features: DimExpr) -> ByHead:
-        if is_on_amx:
-            view = contiguous_view(low, named[name], features)
-            return block.by_head(as_multiplied(start_of(kernel, view), op), view.strides, tokens, start, features)
-        if not is_paired:
-            return block.factor(name, tokens, start, features)
-        view, words = _in_pairs(low, named[name], features)
-        first = kernel.input_in_pairs(view.tensor) + kernel.offset(view.offsets)
-        return block.by_head(first, view.strides, tokens, start, words)
+        first, strides, words = _located(kind, kernel, op, named[name], features)
+        return block.by_head(first, strides, tokens, start, words)
 
     result = kernel.output(value.dims, value.dtype)
     narrow = NarrowOutput.if_wanted(kernel, value, value.dims)
@@ -69,26 +64,23 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
     if op.distances:
         lines += [query_lines, BLOCK_KEYS + tile.width]
     packed = len(lines)
-    if is_on_amx or is_paired:
-        words = (
-            amx_tile.packed_words(op.key_dim.size, op.value_dim.size)
-            if is_on_amx
-            else BLOCK_KEYS // 2 * op.value_dim.size
-        )
-        lines.append(-(-words // tile.width))
+    if is_on_amx:
+        lines.append(-(-amx_tile.packed_words(op.key_dim.size, op.value_dim.size) // tile.width))
+    elif kind is not QueryTile:
+        lines.append(-(-BLOCK_KEYS // 2 * op.value_dim.size // tile.width))
     is_long = most_terms([op.padded[1]]) > LONGEST_DEPTH
     if is_long:
         lines.append(op.value_dim.size)
     buffers = block.buffers(lines)
     scores = kernel.stack(BLOCK_KEYS * tile.width)
     scale = op.scale * LOG2_E if op.is_plain else op.scale
-    kind: Callable[..., QueryTile] = QueryTile
-    if is_on_amx or is_paired:
-        kind = partial(AmxTile if is_on_amx else PairedTile, scale=scale, values=buffers[packed])
+    query_tile: Callable[..., QueryTile] = kind
+    if issubclass(kind, PairedTile):
+        query_tile = partial(kind, scale=scale, values=buffers[packed])
 
     def attend(tile: RegisterTile, head: Ssa, top: Ssa, count: Ssa) -> None:
         queries, keys, values, out = (each(head) for each in matrices)
-        own = kind(
+        own = query_tile(
             kernel,
             tile,
             top,
@@ -130,12 +122,38 @@ def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value
     return narrow.keep_for(written) if narrow else written
 
 
-def _in_pairs(low: Lowering, factor: Value, features: DimExpr) -> tuple[View, DimExpr]:
-    """A view in words of two bfloat16s, and the dim that stands for the features there."""
+def _tiling(machine: Machine, op: ops.PackedAttention) -> tuple[type[QueryTile], RegisterTile]:
+    if machine.takes_amx(op):
+        return AmxTile, RegisterTile(8, amx_tile.WIDTH // machine.lanes, machine.lanes)
+    if op.operand_type == "int16":
+        assert machine.int16_product
+        return IntegerTile, machine.attention_tile(machine.int16_product.temporaries)
+    can_pair = op.key_dim.size % 2 == 0 and op.value_dim.size % machine.lanes == 0 and not op.distances
+    is_paired = op.operand_type == "bfloat16" and can_pair and machine.dot_product(16) is not None
+    return PairedTile if is_paired else QueryTile, machine.attention_tile()
+
+
+def _located(
+    kind: type[QueryTile], kernel: Kernel, op: ops.PackedAttention, factor: Value, features: DimExpr
+) -> tuple[Memory, Mapping[DimExpr, Extent], DimExpr]:
+    """A factor as this kind of tile reads it: its start, its strides, and the dim that stands for its features."""
+    low = kernel.low
+    if kind is AmxTile:
+        view = contiguous_view(low, factor, features)
+        return as_multiplied(start_of(kernel, view), op), view.strides, features
     view = view_of(low, factor)
-    if view.strides[features] != 1 or not view.is_made_of(2):
+    if kind is QueryTile:
+        view = factor_view(low, view, op)
+        return start_of(kernel, view), view.strides, features
+    format = HeadFormat(features.size) if kind is IntegerTile else None
+    if view.strides[features] != 1 or not view.is_made_of(features.size if format else 2):
         view = View.whole(low.code.arrange(low[factor], [*factor.type.without([features]), features]))
+    in_words = format.in_words if format else partial(divided, divisor=2)
+    memory = (
+        words_of(kernel, format, view.tensor)
+        if format
+        else kernel.input_in_pairs(low.code.convert(view.tensor, "bfloat16"))
+    )
     words = DimExpr(features.size // 2)
-    strides = {dim: divided(stride, 2) for dim, stride in view.strides.items() if dim != features} | {words: 1}
-    offsets = tuple(divided(each, 2) for each in view.offsets)
-    return View(low.code.convert(view.tensor, "bfloat16"), strides, offsets), words
+    strides = {dim: in_words(stride) for dim, stride in view.strides.items() if dim != features} | {words: 1}
+    return memory + kernel.offset([*map(in_words, view.offsets)]), strides, words

@@ -18,9 +18,9 @@ from dimc.targets.cpu.kernels.attention.head_matrix import HeadMatrix
 from dimc.targets.cpu.kernels.attention.paged_queries import Blocking, ByQuery, PagedKeys, PagedQueries
 from dimc.targets.cpu.kernels.attention.scores import captured_view
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
-from dimc.targets.cpu.kernels.linear.narrow_inputs import NarrowOutput
 from dimc.targets.cpu.kernels.places import as_multiplied, contiguous_view, offsets, start_of
 from dimc.targets.cpu.kernels.scheduling import share_of
+from dimc.targets.cpu.kernels.words.outputs import NarrowOutput
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.lowering.work import Amount

@@ -37,15 +37,11 @@ class PairedTile(QueryTile):
             for place, shift, total in zip(self.line(self.scores, key), largest, so_far, strict=True):
                 first = self.power(place.vector(), shift)
                 second = has_second.select(self.power((place + self.tile.width).vector(), shift), 0)
-                place.set_vector(self.weight_words(key, first, second))
+                place.set_vector(pair_weights(first, second))
                 updated.append(total + first + second)
             return updated
 
         return self.kernel.fori_loop(0, count, 2, totals, step)
-
-    def weight_words(self, key: Ssa, first: Ssa, second: Ssa) -> Ssa:
-        """The words of an even key's weights and the next one's."""
-        return pair_weights(first, second)
 
     def add_values(self, values: HeadMatrix, count: Ssa, decays: Sequence[Ssa]) -> None:
         super().add_values(self.pair_keys(values, count), count, decays)

@@ -171,9 +171,19 @@ class QueryTile:
         """Add a block of keys to `sums`. Returns the new `largest`, and then the new `totals`."""
         new_largest = self.score(keys, values, first, count, largest, prefetch_stride)
         decays = [*map(self.power, largest, new_largest)]
-        totals = self.exponentiate(count, new_largest, [*map(Ssa.__mul__, totals, decays)])
-        self.add_values(replace(values, memory=values.at(first, 0)), count, decays)
-        return [*new_largest, *totals]
+        block = replace(values, memory=values.at(first, 0))
+        return [
+            *new_largest,
+            *self.add_weighted(block, count, new_largest, decays, [*map(Ssa.__mul__, totals, decays)]),
+        ]
+
+    def add_weighted(
+        self, values: HeadMatrix, count: Ssa, largest: Sequence[Ssa], decays: Sequence[Ssa], totals: Sequence[Ssa]
+    ) -> list[Ssa]:
+        """Weigh a block's values by its `scores`, and add them to the decayed `sums`. Returns the new `totals`."""
+        totals = self.exponentiate(count, largest, totals)
+        self.add_values(values, count, decays)
+        return totals
 
     def sum_spans(
         self,

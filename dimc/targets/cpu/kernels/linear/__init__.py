@@ -19,7 +19,6 @@ from dimc.targets.cpu.kernels.elementwise import Operand
 from dimc.targets.cpu.kernels.kernel import Kernel
 from dimc.targets.cpu.kernels.linear.layer import LinearLayer
 from dimc.targets.cpu.kernels.linear.left_factor import LeftFactor
-from dimc.targets.cpu.kernels.linear.narrow_inputs import InputFormat
 from dimc.targets.cpu.kernels.linear.on_amx import FEWEST_BLOCK_ROWS, MOST_BLOCK_ROWS, AmxLayer, PackedBlocks
 from dimc.targets.cpu.kernels.linear.on_vectors import FEW_TILES, VectorLayer, rows_of_block
 from dimc.targets.cpu.kernels.linear.open_rows import RowList
@@ -27,6 +26,7 @@ from dimc.targets.cpu.kernels.linear.right_factor import RightFactor, tile_of
 from dimc.targets.cpu.kernels.linear.segments import SegmentList
 from dimc.targets.cpu.kernels.linear.sinks import ArgmaxSink, Sink, storing
 from dimc.targets.cpu.kernels.scheduling import WorkShare, share_of, worker_count
+from dimc.targets.cpu.kernels.words.inputs import InputFormat
 from dimc.targets.cpu.machine import Machine, RegisterTile
 from dimc.targets.iree.kernels.gathered import Windows, layer_rows
 from dimc.targets.iree.lowering.functions import Lowering

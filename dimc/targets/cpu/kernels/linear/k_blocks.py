@@ -9,7 +9,7 @@ from dimc.targets.common.emit.mlir_types import F32, I32, vector
 from dimc.targets.cpu.dot_products import DotProduct
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.linear.left_factor import LeftFactor
-from dimc.targets.cpu.kernels.linear.narrow_inputs import CORRECTION, SCALE, InputFormat
+from dimc.targets.cpu.kernels.words.inputs import CORRECTION, SCALE, InputFormat
 from dimc.targets.cpu.machine import RegisterTile
 
 MultiplyAdd = Callable[[Ssa, Ssa, Ssa], Ssa]  # Of totals, a vector of a line, and a row's factor in every lane.

@@ -18,8 +18,9 @@ from dimc.targets.common.emit.host import product
 from dimc.targets.common.views import Extent, View, view_of
 from dimc.targets.cpu.kernels.gather import tabulated
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
-from dimc.targets.cpu.kernels.linear.narrow_inputs import InputFormat, words_of
 from dimc.targets.cpu.kernels.places import factor_view, start_of
+from dimc.targets.cpu.kernels.words.inputs import InputFormat
+from dimc.targets.cpu.kernels.words.outputs import words_of
 from dimc.targets.iree.kernels.gathered import Windows
 from dimc.targets.iree.lowering.functions import Lowering
 

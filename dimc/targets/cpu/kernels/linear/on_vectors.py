@@ -16,7 +16,7 @@ from dimc.targets.common.emit.summation import LONGEST_DEPTH
 from dimc.targets.cpu.kernels.kernel import Memory
 from dimc.targets.cpu.kernels.linear.k_blocks import FloatSums, IntegerSums, KBlock
 from dimc.targets.cpu.kernels.linear.layer import LinearLayer
-from dimc.targets.cpu.kernels.linear.narrow_inputs import InputFormat
+from dimc.targets.cpu.kernels.words.inputs import InputFormat
 from dimc.targets.cpu.machine import RegisterTile
 
 # So few tiles wait for memory. They stay together, and take short K blocks, since nothing prefetches the first.

@@ -19,9 +19,11 @@ from dimc.targets.common.emit.code import Size, Ssa
 from dimc.targets.common.emit.mlir_types import F32
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
-from dimc.targets.cpu.kernels.linear.narrow_inputs import InputFormat, NarrowOutput, wanted_format
 from dimc.targets.cpu.kernels.linear.open_rows import RowList
 from dimc.targets.cpu.kernels.scheduling import share_of
+from dimc.targets.cpu.kernels.words.format import WordFormat
+from dimc.targets.cpu.kernels.words.inputs import InputFormat
+from dimc.targets.cpu.kernels.words.outputs import NarrowOutput, wanted_format
 from dimc.targets.cpu.machine import Machine, RegisterTile
 from dimc.targets.iree.kernels.reuse import spent_operand
 from dimc.targets.iree.lowering.functions import Lowering
@@ -98,7 +100,7 @@ def _has_whole_groups(columns: int, panel_width: int, group: int) -> bool:
     return span <= _WIDEST_SPAN and columns % group == 0 and padded % span == 0
 
 
-def _is_only_multiplied(kernel: Kernel, layer: Value, column_dims: Sequence[DimExpr], format: InputFormat) -> bool:
+def _is_only_multiplied(kernel: Kernel, layer: Value, column_dims: Sequence[DimExpr], format: WordFormat) -> bool:
     """Whether all readers are layers that take the result as it lies, in this format."""
     low = kernel.low
     return layer not in low.body.returned and all(
