@@ -173,6 +173,11 @@ class Kernel(KernelCode):
         number = self.value(f"stream.dispatch.workgroup.id[{axis}] : index", INDEX)
         return number if axis else number // _CLAIM
 
+    def opaque(self, offset: Size) -> Ssa:
+        """The same number, which LLVM must take to be another each time that it gets here."""
+        word = self.index(offset).to_int32()
+        return self.value(f'llvm.inline_asm has_side_effects "", "=r,0" {word} : (i32) -> i32', I32).to_index()
+
     def splat(self, value: float) -> Ssa:
         return self.constant(value, self.machine.vector)
 

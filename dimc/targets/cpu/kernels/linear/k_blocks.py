@@ -1,7 +1,7 @@
 """The inner loops of the linear kernel: one tile of rows passes down a K block of a panel."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dimc.format.panels import bias_of, steps_per_line
 from dimc.targets.common.emit.code import Size, Ssa
@@ -132,7 +132,9 @@ class IntegerSums:
                 number = within + tap * run_groups
                 levels = [start + within * self.format.words for start in starts]
                 totals = self.whole_sums(block, levels, number * self.group_lines)
-                self.add_scaled(block.tile, levels, panel * (inputs.taps * run_groups) + number, totals, places)
+                # Or LLVM would move the sums into registers, and then spill them as well as store them.
+                own = replace(sums, offset=kernel.opaque(sums.offset))
+                self.add_scaled(block.tile, levels, panel * (inputs.taps * run_groups) + number, totals, own)
 
         if inputs.taps == 1:
             add_run(0, block.start // self.group_lines, block.stop // self.group_lines)
@@ -188,7 +190,7 @@ class IntegerSums:
         return words ^ (0x80808080 - 2**32) if self.dot.is_signed else words
 
     def add_scaled(
-        self, tile: RegisterTile, levels: Sequence[Memory], group: Ssa, totals: Sequence[Ssa], sums: Sequence[Memory]
+        self, tile: RegisterTile, levels: Sequence[Memory], group: Ssa, totals: Sequence[Ssa], sums: Memory
     ) -> None:
         if self.by_group:
             weight_scales, zero_points = (_line(tile, each + group * tile.width) for each in self.by_group)
@@ -200,5 +202,5 @@ class IntegerSums:
                 if self.by_group:
                     negated_sum = self.trailer(each, CORRECTION).convert("arith.bitcast", F32)
                     total = zero_points[column].fma(negated_sum, total) * weight_scales[column]
-                place = sums[row * tile.vectors + column]
+                place = sums + row * tile.width + column * tile.lanes
                 place.set_vector(total.fma(scale, place.vector()))

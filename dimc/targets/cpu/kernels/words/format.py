@@ -1,6 +1,7 @@
 """What all formats of words have in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,8 @@ from dimc.ir.ops.contraction import LEAST_RANGE
 from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.mlir_types import F32, I32
 from dimc.targets.common.views import Extent, divided
-from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.cpu.dot_products import lane_count, reinterpreted
+from dimc.targets.cpu.kernels.kernel import Memory, shuffled
 
 ROUNDER = 1.5 * 2**23  # Adding it leaves a small integer in the lowest bits.
 
@@ -29,7 +31,8 @@ class WordFormat(ABC):
         return divided(elements, self.group) * self.words
 
     @abstractmethod
-    def write_group(self, kernel: Kernel, source: Memory, target: Memory) -> None: ...
+    def write(self, values: Ssa, target: Memory) -> None:
+        """Write a vector of a few whole groups. Together they share the shuffles of their reductions."""
 
 
 def as_integer(x: Ssa) -> Ssa:
@@ -37,9 +40,33 @@ def as_integer(x: Ssa) -> Ssa:
     return (x + ROUNDER).convert("arith.bitcast", I32) - int(np.float32(ROUNDER).view(np.int32))
 
 
-def largest_magnitude(kernel: Kernel, values: Ssa) -> Ssa:
-    """The largest magnitude of the lanes, or NaN if one is. It is never so small that its inverse is infinite."""
+def picked(values: Ssa, lanes: Sequence[int]) -> Ssa:
+    return shuffled(values, values, lanes)
+
+
+def run_reductions(combine: Callable[[Ssa, Ssa], Ssa], values: Ssa, runs: int) -> Ssa:
+    """Reduce each of so many equal runs of the lanes to one."""
+    while (length := lane_count(values) // runs) > 1:
+        half = -(-length // 2)  # With an odd length, a lane counts twice, as a maximum may.
+        firsts = [run * length + at for run in range(runs) for at in range(half)]
+        values = combine(picked(values, firsts), picked(values, [at + length - half for at in firsts]))
+    return values
+
+
+def largest_magnitudes(values: Ssa, runs: int) -> Ssa:
+    """The largest magnitude in each run, or NaN if there is one. It is never so small that its inverse is infinite."""
     # Numbers without a sign are ordered as their bits are, and NaN comes last.
-    least = kernel.constant(LEAST_RANGE, F32).convert("arith.bitcast", I32)
-    magnitudes = values.call("math.absf").convert("arith.bitcast", I32)
-    return kernel.across_lanes("maxsi", magnitudes).max(least).convert("arith.bitcast", F32)
+    largest = run_reductions(Ssa.max, values.call("math.absf").convert("arith.bitcast", I32), runs)
+    return largest.max(int(np.float32(LEAST_RANGE).view(np.int32))).convert("arith.bitcast", F32)
+
+
+def repeated(values: Ssa, times: int) -> Ssa:
+    return picked(values, [at // times for at in range(lane_count(values) * times)])
+
+
+def write_runs(target: Memory, stride: int, runs: int, words: Ssa) -> None:
+    """Store each of so many equal runs of a vector's bits, `stride` words apart."""
+    words = reinterpreted(words, I32)
+    length = lane_count(words) // runs
+    for run in range(runs):
+        (target + run * stride).set_vector(picked(words, range(run * length, (run + 1) * length)))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from dimc.ir import ops
 from dimc.ir.graph import Value
-from dimc.targets.common.emit.mlir_types import I16, I32
-from dimc.targets.cpu.dot_products import reinterpreted
-from dimc.targets.cpu.kernels.kernel import Kernel, Memory
-from dimc.targets.cpu.kernels.words.format import WordFormat, as_integer, largest_magnitude
+from dimc.targets.common.emit.code import Ssa
+from dimc.targets.common.emit.mlir_types import I16
+from dimc.targets.cpu.dot_products import lane_count
+from dimc.targets.cpu.kernels.kernel import Memory
+from dimc.targets.cpu.kernels.words.format import WordFormat, as_integer, largest_magnitudes, repeated, write_runs
 
 MOST_LEVELS = 4095
 
@@ -29,10 +30,10 @@ class HeadFormat(WordFormat):
     def words(self) -> int:
         return self.group // 2 + 1
 
-    def write_group(self, kernel: Kernel, source: Memory, target: Memory) -> None:
+    def write(self, values: Ssa, target: Memory) -> None:
         most = min(MOST_LEVELS, math.isqrt((2**31 - 1) // self.group))  # So a score fits in an int32.
-        values = replace(source, lanes=self.group).vector()
-        largest = largest_magnitude(kernel, values)
-        levels = as_integer(values * (largest.like(most) / largest)).convert("arith.trunci", I16)
-        target.set_vector(reinterpreted(levels, I32))
-        (target + self.group // 2).set_scalar((largest * (1 / most)).convert("arith.bitcast", I32))
+        groups = lane_count(values) // self.group
+        largest = largest_magnitudes(values, groups)
+        levels = as_integer(values * repeated(largest.like(most) / largest, self.group))
+        write_runs(target, self.words, groups, levels.convert("arith.trunci", I16))
+        write_runs(target + self.group // 2, self.words, groups, largest * (1 / most))

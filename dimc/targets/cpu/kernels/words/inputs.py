@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from dimc.format.panels import bias_of
 from dimc.ir import ops
 from dimc.ir.graph import Value
 from dimc.ir.ops.contraction import QUAD_LEVELS, group_size
 from dimc.targets.common.emit.code import Ssa
-from dimc.targets.common.emit.mlir_types import I8, I32
+from dimc.targets.common.emit.mlir_types import F32, I8, I32
 from dimc.targets.common.emit.rounding import rounded
 from dimc.targets.cpu.dot_products import lane_count, reinterpreted
-from dimc.targets.cpu.kernels.kernel import Kernel, Memory, bfloat16_bits, shuffled
+from dimc.targets.cpu.kernels.kernel import Memory, bfloat16_bits, shuffled
 from dimc.targets.cpu.kernels.linear.right_factor import multiplies_pairs, weight_bits
-from dimc.targets.cpu.kernels.words.format import WordFormat, as_integer, largest_magnitude
+from dimc.targets.cpu.kernels.words.format import (
+    WordFormat,
+    as_integer,
+    largest_magnitudes,
+    picked,
+    repeated,
+    run_reductions,
+    write_runs,
+)
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.iree.lowering.functions import Lowering
 
@@ -60,34 +67,29 @@ class InputFormat(WordFormat):
     def words(self) -> int:
         return self.level_words + (0 if self.is_float else _TRAILER_WORDS)
 
-    def write_group(self, kernel: Kernel, source: Memory, target: Memory) -> None:
-        values = replace(source, lanes=self.group).vector()
+    def write(self, values: Ssa, target: Memory) -> None:
         if self.is_float:
             target.set_vector(reinterpreted(bfloat16_bits(rounded(values, "bfloat16")), I32))
             return
+        groups = lane_count(values) // self.group
         # Twice the larger of the sum of a quad's positive features, and that of its negative ones.
         doubled = _quad_sums(values.call("math.absf")) + _quad_sums(values).call("math.absf")
-        largest = largest_magnitude(kernel, doubled)
-        steps = (values * (largest.like(2 * QUAD_LEVELS) / largest)).call("math.roundeven")
-        levels = as_integer(steps).convert("arith.trunci", I8)
-        in_parts = sorted(range(self.group), key=lambda at: (at // 8, at % self.parts))
-        target.set_vector(reinterpreted(_picked(levels, in_parts), I32))
-        trailer = target + self.level_words
-        (trailer + SCALE).set_scalar((largest * (0.5 / QUAD_LEVELS)).convert("arith.bitcast", I32))
-        negated_sum = kernel.across_lanes("add", steps).call("arith.negf")
-        if self.weight_bits == 4:
-            (trailer + CORRECTION).set_scalar(negated_sum.convert("arith.bitcast", I32))
-        else:
-            (trailer + CORRECTION).set_scalar(as_integer(negated_sum) * bias_of(8))
-
-
-def _picked(values: Ssa, lanes: Sequence[int]) -> Ssa:
-    return shuffled(values, values, lanes)
+        largest = largest_magnitudes(doubled, groups)
+        levels = as_integer(values * repeated(largest.like(2 * QUAD_LEVELS) / largest, self.group))
+        in_parts = sorted(range(lane_count(values)), key=lambda at: (at // 8, at % self.parts))
+        write_runs(target, self.words, groups, picked(levels.convert("arith.trunci", I8), in_parts))
+        sums = run_reductions(Ssa.__add__, levels, groups)
+        correction = (sums * -1).convert("arith.sitofp", F32) if self.weight_bits == 4 else sums * -bias_of(8)
+        trailer = [reinterpreted(each, I32) for each in (largest * (0.5 / QUAD_LEVELS), correction)]
+        in_pairs = [at // 2 + at % 2 * groups for at in range(2 * groups)]
+        write_runs(
+            target + self.level_words, self.words, groups, shuffled(trailer[SCALE], trailer[CORRECTION], in_pairs)
+        )
 
 
 def _quad_sums(values: Ssa) -> Ssa:
     """Of the features 0, 1, 4 and 5 of each 8, and of 2, 3, 6 and 7."""
     count = lane_count(values)
-    pairs = _picked(values, range(0, count, 2)) + _picked(values, range(1, count, 2))
+    pairs = picked(values, range(0, count, 2)) + picked(values, range(1, count, 2))
     first_lines = [at for at in range(count // 2) if at % 4 < 2]
-    return _picked(pairs, first_lines) + _picked(pairs, [at + 2 for at in first_lines])
+    return picked(pairs, first_lines) + picked(pairs, [at + 2 for at in first_lines])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
@@ -22,6 +23,7 @@ from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.lowering.work import Amount
 
 _FEWEST_ELEMENTS = 16384  # For a worker, and for a share.
+_VECTORS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,12 @@ class NarrowOutput:
         """The `count` elements at `source`, which are the result's from `first` on."""
         format = self.format
         target = self.words + first // format.group * format.words
-        with self.kernel.loop(0, count // format.group) as group:
-            format.write_group(self.kernel, source + group * format.group, target + group * format.words)
+        groups = count // format.group
+        most = max(_VECTORS_AT_ONCE * source.lanes // format.group, 1)
+        together = math.gcd(groups, most) if isinstance(groups, int) else 1
+        with self.kernel.loop(0, groups, together) as group:
+            values = replace(source + group * format.group, lanes=together * format.group).vector()
+            format.write(values, target + group * format.words)
 
     def keep_for(self, result: SsaTensor) -> SsaTensor:
         """Once the kernel is dispatched."""
