@@ -16,7 +16,7 @@ from benchmarks.workloads import WORKLOADS
 
 from dimc.support.host import cpu_features
 
-DOT_PRODUCT_FEATURES = ["AVX2", "AVXVNNI", "AVX512BW", "AVX512VNNI", "AVX512BF16", "ASIMDDP"]
+DOT_PRODUCT_FEATURES = ["AVX2", "AVXVNNI", "AVX512BW", "AVX512VNNI", "AVX512BF16", "AMXBF16", "ASIMDDP"]
 BENCHMARKS = [
     "minilm",
     "distilbert",

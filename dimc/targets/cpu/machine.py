@@ -10,6 +10,7 @@ from dimc.targets.common.emit.mlir_types import ShapedType, vector
 from dimc.targets.cpu.dot_products import DOT_PRODUCTS, INT16_PRODUCTS, DotProduct
 
 STACK_BYTES = 2**16  # Half of what IREE gives a worker by default.
+_BUSY_SUMS = 12  # So many independent sums hide the latency of a dot product.
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class RegisterTile:
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
+
+    @property
+    def is_short(self) -> bool:
+        return self.rows <= 3
 
     def unroll_factor(self, steps: int) -> int:
         """Only a small tile needs unrolling, to keep the loop's own instructions out of the way."""
@@ -66,15 +71,24 @@ class Machine:
 
     def integer_tile(self, columns: int, weight_bits: int, avoids_padding: bool = False) -> RegisterTile:
         """Its width is a power of two, as a group's size is."""
-        dot = self.dot_product(weight_bits)
-        assert dot
 
         def tile(vectors: int) -> RegisterTile:
-            # Words that are used in two parts stay in their registers meanwhile, and so does a mask.
-            return self._tile(vectors, dot.temporaries + (vectors + 1 if weight_bits == 4 else 0))
+            if (rows := self.rows_with_two_sums(vectors, weight_bits)) * vectors >= _BUSY_SUMS and weight_bits == 8:
+                return RegisterTile(rows, vectors, self.lanes)
+            return self._tile(vectors, self._integer_spare(vectors, weight_bits))
 
         tiles = (tile(vectors) for vectors in (1, 2, 4) if vectors <= self.registers // 8)
         return _cheapest(tiles, columns, avoids_padding)
+
+    def _integer_spare(self, vectors: int, weight_bits: int) -> int:
+        dot = self.dot_product(weight_bits)
+        assert dot
+        # Words that are used in two parts stay in their registers meanwhile, and so does a mask.
+        return dot.temporaries + (vectors + 1 if weight_bits == 4 else 0)
+
+    def rows_with_two_sums(self, vectors: int, weight_bits: int) -> int:
+        """How many rows of an integer tile can have their float sums in registers too."""
+        return min((self.registers - vectors - 1 - self._integer_spare(vectors, weight_bits)) // (2 * vectors), 8)
 
     def amx_tile(self, width: int = 32) -> RegisterTile:
         """The sums that AMX keeps in its own registers, side by side up to this width."""

@@ -163,5 +163,5 @@ def test_a_value_is_rounded_by_the_kernel_that_computes_it():
 
 
 def test_an_unknown_extension_is_refused():
-    with pytest.raises(dimc.DimcError, match=r"x86-64-v3 takes \+avxvnni, not \+dotprod"):
+    with pytest.raises(dimc.DimcError, match=r"x86-64-v3 takes \+avxvnni, \+amx, not \+dotprod"):
         dimc.compile(forward, weights=WEIGHTS, arch="x86-64-v3+dotprod")

@@ -196,6 +196,9 @@ class Code:
         body: Callable[[Ssa, Sequence[Ssa]], Sequence[Ssa]],
     ) -> list[Ssa]:
         """A loop that carries values: `body(position, values)` gives the next ones."""
+        if not initial:
+            with self.loop(start, stop, step) as position:
+                return [*body(position, [])]
         position = self.fresh(INDEX)
         types = listed(value.type for value in initial)
         carried = [self.fresh(value.type) for value in initial]

@@ -2,15 +2,12 @@
 
 import math
 from collections.abc import Iterable
-from functools import reduce
+from functools import cache, reduce
 
 import numpy as np
 
 from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.mlir_types import F32, I32
-
-# 2**x on [-1/2, 1/2], from the highest power down: a Chebyshev interpolant, good to float32's last bit.
-_EXP2 = np.polynomial.Chebyshev.interpolate(np.exp2, 6, [-0.5, 0.5]).convert(kind=np.polynomial.Polynomial).coef[::-1]
 
 # erf(x) / x as a ratio of polynomials in x**2: a minimax fit up to where erf is 1 in float32. It is good to 4e-7.
 _ERF_LIMIT = 3.92
@@ -21,6 +18,13 @@ _ERF_BELOW = (3.80918221e-05, 0.00116254292, 0.0149692671, 0.11410933, 0.5020765
 def _polynomial(x: Ssa, coefficients: Iterable[float]) -> Ssa:
     first, *others = coefficients
     return reduce(lambda total, coefficient: total.fma(x, coefficient), others, x.like(first))
+
+
+@cache
+def _exp2_coefficients(degree: int) -> list[float]:
+    """The Chebyshev interpolant of 2**x on [-1/2, 1/2], from the highest power down."""
+    interpolant = np.polynomial.Chebyshev.interpolate(np.exp2, degree, [-0.5, 0.5])
+    return [*interpolant.convert(kind=np.polynomial.Polynomial).coef[::-1]]
 
 
 def _clamped(x: Ssa, limit: float) -> Ssa:
@@ -37,14 +41,17 @@ def erf(x: Ssa) -> Ssa:
     return _clamped(x * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW), 1)
 
 
-def exp2(x: Ssa) -> Ssa:
-    """2**x for x <= 128. It keeps NaN, and is 0 from -127 down, where slow subnormal numbers would begin."""
+def exp2(x: Ssa, degree: int = 6) -> Ssa:
+    """2**x for x <= 128. It keeps NaN, and is 0 from -127 down, where slow subnormal numbers would begin.
+
+    A polynomial of degree 6 is good to float32's last bit, and one of degree 4 to 4e-6.
+    """
     x = x.compare("lt", -126).select(x.like(-127), x)
     # Adding this rounds x to a whole number, and leaves that plus float32's exponent bias in the lowest bits.
     rounder = 1.5 * 2**23 + 127
     shifted = x + rounder
     fraction = x - (shifted - rounder)
-    power = _polynomial(fraction, _EXP2)
+    power = _polynomial(fraction, _exp2_coefficients(degree))
     return power * shifted.convert("arith.bitcast", I32).call("arith.shli", 23).convert("arith.bitcast", F32)
 
 

@@ -99,7 +99,8 @@ class QueryTile:
 
     def power(self, score: Ssa, largest: Ssa) -> Ssa:
         """The score is scaled only now, since a mask may be as low as a float can be."""
-        return exp2((score - largest) * (LOG2_E if self.function else 1))
+        degree = 4 if self.operand_type == "int16" else 6
+        return exp2((score - largest) * (LOG2_E if self.function else 1), degree)
 
     def key_range(self, key_count: Ssa, bounds: Mapping[str, ByPosition]) -> tuple[Ssa, Ssa]:
         """The first key that any of the queries sees, and the end of those."""

@@ -1,6 +1,6 @@
 """The inner loops of the linear kernel: one tile of rows passes down a K block of a panel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from dimc.format.panels import bias_of, steps_per_line
@@ -54,6 +54,10 @@ class KBlock:
     ahead: Memory
     prefetch_stride: Ssa
 
+    def sums_before(self, places: Sequence[Memory]) -> list[Ssa]:
+        """Load the sums of the earlier K blocks."""
+        return [self.start.compare("gt", 0).select(place.vector(), 0) for place in places]
+
     def prefetch(self, line: Ssa, count: int) -> None:
         (self.ahead + (line - self.start) * self.prefetch_stride).prefetch(count)
 
@@ -93,19 +97,18 @@ class FloatSums:
             return kernel.fori_loop(*taps, 1, initial, lambda tap, totals: add_run(tap, 0, inputs.run, totals))
 
         places = [sums + offset for offset in range(0, len(rows) * tile.width, tile.lanes)]
-
-        def so_far() -> list[Ssa]:
-            return [block.start.compare("gt", 0).select(place.vector(), 0) for place in places]
-
         if not self.is_by_block:
-            return added_to(so_far())
+            return added_to(block.sums_before(places))
         own = added_to([kernel.splat(0)] * len(places))
-        return [*map(Ssa.__add__, so_far(), own)]
+        return [*map(Ssa.__add__, block.sums_before(places), own)]
 
 
 @dataclass(frozen=True)
 class IntegerSums:
-    """Sums each group's products exactly, in registers. Then it scales them, and adds them to floats on the stack."""
+    """Sums each group's products exactly, in registers. Then it scales them, and adds them to floats.
+
+    Those stay in registers too if there are enough, and else on the stack.
+    """
 
     inputs: LeftFactor
     format: InputFormat
@@ -121,45 +124,61 @@ class IntegerSums:
         kernel = block.kernel
         inputs = self.inputs
         run_groups = inputs.run // self.group_lines
-        places = [sums + offset for offset in range(0, len(rows) * block.tile.width, block.tile.lanes)]
+        offsets = range(0, len(rows) * block.tile.width, block.tile.lanes)
+        places = [sums + offset for offset in offsets]
+        in_registers = len(rows) <= kernel.machine.rows_with_two_sums(block.tile.vectors, self.format.weight_bits)
+
+        def add_run(tap: Size, begin: Size, end: Size, initial: Sequence[Ssa]) -> list[Ssa]:
+            starts = [inputs.start(row, tap, group) for row in rows]
+
+            def add_group(within: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
+                number = within + tap * run_groups
+                levels = [start + within * self.format.words for start in starts]
+                totals = self.whole_sums(block, levels, number * self.group_lines, is_unrolled=in_registers)
+                terms = self.terms(block.tile, levels, panel * (inputs.taps * run_groups) + number, totals)
+                if in_registers:
+                    return [total.fma(scale, each) for (total, scale), each in zip(terms, so_far, strict=True)]
+                # Or LLVM would move the sums into registers, and then spill them as well as store them.
+                own = replace(sums, offset=kernel.opaque(sums.offset))
+                for (total, scale), offset in zip(terms, offsets, strict=True):
+                    (own + offset).set_vector(total.fma(scale, (own + offset).vector()))
+                return []
+
+            return kernel.fori_loop(begin, end, 1, initial, add_group)
+
+        def added_to(initial: Sequence[Ssa]) -> list[Ssa]:
+            if inputs.taps == 1:
+                return add_run(0, block.start // self.group_lines, block.stop // self.group_lines, initial)
+            taps = block.start // inputs.run, block.stop // inputs.run
+            return kernel.fori_loop(*taps, 1, initial, lambda tap, totals: add_run(tap, 0, run_groups, totals))
+
+        if in_registers:
+            return added_to(block.sums_before(places))
         with kernel.when(block.start.compare("eq", 0)):
             for place in places:
                 place.set_vector(kernel.splat(0))
-
-        def add_run(tap: Size, begin: Size, end: Size) -> None:
-            starts = [inputs.start(row, tap, group) for row in rows]
-            with kernel.loop(begin, end) as within:
-                number = within + tap * run_groups
-                levels = [start + within * self.format.words for start in starts]
-                totals = self.whole_sums(block, levels, number * self.group_lines)
-                # Or LLVM would move the sums into registers, and then spill them as well as store them.
-                own = replace(sums, offset=kernel.opaque(sums.offset))
-                self.add_scaled(block.tile, levels, panel * (inputs.taps * run_groups) + number, totals, own)
-
-        if inputs.taps == 1:
-            add_run(0, block.start // self.group_lines, block.stop // self.group_lines)
-        else:
-            with kernel.loop(block.start // inputs.run, block.stop // inputs.run) as tap:
-                add_run(tap, 0, run_groups)
+        added_to([])
         return [place.vector() for place in places]
 
     def trailer(self, levels: Memory, word: int) -> Ssa:
         return (levels + self.format.level_words + word).scalar().spread(vector(levels.lanes, I32))
 
-    def whole_sums(self, block: KBlock, levels: Sequence[Memory], first_line: Ssa) -> Sequence[Ssa]:
+    def whole_sums(
+        self, block: KBlock, levels: Sequence[Memory], first_line: Ssa, *, is_unrolled: bool
+    ) -> Sequence[Ssa]:
         """Of one group of each row."""
         tile = block.tile
         is_biased = not self.by_group and not self.dot.is_signed
         zero = block.kernel.constant(0, vector(tile.lanes, I32))
         firsts = [self.trailer(each, CORRECTION) if is_biased else zero for each in levels]
-        block.prefetch(first_line, self.group_lines * tile.width // 2)
+        block.prefetch(first_line, self.group_lines * tile.width // (4 if tile.is_short else 2))
         parts = self.format.parts
         widen = self.dot.widen
 
         def line_at(line: Size) -> list[Ssa]:
             return _line(tile, block.panel + (first_line + line) * tile.width)
 
-        def one_line(line: Ssa, totals: Sequence[Ssa]) -> Sequence[Ssa]:
+        def one_line(line: Size, totals: Sequence[Ssa]) -> Sequence[Ssa]:
             words = line_at(line)
             for part in range(parts):
                 scalars = [each + line * parts + part for each in levels]
@@ -181,7 +200,12 @@ class IntegerSums:
         initial = [first for first in firsts for _ in range(tile.vectors)]
         if widen and not self.by_group:
             return block.kernel.fori_loop(0, self.group_lines, 2, initial, two_lines)
-        totals = block.kernel.fori_loop(0, self.group_lines, 1, initial, one_line)
+        totals: Sequence[Ssa] = initial
+        if is_unrolled:
+            for line in range(self.group_lines):
+                totals = one_line(line, totals)
+        else:
+            totals = block.kernel.fori_loop(0, self.group_lines, 1, initial, one_line)
         return [*map(widen, totals)] if widen else totals
 
     def bytes_of(self, words: Ssa, part: int) -> Ssa:
@@ -189,9 +213,10 @@ class IntegerSums:
             return (words.call("arith.shrui", 4) if part else words) & words.like(0x0F0F0F0F)
         return words ^ (0x80808080 - 2**32) if self.dot.is_signed else words
 
-    def add_scaled(
-        self, tile: RegisterTile, levels: Sequence[Memory], group: Ssa, totals: Sequence[Ssa], sums: Memory
-    ) -> None:
+    def terms(
+        self, tile: RegisterTile, levels: Sequence[Memory], group: Ssa, totals: Sequence[Ssa]
+    ) -> Iterator[tuple[Ssa, Ssa]]:
+        """Yield each of a group's sums as a float, with its row's scale."""
         if self.by_group:
             weight_scales, zero_points = (_line(tile, each + group * tile.width) for each in self.by_group)
             zero_points = [each + bias_of(self.format.weight_bits) for each in zero_points]
@@ -202,5 +227,4 @@ class IntegerSums:
                 if self.by_group:
                     negated_sum = self.trailer(each, CORRECTION).convert("arith.bitcast", F32)
                     total = zero_points[column].fma(negated_sum, total) * weight_scales[column]
-                place = sums + row * tile.width + column * tile.lanes
-                place.set_vector(total.fma(scale, place.vector()))
+                yield total, scale

@@ -24,6 +24,7 @@ FEW_TILES = 4
 _BLOCK_ROWS = 144
 _BLOCK_BYTES = 2**18
 _K_BLOCK = 384  # In lines of a panel.
+_L1_K_BLOCK = 128  # A short tile reads its weights faster than the L2 cache delivers them.
 _SHORT_K_BLOCK = 64
 
 
@@ -49,7 +50,7 @@ class VectorLayer(LinearLayer):
 
     def pass_block(self, top: Ssa, height: Ssa, begin: Ssa, end: Ssa) -> None:
         kernel = self.kernel
-        k_block = kernel.index(self.in_whole_taps(_K_BLOCK))
+        k_block = kernel.index(self.in_whole_taps(_L1_K_BLOCK if self.tile.is_short else _K_BLOCK))
         if self.weights.lines <= LONGEST_DEPTH:  # Else each K block is summed on its own, so all rows need the same.
             are_few = self.rows.count.compare("le", FEW_TILES * self.tile.rows)
             k_block = are_few.select(kernel.index(self.in_whole_taps(_SHORT_K_BLOCK)), k_block)
