@@ -9,6 +9,7 @@ import importlib
 import platform
 import tempfile
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from benchmarks.options import Options
@@ -49,10 +50,14 @@ BENCHMARKS = [
 ]
 
 
+def counts(text: str) -> list[int]:
+    return [*map(int, text.split(","))]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; by default all")
-    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--threads", type=counts, default=[2], metavar="N,...", help="everything is timed with each")
     parser.add_argument("--rounds", type=int, help="how often each side takes its turn")
     parser.add_argument("--arch", help="as for dimc compile")
     parser.add_argument("--quantize", choices=["int8", "w8a8", "int4"], help="for the decoders, on both sides")
@@ -68,16 +73,16 @@ def main() -> None:
     if unknown := set(given.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark of {', '.join(unknown)}")
     extensions = [name for name in DOT_PRODUCT_FEATURES if name in cpu_features()]
-    print(f"{platform.machine()} with {', '.join(extensions) or 'no dot products'}, {given.threads} threads")
+    print(f"{platform.machine()} with {', '.join(extensions) or 'no dot products'}")
     with tempfile.TemporaryDirectory() as scratch:
         (folder := given.keep or Path(scratch)).mkdir(exist_ok=True)
-        options = Options(folder, given.check or "cpu", given.arch, given.quantize, given.threads, given.rounds)
+        options = Options(folder, given.check or "cpu", given.arch, given.quantize, given.threads[0], given.rounds)
         options = replace(options, work=given.work, kernels=given.kernels, layers=given.layers, steps=given.steps)
         options = replace(options, sources=given.source)
-        for name in given.names or BENCHMARKS:
+        for name, threads in product(given.names or BENCHMARKS, given.threads):
             if run := getattr(importlib.import_module(f"benchmarks.{name}"), "check" if given.check else "time", None):
-                print(f"\n{name}", flush=True)
-                run(options)
+                print(f"\n{name}, {threads} threads", flush=True)
+                run(replace(options, threads=threads))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""MiniLM, and DistilBERT which was not used for tuning, beside ONNX Runtime in int8 and OpenVINO as it comes."""
+"""MiniLM, and DistilBERT which was not used for tuning, beside ONNX Runtime, OpenVINO and PyTorch."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import torch
 import transformers
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
@@ -17,6 +18,7 @@ from benchmarks.onnx_peers import ONNX_RUNTIME, OPEN_VINO, Peer, onnx_runtime, o
 from benchmarks.options import Options
 from benchmarks.timing import Rows, median_milliseconds, report, token_rows, workloads
 
+_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _SHAPES = [(1, 21), (1, 119), (7, 133), (1, 497)]
 _LEAST_COSINE = {"w8a8": 0.995, "bfloat16": 0.9999}
 
@@ -31,6 +33,20 @@ def in_int8(exported: Path, path: Path, heads: int, width: int) -> Path:
     return path
 
 
+def pytorch(repository: str, threads: int) -> dict[str, Peer]:
+    """PyTorch eager in bfloat16, or in float32 on a CPU for which it has no fast kernels of that type."""
+    torch.set_num_threads(threads)
+    dtype = "bfloat16" if torch.ops.mkldnn._is_mkldnn_bf16_supported() else "float32"
+    model = transformers.AutoModel.from_pretrained(repository, dtype=dtype, use_kernels=False)
+
+    @torch.inference_mode()
+    def call(feed: Mapping[str, np.ndarray]) -> np.ndarray:
+        ids, mask = (torch.from_numpy(feed[name]) for name in ("input_ids", "attention_mask"))
+        return model(ids, attention_mask=mask).last_hidden_state.float().numpy()
+
+    return {f"PyTorch in {dtype}": call}
+
+
 def least_cosine(embeddings: Sequence[np.ndarray], exact: np.ndarray) -> float:
     return float(((embeddings * exact).sum(1) / np.linalg.norm(embeddings, axis=1)).min())
 
@@ -38,7 +54,8 @@ def least_cosine(embeddings: Sequence[np.ndarray], exact: np.ndarray) -> float:
 def compare(options: Options, source: str | Path, mode: str, peers: Mapping[str, Peer], sentences: Rows) -> None:
     changes = {"quantize": None, "precision": mode} if mode == "bfloat16" else {"quantize": mode}
     model = dimc.load(options.example(source, **changes), threads=options.threads)
-    exact = dimc.load(options.example(source, quantize=None)).encode(ids=sentences)["embedding"]
+    in_float32 = dimc.load(options.example(source, quantize=None), threads=options.threads)
+    exact = in_float32.encode(ids=sentences)["embedding"]
     cosines = {"dimc": least_cosine(model.encode(ids=sentences)["embedding"], exact)}
     for name, peer in peers.items():
         cosines[name] = least_cosine([each[0].mean(0) for each in row_by_row_call(peer, sentences)()], exact)
@@ -49,18 +66,22 @@ def compare(options: Options, source: str | Path, mode: str, peers: Mapping[str,
     *_, (ragged_name, ragged) = workloads().items()
     work = {f"{rows}x{length}": token_rows([length] * rows) for rows, length in _SHAPES} | {ragged_name: ragged}
     times = {}
+    gains = []
     for name, rows in work.items():
         calls = [call(peer, rows) for peer in peers.values() for call in (padded_call, row_by_row_call)]
-        times[name] = median_milliseconds([*calls, minilm.ours(model, rows)], options.rounds or 4)
+        calls += [minilm.ours(each, rows) for each in (model, in_float32)]
+        *times[name], wide = median_milliseconds(calls, options.rounds or 4)
+        gains.append(f"{wide / times[name][-1]:.2f}x")
     report([each for name in peers for each in (name, "row by row")], times)
+    print(f"speed-up over dimc in float32: {', '.join(gains)}")
 
 
 def time(options: Options) -> None:
-    tokenizer = transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(_MINILM)
     sentences = [*map(np.array, tokenizer(texts.paragraphs()[::6], truncation=True).input_ids)]
-    for source, exported, width in [
-        ("minilm", minilm.exported(), 384),
-        (Path(distilbert_model.__file__), distilbert.exported(options.folder), 768),
+    for source, repository, exported, width in [
+        ("minilm", _MINILM, minilm.exported(), 384),
+        (Path(distilbert_model.__file__), distilbert_model.REPOSITORY, distilbert.exported(options.folder), 768),
     ]:
         quantized = in_int8(exported, options.folder / f"{Path(source).stem}-int8.onnx", 12, width)
         compare(
@@ -68,4 +89,4 @@ def time(options: Options) -> None:
         )
         if not options.quantize:
             peers = {f"{OPEN_VINO} as it comes": open_vino(exported, options.threads, precision=None)}
-            compare(options, source, "bfloat16", peers, sentences)
+            compare(options, source, "bfloat16", peers | pytorch(repository, options.threads), sentences)
