@@ -30,7 +30,7 @@ class Cache:
 
     def _rows(self, *, to_write: bool = False) -> StreamRows:
         trace = current_trace()
-        if not trace.streams or self not in trace.streams.pools:
+        if not isinstance(trace.streams, StreamRows) or self not in trace.streams.pools:
             raise DimcError("a cache works only inside an exported function that lists it: dimc.export(caches=...)")
         if to_write and trace.is_in_region:
             raise DimcError("a cache is written outside of loops and branches; return the value from there")

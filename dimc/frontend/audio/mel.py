@@ -9,7 +9,7 @@ from dimc.frontend.core.creation import as_float, cast, convert_to_tensor
 from dimc.frontend.core.dims import Dim, as_dim
 from dimc.frontend.core.tensor import Tensor, as_tensor
 from dimc.frontend.functional.activations import safe_log
-from dimc.frontend.functional.complex_numbers import imag, real
+from dimc.frontend.core.complex_numbers import imag, real
 from dimc.frontend.functional.contraction import exact_matmul
 from dimc.frontend.functional.shape import squeeze
 from dimc.frontend.signal.fourier import stft

@@ -8,13 +8,14 @@ from weakref import WeakKeyDictionary
 
 import dimc.frontend as rf
 from dimc.errors import DimcError
-from dimc.frontend.compat.refusals import LOOPS, interpreted
+from dimc.frontend.core.refusals import LOOPS, interpreted
 from dimc.ir.dims import DimExpr
 
-if TYPE_CHECKING:
-    from dimc.format.dtypes import Array
-    from dimc.frontend.core.dims import Dim
-    from dimc.frontend.core.tensor import Tensor
+from dimc.format.dtypes import Array
+from dimc.frontend.compat.members import extends
+from dimc.frontend.core.dims import Dim
+from dimc.frontend.core.index_arithmetic import equate_either
+from dimc.frontend.core.tensor import Tensor
 
 TWICE = "no tensor holds a dim twice: give one of the two its own Dim, and move tensors to it with rf.replace_dim"
 
@@ -34,7 +35,8 @@ _KINDS: WeakKeyDictionary[DimExpr, DimKind] = WeakKeyDictionary()
 _VOCABS: WeakKeyDictionary[DimExpr, Any] = WeakKeyDictionary()
 
 
-class CompatibleDim(DimExpr):
+@extends(Dim)
+class CompatibleDim(Dim):
     Types = DimKind
 
     def _annotate(
@@ -61,7 +63,7 @@ class CompatibleDim(DimExpr):
         elif name == "dyn_size_ext":
             raise DimcError("a Dim is immutable; make one with these lengths as rf.Dim(lengths)")
         else:
-            super().__setattr__(name, value)
+            DimExpr.__setattr__(self, name, value)
 
     @property
     def vocab(self) -> Any:
@@ -85,7 +87,7 @@ class CompatibleDim(DimExpr):
 
     def get_dyn_size_ext_for_device(self, device: str | None = None) -> Tensor:
         """`get_size_tensor()`."""
-        return cast("Dim", self).get_size_tensor()
+        return self.get_size_tensor()
 
     def get_size_tensor_or_int(self, *, device: str | None = None) -> int | Tensor:
         """The size of a static dim, and the lengths of any other."""
@@ -93,7 +95,7 @@ class CompatibleDim(DimExpr):
 
     def get_dim_value(self) -> int:
         """The size of a static dim. Only `dimc.interpret` knows the longest length of any other."""
-        size = cast("Dim", self).get_dim_value_tensor()
+        size = self.get_dim_value_tensor()
         if isinstance(size, int):
             return size
         return int(interpreted(size, f"get_dim_value() of {self}", f"get_dim_value_tensor() is a tensor. {LOOPS}"))
@@ -105,9 +107,7 @@ class CompatibleDim(DimExpr):
 
     def declare_same_as(self, other: Dim) -> None:
         """Give one dim the other's lengths, or check that they agree. They stay two dims, which do not line up."""
-        from dimc.frontend.core.index_arithmetic import equate_either  # It is made of dims.
-
-        equate_either(cast("Dim", self), other)
+        equate_either(self, other)
 
     def short_repr(self) -> str:
         """The name, with the size of a static dim."""
@@ -140,7 +140,7 @@ class CompatibleDim(DimExpr):
         if match_priority:
             raise DimcError(f"there is no match_priority, since {TWICE}")
         if same_as_self:
-            return cast("Dim", self)
+            return self
         return rf.Dim(self.get_size_tensor_or_int(), name=description or self.name)
 
     def div_left(self, other: Dim | int) -> Dim:

@@ -7,23 +7,20 @@ from typing import TYPE_CHECKING, Any, cast
 
 import dimc.frontend as rf
 from dimc.errors import DimcError
-from dimc.frontend.compat.refusals import interpreted, refused
+from dimc.frontend.core.refusals import interpreted, refused
 from dimc.ir.dims import DimExpr, as_dims, show
 
-if TYPE_CHECKING:
-    from dimc.format.dtypes import Array
-    from dimc.frontend.core.dims import Dim
-    from dimc.frontend.core.tensor import Operand, Tensor
+from dimc.format.dtypes import Array
+from dimc.frontend.compat.dims import CompatibleDim
+from dimc.frontend.compat.members import extends
+from dimc.frontend.core.dims import Dim
+from dimc.frontend.core.tensor import Operand, Tensor
 
 
-class CompatibleTensor:
-    name: str | None = None
+@extends(Tensor)
+class CompatibleTensor(Tensor):
     device: str | None = None
     control_flow_ctx: None = None
-
-    @property
-    def _tensor(self) -> Tensor:
-        return cast("Tensor", self)
 
     def _annotate(
         self,
@@ -35,22 +32,21 @@ class CompatibleTensor:
         available_for_inference: bool = True,
         **unknown: Any,
     ) -> None:
-        tensor = self._tensor
         if unknown:
             raise DimcError(f"Tensor takes no {', '.join(unknown)}=; it is described by dims= and dtype=")
         if raw_tensor is not None:
-            constant = rf.convert_to_tensor(raw_tensor, dims=tensor.dims, dtype=tensor.dtype)
-            vars(self).update(vars(constant.labelled_like(tensor)))
+            constant = rf.convert_to_tensor(raw_tensor, dims=self.dims, dtype=self.dtype)
+            vars(self).update(vars(constant.labelled_like(self)))
         if feature_dim_axis is not None:
             self.feature_dim_axis = feature_dim_axis
         if vocab is not None:
-            if not tensor.sparse_dim:
+            if not self.sparse_dim:
                 raise DimcError("vocab= belongs to a tensor's sparse dim, so it needs sparse_dim=")
-            setattr(tensor.sparse_dim, "vocab", vocab)  # noqa: B010
+            setattr(self.sparse_dim, "vocab", vocab)  # noqa: B010
 
     @property
-    def dim_tags(self) -> tuple[Dim, ...]:
-        return self._tensor.dims
+    def dim_tags(self) -> tuple[CompatibleDim, ...]:
+        return cast("tuple[CompatibleDim, ...]", self.dims)
 
     @property
     def batch_ndim(self) -> int:
@@ -62,11 +58,11 @@ class CompatibleTensor:
 
     @property
     def sparse(self) -> bool:
-        return self._tensor.sparse_dim is not None
+        return self.sparse_dim is not None
 
     @property
     def feature_dim_or_sparse_dim(self) -> Dim | None:
-        return self._tensor.sparse_dim or self._tensor.feature_dim
+        return self.sparse_dim or self.feature_dim
 
     @property
     def dim(self) -> int | None:
@@ -76,16 +72,16 @@ class CompatibleTensor:
     @property
     def vocab(self) -> Any:
         dim = self.feature_dim_or_sparse_dim
-        return dim.vocab if dim else None
+        return cast(CompatibleDim, dim).vocab if dim else None
 
     @property
     def feature_dim_axis(self) -> int | None:
-        dim = self._tensor.feature_dim
+        dim = self.feature_dim
         return self.dim_tags.index(dim) if dim else None
 
     @feature_dim_axis.setter
     def feature_dim_axis(self, axis: int | None) -> None:
-        self._tensor.feature_dim = None if axis is None else self.get_dim_tag(axis)
+        self.feature_dim = None if axis is None else self.get_dim_tag(axis)
 
     @property
     def batch_dim_axis(self) -> int | None:
@@ -118,7 +114,7 @@ class CompatibleTensor:
     def get_dim_tag(self, axis: int) -> Dim:
         """The dim at a position."""
         if not isinstance(axis, int) or not -self.batch_ndim <= axis < self.batch_ndim:
-            raise DimcError(f"{self._tensor.type} has no axis {axis!r}")
+            raise DimcError(f"{self.type} has no axis {axis!r}")
         return self.dim_tags[axis]
 
     def get_dim(self, axis: int) -> int | Tensor:
@@ -135,7 +131,7 @@ class CompatibleTensor:
 
     def _dim_at(self, axis: int | None, role: str) -> Dim:
         if axis is None:
-            raise DimcError(f"{self._tensor.type} has no {role} dim")
+            raise DimcError(f"{self.type} has no {role} dim")
         return self.dim_tags[axis]
 
     def get_dyn_size_tags(self) -> list[Dim]:
@@ -145,7 +141,7 @@ class CompatibleTensor:
     def get_dim_tag_from_description(self, axis: Dim | int | str) -> Dim:
         """The dim that is given as itself, by its position, or as "B", "T" or "F"."""
         if isinstance(axis, DimExpr):
-            self._tensor.type.require([axis], "the axis")
+            self.type.require([axis], "the axis")
             return axis
         if isinstance(axis, int):
             return self.get_dim_tag(axis)
@@ -166,9 +162,9 @@ class CompatibleTensor:
     def verify_out_shape(self, out_shape: Collection[Dim], allow_missing_implicit_dims: bool = False) -> None:
         """Refuse other dims than these. They may include the sparse dim, and those that lengths range over."""
         expected = as_dims(out_shape, "verify_out_shape")
-        implicit = {self._tensor.sparse_dim, *(outer for dim in self.dim_tags for outer in dim.over)}
-        if not self._tensor.dims_set <= set(expected) <= self._tensor.dims_set | implicit:
-            raise DimcError(f"{self._tensor.type} does not have the dims {show(sorted(expected, key=str))}")
+        implicit = {self.sparse_dim, *(outer for dim in self.dim_tags for outer in dim.over)}
+        if not self.dims_set <= set(expected) <= self.dims_set | implicit:
+            raise DimcError(f"{self.type} does not have the dims {show(sorted(expected, key=str))}")
 
     def num_elements(self) -> int | Tensor:
         """The number of elements, padding left out."""
@@ -180,20 +176,20 @@ class CompatibleTensor:
 
     def copy(self, name: str | None = None) -> Tensor:
         """`rf.copy`. Of a template, another template."""
-        return self._tensor.copy_template(name) if self._tensor.is_template else rf.copy(self._tensor)
+        return self.copy_template(name) if self.is_template else rf.copy(self)
 
     def copy_masked(self, mask_value: Operand, *, dims: Sequence[Dim | int] | None = None) -> Tensor:
         """The tensor with `mask_value` in the padding of `dims`, by default of all."""
-        masked = self._tensor
+        masked = self
         for dim in self.dim_tags if dims is None else map(self.get_dim_tag_from_description, dims):
             if dim.over and masked.dims_set.issuperset(dim.over):
                 masked = rf.where(dim.get_mask(), masked, mask_value)
-        return masked.copy_transpose(self.dim_tags).labelled_like(self._tensor)
+        return masked.copy_transpose(self.dim_tags).labelled_like(self)
 
     def copy_compatible_to_dims(self, dims: Sequence[Dim], *, unbroadcast: bool = False) -> Tensor:
         """The tensor in the order of `dims`, with a new dim of size 1 for each that it lacks, or `rf.broadcast`."""
         axes = [dim if unbroadcast or dim in self.dim_tags else rf.Dim(1, name=f"one_{dim.name}") for dim in dims]
-        return rf.broadcast(self._tensor, axes)
+        return rf.broadcast(self, axes)
 
     def copy_compatible_to(self, target_data: Tensor, *, unbroadcast: bool = False, **checks: bool) -> Tensor:
         """`copy_compatible_to_dims` with the dims of another tensor."""
@@ -207,15 +203,15 @@ class CompatibleTensor:
     def copy_move_axis(self, old_axis: int, new_axis: int) -> Tensor:
         """The same tensor with one dim at another position."""
         moved = self.get_dim_tag(old_axis)
-        dims = self._tensor.remaining_dims(moved)
+        dims = self.remaining_dims(moved)
         dims.insert(self.get_axis_from_description(new_axis), moved)
-        return self._tensor.copy_transpose(dims)
+        return self.copy_transpose(dims)
 
     def copy_swap_axes(self, axis1: int, axis2: int) -> Tensor:
         """The same tensor with two dims in each other's positions."""
         first = self.get_dim_tag(axis1)
         second = self.get_dim_tag(axis2)
-        return self._tensor.copy_transpose([{first: second, second: first}.get(dim, dim) for dim in self.dim_tags])
+        return self.copy_transpose([{first: second, second: first}.get(dim, dim) for dim in self.dim_tags])
 
     def copy_with_feature_last(self) -> Tensor:
         """The same tensor with its feature dim last."""
@@ -232,7 +228,7 @@ class CompatibleTensor:
     def copy_template_new_dim_tags(self, new_dim_tags: Sequence[Dim], name: str | None = None) -> Tensor:
         """A template with other dims."""
         renamed = dict(zip(self.dim_tags, new_dim_tags, strict=False))
-        return rf.Tensor(name, new_dim_tags, self._tensor.dtype).labelled_like(self._tensor, renamed)
+        return rf.Tensor(name, new_dim_tags, self.dtype).labelled_like(self, renamed)
 
     def copy_template_replace_dim_tag(self, axis: int, new_dim_tag: Dim, name: str | None = None) -> Tensor:
         """A template with another dim at one position."""
@@ -241,16 +237,16 @@ class CompatibleTensor:
 
     def copy_template_excluding_axis(self, exclude_axis: int, name: str | None = None) -> Tensor:
         """A template without the dim at one position."""
-        dims = self._tensor.remaining_dims(self.get_dim_tag(exclude_axis))
-        return rf.Tensor(name, dims, self._tensor.dtype).labelled_like(self._tensor)
+        dims = self.remaining_dims(self.get_dim_tag(exclude_axis))
+        return rf.Tensor(name, dims, self.dtype).labelled_like(self)
 
     def mark_as_loss(self, name: str, **options: Any) -> None:
         """`RunCtx.mark_as_loss` of this tensor."""
-        rf.get_run_ctx().mark_as_loss(self._tensor, name, **options)
+        rf.get_run_ctx().mark_as_loss(self, name, **options)
 
     def mark_as_output(self, name: str, *, shape: Sequence[Dim] | None = None) -> None:
         """`RunCtx.mark_as_output` of this tensor."""
-        rf.get_run_ctx().mark_as_output(self._tensor, name, dims=shape)
+        rf.get_run_ctx().mark_as_output(self, name, dims=shape)
 
     def mark_as_default_output(self, *, shape: Sequence[Dim] | None = None) -> None:
         """`mark_as_output` under the name "output"."""

@@ -8,7 +8,6 @@ from typing import Any, cast
 import dimc.frontend as rf
 from dimc.errors import DimcError
 from dimc.format.dtypes import INTEGERS
-from dimc.frontend.compat.dims import CompatibleDim
 from dimc.frontend.core.effects import require
 from dimc.frontend.core.overflow import require_int32, require_no_overflow
 from dimc.frontend.core.tensor import Tensor, apply
@@ -17,7 +16,7 @@ from dimc.ir import dims as algebra
 from dimc.ir import ops
 
 
-class Dim(CompatibleDim):
+class Dim(algebra.DimExpr):
     """A named axis.
 
     `Dim(80)` is static, `Dim()` has one size per call, and `Dim(over=batch)` is ragged, with one length per entry of
@@ -43,6 +42,9 @@ class Dim(CompatibleDim):
         else:
             super().__init__(dimension, name=name, over=over, max=max)
         self._annotate(**compatible)
+
+    def _annotate(self) -> None:
+        """Take the keywords that only RETURNN's dims have. `frontend/compat` supplies this."""
 
     def _take_lengths(self, lengths: Tensor, name: str | None, over: Dim | Sequence[Dim], max: int | None) -> None:
         """A template only says which dims they will range over."""

@@ -125,14 +125,6 @@ class Parameter(Tensor):
         """`assign(self + value)`."""
         self.assign(self + value)
 
-    def assign_key(self, axis: Dim | Sequence[Dim], key: Any, key_dim: Any, value: Operand) -> None:
-        """`self[key] = value` along `axis`. A key is an int, an integer tensor, or a slice whose dim is `key_dim`."""
-        from dimc.frontend.functional.assignment import (
-            with_key,  # It is made of the library, which is made of parameters.
-        )
-
-        self.assign(with_key(self, axis, key, key_dim, value))
-
 
 @contextmanager
 def set_parameter_copy_behavior_ctx(mode: str) -> Iterator[None]:

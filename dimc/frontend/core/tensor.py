@@ -12,8 +12,7 @@ import numpy as np
 import dimc.frontend as rf
 from dimc.errors import DimcError
 from dimc.format.dtypes import COMPLEX, Array, from_stored
-from dimc.frontend.compat.refusals import LOOPS, missing_raw_tensor
-from dimc.frontend.compat.tensors import CompatibleTensor
+from dimc.frontend.core.refusals import LOOPS, missing_raw_tensor
 from dimc.frontend.core.trace import Trace, current_trace
 from dimc.ir import dims as algebra
 from dimc.ir import ops
@@ -49,11 +48,12 @@ def _exclusive_or(a: Tensor, b: Operand) -> Tensor:
     return rf.compare(a, "!=", b)
 
 
-class Tensor(CompatibleTensor):
+class Tensor:
     """A value in a traced function. Its axes are dims; their order matters only for a function's outputs."""
 
     __array_ufunc__ = None  # NumPy scalars then leave `2 * tensor` to us.
 
+    name: str | None = None
     sparse_dim: Dim | None = None
     _feature_dim: Dim | None = None
     _trace: Trace | None = None
@@ -76,6 +76,9 @@ class Tensor(CompatibleTensor):
         self.sparse_dim = sparse_dim
         self.feature_dim = feature_dim
         self._annotate(**compatible)
+
+    def _annotate(self) -> None:
+        """Take the keywords that only RETURNN's tensors have. `frontend/compat` supplies this."""
 
     @staticmethod
     def holding(value: Value, trace: Trace, type: TensorType | None = None) -> Tensor:
@@ -242,7 +245,7 @@ Operand: TypeAlias = Tensor | Number
 def apply(op: Op, *operands: Tensor) -> Tensor:
     """Record an op. The result has no sparse dim and no feature dim."""
     if COMPLEX.keys() & {as_tensor(operand).dtype for operand in operands}:
-        from dimc.frontend.functional.complex_numbers import apply_to_parts  # It is made of this function.
+        from dimc.frontend.core.complex_numbers import apply_to_parts  # It is made of this function.
 
         return apply_to_parts(op, operands)
     trace = current_trace()

@@ -18,7 +18,6 @@ from dimc.ir.graph import Location, Op, Value
 from dimc.ir.types import Named, TensorType
 
 if TYPE_CHECKING:
-    from dimc.frontend.caches import StreamRows
     from dimc.frontend.core.dims import Dim
     from dimc.frontend.core.parameter import Parameter
     from dimc.frontend.core.run_context import RunCtx
@@ -40,7 +39,7 @@ class Trace(Builder):
         self.evaluator = evaluator
         self.arrays: dict[Value, Named] = evaluator.known if evaluator else {}
         self.assigned: dict[Parameter, Value] = {}
-        self.streams: StreamRows | None = None
+        self.streams: object = None  # What `frontend/caches.py` keeps of the call's rows.
         self.watched: dict[Tensor, Value] = {}
         self.new_number = itertools.count(1).__next__
         self._keeps_locations = False

@@ -20,7 +20,7 @@ from dimc.frontend.core.run_context import RunCtx
 from dimc.frontend.core.tensor import Tensor, apply, as_tensor, stored_dims
 from dimc.frontend.core.trace import Trace
 from dimc.frontend.exports.declaration import PAIR, Export, ragged_dims
-from dimc.frontend.functional.complex_numbers import real_as_complex
+from dimc.frontend.core.complex_numbers import real_as_complex
 from dimc.ir import ops
 from dimc.ir.dims import Origin, with_origin
 from dimc.ir.graph import Block
@@ -46,7 +46,7 @@ def trace_function(export: Export, trace: Trace, arguments: Sequence[Array] = ()
         trace.fixed_location = export.location
         outputs = _outputs(trace.run_ctx.outputs or None if returned is None else returned)
         lengths = [dim.get_size_tensor() for dim in ragged_dims([output.dims for output in outputs.values()])]
-        of_caches = trace.streams.results() if trace.streams else []
+        of_caches = trace.streams.results() if isinstance(trace.streams, StreamRows) else []
         padded = [zero_padding(tensor, tensor.dims) for tensor in (*outputs.values(), *of_caches, *lengths)]
         results = [trace.broadcast(tensor.value_in(trace), stored_dims(tensor)) for tensor in padded]
         for parameter, value in trace.assigned.items():

@@ -9,7 +9,6 @@ from dimc.frontend.core.creation import as_float, widened, zeros_like
 from dimc.frontend.core.dims import Dim
 from dimc.frontend.core.tensor import PARTS, Tensor, apply, as_tensor
 from dimc.frontend.core.trace import current_trace
-from dimc.frontend.functional.activations import sqrt
 from dimc.ir import ops
 from dimc.ir.graph import Op
 from dimc.ir.traits import Trait
@@ -80,7 +79,8 @@ def apply_to_parts(op: Op, operands: Sequence[Tensor]) -> Tensor:
             a = abs(real(operands[0]))
             b = abs(imag(operands[0]))
             scale = maximum(a, b)  # The squares alone would overflow early.
-            return where((scale > 0) & (scale < float("inf")), scale * sqrt((a / scale) ** 2 + (b / scale) ** 2), scale)
+            is_ordinary = (scale > 0) & (scale < float("inf"))
+            return where(is_ordinary, scale * apply(ops.Unary("sqrt"), (a / scale) ** 2 + (b / scale) ** 2), scale)
         case ops.Binary("mul") | ops.Dot():
             (a, b), (c, d) = ((real(each), imag(each)) for each in operands)
             return make_complex(apply(op, a, c) - apply(op, b, d), apply(op, a, d) + apply(op, b, c))
