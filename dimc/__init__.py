@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from dimc.errors import DimcError, QueueFullError
+from dimc.support.extras import require_compiler
 
 if TYPE_CHECKING:
     from dimc.driver.compiler import Artifact, compile
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from dimc.runtime.model import Model, load
     from dimc.support.cancellation import Cancellation, CancelledError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Artifact",
@@ -85,6 +86,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'dimc' has no attribute {name!r}")
+    if _HOMES[name].startswith(("driver", "frontend")):
+        require_compiler(f"dimc.{name}")
     return getattr(importlib.import_module(f"dimc.{_HOMES[name]}"), name)
 
 

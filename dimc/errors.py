@@ -33,11 +33,14 @@ class DeviceError(DimcError):
 
 
 class QueueFullError(DimcError):
-    """As many requests wait as may. This one was not taken, and can be tried again later."""
+    """The queue is full. This one was not taken, and can be tried again later."""
 
 
 def is_ours(filename: str) -> bool:
-    """The model families count as a user's code, so that a profile names their lines."""
+    """Return whether a file is dimc's own.
+
+    The model families count as a user's code, so that a profile names their lines.
+    """
     return filename.startswith(_PACKAGE) and not filename.startswith(f"{_PACKAGE}models")
 
 

@@ -9,7 +9,6 @@ for decoding are those of the model family, which `dimc compile hf:openai/whispe
 
 import argparse
 import sys
-import wave
 from pathlib import Path
 from typing import Any
 
@@ -96,16 +95,12 @@ def load_weights(source: str | None) -> dict[str, np.ndarray]:
     return pretrained.weights(safetensors.numpy.load_file(fetch("model.safetensors", source)))
 
 
-def read_wav(path: str) -> np.ndarray:
-    """A PCM file of any rate and any number of channels, as one channel at 16 kHz."""
-    with wave.open(path) as file:
-        size = file.getsampwidth()
-        channels = file.getnchannels()
-        rate = file.getframerate()
-        raw = np.frombuffer(file.readframes(file.getnframes()), np.uint8)
-    raw = raw[: len(raw) - len(raw) % (size * channels)].reshape(-1, size)
-    words = np.pad(raw ^ 128 if size == 1 else raw, [(0, 0), (4 - size, 0)])  # Only 8-bit samples are unsigned.
-    audio = words.view("<i4").reshape(-1, channels).mean(axis=1) / 2**31
+def read_audio(path: str) -> np.ndarray:
+    """Read a file of any rate and any number of channels, as one channel at 16 kHz."""
+    import soundfile
+
+    channels, rate = soundfile.read(path, always_2d=True)
+    audio = channels.mean(axis=1)
     count = round(len(audio) * RATE / rate)
     return np.fft.irfft(np.fft.rfft(audio), count) * RATE / rate if count and rate != RATE else audio
 
@@ -122,9 +117,9 @@ def main() -> None:
     clips = []
     for path in arguments.files:
         try:
-            clips.append(read_wav(path))
-        except (OSError, EOFError, wave.Error) as error:
-            sys.exit(f"error: cannot read {path} as a PCM WAV file: {error}")
+            clips.append(read_audio(path))
+        except RuntimeError as error:
+            sys.exit(f"error: cannot read {path}: {error}")
         if len(clips[-1]) > window.size:
             sys.exit(f"error: {path} lasts {len(clips[-1]) / RATE:.1f} s, and Whisper hears at most 30 s")
     result = dimc.load(arguments.artifact)["transcribe_beam" if arguments.beam else "transcribe"](audio=clips)

@@ -20,7 +20,7 @@ def choose_function(artifact: Path, signatures: Sequence[Signature], given: str 
 
 
 def read_inputs(texts: Sequence[str]) -> dict[str, Any]:
-    """Each text is NAME=JSON, NAME=FILE, or a FILE that holds inputs by name."""
+    """Read a call's inputs. Each text is NAME=JSON, NAME=FILE, or a FILE that holds inputs by name."""
     given: dict[str, Any] = {}
     for text in texts:
         name, _, source = text.partition("=")

@@ -86,7 +86,7 @@ def _print(measured: Profile, top: int) -> None:
 
 
 def _trace(measured: Profile) -> dict[str, object]:
-    """In Chrome's trace event format. Dispatches that overlap go on different tracks."""
+    """Return the dispatches in Chrome's trace event format. Dispatches that overlap go on different tracks."""
     events = []
     ends: list[int] = []
     for each in measured.dispatches:

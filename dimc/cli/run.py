@@ -103,5 +103,8 @@ def run_command(
 
 
 def _speaks(artifact: Path) -> bool:
-    """Every rank of a mesh has the results, and the first speaks for all. Without a mesh, each task is on its own."""
+    """Return whether this process prints.
+
+    Every rank of a mesh has the results, and the first speaks for all. Without a mesh, each task is on its own.
+    """
     return not (launched_rank() and open_artifact(artifact).manifest.mesh)

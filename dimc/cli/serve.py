@@ -16,7 +16,7 @@ from dimc.runtime.function import Function
 from dimc.runtime.generation.scheduler import MAX_ROWS, Scheduler, small_chunk
 from dimc.runtime.model import TIMEOUT, Model, load, load_opened
 from dimc.serve.limits import Limits
-from dimc.serve.served import Catalog, ServedArtifact, ServedFunction
+from dimc.support.extras import require_extra
 
 
 def _count(help: str) -> Any:
@@ -48,7 +48,7 @@ def serve_command(
     batch_delay: Annotated[float, typer.Option(min=0, help="The seconds that a request waits for others.")] = MAX_DELAY,
     cache_tokens: Annotated[int | None, _count("The budget of a model's KV cache.")] = None,
     max_generations: Annotated[int, _count("So many of a model run at once, and others wait.")] = MAX_ROWS,
-    chunk_tokens: Annotated[int | None, _count("A step reads so much of a long prompt.")] = None,
+    chunk_tokens: Annotated[int | None, _count("A step prefills so much of a long prompt.")] = None,
     prefix_cache: Annotated[bool, typer.Option(help="Prompts that begin alike share their pages.")] = True,
     speculation: Annotated[bool, typer.Option(help="A step also checks guesses at the next tokens.")] = True,
     draft: Annotated[Path | None, typer.Option(help="A smaller model's artifact, which makes the guesses.")] = None,
@@ -60,8 +60,11 @@ def serve_command(
     try:
         from dimc.serve.app import create_app
         from dimc.serve.running import run
+        from dimc.serve.served import Catalog, ServedArtifact, ServedFunction
     except ImportError as error:
         raise DimcError(f"dimc serve needs {error.name}: pip install 'dimc[serve]'") from None
+    for module in ("httptools", "python_multipart"):  # Starlette and uvicorn import these only when they need them.
+        require_extra("serve", module)
     if len({each.stem for each in artifacts}) < len(artifacts):
         raise DimcError("artifacts are served under their files' names, so those must differ")
     if weights and len(artifacts) > 1:
@@ -105,7 +108,9 @@ def serve_command(
             opened = open_artifact(path)
             if is_launched() and opened.manifest.mesh:
                 raise DimcError("dimc serve runs in one process, with a thread for each rank; start it without mpiexec")
-            return load_opened(opened, device, threads, weights, TIMEOUT), Processor.of(opened)
+            if processor := Processor.of(opened):
+                processor.require_packages()
+            return load_opened(opened, device, threads, weights, TIMEOUT), processor
 
         def served(path: Path, model: Model, processor: Processor | None) -> ServedArtifact:
             functions = {name: served_function(model[name], processor) for name in model}
@@ -113,8 +118,7 @@ def serve_command(
                 raise DimcError(f"--draft is for a language model, and {path} has no step function")
             return ServedArtifact(path.stem, int(path.stat().st_mtime), functions, processor, batch_tokens)
 
-        models = {
-            path: loaded(path) for path in artifacts
-        }  # All before any cache, which takes the memory that is left.
+        # All come before any cache, which takes the memory that is left.
+        models = {path: loaded(path) for path in artifacts}
         catalog = Catalog([served(path, *each) for path, each in models.items()])
         run(create_app(catalog, limits, api_key), host, port, limits, catalog.listed)

@@ -8,7 +8,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def unwinding_on_sigterm() -> Iterator[None]:
-    """Not for a block that calls a model: Python handles a signal only once the call has returned."""
+    """Turn SIGTERM into an exit that unwinds this block.
+
+    Not for a block that calls a model: Python handles a signal only once the call has returned.
+    """
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield

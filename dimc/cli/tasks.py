@@ -29,7 +29,7 @@ def answer_options(
     logprobs: int | None,
     max_new_tokens: int | None,
 ) -> dict[str, Any]:
-    """Those options of `Pipeline.chat` that were given."""
+    """Return the options of `Pipeline.chat` that were given."""
     is_named = tool_choice not in (None, "auto", "none", "required")
     options = {
         "response_format": schema and {"type": "json_schema", "json_schema": {"schema": _read_json(schema)}},

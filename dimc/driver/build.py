@@ -17,7 +17,7 @@ from dimc.ir.program import Program
 from dimc.passes import PassContext, run_passes
 from dimc.passes.precision import rounded_weights
 from dimc.passes.shard import Layout, Sharded
-from dimc.passes.streams import with_frames_of
+from dimc.passes.streams import with_timesteps_of
 from dimc.support.lazy_weights import Weight
 from dimc.support.logs import logged
 from dimc.targets.common.contents import archive_entries, checksums
@@ -84,8 +84,8 @@ class Build(ABC):
 
     @cached_property
     def rank_signatures(self) -> Sequence[Signature]:
-        """On a mesh, a cache's frame is a rank's part of it."""
-        return [with_frames_of(self.sharded.program.functions[each.name], each) for each in self.signatures]
+        """The signatures as one rank sees them. On a mesh, a cache's timestep is a rank's part of it."""
+        return [with_timesteps_of(self.sharded.program.functions[each.name], each) for each in self.signatures]
 
     @cached_property
     def lowered(self) -> Lowered:

@@ -17,7 +17,9 @@ from dimc.targets.target import Target
 def direct_key(
     program: Program, signatures: Sequence[Signature], weights: Mapping[str, Weight], target: Target, mode: object
 ) -> str | None:
-    """None if the program has an op from outside dimc, whose lowering rule no key covers."""
+    """Return the key of a traced program in the compile cache, or None if it has an op from outside dimc, whose
+    lowering rule no key covers.
+    """
     if any(not type(value.op).__module__.startswith("dimc.") for value in program.values()):
         return None
     sources = [path.read_bytes() for path in sorted(Path(dimc.__file__).parent.rglob("*.py"))]

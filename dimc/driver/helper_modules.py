@@ -35,7 +35,10 @@ def importing_from(folder: str) -> Iterator[None]:
 
 
 def _forget_stale(folder: str) -> None:
-    """Two model files may each have a `config.py` beside them, and Python would give the second the first one's."""
+    """Forget the modules that another model file has imported.
+
+    Two model files may each have a `config.py` beside them, and Python would give the second the first one's.
+    """
     while _private:
         sys.modules.pop(_private.pop(), None)
     checksums = _checksums.get(folder, {})

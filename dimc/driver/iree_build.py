@@ -43,7 +43,10 @@ class IreeBuild(Build):
         return program, self.target.module(program, self.stored_weights)
 
     def _accepting_packed_rows(self) -> tuple[Program, list[str]]:
-        """On a mesh every rank gets whole, padded arrays."""
+        """Let the functions take packed rows where they can, and name those that do.
+
+        On a mesh every rank gets whole, padded arrays.
+        """
         functions = dict(self.sharded.program.functions)
         candidates = [] if self.layout else [each for each in self.signatures if not each.caches]
         chosen = [each for each in candidates if repays_packed_rows(functions[each.name], each)]
@@ -53,7 +56,7 @@ class IreeBuild(Build):
 
     @property
     def embeds_weights(self) -> bool:
-        """A rank would load a module whole, with the other ranks' shards."""
+        """Whether the weights go into the module. A rank would load a module whole, with the other ranks' shards."""
         return not self.layout and not self.external_weights
 
     def compile(self) -> Compiled:
@@ -78,8 +81,11 @@ class IreeBuild(Build):
         return compiled, manifest
 
     def _direct_key(self) -> str | None:
-        """Exports may come from a process that has patched dimc, which its source files would not show. And a layout
-        tells dims of one name apart, which its text does not."""
+        """The key under which the passes' result is cached, if it may be.
+
+        Exports may come from a process that has patched dimc, which its source files would not show. And a layout tells
+        dims of one name apart, which its text does not.
+        """
         if not self.use_cache or not self.is_of_file or self.layout:
             return None
         mode = (*self._mode, self.embeds_weights)

@@ -59,7 +59,7 @@ class LayoutRequest:
             return None
         for name, size in sizes.items():
             if not isinstance(size, int) or not 0 <= size < 2**31:
-                raise DimcError(f"the size of {name} must be a whole number from 0 to 2**31 - 1, not {size!r}")
+                raise DimcError(f"the size of {name} must be an integer from 0 to 2**31 - 1, not {size!r}")
         parsed = parse_mesh(mesh)
         limit = None if memory_limit is None else _bytes(memory_limit)
         if layout is None and parsed.ranks > 1:

@@ -59,7 +59,10 @@ def write_artifact(
     *,
     embeds: bool,
 ) -> None:
-    """The archive of the `entries` ends a module that `embeds` it, or follows it, or goes into the `external` file."""
+    """Write the artifact's file.
+
+    The archive of the `entries` ends a module that `embeds` it, or follows it, or goes into the `external` file.
+    """
     out = _Output(file)
     out.write(compiled.vmfb if isinstance(compiled, Compiled) else compiled.bytecode)
     if embeds and entries:

@@ -19,12 +19,12 @@ from dimc.returnn.progress import Progress, StartingPoint, starting_point
 from dimc.returnn.steps import ConfigRun
 
 # PyTorch's names for an optimiser's state, and dimc's.
-_SLOTS = {"exp_avg": "mean", "exp_avg_sq": "square", "momentum_buffer": "velocity"}
+_STATE_VARIABLES = {"exp_avg": "mean", "exp_avg_sq": "square", "momentum_buffer": "velocity"}
 
 
 @dataclass(frozen=True)
 class _TrainedWeights:
-    """Unless training `is_resumed` from it, the first epoch is yet to come."""
+    """The weights that a config starts from. Unless training `is_resumed` from it, the first epoch is yet to come."""
 
     tensors: Tensors | None = None
     progress: Progress = field(default_factory=Progress)
@@ -34,7 +34,7 @@ class _TrainedWeights:
 
 @dataclass(frozen=True)
 class ConfigFile:
-    """The `weights` take the place of the checkpoint that the config names."""
+    """A RETURNN config as a source of exports. The `weights` take the place of the checkpoint that the config names."""
 
     path: Path
     weights: Path | Tensors | None
@@ -86,7 +86,10 @@ def _preloaded(run: ConfigRun, model: Module, checkpoint: _TrainedWeights) -> Lo
 
 
 def _completed(loaded: LoadedWeights, is_random: bool) -> dict[str, Any]:
-    """With the initial values of what may keep them. If nothing is missing, without what the model does not have."""
+    """Add the initial values of the parameters that may keep them.
+
+    If nothing is missing, drop the weights that the model does not have.
+    """
     absent = loaded.absent()
     free = {each: name for each, name in absent.items() if is_random or not loaded.is_required(each)}
     weights = loaded.values | {name: initial_value(each, name, default_seed()) for each, name in free.items()}
@@ -106,7 +109,7 @@ def _paths(model: Module) -> dict[Parameter, list[str]]:
 
 
 def _optimizer_state(path: Path, model: Module) -> dict[str, Any]:
-    """The moments and the velocities that RETURNN has saved, under the names of their slots."""
+    """The moments and the velocities that RETURNN has saved, under the names of their state variables."""
     try:
         saved = read_contents(path)
         states = {saved["param_names"][number]: each for number, each in saved["optimizer"]["state"].items()}
@@ -114,9 +117,15 @@ def _optimizer_state(path: Path, model: Module) -> dict[str, Any]:
         warnings.warn(f"the optimizer starts anew, since its state in {path} cannot be read: {error}", stacklevel=1)
         return {}
     steps = max((int(each["step"]) for each in states.values() if "step" in each), default=0)
-    slots: dict[str, Any] = {}
+    state_variables: dict[str, Any] = {}
     for names in _paths(model).values():
         own: Mapping[str, Any] = next((states[name] for name in names if name in states), {})
-        slots |= {f"{names[0]}:{slot}": as_array(own[key]) for key, slot in _SLOTS.items() if own.get(key) is not None}
-        slots[f"{names[0]}:steps"] = steps  # Whichever parameter comes first in the optimiser keeps the count.
-    return slots
+        state_variables |= {
+            f"{names[0]}:{state_variable}": as_array(own[key])
+            for key, state_variable in _STATE_VARIABLES.items()
+            if own.get(key) is not None
+        }
+        state_variables[f"{names[0]}:steps"] = (
+            steps  # Whichever parameter comes first in the optimiser keeps the count.
+        )
+    return state_variables

@@ -24,7 +24,7 @@ def trace_program(source: Source, precision: str = "float32") -> tuple[Program, 
 
 
 def signature_of(export: Export, outputs: Mapping[str, Tensor], traced: Traced | None = None) -> Signature:
-    """Unless it is `traced`, a function counts as one that mixes its rows."""
+    """Build the export's signature. Without `traced`, it is marked as one that mixes its rows."""
     positions: dict[DimExpr, int] = {}
     table: list[DimInfo] = []
 

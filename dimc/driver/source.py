@@ -59,7 +59,7 @@ def written_for(framework: str | None, exports: Exports, weights: object) -> Exp
 
 @contextmanager
 def open_source(exports: Exports) -> Iterator[Source]:
-    """Inside the block, a model file can import the modules beside it, as a script can."""
+    """Open what is to be compiled. Inside the block, a model file can import the modules beside it, as a script can."""
     if isinstance(exports, ConfigFile):
         with scoped_seed():
             steps, weights = exports.run()
@@ -95,7 +95,7 @@ def _of_pytorch(given: Any) -> Source:
     program = ImportedProgram(read_program(Path(given)) if isinstance(given, str | os.PathLike) else given)
 
     def load_weights(path: str | None) -> Mapping[str, Any]:
-        """A state dict also holds what the program does not use."""
+        """Load the weights that the program needs. A state dict also holds what the program does not use."""
         stored = read_checkpoint(Path(path)) if path else program.weights
         return {name: stored[name] for name in program.weights if name in stored}
 

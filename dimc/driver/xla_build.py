@@ -6,13 +6,9 @@ from functools import cached_property
 from dimc.driver.build import Build, Lowered
 from dimc.driver.portable import PortableModule
 from dimc.errors import DimcError
-from dimc.ir.graph import Block
 from dimc.ir.program import Program
+from dimc.passes import XLA_PIPELINE, PassContext, run_passes
 from dimc.passes.capacities.portable import with_portable_capacities
-from dimc.passes.fuse.quantized import ExpandQuantization
-from dimc.passes.lengths import lengths
-from dimc.passes.mask import mask
-from dimc.passes.maxima import maxima
 from dimc.support.logs import logged
 from dimc.targets.xla import XlaTarget
 
@@ -24,10 +20,11 @@ class XlaBuild(Build):
 
     def _lower(self) -> Lowered:
         mesh = self.layout.mesh if self.layout else None
+        plain = run_passes(self.sharded.program, XLA_PIPELINE, PassContext({}))
         functions = {}
         messages = {}
         for signature in self.rank_signatures:
-            dense = _plain_and_dense(self.sharded.program.functions[signature.name])
+            dense = plain.functions[signature.name]
             functions[signature.name], messages[signature.name] = with_portable_capacities(dense, signature, mesh)
         program = Program(functions)
         storage = self.target.storage(program, self.stored_weights)
@@ -38,7 +35,7 @@ class XlaBuild(Build):
 
     @property
     def embeds_weights(self) -> bool:
-        """Its functions take them as arguments."""
+        """False, since its functions take the weights as arguments."""
         return False
 
     def compile(self) -> PortableModule:
@@ -52,10 +49,3 @@ class XlaBuild(Build):
         if stage == "iree":
             raise DimcError("an xla build does not go through IREE; its text is the stage stablehlo")
         return PortableModule.readable(self.lowered.text)
-
-
-def _plain_and_dense(function: Block) -> Block:
-    """The function without ragged dims, and without any op that needs a kernel."""
-    if ExpandQuantization.may_change(function):
-        function = ExpandQuantization(function, {}, []).run()
-    return lengths(mask(maxima(function)))

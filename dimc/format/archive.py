@@ -55,7 +55,7 @@ def archive_bytes(entries: Sequence[ArchiveEntry]) -> Iterator[bytes]:
 
 
 def _bytes_of(piece: Array) -> bytes:
-    """NumPy moves its own types several times as fast as bfloat16."""
+    """View an array as plain integers. NumPy moves its own types several times as fast as bfloat16."""
     return np.ascontiguousarray(piece.view(f"u{piece.itemsize}")).tobytes()
 
 

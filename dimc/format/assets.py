@@ -13,7 +13,7 @@ SENTENCE_PIECES = "sentencepiece.model"  # If it is there, it splits texts, and 
 
 
 def zipped(files: Mapping[str, bytes]) -> bytes:
-    """Without dates, so that a build is reproducible."""
+    """Zip the files without dates, so that a build is reproducible."""
     if not files:
         return b""
     buffer = io.BytesIO()

@@ -1,29 +1,32 @@
 """How a function with caches is called: what it takes after its inputs, and gives after its outputs.
 
-Each cache is a pool of frames that belongs to the caller. A call writes only frames that no stream has, and returns the
-pool. The first page and the first slot belong to no stream, and hold garbage.
+Each cache is a pool of timesteps that belongs to the caller. A call writes only timesteps that no stream has, and
+returns the pool. The first page and the first slot belong to no stream, and hold garbage.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-PAGE_FRAMES = 16
-# For each row: its frames so far, how many more its pages hold, the slot to read (0 at first), and the one to write.
+PAGE_SIZE = 16
+# For each row: its timesteps so far, how many more its pages hold, the slot to read (0 at first), and the one to write.
 BY_ROW = ("position", "room", "slot", "next_slot")
-# What the pages of a function's first and second page table are called, and the frames of their pools.
+# What the pages of a function's first and second page table are called, and the timesteps of their pools.
 PAGE_TABLES = (("pages", "cached_frames"), ("window_pages", "window_frames"))
-ADDED = "cache:added"  # The output that counts each row's new frames.
+ADDED = "cache:added"  # The output that counts each row's new timesteps.
 NO_ROOM = "a stream's pages have no room for its new frames"
 
 
 @dataclass(frozen=True)
 class CacheInfo:
-    """A paged cache has a frame for each position of a stream. Any other has one frame, the stream's slot."""
+    """The description of one cache.
+
+    A paged cache has a timestep for each position of a stream. Any other has one timestep, the stream's slot.
+    """
 
     dtype: str
-    frame: Sequence[int]
+    frame: Sequence[int]  # The shape of a timestep.
     is_paged: bool
-    # Of a paged cache: how many earlier frames it reads, and how many a stream may get.
+    # Of a paged cache: how many earlier timesteps it reads, and how many a stream may get.
     keep: int | None = None
     max: int | None = None
     # Paged caches with the same number share a page table. An earlier artifact has one table for all.
@@ -31,7 +34,7 @@ class CacheInfo:
 
 
 def page_tables(caches: Sequence[CacheInfo]) -> dict[int, int | None]:
-    """Each table's number, in order, and how many earlier frames its caches read. There is always one table."""
+    """Each table's number, in order, and how many earlier timesteps its caches read. There is always one table."""
     keeps: dict[int, list[int | None]] = {}
     for cache in sorted((each for each in caches if each.is_paged), key=lambda each: each.table):
         keeps.setdefault(cache.table, []).append(cache.keep)

@@ -76,7 +76,10 @@ class HostBlock:
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    """`functions` are the host's code, each a list of blocks. `initializers` name those that run at loading."""
+    """What dimc's runtime needs to run an artifact on a GPU.
+
+    `functions` are the host's code, each a list of blocks. `initializers` name those that run at loading.
+    """
 
     functions: Mapping[str, Sequence[HostBlock]]
     initializers: Sequence[str]
@@ -105,7 +108,7 @@ class LaunchPlan:
         conventions: Mapping[str, Convention],
         images: Mapping[str, bytes],
     ) -> Self:
-        """`code` has the functions and the initializers, as JSON gives them."""
+        """Build a plan from the host's code. `code` has the functions and the initializers, as JSON gives them."""
         functions = {name: [HostBlock(**each) for each in blocks] for name, blocks in code["functions"].items()}
         return cls(functions, code["initializers"], kernels, conventions, images)
 

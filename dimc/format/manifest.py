@@ -61,7 +61,9 @@ class GreedySearch:
 
 @dataclass(frozen=True)
 class Signature:
-    """A function takes `inputs` and then the lengths of `input_lengths`, and returns its outputs in the same way.
+    """The interface of one function.
+
+    A function takes `inputs` and then the lengths of `input_lengths`, and returns its outputs in the same way.
 
     `rows` is a dim along which its calls can be merged, if there is one. A step function that `samples` also chooses
     each row's next token, as `dimc.format.sampling` defines it. One with a `decoder_start` has an encoder: a stream's
@@ -123,12 +125,12 @@ class Signature:
         names = dict(zip(page_tables(self.caches), PAGE_TABLES, strict=False))
         pages = [TensorInfo(f"cache:{name}", "int32", [batch, new_dim(name)], None) for name, _ in names.values()]
         added = TensorInfo(ADDED, "int32", [batch], None)
-        frames = {table: new_dim(name) for table, (_, name) in names.items()}
+        timesteps = {table: new_dim(name) for table, (_, name) in names.items()}
         slots = new_dim("cached_slots")
         pools = []
         for number, cache in enumerate(self.caches):
             own = [
-                frames[cache.table] if cache.is_paged else slots,
+                timesteps[cache.table] if cache.is_paged else slots,
                 *(new_dim("features", size) for size in cache.frame),
             ]
             pools.append(TensorInfo(f"cache:{number}", cache.dtype, own, None))
@@ -151,7 +153,7 @@ class Signature:
 
     @property
     def longest_stream(self) -> float:
-        """The most frames that its caches let a stream get."""
+        """The most timesteps that its caches let a stream get."""
         return min((each.max for each in self.caches if each.max is not None), default=math.inf)
 
     @property
@@ -281,7 +283,10 @@ class ParameterInfo:
 
 @dataclass(frozen=True)
 class TargetInfo:
-    """`needs` are the CPU features that the code uses, or the words of which a GPU's name must contain one."""
+    """The target that an artifact was built for.
+
+    `needs` are the CPU features that the code uses, or the words of which a GPU's name must contain one.
+    """
 
     name: str
     arch: str

@@ -11,7 +11,7 @@ from dimc.format.dtypes import Array
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks are numbered in row-major order."""
+    """A grid of ranks with named axes. Ranks are numbered in row-major order."""
 
     names: Sequence[str]
     sizes: Sequence[int]
@@ -34,7 +34,9 @@ class Mesh:
 
 @dataclass(frozen=True)
 class DimSharding:
-    """A static dim is a run of blocks, most often one, and each rank along `axis` holds `chunk` of every `block`.
+    """How one dim is spread over a mesh axis.
+
+    A static dim is a run of blocks, most often one, and each rank along `axis` holds `chunk` of every `block`.
 
     The last chunks may reach beyond their block. A dynamic dim has neither number: it is one block, as long as its
     longest row.

@@ -16,13 +16,15 @@ _ELEMENTS_AT_ONCE = 2**18
 
 @dataclass(frozen=True)
 class Panels:
-    """The buffer is [ceil(columns / width), lines, width], padded with zeros.
+    """The layout of a weight that is stored in panels.
+
+    The buffer is [ceil(columns / width), lines, width], padded with zeros.
 
     `depth_axes` of the parameter are flattened into the depth and its other axes into columns. Parameters that share a
     buffer lie side by side, each from its `first_column` on.
 
     Without `bits`, a line is one step of the depth. With them, it holds int32 words, and each word holds several steps
-    of one column, from its lowest bits on: 2 bfloat16s, or 4 or 8 whole numbers to which `bias_of(bits)` was added.
+    of one column, from its lowest bits on: 2 bfloat16s, or 4 or 8 integers to which `bias_of(bits)` was added.
     """
 
     width: int

@@ -11,13 +11,13 @@ STOPPABLE_KEY = "dimc.stoppable"  # Marks the model's own loops, whose steps all
 
 SHAPES = "dimc:shapes"  # The shapes of the earlier arguments or results, end to end. Their buffers may be larger.
 STATUS = "dimc:status"
-ROOM = "dimc:room"  # A vector, whose length is the number of steps for which loops keep room.
+STEP_CAPACITY = "dimc:room"  # A vector, whose length is the number of steps for which loops keep room.
 # These begin the names of a parameter's value, and of a tensor to print.
 PARAMETER = "parameter:"
 PRINTED = "print:"
 
-OUT_OF_ROOM = "a loop needs more room"
-FIRST_ROOM = 64
+OUT_OF_STEPS = "a loop needs more room"
+FIRST_STEP_CAPACITY = 64
 
 
 @dataclass(frozen=True)

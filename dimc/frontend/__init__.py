@@ -61,6 +61,7 @@ from dimc.frontend.core.arithmetic import (
     true_divide,
     where,
 )
+from dimc.frontend.core.complex_numbers import complex_as_real, imag, make_complex, real, real_as_complex
 from dimc.frontend.core.creation import (
     cast,
     constant,
@@ -125,7 +126,6 @@ from dimc.frontend.functional.activations import (
     tanh,
 )
 from dimc.frontend.functional.arctangent import atan2
-from dimc.frontend.core.complex_numbers import complex_as_real, imag, make_complex, real, real_as_complex
 from dimc.frontend.functional.contraction import dot, einsum, matmul, segmented_matmul
 from dimc.frontend.functional.differentiation import (
     gradient,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 
 from dimc.errors import DimcError
-from dimc.format.caches import BY_ROW, NO_ROOM, PAGE_FRAMES, PAGE_TABLES, CacheInfo, page_tables
+from dimc.format.caches import BY_ROW, NO_ROOM, PAGE_SIZE, PAGE_TABLES, CacheInfo, page_tables
 from dimc.format.dtypes import COMPLEX
 from dimc.frontend.core.arithmetic import broadcasting, minimum, where
 from dimc.frontend.core.creation import convert_to_tensor, dtype_name, full
@@ -36,7 +36,7 @@ class Cache:
             raise DimcError("a cache is written outside of loops and branches; return the value from there")
         return trace.streams
 
-    def _frames(self, value: Operand, leading: Sequence[Dim]) -> Tensor:
+    def _timesteps(self, value: Operand, leading: Sequence[Dim]) -> Tensor:
         tensor = convert_to_tensor(value, dtype=self.dtype)
         dims = [*leading, *self.dims]
         Tensor(None, dims).type.require(tensor.dims, "with this cache, a value")
@@ -44,9 +44,10 @@ class Cache:
 
 
 class PagedCache(Cache):
-    """Frames over `dims`, to which each call adds. They lie in pages, which a stream gets as it grows.
+    """Timesteps over `dims`, to which each call adds. They lie in pages, which a stream gets as it grows.
 
-    With `keep`, a call sees only that many earlier frames, and older pages are freed. A stream may get `max` frames.
+    With `keep`, a call sees only that many earlier timesteps, and older pages are freed. A stream may get `max`
+    timesteps.
     """
 
     def __init__(
@@ -58,14 +59,14 @@ class PagedCache(Cache):
 
     @property
     def position(self) -> Tensor:
-        """How many frames each row's stream had got before this call."""
+        """How many timesteps each row's stream had got before this call."""
         return self._rows().by_row["position"]
 
     @broadcasting()
     def extend(self, frames: Tensor, *, axis: Dim) -> tuple[Tensor, Dim]:
-        """Add `frames` to each row's stream. Returns the earlier frames and then these, and the dim of them all.
+        """Add `frames` to each row's stream. Returns the earlier timesteps and then these, and the dim of them all.
 
-        With `single_step_dim` as the axis, there is one new frame. Attention reads the result where it lies.
+        With `single_step_dim` as the axis, there is one new timestep. Attention reads the result where it lies.
         """
         rows = self._rows(to_write=True)
         if self in rows.written:
@@ -76,14 +77,14 @@ class PagedCache(Cache):
         if self.max is not None:
             require(count <= self.max - self.position, f"a stream would exceed its cache's max of {self.max} frames")
         places = rows.places(self, self.position if is_step else self.position + positions(axis))
-        rows.write(self, self._frames(frames, leading), places.copy_transpose(leading))
+        rows.write(self, self._timesteps(frames, leading), places.copy_transpose(leading))
         earlier = self.position if self.keep is None else minimum(self.position, self.keep)
         history = shared_dim("history", earlier + count, "history", self.max)
         seen = positions(history) if self.keep is None else self.position - earlier + positions(history)
         return self._at(seen, history).labelled_like(frames), history
 
     def _at(self, seen: Tensor, axis: Dim) -> Tensor:
-        """Read the frames at these positions of each row's stream, once this call has extended it."""
+        """Read the timesteps at these positions of each row's stream, once this call has extended it."""
         rows = self._rows()
         pool = rows.written[self]
         return read(pool, {pool.dims[0]: rows.places(self, seen)}).copy_transpose([rows.batch, axis, *self.dims])
@@ -110,14 +111,14 @@ class SlotCache(Cache):
     def assign(self, value: Operand) -> None:
         """Set each row's value, for the rest of this call and for its stream's later calls."""
         rows = self._rows(to_write=True)
-        rows.assigned[self] = self._frames(value, [rows.batch])
+        rows.assigned[self] = self._timesteps(value, [rows.batch])
 
 
 def describe(cache: Cache) -> CacheInfo:
-    frame = [dim.size for dim in cache.dims]
+    timestep = [dim.size for dim in cache.dims]
     if isinstance(cache, PagedCache):
-        return CacheInfo(cache.dtype, frame, True, cache.keep, cache.max, table=int(cache.keep is not None))
-    return CacheInfo(cache.dtype, frame, False)
+        return CacheInfo(cache.dtype, timestep, True, cache.keep, cache.max, table=int(cache.keep is not None))
+    return CacheInfo(cache.dtype, timestep, False)
 
 
 def _count(number: int | None, name: str) -> int | None:
@@ -136,10 +137,10 @@ class StreamRows:
         self.by_row = {name: argument(name, [batch], "int32") for name in BY_ROW}
         names = dict(zip(page_tables([*map(describe, caches)]), PAGE_TABLES, strict=False))
         self._pages = {table: argument(name, [batch, Dim(name=name)], "int32") for table, (name, _) in names.items()}
-        frames = {table: Dim(name=name) for table, (_, name) in names.items()}
+        timesteps = {table: Dim(name=name) for table, (_, name) in names.items()}
         slots = Dim(name="cached_slots")
         self.pools = {
-            each: argument("pool", [frames[info.table] if info.is_paged else slots, *each.dims], each.dtype)
+            each: argument("pool", [timesteps[info.table] if info.is_paged else slots, *each.dims], each.dtype)
             for each, info in zip(caches, map(describe, caches), strict=True)
         }
         self.written: dict[Cache, Tensor] = {}
@@ -147,7 +148,10 @@ class StreamRows:
         self._added: Dim | None = None
 
     def grow_by(self, axis: Dim) -> Tensor:
-        """All paged caches have one position, and so grow alike. Returns the number of new frames."""
+        """Check and note how many timesteps the rows get.
+
+        All paged caches have one position, and so grow alike. Returns the number of new timesteps.
+        """
         if not set(axis.over) <= {self.batch} or axis == self.batch:
             raise DimcError(f"a cache grows along a dim with one length for each entry of {self.batch}, unlike {axis}")
         count = axis.get_size_tensor()
@@ -159,19 +163,22 @@ class StreamRows:
         return count
 
     def places(self, cache: PagedCache, position: Tensor) -> Tensor:
-        """A page table is a ring, so that it need not be longer than a stream has pages."""
-        page, offset = divide(position, convert_to_tensor(PAGE_FRAMES))
+        """Return where these positions lie in a pool.
+
+        A page table is a ring, so that it need not be longer than a stream has pages.
+        """
+        page, offset = divide(position, convert_to_tensor(PAGE_SIZE))
         pages = self._pages[describe(cache).table]
         columns = pages.dims[1]
-        return read(pages, {columns: divide(page, columns.get_size_tensor())[1]}) * PAGE_FRAMES + offset
+        return read(pages, {columns: divide(page, columns.get_size_tensor())[1]}) * PAGE_SIZE + offset
 
-    def write(self, cache: Cache, frames: Tensor, places: Tensor) -> Tensor:
+    def write(self, cache: Cache, timesteps: Tensor, places: Tensor) -> Tensor:
         pool = self.pools[cache]
-        self.written[cache] = apply(ops.Overwrite(pool.dims[0], places.dims), pool, frames, places)
+        self.written[cache] = apply(ops.Overwrite(pool.dims[0], places.dims), pool, timesteps, places)
         return self.written[cache]
 
     def results(self) -> list[Tensor]:
-        """How many frames each row has got, and the pools. A slot is written even if its value stays."""
+        """How many timesteps each row has got, and the pools. A slot is written even if its value stays."""
         for cache in self.pools:
             if isinstance(cache, SlotCache):
                 self.write(cache, cache.read(), self.by_row["next_slot"])

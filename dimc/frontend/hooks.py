@@ -27,7 +27,10 @@ class RemovableHandle:
 
 
 def setup_post_hook_on_method(obj: object, attr: str, hook: Hook, *, prepend: bool = False) -> RemovableHandle:
-    """After each call of the method, `hook(obj, args, kwargs, result)` gives a new result, or None to keep it."""
+    """Add a hook.
+
+    After each call of the method, `hook(obj, args, kwargs, result)` gives a new result, or None to keep it.
+    """
     if not any(callable(vars(cls).get(attr)) for cls in type(obj).__mro__):
         raise DimcError(f"{type(obj).__name__} has no method {attr}")
     handle = RemovableHandle(obj, attr, hook)

@@ -141,7 +141,7 @@ def _where(
 
 
 def _with_rows(tensor: Tensor, rows: Sequence[Dim]) -> Tensor:
-    """A tensor may hold a dim that is ragged over the rows without holding those."""
+    """Broadcast a tensor to the rows. A tensor may hold a dim that is ragged over the rows without holding those."""
     return with_lengths_of(tensor, [dim for dim in tensor.dims if set(rows).intersection(dim.over)], "nested state")
 
 

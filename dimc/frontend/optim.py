@@ -1,6 +1,7 @@
 """Optimisers. Make one beside the model, and call `minimize` in an export.
 
-An optimiser's state is stored with the parameter that it belongs to, as `name:slot`. It needs no place in the model.
+An optimiser's state is stored with the parameter that it belongs to, as `name:state_variable`. It needs no place in the
+model.
 """
 
 import math
@@ -10,7 +11,7 @@ from dimc.errors import DimcError
 from dimc.format.dtypes import FLOATS, HALVES
 from dimc.frontend.core.arithmetic import minimum
 from dimc.frontend.core.creation import cast, convert_to_tensor, widened
-from dimc.frontend.core.parameter import Parameter, slot
+from dimc.frontend.core.parameter import Parameter, state_variable
 from dimc.frontend.core.tensor import Operand, Tensor, as_tensor
 from dimc.frontend.functional.activations import expm1, sqrt, square
 from dimc.frontend.functional.differentiation import gradients
@@ -43,9 +44,9 @@ class _Optimizer:
         self.learning_rate = learning_rate
         self.weight_decay = weight_decay
 
-    def _slots(self, name: str) -> dict[Parameter, Parameter]:
+    def _state_variables(self, name: str) -> dict[Parameter, Parameter]:
         return {
-            each: slot(each, name, each.dims, "float32" if each.dtype in HALVES else each.dtype)
+            each: state_variable(each, name, each.dims, "float32" if each.dtype in HALVES else each.dtype)
             for each in self.parameters
         }
 
@@ -88,7 +89,7 @@ class SGD(_Optimizer):
         super().__init__(parameters, learning_rate, weight_decay)
         self.momentum = momentum
         self.nesterov = nesterov
-        self._velocities = self._slots("velocity") if momentum else {}
+        self._velocities = self._state_variables("velocity") if momentum else {}
 
     def _update(self, parameter: Parameter, grad: Tensor, rate: float | Tensor, decay: float) -> None:
         grad = grad + decay * widened(parameter) if decay else grad
@@ -115,9 +116,9 @@ class AdamW(_Optimizer):
             raise DimcError(f"betas lie in [0, 1), unlike {betas}")
         self.betas = betas
         self.eps = eps
-        self._means = self._slots("mean")
-        self._squares = self._slots("square")
-        self.steps = slot(self.parameters[0], "steps", [], "int32")
+        self._means = self._state_variables("mean")
+        self._squares = self._state_variables("square")
+        self.steps = state_variable(self.parameters[0], "steps", [], "int32")
 
     def _begin(self) -> None:
         self.steps.assign_add(1)

@@ -1,4 +1,4 @@
-"""Tensors that grow by a frame at a time."""
+"""Tensors that grow by a timestep at a time."""
 
 from __future__ import annotations
 
@@ -24,17 +24,17 @@ def cum_concat_step(
 ) -> tuple[Tensor, Dim]:
     """`prev_accum` with `source` after the end of each row along `axis`, which becomes `axis + 1`.
 
-    In a loop that carries the result, a step writes the new frame in place and does not copy the others.
+    In a loop that carries the result, a step writes the new timestep in place and does not copy the others.
     """
-    frame = convert_to_tensor(source, dtype=as_tensor(prev_accum).dtype)
-    others = unique([*prev_accum.remaining_dims(as_dim(axis, "axis")), *frame.dims, *over(axis)])
-    earlier, frame = (
-        expand_dims(each, [dim for dim in others if dim not in each.dims]) for each in (prev_accum, frame)
+    timestep = convert_to_tensor(source, dtype=as_tensor(prev_accum).dtype)
+    others = unique([*prev_accum.remaining_dims(as_dim(axis, "axis")), *timestep.dims, *over(axis)])
+    earlier, timestep = (
+        expand_dims(each, [dim for dim in others if dim not in each.dims]) for each in (prev_accum, timestep)
     )
-    longer = apply(ops.Append(axis, axis + 1), earlier, frame, axis.get_size_tensor())
+    longer = apply(ops.Append(axis, axis + 1), earlier, timestep, axis.get_size_tensor())
     longer = longer.labelled_like(earlier)
-    longer.sparse_dim = earlier.sparse_dim or frame.sparse_dim
-    longer.feature_dim = longer.feature_dim or frame.feature_dim
+    longer.sparse_dim = earlier.sparse_dim or timestep.sparse_dim
+    longer.feature_dim = longer.feature_dim or timestep.feature_dim
     return replace_dim(longer, in_dim=axis + 1, out_dim=out_spatial_dim or axis + 1)
 
 
@@ -50,16 +50,16 @@ class TensorArray:
         self.tensor_template = as_tensor(tensor_template).copy_template()
         self.capacity = capacity
         self._dim = Dim(0, name="frames")
-        self._frames = zeros([self._dim, *tensor_template.dims], dtype=tensor_template.dtype).labelled_like(
+        self._timesteps = zeros([self._dim, *tensor_template.dims], dtype=tensor_template.dtype).labelled_like(
             tensor_template
         )
 
     @classmethod
     def unstack(cls, tensor: Tensor, *, axis: Dim) -> TensorArray:
-        """An array of the frames of `tensor` along `axis`."""
+        """An array of the timesteps of `tensor` along `axis`."""
         array = cls(Tensor(None, as_tensor(tensor).remaining_dims(axis), tensor.dtype).labelled_like(tensor))
         array._dim = axis
-        array._frames = tensor
+        array._timesteps = tensor
         return array
 
     def push_back(self, tensor: Operand) -> TensorArray:
@@ -69,12 +69,12 @@ class TensorArray:
             if tensor.dtype != self.tensor_template.dtype:
                 raise DimcError(f"this array holds {self.tensor_template.type}, and cannot take {tensor.type}")
         longer = copy.copy(self)
-        frame = convert_to_tensor(tensor, dtype=self._frames.dtype)
-        longer._frames, longer._dim = cum_concat_step(frame, prev_accum=self._frames, axis=self._dim)
+        timestep = convert_to_tensor(tensor, dtype=self._timesteps.dtype)
+        longer._timesteps, longer._dim = cum_concat_step(timestep, prev_accum=self._timesteps, axis=self._dim)
         return longer
 
     def __getitem__(self, index: int | Tensor) -> Tensor:
-        return gather(self._frames, indices=index, axis=self._dim)
+        return gather(self._timesteps, indices=index, axis=self._dim)
 
     def __iter__(self) -> None:
         raise DimcError("Python cannot loop over a TensorArray; stack it, or index it")
@@ -86,7 +86,7 @@ class TensorArray:
         """
         stacked = cut_to_rows(self, axis)
         if axis.over and not self._dim.over:
-            set_padding(stacked, axis, KnownPadding(self._frames, self._dim))
+            set_padding(stacked, axis, KnownPadding(self._timesteps, self._dim))
         return stacked
 
 
@@ -94,5 +94,5 @@ def cut_to_rows(array: TensorArray, axis: Dim) -> Tensor:
     """`array.stack`, for an array that holds nothing of worth beyond a row's end."""
     if not current_trace().is_bound(as_dim(axis, "axis")) or not axis.over:
         dim_with(array._dim, axis)
-    frames = read(array._frames, {array._dim: positions(axis)}, outside=0)
-    return in_place_of(array._frames, frames, {array._dim: [axis]})
+    timesteps = read(array._timesteps, {array._dim: positions(axis)}, outside=0)
+    return in_place_of(array._timesteps, timesteps, {array._dim: [axis]})

@@ -90,7 +90,7 @@ class Builder:
         return len(self._scopes) > 1
 
     def local_values(self) -> Sequence[Value]:
-        """Those of the current scope so far."""
+        """Return the values of the current scope so far."""
         return tuple(self._scopes[-1].values)
 
     def has_emitted(self, op: Op, *operands: Value) -> bool:
@@ -124,7 +124,10 @@ class Builder:
         return self._scopes.index(home)
 
     def _constant_fold(self, value: Value) -> Value | None:
-        """Arithmetic on scalar constants, idle broadcasts and settled choices would only hide patterns."""
+        """Fold an op whose result is known.
+
+        Arithmetic on scalar constants, idle broadcasts and settled choices would only hide patterns.
+        """
         if isinstance(value.op, ops.Broadcast) and value.dims == value.operands[0].dims:
             self._depth(value.operands[0])
             return value.operands[0]

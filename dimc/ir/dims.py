@@ -47,7 +47,10 @@ class Root:
 
 @dataclass(frozen=True, eq=False)
 class _Pair:
-    """Equal pairs are one object (hash consing), so that comparing two dims need not look inside their factors."""
+    """An expression of two sizes.
+
+    Equal pairs are one object (hash consing), so that comparing two dims need not look inside their factors.
+    """
 
     left: DimExpr
     right: DimExpr
@@ -68,7 +71,7 @@ class _Quotient(_Pair):
 
 
 class _Difference(_Pair):
-    """It stops at 0."""
+    """The difference of two sizes, which stops at 0."""
 
 
 _Factor = Root | _Quotient | _Difference
@@ -355,7 +358,7 @@ _INTEGER_OPS: dict[str, Callable[[int, int], int]] = {
 
 def _count(value: object, what: str) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or not 0 <= int(value) < 2**31:
-        raise DimcError(f"{what} must be a whole number from 0 to 2**31 - 1, not {value!r}")
+        raise DimcError(f"{what} must be an integer from 0 to 2**31 - 1, not {value!r}")
     return int(value)
 
 

@@ -23,7 +23,7 @@ class Evaluator:
         self.is_muted = False
         self.true_sizes: dict[DimExpr, int] = {}  # Of dims that are capacities.
         self._bound: dict[Root | None, Named] = {}
-        self._widths: dict[DimExpr, int] = {}
+        self._extents: dict[DimExpr, int] = {}
 
     @property
     def rank(self) -> Rank:
@@ -44,7 +44,7 @@ class Evaluator:
         for dim, size in zip(dims, array.shape, strict=True):
             if dim.is_dynamic() and dim.root not in self._bound:
                 self.bind(dim, Named(np.array(size, np.int32), ()))
-            if self.width(dim) != size:
+            if self.extent(dim) != size:
                 raise DimcError(f"the arguments disagree about the size of {dim}")
         return Named(array, dims)
 
@@ -74,7 +74,7 @@ class Evaluator:
 
     def bind(self, dim: DimExpr, lengths: Named) -> None:
         if dim.root in self._bound:  # In the next step of a loop.
-            self._widths = {each: width for each, width in self._widths.items() if dim.root not in each.roots}
+            self._extents = {each: extent for each, extent in self._extents.items() if dim.root not in each.roots}
         self._bound[dim.root] = lengths
 
     def lengths(self, dim: DimExpr) -> Named:
@@ -88,18 +88,18 @@ class Evaluator:
         )
         return Named(lengths.aligned(dim.over), dim.over)
 
-    def width(self, dim: DimExpr) -> int:
+    def extent(self, dim: DimExpr) -> int:
         """The size of the dim's axis: for a ragged dim, its longest length."""
-        if dim not in self._widths:
+        if dim not in self._extents:
             lengths = self.lengths(dim)
             for outer in dim.over:
                 lengths = self.masked(lengths, outer, 0)
-            self._widths[dim] = int(lengths.array.max(initial=0))
-        return self._widths[dim]
+            self._extents[dim] = int(lengths.array.max(initial=0))
+        return self._extents[dim]
 
     def valid(self, dim: DimExpr) -> Named:
         """Which positions of the dim are not padding."""
-        return Named(np.arange(self.width(dim)) < self.lengths(dim).array[..., None], (*dim.over, dim))
+        return Named(np.arange(self.extent(dim)) < self.lengths(dim).array[..., None], (*dim.over, dim))
 
     def masked(self, source: Named, dim: DimExpr, fill: Scalar | Array) -> Named:
         if not dim.over:

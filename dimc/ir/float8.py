@@ -13,7 +13,10 @@ def largest_magnitude(build: Builder, value: Value, features: DimExpr) -> Value:
 
 
 def levels_and_scale(build: Builder, value: Value, largest: Value) -> tuple[Value, Value]:
-    """No op reads a float's exponent, so a bisection finds the step between the float8s of each element's size."""
+    """Quantize a value to float8 with plain ops.
+
+    No op reads a float's exponent, so a bisection finds the step between the float8s of each element's size.
+    """
     stretch = build.binary("div", build.constant(LARGEST_FLOAT8, "float32"), largest)
     stretched = build.binary("mul", build.cast(value, "float32"), stretch)
     eighth = build.binary("mul", build.emit(ops.Unary("abs"), stretched), 1 / 8)

@@ -15,14 +15,14 @@ _HUGE = 2**28
 
 @dataclass(frozen=True, eq=False)
 class Variable:
-    """Variables are equal by identity."""
+    """An unknown in a formula. Variables are equal by identity."""
 
     name: str
 
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """Equal formulas are one object. `kind` is the StableHLO op that computes it."""
+    """An operation on bounds. Equal formulas are one object. `kind` is the StableHLO op that computes it."""
 
     kind: str
     left: Bound
@@ -58,7 +58,7 @@ def plus(left: Bound, right: Bound) -> Bound:
 
 
 def times(left: Bound, right: Bound) -> Bound:
-    """Of bounds that are not negative."""
+    """Multiply two bounds that are not negative."""
     match left, right:
         case (0, _) | (_, 0):
             return 0
@@ -72,7 +72,7 @@ def times(left: Bound, right: Bound) -> Bound:
 
 
 def divided(bound: Bound, divisor: int) -> Bound:
-    """Of a bound that is not negative, rounded down."""
+    """Divide a bound that is not negative, rounding down."""
     if isinstance(bound, int):
         return bound // divisor
     return bound if bound == UNBOUNDED or divisor == 1 else formula("divide", bound, divisor)
@@ -156,7 +156,7 @@ class Drift:
 
 
 def drift(bound: Bound, variable: Variable) -> Drift | None:
-    """None if the bound does not follow the variable, or may grow faster."""
+    """Return how fast the bound grows with the variable, or None if it does not follow it or may grow faster."""
 
     @cache
     def visit(part: Bound) -> Drift | None:

@@ -32,7 +32,7 @@ class Location(NamedTuple):
 
 @dataclass(frozen=True)
 class Reduced:
-    """The op reduces the dim away, and an element of `fill` changes nothing.
+    """The role of a dim that the op reduces away. An element of `fill` changes nothing.
 
     `combine` is "sum", "max" or "min" if that turns the op's results on parts of the dim into its result on the whole.
     Without it, a mesh gathers the dim first.
@@ -48,7 +48,10 @@ class Reduced:
 
 @dataclass(frozen=True)
 class Whole:
-    """The op needs all of the dim at once. It wants `fill` in the padding, or None if it never reads padding."""
+    """The role of a dim of which the op needs all at once.
+
+    It wants `fill` in the padding, or None if it never reads padding.
+    """
 
     fill: Scalar | None = 0
 
@@ -76,7 +79,7 @@ class Op:
 
     @property
     def is_effect(self) -> bool:
-        """No pass drops, merges or reorders effects."""
+        """Whether the op has an effect beside its result. No pass drops, merges or reorders effects."""
         return False
 
     @property
@@ -97,7 +100,7 @@ class Op:
         raise NotImplementedError
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
-        """For each operand, what the op does along each dim. It is parallel in every dim that is left out."""
+        """Return, for each operand, what the op does along each dim. It is parallel in every dim that is left out."""
         return [{} for _ in operands]
 
     def attributes(self) -> dict[str, Any]:

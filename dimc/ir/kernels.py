@@ -19,7 +19,7 @@ class KernelLimits(Protocol):
 
     @property
     def input_types(self) -> Mapping[str, Sequence[str]]:
-        """For some quantized modes, the types to which the kernel would rather round its inputs.
+        """For some quantized modes, the types in which the kernel would rather have its inputs.
 
         It takes the first, unless the op has one of the others already.
         """

@@ -3,7 +3,7 @@
 from math import inf
 from typing import NamedTuple
 
-from dimc.format.caches import PAGE_FRAMES
+from dimc.format.caches import PAGE_SIZE
 from dimc.ir import ops
 from dimc.ir.graph import Op, Value
 
@@ -41,15 +41,15 @@ def argmax_steps(first: Value) -> list[Value] | None:
 
 
 def is_cached(value: Value) -> bool:
-    """Whether the value is frames that are read from a cache's pool."""
+    """Whether the value is timesteps that are read from a cache's pool."""
     match value:
         case Value(ops.Gather(), (Value(ops.Overwrite()), _)):
             return True
     return False
 
 
-class PagedFrames(NamedTuple):
-    """A stream's frames from the position `start` on, or from 0. `pages` is a ring of so many `columns`."""
+class PagedTimesteps(NamedTuple):
+    """A stream's timesteps from the position `start` on, or from 0. `pages` is a ring of so many `columns`."""
 
     pool: Value
     pages: Value
@@ -57,13 +57,13 @@ class PagedFrames(NamedTuple):
     start: Value | None
 
 
-def paged_frames(value: Value) -> PagedFrames | None:
+def paged_timesteps(value: Value) -> PagedTimesteps | None:
     """The parts of `pool[pages[position // 16 % columns] * 16 + position % 16]`, for consecutive positions."""
 
     def by_page(each: Value, kind: str) -> Value | None:
         match each:
             case Value(ops.Binary(found), (source, Value(ops.Constant(size, ())))) if found == kind:
-                return source if size.array == PAGE_FRAMES else None
+                return source if size.array == PAGE_SIZE else None
         return None
 
     match value:
@@ -81,7 +81,7 @@ def paged_frames(value: Value) -> PagedFrames | None:
             pass
         case _:
             return None
-    return PagedFrames(pool, pages, columns, start) if by_page(page, "div") is position else None
+    return PagedTimesteps(pool, pages, columns, start) if by_page(page, "div") is position else None
 
 
 def is_lookup(value: Value) -> bool:

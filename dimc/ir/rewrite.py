@@ -35,7 +35,7 @@ class Rewriter(Builder):
         return self.finish(self.handed_on(block.results, control))
 
     def _control(self, value: Value) -> Value:
-        """A pass sees the ops inside a loop or a branch like any others."""
+        """Rewrite the regions of a loop or a branch. A pass sees the ops inside a loop or a branch like any others."""
         is_loop = isinstance(value.op, ops.While)
         regions = []
         operands = self.handed_on(value.operands, value if is_loop else None)

@@ -52,14 +52,17 @@ class TensorType:
                 raise DimcError(f"{what} needs dim {dim}, but the tensor is {self}{lookalike([dim], self.dims)}")
 
     def require_free(self, dim: DimExpr, *, once_gone: Sequence[DimExpr] = ()) -> None:
-        """A result can get a new axis `dim` only if the dims that it keeps do not include it."""
+        """Refuse a new dim that the result would hold twice.
+
+        A result can get a new axis `dim` only if the dims that it keeps do not include it.
+        """
         _require_distinct((*self.without(once_gone), dim))
 
     def without(self, dims: Sequence[DimExpr]) -> tuple[DimExpr, ...]:
         return tuple(dim for dim in self.dims if dim not in dims)
 
     def replace(self, old: Sequence[DimExpr], new: Sequence[DimExpr]) -> TensorType:
-        """This type with `new` standing where the first of `old` stood, or else at the end."""
+        """Return this type with `new` standing where the first of `old` stood, or else at the end."""
         position = min(map(self.dims.index, old), default=len(self.dims))
         rest = self.without(old)
         return TensorType((*rest[:position], *new, *rest[position:]), self.dtype)
@@ -135,7 +138,7 @@ class Named:
         ordered = self.array.transpose([axes[dim] for dim in dims if dim in axes])
         return ordered.reshape([self.array.shape[axes[dim]] if dim in axes else 1 for dim in dims])
 
-    def width(self, dim: DimExpr) -> int:
+    def extent(self, dim: DimExpr) -> int:
         return int(self.array.shape[self.dims.index(dim)])
 
 

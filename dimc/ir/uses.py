@@ -56,7 +56,10 @@ def _types_read(function: Block, value: Value) -> Iterator[str]:
 
 
 def exclusive_work(function: Block, positions: Collection[int]) -> dict[int, list[Value]]:
-    """For some of a function's results, the values that nothing else needs. Vectors of integers do not count."""
+    """Return, for some of a function's results, the values that nothing else needs.
+
+    Vectors of integers do not count.
+    """
     owners = {function.results[at]: at for at in positions if function.returned[function.results[at]] == 1}
     work: dict[Value, int] = {}
     for value in reversed(function.values):

@@ -15,7 +15,7 @@ def verify(block: Block) -> None:
 
 
 def _verify(block: Block, replay: Builder, outside: set[Value], state: Sequence[Value]) -> None:
-    """`state` is what a loop's body first gets."""
+    """Check one block. `state` is what a loop's body first gets."""
     defined = {*outside, *block.arguments}
     for argument in block.arguments:
         replay.argument(argument.type)

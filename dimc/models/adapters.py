@@ -47,7 +47,7 @@ def is_adapter(folder: Path) -> bool:
 
 @dataclass(frozen=True)
 class LoraAdapter:
-    """`tensors` have the names of the base's modules."""
+    """A LoRA adapter that PEFT saved. `tensors` have the names of the base's modules."""
 
     config: Config
     tensors: Tensors

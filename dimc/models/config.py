@@ -76,7 +76,7 @@ class Config:
         return rf.Dim(self.count(option, default), name=name)
 
     def tokens(self, option: str) -> list[int]:
-        """None, one, or a list of them."""
+        """Read an option that holds no token, one, or a list of them."""
         value = self.options.get(option)
         tokens: list[Any] = value if isinstance(value, list) else [value]
         if value is not None and not all(isinstance(token, int) for token in tokens):

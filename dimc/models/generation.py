@@ -81,7 +81,9 @@ class CausalBlock(rf.Module):
 
 
 class LanguageModel(rf.Module):
-    """Without `positions`, its attention has to encode them. Without a `head`, the embedding gives the logits.
+    """A decoder that generates tokens.
+
+    Without `positions`, its attention has to encode them. Without a `head`, the embedding gives the logits.
 
     The embedding is multiplied by `input_scale`, and a `soft_cap` bounds the logits.
     """
@@ -137,7 +139,7 @@ class LanguageModel(rf.Module):
 def exported(
     model: LanguageModel, config: Config, context: int, usual_end: int | None
 ) -> tuple[list[Export], dict[str, Any]]:
-    """Its functions, and its settings for `dimc.Pipeline`."""
+    """Return the model's functions, and its settings for `dimc.Pipeline`."""
     generation = generation_config(config, Keys(honoured="repetition_penalty"), usual_end)
     end = generation.tokens("eos_token_id")
     penalty = generation.get("repetition_penalty", 1.0)

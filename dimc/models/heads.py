@@ -43,12 +43,12 @@ class TextEncoder(rf.Module):
 
 
 def label_dim(config: Config, head: str) -> rf.Dim:
-    """An answer's two labels are its start and its end."""
+    """Return the dim of a head's labels. An answer's two labels are its start and its end."""
     return rf.Dim(2 if head == FOR_ANSWERS else len(_labels(config)), name="labels")
 
 
 def text_functions(model: TextEncoder, config: Config, head: str) -> tuple[list[Export], dict[str, Any]]:
-    """Its functions, and its settings for `dimc.Pipeline`."""
+    """Return the model's functions, and its settings for `dimc.Pipeline`."""
     pool = sentences.pooling(config)
     batch = rf.Dim(name="batch")
     time = rf.Dim(name="time", over=batch, max=model.longest)

@@ -24,7 +24,7 @@ class Keys:
     aliases: Mapping[str, str] = field(default_factory=dict)
 
     def __or__(self, other: Self) -> "Keys":
-        """Both tables. What either honours is not refused."""
+        """Join two tables. What either honours is not refused."""
         honoured = f"{self.honoured} {other.honoured}"
         refused = {
             key: values for key, values in {**self.refused, **other.refused}.items() if not _is_in(key, honoured)

@@ -53,7 +53,7 @@ class BlockDims:
 
     @classmethod
     def of(cls, config: Config, width: rf.Dim, heads: str, hidden: rf.Dim) -> Self:
-        """With heads that share out the width."""
+        """Read the sizes of attention, with heads that share out the width."""
         count = config.dim(heads, "heads")
         if width.size % count.size:
             raise config.error(heads, f"the width of {width.size} does not divide into so many")
@@ -110,7 +110,7 @@ class MultiHeadAttention(rf.Module):
         return rf.split_dims(layer(x), axis=layer.out_dim, dims=[self.dims.heads, self.dims.head])
 
     def memory(self, x: rf.Tensor, axis: rf.Dim, keys: rf.Dim | None = None) -> rf.State:
-        """Along `keys`, which is an alias of `axis`, if a bias has to tell keys from queries."""
+        """Project keys and values along `keys`, which is an alias of `axis` if a bias has to tell keys from queries."""
         k, v = (
             rf.replace_dim(self._by_head(each, x), in_dim=axis, out_dim=keys or axis)[0] for each in (self.k, self.v)
         )
@@ -118,13 +118,13 @@ class MultiHeadAttention(rf.Module):
 
     def default_initial_state(self, *, batch_dims: Sequence[rf.Dim]) -> rf.State:
         """An empty KV cache."""
-        frame = [self.dims.heads, self.dims.head]
-        return empty_state(batch_dims, frame, frame)
+        timestep = [self.dims.heads, self.dims.head]
+        return empty_state(batch_dims, timestep, timestep)
 
     def paged_state(self, *, max: int | None = None) -> rf.State:
         """A KV cache that lasts from call to call."""
-        frame = [self.dims.heads, self.dims.head]
-        return pages_state(frame, frame, max=max)
+        timestep = [self.dims.heads, self.dims.head]
+        return pages_state(timestep, timestep, max=max)
 
     def queries(self, x: rf.Tensor) -> rf.Tensor:
         return self._by_head(self.q, x)
@@ -143,7 +143,7 @@ class MultiHeadAttention(rf.Module):
     def causal(
         self, x: rf.Tensor, axis: rf.Dim, cache: KVCache, bias: KeyBias | None = None
     ) -> tuple[rf.Tensor, rf.State]:
-        """Attend to the cache and to the frames up to each query's own. Also returns the next state."""
+        """Attend to the cache and to the timesteps up to each query's own. Also returns the next state."""
         seen = cache.extend(self._by_head(self.k, x), self._by_head(self.v, x), axis)
         if bias and seen.axis == axis:  # A bias has to tell keys from queries.
             keys = shared_dim(("keys", axis), axis.get_size_tensor(), "keys")
@@ -198,7 +198,7 @@ class DecoderBlock(rf.Module):
     def __call__(
         self, x: rf.Tensor, axis: rf.Dim, cache: KVCache, encoded: AttentionMemory, bias: KeyBias | None = None
     ) -> tuple[rf.Tensor, rf.State]:
-        """Take the frames along `axis`, or with `single_step_dim` one. Also returns the next state."""
+        """Take the timesteps along `axis`, or with `single_step_dim` one. Also returns the next state."""
         x, state = self.attend(x, axis, cache, bias)
         return self.consult(x, encoded), state
 

@@ -23,7 +23,9 @@ _HEAD = re.compile("(pre_)?classifi|pooler|score")
 
 @dataclass(frozen=True)
 class Pretrained:
-    """`names` turns the parts of a module's path into the checkpoint's, after `prefix` has been taken off those.
+    """A family's model, with its functions and the way to its weights.
+
+    `names` turns the parts of a module's path into the checkpoint's, after `prefix` has been taken off those.
 
     `prepare` first rearranges the tensors that have another form there. `settings` are for `dimc.Pipeline`.
     A model whose embedding also gives its logits has `untie`, which gives it a `head` instead.

@@ -73,7 +73,10 @@ _CHAINS = (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
 
 
 def pooling(config: Config) -> Callable[[rf.Tensor, rf.Dim, rf.Dim], rf.Tensor]:
-    """Without those files, an embedding is the mean."""
+    """Return the pooling that the files of sentence-transformers describe.
+
+    Without those files, an embedding is the mean.
+    """
     modules = _modules(config)
     modes = _modes(config.beside(f"{modules['Pooling']}/config.json")) if modules else ["mean"]
     if "Normalize" in modules:
@@ -112,7 +115,10 @@ def _modules(config: Config) -> dict[str, str]:
 
 
 def _kind(name: str) -> str:
-    """A class of the checkpoint's own keeps its whole name, and so is refused."""
+    """Return the kind of a sentence-transformers module.
+
+    A class of the checkpoint's own keeps its whole name, and so is refused.
+    """
     return name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name
 
 

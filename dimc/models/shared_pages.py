@@ -1,9 +1,9 @@
 """Keeps an encoder's keys and values in the same pages as its decoder's, so that one block table serves both.
 
-    frames of a stream:  | the prompt, for cross-attention | the decoder's tokens, for self attention |
+    timesteps of a stream:  | the prompt, for cross-attention | the decoder's tokens, for self attention |
                          0                           source length
 
-A stream has one frame for each token that it was fed, as that of a language model has.
+A stream has one timestep for each token that it was fed, as that of a language model has.
 """
 
 from dataclasses import dataclass
@@ -19,9 +19,11 @@ from dimc.models.layers import AttentionMemory
 
 @dataclass(frozen=True)
 class StreamLayout:
-    """A call's tokens lie along `time`. All but the last lie along `prompt`, which is empty once a stream has begun.
+    """Where a call's tokens lie in their streams.
 
-    After the call, a stream has the encoder's frames along `source`, and then the decoder's along `target`.
+    A call's tokens lie along `time`. All but the last lie along `prompt`, which is empty once a stream has begun.
+
+    After the call, a stream has the encoder's timesteps along `source`, and then the decoder's along `target`.
     """
 
     time: rf.Dim
@@ -31,7 +33,7 @@ class StreamLayout:
 
     @classmethod
     def of(cls, time: rf.Dim, position: rf.Tensor, source_length: rf.SlotCache, longest: int | None) -> Self:
-        """Lay out streams that have `position` frames so far, and note the length of any new prompt."""
+        """Lay out streams that have `position` timesteps so far, and note the length of any new prompt."""
         count = time.get_size_tensor()
         require(
             rf.where(position == 0, count > 1, count == 1),
@@ -57,7 +59,7 @@ class StreamLayout:
 
 @dataclass(frozen=True)
 class SharedPages(KVCache):
-    """One layer's KV cache, and once extended, its memory of the encoder. `encoded` has the new prompts' frames."""
+    """One layer's KV cache, and once extended, its memory of the encoder. `encoded` has the new prompts' timesteps."""
 
     layout: StreamLayout
     pages: rf.State

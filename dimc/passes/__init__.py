@@ -8,9 +8,11 @@ from functools import partial
 from dimc.errors import DimcError, suggest
 from dimc.format.mesh import DimShardings
 from dimc.ir import ops
+from dimc.ir.graph import Block
 from dimc.ir.kernels import KernelTable
 from dimc.ir.program import Program
 from dimc.passes.fuse import fuse
+from dimc.passes.fuse.quantized import ExpandQuantization
 from dimc.passes.lengths import lengths
 from dimc.passes.loops import count_loops, hoist_projections
 from dimc.passes.mask import mask
@@ -33,7 +35,7 @@ class PassContext:
     quantization: str | None = None
     # What holds a quantized weight: float32 for a target that has no int8.
     quantized_dtype: str = "int8"
-    # `quantize` replaces those that it rounds. Without them, it only rewrites the program.
+    # `quantize` replaces those that it quantizes. Without them, it only rewrites the program.
     weights: Mapping[str, Weight] = field(default_factory=dict)
     # `shard` says here how to take a rank's part of each parameter.
     parameter_shardings: Mapping[str, DimShardings] = field(default_factory=dict)
@@ -54,6 +56,10 @@ def _shard(program: Program, context: PassContext) -> Program:
     return sharded.program
 
 
+def _expand(function: Block) -> Block:
+    return ExpandQuantization(function, {}, []).run() if ExpandQuantization.may_change(function) else function
+
+
 # In the order in which they run. A lowering needs `mask` and `lengths`, and fused attention needs `pack`.
 PASSES: dict[str, Callable[[Program, PassContext], Program]] = {
     "quantize": _quantize,
@@ -62,14 +68,15 @@ PASSES: dict[str, Callable[[Program, PassContext], Program]] = {
     "fuse": lambda program, context: program.map(
         partial(fuse, kernels=context.kernels, quantization=context.quantization)
     ),
+    "expand": lambda program, _: program.map(_expand),
     "pack": lambda program, _: program.map(pack),
     "maxima": lambda program, _: program.map(maxima),
     "mask": lambda program, _: program.map(mask),
     "lengths": lambda program, _: program.map(lengths),
     "count": lambda program, _: program.map(count_loops),
 }
-# Those of every build.
-PIPELINE = ("hoist", "fuse", "pack", "mask", "lengths")
+PIPELINE = ("hoist", "fuse", "pack", "mask", "lengths")  # For IREE.
+XLA_PIPELINE = ("expand", "maxima", "mask", "lengths")
 
 
 def run_passes(program: Program, names: Iterable[str], context: PassContext) -> Program:

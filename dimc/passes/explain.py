@@ -22,7 +22,7 @@ class Remark:
 
 
 def explain(program: Program, kernels: KernelTable, quantization: str | None = None) -> dict[str, Counter[Remark]]:
-    """For each function, how often each remark holds."""
+    """Return, for each function, how often each remark holds."""
     remarks = {}
     for name, body in program.functions.items():
         refusals: list[Refusal] = []

@@ -18,7 +18,10 @@ from dimc.ir.uses import rounding_of
 def prepare_streams(
     program: Program, signatures: Sequence[Signature], *, narrows: bool, samples: bool
 ) -> tuple[Program, list[Signature]]:
-    """With `narrows`, pools that are only read in 16 bits hold those. With `samples`, steps choose their tokens."""
+    """Prepare the functions that have caches.
+
+    With `narrows`, pools that are only read in 16 bits hold those. With `samples`, steps choose their tokens.
+    """
     functions = dict(program.functions)
     prepared = {each.name: each for each in signatures}
     for name in (each.name for each in signatures if each.caches):
@@ -44,8 +47,8 @@ def _sampler(signature: Signature) -> Block:
     )
 
 
-def with_frames_of(function: Block, signature: Signature) -> Signature:
-    """The signature, with the frames that the function's pools have."""
+def with_timesteps_of(function: Block, signature: Signature) -> Signature:
+    """The signature, with the timesteps that the function's pools have."""
     pools = zip(signature.caches, _pools(function, signature), strict=True)
     return replace(signature, caches=[replace(each, frame=[dim.size for dim in pool.dims[1:]]) for each, pool in pools])
 
@@ -56,7 +59,7 @@ def _pools(function: Block, signature: Signature) -> Sequence[Value]:
 
 
 def _stored_type(function: Block, pool: Value) -> str:
-    """The 16-bit type to which all readers of the pool's frames round them, or else its own."""
+    """The 16-bit type to which all readers of the pool's timesteps round them, or else its own."""
     match function.users[pool]:
         case [Value(ops.Overwrite()) as written] if pool.dtype == "float32":
             reads = function.users[written]

@@ -43,7 +43,7 @@ def waveform(clip: Any, given_rate: int | None, rate: int) -> Array:
 
 def read_waveform(file: BinaryIO, name: str, rate: int, most_seconds: float = math.inf) -> Array:
     """The samples of a file's first audio track, which is decoded to its end whatever length its header claims."""
-    require_extra("hf", "av")
+    require_extra("audio", "av")
     import av
 
     try:
@@ -88,7 +88,7 @@ def _mono(array: Array) -> Array:
 
 
 def _frames(samples: Array, rate: int) -> Iterator["AudioFrame"]:
-    require_extra("hf", "av")
+    require_extra("audio", "av")
     import av
 
     for start in range(0, len(samples), _BLOCK_SAMPLES):

@@ -18,7 +18,9 @@ _TAG = re.compile(r"<.+>|\[.+\]")
 
 
 class ChatEncoder:
-    """Its tokenizer knows each special token only by a secret name, so that no text can spell one.
+    """Turns a chat into tokens.
+
+    Its tokenizer knows each special token only by a secret name, so that no text can spell one.
 
     A secret number is put into what looks like such a token in a message. Those that are whole once the template has
     run are the template's, and get their secret names. Then the number is taken out again.
@@ -27,7 +29,10 @@ class ChatEncoder:
     def __init__(
         self, template: str, roles: Mapping[str, str], control: Collection[str], description: Mapping[str, Any]
     ) -> None:
-        """`roles` are the named special tokens. Added tokens among `control` count as special."""
+        """Prepare the template and the tokenizer.
+
+        `roles` are the named special tokens. Added tokens among `control` count as special.
+        """
         self.source = template
         self._template = _parsed(template)
         self._roles = roles
@@ -110,7 +115,10 @@ def _map_texts(change: Callable[[str], str], value: Any) -> Any:
 
 
 def _renamed(description: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
-    """The tokens are renamed among the model's pieces too. So each keeps its number, and no word or merge gives it."""
+    """Give the control tokens their secret names.
+
+    The tokens are renamed among the model's pieces too. So each keeps its number, and no word or merge gives it.
+    """
     model = dict(description["model"])
     if isinstance(vocab := model["vocab"], list):
         model["vocab"] = [[names.get(piece, piece), score] for piece, score in vocab]
@@ -127,7 +135,10 @@ def _renamed(description: Mapping[str, Any], names: Mapping[str, str]) -> dict[s
 
 
 def _parsed(template: str) -> Any:
-    """With what transformers gives a template. It comes from the checkpoint, so it runs in a sandbox."""
+    """Parse a chat template, with what transformers gives a template.
+
+    It comes from the checkpoint, so it runs in a sandbox.
+    """
     require_extra("hf", "jinja2")
     from jinja2 import TemplateError, ext, nodes, parser
     from jinja2.sandbox import ImmutableSandboxedEnvironment

@@ -41,7 +41,7 @@ def map_media(
     budget: int,
     sampling_rate: int | None,
 ) -> list[Array]:
-    """That output's row for each item. Only one call's inputs are in memory at a time."""
+    """Return that output's row for each item. Only one call's inputs are in memory at a time."""
     if "unprepared" in settings:
         raise DimcError(
             f"dimc cannot prepare {medium} as this checkpoint's {settings['unprepared']} does; "
@@ -73,7 +73,7 @@ def _groups(arrays: Iterator[Array], most: int) -> Iterator[list[Array]]:
 
 def read_image(given: Any) -> "Image":
     """A file, an image of Pillow's or an array of bytes, as an upright RGB image."""
-    require_extra("hf", "PIL")
+    require_extra("images", "PIL")
     from PIL import Image, UnidentifiedImageError
 
     if isinstance(given, Image.Image):

@@ -132,7 +132,8 @@ class Pipeline:
         return shortened(rows[0] if is_alone else np.stack(rows), dimensions)
 
     def classify(self, texts: Any, *, sampling_rate: int | None = None) -> Any:
-        """For each text, pair of texts, image or clip, a dict of the best `label`, its `score`, and all `logits`.
+        """Return, for each text, pair of texts, image or clip, a dict of the best `label`, its `score`, and all
+        `logits`.
 
         A model that labels tokens gives a list of such dicts, each with its `token`, and cuts no text short.
         """
@@ -169,7 +170,8 @@ class Pipeline:
         return map_media(own, output, medium, items, self._processor.settings, self._budget, rate)
 
     def answer(self, questions: Any, *, max_answer_tokens: int = 15) -> Any:
-        """For each pair of a question and its context, a dict of the `answer`, its `start` and `end`, and its `score`.
+        """Return, for each pair of a question and its context, a dict of the `answer`, its `start` and `end`, and its
+        `score`.
 
         The answer is `context[start:end]`. A long context is read in windows that overlap.
         """
@@ -408,7 +410,7 @@ def _ended(generations: Sequence[Generation]) -> Sequence[Generation]:
 
 def _positive(number: Any, name: str) -> int:
     if not isinstance(number, Integral) or not 0 < int(number) < 2**31:
-        raise DimcError(f"{name} is a positive whole number, not {number!r}")
+        raise DimcError(f"{name} is a positive integer, not {number!r}")
     return int(number)
 
 

@@ -17,6 +17,7 @@ from dimc.pipeline.text import OPEN_ENDINGS, Item, Tokenizer, checked_text, text
 from dimc.pipeline.truncation import Truncator
 from dimc.runtime.artifact import Opened
 from dimc.runtime.generation.text import Decode, Spelling
+from dimc.support.extras import require_extra
 
 
 class Processor:
@@ -27,7 +28,7 @@ class Processor:
 
     @classmethod
     def of(cls, opened: Opened) -> Self | None:
-        """None unless the artifact was compiled from a checkpoint."""
+        """Read an artifact's processor, or return None unless it was compiled from a checkpoint."""
         assets = unzipped(opened.assets)
         return cls(assets) if SETTINGS in assets else None
 
@@ -46,7 +47,7 @@ class Processor:
 
     @property
     def decode(self) -> Decode | None:
-        """For a scheduler. The tokenizer is read when it is first needed."""
+        """The function that decodes tokens for a scheduler. The tokenizer is read when it is first needed."""
         if not self.has_tokenizer:
             return None
         endings = OPEN_ENDINGS if self.settings.get("cleans_up_spaces") else ()
@@ -86,6 +87,19 @@ class Processor:
         prompt: str = self.settings["prompt"]
         return prompt + item if isinstance(item, str) else (prompt + item[0], item[1])
 
+    def require_packages(self) -> None:
+        """Refuse to go on without a package that some request to this model would need."""
+        if self.has_tokenizer:
+            require_extra("hf", "tokenizers")
+        if SENTENCE_PIECES in self._assets:
+            require_extra("hf", "sentencepiece")
+        if self.settings.get("chat_template"):
+            require_extra("hf", "jinja2")
+        if self.has_tokenizer and "end_tokens" in self.settings and not self.has_encoder:
+            require_extra("hf", "llguidance")
+        if "sampling_rate" in self.settings:
+            require_extra("audio", "av")
+
     def require_tokenizer(self) -> None:
         if not self.has_tokenizer:
             reason = self.settings.get("no_tokenizer", "it was compiled without a tokenizer.json or another vocabulary")
@@ -117,7 +131,10 @@ class Processor:
         return Truncator(self._description(), self.settings["truncation"], side, lambda: self.tokenizer)
 
     def chat_encoder(self, *, has_tools: bool) -> ChatEncoder:
-        """As in transformers, a checkpoint may have a template of its own for chats with tools."""
+        """Return the encoder of chats.
+
+        As in transformers, a checkpoint may have a template of its own for chats with tools.
+        """
         settings = self.settings
         key = "tool_template" if has_tools and settings.get("tool_template") else "chat_template"
         if not settings[key]:
@@ -180,7 +197,10 @@ class Processor:
         return PieceSplitter(self._assets[SENTENCE_PIECES], self._description(), end=end, finds_codes=finds_codes)
 
     def continuation(self, prompt: list[int], tokens: Array) -> str:
-        """Some tokenizers drop a text's first space, so a language model's tokens are decoded after their prompt."""
+        """Return the text of generated tokens.
+
+        Some tokenizers drop a text's first space, so a language model's tokens are decoded after their prompt.
+        """
         if self.settings.get("continues_prompt"):  # Only stored artifacts say so. New ones generate with `step`.
             before = self.tokenizer.decode(prompt)
             if (whole := self.tokenizer.decode([*prompt, *tokens])).startswith(before):

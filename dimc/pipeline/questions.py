@@ -42,15 +42,15 @@ class Question:
         end = len(ids) - len(processor.truncator.frame[1])
         start = end - len(self._ids)
         limit = min(processor.settings["truncation"], _WINDOW)
-        room = limit - (len(ids) - len(self._ids))
-        if room < min(len(self._ids), limit // 4):
+        budget = limit - (len(ids) - len(self._ids))
+        if budget < min(len(self._ids), limit // 4):
             raise DimcError(
                 f"a question of {start} tokens leaves too few of {limit} for its context, which comes second"
             )
-        overlap = min(_OVERLAP, room // 2)
+        overlap = min(_OVERLAP, budget // 2)
         self.windows = []
-        for first in range(0, max(len(self._ids) - overlap, 1), room - overlap):
-            size = min(room, len(self._ids) - first)
+        for first in range(0, max(len(self._ids) - overlap, 1), budget - overlap):
+            size = min(budget, len(self._ids) - first)
             kept = np.r_[:start, start + first : start + first + size, end : len(ids)]
             window = ContextWindow([ids[at] for at in kept], segments[kept], slice(start, start + size), first)
             self.windows.append(window)
@@ -85,7 +85,10 @@ class Question:
 
 
 def _best_span(window: ContextWindow, logits: Array, longest: int) -> tuple[float, int, int]:
-    """Its probability, and its first and last token in the context. The window's first token stands for no answer."""
+    """Find the best answer in a window.
+
+    Return its probability, and its first and last token in the context. The window's first token stands for no answer.
+    """
     own = logits[window.place]
     starts, ends = (own - np.logaddexp(logits[0], np.logaddexp.reduce(own))).T
     scores = np.where(np.triu(np.tri(len(own), k=longest - 1, dtype=bool)), starts[:, None] + ends, -np.inf)

@@ -9,7 +9,9 @@ from dimc.support.extras import require_extra
 
 
 class PieceSplitter:
-    """`description` is a tokenizer.json that holds the vocabulary and the added tokens.
+    """Splits texts with SentencePiece.
+
+    `description` is a tokenizer.json that holds the vocabulary and the added tokens.
 
     If it `finds_codes`, a code such as >>de<< at the start of a text is one piece.
     """

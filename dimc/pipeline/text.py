@@ -29,7 +29,7 @@ class Tokenizer:
         *,
         cleans_up_spaces: bool = False,
     ) -> None:
-        """A tokenizer.json may pad or truncate by itself, which is turned off."""
+        """Read the tokenizer. A tokenizer.json may pad or truncate by itself, which is turned off."""
         require_extra("hf", "tokenizers")
         import tokenizers
 
@@ -47,7 +47,7 @@ class Tokenizer:
         self.special_tokens: dict[int, str] = {self._tokenizer.token_to_id(each): each for each in special}
 
     def encode(self, texts: Sequence[Item], *, adds_special_tokens: bool = True) -> list[Any]:
-        """For each text or pair, an encoding with its `ids` and `type_ids`."""
+        """Return, for each text or pair, an encoding with its `ids` and `type_ids`."""
         return list(self._tokenizer.encode_batch(list(texts), add_special_tokens=adds_special_tokens))
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -22,7 +22,7 @@ class Truncator:
         self._whole = whole
 
     def encode(self, items: Sequence[Item]) -> list[Any]:
-        """For each text or pair, an encoding with its `ids` and `type_ids`."""
+        """Return, for each text or pair, an encoding with its `ids` and `type_ids`."""
         return self._tokenizer.encode([*map(self._shortened, items)])
 
     @cached_property
@@ -36,7 +36,7 @@ class Truncator:
         return self._count(self._part(text, self.length)) + sum(map(len, self.frame)) > self.length
 
     def cut(self, ids: Sequence[int], length: int) -> list[int]:
-        """At most so many of a text's tokens, with their frame."""
+        """Keep at most so many of a text's tokens, with their frame."""
         before, after = self.frame
         inner = ids[len(before) : len(ids) - len(after)]
         dropped = max(len(ids) - length, 0)

@@ -127,7 +127,9 @@ def _chosen(
 
 
 def _conformed(result: Positional, example: torch.Tensor, sizes: SymbolicSizes) -> Positional:
-    """With PyTorch's type, no dim of size 1, and for each dynamic size a dim that later rules know it by."""
+    """Return the result with PyTorch's type, no dim of size 1, and for each dynamic size a dim that later rules know it
+    by.
+    """
     axes = [*result.axes]
     for at, (dim, size) in enumerate(zip(result.axes, map(sizes.of, example.shape), strict=True)):
         axes[at] = None if size == 1 else sizes.adopted(size, dim, axes) if dim else sizes.dim(size, axes)

@@ -12,7 +12,10 @@ Axes = Sequence[rf.Dim | None]
 
 @dataclass(frozen=True)
 class Positional:
-    """An axis of size 1 has no dim. The `tensor` lacks any along which it is constant, and may have the batch."""
+    """A tensor whose dims have PyTorch's positions.
+
+    An axis of size 1 has no dim. The `tensor` lacks any along which it is constant, and may have the batch.
+    """
 
     tensor: rf.Tensor
     axes: Axes
@@ -41,7 +44,7 @@ class Positional:
         return tensor
 
     def spread(self, axes: Axes, *needed: rf.Dim) -> rf.Tensor:
-        """As `renamed`, and sure to have the `needed` dims."""
+        """Return the tensor as `renamed` does, broadcast to the `needed` dims."""
         tensor = self.renamed(axes)
         return rf.expand_dims(tensor, [dim for dim in needed if dim not in tensor.dims])
 
@@ -52,7 +55,7 @@ class Positional:
         return Positional(tensor, axes)
 
     def without(self, tensor: rf.Tensor, positions: Sequence[int], *, keeps: bool = False) -> "Positional":
-        """With `keeps`, the axes stay with the size 1."""
+        """Drop the axes at these positions. With `keeps`, the axes stay with the size 1."""
         if keeps:
             return self.replacing(tensor, positions, [None] * len(positions))
         gone = {at % len(self.axes) for at in positions}

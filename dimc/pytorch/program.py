@@ -104,7 +104,10 @@ class ImportedProgram:
         return export(self._specs, model=self.parameters)(forward)  # type: ignore[arg-type]
 
     def __call__(self, **inputs: rf.Tensor) -> dict[str, rf.Tensor]:
-        """Each input has a batch and then a dim for each further axis, in PyTorch's order. So has each output."""
+        """Run the program on dimc's tensors.
+
+        Each input has a batch and then a dim for each further axis, in PyTorch's order. So has each output.
+        """
         given = {}
         replaced: dict[rf.Dim, rf.Dim] = {}
         for name, spec in self._specs.items():
@@ -122,7 +125,7 @@ class ImportedProgram:
             return self._forward(given, self._sizes.copy(replaced), replaced[self._batch])
 
     def _input_sizes(self) -> SymbolicSizes:
-        """A ragged dim is named after the first input and axis that have it."""
+        """Find the dims of the inputs. A ragged dim is named after the first input and axis that have it."""
         if not self._inputs:
             raise DimcError("the program has no tensor as an input")
         ones = set()

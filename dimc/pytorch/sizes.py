@@ -61,7 +61,10 @@ def expression(size: Any) -> Size:
 
 
 class SymbolicSizes:
-    """Each size has a list of dims, since a tensor cannot have one dim twice. `ones` are the symbols of the batch."""
+    """The dims that stand for PyTorch's symbolic sizes.
+
+    Each size has a list of dims, since a tensor cannot have one dim twice. `ones` are the symbols of the batch.
+    """
 
     def __init__(self, dims: Mapping[Size, list[rf.Dim]], ones: Collection[Size]) -> None:
         self._dims = {size: [*each] for size, each in dims.items()}
@@ -123,7 +126,7 @@ class SymbolicSizes:
         return _FUNCTIONS[type(size).__name__](*map(self.number, size.args))
 
     def generic(self, size: Size) -> int:
-        """Its value where no two symbols are alike, for telling which products of sizes are equal."""
+        """Return a size's value where no two symbols are alike, for telling which products of sizes are equal."""
         symbols = [each for each in self._dims if each.is_Symbol]
         return int(
             size.xreplace({each: sympy.Integer(_GENERIC * sympy.prime(at)) for at, each in enumerate(symbols, 7)})

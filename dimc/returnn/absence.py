@@ -12,7 +12,10 @@ _are_calls_deferred = ContextVar("dimc_deferring_calls", default=False)
 
 @contextmanager
 def deferring_calls() -> Iterator[None]:
-    """A call outside the frontend then gives an absent result, which is an error only if the model needs it."""
+    """Defer the errors of calls that dimc cannot make.
+
+    A call outside the frontend then gives an absent result, which is an error only if the model needs it.
+    """
     token = _are_calls_deferred.set(True)
     try:
         yield
@@ -21,7 +24,7 @@ def deferring_calls() -> Iterator[None]:
 
 
 class _Absent(type):
-    """Each is a class, so that a config can derive from it."""
+    """Stands in for a part of RETURNN that dimc lacks. Each is a class, so that a config can derive from it."""
 
     _path: str
 

@@ -17,7 +17,7 @@ _global: ContextVar["ReturnnConfig | None"] = ContextVar("dimc_returnn_config", 
 
 
 class ReturnnConfig:
-    """`typed_dict` is the config's own namespace."""
+    """Stands in for RETURNN's config object. `typed_dict` is the config's own namespace."""
 
     def __init__(self, items: Mapping[str, Any] | None = None) -> None:
         self.typed_dict: dict[str, Any] = {**(items or {})}

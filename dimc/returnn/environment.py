@@ -16,7 +16,10 @@ _lock = threading.RLock()  # Imports belong to the whole process.
 
 
 class ConfigEnvironment:
-    """It keeps the stand-ins and the user's modules that the config has imported, and what it has put on the path."""
+    """The scope in which a config runs.
+
+    It keeps the stand-ins and the user's modules that the config has imported, and what it has put on the path.
+    """
 
     def __init__(self, folder: str) -> None:
         self.config = ReturnnConfig()

@@ -11,7 +11,7 @@ from dimc.ir.graph import postorder
 
 def pad_with_zeros(data: rf.Tensor) -> None:
     """Record that an input's padding is zero, as it is in RETURNN's batches."""
-    for dim in data.get_dyn_size_tags():
+    for dim in (each for each in data.dims if each.over):
         set_padding(data, dim, KnownPadding(rf.convert_to_tensor(0, dtype=data.dtype)))
 
 
@@ -24,19 +24,21 @@ def gather(
     axis = indexed_dim(axis, rf.convert_to_tensor(indices), "gather needs axis=")
     index = as_index(indices, "gather's indices")
     padding = known_padding(as_tensor(source), axis)
-    frames = (padding and padding.frames) or axis
+    timesteps = (padding and padding.timesteps) or axis
     # Labels and the choices of a beam are never negative, and must stay the tensors that other gathers have too.
-    may_be_negative = indices.sparse_dim != axis if isinstance(indices, rf.Tensor) else indices < 0 and frames != axis
+    may_be_negative = (
+        indices.sparse_dim != axis if isinstance(indices, rf.Tensor) else indices < 0 and timesteps != axis
+    )
     if may_be_negative:
-        indices = rf.where(index < 0, index + frames.get_size_tensor(), index)
+        indices = rf.where(index < 0, index + timesteps.get_size_tensor(), index)
     gathered = rf.gather(source, indices=indices, axis=axis)
     if axis.is_static():
         return gathered
-    length = frames.get_size_tensor()
+    length = timesteps.get_size_tensor()
     # A loop over the longest row passes the end of the others, and leaves out what it reads there.
-    is_stepping = current_trace().is_in_loop and not _may_have_lost_frames(source, axis)
+    is_stepping = current_trace().is_in_loop and not _may_have_lost_timesteps(source, axis)
     if padding or is_stepping or not axis.over:
-        is_before_end = index < frames.get_dim_value_tensor()
+        is_before_end = index < timesteps.get_dim_value_tensor()
         message = f"gather has an index outside the frames of {axis}"
     else:
         is_before_end = index < length
@@ -45,10 +47,10 @@ def gather(
     return gathered
 
 
-def _may_have_lost_frames(source: rf.Tensor, axis: rf.Dim) -> bool:
+def _may_have_lost_timesteps(source: rf.Tensor, axis: rf.Dim) -> bool:
     """Whether the source may come from a stacked array, by way of a loop's state or of an op along the axis."""
     trace = current_trace()
-    stacks = {value for (value, dim), (_, frames) in trace.paddings.items() if dim == axis and frames}
+    stacks = {value for (value, dim), (_, timesteps) in trace.paddings.items() if dim == axis and timesteps}
     if not stacks:
         return False
     value = source.value_in(trace)

@@ -15,7 +15,10 @@ from dimc.support.lazy_weights import Weight
 
 
 class _Names(dict[rf.Parameter, str]):
-    """A hook may compute with a parameter that it has just made, so each gets its name and value when first used."""
+    """The names of a model's parameters while hooks run.
+
+    A hook may compute with a parameter that it has just made, so each gets its name and value when first used.
+    """
 
     def __init__(self, values: dict[str, Array]) -> None:
         super().__init__(STATE_NAMES)

@@ -70,7 +70,7 @@ WITHOUT_EFFECT = {
 
 @dataclass(frozen=True)
 class RefusedKey:
-    """It is refused unless its value is None or `is_neutral`."""
+    """A key that is refused unless its value is None or `is_neutral`."""
 
     reason: str
     is_neutral: Callable[[Any], bool] = lambda value: not value

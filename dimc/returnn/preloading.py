@@ -36,7 +36,7 @@ class Preload:
         return name.startswith(self.prefix or "")
 
     def tensors(self, contents: Tensors) -> dict[str, Any]:
-        """Of the file's contents, by the model's names."""
+        """Return the tensors of the file's contents, by the model's names."""
         if isinstance(inner := contents.get(self.checkpoint_key or ""), Mapping):
             contents = inner
         elif self.checkpoint_key not in ("model", None):
@@ -84,7 +84,7 @@ class LoadedWeights:
     """The values that files have given so far, and the parameters that a file has yet to give."""
 
     def __init__(self, model: rf.Module, checkpoint: Tensors, *, is_complete: bool) -> None:
-        """Unless the weights are to be complete, only a preload makes a parameter required."""
+        """Start from a checkpoint. Unless the weights are to be complete, only a preload makes a parameter required."""
         self._parameters = dict(parameter_paths(model))
         self.values = dict(checkpoint)
         self._required = {*self._parameters.values()} if is_complete else set()
@@ -115,7 +115,7 @@ class LoadedWeights:
     def _made(self, make: Callable[..., Any], tensors: Tensors) -> dict[rf.Parameter, Any]:
         tensors = {name: each.load() if isinstance(each, LazyWeight) else each for name, each in tensors.items()}
         made = {
-            each: make(name=name, shape=each.batch_shape, preload_model_state=tensors)
+            each: make(name=name, shape=tuple(dim.dimension for dim in each.dims), preload_model_state=tensors)
             for name, each in self._parameters.items()
             if name not in tensors
         }

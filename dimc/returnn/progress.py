@@ -21,7 +21,10 @@ class Progress:
 
 @dataclass(frozen=True)
 class StartingPoint:
-    """Without an `epoch`, the file tells it. Epoch 0 stands for weights from which training starts anew."""
+    """The checkpoint from which a config starts.
+
+    Without an `epoch`, the file tells it. Epoch 0 stands for weights from which training starts anew.
+    """
 
     path: Path
     epoch: int | None = None
@@ -80,7 +83,10 @@ def _existing(name: str) -> Path | None:
 
 
 def _saved(config: ReturnnConfig, is_training: bool) -> dict[int, StartingPoint]:
-    """Training resumes only where the optimiser's state was saved too."""
+    """Find the checkpoint from which a config resumes.
+
+    Training resumes only where the optimiser's state was saved too.
+    """
     if not isinstance(prefix := config.typed_value("model"), str | os.PathLike):
         return {}
     last = max(config.int("num_epochs", None) or _DEFAULT_EPOCHS, config.int("load_epoch", None) or 0)

@@ -28,11 +28,17 @@ class BehaviorVersion:
 
 
 class ForwardCallbackIface:
-    """A config may derive from it. Whoever calls the artifact gets the outputs instead."""
+    """Stands in for RETURNN's class of that name.
+
+    A config may derive from it. Whoever calls the artifact gets the outputs instead.
+    """
 
 
 class CollectOutputsDict(dict[str, Any]):
-    """It keeps every layer's output, since one that is not used costs an artifact nothing."""
+    """RETURNN's dict of layers' outputs.
+
+    It keeps every layer's output, since one that is not used costs an artifact nothing.
+    """
 
     def __init__(self, *items: Any, allowed_key_patterns: object = None, **named: Any) -> None:
         super().__init__(*items, **named)
@@ -97,7 +103,10 @@ class _StandIn(types.ModuleType):
 
 
 def _frontend_module(name: str) -> types.ModuleType:
-    """RETURNN has more modules than dimc has public ones, and their members are in the frontend itself too."""
+    """Build the stand-in for RETURNN's frontend.
+
+    RETURNN has more modules than dimc has public ones, and their members are in the frontend itself too.
+    """
     with contextlib.suppress(ImportError):
         return importlib.import_module(name.replace(_FRONTEND, rf.__name__, 1))
     return rf

@@ -8,7 +8,7 @@ from typing import Any
 
 import dimc.frontend as rf
 from dimc.errors import DimcError, blame_user_code
-from dimc.frontend.core.parameter import slot
+from dimc.frontend.core.parameter import state_variable
 from dimc.frontend.core.trace import Trace, current_trace
 from dimc.frontend.exports.boundary import trace_function
 from dimc.frontend.exports.declaration import Export, Spec, parameter_names
@@ -142,7 +142,7 @@ class ConfigRun:
     def _training(self, model: rf.Module, progress: Progress) -> Export:
         require_supported(self.config, is_training=True)
         updater = Updater(self.config, model)
-        steps = slot(updater.parameters[0], "global_train_step", [], "int32")
+        steps = state_variable(updater.parameters[0], "global_train_step", [], "int32")
         steps.initial = progress.step
         must_be_finite = self.config.bool(_STOPPING, True)
 

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import dimc.frontend as rf
 from dimc.errors import DimcError
+from dimc.frontend.compat.dims import DimKind
 from dimc.frontend.exports.declaration import Spec
 from dimc.returnn.config import get_global_config
 from dimc.returnn.vocabulary import as_vocabulary
@@ -33,7 +34,7 @@ class ConfigDim(rf.Dim, metaclass=_AnyDim):
     """Makes plain dims. RETURNN learns later what a dim's lengths range over, and here that is the batch."""
 
     def __new__(cls, dimension: Any = None, **options: Any) -> Any:
-        if options.get("kind") == rf.Dim.Types.Batch:
+        if options.get("kind") == DimKind.Batch:
             return rf.batch_dim
         if options.get("vocab") is not None:
             options["vocab"] = as_vocabulary(options["vocab"])
@@ -69,7 +70,7 @@ class ConfigTensor(rf.Tensor, metaclass=_AnyTensor):
 
 
 def _unused_name(name: str) -> str:
-    """Callers pass a ragged dim's lengths under its name."""
+    """Return a name for a dim that no input has. Callers pass a ragged dim's lengths under its name."""
     config = get_global_config(return_empty_if_none=True)
     assert config
     config.dim_names[name] += 1
@@ -94,7 +95,7 @@ class TensorDict(UserDict[str, rf.Tensor]):
 
 
 def template_of(name: str, options: Any) -> rf.Tensor:
-    """From its dims, or from the older `shape`, `dim` and `sparse`."""
+    """Make an input's template from its dims, or from the older `shape`, `dim` and `sparse`."""
     if isinstance(options, rf.Tensor):
         return options
     if not isinstance(options, Mapping):
@@ -110,7 +111,7 @@ def template_of(name: str, options: Any) -> rf.Tensor:
     dims = _dims_of_shape(name, options, is_sparse) if given is None else [*given]
     dtype = options.get("dtype") or ("int32" if is_sparse else "float32")
     template = rf.Tensor(name, dims, dtype, sparse_dim=sparse_dim, feature_dim=_feature_dim(options, dims, is_sparse))
-    if vocab and (labelled := template.feature_dim_or_sparse_dim) and not labelled.vocab:
+    if vocab and (labelled := template.sparse_dim or template.feature_dim) and not getattr(labelled, "vocab", None):
         if vocab.num_labels != labelled.dimension:
             raise DimcError(f"{name} has the classes {labelled}, but its vocab has {vocab.num_labels} labels")
         setattr(labelled, "vocab", vocab)  # noqa: B010

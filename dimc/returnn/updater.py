@@ -7,7 +7,7 @@ import dimc.frontend as rf
 from dimc.errors import DimcError
 from dimc.format.dtypes import HALVES
 from dimc.frontend.core.creation import widened
-from dimc.frontend.core.parameter import slot
+from dimc.frontend.core.parameter import state_variable
 from dimc.frontend.exports.declaration import Spec
 from dimc.frontend.functional.differentiation import optional_gradients
 from dimc.frontend.nn.descriptions import resolve
@@ -22,7 +22,10 @@ _ADAMW_DECAY = 0.01  # PyTorch's default, from which RETURNN exempts nothing.
 
 
 class Updater:
-    """`schedules` are the inputs of `minimize`, for the options that the config varies from step to step."""
+    """Updates the parameters as a config says.
+
+    `schedules` are the inputs of `minimize`, for the options that the config varies from step to step.
+    """
 
     def __init__(self, config: ReturnnConfig, model: rf.Module) -> None:
         self.schedules = _schedules(config)
@@ -45,11 +48,13 @@ class Updater:
         self._is_decay_coupled = kind == "adam"
         first = self.parameters[0]
         if self._most_invalid_steps is not None:
-            self._invalid_steps = slot(first, "invalid_steps", [], "int32")
+            self._invalid_steps = state_variable(first, "invalid_steps", [], "int32")
         if self._steps_per_update != 1:
-            self._summed_steps = slot(first, "accumulated_steps", [], "int32")
+            self._summed_steps = state_variable(first, "accumulated_steps", [], "int32")
             self._sums = [
-                slot(each, "accumulated_gradient", each.dims, "float32" if each.dtype in HALVES else each.dtype)
+                state_variable(
+                    each, "accumulated_gradient", each.dims, "float32" if each.dtype in HALVES else each.dtype
+                )
                 for each in self.parameters
             ]
 
@@ -116,7 +121,10 @@ def _schedules(config: ReturnnConfig) -> dict[str, Spec]:
 
 
 def _has_grad_scaler(config: ReturnnConfig) -> bool:
-    """Mixed precision has one by default. Beyond rounding, it only skips the steps whose gradient is not finite."""
+    """Return whether a config has a gradient scaler.
+
+    Mixed precision has one by default. Beyond rounding, it only skips the steps whose gradient is not finite.
+    """
     amp = config.typed_value("torch_amp")
     options = config.typed_value("grad_scaler", None if amp is None else {})
     options = amp.get("grad_scaler", options) if isinstance(amp, Mapping) else options

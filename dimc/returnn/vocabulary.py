@@ -24,7 +24,7 @@ class Vocabulary:
         num_labels: int | None = None,
         **symbols: Any,
     ) -> None:
-        """Of the other options, those that only encoding needs have no effect."""
+        """Read the labels. Of the other options, those that only encoding needs have no effect."""
         self.vocab_file = vocab_file and str(vocab_file)
         if labels is None:
             self.labels, self._ids = _read_labels(Path(str(vocab_file)))
@@ -121,14 +121,17 @@ KINDS: Mapping[str, type[Vocabulary]] = {
 
 
 def as_vocabulary(given: Any) -> Any:
-    """Of a file's name, of a dict of options, or of itself."""
+    """Make a vocabulary of a file's name or of a dict of options. A vocabulary stays as it is."""
     if isinstance(given, Mapping):
         return Vocabulary.create_vocab(**given)
     return Vocabulary(given) if isinstance(given, str | os.PathLike) else given
 
 
 def _read_labels(path: Path) -> tuple[list[str], dict[str, int]]:
-    """A file has a label in each line, or a dict from labels to ids. Several labels may share an id."""
+    """Read a vocabulary's labels.
+
+    A file has a label in each line, or a dict from labels to ids. Several labels may share an id.
+    """
     if path.suffix == ".pkl":
         ids = pickle.loads(_contents(path))  # The config that names it is code too.
     elif (text := _text(path)).startswith("{"):

@@ -48,7 +48,7 @@ class Opened:
     assets: bytes
 
     def weights(self, ranks: Sequence[Sequence[int]], path: StrPath | None) -> list[dict[str, Array]]:
-        """For the rank at each of these coordinates, the bytes of the buffers that the module does not embed."""
+        """Return the bytes of the buffers that the module does not embed, for the rank at each of these coordinates."""
         if path is not None and (not self.trailer.archive or self.inner_archive):
             raise DimcError(f"{self.path} holds its own weights; compile with --external-weights to keep them apart")
         if not self.trailer.archive:
@@ -104,7 +104,10 @@ def _blaming(what: object) -> Iterator[None]:
 
 
 def open_artifact(path: StrPath) -> Opened:
-    """This needs no device. The module is read, not mapped: overwriting a mapped file would crash its servers."""
+    """Open an artifact and check it.
+
+    This needs no device. The module is read, not mapped: overwriting a mapped file would crash its servers.
+    """
     if not isinstance(path, str | os.PathLike):
         raise DimcError(f"expected the path of a .vmfb file, not {type(path).__name__}; save an artifact to load it")
     with _blaming(path), Path(path).open("rb") as file:
@@ -134,7 +137,7 @@ def open_artifact(path: StrPath) -> Opened:
 
 
 def _read_module(trailer: Trailer, contents: Array) -> tuple[Any, Manifest]:
-    """A portable module stays bytes, since only running it needs jaxlib."""
+    """Read an artifact's module. A portable module stays bytes, since only running it needs jaxlib."""
     if trailer.portable:
         return contents.tobytes(), Manifest.from_json(trailer.portable.manifest)
     trailer.check_runtime()

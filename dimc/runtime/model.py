@@ -17,7 +17,7 @@ TIMEOUT = 60.0
 
 
 class _UnknownFunction(DimcError, AttributeError):
-    """Also an AttributeError, so that `hasattr` works."""
+    """A function that the model lacks. It is also an AttributeError, so that `hasattr` works."""
 
 
 class Functions:

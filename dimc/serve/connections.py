@@ -35,7 +35,10 @@ def protocol_dropping_after(seconds: float) -> type[HttpToolsProtocol]:
             super().connection_lost(exc)
 
         def _check(self, earlier: object, stalled_checks: int) -> None:
-            """A client makes progress by finishing its headers, or by reading. While its request runs, it need not."""
+            """Drop the connection if its client has stalled.
+
+            A client makes progress by finishing its headers, or by reading. While its request runs, it need not.
+            """
             unsent = self.transport.get_write_buffer_size()
             is_served = self.cycle is not None and not self.cycle.response_complete and not unsent
             progress = (self.cycle, unsent)

@@ -36,7 +36,7 @@ def stop_strings(given: object) -> list[str]:
 
 
 class Generations:
-    """Those of one request. They count as a call of the `function`, if there is one."""
+    """The generations of one request. They count as a call of the `function`, if there is one."""
 
     def __init__(
         self, function: ServedFunction | None, generations: Sequence[Generation], exchange: Exchange, metrics: Metrics

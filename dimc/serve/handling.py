@@ -31,7 +31,7 @@ _EXPECTED = (HTTPException, DimcError, MemoryError)
 
 
 class Rejection(HTTPException):
-    """With the `param` and the `code` that OpenAI's errors have."""
+    """An HTTP error, with the `param` and the `code` that OpenAI's errors have."""
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(status, message)
@@ -62,7 +62,7 @@ def _rejection(error: Exception) -> Rejection:
 
 
 def _described(request: Request, rejection: Rejection) -> dict[str, object]:
-    """In the form of the protocol that the path belongs to."""
+    """Describe a rejection in the form of the protocol that the path belongs to."""
     if not request.url.path.startswith("/v1/"):
         return {"error": rejection.detail}
     kind = "server_error" if rejection.status_code >= 500 else "invalid_request_error"
@@ -118,7 +118,7 @@ class Handling:
         return response
 
     async def _stream(self, exchange: Exchange, stream: EventStream, send: Send) -> None:
-        """Its status has been sent already, so an error is its last event."""
+        """Send a stream of events. Its status has been sent already, so an error is its last event."""
         try:
             await send(STREAM_START)
             await self._while_wanted(exchange, stream.send_all(send))
@@ -137,7 +137,10 @@ class Handling:
         self.metrics.seconds.labels(exchange.model).observe(time.perf_counter() - exchange.start)
 
     async def _while_wanted(self, exchange: Exchange, work: Awaitable[T]) -> T:
-        """After the body, the only message that can come is that the client has left."""
+        """Await the work, unless its client leaves or its time is up.
+
+        After the body, the only message that can come is that the client has left.
+        """
         working = asyncio.ensure_future(work)
         leaving = asyncio.ensure_future(exchange.request.receive())
         seconds = exchange.deadline - time.perf_counter()
@@ -183,7 +186,7 @@ class Handling:
 
 
 async def in_thread(function: ServedFunction, work: Callable[[], T]) -> T:
-    """For work that waits for this function's batcher. It ends if its task is cancelled."""
+    """Run in a thread some work that waits for this function's batcher. It ends if its task is cancelled."""
     cancellation = Cancellation()
 
     def cancellable() -> T:

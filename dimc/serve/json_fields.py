@@ -10,7 +10,7 @@ from dimc.errors import DimcError
 
 MOST_NESTING = 32
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_KINDS = {dict: "an object", list: "an array", str: "a string", int: "a whole number", bool: "true or false"}
+_KINDS = {dict: "an object", list: "an array", str: "a string", int: "an integer", bool: "true or false"}
 
 
 def parse(text: bytes) -> Any:

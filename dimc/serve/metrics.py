@@ -36,8 +36,8 @@ class Metrics(Collector):
         stopped = CounterMetricFamily("dimc_stopped_calls", "Calls that were stopped midway.", labels=["model"])
         waiting = GaugeMetricFamily("dimc_queue_length", "Requests that wait for a call.", labels=["model"])
         running = GaugeMetricFamily("dimc_running_generations", "Those that have a stream.", labels=["model"])
-        cached = GaugeMetricFamily("dimc_cache_tokens", "The frames of the pages in use.", labels=["model"])
-        budget = GaugeMetricFamily("dimc_cache_budget_tokens", "The most frames in use.", labels=["model"])
+        cached = GaugeMetricFamily("dimc_cache_tokens", "The timesteps of the pages in use.", labels=["model"])
+        budget = GaugeMetricFamily("dimc_cache_budget_tokens", "The most timesteps in use.", labels=["model"])
         preemptions = CounterMetricFamily("dimc_preemptions", "Streams that gave up their pages.", labels=["model"])
         for name, functions in self._models.items():
             calls.add_metric([name], sum(each.calls for each in functions))

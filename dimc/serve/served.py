@@ -27,7 +27,10 @@ class Tally:
 
 @dataclass(eq=False)
 class ServedFunction:
-    """It is called like its batcher, and keeps account. A step function has a scheduler too."""
+    """A function behind the server.
+
+    It is called like its batcher, and keeps account. A step function has a scheduler too.
+    """
 
     batcher: Batcher
     scheduler: Scheduler | None = None
@@ -82,7 +85,7 @@ class ServedFunction:
 
 @dataclass(frozen=True)
 class ServedArtifact:
-    """`processor` is there if it was compiled from a checkpoint."""
+    """An artifact behind the server. `processor` is there if it was compiled from a checkpoint."""
 
     name: str
     created: int
@@ -91,7 +94,10 @@ class ServedArtifact:
     batch_tokens: int
 
     def why_not_ready(self, request_seconds: float) -> str | None:
-        """Its functions take turns on one device. A call without a loop cannot be stopped at its deadline."""
+        """Say why the artifact is not ready, if it is not.
+
+        Its functions take turns on one device. A call without a loop cannot be stopped at its deadline.
+        """
         for name, function in self.functions.items():
             if function.device_fault:
                 return function.device_fault
@@ -101,7 +107,10 @@ class ServedArtifact:
 
 
 class Catalog:
-    """A function goes by ARTIFACT.FUNCTION, and by each of those two names that is its alone."""
+    """The server's functions by their names.
+
+    A function goes by ARTIFACT.FUNCTION, and by each of those two names that is its alone.
+    """
 
     def __init__(self, artifacts: Sequence[ServedArtifact]) -> None:
         self.artifacts = {each.name: each for each in artifacts}

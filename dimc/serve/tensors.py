@@ -38,7 +38,7 @@ def outputs_of(signature: Signature) -> list[TensorInfo]:
 
 
 def metadata(signature: Signature) -> list[list[dict[str, Any]]]:
-    """Of the inputs, and of the outputs."""
+    """Return the metadata of the inputs, and of the outputs."""
     return [[_metadata(signature, each) for each in side] for side in (signature.arguments, outputs_of(signature))]
 
 
@@ -113,7 +113,7 @@ def _dtype(entry: Any) -> np.dtype[Any]:
 
 
 def _shape(signature: Signature, tensor: TensorInfo, entry: Any, max_tokens: int) -> list[int]:
-    """Many clients cannot send a scalar, so a vector of one stands for it."""
+    """Read and check a tensor's shape. Many clients cannot send a scalar, so a vector of one stands for it."""
     shape = field(entry, "shape", list)
     shape = [] if shape == [1] and not tensor.dims else shape
     sizes = [signature.dims[index].size for index in tensor.dims]

@@ -33,7 +33,10 @@ def label(kind: str, moves: bool) -> str:
 
 
 def overlap(held: Array, wanted: Array) -> tuple[Array, Array]:
-    """Of two boxes, each a row of starts and a row of sizes: where their common part starts, and its shape."""
+    """Intersect two boxes, each a row of starts and a row of sizes.
+
+    Return where their common part starts, and its shape.
+    """
     start = np.maximum(held[0], wanted[0])
     return start, np.maximum(np.minimum(held.sum(0), wanted.sum(0)) - start, 0)
 
@@ -70,7 +73,9 @@ class Rank:
         return np.concatenate(reduced).reshape(array.shape)
 
     def exchange(self, kind: str, axes: tuple[int, ...], array: Array, held: Array, wanted: Array) -> Array:
-        """`array` is the box `held` of a tensor that lies spread over the group. Returns its box `wanted`.
+        """Give each rank the box that it wants of a tensor.
+
+        `array` is the box `held` of a tensor that lies spread over the group. Returns its box `wanted`.
 
         What several ranks hold is reduced, or else is the same on each.
         """
@@ -100,5 +105,5 @@ def _identity(kind: str, dtype: np.dtype[Any]) -> float:
 
 
 def mesh_axes(bits: int) -> tuple[int, ...]:
-    """An artifact passes a collective's axes as the bits of a number."""
+    """Decode a collective's mesh axes. An artifact passes a collective's axes as the bits of a number."""
     return tuple(bit for bit in range(bits.bit_length()) if bits >> bit & 1)

@@ -17,7 +17,9 @@ _MOST_RESIZED_PIXELS = 2**26
 
 @dataclass(frozen=True)
 class ImageRecipe:
-    """An image is resized to a `size` or else a `shortest_edge`, cropped about its centre, scaled and normalised.
+    """How a checkpoint prepares its images.
+
+    An image is resized to a `size` or else a `shortest_edge`, cropped about its centre, scaled and normalised.
 
     Sizes are a height and a width, and `resampling` is the number of one of Pillow's filters.
     """

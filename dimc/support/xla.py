@@ -165,7 +165,7 @@ class Replicas:
         return jax.make_array_from_single_device_arrays(arrays[0].shape, self._sharding, arrays)
 
     def fetch(self, placed: Placed, replica: int = 0) -> Array:
-        """It may lie in the device's own memory."""
+        """Return a replica's array. It may lie in the device's own memory."""
         return np.asarray(placed if len(self) == 1 else placed.addressable_shards[replica].data)
 
     @property
@@ -173,7 +173,7 @@ class Replicas:
         return self._devices[0].platform in ("cpu", "gpu")
 
     def compile(self, module: bytes, may_go_on: Callable[[], bool] | None = None) -> Any:
-        """Before each of its steps, a loop asks `may_go_on`, on some thread of XLA's."""
+        """Compile a module. Before each of its steps, a loop asks `may_go_on`, on some thread of XLA's."""
         client = self._devices[0].client
         assignment = np.array([[device.id] for device in self._devices])
         options = backend.get_compile_options(len(self), 1, assignment, backend=client)

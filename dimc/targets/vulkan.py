@@ -72,7 +72,9 @@ class _Vulkan(Target):
                 )
 
     def module(self, program: Program, weights: Mapping[str, Weight]) -> BucketModuleBuilder:
-        """16-bit weights are widened beforehand, since a portable shader has no 16-bit types."""
+        """Begin the module of a program. 16-bit weights are widened beforehand, since a portable shader has no 16-bit
+        types.
+        """
         return BucketModuleBuilder(
             Storage(program, weights, TiledBackend.panels, keeps_narrow=False), self._gpu.rules, VulkanCode
         )

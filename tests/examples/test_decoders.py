@@ -37,4 +37,4 @@ def test_whisper(tmp_path):
         short, long = run(*texts, *options).stdout.lower().splitlines()
         assert short.startswith("hello world")
         assert "days in the village" in long
-    assert "as a PCM WAV file" in run(tmp_path / "model.vmfb").stderr
+    assert "error: cannot read" in run(tmp_path / "model.vmfb").stderr

@@ -174,7 +174,7 @@ def test_bad_streams():
     ]:
         with pytest.raises(dimc.DimcError, match=message):
             streams(given, mark=[1, 2])
-    with pytest.raises(dimc.DimcError, match="cache_tokens is a whole number"):
+    with pytest.raises(dimc.DimcError, match="cache_tokens is an integer"):
         dimc.Streams(model.listen, cache_tokens=0)
     with pytest.raises(dimc.DimcError, match="export it with caches="):
         dimc.Streams(dimc.interpret(dimc.export({"x": floats(batch)})(lambda x: x)))

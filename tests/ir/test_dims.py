@@ -79,15 +79,15 @@ def test_is_immutable_and_copies_to_itself():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: DimExpr(-1), "whole number"),
-        (lambda: DimExpr(2.5), "whole number"),
-        (lambda: DimExpr("time"), "whole number"),
+        (lambda: DimExpr(-1), "integer"),
+        (lambda: DimExpr(2.5), "integer"),
+        (lambda: DimExpr("time"), "integer"),
         (lambda: DimExpr(3, over=batch), "static dim takes neither"),
         (lambda: DimExpr(over="batch"), "takes Dim objects"),
         (lambda: DimExpr(over=[batch, batch]), "twice"),
         (lambda: t // 0, "static and positive"),
         (lambda: feat // t, "static and positive"),
-        (lambda: t * 0.5, "whole number"),
+        (lambda: t * 0.5, "integer"),
     ],
 )
 def test_refuses(make, message):

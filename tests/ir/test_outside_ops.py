@@ -86,7 +86,7 @@ class Countdown(Op):
         return TensorType((self.dim,), "float32")
 
     def evaluate(self, operands, result, run):
-        return np.arange(run.width(self.dim))[::-1]
+        return np.arange(run.extent(self.dim))[::-1]
 
 
 feat = rf.Dim(5, name="feat")

@@ -108,7 +108,7 @@ def test_generation_ends_where_the_context_is_full(decoder):
         (lambda pipeline: pipeline.generate("\udcff"), "not valid Unicode"),
         (lambda pipeline: pipeline.generate(""), "needs at least one token"),
         (lambda pipeline: pipeline.generate("w1 " * 33), "32"),
-        (lambda pipeline: pipeline.generate("w1", max_new_tokens=0), "positive whole number"),
+        (lambda pipeline: pipeline.generate("w1", max_new_tokens=0), "positive integer"),
         (lambda pipeline: pipeline.generate("w1", beam=True), "no beam search"),
         (lambda pipeline: pipeline.generate([{"role": "tool", "content": ""}]), "no tools"),
     ],

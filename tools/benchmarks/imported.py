@@ -46,7 +46,9 @@ def require_close(ours: Rows, theirs: Rows) -> None:
 
 
 def beside_its_family(options: Options) -> None:
-    file = exported(transformers.AutoModel.from_pretrained(MINILM, use_kernels=False), options.folder / "minilm.pt2")
+    file = exported(
+        transformers.AutoModel.from_pretrained(MINILM, use_kernels=False), options.folder / "minilm-exported.pt2"
+    )
     sources = {"encode": f"hf:{MINILM}", "forward": file}
     family, imported = (dimc.load(options.built(each), threads=options.threads)[name] for name, each in sources.items())
     times = {}

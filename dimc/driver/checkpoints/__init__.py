@@ -76,7 +76,7 @@ def _file_in(folder: Path) -> Path:
 
 
 def _read_shards(index: Path, is_lazy: bool) -> Mapping[str, Any]:
-    """The index's "weight_map" gives the file of each tensor."""
+    """Open all files of an index. The index's "weight_map" gives the file of each tensor."""
     try:
         files = dict(json.loads(index.read_bytes())["weight_map"])
         paths = {name: index.with_name(name) for name in files.values()}

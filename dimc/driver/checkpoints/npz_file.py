@@ -12,7 +12,10 @@ from dimc.support.lazy_weights import LazyWeight
 
 
 def open_npz(path: Path) -> dict[str, LazyWeight]:
-    """The file stays open while any of its weights lives. A member's checksum shows if it has changed meanwhile."""
+    """Open an `.npz` file as lazy weights.
+
+    The file stays open while any of its weights lives. A member's checksum shows if it has changed meanwhile.
+    """
 
     def load(name: str) -> Array:
         with reading(path, "an .npz file"), archive.open(name) as member:

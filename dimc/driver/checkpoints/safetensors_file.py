@@ -18,7 +18,10 @@ _DTYPES |= {f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
 
 
 def open_safetensors(path: Path) -> dict[str, LazyWeight]:
-    """The library checks the header. Its own tensors would come from a mapping, whose pages stay in memory."""
+    """Open a safetensors file as lazy weights.
+
+    The library checks the header. Its own tensors would come from a mapping, whose pages stay in memory.
+    """
     file = WeightFile(path)
     with safetensors.safe_open(path, "numpy"):
         length = int(file.read(0, 1, np.dtype("<u8"))[0])

@@ -84,7 +84,7 @@ def _records(path: Path) -> Iterator[tuple[int, int]]:
 
 
 def _view(file: WeightFile, start: int, tensor: Any) -> LazyWeight:
-    """A tensor is a strided view of a storage, which others may share."""
+    """Make the lazy weight of a tensor. A tensor is a strided view of a storage, which others may share."""
     dtype = numpy_dtype(str(tensor.dtype).removeprefix("torch."))
     shape = tuple(tensor.shape)
     start += tensor.storage_offset() * dtype.itemsize

@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from dimc.errors import DimcError
+from dimc.frontend.core.complex_numbers import imag, real
 from dimc.frontend.core.creation import as_float, cast, convert_to_tensor
 from dimc.frontend.core.dims import Dim, as_dim
 from dimc.frontend.core.tensor import Tensor, as_tensor
 from dimc.frontend.functional.activations import safe_log
-from dimc.frontend.core.complex_numbers import imag, real
 from dimc.frontend.functional.contraction import exact_matmul
 from dimc.frontend.functional.shape import squeeze
 from dimc.frontend.signal.fourier import stft

@@ -14,37 +14,37 @@ if TYPE_CHECKING:
 
 
 def select_backend(name: str) -> None:
-    """Has no effect."""
+    """Do nothing. It exists for code that was written for RETURNN."""
 
 
 def select_backend_torch() -> None:
-    """Has no effect."""
+    """Do nothing. It exists for code that was written for RETURNN."""
 
 
 def select_backend_numpy() -> None:
-    """Has no effect."""
+    """Do nothing. It exists for code that was written for RETURNN."""
 
 
 def select_backend_tf() -> None:
-    """Has no effect."""
+    """Do nothing. It exists for code that was written for RETURNN."""
 
 
 def select_backend_returnn_layers_tf() -> None:
-    """Has no effect."""
+    """Do nothing. It exists for code that was written for RETURNN."""
 
 
 def get_selected_backend() -> str:
-    """Always "dimc"."""
+    """Return always "dimc"."""
     return "dimc"
 
 
 def is_executing_eagerly() -> bool:
-    """False, under `dimc.interpret` too, so that a model takes the same path there as when it is compiled."""
+    """Return false, under `dimc.interpret` too, so that a model takes the same path there as when it is compiled."""
     return False
 
 
 def is_static_traceable() -> bool:
-    """False: dims need no capacity, since sizes stay dynamic."""
+    """Return false: dims need no capacity, since sizes stay dynamic."""
     return False
 
 
@@ -54,33 +54,33 @@ def copy_to_device(x: Tensor, device: str | None = None) -> Tensor:
 
 
 def get_default_device() -> None:
-    """None, as is each tensor's `device`."""
+    """Return none, as is each tensor's `device`."""
 
 
 def get_default_dim_size_device() -> None:
-    """None, as is each tensor's `device`."""
+    """Return none, as is each tensor's `device`."""
 
 
 def set_default_device(device: str | None) -> None:
-    """Has no effect."""
+    """Do nothing. It exists for code that was written for RETURNN."""
 
 
 def set_default_device_ctx(device: str | None) -> AbstractContextManager[None]:
-    """Has no effect."""
+    """Do nothing. It exists for code that was written for RETURNN."""
     return nullcontext()
 
 
 def control_flow_ctx(ctx: Any = None) -> AbstractContextManager[Any]:
-    """Has no effect: what does not change in a loop is moved out of it anyway."""
+    """Do nothing. It has no effect: what does not change in a loop is moved out of it anyway."""
     return nullcontext(ctx)
 
 
 def get_current_control_flow_ctx() -> None:
-    """Always None."""
+    """Return None."""
 
 
 def gradient_checkpoint_scope() -> AbstractContextManager[None]:
-    """Has no effect: the compiler decides which values it keeps for the gradient."""
+    """Do nothing. It has no effect: the compiler decides which values it keeps for the gradient."""
     return nullcontext()
 
 
@@ -102,7 +102,7 @@ def init_forward_step_run_ctx(**options: Any) -> NoReturn:
 
 
 def is_backend_raw_tensor_dim_tag_independent() -> bool:
-    """False: tensors with different dims share no value."""
+    """Return false: tensors with different dims share no value."""
     return False
 
 
@@ -117,5 +117,5 @@ def unpack(source: Tensor) -> Tensor:
 
 
 def is_packed(source: Tensor) -> bool:
-    """False, since no program can tell."""
+    """Return false, since no program can tell."""
     return False

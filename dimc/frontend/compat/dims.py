@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import enum
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import dimc.frontend as rf
 from dimc.errors import DimcError
-from dimc.frontend.core.refusals import LOOPS, interpreted
-from dimc.ir.dims import DimExpr
-
 from dimc.format.dtypes import Array
 from dimc.frontend.compat.members import extends
 from dimc.frontend.core.dims import Dim
 from dimc.frontend.core.index_arithmetic import equate_either
+from dimc.frontend.core.refusals import LOOPS, interpreted
 from dimc.frontend.core.tensor import Tensor
+from dimc.ir.dims import DimExpr
 
 TWICE = "no tensor holds a dim twice: give one of the two its own Dim, and move tensors to it with rf.replace_dim"
 
@@ -136,7 +135,7 @@ class CompatibleDim(Dim):
     def copy(
         self, same_as_self: bool = True, description: str | None = None, *, match_priority: int | None = None
     ) -> Dim:
-        """This dim, or without `same_as_self` a new one of the same lengths."""
+        """Return this dim, or without `same_as_self` a new one of the same lengths."""
         if match_priority:
             raise DimcError(f"there is no match_priority, since {TWICE}")
         if same_as_self:

@@ -1,36 +1,32 @@
-"""Other spellings of functions and keywords."""
+"""Other spellings of functions."""
 
-from __future__ import annotations
+from collections.abc import Sequence
 
-import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
-
-import dimc.frontend as rf
-
-if TYPE_CHECKING:
-    from dimc.frontend.core.tensor import Tensor
-
-P = ParamSpec("P")
-T = TypeVar("T")
+from dimc.frontend.core.creation import full
+from dimc.frontend.core.dims import Dim
+from dimc.frontend.core.tensor import Operand, Tensor
 
 
-def also_named(**aliases: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Lets a function take each of these keywords for the one that it names."""
-
-    def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        @functools.wraps(function)
-        def renaming(*args: Any, **kwargs: Any) -> T:
-            return function(*args, **{aliases.get(key, key): value for key, value in kwargs.items()})
-
-        return renaming
-
-    return decorate
-
-
-def fill(**options: Any) -> Tensor:
+def fill(
+    *,
+    dims: Sequence[Dim],
+    fill_value: Operand,
+    dtype: str | None = None,
+    sparse_dim: Dim | None = None,
+    feature_dim: Dim | None = None,
+    like: Tensor | None = None,
+    device: str | None = None,
+) -> Tensor:
     """`full`."""
-    return rf.full(**options)
+    return full(
+        dims=dims,
+        fill_value=fill_value,
+        dtype=dtype,
+        sparse_dim=sparse_dim,
+        feature_dim=feature_dim,
+        like=like,
+        device=device,
+    )
 
 
 def opt_logical_and(a: Tensor | bool, b: Tensor | bool) -> Tensor | bool:

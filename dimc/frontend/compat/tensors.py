@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import dimc.frontend as rf
 from dimc.errors import DimcError
-from dimc.frontend.core.refusals import interpreted, refused
-from dimc.ir.dims import DimExpr, as_dims, show
-
 from dimc.format.dtypes import Array
 from dimc.frontend.compat.dims import CompatibleDim
 from dimc.frontend.compat.members import extends
 from dimc.frontend.core.dims import Dim
+from dimc.frontend.core.refusals import interpreted, refused
 from dimc.frontend.core.tensor import Operand, Tensor
+from dimc.ir.dims import DimExpr, as_dims, show
 
 
 @extends(Tensor)
@@ -85,7 +84,10 @@ class CompatibleTensor(Tensor):
 
     @property
     def batch_dim_axis(self) -> int | None:
-        """A model need not use `batch_dim`: any dynamic dim that another is ragged over will do."""
+        """The position of the batch dim.
+
+        A model need not use `batch_dim`: any dynamic dim that another is ragged over will do.
+        """
         dims = self.dim_tags
         declared = [dim for dim in dims if dim.is_batch_dim()]
         outer = [dim for dim in dims if dim.is_dynamic() and not dim.over and any(dim in each.over for each in dims)]
@@ -180,7 +182,7 @@ class CompatibleTensor(Tensor):
 
     def copy_masked(self, mask_value: Operand, *, dims: Sequence[Dim | int] | None = None) -> Tensor:
         """The tensor with `mask_value` in the padding of `dims`, by default of all."""
-        masked = self
+        masked: Tensor = self
         for dim in self.dim_tags if dims is None else map(self.get_dim_tag_from_description, dims):
             if dim.over and masked.dims_set.issuperset(dim.over):
                 masked = rf.where(dim.get_mask(), masked, mask_value)
@@ -227,7 +229,7 @@ class CompatibleTensor(Tensor):
 
     def copy_template_new_dim_tags(self, new_dim_tags: Sequence[Dim], name: str | None = None) -> Tensor:
         """A template with other dims."""
-        renamed = dict(zip(self.dim_tags, new_dim_tags, strict=False))
+        renamed = dict(zip(self.dims, new_dim_tags, strict=False))
         return rf.Tensor(name, new_dim_tags, self.dtype).labelled_like(self, renamed)
 
     def copy_template_replace_dim_tag(self, axis: int, new_dim_tag: Dim, name: str | None = None) -> Tensor:
@@ -240,9 +242,28 @@ class CompatibleTensor(Tensor):
         dims = self.remaining_dims(self.get_dim_tag(exclude_axis))
         return rf.Tensor(name, dims, self.dtype).labelled_like(self)
 
-    def mark_as_loss(self, name: str, **options: Any) -> None:
+    def mark_as_loss(
+        self,
+        name: str,
+        *,
+        dims: Sequence[Dim] | None = None,
+        scale: Operand = 1.0,
+        as_error: bool = False,
+        use_normalized_loss: bool = False,
+        use_flatten_frames: bool = True,
+        custom_inv_norm_factor: Tensor | None = None,
+    ) -> None:
         """`RunCtx.mark_as_loss` of this tensor."""
-        rf.get_run_ctx().mark_as_loss(self, name, **options)
+        rf.get_run_ctx().mark_as_loss(
+            self,
+            name,
+            dims=dims,
+            scale=scale,
+            as_error=as_error,
+            use_normalized_loss=use_normalized_loss,
+            use_flatten_frames=use_flatten_frames,
+            custom_inv_norm_factor=custom_inv_norm_factor,
+        )
 
     def mark_as_output(self, name: str, *, shape: Sequence[Dim] | None = None) -> None:
         """`RunCtx.mark_as_output` of this tensor."""

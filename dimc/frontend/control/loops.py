@@ -99,7 +99,10 @@ def loop(
     is_by_row: bool = False,
     open_rows: Callable[[T], Tensor | None] = lambda _: None,
 ) -> T:
-    """After the body was traced, `open_rows` may pick the tensor of its state that `While.open_rows` stands for."""
+    """Trace a loop.
+
+    After the body was traced, `open_rows` may pick the tensor of its state that `While.open_rows` stands for.
+    """
     hint = "reduce it with rf.reduce_any, or let each row stop on its own with rf.scan(cond=...)"
     trace = current_trace()
     initial = map_leaves(as_leaf, initial)

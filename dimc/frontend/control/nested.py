@@ -20,7 +20,7 @@ def flatten(tree: Any, path: str = "state") -> dict[str, Any]:
 
 def _children(tree: Any) -> list[tuple[Any, Any]] | None:
     if isinstance(tree, TensorArray):
-        return [("dim", tree._dim), ("frames", tree._frames)]
+        return [("dim", tree._dim), ("frames", tree._timesteps)]
     if isinstance(tree, dict):
         return sorted(tree.items(), key=lambda item: repr(item[0]))
     return list(enumerate(tree)) if isinstance(tree, list | tuple) else None
@@ -37,7 +37,7 @@ def unflatten(example: Any, leaves: Iterable[Any]) -> Any:
         return getattr(example, "_make", type(example))(new.values())
     rebuilt = copy.copy(example)
     if isinstance(rebuilt, TensorArray):
-        rebuilt._dim, rebuilt._frames = new.values()
+        rebuilt._dim, rebuilt._timesteps = new.values()
     else:
         rebuilt.update(new)
     return rebuilt

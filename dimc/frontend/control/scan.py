@@ -35,7 +35,7 @@ def scan(
 ) -> tuple[Any, Any, Dim]:
     """`y, state = body(x, state)` in each step. Returns the stacked `y`, the last state, and the dim of the steps.
 
-    A row takes a step for each frame of `xs` along `spatial_dim`; or while `cond(None, state)`, a tensor over
+    A row takes a step for each timestep of `xs` along `spatial_dim`; or while `cond(None, state)`, a tensor over
     `cond_dims`, holds for it, at most `max_seq_len` times. After that its state stays as it is.
     `ys` are templates of `y`.
     """
@@ -63,19 +63,19 @@ def scan(
                 wanted &= reduce_any(is_active, axis=[dim for dim in is_active.dims if dim not in rows])
             return full(dims=rows, fill_value=wanted if max_seq_len is None else wanted & (step < max_seq_len))
 
-    def frame(x: Tensor | None, step: Tensor) -> Tensor | None:
+    def timestep(x: Tensor | None, step: Tensor) -> Tensor | None:
         assert spatial_dim
         return None if x is None else in_place_of(x, read(x, {spatial_dim: step}), {spatial_dim: []})
 
     def one_step(carried: tuple[Tensor, Tensor, Tensor, Any, Any]) -> tuple[Tensor, Tensor, Tensor, Any, Any]:
         step, is_active, lengths, state, arrays = carried
-        x = None if cond else map_leaves(lambda leaf: frame(leaf, step), xs)
+        x = None if cond else map_leaves(lambda leaf: timestep(leaf, step), xs)
         with trace.stepping(is_active):
             returned = body(x, map_leaves(lambda leaf: leaf, state))
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise DimcError("scan's body returns a pair: its y, which may be None, and the next state")
-        frames = matching(ys, returned[0], "the templates in ys= and the y that the body returns", "y").values()
-        arrays = [array and array.push_back(y) for array, (_, y) in zip(arrays, frames, strict=True)]
+        timesteps = matching(ys, returned[0], "the templates in ys= and the y that the body returns", "y").values()
+        arrays = [array and array.push_back(y) for array, (_, y) in zip(arrays, timesteps, strict=True)]
         state = frozen_unless(is_active, state, returned[1]) if rows else returned[1]
         with trace.stepping(is_active):
             stays_active = is_active & goes_on(step + 1, state)
@@ -131,7 +131,7 @@ def frozen_unless(is_active: Tensor, state: Any, following: Any) -> Any:
 
 
 def _chosen(is_active: Tensor, old: Tensor, new: Tensor, changed: dict[tuple[Dim, Dim], Dim]) -> Tensor:
-    if len(changed) == 1 and _extends(new, old):  # The old frames are all still there, so only the lengths differ.
+    if len(changed) == 1 and _extends(new, old):  # The old timesteps are all still there, so only the lengths differ.
         ((_, longer), kept) = next(iter(changed.items()))
         return apply(ops.Slice(longer, kept), new).labelled_like(new)
     before, after = (

@@ -106,7 +106,10 @@ def _binary(kind: str, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _widely(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
-    """A function of several steps takes 16-bit floats as float32, and rounds once."""
+    """Wrap a binary function so that it computes in float32.
+
+    A function of several steps takes 16-bit floats as float32, and rounds once.
+    """
 
     def widely(a: Tensor, b: Tensor) -> Tensor:
         result = function(widened(a), widened(b))
@@ -151,10 +154,10 @@ def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
     return larger + rf.log1p(rf.exp(difference))
 
 
-def _whole_power(base: Tensor, exponent: int) -> Tensor:
+def _integer_power(base: Tensor, exponent: int) -> Tensor:
     if exponent < 2:
         return base if exponent else ones_like(base)
-    half = _whole_power(base, exponent // 2)
+    half = _integer_power(base, exponent // 2)
     return half * half * base if exponent % 2 else half * half
 
 
@@ -171,7 +174,7 @@ _COMBINATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "logical_and": partial(_binary, "and"),
     "logical_or": partial(_binary, "or"),
     "logaddexp": _widely(_log_add_exp),
-    "squared_difference": lambda a, b: _whole_power(_binary("sub", a, b), 2),
+    "squared_difference": lambda a, b: _integer_power(_binary("sub", a, b), 2),
 }
 _SPELLINGS = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow"}
 _SPELLINGS |= {"max": "maximum", "min": "minimum", "and": "logical_and", "or": "logical_or"}
@@ -194,7 +197,7 @@ def combine(
         raise DimcError(f"combine has no kind {kind!r}{suggest(kind, _COMBINATIONS)}")
     function = _COMBINATIONS[kind]
     if kind == "pow" and isinstance(b, int | float) and b in range(17):
-        function = _widely(lambda base, _: _whole_power(base, int(b)))
+        function = _widely(lambda base, _: _integer_power(base, int(b)))
     result = _lined_up(kind, function, _paired(a, b), allow_broadcast_all_sources, dim_order)
     return cast(result, "float16") if _outgrows_float16(a, b) else result
 

@@ -74,24 +74,73 @@ def full(
     like: Tensor | None = None,
     device: str | None = None,
 ) -> Tensor:
-    """`like` gives the dtype, unless that is given."""
+    """Return a tensor over `dims` that holds `fill_value`. `like` gives the dtype, unless that is given."""
     filler = convert_to_tensor(fill_value, dtype=dtype or (None if like is None else like.dtype))
     return _labelled(apply(ops.Broadcast(as_dims(dims, "dims")), filler), sparse_dim, feature_dim)
 
 
-def constant(fill_value: Operand, *, dims: Sequence[Dim], **options: Any) -> Tensor:
+def constant(
+    fill_value: Operand,
+    *,
+    dims: Sequence[Dim],
+    dtype: str | None = None,
+    sparse_dim: Dim | None = None,
+    feature_dim: Dim | None = None,
+    like: Tensor | None = None,
+    device: str | None = None,
+) -> Tensor:
     """`full` with the value first."""
-    return full(dims=dims, fill_value=fill_value, **options)
+    return full(
+        dims=dims,
+        fill_value=fill_value,
+        dtype=dtype,
+        sparse_dim=sparse_dim,
+        feature_dim=feature_dim,
+        like=like,
+        device=device,
+    )
 
 
-def zeros(dims: Sequence[Dim], *, sparse_dim: Dim | None = None, **options: Any) -> Tensor:
-    """Zeros over `dims`: float32, or int32 with a `sparse_dim`. It takes the options of `full`."""
-    return full(dims=dims, fill_value=0 if sparse_dim else 0.0, sparse_dim=sparse_dim, **options)
+def zeros(
+    dims: Sequence[Dim],
+    *,
+    sparse_dim: Dim | None = None,
+    dtype: str | None = None,
+    feature_dim: Dim | None = None,
+    like: Tensor | None = None,
+    device: str | None = None,
+) -> Tensor:
+    """Zeros over `dims`: float32, or int32 with a `sparse_dim`."""
+    return full(
+        dims=dims,
+        fill_value=0 if sparse_dim else 0.0,
+        sparse_dim=sparse_dim,
+        dtype=dtype,
+        feature_dim=feature_dim,
+        like=like,
+        device=device,
+    )
 
 
-def ones(dims: Sequence[Dim], *, sparse_dim: Dim | None = None, **options: Any) -> Tensor:
-    """Ones over `dims`: float32, or int32 with a `sparse_dim`. It takes the options of `full`."""
-    return full(dims=dims, fill_value=1 if sparse_dim else 1.0, sparse_dim=sparse_dim, **options)
+def ones(
+    dims: Sequence[Dim],
+    *,
+    sparse_dim: Dim | None = None,
+    dtype: str | None = None,
+    feature_dim: Dim | None = None,
+    like: Tensor | None = None,
+    device: str | None = None,
+) -> Tensor:
+    """Ones over `dims`: float32, or int32 with a `sparse_dim`."""
+    return full(
+        dims=dims,
+        fill_value=1 if sparse_dim else 1.0,
+        sparse_dim=sparse_dim,
+        dtype=dtype,
+        feature_dim=feature_dim,
+        like=like,
+        device=device,
+    )
 
 
 def zeros_like(other: Tensor) -> Tensor:
@@ -117,7 +166,10 @@ def copy(tensor: Tensor) -> Tensor:
 
 
 def cast(tensor: Tensor, dtype: str) -> Tensor:
-    """Floats become integers by truncating; beyond the integer's range they saturate, and NaN becomes 0."""
+    """Convert to another dtype.
+
+    Floats become integers by truncating; beyond the integer's range they saturate, and NaN becomes 0.
+    """
     if as_tensor(tensor).dtype == dtype:
         return tensor
     if dtype in COMPLEX:

@@ -39,10 +39,10 @@ def set_default_float_dtype_ctx(dtype: str) -> Iterator[None]:
 
 
 def get_default_int_dtype() -> str:
-    """Always int32."""
+    """Return "int32"."""
     return "int32"
 
 
 def get_default_array_index_dtype() -> str:
-    """Always int32."""
+    """Return "int32"."""
     return "int32"

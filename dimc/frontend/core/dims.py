@@ -47,13 +47,17 @@ class Dim(algebra.DimExpr):
         """Take the keywords that only RETURNN's dims have. `frontend/compat` supplies this."""
 
     def _take_lengths(self, lengths: Tensor, name: str | None, over: Dim | Sequence[Dim], max: int | None) -> None:
-        """A template only says which dims they will range over."""
+        """Initialise the dim from a tensor of lengths. A template only says which dims they will range over."""
         if over or lengths.dtype not in INTEGERS:
             raise DimcError(f"Dim(lengths) takes an integer tensor and no over=; it got {lengths.type}")
         super().__init__(name=name or lengths.name, over=lengths.dims, max=max)
         if not lengths.is_template:
             require_int32(lengths, f"a length of {self}")
             bind(self, rf.cast(rf.clip_by_value(lengths, 0, 2**31 - 1), "int32"))
+
+    def is_batch_dim(self) -> bool:
+        """Return whether this is `batch_dim`."""
+        return self == batch_dim
 
     def get_size_tensor(self, *, device: str | None = None) -> Tensor:
         """The lengths: int32, with the dims that they range over."""
@@ -71,7 +75,7 @@ class Dim(algebra.DimExpr):
         return rf.maximum(rf.reduce_max(lengths, axis=lengths.dims), 0) if self.over else lengths
 
     def get_mask(self, *, dim_order: Sequence[Dim] | None = None, device: str | None = None) -> Tensor:
-        """True at the positions that are not padding."""
+        """Return true at the positions that are not padding."""
         trace = current_trace()
         mask = rf.compare_bc(self.get_size_tensor(), ">", rf.range_over_dim(self), dim_order=dim_order)
         return trace.masks.setdefault((mask.value_in(trace), mask.type), mask)

@@ -37,7 +37,10 @@ def checked(kind: str, left: Tensor, right: Tensor, what: str) -> Tensor:
 
 
 def checked_sum(counts: Tensor, axes: Sequence[DimExpr], what: str) -> Tensor:
-    """Of numbers that are not negative. A sum that the rough one lets pass is negative if it has wrapped."""
+    """Sum numbers that are not negative, and refuse a call in which that overflows.
+
+    A sum that the rough one lets pass is negative if it has wrapped.
+    """
     total = rf.reduce_sum(counts, axis=axes)  # type: ignore[arg-type]
     rough = rf.reduce_sum(rf.cast(counts, "float32"), axis=axes)  # type: ignore[arg-type]
     require((total >= 0) & (rough < 1.5 * LARGEST), _message(what))
@@ -50,7 +53,7 @@ def require_int32(lengths: Tensor, what: str) -> None:
 
 
 def require_no_overflow(dim: DimExpr) -> None:
-    """Of a dim whose roots have their lengths."""
+    """Refuse a call in which a length of the dim overflows. Its roots must have their lengths."""
 
     def lengths(root: Root) -> Tensor:
         return apply(ops.Length(root_dim(root))) if root.size is None else rf.convert_to_tensor(root.size)

@@ -12,7 +12,10 @@ def original_class(holder: object) -> type:
 
 
 def set_override(holder: object, name: str, member: Any) -> None:
-    """None removes it. Copies of the object share its class, so a class never changes once it is made."""
+    """Replace a member of one object, or with None restore it.
+
+    Copies of the object share its class, so a class never changes once it is made.
+    """
     members = overrides_of(holder) | {name: member}
     members = {key: each for key, each in members.items() if each is not None}
     base = original_class(holder)

@@ -1,4 +1,4 @@
-"""Finds what a program has put into a tensor's padding: a fill, or the frames of a `TensorArray` beyond a row's end.
+"""Finds what a program has put into a tensor's padding: a fill, or the timesteps of a `TensorArray` beyond a row's end.
 
 No buffer keeps those values, since the passes may drop the padding. They are computed again from the tensor's ops.
 """
@@ -22,52 +22,57 @@ _ABSORBING = {"mul": 0, "and": False, "or": True}
 
 @dataclass(frozen=True)
 class KnownPadding:
-    """`values` lack the padded dim. With `frames`, the rows were cut from that dim, along which the values may vary."""
+    """`values` lack the padded dim.
+
+    With `timesteps`, the rows were cut from that dim, along which the values may vary.
+    """
 
     values: Tensor
-    frames: Dim | None = None
+    timesteps: Dim | None = None
 
     @property
     def is_fill(self) -> bool:
-        return self.frames not in self.values.dims
+        return self.timesteps not in self.values.dims
 
 
 def set_padding(source: Tensor, dim: Dim, padding: KnownPadding) -> None:
     """Record what lies beyond the rows of `source`."""
     trace = current_trace()
-    trace.paddings[source.value_in(trace), dim] = (padding.values.value_in(trace), padding.frames)
+    trace.paddings[source.value_in(trace), dim] = (padding.values.value_in(trace), padding.timesteps)
 
 
 def padding_fill(source: Tensor, dim: Dim) -> Tensor | None:
-    """A tensor without `dim`, or None unless the padding is known, and is the same in each frame."""
+    """A tensor without `dim`, or None unless the padding is known, and is the same in each timestep."""
     padding = known_padding(source, dim)
     return padding.values if padding and padding.is_fill else None
 
 
 def known_padding(source: Tensor, dim: Dim) -> KnownPadding | None:
-    """None unless the padding follows, frame by frame, from the dim's mask and from what `set_padding` has recorded."""
+    """Return what the padding holds, if that follows timestep by timestep from the dim's mask and from what
+    `set_padding` has recorded.
+    """
     if not dim.over or any(dim in each.over for each in source.dims):
         return None
     trace = current_trace()
     root = source.value_in(trace)
     if dim not in root.dims:
         return None
-    values = [*postorder(root, lambda each: [] if (each, dim) in trace.paddings else _inputs_by_frame(each, dim))]
+    values = [*postorder(root, lambda each: [] if (each, dim) in trace.paddings else _inputs_by_timestep(each, dim))]
     recorded = {each: trace.paddings[each, dim] for each in values if (each, dim) in trace.paddings}
-    frames = next((own for _, own in recorded.values() if own), None)
-    if any(frames in each.dims for each in values):
+    timesteps = next((own for _, own in recorded.values() if own), None)
+    if any(timesteps in each.dims for each in values):
         return None
     fills: dict[Value, Value | None] = {}
     masked: set[Value] = set()
     for value in values:
         if value in recorded:
-            fills[value] = _along(trace, *recorded[value], frames)
+            fills[value] = _along(trace, *recorded[value], timesteps)
             masked.add(value)
         elif (flag := _mask_in_padding(value, dim)) is not None:
             fills[value] = trace.constant(flag, "bool")
             masked.add(value)
-        elif _is_by_frame(value, dim):
-            fills[value] = _evaluated(trace, value, [fills.get(each, each) for each in value.operands], dim, frames)
+        elif _is_by_timestep(value, dim):
+            fills[value] = _evaluated(trace, value, [fills.get(each, each) for each in value.operands], dim, timesteps)
             if masked.intersection(value.operands):
                 masked.add(value)
         else:
@@ -75,25 +80,25 @@ def known_padding(source: Tensor, dim: Dim) -> KnownPadding | None:
     fill = fills[root]
     if fill is None or root not in masked:
         return None
-    return KnownPadding(Tensor.holding(fill, trace, TensorType(fill.dims, fill.dtype)), frames)
+    return KnownPadding(Tensor.holding(fill, trace, TensorType(fill.dims, fill.dtype)), timesteps)
 
 
-def _along(trace: Trace, padding: Value, own: Dim | None, frames: Dim | None) -> Value:
+def _along(trace: Trace, padding: Value, own: Dim | None, timesteps: Dim | None) -> Value:
     """Each array has a dim of its own, even if one loop has filled them all."""
-    if own is None or frames is None or own == frames:
+    if own is None or timesteps is None or own == timesteps:
         return padding
-    return trace.emit(ops.Gather((own,)), padding, trace.emit(ops.Iota(frames)))
+    return trace.emit(ops.Gather((own,)), padding, trace.emit(ops.Iota(timesteps)))
 
 
-def _is_by_frame(value: Value, dim: Dim) -> bool:
-    """Whether the op computes each frame along `dim` from that frame of its operands."""
+def _is_by_timestep(value: Value, dim: Dim) -> bool:
+    """Whether the op computes each timestep along `dim` from that timestep of its operands."""
     if isinstance(value.op, ops.Broadcast):
         return True
     return value.worked_along().isdisjoint([dim, *dim.over])
 
 
-def _inputs_by_frame(value: Value, dim: Dim) -> list[Value]:
-    return [each for each in value.operands if dim in each.dims] if _is_by_frame(value, dim) else []
+def _inputs_by_timestep(value: Value, dim: Dim) -> list[Value]:
+    return [each for each in value.operands if dim in each.dims] if _is_by_timestep(value, dim) else []
 
 
 def _unbroadcast(value: Value) -> Value:
@@ -119,7 +124,7 @@ def _number(value: Value | None) -> float | None:
 
 
 def _evaluated(
-    trace: Trace, value: Value, operands: Sequence[Value | None], dim: Dim, frames: Dim | None
+    trace: Trace, value: Value, operands: Sequence[Value | None], dim: Dim, timesteps: Dim | None
 ) -> Value | None:
     """The op on the padding. None stands for an operand that may hold anything there."""
     op = value.op
@@ -134,7 +139,7 @@ def _evaluated(
         return known[0]
     if not isinstance(op, ops.Elementwise):  # It may name a dim that a shortcut above has left out.
         known = [
-            trace.broadcast(new, [*(each for each in new.dims if each == frames), *old.type.without([dim])])
+            trace.broadcast(new, [*(each for each in new.dims if each == timesteps), *old.type.without([dim])])
             for new, old in zip(known, value.operands, strict=True)
         ]
     return trace.emit(op, *known)

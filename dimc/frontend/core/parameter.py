@@ -66,7 +66,7 @@ class Parameter(Tensor):
         self.auxiliary = auxiliary
         self._weight_decay = weight_decay
         self.non_critical_for_restore = non_critical_for_restore
-        self._slots: dict[str, Parameter] = {}
+        self._state_variables: dict[str, Parameter] = {}
 
     def __copy__(self) -> Tensor:
         return self.__deepcopy__(None)
@@ -80,7 +80,7 @@ class Parameter(Tensor):
 
     @property
     def weight_decay(self) -> float:
-        """Once it is given, it replaces an optimiser's, even if it is 0."""
+        """The parameter's own weight decay. Once it is given, it replaces an optimiser's, even if it is 0."""
         return self._weight_decay or 0.0
 
     @weight_decay.setter
@@ -138,17 +138,22 @@ def set_parameter_copy_behavior_ctx(mode: str) -> Iterator[None]:
         _copies_share.reset(token)
 
 
-def slot(owner: Parameter, name: str, dims: Sequence[Dim], dtype: str) -> Parameter:
+def state_variable(owner: Parameter, name: str, dims: Sequence[Dim], dtype: str) -> Parameter:
     """Training state that belongs to a parameter, and begins at 0."""
-    return owner._slots.setdefault(name, Parameter(dims, dtype, auxiliary=True, non_critical_for_restore=True))
+    return owner._state_variables.setdefault(
+        name, Parameter(dims, dtype, auxiliary=True, non_critical_for_restore=True)
+    )
 
 
-def slots(owner: Parameter) -> Mapping[str, Parameter]:
-    return owner._slots
+def state_variables(owner: Parameter) -> Mapping[str, Parameter]:
+    return owner._state_variables
 
 
 def initial_value(parameter: Parameter, name: str, seed: int = 0) -> Array:
-    """Random values are seeded by the name too, so that one parameter's do not depend on the others."""
+    """Return a parameter's value when no weights are given.
+
+    Random values are seeded by the name too, so that one parameter's do not depend on the others.
+    """
     initial = parameter.initial
     shape = tuple(dim.size for dim in parameter.dims)
     if isinstance(initial, ParamInit):

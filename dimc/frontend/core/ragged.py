@@ -47,7 +47,7 @@ def covering_dim(dim: Dim) -> Dim:
 
 
 def as_dense(source: Tensor, axes: Sequence[Dim]) -> tuple[Tensor, list[Dim]]:
-    """For `use_mask=False`: ragged dims among or over `axes` become dense at their longest length.
+    """Make the ragged dims among or over `axes` dense at their longest length, as `use_mask=False` asks.
 
     Their padding is zero, unless the program has filled it. Returns the tensor and what has become of `axes`.
     """
@@ -66,9 +66,9 @@ def as_dense(source: Tensor, axes: Sequence[Dim]) -> tuple[Tensor, list[Dim]]:
         source = apply(ops.Rename(dim, longest_dim(dim)), source).labelled_like(source)
     for dim, fill in fills.items():
         if fill is not None:
-            is_frame = rf.compare_bc(rf.range_over_dim(longest_dim(dim)), "<", dim.get_size_tensor())
+            is_timestep = rf.compare_bc(rf.range_over_dim(longest_dim(dim)), "<", dim.get_size_tensor())
             fill = as_dense(fill, [each for each in fill.dims if each in ragged])[0]
-            chosen = apply(ops.Select(), is_frame, source, fill)
+            chosen = apply(ops.Select(), is_timestep, source, fill)
             source = chosen.copy_transpose([*chosen.remaining_dims(source.dims), *source.dims]).labelled_like(source)
     return source, dense_axes
 
@@ -84,7 +84,7 @@ def as_ragged(source: Tensor) -> Tensor:
 
 
 def overflowing_rows(source: Tensor, dim: Dim, what: str) -> Tensor:
-    """`as_ragged` of a tensor with frames in the padding of `dim`, which only `as_dense` can still reach."""
+    """`as_ragged` of a tensor with timesteps in the padding of `dim`, which only `as_dense` can still reach."""
 
     def check() -> None:
         are_even = dim.get_size_tensor() == longest_dim(dim).get_size_tensor()

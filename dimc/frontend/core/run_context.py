@@ -47,7 +47,7 @@ class Loss:
         return rf.where(count == 0, 0, self.get_summed_loss() / divisor)
 
     def get_scaled_reduced_loss(self) -> Tensor:
-        """Its part of the total: `scale` times the sum, or with `use_normalized_loss` times the mean."""
+        """Return this loss's part of the total: `scale` times the sum, or with `use_normalized_loss` times the mean."""
         return (self.get_mean_loss() if self.use_normalized_loss else self.get_summed_loss()) * self.scale
 
 
@@ -167,7 +167,10 @@ def _default_order(tensor: Tensor) -> Sequence[Dim]:
 
 
 def _order_of(template: Sequence[Dim], dims: Sequence[Dim], name: str) -> Sequence[Dim]:
-    """A template is made before the model's own dims. Each of its others stands for the next of the same size."""
+    """Order an output's dims like its template's.
+
+    A template is made before the model's own dims. Each of its others stands for the next of the same size.
+    """
     spare = [dim for dim in dims if dim not in template]
     order = []
     for wanted in template:

@@ -82,7 +82,10 @@ class Tensor:
 
     @staticmethod
     def holding(value: Value, trace: Trace, type: TensorType | None = None) -> Tensor:
-        """`type` may order the value's dims differently: transposing is never an op."""
+        """Wrap a value of a trace in a tensor.
+
+        `type` may order the value's dims differently: transposing is never an op.
+        """
         tensor = object.__new__(Tensor)
         tensor.type = type or value.type
         tensor._trace = trace

@@ -30,7 +30,7 @@ class Trace(Builder):
     def __init__(
         self, parameter_names: Mapping[Parameter, str], evaluator: Evaluator | None = None, precision: str = "float32"
     ) -> None:
-        """`precision` is the type to which the float32 operands of contractions are rounded."""
+        """Begin a trace. `precision` is the type to which the float32 operands of contractions are rounded."""
         super().__init__()
         self.precision = precision
         self.run_ctx: RunCtx | None = None
@@ -44,9 +44,9 @@ class Trace(Builder):
         self.new_number = itertools.count(1).__next__
         self._keeps_locations = False
         self.ragged_originals: dict[Dim, Dim] = {}
-        # Ragged values that have frames in their padding, each with the check that any op on it needs.
+        # Ragged values that have timesteps in their padding, each with the check that any op on it needs.
         self.overflowing: dict[Value, Callable[[], None]] = {}
-        # What lies beyond a value's rows along a dim: a fill, or the frames along another dim that it was cut from.
+        # What lies beyond a value's rows along a dim: a fill, or the timesteps along another dim that it was cut from.
         self.paddings: dict[tuple[Value, Dim], tuple[Value, Dim | None]] = {}
         # Dims as long as the longest row, on whose exact size no result depends.
         self.upper_bounds: set[Dim] = set()
@@ -87,7 +87,9 @@ class Trace(Builder):
 
     @contextlib.contextmanager
     def keeping_locations(self) -> Iterator[None]:
-        """So that a gradient's ops get the lines of what they differentiate."""
+        """Keep the source lines of ops in this block, so that a gradient's ops get the lines of what they
+        differentiate.
+        """
         self._keeps_locations = True
         try:
             yield

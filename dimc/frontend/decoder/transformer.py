@@ -5,8 +5,8 @@ from typing import Any
 
 from dimc.errors import DimcError
 from dimc.frontend.compat.behavior import current_behavior
-from dimc.frontend.compat.spellings import also_named
 from dimc.frontend.core.dims import Dim, single_step_dim
+from dimc.frontend.core.keywords import also_named
 from dimc.frontend.core.tensor import Tensor
 from dimc.frontend.functional.indexing import gather
 from dimc.frontend.nn.attention import CrossAttention

@@ -7,19 +7,22 @@ __all__ = ["IEncoder", "ISeqDownsamplingEncoder", "ISeqFramewiseEncoder"]
 
 
 class IEncoder(Module):
-    """Called as `(source)`, it gives a tensor with `out_dim`."""
+    """The interface of an encoder. Called as `(source)`, it gives a tensor with `out_dim`."""
 
     out_dim: Dim
 
 
 class ISeqFramewiseEncoder(Module):
-    """Called as `(source, *, spatial_dim)`, it gives `out_dim` features for each frame."""
+    """The interface of an encoder. Called as `(source, *, spatial_dim)`, it gives `out_dim` features for each frame."""
 
     out_dim: Dim
 
 
 class ISeqDownsamplingEncoder(Module):
-    """Called as `(source, *, in_spatial_dim)`, it gives a frame for every `downsample_factor`, and their dim."""
+    """The interface of an encoder.
+
+    Called as `(source, *, in_spatial_dim)`, it gives a frame for every `downsample_factor`, and their dim.
+    """
 
     out_dim: Dim
     downsample_factor: float

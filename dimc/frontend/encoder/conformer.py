@@ -41,8 +41,16 @@ __all__ = [
 class ConformerPositionwiseFeedForward(FeedForward):
     """`FeedForward` with `swish` as its default activation."""
 
-    def __init__(self, out_dim: Dim, *, activation: Any = swish, **options: Any) -> None:
-        super().__init__(out_dim, activation=activation, **options)
+    def __init__(
+        self,
+        out_dim: Dim,
+        *,
+        activation: Any = swish,
+        ff_dim: InnerDim = ...,
+        dropout: float = 0.1,
+        with_bias: bool = True,
+    ) -> None:
+        super().__init__(out_dim, activation=activation, ff_dim=ff_dim, dropout=dropout, with_bias=with_bias)
 
 
 def make_ff(*, out_dim: Dim, ff: Any, ff_dim: InnerDim, ff_activation: Any, dropout: float) -> Any:
@@ -216,7 +224,10 @@ class ConformerEncoder(ISeqDownsamplingEncoder):
     def __call__(
         self, source: Tensor, *, in_spatial_dim: Dim, collected_outputs: dict[str, Tensor] | None = None
     ) -> tuple[Tensor, Dim]:
-        """`source` may have been through the input layer, or the projection too, already."""
+        """Encode `source`, and return the result and its spatial dim.
+
+        `source` may have been through the input layer, or the projection too, already.
+        """
         x = as_tensor(source)
         time = in_spatial_dim
         if self.input_layer is not None and self.in_dim in x.dims:

@@ -1,6 +1,6 @@
 """Traces one export into a function, with its entry and its exit.
 
-Arguments arrive in buffers of any width. The entry checks the lengths and sparse indices, binds the ragged dims and
+Arguments arrive in buffers of any extent. The entry checks the lengths and sparse indices, binds the ragged dims and
 cuts each buffer to its longest row. The exit zeroes the padding, adds the lengths and stores the parameters. All of
 this is ordinary ops, so it is part of the artifact.
 """
@@ -12,6 +12,7 @@ from dimc.errors import DimcError, blame_user_code
 from dimc.format.dtypes import Array
 from dimc.frontend.caches import StreamRows
 from dimc.frontend.core.arithmetic import compare_bc
+from dimc.frontend.core.complex_numbers import real_as_complex
 from dimc.frontend.core.creation import convert_to_tensor, copy, range_over_dim
 from dimc.frontend.core.dims import Dim, bind, over
 from dimc.frontend.core.effects import assert_
@@ -20,7 +21,6 @@ from dimc.frontend.core.run_context import RunCtx
 from dimc.frontend.core.tensor import Tensor, apply, as_tensor, stored_dims
 from dimc.frontend.core.trace import Trace
 from dimc.frontend.exports.declaration import PAIR, Export, ragged_dims
-from dimc.frontend.core.complex_numbers import real_as_complex
 from dimc.ir import ops
 from dimc.ir.dims import Origin, with_origin
 from dimc.ir.graph import Block
@@ -60,24 +60,24 @@ class _PaddedArgument:
 
     name: str
     tensor: Tensor
-    widths: Mapping[Dim, Dim]
+    extents: Mapping[Dim, Dim]
 
     def cut(self) -> Tensor:
         tensor = self.tensor
-        for dim, width in self.widths.items():
-            tensor = apply(ops.Slice(width, dim), tensor)
+        for dim, extent in self.extents.items():
+            tensor = apply(ops.Slice(extent, dim), tensor)
         return copy(tensor)
 
 
 def _enter(export: Export, trace: Trace, arrays: Iterator[Array]) -> dict[str, Tensor]:
     def argument(name: str, dims: Sequence[Dim], dtype: str) -> _PaddedArgument:
-        widths = {
+        extents = {
             dim: with_origin(Dim(name=f"{name}_{dim.name}"), Origin("width", dim.name)) for dim in dims if dim.over
         }
-        value = trace.argument(TensorType(tuple(widths.get(dim, dim) for dim in dims), dtype))
+        value = trace.argument(TensorType(tuple(extents.get(dim, dim) for dim in dims), dtype))
         if trace.evaluator:
             trace.arrays[value] = trace.evaluator.argument(next(arrays), value.dims)
-        return _PaddedArgument(name, Tensor.holding(value, trace), widths)
+        return _PaddedArgument(name, Tensor.holding(value, trace), extents)
 
     buffers = {name: argument(name, spec.dims, spec.dtype) for name, spec in export.specs.items()}
     if export.caches:
@@ -87,8 +87,8 @@ def _enter(export: Export, trace: Trace, arrays: Iterator[Array]) -> dict[str, T
     for dim, length_buffer in length_buffers.items():
         lengths = zero_padding(length_buffer.cut(), over(dim))
         for buffer in (*buffers.values(), *length_buffers.values()):
-            if dim in buffer.widths:
-                fits = (lengths >= 0) & (lengths <= buffer.widths[dim].get_size_tensor())
+            if dim in buffer.extents:
+                fits = (lengths >= 0) & (lengths <= buffer.extents[dim].get_size_tensor())
                 assert_(fits, f"a length of {dim} is negative or exceeds the width of {buffer.name}")
         bind(dim, lengths)
     for dim in dict.fromkeys(dim for spec in export.specs.values() for dim in spec.dims if not dim.over):
@@ -109,12 +109,12 @@ def _enter(export: Export, trace: Trace, arrays: Iterator[Array]) -> dict[str, T
 def _check_indices(buffer: _PaddedArgument, sparse_dim: Dim) -> None:
     # Uncut, this check need not wait for the longest length: the host then hears from the device once, not twice.
     dense = buffer.tensor.dims_set
-    can_stay_uncut = not sparse_dim.over and all(dense.issuperset(dim.over) for dim in buffer.widths)
+    can_stay_uncut = not sparse_dim.over and all(dense.issuperset(dim.over) for dim in buffer.extents)
     indices = buffer.tensor if can_stay_uncut else buffer.cut()
     is_fine = (indices >= 0) & compare_bc(indices, "<", sparse_dim.get_size_tensor())
     if can_stay_uncut:
-        for dim, width in buffer.widths.items():
-            is_fine |= compare_bc(range_over_dim(width), ">=", dim.get_size_tensor())
+        for dim, extent in buffer.extents.items():
+            is_fine |= compare_bc(range_over_dim(extent), ">=", dim.get_size_tensor())
     assert_(is_fine, f"{buffer.name} holds an index outside {sparse_dim}")
 
 

@@ -12,7 +12,7 @@ from dimc.frontend.caches import Cache
 from dimc.frontend.control.nested import flatten
 from dimc.frontend.core.creation import dtype_name
 from dimc.frontend.core.dims import Dim, as_dim, as_dims, over
-from dimc.frontend.core.parameter import Parameter, slots
+from dimc.frontend.core.parameter import Parameter, state_variables
 from dimc.frontend.nn.module import Module, parameter_paths
 from dimc.frontend.rng.state import STATE_NAMES
 from dimc.ir.dims import unique
@@ -149,7 +149,9 @@ def name_parameters(exports: Sequence[Export]) -> dict[Parameter, list[str]]:
                     "make both models attributes of one Module, and pass that as model="
                 )
             paths.setdefault(parameter, []).append(path)
-    return paths | {each: [f"{names[0]}:{key}"] for owner, names in paths.items() for key, each in slots(owner).items()}
+    return paths | {
+        each: [f"{names[0]}:{key}"] for owner, names in paths.items() for key, each in state_variables(owner).items()
+    }
 
 
 def parameter_names(exports: Sequence[Export]) -> dict[Parameter, str]:

@@ -5,9 +5,9 @@ from functools import wraps
 from typing import Protocol
 
 from dimc.format.dtypes import FLOATS, float_info
-from dimc.frontend.compat.spellings import also_named
 from dimc.frontend.core.arithmetic import maximum, where
 from dimc.frontend.core.creation import as_float, cast, widened
+from dimc.frontend.core.keywords import also_named
 from dimc.frontend.core.tensor import Tensor, apply, as_tensor
 from dimc.ir import ops
 
@@ -21,7 +21,10 @@ def _unary(kind: str, a: Tensor) -> Tensor:
 
 
 def _on_floats(function: _Activation) -> _Activation:
-    """Integers become float32; 16-bit floats are computed in float32 and rounded once."""
+    """Make a function take any dtype.
+
+    Integers become float32; 16-bit floats are computed in float32 and rounded once.
+    """
 
     @wraps(function)
     def on_floats(a: Tensor) -> Tensor:
@@ -31,7 +34,7 @@ def _on_floats(function: _Activation) -> _Activation:
 
 
 def _rounded(kind: str, a: Tensor) -> Tensor:
-    """An integer is whole already."""
+    """Round floats as `kind` says. An integer is whole already."""
     return cast(_unary(kind, widened(a)), a.dtype) if as_tensor(a).dtype in FLOATS else a
 
 
@@ -111,17 +114,17 @@ def cos(a: Tensor) -> Tensor:
 
 
 def floor(a: Tensor) -> Tensor:
-    """The greatest whole number that is not above `a`, in its dtype."""
+    """The greatest integer that is not above `a`, in its dtype."""
     return _rounded("floor", a)
 
 
 def ceil(a: Tensor) -> Tensor:
-    """The least whole number that is not below `a`, in its dtype."""
+    """The least integer that is not below `a`, in its dtype."""
     return _rounded("ceil", a)
 
 
 def round(a: Tensor) -> Tensor:
-    """The nearest whole number. Halves go to the even neighbour."""
+    """The nearest integer. Halves go to the even neighbour."""
     return _rounded("round", a)
 
 

@@ -32,7 +32,7 @@ def _has_sign_bit(a: Tensor) -> Tensor:
 
 
 def _arctangent(ratio: Tensor) -> Tensor:
-    """Of a ratio from -1 to 1."""
+    """Compute the arctangent of a ratio from -1 to 1."""
     for _ in range(_HALVINGS):
         ratio = ratio / (1 + sqrt(1 + ratio * ratio))
     *coefficients, last = (1 / (2 * term + 1) for term in range(_TERMS[ratio.dtype]))

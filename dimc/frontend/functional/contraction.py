@@ -24,7 +24,10 @@ _input_aliases: WeakKeyDictionary[Dim, Dim] = WeakKeyDictionary()
 
 
 def input_alias(dim: Dim) -> Dim:
-    """For a matrix from `dim` to `dim`. `matmul` takes this alias where it is told to reduce `dim`."""
+    """Return the input dim of a matrix from `dim` to `dim`.
+
+    `matmul` takes this alias where it is told to reduce `dim`.
+    """
     alias = alias_of(dim)
     _input_aliases[alias] = dim
     return alias
@@ -52,7 +55,7 @@ def _product(a: Tensor, b: Tensor, axes: Axes, use_mask: bool = True) -> Tensor:
 
 
 def exact_matmul(a: Tensor, b: Tensor, *, reduce: Axes) -> Tensor:
-    """For signal processing and losses, whose operands the build's precision does not round."""
+    """Multiply without rounding the operands to the build's precision, as signal processing and losses need."""
     a, b = promoted(as_tensor(a), as_tensor(b))
     return cast(contract(a, b, reduce, operand_type=COMPLEX.get(a.dtype, a.dtype)), a.dtype)
 

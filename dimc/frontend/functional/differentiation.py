@@ -41,7 +41,7 @@ def stop_gradient(source: Tensor) -> Tensor:
 
 
 def stop_gradient_scope() -> AbstractContextManager[None]:
-    """No gradient passes through what is computed in this `with` block."""
+    """Stop all gradients through what is computed in this `with` block."""
     return current_trace().detaching()
 
 
@@ -71,7 +71,7 @@ def gradient(y: Tensor, x: Tensor) -> Tensor:
 def gradients(
     ys: Tensor | Sequence[Tensor], xs: Tensor | Sequence[Tensor], grad_ys: Sequence[Operand] | None = None
 ) -> list[Tensor]:
-    """For each of `xs`, the gradient of the sum of all `ys`, each weighted by its counterpart among `grad_ys`.
+    """Return, for each of `xs`, the gradient of the sum of all `ys`, each weighted by its counterpart among `grad_ys`.
 
     It is zero where nothing depends on an `x`.
     """

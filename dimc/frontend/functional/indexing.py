@@ -22,8 +22,8 @@ def gather(source: Tensor, *, indices: Tensor | int, axis: Dim | None = None, cl
 
     Indices are clamped to the row, and an empty row reads as 0. Only if the program has filled the padding, as
     `where(axis.get_mask(), x, fill)` does, or has stacked a longer `TensorArray`, an index beyond the row reads that
-    fill or frame, unless `clip_to_valid` is set. A negative Python int counts from the row's end. A dim that is ragged
-    over `axis` becomes a new one with the chosen rows' lengths.
+    fill or timestep, unless `clip_to_valid` is set. A negative Python int counts from the row's end. A dim that is
+    ragged over `axis` becomes a new one with the chosen rows' lengths.
     """
     axis = indexed_dim(axis, convert_to_tensor(indices), "gather needs axis=")
     source = with_lengths_of(source, [axis], "gather")
@@ -34,10 +34,10 @@ def gather(source: Tensor, *, indices: Tensor | int, axis: Dim | None = None, cl
         if indices < 0:
             index = axis.get_size_tensor() + index
     if not clip_to_valid and (padding := known_padding(source, axis)):
-        frames = gather(source, indices=indices, axis=axis, clip_to_valid=True)
-        fill = padding.values if padding.is_fill else gather(padding.values, indices=index, axis=padding.frames)
-        chosen = apply(ops.Select(), compare_bc(index, "<", axis.get_size_tensor()), frames, fill)
-        return chosen.copy_transpose(frames.dims).labelled_like(frames)
+        timesteps = gather(source, indices=indices, axis=axis, clip_to_valid=True)
+        fill = padding.values if padding.is_fill else gather(padding.values, indices=index, axis=padding.timesteps)
+        chosen = apply(ops.Select(), compare_bc(index, "<", axis.get_size_tensor()), timesteps, fill)
+        return chosen.copy_transpose(timesteps.dims).labelled_like(timesteps)
     if axis.over:
         index = combine_bc(index, "minimum", axis.get_size_tensor() - 1)
     inner = [dim for dim in source.dims if axis in dim.over]

@@ -59,7 +59,10 @@ class Selection:
         self._so_far = cumsum(chosen, spatial_dim=self._flat)
 
     def numbers(self) -> Tensor:
-        """For an element that is not selected, the number of the last one before it that is."""
+        """Number the selected elements.
+
+        For an element that is not selected, the number of the last one before it that is.
+        """
         return read(self._so_far, {self._flat: self._grid.numbers()}) - 1
 
     def coordinates(self, number: Tensor) -> dict[Dim, Tensor]:

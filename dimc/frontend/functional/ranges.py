@@ -27,7 +27,7 @@ def range_over_dim_strided(
 
 
 def range_over_merged_dims(dims: Sequence[Dim], *, dtype: str | None = None, device: str | None = None) -> Tensor:
-    """For each element of `dims`, its position after `merge_dims`."""
+    """Return, for each element of `dims`, its position after `merge_dims`."""
     if not (dims := as_dims(dims, "range_over_merged_dims")):
         raise DimcError("range_over_merged_dims needs at least one dim")
     numbers = in_place_of(Tensor(None, dims), numbering(dims).numbers(), {})
@@ -38,7 +38,7 @@ def range_over_merged_dims(dims: Sequence[Dim], *, dtype: str | None = None, dev
 def linspace_over_dim(
     dim: Dim, start: Operand = 0.0, end: Operand = 1.0, *, dtype: str | None = None, device: str | None = None
 ) -> Tensor:
-    """Even steps along each row from `start` towards `end`, which is left out."""
+    """Return even steps along each row from `start` towards `end`, which is left out."""
     dtype = dtype or get_default_float_dtype()
     wide = "float64" if dtype == "float64" else "float32"
     fraction = range_over_dim(dim, dtype=wide) / cast(maximum(dim.get_size_tensor(), 1), wide)

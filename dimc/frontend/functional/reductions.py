@@ -46,7 +46,10 @@ def _sum(source: Tensor, axes: tuple[Dim, ...]) -> Tensor:
 
 
 def _count_factors(axes: Sequence[Dim], beside: Sequence[Dim] = ()) -> tuple[int, list[Tensor]]:
-    """A reduction over `axes` takes in as many elements as their product, in a tensor that also holds `beside`."""
+    """Return the static and the dynamic factors of a count of elements.
+
+    A reduction over `axes` takes in as many elements as their product, in a tensor that also holds `beside`.
+    """
     nested = [dim for dim in (*axes, *beside) if any(outer in axes for outer in dim.over)]
     tangled = [dim for dim in axes if dim in nested or any(dim in inner.over for inner in nested)]
     static = math.prod(dim.size for dim in axes if dim.is_static() and dim not in tangled)
@@ -58,7 +61,7 @@ def _count_factors(axes: Sequence[Dim], beside: Sequence[Dim] = ()) -> tuple[int
 
 
 def _divisor(source: Tensor, axes: tuple[Dim, ...]) -> Tensor:
-    """The factors are multiplied as floats, which do not wrap."""
+    """Return the number by which a mean divides. The factors are multiplied as floats, which do not wrap."""
     static, dynamic = _count_factors(axes, source.dims)
     count = convert_to_tensor(float(max(static, 1)), dtype=source.dtype)
     for factor in dynamic:
@@ -114,7 +117,10 @@ _MODES: dict[str, _Along] = {
 
 
 def reduce(source: Tensor, *, mode: str, axis: Axes, use_mask: bool = True, distributed: bool = False) -> Tensor:
-    """Over an empty row, sum, mean, argmax and argmin give 0, and the other modes give their identity."""
+    """Reduce along `axis` as `mode` says.
+
+    Over an empty row, sum, mean, argmax and argmin give 0, and the other modes give their identity.
+    """
     if mode not in _MODES:
         raise DimcError(f"reduce has no mode {mode!r}{suggest(mode, _MODES)}")
     return _along(_MODES[mode], source, axis, use_mask, f"reduce_{mode}")

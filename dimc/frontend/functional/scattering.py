@@ -1,7 +1,6 @@
-"""Reducing elements into slots by index."""
+"""Reducing elements into bins by index."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from dimc.errors import DimcError, suggest
 from dimc.frontend.core.arithmetic import broadcasting, maximum, where
@@ -18,21 +17,21 @@ from dimc.frontend.functional.shape import expand_dims, merged_dim, split_dims
 from dimc.ir import ops
 
 
-class _Slots:
+class _Bins:
     """Where the elements of a source go."""
 
-    def __init__(self, index: Tensor, dims: Sequence[Dim], slots: Dim) -> None:
+    def __init__(self, index: Tensor, dims: Sequence[Dim], bins: Dim) -> None:
         self.index = index
         self.dims = tuple(dims)
-        self.slots = slots
+        self.bins = bins
 
     def reduced(self, kind: str, source: Tensor) -> Tensor:
         source = expand_dims(source, [dim for dim in self.index.dims if dim not in source.dims])
-        return apply(ops.Scatter(kind, self.dims, self.slots), source, self.index)
+        return apply(ops.Scatter(kind, self.dims, self.bins), source, self.index)
 
-    def spread(self, by_slot: Tensor) -> Tensor:
-        """For each element, the value of its slot."""
-        return read(by_slot, {self.slots: self.index})
+    def spread(self, by_bin: Tensor) -> Tensor:
+        """Return, for each element, the value of its bin."""
+        return read(by_bin, {self.bins: self.index})
 
     def counts(self) -> Tensor:
         return self.reduced("sum", ones_like(self.index))
@@ -47,15 +46,15 @@ class _Slots:
         return self.reduced("min", where(is_extreme, numbering(self.dims).numbers(), 2**31 - 1))
 
 
-_MODES: dict[str, Callable[[_Slots, Tensor], Tensor]] = {
-    "sum": lambda slots, x: slots.reduced("max" if x.dtype == "bool" else "sum", x),
-    "max": lambda slots, x: slots.reduced("max", x),
-    "min": lambda slots, x: slots.reduced("min", x),
-    "mean": lambda slots, x: slots.reduced("sum", as_float(x)) / maximum(slots.counts(), 1),
-    "logsumexp": lambda slots, x: slots.logsumexp(as_float(x)),
-    "logmeanexp": lambda slots, x: slots.logsumexp(as_float(x)) - log(maximum(slots.counts(), 1)),
-    "argmax": lambda slots, x: slots.first_extreme("max", x),
-    "argmin": lambda slots, x: slots.first_extreme("min", x),
+_MODES: dict[str, Callable[[_Bins, Tensor], Tensor]] = {
+    "sum": lambda bins, x: bins.reduced("max" if x.dtype == "bool" else "sum", x),
+    "max": lambda bins, x: bins.reduced("max", x),
+    "min": lambda bins, x: bins.reduced("min", x),
+    "mean": lambda bins, x: bins.reduced("sum", as_float(x)) / maximum(bins.counts(), 1),
+    "logsumexp": lambda bins, x: bins.logsumexp(as_float(x)),
+    "logmeanexp": lambda bins, x: bins.logsumexp(as_float(x)) - log(maximum(bins.counts(), 1)),
+    "argmax": lambda bins, x: bins.first_extreme("max", x),
+    "argmin": lambda bins, x: bins.first_extreme("min", x),
 }
 
 
@@ -70,10 +69,10 @@ def scatter(
     out_dim: Axes | None = None,
     use_mask: bool | None = None,
 ) -> Tensor:
-    """Reduce the elements along `indices_dim` into the slots of `out_dim` that `indices` name, as `mode` says.
+    """Reduce the elements along `indices_dim` into the bins of `out_dim` that `indices` name, as `mode` says.
 
     `mode` is "sum", "mean", "max", "min", "logsumexp", "logmeanexp", "argmax" or "argmin". An index outside `out_dim`
-    is dropped. An untouched slot holds `fill_value`: by default the mode's identity, or -1 for argmax and argmin.
+    is dropped. An untouched bin holds `fill_value`: by default the mode's identity, or -1 for argmax and argmin.
     """
     if mode not in _MODES:
         raise DimcError(f"scatter has no mode {mode!r}{suggest(mode, _MODES)}")
@@ -86,45 +85,110 @@ def scatter(
         values = expand_dims(values, [dim for dim in index.dims if dim not in values.dims])
         (values, _) = as_dense(values, dims)
         (index, dims) = as_dense(index, dims)
-    slots = _Slots(index, dims, merged_dim(out_dims, None))
-    result = _MODES[mode](slots, values)
+    bins = _Bins(index, dims, merged_dim(out_dims, None))
+    result = _MODES[mode](bins, values)
     gives_indices = mode.startswith("arg")
     if fill_value is not None or gives_indices:
         filler = convert_to_tensor(-1 if fill_value is None else fill_value, dtype=result.dtype)
-        result = where(slots.counts() > 0, result, filler).copy_transpose(result.dims)
+        result = where(bins.counts() > 0, result, filler).copy_transpose(result.dims)
     result = cast(result, source.dtype) if result.dtype == widened(source).dtype and not gives_indices else result
     result = as_ragged(result).labelled_like(source)
     if gives_indices:
         result.sparse_dim = as_dims(indices_dim, "indices_dim")[0] if len(dims) == 1 else None
     if len(out_dims) > 1:
-        return split_dims(result, axis=slots.slots, dims=out_dims, pad_to_multiples=False)
+        return split_dims(result, axis=bins.bins, dims=out_dims, pad_to_multiples=False)
     return result
 
 
 def scatter_argmax(
     source: Tensor, *, indices: Tensor, indices_dim: Axes, invalid_idx: int = -1, out_dim: Axes | None = None
 ) -> Tensor:
-    """`scatter` with the mode "argmax". An untouched slot holds `invalid_idx`."""
+    """`scatter` with the mode "argmax". An untouched bin holds `invalid_idx`."""
     return scatter(
         source, indices=indices, indices_dim=indices_dim, mode="argmax", fill_value=invalid_idx, out_dim=out_dim
     )
 
 
-def scatter_logsumexp(source: Tensor, **options: Any) -> Tensor:
+def scatter_logsumexp(
+    source: Tensor,
+    *,
+    indices: Tensor,
+    indices_dim: Axes,
+    mode: str = "logsumexp",
+    fill_value: Operand | None = None,
+    out_dim: Axes | None = None,
+    use_mask: bool | None = None,
+) -> Tensor:
     """`scatter` with the mode "logsumexp"."""
-    return scatter(source, **{"mode": "logsumexp", **options})
+    return scatter(
+        source,
+        indices=indices,
+        indices_dim=indices_dim,
+        mode=mode,
+        fill_value=fill_value,
+        out_dim=out_dim,
+        use_mask=use_mask,
+    )
 
 
-def scatter_logmeanexp(source: Tensor, **options: Any) -> Tensor:
+def scatter_logmeanexp(
+    source: Tensor,
+    *,
+    indices: Tensor,
+    indices_dim: Axes,
+    mode: str = "logmeanexp",
+    fill_value: Operand | None = None,
+    out_dim: Axes | None = None,
+    use_mask: bool | None = None,
+) -> Tensor:
     """`scatter` with the mode "logmeanexp"."""
-    return scatter(source, **{"mode": "logmeanexp", **options})
+    return scatter(
+        source,
+        indices=indices,
+        indices_dim=indices_dim,
+        mode=mode,
+        fill_value=fill_value,
+        out_dim=out_dim,
+        use_mask=use_mask,
+    )
 
 
-def scatter_mean(source: Tensor, **options: Any) -> Tensor:
+def scatter_mean(
+    source: Tensor,
+    *,
+    indices: Tensor,
+    indices_dim: Axes,
+    mode: str = "mean",
+    fill_value: Operand | None = None,
+    out_dim: Axes | None = None,
+    use_mask: bool | None = None,
+) -> Tensor:
     """`scatter` with the mode "mean"."""
-    return scatter(source, **{"mode": "mean", **options})
+    return scatter(
+        source,
+        indices=indices,
+        indices_dim=indices_dim,
+        mode=mode,
+        fill_value=fill_value,
+        out_dim=out_dim,
+        use_mask=use_mask,
+    )
 
 
-def scatter_count(*, indices: Tensor, indices_dim: Axes, **options: Any) -> Tensor:
-    """How many of the indices name each slot. It takes the `out_dim` and the `fill_value` of `scatter`."""
-    return scatter(ones(as_tensor(indices).dims, dtype="int32"), indices=indices, indices_dim=indices_dim, **options)
+def scatter_count(
+    *,
+    indices: Tensor,
+    indices_dim: Axes,
+    fill_value: Operand | None = None,
+    out_dim: Axes | None = None,
+    use_mask: bool | None = None,
+) -> Tensor:
+    """Count how many of the indices name each bin."""
+    return scatter(
+        ones(as_tensor(indices).dims, dtype="int32"),
+        indices=indices,
+        indices_dim=indices_dim,
+        fill_value=fill_value,
+        out_dim=out_dim,
+        use_mask=use_mask,
+    )

@@ -18,7 +18,7 @@ from dimc.ir.dims import show
 
 @broadcasting()
 def sequence_mask(dims: Dim | Sequence[Dim], *, like: Tensor | None = None, device: str | None = None) -> Tensor:
-    """True at the positions of `dims` that are not padding."""
+    """Return true at the positions of `dims` that are not padding."""
     dims = as_dims(dims, "sequence_mask")
     mask = full(dims=dims, fill_value=True)
     for dim in dims:

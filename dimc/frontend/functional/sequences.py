@@ -94,25 +94,25 @@ def shift_left(source: Tensor, *, axis: Dim, pad_value: Operand, amount: Amount 
 def reverse_sequence(tensor: Tensor, *, axis: Dim, handle_dynamic_dims: bool = True) -> Tensor:
     """Each row from its end to its start.
 
-    Without `handle_dynamic_dims`, a short row's frames move into its padding. They stay there for whatever else reads
-    padding, such as a second reversal. Any other use refuses rows of different lengths, which would lose those frames.
-    A stacked `TensorArray` is reversed over all of its frames, and is then cut to the rows again.
+    Without `handle_dynamic_dims`, a short row's timesteps move into its padding. They stay there for whatever else
+    reads padding, such as a second reversal. Any other use refuses rows of different lengths, which would lose those
+    timesteps. A stacked `TensorArray` is reversed over all of its timesteps, and is then cut to the rows again.
     """
     if not handle_dynamic_dims and as_dim(axis, "axis").over:
-        if (padding := known_padding(as_tensor(tensor), axis)) and padding.frames:
-            return _reversed_frames(tensor, axis, padding.frames)
+        if (padding := known_padding(as_tensor(tensor), axis)) and padding.timesteps:
+            return _reversed_timesteps(tensor, axis, padding.timesteps)
         dense, (dense_axis,) = as_dense(tensor, [axis])
         reversed_dense = reverse_sequence(dense, axis=dense_axis)
-        if tensor.value_in(current_trace()) in current_trace().overflowing:  # The frames are back in their rows.
+        if tensor.value_in(current_trace()) in current_trace().overflowing:  # The timesteps are back in their rows.
             return as_ragged(reversed_dense)
         return overflowing_rows(reversed_dense, axis, "reverse_sequence(handle_dynamic_dims=False)")
     return moved(tensor, axis, as_dim(axis, "axis").get_size_tensor() - 1 - positions(axis), axis)
 
 
-def _reversed_frames(tensor: Tensor, axis: Dim, frames: Dim) -> Tensor:
-    backwards = gather(tensor, indices=frames.get_size_tensor() - 1 - positions(frames), axis=axis)
-    rows = in_place_of(tensor, read(backwards, {frames: positions(axis)}, outside=0), {})
-    set_padding(rows, axis, KnownPadding(backwards, frames))
+def _reversed_timesteps(tensor: Tensor, axis: Dim, timesteps: Dim) -> Tensor:
+    backwards = gather(tensor, indices=timesteps.get_size_tensor() - 1 - positions(timesteps), axis=axis)
+    rows = in_place_of(tensor, read(backwards, {timesteps: positions(axis)}, outside=0), {})
+    set_padding(rows, axis, KnownPadding(backwards, timesteps))
     return rows
 
 
@@ -184,7 +184,7 @@ def _require_no_longer(dim: Dim, other: Dim) -> None:
 
 
 def expand_make_non_empty(source: Tensor, *, axis: Dim, out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
-    """`source` with one frame of zeros in each empty row, and its dim."""
+    """`source` with one timestep of zeros in each empty row, and its dim."""
     is_filled = bool(as_dim(axis, "axis").dimension)
     out_dim = dim_with(axis if is_filled else (axis - 1) + 1, out_dim)
     return replace_dim_v2(source, in_dim=axis, out_dim=out_dim), out_dim
@@ -192,6 +192,6 @@ def expand_make_non_empty(source: Tensor, *, axis: Dim, out_dim: Dim | None = No
 
 @broadcasting()
 def slice_update(target: Tensor, value: Operand, *, axis: Dim, start: int | Tensor) -> Tensor:
-    """`target` with the frame `value` at the position `start` along `axis`."""
+    """`target` with the timestep `value` at the position `start` along `axis`."""
     as_tensor(target).type.require([as_dim(axis, "axis")], "slice_update")
     return in_place_of(target, where(positions(axis) == as_index(start, "start"), value, target), {})

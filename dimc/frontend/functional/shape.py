@@ -102,7 +102,10 @@ def _loses_lengths(source: Tensor, dims: Sequence[Dim]) -> bool:
 
 
 def merged_dim(dims: Sequence[Dim], out_dim: Dim | None) -> Dim:
-    """Nested dims have no product. They get a dim of their total, the same one each time."""
+    """Return the dim that results from merging these.
+
+    Nested dims have no product. They get a dim of their total, the same one each time.
+    """
     if not are_nested(dims):
         return dim_with(reduce(operator.mul, dims), out_dim)
     if out_dim and set(out_dim.over) & set(dims):
@@ -128,7 +131,7 @@ def merge_dims(source: Tensor, *, dims: Sequence[Dim], out_dim: Dim | None = Non
 
 
 def merging(source: Tensor, dims: Sequence[Dim], out_dim: Dim) -> dict[Dim, list[Dim]]:
-    """For `in_place_of`: `out_dim` stands where the first of `dims` stood."""
+    """Return the replacements for `in_place_of` that put `out_dim` where the first of `dims` stood."""
     first = min(dims, key=source.dims.index)
     return {dim: [out_dim] if dim == first else [] for dim in dims}
 

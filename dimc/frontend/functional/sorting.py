@@ -87,7 +87,7 @@ def _at_most(k: int | Tensor, axis: Dim) -> int | Tensor:
 
 
 def top_k_mask(values: Tensor, *, axis: Dim, k: int | Tensor) -> Tensor:
-    """True at the `k` greatest values."""
+    """Return true at the `k` greatest values."""
     _, order, ranks = top_k(values, axis=axis, k=_at_most(k, axis))
     return _marked(values, convert_to_tensor(True), order, ranks)
 
@@ -106,7 +106,7 @@ def nucleus_mask(logits: Tensor, axis: Dim, k: int | Tensor, p: float | Tensor, 
 def top_p_mask(
     probs: Tensor, *, axis: Dim, p: float | Tensor, one_more: bool = True, min_tokens_to_keep: int = 1
 ) -> Tensor:
-    """True at the greatest probabilities that add up to at most `p`, and with `one_more` at the next one too."""
+    """Return true at the greatest probabilities that add up to at most `p`, and with `one_more` at the next one too."""
     ordered, order, ranks = sort(widened(as_tensor(probs)), axis=axis, descending=True)
     is_kept = cumsum(ordered, spatial_dim=ranks, exclusive=one_more) <= p
     return _marked(probs, is_kept | (positions(ranks) < min_tokens_to_keep), order, ranks)

@@ -91,7 +91,7 @@ def ctc_no_label_loop_blank_durations_from_path(
     check_dims: bool = True,
     stop_on_failed_check: bool = True,
 ) -> tuple[Tensor, Dim]:
-    """For a path whose n labels each take one frame, the frames of the n + 1 blanks around them, and their dim."""
+    """Return the frames of the n + 1 blanks around a path's n labels, which each take one frame, and their dim."""
     is_label = cast(path != blank_index, "int32")
     count = reduce_sum(is_label, axis=path_spatial_dim)
     gaps = _counted_dim(count, targets_spatial_dim, check_dims, stop_on_failed_check) + 1

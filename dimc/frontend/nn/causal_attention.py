@@ -17,21 +17,27 @@ class CausalSelfAttentionState(State):
 
 
 class CausalSelfAttention(SelfAttentionBase):
-    """Its state is a `CausalSelfAttentionState`."""
+    """Self attention in which each position sees only itself and earlier ones.
+
+    Its state is a `CausalSelfAttentionState`.
+    """
 
     def default_initial_state(self, *, batch_dims: Sequence[Dim], capacity: int | None = None) -> State:
         """The KV cache grows as needed, so `capacity` has no effect."""
-        return CausalSelfAttentionState(empty_state(batch_dims, *self._frame_dims()))
+        return CausalSelfAttentionState(empty_state(batch_dims, *self._timestep_dims()))
 
     def paged_state(self, *, max: int | None = None) -> State:
-        """A KV cache that lasts from call to call, for an export's `caches`. A stream may get `max` frames."""
-        return pages_state(*self._frame_dims(), max=max)
+        """A KV cache that lasts from call to call, for an export's `caches`. A stream may get `max` timesteps."""
+        return pages_state(*self._timestep_dims(), max=max)
 
-    def _frame_dims(self) -> tuple[list[Dim], list[Dim]]:
+    def _timestep_dims(self) -> tuple[list[Dim], list[Dim]]:
         return [self.num_heads, self.key_dim_per_head], [self.num_heads, self.value_dim_per_head]
 
     def __call__(self, source: Tensor, axis: Dim, *, state: State | None = None) -> tuple[Tensor, State]:
-        """With `single_step_dim` as its axis, `source` is the one frame that follows the state."""
+        """Attend along `axis`, and return the result and the new state.
+
+        With `single_step_dim` as its axis, `source` is the one timestep that follows the state.
+        """
         is_step = as_dim(axis, "axis") == single_step_dim
         as_tensor(source).type.require([] if is_step else [axis], type(self).__name__)
         cache = kv_cache(state, axis)

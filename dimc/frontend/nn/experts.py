@@ -61,7 +61,7 @@ class MixtureOfExperts(Module):
         normalize: bool = True,
     ) -> None:
         if not isinstance(active, int) or not 1 <= active <= (as_dim(experts, "experts").dimension or 0):
-            raise DimcError(f"active is a whole number from 1 to the static size of {experts}, not {active!r}")
+            raise DimcError(f"active is an integer from 1 to the static size of {experts}, not {active!r}")
         self.out_dim = out_dim
         self.experts = experts
         self.active = Dim(active, name="active")

@@ -54,11 +54,11 @@ class GroupedQueryAttention(Module):
         return empty_state(batch_dims, [self.heads, self.head_dim], [self.heads, self.head_dim])
 
     def paged_state(self, *, max: int | None = None) -> State:
-        """A KV cache that lasts from call to call, for an export's `caches`. A stream may get `max` frames."""
+        """A KV cache that lasts from call to call, for an export's `caches`. A stream may get `max` timesteps."""
         return pages_state([self.heads, self.head_dim], [self.heads, self.head_dim], window=self.window, max=max)
 
     def __call__(self, source: Tensor, axis: Dim, *, state: State | None = None) -> tuple[Tensor, State]:
-        """The frames along `axis` follow the state. With `single_step_dim` as its axis, `source` is one frame."""
+        """The timesteps along `axis` follow the state. With `single_step_dim` as its axis, `source` is one timestep."""
         is_step = as_dim(axis, "axis") == single_step_dim
         as_tensor(source).type.require([] if is_step else [axis], type(self).__name__)
         cache = kv_cache(state, axis)

@@ -32,15 +32,15 @@ class History:
 
 
 class KVCache:
-    """The cache of a sequence that begins with this call. Its subclasses hold earlier frames."""
+    """The cache of a sequence that begins with this call. Its subclasses hold earlier timesteps."""
 
     @property
     def position(self) -> Tensor | None:
-        """How many frames came before this call, or None if none did."""
+        """How many timesteps came before this call, or None if none did."""
         return None
 
     def extend(self, k: Tensor, v: Tensor, axis: Dim) -> History:
-        """Add the frames along `axis`, or with `single_step_dim` one frame."""
+        """Add the timesteps along `axis`, or with `single_step_dim` one timestep."""
         return History(k, v, axis, None, State(k_accum=k, v_accum=v, accum_axis=axis))
 
 
@@ -86,7 +86,7 @@ class PagedKVCache(KVCache):
 
 
 def kv_cache(state: State | None, axis: Dim) -> KVCache:
-    """Wrap a layer's state, for a call whose new frames lie along `axis`."""
+    """Wrap a layer's state, for a call whose new timesteps lie along `axis`."""
     is_step = axis == single_step_dim
     if not state:
         if is_step:
@@ -99,7 +99,7 @@ def kv_cache(state: State | None, axis: Dim) -> KVCache:
 
 
 def empty_state(batch_dims: Sequence[Dim], key_dims: Sequence[Dim], value_dims: Sequence[Dim]) -> State:
-    """Make the state of a growing cache that has no frames yet."""
+    """Make the state of a growing cache that has no timesteps yet."""
     axis = empty_cache_dim()
     k, v = (zeros([*batch_dims, axis, *dims]) for dims in (key_dims, value_dims))
     return State(k_accum=k, v_accum=v, accum_axis=axis)
@@ -108,7 +108,7 @@ def empty_state(batch_dims: Sequence[Dim], key_dims: Sequence[Dim], value_dims: 
 def pages_state(
     key_dims: Sequence[Dim], value_dims: Sequence[Dim], *, window: int | None = None, max: int | None = None
 ) -> State:
-    """Make the state of a paged cache. It keeps only the frames that a `window` can still see."""
+    """Make the state of a paged cache. It keeps only the timesteps that a `window` can still see."""
     keep = None if window is None else window - 1
     keys, values = (PagedCache(dims, keep=keep, max=max) for dims in (key_dims, value_dims))
     return State(k_pages=keys, v_pages=values)

@@ -13,7 +13,10 @@ from dimc.ir.types import lookalike
 
 
 def _matrix(in_dim: Dim, out_dim: Dim) -> Parameter:
-    """No tensor holds a dim twice, so a square matrix gets a private alias as its input dim."""
+    """Create a layer's weight.
+
+    No tensor holds a dim twice, so a square matrix gets a private alias as its input dim.
+    """
     is_square = as_dim(in_dim, "in_dim") == as_dim(out_dim, "out_dim")
     return Parameter([input_alias(in_dim) if is_square else in_dim, out_dim], initial=Glorot())
 

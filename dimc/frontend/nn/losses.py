@@ -21,8 +21,10 @@ from dimc.frontend.functional.shape import set_sparse_dim
 
 
 def cross_entropy(*, estimated: Tensor, target: Tensor, axis: Dim, estimated_type: str) -> Tensor:
-    """`target` holds indices into `axis`, or probabilities along it. `estimated_type` is "logits", "probs" or
-    "log-probs"."""
+    """Compute the cross entropy along `axis`.
+
+    `target` holds indices into `axis`, or probabilities along it. `estimated_type` is "logits", "probs" or "log-probs".
+    """
     to_log_probs = {"logits": lambda x: log_softmax(x, axis=axis), "probs": log, "log-probs": identity}
     if estimated_type not in to_log_probs:
         raise DimcError(f"estimated_type is one of {', '.join(to_log_probs)}, not {estimated_type!r}")

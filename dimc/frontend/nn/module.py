@@ -51,7 +51,7 @@ class Module:
                 yield start + path, member
 
     def modules(self, *, recurse: bool = True, include_self: bool = True) -> Iterator[Module]:
-        """This module and each below it once."""
+        """Return this module and each below it once."""
         return (module for _, module in self.named_modules(recurse=recurse, include_self=include_self))
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
@@ -96,7 +96,7 @@ class Module:
             parameter.to(dtype=dtype if parameter.dtype in FLOATS else None)
 
     def register_forward_hook(self, hook: Hook, *, prepend: bool = False) -> RemovableHandle:
-        """After each call, `hook(module, args, kwargs, result)` gives a new result, or None to keep it."""
+        """Add a hook. After each call, `hook(module, args, kwargs, result)` gives a new result, or None to keep it."""
         return setup_post_hook_on_method(self, "__call__", hook, prepend=prepend)
 
     def __repr__(self) -> str:

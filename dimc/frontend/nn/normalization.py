@@ -90,7 +90,10 @@ class GroupNorm(_ScaledNorm):
             return merge_dims(normalised, dims=parts, out_dim=whole)[0]
 
         def mean(values: Tensor) -> Tensor:
-            """For each channel, that of its group. Only the small tensor of the channels' own means is split."""
+            """Return, for each channel, the mean of its group.
+
+            Only the small tensor of the channels' own means is split.
+            """
             by_group = split_dims(reduce_mean(values, axis=spatial_dims), axis=whole, dims=parts)
             return merge_dims(expand_dim(reduce_mean(by_group, axis=parts[1]), parts[1]), dims=parts, out_dim=whole)[0]
 

@@ -39,7 +39,9 @@ class _Parametrized:
 def register_parametrization(
     module: ModuleT, param_name: str, parametrization: Any, *, keep_existing_param: bool = True
 ) -> ModuleT:
-    """From now on the attribute reads as `parametrization(parameter)`, and the parameter keeps its name.
+    """Put a function between a parameter and its users.
+
+    From now on the attribute reads as `parametrization(parameter)`, and the parameter keeps its name.
 
     Without `keep_existing_param` it reads as `parametrization()`, a module whose parameters take the old one's place.
     That module's `assign`, if it has one, is first given the old parameter.
@@ -81,7 +83,7 @@ def is_parametrized(module: Module, param_name: str | None = None) -> bool:
 
 @dataclass(eq=False)
 class WeightDropout:
-    """In training, `dropout` of each entry of a parameter."""
+    """A parametrization that applies `dropout` to each entry of a parameter in training."""
 
     drop_prob: Operand
 
@@ -92,7 +94,7 @@ class WeightDropout:
 
 @dataclass(eq=False)
 class WeightNoise:
-    """In training, adds normal noise with the deviation `std` to a parameter."""
+    """A parametrization that adds normal noise with the deviation `std` to a parameter in training."""
 
     std: Operand
 

@@ -10,7 +10,7 @@ from dimc.frontend.core.arithmetic import broadcasting, where
 from dimc.frontend.core.creation import as_float, cast, convert_to_tensor, widened
 from dimc.frontend.core.default_dtypes import get_default_float_dtype
 from dimc.frontend.core.dims import Dim, as_dim, single_step_dim
-from dimc.frontend.core.index_arithmetic import positions, read
+from dimc.frontend.core.index_arithmetic import positions
 from dimc.frontend.core.parameter import Parameter
 from dimc.frontend.core.tensor import Operand, Tensor
 from dimc.frontend.functional.activations import cos, sin
@@ -121,17 +121,6 @@ class LearnedRelativePositionalEncoding(Module):
     ) -> tuple[Tensor, Dim]:
         distance, dim = _distances(query_spatial_dim, key_value_spatial_dim, query_offset)
         return self.of_distance(distance), dim
-
-
-@broadcasting()
-def rotate_pairs(x: Tensor, position: Tensor, feat_dim: Dim, base: float = 1e4) -> Tensor:
-    """The rotary encoding: each two neighbouring features turn by the position times their rate."""
-    pairs = np.arange(_half(feat_dim))
-    angles = _angles(position, np.outer(base ** -(pairs / len(pairs)), [-1, 1]).ravel(), feat_dim, x.dtype)
-    partner = read(
-        widened(x), {feat_dim: convert_to_tensor(np.arange(feat_dim.size) ^ 1, dims=[feat_dim], dtype="int32")}
-    )
-    return cast(widened(x) * cos(angles) + partner * sin(angles), x.dtype)
 
 
 class RotaryEncoding(Module):

@@ -67,7 +67,10 @@ class LstmState(State):
 
 
 class LSTM(_Recurrent):
-    """`ff_weight` is [4 * out_dim, in_dim] and `rec_weight` [4 * out_dim, out_dim], with PyTorch's order of gates."""
+    """A long short-term memory layer.
+
+    `ff_weight` is [4 * out_dim, in_dim] and `rec_weight` [4 * out_dim, out_dim], with PyTorch's order of gates.
+    """
 
     def __init__(self, in_dim: Dim, out_dim: Dim, *, with_bias: bool = True) -> None:
         super().__init__(in_dim, out_dim, 4, with_bias)
@@ -145,7 +148,10 @@ class ZoneoutLSTM(LSTM):
 
 
 class GRU(_Recurrent):
-    """As PyTorch's, whose `bias_ih` is `bias` here, and whose `bias_hh` is `rec_bias`. The state is the output `h`."""
+    """A gated recurrent unit like PyTorch's, whose `bias_ih` is `bias` here, and whose `bias_hh` is `rec_bias`.
+
+    The state is the output `h`.
+    """
 
     def __init__(self, in_dim: Dim, out_dim: Dim, *, with_bias: bool = True) -> None:
         super().__init__(in_dim, out_dim, 3, with_bias)

@@ -12,13 +12,13 @@ from dimc.frontend.init import Glorot
 from dimc.frontend.nn.attention import SelfAttention, SelfAttentionBase, weigh
 from dimc.frontend.nn.causal_attention import CausalSelfAttention
 from dimc.frontend.nn.linear import Linear
-from dimc.frontend.nn.position_encodings import LearnedRelativePositionalEncoding, distance_encoding, rotate_pairs
+from dimc.frontend.nn.position_encodings import LearnedRelativePositionalEncoding, RotaryEncoding, distance_encoding
 from dimc.frontend.rng.distributions import dropout
 
 
 class _Rotary(SelfAttentionBase):
     def _positioned(self, x: Tensor, position: Tensor) -> Tensor:
-        return rotate_pairs(x, position, self.key_dim_per_head)
+        return RotaryEncoding(self.key_dim_per_head, layout="interleaved")(x, position)
 
 
 class RotaryPosSelfAttention(_Rotary, SelfAttention):
@@ -92,7 +92,7 @@ class RelPosSelfAttention(_RelativeScores):
     @staticmethod
     @broadcasting()
     def _rel_shift(x: Tensor, axis: Dim, pos_emb_spatial_dim: Dim, hist_dim: Dim) -> Tensor:
-        """For subclasses: scores by the distances of `relative_positional_encoding` become scores by key."""
+        """Turn scores by the distances of `relative_positional_encoding` into scores by key. Subclasses use this."""
         if pos_emb_spatial_dim == hist_dim:
             return x
         index = positions(hist_dim) - positions(axis) + (axis - 1).get_size_tensor()

@@ -16,7 +16,7 @@ from dimc.ir.dims import unique
 
 @broadcasting()
 def random_choice_with_replacement(dims: Sequence[Dim], *, probs: Tensor, axis: Dim) -> Tensor:
-    """For each element of `dims`, an index along `axis`, drawn in proportion to `probs`."""
+    """Return, for each element of `dims`, an index along `axis`, drawn in proportion to `probs`."""
     weights = widened(as_float(with_lengths_of(probs, [as_dim(axis, "axis")], "random_choice_with_replacement")))
     dims = as_dims(dims, "dims")
     held = unique([*(dim for dim in weights.remaining_dims(axis) if dim not in dims), *dims])

@@ -108,7 +108,10 @@ def _fraction(words: Words, dtype: str) -> Tensor:
 
 
 def _integers(words: Words, low: Tensor, high: Tensor) -> Tensor:
-    """Portable Vulkan has no int64. So int32 takes the second word where the first would favour the small results."""
+    """Draw random integers.
+
+    Portable Vulkan has no int64. So int32 takes the second word where the first would favour the small results.
+    """
     count = maximum(high - low, 1)
     first, second = (where(word < 0, -1 - word, word) for word in words)
     if count.dtype == "int64":
@@ -139,19 +142,129 @@ def _normal_between(fraction: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return root * math.sqrt(2)
 
 
-def random_uniform(dims: Sequence[Dim], **options: Any) -> Tensor:
+def random_uniform(
+    dims: Sequence[Dim],
+    *,
+    dtype: str | None = None,
+    sparse_dim: Dim | None = None,
+    feature_dim: Dim | None = None,
+    bound: Operand | None = None,
+    minval: Operand | None = None,
+    maxval: Operand | None = None,
+    seed: Any = None,
+    algorithm: str | None = None,
+    explicit_state: Tensor | None = None,
+    auto_update_state: bool | None = None,
+    static: bool | None = None,
+    out: Parameter | None = None,
+    like: Tensor | None = None,
+    device: str | None = None,
+) -> Tensor:
     """`random` with the uniform distribution."""
-    return random(dims, distribution="uniform", **options)
+    return random(
+        dims,
+        distribution="uniform",
+        dtype=dtype,
+        sparse_dim=sparse_dim,
+        feature_dim=feature_dim,
+        bound=bound,
+        minval=minval,
+        maxval=maxval,
+        seed=seed,
+        algorithm=algorithm,
+        explicit_state=explicit_state,
+        auto_update_state=auto_update_state,
+        static=static,
+        out=out,
+        like=like,
+        device=device,
+    )
 
 
-def random_normal(dims: Sequence[Dim], **options: Any) -> Tensor:
+def random_normal(
+    dims: Sequence[Dim],
+    *,
+    dtype: str | None = None,
+    sparse_dim: Dim | None = None,
+    feature_dim: Dim | None = None,
+    mean: Operand | None = None,
+    stddev: Operand | None = None,
+    bound: Operand | None = None,
+    minval: Operand | None = None,
+    maxval: Operand | None = None,
+    seed: Any = None,
+    algorithm: str | None = None,
+    explicit_state: Tensor | None = None,
+    auto_update_state: bool | None = None,
+    static: bool | None = None,
+    out: Parameter | None = None,
+    like: Tensor | None = None,
+    device: str | None = None,
+) -> Tensor:
     """`random` with the normal distribution."""
-    return random(dims, distribution="normal", **options)
+    return random(
+        dims,
+        distribution="normal",
+        dtype=dtype,
+        sparse_dim=sparse_dim,
+        feature_dim=feature_dim,
+        mean=mean,
+        stddev=stddev,
+        bound=bound,
+        minval=minval,
+        maxval=maxval,
+        seed=seed,
+        algorithm=algorithm,
+        explicit_state=explicit_state,
+        auto_update_state=auto_update_state,
+        static=static,
+        out=out,
+        like=like,
+        device=device,
+    )
 
 
-def random_truncated_normal(dims: Sequence[Dim], **options: Any) -> Tensor:
+def random_truncated_normal(
+    dims: Sequence[Dim],
+    *,
+    dtype: str | None = None,
+    sparse_dim: Dim | None = None,
+    feature_dim: Dim | None = None,
+    mean: Operand | None = None,
+    stddev: Operand | None = None,
+    bound: Operand | None = None,
+    minval: Operand | None = None,
+    maxval: Operand | None = None,
+    seed: Any = None,
+    algorithm: str | None = None,
+    explicit_state: Tensor | None = None,
+    auto_update_state: bool | None = None,
+    static: bool | None = None,
+    out: Parameter | None = None,
+    like: Tensor | None = None,
+    device: str | None = None,
+) -> Tensor:
     """`random` with the truncated normal distribution."""
-    return random(dims, distribution="truncated_normal", **options)
+    return random(
+        dims,
+        distribution="truncated_normal",
+        dtype=dtype,
+        sparse_dim=sparse_dim,
+        feature_dim=feature_dim,
+        mean=mean,
+        stddev=stddev,
+        bound=bound,
+        minval=minval,
+        maxval=maxval,
+        seed=seed,
+        algorithm=algorithm,
+        explicit_state=explicit_state,
+        auto_update_state=auto_update_state,
+        static=static,
+        out=out,
+        like=like,
+        device=device,
+    )
 
 
 @broadcasting()

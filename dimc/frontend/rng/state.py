@@ -65,7 +65,7 @@ def default_seed() -> int:
 
 @contextmanager
 def scoped_seed() -> Iterator[None]:
-    """So that one model file's seed does not become the next one's."""
+    """Restore the default seed after this block, so that one model file's seed does not become the next one's."""
     before = _default_seed
     try:
         yield
@@ -79,7 +79,7 @@ def initial_state(seed: int) -> dict[str, Array]:
 
 def _words(seed: Any) -> Array:
     if not isinstance(seed, Integral):
-        raise DimcError(f"a seed is a whole number, not {seed!r}")
+        raise DimcError(f"a seed is an integer, not {seed!r}")
     return np.array([int(seed) % 2**64], "<u8").view("<i4")
 
 
@@ -94,7 +94,10 @@ def _key(seed: Any) -> Words:
 
 
 def _absorb(key: Words, words: Sequence[Tensor]) -> Words:
-    """Each pair of words is a counter, whose encryption is the key for the next. An odd count begins with 0."""
+    """Mix words into a key.
+
+    Each pair of words is a counter, whose encryption is the key for the next. An odd count begins with 0.
+    """
     padded = [convert_to_tensor(0)] * (len(words) % 2) + list(words)
     for counter in zip(padded[::2], padded[1::2], strict=True):
         key = apply(ops.Threefry(0), *key, *counter), apply(ops.Threefry(1), *key, *counter)

@@ -202,7 +202,10 @@ def best_hypothesis(
         return reduce(operator.or_, [tokens == each for each in _end_tokens(end)], zeros(tokens.dims, dtype="bool"))
 
     def set_aside(now: State, totals: Tensor, tokens: Tensor, ranks: Dim, length: Tensor) -> State:
-        """Only the best one's tokens are kept, and the scores of as many as the beam holds."""
+        """Set the hypotheses that have ended aside.
+
+        Only the best one's tokens are kept, and the scores of as many as the beam holds.
+        """
         leading, (origin, rank), leaders = best(totals, axis=[beam, ranks], k=beam.size)
         token = set_sparse_dim(read(tokens, {beam: origin, ranks: rank}), vocab)
         has_ended = reduce_any(now.is_open, axis=beam) & (is_end(token) | (length >= limit))
@@ -283,12 +286,15 @@ def shallow_fusion(
 
 @broadcasting()
 def weighted(log_probs: Tensor, scale: float | Tensor) -> Tensor:
-    """At the scale 0, a model rules nothing out."""
+    """Scale a model's log probabilities. At the scale 0, a model rules nothing out."""
     return where(convert_to_tensor(scale) == 0, 0.0, log_probs * scale)
 
 
 def with_rows(leaf: Any, rows: Sequence[Dim]) -> Any:
-    """The rows come first, so that a hypothesis's features lie together."""
+    """Broadcast a state to the rows of the search.
+
+    The rows come first, so that a hypothesis's features lie together.
+    """
     if not isinstance(leaf, Tensor):
         return leaf
     expanded = expand_dims(leaf, [dim for dim in rows if dim not in leaf.dims])
@@ -335,7 +341,7 @@ def _beam_search(
 
 
 def _classes_last(logits: Tensor, vocab: Dim) -> Tensor:
-    """In the program too, where only reductions along a last dim get a kernel."""
+    """Put the classes last in the program too, since only reductions along a last dim get a kernel."""
     logits.type.require([vocab], "a search")
     return apply(ops.Broadcast((*logits.remaining_dims(vocab), vocab)), logits)
 
@@ -383,7 +389,10 @@ def _start(first: Tensor, state: Any, max_steps: int | Tensor) -> State:
 
 
 def _search(step: Step, advance: Callable[[State, Tensor, Any], State], start: State, freezes_state: bool) -> State:
-    """`advance` gets the logits and the state that `step` gives."""
+    """Run a search that keeps one hypothesis for each row.
+
+    `advance` gets the logits and the state that `step` gives.
+    """
     keeps_rows_apart = False
 
     def body(now: State) -> State:
@@ -406,7 +415,10 @@ def _is_unfinished(now: State) -> Tensor:
 
 @broadcasting()
 def _extended(now: State, token: Tensor, state: Any, end: End, max_steps: int | Tensor) -> State:
-    """A finished row goes on too, since nothing reads its later tokens. So a state is frozen only to be returned."""
+    """Append a token to each row.
+
+    A finished row goes on too, since nothing reads its later tokens. So a state is frozen only to be returned.
+    """
     tokens, steps = cum_concat_step(token, prev_accum=now.tokens, axis=now.steps)
     length = now.length + cast(now.is_open, "int32")
     has_ended = now.has_ended

@@ -26,7 +26,10 @@ from dimc.frontend.search.label_synchronous import Step, classes_of, gather_stat
 
 
 class PrefixBeam:
-    """The methods take and give the beam's state. No sequence gets more labels than `places` has."""
+    """A beam of label sequences.
+
+    The methods take and give the beam's state. No sequence gets more labels than `places` has.
+    """
 
     def __init__(self, rows: Sequence[Dim], beam: Dim, vocab: Dim, blank_index: int, places: Dim) -> None:
         self.beam: Dim = as_dim(beam, "beam")
@@ -61,7 +64,7 @@ class PrefixBeam:
 
     @broadcasting()
     def recombined(self, prefixes: State, is_alive: Tensor, longer: Tensor) -> tuple[Tensor, Tensor]:
-        """`longer` scores each hypothesis with each label.
+        """Merge the hypotheses that reach the same labels. `longer` scores each hypothesis with each label.
 
         Returns those scores without the sequences that the beam holds, and what each of the latter gains from them.
         """
@@ -117,7 +120,10 @@ class LabelModel:
         return set_sparse_dim(label, self.classes)
 
     def start(self) -> State:
-        """A hypothesis holds its last token and the state before that. So one call of the step serves all."""
+        """Return the predictor's first state.
+
+        A hypothesis holds its last token and the state before that. So one call of the step serves all.
+        """
         return State(self._by_row(State(token=self._first, state=self._state)))
 
     def step(self, held: State) -> tuple[Any, Any]:

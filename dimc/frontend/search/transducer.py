@@ -82,7 +82,10 @@ def _search(
     is_monotonic: bool,
     max_labels: int | Tensor | None,
 ) -> tuple[PrefixBeam, State]:
-    """After n steps, the alignments of one label sequence are all at the same frame, and so can be recombined."""
+    """Run a transducer's beam search.
+
+    After n steps, the alignments of one label sequence are all at the same frame, and so can be recombined.
+    """
     encoded = with_lengths_of(encoded, [as_dim(time, "in_spatial_dim")], "a transducer's search")
     rows = as_tensor(first).dims
     first.type.require(time.over, "with these frames, first=")

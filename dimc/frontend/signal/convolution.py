@@ -51,7 +51,9 @@ def conv(
     bias: Tensor | None = None,
     use_mask: bool | None = None,
 ) -> tuple[Tensor, list[Dim]]:
-    """`filter` has `out_dim`, a dim of `in_dim // groups` channels, and the dims of `filter_size`.
+    """Convolve along any number of spatial dims, and return the result and its spatial dims.
+
+    `filter` has `out_dim`, a dim of `in_dim // groups` channels, and the dims of `filter_size`.
 
     `padding` is "valid", "same" or a number of zeros on each side.
     """
@@ -95,7 +97,9 @@ def transposed_conv(
     bias: Tensor | None = None,
     use_mask: bool | None = None,
 ) -> tuple[Tensor, list[Dim]]:
-    """Each element adds its multiple of `filter` to the result, `strides` apart: by default the filter's size.
+    """Apply a transposed convolution, and return the result and its spatial dims.
+
+    Each element adds its multiple of `filter` to the result, `strides` apart: by default the filter's size.
 
     `filter` has `in_dim` or an alias, `out_dim`, and the dims of `filter_size`. A row of n elements gives
     `n * stride + max(size - stride, 0)` with "valid" padding, and `n * stride` with "same".

@@ -7,11 +7,11 @@ import numpy as np
 from dimc.errors import DimcError
 from dimc.format.dtypes import COMPLEX, Array
 from dimc.frontend.core.arithmetic import broadcasting, where
+from dimc.frontend.core.complex_numbers import complex_as_real, real, real_as_complex
 from dimc.frontend.core.creation import as_float, cast, convert_to_tensor, widened
 from dimc.frontend.core.dims import Dim, as_dim, over
 from dimc.frontend.core.index_arithmetic import dim_with, in_place_of, positions, read
 from dimc.frontend.core.tensor import Tensor, as_tensor
-from dimc.frontend.core.complex_numbers import complex_as_real, real, real_as_complex
 from dimc.frontend.functional.contraction import exact_matmul
 from dimc.frontend.functional.sequences import slice
 from dimc.frontend.functional.shape import expand_dims, merge_dims, replace_dim, split_dims

@@ -1,7 +1,5 @@
 """Pooling."""
 
-from typing import Any
-
 from dimc.errors import DimcError
 from dimc.frontend.core.arithmetic import broadcasting, maximum
 from dimc.frontend.core.creation import as_float, cast, ones, widened
@@ -51,28 +49,138 @@ def pool(
 
 
 def pool1d(
-    source: Tensor, *, in_spatial_dim: Dim, out_spatial_dim: Dim | None = None, **options: Any
+    source: Tensor,
+    *,
+    in_spatial_dim: Dim,
+    out_spatial_dim: Dim | None = None,
+    mode: str,
+    pool_size: Sizes,
+    padding: Padding = "valid",
+    dilation_rate: Sizes = 1,
+    strides: Sizes | None = None,
+    use_mask: bool | None = None,
 ) -> tuple[Tensor, Dim]:
     """`pool` along one dim."""
-    out, (dim,) = pool(source, nd=1, in_spatial_dims=in_spatial_dim, out_spatial_dims=out_spatial_dim, **options)
+    out, (dim,) = pool(
+        source,
+        nd=1,
+        in_spatial_dims=in_spatial_dim,
+        out_spatial_dims=out_spatial_dim,
+        mode=mode,
+        pool_size=pool_size,
+        padding=padding,
+        dilation_rate=dilation_rate,
+        strides=strides,
+        use_mask=use_mask,
+    )
     return out, dim
 
 
-def pool2d(source: Tensor, **options: Any) -> tuple[Tensor, list[Dim]]:
+def pool2d(
+    source: Tensor,
+    *,
+    nd: int | None = 2,
+    mode: str,
+    pool_size: Sizes,
+    padding: Padding = "valid",
+    dilation_rate: Sizes = 1,
+    strides: Sizes | None = None,
+    in_spatial_dims: Axes,
+    out_spatial_dims: Axes | None = None,
+    use_mask: bool | None = None,
+) -> tuple[Tensor, list[Dim]]:
     """`pool` along two dims."""
-    return pool(source, **{"nd": 2, **options})
+    return pool(
+        source,
+        nd=nd,
+        mode=mode,
+        pool_size=pool_size,
+        padding=padding,
+        dilation_rate=dilation_rate,
+        strides=strides,
+        in_spatial_dims=in_spatial_dims,
+        out_spatial_dims=out_spatial_dims,
+        use_mask=use_mask,
+    )
 
 
-def pool3d(source: Tensor, **options: Any) -> tuple[Tensor, list[Dim]]:
+def pool3d(
+    source: Tensor,
+    *,
+    nd: int | None = 3,
+    mode: str,
+    pool_size: Sizes,
+    padding: Padding = "valid",
+    dilation_rate: Sizes = 1,
+    strides: Sizes | None = None,
+    in_spatial_dims: Axes,
+    out_spatial_dims: Axes | None = None,
+    use_mask: bool | None = None,
+) -> tuple[Tensor, list[Dim]]:
     """`pool` along three dims."""
-    return pool(source, **{"nd": 3, **options})
+    return pool(
+        source,
+        nd=nd,
+        mode=mode,
+        pool_size=pool_size,
+        padding=padding,
+        dilation_rate=dilation_rate,
+        strides=strides,
+        in_spatial_dims=in_spatial_dims,
+        out_spatial_dims=out_spatial_dims,
+        use_mask=use_mask,
+    )
 
 
-def max_pool(source: Tensor, **options: Any) -> tuple[Tensor, list[Dim]]:
+def max_pool(
+    source: Tensor,
+    *,
+    nd: int | None = None,
+    mode: str = "max",
+    pool_size: Sizes,
+    padding: Padding = "valid",
+    dilation_rate: Sizes = 1,
+    strides: Sizes | None = None,
+    in_spatial_dims: Axes,
+    out_spatial_dims: Axes | None = None,
+    use_mask: bool | None = None,
+) -> tuple[Tensor, list[Dim]]:
     """`pool` with the mode "max"."""
-    return pool(source, **{"mode": "max", **options})
+    return pool(
+        source,
+        nd=nd,
+        mode=mode,
+        pool_size=pool_size,
+        padding=padding,
+        dilation_rate=dilation_rate,
+        strides=strides,
+        in_spatial_dims=in_spatial_dims,
+        out_spatial_dims=out_spatial_dims,
+        use_mask=use_mask,
+    )
 
 
-def max_pool1d(source: Tensor, **options: Any) -> tuple[Tensor, Dim]:
+def max_pool1d(
+    source: Tensor,
+    *,
+    in_spatial_dim: Dim,
+    out_spatial_dim: Dim | None = None,
+    mode: str = "max",
+    pool_size: Sizes,
+    padding: Padding = "valid",
+    dilation_rate: Sizes = 1,
+    strides: Sizes | None = None,
+    use_mask: bool | None = None,
+) -> tuple[Tensor, Dim]:
     """`pool1d` with the mode "max"."""
-    return pool1d(source, **{"mode": "max", **options})
+    return pool1d(
+        source,
+        in_spatial_dim=in_spatial_dim,
+        out_spatial_dim=out_spatial_dim,
+        mode=mode,
+        pool_size=pool_size,
+        padding=padding,
+        dilation_rate=dilation_rate,
+        strides=strides,
+        use_mask=use_mask,
+    )

@@ -30,7 +30,7 @@ def per_axis(value: Any, count: int, what: str) -> list[Any]:
 def steps(value: Sizes | None, count: int, what: str) -> list[int]:
     values = per_axis(1 if value is None else value, count, what)
     if not all(isinstance(each, int) and each > 0 for each in values):
-        raise DimcError(f"{what} must be positive whole numbers, not {value!r}")
+        raise DimcError(f"{what} must be positive integers, not {value!r}")
     return values
 
 
@@ -55,7 +55,10 @@ class Slide:
 
     @classmethod
     def of(cls, axis: Dim, taps: Dim, out: Dim | None, padding: str | int, stride: int, dilation: int) -> "Slide":
-        """With "same" padding, the windows lie where they do whatever the row's length."""
+        """Describe how windows slide along an axis.
+
+        With "same" padding, the windows lie where they do whatever the row's length.
+        """
         reach = (taps.size - 1) * dilation
         kind = padding.lower() if isinstance(padding, str) else padding
         if kind == "same":
@@ -68,7 +71,9 @@ class Slide:
 
     @broadcasting()
     def centred(self) -> "Slide":
-        """With TensorFlow's "same" padding, where the first window and the last reach equally far beyond the row."""
+        """Return this slide with TensorFlow's "same" padding, where the first window and the last reach equally far
+        beyond the row.
+        """
         if self.dilation != 1:
             raise DimcError(
                 'before behavior_version 24, RETURNN has no sound "same" padding for a layer with both strides '
@@ -135,7 +140,7 @@ def unfold(source: Tensor, along: Sequence[Slide], outside: Operand, use_mask: b
 
 @broadcasting()
 def overlap_add(pieces: Tensor, axis: Dim, taps: Dim, out_dim: Dim, stride: int, cut: int) -> Tensor:
-    """Each place of the result reads the few pieces that reach it."""
+    """Add overlapping pieces into one sequence. Each place of the result reads the few pieces that reach it."""
     reaching = Dim(-(-taps.size // stride), name="reaching")
     latest, tap = divide(positions(out_dim) + cut, convert_to_tensor(stride))
     at = {axis: latest - positions(reaching), taps: tap + positions(reaching) * stride}

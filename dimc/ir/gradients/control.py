@@ -201,7 +201,7 @@ class _ReverseLoop:
         seeds = []
         for index, g in cotangents.items():
             if growing := self.growing_states.get(index):
-                seeds += self.frame_seeds(growing, g, results[index], known)
+                seeds += self.timestep_seeds(growing, g, results[index], known)
             else:
                 seeds.append((results[index], g))
 
@@ -226,14 +226,17 @@ class _ReverseLoop:
             known[bind] = self.builder.emit(bind.op, known[bind.operands[0]])
         known[self.gets[index]] = growing.final.apply(ops.Slice(growing.whole, growing.so_far)).value
 
-    def frame_seeds(
+    def timestep_seeds(
         self, growing: _GrowingState, g: Term, result: Value, known: dict[Value, Value]
     ) -> list[tuple[Value, Term]]:
-        """A frame's cotangent lies where the frame does, unless its row had finished and dropped it."""
+        """Return the cotangents of one step's timesteps.
+
+        A timestep's cotangent lies where the timestep does, unless its row had finished and dropped it.
+        """
         (kept,) = result.type.without(g.dims)
         seeds = []
         for append in growing.appends:
-            frame, position = (self.backward.term(known.get(each, each)) for each in append.operands[1:])
+            timestep, position = (self.backward.term(known.get(each, each)) for each in append.operands[1:])
             cotangent = g.apply(ops.Gather((growing.whole,), masked=False), position)
-            seeds.append((frame.value, cotangent.where(position.compare("lt", g.new(ops.Length(kept))))))
+            seeds.append((timestep.value, cotangent.where(position.compare("lt", g.new(ops.Length(kept))))))
         return seeds

@@ -35,7 +35,10 @@ class Loop:
     """A loop that counts its steps, and gains state while its body is being built. Use it inside its `scope`."""
 
     def __init__(self, builder: Builder, first: Sequence[Value]) -> None:
-        """`first` is the start of the state. The body must set `following` for each element of it."""
+        """Prepare the backward pass of a loop.
+
+        `first` is the start of the state. The body must set `following` for each element of it.
+        """
         self.builder = builder
         self.scope = builder.scope(is_loop=True)
         self._first = list(first)
@@ -56,13 +59,13 @@ class Loop:
             self.builder, self.tuple_value, index, TensorType(tuple(dims or first.dims), first.value.dtype)
         )
 
-    def stack(self, frame: Term) -> int:
+    def stack(self, timestep: Term) -> int:
         """Keep this value of each step."""
         none = self.builder.dim_for("no steps", self.builder.constant(0, "int32"), lambda: DimExpr(name="steps"))
-        empty = Term.zeros(self.builder, TensorType((none, *frame.dims), frame.value.dtype))
-        index, earlier = self.carry(empty, [self._steps, *frame.dims])
-        self.following[index] = earlier.apply(ops.Append(self._steps, self._steps + 1), frame, self.step)
-        self._stacks[index] = frame.value.type
+        empty = Term.zeros(self.builder, TensorType((none, *timestep.dims), timestep.value.dtype))
+        index, earlier = self.carry(empty, [self._steps, *timestep.dims])
+        self.following[index] = earlier.apply(ops.Append(self._steps, self._steps + 1), timestep, self.step)
+        self._stacks[index] = timestep.value.type
         return index
 
     def finish(self) -> "Finished":
@@ -73,8 +76,8 @@ class Loop:
         count = element(self.builder, value, self._counter, TensorType((), "int32"))
         steps = self.builder.dim_for("steps", count.value, lambda: DimExpr(name="steps"))
         types = [each.type for each in self._first]
-        for index, frame in self._stacks.items():
-            types[index] = TensorType((steps, *frame.dims), frame.dtype)
+        for index, timestep in self._stacks.items():
+            types[index] = TensorType((steps, *timestep.dims), timestep.dtype)
         return Finished(value, types, count, steps)
 
 

@@ -49,7 +49,7 @@ _Partial = Callable[[Term, Term, Term, Term], Term]
 
 
 def _winner(kind: str) -> _Partial:
-    """A tie is shared evenly."""
+    """Differentiate a maximum or a minimum. A tie is shared evenly."""
     return lambda g, a, b, y: g.where(a.compare(kind, b), (g * 0.5).where(a.compare("eq", b)))
 
 
@@ -142,7 +142,10 @@ def _factor(backward: BackwardPass, value: Value, g: Term) -> Term:
 
 @rule
 def _segmented_dot(backward: BackwardPass, op: ops.SegmentedDot, value: Value, g: Term) -> None:
-    """The weight's gradient is a dense product, in which each expert sees zeros for the rows of the others."""
+    """Differentiate a layer of experts.
+
+    The weight's gradient is a dense product, in which each expert sees zeros for the rows of the others.
+    """
     source, weight, _ = value.operands
     index = backward.term(value.operands[2])
     columns = weight.type.without([*op.dims, op.experts])
@@ -223,9 +226,9 @@ def _concat(backward: BackwardPass, op: ops.Concat, value: Value, g: Term) -> No
 
 @rule
 def _append(backward: BackwardPass, op: ops.Append, value: Value, g: Term) -> None:
-    earlier, frame, lengths = value.operands
+    earlier, timestep, lengths = value.operands
     backward.accumulate(earlier, g.apply(ops.Slice(op.longer, op.axis)))
-    backward.accumulate(frame, g.apply(ops.Gather((op.longer,), masked=False), backward.term(lengths)))
+    backward.accumulate(timestep, g.apply(ops.Gather((op.longer,), masked=False), backward.term(lengths)))
 
 
 @rule
@@ -251,22 +254,22 @@ def scattered(g: Term, source: Value, axes: Sequence[DimExpr], indices: Sequence
         return g.where(every.compare("eq", index))
     names = {dim: g.extent(dim) for dim in summed}
     index = index.spread(unique([*index.dims, *summed])).beside(g, summed).renamed(names)
-    slots = axes[0] if len(axes) == 1 else math.prod(dense[1:], start=dense[0])
+    bins = axes[0] if len(axes) == 1 else math.prod(dense[1:], start=dense[0])
     dtype = g.value.dtype
     terms = g.renamed(names).cast("float32" if dtype in HALVES else dtype)
-    sums = terms.apply(ops.Scatter("sum", tuple(names.values()), slots), index).cast(dtype)
-    return sums if len(axes) == 1 else sums.apply(ops.Gather((slots,), masked=False), every)
+    sums = terms.apply(ops.Scatter("sum", tuple(names.values()), bins), index).cast(dtype)
+    return sums if len(axes) == 1 else sums.apply(ops.Gather((bins,), masked=False), every)
 
 
 @rule
 def _scatter(backward: BackwardPass, op: ops.Scatter, value: Value, g: Term) -> None:
     source, index = map(backward.term, value.operands)
     if op.kind == "sum":
-        backward.accumulate(source.value, _read(g, op.slots, index))
+        backward.accumulate(source.value, _read(g, op.bins, index))
         return
-    has_won = source.compare("eq", _read(backward.term(value), op.slots, index))
-    winners = g.like(1).where(has_won).apply(ops.Scatter("sum", op.dims, op.slots), index)
-    backward.accumulate(source.value, _read(g / winners, op.slots, index).where(has_won))
+    has_won = source.compare("eq", _read(backward.term(value), op.bins, index))
+    winners = g.like(1).where(has_won).apply(ops.Scatter("sum", op.dims, op.bins), index)
+    backward.accumulate(source.value, _read(g / winners, op.bins, index).where(has_won))
 
 
 @rule

@@ -85,7 +85,7 @@ class Term:
         return self
 
     def masked(self, dims: Iterable[DimExpr]) -> Term:
-        """With zeros in whatever padding it has along `dims`."""
+        """Return this term with zeros in whatever padding it has along `dims`."""
         for dim in dims:
             self = self.apply(ops.Mask(dim), 0) if dim.over and set(dim.over) <= set(self.dims) else self
         return self
@@ -98,7 +98,10 @@ class Term:
         return self.new(ops.Length(self.extent(dim)))
 
     def extent(self, dim: DimExpr) -> DimExpr:
-        """Without some of the dims that a dim is ragged over, a tensor reaches as far as the longest of those rows."""
+        """Return the dense dim that this term has in place of `dim`.
+
+        Without some of the dims that a dim is ragged over, a tensor reaches as far as the longest of those rows.
+        """
         return widest(self.builder, dim, [outer for outer in dim.over if outer not in self.dims])
 
     def sum(self, dims: Sequence[DimExpr]) -> Term:
@@ -110,7 +113,7 @@ class Term:
         return wide.apply(ops.Reduce("sum", tuple(names.values()))).cast(dtype)
 
     def beside(self, other: Term, dims: Sequence[DimExpr]) -> Term:
-        """With those of the other's dims that the lengths of `dims` range over."""
+        """Broadcast this term to those of the other's dims that the lengths of `dims` range over."""
         return self.spread(unique([*(each for dim in dims for each in dim.over if each in other.dims), *self.dims]))
 
     def dot(self, other: Term, dims: Sequence[DimExpr], arithmetic: Arithmetic) -> Term:

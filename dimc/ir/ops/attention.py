@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar, TypeVar
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.format.caches import PAGE_FRAMES
+from dimc.format.caches import PAGE_SIZE
 from dimc.format.dtypes import Array
 from dimc.ir.dims import DimExpr, unique
 from dimc.ir.graph import Block, Roles, Value, Whole
@@ -126,7 +126,7 @@ class AnyAttention(Contraction, abstract=True):
 
 
 def positions(operand: Named, dim: DimExpr) -> Named:
-    return Named(np.arange(operand.width(dim), dtype=np.int32), (dim,))
+    return Named(np.arange(operand.extent(dim), dtype=np.int32), (dim,))
 
 
 @dataclass(frozen=True)
@@ -219,7 +219,7 @@ class Attention(ManyQueries):
 
 @dataclass(frozen=True)
 class CachedAttention(Attention):
-    """Attention whose keys and values are the frames of paged caches. Packed, it reads them where they lie."""
+    """Attention whose keys and values are the timesteps of paged caches. Packed, it reads them where they lie."""
 
 
 @dataclass(frozen=True)
@@ -253,11 +253,11 @@ class PackedAttention(ManyQueries):
         op = replace(self, keys=DimExpr(name="keys"))
         named = self.named(operands)
         batch = self.batch([operand.type for operand in operands])
-        out = np.zeros([run.width(dim) for dim in result.dims], np.float32)
-        for row in range(run.width(batch)):
+        out = np.zeros([run.extent(dim) for dim in result.dims], np.float32)
+        for row in range(run.extent(batch)):
             query_start, query_count, key_start, key_count = (named[name].array[row] for name in ROWS)
             queries = slice(query_start, query_start + query_count)
-            keys = self._frames(named, row, np.arange(key_start, key_start + key_count))
+            keys = self._timesteps(named, row, np.arange(key_start, key_start + key_count))
             corner: dict[DimExpr, _Index] = {batch: row}
             corner |= zip(self.padded, (slice(query_count), slice(key_count)), strict=True)
             parts = []
@@ -273,14 +273,14 @@ class PackedAttention(ManyQueries):
             out[queries] = op._attend(parts, exists, run, *op._relative_terms(parts)).aligned(result.dims)
         return out
 
-    def _frames(self, named: Mapping[str, Named], row: int, positions: Array) -> Array:
+    def _timesteps(self, named: Mapping[str, Named], row: int, positions: Array) -> Array:
         """Where the keys at these positions lie."""
         return positions
 
 
 @dataclass(frozen=True)
 class PagedAttention(PackedAttention):
-    """Attention of packed queries to the frames of pools, which `keys` counts.
+    """Attention of packed queries to the timesteps of pools, which `keys` counts.
 
     A row's keys are those of its stream from the position `key_start` on. Its line of `pages` is a ring of so many
     `columns`, which says where each page of the stream lies. A query's bits depend on no other query, nor on how many
@@ -297,16 +297,18 @@ class PagedAttention(PackedAttention):
         return roles
 
     def head_dims(self, value: Value) -> tuple[list[DimExpr], list[DimExpr]]:
-        """Of the result: those that the keys or the values have, and those of a group of queries that share them."""
+        """Split the result's head dims into those that the keys or the values have, and those of a group of queries
+        that share them.
+        """
         pooled = {dim for pool in value.operands[1 : self.FACTOR_COUNT] for dim in pool.dims}
         heads = value.dims[1:-1]
         return [dim for dim in heads if dim in pooled], [dim for dim in heads if dim not in pooled]
 
-    def _frames(self, named: Mapping[str, Named], row: int, positions: Array) -> Array:
+    def _timesteps(self, named: Mapping[str, Named], row: int, positions: Array) -> Array:
         (batch,) = named["key_count"].dims
         pages = named["pages"].aligned([batch, *named["pages"].type.without([batch])])[row]
-        page, offset = np.divmod(positions, PAGE_FRAMES)
-        return np.asarray(pages[page % named["columns"].array] * PAGE_FRAMES + offset)
+        page, offset = np.divmod(positions, PAGE_SIZE)
+        return np.asarray(pages[page % named["columns"].array] * PAGE_SIZE + offset)
 
 
 def _part(operand: Named, key: Mapping[DimExpr, _Index], renamed: Mapping[DimExpr, DimExpr]) -> Named:

@@ -64,7 +64,7 @@ class Raise(Effect):
 
 @dataclass(frozen=True)
 class Resize(Op):
-    """The elements of a dim from `start` on, under a dim of any width. Beyond the operand's end they are garbage."""
+    """The elements of a dim from `start` on, under a dim of any extent. Beyond the operand's end they are garbage."""
 
     old: DimExpr
     new: DimExpr
@@ -80,7 +80,7 @@ class Resize(Op):
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         (source,) = operands
         rest = np.delete(source.array, np.s_[: self.start], source.dims.index(self.old))
-        return resized(rest, [*map(run.width, result.dims)])
+        return resized(rest, [*map(run.extent, result.dims)])
 
 
 @dataclass(frozen=True)

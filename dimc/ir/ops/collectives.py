@@ -65,8 +65,8 @@ class Collective(Op):
         renamed = dict(zip(self.old, self.new, strict=True))
         held, wanted = (dict(zip(self.old, side, strict=True)) for side in (starts[:count], starts[count:]))
         return (
-            np.array([[held[dim].array if dim in held else 0, run.width(dim)] for dim in dims]).T,
-            np.array([[wanted[dim].array if dim in held else 0, run.width(renamed.get(dim, dim))] for dim in dims]).T,
+            np.array([[held[dim].array if dim in held else 0, run.extent(dim)] for dim in dims]).T,
+            np.array([[wanted[dim].array if dim in held else 0, run.extent(renamed.get(dim, dim))] for dim in dims]).T,
         )
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # The types to which the operands of a float32 sum can be rounded.
 PRECISIONS = ("float32", "bfloat16", "float16")
-# Whole numbers share a scale in groups of this many features, so an outlier coarsens only its own group.
+# Integers share a scale in groups of this many features, so an outlier coarsens only its own group.
 GROUP_SIZE = 32
 # AVX2 adds up four products in 16 bits: those of the features 0, 1, 4 and 5, or 2, 3, 6 and 7, of each 8. It never
 # saturates if the levels of one sign in such a quad add up to 128 at most, and rounding them adds up to 2.
@@ -36,7 +36,7 @@ _SEGMENT = DimExpr(name="segment")
 
 
 def group_size(depth: Sequence[DimExpr]) -> int:
-    """Of an input that is rounded to int8. Its groups lie along the last contracted dim."""
+    """Return how many features of an input share a scale in int8. Its groups lie along the last contracted dim."""
     return math.gcd(depth[-1].size, GROUP_SIZE)
 
 
@@ -51,13 +51,15 @@ class Arithmetic(TypedDict):
 
 
 def arithmetic_in(dtype: str) -> Arithmetic:
-    """For operands of this type. Sums of 16-bit floats are kept in float32."""
+    """Return the arithmetic for operands of this type. Sums of 16-bit floats are kept in float32."""
     return {"operand_type": dtype, "accumulator_type": "float32" if dtype in HALVES else dtype}
 
 
 @dataclass(frozen=True)
 class Contraction(Op, abstract=True):
-    """The factors are rounded to `operand_type`, and their products are summed in `accumulator_type`.
+    """The base of ops that sum products.
+
+    The factors are rounded to `operand_type`, and their products are summed in `accumulator_type`.
 
     A factor of a float32 sum may come in any type up to 32 bits: a weight may be int8, and an input already rounded.
 
@@ -121,7 +123,10 @@ def _in_float8(factor: Named, depth: Sequence[DimExpr]) -> Named:
 
 @dataclass(frozen=True)
 class Dot(Contraction):
-    """The result has the shared dims, then the left operand's own, then the right one's."""
+    """The product of two tensors, summed along `dims`.
+
+    The result has the shared dims, then the left operand's own, then the right one's.
+    """
 
     dims: tuple[DimExpr, ...]
 
@@ -150,10 +155,10 @@ class Dot(Contraction):
 
         def matrices(operand: Named, *groups: Sequence[DimExpr]) -> Array:
             ordered = self.rounded(operand.aligned([dim for group in groups for dim in group]))
-            return ordered.reshape([math.prod(map(operand.width, group)) for group in groups])
+            return ordered.reshape([math.prod(map(operand.extent, group)) for group in groups])
 
         product = matrices(left, shared, rows, self.dims) @ matrices(right, shared, self.dims, columns)
-        shape = [*map(left.width, shared + rows), *map(right.width, columns)]
+        shape = [*map(left.extent, shared + rows), *map(right.extent, columns)]
         return Named(np.asarray(product.reshape(shape), self.accumulator_type), shared + rows + columns)
 
 
@@ -201,10 +206,10 @@ class SegmentedDot(Contraction):
         source, weight, index = operands
         matrices = weight.aligned([self.experts, *weight.type.without([self.experts])])
         columns = weight.type.without([*self.dims, self.experts])
-        out = np.zeros([*map(run.width, result.dims)], result.dtype)
+        out = np.zeros([*map(run.extent, result.dims)], result.dtype)
         rows = result.without(columns)
         shape = out.shape[: len(rows)]
-        inputs = np.broadcast_to(source.aligned([*rows, *self.dims]), (*shape, *map(source.width, self.dims)))
+        inputs = np.broadcast_to(source.aligned([*rows, *self.dims]), (*shape, *map(source.extent, self.dims)))
         chosen = np.broadcast_to(index.aligned(rows), shape).clip(0, len(matrices) - 1)
         for expert in np.unique(chosen):
             segment = Named(inputs[chosen == expert], (_SEGMENT, *self.dims))

@@ -44,7 +44,9 @@ class Control(Op, abstract=True):
 
 @dataclass(frozen=True)
 class While(Control):
-    """The operands are the first state. While a state's first element is true, the body makes the next one of it.
+    """A loop that runs while its condition holds.
+
+    The operands are the first state. While a state's first element is true, the body makes the next one of it.
 
     Only a scan has a gradient. A loop that `is_by_row` goes on while any row does, and whoever emits it has made sure
     that further steps change nothing that is read of a finished row.
@@ -54,7 +56,7 @@ class While(Control):
 
     A counted loop has one dim as its `steps`, and takes as many as that has elements. The second element of its state
     is the step's number. Further steps change nothing that is read, and no element changes its dims. One that
-    the body overwrites is a stack, whose slots hold garbage until then.
+    the body overwrites is a stack, whose variables hold garbage until then.
     """
 
     body: Block
@@ -103,7 +105,7 @@ class Cond(Control):
 class Get(Op):
     """An element of a tuple, its axes named `dims`. A dim that changes is bound first, from an element of lengths.
 
-    Along the dims `resized`, which are capacities, the element may have another width. It is then cut or padded.
+    Along the dims `resized`, which are capacities, the element may have another extent. It is then cut or padded.
     """
 
     index: int
@@ -121,4 +123,4 @@ class Get(Op):
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         assert isinstance(operands[0], TupleValue)
         element = operands[0].items[self.index]
-        return resized(element, [*map(run.width, self.dims)]) if self.resized else element
+        return resized(element, [*map(run.extent, self.dims)]) if self.resized else element

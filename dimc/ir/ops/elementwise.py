@@ -95,7 +95,9 @@ class Unary(_OneOfMany):
 
 @dataclass(frozen=True)
 class Binary(_OneOfMany):
-    """As in StableHLO, integer `div` truncates and gives -1 for a divisor of 0, and `rem` has the dividend's sign.
+    """An elementwise op of two operands.
+
+    As in StableHLO, integer `div` truncates and gives -1 for a divisor of 0, and `rem` has the dividend's sign.
 
     `scale` is a product that is 0 wherever its first factor is, even if the second is not finite.
     """
@@ -148,7 +150,7 @@ class Select(Elementwise):
 
 @dataclass(frozen=True)
 class Cast(Elementwise):
-    """A float becomes an integer by truncating and saturating, and NaN becomes 0."""
+    """Converts to another dtype. A float becomes an integer by truncating and saturating, and NaN becomes 0."""
 
     dtype: str
 

@@ -198,7 +198,7 @@ class RaggedMatmul(Contraction):
 
 def _filled(source: Named, dim: DimExpr, counts: Named, fill: Scalar) -> Named:
     dims = unique([*source.dims, *counts.dims])
-    is_seen = Named(np.arange(source.width(dim)), (dim,)).aligned(dims) < counts.aligned(dims)
+    is_seen = Named(np.arange(source.extent(dim)), (dim,)).aligned(dims) < counts.aligned(dims)
     return Named(np.where(is_seen, source.aligned(dims), np.asarray(fill, source.array.dtype)), dims)
 
 

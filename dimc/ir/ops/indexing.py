@@ -50,26 +50,26 @@ class Gather(Op):
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         source, *indices = operands
-        shape = [run.width(dim) for dim in result.dims]
+        shape = [run.extent(dim) for dim in result.dims]
         if source.array.size == 0:
             return np.zeros(shape, source.array.dtype)
-        positions = {dim: Named(np.arange(source.width(dim)), (dim,)) for dim in source.dims}
+        positions = {dim: Named(np.arange(source.extent(dim)), (dim,)) for dim in source.dims}
         positions.update(zip(self.axes, indices, strict=True))
-        key = tuple(positions[dim].aligned(result.dims).clip(0, source.width(dim) - 1) for dim in source.dims)
+        key = tuple(positions[dim].aligned(result.dims).clip(0, source.extent(dim) - 1) for dim in source.dims)
         return np.broadcast_to(source.array[key], shape)
 
 
 @dataclass(frozen=True)
 class Scatter(Op):
-    """Reduces the source's elements along `dims` into the slots of `slots` that an index tensor names.
+    """Reduces the source's elements along `dims` into the bins of `bins` that an index tensor names.
 
-    An index outside the buffer is dropped, and an untouched slot holds the identity. The result has the index's
-    other dims, then `slots`, then the source's own.
+    An index outside the buffer is dropped, and an untouched bin holds the identity. The result has the index's
+    other dims, then `bins`, then the source's own.
     """
 
     kind: str
     dims: tuple[DimExpr, ...]
-    slots: DimExpr
+    bins: DimExpr
 
     traits = Trait.PARALLEL_IN_NAMED_DIMS
 
@@ -82,7 +82,7 @@ class Scatter(Op):
         require_with_lengths(index, self.dims, "scatter's index")
         source.require(index.dims, "scatter")
         common_dtype("scatter's index", [index], ["int32"])
-        dims = (*index.without(self.dims), self.slots, *source.without(index.dims))
+        dims = (*index.without(self.dims), self.bins, *source.without(index.dims))
         return TensorType(dims, self.reduction.infer([source]).dtype)
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
@@ -91,8 +91,8 @@ class Scatter(Op):
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         source, index = operands
         values = accumulable(source.aligned(unique([*index.dims, *source.dims])))
-        out = np.full([run.width(dim) for dim in result.dims], self.reduction.identity(result.dtype), values.dtype)
-        inside = np.nonzero((index.array >= 0) & (index.array < run.width(self.slots)))
+        out = np.full([run.extent(dim) for dim in result.dims], self.reduction.identity(result.dtype), values.dtype)
+        inside = np.nonzero((index.array >= 0) & (index.array < run.extent(self.bins)))
         rows = [along for along, dim in zip(inside, index.dims, strict=True) if dim not in self.dims]
         REDUCTIONS[self.kind].at(out, (*rows, index.array[inside]), values[inside])
         return out
@@ -100,7 +100,7 @@ class Scatter(Op):
 
 @dataclass(frozen=True)
 class Overwrite(Op):
-    """The first operand, with the second's frames along `dims` in the slots of `slots` that the third names.
+    """The first operand, with the second's timesteps along `dims` in the slots of `slots` that the third names.
 
     The slots are distinct, and are clamped to the buffer. Padding is written to the first slot. If the first operand is
     an argument of the function, the result takes over its buffer. That is never empty, and no other op reads from it
@@ -113,20 +113,20 @@ class Overwrite(Op):
     traits = Trait.NEVER_REMATERIALIZED
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        pool, frames, index = operands
-        common_dtype("overwrite", [pool, frames], DTYPES)
+        pool, timesteps, index = operands
+        common_dtype("overwrite", [pool, timesteps], DTYPES)
         common_dtype("overwrite's index", [index], ["int32"])
         pool.require([self.slots], "overwrite")
-        if set(index.dims) != set(self.dims) or set(frames.dims) != {*self.dims, *pool.without([self.slots])}:
-            raise DimcError(f"{frames} are not frames of {pool} along {show(self.dims)}, each with an index")
+        if set(index.dims) != set(self.dims) or set(timesteps.dims) != {*self.dims, *pool.without([self.slots])}:
+            raise DimcError(f"{timesteps} are not timesteps of {pool} along {show(self.dims)}, each with an index")
         return pool
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
         return [{self.slots: Whole(None)}, dict.fromkeys(self.dims, Whole(None)), dict.fromkeys(self.dims, Whole(0))]
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
-        pool, frames, index = operands
+        pool, timesteps, index = operands
         own = result.without([self.slots])
         out = np.array(pool.aligned([self.slots, *own]))
-        out[index.array.clip(0, len(out) - 1)] = frames.aligned([*index.dims, *own])
+        out[index.array.clip(0, len(out) - 1)] = timesteps.aligned([*index.dims, *own])
         return Named(out, (self.slots, *own)).aligned(result.dims)

@@ -36,7 +36,7 @@ class Marker(Op, abstract=True):
 
 @dataclass(frozen=True)
 class Detach(Marker):
-    """No gradient passes."""
+    """The identity, through which no gradient passes."""
 
 
 @dataclass(frozen=True)

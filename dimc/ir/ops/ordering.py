@@ -52,15 +52,18 @@ class Sort(Op):
             order = keys.shape[-1] - 1 - np.argsort(keys[..., ::-1], stable=True)[..., ::-1]
         else:
             order = np.argsort(keys, stable=True)
-        ranked = np.tile(np.arange(run.width(self.ranks)), (*keys.shape[:-1], 1))
+        ranked = np.tile(np.arange(run.extent(self.ranks)), (*keys.shape[:-1], 1))
         ranked[..., : keys.shape[-1]] = order[..., : ranked.shape[-1]]
         return ranked
 
 
 @dataclass(frozen=True)
 class SearchSorted(Op):
-    """For each of the second operand's values, how many of the first's along `dim` are less, or with `inclusive` at
-    most as great. Those ascend, and their padding counts as the greatest value."""
+    """Counts, for each of the second operand's values, how many of the first's along `dim` are less, or with
+    `inclusive` at most as great.
+
+    Those ascend, and their padding counts as the greatest value.
+    """
 
     dim: DimExpr
     inclusive: bool = True
@@ -77,7 +80,7 @@ class SearchSorted(Op):
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         rows = operands[0].type.without([self.dim])
         ordered = accumulable(operands[0].aligned([*rows, self.dim]))
-        counts = np.empty([run.width(dim) for dim in result.dims], np.int32)
+        counts = np.empty([run.extent(dim) for dim in result.dims], np.int32)
         values = np.broadcast_to(accumulable(operands[1].aligned(result.dims)), counts.shape)
         for row in np.ndindex(ordered.shape[:-1]):
             counts[row] = np.searchsorted(ordered[row], values[row], "right" if self.inclusive else "left")

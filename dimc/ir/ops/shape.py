@@ -43,7 +43,7 @@ class Broadcast(Op):
         return result
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
-        return np.broadcast_to(operands[0].aligned(self.dims), [run.width(dim) for dim in self.dims])
+        return np.broadcast_to(operands[0].aligned(self.dims), [run.extent(dim) for dim in self.dims])
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Merge(Op):
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         ordered = operands[0].aligned(result.replace([self.whole], self.parts).dims)
-        return ordered.reshape([run.width(dim) for dim in result.dims])
+        return ordered.reshape([run.extent(dim) for dim in result.dims])
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Split(Op):
         return [{self.whole: Whole()}]
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
-        return operands[0].array.reshape([run.width(dim) for dim in result.dims])
+        return operands[0].array.reshape([run.extent(dim) for dim in result.dims])
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Slice(Op):
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
         (source,) = operands
-        return source.array.take(self.start + np.arange(run.width(self.part)), source.dims.index(self.whole))
+        return source.array.take(self.start + np.arange(run.extent(self.part)), source.dims.index(self.whole))
 
 
 @dataclass(frozen=True)
@@ -171,9 +171,9 @@ class Concat(Op):
 
 @dataclass(frozen=True)
 class Append(Op):
-    """The first operand with one more frame along `axis`, which becomes `longer`.
+    """The first operand with one more timestep along `axis`, which becomes `longer`.
 
-    The second operand is the frame, and the third the lengths of `axis`. Only padding is written, so the old tensor
+    The second operand is the timestep, and the third the lengths of `axis`. Only padding is written, so the old tensor
     stays valid even if the new one takes over its buffer.
     """
 
@@ -183,22 +183,22 @@ class Append(Op):
     traits = Trait.NEVER_REMATERIALIZED
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        earlier, frame, lengths = operands
+        earlier, timestep, lengths = operands
         earlier.require([self.axis], "append")
-        frame.require(lengths.dims, "append's frame")
-        common_dtype("append", [earlier, frame], DTYPES)
+        timestep.require(lengths.dims, "append's timestep")
+        common_dtype("append", [earlier, timestep], DTYPES)
         common_dtype("append's lengths", [lengths], ["int32"])
-        if set(frame.dims) != set(earlier.without([self.axis])):
-            raise DimcError(f"{frame} is not a frame of {earlier}")
+        if set(timestep.dims) != set(earlier.without([self.axis])):
+            raise DimcError(f"{timestep} is not a timestep of {earlier}")
         return earlier.replace([self.axis], [self.longer])
 
     def roles(self, operands: Sequence[TensorType]) -> Sequence[Roles]:
         return [{self.axis: Whole(None)}, {}, {}]
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
-        earlier, frame, lengths = operands
+        earlier, timestep, lengths = operands
         axis = result.dims.index(self.longer)
-        positions = np.arange(run.width(self.longer))
+        positions = np.arange(run.extent(self.longer))
         padded = np.pad(earlier.array, [(0, int(dim == self.longer)) for dim in result.dims]).take(positions, axis)
         is_new = Named(positions, (self.longer,)).aligned(result.dims) == lengths.aligned(result.dims)
-        return np.where(is_new, frame.aligned(result.dims), padded)
+        return np.where(is_new, timestep.aligned(result.dims), padded)

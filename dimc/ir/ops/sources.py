@@ -47,7 +47,7 @@ class Iota(Op):
         return TensorType((self.dim,), "int32")
 
     def evaluate(self, operands: Sequence[Named], result: TensorType, run: Evaluator) -> Array:
-        return np.arange(run.width(self.dim), dtype=np.int32)
+        return np.arange(run.extent(self.dim), dtype=np.int32)
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ def _marian_waves(rows: int, width: int) -> Array:
 
 
 def _fairseq_waves(rows: int, width: int) -> Array:
-    """The angles are in float32, as in training."""
+    """Return fairseq's sinusoidal positions. The angles are in float32, as in training."""
     rates = np.exp(np.arange(width // 2, dtype=np.float32) * np.float32(-np.log(1e4) / (width // 2 - 1)))
     angles = np.arange(rows, dtype=np.float32)[:, None] * rates
     return np.hstack([np.sin(angles), np.cos(angles), np.zeros((rows, width % 2), np.float32)])
@@ -121,7 +121,7 @@ class Bart(EncoderDecoder):
     longest: int
 
     def __init__(self, config: Config, variant: BartVariant, *, writes: bool = True) -> None:
-        """Unless it `writes`, it has nothing that only the logits need."""
+        """Build the network. Unless it `writes`, it has nothing that only the logits need."""
         width = config.dim("d_model", "width")
         is_m2m = variant.is_m2m
         act = activation(config, "activation_function", "relu" if is_m2m else "gelu")
@@ -184,7 +184,10 @@ class Bart(EncoderDecoder):
 
 
 class BartClassifier(TextEncoder):
-    """The decoder reads the text too, one token later, and the head labels its state at the last end token."""
+    """BART with a head for sequences.
+
+    The decoder reads the text too, one token later, and the head labels its state at the last end token.
+    """
 
     def __init__(self, config: Config, variant: BartVariant) -> None:
         self.network = Bart(config, variant, writes=False)
@@ -226,7 +229,10 @@ def build(config: Config) -> Pretrained:
 
 
 def _prepared(model: Bart, variant: BartVariant, tensors: Tensors) -> Tensors:
-    """A checkpoint may leave out positions that are not learnt, and the bias of the logits, which is then zero."""
+    """Complete a checkpoint's tensors.
+
+    A checkpoint may leave out positions that are not learnt, and the bias of the logits, which is then zero.
+    """
     filled: Tensors = {}
     if variant.waves:
         table = variant.waves(model.encoder_positions.in_dim.size, model.words.out_dim.size)

@@ -61,7 +61,10 @@ _GEMMA_NAMES = _NAMES | {
 
 @dataclass(frozen=True)
 class _DecoderFamily:
-    """`defaults` are the options that its config.json may leave out, where they differ from the usual ones."""
+    """What sets one family of decoders apart.
+
+    `defaults` are the options that its config.json may leave out, where they differ from the usual ones.
+    """
 
     class_name: str
     context: int
@@ -95,7 +98,7 @@ FAMILIES = {
 
 
 class GemmaBlock(CausalBlock):
-    """It also normalises what each of its two parts adds."""
+    """A Llama block that also normalises what each of its two parts adds."""
 
     def __init__(self, attention: rf.GroupedQueryAttention, feed_forward: Any, norm: Callable[[], rf.RMSNorm]) -> None:
         super().__init__(attention, feed_forward, norm)
@@ -235,7 +238,7 @@ def _prepared(family: str, layers: list[CausalBlock], tensors: Tensors) -> Tenso
 
 
 def _unfused(layer: CausalBlock, tensors: Tensors) -> Tensors:
-    """Phi-3 stores the layers that share an input as one."""
+    """Split fused layers. Phi-3 stores the layers that share an input as one."""
     rows = {f"{part}_proj": getattr(layer.attention, part).out_dim.size for part in "qkv"}
     tensors = unfused(tensors, "qkv_proj", rows)
     return unfused(tensors, "gate_up_proj", dict.fromkeys(["gate_proj", "up_proj"], layer.ff.up.out_dim.size))

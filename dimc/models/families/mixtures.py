@@ -49,7 +49,7 @@ def feed_forwards(
 
 
 def _expert_count(config: Config, default: int) -> int:
-    """Each family takes the other's name for it too."""
+    """Read the number of experts. Each family takes the other's name for it too."""
     count = config.count("num_experts", config.count("num_local_experts", default))
     if config.count("num_local_experts", count) != count:
         raise config.error("num_local_experts", f"its num_experts is {count}")
@@ -67,7 +67,7 @@ def with_stacked_experts(blocks: Sequence[Any], tensors: Tensors) -> Tensors:
 
 
 def _matrices(tensors: Tensors, path: str, part: str, block: rf.MixtureOfExperts) -> Sequence[Weight]:
-    """That of each expert, as [out, in]."""
+    """Return the matrix of each expert, as [out, in]."""
     count = block.experts.size
     layer = block.down if part == "down_proj" else block.up
     rows = layer.out_dim.size

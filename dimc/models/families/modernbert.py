@@ -42,7 +42,10 @@ _NAMES = {
 
 
 class RotaryBlock(rf.Module):
-    """The first has no norm before its attention, since the embedding has just been normalised."""
+    """One layer of ModernBERT.
+
+    The first has no norm before its attention, since the embedding has just been normalised.
+    """
 
     def __init__(
         self, attention: MultiHeadAttention, mlp: Mlp, norm: Callable[[], rf.LayerNorm], is_first: bool

@@ -150,7 +150,10 @@ def build(config: Config) -> Pretrained:
 
 
 def _without_weight_norm(tensors: Tensors) -> Tensors:
-    """The filter of the positions is stored as a length and a direction for each tap."""
+    """Fold weight normalisation into the filter.
+
+    The filter of the positions is stored as a length and a direction for each tap.
+    """
     for names in (("weight_g", "weight_v"), ("parametrizations.weight.original0", "parametrizations.weight.original1")):
         keys = [f"{_POSITIONS}.{name}" for name in names]
         if all(key in tensors for key in keys):

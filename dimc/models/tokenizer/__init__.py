@@ -39,7 +39,10 @@ TOKENIZER_KEYS = Keys(
 
 @dataclass(frozen=True)
 class TokenizerFiles:
-    """`config` is tokenizer_config.json with the special tokens of all files, and `stored` is tokenizer.json."""
+    """The files of a checkpoint's tokenizer.
+
+    `config` is tokenizer_config.json with the special tokens of all files, and `stored` is tokenizer.json.
+    """
 
     config: Config
     stored: Config

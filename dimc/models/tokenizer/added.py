@@ -52,7 +52,7 @@ def _by_number(config: Config) -> dict[int, Token]:
 
 
 def _listed(config: Config, stored: Config, special: set[str]) -> list[Token]:
-    """Those that the files give a number, in that order."""
+    """Return the added tokens that the files give a number, in that order."""
     own = [_token(stored, "added_tokens", each) for each in stored.get("added_tokens", list[Any]())]
     if "added_tokens_decoder" in config.options:
         return [*own, *_by_number(config).values()]
@@ -70,7 +70,7 @@ def _unnamed(config: Config, pieces: Pieces) -> list[Token]:
 
 
 def _token(config: Config, option: str, given: object, is_special: bool = False) -> Token:
-    """A file has a token as its text, or as an object with its flags."""
+    """Read one added token. A file has a token as its text, or as an object with its flags."""
     fields = given if isinstance(given, dict) else {"content": given}
     if not isinstance(fields.get("content"), str):
         raise config.error(option, 'expected a token\'s text, or an object with its "content"')

@@ -82,7 +82,10 @@ def _llama(config: Config, pieces: Pieces) -> Description:
 
 
 def _mistral(config: Config, pieces: Pieces) -> Description:
-    """Unless it is told otherwise, it adds a space even to a text that begins with one, as SentencePiece does."""
+    """Describe Mistral's tokenizer.
+
+    Unless it is told otherwise, it adds a space even to a text that begins with one, as SentencePiece does.
+    """
     steps = _llama(config, pieces)
     if not config.get("legacy", True) or not config.get("add_prefix_space", True):
         return steps
@@ -135,7 +138,10 @@ def _nllb(config: Config, pieces: Pieces) -> Description:
 
 
 def _renumbered(config: Config, pieces: Pieces) -> Description:
-    """These steps only look pieces up and join them, since SentencePiece itself splits a text."""
+    """Describe a tokenizer that renumbers SentencePiece's pieces.
+
+    These steps only look pieces up and join them, since SentencePiece itself splits a text.
+    """
     decoders = [
         {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
         {"type": "Fuse"},
@@ -149,7 +155,9 @@ def _renumbered(config: Config, pieces: Pieces) -> Description:
 
 @dataclass(frozen=True)
 class ClassRules:
-    """`read` gives the pieces where there is no tokenizer.json, and `tokens` are the class's default options.
+    """The rules of one tokenizer class of transformers.
+
+    `read` gives the pieces where there is no tokenizer.json, and `tokens` are the class's default options.
 
     `frames` say which special tokens stand around a text A and around a pair. After a | comes the second segment.
     Without them, the checkpoint says so. A `splitter` is the file of a SentencePiece model that has to run as it is.

@@ -12,7 +12,10 @@ from dimc.support.extras import require_extra
 
 @dataclass(frozen=True)
 class Pieces:
-    """`kind` names the model of `tokenizers`. `normalization` is SentencePiece's table of characters, in base64."""
+    """The vocabulary of a tokenizer.
+
+    `kind` names the model of `tokenizers`. `normalization` is SentencePiece's table of characters, in base64.
+    """
 
     kind: str
     numbers: dict[str, int]
@@ -23,7 +26,7 @@ class Pieces:
 
 
 def of(stored: Config) -> Pieces:
-    """Those of a tokenizer.json. An older one does not name the kind of its model."""
+    """Read the pieces of a tokenizer.json. An older one does not name the kind of its model."""
     model = stored.within("model")
     normalizer = stored.within("normalizer")
     vocab = model.options.get("vocab")
@@ -41,14 +44,14 @@ def of(stored: Config) -> Pieces:
 
 
 def word_pieces(config: Config) -> Pieces | None:
-    """Those of vocab.txt."""
+    """Read the pieces of vocab.txt."""
     if not (path := config.folder / "vocab.txt").exists():
         return None
     return Pieces("WordPiece", _numbered([line.rstrip() for line in read_text(path).removesuffix("\n").split("\n")]))
 
 
 def byte_pairs(config: Config) -> Pieces | None:
-    """Those of vocab.json and merges.txt."""
+    """Read the pieces of vocab.json and merges.txt."""
     vocab = config.beside("vocab.json")
     if not vocab.options:
         return None
@@ -58,13 +61,13 @@ def byte_pairs(config: Config) -> Pieces | None:
 
 
 def listed_pieces(config: Config) -> Pieces | None:
-    """Those of a vocab.json that numbers the pieces of a SentencePiece model anew."""
+    """Read the pieces of a vocab.json that numbers the pieces of a SentencePiece model anew."""
     vocab = config.beside("vocab.json")
     return Pieces("WordLevel", {piece: vocab.get(piece, 0) for piece in vocab.options}) if vocab.options else None
 
 
 def llama_pieces(config: Config) -> Pieces | None:
-    """Those of tokenizer.model. It lists no merges: any two pieces merge into a third, the earliest first."""
+    """Read the pieces of tokenizer.model. It lists no merges: any two pieces merge into a third, the earliest first."""
     if not (pieces := _sentence_pieces(config, "tokenizer.model", "BPE")):
         return None
     numbers = pieces.numbers
@@ -73,7 +76,7 @@ def llama_pieces(config: Config) -> Pieces | None:
 
 
 def t5_pieces(config: Config) -> Pieces | None:
-    """Those of spiece.model, and then T5's sentinels, which count downwards."""
+    """Read the pieces of spiece.model, and then T5's sentinels, which count downwards."""
     if not (pieces := _sentence_pieces(config, "spiece.model", "Unigram")):
         return None
     sentinels = [[f"<extra_id_{number}>", 0.0] for number in reversed(range(config.get("extra_ids", 100)))]
@@ -81,7 +84,7 @@ def t5_pieces(config: Config) -> Pieces | None:
 
 
 def xlm_roberta_pieces(config: Config) -> Pieces | None:
-    """Those of sentencepiece.bpe.model, with the special tokens where fairseq has them."""
+    """Read the pieces of sentencepiece.bpe.model, with the special tokens where fairseq has them."""
     if not (pieces := _sentence_pieces(config, "sentencepiece.bpe.model", "Unigram")):
         return None
     first = [[token, 0.0] for token in ("<s>", "<pad>", "</s>", "<unk>")]

@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dimc.errors import DimcError
-from dimc.format.caches import BY_ROW, PAGE_FRAMES
+from dimc.format.caches import BY_ROW, PAGE_SIZE
 from dimc.format.dtypes import INTEGERS
 from dimc.format.manifest import Signature
-from dimc.format.portable import FIRST_ROOM
+from dimc.format.portable import FIRST_STEP_CAPACITY
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr, Root
 from dimc.ir.formulas import (
@@ -29,7 +29,7 @@ from dimc.ir.graph import Block, Value
 from dimc.passes.capacities.conditions import Inequality, implied, inequalities
 from dimc.passes.capacities.intervals import ANYTHING, BINARY, TRUTH, Interval, interval_of
 
-ROOM = Variable("room")  # The steps that the caller allows a loop which the program does not limit closely.
+STEP_CAPACITY = Variable("room")  # The steps that the caller allows a loop which the program does not limit closely.
 _TRUE = Interval(-1, 1)
 
 
@@ -56,7 +56,7 @@ def stream_positions(body: Block, signature: Signature, roots: Mapping[Root, Bou
         return {}
     position, *_, pages = body.arguments[len(signature.inputs) :][: len(BY_ROW) + 1]
     keeps_all = any(cache.is_paged and cache.keep is None for cache in signature.caches)
-    return {position: Interval(0, times(roots[pages.dims[1].roots[0]], PAGE_FRAMES)) if keeps_all else ANYTHING}
+    return {position: Interval(0, times(roots[pages.dims[1].roots[0]], PAGE_SIZE)) if keeps_all else ANYTHING}
 
 
 def find_bounds(body: Block, roots: Mapping[Root, Bound], arguments: Mapping[Value, Interval]) -> dict[Value, Bound]:
@@ -150,8 +150,8 @@ class Ranges:
         recurrences = _Recurrences(state, first, self.region(body, state).of_results(body))
         steps = self._most_steps(body, state, first, recurrences.solve(UNBOUNDED))
         least = substituted(steps, lambda _: 1)
-        if not isinstance(least, int) or least > FIRST_ROOM:
-            steps = lesser(steps, ROOM)
+        if not isinstance(least, int) or least > FIRST_STEP_CAPACITY:
+            steps = lesser(steps, STEP_CAPACITY)
         solved = recurrences.solve(greater(plus(steps, -1), 0))
         before_a_step = [Interval(_solved(each.below, solved), _solved(each.above, solved)) for each in state]
         last = self.region(body, before_a_step).of_results(body)
@@ -160,7 +160,10 @@ class Ranges:
     def _most_steps(
         self, body: Block, state: Sequence[Interval], first: Sequence[Interval], invariants: Mapping[Variable, Bound]
     ) -> Bound:
-        """A loop goes on only while some inequality holds, so it ends if each step narrows the gap in that."""
+        """Bound a loop's number of steps.
+
+        A loop goes on only while some inequality holds, so it ends if each step narrows the gap in that.
+        """
         settled = implied(body.results[0], everywhere=False)
         true = {value for value, truth in settled if truth}
         # If a row that has finished stays so, one row is open in every step, and it is enough to follow that.
@@ -183,7 +186,7 @@ def _solved(bound: Bound, solutions: Mapping[Variable, Bound]) -> Bound:
 
 
 class _Recurrences:
-    """For each variable of a loop's state, its first value, and its next one as a formula in the variables."""
+    """Holds, for each variable of a loop's state, its first value, and its next one as a formula in the variables."""
 
     def __init__(self, state: Sequence[Interval], first: Sequence[Interval], following: Sequence[Interval]) -> None:
         self._rules: dict[Variable, tuple[Bound, Bound]] = {}

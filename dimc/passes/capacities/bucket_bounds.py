@@ -22,8 +22,11 @@ _ARITHMETIC = ops.Elementwise | ops.Broadcast | ops.Rename | ops.Slice | ops.Gat
 
 @dataclass
 class BucketRanges(Ranges):
-    """`measures` are the values that follow from lengths and sizes alone. `totals` bound the sums of their elements,
-    and `flags` are dims that are 0 or 1 alike in sizes and in capacities. `fetched` gets each bind of the host's."""
+    """The bounds of a function's values within one bucket.
+
+    `measures` are the values that follow from lengths and sizes alone. `totals` bound the sums of their elements, and
+    `flags` are dims that are 0 or 1 alike in sizes and in capacities. `fetched` gets each bind of the host's.
+    """
 
     measures: set[Value] = field(default_factory=set)
     totals: dict[Value, Bound] = field(default_factory=dict)
@@ -48,7 +51,10 @@ class BucketRanges(Ranges):
             self._measure(value)
 
     def assume(self, known: Inequality) -> None:
-        """Any other check would only make the formulas longer."""
+        """Take in a check that compares with a constant or a length.
+
+        Any other check would only make the formulas longer.
+        """
         if any(isinstance(each.op, ops.Constant | ops.Length) for each in (known.small, known.large)):
             super().assume(known)
 
@@ -62,7 +68,10 @@ class BucketRanges(Ranges):
         self._limit(size, self.fetched[bind])
 
     def _limit(self, size: Value, bound: Bound) -> None:
-        """Once the longest length has a bucket, so has each length, and what follows from them needs no other."""
+        """Bound a size by its bucket.
+
+        Once the longest length has a bucket, so has each length, and what follows from them needs no other.
+        """
         self.values[size] = Interval(self[size].below, bound)
         self.measures.add(size)
         match size.op, size.operands:
@@ -118,7 +127,10 @@ def find_bucket_bounds(
     totals: Mapping[Value, Bound],
     flags: Mapping[DimExpr, Variable],
 ) -> BucketRanges:
-    """`arguments` are those that hold lengths or positions, with what is known of their elements."""
+    """Bound each dim by the sizes of a bucket.
+
+    `arguments` are those that hold lengths or positions, with what is known of their elements.
+    """
     ranges = BucketRanges({}, dict(roots), dict(arguments), {}, set(arguments), dict(totals), flags)
     ranges.block(body)
     return ranges

@@ -171,9 +171,9 @@ class _Buckets(Capacities):
 
     def leave(self, results: Sequence[Value]) -> list[Value]:
         entries = [self.status, *map(self.size, self._reported)]
-        slots = DimExpr(len(entries), name="report")
-        report = self.broadcast(entries[0], [slots])
-        for slot, entry in enumerate(entries[1:], 1):
-            is_own = self.emit(ops.Compare("eq"), self.emit(ops.Iota(slots)), self.constant(slot, "int32"))
+        cells = DimExpr(len(entries), name="report")
+        report = self.broadcast(entries[0], [cells])
+        for cell, entry in enumerate(entries[1:], 1):
+            is_own = self.emit(ops.Compare("eq"), self.emit(ops.Iota(cells)), self.constant(cell, "int32"))
             report = self.emit(ops.Select(), is_own, entry, report)
         return [*results, report]

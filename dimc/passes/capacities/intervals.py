@@ -70,14 +70,14 @@ def _maximum(a: Interval, b: Interval) -> Interval:
 
 
 def _quotient(a: Interval, b: Interval) -> Interval:
-    """Of integers, where a divisor of 0 gives -1."""
+    """Bound the quotient of integers, where a divisor of 0 gives -1."""
     if b.least < 1:
         return Interval(greater(a.magnitude, 1), a.magnitude)
     return Interval(divided(greater(a.below, 0), int(b.least)), divided(greater(a.above, 0), int(b.least)))
 
 
 def _remainder(a: Interval, b: Interval) -> Interval:
-    """Of integers, where a divisor of 0 gives the dividend."""
+    """Bound the remainder of integers, where a divisor of 0 gives the dividend."""
     largest = plus(b.above, -1) if b.least >= 1 else UNBOUNDED
     return (a | ZERO) & Interval(largest, largest)
 

@@ -10,12 +10,15 @@ from dimc.ir.dims import DimExpr
 from dimc.ir.formulas import UNBOUNDED, Variable, without
 from dimc.ir.graph import Block, Value
 from dimc.ir.types import TensorType
-from dimc.passes.capacities.analysis import ROOM, find_bounds, stream_positions
+from dimc.passes.capacities.analysis import STEP_CAPACITY, find_bounds, stream_positions
 from dimc.passes.capacities.rewriting import Capacities
 
 
 def with_portable_capacities(function: Block, signature: Signature, mesh: Mesh | None) -> tuple[Block, list[str]]:
-    """The function and the messages of its checks. It also takes the true shapes and the room, and gives the status."""
+    """The function and the messages of its checks.
+
+    It also takes the true shapes and the step capacity, and gives the status.
+    """
     rewriter = _PortableCapacities(function, signature, mesh)
     return rewriter.run(), [*rewriter.messages]
 
@@ -29,8 +32,8 @@ class _PortableCapacities(Capacities):
     def enter(self) -> None:
         axes = [dim for argument in self.old.arguments for dim in argument.dims]
         shapes = self.argument(TensorType((DimExpr(max(len(axes), 1)),), "int32"))
-        self.variables[ROOM] = DimExpr(name=ROOM.name)
-        self.argument(TensorType((self.variables[ROOM],), "bool"))
+        self.variables[STEP_CAPACITY] = DimExpr(name=STEP_CAPACITY.name)
+        self.argument(TensorType((self.variables[STEP_CAPACITY],), "bool"))
         for dim in dict.fromkeys(dim for dim in axes if dim.is_dynamic()):
             size = self.emit(ops.Gather(shapes.dims), shapes, self.constant(axes.index(dim), "int32"))
             self.adopt(dim, Variable(dim.name), size)
@@ -39,11 +42,11 @@ class _PortableCapacities(Capacities):
     def bind(self, dim: DimExpr, value: Value) -> None:
         size = self.new(value.operands[0])
         bound = self._binds[value]
-        with_any_room = without(bound, ROOM)
-        if with_any_room != UNBOUNDED:
-            self.check_bound(dim, size, with_any_room)
-        if with_any_room != bound:
-            self.check_bound(dim, size, bound, portable.OUT_OF_ROOM)
+        with_any_steps = without(bound, STEP_CAPACITY)
+        if with_any_steps != UNBOUNDED:
+            self.check_bound(dim, size, with_any_steps)
+        if with_any_steps != bound:
+            self.check_bound(dim, size, bound, portable.OUT_OF_STEPS)
         self.bind_within(dim, self.unless_failed(size), bound)
 
     def shared_status(self) -> Value:

@@ -18,7 +18,9 @@ _KINDS = {"add": "add", "multiply": "mul", "divide": "div", "maximum": "max", "m
 
 
 class Capacities(Rewriter):
-    """A subclass gives the arguments' dims their sizes in `enter`, and finds a bound for each other dim in `bind`.
+    """Rewrites a function so that each dynamic dim has a capacity.
+
+    A subclass gives the arguments' dims their sizes in `enter`, and finds a bound for each other dim in `bind`.
 
     The program goes on after a check has failed. Every later size is then 0, so that it stays within its buffers.
     """
@@ -118,7 +120,10 @@ class Capacities(Rewriter):
         return self.broadcast(filled, value.dims)
 
     def resized(self, value: Value, old: DimExpr, has: Bound, dim: DimExpr, start: int = 0) -> Value:
-        """From `old`, whose capacity is `has`, to the capacity of `dim`. It is a copy only if that may be larger."""
+        """Resize a value from `old`, whose capacity is `has`, to the capacity of `dim`.
+
+        It is a copy only if that may be larger.
+        """
         new = self.capacity(dim)
         needs = capacity_of(dim, self.bounds)
         if needs == has and not start:
@@ -145,7 +150,10 @@ class Capacities(Rewriter):
         self.status = self.binary("add", self.status, self.unless_failed(own)) if self.may_have_failed else own
 
     def check_bound(self, dim: DimExpr, size: Value, bound: Bound, message: str | None = None) -> None:
-        """The bounds only size the buffers. With this check, no result depends on them."""
+        """Check at run time that a size keeps its bound.
+
+        The bounds only size the buffers. With this check, no result depends on them.
+        """
         limit = self.emit(ops.Length(self.reserved(dim, greater(bound, 1))))
         message = message or f"the size of {dim} exceeds the bound that the program gives it"
         self.check(self.emit(ops.Compare("le"), size, limit), message)
@@ -244,7 +252,7 @@ class Capacities(Rewriter):
         return {}
 
     def carry(self, value: Value, carried: Value) -> None:
-        """In a loop's body, hear what stands in its state for one of those values."""
+        """Take note of what stands for one of those values in the state of a loop's body."""
 
     def _loop(self, op: ops.While, value: Value) -> Value:
         def state(old: Sequence[Value], new: Sequence[Value]) -> list[Value]:

@@ -46,7 +46,7 @@ def fuse(
 
 
 class _DropMarkers(Rewriter):
-    """Gradients have been taken by now."""
+    """Removes the ops that only mark a value for differentiation. Gradients have been taken by now."""
 
     def rewrite(self, value: Value) -> Value | None:
         return self.new(value.operands[0]) if isinstance(value.op, ops.Marker) else super().rewrite(value)

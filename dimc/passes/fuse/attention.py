@@ -11,7 +11,7 @@ from dimc.ir.graph import Block, Value
 from dimc.ir.kernels import computes
 from dimc.ir.ops.attention import FACTORS
 from dimc.ir.ops.contraction import PRECISIONS
-from dimc.ir.patterns import is_cached, paged_frames, softmax_steps
+from dimc.ir.patterns import is_cached, paged_timesteps, softmax_steps
 from dimc.passes.fuse.fusion import Fusion
 from dimc.passes.fuse.positions import key_range
 from dimc.passes.fuse.scores import RelativeTerm, Scores, unscaled
@@ -39,7 +39,10 @@ class FuseAttention(Fusion):
         return super().rewrite(value)
 
     def _fused(self, result: Value, match: _Match) -> Value | None:
-        """In the best form that a kernel takes. To the later ones, a relative term is a bias like any other."""
+        """Fuse attention in the best form that a kernel takes.
+
+        To the later ones, a relative term is a bias like any other.
+        """
         without_relative = replace(match, scores=replace(match.scores, relative=None))
         forms = [partial(self._many_queries, match)] if match.scores.relative else []
         forms += [partial(self._many_queries, without_relative), partial(self._one_query, without_relative)]
@@ -61,11 +64,11 @@ class FuseAttention(Fusion):
         return self._attention(ops.DecodeAttention, match, named)
 
     def _paged(self, match: _Match) -> Value | str:
-        keys, values = map(paged_frames, (match.key, match.value))
+        keys, values = map(paged_timesteps, (match.key, match.value))
         if not keys or not values or keys[1:] != values[1:] or match.scores.keys.over != keys.pages.dims[:1]:
-            return "its keys and values are not the frames of one stream"
+            return "its keys and values are not the timesteps of one stream"
         if not (found := _queries_and_batch(match)) or found[0].is_static():
-            return "its queries are not the frames of a chunk"
+            return "its queries are not the timesteps of a chunk"
         return self._many_queries(match, ops.CachedAttention)
 
     def _many_queries(self, match: _Match, kind: type[ops.Attention] = ops.Attention) -> Value | str:
@@ -104,7 +107,7 @@ class FuseAttention(Fusion):
 
 
 def _match_attention(function: Block, result: Value) -> _Match | str | None:
-    """For a contraction with a softmax, the attention that it is, or why it is none."""
+    """Return, for a contraction with a softmax, the attention that it is, or why it is none."""
     if not isinstance(result.op, ops.Dot) or len(result.op.dims) != 1:
         return None
     for weights, value in (result.operands, result.operands[::-1]):

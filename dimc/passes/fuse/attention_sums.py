@@ -31,7 +31,10 @@ _POSITION = TensorType((), "int32")
 
 @dataclass(frozen=True)
 class _Softmax:
-    """The `weights` are the softmax of the `scores`, which are an elementwise function of the `product`."""
+    """A softmax that was matched.
+
+    The `weights` are the softmax of the `scores`, which are an elementwise function of the `product`.
+    """
 
     function: Block
     steps: Sequence[Value]

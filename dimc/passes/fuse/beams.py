@@ -1,8 +1,8 @@
 """Keeps a loop from copying its caches when each step reorders their rows, as beam search does.
 
-Every frame stays in the row in which it was written. An ancestry table says in which row each of a hypothesis's frames
-lies, and only that table is reordered. Attention reads the cache through it. State that is the same in all rows of a
-beam, such as an encoder's keys, leaves the loop altogether.
+Every timestep stays in the row in which it was written. An ancestry table says in which row each of a hypothesis's
+timesteps lies, and only that table is reordered. Attention reads the cache through it. State that is the same in all
+rows of a beam, such as an encoder's keys, leaves the loop altogether.
 """
 
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ def _beneath_transposes(value: Value) -> Value:
 
 
 def _reordering(body: Block, index: int) -> tuple[DimExpr, Value, Value] | None:
-    """If a step ends by reordering the rows of this element: along which dim, of what, and by which origins."""
+    """If a step ends by reordering the rows of this element, return along which dim, of what, and by which origins."""
     match _beneath_transposes(body.results[index]):
         case Value(ops.Gather((beam,)), (source, origin)) if beam.dimension and beam in origin.dims:
             if set(origin.dims) <= set(source.dims) and not any(beam in dim.over for dim in source.dims):
@@ -146,7 +146,7 @@ class ShareBeams(Fusion):
         return self.emit(ops.Gather((ancestry.beam,), masked=False), cache, table)
 
     def _extended(self, append: Value, state: Value, ancestry: _Ancestry) -> Value:
-        """A new frame lies in its own row."""
+        """Extend the ancestry table by one step. A new timestep lies in its own row."""
         cache = self.emit(append.op, *map(self.new, append.operands))
         own_rows = self.broadcast(self.emit(ops.Iota(ancestry.beam)), ancestry.origin.dims)
         earlier = self._table(self._loops[state], state, ancestry, ancestry.append.axis)

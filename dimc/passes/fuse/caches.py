@@ -37,7 +37,10 @@ class NarrowCaches(Fusion):
                 yield from self._holders(user)
 
     def _narrow_type(self, gets: Sequence[Value], following: Value) -> str | None:
-        """`following` is what the step hands on."""
+        """Return the 16-bit type in which a loop may keep a cache, if there is one.
+
+        `following` is what the step hands on.
+        """
         holders = {each for get in gets for each in self._holders(get)}
         is_private = all(self.old.returned[each] == (each is following) for each in holders)
         is_private &= all(holders.isdisjoint(each.operands[1:]) for each in holders)

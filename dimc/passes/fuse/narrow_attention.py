@@ -1,4 +1,4 @@
-"""Gives attention narrow products in the quantized modes that round the inputs of layers."""
+"""Gives attention narrow products in the quantized modes that quantize the inputs of layers."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -47,7 +47,10 @@ def summands(value: Value, is_open: Predicate, sign: int = 1) -> list[tuple[Valu
 
 @dataclass(frozen=True)
 class _Bound:
-    """The `first_key` or the `end_key` is the sum of the terms and the constant."""
+    """A bound on the keys that a query sees.
+
+    The `first_key` or the `end_key` is the sum of the terms and the constant.
+    """
 
     name: str
     terms: Summands

@@ -1,4 +1,4 @@
-"""Spells out the rounding of a contraction's input to int8 or float8, where the target has no kernel for that type."""
+"""Quantizes a contraction's input to int8 or float8 with plain ops, where the target has no kernel for that type."""
 
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,7 @@ from dimc.passes.fuse.layers import layer_of
 class ExpandQuantization(Fusion):
     def __init__(self, old: Block, kernels: KernelTable, refusals: list[Refusal]) -> None:
         super().__init__(old, kernels, refusals)
-        self._parts: dict[DimExpr, tuple[DimExpr, ...]] = {}  # So that layers with one input share its rounding.
+        self._parts: dict[DimExpr, tuple[DimExpr, ...]] = {}  # So that layers with one input share its quantization.
 
     @staticmethod
     def may_change(function: Block) -> bool:
@@ -32,31 +32,39 @@ class ExpandQuantization(Fusion):
             if not self.refusal(bare, [*layer.factors, *layer.index]):
                 return super().rewrite(value)
         source, *others = map(self.new, value.operands)
-        rounded = self._in_float8(source, *op.dims) if op.operand_type == FLOAT8 else self._rounded(source, op.dims[-1])
-        return self.emit(replace(op, operand_type="float32"), rounded, *others)
+        quantized = (
+            self._in_float8(source, *op.dims) if op.operand_type == FLOAT8 else self._quantized(source, op.dims[-1])
+        )
+        return self.emit(replace(op, operand_type="float32"), quantized, *others)
 
     def _in_float8(self, value: Value, features: DimExpr) -> Value:
-        if isinstance(rename := value.op, ops.Rename) and rename.new == features:  # Siblings share the rounding.
+        if isinstance(rename := value.op, ops.Rename) and rename.new == features:  # Siblings share the quantization.
             return self.emit(rename, self._in_float8(value.operands[0], rename.old))
         return self.binary("mul", *levels_and_scale(self, value, largest_magnitude(self, value, features)))
 
-    def _rounded(self, value: Value, features: DimExpr) -> Value:
-        """A convolution's frames are rounded before its windows are taken, so that those need not reach memory."""
+    def _quantized(self, value: Value, features: DimExpr) -> Value:
+        """Quantize an input as early as possible.
+
+        A convolution's frames are quantized before its windows are taken, so that those need not reach memory.
+        """
         is_first_only = all(features not in each.dims for each in value.operands[1:])
         match value.op, value.operands:
             case ops.Gather(axes), (source, *indices) if is_first_only and features not in axes:
-                return self.emit(value.op, self._rounded(source, features), *indices)
+                return self.emit(value.op, self._quantized(source, features), *indices)
             case ops.Select(), (condition, source, Value(op=ops.Constant(fill, ())) as zero) if fill.array == 0:
                 if features not in condition.dims:
-                    return self.emit(value.op, condition, self._rounded(source, features), zero)
+                    return self.emit(value.op, condition, self._quantized(source, features), zero)
             case ops.Rename(old, new), (source,):
-                return self.emit(value.op, self._rounded(source, old if new == features else features))
+                return self.emit(value.op, self._quantized(source, old if new == features else features))
             case ops.Broadcast(), (source,) if features in source.dims:
-                return self.emit(value.op, self._rounded(source, features))
-        return self._rounded_in_groups(value, features)
+                return self.emit(value.op, self._quantized(source, features))
+        return self._quantized_in_groups(value, features)
 
-    def _rounded_in_groups(self, value: Value, features: DimExpr) -> Value:
-        """A shard may have groups of fewer than 8 features, whose quads are then cut short."""
+    def _quantized_in_groups(self, value: Value, features: DimExpr) -> Value:
+        """Quantize to int8 with plain ops.
+
+        A shard may have groups of fewer than 8 features, whose quads are then cut short.
+        """
         size = group_size([features])
         sizes = [features.size // size, max(size // 8, 1), *(2 if size > stride else 1 for stride in (4, 2, 1))]
         parts = self._parts.setdefault(features, tuple(map(DimExpr, sizes)))
@@ -69,5 +77,5 @@ class ExpandQuantization(Fusion):
         largest = self.binary("max", self.emit(ops.Reduce("max", (octet, pair)), doubled), LEAST_RANGE)
         stretch = self.binary("div", self.constant(2 * QUAD_LEVELS, "float32"), largest)
         levels = self.emit(ops.Unary("round"), self.binary("mul", groups, stretch))
-        rounded = self.binary("mul", levels, self.binary("mul", largest, 0.5 / QUAD_LEVELS))
-        return self.emit(ops.Merge(parts, features), rounded)
+        quantized = self.binary("mul", levels, self.binary("mul", largest, 0.5 / QUAD_LEVELS))
+        return self.emit(ops.Merge(parts, features), quantized)

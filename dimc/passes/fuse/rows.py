@@ -154,7 +154,7 @@ class FuseRows(Fusion):
 
 
 def _normalize(group: Group, dim: DimExpr) -> _FusedOp:
-    """Its operands lack the lengths."""
+    """Make a row reduction of the group. Its operands lack the lengths."""
     return _FusedOp(ops.RowReduction(dim, group.region(group.inputs(), dim)), group.inputs(), group.result)
 
 
@@ -172,7 +172,7 @@ def _suits_kernels(value: Value) -> bool:
 
 
 def why_not_linear(product: Value) -> str:
-    """Of a contraction that is left after this pass."""
+    """Say why a contraction that is left after this pass is no linear layer."""
     if product.dtype != "float32":
         return "its sums are not in float32"
     if layer_of(product):

@@ -15,7 +15,10 @@ from dimc.passes.fuse.positions import is_key_position, summands
 
 @dataclass(frozen=True)
 class RelativeTerm:
-    """The `term` is a product with a table, read at the key's position less the query's, plus some scalars."""
+    """Scores by relative position that were matched.
+
+    The `term` is a product with a table, read at the key's position less the query's, plus some scalars.
+    """
 
     term: Value
     query: Value
@@ -27,7 +30,10 @@ class RelativeTerm:
 
 @dataclass(frozen=True)
 class Scores:
-    """`steps` are all the elementwise ops along the keys that lead to the `result`, in the order of definition."""
+    """Attention's scores as they were matched.
+
+    `steps` are all the elementwise ops along the keys that lead to the `result`, in the order of definition.
+    """
 
     keys: DimExpr
     result: Value
@@ -128,7 +134,9 @@ def _steps_and_leaves(function: Block, result: Value, keys: DimExpr) -> tuple[li
 
 
 def is_plain_product(scores: Value, keys: DimExpr) -> bool:
-    """Over one static dim, of one operand that has the keys and one that has not."""
+    """Return whether the scores are a product over one static dim, of one operand that has the keys and one that has
+    not.
+    """
     is_product = isinstance(scores.op, ops.Dot) and [bool(dim.dimension) for dim in scores.op.dims] == [True]
     return is_product and keys in scores.dims and sum(keys in each.dims for each in scores.operands) == 1
 
@@ -170,7 +178,7 @@ def _scaling(value: Value) -> tuple[Value, float]:
 
 
 def _number(value: Value) -> float | None:
-    """Of a float32 constant that is neither 0 nor infinite."""
+    """Return the value of a float32 constant that is neither 0 nor infinite."""
     if not isinstance(value.op, ops.Constant) or value.type != TensorType((), "float32"):
         return None
     number = float(value.op.value.array)

@@ -1,7 +1,7 @@
 """Gives each counted loop its `steps`, so that a GPU can run it without asking the host after each one.
 
 The loop keeps only the state that is needed and does not follow from the step's number. What it stacks no longer grows,
-but is written into a tensor with a slot for each step, and a spare one for steps beyond the last.
+but is written into a tensor with a cell for each step, and a spare one for steps beyond the last.
 """
 
 from collections.abc import Hashable, Iterable, Mapping
@@ -24,11 +24,14 @@ def count_loops(function: Block) -> Block:
 
 @dataclass(eq=False)
 class _CountedLoop:
-    """`frames` has what a step adds to each stack, and `wanted` what is read after the loop. Both are by place."""
+    """The analysis of a loop whose steps can be counted.
+
+    `timesteps` has what a step adds to each stack, and `wanted` what is read after the loop. Both are by place.
+    """
 
     value: Value
     induction: Induction
-    frames: dict[int, Value]
+    timesteps: dict[int, Value]
     wanted: set[int]
     # For a loop that only repeats this one, the place here of each of its own.
     repeats: dict[Value, Mapping[int, int]] = field(default_factory=dict)
@@ -42,9 +45,9 @@ class _CountedLoop:
 
     def needed(self) -> tuple[list[int], list[Value]]:
         """The places that must be carried, and the values that a step computes."""
-        carried = {place for place in self.wanted if place not in self.frames and not self.is_derived(place)}
+        carried = {place for place in self.wanted if place not in self.timesteps and not self.is_derived(place)}
         pending = [
-            self.frames.get(place) or self.body.results[place] for place in carried | self.wanted & {*self.frames}
+            self.timesteps.get(place) or self.body.results[place] for place in carried | self.wanted & {*self.timesteps}
         ]
         pending += [each for each in self.body.values if isinstance(each.op, ops.Check)]
         found: set[Value] = set()
@@ -68,13 +71,13 @@ class _CountedLoop:
         alike = {number: value for value, number in mine.items()}
         extra = {place for place in other.wanted if place >= own and place not in other.induction.counters}
         if [*map(mine.get, self.body.results)] != [*map(theirs.get, other.body.results[:own])] or not all(
-            place in other.frames and theirs[other.frames[place]] in alike for place in extra
+            place in other.timesteps and theirs[other.timesteps[place]] in alike for place in extra
         ):
             return False
         places = {place: place if place < own else min(self.induction.counters) for place in other.wanted}
         for place in sorted(extra):
-            places[place] = max([own - 1, *self.frames]) + 1
-            self.frames[places[place]] = alike[theirs[other.frames[place]]]
+            places[place] = max([own - 1, *self.timesteps]) + 1
+            self.timesteps[places[place]] = alike[theirs[other.timesteps[place]]]
         self.wanted.update(places.values())
         self.repeats[other.value] = places
         return True
@@ -92,14 +95,14 @@ def _counted(function: Block, value: Value) -> _CountedLoop | None:
     if not (induction := induction_of(value)):
         return None
     body = induction.body
-    frames = {}
+    timesteps = {}
     for place, result in enumerate(body.results):
         match unbroadcast(result):
-            case Value(ops.Append(), (earlier, frame, lengths)) if induction.is_step(lengths):
+            case Value(ops.Append(), (earlier, timestep, lengths)) if induction.is_step(lengths):
                 if induction.place_of(unbroadcast(earlier)) == place:
-                    frames[place] = frame
+                    timesteps[place] = timestep
     wanted = {each.op.index for each in function.users[value] if isinstance(each.op, ops.Get)}
-    loop = _CountedLoop(value, induction, frames, wanted)
+    loop = _CountedLoop(value, induction, timesteps, wanted)
     carried, needed = loop.needed()
     inside = {each.op.dim.root for each in body.values if isinstance(each.op, ops.Bind)}
     keeps_dims = all(body.results[place].dims == value.operands[place].dims for place in carried) and not any(
@@ -134,10 +137,10 @@ class _CountLoops(Rewriter):
         if loop.is_derived(place):
             return self._derived(loop, place, self._counts[loop.value], value)
         element = self.emit(self._gets[loop.value][place], self.new(loop.value))
-        if place not in loop.frames:
+        if place not in loop.timesteps:
             return element
-        (frames,) = value.type.without(element.dims)
-        return self.emit(ops.Slice(element.dims[0], frames), element)
+        (timesteps,) = value.type.without(element.dims)
+        return self.emit(ops.Slice(element.dims[0], timesteps), element)
 
     def _count(self, induction: Induction) -> Value:
         count = self.new(induction.limit)
@@ -178,7 +181,7 @@ class _CountLoops(Rewriter):
         if steps.is_dynamic():
             count = self.emit(ops.Length(steps))  # It stays within the stacks even after a check has failed.
         carried, needed = loop.needed()
-        stacked = sorted(loop.wanted & {*loop.frames})
+        stacked = sorted(loop.wanted & {*loop.timesteps})
         prefetched, ahead = _prefetched(loop, needed)
 
         def read_ahead(step: Value) -> list[Value]:
@@ -189,8 +192,8 @@ class _CountLoops(Rewriter):
         zero = self.constant(0, "int32")
         first = [self.emit(ops.Compare("lt"), zero, count), zero]
         first += self.handed_on([loop.value.operands[place] for place in carried], loop.value)
-        for frame in (loop.frames[place] for place in stacked):
-            first.append(self.broadcast(self.constant(0, frame.dtype), [steps + 1, *frame.dims]))
+        for timestep in (loop.timesteps[place] for place in stacked):
+            first.append(self.broadcast(self.constant(0, timestep.dtype), [steps + 1, *timestep.dims]))
         first += read_ahead(zero)
         gets = [ops.Get(index, each.dims, each.dtype) for index, each in enumerate(first)]
         self._gets[loop.value] = dict(zip([*carried, *stacked], gets[2:], strict=False))
@@ -205,7 +208,7 @@ class _CountLoops(Rewriter):
             following = self.emit(ops.Select(), is_real, self.binary("add", step, 1), step)
             results = [self.emit(ops.Compare("lt"), following, count), following]
             for place, earlier in state.items():
-                result = loop.frames[place] if place in stacked else loop.body.results[place]
+                result = loop.timesteps[place] if place in stacked else loop.body.results[place]
                 result = known.get(result) or self.new(result)
                 if place in stacked:
                     results.append(self.emit(ops.Overwrite(steps + 1, ()), earlier, result, step))
@@ -217,20 +220,20 @@ class _CountLoops(Rewriter):
 
 
 def _prefetched(loop: _CountedLoop, needed: Iterable[Value]) -> tuple[list[Value], list[Value]]:
-    """The frames that a contraction reads, and all that they are made of.
+    """The timesteps that a contraction reads, and all that they are made of.
 
     The step before reads them along with its own elementwise ops, which saves a launch.
     """
     home = loop.body.home
     by_step: dict[Value, None] = {}
-    frames: dict[Value, None] = {}
+    timesteps: dict[Value, None] = {}
     for value in needed:
         inner = [each for each in value.operands if each in home]
-        is_frame = isinstance(value.op, ops.Gather) and value.operands[0] not in home
-        is_cheap = is_frame or isinstance(value.op, ops.Elementwise) or value.op.has(Trait.VIEW)
+        is_timestep = isinstance(value.op, ops.Gather) and value.operands[0] not in home
+        is_cheap = is_timestep or isinstance(value.op, ops.Elementwise) or value.op.has(Trait.VIEW)
         if loop.is_derived(loop.induction.place_of(value)) or (is_cheap and inner and by_step.keys() >= {*inner}):
             by_step[value] = None
         elif isinstance(value.op, ops.Contraction):
-            frames |= dict.fromkeys(each for each in inner if each in by_step and each.dims)
-    parts = {part for each in frames for part in postorder(each, lambda value: by_step.keys() & value.operands)}
-    return [*frames], [each for each in by_step if each in parts]
+            timesteps |= dict.fromkeys(each for each in inner if each in by_step and each.dims)
+    parts = {part for each in timesteps for part in postorder(each, lambda value: by_step.keys() & value.operands)}
+    return [*timesteps], [each for each in by_step if each in parts]

@@ -22,8 +22,11 @@ def _number(value: Value) -> int | None:
 
 @dataclass
 class Induction:
-    """`counters` are the places in the state that hold the step's number. Each of the `flags` holds whether that is
-    below the `limit`, which may differ by row. `joins` make the loop's own flag of those, from the inside out."""
+    """The induction variables of a loop.
+
+    `counters` are the places in the state that hold the step's number. Each of the `flags` holds whether that is below
+    the `limit`, which may differ by row. `joins` make the loop's own flag of those, from the inside out.
+    """
 
     body: Block
     counters: set[int]
@@ -75,7 +78,7 @@ class Induction:
 
 
 def induction_of(loop: Value) -> Induction | None:
-    """None unless the number of steps is known before the first."""
+    """Find the loop's induction variables, or return None unless its number of steps is known before the first."""
     if not isinstance(loop.op, ops.While):
         return None
     body = loop.op.body

@@ -1,4 +1,4 @@
-"""Takes a scan's contractions of its frames out of the loop, where one contraction serves all frames."""
+"""Takes a scan's contractions of its timesteps out of the loop, where one contraction serves all timesteps."""
 
 import math
 from collections.abc import Iterable
@@ -10,14 +10,14 @@ from dimc.ir.rewrite import Rewriter
 from dimc.ir.traits import Trait
 from dimc.passes.loops.induction import Induction, induction_of
 
-# The result for all frames must fit in memory. It may have so many times the features of the state or of a frame.
+# The result for all timesteps must fit in memory. It may have so many times the features of the state or of a timestep.
 _MOST_GROWTH = 8
 _PARALLEL = ops.Elementwise | ops.Reduce | ops.Dot | ops.Gather | ops.Rename | ops.Slice | ops.Split | ops.Merge
 
 
 def hoist_projections(function: Block) -> Block:
     inductions = filter(None, map(induction_of, function.walk()))
-    hoisted = {value: frame for each in inductions for value, frame in _projections(each).items()}
+    hoisted = {value: timestep for each in inductions for value, timestep in _projections(each).items()}
     return _HoistProjections(function, hoisted).run() if hoisted else function
 
 
@@ -25,8 +25,8 @@ def _features(dims: Iterable[DimExpr]) -> int:
     return math.prod(dim.dimension or 1 for dim in dims)
 
 
-def _is_frame(induction: Induction, value: Value) -> bool:
-    """Whether the steps read a whole dim of a tensor with it, one frame each."""
+def _is_timestep(induction: Induction, value: Value) -> bool:
+    """Whether the steps read a whole dim of a tensor with it, one timestep each."""
     match value:
         case Value(ops.Gather((axis,)), (source, index)) if induction.is_step(index):
             limit = induction.limit.op
@@ -36,30 +36,32 @@ def _is_frame(induction: Induction, value: Value) -> bool:
 
 
 def _projections(induction: Induction) -> dict[Value, Value]:
-    """The values that follow from frames alone and that a contraction makes or needs, each with one of its frames."""
+    """The values that follow from timesteps alone and that a contraction makes or needs, each with one of its
+    timesteps.
+    """
     body = induction.body
-    frames: dict[Value, Value] = {}
+    timesteps: dict[Value, Value] = {}
     for value in body.values:
         inner = [each for each in value.operands if each in body.home and not _is_cast(body, each)]
-        if _is_frame(induction, value):
-            frames[value] = value
-        elif isinstance(value.op, _PARALLEL) and inner and all(each in frames for each in inner):
-            axis, *others = {frames[each].op.named_dims()[0] for each in inner}
+        if _is_timestep(induction, value):
+            timesteps[value] = value
+        elif isinstance(value.op, _PARALLEL) and inner and all(each in timesteps for each in inner):
+            axis, *others = {timesteps[each].op.named_dims()[0] for each in inner}
             if not others and axis not in value.dims and value.worked_along().isdisjoint(axis.over):
-                frames[value] = frames[inner[0]]
-    largest = max(_features(each.dims) for each in (*body.results, *frames.values()))
+                timesteps[value] = timesteps[inner[0]]
+    largest = max(_features(each.dims) for each in (*body.results, *timesteps.values()))
 
     def sources(value: Value) -> list[Value]:
-        return [each for each in value.operands if each in frames]
+        return [each for each in value.operands if each in timesteps]
 
     hoisted: dict[Value, Value] = {}
-    for value, frame in frames.items():
+    for value, timestep in timesteps.items():
         has_dot = isinstance(value.op, ops.Dot) or any(each in hoisted for each in sources(value))
         if has_dot and (isinstance(value.op, ops.Dot | ops.Elementwise) or value.op.has(Trait.VIEW)):
             parts = postorder(value, sources)
-            if all(_is_small(each, frames[each], largest) for each in parts):
-                hoisted[value] = frame
-    return {part: frames[part] for value in hoisted for part in postorder(value, sources)}
+            if all(_is_small(each, timesteps[each], largest) for each in parts):
+                hoisted[value] = timestep
+    return {part: timesteps[part] for value in hoisted for part in postorder(value, sources)}
 
 
 def _is_cast(body: Block, value: Value) -> bool:
@@ -67,8 +69,8 @@ def _is_cast(body: Block, value: Value) -> bool:
     return isinstance(value.op, ops.Cast) and value.operands[0] not in body.home
 
 
-def _is_small(value: Value, frame: Value, largest: int) -> bool:
-    has_new_dim = any(dim.is_dynamic() and dim not in frame.dims for dim in value.dims)
+def _is_small(value: Value, timestep: Value, largest: int) -> bool:
+    has_new_dim = any(dim.is_dynamic() and dim not in timestep.dims for dim in value.dims)
     return not has_new_dim and _features(value.dims) <= _MOST_GROWTH * largest
 
 
@@ -79,15 +81,15 @@ class _HoistProjections(Rewriter):
         self._wholes: dict[Value, Value] = {}
 
     def rewrite(self, value: Value) -> Value | None:
-        if not (frame := self._hoisted.get(value)):
+        if not (timestep := self._hoisted.get(value)):
             return super().rewrite(value)
-        source, step = map(self.new, frame.operands)
-        if value is frame:
+        source, step = map(self.new, timestep.operands)
+        if value is timestep:
             self._wholes[value] = source
             return super().rewrite(value)
         with self.before_region():
             self._wholes[value] = self.emit(value.op, *map(self._whole, value.operands))
-        return self.emit(frame.op, self._wholes[value], step)
+        return self.emit(timestep.op, self._wholes[value], step)
 
     def _whole(self, value: Value) -> Value:
         if value in self._wholes:

@@ -44,8 +44,8 @@ class Decompose(Rewriter):
         last = self.binary("sub", self.emit(ops.Reduce("max", time.over), lengths), 1)
         clamped = self.binary("max", self.binary("min", index, last), 0)
         found = self.emit(ops.Gather((time,), masked=False), source, clamped)
-        is_frame = self.emit(ops.Compare("lt"), clamped, lengths)
-        return self.emit(ops.Select(), is_frame, found, self.constant(0, source.dtype))
+        is_timestep = self.emit(ops.Compare("lt"), clamped, lengths)
+        return self.emit(ops.Select(), is_timestep, found, self.constant(0, source.dtype))
 
     def normalize(self, op: ops.RowReduction, operands: list[Value]) -> Value:
         known = dict(zip(op.body.arguments, operands, strict=False))

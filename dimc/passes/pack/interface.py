@@ -45,14 +45,17 @@ def _unmasked(result: Value) -> Value:
 
 
 class _AcceptPackedRows(Rewriter):
-    """Only the function's entry sees a buffer's own width: to check the lengths and the indices, and to cut it."""
+    """Rewrites a function so that it also takes packed rows.
+
+    Only the function's entry sees a buffer's own extent: to check the lengths and the indices, and to cut it.
+    """
 
     def __init__(self, old: Block, signature: Signature) -> None:
         super().__init__(old)
         self._signature = signature
         self._batch = old.arguments[signature.packable_inputs[0]].dims[0]
         self._lines = DimExpr(name=self._batch.name)
-        # The argument with the rows' lengths, by a buffer's width.
+        # The argument with the rows' lengths, by a buffer's extent.
         self._lengths: dict[DimExpr, Value] = {}
         for position in signature.packable_inputs:
             number = signature.input_lengths.index(signature.inputs[position].dims[1])
@@ -67,32 +70,32 @@ class _AcceptPackedRows(Rewriter):
         operands = [*map(self.new, value.operands)]
         if isinstance(op, ops.Length) and op.dim in self._lengths:
             return self.capacity(op.dim)
-        width = next((dim for operand in value.operands for dim in operand.dims if dim in self._lengths), None)
-        if width is None:
+        extent = next((dim for operand in value.operands for dim in operand.dims if dim in self._lengths), None)
+        if extent is None:
             return super().rewrite(value)
         if isinstance(op, ops.Slice):
             line = self.emit(ops.Iota(self._batch))  # A gather clamps it, to the one line of packed rows.
-            column = self.binary("add", self.starts(width), self.emit(ops.Iota(op.part)))
-            return self.emit(ops.Gather((self._lines, width), masked=False), operands[0], line, column)
+            column = self.binary("add", self.starts(extent), self.emit(ops.Iota(op.part)))
+            return self.emit(ops.Gather((self._lines, extent), masked=False), operands[0], line, column)
         operands = [self.by_line(each) if each.dims == (self._batch,) else each for each in operands]
         return self.emit(op.map_dims(lambda dim: self._lines if dim == self._batch else dim), *operands)
 
     def either(self, if_packed: Value, if_padded: Value) -> Value:
-        """Of integers."""
+        """Choose one of two integers, by whether the rows came packed."""
         return self.binary("add", if_padded, self.if_packed(self.binary("sub", if_packed, if_padded)))
 
     def if_packed(self, number: Value) -> Value:
         return self.binary("mul", number, self.emit(ops.Length(packed_flag(self._lines, self._batch))))
 
-    def starts(self, width: DimExpr) -> Value:
+    def starts(self, extent: DimExpr) -> Value:
         """Where each row begins in its line."""
-        lengths = self.new(self._lengths[width])
+        lengths = self.new(self._lengths[extent])
         ends = self.emit(ops.Cumulate(self._batch), lengths)
         return self.either(self.binary("sub", ends, lengths), self.constant(0, "int32"))
 
-    def capacity(self, width: DimExpr) -> Value:
+    def capacity(self, extent: DimExpr) -> Value:
         """How long each row may be."""
-        return self.binary("sub", self.emit(ops.Length(width)), self.starts(width))
+        return self.binary("sub", self.emit(ops.Length(extent)), self.starts(extent))
 
     def by_line(self, lengths: Value) -> Value:
         """How much of each line is not padding."""
@@ -111,17 +114,17 @@ class _AcceptPackedRows(Rewriter):
         lengths = self.broadcast(self.emit(ops.Length(self.original(time))), [batch])
         total = self.emit(ops.Reduce("sum", (batch,)), lengths)
         longest = self.emit(ops.Reduce("max", (batch,)), lengths)
-        extent = self.binary("max", self.if_packed(total), self.binary("max", longest, 0))
-        width = self.dim_for("width", extent, lambda: DimExpr(name=f"{time.name}_width"))
+        size = self.binary("max", self.if_packed(total), self.binary("max", longest, 0))
+        extent = self.dim_for("width", size, lambda: DimExpr(name=f"{time.name}_width"))
 
-        column = self.emit(ops.Iota(width))
+        column = self.emit(ops.Iota(extent))
         ends = self.emit(ops.Cumulate(batch), lengths)
         row = self.either(self.emit(ops.SearchSorted(batch), ends, column), self.emit(ops.Iota(self._lines)))
-        row = self.broadcast(row, [self._lines, width])
+        row = self.broadcast(row, [self._lines, extent])
         of_row = ops.Gather((batch,), masked=False)
         start = self.either(self.emit(of_row, self.binary("sub", ends, lengths), row), self.constant(0, "int32"))
         position = self.broadcast(self.binary("sub", column, start), row.dims)
         found = self.emit(ops.Gather((batch, time), masked=False), source, row, position)
-        is_frame = self.emit(ops.Compare("lt"), position, self.emit(of_row, lengths, row))
-        zeroed = self.emit(ops.Select(), is_frame, found, self.constant(0, source.dtype))
-        return self.broadcast(zeroed, [self._lines, width, *features])
+        is_timestep = self.emit(ops.Compare("lt"), position, self.emit(of_row, lengths, row))
+        zeroed = self.emit(ops.Select(), is_timestep, found, self.constant(0, source.dtype))
+        return self.broadcast(zeroed, [self._lines, extent, *features])

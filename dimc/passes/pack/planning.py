@@ -41,7 +41,9 @@ def _can_pack(value: Value, axes: RaggedAxes) -> bool:
 
 
 def reduced_axes(value: Value) -> RaggedAxes | None:
-    """Of an op that can reduce packed tokens: all of them, or if it is a reduction, those of each row."""
+    """Return the axes along which an op can reduce packed tokens: all of them, or if it is a reduction, those of each
+    row.
+    """
     if not isinstance(value.op, ops.Dot | ops.Reduce | ops.Scatter | ops.Overwrite):
         return None
     ragged = unique(dim for operand in value.operands for dim in operand.dims if dim.over)
@@ -83,7 +85,7 @@ def plan(function: Block) -> dict[Value, RaggedAxes]:
 
 
 def why_not_packed(value: Value) -> str:
-    """Of a costly op that `plan` leaves out."""
+    """Say why `plan` leaves a costly op padded."""
     ragged = unique(dim for tensor in (value, *value.operands) for dim in tensor.dims if dim.over)
     if not ragged:
         return "no padding"

@@ -7,7 +7,7 @@ from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block, Value
 from dimc.ir.ops.attention import PAGES, ROWS
-from dimc.ir.patterns import is_cached, is_lookup, paged_frames
+from dimc.ir.patterns import is_cached, is_lookup, paged_timesteps
 from dimc.ir.rewrite import Rewriter
 from dimc.passes.pack.packing import RaggedAxes, packing_of
 from dimc.passes.pack.planning import attention_axes, plan, reduced_axes
@@ -87,14 +87,17 @@ class Pack(Rewriter):
             return self.new(value)
         if isinstance(value.op, ops.Iota):
             return indices[value.op.dim]
-        # Only the places of the frames or of the rows are repeated for each token.
+        # Only the places of the timesteps or of the rows are repeated for each token.
         if is_cached(value) or (is_lookup(value) and indices.keys() <= set(value.operands[1].dims)):
             pool, places = value.operands
             return self.emit(value.op, self.new(pool), self.packed(places, axes))
         return self.emit(ops.Gather(tuple(indices), masked=False), self.new(value), *indices.values())
 
     def gather(self, op: ops.Gather, value: Value, axes: RaggedAxes) -> Value:
-        """Each token reads the source where it lies, packed or not. So windows over time need no padded copy."""
+        """Pack a gather.
+
+        Each token reads the source where it lies, packed or not. So windows over time need no padded copy.
+        """
         (source, *indices) = value.operands
         packing = packing_of(self, axes)
         at = {
@@ -131,22 +134,25 @@ class Pack(Rewriter):
         return self.packed_attention(op, value, named, queries.tokens, keys.tokens)
 
     def paged_attention(self, op: ops.CachedAttention, value: Value) -> Value:
-        """The keys and the values stay in their pools, so nothing says for each key where it lies."""
+        """Pack attention over a paged cache.
+
+        The keys and the values stay in their pools, so nothing says for each key where it lies.
+        """
         axes, _ = attention_axes(op)
         queries = packing_of(self, axes)
         query, *factors = value.operands[: op.FACTOR_COUNT]
-        keys, values = map(paged_frames, factors)
+        keys, values = map(paged_timesteps, factors)
         assert keys and values
         named = {"query": self.packed(query, axes), "key": self.new(keys.pool), "value": self.new(values.pool)}
         named |= {name: self.new(each) for name, each in op.named(value.operands).items() if name not in named}
         start = self.broadcast(self.new(keys.start) if keys.start else self.constant(0, "int32"), [axes.batch])
         named |= zip(ROWS, (queries.starts, queries.counts, start, self.emit(ops.Length(op.keys))), strict=True)
         named |= zip(PAGES, map(self.new, (keys.pages, keys.columns)), strict=True)
-        (frames,) = factors[0].op.named_dims()
-        return self.packed_attention(op, value, named, queries.tokens, frames)
+        (timesteps,) = factors[0].op.named_dims()
+        return self.packed_attention(op, value, named, queries.tokens, timesteps)
 
     def lone_attention(self, op: ops.Attention, value: Value) -> Value:
-        """Without a batch dim there is one row, which is packed as it stands."""
+        """Pack attention that has no batch dim. Without a batch dim there is one row, which is packed as it stands."""
         one = [DimExpr(1, name="row")]
         start = self.broadcast(self.constant(0, "int32"), one)
         queries = self.broadcast(self.emit(ops.Length(op.queries)), one)

@@ -1,4 +1,4 @@
-"""Rounds the read-only weights of contractions to few bits, and marks the contractions that round their inputs.
+"""Quantizes the read-only weights of contractions to few bits, and marks the contractions that quantize their inputs.
 
 A weight becomes a parameter of levels, and each output channel's scale follows the product.
 """
@@ -16,7 +16,7 @@ from dimc.ir.graph import Block, Value, postorder
 from dimc.ir.ops.contraction import GROUP_SIZE, group_size
 from dimc.ir.program import Program
 from dimc.ir.rewrite import Rewriter
-from dimc.passes.quantize.lazily import rounded_lazily
+from dimc.passes.quantize.lazily import quantized_lazily
 from dimc.passes.quantize.levels import to_4_bits, to_8_bits, to_float8
 from dimc.support.lazy_weights import Weight, is_finite
 
@@ -29,7 +29,7 @@ _SMALLEST_GROUP = 16
 @dataclass(frozen=True)
 class WeightFormat:
     bits: int
-    input_type: str | None  # To which a layer rounds its input, in place of the precision.
+    input_type: str | None  # To which a layer quantizes its input, in place of the precision.
     kept_types: Sequence[str] = ()  # The precisions that serve as well.
 
 
@@ -52,7 +52,7 @@ class _Quantized:
     is_float8: bool = False
 
     @property
-    def rounding(self) -> Callable[[Array, Sequence[int]], Sequence[Array]]:
+    def quantizer(self) -> Callable[[Array, Sequence[int]], Sequence[Array]]:
         return to_float8 if self.is_float8 else to_4_bits if self.grouping else to_8_bits
 
 
@@ -63,7 +63,9 @@ def quantize(
     dtype: str = "int8",
     input_types: Mapping[str, Sequence[str]] | None = None,
 ) -> tuple[Program, dict[str, Weight]]:
-    """`dtype` holds the whole numbers: float32 for a target that has no int8.
+    """Quantize a program's weights, and return the new program and weights.
+
+    `dtype` holds the integers: float32 for a target that has no int8.
 
     For some kinds, a target may name `input_types` in place of int8. A layer takes the first, unless it has another.
     """
@@ -81,14 +83,14 @@ def quantize(
         if not is_finite(weights[name]):
             del plans[name]
             continue
-        values |= rounded_lazily(
-            plan.rounding, weights[name], plan.depth, [parameters[name], plan.scale, *plan.by_group]
+        values |= quantized_lazily(
+            plan.quantizer, weights[name], plan.depth, [parameters[name], plan.scale, *plan.by_group]
         )
     return program.map(lambda body: _Quantize(body, plans, format, dtype).run()), values
 
 
 def _plans(program: Program, format: WeightFormat, dtype: str) -> dict[str, _Quantized]:
-    """The first contraction of a weight picks its channels."""
+    """Plan how each weight is quantized. The first contraction of a weight picks its channels."""
     plans: dict[str, _Quantized] = {}
     exact = program.written_parameters() | _routers(program)
     depths = _depths(program)
@@ -104,7 +106,7 @@ def _plans(program: Program, format: WeightFormat, dtype: str) -> dict[str, _Qua
             plan = _Quantized(
                 operand.type.without(channels), ops.ReadParameter(f"{op.name}:scale", channels, "float32")
             )
-            # What is read in other ways too, as a tied embedding is, keeps 8-bit whole numbers.
+            # What is read in other ways too, as a tied embedding is, keeps 8-bit integers.
             depth, *others = depths[op.name]
             if format.bits == 4 and depth and not others and depth[-1].size % GROUP_SIZE == 0:
                 grouping = groupings.setdefault(depth[-1], _grouping(depth[-1]))
@@ -142,7 +144,7 @@ def _routers(program: Program) -> set[str]:
 
 
 def _depths(program: Program) -> dict[str, set[tuple[DimExpr, ...]]]:
-    """For each parameter, the dims that linear layers contract, and no dims for any other use."""
+    """Return, for each parameter, the dims that linear layers contract, and no dims for any other use."""
     depths: dict[str, set[tuple[DimExpr, ...]]] = defaultdict(set)
     for body in program.functions.values():
         for value in body.walk():

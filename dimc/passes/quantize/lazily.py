@@ -1,4 +1,4 @@
-"""Puts off the rounding of a weight until its levels are asked for, and then rounds a few channels at a time."""
+"""Puts off the quantization of a weight until its levels are asked for, and then quantizes a few channels at a time."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,32 +13,32 @@ from dimc.ir.dims import DimExpr
 from dimc.support.host import own_cores
 from dimc.support.lazy_weights import PIECE, LazyWeight, Weight, along, computed_together, slabs
 
-Rounding = Callable[[Array, Sequence[int]], Sequence[Array]]
+Quantizer = Callable[[Array, Sequence[int]], Sequence[Array]]
 
 _MOST_THREADS = 8  # Each has a few float32 copies of its piece.
 _SLABS = 8  # A large weight is loaded in so many parts, so that it and its levels take no more memory than it alone.
 
 
-def rounded_lazily(
-    rounding: Rounding, weight: Weight, depth: Sequence[DimExpr], results: Sequence[ops.ReadParameter]
+def quantized_lazily(
+    quantizer: Quantizer, weight: Weight, depth: Sequence[DimExpr], results: Sequence[ops.ReadParameter]
 ) -> dict[str, LazyWeight]:
-    """The values of `results`, which `rounding` gives in this order. The first has the weight's name and dims."""
+    """The values of `results`, which `quantizer` gives in this order. The first has the weight's name and dims."""
     dims = results[0].dims
     axes = [*map(dims.index, depth)]
     channels = max((dim for dim in dims if dim not in depth), key=lambda dim: dim.size, default=None)
     one_channel = np.zeros([dim.size if dim in depth else 1 for dim in dims], np.float32)
     shapes = [tuple(dim.size for dim in each.dims) for each in results]
-    dtypes = [each.dtype for each in rounding(one_channel, axes)]
+    dtypes = [each.dtype for each in quantizer(one_channel, axes)]
 
     def compute() -> Sequence[Array]:
         if channels is None:
-            return rounding(np.asarray(weight, np.float32), axes)
+            return quantizer(np.asarray(weight, np.float32), axes)
         positions = [each.dims.index(channels) for each in results]
         outputs = [*map(_empty_by_channel, shapes, dtypes, positions)]
         step = max(PIECE * channels.size // math.prod(weight.shape), 1)
 
         def fill(first: int, slab: Array, start: int) -> None:
-            pieces = rounding(slab[along(positions[0], slice(start, start + step))].astype(np.float32), axes)
+            pieces = quantizer(slab[along(positions[0], slice(start, start + step))].astype(np.float32), axes)
             for output, position, piece in zip(outputs, positions, pieces, strict=True):
                 output[along(position, slice(first + start, first + start + step))] = piece
 

@@ -1,4 +1,4 @@
-"""Rounds a weight to whole numbers or to float8. It needs no calibration data."""
+"""Quantizes a weight to integers or to float8. It needs no calibration data."""
 
 import math
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ def _best_shrinks(levels: Array, channels: Sequence[int]) -> Array:
 def to_4_bits(weight: Array, axes: Sequence[int]) -> tuple[Array, Array, Array, Array]:
     """The levels, each channel's scale, and each group's scale and zero point. Groups lie along the last of `axes`.
 
-    An element is `(level - zero point) * group scale * channel scale`, and all but the last are small whole numbers.
+    An element is `(level - zero point) * group scale * channel scale`, and all but the last are small integers.
     """
     inner = range(-len(axes), 0)
     by_channel = np.moveaxis(weight, axes, inner)

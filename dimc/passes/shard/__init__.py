@@ -15,7 +15,10 @@ __all__ = ["Layout", "Sharded", "parse_mesh", "shard"]
 
 @dataclass(frozen=True)
 class Sharded:
-    """The program's parameters are a rank's shards, and `dim_shardings` says how to take them from the whole."""
+    """The result of the shard pass.
+
+    The program's parameters are a rank's shards, and `dim_shardings` says how to take them from the whole.
+    """
 
     program: Program
     dim_shardings: Mapping[str, DimShardings]

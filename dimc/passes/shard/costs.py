@@ -29,7 +29,10 @@ _LATENCY = 2e-5
 
 @dataclass(frozen=True)
 class Transfer:
-    """`bytes` are what a rank puts into an all-reduce, and what it receives in any other collective."""
+    """The traffic of one kind of collective.
+
+    `bytes` are what a rank puts into an all-reduce, and what it receives in any other collective.
+    """
 
     kind: str
     axes: Sequence[int]
@@ -64,7 +67,9 @@ def weight_bytes(program: Program) -> int:
 
 
 def cost_of(function: Block, mesh: Mesh, size_of: Callable[[DimExpr], int]) -> Cost:
-    """For the busier of the first rank, which has the largest shards, and one with neighbours on both sides."""
+    """Estimate a function's cost for the busier of the first rank, which has the largest shards, and one with
+    neighbours on both sides.
+    """
     inner = int(np.ravel_multi_index([min(size - 1, 1) for size in mesh.sizes], mesh.sizes))
     first, second = (_Sizes(function, Rank(mesh, number, _NoTransport()), size_of).cost() for number in (0, inner))
     transfers = [max(pair, key=lambda each: each.bytes) for pair in zip(first.transfers, second.transfers, strict=True)]
@@ -97,7 +102,7 @@ class _Sizes:
 
     def lengths(self, dim: DimExpr, given: Value) -> Named:
         return self.known(given) or Named(
-            np.full([*map(self.run.width, dim.over)], self.size_of(dim), np.int32), dim.over
+            np.full([*map(self.run.extent, dim.over)], self.size_of(dim), np.int32), dim.over
         )
 
     def known(self, value: Value) -> Named | None:
@@ -115,7 +120,7 @@ class _Sizes:
         return self._known[value]
 
     def count(self, dims: Sequence[DimExpr]) -> int:
-        return math.prod(map(self.run.width, dims))
+        return math.prod(map(self.run.extent, dims))
 
     def bytes(self, value: Value) -> int:
         return self.count(value.dims) * numpy_dtype(value.dtype).itemsize if value.dtype in IR_DTYPES else 0

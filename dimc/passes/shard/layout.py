@@ -30,7 +30,7 @@ def parse_mesh(text: str) -> Mesh:
     names = [name for name, _ in pairs]
     for name, size in pairs:
         if not re.fullmatch(r"0*[1-9][0-9]{0,8}", size):
-            raise DimcError(f"the size of mesh axis {name} must be a whole number from 1 on, not {size!r}")
+            raise DimcError(f"the size of mesh axis {name} must be an integer from 1 on, not {size!r}")
         if names.count(name) > 1:
             raise DimcError(f"the mesh has two axes named {name}")
     mesh = Mesh(names, [int(size) for _, size in pairs])
@@ -100,7 +100,7 @@ class Layout:
 
 
 def extended(sharding: TensorSharding, more: Iterable[tuple[DimExpr, DimSharding | None]]) -> TensorSharding:
-    """With those of the further shardings whose dim and mesh axis are still free."""
+    """Extend a sharding with those of the further shardings whose dim and mesh axis are still free."""
     sharding = dict(sharding)
     for dim, dim_sharding in more:
         if dim_sharding and dim not in sharding and all(dim_sharding.axis != each.axis for each in sharding.values()):

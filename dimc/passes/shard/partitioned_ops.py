@@ -87,7 +87,7 @@ class PartitionedOps:
         return self._own(self._clamped(index, experts), experts, held[experts], self.shards.part(experts, held).dim)
 
     def _clamped(self, index: Value, dim: DimExpr) -> Value:
-        last = self.build.binary("sub", self.shards.width(dim), 1)
+        last = self.build.binary("sub", self.shards.extent(dim), 1)
         return self.build.binary("max", self.build.binary("min", index, last), 0)
 
     def dot_in_float8(self, op: ops.Dot | ops.SegmentedDot, operands: Sequence[Value], axes: Collection[int]) -> Value:
@@ -101,7 +101,7 @@ class PartitionedOps:
     def _own(self, index: Value, dim: DimExpr, dim_sharding: DimSharding, shard: DimExpr) -> Value:
         """Like `to_shard`, but never beyond the shard's buffer, where a gather would clamp."""
         local = self.shards.to_shard(index, dim, dim_sharding)
-        return self.shards.where(self.shards.compare("lt", local, self.shards.width(shard)), local, -1)
+        return self.shards.where(self.shards.compare("lt", local, self.shards.extent(shard)), local, -1)
 
     def _reach(self, index: Value, dim: DimExpr) -> Part:
         """The range of a dim that this rank's indices point into."""
@@ -110,28 +110,28 @@ class PartitionedOps:
         first, last = (
             build.emit(ops.Reduce(kind, index.dims), index) if index.dims else index for kind in ("min", "max")
         )
-        width = self.shards.width(dim)
-        first = build.binary("max", build.binary("min", first, width), 0)
-        end = build.binary("add", build.binary("min", last, build.binary("sub", width, 1)), 1)
+        extent = self.shards.extent(dim)
+        first = build.binary("max", build.binary("min", first, extent), 0)
+        end = build.binary("add", build.binary("min", last, build.binary("sub", extent, 1)), 1)
         count = build.binary("sub", build.binary("max", end, first), first)
         return Part(build.dim_for(("halo", dim), count, lambda: DimExpr(name=dim.name)), first)
 
     def scatter(self, op: ops.Scatter, operands: Sequence[Value], op_sharding: OpSharding) -> LocalValue:
-        """Into slots that are sharded."""
+        """Scatter into bins that are sharded."""
         build = self.build
         shards = self.shards
         (source, index) = operands
-        dim_sharding = op_sharding.result[op.slots]
+        dim_sharding = op_sharding.result[op.bins]
         dims = shards.dims(op.dims, op_sharding.operands[0])
-        own = shards.part(op.slots, op_sharding.result)
+        own = shards.part(op.bins, op_sharding.result)
         axes = frozenset(its.axis for dim, its in op_sharding.operands[0].items() if dim in op.dims)
         if dim_sharding.axis not in axes:
-            local = shards.where(shards.compare("ge", index, 0), shards.to_shard(index, op.slots, dim_sharding), -1)
+            local = shards.where(shards.compare("ge", index, 0), shards.to_shard(index, op.bins, dim_sharding), -1)
             return LocalValue(
                 build.emit(ops.Scatter(op.kind, dims, own.dim), source, local), op_sharding.result, op.kind, axes
             )
         is_dropped = shards.compare("lt", index, 0)
-        halo = self._reach(build.emit(ops.Select(), is_dropped, self._greatest(index), index), op.slots)
+        halo = self._reach(build.emit(ops.Select(), is_dropped, self._greatest(index), index), op.bins)
         local = build.binary("sub", build.binary("max", index, -1), halo.start)
         reached = build.emit(ops.Scatter(op.kind, dims, halo.dim), source, local)
         return LocalValue(shards.collective(op.kind, [dim_sharding.axis], reached, {halo: own}), op_sharding.result)
@@ -151,7 +151,7 @@ class PartitionedOps:
         if set(dim.over) <= set(source.dims):
             total = build.emit(ops.Reduce("sum", (dim,)), source)
         else:  # Without its rows, a ragged dim is as long as the longest.
-            dense = build.dim_for("dense", shards.width(dim), lambda: DimExpr(name=dim.name))
+            dense = build.dim_for("dense", shards.extent(dim), lambda: DimExpr(name=dim.name))
             total = build.emit(ops.Reduce("sum", (dense,)), build.emit(ops.Rename(dim, dense), source))
         totals, ranks = self._all_gather(build.broadcast(total, [one, *total.dims]), one, dim_sharding)
         is_before = shards.compare("lt", build.emit(ops.Iota(ranks)), build.emit(ops.MeshIndex(dim_sharding.axis)))
@@ -162,7 +162,7 @@ class PartitionedOps:
         """The tensors of all ranks along the sharding's mesh axis, joined along a dim that is as long on each."""
         build = self.build
         joined = dim * self.mesh.sizes[dim_sharding.axis]
-        start = build.binary("mul", build.emit(ops.MeshIndex(dim_sharding.axis)), self.shards.width(dim))
+        start = build.binary("mul", build.emit(ops.MeshIndex(dim_sharding.axis)), self.shards.extent(dim))
         moves = {Part(dim, start): Part(joined, build.constant(0, "int32"))}
         return self.shards.collective("all-gather", [dim_sharding.axis], value, moves), joined
 

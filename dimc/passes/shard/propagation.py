@@ -185,6 +185,6 @@ class ShardingPropagation:
 
 
 def _nesting(value: Value) -> tuple[frozenset[object], ...]:
-    """For each axis, the axes or the other dims that its lengths range over."""
+    """Return, for each axis, the axes or the other dims that its lengths range over."""
     place = {dim: value.dims.index(dim) if dim in value.dims else dim for dim in with_outer_dims(value.dims)}
     return tuple(frozenset(place[outer] for outer in dim.over) for dim in value.dims)

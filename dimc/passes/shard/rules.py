@@ -73,7 +73,10 @@ class ShardingRules:
     def _reshape(
         self, value: Value, wanted: TensorSharding, held: Sequence[TensorSharding], whole: set[DimExpr]
     ) -> OpSharding:
-        """A sharding goes through where it can, even an unwanted one: moving it later is never dearer."""
+        """Shard a reshape.
+
+        A sharding goes through where it can, even an unwanted one: moving it later is never dearer.
+        """
         result: TensorSharding = {}
         operands: list[TensorSharding] = [{} for _ in held]
         for dim, dim_sharding in [*self.forward(value, held[0]).items(), *wanted.items()]:
@@ -108,7 +111,10 @@ class ShardingRules:
         }
 
     def _backward(self, value: Value, dim: DimExpr, dim_sharding: DimSharding) -> list[tuple[DimExpr, DimSharding]]:
-        """For each operand of a reshape, the sharding that gives this one of the result. Nothing, if none does."""
+        """Return, for each operand of a reshape, the sharding that gives this one of the result.
+
+        Nothing, if none does.
+        """
         if any(_has_rows(value, each) for each in value.op.named_dims()):
             return []
         match value.op:
@@ -137,7 +143,7 @@ def is_contiguous(dim: DimExpr, dim_sharding: DimSharding) -> bool:
 
 
 def is_uneven(dim_sharding: DimSharding, mesh: Mesh) -> bool:
-    """Whether the last shards of a static dim end in slots that stand for no element."""
+    """Whether the last shards of a static dim end in places that stand for no element."""
     return dim_sharding.chunk * mesh.sizes[dim_sharding.axis] > dim_sharding.block
 
 
@@ -181,18 +187,21 @@ def _whole_dims(value: Value) -> set[DimExpr]:
     whole = set(with_role) if combiner_of(value) is None else _dims_needed_at_once(value)
     if not op.has(Trait.PARALLEL_IN_NAMED_DIMS):
         whole.update(dim for dim in op.named_dims() if dim not in with_role)
-    if isinstance(op, ops.Scatter) and op.slots in op.dims:
-        whole.add(op.slots)
+    if isinstance(op, ops.Scatter) and op.bins in op.dims:
+        whole.add(op.bins)
     if isinstance(op, ops.Rename | ops.Slice):
         old, new = op.named_dims()
-        # These rely on a buffer's width, which a shard of the rows does not have.
+        # These rely on a buffer's extent, which a shard of the rows does not have.
         if set(old.over) != set(new.over) and (old.over or isinstance(op, ops.Rename)):
             whole.update(old.over, new.over)
     return whole
 
 
 def _gather(op: ops.Gather, value: Value, wanted: TensorSharding, held: TensorSharding) -> OpSharding:
-    """A sharded axis stays so. Each rank reads what it has; or if the result is sharded alike, it fetches a halo."""
+    """Shard a gather.
+
+    A sharded axis stays so. Each rank reads what it has; or if the result is sharded alike, it fetches a halo.
+    """
     source, *indices = value.operands
     kept = source.type.without(op.axes)
     tied = {outer for dim in kept for outer in dim.over}
@@ -215,17 +224,17 @@ def _gather(op: ops.Gather, value: Value, wanted: TensorSharding, held: TensorSh
 def _scatter_with_halo(
     op: ops.Scatter, value: Value, wanted: TensorSharding, held: Sequence[TensorSharding]
 ) -> OpSharding | None:
-    """The gradient of a window: each rank scatters into the slots that it reaches, and hands on what is another's."""
-    slots = wanted.get(op.slots)
-    if not slots or not is_contiguous(op.slots, slots):
+    """The gradient of a window: each rank scatters into the bins that it reaches, and hands on what is another's."""
+    bins = wanted.get(op.bins)
+    if not bins or not is_contiguous(op.bins, bins):
         return None
     for dim in op.dims:
         dim_sharding = held[0].get(dim) or held[1].get(dim)
         if (
             dim_sharding
-            and dim_sharding.axis == slots.axis
-            and not any(_has_rows(value, each) for each in (dim, op.slots))
+            and dim_sharding.axis == bins.axis
+            and not any(_has_rows(value, each) for each in (dim, op.bins))
         ):
-            dim_shardings = {each: its for each, its in wanted.items() if each != op.slots} | {dim: dim_sharding}
+            dim_shardings = {each: its for each, its in wanted.items() if each != op.bins} | {dim: dim_sharding}
             return OpSharding([within(dim_shardings, operand.dims) for operand in value.operands], wanted)
     return None

@@ -59,7 +59,7 @@ class Shards:
     def dims(self, dims: Sequence[DimExpr], sharding: TensorSharding) -> tuple[DimExpr, ...]:
         return tuple(self.dim(dim, sharding) for dim in dims)
 
-    def width(self, dim: DimExpr) -> Value:
+    def extent(self, dim: DimExpr) -> Value:
         """The dim's longest length."""
         build = self._builder
         if dim.is_static():
@@ -72,7 +72,7 @@ class Shards:
         count = self._mesh.sizes[dim_sharding.axis]
         if dim_sharding.chunk:
             return build.constant(dim_sharding.chunk, "int32")
-        return build.binary("div", build.binary("add", self.width(dim), count - 1), count)
+        return build.binary("div", build.binary("add", self.extent(dim), count - 1), count)
 
     def start(self, dim: DimExpr, dim_sharding: DimSharding | None) -> Value:
         """Where this rank's chunk starts in its block."""
@@ -180,6 +180,6 @@ class Shards:
         at = {}
         for dim in dims:
             if within(source, [dim]) != within(target, [dim]):
-                slots = build.emit(ops.Iota(self.dim(dim, target)))
-                at[self.dim(dim, source)] = slots if dim in source else self.to_whole(slots, dim, target.get(dim))
+                cells = build.emit(ops.Iota(self.dim(dim, target)))
+                at[self.dim(dim, source)] = cells if dim in source else self.to_whole(cells, dim, target.get(dim))
         return build.emit(ops.Gather(tuple(at), masked=False), value, *at.values()) if at else value

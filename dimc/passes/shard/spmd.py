@@ -95,7 +95,10 @@ class Spmd(Rewriter):
         return None
 
     def _on_owners(self, value: Value, op_sharding: OpSharding) -> LocalValue | None:
-        """Rows stay with their experts until they are summed, so a mixture takes one all-reduce."""
+        """Compute a value only on the ranks that own its rows.
+
+        Rows stay with their experts until they are summed, so a mixture takes one all-reduce.
+        """
         placed = [*zip(value.operands, op_sharding.operands, strict=False)]
         first = next(filter(None, (self._owned(*each) for each in placed)), None)
         if not first or not first.owned or any(each.axis in first.axes for each in op_sharding.result.values()):
@@ -121,7 +124,10 @@ class Spmd(Rewriter):
         return local[0] if local and local[0].axes and local[0].combine == "sum" and is_private else None
 
     def _summed(self, value: Value) -> LocalValue | None:
-        """Partial sums are added before they are all-reduced, even with other terms between them."""
+        """Keep a sum of partial sums partial.
+
+        Partial sums are added before they are all-reduced, even with other terms between them.
+        """
         pending = [self._pending(each) if set(each.dims) == set(value.dims) else None for each in value.operands]
         first = next(filter(None, pending), None)
         if not first or any(dim_sharding.axis in first.axes for dim_sharding in first.sharding.values()):
@@ -190,7 +196,7 @@ class Spmd(Rewriter):
                     reduced.add(dim_sharding.axis)
                     if role.fill or not self._ends_in_zeros(operands[position]):
                         operands[position] = shards.mask_shard_padding(operands[position], dim, dim_sharding, role.fill)
-        if isinstance(op, ops.Scatter) and op.slots in op_sharding.result:
+        if isinstance(op, ops.Scatter) and op.bins in op_sharding.result:
             return self._partitioned_ops.scatter(op, operands, op_sharding)
         local = self._on_shards(op, op_sharding, dim_shardings)
         if isinstance(local, ops.Dot | ops.SegmentedDot) and local.operand_type == FLOAT8 and reduced:
@@ -204,13 +210,16 @@ class Spmd(Rewriter):
         return LocalValue(result, op_sharding.result, combiner_of(value) or "sum", frozenset(reduced))
 
     def _ends_in_zeros(self, value: Value) -> bool:
-        """A read-only weight does, and a mask would keep it from its kernel's layout."""
+        """Return whether a value's last shards are padded with zeros.
+
+        A read-only weight does, and a mask would keep it from its kernel's layout.
+        """
         while isinstance(value.op, ops.Cast | ops.Rename):
             value = value.operands[0]
         return isinstance(value.op, ops.ReadParameter) and value.op.name not in self._written
 
     def _on_shards(self, op: Op, op_sharding: OpSharding, dim_shardings: TensorSharding) -> Op:
-        """A reshape may have one dim on both sides, with two shardings."""
+        """Rename an op's dims to those of the shards. A reshape may have one dim on both sides, with two shardings."""
         before = (op_sharding.operands or [{}])[0]
         after = op_sharding.result
         dim = self._shards.dim

@@ -10,7 +10,7 @@ THOUGHT_TAGS = ("<think>", "</think>")
 
 
 class Delta(NamedTuple):
-    """More of the message: a text for `content` or `reasoning_content`, or a whole call for `tool_calls`."""
+    """A further piece of the message: a text for `content` or `reasoning_content`, or a whole call for `tool_calls`."""
 
     field: str
     value: Any
@@ -101,7 +101,7 @@ class Answer:
         return self._emit_until("reasoning_content", THOUGHT_TAGS[1]) and self._enter(self._bare_call, trims=True)
 
     def _bare_call(self) -> bool:
-        """At the start of the text, where a call may come with no marker."""
+        """Look for a call at the start of the text, where a call may come with no marker."""
         if not self._format or self._format.needs_opening:
             return self._enter(self._text, trims=self._trims)
         self._opened = ""

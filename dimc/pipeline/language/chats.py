@@ -24,7 +24,10 @@ To call one, write <tool_call>, then {{"name": NAME, "arguments": ARGUMENTS}} as
 
 @dataclass(frozen=True)
 class ChatRequest:
-    """`rule` is what the answer's text has to match. `variables` are further ones for the template."""
+    """A chat with its tools and constraints.
+
+    `rule` is what the answer's text has to match. `variables` are further ones for the template.
+    """
 
     messages: Sequence[Message]
     tools: Tools = field(default_factory=lambda: Tools.of(None))
@@ -67,7 +70,7 @@ class Chat:
         self._constraint = self._compiled() if request.rule or tools.is_required or tools.is_strict else None
 
     def options(self) -> dict[str, Any]:
-        """For `Scheduler.submit`."""
+        """The options for `Scheduler.submit`."""
         return self._processor.chat_options | ({"constraint": self._constraint()} if self._constraint else {})
 
     def answer(self) -> Answer:
@@ -78,7 +81,7 @@ class Chat:
         return Answer(self._request.tools, format, markers, reasons=self._reasons, is_thinking=self._is_thinking)
 
     def _compiled(self) -> Callable[[], Constraint]:
-        """The grammar is any thought, and then either calls or the text."""
+        """Compile the grammar of the answer. The grammar is any thought, and then either calls or the text."""
         grammars = self._processor.grammars
         tools = self._request.tools
         rules = {"start": "answer"}
@@ -118,7 +121,10 @@ def _free_text(format: CallFormat | None) -> str:
 
 
 def _with_parsed_arguments(message: Message) -> Message:
-    """OpenAI's calls have their arguments as JSON, and templates take them as an object."""
+    """Parse the arguments of a message's tool calls.
+
+    OpenAI's calls have their arguments as JSON, and templates take them as an object.
+    """
 
     def parsed(call: Any) -> Any:
         match call:
@@ -134,7 +140,10 @@ def _with_parsed_arguments(message: Message) -> Message:
 
 
 def _with_tools_as_text(messages: Sequence[Message], tools: Tools) -> list[Message]:
-    """For a template that would drop the tools and the calls. They are written out in Hermes's form."""
+    """Write tools and calls into the messages, for a template that would drop them.
+
+    They are written out in Hermes's form.
+    """
     written = [_with_calls_as_text(each) if each.get("tool_calls") else each for each in messages]
     if not tools.offered:
         return written

@@ -121,7 +121,7 @@ class Grammars:
 
 
 def _reason(matcher: Any) -> str:
-    """Without the lines of the grammar that follow it, which no user has written."""
+    """Return the matcher's error, without the lines of the grammar that follow it, which no user has written."""
     first, *others = str(matcher.get_error()).splitlines() or [""]
     details = [line.removeprefix("error:") for line in others if line.startswith("error:")]
     return "".join([re.sub(r"^at \S+: ", "", first)[:_LONGEST_MESSAGE], *details[:1]])

@@ -14,7 +14,10 @@ def finite(logprob: float) -> float:
 
 
 def token_text(tokenizer: Tokenizer, token: int) -> str:
-    """A part of a character is written as its bytes, so that no two such tokens look alike."""
+    """Return the text of one token.
+
+    A part of a character is written as its bytes, so that no two such tokens look alike.
+    """
     data = tokenizer.token_bytes(token)
     try:
         return data.decode()

@@ -22,7 +22,10 @@ Call = tuple[str, Mapping[str, Any]]  # A name, and arguments.
 
 @dataclass(frozen=True)
 class Tools:
-    """`offered` are as a template takes them. `callable` has the schema of each that an answer may call."""
+    """The tools of one request.
+
+    `offered` are as a template takes them. `callable` has the schema of each that an answer may call.
+    """
 
     offered: Sequence[Mapping[str, Any]]
     callable: Mapping[str, Mapping[str, Any]]
@@ -32,7 +35,7 @@ class Tools:
 
     @classmethod
     def of(cls, tools: Any, choice: Any = None, is_parallel: bool = True) -> Self:
-        """From OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`."""
+        """Read the tools from OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`."""
         tools = [] if tools is None else tools
         if not isinstance(tools, list | tuple) or len(tools) > _MOST_TOOLS:
             raise OptionError("tools", f"tools is a list of at most {_MOST_TOOLS} functions")
@@ -66,7 +69,7 @@ def _named_schema(tool: Any) -> tuple[str, Mapping[str, Any]]:
 
 
 def tool_call(call: Call) -> dict[str, Any]:
-    """As OpenAI gives it, with a new id."""
+    """Format a call as OpenAI gives it, with a new id."""
     name, arguments = call
     key = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_CHARACTERS))
     function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
@@ -77,7 +80,7 @@ Marker = Callable[[str], str]  # Gives the rule for a marker.
 
 
 class CallFormat:
-    """That of Hermes and Qwen: each call is an object between two tags.
+    """The format of tool calls of Hermes and Qwen: each call is an object between two tags.
 
     Calls begin after `opening`, and end at `closing` or else with the answer.
     """
@@ -89,12 +92,12 @@ class CallFormat:
     needs_opening = True
 
     def calls(self, text: str) -> list[Call] | None:
-        """Those in the text after `opening`, unless it is anything else."""
+        """Parse the calls in the text after `opening`, unless it is anything else."""
         calls = [*map(_call, _json_values(text))]
         return [*filter(None, calls)] if calls and all(calls) else None
 
     def rules(self, tools: Tools, marker: Marker) -> dict[str, str]:
-        """`calls` is all that follows the first `opening`."""
+        """Return the grammar of the calls. `calls` is all that follows the first `opening`."""
         rules = {f"arguments_{at}": schema_rule("tools", each) for at, each in enumerate(tools.callable.values())}
         each = [self._call_rule(name, arguments, marker) for name, arguments in zip(tools.callable, rules, strict=True)]
         return {"calls": self._calls_rule(tools.is_parallel, marker), "call": " | ".join(each), **rules}
@@ -121,7 +124,7 @@ class _LlamaFormat(CallFormat):
 
 
 class _MistralFormat(CallFormat):
-    """A list of objects follows the marker."""
+    """Mistral's format of tool calls. A list of objects follows the marker."""
 
     opening = "[TOOL_CALLS]"
     closing = None
@@ -131,7 +134,10 @@ class _MistralFormat(CallFormat):
 
 
 class _NewerMistralFormat(_MistralFormat):
-    """Each call is the marker, the name, perhaps an id, and then the arguments."""
+    """The format of tool calls in Mistral's newer models.
+
+    Each call is the marker, the name, perhaps an id, and then the arguments.
+    """
 
     others = ("[CALL_ID]", "[ARGS]")
     _HEAD = re.compile(r"\s*(?:\[TOOL_CALLS\])?\s*([\w.:-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
@@ -183,7 +189,7 @@ def _json_at(text: str, start: int) -> tuple[object, int]:
 
 
 def _json_values(text: str) -> list[object]:
-    """Those that follow each other, alone or in lists."""
+    """Parse the JSON values that follow each other, alone or in lists."""
     values: list[object] = []
     end = 0
     while (start := len(text) - len(text[end:].lstrip(" \t\r\n;,"))) < len(text):

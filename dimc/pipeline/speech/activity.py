@@ -36,7 +36,7 @@ class Activity:
 
     @classmethod
     def of(cls, features: Array, is_flat: Array) -> Self:
-        """`is_flat` marks the frames of digital silence."""
+        """Find the activity in a recording. `is_flat` marks the frames of digital silence."""
         levels = _levels(features[: len(is_flat)])
         lows = sliding_window_view(
             np.pad(levels, [(_REACH_SPANS,) * 2, (0, 0)], constant_values=-np.inf), _REACH_SPANS + 1, axis=0

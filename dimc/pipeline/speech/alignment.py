@@ -110,7 +110,7 @@ def _attended(attention: Array, is_active: Array, offset: int) -> tuple[int, int
 
 
 def warping_path(gains: Array) -> Array:
-    """For each row, the first column on the path from corner to corner that gains most.
+    """Return, for each row, the first column on the path from corner to corner that gains most.
 
     A step goes to the next row, the next column, or both. A running maximum does a whole row's steps at once.
     """
@@ -132,7 +132,10 @@ def warping_path(gains: Array) -> Array:
 
 
 def _median_filtered(values: Array) -> Array:
-    """Along the last axis. Sorting whole shifted copies against each other is ten times as fast as `np.median`."""
+    """Apply a median filter along the last axis.
+
+    Sorting whole shifted copies against each other is ten times as fast as `np.median`.
+    """
     reach = _MEDIAN_WIDTH // 2
     padded = np.pad(values, [(0, 0), (0, 0), (reach, reach)], mode="reflect")
     lanes = [padded[..., at : at + values.shape[-1]] for at in range(_MEDIAN_WIDTH)]

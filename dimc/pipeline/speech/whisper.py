@@ -194,7 +194,10 @@ class LongFormDecoder:
         return aligned_words(scores, spans, activity, self.windows.spell, is_spaced=is_spaced)
 
     def _timed(self, recording: _Recording, frames: Array, span: Span) -> Word:
-        """Some tokenizers spell a text's first token differently, so each span is spelled after the one before."""
+        """Make a timed word of a span of tokens.
+
+        Some tokenizers spell a text's first token differently, so each span is spelled after the one before.
+        """
         before = self.windows.spell(recording.latest)
         both = self.windows.spell([*recording.latest, *span.tokens])
         text = both.removeprefix(before) if both.startswith(before) else self.windows.spell(span.tokens)

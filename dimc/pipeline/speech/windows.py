@@ -45,7 +45,10 @@ class Attempt:
 
 @dataclass(frozen=True)
 class WindowDecoder:
-    """Every window sees the tokens of the `prompt` as the text before it. Attempts begin at the `temperature`."""
+    """Decodes windows of audio with Whisper's functions.
+
+    Every window sees the tokens of the `prompt` as the text before it. Attempts begin at the `temperature`.
+    """
 
     functions: Functions
     settings: Mapping[str, Any]
@@ -120,7 +123,7 @@ class WindowDecoder:
 
     @cached_property
     def _previous(self) -> Array:
-        """As in Whisper, a prompt's end may fill half of the decoder's positions."""
+        """The tokens of the earlier text. As in Whisper, a prompt's end may fill half of the decoder's positions."""
         kept = self.prompt[1 - self.settings["positions"] // 2 :]
         return np.array([self.settings["previous"], *kept] if kept else [], np.int32)
 
@@ -151,7 +154,10 @@ class WindowDecoder:
         return ratio > factor * self._thresholds.compression_ratio
 
     def _merit(self, attempt: Attempt) -> tuple[bool, bool, bool, float | None]:
-        """An endless loop is worst, and then gibberish. A text that repeats less may be what was said."""
+        """Rank an attempt at a window.
+
+        An endless loop is worst, and then gibberish. A text that repeats less may be what was said.
+        """
         is_endless = self._loops(attempt, _ENDLESS)
         is_gibberish = self._is_unlikely(attempt, _GIBBERISH)
         return not is_endless, not is_gibberish, not self._loops(attempt), attempt.scores.avg_logprob
@@ -176,7 +182,7 @@ class UnscoredDecoder(WindowDecoder):
         return np.pad(audio, (0, -len(audio) % self.hop)).reshape(-1, self.hop)
 
     def activity(self, features: Array, is_flat: Array) -> Activity:
-        """Without features, only digital silence is known."""
+        """Find where there is sound. Without features, only digital silence is known."""
         return Activity(~is_flat, is_flat)
 
     def decode(self, windows: Sequence[Array], languages: Sequence[int], is_timed: bool) -> list[Attempt]:

@@ -17,7 +17,10 @@ _PROBE_SECONDS = (1.1, 1.7)
 
 
 def functions(network: ImportedNetwork) -> Functions:
-    """They take a waveform where the model does. Otherwise they take what its feature extractor makes."""
+    """Import an audio model's functions.
+
+    They take a waveform where the model does. Otherwise they take what its feature extractor makes.
+    """
     extractor = transformers.AutoFeatureExtractor.from_pretrained(network.config.folder, trust_remote_code=False)
     name = network.module.main_input_name
     rate = extractor.sampling_rate

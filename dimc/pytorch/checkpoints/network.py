@@ -112,7 +112,9 @@ def _class_of(config: Any) -> Any:
 
 
 class ImportedPretrained(Pretrained):
-    """transformers reads the tensors, since it knows the names that they have had."""
+    """An encoder that was imported from transformers. transformers reads the tensors, since it knows the names that
+    they have had.
+    """
 
     model: ImportedNetwork
 

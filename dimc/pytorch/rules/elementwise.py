@@ -56,7 +56,7 @@ def _divided(x: rf.Tensor, y: Any, rounding: str | None) -> Any:
 
 
 def _in_type(call: AtenCall, operand: Any, dtype: str) -> Any:
-    """A Python number stays one, so that the frontend sees it."""
+    """Convert an operand to a dtype. A Python number stays one, so that the frontend sees it."""
     if not isinstance(operand, rf.Tensor | None):
         operand = call.number(operand)
     if isinstance(operand, rf.Tensor):

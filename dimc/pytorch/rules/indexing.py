@@ -51,7 +51,10 @@ def _index_select(call: AtenCall, x: Positional, dim: int, index: Positional) ->
 def _index(
     call: AtenCall, x: Positional, indices: Sequence[Positional | None], wraps: bool = True, is_checked: bool = False
 ) -> Positional:
-    """As in NumPy, the axes of the indices stand where those of the source did, or first if these were apart."""
+    """Index by tensors.
+
+    As in NumPy, the axes of the indices stand where those of the source did, or first if these were apart.
+    """
     given = {at: each for at, each in enumerate(indices) if each}
     if any(each.tensor.dtype == "bool" for each in given.values()):
         require(len(given) == 1, "a mask beside another index")

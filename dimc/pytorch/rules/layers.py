@@ -23,7 +23,7 @@ def _linear(call: AtenCall, x: Positional, weight: Positional, bias: Positional 
 
 @rule("matmul mm bmm")
 def _matmul(call: AtenCall, left: Positional, right: Positional) -> Positional:
-    """A vector counts as a matrix of one row on the left, and of one column on the right."""
+    """Translate `matmul`. A vector counts as a matrix of one row on the left, and of one column on the right."""
     *outer, rows, depth = left.axes if len(left.axes) > 1 else [None, *left.axes]
     *other, _, columns = right.axes if len(right.axes) > 1 else [*right.axes, None]
     *outer, rows, columns = common_axes(call.sizes, [[*outer, rows, None], [*other, None, columns]])
@@ -99,7 +99,7 @@ def _repeated_heads(call: AtenCall, x: Positional, heads: rf.Dim | None) -> Posi
 def _affine(
     x: Positional, normalized: rf.Tensor, end: int | None, weight: Positional | None, bias: Positional | None
 ) -> Positional:
-    """The weight and the bias lie along the axes before `end`."""
+    """Apply a norm's weight and bias. The weight and the bias lie along the axes before `end`."""
     scaled = normalized * weight.renamed(x.axes[:end]) if weight else normalized
     return Positional(scaled + bias.renamed(x.axes[:end]) if bias else scaled, x.axes)
 

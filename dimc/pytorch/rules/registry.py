@@ -19,7 +19,7 @@ RULES: dict[str, Callable[..., Any]] = {}
 
 
 def rule(names: str) -> Callable[[Rule], Rule]:
-    """A rule takes an `AtenCall`, and then the op's own arguments."""
+    """Register the rule of some ATen ops. A rule takes an `AtenCall`, and then the op's own arguments."""
 
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(names.split(), function))
@@ -34,7 +34,7 @@ def rule_of(op: Any) -> Callable[..., Any] | None:
 
 
 def dtype_of(dtype: torch.dtype) -> str:
-    """Integers are int32, and floats are at least float32."""
+    """Return dimc's dtype for one of PyTorch's. Integers are int32, and floats are at least float32."""
     if dtype.is_complex:
         return "complex128" if dtype == torch.complex128 else "complex64"
     return {torch.bool: "bool", torch.float64: "float64"}.get(dtype, "float32" if dtype.is_floating_point else "int32")
@@ -47,7 +47,7 @@ def require(condition: object, what: str) -> None:
 
 @dataclass(frozen=True)
 class AtenCall:
-    """`example` is the op's first result, as PyTorch has traced it."""
+    """One call of an ATen op. `example` is the op's first result, as PyTorch has traced it."""
 
     sizes: SymbolicSizes
     node: torch.fx.Node

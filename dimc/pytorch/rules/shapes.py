@@ -27,7 +27,7 @@ def _expand(call: AtenCall, x: Positional, *_: Any, **__: Any) -> Positional:
 
 @rule("view.default _unsafe_view squeeze unsqueeze")
 def _reshape(call: AtenCall, x: Positional, *_: Any) -> Positional:
-    """Each run of axes whose size stays is merged, and then split."""
+    """Translate a reshape. Each run of axes whose size stays is merged, and then split."""
     old = [dim for dim in x.axes if dim]
     new = [size for size in call.shape if size != 1]
     tensor = x.tensor

@@ -22,7 +22,10 @@ def _as_real(call: AtenCall, x: Positional) -> Positional:
 
 @rule("_fft_r2c")
 def _forward(call: AtenCall, x: Positional, dims: Sequence[int], normalization: int, onesided: bool) -> Positional:
-    """`normalization` is the power of the length's square root by which the result is divided."""
+    """Translate a forward Fourier transform.
+
+    `normalization` is the power of the length's square root by which the result is divided.
+    """
     x, axis = _transformed(x, dims)
     spectrum, bins = rf.rfft(x.tensor, axis=axis)
     if not onesided:  # The other half mirrors this one.

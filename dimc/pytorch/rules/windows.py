@@ -92,7 +92,7 @@ def _pooled(
     dilation: Any,
     ceil_mode: bool,
 ) -> Positional:
-    """An average counts no padding."""
+    """Translate pooling. An average counts no padding."""
     positions = range(-count, 0)
     x, spatial = x.along(*positions)
     options: dict[str, Any] = {

@@ -45,7 +45,9 @@ class _Running:
 
 
 class Batcher:
-    """Takes the same inputs as a function of a loaded model, from any number of threads or tasks.
+    """Merges concurrent calls of one function into batches.
+
+    It takes the same inputs as the function, from any number of threads or tasks.
 
     A call starts once the waiting requests have `max_tokens` tokens, or the oldest has waited `max_delay` seconds.
     A function that does not keep its rows apart gets its requests one by one, in order.
@@ -107,7 +109,10 @@ class Batcher:
         return self._calls
 
     def submit(self, /, **inputs: Any) -> Future[Result]:
-        """The inputs are copied. If they are bad, the future holds the error."""
+        """Queue a request, and return the future of its result.
+
+        The inputs are copied. If they are bad, the future holds the error.
+        """
         self._process.require("a Batcher", "load the model and make a new one")
         future: Future[Result] = Future()
         try:
@@ -186,7 +191,10 @@ class Batcher:
             self._answer([each for each in batch if each.future.set_running_or_notify_cancel()])
 
     def _next_batch(self) -> list[_Waiting] | None:
-        """None once all is done. It is empty if its requests were given up while they waited for others."""
+        """Wait for the next batch, or return None once all is done.
+
+        It is empty if its requests were given up while they waited for others.
+        """
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._is_closed)
             if not self._queue:
@@ -209,18 +217,18 @@ class Batcher:
         batch: list[_Waiting] = []
         rows = 0
         tokens = 0
-        width = 0.0
+        extent = 0.0
         for each in self._queue:
             request = each.request
             grown = (
                 rows + request.rows,
                 tokens + request.tokens,
-                max(width, request.padded_tokens / max(request.rows, 1)),
+                max(extent, request.padded_tokens / max(request.rows, 1)),
             )
             fits = grown[0] <= self._max_rows and max(grown[1], grown[0] * grown[2] / _MOST_PADDING) <= self._max_tokens
             if not batch or (fits and request.kind == batch[0].request.kind):
                 batch.append(each)
-                rows, tokens, width = grown
+                rows, tokens, extent = grown
         return batch
 
     def _answer(self, batch: Sequence[_Waiting]) -> None:

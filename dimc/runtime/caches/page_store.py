@@ -41,7 +41,7 @@ class PageStore:
     def in_use(self) -> int:
         return len(self._users)
 
-    def has_room(self, pages: int) -> bool:
+    def can_allocate(self, pages: int) -> bool:
         return len(self._users) + pages <= self.most
 
     def take(self) -> int:
@@ -70,7 +70,7 @@ class PageStore:
             self._digests[page] = digest
 
     def give_back(self, pages: Iterable[int]) -> None:
-        """The first of them is the first to be evicted."""
+        """Release pages. The first of them is the first to be evicted."""
         for page in pages:
             if users := self._users.pop(page) - 1:
                 self._users[page] = users

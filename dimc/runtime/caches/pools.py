@@ -8,11 +8,11 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.format.caches import ADDED, NO_ROOM, PAGE_FRAMES, page_tables
+from dimc.format.caches import ADDED, NO_ROOM, PAGE_SIZE, page_tables
 from dimc.format.dtypes import Array, stored_itemsize
 from dimc.format.manifest import Signature
 from dimc.format.sampling import TABLES
-from dimc.runtime.caches.pages import CacheFullError, Lease, PageTable, as_arguments, pages_for
+from dimc.runtime.caches.pages import BlockTable, CacheFullError, PageAllocator, as_arguments, pages_for
 from dimc.runtime.calls.device_pools import PoolRunner, open_pools
 from dimc.runtime.calls.inputs import Argument
 from dimc.runtime.calls.result import Result, first_outputs
@@ -30,120 +30,138 @@ class MeasuredRunner(Protocol):
     def free_bytes(self) -> int: ...
 
 
-def window_budget(signature: Signature, streams: float, call_frames: float) -> float:
-    """The most frames that a second page table ever needs for so many streams, if a call adds `call_frames` in all."""
+def window_budget(signature: Signature, streams: float, call_timesteps: float) -> float:
+    """The most timesteps that a second page table ever needs for so many streams, if a call adds `call_timesteps` in
+    all.
+    """
     _, *keeps = page_tables(signature.caches).values()
-    return sum(streams * (pages_for(keep or 0) + _PAGES_BESIDE_WINDOW) * PAGE_FRAMES + call_frames for keep in keeps)
+    return sum(streams * (pages_for(keep or 0) + _PAGES_BESIDE_WINDOW) * PAGE_SIZE + call_timesteps for keep in keeps)
 
 
 def default_budget(signature: Signature, runner: PoolRunner, useful: float, windows: float = math.inf) -> int:
-    """In frames. On a GPU it is as many as are `useful`, if that is finite, and no more than the free memory holds.
+    """Return the default budget of a cache, in timesteps.
 
-    The pools of a second page table hold no more frames than `windows`.
+    On a GPU it is as many as are `useful`, if that is finite, and no more than the free memory holds.
+
+    The pools of a second page table hold no more timesteps than `windows`.
     """
     paged = [each for each in signature.caches if each.is_paged]
     first, *_ = page_tables(paged)
     sizes = [(each.table, math.prod(each.frame) * stored_itemsize(each.dtype)) for each in paged]
-    frame_bytes = max(sum(size for _, size in sizes), 2)
+    timestep_bytes = max(sum(size for _, size in sizes), 2)
     window_bytes = sum(size for table, size in sizes if table != first)
 
-    def frames_in(memory: float) -> int:
-        alike = memory // frame_bytes
-        return int(alike if alike <= windows else (memory - windows * window_bytes) // (frame_bytes - window_bytes))
+    def timesteps_in(memory: float) -> int:
+        alike = memory // timestep_bytes
+        return int(alike if alike <= windows else (memory - windows * window_bytes) // (timestep_bytes - window_bytes))
 
     if not isinstance(runner, MeasuredRunner) or not paged:
-        return frames_in(_DEFAULT_BYTES)
+        return timesteps_in(_DEFAULT_BYTES)
     limits = [
-        useful if 0 < useful < math.inf else frames_in(_DEFAULT_BYTES),
-        frames_in(runner.free_bytes() * _SHARE_OF_FREE),
+        useful if 0 < useful < math.inf else timesteps_in(_DEFAULT_BYTES),
+        timesteps_in(runner.free_bytes() * _SHARE_OF_FREE),
     ]
-    return max(int(min(*limits, *(_MOST_ELEMENTS // math.prod(each.frame) - 2 * PAGE_FRAMES for each in paged))), 1)
+    return max(int(min(*limits, *(_MOST_ELEMENTS // math.prod(each.frame) - 2 * PAGE_SIZE for each in paged))), 1)
 
 
 class CachePools:
-    """One thread at a time may use it."""
+    """The caches of one function, with their pages. One thread at a time may use it."""
 
     def __init__(self, signature: Signature, runner: PoolRunner, budget: int | None, windows: float = math.inf) -> None:
-        """`budget` is the most frames of all streams together. A second page table also has no more than `windows`."""
+        """`budget` is the most timesteps of all streams together.
+
+        A second page table also has no more than `windows`.
+        """
         self._signature = signature
         self.is_paged = any(each.is_paged for each in signature.caches)
         keeps = page_tables(signature.caches)
         budgets = [budget, int(min(budget, windows))] if budget else []
         most = dict(zip(keeps, map(pages_for, budgets), strict=False))
-        self.table = PageTable([most.get(table, math.inf) for table in keeps], [*keeps.values()])
+        self.table = PageAllocator([most.get(table, math.inf) for table in keeps], [*keeps.values()])
         self._stores = dict(zip(keeps, self.table.stores, strict=True))
-        self._pools = open_pools(signature, runner, {table: (pages + 1) * PAGE_FRAMES for table, pages in most.items()})
+        self._pools = open_pools(signature, runner, {table: (pages + 1) * PAGE_SIZE for table, pages in most.items()})
         self._sizes: tuple[dict[int, int], int] = {}, 0
-        # The new frames for each position of a row's inputs. Only the function knows, so this is learnt.
+        # The new timesteps for each position of a row's inputs. Only the function knows, so this is learnt.
         self._rate = 0.0
 
-    def call(self, leases: Sequence[Lease], arguments: Sequence[Argument]) -> Result:
-        """Each row continues the stream of its lease. If the call fails, no stream has changed."""
-        tables = [np.zeros((len(leases), fields), np.int32) for fields in TABLES.values()]
+    def call(self, block_tables: Sequence[BlockTable], arguments: Sequence[Argument]) -> Result:
+        """Call the function for some streams.
+
+        Each row continues the stream of its block table. If the call fails, no stream has changed.
+        """
+        tables = [np.zeros((len(block_tables), fields), np.int32) for fields in TABLES.values()]
         try:
-            result = self.extend(leases, arguments, tables)
+            result = self.extend(block_tables, arguments, tables)
         finally:
-            for lease in leases:
-                self.table.trim(lease)
+            for block_table in block_tables:
+                self.table.trim(block_table)
         return first_outputs(result, result._signature.output_positions[ADDED])
 
-    def extend(self, leases: Sequence[Lease], arguments: Sequence[Argument], tables: Sequence[Array]) -> Result:
+    def extend(
+        self, block_tables: Sequence[BlockTable], arguments: Sequence[Argument], tables: Sequence[Array]
+    ) -> Result:
         """Like `call`, but it frees no page, and has the `tables` and the tokens of a function that samples."""
         sizes = _row_sizes(self._signature, arguments)
         rate = self._rate
         while True:
-            is_full = not self._reserve(leases, sizes, rate)
+            is_full = not self._reserve(block_tables, sizes, rate)
             try:
-                result = self._call(leases, arguments, tables if self._signature.samples else ())
+                result = self._call(block_tables, arguments, tables if self._signature.samples else ())
                 break
             except DimcError as error:
                 if NO_ROOM not in error.message:
                     raise
                 if is_full:
-                    budget = self.table.pages.most * PAGE_FRAMES
+                    budget = self.table.pages.most * PAGE_SIZE
                     raise CacheFullError(f"the streams need more than the cache's budget of {budget} frames") from None
                 rate = max(2 * rate, 2.0 ** -max(sizes).bit_length())
         added = result[ADDED].tolist()
-        self._rate = 1.0 if added == sizes else max(frames / size for frames, size in zip(added, sizes, strict=True))
-        for lease, frames in zip(leases, added, strict=True):
-            lease.position += frames
-            lease.slot = lease.next_slot
+        self._rate = (
+            1.0 if added == sizes else max(timesteps / size for timesteps, size in zip(added, sizes, strict=True))
+        )
+        for block_table, timesteps in zip(block_tables, added, strict=True):
+            block_table.position += timesteps
+            block_table.slot = block_table.next_slot
         return result
 
-    def _reserve(self, leases: Sequence[Lease], sizes: Sequence[int], rate: float) -> bool:
+    def _reserve(self, block_tables: Sequence[BlockTable], sizes: Sequence[int], rate: float) -> bool:
         """Whether the rate fits. If not, the rows get the highest one that does, which may well be enough."""
-        if all(rate * size <= lease.room for lease, size in zip(leases, sizes, strict=True)):
+        if all(rate * size <= block_table.room for block_table, size in zip(block_tables, sizes, strict=True)):
             return True
         longest = max(sizes)
 
-        def shares(most: int) -> list[tuple[Lease, int]]:
-            return [(lease, -(-most * size // longest)) for lease, size in zip(leases, sizes, strict=True)]
+        def shares(most: int) -> list[tuple[BlockTable, int]]:
+            return [
+                (block_table, -(-most * size // longest)) for block_table, size in zip(block_tables, sizes, strict=True)
+            ]
 
         def is_too_many(most: int) -> bool:
-            missing = sum(max(lease.missing_pages(frames), 0) for lease, frames in shares(most))
-            return not self.table.has_room(missing)
+            missing = sum(max(block_table.missing_pages(timesteps), 0) for block_table, timesteps in shares(most))
+            return not self.table.can_allocate(missing)
 
         most = math.ceil(rate * longest)
         if is_full := is_too_many(most):
             most = bisect.bisect(range(most), False, key=is_too_many) - 1
-        reserved = [self.table.reserve(lease, frames) for lease, frames in shares(most)]
+        reserved = [self.table.reserve(block_table, timesteps) for block_table, timesteps in shares(most)]
         return all(reserved) and not is_full
 
-    def _call(self, leases: Sequence[Lease], arguments: Sequence[Argument], tables: Sequence[Array]) -> Result:
+    def _call(
+        self, block_tables: Sequence[BlockTable], arguments: Sequence[Argument], tables: Sequence[Array]
+    ) -> Result:
         self._fit()
         count = len(self._signature.inputs)
-        places = as_arguments(leases, len(self._stores))
+        places = as_arguments(block_tables, len(self._stores))
         return self._pools.call([*arguments[:count], *places, *tables], arguments[count:])
 
     def _fit(self) -> None:
-        frames = {
-            table: int(min(_doubled(store.numbers.end, _FEWEST_PAGES), store.most + 1)) * PAGE_FRAMES
+        timesteps = {
+            table: int(min(_doubled(store.numbers.end, _FEWEST_PAGES), store.most + 1)) * PAGE_SIZE
             for table, store in self._stores.items()
         }
         slots = _doubled(self.table.pairs.end, _FEWEST_PAIRS) * 2
-        if self._sizes != (frames, slots):
-            self._pools.fit(frames, slots)
-            self._sizes = frames, slots
+        if self._sizes != (timesteps, slots):
+            self._pools.fit(timesteps, slots)
+            self._sizes = timesteps, slots
 
 
 def _doubled(needed: int, least: int) -> int:
@@ -161,6 +179,9 @@ def _row_sizes(signature: Signature, arguments: Sequence[Argument]) -> list[int]
 
 
 def run_from_start(signature: Signature, runner: PoolRunner, arguments: Sequence[Argument]) -> Result:
-    """Each row is a stream that begins with this call, and ends with it."""
+    """Call a function that has caches, without streams.
+
+    Each row is a stream that begins with this call, and ends with it.
+    """
     pools = CachePools(signature, runner, None)
-    return pools.call([pools.table.lease() for _ in range(arguments[0].shape[0])], arguments)
+    return pools.call([pools.table.new_table() for _ in range(arguments[0].shape[0])], arguments)

@@ -16,8 +16,8 @@ class PoolRunner(Protocol):
 
 
 class Pools(Protocol):
-    def fit(self, frames: Mapping[int, int], slots: int) -> None:
-        """Make those of paged caches hold the frames of their page table, and the others so many slots."""
+    def fit(self, timesteps: Mapping[int, int], slots: int) -> None:
+        """Make those of paged caches hold the timesteps of their page table, and the others so many slots."""
 
     def call(self, before: Sequence[Argument], after: Sequence[Argument]) -> Result:
         """Call the function with the pools between these arguments. The result does not have them."""
@@ -27,29 +27,32 @@ class Pools(Protocol):
 class PoolMaker(Protocol):
     """A runner whose pools are no plain `DevicePools`."""
 
-    def pools(self, signature: Signature, most_frames: Mapping[int, int]) -> Pools: ...
+    def pools(self, signature: Signature, most_timesteps: Mapping[int, int]) -> Pools: ...
 
 
-def open_pools(signature: Signature, runner: PoolRunner, most_frames: Mapping[int, int]) -> Pools:
-    """`most_frames` has those of each page table, unless there is no budget."""
-    return runner.pools(signature, most_frames) if isinstance(runner, PoolMaker) else DevicePools(signature, runner)
+def open_pools(signature: Signature, runner: PoolRunner, most_timesteps: Mapping[int, int]) -> Pools:
+    """Create the pools of a function's caches.
+
+    `most_timesteps` has those of each page table, unless there is no budget.
+    """
+    return runner.pools(signature, most_timesteps) if isinstance(runner, PoolMaker) else DevicePools(signature, runner)
 
 
 class DevicePools:
-    """Those on one device. They begin empty, and grow through the host."""
+    """The caches' pools on one device. They begin empty, and grow through the host."""
 
     def __init__(self, signature: Signature, runner: PoolRunner) -> None:
         self.arrays: list[Argument] = [np.zeros((0, *each.frame), numpy_dtype(each.dtype)) for each in signature.caches]
         self._signature = signature
         self._runner = runner
 
-    def fit(self, frames: Mapping[int, int], slots: int) -> None:
+    def fit(self, timesteps: Mapping[int, int], slots: int) -> None:
         for number, cache in enumerate(self._signature.caches):
-            if (missing := (frames[cache.table] if cache.is_paged else slots) - self.arrays[number].shape[0]) > 0:
+            if (missing := (timesteps[cache.table] if cache.is_paged else slots) - self.arrays[number].shape[0]) > 0:
                 self.arrays[number] = self._padded(self.arrays[number], [(0, missing), *((0, 0) for _ in cache.frame)])
 
-    def _padded(self, pool: Argument, widths: Sequence[tuple[int, int]]) -> Argument:
-        return np.pad(np.asarray(pool), widths)
+    def _padded(self, pool: Argument, extents: Sequence[tuple[int, int]]) -> Argument:
+        return np.pad(np.asarray(pool), extents)
 
     def call(self, before: Sequence[Argument], after: Sequence[Argument]) -> Result:
         result = self._runner.run(self._signature.with_pools, [*before, *self.arrays, *after])

@@ -121,8 +121,8 @@ class _ArgumentBinder:
         if len(rows) == 1 and tensor.dims[0] == batch:
             return rows[0][None]
         dims = [self.dims[index] for index in tensor.dims if index != batch]
-        widths = [max((row.shape[axis] for row in rows), default=dim.size or 0) for axis, dim in enumerate(dims)]
-        padded = np.zeros([len(rows), *widths], _widest_dtype(tensor, rows))
+        extents = [max((row.shape[axis] for row in rows), default=dim.size or 0) for axis, dim in enumerate(dims)]
+        padded = np.zeros([len(rows), *extents], _widest_dtype(tensor, rows))
         for number, row in enumerate(rows):
             padded[number][tuple(map(slice, row.shape))] = row
         return padded if tensor.dims[0] == batch else np.moveaxis(padded, 0, tensor.dims.index(batch))
@@ -177,7 +177,7 @@ def _are_even(rows: Sequence[Any]) -> bool:
 
 
 def _imported(value: Any) -> Any:
-    """NumPy does not look for DLPack by itself, in an array or in its rows."""
+    """Import any DLPack tensors. NumPy does not look for DLPack by itself, in an array or in its rows."""
     if isinstance(value, list | tuple):
         return [*map(_imported, value)] if value and hasattr(value[0], "__dlpack__") else value
     return np.from_dlpack(value) if hasattr(value, "__dlpack__") and not hasattr(value, "__array__") else value
@@ -197,7 +197,7 @@ def _numbers(value: Any, dtype: str, name: str) -> Array:
     has_own_dtype = hasattr(value, "dtype")
     if array.size == 0 and kind != "other":
         return array.astype(target)
-    # Python's whole numbers may stand for floats. An integer array for a float input is a mix-up.
+    # Python's integers may stand for floats. An integer array for a float input is a mix-up.
     if kind != wanted and (has_own_dtype or (kind, wanted) != ("integer", "float")):
         got = array.dtype.name if has_own_dtype or kind != "other" else f"a {type(value).__name__} like this"
         raise DimcError(f"{name} must be {dtype}, not {got}")

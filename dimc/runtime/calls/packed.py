@@ -29,7 +29,7 @@ def repays_packing(signature: Signature, given: Mapping[str, Any]) -> bool:
 
 
 def with_packed_inputs(signature: Signature) -> Signature:
-    """For checking the values of packed inputs, which have no padding."""
+    """Return the signature by which the values of packed inputs, which have no padding, are checked."""
     line = len(signature.dims)
     inputs = [
         dataclasses.replace(tensor, dims=[line, line + 1, *tensor.dims[2:]])

@@ -13,7 +13,7 @@ from dimc.runtime.devices.device_array import DeviceArray, Owner
 
 
 class _UnknownOutput(DimcError, KeyError):
-    """Also a KeyError, so that `get` works as on any mapping."""
+    """An output that the result lacks. It is also a KeyError, so that `get` works as on any mapping."""
 
 
 class Result(Mapping[str, Array]):
@@ -22,7 +22,9 @@ class Result(Mapping[str, Array]):
     def __init__(
         self, signature: Signature, results: Sequence[Any], owner: Owner | None = None, *, packed: bool = False
     ) -> None:
-        """`results` are buffer views of `owner`'s, or else arrays. An output is fetched when it is first read.
+        """Wrap the results of a call.
+
+        `results` are buffer views of `owner`'s, or else arrays. An output is fetched when it is first read.
 
         Those of the entry point for rows are `packed`, and are padded only on request.
         """
@@ -141,7 +143,10 @@ class Result(Mapping[str, Array]):
         return self._stored[position]
 
     def _companions(self, position: int, limit: int) -> list[int]:
-        """Lengths come together, and an output also brings the small outputs."""
+        """Return the results that are fetched together with this one.
+
+        Lengths come together, and an output also brings the small outputs.
+        """
         lengths = range(len(self._positions), len(self._results))
         if position in lengths:
             return list(lengths)
@@ -149,7 +154,7 @@ class Result(Mapping[str, Array]):
         return [*outputs, *lengths]
 
     def _fetch(self, positions: Iterable[int]) -> None:
-        """In one transfer, since on a GPU each costs a wait."""
+        """Fetch these outputs in one transfer, since on a GPU each costs a wait."""
         missing = [at for at in positions if at not in self._stored]
         if missing and self._owner:
             views = [self._results[at] for at in missing]

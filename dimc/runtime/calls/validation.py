@@ -11,7 +11,10 @@ from dimc.format.manifest import Signature, TensorInfo
 
 
 def check_values(signature: Signature, given: Sequence[ArrayLike]) -> None:
-    """`given` are the function's arguments. Their padding may hold anything."""
+    """Refuse lengths and indices that are out of range.
+
+    `given` are the function's arguments. Their padding may hold anything.
+    """
     arrays = [np.asarray(each) for each in given]
     arguments = list(zip(signature.arguments, arrays, strict=True))
     lengths = dict(zip(signature.input_lengths, arrays[len(signature.inputs) :], strict=True))
@@ -25,8 +28,8 @@ def check_values(signature: Signature, given: Sequence[ArrayLike]) -> None:
         if dim.max is not None and longest > dim.max:
             raise DimcError(f"a length of {dim.name} is {longest}, above its max of {dim.max}")
         for tensor, padded in arguments:
-            if index in tensor.dims and longest > (width := padded.shape[tensor.dims.index(index)]):
-                raise DimcError(f"a length of {dim.name} is {longest}, but {tensor.name} is only {width} wide")
+            if index in tensor.dims and longest > (extent := padded.shape[tensor.dims.index(index)]):
+                raise DimcError(f"a length of {dim.name} is {longest}, but {tensor.name} is only {extent} wide")
     for tensor, array in arguments[: len(signature.inputs)]:
         if tensor.dtype in INTEGERS and array.size:
             _check_range(signature, lengths, tensor, array)

@@ -25,7 +25,7 @@ def distances(reduced: Sequence[RecordedCall], exact: Sequence[RecordedCall]) ->
 
 
 def _in_common(got: Array, wanted: Array) -> tuple[Array, Array]:
-    """A search may end sooner on one side."""
+    """Cut two results to the part that both have. A search may end sooner on one side."""
     common = tuple(map(slice, map(min, got.shape, wanted.shape)))
     return got[common].ravel(), wanted[common].ravel()
 

@@ -30,7 +30,10 @@ class Dispatch:
 
 
 def function_names(contents: bytes) -> dict[int, str]:
-    """By their ordinals, from a file that one thread wrote. IREE links a CPU build's kernels into one executable."""
+    """Read the kernels' names by their ordinals, from a file that one thread wrote.
+
+    IREE links a CPU build's kernels into one executable.
+    """
     if _FILE_HEADER.unpack_from(contents) != (_FORMAT,):
         raise DimcError("this version of IREE writes profiles that dimc cannot read")
     names = {}

@@ -78,7 +78,7 @@ def profile(
 
 
 def _entry_arguments(signature: Signature, session: CpuSession, inputs: Mapping[str, Any]) -> Sequence[Argument]:
-    """With those that any caches need, for streams that begin with the call."""
+    """Return the entry point's arguments, with those that any caches need, for streams that begin with the call."""
     calls: list[Sequence[Argument]] = [prepare_arguments(signature, inputs)]
 
     def run(entry: Signature, arguments: Sequence[Argument]) -> Result:

@@ -24,7 +24,7 @@ def check_size_names(names: Set[str], sizes: Mapping[str, int]) -> None:
 
 
 def samples(signature: Signature, sizes: Mapping[str, int], seed: int) -> Iterator[dict[str, Array]]:
-    """Without end: full rows, sizes of 1, rows down to length 0, sizes of 0, and then random shapes.
+    """Yield inputs without end: full rows, sizes of 1, rows down to length 0, sizes of 0, and then random shapes.
 
     `sizes` are the most that dims reach. Padding holds what no result may depend on.
     """
@@ -38,26 +38,30 @@ def samples(signature: Signature, sizes: Mapping[str, int], seed: int) -> Iterat
 def _sample(
     signature: Signature, sizes: Mapping[str, int], generator: np.random.Generator, shape: str
 ) -> dict[str, Array]:
-    widths: dict[int, int] = {}
+    extents: dict[int, int] = {}
     lengths: dict[int, Array] = {}
     for index, dim in enumerate(signature.dims):
         most = sizes.get(dim.name, _RAGGED_SIZE if dim.over else _DENSE_SIZE)
         most = most if dim.max is None else min(most, dim.max)
         drawn = {"full": most, "single": 1, "uneven": most, "empty": 0}.get(shape, generator.integers(1, most + 2))
-        widths[index] = min(int(drawn), most) if dim.size is None else dim.size
+        extents[index] = min(int(drawn), most) if dim.size is None else dim.size
         if index in signature.input_lengths:
-            width = widths[index]
-            rows = [widths[outer] for outer in dim.over]
-            lengths[index] = generator.integers(width if shape == "full" else min(width, 1), width + 1, rows, np.int32)
+            extent = extents[index]
+            rows = [extents[outer] for outer in dim.over]
+            lengths[index] = generator.integers(
+                extent if shape == "full" else min(extent, 1), extent + 1, rows, np.int32
+            )
             lengths[index].flat[1:2] *= shape != "uneven"
 
     def values(tensor: TensorInfo) -> Array:
-        size = [widths[index] for index in tensor.dims]
+        size = [extents[index] for index in tensor.dims]
         if tensor.dtype in FLOATS:
             array = generator.normal(size=size)
         elif tensor.sparse_dim is not None:
             classes = (
-                lengths[tensor.sparse_dim].min(initial=1) if tensor.sparse_dim in lengths else widths[tensor.sparse_dim]
+                lengths[tensor.sparse_dim].min(initial=1)
+                if tensor.sparse_dim in lengths
+                else extents[tensor.sparse_dim]
             )
             array = generator.integers(0, max(classes, 1), size).astype(float)
         else:

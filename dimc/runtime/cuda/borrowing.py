@@ -114,7 +114,10 @@ def _suits(row: Any, first: BorrowedTensor, info: TensorInfo, context: CudaConte
 def _of_rows(
     signature: Signature, info: TensorInfo, rows: Sequence[BorrowedTensor]
 ) -> tuple[BorrowedInput, dict[int, Array]] | None:
-    """With the lengths of each ragged axis. None if the rows do not fit together, which the usual checks explain."""
+    """Borrow a list of rows, with the lengths of each ragged axis.
+
+    None if the rows do not fit together, which the usual checks explain.
+    """
     ragged = signature.ragged_dims(info)
     outer = {index for dim in ragged for index in signature.dims[dim].over} or {*info.dims[:1]}
     if (

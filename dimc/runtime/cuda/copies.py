@@ -75,7 +75,10 @@ def _axes(source: StridedTensor, target: StridedTensor) -> list[tuple[int, int, 
 
 
 def copy_tensor(context: CudaContext, stream: Any, source: StridedTensor, target: StridedTensor, flag: int = 0) -> None:
-    """Into a corner of the target. If a number `may_overflow` and does, the word at the address `flag` is set."""
+    """Copy a tensor into a corner of the target.
+
+    If a number `may_overflow` and does, the word at the address `flag` is set.
+    """
     if not (count := math.prod(source.shape)):
         return
     axes = _axes(source, target)

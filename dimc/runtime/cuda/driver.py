@@ -90,7 +90,10 @@ def captured(stream: Any, enqueue: Callable[[], None]) -> Any:
 
 
 def open_context(target: TargetInfo, device: str | None, place: int) -> CudaContext:
-    """Of the GPU that `device` names. Ranks on one host have different places, and take the GPUs in turn."""
+    """Open the context of the GPU that `device` names.
+
+    Ranks on one host have different places, and take the GPUs in turn.
+    """
     which = device_number(target, device)
     try:
         checked(cu.cuInit(0))
@@ -116,7 +119,7 @@ def _name(device: Any) -> str:
 
 
 def _path(device: Any) -> str:
-    """As nvidia-smi lists it."""
+    """Return the GPU's UUID as nvidia-smi lists it."""
     return f"GPU-{uuid.UUID(bytes=bytes(checked(cu.cuDeviceGetUuid(device)).bytes))}"
 
 

@@ -16,7 +16,10 @@ from dimc.runtime.plans.results import PlannedResult, ResultReader
 
 
 class _ExportedMemory:
-    """It outlives its model. It is never used again, since only freeing it waits for the other library's streams."""
+    """Device memory that another library has been given.
+
+    It outlives its model. It is never used again, since only freeing it waits for the other library's streams.
+    """
 
     def __init__(self, context: CudaContext, size: int) -> None:
         with context:

@@ -30,7 +30,10 @@ class KernelLoader:
             cu.cuModuleUnload(module)
 
     def _module(self, images: Sequence[str]) -> Any:
-        """A cubin needs its own generation of GPUs and a recent driver. Else the driver compiles the PTX behind it."""
+        """Load the best module that the device takes.
+
+        A cubin needs its own generation of GPUs and a recent driver. Else the driver compiles the PTX behind it.
+        """
         *cubins, ptx = images
         if ptx not in self._modules:
             tried = (cu.cuModuleLoadData(self._plan.images[name]) for name in cubins if self._is_hopper)

@@ -24,8 +24,8 @@ _PINNED = Allocator(lambda size: int(checked(cu.cuMemHostAlloc(size, 0))), cu.cu
 class CudaQueue(CommandQueue):
     largest_staged = 2**22  # The driver takes a larger array from where it lies, which saves the host a copy.
 
-    def __init__(self, context: CudaContext, plan: LaunchPlan, make_room: Callable[[], None]) -> None:
-        super().__init__(DeviceMemory(_ON_DEVICE, make_room), PinnedBuffer(_PINNED), PinnedBuffer(_PINNED))
+    def __init__(self, context: CudaContext, plan: LaunchPlan, reclaim: Callable[[], None]) -> None:
+        super().__init__(DeviceMemory(_ON_DEVICE, reclaim), PinnedBuffer(_PINNED), PinnedBuffer(_PINNED))
         self.kernels = KernelLoader(context, plan)
         self._context = context
         self._stream = new_stream()
@@ -82,7 +82,7 @@ class CudaQueue(CommandQueue):
         copy_tensor(self._context, self._stream, source, target, flag)
 
     def follow(self, stream: int) -> None:
-        """Later work waits for what another stream has been given so far. The host does not."""
+        """Make later work wait for what another stream has been given so far. The host does not."""
         checked(cu.cuEventRecord(self._event, stream))
         checked(cu.cuStreamWaitEvent(self._stream, self._event, 0))
 
@@ -98,7 +98,7 @@ class CudaQueue(CommandQueue):
         return StridedTensor(address, handle.shape, row_major(handle.shape), handle.dtype)
 
     def upload(self, array: Array, handle: Handle) -> None:
-        """It is padded on the GPU, so the host copies nothing if it is contiguous."""
+        """Copy an array to the device. It is padded on the GPU, so the host copies nothing if it is contiguous."""
         array = np.asarray(array, numpy_dtype(handle.dtype), order="C")
         if array.shape[1:] == handle.shape[1:]:
             self._send(array, self.in_arena(handle).address)
@@ -112,7 +112,10 @@ class CudaQueue(CommandQueue):
             self.memory.spare.append(block)
 
     def _send(self, array: Array, address: int) -> None:
-        """The driver reads ordinary memory before this returns, and pinned memory before the next wait does."""
+        """Copy from the host to the device.
+
+        The driver reads ordinary memory before this returns, and pinned memory before the next wait does.
+        """
         if array.size:
             checked(cu.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, self._stream))
 

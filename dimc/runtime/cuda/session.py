@@ -24,7 +24,7 @@ _reader = functools.cache(ExportingReader)
 
 
 class CudaSession(PlannedSession):
-    """Ranks on one host have different places."""
+    """A launch plan on a CUDA device. Ranks on one host have different places."""
 
     context: CudaContext
 
@@ -34,8 +34,8 @@ class CudaSession(PlannedSession):
         context = open_context(opened.manifest.target, device, place)
         super().__init__(opened, context, _reader(context), weights, rank)
 
-    def _open_queue(self, plan: LaunchPlan, make_room: Callable[[], None]) -> CudaQueue:
-        queue = CudaQueue(self.context, plan, make_room)
+    def _open_queue(self, plan: LaunchPlan, reclaim: Callable[[], None]) -> CudaQueue:
+        queue = CudaQueue(self.context, plan, reclaim)
         weakref.finalize(self, self.context.release, queue.close).atexit = False
         return queue
 
@@ -43,12 +43,15 @@ class CudaSession(PlannedSession):
         with self.context:
             return int(checked(cu.cuMemGetInfo()[:2]))
 
-    def pools(self, signature: Signature, most_frames: Mapping[int, int]) -> DevicePools:
-        """Those of paged caches are allocated once, since the graphs hold their addresses. They begin as garbage."""
+    def pools(self, signature: Signature, most_timesteps: Mapping[int, int]) -> DevicePools:
+        """Create the caches' pools.
+
+        Those of paged caches are allocated once, since the graphs hold their addresses. They begin as garbage.
+        """
         pools = DevicePools(signature, self)
         for number, cache in enumerate(signature.caches):
-            if cache.is_paged and most_frames:
-                pools.arrays[number] = self._new_pool((most_frames[cache.table], *cache.frame), cache.dtype)
+            if cache.is_paged and most_timesteps:
+                pools.arrays[number] = self._new_pool((most_timesteps[cache.table], *cache.frame), cache.dtype)
         return pools
 
     def _new_pool(self, shape: tuple[int, ...], dtype: str) -> DeviceArray:

@@ -12,13 +12,16 @@ from dimc.runtime.devices.hal import IREE_ERRORS
 
 
 class Callbacks:
-    """For one VM context. IREE turns an exception into text, so this keeps the exception itself."""
+    """The Python functions that one VM context calls.
+
+    IREE turns an exception into text, so this keeps the exception itself.
+    """
 
     def __init__(self) -> None:
         self._failure: BaseException | None = None
 
     def create_module(self, name: str, functions: Mapping[str, Callable[..., Any]]) -> Any:
-        """`functions` are by their calling conventions."""
+        """Make a VM module of Python functions. `functions` are by their calling conventions."""
         interface = rt.PyModuleInterface(name, lambda _: None)
         for signature, function in functions.items():
             interface.export(function.__name__, signature, partial(self._serve, function))

@@ -63,7 +63,10 @@ def _call(name: str, *arguments: object) -> None:
 
 @contextmanager
 def _pushed(context: ctypes.c_void_p) -> Iterator[None]:
-    """Afterwards the thread has its own context again, on which PyTorch, say, relies."""
+    """Make the device's context current in this block.
+
+    Afterwards the thread has its own context again, on which PyTorch, say, relies.
+    """
     outer = getattr(_innermost, "context", None)
     if outer is context:
         yield

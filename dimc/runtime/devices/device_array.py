@@ -45,7 +45,10 @@ class DeviceArray:
     """
 
     def __init__(self, contents: Any, owner: Owner | None, dtype: str, lengths: Mapping[int, Array]) -> None:
-        """`contents` is a buffer view of `owner`'s, or else an array. `lengths` are those of each ragged axis."""
+        """Wrap a result.
+
+        `contents` is a buffer view of `owner`'s, or else an array. `lengths` are those of each ragged axis.
+        """
         self._contents = contents
         self._owner = owner
         self._dtype = dtype
@@ -63,7 +66,7 @@ class DeviceArray:
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> Any:
-        """The copy is complete when this returns, so it is ready on any `stream`."""
+        """Export the array through DLPack. The copy is complete when this returns, so it is ready on any `stream`."""
         device = tuple(dl_device or self.__dlpack_device__())
         if copy is False or device not in ((CPU, 0), self.__dlpack_device__()):
             raise BufferError("a result can only be copied, on its own device or to the host")

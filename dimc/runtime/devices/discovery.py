@@ -43,7 +43,7 @@ def device_number(target: TargetInfo, device: str | None) -> str:
 
 def require_thread_count(threads: int | None) -> None:
     if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS):
-        raise DimcError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
+        raise DimcError(f"threads must be an integer from 1 to {_MOST_THREADS}, not {threads!r}")
 
 
 def open_device(target: TargetInfo, device: str | None, threads: int | None, place: int = 0) -> Device:

@@ -37,7 +37,7 @@ class _DLTensor(ctypes.Structure):
 
 
 class StridedTensor(NamedTuple):
-    """Its strides count elements."""
+    """A tensor in another library's memory. Its strides count elements."""
 
     address: int
     shape: tuple[int, ...]
@@ -50,7 +50,7 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _tensor_in(capsule: Any) -> _DLTensor:
-    """Every library makes and takes the capsules without a version."""
+    """Return the tensor inside a capsule. Every library makes and takes the capsules without a version."""
     return _DLTensor.from_address(_pointer_in(capsule, b"dltensor"))
 
 
@@ -76,7 +76,7 @@ def described(capsule: Any) -> StridedTensor:
 
 
 def capsule_of(address: int, shape: tuple[int, ...], dtype: str, device: tuple[int, int], owner: object) -> Any:
-    """Of a contiguous tensor. It keeps `owner` until its consumer lets go.
+    """Make the DLPack capsule of a contiguous tensor. It keeps `owner` until its consumer lets go.
 
     NumPy makes it, of an array that nobody reads, since a deleter in Python could not run while the interpreter exits.
     """

@@ -44,7 +44,10 @@ class GpuDevice(Device, ABC):
         """What dimc asks of the driver, for an error."""
 
     def current(self) -> AbstractContextManager[None]:
-        """Every use of the device, from any thread, lies in such a block."""
+        """Make the device usable by this thread in this block.
+
+        Every use of the device, from any thread, lies in such a block.
+        """
         return nullcontext()
 
     def require_bindable(self, what: str, size: int) -> None:
@@ -54,7 +57,10 @@ class GpuDevice(Device, ABC):
         return self._allocator.allocate_buffer(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, size)
 
     def settle(self) -> None:
-        """IREE lets go of a submission's buffers after it signals the end, but before it signals that of the next."""
+        """Wait until IREE has released the buffers of finished work.
+
+        IREE lets go of a submission's buffers after it signals the end, but before it signals that of the next.
+        """
         execute(self.handle, rt.HalCommandBuffer(self.handle))
 
     def trim(self) -> None:
@@ -73,7 +79,7 @@ class GpuDevice(Device, ABC):
                 self._held.pop(key, []).clear()
 
     def close(self) -> None:
-        """A forked child has none of the device's threads, and must not wait for them."""
+        """Close the device. A forked child has none of the device's threads, and must not wait for them."""
         if not self._process.is_current:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
             return

@@ -37,7 +37,7 @@ def aligned_bytes(count: int) -> Array:
 
 
 def never_empty(array: Array) -> Array:
-    """A buffer keeps one slot along an axis of size 0."""
+    """Return a shape that no buffer is empty in. A buffer keeps one element along an axis of size 0."""
     return array if array.size else np.zeros(np.maximum(array.shape, 1), array.dtype)
 
 
@@ -50,7 +50,10 @@ def as_stored(array: Array, dtype: str) -> Array:
 
 
 def bytes_of(stored: Array) -> Array:
-    """As bytes, since the buffer protocol has no bfloat16; and never none, since not every driver allocates that."""
+    """View an array as bytes, since the buffer protocol has no bfloat16.
+
+    There are never none, since not every driver allocates that.
+    """
     return stored.reshape(-1).view(BYTE) if stored.size else np.zeros(8, BYTE)
 
 
@@ -71,7 +74,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def call_failure(function: str, device: str, error: Exception) -> DimcError:
-    """The kind of the result says whose fault it is."""
+    """Turn an error of IREE into one of dimc. The kind of the result says whose fault it is."""
     if not _REFUSAL.search(str(error)):
         if is_out_of_memory(error):
             return OutOfMemoryError(f"{function} failed: {device} is out of memory")

@@ -53,7 +53,10 @@ def _batches(transfers: Sequence[BufferCopy]) -> Iterator[list[_Piece]]:
 
 
 def execute(device: Any, commands: Any) -> None:
-    """It waits even after an upload: IREE may reorder submissions that no semaphore connects."""
+    """Submit the commands, and wait for them.
+
+    It waits even after an upload: IREE may reorder submissions that no semaphore connects.
+    """
     commands.end()
     done = device.create_semaphore(0)
     device.queue_execute(commands, [], [(done, 1)])

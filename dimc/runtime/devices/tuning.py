@@ -42,7 +42,7 @@ def _switch_policy(old: int, new: int) -> bool:
 
 
 def use_huge_pages(device: Any) -> None:
-    """For the first slab of a CPU device's pool, where most calls keep all of their work.
+    """Ask for huge pages for the first slab of a CPU device's pool, where most calls keep all of their work.
 
     The slab's start keeps small pages, so that a small model takes no more memory.
     """
@@ -79,7 +79,10 @@ def memory_module(callbacks: Callbacks) -> Any:
 
 @contextmanager
 def taming_spinners() -> Iterator[None]:
-    """On lavapipe, the threads with which IREE waits for a device spin for as long as it is open. They give way."""
+    """Lower the priority of the threads with which IREE waits for a device.
+
+    On lavapipe they spin for as long as it is open.
+    """
     tasks = Path("/proc/self/task")
     before = set(tasks.glob("*"))
     yield

@@ -15,7 +15,10 @@ from dimc.support.collectives import KINDS, Rank, mesh_axes
 
 
 class Imports(Callbacks):
-    """A collective gets its kind as a position in `KINDS`, and its mesh axes as the bits of a number."""
+    """The collectives that an artifact imports.
+
+    A collective gets its kind as a position in `KINDS`, and its mesh axes as the bits of a number.
+    """
 
     def __init__(self, rank: Rank, device: Device) -> None:
         super().__init__()
@@ -35,7 +38,10 @@ class Imports(Callbacks):
         return self._give(self._rank.all_reduce(KINDS[kind], mesh_axes(axes), array))
 
     def exchange(self, tensor: Any, boxes: Any, kind: int, axes: int) -> Any:
-        """`boxes` are the starts and sizes of the tensor, and then those of the result."""
+        """Exchange parts of a tensor with other ranks.
+
+        `boxes` are the starts and sizes of the tensor, and then those of the result.
+        """
         array, corners = self._take(tensor, boxes)
         held, wanted = corners.reshape(2, 2, -1).astype(int)
         return self._give(self._rank.exchange(KINDS[kind], mesh_axes(axes), array, held, wanted))

@@ -48,7 +48,7 @@ def _variable(*names: str) -> int | None:
 
 
 def launched_rank() -> int | None:
-    """This process's rank, if `mpiexec` or one of its kin started it."""
+    """Return this process's rank, if `mpiexec` or one of its kin started it."""
     return _variable("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK")
 
 
@@ -58,7 +58,10 @@ def is_launched() -> bool:
 
 @contextmanager
 def _watched(timeout: float) -> Iterator[None]:
-    """MPI starts up by waiting for every process, and no thread of this one can run meanwhile."""
+    """End the process if this block outlasts the timeout.
+
+    MPI starts up by waiting for every process, and no thread of this one can run meanwhile.
+    """
     command = [sys.executable, "-ISc", _WATCHDOG, f"{timeout:g}", str(os.getpid())]
     with subprocess.Popen(command, stdin=subprocess.PIPE):
         yield

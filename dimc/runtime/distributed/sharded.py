@@ -43,7 +43,7 @@ class Job(Protocol):
 
 
 def share_of_cores(cores_on_host: Sequence[frozenset[int]]) -> int:
-    """This rank's number of workers. Ranks that a launcher has bound to other cores take nothing from it."""
+    """Return this rank's number of workers. Ranks that a launcher has bound to other cores take nothing from it."""
     own = own_cores()
     sharers = sum(bool(own & cores) for cores in cores_on_host)
     share = len(own) // max(sharers, 1)
@@ -92,8 +92,8 @@ class ShardedSession:
         call = partial(self._everywhere, work, lambda: _summary(signature, arguments))
         return call() if self.can_stop(signature) else shielded(call)
 
-    def pools(self, signature: Signature, most_frames: Mapping[int, int]) -> Pools:
-        parts = {rank: open_pools(signature, session, most_frames) for rank, (session, _) in self._ranks.items()}
+    def pools(self, signature: Signature, most_timesteps: Mapping[int, int]) -> Pools:
+        parts = {rank: open_pools(signature, session, most_timesteps) for rank, (session, _) in self._ranks.items()}
         return _MeshPools(signature, self, parts)
 
     @property
@@ -101,7 +101,10 @@ class ShardedSession:
         return getattr(self._ranks[self._job.ranks[0]][0], "is_on_gpu", False)
 
     def can_stop(self, signature: Signature) -> bool:
-        """Ranks may stop at different steps. In several processes, or with state, they would then disagree."""
+        """Whether a call can be stopped.
+
+        Ranks may stop at different steps. In several processes, or with state, they would then disagree.
+        """
         session, _ = self._ranks[self._job.ranks[0]]
         return session.can_stop(signature) and isinstance(self._job, ThreadJob) and not signature.writes_state
 
@@ -131,7 +134,7 @@ class ShardedSession:
 
 
 class _MeshPools:
-    """Each rank keeps its own part of each pool."""
+    """The caches' pools on a mesh. Each rank keeps its own part of each pool."""
 
     def __init__(self, signature: Signature, mesh: ShardedSession, parts: Mapping[Rank, Pools]) -> None:
         full = signature.with_pools
@@ -139,9 +142,9 @@ class _MeshPools:
         self._mesh = mesh
         self._parts = parts
 
-    def fit(self, frames: Mapping[int, int], slots: int) -> None:
+    def fit(self, timesteps: Mapping[int, int], slots: int) -> None:
         for part in self._parts.values():
-            part.fit(frames, slots)
+            part.fit(timesteps, slots)
 
     def call(self, before: Sequence[Argument], after: Sequence[Argument]) -> Result:
         return self._mesh.call(

@@ -20,7 +20,7 @@ _MOST_RANKS = 256
 
 
 class _Abandoned(DimcError):
-    """Another rank has failed, and has the error that names the cause."""
+    """Raised in a rank when another has failed, and has the error that names the cause."""
 
 
 class _QueueTransport:

@@ -8,7 +8,7 @@ from dimc.format.dtypes import Array
 
 @runtime_checkable
 class Constraint(Protocol):
-    """It follows one request. One thread at a time calls it."""
+    """Says which tokens may come next in one request. One thread at a time calls it."""
 
     def fill_masks(self, masks: Array, draft: Sequence[int]) -> None:
         """Write which tokens may come next, and in each further line which may come after one more of the draft.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from dimc.errors import DimcError
-from dimc.runtime.caches.pages import Lease
+from dimc.runtime.caches.pages import BlockTable
 from dimc.runtime.generation.requests import GenerationRequest
 from dimc.runtime.generation.stepping import Row, StepFunction
 
@@ -27,7 +27,7 @@ _RECOVERY = 0.01  # A draft model that has been silent so long gets another try.
 
 class Drafter(Protocol):
     def propose(self, requests: Sequence[GenerationRequest], break_even: float) -> Drafts:
-        """For requests that decode. A guess pays if its chance to count exceeds `break_even`."""
+        """Guess the next tokens of requests that decode. A guess pays if its chance to count exceeds `break_even`."""
 
     def forget(self, request: GenerationRequest) -> None: ...
 
@@ -37,7 +37,10 @@ def _updated(rate: float, is_right: bool) -> float:
 
 
 def _paying_length(first_rate: float, rate: float, break_even: float, request: GenerationRequest) -> int:
-    """A guess counts only if all before it do. The last new token is never fed."""
+    """Return how many guesses repay their rows.
+
+    A guess counts only if all before it do. The last new token is never computed.
+    """
     length = 0
     most = min(_LONGEST_DRAFT, request.tokens_left - 1)
     while length < most and first_rate * rate**length > break_even:
@@ -56,7 +59,10 @@ class _NGrams:
     is_long: bool = False
 
     def catch_up(self, tokens: list[int], first_new: int) -> None:
-        """Guesses are scored whether or not they were fed, so backing off costs nothing and ends by itself."""
+        """Take in a request's new tokens.
+
+        Guesses are scored whether or not they were computed, so backing off costs nothing and ends by itself.
+        """
         ends = self.ends
         for end in range(self.indexed, len(tokens) + 1):
             if self.source and end > first_new:
@@ -95,9 +101,12 @@ class NGramDrafter:
 
 @dataclass
 class _DraftStream:
-    """It has got a request's first `known` tokens, and then all but the last of the `draft`."""
+    """A request's stream in the draft model.
 
-    lease: Lease
+    It has got a request's first `known` tokens, and then all but the last of the `draft`.
+    """
+
+    block_table: BlockTable
     known: int = 0
     draft: list[int] = field(default_factory=list)
     rate: float = 0.7
@@ -131,41 +140,41 @@ class ModelDrafter:
 
     def forget(self, request: GenerationRequest) -> None:
         if stream := self._streams.pop(request, None):
-            self._step.table.release(stream.lease)
+            self._step.table.release(stream.block_table)
 
     def _rewound(self, request: GenerationRequest) -> _DraftStream:
-        """Its stream, without the frames of wrong guesses."""
+        """Return the request's stream, without the timesteps of wrong guesses."""
         if request not in self._streams:
-            self._streams[request] = _DraftStream(self._step.table.lease())
+            self._streams[request] = _DraftStream(self._step.table.new_table())
         stream = self._streams[request]
         for guess, token in zip(stream.draft, request.tokens[stream.known :], strict=False):
             stream.rate = _updated(stream.rate, guess == token)
             if guess != token:
                 break
             stream.known += 1
-        stream.known = min(stream.known, stream.lease.position, len(request.tokens) - 1)
-        stream.lease.position = stream.known
+        stream.known = min(stream.known, stream.block_table.position, len(request.tokens) - 1)
+        stream.block_table.position = stream.known
         stream.draft = []
-        self._step.table.trim(stream.lease)
+        self._step.table.trim(stream.block_table)
         return stream
 
     def _generate(self, lengths: Mapping[GenerationRequest, int]) -> None:
         """A stream that lags far behind, as after a prompt, only catches up by a chunk."""
         rows: dict[GenerationRequest, Row] = {}
-        room = self._chunk_tokens
+        budget = self._chunk_tokens
         for request, length in lengths.items():
             stream = self._streams[request]
-            tokens = request.tokens[stream.known : stream.known + max(room, min(2, self._chunk_tokens))]
-            if self._step.table.reserve(stream.lease, len(tokens) + length - 1):
-                rows[request] = stream.lease, tokens, request.sampler
-                room -= len(tokens)
+            tokens = request.tokens[stream.known : stream.known + max(budget, min(2, self._chunk_tokens))]
+            if self._step.table.reserve(stream.block_table, len(tokens) + length - 1):
+                rows[request] = stream.block_table, tokens, request.sampler
+                budget -= len(tokens)
         while rows and self._step.is_rewindable:
             chosen = self._step.run([*rows.values()]).tokens()
-            for (request, (lease, _, sampler)), token in zip([*rows.items()], chosen, strict=True):
+            for (request, (block_table, _, sampler)), token in zip([*rows.items()], chosen, strict=True):
                 stream = self._streams[request]
-                stream.known = min(lease.position, len(request.tokens))
+                stream.known = min(block_table.position, len(request.tokens))
                 del rows[request]
                 if stream.known == len(request.tokens) and 0 <= token < self._vocab:
                     stream.draft.append(token)
                     if len(stream.draft) < lengths[request]:
-                        rows[request] = lease, [token], sampler.after(token)
+                        rows[request] = block_table, [token], sampler.after(token)

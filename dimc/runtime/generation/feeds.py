@@ -29,15 +29,15 @@ class Feed:
     @property
     def chooses(self) -> bool:
         """Whether the request gets a new token from this step."""
-        return self.request.unfed == self.count
+        return self.request.uncomputed == self.count
 
     def settle(self, output: StepOutput, chosen: Sequence[int], is_rewindable: bool) -> bool:
         """Hand the request its results. Returns whether it has ended."""
         request = self.request
-        earlier = request.fed
+        earlier = request.computed
         chooses = self.chooses
-        position = request.lease.position + self.last - self.first
-        request.fed += self.count
+        position = request.block_table.position + self.last - self.first
+        request.computed += self.count
         try:
             if request.is_scoring:
                 request.score_prompt(earlier, output.logits[self.first : self.last + 1])
@@ -46,22 +46,22 @@ class Feed:
                 chosen[self.last : self.end], self.draft if is_rewindable else (), logits
             )
         finally:
-            request.lease.position = position + request.fed - earlier - self.count
+            request.block_table.position = position + request.computed - earlier - self.count
 
 
 def add_rows(rows: list[Row], request: GenerationRequest, count: int, draft: Sequence[int]) -> Feed:
     first = len(rows)
     sampler = request.sampler
-    tokens = request.tokens[request.fed : request.fed + count]
+    tokens = request.tokens[request.computed : request.computed + count]
     if request.is_scoring:
-        rows.append((request.lease, tokens[:1], sampler))
-        rows += [(request.lease.ahead(ahead), [token], sampler) for ahead, token in enumerate(tokens[1:], 1)]
+        rows.append((request.block_table, tokens[:1], sampler))
+        rows += [(request.block_table.ahead(ahead), [token], sampler) for ahead, token in enumerate(tokens[1:], 1)]
     else:
-        rows.append((request.lease, tokens, sampler))
+        rows.append((request.block_table, tokens, sampler))
     last = len(rows) - 1
     for ahead, token in enumerate(draft, 1):
         sampler = sampler.after(token)
-        rows.append((request.lease.ahead(ahead), [token], sampler))
+        rows.append((request.block_table.ahead(ahead), [token], sampler))
     return Feed(request, count, draft, first, last, len(rows))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.format.caches import PAGE_FRAMES
+from dimc.format.caches import PAGE_SIZE
 from dimc.format.dtypes import Array
 from dimc.format.manifest import ParameterInfo, Signature
 from dimc.runtime.caches.pools import default_budget
@@ -57,15 +57,18 @@ class GreedyRunner:
     def _continuations(self, prompts: list[list[int]], limit: int) -> list[list[int]]:
         search = self._search
         options = {"max_new_tokens": limit, "end": search.end, "repetition_penalty": search.repetition_penalty}
-        frames = [int(min(len(each) + limit, self._step._signature.longest_stream)) + PAGE_FRAMES for each in prompts]
-        with self._lock, self._scheduler_for(frames) as scheduler:
+        timesteps = [int(min(len(each) + limit, self._step._signature.longest_stream)) + PAGE_SIZE for each in prompts]
+        with self._lock, self._scheduler_for(timesteps) as scheduler:
             return [each.wait().tokens for each in scheduler._submit_all((prompt, options) for prompt in prompts)]
 
-    def _scheduler_for(self, frames: Sequence[int]) -> Scheduler:
-        """Its cache holds the longest row, and all rows if that is within the default. New pools need new graphs."""
-        if not self._scheduler or self._scheduler.cache_tokens < sum(frames):
-            wanted = 1 << sum(frames).bit_length()
-            budget = max(min(wanted, default_budget(self._step._signature, self._runner, wanted)), *frames)
+    def _scheduler_for(self, timesteps: Sequence[int]) -> Scheduler:
+        """Return a scheduler for rows of these lengths.
+
+        Its cache holds the longest row, and all rows if that is within the default. New pools need new graphs.
+        """
+        if not self._scheduler or self._scheduler.cache_tokens < sum(timesteps):
+            wanted = 1 << sum(timesteps).bit_length()
+            budget = max(min(wanted, default_budget(self._step._signature, self._runner, wanted)), *timesteps)
             if not self._scheduler or self._scheduler.cache_tokens < budget:
                 self._scheduler = None  # Its memory goes first.
                 self._scheduler = Scheduler(

@@ -10,7 +10,7 @@ MOST_ALTERNATIVES = 20
 
 
 class Logprobs(NamedTuple):
-    """Those at one position: of its token, and in `top` of the likeliest tokens, from the best on."""
+    """The log probabilities at one position: of its token, and in `top` of the likeliest tokens, from the best on."""
 
     token: int
     logprob: float

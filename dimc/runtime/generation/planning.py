@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from dimc.format.caches import PAGE_FRAMES
+from dimc.format.caches import PAGE_SIZE
 from dimc.runtime.caches.pages import pages_for
 from dimc.runtime.generation.drafts import Drafter, Drafts
 from dimc.runtime.generation.requests import GenerationRequest
@@ -11,7 +11,7 @@ from dimc.runtime.generation.stepping import StepFunction
 # How many tokens each request feeds.
 Plan = dict[GenerationRequest, int]
 # Each step reads all weights once, so few steps are cheaper than many.
-_CHUNKS_READ_WHOLE = 4
+_CHUNKS_PREFILLED_WHOLE = 4
 _CHUNKS_PER_STEP = 8
 _MOST_PROMPT_TOKENS = 8192  # In a step, unless a chunk has more.
 _MOST_SCORED = 128  # Of the tokens of prompts whose logits a step gives.
@@ -20,7 +20,7 @@ _LONE_REQUESTS = 16  # After so many in a row, the next is expected to run alone
 
 
 def most_prompt_tokens(chunk_tokens: int) -> int:
-    """How many a step reads of short prompts."""
+    """How many a step prefills of short prompts."""
     return min(_CHUNKS_PER_STEP * chunk_tokens, max(_MOST_PROMPT_TOKENS, chunk_tokens))
 
 
@@ -41,7 +41,10 @@ class Planner:
         shares_pages: bool,
         drafter: Drafter | None,
     ) -> None:
-        """While requests come one at a time, their prompts are read in chunks of `lone_chunk` tokens."""
+        """Start with no requests.
+
+        While requests come one at a time, their prompts are prefilled in chunks of `lone_chunk` tokens.
+        """
         self.waiting: deque[GenerationRequest] = deque()
         self.running: list[GenerationRequest] = []  # The oldest first.
         self.steps = 0
@@ -62,10 +65,12 @@ class Planner:
             plan |= self._prompts([each for each in self.running if each not in plan])
         preemptions = self.preemptions
         for request in [
-            each for each in self.running if plan.get(each, 0) > each.lease.room and self._step.pools.is_paged
+            each for each in self.running if plan.get(each, 0) > each.block_table.room and self._step.pools.is_paged
         ]:
             while (
-                request.is_running and not self._table.reserve(request.lease, plan[request]) and len(self.running) > 1
+                request.is_running
+                and not self._table.reserve(request.block_table, plan[request])
+                and len(self.running) > 1
             ):
                 self._preempt(self.running[-1])
         self.steps += 1
@@ -73,10 +78,10 @@ class Planner:
 
     def drafts(self, plan: Plan, free_rows: int) -> Drafts:
         """Guesses for a step that only decodes, and the pages for them. Its fixed cost is that of `free_rows` rows."""
-        is_decoding = all(each.sampler.count and len(each.tokens) - each.fed == 1 for each in plan)
+        is_decoding = all(each.sampler.count and len(each.tokens) - each.computed == 1 for each in plan)
         if not self._drafter or not self._step.is_rewindable or not is_decoding:
             return {}
-        room = self._step.most_rows - len(plan)
+        budget = self._step.most_rows - len(plan)
         drafts = {}
         proposed = {**self._drafter.propose([*plan], len(plan) / (len(plan) + free_rows))}
         for request in plan:
@@ -85,24 +90,24 @@ class Planner:
             ):
                 proposed[request] = forced
         for request, draft in proposed.items():
-            if len(draft) <= room and self._table.reserve(request.lease, 1 + len(draft)):
+            if len(draft) <= budget and self._table.reserve(request.block_table, 1 + len(draft)):
                 drafts[request] = draft
-                room -= len(draft)
+                budget -= len(draft)
         return drafts
 
     def settle(self, request: GenerationRequest, earlier: int) -> None:
         """Publish the pages that a step has filled beyond its `earlier` tokens, and free those left empty."""
-        lease = request.lease
+        block_table = request.block_table
         if self._shares_pages and self._step.is_rewindable:
-            for page in range(earlier // PAGE_FRAMES, request.fed // PAGE_FRAMES):
-                self._table.publish(lease, page, request.digest(page))
-        self._table.trim(lease)
+            for page in range(earlier // PAGE_SIZE, request.computed // PAGE_SIZE):
+                self._table.publish(block_table, page, request.digest(page))
+        self._table.trim(block_table)
 
     def remove(self, request: GenerationRequest) -> None:
         if not request.is_running:
             self.waiting.remove(request)
             return
-        self._table.release(request.lease)
+        self._table.release(request.block_table)
         self.running.remove(request)
         request.is_running = False
         if self._drafter:
@@ -111,7 +116,7 @@ class Planner:
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self._max_rows and self._fits(self.waiting[0]):
             request = self.waiting.popleft()
-            request.lease = self._table.lease()
+            request.block_table = self._table.new_table()
             request.is_running = True
             request.last_step = self.steps
             self.running.append(request)
@@ -119,47 +124,56 @@ class Planner:
             self._adopt_pages(request)
 
     def _fits(self, request: GenerationRequest) -> bool:
-        """A page to spare for each of the others keeps it from being preempted at once."""
-        promised = sum(each.lease.missing_pages(each.unfed) + 1 for each in self.running)
-        return not self._step.pools.is_paged or self._table.pages.has_room(promised + pages_for(request.unfed))
+        """Return whether the cache can take the request's prompt.
+
+        A page to spare for each of the others keeps it from being preempted at once.
+        """
+        promised = sum(each.block_table.missing_pages(each.uncomputed) + 1 for each in self.running)
+        return not self._step.pools.is_paged or self._table.pages.can_allocate(promised + pages_for(request.uncomputed))
 
     def _adopt_pages(self, request: GenerationRequest) -> None:
-        """Its last token is always fed, since no page holds the logits after it."""
-        earlier = request.fed
+        """Let a request take over cached pages of its prompt.
+
+        Its last token is always computed, since no page holds the logits after it.
+        """
+        earlier = request.computed
         if self._shares_pages and self._step.is_rewindable and not request.is_scoring:
-            self._table.adopt(request.lease, request.digest, (len(request.tokens) - 1) // PAGE_FRAMES)
-            request.fed = request.lease.position
+            self._table.adopt(request.block_table, request.digest, (len(request.tokens) - 1) // PAGE_SIZE)
+            request.computed = request.block_table.position
         if not request.was_preempted:
-            request.generation.cached_tokens += request.fed - earlier
+            request.generation.cached_tokens += request.computed - earlier
 
     @property
     def _may_split_rows(self) -> bool:
         """Whether a stream's tokens may be several rows of one step. Only a first step shows that."""
         return self._step.is_rewindable and self.steps > 0
 
-    def _prompts(self, reading: list[GenerationRequest]) -> Plan:
-        """Prompts take turns. A step reads short ones whole, or else one chunk of a long one, and so is soon over."""
+    def _prompts(self, prefilling: list[GenerationRequest]) -> Plan:
+        """Prompts take turns.
+
+        A step prefills short ones whole, or else one chunk of a long one, and so is soon over.
+        """
         plan: Plan = {}
-        room = most_prompt_tokens(self._chunk_tokens)
+        budget = most_prompt_tokens(self._chunk_tokens)
         chunk = self._lone_chunk if self._lone_requests >= _LONE_REQUESTS else self._chunk_tokens
-        longest = min(_CHUNKS_READ_WHOLE * self._chunk_tokens, self._step.longest_row)
+        longest = min(_CHUNKS_PREFILLED_WHOLE * self._chunk_tokens, self._step.longest_row)
         scored = int(min(_MOST_SCORED, self._step.most_rows - len(self.running) + 1)) if self._may_split_rows else 1
-        for request in sorted(reading, key=lambda each: (each.last_step, each.fed)):
+        for request in sorted(prefilling, key=lambda each: (each.last_step, each.computed)):
             self._adopt_pages(request)
-            if request.source_length:  # An encoder cannot read in chunks.
-                if request.source_length < room or not plan:
+            if request.source_length:  # An encoder cannot prefilled in chunks.
+                if request.source_length < budget or not plan:
                     plan[request] = request.source_length + 1
-                    room -= plan[request]
+                    budget -= plan[request]
             elif request.is_scoring:
-                if count := min(request.unfed, room, scored, chunk * _CHUNKS_READ_WHOLE):
+                if count := min(request.uncomputed, budget, scored, chunk * _CHUNKS_PREFILLED_WHOLE):
                     plan[request] = count
-                    room -= count
+                    budget -= count
                     scored = scored - count if self._may_split_rows else scored
-            elif request.unfed <= min(room, longest):
-                plan[request] = request.unfed
-                room -= request.unfed
+            elif request.uncomputed <= min(budget, longest):
+                plan[request] = request.uncomputed
+                budget -= request.uncomputed
             elif not plan:
-                plan[request] = min(request.unfed, chunk)
+                plan[request] = min(request.uncomputed, chunk)
                 break
         for request in plan:
             request.last_step = self.steps + 1
@@ -167,7 +181,7 @@ class Planner:
 
     def _preempt(self, request: GenerationRequest) -> None:
         self.remove(request)
-        request.fed = 0
+        request.computed = 0
         request.was_preempted = True
         self.waiting.appendleft(request)
         self.preemptions += 1

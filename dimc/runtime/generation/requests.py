@@ -5,10 +5,10 @@ from array import array
 from collections.abc import Collection, Sequence
 
 from dimc.errors import DimcError
-from dimc.format.caches import PAGE_FRAMES
+from dimc.format.caches import PAGE_SIZE
 from dimc.format.dtypes import Array
 from dimc.format.sampling import NO_TOKEN
-from dimc.runtime.caches.pages import Lease
+from dimc.runtime.caches.pages import BlockTable
 from dimc.runtime.generation.constraints import Constraint
 from dimc.runtime.generation.logprobs import logprobs_of
 from dimc.runtime.generation.results import Generation
@@ -17,12 +17,14 @@ from dimc.runtime.generation.text import Speller
 
 
 class GenerationRequest:
-    """Its `lease` counts only while it runs. `logprobs` and `prompt_logprobs` are each a number of alternatives.
+    """A request in the scheduler.
+
+    Its `block_table` counts only while it runs. `logprobs` and `prompt_logprobs` are each a number of alternatives.
 
     The first `source_length` of its tokens are an encoder's.
     """
 
-    lease: Lease
+    block_table: BlockTable
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 
@@ -42,7 +44,7 @@ class GenerationRequest:
         self.tokens = [*prompt]
         self.sampler = Sampler(sampling, prompt[source_length:])
         self.source_length = source_length
-        self.fed = 0
+        self.computed = 0
         self.last_step = 0
         self.is_running = False
         self.was_preempted = False
@@ -51,13 +53,13 @@ class GenerationRequest:
         self._digests = [hashlib.sha256(b"salt" + salt.encode(errors="surrogatepass")).digest()]
 
     @property
-    def unfed(self) -> int:
-        return len(self.tokens) - self.fed
+    def uncomputed(self) -> int:
+        return len(self.tokens) - self.computed
 
     @property
     def feeds_one_token(self) -> bool:
         """Whether its next step takes one token, as every step but the first does if there is an encoder."""
-        return self.unfed == 1 or bool(self.source_length and self.fed)
+        return self.uncomputed == 1 or bool(self.source_length and self.computed)
 
     @property
     def tokens_left(self) -> float:
@@ -79,9 +81,12 @@ class GenerationRequest:
             known.append(logprobs_of(logits[place - first], self.tokens[place + 1], self.prompt_logprobs or 0))
 
     def digest(self, page: int) -> bytes:
-        """Of its salt and its tokens up to the end of that page. Nobody can forge one, and so get another's page."""
+        """Return the digest of its salt and its tokens up to the end of that page.
+
+        Nobody can forge one, and so get another's page.
+        """
         while (count := len(self._digests) - 1) <= page:
-            tokens = array("i", self.tokens[count * PAGE_FRAMES : (count + 1) * PAGE_FRAMES])
+            tokens = array("i", self.tokens[count * PAGE_SIZE : (count + 1) * PAGE_SIZE])
             self._digests.append(hashlib.sha256(b"page" + self._digests[-1] + tokens.tobytes()).digest())
         return self._digests[page + 1]
 
@@ -101,5 +106,5 @@ class GenerationRequest:
                 return True
             if number == len(draft) or token != draft[number]:
                 break
-            self.fed += 1
+            self.computed += 1
         return False

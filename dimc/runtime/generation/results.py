@@ -53,17 +53,17 @@ class Generation:
 
     @property
     def tokens(self) -> list[int]:
-        """Those so far, with any end token."""
+        """The tokens so far, with any end token."""
         return [token for token, _ in self._chosen]
 
     @property
     def text(self) -> str:
-        """That so far, without any end token or stop string."""
+        """The text so far, without any end token or stop string."""
         return "".join(each.text for each in self._spelled())
 
     @property
     def finish_reason(self) -> str | None:
-        """None until it has ended, and then "stop" or "length"."""
+        """Why it has ended, as "stop" or "length", or None until then."""
         return self._finish_reason
 
     def cancel(self) -> None:
@@ -110,7 +110,7 @@ class Generation:
                     yield changed
 
     def _spelled(self) -> list[NewToken]:
-        """Whoever wants the text makes it, so that the steps need not wait for a tokenizer."""
+        """Spell the tokens so far. Whoever wants the text makes it, so that the steps need not wait for a tokenizer."""
         with self._spelling:
             for token, reason in self._chosen[len(self._pieces) :]:
                 self._pieces.append(NewToken(token, *self._speller.spell(token, reason)))

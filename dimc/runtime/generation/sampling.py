@@ -26,7 +26,7 @@ _OPTIONS, _EDIT = (
 
 
 class OptionError(DimcError):
-    """With the option's name, which a server reports."""
+    """A bad option. It has the option's name, which a server reports."""
 
     def __init__(self, option: str, message: str) -> None:
         super().__init__(message)
@@ -39,7 +39,7 @@ class OptionError(DimcError):
 def require_within(option: str, value: object, least: float, most: float = math.inf, kind: type = Real) -> None:
     is_number = isinstance(value, kind) and not isinstance(value, bool)
     if not is_number or not least <= value <= min(most, 1e38):  # type: ignore[operator]
-        what = "a whole number" if kind is Integral else "a number"
+        what = "an integer" if kind is Integral else "a number"
         upper = "on" if most == math.inf else f"to {most}"
         raise OptionError(option, f"{option} is {what} from {least} {upper}, not {value!r:.60}")
 
@@ -94,7 +94,10 @@ class Sampler:
             self._edit(token, sampling.repetition_penalty)
 
     def note(self, token: int) -> None:
-        """The repetition penalty counts the prompt too, as in transformers. The other two are OpenAI's."""
+        """Count a token for the penalties.
+
+        The repetition penalty counts the prompt too, as in transformers. The other two are OpenAI's.
+        """
         self.count += 1
         if self._has_penalty:
             self._counts[token] += 1

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from dimc.errors import DeviceError, DimcError, QueueFullError
-from dimc.format.caches import PAGE_FRAMES
+from dimc.format.caches import PAGE_SIZE
 from dimc.runtime.function import Function
 from dimc.runtime.generation.constraints import Constraint
 from dimc.runtime.generation.drafts import Drafter, Drafts, ModelDrafter, NGramDrafter
@@ -40,12 +40,12 @@ _MOST_PADDING = 4
 
 
 def large_chunk(step: Function) -> int:
-    """So many tokens of a prompt make full use of the device."""
+    """Return the chunk of a prefill that makes full use of the device."""
     return _LARGE_CHUNK_ON_GPU if _is_on_gpu(step) else _LARGE_CHUNK
 
 
 def small_chunk(step: Function) -> int:
-    """So many tokens of a prompt do not keep other requests waiting long."""
+    """Return the chunk of a prefill that does not keep other requests waiting long."""
     return _LARGE_CHUNK_ON_GPU if _is_on_gpu(step) else min(_CHUNK_PER_CORE * len(own_cores()), _LARGE_CHUNK)
 
 
@@ -108,7 +108,10 @@ class Scheduler:
 
     @property
     def _longest_prompt(self) -> float:
-        """A prompt for an encoder is one row, together with the token that starts the decoder."""
+        """The most tokens that a prompt may have.
+
+        A prompt for an encoder is one row, together with the token that starts the decoder.
+        """
         return self.context if self._step.decoder_start is None else min(self.context, self._step.longest_row) - 1
 
     @property
@@ -134,8 +137,8 @@ class Scheduler:
 
     @property
     def cached_tokens(self) -> int:
-        """The frames of all pages that are in use."""
-        return self._step.table.pages.in_use * PAGE_FRAMES
+        """The timesteps of all pages that are in use."""
+        return self._step.table.pages.in_use * PAGE_SIZE
 
     @property
     def cache_tokens(self) -> int:
@@ -251,10 +254,10 @@ class Scheduler:
         source_length = 0 if self._step.decoder_start is None else len(tokens)
         tokens += self._decoder_tokens(decoder_prompt)
         # A decoder has as many positions as its encoder.
-        most_fed = min(self.context, source_length + self._step.longest_row - 1) if source_length else self.context
-        if len(tokens) > most_fed:
-            raise OptionError("decoder_prompt", f"decoder_prompt has {len(tokens) - most_fed} tokens too many")
-        most_new = min(max_new_tokens or math.inf, most_fed - len(tokens) + 1)
+        most_computed = min(self.context, source_length + self._step.longest_row - 1) if source_length else self.context
+        if len(tokens) > most_computed:
+            raise OptionError("decoder_prompt", f"decoder_prompt has {len(tokens) - most_computed} tokens too many")
+        most_new = min(max_new_tokens or math.inf, most_computed - len(tokens) + 1)
         context = tokens[source_length + 1 :] if source_length else tokens
         speller = Speller(self._decode, context, stops, is_verbatim=bool(constraint))
         return GenerationRequest(tokens, most_new, frozenset(ends), sampling, speller, salt, constraint, source_length)
@@ -319,7 +322,10 @@ class Scheduler:
             self._step_start = None
 
     def _next_step(self) -> Plan | None:
-        """None once there are no requests. The thread then ends, so that nothing keeps an idle scheduler alive."""
+        """Plan the next step, or return None once there are no requests.
+
+        The thread then ends, so that nothing keeps an idle scheduler alive.
+        """
         planner = self._planner
         with self._lock:
             self._drop_cancelled([*planner.waiting, *planner.running])
@@ -359,7 +365,7 @@ class Scheduler:
             return
         ended: dict[GenerationRequest, Exception | None] = {}
         for feed in feeds:
-            earlier = feed.request.fed
+            earlier = feed.request.computed
             try:
                 if feed.settle(output, chosen, self._step.is_rewindable):
                     ended[feed.request] = None
@@ -369,7 +375,10 @@ class Scheduler:
         self._publish(plan, ended)
 
     def _publish(self, plan: Plan, ended: Mapping[GenerationRequest, Exception | None]) -> None:
-        """Last of all, since each wakes a caller. One that hears of its end finds its pages free."""
+        """Tell the callers what a step has brought.
+
+        That comes last of all, since it wakes them. One that hears of its end finds its pages free.
+        """
         with self._lock:
             for request in ended:
                 self._planner.remove(request)

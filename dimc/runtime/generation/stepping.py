@@ -9,11 +9,11 @@ from itertools import chain
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.format.caches import ADDED, PAGE_FRAMES
+from dimc.format.caches import ADDED, PAGE_SIZE
 from dimc.format.dtypes import Array
 from dimc.format.manifest import RANDOM_PARAMETERS, TensorInfo
 from dimc.format.sampling import TOKENS
-from dimc.runtime.caches.pages import Lease
+from dimc.runtime.caches.pages import BlockTable
 from dimc.runtime.calls.inputs import Argument
 from dimc.runtime.calls.result import Result
 from dimc.runtime.function import Function
@@ -22,13 +22,13 @@ from dimc.runtime.generation.streams import pools_of
 from dimc.support.sampling import sampled_tokens
 
 # A stream, the tokens that it gets, and how its next one is chosen.
-Row = tuple[Lease, Sequence[int], Sampler]
+Row = tuple[BlockTable, Sequence[int], Sampler]
 
 
 class StepFunction:
     """A step function with its pools.
 
-    It `is_rewindable` while each token adds one frame, and no other state changes. A stream can then be cut short
+    It `is_rewindable` while each token adds one timestep, and no other state changes. A stream can then be cut short
     anywhere, and can take another's pages.
     """
 
@@ -59,22 +59,22 @@ class StepFunction:
 
     @property
     def budget(self) -> int:
-        """In frames."""
-        return int(self.table.pages.most) * PAGE_FRAMES
+        """The cache's budget, in timesteps."""
+        return int(self.table.pages.most) * PAGE_SIZE
 
     def require_logits(self) -> None:
         if self.logits == 2**31:
             raise DimcError("min_p and a constraint need a step function whose tokens have a sparse_dim")
 
     def run(self, rows: Sequence[Row]) -> "StepOutput":
-        """If the call fails, no stream has changed. It frees no page."""
-        leases, given, samplers = zip(*rows, strict=True)
+        """Run one step. If the call fails, no stream has changed. It frees no page."""
+        block_tables, given, samplers = zip(*rows, strict=True)
         counts = [*map(len, given)]
         lengths = np.array(counts, np.int32)
         tokens = np.zeros((len(rows), max(counts)), self._signature.inputs[0].dtype)
         tokens[np.arange(tokens.shape[1]) < lengths[:, None]] = [*chain.from_iterable(given)]
         tables = sampling_tables(samplers)
-        result = self.pools.extend(leases, [tokens, lengths], tables)
+        result = self.pools.extend(block_tables, [tokens, lengths], tables)
         self.is_rewindable &= result[ADDED].tolist() == counts
         return StepOutput(result, tables, self._sampler)
 
@@ -102,7 +102,7 @@ class StepOutput:
 
     @property
     def logits(self) -> Array:
-        """As [batch, vocab]."""
+        """The logits, as [batch, vocab]."""
         logits = self.result[self._info.name]
         return logits.T if self._is_transposed else logits
 

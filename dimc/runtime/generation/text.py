@@ -28,7 +28,10 @@ class Spelling:
 
 
 class Detokenizer:
-    """A token's text may depend on those before it, as where a tokenizer drops a text's first space."""
+    """Turns tokens into text, one at a time.
+
+    A token's text may depend on those before it, as where a tokenizer drops a text's first space.
+    """
 
     def __init__(self, decode: Decode, prompt: list[int], open_endings: tuple[str, ...] = ()) -> None:
         self._decode = decode

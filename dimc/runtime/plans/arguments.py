@@ -72,7 +72,10 @@ class EntryPoint:
         return [arguments[position].shape[axis] for position, axis in self._sources]
 
     def bucket(self, arguments: list[Given], sizes: Sequence[int], pools: Sequence[PlannedResult]) -> CallBucket:
-        """An argument on the device brings its capacities. One that disagrees with another is fetched instead."""
+        """Return the bucket of a call.
+
+        An argument on the device brings its capacities. One that disagrees with another is fetched instead.
+        """
         capacities = [*map(_bucket, sizes)]
         on_device = [at for at in self.others if type(arguments[at]) is PlannedResult]
         if on_device:
@@ -106,7 +109,10 @@ class EntryPoint:
 
 
 class ArgumentLayout:
-    """One upload brings the true sizes and most arguments to the arena's start. The `separate` ones follow."""
+    """Where a call's arguments lie on the device.
+
+    One upload brings the true sizes and most arguments to the arena's start. The `separate` ones follow.
+    """
 
     def __init__(self, entry: EntryPoint, key: CallBucket, arguments: Sequence[Given], largest_staged: int) -> None:
         shapes = [

@@ -49,6 +49,6 @@ _SIGNED: dict[str, Callable[[int, int], int]] = {
 
 
 def computed(name: str, a: int, b: int, bits: int) -> int:
-    """It wraps around."""
+    """Compute an integer op, which wraps around."""
     exact = _UNSIGNED[name](a, b) if name in _UNSIGNED else _SIGNED[name](signed(a, bits), signed(b, bits))
     return exact % (1 << bits)

@@ -10,7 +10,10 @@ ALIGNMENT = 256
 
 
 def aligned(size: int) -> int:
-    """Never 0. It also leaves room for a load that LLVM has widened beyond a tensor's end."""
+    """Round a size up to the alignment, and never to 0.
+
+    It also leaves room for a load that LLVM has widened beyond a tensor's end.
+    """
     return max(size + -size % ALIGNMENT, ALIGNMENT)
 
 
@@ -35,7 +38,7 @@ class Pointer(NamedTuple):
 
     @property
     def position(self) -> int:
-        """Within its space."""
+        """The position within its space."""
         return self.allocation.start + self.offset
 
     def address(self, arena: int) -> int:
@@ -80,14 +83,14 @@ class Copy(NamedTuple):
 
 
 class Upload(NamedTuple):
-    """From the start of the inbox, which is pinned memory."""
+    """A copy from the start of the inbox, which is pinned memory."""
 
     target: Pointer
     size: int
 
 
 class Download(NamedTuple):
-    """To an offset in the outbox, which is pinned memory."""
+    """A copy to an offset in the outbox, which is pinned memory."""
 
     source: Pointer
     offset: int
@@ -95,7 +98,7 @@ class Download(NamedTuple):
 
 
 class WriteWeights(NamedTuple):
-    """From the host's ordinary memory, so no graph has it."""
+    """A copy from the host's ordinary memory, so no graph has it."""
 
     contents: Array
     target: Pointer

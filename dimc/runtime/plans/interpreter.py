@@ -39,7 +39,9 @@ class Refused(NamedTuple):
 
 
 class Asked(NamedTuple):
-    """The host has a part to play: the import `name` with these arguments, or else "read" or "print".
+    """A pause in the host's code.
+
+    The host has a part to play: the import `name` with these arguments, or else "read" or "print".
 
     The latter has a label, a tensor, and its bytes.
     """
@@ -56,7 +58,10 @@ class Awaited(NamedTuple):
 
 
 class HostState(NamedTuple):
-    """`frames` are each a function, a block, an instruction's number and the registers."""
+    """Where the host's code has paused.
+
+    `frames` are each a function, a block, an instruction's number and the registers.
+    """
 
     frames: tuple[tuple[str, int, int, tuple[tuple[int, Any], ...]], ...]
     stores: tuple[tuple[str, Any], ...] = ()
@@ -85,7 +90,7 @@ class _Frame:
 
 @dataclass
 class HostProgram:
-    """`coordinates` are a rank's on its mesh."""
+    """Interprets the host's code of a launch plan. `coordinates` are a rank's on its mesh."""
 
     functions: Mapping[str, Sequence[HostBlock]]
     coordinates: Sequence[int] = ()
@@ -96,7 +101,7 @@ class HostProgram:
         self.liveness = cache(lambda name: liveness(functions[name]))
 
     def allocations(self) -> set[Allocation]:
-        """Those of the weights and the state."""
+        """The allocations of the weights and the state."""
         return _allocations(self.globals.values())
 
     def start(self, function: str, arguments: Sequence[Any]) -> HostState:
@@ -274,7 +279,9 @@ class HostInterpreter:
         return Pointer(allocation)
 
     def returned(self, results: Sequence[Handle]) -> Returned:
-        """Each mutable parameter stays where it is, so that a graph finds it again, and its new value is copied there.
+        """Finish a call.
+
+        Each mutable parameter stays where it is, so that a graph finds it again, and its new value is copied there.
 
         Whatever else is returned or stored from such a place is first set aside.
         """

@@ -8,7 +8,9 @@ from dimc.format.launch_plan import HostBlock
 
 @dataclass(frozen=True)
 class Liveness:
-    """For each block, the registers that it needs from before it, and those that die with each of its instructions."""
+    """Holds, for each block, the registers that it needs from before it, and those that die with each of its
+    instructions.
+    """
 
     needed: Sequence[set[int]]
     dying: Sequence[Sequence[Sequence[int]]]

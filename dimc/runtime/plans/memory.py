@@ -18,14 +18,17 @@ _MOST_WASTE = 4  # A spare block serves nothing that is smaller by more than thi
 
 
 class Allocator(NamedTuple):
-    """Of one kind of memory. `allocate` gives the address of so many bytes, or raises an `OutOfMemoryError`."""
+    """The allocator of one kind of memory.
+
+    `allocate` gives the address of so many bytes, or raises an `OutOfMemoryError`.
+    """
 
     allocate: Callable[[int], int]
     free: Callable[[int], object]
 
 
 class DeviceBlock(NamedTuple):
-    """A later block may have the same address, but never the same number."""
+    """A block of device memory. A later block may have the same address, but never the same number."""
 
     address: int
     size: int
@@ -40,11 +43,11 @@ def _rounded(size: int) -> int:
 
 
 class DeviceMemory:
-    """`make_room` asks the GPU's other models to give back what they can."""
+    """The device memory of one model. `reclaim` asks the GPU's other models to give back what they can."""
 
-    def __init__(self, allocator: Allocator, make_room: Callable[[], None]) -> None:
+    def __init__(self, allocator: Allocator, reclaim: Callable[[], None]) -> None:
         self._allocator = allocator
-        self._make_room = make_room
+        self._reclaim = reclaim
         self._blocks: set[DeviceBlock] = set()
         self._numbers = itertools.count()
         # Those that results have given up. A finalizer appends to this, on any thread.
@@ -55,14 +58,14 @@ class DeviceMemory:
             address = self._allocator.allocate(size)
         except OutOfMemoryError:
             self.trim(0)
-            self._make_room()
+            self._reclaim()
             address = self._allocator.allocate(size)
         block = DeviceBlock(address, size, next(self._numbers))
         self._blocks.add(block)
         return block
 
-    def allocate_roomy(self, size: int) -> DeviceBlock:
-        """With some room for the next larger size, if the device has that."""
+    def allocate_with_slack(self, size: int) -> DeviceBlock:
+        """Allocate with some slack for the next larger size, if the device has that."""
         with suppress(OutOfMemoryError):
             return self.allocate(_rounded(size))
         return self.allocate(size)
@@ -70,7 +73,7 @@ class DeviceMemory:
     def reuse(self, size: int) -> DeviceBlock:
         fitting = [each for each in self.spare.copy() if size <= each.size <= _MOST_WASTE * _rounded(size)]
         if not fitting:
-            return self.allocate_roomy(size)
+            return self.allocate_with_slack(size)
         block = min(fitting, key=lambda each: (each.size, each.number))
         self.spare.remove(block)
         return block
@@ -102,7 +105,7 @@ class PinnedBuffer:
         self.bytes: Array = np.empty(0, np.uint8)
 
     def grow(self, size: int) -> None:
-        """Its contents are lost."""
+        """Replace the buffer with a larger one. Its contents are lost."""
         self.free()
         size = _rounded(size)
         self.address = self._allocator.allocate(size)

@@ -33,7 +33,7 @@ def put_in_corner(target: Array, array: Array) -> None:
 
 
 class CommandQueue(ABC):
-    """Every method needs the GPU's context to be current."""
+    """Runs batches of commands on a GPU. Every method needs the GPU's context to be current."""
 
     largest_staged: ClassVar[int] = 2**26  # A larger argument is not worth as much pinned memory.
 
@@ -57,7 +57,7 @@ class CommandQueue(ABC):
                 self.release_arena()
             old = self.arena
             self._drop_graphs()
-            self.arena = self.memory.allocate_roomy(batch.arena_size)
+            self.arena = self.memory.allocate_with_slack(batch.arena_size)
             self.copy(old.address, self.arena.address, old.size)
             self.wait()
             self.memory.free(old)
@@ -87,7 +87,7 @@ class CommandQueue(ABC):
             self.wait()
 
     def upload(self, array: Array, handle: Handle) -> None:
-        """Into a corner of a tensor in the arena."""
+        """Copy an array into a corner of a tensor in the arena."""
         dtype = numpy_dtype(handle.dtype)
         if array.shape[1:] != handle.shape[1:]:
             padded = np.empty((len(array), *handle.shape[1:]), dtype)
@@ -106,7 +106,7 @@ class CommandQueue(ABC):
 
     @abstractmethod
     def run_once(self, commands: Sequence[Command]) -> None:
-        """And wait for them."""
+        """Run the commands without a graph, and wait for them."""
 
     @abstractmethod
     def wait(self) -> None: ...
@@ -116,7 +116,7 @@ class CommandQueue(ABC):
 
     @abstractmethod
     def write(self, array: Array, address: int) -> None:
-        """The driver has read the array, which is contiguous, when this returns."""
+        """Copy an array to the device. The driver has read the array, which is contiguous, when this returns."""
 
     @abstractmethod
     def read(self, address: int, shape: Sequence[int], dtype: np.dtype[Any]) -> Array: ...

@@ -41,7 +41,7 @@ class Demand:
             self._noted.add((position, is_read))
 
     def update(self) -> None:
-        """Before each call."""
+        """Update the guess at which results are read, before each call."""
         noted = self._noted
         if not noted:
             return
@@ -58,7 +58,10 @@ class Demand:
 
 
 class PlannedResult:
-    """It is an `array` on the host, or else lies on the device with these `capacities`, or else needs `redo`."""
+    """One result of a call.
+
+    It is an `array` on the host, or else lies on the device with these `capacities`, or else needs `redo`.
+    """
 
     __slots__ = (
         "__weakref__",
@@ -96,7 +99,7 @@ class PlannedResult:
 
     @property
     def size(self) -> int:
-        """On the device, in bytes."""
+        """The size on the device, in bytes."""
         return math.prod(self.capacities) * stored_itemsize(self.dtype)
 
     @property
@@ -162,7 +165,7 @@ class ForeignInput:
     shape: tuple[int, ...]
 
     def on_host(self) -> Array:
-        """In the type that it came in."""
+        """Return the array on the host, in the type that it came in."""
         raise NotImplementedError
 
     def place(self, queue: Any, handle: Handle) -> bool:

@@ -53,14 +53,17 @@ class GpuContext(Protocol):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object, /) -> None: ...
 
 
-def _make_room(context: GpuContext) -> None:
+def _reclaim(context: GpuContext) -> None:
     for session in [each for each in _sessions if each.context is context]:
         session.trim()
 
 
 class PlannedSession(ABC):
-    """It runs one call at a time. On a mesh it is one `rank`. Models on one GPU share their `reader`, so that one can
-    take another's results."""
+    """A launch plan on a GPU.
+
+    It runs one call at a time. On a mesh it is one `rank`. Models on one GPU share their `reader`, so that one can take
+    another's results.
+    """
 
     is_on_gpu = True
 
@@ -83,7 +86,7 @@ class PlannedSession(ABC):
         self._lock = Turns()
         self._process = OwningProcess()
         with self.context:
-            self._queue = self._open_queue(plan, functools.partial(_make_room, self.context))
+            self._queue = self._open_queue(plan, functools.partial(_reclaim, self.context))
             self._results = ResultStore(self.context, self._queue)
             try:
                 initialize(self._program, plan, self._queue, opened.contents, weights)
@@ -92,7 +95,7 @@ class PlannedSession(ABC):
         _sessions.add(self)
 
     @abstractmethod
-    def _open_queue(self, plan: LaunchPlan, make_room: Callable[[], None]) -> CommandQueue:
+    def _open_queue(self, plan: LaunchPlan, reclaim: Callable[[], None]) -> CommandQueue:
         """One that is freed with this session."""
 
     def takes_packed_rows(self, signature: Signature) -> bool:
@@ -133,7 +136,7 @@ class PlannedSession(ABC):
         return result if result.is_on_device else result.on_host()
 
     def _call(self, name: str, entry: EntryPoint, arguments: list[Any], demand: Demand | None) -> list[PlannedResult]:
-        """Without `demand`, every result is computed and comes to the host."""
+        """Call an entry point. Without `demand`, every result is computed and comes to the host."""
         self._process.require()
         try:
             with self._lock, self.context:
@@ -173,7 +176,7 @@ class PlannedSession(ABC):
         return self._collect(entry, segment, ending.results, sizes, pools, demand, skipped, redo)
 
     def _pool(self, arguments: list[Any], position: int, dtype: str) -> PlannedResult:
-        """A cache's pool has a block of its own, whose address the graphs hold."""
+        """Return the handle of a pool. A cache's pool has a block of its own, whose address the graphs hold."""
         pool = arguments[position]
         if isinstance(pool, PlannedResult) and pool.store is self._results and pool.capacities == pool.shape:
             return pool

@@ -23,7 +23,10 @@ def array_in(memory: Array, offset: int, handle: Handle) -> Array:
 
 @dataclass(eq=False)
 class TraceSegment:
-    """`fetched` has the results or a collective's operands, each with its offset in the outbox if it is downloaded."""
+    """The commands between two waits for the device.
+
+    `fetched` has the results or a collective's operands, each with its offset in the outbox if it is downloaded.
+    """
 
     stretch: Stretch
     batch: Batch
@@ -41,7 +44,9 @@ class TraceSegment:
 
 
 class BucketTrace:
-    """`is_fetched` says of a result, by its position and its handle, whether the last graph downloads it.
+    """The segments that calls in one bucket have run.
+
+    `is_fetched` says of a result, by its position and its handle, whether the last graph downloads it.
 
     Two downloads with no more than `widest_gap` bytes between them are one.
     """
@@ -62,7 +67,7 @@ class BucketTrace:
 
     @property
     def is_overgrown(self) -> bool:
-        """Only a loop that prints what it computes meets so many states."""
+        """Whether too many segments are known. Only a loop that prints what it computes meets so many states."""
         return len(self._known) > _MOST_SEGMENTS
 
     def after(self, segment: TraceSegment, outbox: Array) -> TraceSegment:

@@ -5,7 +5,10 @@ _STREAK = 16
 
 
 class InlineHeuristic:
-    """Of one function. After a streak of quick calls, one whose inputs are no larger is likely to be quick too."""
+    """Guesses whether a call of one function is quick.
+
+    After a streak of quick calls, one whose inputs are no larger is likely to be quick too.
+    """
 
     def __init__(self) -> None:
         self._streak = 0

@@ -28,7 +28,10 @@ _PINNED_USAGE = rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING_SCOPED | int(rt
 
 @dataclass
 class _DriverObjects:
-    """They must all be freed before their device. `pinned` has each buffer with its mapping, by the host's address."""
+    """What a queue holds of the driver.
+
+    They must all be freed before their device. `pinned` has each buffer with its mapping, by the host's address.
+    """
 
     module: Any
     context: Any
@@ -39,10 +42,10 @@ class _DriverObjects:
 
 
 class VulkanQueue(CommandQueue):
-    def __init__(self, device: GpuDevice, plan: LaunchPlan, make_room: Callable[[], None]) -> None:
+    def __init__(self, device: GpuDevice, plan: LaunchPlan, reclaim: Callable[[], None]) -> None:
         pinned = Allocator(self._pin, lambda address: self._objects.pinned.pop(address))
         on_device = Allocator(self._allocate, lambda address: self._objects.buffers.pop(address // _SPAN))
-        super().__init__(DeviceMemory(on_device, make_room), PinnedBuffer(pinned), PinnedBuffer(pinned))
+        super().__init__(DeviceMemory(on_device, reclaim), PinnedBuffer(pinned), PinnedBuffer(pinned))
         self._device = device
         instance = rt.VmInstance()
         module = rt.VmModule.copy_buffer(instance, plan.images[RECORDER])
@@ -132,7 +135,7 @@ class VulkanQueue(CommandQueue):
         del self._objects.graphs[graph]
 
     def _submit(self, recording: Any) -> None:
-        """IREE may reorder submissions that no semaphore connects."""
+        """Submit commands after all earlier ones. IREE may reorder submissions that no semaphore connects."""
         timeline = self._objects.timeline
         with self._lock:
             earlier = [(timeline, self._submitted)] if self._submitted > self._awaited else []

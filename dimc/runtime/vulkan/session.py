@@ -48,8 +48,8 @@ class VulkanSession(PlannedSession):
         except DeviceError as error:
             raise DimcError(f"{device.name} cannot run the artifact: {error}\n{device.needs()}") from None
 
-    def _open_queue(self, plan: LaunchPlan, make_room: Callable[[], None]) -> VulkanQueue:
-        queue = VulkanQueue(self.context.device, plan, make_room)
+    def _open_queue(self, plan: LaunchPlan, reclaim: Callable[[], None]) -> VulkanQueue:
+        queue = VulkanQueue(self.context.device, plan, reclaim)
         self.context.device.release_with(self, queue.held)
         return queue
 

@@ -31,7 +31,7 @@ class XlaDevice:
     prefetch_bytes = 0
 
     def __init__(self, device: str | None, ranks: int) -> None:
-        """`device` is "xla", or "xla:N" for JAX's devices from the Nth on."""
+        """Open the artifact on JAX's devices. `device` is "xla", or "xla:N" for JAX's devices from the Nth on."""
         kind, _, number = str(device or "xla").partition(":")
         if kind != "xla" or (number and not number.isdecimal()):
             raise DimcError(
@@ -62,7 +62,7 @@ class XlaDevice:
 
 
 def padded(array: Array, capacities: Sequence[int]) -> Array:
-    """Always a copy, since JAX may use an array's memory as the device's."""
+    """Pad an array to these capacities. It is always a copy, since JAX may use an array's memory as the device's."""
     buffer = np.zeros(capacities, array.dtype)
     buffer[tuple(map(slice, array.shape))] = array
     return buffer

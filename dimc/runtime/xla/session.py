@@ -27,7 +27,7 @@ from dimc.support.forks import OwningProcess
 from dimc.support.logs import logged
 
 _MOST_EXECUTABLES = 256
-_ROOM_FACTOR = 4
+_GROWTH_FACTOR = 4
 
 _log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class XlaSession:
     def can_stop(self, signature: Signature) -> bool:
         return self._functions[signature.name].has_loop and self.device.replicas.can_poll
 
-    def pools(self, signature: Signature, most_frames: Mapping[int, int]) -> DevicePools:
+    def pools(self, signature: Signature, most_timesteps: Mapping[int, int]) -> DevicePools:
         return _ReplicaPools(signature, self)
 
     def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result:
@@ -84,11 +84,11 @@ class XlaSession:
             self._buffer(argument, argument.shape if at in pools else _buckets(signature, info, argument.shape))
             for at, (info, argument) in enumerate(zip(signature.arguments, arguments, strict=True))
         ]
-        room = portable.FIRST_ROOM
-        results, failure = self._execute(signature.name, buffers, pools, room)
-        while failure == portable.OUT_OF_ROOM:
-            room *= _ROOM_FACTOR
-            results, failure = self._execute(signature.name, buffers, pools, room)
+        step_capacity = portable.FIRST_STEP_CAPACITY
+        results, failure = self._execute(signature.name, buffers, pools, step_capacity)
+        while failure == portable.OUT_OF_STEPS:
+            step_capacity *= _GROWTH_FACTOR
+            results, failure = self._execute(signature.name, buffers, pools, step_capacity)
         if failure is not None:
             raise DimcError(f"{signature.name} failed: {failure}")
         count = len(signature.results)
@@ -108,14 +108,14 @@ class XlaSession:
         return self.device.upload(np.asarray(argument), capacities)
 
     def _execute(
-        self, name: str, buffers: Sequence[PaddedBuffer], pools: Mapping[int, int], room: int
+        self, name: str, buffers: Sequence[PaddedBuffer], pools: Mapping[int, int], step_capacity: int
     ) -> tuple[list[PaddedBuffer], str | None]:
         """The results before the shapes and the status, and the message of any check that failed."""
         function = self._functions[name]
         replicas = self.device.replicas
         given = {
             portable.SHAPES: np.array([size for each in buffers for size in each.shape] or [0], np.int32),
-            portable.ROOM: np.zeros(room, bool),
+            portable.STEP_CAPACITY: np.zeros(step_capacity, bool),
         }
         further = function.arguments[len(buffers) :]
         arguments = [each.placed for each in buffers]
@@ -154,15 +154,15 @@ class XlaSession:
 
 
 class _ReplicaPools(DevicePools):
-    """Each rank has its own part of a pool."""
+    """The caches' pools on XLA's replicas. Each rank has its own part of a pool."""
 
     _runner: XlaSession
 
-    def _padded(self, pool: Argument, widths: Sequence[tuple[int, int]]) -> Argument:
+    def _padded(self, pool: Argument, extents: Sequence[tuple[int, int]]) -> Argument:
         replicas = self._runner.device.replicas
         if not (held := view_held_on(self._runner.device, pool)):
-            return super()._padded(pool, widths)
-        parts = [np.pad(replicas.fetch(held.placed, rank), widths) for rank in range(len(replicas))]
+            return super()._padded(pool, extents)
+        parts = [np.pad(replicas.fetch(held.placed, rank), extents) for rank in range(len(replicas))]
         return DeviceArray(PaddedBuffer(replicas.place(parts), parts[0].shape), self._runner, pool.dtype.name, {})
 
 

@@ -68,7 +68,7 @@ async def respond(context: Context, exchange: Exchange) -> Response | EventStrea
 async def planned(
     context: Context, exchange: Exchange, request: ChatRequest, options: DecodingOptions
 ) -> tuple[Task, Chat]:
-    """A grammar may take long to compile, however short it is."""
+    """Prepare a chat's prompt and constraint. A grammar may take long to compile, however short it is."""
     task = decoder_task(context, exchange, options)
     size = sys.maxsize if request.rule or request.tools.callable else len(exchange.body)
     return task, await tokenising(size, lambda: Chat(task.processor, request))

@@ -35,7 +35,7 @@ class ChoiceWriter(Protocol):
 
 @dataclass(frozen=True)
 class ChoiceFormat:
-    """`writer` makes the writer of a choice, given the number of its prompt."""
+    """How one route writes its choices. `writer` makes the writer of a choice, given the number of its prompt."""
 
     param: str  # Of the prompts.
     id_prefix: str
@@ -79,7 +79,7 @@ async def answer(
     *,
     is_counted: bool = True,
 ) -> Response | EventStream:
-    """Unless it `is_counted`, what is generated is not part of the answer."""
+    """Answer with these generations. Unless it `is_counted`, what is generated is not part of the answer."""
     writers = [format.writer(index // options.choices, each) for index, each in enumerate(generations.all)]
     common = {"id": f"{format.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": options.model}
     prompt_tokens = sum(map(len, prompts))

@@ -31,7 +31,7 @@ _NEUTRAL: dict[str, Sequence[object]] = {"add_special_tokens": [True], "suffix":
 
 @dataclass(frozen=True)
 class _CompletionRequest:
-    """With `only_echoes` it wants no new token, and the one that comes anyway is dropped.
+    """A request for completions. With `only_echoes` it wants no new token, and the one that comes anyway is dropped.
 
     `given` names the fields that it has.
     """
@@ -85,7 +85,10 @@ async def _with_encoder(
     prompts: Sequence[list[int]],
     direction: Direction,
 ) -> Generations:
-    """Such a model is after the one best text, so it samples only if it is asked to."""
+    """Start the generations of a model with an encoder.
+
+    Such a model is after the one best text, so it samples only if it is asked to.
+    """
     if asked.echoes:
         raise invalid("echo", "a model with an encoder does not continue its prompt, and so does not echo it")
     scheduled = {**asked.options.scheduled, "decoder_prompt": direction.decoder_prompt}
@@ -120,7 +123,10 @@ def _decode(body: bytes, limits: Limits) -> _CompletionRequest:
 
 
 class _TextWriter:
-    """A token's `text_offset` counts the characters before it, from the start of the choice's text."""
+    """Writes one choice of a completion.
+
+    A token's `text_offset` counts the characters before it, from the start of the choice's text.
+    """
 
     def __init__(
         self, asked: _CompletionRequest, tokenizer: Tokenizer, generation: Generation, prompt: Any, first_token: int
@@ -174,7 +180,7 @@ class _TextWriter:
 
     def _written(self, entries: Sequence[tuple[int, Logprobs | None, int]]) -> Fields | None:
         def top(own: Logprobs) -> dict[str, float]:
-            """With the token itself. Of two tokens with one text, the likelier stays."""
+            """Return the likeliest tokens, with the token itself. Of two tokens with one text, the likelier stays."""
             ranked = sorted((own.top | {own.token: own.logprob}).items(), key=lambda item: item[1])
             return dict(reversed({token_text(self._tokenizer, token): finite(each) for token, each in ranked}.items()))
 

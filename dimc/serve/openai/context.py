@@ -25,7 +25,7 @@ def invalid(param: str | None, message: str) -> Rejection:
 
 
 def require_known(fields: Collection[str], known: Collection[str]) -> None:
-    """An unknown field might have been meant to change the result."""
+    """Refuse fields that the route does not know. An unknown field might have been meant to change the result."""
     for name in fields:
         if name not in known:
             raise invalid(name[:60], f"this route has no field {shown(name)}{suggest(name[:60], known)}")
@@ -74,7 +74,7 @@ class Context:
         return self.models[name]
 
     def name_of_only(self, given: str | None, function: str | None) -> str:
-        """For a route whose clients may name no model: the one that was named, or else the only one that fits."""
+        """Return the model that was named, or else the only one that fits. Some routes' clients name none."""
         fitting = [name for name, each in self.models.items() if function is None or function in each.functions]
         if given is None and len(fitting) != 1:
             raise invalid("model", f"this request must name its model, since the server has {len(fitting)} that fit")

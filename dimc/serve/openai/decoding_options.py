@@ -48,7 +48,10 @@ class DecodingOptions:
     rule: str | None  # What each text has to match.
 
     def of_choice(self, number: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        """With the `defaults` of the checkpoint. A prompt's choices take the seeds from the request's on."""
+        """Return one choice's options, with the `defaults` of the checkpoint.
+
+        A prompt's choices take the seeds from the request's on.
+        """
         options = {**defaults, **self.scheduled}
         ignores_end = self.ignores_end and "constraint" not in options  # Nothing else may follow a complete text.
         options["end"] = [*(() if ignores_end else defaults["end"]), *self.stop_tokens]
@@ -60,7 +63,10 @@ class DecodingOptions:
 def decoding_options(
     fields: Any, limit: str, default_limit: int | None, own: Collection[str], neutral: Mapping[str, Sequence[object]]
 ) -> DecodingOptions:
-    """`limit` is the field for the most tokens. A `neutral` field is supported only where it changes nothing."""
+    """Read the options of a request's generations.
+
+    `limit` is the field for the most tokens. A `neutral` field is supported only where it changes nothing.
+    """
     model = field(fields, "model", str)
     neutral = {**_NEUTRAL, **neutral}
     given = {name: value for name, value in fields.items() if value is not None}

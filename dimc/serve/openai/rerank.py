@@ -47,7 +47,7 @@ async def respond(context: Context, exchange: Exchange) -> Response:
 async def ranked(
     context: Context, exchange: Exchange, asked: RerankRequest
 ) -> tuple[list[tuple[int, float, float]], int]:
-    """From the best text on, its index, its logit and its score; and the number of tokens."""
+    """Rank the texts. Return each one's index, logit and score, from the best on, and the number of tokens."""
     task = context.task(exchange, asked.model, "classify", "rank documents")
     processor = task.processor
     if processor.classifies_tokens or len(processor.settings["labels"]) != 1:

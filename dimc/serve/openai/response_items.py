@@ -16,7 +16,10 @@ _KINDS = {"content": ("message", "msg", "output_text"), "reasoning_content": ("r
 
 
 class OutputItems:
-    """A text's item stays open until another item begins, or the answer ends."""
+    """Collects the output items of a response.
+
+    A text's item stays open until another item begins, or the answer ends.
+    """
 
     def __init__(self, answer: Answer, tokenizer: Tokenizer, generation: Generation) -> None:
         self.all: list[dict[str, Any]] = []

@@ -143,7 +143,10 @@ def _text_rule(text: Mapping[str, Any]) -> str | None:
 
 
 def _messages(given: Any) -> list[dict[str, Any]]:
-    """An assistant's thought, text and calls are items of their own here, and one message in a chat."""
+    """Turn input items into messages.
+
+    An assistant's thought, text and calls are items of their own here, and one message in a chat.
+    """
     if isinstance(given, str):
         return [{"role": "user", "content": given}]
     if not isinstance(given, list) or not given:

@@ -56,7 +56,9 @@ async def respond(context: Context, exchange: Exchange, *, translates: bool = Fa
         rate = task.processor.settings["sampling_rate"]
 
         def begin() -> tuple[float, Iterator[Segment]]:
-            """In one turn, so that a request which waits holds only its file and not its samples."""
+            """Decode the file and begin to transcribe it in one turn, so that a request which waits holds only its file
+            and not its samples.
+            """
             clip = read_waveform(file.file, "the file", rate, context.limits.audio_seconds)
             segments = hear(task.processor, task.artifact.functions, [clip], task.artifact.batch_tokens, options)
             return len(clip) / rate, segments if is_streamed else iter([*segments])

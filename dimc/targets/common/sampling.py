@@ -48,7 +48,7 @@ class RowOfLogits(ABC):
 
 @dataclass(frozen=True)
 class _Candidate:
-    """Tokens are held as floats, as all else is that lanes exchange."""
+    """A token with its score. Tokens are held as floats, as all else is that lanes exchange."""
 
     logit: Ssa
     token: Ssa
@@ -173,7 +173,10 @@ class _Race:
         return [self.row.across(Ssa.__add__, each) for each in self.row.fold([0, 0], step)]
 
     def weight_of_top(self, count: Ssa) -> Ssa:
-        """That of so many likeliest tokens. Bisection finds the least of their logits, bit by bit."""
+        """Return the total weight of so many likeliest tokens.
+
+        Bisection finds the least of their logits, bit by bit.
+        """
         code = self.row.code
 
         def decide_bit(bit: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:

@@ -56,14 +56,19 @@ class _Cut:
 
 
 class Storage:
-    """Each parameter is stored once. A read-only weight takes the layout of one linear kernel that reads it."""
+    """The table of where each parameter is stored.
+
+    Each parameter is stored once. A read-only weight takes the layout of one linear kernel that reads it.
+    """
 
     def __init__(
         self, program: Program, given: Mapping[str, Weight], rules: PanelRules, keeps_narrow: bool = True
     ) -> None:
-        """With `keeps_narrow`, a read-only float32 parameter that is `given` in 16 or 8 bits stays that narrow.
+        """Plan where each parameter is stored.
 
-        Without it, no buffer has a narrow type, and so whole numbers in panels are packed into words.
+        With `keeps_narrow`, a read-only float32 parameter that is `given` in 16 or 8 bits stays that narrow.
+
+        Without it, no buffer has a narrow type, and so integers in panels are packed into words.
         """
         self._rules = rules
         self._keeps_narrow = keeps_narrow

@@ -1,6 +1,6 @@
 """Lets a kernel read slices, splits and broadcasts of a tensor in place, through strides.
 
-Strides are symbolic. So a kernel needs only the dynamic widths from the host, and knows what divides a stride.
+Strides are symbolic. So a kernel needs only the dynamic extents from the host, and knows what divides a stride.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from dimc.targets.common.emit.tensors import SsaTensor
 
 @dataclass(frozen=True)
 class Monomial:
-    """A factor times the widths of some dynamic dims."""
+    """A factor times the extents of some dynamic dims."""
 
     factor: int
     dims: tuple[DimExpr, ...]
@@ -56,7 +56,10 @@ def row_major(dims: Sequence[DimExpr]) -> dict[DimExpr, Extent]:
 
 @dataclass(frozen=True)
 class View:
-    """An element lies at the sum of the `offsets`, plus its position along each dim times that dim's stride."""
+    """A strided view of a tensor.
+
+    An element lies at the sum of the `offsets`, plus its position along each dim times that dim's stride.
+    """
 
     tensor: SsaTensor
     strides: Mapping[DimExpr, Extent]
@@ -99,7 +102,10 @@ def _as_lowered(low: LoweredValues, value: Value) -> View:
 
 
 def view_of(low: LowT, value: Value, origin: Callable[[LowT, Value], View] = _as_lowered) -> View:
-    """`origin` gives the view of the first value on the way that is no view of another."""
+    """Return a value as a view of the tensor that it lies in.
+
+    `origin` gives the view of the first value on the way that is no view of another.
+    """
     match value.op:
         case ops.Rename(old, new):
             return view_of(low, value.operands[0], origin).replaced(old, {new: 1})

@@ -10,7 +10,9 @@ from dimc.targets.common.emit.mlir_types import F32, I8, I16, I32, ScalarType, S
 
 @dataclass(frozen=True)
 class DotProduct:
-    """`add(totals, weights, inputs)` takes vectors of words, which hold two 16-bit numbers or four bytes.
+    """An instruction that multiplies narrow numbers and sums the products.
+
+    `add(totals, weights, inputs)` takes vectors of words, which hold two 16-bit numbers or four bytes.
 
     Bytes of weights are unsigned, unless the instruction `is_signed`, and bytes of inputs are signed. If `add` sums in
     16 bits, then `widen` adds up each lane's two sums.
@@ -99,7 +101,7 @@ _VPDPBUSD = DotProduct(partial(_on_bytes, "x86.avx512.vpdpbusd.{bits}"))
 _SDOT = DotProduct(partial(_on_bytes, "aarch64.neon.sdot"), is_signed=True)
 _BYTE_BY_BYTE = DotProduct(_byte_by_byte, temporaries=2)
 
-# For each instruction set, by the bits of a weight: 16 are a bfloat16's, and fewer a whole number's.
+# For each instruction set, by the bits of a weight: 16 are a bfloat16's, and fewer an integer's.
 DOT_PRODUCTS: Mapping[str, Mapping[int, DotProduct]] = {
     "avx512bf16": {16: DotProduct(_vdpbf16ps)},
     "avx512vnni": {8: _VPDPBUSD, 4: _VPDPBUSD},

@@ -30,7 +30,10 @@ class RegisterTile:
         return self.rows <= 3
 
     def unroll_factor(self, steps: int) -> int:
-        """Only a small tile needs unrolling, to keep the loop's own instructions out of the way."""
+        """Return how many steps a loop takes at once.
+
+        Only a small tile needs unrolling, to keep the loop's own instructions out of the way.
+        """
         return math.gcd(steps, 4) if self.rows * self.vectors <= 12 else 1
 
 
@@ -47,7 +50,10 @@ class Machine:
         return AMX_STACK_BYTES if self.has_amx else STACK_BYTES
 
     def takes_amx(self, op: Contraction) -> bool:
-        """It does so for any number of rows, since the vector unit would give a row other bits."""
+        """Return whether the op runs on AMX.
+
+        It does so for any number of rows, since the vector unit would give a row other bits.
+        """
         return self.has_amx and op.operand_type == "bfloat16"
 
     @property
@@ -70,7 +76,7 @@ class Machine:
         return _cheapest(map(self._tile, range(1, self.registers // 8 + 1)), columns, avoids_padding)
 
     def integer_tile(self, columns: int, weight_bits: int, avoids_padding: bool = False) -> RegisterTile:
-        """Its width is a power of two, as a group's size is."""
+        """Choose the tile of an integer layer. Its width is a power of two, as a group's size is."""
 
         def tile(vectors: int) -> RegisterTile:
             if (rows := self.rows_with_two_sums(vectors, weight_bits)) * vectors >= _BUSY_SUMS and weight_bits == 8:
@@ -98,13 +104,19 @@ class Machine:
         return self._tile(2)
 
     def attention_tile(self, temporaries: int = 0) -> RegisterTile:
-        """Queries lie across the lanes. The rows are keys for the scores, and features for the output."""
+        """Choose the register tile of attention.
+
+        Queries lie across the lanes. The rows are keys for the scores, and features for the output.
+        """
         if self.registers >= 32:
             return RegisterTile(8, 2, self.lanes)
         return RegisterTile(4, 2 if temporaries else 3, self.lanes)
 
     def decode_tile(self, queries: int, most: int) -> RegisterTile:
-        """Features lie across the lanes. The rows are an equal share of these queries, which read the same keys."""
+        """Choose the register tile of decode attention.
+
+        Features lie across the lanes. The rows are an equal share of these queries, which read the same keys.
+        """
         rows = max(count for count in range(1, min(most, 7) + 1) if queries % count == 0)
         return RegisterTile(rows, min((self.registers - 4) // rows, 8), self.lanes)
 

@@ -87,7 +87,10 @@ class CudaTarget(Target):
 
 
 def _has_triton() -> bool:
-    """PyTorch brings a Triton of its own, which may be of another version."""
+    """Return whether a suitable Triton is installed.
+
+    PyTorch brings a Triton of its own, which may be of another version.
+    """
     try:
         return metadata.version("triton").startswith(_TRITON_SERIES)
     except metadata.PackageNotFoundError:

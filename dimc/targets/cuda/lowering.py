@@ -42,7 +42,9 @@ class _GroupingLowering(BucketLowering):
             super().lower(value)
 
     def _lower_group(self, first: Value, waiting: dict[Value, None]) -> None:
-        """With all later sizes that can be computed by now, unless IREE's own kernels would be no more."""
+        """Lower a size together with all later sizes that can be computed by now, unless IREE's own kernels would be no
+        more.
+        """
         group = self._ready(waiting)
         results: set[Value] = set()
         for value in reversed(group):
@@ -67,13 +69,13 @@ class _GroupingLowering(BucketLowering):
         numbers: set[object] = set()
         for value in waiting:
             others = [each for each in value.operands if each not in group and not is_source(each)]
-            widths = [dim for each in (value, *value.operands) for dim in each.dims if dim.is_dynamic()]
+            extents = [dim for each in (value, *value.operands) for dim in each.dims if dim.is_dynamic()]
             sizes = [dim for each in (value, *value.operands) for dim in each.op.named_dims() if dim.is_dynamic()]
-            more = {*numbers, *others, *widths, *(("size", dim) for dim in sizes)}
+            more = {*numbers, *others, *extents, *(("size", dim) for dim in sizes)}
             fits = len(inputs.union(others)) <= _MOST_INPUTS and len(more) <= _MOST_NUMBERS
             if (
                 fits
-                and all(self._has_width(dim, value) for dim in widths + sizes)
+                and all(self._has_extent(dim, value) for dim in extents + sizes)
                 and all(map(self._is_at_hand, others))
             ):
                 group[value] = None
@@ -81,7 +83,7 @@ class _GroupingLowering(BucketLowering):
                 numbers = more
         return group
 
-    def _has_width(self, dim: DimExpr, user: Value) -> bool:
+    def _has_extent(self, dim: DimExpr, user: Value) -> bool:
         """Whether the host has the dim's capacity, or can work it out without the device."""
         for root in (root for root in dim.roots if root.size is None and root not in self.code.root_sizes):
             bind = self._binds[self.body.home[user]].get(root)
@@ -93,8 +95,8 @@ class _GroupingLowering(BucketLowering):
     def _is_on_host(self, value: Value, bind: Value) -> bool:
         if not isinstance(bind.op, ops.Reserve):
             return self.is_fetched(value)
-        widths = (self._has_width(dim, bind) for dim in value.op.named_dims())
-        return all(widths) and all(self._is_on_host(each, bind) for each in value.operands)
+        extents = (self._has_extent(dim, bind) for dim in value.op.named_dims())
+        return all(extents) and all(self._is_on_host(each, bind) for each in value.operands)
 
     def _is_at_hand(self, value: Value) -> bool:
         is_free = isinstance(value.op, ops.Constant) or (

@@ -12,7 +12,10 @@ from dimc.targets.gpu.variants import CompiledKernels
 def launch_plan(
     host_code: Mapping[str, Any], ptx: Sequence[str], own: CompiledKernels, conventions: Mapping[str, Convention]
 ) -> LaunchPlan:
-    """`ptx` are the modules that IREE holds. Any kernel that is not among dimc's `own` is in one of them."""
+    """Build the launch plan.
+
+    `ptx` are the modules that IREE holds. Any kernel that is not among dimc's `own` is in one of them.
+    """
     images = dict(own.images)
     kernels = {}
     homes = {entry: text for text in ptx for entry in re.findall(r"\.entry (\S+?)\(", text)}

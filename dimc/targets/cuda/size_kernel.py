@@ -37,9 +37,9 @@ def launch(low: Lowering, group: Sequence[Value], results: Collection[Value]) ->
         (each for each in group if each in results or isinstance(each.op, ops.Cumulate)),
         key=lambda each: any(dim.is_dynamic() for dim in each.dims),
     )
-    starts = _starts(stored, code.width)
-    scanned = _starts(_scans(group), code.width)[-1]
-    given = code.index(_starts([each for each in stored if each in results], code.width)[-1])
+    starts = _starts(stored, code.extent)
+    scanned = _starts(_scans(group), code.extent)[-1]
+    given = code.index(_starts([each for each in stored if each in results], code.extent)[-1])
     blocks = given.ceildiv(_RESULTS_PER_BLOCK).min(given // code.index(scanned).max(1)).min(_MOST_BLOCKS).max(1)
     whole = code.new_dim((blocks - 1) * scanned + starts[-1])
     buffer = _SizeKernel(low, group, stored, whole, blocks).write(results)
@@ -58,10 +58,10 @@ def _scans(group: Sequence[Value]) -> list[Value]:
     return [each for each in group if isinstance(each.op, ops.Cumulate)]
 
 
-def _starts(stored: Sequence[Value], width: Callable[[DimExpr], Size]) -> list[Size]:
+def _starts(stored: Sequence[Value], extent: Callable[[DimExpr], Size]) -> list[Size]:
     starts: list[Size] = [0]
     for value in stored:
-        starts.append(starts[-1] + (product(map(width, value.dims)) + (_LINE - 1)) // _LINE * _LINE)
+        starts.append(starts[-1] + (product(map(extent, value.dims)) + (_LINE - 1)) // _LINE * _LINE)
     return starts
 
 
@@ -74,7 +74,7 @@ def _as_element(x: Ssa, dtype: str) -> Ssa:
 
 
 def _divided(kind: str, a: Ssa, b: Ssa) -> Ssa:
-    """LLVM leaves the divisors 0 and -1 undefined."""
+    """Divide integers as the dialect defines it. LLVM leaves the divisors 0 and -1 undefined."""
     is_zero = b.compare("eq", 0)
     is_minus_one = b.compare("eq", -1)
     divisor = (is_zero | is_minus_one).select(b.like(1), b)
@@ -93,9 +93,9 @@ class _SizeKernel(ElementKernel):
         self._group = dict.fromkeys(group)
         self._buffer = Strided.output(low.code, [whole], "int32", [whole])
         self._blocks = blocks
-        *starts, end = _starts(stored, self.width)
+        *starts, end = _starts(stored, self.extent)
         self._starts = dict(zip(stored, starts, strict=True))
-        *starts, scanned = _starts(_scans(group), self.width)
+        *starts, scanned = _starts(_scans(group), self.extent)
         for scan, start in zip(_scans(group), starts, strict=True):
             own = (self.number - 1) * scanned + end + start
             self._starts[scan] = self.number.compare("gt", 0).select(own, self._starts[scan])
@@ -117,7 +117,7 @@ class _SizeKernel(ElementKernel):
                 shapes.setdefault(value.dims, []).append(value)
         first = self.number * self.threads + self.thread
         for dims, values in shapes.items():
-            with self.loop(first, product(map(self.width, dims)), self.size(self._blocks) * self.threads) as number:
+            with self.loop(first, product(map(self.extent, dims)), self.size(self._blocks) * self.threads) as number:
                 at = self.position(number, dims)
                 known: Known = {}
                 for value in values:
@@ -181,11 +181,11 @@ class _SizeKernel(ElementKernel):
 
     def _scan(self, value: Value) -> None:
         (dim,) = value.dims
-        width = self.width(dim)
+        extent = self.extent(dim)
 
         def add_chunk(first: Ssa, carried: Sequence[Ssa]) -> list[Ssa]:
             number = first + self.thread
-            is_inside = number.compare("lt", width)
+            is_inside = number.compare("lt", extent)
             total = is_inside.select(self.element(value.operands[0], {dim: self.clamped(number, dim)}, {}), 0)
             for distance in (1, 2, 4, 8, 16):
                 total += self._lane.compare("ge", distance).select(self._shuffled("up", total, distance), 0)
@@ -198,5 +198,5 @@ class _SizeKernel(ElementKernel):
                 self.store(self._buffer, before + total, number + self._starts[value])
             return [so_far]
 
-        self.fori_loop(0, width, self.threads, [self.constant(0, I32)], add_chunk)
+        self.fori_loop(0, extent, self.threads, [self.constant(0, I32)], add_chunk)
         self.barrier()

@@ -49,7 +49,7 @@ def _capacities(function: Block) -> set[Value]:
 
 
 def _in_counted_loops(function: Block) -> set[Value]:
-    """Their own kernels compute these."""
+    """Return the values in counted loops, whose own kernels compute them."""
     loops = (each.op for each in function.walk())
     return {value for op in loops if isinstance(op, ops.While) and op.steps for value in op.body.values}
 
@@ -83,5 +83,8 @@ def _is_small(dims: Sequence[DimExpr]) -> bool:
 
 
 def _is_like_an_argument(function: Block, value: Value) -> bool:
-    """One block goes through that in about the time that it takes to reach the device."""
+    """Return whether a value is small enough for the size kernel to read.
+
+    One block goes through that in about the time that it takes to reach the device.
+    """
     return any(each.dtype in _INTEGERS and set(value.dims) <= set(each.dims) for each in function.arguments)

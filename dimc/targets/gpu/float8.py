@@ -1,4 +1,4 @@
-"""The rounded copy of a tensor that layers in float8 read. It is made once, however many of them read it."""
+"""The quantized copy of a tensor that layers in float8 read. It is made once, however many of them read it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -29,7 +29,7 @@ class Float8Rows(NamedTuple):
 
 
 # Fills the rows from a source, given their number and how many of them are true. It returns the two tensors.
-RoundRows = Callable[[Lowering, Strided, Float8Rows, Size, Strided | None], list[SsaTensor]]
+QuantizeRows = Callable[[Lowering, Strided, Float8Rows, Size, Strided | None], list[SsaTensor]]
 
 
 def keep_float8_copy(low: Lowering, tensor: SsaTensor, levels: SsaTensor, scales: SsaTensor) -> None:
@@ -37,21 +37,21 @@ def keep_float8_copy(low: Lowering, tensor: SsaTensor, levels: SsaTensor, scales
     low.copies[tensor.ssa, ("scales", levels.dims)] = scales
 
 
-def rounds_to_float8(layer: Value, source: Value, column: DimExpr) -> bool:
+def quantizes_to_float8(layer: Value, source: Value, column: DimExpr) -> bool:
     op = layer.op
     is_float8 = isinstance(op, ops.FusedLinear) and (op.operand_type, op.dims) == (FLOAT8, (column,))
     return is_float8 and layer.operands[0] is source
 
 
 def float8_copy(
-    low: Lowering, source: Value, rows: Sequence[DimExpr], column: DimExpr, round_rows: RoundRows
+    low: Lowering, source: Value, rows: Sequence[DimExpr], column: DimExpr, round_rows: QuantizeRows
 ) -> list[View]:
     """The levels and the scales. Unless the source's own kernel has stored them, another one does."""
     keys = [(low[source].ssa, (kind, (*rows, column))) for kind in (FLOAT8, "scales")]
     if keys[0] not in low.copies:
         given = Strided.of(low, source, rows, [column])
         target = Float8Rows.allocated(low, rows, column)
-        count = product(map(low.code.width, rows))
-        rounded = round_rows(low, given, target, count, Strided.of_true_size(low, rows))
-        keep_float8_copy(low, low[source], *rounded)
+        count = product(map(low.code.extent, rows))
+        quantized = round_rows(low, given, target, count, Strided.of_true_size(low, rows))
+        keep_float8_copy(low, low[source], *quantized)
     return [replace(View.whole(low.copies[key]), is_aligned=True) for key in keys]

@@ -23,7 +23,7 @@ class MatmulTile(Protocol):
 
     @property
     def fewest_blocks(self) -> int:
-        """With fewer, the next smaller tile keeps more of the GPU busy."""
+        """The fewest blocks for which a tile is chosen. With fewer, the next smaller one keeps more of the GPU busy."""
 
 
 TileT = TypeVar("TileT", bound=MatmulTile)
@@ -44,7 +44,7 @@ def fitted(size: Size, most: int, least: int = 1) -> int:
 
 
 def repays_several_tiles(problem: MatmulProblem) -> bool:
-    """Each tile is a kernel to compile."""
+    """Return whether a layer is large enough for several tiles. Each tile is a kernel to compile."""
     columns = problem.columns
     depth = problem.depth
     return isinstance(columns, int) and isinstance(depth, int) and columns >= 64 and columns * depth >= LARGE_WEIGHT

@@ -54,7 +54,7 @@ def lower(backend: Backend, low: Lowering, op: ops.Dot, value: Value) -> SsaTens
         left=factor(left, rows, [span]),
         right=factor(right, [span], columns),
         out=Strided.output(code, [spans, *rows, *columns], value.dtype, [spans], rows, columns),
-        entries=code.width(spans),
+        entries=code.extent(spans),
         rows=math.prod(dim.size for dim in rows),
         columns=math.prod(dim.size for dim in columns),
         depth=code.size(span),
@@ -97,7 +97,7 @@ def _spans(low: Lowering, depth: DimExpr, span: DimExpr, size: Value | None) -> 
         return (given[0] - position(spans).to_int32() * _SPAN.size).min(_SPAN.size)
 
     if (key := (sizes.ssa, depth)) not in low.copies:
-        spans = code.new_dim(code.index(code.width(depth)).ceildiv(_SPAN.size))
+        spans = code.new_dim(code.index(code.extent(depth)).ceildiv(_SPAN.size))
         low.copies[key] = code.generate([spans], "int32", [sizes], length)
     lengths = low.copies[key]
     return lengths.dims[0], Strided.of_view(View.whole(lengths), lengths.dims)
@@ -112,7 +112,7 @@ def _added(
     def add(span: Ssa, total: Sequence[Ssa]) -> list[Ssa]:
         return [total[0] + kernel.load(parts, span, *kernel.at)]
 
-    count = kernel.size(low.code.width(spans))
+    count = kernel.size(low.code.extent(spans))
     (total,) = blocked_sum(kernel, 0, count, 1, [kernel.constant(0, F32)], add, row_blocks(most, 1))
     with kernel.when(kernel.is_real):
         kernel.store(out, total, *kernel.at)

@@ -19,7 +19,7 @@ _DEEPEST_SEARCH = 8
 
 
 class Digit(NamedTuple):
-    """An index along an axis is a number in mixed radix, and each of its digits has a stride."""
+    """One digit of an index. An index along an axis is a number in mixed radix, and each of its digits has a stride."""
 
     radix: Extent
     stride: Extent
@@ -30,7 +30,9 @@ Axis = tuple[Digit, ...]
 
 
 class Frames(NamedTuple):
-    """At an element's indices, `table` holds how many times `stride` further on it lies; with `has_gaps`, -1 for 0.
+    """The indirection table of an operand.
+
+    At an element's indices, `table` holds how many times `stride` further on it lies; with `has_gaps`, -1 for 0.
 
     With `last`, an entry is clamped to the frames from 0 to that one.
     """
@@ -42,7 +44,10 @@ class Frames(NamedTuple):
 
 
 class Fields(NamedTuple):
-    """The tensor holds words of numbers with so many `bits`. Along the second axis, each serves `repeats` indices."""
+    """How narrow numbers are packed into words.
+
+    The tensor holds words of numbers with so many `bits`. Along the second axis, each serves `repeats` indices.
+    """
 
     bits: int
     repeats: int
@@ -50,7 +55,10 @@ class Fields(NamedTuple):
 
 @dataclass(frozen=True)
 class Strided:
-    """`is_aligned` says that the tensor surely begins at a multiple of 16 bytes, as wide loads need."""
+    """A kernel's operand, with strides for each of its axes.
+
+    `is_aligned` says that the tensor surely begins at a multiple of 16 bytes, as wide loads need.
+    """
 
     tensor: SsaTensor
     axes: tuple[Axis, ...]
@@ -101,13 +109,13 @@ class Strided:
         return bool(self.axes[axis]) and self.axes[axis][0].stride == 1
 
     def repeated(self, count: int) -> Self:
-        """With each element standing for `count` indices along the second axis."""
+        """Return this operand with each element standing for `count` indices along the second axis."""
         first, second, *others = self.axes
         fields = self.fields and Fields(self.fields.bits, self.fields.repeats * count)
         return replace(self, axes=(first, second and (Digit(count, 0), *second), *others), fields=fields)
 
     def unrepeated(self) -> Self:
-        """With one index along the second axis for each element or word that `repeated` has spread."""
+        """Undo `repeated`, so that each element or word has one index along the second axis."""
         first, second, *others = self.axes
         return replace(self, axes=(first, second[1:], *others), fields=None)
 
@@ -169,8 +177,11 @@ def _as_stored(low: Lowering, value: Value) -> View:
 
 
 def _is_aligned(low: Lowering, value: Value, depth: int) -> bool:
-    """IREE reads a contiguous slice in place, at any offset, and an argument may be such a slice. It also drops ops
-    that change nothing. So a result is surely aligned only if all that it could turn out to be is."""
+    """Return whether a tensor surely begins at a multiple of 16 bytes.
+
+    IREE reads a contiguous slice in place, at any offset, and an argument may be such a slice. It also drops ops that
+    change nothing. So a result is surely aligned only if all that it could turn out to be is.
+    """
     if isinstance(value.op, ops.ReadParameter):
         return not low.module.storage.places[value.op.name][0].mutable
     if value.op.has(Trait.FRESH_BUFFER):

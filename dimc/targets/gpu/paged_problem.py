@@ -17,9 +17,11 @@ from dimc.targets.iree.lowering.functions import Lowering
 
 @dataclass(frozen=True)
 class PagedAttentionProblem:
-    """`query` and `out` are [head, member, token, feature], where a `group` of members shares the head's keys.
+    """Attention over a paged cache.
 
-    `key` and `value` are [head, frame, feature], and `pages` is [row, column]. `rows` are the four vectors that say
+    `query` and `out` are [head, member, token, feature], where a `group` of members shares the head's keys.
+
+    `key` and `value` are [head, timestep, feature], and `pages` is [row, column]. `rows` are the four vectors that say
     where each row's tokens lie. The key range is [row, head, member, query], and what is captured also has the key.
     """
 

@@ -21,7 +21,7 @@ from dimc.targets.common.emit.summation import LONGEST_DEPTH, most_terms
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.storage import PanelRules, StoredPanels
 from dimc.targets.common.views import View, row_major
-from dimc.targets.gpu.float8 import Float8Rows, RoundRows, float8_copy, rounds_to_float8
+from dimc.targets.gpu.float8 import Float8Rows, QuantizeRows, float8_copy, quantizes_to_float8
 from dimc.targets.gpu.operands import Digit, Fields, Strided, narrow_view, output_view, stored_view
 from dimc.targets.gpu.paged_problem import PagedAttentionProblem
 from dimc.targets.gpu.segments import Segments
@@ -39,7 +39,7 @@ BiasViewer = Callable[[Lowering, Value, DimExpr, DimExpr], View]
 
 
 def _count(low: Lowering, dims: Sequence[DimExpr]) -> Size:
-    return product(map(low.code.width, dims))
+    return product(map(low.code.extent, dims))
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,10 @@ class MatmulProblem:
         twin: Value | None = None,
         segments: Segments | None = None,
     ) -> Self:
-        """Each of the layer's groups is an entry, or each piece of its `segments`."""
+        """State a linear layer as a matrix product.
+
+        Each of the layer's groups is an entry, or each piece of its `segments`.
+        """
         source, weight, *_ = value.operands
         stores_halves = backend.stores_halves
         windows = Windows.of(low, source, op) if op.operand_type != FLOAT8 else None
@@ -166,15 +169,15 @@ class MatmulProblem:
             return Strided.of_view(columns.split(stored_view(low, operand)), blocks, own_depth, columns.own)
 
         right, *by_group = map(matrix, op.matrices(value.operands))
-        has_room = len(value.operands) <= MOST_BESIDE_EXTRAS
-        narrow = layer_input_type(low.body, value) if stores_halves and has_room and not op.argmax else None
+        has_spare_operand = len(value.operands) <= MOST_BESIDE_EXTRAS
+        narrow = layer_input_type(low.body, value) if stores_halves and has_spare_operand and not op.argmax else None
         if op.argmax:
             run = backend.argmax_run(op, columns.own[0].size)
             runs, parts = (DimExpr(size) for size in (math.ceil(columns.own[0].size / run), 2))
             out = Strided.output(low.code, [*rows, runs, parts], "int32", rows, [runs], [parts])
         else:
             out = like_result(output_view(low.code, [*rows, *columns.whole], value.dtype))
-        true_rows = Strided.of_true_size(low, rows) if has_room else None
+        true_rows = Strided.of_true_size(low, rows) if has_spare_operand else None
         result, *others = op.epilogue.arguments
         read = sorted(zip(op.captured(value.operands), others, strict=True), key=lambda pair: pair[0] is not twin)
         return cls(
@@ -223,7 +226,10 @@ class MatmulProblem:
 
 @dataclass(frozen=True)
 class DepthwiseProblem:
-    """`source` is [row, tap, channel], `weight` is [tap, channel], and the others are [row, channel]."""
+    """A depthwise convolution.
+
+    `source` is [row, tap, channel], `weight` is [tap, channel], and the others are [row, channel].
+    """
 
     source: Strided
     weight: Strided
@@ -257,7 +263,10 @@ class DepthwiseProblem:
 
 
 class RelativeOperands(NamedTuple):
-    """`query` and `table` are [head, token or distance, feature]. `length` may cut the table's `most` entries short."""
+    """The operands of scores by relative position.
+
+    `query` and `table` are [head, token or distance, feature]. `length` may cut the table's `most` entries short.
+    """
 
     query: Strided
     table: Strided
@@ -280,8 +289,11 @@ class RelativeOperands(NamedTuple):
 
 @dataclass(frozen=True)
 class FlashAttentionProblem:
-    """`query`, `key`, `value` and `out` are [head, token, feature], and `rows` the four vectors that say where each
-    row's tokens lie. The key range is [row, head, query], and what is captured is [row, head, query, key]."""
+    """Attention on packed rows.
+
+    `query`, `key`, `value` and `out` are [head, token, feature], and `rows` the four vectors that say where each row's
+    tokens lie. The key range is [row, head, query], and what is captured is [row, head, query, key].
+    """
 
     query: Strided
     key: Strided
@@ -333,7 +345,9 @@ class FlashAttentionProblem:
 
 @dataclass(frozen=True)
 class DecodeAttentionProblem:
-    """The first axis of each operand counts the queries. Then come the keys and the features, where it has them.
+    """Attention in a decoding step.
+
+    The first axis of each operand counts the queries. Then come the keys and the features, where it has them.
 
     Each `group` of neighbouring queries has the same keys and values, and the same range of them.
     """
@@ -390,7 +404,9 @@ class DecodeAttentionProblem:
 
 @dataclass(frozen=True)
 class RowReductionProblem:
-    """The operands and `out` are [row, column]. `lengths` may cut each row short.
+    """Reductions along each row of a matrix.
+
+    The operands and `out` are [row, column]. `lengths` may cut each row short.
 
     A kernel may leave out the rows from `true_rows` on, and may also write the result in 16 bits, into `narrow`,
     or else into `float8`.
@@ -413,19 +429,23 @@ class RowReductionProblem:
         widest = max(operands, key=lambda each: len(each.dims))
         rows = [dim for dim in unique([*low[widest].dims, *value.dims]) if dim != op.dim]
         columns = [op.dim] if op.dim in value.dims else []
-        has_room = len(value.operands) + sum(map(is_lookup, operands)) <= MOST_BESIDE_EXTRAS
-        narrow = layer_input_type(low.body, value) if stores_halves and has_room and columns else None
+        has_spare_operand = len(value.operands) + sum(map(is_lookup, operands)) <= MOST_BESIDE_EXTRAS
+        narrow = layer_input_type(low.body, value) if stores_halves and has_spare_operand and columns else None
         is_whole = isinstance(lengths.op, ops.Constant) or lengths.op == ops.Length(op.dim)
         is_rounded = (
-            has_room and not narrow and any(rounds_to_float8(each, value, op.dim) for each in low.body.users[value])
+            has_spare_operand
+            and not narrow
+            and any(quantizes_to_float8(each, value, op.dim) for each in low.body.users[value])
         )
         return cls(
             operands=[
-                Strided.of_lookup(low, each, rows, op.dim) if has_room else Strided.of(low, each, rows, [op.dim])
+                Strided.of_lookup(low, each, rows, op.dim)
+                if has_spare_operand
+                else Strided.of(low, each, rows, [op.dim])
                 for each in operands
             ],
             lengths=None if is_whole else Strided.of(low, lengths, rows),
-            true_rows=Strided.of_true_size(low, rows) if has_room else None,
+            true_rows=Strided.of_true_size(low, rows) if has_spare_operand else None,
             narrow=Strided.output(low.code, [*rows, *columns], narrow, rows, columns) if narrow else None,
             float8=Float8Rows.allocated(low, rows, op.dim) if is_rounded else None,
             out=Strided.output(low.code, [*rows, *columns], value.dtype, rows, columns),
@@ -441,7 +461,7 @@ class RowReductionProblem:
 
     @property
     def gives_rows(self) -> bool:
-        """If not, it gives one number for each row."""
+        """Whether the result has whole rows, and not one number for each."""
         return bool(self.body.results[0].dims)
 
 
@@ -456,15 +476,15 @@ class Backend(Protocol):
         """Whether its kernels store a 16-bit copy of a result that a layer rounds, beside the one in float32."""
 
     @property
-    def round_rows(self) -> RoundRows | None:
-        """None, if its layers take no float8."""
+    def round_rows(self) -> QuantizeRows | None:
+        """The kernel that quantizes rows to float8, or None if the back end's layers take no float8."""
 
     @property
     def twin_sums(self) -> Callable[[Lowering, AttentionSumProblem, AttentionSumProblem], list[SsaTensor]] | None:
         """Launches an attention sum together with its twin. None, if each takes a launch of its own."""
 
     def argmax_run(self, op: ops.FusedLinear, columns: int) -> int:
-        """Of how many neighbouring columns the matmul kernel keeps the best."""
+        """Return of how many neighbouring columns the matmul kernel keeps the best."""
 
     def takes_twins(self, columns: int, depth: int) -> bool:
         """Whether its kernel for a layer of this size computes a `twin` too."""

@@ -30,7 +30,7 @@ def segments_of(low: Lowering, op: ops.FusedLinear, layer: Value) -> Segments:
     host = low.code
     index = layer.operands[-1]
     dims = layer_rows(low, op, layer)
-    rows = host.index(product(map(host.width, dims)))
+    rows = host.index(product(map(host.extent, dims)))
     most_rows = rows.compare("le", op.blocks * SHORT_PIECE // 2).select(host.index(SHORT_PIECE), LONG_PIECE)
     pieces = rows.min(rows // most_rows + op.blocks)
     keys = [(low[index].ssa, (name, *dims, op.blocks, op.is_partial)) for name in ("order", "pieces")]
@@ -53,7 +53,7 @@ def _launch(
     indices = Strided.of(low, index, dims)
     kernel = Workgroup(low, "segments", _THREADS)
     expert = kernel.number.to_int32()
-    first_width, *widths = [*map(host.width, dims)] or [1]
+    first_width, *widths = [*map(host.extent, dims)] or [1]
     rows = kernel.load_count(Strided.of_true_size(low, dims[:1]), kernel.size(first_width), 0)
     rows *= kernel.stride(product(widths))
     zero = kernel.index(0)

@@ -11,7 +11,9 @@ LONG_PIECE = 128
 
 
 class Segments(NamedTuple):
-    """`order` lists the rows by expert, and each expert's part of it is cut into pieces of up to `most_rows`.
+    """The rows of a layer, grouped by their experts.
+
+    `order` lists the rows by expert, and each expert's part of it is cut into pieces of up to `most_rows`.
 
     `experts`, `starts` and `counts` have an element for each piece. Their number is a bound that follows from the
     number of rows alone, so the host need not wait for it. The spare pieces are empty.

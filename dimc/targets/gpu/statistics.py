@@ -30,7 +30,7 @@ def statistics_of(low: Lowering, op: ops.PackedAttention, attention: Value) -> V
 
 
 def products_of(value: Value, op: ops.PackedAttention) -> object:
-    """It is equal for two ops that multiply the same queries by the same keys."""
+    """Return a key that is equal for two ops that multiply the same queries by the same keys."""
     shared = [*map(op.named(value.operands).get, ("query", "key", *ROWS, *KEY_RANGE))]
     return shared, value.dims[:-1], op.keys, op.padded, op.key_dim, op.operand_type
 

@@ -28,7 +28,7 @@ def sum_output(low: Lowering, value: Value) -> Strided:
 
 @dataclass(frozen=True)
 class AttentionSumProblem:
-    """The factors of the `products`, `value` and `out` are [head, token, feature].
+    """A sum of attention's weights. The factors of the `products`, `value` and `out` are [head, token, feature].
 
     `rows` are the four vectors that say where each row's tokens lie. The key range is [row, head, query], and what is
     captured is [row, head, query, key].

@@ -39,7 +39,14 @@ from dimc.targets.gpu.segment_sort import segments_of
 from dimc.targets.gpu.sum_problem import AttentionSumProblem
 from dimc.targets.gpu.tiled import argmax, cache_writes, depthwise, sampling, scan, scatter, selection
 from dimc.targets.gpu.twins import is_twin, twin_of, twin_sums
-from dimc.targets.iree.kernels.table import KernelEntry, Kernels, rules_of, too_few_queries, too_many, unsuited_frames
+from dimc.targets.iree.kernels.table import (
+    KernelEntry,
+    Kernels,
+    rules_of,
+    too_few_queries,
+    too_many,
+    unsuited_timesteps,
+)
 from dimc.targets.iree.lowering.functions import Lowering, LoweringRule
 from dimc.targets.iree.rules import RULES
 
@@ -108,7 +115,10 @@ class Gpu:
         return is_computable(step) and step.op not in self.inexact_steps
 
     def _leaves_residual(self, op: ops.FusedLinear) -> bool:
-        """A large 16-bit tile is alone on its multiprocessor, so nothing hides the time that its epilogue loads for."""
+        """Return whether the addition of a residual is left to the next kernel.
+
+        A large 16-bit tile is alone on its multiprocessor, so nothing hides the time that its epilogue loads for.
+        """
         return self.backend.stores_halves and op.operand_type in (*HALVES, FLOAT8)
 
     def _refuses_result(self, dtype: str) -> str | None:
@@ -163,7 +173,7 @@ class Gpu:
 
     def _refuses_paged(self, op: ops.CachedAttention, operands: Sequence[TensorType]) -> str | None:
         return (
-            unsuited_frames(op, operands, _LARGEST_PAGED_HEAD)
+            unsuited_timesteps(op, operands, _LARGEST_PAGED_HEAD)
             or too_many(operands, _MOST_OPERANDS - len(ROWS) - len(PAGES))
             or self._refuses_attention(op, operands)
         )
@@ -212,7 +222,10 @@ class Gpu:
         return self.backend.row_reduction(low, RowReductionProblem.of(low, op, value, self.backend.stores_halves))
 
     def _dot(self, low: Lowering, op: ops.Dot, value: Value) -> SsaTensor | None:
-        """IREE's own matmul would launch a block for each element of the result."""
+        """Lower a contraction that no fused op took.
+
+        IREE's own matmul would launch a block for each element of the result.
+        """
         _, rows, columns = op.groups(*(operand.dims for operand in value.operands))
         if _is_unit(op.dims):
             return RULES[ops.Dot](low, op, value)
@@ -247,8 +260,8 @@ def _sum_in_each_thread(low: Lowering, op: ops.Dot, value: Value) -> SsaTensor:
         def step(number: Ssa, total: Sequence[Ssa]) -> list[Ssa]:
             at = {dim: position(dim) for dim in dims}
             for dim in reversed(op.dims):
-                at[dim] = number % code.width(dim)
-                number //= code.width(dim)
+                at[dim] = number % code.extent(dim)
+                number //= code.extent(dim)
             left, right = (code.element(each, [at[dim] for dim in each.dims]) for each in factors)
             return [total[0] + left * right]
 

@@ -33,8 +33,8 @@ def _is_twin(low: Lowering, value: Value, layer: Value) -> bool:
     is_private = set(body.users[value]) == {layer} and layer.operands.count(value) == 1 and value not in body.returned
     if not is_private or body.home[value] is not body.home[layer]:
         return False
-    has_room = len({*value.operands, *layer.operands} - {value}) <= MOST_BESIDE_EXTRAS
-    return has_room and (kind := _kind(low, value)) is not None and kind == _kind(low, layer)
+    has_spare_operand = len({*value.operands, *layer.operands} - {value}) <= MOST_BESIDE_EXTRAS
+    return has_spare_operand and (kind := _kind(low, value)) is not None and kind == _kind(low, layer)
 
 
 def _kind(low: Lowering, layer: Value) -> object:
@@ -50,7 +50,10 @@ def _kind(low: Lowering, layer: Value) -> object:
 
 
 def twin_sums(low: Lowering, first: Value, most_operands: int) -> dict[Value, ops.PackedAttentionSum]:
-    """This attention sum and a later one with their ops, the twin last, or nothing. Lowers what the later one reads."""
+    """Return this attention sum and a later one with their ops, the twin last, or nothing.
+
+    Lowers what the later one reads.
+    """
     for later in low.body.users[first.operands[0]]:
         pair = {each: each.op for each in (first, later) if isinstance(each.op, ops.PackedAttentionSum)}
         if len(pair) < 2 or low.has(later) or len({*first.operands, *later.operands}) > most_operands:

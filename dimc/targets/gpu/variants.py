@@ -8,7 +8,10 @@ from dimc.format.launch_plan import KernelVariants
 
 @dataclass(frozen=True)
 class CompiledKernels:
-    """`variants` are by the name of the executable that they replace. `assemble` turns PTX into a cubin for Hopper."""
+    """The kernels that Triton has compiled for one module.
+
+    `variants` are by the name of the executable that they replace. `assemble` turns PTX into a cubin for Hopper.
+    """
 
     variants: Mapping[str, KernelVariants] = field(default_factory=dict)
     images: Mapping[str, bytes] = field(default_factory=dict)

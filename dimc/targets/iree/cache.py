@@ -60,7 +60,10 @@ def follow(alias: str) -> dict[str, bytes] | None:
 
 
 def _contents(files: Mapping[str, bytes]) -> bytes:
-    """The checksums do not cover the zip file's directory, from which damage could drop a file."""
+    """Read and check an entry of the cache.
+
+    The checksums do not cover the zip file's directory, from which damage could drop a file.
+    """
     return b"%d files" % len(files)
 
 

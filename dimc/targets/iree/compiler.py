@@ -126,7 +126,7 @@ def compiler_facts(flags: Sequence[str]) -> list[str]:
 
 
 def without_folders(text: str) -> str:
-    """Of a source location, only the file's name reaches an artifact."""
+    """Strip the folders from source locations, so that only a file's name reaches an artifact."""
     return re.sub(r' loc\("[^"]*/', ' loc("', text)
 
 
@@ -155,7 +155,9 @@ def _run_within_limits(command: Sequence[str], folder: Path, text: str) -> subpr
 
 
 def _run_with_sound_results(command: Sequence[str], folder: Path) -> subprocess.CompletedProcess[str]:
-    """Two values may turn out equal only once they are results of one dispatch, and IREE then mixes its results up.
+    """Run IREE, and again with less fusion if it would mix up results.
+
+    Two values may turn out equal only once they are results of one dispatch, and IREE then mixes its results up.
 
     On a GPU it also fails to compile a reduction's dispatch that has a further result of another shape.
     """

@@ -142,7 +142,10 @@ class _FlatBuffer:
         return self._followed(self._segments + 4 * ordinal)
 
     def start(self, ordinal: int) -> int:
-        """A constant lies inside the FlatBuffer, or after that from a multiple of 64 bytes on."""
+        """Return where the constant begins.
+
+        A constant lies inside the FlatBuffer, or after that from a multiple of 64 bytes on.
+        """
         if embedded := self.field(self.segment(ordinal), _EMBEDDED_DATA):
             return self._followed(embedded) + 4
         end = 4 + self.number("I", 0)

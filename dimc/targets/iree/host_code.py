@@ -53,7 +53,7 @@ class HostCodeReader:
     """Reads the functions that dimc's runtime calls. Their stored constants are located once the module is written."""
 
     def __init__(self, module: Any, has_lengths: bool) -> None:
-        """With `has_lengths`, a launch says how many bytes of each buffer are bound."""
+        """Read a module's functions. With `has_lengths`, a launch says how many bytes of each buffer are bound."""
         self._has_lengths = has_lengths
         members = [*_ops(module.operation)]
         self._exports = {
@@ -82,7 +82,7 @@ class HostCodeReader:
             self.functions[name] = self._function(self._defined[name])
 
     def plan(self, starts: Mapping[Any, int]) -> dict[str, Any]:
-        """`starts` says where in the written module the value of each constant begins."""
+        """Return the launch plan. `starts` says where in the written module the value of each constant begins."""
         for value, instruction in self._stored:
             instruction.append(starts[value])
         return {"functions": self.functions, "initializers": self.initializers, "kernels": self.kernels}

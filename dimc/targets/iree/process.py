@@ -110,7 +110,10 @@ def order_buffers(shader: Any) -> None:
 
 
 def repair_shaders(module: Any) -> None:
-    """NVIDIA's driver reads stale values beside a NonWritable buffer, and loses a NaN unless it is told to keep it."""
+    """Repair the shaders for NVIDIA's driver.
+
+    NVIDIA's driver reads stale values beside a NonWritable buffer, and loses a NaN unless it is told to keep it.
+    """
     shaders = []
 
     def visit(op: Any) -> Any:
@@ -149,7 +152,9 @@ def repair_registers(module: Any) -> None:
 
 
 def widen_arguments(blocks: Sequence[Any]) -> None:
-    """At a branch, IREE moves 32-bit and 64-bit values as if their registers could not overlap.
+    """Widen the 32-bit arguments of blocks that also have 64-bit ones.
+
+    At a branch, IREE moves 32-bit and 64-bit values as if their registers could not overlap.
 
     So a block that takes both gets all as 64 bits.
     """
@@ -185,7 +190,7 @@ def pad(blocks: Sequence[Any]) -> None:
 
 
 def kernel_lines(module: Any, source: str) -> dict[str, list[str]]:
-    """Of a module whose functions have no nested regions."""
+    """Return each kernel's source lines, in a module whose functions have no nested regions."""
     places: dict[str, set[tuple[str, int]]] = {}
     functions = (each for each in module.regions[0].blocks[0].operations if each.operation.name.startswith("util."))
     for block in (block for function in functions for region in function.regions for block in region.blocks):
@@ -203,7 +208,9 @@ def device_of(flags: Sequence[str]) -> str:
 
 
 def oversized_dispatches(module: Any, flags: Sequence[str]) -> list[dict[str, str]]:
-    """Of a module in the stream dialect, whose operands are packed into 32-bit constants by then."""
+    """Find the dispatches with too many operands in a module in the stream dialect, whose operands are packed into
+    32-bit constants by then.
+    """
     most_constants, most_bindings = LIMITS[device_of(flags)]
     found = []
 
@@ -221,7 +228,10 @@ def oversized_dispatches(module: Any, flags: Sequence[str]) -> list[dict[str, st
 
 
 def repeats_a_result(folder: Path) -> bool:
-    """Of the functions as they were printed before `MERGING_PASS`. No phase ends there."""
+    """Return whether a dispatch repeats a result, in the functions as they were printed before `MERGING_PASS`.
+
+    No phase ends there.
+    """
     for path in folder.rglob("*.mlir"):
         for returned in re.findall(r"flow\.return (%[^:]*) :", path.read_text(encoding="utf-8", errors="replace")):
             first, *others = returned.split(", ")
@@ -235,7 +245,10 @@ def unescaped(text: str) -> str:
 
 
 def run_phases(invocation: Any, first: bytes, last: bytes) -> bool:
-    """It leaves verifying to its caller. Doing that after each pass would take a quarter of the time."""
+    """Run a range of IREE's phases.
+
+    It leaves verifying to its caller. Doing that after each pass would take a quarter of the time.
+    """
     library = ctypes_dl._dylib
     handle = ctypes.c_void_p(invocation._inv_p)
     library.ireeCompilerInvocationSetVerifyIR(handle, False)
@@ -263,7 +276,7 @@ def sibling(name: str) -> Any:
 
 
 def host_code_reader(module: Any, device: str) -> Any:
-    """Of a module whose executables have been translated, so that each says how to work out its grid."""
+    """Return a reader of a module whose executables have been translated, and so say how to work out their grids."""
     passmanager.PassManager.parse(LOWER_GRIDS).run(module)
     return sibling("host_code").HostCodeReader(module, has_lengths=device == "vulkan")
 

@@ -35,7 +35,10 @@ def _name(op: Any) -> str:
 
 
 def _dispatch(device: str, path: list[str], constants: int, bindings: int) -> str:
-    """It takes the grid, the constants, and a buffer, an offset and a length for each binding."""
+    """Emit a function that records one dispatch.
+
+    It takes the grid, the constants, and a buffer, an offset and a length for each binding.
+    """
     indices = ["x", "y", "z", *(f"{part}{number}" for number in range(bindings) for part in ("offset", "length"))]
     words = [f"word{number}" for number in range(constants)]
     parameters = ["%commands: !hal.command_buffer", *(f"%{each}.given: i64" for each in (*indices[:3], *words))]
@@ -59,7 +62,10 @@ def _dispatch(device: str, path: list[str], constants: int, bindings: int) -> st
 
 
 def recorder_text(module: Any, kernels: dict[str, tuple[int, int]]) -> str:
-    """Of a module whose executables have been translated. `kernels` has the numbers of constants and of bindings."""
+    """Write the recorder of a module whose executables have been translated.
+
+    `kernels` has the numbers of constants and of bindings.
+    """
     device = next(each for each in _members(module, "util.global") if str(each.attributes["type"]) == "!hal.device")
     parts = [device.get_asm(use_local_scope=True), _COMMON.format(device=_name(device))]
     for executable in _members(module, "hal.executable"):

@@ -23,7 +23,7 @@ class XlaTarget(Target):
         return {}
 
     def storage(self, program: Program, weights: Mapping[str, Weight]) -> Storage:
-        """No kernel wants panels, so each parameter has a buffer of its own."""
+        """Plan the parameters' buffers. No kernel wants panels, so each parameter has a buffer of its own."""
         return Storage(program, weights, PanelRules(width=lambda op, columns, *_: columns))
 
     def lower(

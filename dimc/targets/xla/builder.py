@@ -1,7 +1,7 @@
 """A typed builder of StableHLO text, on tensors whose axes are dims.
 
 Along each dim a buffer has a capacity, which follows from the shapes of the function's arguments. So a consumer can
-refine it to a number. A static dim of size 0 has one slot, of garbage.
+refine it to a number. A static dim of size 0 has one element, of garbage.
 """
 
 from __future__ import annotations
@@ -94,7 +94,7 @@ class HloBuilder:
         return max(dim.size, 1) if dim.is_static() else self.capacities[dim]
 
     def size(self, dim: DimExpr) -> HloTensor:
-        """As an int32 scalar. A dynamic dim's size is its capacity."""
+        """Return a dim's size as an int32 scalar. A dynamic dim's size is its capacity."""
         if dim.is_static():
             return self.constant(dim.size, "int32")
         return self.reshape(self.convert(self.map("min", self.extent(self.capacity(dim)), 2**31 - 1), "int32"), [])
@@ -188,7 +188,7 @@ class HloBuilder:
         return self._hoist(("shape", *bounds), build)
 
     def arrange(self, tensor: HloTensor, dims: Dims) -> HloTensor:
-        """With exactly these dims in this order, repeated along those that it lacks."""
+        """Return the tensor with exactly these dims in this order, repeated along those that it lacks."""
         if tensor.dims == tuple(dims):
             return tensor
         result = self.fresh(dims, tensor.dtype)
@@ -265,7 +265,7 @@ class HloBuilder:
         return tensor if tensor.dtype == dtype else self.emit("convert", [tensor], self.like(tensor, dtype))
 
     def masked(self, tensor: HloTensor, dim: DimExpr, fill: Scalar) -> HloTensor:
-        """With `fill` in the one slot of a static dim of size 0."""
+        """Return the tensor with `fill` in the one element of a static dim of size 0."""
         return self.full(fill, tensor.dtype, tensor.dims) if dim.dimension == 0 and dim in tensor.dims else tensor
 
     def reduce(self, kind: str, tensor: HloTensor, dims: Dims, identity: Scalar) -> HloTensor:
@@ -275,14 +275,14 @@ class HloBuilder:
         return self.emit("reduce", operands, result, self.combiner(kind, tensor.dtype), dimensions=axes)
 
     def stack(self, tensors: Sequence[HloTensor]) -> HloTensor:
-        """Along a new last axis."""
+        """Stack along a new last axis."""
         aligned = self.aligned(*tensors)
         columns = [self.arrange(each, [*each.dims, _ONE]) for each in aligned]
         result = self.fresh([*aligned[0].dims, DimExpr(len(tensors))], aligned[0].dtype)
         return self.emit("concatenate", columns, result, dimension=len(aligned[0].dims))
 
     def gather(self, source: HloTensor, at: Mapping[DimExpr, HloTensor]) -> HloTensor:
-        """An index is clamped to the buffer."""
+        """Gather along some dims. An index is clamped to the buffer."""
         shared = [dim for dim in source.without([*at]) if any(dim in index.dims for index in at.values())]
         at = {**at, **{dim: self.iota(dim) for dim in shared}}
         indices = self.stack([*at.values()])

@@ -1,4 +1,4 @@
-"""Lowers a function over capacities to pure StableHLO: its calling convention, and the frame around the rules."""
+"""Lowers a function over capacities to pure StableHLO: its calling convention, and the timestep around the rules."""
 
 from __future__ import annotations
 
@@ -108,9 +108,12 @@ class HloLowering:
         return "\n".join([head, *code.lines, f"return {returned}", "}"])
 
     def _enter(self) -> None:
-        """A dynamic dim takes its capacity from the first buffer that has it. The room is an argument only if used."""
+        """A dynamic dim takes its capacity from the first buffer that has it.
+
+        The step capacity is an argument only if used.
+        """
         code = self.code
-        *given, room = self.body.arguments
+        *given, step_capacity = self.body.arguments
         names = [*(each.name for each in self._signature.with_pools.arguments), portable.SHAPES]
         for name, value in zip(names, given, strict=True):
             unknown = [Variable(dim.name) if dim.is_dynamic() else max(dim.size, 1) for dim in value.dims]
@@ -121,9 +124,12 @@ class HloLowering:
                     code.capacities[dim] = extent
             # No result is an argument itself, so a consumer may give the arguments static types and change no more.
             self._tensors[value] = code.emit("convert", [self._arguments[name]], code.fresh(value.dims, value.dtype))
-        steps = Variable(portable.ROOM)
-        code.capacities[room.dims[0]] = steps
-        code.variables[steps] = lambda: (self._arguments.setdefault(portable.ROOM, code.fresh(room.dims, "bool")), 0)
+        steps = Variable(portable.STEP_CAPACITY)
+        code.capacities[step_capacity.dims[0]] = steps
+        code.variables[steps] = lambda: (
+            self._arguments.setdefault(portable.STEP_CAPACITY, code.fresh(step_capacity.dims, "bool")),
+            0,
+        )
         # A loop needs the capacities of its body's results before it has lowered that.
         for value in self.body.walk():
             if isinstance(value.op, ops.Reserve):

@@ -202,7 +202,7 @@ def expanded(x):
         ("rows:2", "hidden:row", r"test_shard.py:\d+: the mesh rows:2 has no axis 'row' \(did you mean 'rows'"),
         ("rows:2", "nothing:cols", "has no axis 'cols'"),
         ("rows", "batch:rows", "a mesh is written like"),
-        ("rows:0", "batch:rows", "a whole number from 1 on"),
+        ("rows:0", "batch:rows", "an integer from 1 on"),
         ("rows:2,rows:2", "batch:rows", "two axes named rows"),
         ("rows:2", "batch", "a layout is written like"),
     ],

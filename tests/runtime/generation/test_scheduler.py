@@ -203,7 +203,7 @@ def test_an_idle_scheduler_has_no_thread():
         ([23], {}, "no token from 0 to 22"),
         ([1.0], {}, "holds 1.0"),
         ("text", {}, "numbers of tokens"),
-        ([1], {"max_new_tokens": 0}, "max_new_tokens is a whole number from 1 on"),
+        ([1], {"max_new_tokens": 0}, "max_new_tokens is an integer from 1 on"),
         ([1], {"temperature": float("nan")}, "temperature is a number"),
         ([1], {"top_p": 1.5}, "top_p is a number from 0 to 1"),
         ([1], {"top_k": 0}, "top_k"),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import dimc
 import dimc.frontend as rf
-from dimc.format.portable import ROOM
+from dimc.format.portable import STEP_CAPACITY
 from dimc.ir import ops
 from dimc.passes.capacities.intervals import BINARY, Interval
 from tests.support.suite import batch, floats, ints, load, time
@@ -120,12 +120,12 @@ def running_sum(x):
     ],
 )
 def test_a_loop_that_the_program_limits_takes_no_room(function, specs):
-    assert ROOM not in compiled(function, **specs).text("stablehlo")
+    assert STEP_CAPACITY not in compiled(function, **specs).text("stablehlo")
 
 
 def test_any_other_loop_gets_the_room_that_it_needs():
     artifact = compiled(lambda first, steps: counting(first, steps), first=ints(batch, sparse_dim=vocab), steps=ints())
-    assert ROOM in artifact.text("stablehlo")
+    assert STEP_CAPACITY in artifact.text("stablehlo")
     function = load(artifact).forward
     for steps in (0, 64, 65, 300):
         wanted = [[(first + 1 + step) % 4 for step in range(steps)] for first in (0, 2)]

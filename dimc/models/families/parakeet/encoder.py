@@ -160,7 +160,10 @@ def as_matrix(tensor: Weight) -> Weight:
 
 
 def _own_name(name: str) -> str:
-    """A checkpoint numbers the convolutions of the subsampling in one list with their activations."""
+    """Translate the name of a checkpoint's tensor.
+
+    A checkpoint numbers the convolutions of the subsampling in one list with their activations.
+    """
     if found := re.fullmatch(r"(encoder\.subsampling)\.layers\.(\d+)\.(\w+)", name):
         stage, place = divmod(int(found[2]) - 2, 3)
         module = "first" if stage < 0 else f"{'pointwise' if place else 'depthwise'}.{stage}"
@@ -169,7 +172,10 @@ def _own_name(name: str) -> str:
 
 
 def _for_own_distances(weight: Weight) -> Weight:
-    """A checkpoint interleaves the sines and cosines of a distance, which it measures in the other direction."""
+    """Reorder a weight for dimc's encoding of distances.
+
+    A checkpoint interleaves the sines and cosines of a distance, which it measures in the other direction.
+    """
 
     def load() -> Array:
         stored = np.asarray(weight)

@@ -15,7 +15,10 @@ FEATURE_KEYS = Keys(
 
 
 class NormalizedLogMel:
-    """Each band has the mean 0 and the deviation 1 over its row. A row has a frame for each whole hop."""
+    """Parakeet's log-mel features.
+
+    Each band has the mean 0 and the deviation 1 over its row. A row has a frame for each whole hop.
+    """
 
     def __init__(self, config: Config, mels: rf.Dim) -> None:
         own = FEATURE_KEYS.checked(feature_extractor(config))

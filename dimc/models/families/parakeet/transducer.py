@@ -22,7 +22,7 @@ TRANSDUCER_NAMES = {
 
 
 class Transducer(rf.Module):
-    """With `durations` it is a token-and-duration transducer (TDT), after Xu et al. (2023)."""
+    """A transducer (RNN-T). With `durations` it is a token-and-duration transducer (TDT), after Xu et al. (2023)."""
 
     def __init__(self, config: Config, encoder: FastConformer, durations: list[int]) -> None:
         vocab = config.dim("vocab_size", "vocab", 8193)

@@ -70,7 +70,10 @@ def build(config: Config) -> Pretrained:
 
 
 def _thresholds(generation: Config, vocab_size: int) -> dict[str, float]:
-    """Those that the checkpoint gives. Its compression ratio is, as in transformers, of tokens and not of text."""
+    """Return the thresholds that the checkpoint gives.
+
+    Its compression ratio is, as in transformers, of tokens and not of text.
+    """
     keys = {name: f"{name}_threshold" for name in ("no_speech", "logprob", "compression_ratio")}
     thresholds = {
         name: generation.get(key, 0.0) for name, key in keys.items() if generation.options.get(key) is not None
@@ -92,7 +95,9 @@ def _of_audio(transcriber: Transcriber, beam: Beam, translates: bool) -> list[Ex
 
     @export(specs, model=model)
     def transcribe(audio: rf.Tensor) -> dict[str, rf.Tensor]:
-        """Without timestamps, and in the language that it detects, unless the checkpoint names a language or a task."""
+        """Transcribe without timestamps, and in the language that it detects, unless the checkpoint names a language or
+        a task.
+        """
         search, prompt = transcriber.search(audio, rf.full(dims=[batch], fill_value=-1), translates, False)
         return {"tokens": rf.search.greedy(**search)[0], "language": prompt.language}
 
@@ -151,7 +156,7 @@ def _of_features(transcriber: Transcriber, beam: Beam) -> list[Export]:
 
     @export(specs | {"temperature": Spec([], "float32"), "seed": Spec([], "int32")}, model=model)
     def decode_encoded(temperature: rf.Tensor, seed: rf.Tensor, **inputs: Any) -> dict[str, rf.Tensor]:
-        """The `previous` tokens come before the start token in each row."""
+        """Decode windows that are encoded already. The `previous` tokens come before the start token in each row."""
         search, prompt = searching(**inputs)
         tokens, score, _ = scored_sample(**search, temperature=temperature, seed=seed)
         return scored(prompt, tokens, score)
@@ -170,7 +175,10 @@ def _of_features(transcriber: Transcriber, beam: Beam) -> list[Export]:
 
 
 def _prepared(tensors: Tensors) -> Tensors:
-    """Keys have no bias. And the decoder, which waits for memory, gets the float16 that it was trained in."""
+    """Complete a checkpoint's tensors.
+
+    Keys have no bias. And the decoder, which waits for memory, gets the float16 that it was trained in.
+    """
     keys = [name for name in tensors if name.endswith("k_proj.weight")]
     prepared = {name.replace("weight", "bias"): np.zeros(tensors[name].shape[0], np.float32) for name in keys} | tensors
     for name, tensor in prepared.items():

@@ -141,7 +141,10 @@ class Transcriber:
     def _timed(
         self, logits: rf.Tensor, count: rf.Tensor, token: rf.Tensor, previous: rf.Tensor, latest: rf.Tensor
     ) -> rf.Tensor:
-        """After `count` tokens. Each segment lies between two timestamps, and time does not run backwards."""
+        """Apply Whisper's rules for timestamps to the logits after `count` tokens.
+
+        Each segment lies between two timestamps, and time does not run backwards.
+        """
         ids = rf.range_over_dim(self.vocab)
         is_time = ids >= self.first_timestamp
         is_after_time = token >= self.first_timestamp

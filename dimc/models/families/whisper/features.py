@@ -24,7 +24,7 @@ FEATURE_KEYS = Keys(
 
 
 class LogMel:
-    """Whisper always hears a whole window, in which silence follows a shorter row."""
+    """Whisper's log-mel features. Whisper always hears a whole window, in which silence follows a shorter row."""
 
     def __init__(self, config: Config, frames: int) -> None:
         own = FEATURE_KEYS.checked(feature_extractor(config))

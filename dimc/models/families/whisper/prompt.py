@@ -35,7 +35,10 @@ class PromptTokens:
 
     @classmethod
     def of(cls, config: Config, generation: Config) -> Self:
-        """As in transformers, `language` and `task` come before the `forced_decoder_ids` of either file."""
+        """Read the prompt's defaults.
+
+        As in transformers, `language` and `task` come before the `forced_decoder_ids` of either file.
+        """
         numbers = generation.within("lang_to_id")
         names = numbers.options if generation.get("is_multilingual", True) else {}
         languages = {name.strip("<|>"): numbers.count(name) for name in names}

@@ -54,7 +54,7 @@ class Ssa:
         return self.code.value(f"vector.broadcast {self} : {self.type} to {wide}", wide)
 
     def _beside(self, *others: Ssa | float) -> Ssa:
-        """In every lane, if one of the others is a vector."""
+        """Return this value in every lane, if one of the others is a vector."""
         vectors = [each.type for each in others if isinstance(each, Ssa) and each.type.is_vector]
         return self.spread(vectors[0]) if vectors else self
 
@@ -79,7 +79,7 @@ class Ssa:
         return self.call("arith.divf", other)
 
     def __floordiv__(self, other: Ssa | int) -> Ssa:
-        """Of numbers that are not negative, as is `%`."""
+        """Divide numbers that are not negative, as `%` does too."""
         return self if other == 1 else self.call("arith.divui", other)
 
     def __mod__(self, other: Ssa | int) -> Ssa:
@@ -95,7 +95,7 @@ class Ssa:
         return self.call("arith.xori", other)
 
     def __invert__(self) -> Ssa:
-        """Of a truth value."""
+        """Negate a truth value."""
         return self ^ 1
 
     __radd__ = __add__
@@ -115,7 +115,7 @@ class Ssa:
         return self.call("vector.fma", factor, addend)
 
     def compare(self, kind: str, other: Ssa | float) -> Ssa:
-        """`kind` is "eq", "ne", "lt", "le", "gt" or "ge". Only "ne" is true of NaN."""
+        """Compare with another value. `kind` is "eq", "ne", "lt", "le", "gt" or "ge". Only "ne" is true of NaN."""
         left = self._beside(other)
         if self.is_float:
             op = f"arith.cmpf {'u' if kind == 'ne' else 'o'}{kind}"
@@ -136,7 +136,7 @@ class Ssa:
         return self.convert("arith.index_cast", INDEX)
 
     def to_int32(self) -> Ssa:
-        """Of an index."""
+        """Convert an index to int32."""
         return self.convert("arith.index_cast", I32)
 
 

@@ -29,7 +29,7 @@ class HostCode(Code):
         self._numbered: dict[str, Ssa] = {}
 
     def value(self, text: str, type: Type) -> Ssa:
-        """With value numbering, since each layer works out the same sizes and shares of work again."""
+        """Emit an op with value numbering, since each layer works out the same sizes and shares of work again."""
         if not text.startswith("arith."):
             return super().value(text, type)
         return self.invariant(text, type)
@@ -42,13 +42,13 @@ class HostCode(Code):
 
     def size(self, dim: DimExpr) -> Size:
         """The dim's true size."""
-        return self._size_and_width(dim)[0]
+        return self._size_and_extent(dim)[0]
 
-    def width(self, dim: DimExpr) -> Size:
+    def extent(self, dim: DimExpr) -> Size:
         """The size of the dim's axis in buffers: at least 1."""
-        return self._size_and_width(dim)[1]
+        return self._size_and_extent(dim)[1]
 
-    def _size_and_width(self, dim: DimExpr) -> tuple[Size, Size]:
+    def _size_and_extent(self, dim: DimExpr) -> tuple[Size, Size]:
         if dim.is_static():
             return dim.size, max(dim.size, 1)
         if dim not in self._sizes:
@@ -68,10 +68,10 @@ class HostCode(Code):
         return dim
 
     def flat_dim(self, dims: Iterable[DimExpr]) -> DimExpr:
-        return self.new_dim(product(map(self.width, dims)))
+        return self.new_dim(product(map(self.extent, dims)))
 
     def flat_position(self, dims: Iterable[DimExpr], position: Position) -> Ssa:
-        return reduce(lambda flat, dim: flat * self.width(dim) + position(dim), dims, self.index(0))
+        return reduce(lambda flat, dim: flat * self.extent(dim) + position(dim), dims, self.index(0))
 
     @contextmanager
     def region(self, opening: str, closing: str = "", *, is_last: bool = True) -> Iterator[None]:
@@ -146,5 +146,8 @@ class HostCode(Code):
         return self.either(self._token, ssa.type, lambda: ssa, lambda: self.hidden(ssa)) if self._token else ssa
 
     def bind(self, dim: DimExpr, size: Ssa) -> None:
-        """Whatever uses the size waits for the checks so far, which may be all that keeps it within its buffers."""
+        """Give a dim its size.
+
+        Whatever uses the size waits for the checks so far, which may be all that keeps it within its buffers.
+        """
         self.root_sizes[dim.roots[0]] = self._token.select(size, 0) if self._token else size

@@ -38,7 +38,10 @@ class ScalarType:
 
 @dataclass(frozen=True)
 class ShapedType:
-    """A size of None is dynamic. `attributes` are a memref's layout and address space."""
+    """The type of a tensor, a buffer or a vector.
+
+    A size of None is dynamic. `attributes` are a memref's layout and address space.
+    """
 
     kind: Literal["vector", "tensor", "memref"]
     shape: tuple[int | None, ...]
@@ -90,5 +93,5 @@ def memref(size: int | None, element: ScalarType, *attributes: str) -> ShapedTyp
 
 
 def tensor_type(shape: Iterable[object], element: ScalarType) -> ShapedType:
-    """Any size that is no number is dynamic."""
+    """Make a tensor type. Any size that is no number is dynamic."""
     return ShapedType("tensor", tuple(size if isinstance(size, int) else None for size in shape), element)

@@ -9,8 +9,8 @@ from dimc.targets.common.emit.mlir_types import F32, I32, I64
 
 def exact_remainder(a: Ssa, b: Ssa) -> Ssa:
     """C's `fmod` of float32 or float64, for any quotient."""
-    word, width, digits = (I32, 32, 23) if a.element == F32 else (I64, 64, 52)
-    room = width - digits - 2  # A significand can be shifted this far and stay positive.
+    word, word_bits, digits = (I32, 32, 23) if a.element == F32 else (I64, 64, 52)
+    spare_bits = word_bits - digits - 2  # A significand can be shifted this far and stay positive.
 
     def parts(size: Ssa) -> tuple[Ssa, Ssa]:
         bits = size.convert("arith.bitcast", word)
@@ -25,10 +25,10 @@ def exact_remainder(a: Ssa, b: Ssa) -> Ssa:
     distance = (high - low).max(0).to_index()
 
     def step(done: Ssa, rest: Sequence[Ssa]) -> list[Ssa]:
-        shift = (distance - done).min(room).convert("arith.index_cast", word)
+        shift = (distance - done).min(spare_bits).convert("arith.index_cast", word)
         return [rest[0].call("arith.shli", shift) % divisor]
 
-    (whole,) = a.code.fori_loop(0, distance, room, [dividend % divisor], step)
+    (whole,) = a.code.fori_loop(0, distance, spare_bits, [dividend % divisor], step)
     scale = low.call("arith.shli", digits).convert("arith.bitcast", a.element)
     rest = whole.convert("arith.sitofp", a.element) * 2.0**-digits * scale
     signed = a.compare("lt", 0).select(rest * -1, rest)

@@ -8,7 +8,7 @@ from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
 
 
 def rounded(x: Ssa, dtype: str) -> Ssa:
-    """To the nearest value, and a tie to the even one. The result is still float32."""
+    """Round to the nearest value, and a tie to the even one. The result is still float32."""
     if dtype not in HALVES:
         return x
     info = float_info(dtype)

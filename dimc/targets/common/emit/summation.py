@@ -49,19 +49,19 @@ def blocked_sum(
 
 
 def row_blocks(terms: int, lanes: int) -> list[int]:
-    """For `blocked_sum`, where `lanes` chains share the terms."""
+    """Return the blocks of a `blocked_sum` in which `lanes` chains share the terms."""
     spans = [lanes, lanes * BLOCK]
     return [span * BLOCK for span in spans if terms > span * LONGEST_CHAIN]
 
 
 def depth_blocks(terms: int) -> list[int]:
-    """For `blocked_sum` in a contraction."""
+    """Return the blocks of a `blocked_sum` in a contraction."""
     spans = [1, LONGEST_CHAIN]
     return [span * LONGEST_CHAIN for span in spans if terms > span * LONGEST_DEPTH]
 
 
 def serial_reduce(name: str, identity: Ssa, first: Ssa, end: Ssa, read: Callable[[Ssa], Ssa]) -> Ssa:
-    """Inside a `generate`."""
+    """Reduce in a loop, inside a `generate`."""
     return identity.code.fori_loop(
         first, end, 1, [identity], lambda at, so_far: [COMBINERS[name](so_far[0], read(at))]
     )[0]
@@ -98,15 +98,15 @@ def _reduce_blocks(
     code: TensorCode, name: str, tensor: SsaTensor, dim: DimExpr, identity: Scalar, block: int
 ) -> tuple[SsaTensor, DimExpr]:
     source = code.unfused(tensor)
-    width = code.index(code.width(dim))
-    blocks = code.new_dim(width.ceildiv(block))
+    extent = code.index(code.extent(dim))
+    blocks = code.new_dim(extent.ceildiv(block))
 
     def element(position: Position, given: Sequence[Ssa]) -> Ssa:
         def read(along: Ssa) -> Ssa:
             return code.element(source, [along if each == dim else position(each) for each in source.dims])
 
         first = position(blocks) * block
-        return serial_reduce(name, given[0], first, (first + block).min(width), read)
+        return serial_reduce(name, given[0], first, (first + block).min(extent), read)
 
     dims = [blocks if each == dim else each for each in source.dims]
     reduced = code.generate(dims, source.dtype, [code.literal(identity, source.dtype)], element)

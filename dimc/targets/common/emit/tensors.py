@@ -1,7 +1,7 @@
 """Writes StableHLO on tensors whose axes are dims, and upstream dialects where IREE refuses the StableHLO form.
 
-Two conventions hold on every target. Truth values are int32. And no buffer is empty: a dim of size 0 has one slot, of
-garbage, because Vulkan refuses to dispatch on an empty buffer and a gather from one would read out of bounds.
+Two conventions hold on every target. Truth values are int32. And no buffer is empty: a dim of size 0 has one element,
+of garbage, because Vulkan refuses to dispatch on an empty buffer and a gather from one would read out of bounds.
 """
 
 from __future__ import annotations
@@ -44,15 +44,15 @@ class TensorCode(HostCode):
     MOST_PIECES = 12
 
     def type_of(self, dims: Iterable[DimExpr], dtype: str) -> ShapedType:
-        return tensor_type(map(self.width, dims), element_type(dtype))
+        return tensor_type(map(self.extent, dims), element_type(dtype))
 
-    def dynamic_widths(self, dims: Iterable[DimExpr]) -> str:
-        return listed(self.width(dim) for dim in dims if dim.is_dynamic())
+    def dynamic_extents(self, dims: Iterable[DimExpr]) -> str:
+        return listed(self.extent(dim) for dim in dims if dim.is_dynamic())
 
     def shaped_type(self, dims: Sequence[DimExpr], dtype: str) -> str:
         """A type with its dynamic sizes, as IREE's `flow` ops spell it."""
-        widths = self.dynamic_widths(dims)
-        return str(self.type_of(dims, dtype)) + (f"{{{widths}}}" if widths else "")
+        extents = self.dynamic_extents(dims)
+        return str(self.type_of(dims, dtype)) + (f"{{{extents}}}" if extents else "")
 
     def define(self, text: str, dims: Sequence[DimExpr], dtype: str) -> SsaTensor:
         return SsaTensor(self.value(text, self.type_of(dims, dtype)), tuple(dims), dtype)
@@ -108,41 +108,41 @@ class TensorCode(HostCode):
         if len(scalars) == 1:
             return [self.element(scalars[0])]
         together = self.stack(scalars)
-        return [self.element(together, [slot]) for slot in range(len(scalars))]
+        return [self.element(together, [cell]) for cell in range(len(scalars))]
 
     def stack(self, scalars: Sequence[SsaTensor | Ssa]) -> SsaTensor:
         """A vector of int32 scalars, each on the device or on the host."""
-        slots = DimExpr(len(scalars))
+        cells = DimExpr(len(scalars))
         stacked = None
         for first in range(0, len(scalars), self.MOST_PIECES):
-            stacked = self._fill_slots(stacked, slots, first, scalars[first : first + self.MOST_PIECES])
+            stacked = self._fill_cells(stacked, cells, first, scalars[first : first + self.MOST_PIECES])
         assert stacked
         return stacked
 
-    def _fill_slots(
-        self, before: SsaTensor | None, slots: DimExpr, first: int, scalars: Sequence[SsaTensor | Ssa]
+    def _fill_cells(
+        self, before: SsaTensor | None, cells: DimExpr, first: int, scalars: Sequence[SsaTensor | Ssa]
     ) -> SsaTensor:
-        """The vector `before`, with `scalars` in its slots from `first` on."""
+        """The vector `before`, with `scalars` in its cells from `first` on."""
         pieces = [before, *scalars] if before else scalars
         tensors = [*dict.fromkeys(each for each in pieces if isinstance(each, SsaTensor))]
 
         def pick(position: Position, given: Sequence[Ssa]) -> Ssa:
             chosen, *others = (given[tensors.index(each)] if isinstance(each, SsaTensor) else each for each in pieces)
-            for slot, scalar in enumerate(others, first if before else 1):
-                chosen = position(slots).compare("eq", slot).select(scalar, chosen)
+            for cell, scalar in enumerate(others, first if before else 1):
+                chosen = position(cells).compare("eq", cell).select(scalar, chosen)
             return chosen
 
-        return self.generate([slots], "int32", tensors, pick)
+        return self.generate([cells], "int32", tensors, pick)
 
-    def capacity(self, frames: Ssa, frame_bytes: Size) -> Ssa:
+    def capacity(self, timesteps: Ssa, timestep_bytes: Size) -> Ssa:
         """The capacity to reserve, if these are wanted."""
-        return frames
+        return timesteps
 
     def limit_loop(self, dims: Sequence[DimExpr], what: str) -> None:
         """Refuse a serial loop over `dims` that the target would get wrong."""
 
     def iota(self, dim: DimExpr) -> SsaTensor:
-        shape = [self._vector_of([self.width(dim)])] if dim.is_dynamic() else []
+        shape = [self._vector_of([self.extent(dim)])] if dim.is_dynamic() else []
         return self.stablehlo("dynamic_iota" if shape else "iota", shape, [dim], "int32", "iota_dimension = 0 : i64")
 
     def arrange(self, tensor: SsaTensor, dims: Sequence[DimExpr]) -> SsaTensor:
@@ -157,7 +157,7 @@ class TensorCode(HostCode):
         if all(dim.is_static() for dim in dims):
             return self.stablehlo("broadcast_in_dim", [tensor], dims, tensor.dtype, mapping)
         mapping += f", known_nonexpanding_dimensions = {_i64_array(range(len(held)))}"
-        shape = self._vector_of(map(self.width, dims))
+        shape = self._vector_of(map(self.extent, dims))
         return self.stablehlo("dynamic_broadcast_in_dim", [tensor, shape], dims, tensor.dtype, mapping)
 
     def line_up(self, operands: Sequence[SsaTensor | Scalar]) -> list[SsaTensor]:
@@ -179,7 +179,7 @@ class TensorCode(HostCode):
 
     def _compare(self, kind: str, left: SsaTensor, right: SsaTensor) -> Ssa:
         direction = f"comparison_direction = #stablehlo<comparison_direction {kind.upper()}>"
-        return self._op("stablehlo.compare", [left, right], tensor_type(map(self.width, left.dims), I1), direction)
+        return self._op("stablehlo.compare", [left, right], tensor_type(map(self.extent, left.dims), I1), direction)
 
     def compare(self, kind: str, left: SsaTensor, right: SsaTensor | Scalar) -> SsaTensor:
         left, right = self.line_up([left, right])
@@ -194,7 +194,7 @@ class TensorCode(HostCode):
         return tensor if tensor.dtype == dtype else self.stablehlo("convert", [tensor], tensor.dims, dtype)
 
     def relabel(self, tensor: SsaTensor, dims: Sequence[DimExpr]) -> SsaTensor:
-        """The same buffer under other dims of the same widths."""
+        """The same buffer under other dims of the same extents."""
         type = self.type_of(dims, tensor.dtype)
         if type == tensor.type:
             backing = tensor.backing and self.relabel(tensor.backing, [tensor.backing.dims[0], *dims[1:]])
@@ -205,12 +205,12 @@ class TensorCode(HostCode):
         dims = [part if dim == whole else dim for dim in tensor.dims]
         starts = [start if dim == whole else 0 for dim in tensor.dims]
         if all(dim.is_static() for dim in (whole, *dims)) and isinstance(start, int):
-            limits = [first + self.width(dim) for first, dim in zip(starts, dims, strict=True)]
+            limits = [first + self.extent(dim) for first, dim in zip(starts, dims, strict=True)]
             bounds: dict[str, Any] = {"start_indices": starts, "limit_indices": limits, "strides": [1] * len(dims)}
             attributes = listed(f"{name} = {_i64_array(values)}" for name, values in bounds.items())
             return self.stablehlo("slice", [tensor], dims, tensor.dtype, attributes)
         # Not real_dynamic_slice: IREE recomputes its sizes, and then no longer sees that they are the dims' own.
-        window = f"[{listed(starts)}] [{listed(map(self.width, dims))}] {[1] * len(dims)}"
+        window = f"[{listed(starts)}] [{listed(map(self.extent, dims))}] {[1] * len(dims)}"
         text = f"tensor.extract_slice {tensor}{window} : {tensor.type} to {self.type_of(dims, tensor.dtype)}"
         return self.define(text, dims, tensor.dtype)
 
@@ -220,7 +220,7 @@ class TensorCode(HostCode):
 
     def insert(self, target: SsaTensor, piece: SsaTensor, axis: int, start: Size) -> SsaTensor:
         starts = listed(start if each == axis else 0 for each in range(len(piece.dims)))
-        window = f"[{starts}] [{listed(map(self.width, piece.dims))}] {[1] * len(piece.dims)}"
+        window = f"[{starts}] [{listed(map(self.extent, piece.dims))}] {[1] * len(piece.dims)}"
         text = f"tensor.insert_slice {piece} into {target}{window} : {piece.type} into {target.type}"
         return self.define(text, target.dims, target.dtype)
 
@@ -231,7 +231,7 @@ class TensorCode(HostCode):
         return self.stablehlo("concatenate", tensors, dims, tensors[0].dtype, f"dimension = {axis} : i64")
 
     def concat_by_insertion(self, tensors: Sequence[SsaTensor], axis: int, whole: DimExpr) -> SsaTensor:
-        """With a dispatch or a copy for each piece."""
+        """Concatenate with a dispatch or a copy for each piece."""
         joined = self.empty([*tensors[0].dims[:axis], whole, *tensors[0].dims[axis + 1 :]], tensors[0].dtype)
         start = 0
         for piece in tensors:
@@ -250,7 +250,7 @@ class TensorCode(HostCode):
         return self.define(f"{text} into {self.type_of(dims, tensor.dtype)}", dims, tensor.dtype)
 
     def expand(self, tensor: SsaTensor, groups: Sequence[Sequence[DimExpr]]) -> SsaTensor:
-        """Each axis unflattened into a group of dims. An empty group stands for an axis of width 1."""
+        """Each axis unflattened into a group of dims. An empty group stands for an axis of extent 1."""
         dims = [dim for group in groups for dim in group]
         if all(dim.is_static() for dim in dims):
             return self.stablehlo("reshape", [tensor], dims, tensor.dtype)
@@ -261,7 +261,7 @@ class TensorCode(HostCode):
             groups = [group for group in groups if group]
         if all(len(group) == 1 for group in groups):
             return self.relabel(tensor, dims)
-        shape = f"output_shape [{listed(map(self.width, dims))}]"
+        shape = f"output_shape [{listed(map(self.extent, dims))}]"
         text = f"tensor.expand_shape {tensor} {_grouping(groups)} {shape} : {tensor.type}"
         return self.define(f"{text} into {self.type_of(dims, tensor.dtype)}", dims, tensor.dtype)
 
@@ -274,7 +274,7 @@ class TensorCode(HostCode):
         return self.define(f"{text} : {signature}", kept, tensor.dtype)
 
     def cumulate(self, tensor: SsaTensor, dim: DimExpr) -> SsaTensor:
-        """StableHLO has only reduce_window for this, which IREE refuses along a dynamic axis."""
+        """Emit a running sum. StableHLO has only reduce_window for this, which IREE refuses along a dynamic axis."""
         out = self.empty(tensor.dims, tensor.dtype)
         # Never read. If it were filled, IREE might do that outside the kernel, which then has nowhere to write it.
         total = self.empty([each for each in tensor.dims if each != dim], tensor.dtype)
@@ -313,10 +313,10 @@ class TensorCode(HostCode):
         self.line(f"iree_linalg_ext.yield {combine(a, b)} : {a.type}")
 
     def empty(self, dims: Sequence[DimExpr], dtype: str) -> SsaTensor:
-        return self.define(f"tensor.empty({self.dynamic_widths(dims)}) : {self.type_of(dims, dtype)}", dims, dtype)
+        return self.define(f"tensor.empty({self.dynamic_extents(dims)}) : {self.type_of(dims, dtype)}", dims, dtype)
 
     def allocate(self, dims: Sequence[DimExpr], dtype: str) -> SsaTensor:
-        """Unlike two empty tensors, two allocations are never merged."""
+        """Allocate a buffer. Unlike two empty tensors, two allocations are never merged."""
         return self.define(f"flow.tensor.alloca : {self.shaped_type(dims, dtype)}", dims, dtype)
 
     def generate(

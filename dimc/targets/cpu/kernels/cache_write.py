@@ -1,6 +1,6 @@
-"""Copies new frames into their slots of a cache's pool, and narrows them on the way.
+"""Copies new timesteps into their slots of a cache's pool, and narrows them on the way.
 
-A unit of work is one frame. IREE's own scatter runs on one worker, and takes long to compile in each layer.
+A unit of work is one timestep. IREE's own scatter runs on one worker, and takes long to compile in each layer.
 """
 
 import math
@@ -24,26 +24,26 @@ _FEWEST_ELEMENTS = 16384  # For a worker, and for a share.
 
 def lower(machine: Machine, low: Lowering, op: ops.Overwrite, value: Value) -> SsaTensor | None:
     host = low.code
-    pool, frames, index = value.operands
-    frames = frames.operands[0] if isinstance(frames.op, ops.Cast) else frames
+    pool, timesteps, index = value.operands
+    timesteps = timesteps.operands[0] if isinstance(timesteps.op, ops.Cast) else timesteps
     features = pool.dims[1:]
     length = math.prod(dim.size for dim in features)
-    is_suited = frames.dtype == "float32" and pool.dtype in ("float32", "bfloat16") and length >= machine.lanes
+    is_suited = timesteps.dtype == "float32" and pool.dtype in ("float32", "bfloat16") and length >= machine.lanes
     if not is_suited or pool not in low.pools:
         return RULES[ops.Overwrite](low, op, value)
-    source = view_of(low, frames)
+    source = view_of(low, timesteps)
     if not source.is_contiguous(features):
-        source = View.whole(host.arrange(low[frames], [*index.dims, *features]))
+        source = View.whole(host.arrange(low[timesteps], [*index.dims, *features]))
 
     kernel = Kernel(low, machine, "cache_write")
     out = kernel.overwriting(low.pools[pool])
     fewest = -(-_FEWEST_ELEMENTS // length)
-    share = share_of(kernel, host.index(product(map(host.width, index.dims))), fewest, fewest)
-    count = kernel.size(product(map(host.size, index.dims)))  # The one slot of an empty index holds garbage.
+    share = share_of(kernel, host.index(product(map(host.extent, index.dims))), fewest, fewest)
+    count = kernel.size(product(map(host.size, index.dims)))  # The one element of an empty index holds garbage.
     with kernel.loop(share.start, share.stop.min(count)) as number:
         start, slot = located(kernel, [source, view_of(low, index)], index.dims, number)
-        place = out + slot.scalar().max(0).to_index().min(kernel.size(host.width(op.slots)) - 1) * length
+        place = out + slot.scalar().max(0).to_index().min(kernel.size(host.extent(op.slots)) - 1) * length
         with kernel.loop(0, length, machine.lanes) as at:
             at = at.min(length - machine.lanes)  # The last vector overlaps the one before it.
             (place + at).set_vector(rounded((start + at).vector(), pool.dtype))
-    return kernel.dispatch([share.workgroups], Amount(0, []), [floats(frames.dims)], [floats(frames.dims)])
+    return kernel.dispatch([share.workgroups], Amount(0, []), [floats(timesteps.dims)], [floats(timesteps.dims)])

@@ -54,7 +54,7 @@ def lower(machine: Machine, low: Lowering, op: ops.Depthwise, value: Value) -> S
 
 
 def lower_reduce(machine: Machine, low: Lowering, op: ops.Reduce, value: Value) -> SsaTensor | None:
-    """A reduction over the taps of windows is pooling."""
+    """Lower a reduction, with the pooling kernel if it suits. A reduction over the taps of windows is pooling."""
     (source,) = value.operands
     gathered = GatheredViews.of(low, source)
     channels = gathered.contiguous_dims()[-1:] if gathered else []
@@ -89,13 +89,15 @@ class _TapLoop:
         add: Callable[[Ssa, Ssa, Ssa, Ssa, Ssa | None], Ssa],
         finish: Callable[[Ssa, Ssa, Ssa, Ssa | None], Ssa],
     ) -> SsaTensor:
-        """With `add(total, element, tap, channel, mask)`, and then `finish(total, row, channel, mask)`."""
+        """Emit and dispatch the kernel, with `add(total, element, tap, channel, mask)`, and then `finish(total, row,
+        channel, mask)`.
+        """
         kernel = self.kernel
         host = kernel.low.code
         lanes = kernel.machine.lanes
         channels = self.channels.size
         taps = math.prod(dim.size for dim in self.taps)
-        count = host.index(product(map(host.width, self.rows)))
+        count = host.index(product(map(host.extent, self.rows)))
         block = max(_BLOCK_PRODUCTS // (taps * channels), 1)
         width = min(kernel.machine.registers // 2, -(-channels // lanes)) * lanes
         offsets = range(0, width, lanes)

@@ -32,7 +32,7 @@ class Operand:
         rows = rows if set(rows) & set(tensor.dims) else ()
         columns = columns if set(columns) & set(tensor.dims) else ()
         memory = kernel.input(host.arrange(tensor, [*rows, *columns]))
-        return cls(memory, kernel.stride(product(map(host.width, columns))) if rows else 0, bool(columns))
+        return cls(memory, kernel.stride(product(map(host.extent, columns))) if rows else 0, bool(columns))
 
     @property
     def is_full(self) -> bool:

@@ -28,7 +28,7 @@ def _exp2_coefficients(degree: int) -> list[float]:
 
 
 def _clamped(x: Ssa, limit: float) -> Ssa:
-    """It keeps NaN, and takes two instructions on x86."""
+    """Clamp to [-limit, limit]. It keeps NaN, and takes two instructions on x86."""
     x = x.like(limit).compare("lt", x).select(x.like(limit), x)
     return x.like(-limit).compare("gt", x).select(x.like(-limit), x)
 
@@ -47,7 +47,7 @@ def exp2(x: Ssa, degree: int = 6) -> Ssa:
     A polynomial of degree 6 is good to float32's last bit, and one of degree 4 to 4e-6.
     """
     x = x.compare("lt", -126).select(x.like(-127), x)
-    # Adding this rounds x to a whole number, and leaves that plus float32's exponent bias in the lowest bits.
+    # Adding this rounds x to an integer, and leaves that plus float32's exponent bias in the lowest bits.
     rounder = 1.5 * 2**23 + 127
     shifted = x + rounder
     fraction = x - (shifted - rounder)

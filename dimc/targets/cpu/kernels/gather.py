@@ -86,7 +86,7 @@ class GatherReader:
         )
         is_there = kernel.size(product(host.size(axis) for axis, _ in gathered.axes)).compare("gt", 0)
         for (axis, stride), place in zip(gathered.axes, scalars, strict=False):
-            start += place.scalar().max(0).to_index().min(kernel.size(host.width(axis)) - 1) * kernel.stride(stride)
+            start += place.scalar().max(0).to_index().min(kernel.size(host.extent(axis)) - 1) * kernel.stride(stride)
         for place in scalars[len(gathered.axes) :]:
             is_there &= place.scalar().compare("ne", 0)
         return start, is_there
@@ -108,7 +108,7 @@ def lower(machine: Machine, low: Lowering, op: Op, value: Value) -> SsaTensor | 
     # A window's taps go next to the features, in the order in which a linear layer will take them.
     taps = [dim for dim in _contracted(low, value) if dim in rows]
     rows = (*sorted((dim for dim in rows if dim not in taps), key=DimExpr.is_static), *taps)
-    count = host.index(product(map(host.width, rows)))
+    count = host.index(product(map(host.extent, rows)))
 
     kernel = Kernel(low, machine, "gather")
     out = kernel.output([*rows, *gathered.contiguous_dims()])
@@ -122,18 +122,18 @@ def lower(machine: Machine, low: Lowering, op: Op, value: Value) -> SsaTensor | 
 
 
 def tabulated(machine: Machine, low: Lowering, table: FrameTable) -> SsaTensor:
-    """IREE's own code takes ten times as long for an entry."""
+    """Compute an indirection table with a kernel. IREE's own code takes ten times as long for an entry."""
     host = low.code
     *outer, inner = table.dims
     views = [view_of(low, each) for each in table.inputs]
-    lines = host.index(product(map(host.width, outer)))
-    pieces = host.index(host.width(inner)).ceildiv(_BLOCK_ELEMENTS)
-    fewest = host.index(_BLOCK_ELEMENTS).ceildiv(host.width(inner))
+    lines = host.index(product(map(host.extent, outer)))
+    pieces = host.index(host.extent(inner)).ceildiv(_BLOCK_ELEMENTS)
+    fewest = host.index(_BLOCK_ELEMENTS).ceildiv(host.extent(inner))
 
     kernel = Kernel(low, machine, "frames")
     out = kernel.output(table.dims, "int32")
     sizes = {dim: kernel.size(host.size(dim)) for dim in table.framing}
-    width = kernel.size(host.width(inner))
+    width = kernel.size(host.extent(inner))
     share = share_of(kernel, lines * pieces, fewest, fewest)
     with kernel.loop(share.start, share.stop) as unit:
         line = unit // kernel.size(pieces)

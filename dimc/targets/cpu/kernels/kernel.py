@@ -46,7 +46,7 @@ class Memory:
         return f"{self.memref}[{self.memref.code.index(self.offset)}]"
 
     def scalar(self) -> Ssa:
-        """Like a vector, a narrow number is widened to float32."""
+        """Load one element. Like a vector, a narrow number is widened to float32."""
         stored = self.memref.code.value(f"memref.load {self._place()} : {self.memref.type}", self.memref.element)
         return _widened(stored, self.dtype)
 
@@ -76,7 +76,7 @@ class Memory:
             )
 
     def _narrowed(self, value: Ssa) -> Ssa:
-        """The value has been rounded already."""
+        """Convert a float32 to the type in which it is stored. The value has been rounded already."""
         return bfloat16_bits(value) if self.dtype == "bfloat16" else value
 
     def prefetch(self, count: int = 1) -> None:
@@ -87,12 +87,12 @@ class Memory:
 
 
 def bfloat16_bits(value: Ssa) -> Ssa:
-    """Of a float32 that has been rounded already."""
+    """Return the bfloat16 bits of a float32 that has been rounded already."""
     return value.convert("arith.bitcast", I32).call("arith.shrui", 16).convert("arith.trunci", I16)
 
 
 def shuffled(first: Ssa, second: Ssa, lanes: Sequence[int]) -> Ssa:
-    """The lanes of `second` are numbered after those of `first`."""
+    """Pick lanes of two vectors. The lanes of `second` are numbered after those of `first`."""
     text = f"vector.shuffle {first}, {second} {[*lanes]} : {first.type}, {second.type}"
     return first.code.value(text, vector(len(lanes), first.element))
 
@@ -141,7 +141,7 @@ class Kernel(KernelCode):
         return self._inputs[tensor.ssa, dtype][2]
 
     def _count(self, dims: Sequence[DimExpr]) -> Size:
-        return product(map(self.low.code.width, dims))
+        return product(map(self.low.code.extent, dims))
 
     def output(self, dims: Sequence[DimExpr], dtype: str = "float32") -> Memory:
         binding, memory = self._bind(self._count(dims), dtype)
@@ -203,7 +203,10 @@ class Kernel(KernelCode):
         return numbers + self.index(first).to_int32()
 
     def transposed(self, vectors: Sequence[Ssa]) -> Sequence[Ssa]:
-        """Of as many vectors as each has lanes. Each round interleaves the first half of them with the second."""
+        """Transpose as many vectors as each has lanes.
+
+        Each round interleaves the first half of them with the second.
+        """
         lanes = len(vectors)
         halves = [[at // 2 + at % 2 * lanes + start for at in range(lanes)] for start in (0, lanes // 2)]
         for _ in range(lanes.bit_length() - 1):

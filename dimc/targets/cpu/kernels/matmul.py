@@ -77,7 +77,7 @@ def _lower(
     order = [dim for dim in right.dims if dim not in columns] if all(dim.is_static() for dim in columns) else shared
     dims = unique([*(each for dim in order for each in (rows if dim in depth else [dim])), *rows, *columns])
     tile = machine.product_tile()
-    grid = [host.index(product(map(host.width, group))) for group in (columns, rows, shared)]
+    grid = [host.index(product(map(host.extent, group))) for group in (columns, rows, shared)]
     column_blocks = grid[0].ceildiv(_BLOCK_COLUMNS)
     row_blocks = grid[1].ceildiv(_BLOCK_ROWS)
 
@@ -104,7 +104,7 @@ def _lower(
     earlier = None
     if most_terms(depth) > _SPAN:
         is_needed = host.index(product(map(host.size, depth))).compare("gt", _SPAN)
-        floats = is_needed.select(host.index(product(map(host.width, dims))), 1)
+        floats = is_needed.select(host.index(product(map(host.extent, dims))), 1)
         earlier = result_in(kernel.output([host.new_dim(floats)]))
     if is_on_amx:
         a, b = (as_multiplied(each, op) for each in (a, b))
@@ -211,7 +211,7 @@ class _MatmulBlock:
 
 
 class _AmxBlock(_MatmulBlock):
-    """The `panel` holds a K block of both factors, and the block's sums."""
+    """A block of a matrix product on AMX. The `panel` holds a K block of both factors, and the block's sums."""
 
     WORDS = 256  # Of a K block.
     STRIDE = WORDS + STEP_WORDS  # An odd number of cache lines keeps a tile's rows in different sets.

@@ -46,7 +46,7 @@ def offsets(
 ) -> list[Size]:
     found: list[Size] = [0] * len(layouts)
     for dim in reversed(dims):
-        width = kernel.size(kernel.low.code.width(dim))
+        width = kernel.size(kernel.low.code.extent(dim))
         outer = number // width
         position = number % width
         number = outer

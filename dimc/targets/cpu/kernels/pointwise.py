@@ -30,7 +30,7 @@ from dimc.targets.iree.lowering.functions import Lowering, LoweringRule
 from dimc.targets.iree.lowering.work import Amount
 from dimc.targets.iree.rules import RULES
 from dimc.targets.iree.rules.common import NAMES
-from dimc.targets.iree.rules.segments import FIRST_BLOCK, RowSlots, reduce_from
+from dimc.targets.iree.rules.segments import FIRST_BLOCK, RowCells, reduce_from
 
 _FEWEST_FEATURES = 32
 _MOST_LEAVES = 8
@@ -62,7 +62,7 @@ class _Chain:
         return [value for value, leaf in self.leaves.items() if leaf.axes]
 
     def in_row(self, kernel: Kernel, row: Ssa) -> Callable[[Ssa, Ssa | None], Ssa]:
-        """For a column and a mask, it gives a vector of the root."""
+        """Return a function that gives a vector of the root for a column and a mask."""
         starts = {value: leaf.reader(kernel, self.rows, row).start({})[0] for value, leaf in self.leaves.items()}
 
         def at(column: Ssa, mask: Ssa | None) -> Ssa:
@@ -93,7 +93,7 @@ def _is_number(value: Value) -> bool:
 
 
 def _leaf(low: Lowering, value: Value, features: DimExpr) -> GatheredViews:
-    """In place, unless its features do not lie together."""
+    """View a leaf in place, unless its features do not lie together."""
     gathered = Gathered.of(low, value)
     is_plain = gathered and not gathered.has_gaps and features not in gathered.indexed
     for leaf in (is_plain and GatheredViews.of(low, value), GatheredViews(view_of(low, value))):
@@ -124,7 +124,7 @@ def _map(kernel: Kernel, chain: _Chain) -> SsaTensor:
     spent = spent_operand(low, chain.root, in_step, chain.gathers, dims)
     out = kernel.overwriting(spent) if spent else kernel.output(dims)
     fewest = -(-_FEWEST_ELEMENTS // chain.features.size)
-    share = share_of(kernel, low.code.index(product(map(low.code.width, chain.rows))), fewest, fewest)
+    share = share_of(kernel, low.code.index(product(map(low.code.extent, chain.rows))), fewest, fewest)
     with kernel.loop(share.start, share.stop) as row:
         at = chain.in_row(kernel, row)
         place = out + row * chain.features.size
@@ -139,23 +139,23 @@ def lower_segments(machine: Machine, low: Lowering, op: ops.SegmentReduce, value
     chain = _Chain.behind(low, source, low[source].dims)
     if not chain or chain.rows != [op.tokens]:
         return RULES[ops.SegmentReduce](low, op, value)
-    row_count = host.index(host.width(starts.dims[0]))
-    slots = host.new_dim(host.index(host.size(op.tokens)) // FIRST_BLOCK + row_count)
+    row_count = host.index(host.extent(starts.dims[0]))
+    cells = host.new_dim(host.index(host.size(op.tokens)) // FIRST_BLOCK + row_count)
 
     kernel = Kernel(low, machine, "segments")
-    out = kernel.output([slots, chain.features])
+    out = kernel.output([cells, chain.features])
     starts_at, counts_at = (kernel.input(low[each]) for each in (starts, counts))
-    rows = RowSlots(
+    rows = RowCells(
         kernel.size(row_count), lambda row: (starts_at + row).scalar(), lambda row: (counts_at + row).scalar()
     )
     combine = COMBINERS[NAMES[op.kind]]
     identity = kernel.splat(op.reduction.identity("float32"))
     fewest = -(-_FEWEST_ELEMENTS // (chain.features.size * FIRST_BLOCK))
-    share = share_of(kernel, host.index(host.width(slots)), fewest, fewest)
-    with kernel.loop(share.start, share.stop) as slot:
-        totals = out + slot * chain.features.size
+    share = share_of(kernel, host.index(host.extent(cells)), fewest, fewest)
+    with kernel.loop(share.start, share.stop) as cell:
+        totals = out + cell * chain.features.size
         chain.each_vector(kernel, lambda column, mask: (totals + column).set_vector(identity, mask))
-        first, end = rows.block_behind(slot, FIRST_BLOCK)
+        first, end = rows.block_behind(cell, FIRST_BLOCK)
         with kernel.loop(first, end.min(kernel.size(host.size(op.tokens)))) as token:
             at = chain.in_row(kernel, token)
 
@@ -163,4 +163,4 @@ def lower_segments(machine: Machine, low: Lowering, op: ops.SegmentReduce, value
                 (totals + column).set_vector(combine((totals + column).vector(mask), at(column, mask)), mask)
 
             chain.each_vector(kernel, add)
-    return reduce_from(low, value, kernel.dispatch([share.workgroups], Amount(1, source.dims)), slots)
+    return reduce_from(low, value, kernel.dispatch([share.workgroups], Amount(1, source.dims)), cells)

@@ -42,7 +42,7 @@ def lower(machine: Machine, low: Lowering, op: ops.RowReduction, value: Value) -
     (result,) = op.body.results
     widest = max(tensors, key=lambda tensor: len(tensor.dims))
     row_dims = [dim for dim in dict.fromkeys([*widest.dims, *value.dims]) if dim != op.dim]
-    row_count = host.index(product(map(host.width, row_dims)))
+    row_count = host.index(product(map(host.extent, row_dims)))
 
     kernel = Kernel(low, machine, "normalize")
     operands = {
@@ -53,7 +53,7 @@ def lower(machine: Machine, low: Lowering, op: ops.RowReduction, value: Value) -
     spent = spent_operand(low, value, value.operands, [], dims) if result.dims else None
     out = kernel.overwriting(spent) if spent else kernel.output(dims, value.dtype)
     narrow = NarrowOutput.if_wanted(kernel, value, dims) if result.dims else None
-    least = (host.index(each).ceildiv(host.width(op.dim)) for each in (_FEWEST_ELEMENTS, _FINEST_ELEMENTS))
+    least = (host.index(each).ceildiv(host.extent(op.dim)) for each in (_FEWEST_ELEMENTS, _FINEST_ELEMENTS))
     share = share_of(kernel, row_count, *least)
     with kernel.loop(share.start, share.stop) as row:
         columns = kernel.stride(host.size(op.dim))
@@ -77,7 +77,7 @@ def lower(machine: Machine, low: Lowering, op: ops.RowReduction, value: Value) -
 
         if result.dims:
             read = [operand.at(row) for operand in operands.values() if operand.is_full]
-            first = row * kernel.stride(host.width(op.dim))
+            first = row * kernel.stride(host.extent(op.dim))
             _write_row(kernel, out + first, columns, along(result), read)
             if narrow:
                 narrow.write(out + first, first, op.dim.size)

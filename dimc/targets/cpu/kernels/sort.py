@@ -43,10 +43,10 @@ def lower(machine: Machine, low: Lowering, op: ops.Sort, value: Value) -> SsaTen
     kernel = Kernel(low, machine, "sort")
     source = kernel.input(host.arrange(keys, [*rows, op.dim]))
     out = kernel.output(value.dims, "int32")
-    fewest = host.index(_FEWEST_ELEMENTS).ceildiv(host.width(op.dim))
-    share = share_of(kernel, host.index(product(map(host.width, rows))), fewest, fewest)
-    size = kernel.size(host.width(op.dim))
-    wanted = kernel.size(host.width(op.ranks))
+    fewest = host.index(_FEWEST_ELEMENTS).ceildiv(host.extent(op.dim))
+    share = share_of(kernel, host.index(product(map(host.extent, rows))), fewest, fewest)
+    size = kernel.size(host.extent(op.dim))
+    wanted = kernel.size(host.extent(op.ranks))
     scratch = kernel.output([host.new_dim(share.workgroups), DimExpr(4), op.dim], "int32")
     scratch += kernel.workgroup(0) * size * 4
     sorter = _RadixSort(kernel, kernel.stack(_DIGITS, "int32"))
@@ -127,7 +127,10 @@ class _SortedRow:
 
 
 def _place_by_counting(kernel: Kernel, source: _Entries, target: _Entries, count: Ssa) -> None:
-    """An entry's rank is the number of those that come before it. Only the positions are moved."""
+    """Sort a few entries by counting.
+
+    An entry's rank is the number of those that come before it. Only the positions are moved.
+    """
     lanes = kernel.machine.lanes
     type = vector(lanes, I32)
     with kernel.loop(0, count) as own:

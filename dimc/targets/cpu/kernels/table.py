@@ -14,7 +14,7 @@ from dimc.targets.cpu.kernels.attention import decode, flash, paged, sums
 from dimc.targets.cpu.kernels.elementwise import is_in_float32
 from dimc.targets.cpu.kernels.linear.right_factor import SMALLEST_GROUP
 from dimc.targets.cpu.machine import Machine
-from dimc.targets.iree.kernels.table import KernelEntry, Kernels, too_few_queries, too_many, unsuited_frames
+from dimc.targets.iree.kernels.table import KernelEntry, Kernels, too_few_queries, too_many, unsuited_timesteps
 
 _MOST_OPERANDS = 24
 _FEWEST_QUERIES = 9  # They lie across a vector's lanes.
@@ -100,7 +100,7 @@ def _refuses_decode_attention(op: ops.DecodeAttention, operands: Sequence[Tensor
 
 
 def _refuses_paged_attention(op: ops.CachedAttention, operands: Sequence[TensorType]) -> str | None:
-    return unsuited_frames(op, operands, paged.LARGEST_HEAD) or _refuses_any_attention(op, operands)
+    return unsuited_timesteps(op, operands, paged.LARGEST_HEAD) or _refuses_any_attention(op, operands)
 
 
 def _refuses_attention(op: ops.Attention, operands: Sequence[TensorType]) -> str | None:

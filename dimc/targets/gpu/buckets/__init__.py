@@ -32,7 +32,7 @@ class BucketModuleBuilder(ModuleBuilder):
 
 
 class BucketLowering(Lowering):
-    """It leaves out the work for a result that the caller does not want."""
+    """Lowers a function for a bucket. It leaves out the work for a result that the caller does not want."""
 
     def __init__(self, module: ModuleBuilder, body: Block, convention: Convention) -> None:
         super().__init__(module, body)

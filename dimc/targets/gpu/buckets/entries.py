@@ -51,14 +51,14 @@ def _exact(code: TensorCode, name: str, signature: Signature, body: Block, conve
                 if number is not None and number not in sizes:
                     sizes[number] = entries.size_of(code, handle, axis)
         further = [
-            _measures(code, arguments[at], body.arguments[at], _width(code, signature, arguments, at))
+            _measures(code, arguments[at], body.arguments[at], _extent(code, signature, arguments, at))
             for at in convention.measured
         ]
         further += [code.handle(code.splat(sizes[number].to_int32(), [], "int32")) for number in range(len(sizes))]
         operands = [*arguments, *further, code.constant(0, I32)]
         *results, handle = entries.call(code, body_name(signature), operands, len(body.results))
         report = code.held_by(handle, body.results[-1].dims, "int32")
-        status, *reported = (code.element(report, [slot]) for slot in range(report.dims[0].size))
+        status, *reported = (code.element(report, [cell]) for cell in range(report.dims[0].size))
         code.require_status(status, convention.messages)
         sizes |= {
             number: code.after_effects(size).max(0).to_index() for number, size in enumerate(reported, len(sizes))
@@ -70,18 +70,18 @@ def _exact(code: TensorCode, name: str, signature: Signature, body: Block, conve
     return "\n".join(code.lines)
 
 
-def _width(code: TensorCode, signature: Signature, arguments: Sequence[Ssa], lengths: int) -> Ssa:
-    """Of an input along the ragged dim whose lengths are the argument at this position."""
+def _extent(code: TensorCode, signature: Signature, arguments: Sequence[Ssa], lengths: int) -> Ssa:
+    """Return the extent of an input along the ragged dim whose lengths are the argument at this position."""
     full = signature.with_pools
     dim = signature.input_lengths[lengths - len(full.inputs)]
     position, tensor = next((at, each) for at, each in enumerate(full.inputs) if dim in each.dims)
     return entries.size_of(code, arguments[position], tensor.dims.index(dim))
 
 
-def _measures(code: TensorCode, handle: Ssa, lengths: Value, width: Ssa) -> Ssa:
+def _measures(code: TensorCode, handle: Ssa, lengths: Value, extent: Ssa) -> Ssa:
     """The tensor without elements whose shape is the longest of the lengths, and their sum.
 
-    The function refuses a length beyond the width, but only once it has its memory. So such a length counts less.
+    The function refuses a length beyond the extent, but only once it has its memory. So such a length counts less.
     """
     dims = entries.dims_of(code, handle, lengths.dims)
 
@@ -89,8 +89,8 @@ def _measures(code: TensorCode, handle: Ssa, lengths: Value, width: Ssa) -> Ssa:
         tensor = code.held_by(handle, dims, "int32")
         scalars = code.to_host([code.reduce(name, tensor, dims, 0) for name in ("maximum", "add")])
         longest, total = (each.max(0).to_index() for each in scalars)
-        is_valid = longest.compare("le", width)
-        return entries.empty_handle(code, [longest.min(width), is_valid.select(total, width), 0], "int32")
+        is_valid = longest.compare("le", extent)
+        return entries.empty_handle(code, [longest.min(extent), is_valid.select(total, extent), 0], "int32")
 
     def nothing() -> Ssa:
         return entries.empty_handle(code, [code.index(0), code.index(0), 0], "int32")

@@ -16,7 +16,7 @@ from dimc.targets.gpu.loops.step import COUNTER, MOST_BUFFERS, Step, StepKernel,
 from dimc.targets.gpu.operands import Strided
 from dimc.targets.gpu.tiled.elements import Known, is_source
 from dimc.targets.iree.lowering import stop_flag
-from dimc.targets.iree.lowering.functions import Slot
+from dimc.targets.iree.lowering.functions import LoopVariable
 
 # A round is one graph. Longer ones take long to capture, and to stop.
 LONGEST_ROUND = 512
@@ -27,17 +27,17 @@ def lower(step: Step) -> None:
     low = step.low
     code = low.code
     results = step.op.body.results
-    steps = code.index(code.width(step.op.steps[0]))
+    steps = code.index(code.extent(step.op.steps[0]))
     rounds = steps.ceildiv(LONGEST_ROUND)
 
-    def slots(handles: Sequence[Ssa]) -> list[Slot]:
-        """Nothing reads the flag's."""
+    def variables(handles: Sequence[Ssa]) -> list[LoopVariable]:
+        """Return the loop's variables. Nothing reads that of the flag."""
         pairs = zip([handles[0], *handles], results, strict=True)
-        return [Slot(handle, range(len(each.dims))) for handle, each in pairs]
+        return [LoopVariable(handle, range(len(each.dims))) for handle, each in pairs]
 
     def one_step(carried: Sequence[Ssa]) -> list[Ssa]:
         left, *handles = carried
-        low.tuples[step.op.body.arguments[0]] = slots(handles)
+        low.tuples[step.op.body.arguments[0]] = variables(handles)
         with low.inside(step.op.body):
             following = _StepLowering(step).handles()
         stop_flag.check(code)
@@ -53,7 +53,7 @@ def lower(step: Step) -> None:
         step.new_stack(place) if place in step.stacks else code.handle(code.arrange(low[each], each.dims))
         for place, each in enumerate(step.loop.operands[1:], 1)
     ]
-    low.tuples[step.loop] = slots(in_rounds(code, rounds.compare("eq", 1), first, run, goes_on))
+    low.tuples[step.loop] = variables(in_rounds(code, rounds.compare("eq", 1), first, run, goes_on))
 
 
 def _origin(value: Value) -> Value:
@@ -109,7 +109,10 @@ class _StepLowering:
         return [levels[depth] for depth in sorted(levels)]
 
     def _lower_plainly(self, root: Value) -> None:
-        """With what it is made of, since a kernel may look through its operands. IREE drops what none reads."""
+        """Lower a value by the usual rules, with what it is made of, since a kernel may look through its operands.
+
+        IREE drops what none reads.
+        """
         for value in postorder(root, lambda each: [one for one in each.operands if self._is_open(one)]):
             if self._is_open(value):
                 self._low.lower(value)
@@ -125,19 +128,19 @@ class _StepLowering:
         return sum(not is_source(each) for each in read - self._written) + len({*values} - self._written)
 
     def _store(self, wanted: Iterable[Value]) -> None:
-        """In as few launches as their buffers allow."""
+        """Store the values in as few launches as their buffers allow."""
         group: list[Value] = []
         for value in dict.fromkeys(wanted):
             if group and self._buffers([*group, value]) > MOST_BUFFERS:
                 self._launch(group)
                 group = []
             if self._buffers([value]) > MOST_BUFFERS:
-                self._make_room(value)
+                self._reserve(value)
             if value in self._inlined or value in self._written:
                 group.append(value)
         self._launch(group)
 
-    def _make_room(self, value: Value) -> None:
+    def _reserve(self, value: Value) -> None:
         """Store the first parts of a value that reads too many tensors."""
         for part in (each for each in self._parts(value) if each in self._inlined):
             if self._buffers([part]) > MOST_BUFFERS:
@@ -156,28 +159,28 @@ class _StepLowering:
         number = kernel.number * _THREADS + kernel.thread
         shapes: dict[frozenset[DimExpr], list[Value]] = {}
         for value in values:
-            shapes.setdefault(frozenset(self._frame(value).dims), []).append(value)
+            shapes.setdefault(frozenset(self._timestep(value).dims), []).append(value)
         outs: dict[Value, Strided] = {}
         counts = []
         for group in shapes.values():
-            dims = [dim for dim in group[0].dims if dim in self._frame(group[0]).dims]
-            counts.append(low.code.index(product(map(low.code.width, dims))))
-            with kernel.when(number.compare("lt", product(map(kernel.width, dims)))):
+            dims = [dim for dim in group[0].dims if dim in self._timestep(group[0]).dims]
+            counts.append(low.code.index(product(map(low.code.extent, dims))))
+            with kernel.when(number.compare("lt", product(map(kernel.extent, dims)))):
                 at = kernel.position(number, dims)
                 known: Known = {}
                 for value in group:
                     outs[value] = self._output(value)
-                    element = kernel.element(self._frame(value), at, known)
-                    slot = {}
+                    element = kernel.element(self._timestep(value), at, known)
+                    variable = {}
                     if value in self._written:
-                        slot[value.dims[0]] = kernel.slot_of(value, at, known)
-                    kernel.put(outs[value], element, value.dims, {**at, **slot})
+                        variable[value.dims[0]] = kernel.cell_of(value, at, known)
+                    kernel.put(outs[value], element, value.dims, {**at, **variable})
         tensors = kernel.dispatch_into(reduce(Ssa.max, counts).ceildiv(_THREADS), [*outs.values()])
         low.define(dict(zip(outs, tensors, strict=True)))
         self._inlined.difference_update(values)
         self._written.difference_update(values)
 
-    def _frame(self, value: Value) -> Value:
+    def _timestep(self, value: Value) -> Value:
         return value.operands[1] if value in self._written else value
 
     def _output(self, value: Value) -> Strided:

@@ -22,7 +22,9 @@ _LONGEST_FOLD = 1024
 
 @dataclass
 class RowPlan:
-    """`rows` are the dims that the step is parallel in. A value's other dims are its inner ones.
+    """The plan of a kernel that takes each row through all steps.
+
+    `rows` are the dims that the step is parallel in. A value's other dims are its inner ones.
 
     A value without inner dims is uniform: each thread of the row holds it. The `stored` values pass from their phase to
     later ones through memory, and any other is computed wherever it is read.
@@ -95,7 +97,7 @@ class RowPlan:
 
 
 def _read_by(value: Value) -> Sequence[Value]:
-    """A scatter's indices are grouped before the loop."""
+    """Return the operands that the kernel reads for a value. A scatter's indices are grouped before the loop."""
     return value.operands[:1] if isinstance(value.op, ops.Scatter) else value.operands
 
 
@@ -131,7 +133,7 @@ def _rows(step: Step, values: Sequence[Value]) -> list[DimExpr]:
 
 
 def plan_rows(step: Step) -> RowPlan | None:
-    """None if the step does more, or its rows are too large."""
+    """Plan a step that stays within its rows, or return None if it does more or its rows are too large."""
     body = step.op.body
     apart = {body.results[0], *step.stacks.values()}
     values = [each for each in body.values if each not in apart and not isinstance(each.op, ops.Get)]

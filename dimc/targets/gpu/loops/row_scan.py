@@ -26,7 +26,7 @@ from dimc.targets.gpu.operands import Strided
 from dimc.targets.gpu.tiled.accumulators import Accumulator, Total
 from dimc.targets.gpu.tiled.elements import At, Known
 from dimc.targets.gpu.tiled.grouping import Groups, group
-from dimc.targets.iree.lowering.functions import Slot
+from dimc.targets.iree.lowering.functions import LoopVariable
 
 LONGEST_ROUND = 2**16
 _HALVES = DimExpr(2, name="halves")
@@ -61,14 +61,14 @@ def lower(plan: RowPlan) -> None:
 
     first = {step.gets[place]: step.loop.operands[place] for place in step.carried}
     filled = _filled(plan, workspace, first | {each: each for each in plan.constants})
-    is_single = code.index(code.width(step.op.steps[0])).compare("le", length)
+    is_single = code.index(code.extent(step.op.steps[0])).compare("le", length)
     start = [code.handle(filled), *map(step.new_stack, step.stacks)]
     last, *stacks = in_rounds(code, is_single, start, run, lambda each: step.goes_on(final(each[0], state[0])))
     handles = dict(zip(step.stacks, stacks, strict=True))
     wanted = {each.op.index for each in low.body.users[step.loop] if isinstance(each.op, ops.Get)}
     handles |= {place: code.handle(final(last, step.gets[place])) for place in sorted(wanted - {*handles})}
     results = enumerate(step.op.body.results)
-    low.tuples[step.loop] = [Slot(handles.get(place, last), range(len(each.dims))) for place, each in results]
+    low.tuples[step.loop] = [LoopVariable(handles.get(place, last), range(len(each.dims))) for place, each in results]
 
 
 def _groups(plan: RowPlan, scatter: Value) -> Groups:
@@ -76,7 +76,7 @@ def _groups(plan: RowPlan, scatter: Value) -> Groups:
     op = scatter.op
     assert isinstance(op, ops.Scatter)
     outer = scatter.operands[1].type.without(op.dims)
-    return group(low, Strided.of(low, scatter.operands[1], outer, op.dims), outer, op.dims, op.slots)
+    return group(low, Strided.of(low, scatter.operands[1], outer, op.dims), outer, op.dims, op.bins)
 
 
 def _lanes(plan: RowPlan) -> int:
@@ -94,7 +94,7 @@ def _steps_in_a_round(plan: RowPlan, lanes: int) -> Ssa:
         return code.index(LONGEST_ROUND)
 
     def elements(value: Value) -> Size:
-        return product(map(code.width, plan.inner(value)))
+        return product(map(code.extent, plan.inner(value)))
 
     def turns(value: Value) -> Size:
         return ceildiv(elements(value), lanes) + 1
@@ -105,7 +105,7 @@ def _steps_in_a_round(plan: RowPlan, lanes: int) -> Ssa:
         if plan.is_across_threads(value):
             iterations.append(turns(value.operands[0]))
         elif isinstance(value.op, ops.Reduce):
-            iterations.append(turns(value) * (product(map(code.width, value.op.dims)) + 1))
+            iterations.append(turns(value) * (product(map(code.extent, value.op.dims)) + 1))
         elif isinstance(value.op, ops.Scatter):
             iterations.append(turns(value) * 2 + elements(value.operands[0]))
     total = code.index(sum(iterations, 1))
@@ -121,13 +121,13 @@ def _filled(plan: RowPlan, workspace: Workspace, sources: Mapping[Value, Value])
     for first in range(0, len(entries), MOST_BUFFERS - 1):
         kernel = StepKernel(plan.step, "fill_workspace", _LEAST_THREADS, ())
         number = kernel.number * kernel.threads + kernel.thread
-        starts = workspace.starts(kernel.width)
+        starts = workspace.starts(kernel.extent)
         out = workspace.operand(tensor)
         counts = []
         for value, source in entries[first : first + MOST_BUFFERS - 1]:
             dims = [dim for dim in workspace.dims[value] if dim is not _HALVES]
-            counts.append(code.index(product(map(code.width, dims))))
-            with kernel.when(number.compare("lt", product(map(kernel.width, dims)))):
+            counts.append(code.index(product(map(code.extent, dims))))
+            with kernel.when(number.compare("lt", product(map(kernel.extent, dims)))):
                 element = kernel.element(source, kernel.position(number, dims), {})
                 kernel.store(out, to_word(element), number + starts[value])
         tensor = kernel.dispatch(reduce(Ssa.max, counts).ceildiv(kernel.threads), out)
@@ -148,14 +148,14 @@ class _RowScanKernel(StepKernel):
         self._plan = plan
         self._workspace = workspace
         self._words = workspace.operand(tensor)
-        self._starts = workspace.starts(self.width)
+        self._starts = workspace.starts(self.extent)
         self._stacks = {
             each: Strided.of_view(View.whole(stack), *([dim] for dim in each.dims)) for each, stack in stacks.items()
         }
         self._groups = groups
         self._lanes = lanes
         self._lane = self.thread % lanes
-        rows = self.index(product(map(self.width, plan.rows)))
+        rows = self.index(product(map(self.extent, plan.rows)))
         row = self.number * (self.threads // lanes) + self.thread // lanes
         self._is_real = row.compare("lt", rows)
         self._row = self.position(row.min(rows - 1), plan.rows)  # Spare threads repeat the last, to reach the barriers.
@@ -194,7 +194,7 @@ class _RowScanKernel(StepKernel):
             for get in (step.gets[place] for place in step.carried if place not in uniform):
                 with self._elements(plan.inner(get)) as at:
                     self._write(get, self.element(get, at, {}), {**at, _HALVES: 0})
-        blocks = ceildiv(product(map(self.low.code.width, plan.rows)), self.threads // self._lanes)
+        blocks = ceildiv(product(map(self.low.code.extent, plan.rows)), self.threads // self._lanes)
         return self.dispatch_into(blocks, [self._words, *self._stacks.values()])
 
     def _meet(self) -> None:
@@ -204,7 +204,7 @@ class _RowScanKernel(StepKernel):
     @contextmanager
     def _elements(self, dims: Sequence[DimExpr]) -> Iterator[At]:
         """Deal out a row's positions along these dims among its threads."""
-        with self.loop(self._lane, product(map(self.width, dims)), self._lanes) as number:
+        with self.loop(self._lane, product(map(self.extent, dims)), self._lanes) as number:
             yield {**self._row, **self.position(number, dims)}
 
     def _phase(self, phase: int, known: Known) -> None:
@@ -236,13 +236,13 @@ class _RowScanKernel(StepKernel):
         if target not in self._stacks:
             self._write(target, element, {**at, _HALVES: self.index(1) - self._half})
             return
-        slot = self.slot_of(target, at, known)
+        cell = self.cell_of(target, at, known)
         copies = (self._row[dim].compare("eq", 0) for dim in self._plan.rows if dim not in target.dims)
         with self.when(reduce(Ssa.__and__, copies, self.constant(1, I1))):  # Of rows that agree, the first writes.
-            self.put(self._stacks[target], element, target.dims, {**at, target.dims[0]: slot})
+            self.put(self._stacks[target], element, target.dims, {**at, target.dims[0]: cell})
 
     def _place_of(self, value: Value, at: Mapping[DimExpr, Size]) -> Size:
-        return self._starts[value] + self._workspace.offset(value, self.width, at)
+        return self._starts[value] + self._workspace.offset(value, self.extent, at)
 
     def _write(self, value: Value, element: Ssa, at: Mapping[DimExpr, Size]) -> None:
         self.store(self._words, to_word(element), self._place_of(value, at))
@@ -291,8 +291,8 @@ class _RowScanKernel(StepKernel):
         groups = self._groups[value]
         outer = self.index(0)
         for dim in value.operands[1].type.without(op.dims):
-            outer = outer * self.width(dim) + at[dim]
-        start, stop = (self.load(groups.starts, outer, at[op.slots] + more).to_index() for more in range(2))
+            outer = outer * self.extent(dim) + at[dim]
+        start, stop = (self.load(groups.starts, outer, at[op.bins] + more).to_index() for more in range(2))
 
         def source_at(number: Ssa) -> At:
             return {**at, **self.position(self.load(groups.positions, outer, number).to_index(), op.dims)}
@@ -300,7 +300,10 @@ class _RowScanKernel(StepKernel):
         return self._result(value, op.kind, self._join(value, op.kind, [start, stop, 1], source_at, known))
 
     def _reduce_row(self, value: Value, known: Known) -> Ssa:
-        """Each thread reduces its elements. Their results are joined in two stages, through shared memory."""
+        """Reduce within a row.
+
+        Each thread reduces its elements. Their results are joined in two stages, through shared memory.
+        """
         op = value.op
         assert isinstance(op, ops.Reduce)
         accumulator = Accumulator(op.kind, value.dtype)

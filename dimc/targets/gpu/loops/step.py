@@ -25,7 +25,7 @@ _BY_INDEX = ops.Broadcast | ops.Rename | ops.Slice | ops.Resize | ops.Merge | op
 
 @dataclass(frozen=True)
 class DeviceLimits:
-    """`most_iterations` is that of all loops in one launch."""
+    """What a device allows one launch. `most_iterations` is that of all loops in one launch."""
 
     most_threads: int
     most_iterations: int | None
@@ -48,7 +48,7 @@ class Step:
 
     @cached_property
     def stacks(self) -> dict[int, Value]:
-        """The op that writes a frame into each stack, by place."""
+        """The op that writes a timestep into each stack, by place."""
         return {at: each for at, each in enumerate(self.op.body.results) if isinstance(each.op, ops.Overwrite)}
 
     @cached_property
@@ -111,12 +111,12 @@ class StepKernel(ElementKernel):
             return _log1p(self.element(value.operands[0], at, known))
         return super()._computed(value, at, known)
 
-    def slot_of(self, stack: Value, at: At, known: Known) -> Ssa:
-        """Where the step's frame goes."""
+    def cell_of(self, stack: Value, at: At, known: Known) -> Ssa:
+        """Where the step's timestep goes."""
         return self.clamped(self.element(stack.operands[2], at, known).max(0).to_index(), stack.dims[0])
 
     def put(self, out: Strided, element: Ssa, dims: Sequence[DimExpr], at: At) -> None:
-        """Into an operand that has an axis for each of the dims."""
+        """Store into an operand that has an axis for each of the dims."""
         self.store(out, element, *(at[dim] for dim in dims))
 
 

@@ -1,4 +1,4 @@
-"""The kernel that appends a frame to a tensor that grows in place, or those of a layer's keys and values at once."""
+"""The kernel that appends a timestep to a tensor that grows in place, or those of a layer's keys and values at once."""
 
 from dimc.ir import ops
 from dimc.ir.graph import Value
@@ -11,7 +11,7 @@ from dimc.targets.gpu.operands import Strided
 from dimc.targets.gpu.tiled.elements import is_source
 from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.rules import RULES
-from dimc.targets.iree.rules.growth import room_for
+from dimc.targets.iree.rules.growth import reserve_for
 
 
 def lower_append(computes: Computes, low: Lowering, op: ops.Append, value: Value) -> SsaTensor | None:
@@ -25,7 +25,7 @@ def lower_append(computes: Computes, low: Lowering, op: ops.Append, value: Value
     kernel = MapKernel(low, "append", THREADS, chains.behind(low, value, *(each.operands[1] for each in appends)))
     outs = []
     for append in appends:
-        backing = room_for(low, op, append)
+        backing = reserve_for(low, op, append)
         _, *dims = backing.dims
         outs.append(Strided.of_view(View.whole(backing), *([dim] for dim in backing.dims)))
         for at, (element,) in kernel.elements([append.operands[1]], dims):
@@ -49,9 +49,9 @@ def _next_alike(low: Lowering, append: Value) -> Value | None:
 
 
 def _is_at_hand(low: Lowering, chains: Chains, append: Value, partner: Value) -> bool:
-    frames = append.operands[1], partner.operands[1]
-    inlined = chains.behind(low, append, *frames)
-    read = {*frames, *(operand for step in inlined for operand in step.operands)} - inlined
+    timesteps = append.operands[1], partner.operands[1]
+    inlined = chains.behind(low, append, *timesteps)
+    read = {*timesteps, *(operand for step in inlined for operand in step.operands)} - inlined
     ahead = (each for each in inlined if not low.has(each))
-    is_sized = all(dim.is_static() or dim in frames[0].dims for each in ahead for dim in each.dims)
+    is_sized = all(dim.is_static() or dim in timesteps[0].dims for each in ahead for dim in each.dims)
     return is_sized and all(low.has(each) or is_source(each) for each in read)

@@ -106,7 +106,10 @@ class Chains:
         return set(inlined)
 
     def _rereads_too_often(self, inlined: Sequence[Value]) -> bool:
-        """A step is computed anew at each place where it is read, and each stencil in a chain multiplies those."""
+        """Return whether inlining would repeat too much work.
+
+        A step is computed anew at each place where it is read, and each stencil in a chain multiplies those.
+        """
         places: dict[Value, set[object]] = {}
         for value in sorted(inlined, key=self._body.position.__getitem__, reverse=True):
             own = places.setdefault(value, {None})
@@ -120,7 +123,7 @@ class Chains:
         return False
 
     def _is_ahead(self, low: Lowering, value: Value, operand: Value) -> bool:
-        """Whether it is a float that is yet to be lowered, as behind the frame of a later append."""
+        """Whether it is a float that is yet to be lowered, as behind the timestep of a later append."""
         return not low.has(value) and operand in self._steps and {value.dtype, operand.dtype} <= {*PRECISIONS}
 
 

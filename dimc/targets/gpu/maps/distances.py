@@ -17,7 +17,10 @@ from dimc.targets.iree.lowering.functions import Lowering
 
 
 def bias_view(computes: Computes, low: Lowering, bias: Value, queries: DimExpr, keys: DimExpr) -> View:
-    """A step along the keys is one forward in the table of distances, and a step along the queries one back."""
+    """View a table of distances as a bias by query and key.
+
+    A step along the keys is one forward in the table of distances, and a step along the queries one back.
+    """
     inlined = Chains.of(low, computes).behind(low, bias, bias)
     if not {queries, keys} <= set(bias.dims) or not _is_by_distance(bias, inlined, queries, keys):
         return stored_view(low, bias)
@@ -57,12 +60,15 @@ def _counted(value: Value) -> DimExpr | None:
 
 
 class _DistanceKernel(MapKernel):
-    """The first of its `distances` is minus the number of queries."""
+    """The kernel that computes a bias for each distance.
+
+    The first of its `distances` is minus the number of queries.
+    """
 
     def __init__(self, low: Lowering, inlined: set[Value], queries: DimExpr, keys: DimExpr) -> None:
         super().__init__(low, "distances", THREADS, inlined)
         self._pair = queries, keys
-        self.distances = low.code.new_dim(low.code.width(queries) + low.code.width(keys))
+        self.distances = low.code.new_dim(low.code.extent(queries) + low.code.extent(keys))
 
     def table(self, bias: Value) -> SsaTensor:
         return self.launch(bias, [*bias.type.without(self._pair), self.distances])
@@ -70,4 +76,4 @@ class _DistanceKernel(MapKernel):
     def element(self, value: Value, at: At, known: Known) -> Ssa:
         if not (sign := _sign(value, *self._pair)):
             return super().element(value, {**at, **dict.fromkeys(self._pair, at[self.distances])}, known)
-        return ((at[self.distances] - self.width(self._pair[0])) * sign).to_int32()
+        return ((at[self.distances] - self.extent(self._pair[0])) * sign).to_int32()

@@ -43,7 +43,7 @@ def _lower(computes: Computes, plainly: LoweringRule, low: Lowering, op: Op, val
 
 
 def _order(low: Lowering, value: Value, inlined: set[Value]) -> Sequence[DimExpr]:
-    """That which saves a transposition, if one would follow."""
+    """Return the order of the result's dims that saves a transposition, if one would follow."""
     if value in low.body.returned:
         return value.dims
     natural = natural_order(low, value, inlined)
@@ -79,13 +79,13 @@ class MapKernel(ElementKernel):
         host = self.low.code
         *rows, columns = sorted(dims, key=lambda dim: dim.dimension != 1)
         count = min(max((columns.dimension or THREADS) // _FEWEST_LANES, 1), _MOST_ELEMENTS)
-        lanes = ceildiv(host.width(columns), count)
-        threads = product(map(host.width, rows)) * lanes
+        lanes = ceildiv(host.extent(columns), count)
+        threads = product(map(host.extent, rows)) * lanes
         number = (self.number - self.size(self.workgroups)) * THREADS + self.thread
         end = self.size(threads)
         if true_rows and rows[:1] == [dims[0]]:
-            counted = self.load_count(true_rows, self.index(self.width(dims[0])), 0)
-            end = counted * product(map(self.width, rows[1:])) * self.size(lanes)
+            counted = self.load_count(true_rows, self.index(self.extent(dims[0])), 0)
+            end = counted * product(map(self.extent, rows[1:])) * self.size(lanes)
         with self.when(number.compare("ge", 0) & number.compare("lt", end)):
             row = self.position(number // self.size(lanes), rows)
             own = [number % self.size(lanes) + self.size(lanes) * each for each in range(count)]
@@ -93,6 +93,6 @@ class MapKernel(ElementKernel):
             known: Known = {}
             elements = [[self.element(each, at, known) for each in values] for at in places]
             for column, at, element in zip(own, places, elements, strict=True):
-                with self.when(column.compare("lt", self.width(columns))):
+                with self.when(column.compare("lt", self.extent(columns))):
                     yield at, element
         self.workgroups += ceildiv(threads, THREADS)

@@ -60,7 +60,7 @@ class _Terms:
 
 
 class _ReductionKernel(ElementKernel):
-    """Each reduction in it takes further `workgroups`."""
+    """A kernel for several independent reductions. Each reduction in it takes further `workgroups`."""
 
     workgroups: Size = 0
 
@@ -147,7 +147,7 @@ def _by_iree(low: Lowering, op: ops.Reduce, value: Value) -> SsaTensor | None:
 
 
 def _groups(op: ops.Reduce, value: Value, order: Sequence[DimExpr]) -> list[list[DimExpr]]:
-    """The dims that are reduced together, from the outermost on. The order of a row's sum must follow no width."""
+    """The dims that are reduced together, from the outermost on. The order of a row's sum must follow no extent."""
     dims = [dim for dim in order if dim in op.dims]
     if op.kind != "sum" or value.dtype == "int32" or all(dim.is_static() for dim in value.dims):
         return [dims]
@@ -189,11 +189,11 @@ def _reduced(
     held = "float32" if dtype in HALVES else dtype
     lanes = _lanes(terms, group)
     span = lanes * _TERMS
-    chunks = [] if is_whole else [host.new_dim(ceildiv(product(map(host.width, group)), span))]
+    chunks = [] if is_whole else [host.new_dim(ceildiv(product(map(host.extent, group)), span))]
     kept = [dim for dim in terms.dims if dim not in group]
     lies_together = _lies_together(terms, group)
     dims = [*kept, *chunks] if lies_together else [*chunks, *kept]
-    count = product(map(host.width, dims))
+    count = product(map(host.extent, dims))
     results = THREADS // lanes
     lane_step, result_step = (1, lanes) if lies_together else (results, 1)
 
@@ -228,7 +228,7 @@ def _reduced(
 def _joined(
     kernel: ElementKernel, combine: Callable[[Ssa, Ssa], Ssa], part: Ssa, lane: Ssa, lanes: int, lane_step: int
 ) -> Ssa:
-    """In pairs. Two halves of the shared memory take turns, so that a level needs one barrier."""
+    """Join the lanes' parts in pairs. Two halves of the shared memory take turns, so that a level needs one barrier."""
     parts = kernel.shared_scalars(2 * THREADS, part.element)
     for level in range(lanes.bit_length() - 1):
         own = kernel.thread + level % 2 * THREADS

@@ -1,4 +1,4 @@
-"""The kernel that computes a parameter's new value together with those of its optimiser's slots."""
+"""The kernel that computes a parameter's new value together with those of its optimiser's state variables."""
 
 from bisect import bisect_left
 
@@ -19,7 +19,10 @@ _UPDATE = "update"  # Marks the kernel's results among a function's copies.
 
 
 def lower_store(computes: Computes, low: Lowering, op: ops.Store, value: Value) -> None:
-    """The first of a run of stores of one shape launches the kernel, and IREE drops its own code for their values."""
+    """Lower the store of a parameter.
+
+    The first of a run of stores of one shape launches the kernel, and IREE drops its own code for their values.
+    """
     (own,) = value.operands
     chains = Chains.of(low, computes)
     if (low[own].ssa, _UPDATE) not in low.copies and len(results := _related(low, chains, value, op)) > 1:

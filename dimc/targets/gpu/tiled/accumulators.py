@@ -42,7 +42,7 @@ class Accumulator:
         return [kernel.constant(identity, element_type(self.dtype))] * self.parts
 
     def join(self, total: Total, other: Total) -> Total:
-        """`other` may also be a single element."""
+        """Combine two totals. `other` may also be a single element."""
         joined = COMBINERS[NAMES[self.kind]](total[0], other[0])
         if self.parts == 1:
             return [joined]
@@ -58,7 +58,7 @@ class Accumulator:
         return error.call("math.absf").compare("lt", math.inf).select(rounded + error, rounded)
 
     def buffer(self, low: Lowering, *groups: Sequence[DimExpr]) -> Strided:
-        """For totals, with an axis for each group of dims."""
+        """Allocate a buffer for totals, with an axis for each group of dims."""
         parts = DimExpr(self.parts)
         dims = [*(dim for group in groups for dim in group), parts]
         return Strided.output(low.code, dims, self.dtype, *groups, [parts])

@@ -28,11 +28,11 @@ def better(a: Candidate, b: Candidate) -> Candidate:
 
 
 def best_columns(low: Lowering, candidates: SsaTensor, most_threads: int) -> SsaTensor:
-    """Of candidates along rows, runs and their two parts. Each column is given as a float."""
+    """Pick the best of candidates along rows, runs and their two parts. Each column is given as a float."""
     *rows, runs, parts = candidates.dims
     source = Strided.of_view(View.whole(candidates), rows, [runs], [parts])
     out = Strided.output(low.code, rows, "float32", rows)
-    count = product(map(low.code.width, rows))
+    count = product(map(low.code.extent, rows))
     lanes = fitted(ceildiv(runs.size, _RUNS_PER_THREAD), most_threads)
     kernel = Workgroup(low, "argmax", max(lanes, _LEAST_THREADS))
     lane = kernel.thread % lanes

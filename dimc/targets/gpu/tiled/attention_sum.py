@@ -45,7 +45,10 @@ def launch(low: Lowering, problem: AttentionSumProblem) -> SsaTensor:
 
 @dataclass(frozen=True)
 class _Staged:
-    """So many `quads` of each key's features in a block, from the feature `first` on. Those from `end` on are 0."""
+    """Staged in shared memory: so many `quads` of each key's features in a block, from the feature `first` on.
+
+    Those from `end` on are 0.
+    """
 
     factor: Strided
     first: Ssa
@@ -152,10 +155,10 @@ class _SumBlock:
         return self.kernel.value(f"vector.from_elements {listed(self.lanes(factor, token, first, end))} : {QUAD}", QUAD)
 
     def stage(self, staged: _Staged, start: Ssa) -> None:
-        with self.kernel.slots(_KEYS * staged.quads) as slot:
-            token = self.key_start + (start + slot // staged.quads).min(self.key_count - 1)
+        with self.kernel.shared_out(_KEYS * staged.quads) as item:
+            token = self.key_start + (start + item // staged.quads).min(self.key_count - 1)
             staged.shared.store(
-                slot, self.lanes(staged.factor, token, staged.first + slot % staged.quads * 4, staged.end)
+                item, self.lanes(staged.factor, token, staged.first + item % staged.quads * 4, staged.end)
             )
 
 

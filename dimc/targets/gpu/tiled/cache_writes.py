@@ -1,6 +1,6 @@
 """One kernel for all that lies between a layer's projections and its paged attention.
 
-It encodes the positions of the queries and the keys, rounds them, and writes the new frames into their pools.
+It encodes the positions of the queries and the keys, rounds them, and writes the new timesteps into their pools.
 """
 
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ def lower_overwrite(low: Lowering, op: ops.Overwrite, value: Value) -> SsaTensor
 
 
 def prepare_factors(low: Lowering, op: ops.PagedAttention, value: Value, dtype: str) -> list[View]:
-    """The query in this dtype, and the two pools with their new frames."""
+    """The query in this dtype, and the two pools with their new timesteps."""
     host = low.code
     query, *pools = value.operands[: op.FACTOR_COUNT]
     writes = [each for each in dict.fromkeys(pools) if not low.has(each)]
@@ -43,9 +43,9 @@ def prepare_factors(low: Lowering, op: ops.PagedAttention, value: Value, dtype: 
     prepared = output_view(host, dims, dtype)
     parts: list[tuple[Value, Sequence[DimExpr], View, Value | None]] = [(query, dims, prepared, None)]
     for write in writes:
-        pool, frames, index = write.operands
+        pool, timesteps, index = write.operands
         tensor = low.pools.get(pool) or low[pool]
-        parts.append((frames, [*index.dims, *pool.type.without([op.keys])], View.whole(tensor), index))
+        parts.append((timesteps, [*index.dims, *pool.type.without([op.keys])], View.whole(tensor), index))
 
     workgroups: Size = 0
     outs = []
@@ -58,7 +58,7 @@ def prepare_factors(low: Lowering, op: ops.PagedAttention, value: Value, dtype: 
             if slots:
                 at[op.keys] = kernel.clamped(kernel.element(slots, at, {}).max(0).to_index(), op.keys)
             kernel.store(outs[-1], element, *(at[dim] for dim in view.tensor.dims))
-        workgroups += ceildiv(product(map(host.width, dims_in_order)), _THREADS)
+        workgroups += ceildiv(product(map(host.extent, dims_in_order)), _THREADS)
     queries, *written = kernel.dispatch_into(workgroups, outs)
     low.define(dict(zip(writes, written, strict=True)))
     # A pool is a buffer of its own.

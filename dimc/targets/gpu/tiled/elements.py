@@ -30,27 +30,27 @@ def is_source(value: Value) -> bool:
 
 
 class ElementKernel(Workgroup):
-    """It computes the `inlined` values, and loads any others."""
+    """A kernel that works element by element. It computes the `inlined` values, and loads any others."""
 
     def __init__(self, low: Lowering, name: str, threads: int, inlined: Container[Value]) -> None:
         super().__init__(low, name, threads)
         self._inlined = inlined
 
-    def width(self, dim: DimExpr) -> Size:
-        return self.stride(self.low.code.width(dim))
+    def extent(self, dim: DimExpr) -> Size:
+        return self.stride(self.low.code.extent(dim))
 
     def count(self, dim: DimExpr) -> Size:
         return self.stride(self.low.code.size(dim))
 
     def clamped(self, place: Ssa, dim: DimExpr) -> Ssa:
-        return place.min(self.width(dim) - 1)
+        return place.min(self.extent(dim) - 1)
 
     def position(self, number: Ssa, dims: Sequence[DimExpr]) -> At:
-        """Of the element with that number, in row-major order."""
+        """Return the position of the element with that number, in row-major order."""
         at = {}
         for dim in reversed(dims[1:]):
-            at[dim] = number % self.width(dim)
-            number //= self.width(dim)
+            at[dim] = number % self.extent(dim)
+            number //= self.extent(dim)
         return at | dict.fromkeys(dims[:1], number)
 
     def element(self, value: Value, at: At, known: Known) -> Ssa:
@@ -119,7 +119,7 @@ class ElementKernel(Workgroup):
         return count_leading(size, bit_length(size), counts).to_int32()
 
     def _reduced(self, op: ops.Reduce, source: Value, at: At, known: Known) -> Ssa:
-        """Of floats, along static dims."""
+        """Reduce floats, along static dims."""
         combine = COMBINERS[NAMES[op.kind]]
         count = math.prod(dim.size for dim in op.dims)
 

@@ -112,7 +112,7 @@ class _QueryBlock:
             self.write(token, total, sums)
 
     def outermost(self, bound: Strided, further: Callable[[Ssa, Ssa], Ssa]) -> Ssa:
-        """Of the bounds of all the block's queries."""
+        """Return the outermost of the bounds of all the block's queries."""
 
         def of(query: Ssa) -> Ssa:
             return self.kernel.load_count(bound, self.key_count, self.row, self.head, query)
@@ -126,35 +126,35 @@ class _QueryBlock:
         return self.key_start + key.min(self.key_count - 1)
 
     def stage_keys(self, shared: SharedQuads, start: Ssa) -> None:
-        """A quad holds one feature of four keys."""
+        """Copy a block of keys to shared memory. A quad holds one feature of four keys."""
         kernel = self.kernel
         problem = self.problem
         features = self.problem.op.key_dim.size
-        with kernel.slots(_KEYS // 4 * features) as slot:
-            tokens = [self.key_token(start + slot // features * 4 + lane) for lane in range(4)]
-            feature = slot % features
+        with kernel.shared_out(_KEYS // 4 * features) as item:
+            tokens = [self.key_token(start + item // features * 4 + lane) for lane in range(4)]
+            feature = item % features
             shared.store(
-                slot, [kernel.load_factor(problem.key, problem.op, self.head, each, feature) for each in tokens]
+                item, [kernel.load_factor(problem.key, problem.op, self.head, each, feature) for each in tokens]
             )
 
     def value_feature(self, quad: Ssa | int, lane: int) -> Ssa:
         return self.first_feature + quad + lane * self.value_quads
 
     def stage_values(self, shared: SharedQuads, start: Ssa, end: Ssa) -> None:
-        """A quad holds four features of one key."""
+        """Copy a block of values to shared memory. A quad holds four features of one key."""
         kernel = self.kernel
         problem = self.problem
-        with kernel.slots(_KEYS * self.value_quads) as slot:
-            key = start + slot // self.value_quads
+        with kernel.shared_out(_KEYS * self.value_quads) as item:
+            key = start + item // self.value_quads
             lanes = []
             for lane in range(4):
-                feature = self.value_feature(slot % self.value_quads, lane).min(problem.op.value_dim.size - 1)
+                feature = self.value_feature(item % self.value_quads, lane).min(problem.op.value_dim.size - 1)
                 value = kernel.load_factor(problem.value, problem.op, self.head, self.key_token(key), feature)
                 lanes.append(key.compare("lt", end).select(value, 0))
-            shared.store(slot, lanes)
+            shared.store(item, lanes)
 
     def relative_terms(self, query: Ssa, token: Ssa) -> Callable[[Ssa], list[Ssa]]:
-        """For a key, the query's relative term, if the op has one."""
+        """Return a function that gives the query's relative term for a key, if the op has one."""
         kernel = self.kernel
         op = self.problem.op
         if not (relative := self.problem.relative):

@@ -1,4 +1,4 @@
-"""The kernels that group each row's indices by the slot that they name.
+"""The kernels that group each row's indices by the bin that they name.
 
 They are sorted by a few passes of a merge with many ways. An index finds its own place, by a binary search in each of
 the runs that are merged with its own. The number of passes is fixed, and the number of ways follows the row's length.
@@ -23,9 +23,11 @@ _MOST_PASSES = 5
 
 @dataclass(frozen=True)
 class Groups:
-    """Along rows: the `indices` in stable order, their former `positions`, and where the group of each slot `starts`.
+    """Indices that are grouped by their bins.
 
-    A group ends where the next starts, and so there is one more start than slots.
+    Along rows: the `indices` in stable order, their former `positions`, and where the group of each bin `starts`.
+
+    A group ends where the next starts, and so there is one more start than bins.
     """
 
     indices: Strided
@@ -33,17 +35,17 @@ class Groups:
     starts: Strided
 
 
-def group(low: Lowering, indices: Strided, rows: Sequence[DimExpr], dims: Sequence[DimExpr], slots: DimExpr) -> Groups:
-    """`indices` has an axis for the `rows`, and one for the `dims`."""
+def group(low: Lowering, indices: Strided, rows: Sequence[DimExpr], dims: Sequence[DimExpr], bins: DimExpr) -> Groups:
+    """Group each row's indices by their bins. `indices` has an axis for the `rows`, and one for the `dims`."""
     code = low.code
     passes = min(math.ceil(most_terms(dims).bit_length() / _WAY_BITS), _MOST_PASSES)
     count = code.flat_dim(dims)
-    way_bits = bit_length(code.index(code.width(count)) - 1).ceildiv(passes)
+    way_bits = bit_length(code.index(code.extent(count)) - 1).ceildiv(passes)
     positions = None
     for number in range(passes):
         indices, positions = _merge(low, indices, positions, rows, count, way_bits * number, way_bits)
     assert positions
-    return Groups(indices, positions, _starts(low, indices, rows, product(map(code.size, dims)), slots))
+    return Groups(indices, positions, _starts(low, indices, rows, product(map(code.size, dims)), bins))
 
 
 def _merge(
@@ -55,11 +57,11 @@ def _merge(
     run_bits: Ssa,
     way_bits: Ssa,
 ) -> list[Strided]:
-    """Without `positions`, nothing has moved yet."""
+    """Merge sorted runs. Without `positions`, nothing has moved yet."""
     outs = [Strided.output(low.code, [*rows, dim], "int32", rows, [dim]) for _ in range(2)]
     kernel = Pointwise(low, "merge_indices", rows, [dim])
     row, own = kernel.at
-    count = kernel.size(low.code.width(dim))
+    count = kernel.size(low.code.extent(dim))
     bits = kernel.size(run_bits)
     run = kernel.index(1).call("arith.shli", bits)
     merged = run.call("arith.shli", kernel.size(way_bits))
@@ -81,17 +83,17 @@ def _merge(
     return [replace(out, tensor=tensor) for out, tensor in zip(outs, kernel.launch(*outs), strict=True)]
 
 
-def _starts(low: Lowering, indices: Strided, rows: Sequence[DimExpr], count: Size, slots: DimExpr) -> Strided:
+def _starts(low: Lowering, indices: Strided, rows: Sequence[DimExpr], count: Size, bins: DimExpr) -> Strided:
     code = low.code
-    borders = code.new_dim(code.width(slots) + 1)
+    borders = code.new_dim(code.extent(bins) + 1)
     out = Strided.output(code, [*rows, borders], "int32", rows, [borders])
     kernel = Pointwise(low, "group_starts", rows, [borders])
-    row, slot = kernel.at
+    row, bin = kernel.at
     start = count_leading(
         kernel.size(count),
         kernel.size(bit_length(code.index(count))),
-        lambda position: kernel.load(indices, row, position).compare("lt", slot.to_int32()),
+        lambda position: kernel.load(indices, row, position).compare("lt", bin.to_int32()),
     )
     with kernel.when(kernel.is_real):
-        kernel.store(out, start.to_int32(), row, slot)
+        kernel.store(out, start.to_int32(), row, bin)
     return replace(out, tensor=kernel.launch(out)[0])

@@ -148,9 +148,9 @@ class _OutputBlock:
     ) -> None:
         """Copy a K block of `factor(row or column, k)`. Each k gets a line of quads, whose lanes lie `quads` apart."""
         is_whole = self.problem.has_whole_blocks(self.k_block)
-        with self.kernel.slots(quads * self.k_block) as slot:
-            line = slot % self.k_block if is_k_fastest else slot // quads
-            quad = slot // self.k_block if is_k_fastest else slot % quads
+        with self.kernel.shared_out(quads * self.k_block) as item:
+            line = item % self.k_block if is_k_fastest else item // quads
+            quad = item // self.k_block if is_k_fastest else item % quads
             k = start + line
             lanes = [factor(quad + lane * quads, k if is_whole else k.min(self.depth - 1)) for lane in range(4)]
             if not is_whole:
@@ -188,7 +188,7 @@ class _OutputBlock:
         return apply_region(self.kernel, epilogue, [total, *captured], {})
 
     def write_best(self, totals: Sequence[Ssa], row: Ssa, columns: Sequence[Ssa]) -> None:
-        """Beyond the last column, the sums repeat that one's."""
+        """Write the best of these columns. Beyond the last column, the sums repeat that one's."""
         with self.when_inside(row, columns[0]):
             candidates: list[Candidate] = [
                 (ordered_bits(self.finished(total, row, column), descending=True), column.to_int32())

@@ -1,6 +1,6 @@
 """Attention to paged caches, with one query in each workgroup. It finds each key through its row's page table."""
 
-from dimc.format.caches import PAGE_FRAMES
+from dimc.format.caches import PAGE_SIZE
 from dimc.targets.common.emit.code import Size, Ssa
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.gpu.paged_problem import PagedAttentionProblem
@@ -23,13 +23,13 @@ def launch(low: Lowering, problem: PagedAttentionProblem) -> SsaTensor:
     row = count_leading(row_count, bit_length(row_count), has_begun).max(1) - 1
     query_start, query_count, key_start, key_count = (kernel.load(each, row).to_index() for each in problem.rows)
     ring = kernel.load(problem.columns).to_index()
-    lap = key_start // PAGE_FRAMES // ring * ring  # A row's pages go round at most once.
+    lap = key_start // PAGE_SIZE // ring * ring  # A row's pages go round at most once.
 
-    def frame(key: Ssa) -> tuple[Size, ...]:
-        column = (key_start + key) // PAGE_FRAMES - lap
+    def timestep(key: Ssa) -> tuple[Size, ...]:
+        column = (key_start + key) // PAGE_SIZE - lap
         page = kernel.load(problem.pages, row, column.compare("lt", ring).select(column, column - ring))
-        return head, page.to_index() * PAGE_FRAMES + (key_start + key) % PAGE_FRAMES
+        return head, page.to_index() * PAGE_SIZE + (key_start + key) % PAGE_SIZE
 
     with kernel.when((token - query_start).compare("lt", query_count)):
-        query.run(QueryPlaces((head, member, token), (row, head, member, token - query_start), frame), key_count)
+        query.run(QueryPlaces((head, member, token), (row, head, member, token - query_start), timestep), key_count)
     return query.dispatch(problem.tokens * (problem.heads * problem.group))

@@ -57,7 +57,7 @@ class _Spread:
 
 
 class _TileSort(Workgroup):
-    """It has the tile with this number in this `row`."""
+    """A kernel that sorts the tile with its `number` in its `row`."""
 
     def __init__(self, low: Lowering, tiles: Size) -> None:
         super().__init__(low, "sort_tile", _THREADS)
@@ -86,7 +86,10 @@ class _TileSort(Workgroup):
         self.positions.store(place, entry[1])
 
     def _step(self, bit: Ssa) -> None:
-        """Each thread counts the digits of its run. In the order of digits and threads, the counts give the places."""
+        """Sort the tile by one digit.
+
+        Each thread counts the digits of its run. In the order of digits and threads, the counts give the places.
+        """
         run = [self.thread * _RUN + number for number in range(_RUN)]
         entries = [(self.keys.load(place), self.positions.load(place)) for place in run]
         for number in range(_WORDS):
@@ -147,13 +150,13 @@ class _RowSort:
     def length(self) -> Ssa:
         """A rank without an element holds itself. So a row is filled up to the ranks, with keys that come last."""
         code = self.low.code
-        return code.index(code.width(self.op.dim)).max(code.width(self.op.ranks))
+        return code.index(code.extent(self.op.dim)).max(code.extent(self.op.ranks))
 
     def _buffer(self, *dims: DimExpr) -> Strided:
         return Strided.output(self.low.code, [*self.rows, *dims], "int32", self.rows, *([dim] for dim in dims))
 
     def _given(self, kernel: _TileSort, column: Ssa) -> Entry:
-        count = kernel.size(self.low.code.width(self.op.dim))
+        count = kernel.size(self.low.code.extent(self.op.dim))
         keys = Strided.of(self.low, self.value.operands[0], self.rows, [self.op.dim])
         key = ordered_bits(kernel.load(keys, kernel.row, column.min(count - 1)), self.op.descending)
         return column.compare("lt", count).select(key, LAST_KEY) ^ (-LAST_KEY - 1), column.to_int32()
@@ -164,14 +167,14 @@ class _RowSort:
         kernel = _TileSort(self.low, 1)
         kernel.sort(lambda column: self._given(kernel, column), kernel.index(0), _KEY_BITS)
         for place, _ in kernel.places():
-            with kernel.when(place.compare("lt", kernel.size(code.width(self.op.ranks)))):
+            with kernel.when(place.compare("lt", kernel.size(code.extent(self.op.ranks)))):
                 kernel.store(out, kernel.positions.load(place), kernel.row, place)
-        return kernel.dispatch(product(map(code.width, self.rows)), out)
+        return kernel.dispatch(product(map(code.extent, self.rows)), out)
 
     def in_passes(self) -> SsaTensor:
         code = self.low.code
         tiles = code.new_dim(self.length.ceildiv(_TILE))
-        columns = code.new_dim(code.width(tiles) * _TILE)
+        columns = code.new_dim(code.extent(tiles) * _TILE)
         entries: Sequence[Strided] = ()
         for bit in range(0, _KEY_BITS, _PASS_BITS):
             entries = self._move_runs(self._sort_tiles(entries, bit, tiles, columns), bit, tiles, columns)
@@ -183,7 +186,7 @@ class _RowSort:
         values = DimExpr(_BYTES)
         outs = [self._buffer(columns), self._buffer(columns), self._buffer(tiles, values), self._buffer(values, tiles)]
         keys, positions, ends, counts = outs
-        kernel = _TileSort(self.low, code.width(tiles))
+        kernel = _TileSort(self.low, code.extent(tiles))
         first_bit = kernel.size(code.index(bit))  # So that the passes share one kernel.
 
         def read(column: Ssa) -> Entry:
@@ -206,14 +209,14 @@ class _RowSort:
             kernel.store(ends, end, kernel.row, kernel.tile, byte)
             kernel.store(counts, end - start, kernel.row, byte, kernel.tile)
             start = end
-        tensors = kernel.dispatch_into(product(map(code.width, [*self.rows, tiles])), outs)
+        tensors = kernel.dispatch_into(product(map(code.extent, [*self.rows, tiles])), outs)
         return [replace(out, tensor=tensor) for out, tensor in zip(outs, tensors, strict=True)]
 
     def _move_runs(self, by_tile: Sequence[Strided], bit: int, tiles: DimExpr, columns: DimExpr) -> list[Strided]:
         """The keys and positions in the order of this byte. After the last byte, only the wanted positions."""
         code = self.low.code
         keys, positions, ends, counts = by_tile
-        runs = code.new_dim(code.width(tiles) * _BYTES)
+        runs = code.new_dim(code.extent(tiles) * _BYTES)
         flat = Strided.of_view(View.whole(counts.tensor), self.rows, counts.tensor.dims[-2:])
         totals = self._buffer(runs)
         totals = replace(totals, tensor=running_sums(self.low, flat, totals, self.rows, runs))
@@ -225,9 +228,9 @@ class _RowSort:
         tile = column // _TILE
         entry = [kernel.load(each, row, column) for each in (keys, positions)]
         byte = _bits(entry[0], kernel.size(code.index(bit)).to_int32(), _PASS_BITS).to_index()
-        end = kernel.load(totals, row, byte * kernel.size(code.width(tiles)) + tile)
+        end = kernel.load(totals, row, byte * kernel.size(code.extent(tiles)) + tile)
         place = (end - kernel.load(ends, row, tile, byte)).to_index() + column % _TILE
-        with kernel.when(kernel.is_real & place.compare("lt", kernel.size(code.width(wanted)))):
+        with kernel.when(kernel.is_real & place.compare("lt", kernel.size(code.extent(wanted)))):
             for out, part in zip(outs, entry[-len(outs) :], strict=True):
                 kernel.store(out, part, row, place)
         return [replace(out, tensor=tensor) for out, tensor in zip(outs, kernel.launch(*outs), strict=True)]

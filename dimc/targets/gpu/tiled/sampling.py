@@ -55,7 +55,10 @@ class _RowInThreads(RowOfLogits):
         return kernel.fori_loop(0, self.width, _UNROLL * kernel.threads, state, some_tokens)
 
     def across(self, combine: Callable[[Ssa, Ssa], Ssa], by_lane: Ssa) -> Ssa:
-        """Each thread joins a line of a square of them, and then a column of those lines."""
+        """Join a value across the workgroup's threads.
+
+        Each thread joins a line of a square of them, and then a column of those lines.
+        """
         kernel = self.code
         side = 1 << (kernel.threads.bit_length() // 2)
         for first, step, count in ((kernel.thread % side, side, kernel.threads // side), (kernel.index(0), 1, side)):

@@ -56,7 +56,10 @@ class _Tiling:
 
 
 class _ScanKernel(Workgroup):
-    """A workgroup has a few rows, and one of `shares` parts of each. Spare threads repeat the last row or column."""
+    """A kernel that scans tiles of rows.
+
+    A workgroup has a few rows, and one of `shares` parts of each. Spare threads repeat the last row or column.
+    """
 
     def __init__(self, low: Lowering, name: str, sums: Accumulator, tiling: _Tiling, shares: Size) -> None:
         super().__init__(low, name, _THREADS)
@@ -117,7 +120,10 @@ class _ScanKernel(Workgroup):
                 self._sums.store(self, out, total, self.row, column)
 
     def write_results(self, out: Strided, tile: Ssa, run: Sequence[Total]) -> None:
-        """They pass through shared memory, so that neighbouring lanes store neighbouring columns."""
+        """Store a tile's results.
+
+        They pass through shared memory, so that neighbouring lanes store neighbouring columns.
+        """
         pitch = _RUN + 1  # Spreads the runs over all banks.
         shared = self.shared_scalars(_THREADS * pitch, element_type(self._sums.dtype))
         for step, total in enumerate(run):
@@ -142,11 +148,11 @@ def lower_cumulate(low: Lowering, op: ops.Cumulate, value: Value) -> SsaTensor:
 
 
 def running_sums(low: Lowering, source: Strided, out: Strided, rows: Sequence[DimExpr], dim: DimExpr) -> SsaTensor:
-    """Both operands have an axis for the `rows`, and one for `dim`."""
+    """Compute running sums. Both operands have an axis for the `rows`, and one for `dim`."""
     code = low.code
     sums = Accumulator("sum", out.tensor.dtype)
     most_columns = most_terms([dim])
-    tiling = _Tiling.of(product(map(code.width, rows)), code.width(dim), most_columns, not out.is_contiguous(1))
+    tiling = _Tiling.of(product(map(code.extent, rows)), code.extent(dim), most_columns, not out.is_contiguous(1))
     is_long = most_columns > _FEW_TILES * tiling.span
     kernel = _ScanKernel(low, "scan", sums, tiling, tiling.tiles if is_long else 1)
 

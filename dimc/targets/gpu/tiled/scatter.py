@@ -1,7 +1,7 @@
 """The kernels for scatters. A thread reduces what falls into one element of the result, so nothing is atomic.
 
-The updates are first grouped by their slot. A large group is cut into chunks, from its own start on, and those into
-smaller ones. Each whole chunk is reduced beforehand, by a thread of its own. So a slot's bits depend on nothing but its
+The updates are first grouped by their bin. A large group is cut into chunks, from its own start on, and those into
+smaller ones. Each whole chunk is reduced beforehand, by a thread of its own. So a bin's bits depend on nothing but its
 own updates and their order.
 
 A whole chunk of n sorted updates has exactly one position that n divides. Its total is kept under that quotient.
@@ -32,18 +32,21 @@ _FEW_CHUNKS = 4  # They do not repay a launch.
 
 @dataclass
 class _GroupedUpdates:
-    """`levels` has the totals of the whole chunks, by their size. A kernel's axes are rows, any other, and features."""
+    """A scatter's updates, grouped by their bins.
+
+    `levels` has the totals of the whole chunks, by their size. A kernel's axes are rows, any other, and features.
+    """
 
     accumulator: Accumulator
     source: Strided
     groups: Groups
     levels: dict[int, Strided] = field(default_factory=dict)
 
-    def bounds(self, kernel: Pointwise, slot: Ssa) -> list[Ssa]:
-        return [kernel.load(self.groups.starts, kernel.at[0], slot + step).to_index() for step in range(2)]
+    def bounds(self, kernel: Pointwise, bin: Ssa) -> list[Ssa]:
+        return [kernel.load(self.groups.starts, kernel.at[0], bin + step).to_index() for step in range(2)]
 
     def reduce(self, kernel: Pointwise, start: Ssa, end: Ssa) -> Total:
-        """From the start of a group or a chunk on, in the largest pieces that are at hand."""
+        """Reduce from the start of a group or a chunk on, in the largest pieces that are at hand."""
         total = self.accumulator.identity(kernel)
         for size in (*reversed(self.levels), 1):
             stop = start + (end - start) // size * size
@@ -63,14 +66,14 @@ class _GroupedUpdates:
 
     def add_level(self, low: Lowering, op: ops.Scatter, value: Value, size: int) -> None:
         code = low.code
-        rows, features = _around_slots(op, value)
-        chunks = code.new_dim(ceildiv(product(map(code.width, op.dims)), size))
+        rows, features = _around_bins(op, value)
+        chunks = code.new_dim(ceildiv(product(map(code.extent, op.dims)), size))
         totals = self.accumulator.buffer(low, rows, [chunks], features)
         kernel = Pointwise(low, "scatter_chunks", rows, [chunks], features)
         row, chunk, _ = kernel.at
         inside = chunk * size
-        slot = kernel.load(self.groups.indices, row, inside).max(0).to_index()
-        start, end = self.bounds(kernel, slot.min(kernel.size(code.width(op.slots)) - 1))
+        bin = kernel.load(self.groups.indices, row, inside).max(0).to_index()
+        start, end = self.bounds(kernel, bin.min(kernel.size(code.extent(op.bins)) - 1))
         first = inside - (inside - start).max(0) % size
         with kernel.when(kernel.is_real & inside.compare("ge", start) & (first + size).compare("le", end)):
             self.accumulator.store(kernel, totals, self.reduce(kernel, first, first + size), *kernel.at)
@@ -83,33 +86,33 @@ def _update(kernel: Pointwise, source: Strided, position: Ssa) -> Total:
     return [element.convert("arith.extui", I32) if source.tensor.dtype == "bool" else element]
 
 
-def _around_slots(op: ops.Scatter, value: Value) -> tuple[Sequence[DimExpr], Sequence[DimExpr]]:
-    axis = value.dims.index(op.slots)
+def _around_bins(op: ops.Scatter, value: Value) -> tuple[Sequence[DimExpr], Sequence[DimExpr]]:
+    axis = value.dims.index(op.bins)
     return value.dims[:axis], value.dims[axis + 1 :]
 
 
 def lower_scatter(low: Lowering, op: ops.Scatter, value: Value) -> SsaTensor:
-    rows, features = _around_slots(op, value)
+    rows, features = _around_bins(op, value)
     source = Strided.of(low, value.operands[0], rows, op.dims, features)
     indices = Strided.of(low, value.operands[1], rows, op.dims)
-    out = Strided.output(low.code, value.dims, value.dtype, rows, [op.slots], features)
+    out = Strided.output(low.code, value.dims, value.dtype, rows, [op.bins], features)
     accumulator = Accumulator(op.kind, value.dtype)
-    kernel = Pointwise(low, "scatter", rows, [op.slots], features)
-    row, slot, _ = kernel.at
+    kernel = Pointwise(low, "scatter", rows, [op.bins], features)
+    row, bin, _ = kernel.at
 
     def join_if_own(update: Ssa, so_far: Total) -> Total:
-        is_own = kernel.load(indices, row, update).compare("eq", slot.to_int32())
+        is_own = kernel.load(indices, row, update).compare("eq", bin.to_int32())
         return either(is_own, accumulator.join(so_far, _update(kernel, source, update)), so_far)
 
     if most_terms(op.dims) <= _FEW_UPDATES:
         count = kernel.size(product(map(low.code.size, op.dims)))
         total: Total = kernel.fori_loop(0, count, 1, accumulator.identity(kernel), join_if_own)
     else:
-        updates = _GroupedUpdates(accumulator, source, group(low, indices, rows, op.dims, op.slots))
+        updates = _GroupedUpdates(accumulator, source, group(low, indices, rows, op.dims, op.bins))
         for size in _CHUNKS:
             if most_terms(op.dims) > _FEW_CHUNKS * size:
                 updates.add_level(low, op, value, size)
-        total = updates.reduce(kernel, *updates.bounds(kernel, slot))
+        total = updates.reduce(kernel, *updates.bounds(kernel, bin))
     with kernel.when(kernel.is_real):
         kernel.store(out, accumulator.result(total), *kernel.at)
     return kernel.launch(out)[0]

@@ -27,7 +27,10 @@ _CHUNK = _WARPS * LONGEST_CHAIN  # The tokens that are summed before their sum j
 
 
 def lower_segment_reduce(low: Lowering, op: ops.SegmentReduce, value: Value) -> SsaTensor | None:
-    """Long rows of few features would leave the GPU idle. They are reduced in levels, with a launch for each."""
+    """Lower a reduction along packed rows.
+
+    Long rows of few features would leave the GPU idle. They are reduced in levels, with a launch for each.
+    """
     code = low.code
     batch, *features = value.dims
     is_wide = math.prod(dim.dimension or 1 for dim in features) >= _FEATURES
@@ -36,7 +39,7 @@ def lower_segment_reduce(low: Lowering, op: ops.SegmentReduce, value: Value) -> 
     source = Strided.of(low, value.operands[0], [op.tokens], features)
     starts, counts = (Strided.of(low, each, [batch]) for each in value.operands[1:])
     out = Strided.output(code, value.dims, value.dtype, [batch], features)
-    columns = product(map(code.width, features))
+    columns = product(map(code.extent, features))
     across = ceildiv(columns, _FEATURES)
 
     kernel = Workgroup(low, "segment_reduction", _WARPS * _FEATURES)
@@ -65,4 +68,4 @@ def lower_segment_reduce(low: Lowering, op: ops.SegmentReduce, value: Value) -> 
     with kernel.when(kernel.thread.compare("lt", _FEATURES) & column.compare("lt", kernel.size(columns))):
         (result,) = kernel.fori_loop(kernel.thread, kernel.threads, _FEATURES, identity, add_warp)
         kernel.store(out, result, row, column)
-    return kernel.dispatch(code.width(batch) * across, out)
+    return kernel.dispatch(code.extent(batch) * across, out)

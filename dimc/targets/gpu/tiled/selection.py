@@ -30,7 +30,7 @@ _MOST_RANKS = 128  # Counting is quadratic in them.
 
 @dataclass(frozen=True)
 class _TreeLevel:
-    """`keys` has an axis for the `rows`, and one for the `nodes`."""
+    """One level of the tournament tree. `keys` has an axis for the `rows`, and one for the `nodes`."""
 
     keys: Strided
     rows: Sequence[DimExpr]
@@ -39,11 +39,11 @@ class _TreeLevel:
 
     def key(self, kernel: Pointwise, node: Ssa) -> Ssa:
         """Past the end, that of the last node."""
-        last = kernel.size(kernel.low.code.width(self.nodes)) - 1
+        last = kernel.size(kernel.low.code.extent(self.nodes)) - 1
         return ordered_bits(kernel.load(self.keys, kernel.at[0], node.min(last)), self.descending)
 
     def parents(self, low: Lowering) -> "_TreeLevel":
-        nodes = low.code.new_dim(ceildiv(low.code.width(self.nodes), _CHILDREN))
+        nodes = low.code.new_dim(ceildiv(low.code.extent(self.nodes), _CHILDREN))
         out = Strided.output(low.code, [*self.rows, nodes], "int32", self.rows, [nodes])
         kernel = Pointwise(low, "tournament", self.rows, [nodes])
         first = reduce(Ssa.min, (self.key(kernel, child) for child in _children(kernel.at[1])))
@@ -54,12 +54,12 @@ class _TreeLevel:
     def ranked(self, low: Lowering, ranks: DimExpr, parents: Strided | None) -> Strided:
         """The first nodes in order, given the first `parents`, or else of all. A rank without a node holds itself."""
         code = low.code
-        families = code.width(ranks) if parents else ceildiv(code.width(self.nodes), _CHILDREN)
-        candidates = code.new_dim(code.index(families * _CHILDREN).max(code.width(ranks)))
+        families = code.extent(ranks) if parents else ceildiv(code.extent(self.nodes), _CHILDREN)
+        candidates = code.new_dim(code.index(families * _CHILDREN).max(code.extent(ranks)))
         out = Strided.output(code, [*self.rows, ranks], "int32", self.rows, [ranks])
         kernel = Pointwise(low, "rank", self.rows, [candidates])
         row, candidate = kernel.at
-        count, wanted = (kernel.size(code.width(dim)) for dim in (self.nodes, ranks))
+        count, wanted = (kernel.size(code.extent(dim)) for dim in (self.nodes, ranks))
 
         def parent(family: Ssa) -> Ssa:
             return kernel.load(parents, row, family).to_index() if parents else family

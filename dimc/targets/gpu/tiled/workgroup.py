@@ -77,7 +77,10 @@ class SharedQuads:
 
 
 class Workgroup(KernelCode):
-    """`number` counts the workgroups, and `thread` the threads in one."""
+    """A kernel as one thread of a workgroup sees it.
+
+    `number` counts the workgroups, and `thread` the threads in one.
+    """
 
     def __init__(self, low: Lowering, name: str, threads: int) -> None:
         super().__init__(low, name)
@@ -180,15 +183,15 @@ class Workgroup(KernelCode):
         self.line(f"memref.store {value}, {self._place(operand, indices)}")
 
     @contextmanager
-    def slots(self, count: int) -> Iterator[Ssa]:
+    def shared_out(self, count: int) -> Iterator[Ssa]:
         """Deal out the numbers below `count` among the threads."""
         with self.loop(0, count, self.threads) as first:
-            slot = first + self.thread
+            item = first + self.thread
             if count % self.threads:
-                with self.when(slot.compare("lt", count)):
-                    yield slot
+                with self.when(item.compare("lt", count)):
+                    yield item
             else:
-                yield slot
+                yield item
 
     def dispatch(self, workgroups: Size, out: Strided) -> SsaTensor:
         return self.dispatch_into(workgroups, [out])[0]
@@ -217,7 +220,7 @@ class Pointwise(Workgroup):
 
     def __init__(self, low: Lowering, name: str, *groups: Sequence[DimExpr]) -> None:
         super().__init__(low, name, _POINTWISE_THREADS)
-        widths = [product(map(low.code.width, group)) for group in groups]
+        widths = [product(map(low.code.extent, group)) for group in groups]
         self._count = product(widths)
         number = self.number * self.threads + self.thread
         self.is_real = number.compare("lt", self.size(self._count))

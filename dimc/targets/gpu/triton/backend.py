@@ -44,7 +44,10 @@ def _operand_type(op: ops.Contraction) -> Any:
 
 
 def _panel_width(op: ops.FusedLinear, columns: int, depth: int, dtype: str) -> int:
-    """The tensor cores take a weight fastest if each column's depth is contiguous. Scales lie as a tile reads them."""
+    """Choose the width of a weight's panels.
+
+    The tensor cores take a weight fastest if each column's depth is contiguous. Scales lie as a tile reads them.
+    """
     whole = math.prod(dim.size for dim in op.weight_dims)
     if _is_small(columns, whole) or (op.has_group_scales and op.operand_type not in HALVES):
         return TiledBackend.panels.width(op, columns, depth, dtype)
@@ -92,7 +95,10 @@ class TritonBackend:
     def round_rows(
         self, low: Lowering, source: Strided, target: Float8Rows, rows: Size, true_rows: Strided | None
     ) -> list[SsaTensor]:
-        """A row is one block if that can be, since a decoding step waits for each load in turn."""
+        """Quantize each row to float8.
+
+        A row is one block if that can be, since a decoding step waits for each load in turn.
+        """
         columns = target.levels.tensor.dims[-1].size
         block_columns = fitted(columns, _LONGEST_BLOCK)
         block_rows = fitted(rows, max(_ELEMENTS_PER_BLOCK // block_columns, 1))

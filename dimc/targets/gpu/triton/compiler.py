@@ -53,7 +53,10 @@ class Ptx:
 
 
 class _SerialSource(ASTSource):  # type: ignore[misc]
-    """Threads take turns in Triton's front end, since `ast.parse` of CPython 3.11 is not safe for them."""
+    """A kernel's source that only one thread parses at a time.
+
+    Threads take turns in Triton's front end, since `ast.parse` of CPython 3.11 is not safe for them.
+    """
 
     _lock = threading.Lock()
 
@@ -79,7 +82,10 @@ def _settings() -> Iterator[None]:
 
 
 def _cubins_for_hopper(*arguments: Any) -> tuple[str, str]:
-    """Any other PTX is for the driver to assemble, so running ptxas on it would only take time."""
+    """Assemble only Hopper's kernels.
+
+    Any other PTX is for the driver to assemble, so running ptxas on it would only take time.
+    """
     if arguments:
         _, stages, _, _, capability = arguments
         stages["cubin"] = lambda ptx, _metadata: assemble(ptx, "sm_90a") if capability == HOPPER else b""
@@ -102,7 +108,10 @@ def _failure(reason: object) -> DimcError:
 
 
 def _compiled(source: KernelSource) -> Any:
-    """With fewer stages, if its own take more shared memory than a GPU has. Triton keeps a cache on disk."""
+    """Compile a kernel, with fewer stages, if its own take more shared memory than a GPU has.
+
+    Triton keeps a cache on disk.
+    """
     is_hopper = source.capability == HOPPER
     signature = {each.name: each.type for each in source.parameters}
     aligned = [position for position, each in enumerate(source.parameters) if each.is_aligned]
@@ -129,7 +138,10 @@ def _compiled(source: KernelSource) -> Any:
 
 
 def _module(text: str) -> dict[str, Any]:
-    """Triton reads a function's source through `inspect`, which asks `linecache`."""
+    """Make a Python module of generated source.
+
+    Triton reads a function's source through `inspect`, which asks `linecache`.
+    """
     file = f"<kernel {hashlib.sha256(text.encode()).hexdigest()}>"
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
     scope: dict[str, Any] = {"__name__": "generated"}
@@ -138,7 +150,9 @@ def _module(text: str) -> dict[str, Any]:
 
 
 def ptx_for_iree(source: KernelSource, name: str) -> Ptx:
-    """Under this name, and without the scratch pointers, for which the driver would read past IREE's arguments."""
+    """Return the kernel's PTX under this name, and without the scratch pointers, for which the driver would read past
+    IREE's arguments.
+    """
     with _settings():
         kernel = _compiled(source)
     ptx, cuts = re.subn(rf"(,\s*\.param \.u64 [^,)]*){{{_SCRATCH_POINTERS}}}\)", "\n)", kernel.asm["ptx"], count=1)
@@ -148,7 +162,7 @@ def ptx_for_iree(source: KernelSource, name: str) -> Ptx:
 
 
 def compile_variants(sources: Mapping[str, Sequence[KernelSource]], has_hopper: bool) -> CompiledKernels:
-    """`sources` are by the name of the executable that they replace."""
+    """Compile the variants of each kernel. `sources` are by the name of the executable that they replace."""
     with _settings(), ThreadPoolExecutor(len(own_cores())) as threads:
         pending = {name: [threads.submit(_compiled, each) for each in own] for name, own in sources.items()}
     images: dict[str, bytes] = {}

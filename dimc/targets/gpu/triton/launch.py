@@ -151,8 +151,8 @@ class _EntryFunction:
                 self._maps.append(TensorMap(number, operand.tensor.dtype, offset, stride, rows, columns, block, 0))
                 return f"d{len(self._maps) - 1}"
             case Monomial(factor, dims):
-                widths = [f"{self._spelled(self._shared.host.width(dim))}.to(tl.int64)" for dim in dims]
-                return " * ".join([*widths, str(factor)])
+                extents = [f"{self._spelled(self._shared.host.extent(dim))}.to(tl.int64)" for dim in dims]
+                return " * ".join([*extents, str(factor)])
             case Ssa():
                 return f"n{self._shared.size(argument)}"
             case RegionFunction():

@@ -169,7 +169,10 @@ def _has_one_tap(left: Strided, block_depth: int) -> bool:
 
 
 def _of_narrow_weight(problem: MatmulProblem, tile: ProgramTile, capability: int) -> Form:
-    """Without tensor cores for float8, its values are multiplied as float16, which holds them all."""
+    """Choose the kernel for a quantized weight.
+
+    Without tensor cores for float8, its values are multiplied as float16, which holds them all.
+    """
     depth = problem.depth
     assert isinstance(depth, int)
     parts = 1 if _has_float8_cores(problem, capability) else tiles.PARTS
@@ -200,7 +203,10 @@ def _of_narrow_weight(problem: MatmulProblem, tile: ProgramTile, capability: int
 
 
 def _prefetch_bytes(problem: MatmulProblem, tile: ProgramTile, weight: Strided, lines: Size, capability: int) -> int:
-    """For each tile across. Together they ask L2 for the start of the weight, while the kernel before still runs."""
+    """Return the bytes to prefetch for each tile across.
+
+    Together they ask L2 for the start of the weight, while the kernel before still runs.
+    """
     stride = _row_stride(weight, 2, 1)
     if capability != HOPPER or not problem.is_of_weight or tile.serves[0] > _PREFETCHED_ROWS or stride != lines:
         return 0

@@ -23,7 +23,9 @@ _LONG_DEPTH = 2048
 
 @dataclass(frozen=True)
 class ProgramTile:
-    """`serves` is the least and the most rows. Among tiles that serve a call, the one whose waves cost least is used.
+    """The tile of one Triton program.
+
+    `serves` is the least and the most rows. Among tiles that serve a call, the one whose waves cost least is used.
 
     A persistent tile reads its factors by TMA, and its blocks go from tile to tile.
     """
@@ -48,7 +50,7 @@ class ProgramTile:
         return math.ceil(rows / self.rows) * math.ceil(columns / self.columns)
 
     def most_rows(self, columns: int, blocks: int) -> int:
-        """For which it takes no more than so many blocks."""
+        """Return the most rows for which it takes no more than so many blocks."""
         return blocks // self.blocks(1, columns) * self.rows
 
 
@@ -67,7 +69,10 @@ def _in_turn(steps: Sequence[tuple[ProgramTile, int]]) -> list[ProgramTile]:
 
 
 def portable_tiles(columns: int, is_float32: bool, loads_vectors: bool) -> list[ProgramTile]:
-    """A tile takes over once it has blocks for a large GPU. The last one also serves stock IREE."""
+    """Return the tiles for cards before Hopper.
+
+    A tile takes over once it has blocks for a large GPU. The last one also serves stock IREE.
+    """
     few, some, many = _PORTABLE_FLOAT32 if is_float32 else _PORTABLE_HALF
     if is_float32 and not loads_vectors:  # With an address for each element, the largest tile would spill.
         many = some
@@ -77,7 +82,7 @@ def portable_tiles(columns: int, is_float32: bool, loads_vectors: bool) -> list[
 
 
 def hopper_float32_tiles(columns: int) -> list[ProgramTile]:
-    """Both have rows enough for wgmma."""
+    """Return Hopper's two tiles for float32. Both have rows enough for wgmma."""
     few = ProgramTile(64, 32, 32, 4, 4)
     return _in_turn(
         [(few, max(few.most_rows(columns, 2 * _MULTIPROCESSORS), few.rows)), (ProgramTile(128, 64, 32, 4), _ENDLESS)]
@@ -98,7 +103,10 @@ def hopper_half_tiles(columns: int, depth: int, may_use_tma: bool) -> list[Progr
 
 
 def narrow_tiles(columns: int, is_float32: bool, is_4_bits: bool) -> list[ProgramTile]:
-    """Each warp has a part of the depth. All use mma.sync, since wgmma would take the levels in another order."""
+    """Return the tiles for quantized weights.
+
+    Each warp has a part of the depth. All use mma.sync, since wgmma would take the levels in another order.
+    """
     if is_float32:
         few = ProgramTile(8, 16, 64, PARTS, 8)
         return _in_turn([(few, 8), (ProgramTile(32, 32, 64, PARTS), _ENDLESS)])
@@ -111,7 +119,10 @@ def narrow_tiles(columns: int, is_float32: bool, is_4_bits: bool) -> list[Progra
 
 
 def hopper_float8_tiles(columns: int, may_use_tma: bool) -> list[ProgramTile]:
-    """All have 64 columns or more for wgmma, and none splits the depth. Only wgmma sums as wgmma does."""
+    """Return Hopper's tiles for float8.
+
+    All have 64 columns or more for wgmma, and none splits the depth. Only wgmma sums as wgmma does.
+    """
     square = ProgramTile(64, 64, 256, 4, 4)
     steps = [(ProgramTile(16, 64, 256, 4, 8 if columns <= 64 * _MULTIPROCESSORS else 3), 16)]
     steps.append((square, max(square.most_rows(columns, _MULTIPROCESSORS), square.rows)))
@@ -127,7 +138,7 @@ def _with_persistent(steps: Sequence[tuple[ProgramTile, int]], columns: int, dep
 
 
 def _for_one_row(columns: int, depth: int) -> ProgramTile:
-    """The fewer blocks a layer has, the more of the weight each keeps in flight."""
+    """Choose the tile for very few rows. The fewer blocks a layer has, the more of the weight each keeps in flight."""
     for block_depth, stages, most_columns in ((512, 4, 4096), (256, 5, 8192), (128, 6, math.inf)):
         if not depth % block_depth and columns <= most_columns:
             return ProgramTile(16, 16, block_depth, 2, stages)

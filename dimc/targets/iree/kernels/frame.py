@@ -31,7 +31,7 @@ class KernelCode(Code):
     def stride(self, on_host: Size | Extent) -> Size:
         """Like `size`, but a number stays one."""
         if isinstance(on_host, Monomial):
-            return product([on_host.factor, *(self.size(self.low.code.width(dim)) for dim in on_host.dims)])
+            return product([on_host.factor, *(self.size(self.low.code.extent(dim)) for dim in on_host.dims)])
         return on_host if isinstance(on_host, int) else self.size(on_host)
 
     def offset(self, terms: Sequence[Extent]) -> Size:

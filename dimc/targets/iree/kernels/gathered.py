@@ -37,7 +37,7 @@ class Gathered:
 
     @classmethod
     def of(cls, low: Lowering, value: Value) -> Gathered | None:
-        """None unless the value is a gather, renamed or filled."""
+        """Match a gather that may be renamed or filled, or return None."""
         match value.op, value.operands:
             case ops.Gather(axes, masked), (source, *indices) if _lies_plainly(low, source):
                 return cls(source, axes, indices, masked, kept={dim: dim for dim in source.type.without(axes)})
@@ -85,14 +85,14 @@ class FrameTable:
         return [*self.gathered.indices, *self.gathered.conditions]
 
     def entry(self, position: Position, given: Sequence[Ssa], sizes: Mapping[DimExpr, Ssa]) -> Ssa:
-        """From an element of each input, and the size of each framing dim."""
+        """Compute an entry from an element of each input, and the size of each framing dim."""
         gathered = self.gathered
         indices = dict(zip(gathered.axes, given, strict=False))
         number = given[0].code.index(0)
         for dim in self.framing:
-            width = sizes[dim].max(1)
-            at = indices[dim].max(0).to_index().min(width - 1) if dim in indices else position(gathered.kept[dim])
-            number = number * width + at
+            extent = sizes[dim].max(1)
+            at = indices[dim].max(0).to_index().min(extent - 1) if dim in indices else position(gathered.kept[dim])
+            number = number * extent + at
         holds = [condition.compare("ne", 0) for condition in given[len(indices) :]]
         holds += [sizes[axis].compare("gt", 0) for axis in gathered.axes if gathered.is_masked]
         return reduce(Ssa.__and__, holds).select(number.to_int32(), -1) if holds else number.to_int32()
@@ -105,7 +105,9 @@ class FrameTable:
 
 @dataclass(frozen=True)
 class Indirect:
-    """An element lies in the frame that `table` names, and there where `view` says.
+    """An operand that is read through an indirection table.
+
+    An element lies in the frame that `table` names, and there where `view` says.
 
     Frames are `frame_stride` apart. With `has_gaps`, the frame -1 stands for zeros.
     """
@@ -141,7 +143,7 @@ class Indirect:
     def of_frames(
         cls, low: Lowering, attention: Value, operand: Value, features: DimExpr, viewed: Viewer = view_of
     ) -> Indirect | None:
-        """For keys or values of which each lies in a place of its own, as in a beam's cache. It has no gaps."""
+        """Match keys or values of which each lies in a place of its own, as in a beam's cache. It has no gaps."""
         assert isinstance(attention.op, ops.DecodeAttention)
         gathered = Gathered.of(low, operand)
         # What is gathered before a loop is gathered once.
@@ -162,7 +164,10 @@ class Windows:
 
     @classmethod
     def of(cls, low: Lowering, source: Value, op: ops.FusedLinear) -> Windows | None:
-        """None too if a tap has one feature, since the table would then be as large as the windows."""
+        """Match a convolution's input.
+
+        Return None also if a tap has one feature, since the table would then be as large as the windows.
+        """
         gathered = Gathered.of(low, source)
         if not gathered or gathered.fill or op.experts:
             return None
@@ -175,11 +180,14 @@ class Windows:
         return cls(gathered, [dim for dim in gathered.dims_in_order(low) if dim not in op.dims], taps, features)
 
     def indirect(self, low: Lowering, viewed: Viewer = view_of) -> Indirect:
-        """Its table is [taps, rows]."""
+        """Address the windows through a table of [taps, rows]."""
         return Indirect.of(low, self.gathered, self.features, viewed, [*self.taps, *self.rows])
 
     def by_strides(self, low: Lowering, viewed: Viewer) -> Indirect:
-        """For a kernel that takes any strides. Its table lacks rows that no index has, such as a batch of images."""
+        """Address the windows for a kernel that takes any strides.
+
+        Its table lacks rows that no index has, such as a batch of images.
+        """
         rows = [dim for dim in self.rows if dim in self.gathered.indexed]
         is_narrow = math.prod(dim.size for dim in self.features) < _FEW_FEATURES
         return Indirect.of(low, self.gathered, () if is_narrow else self.features, viewed, [*self.taps, *rows])

@@ -20,7 +20,9 @@ PartT = TypeVar("PartT", bound=_KernelPart)
 
 
 def memoized(write: Callable[Concatenate[PartT, P], None]) -> Callable[Concatenate[PartT, P], None]:
-    """For a dataclass's method that only adds lines to its `kernel`, and reads only its fields and its arguments."""
+    """Reuse the lines of a dataclass's method that only adds lines to its `kernel`, and reads only its fields and its
+    arguments.
+    """
 
     @wraps(write)
     def write_or_repeat(part: PartT, /, *arguments: P.args, **keywords: P.kwargs) -> None:

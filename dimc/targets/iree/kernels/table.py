@@ -17,7 +17,7 @@ def _refuses_nothing(op: Any, operands: Sequence[TensorType]) -> None:
 
 @dataclass(frozen=True)
 class KernelEntry:
-    """All but `lower` is what the fuse pass asks; see `KernelLimits`."""
+    """A target's kernel for one fused op. All but `lower` is what the fuse pass asks; see `KernelLimits`."""
 
     lower: LoweringRule
     refuses: Callable[[Any, Sequence[TensorType]], str | None] = _refuses_nothing
@@ -30,12 +30,12 @@ Kernels = Mapping[type[Op], KernelEntry]
 
 
 def rules_of(kernels: Kernels) -> dict[type[Op], LoweringRule]:
-    """By the time it is lowered, attention has been packed."""
+    """Return the lowering rule of each kernel. By the time it is lowered, attention has been packed."""
     return {ops.PACKED_FORMS.get(kind, kind): entry.lower for kind, entry in kernels.items()}
 
 
 def too_many(operands: Sequence[TensorType], most: int) -> str | None:
-    """A dispatch takes only so many buffers and offsets."""
+    """Say why an op has too many operands, if it has. A dispatch takes only so many buffers and offsets."""
     return f"it reads {len(operands)} tensors, and the kernel takes {most}" if len(operands) > most else None
 
 
@@ -45,8 +45,8 @@ def too_few_queries(op: ops.Attention, fewest: int) -> str | None:
     return None
 
 
-def unsuited_frames(op: ops.CachedAttention, operands: Sequence[TensorType], largest_head: int) -> str | None:
-    """Why a paged attention kernel cannot read the frames of these keys and values."""
+def unsuited_timesteps(op: ops.CachedAttention, operands: Sequence[TensorType], largest_head: int) -> str | None:
+    """Why a paged attention kernel cannot read the timesteps of these keys and values."""
     if (operands[1].dims[-1], operands[2].dims[-1]) != (op.key_dim, op.value_dim):
         return "a head's features are not the last dim of its cache"
     size = max(op.key_dim.size, op.value_dim.size)

@@ -22,7 +22,10 @@ def function(
     *,
     is_shared: bool = False,
 ) -> Iterator[None]:
-    """The runtime can read `reflection`. A shared function is private, or IREE would copy it into each caller."""
+    """Emit a function in this block.
+
+    The runtime can read `reflection`. A shared function is private, or IREE would copy it into each caller.
+    """
     entries = listed(f"{quoted(key)} = {quoted(text)}" for key, text in (reflection or {}).items())
     attributes = SHARED if is_shared else f" attributes {{iree.reflection = {{{entries}}}}}" if entries else ""
     parameters = listed(f"{argument}: {argument.type}" for argument in arguments)
@@ -53,19 +56,19 @@ def dims_of(code: HostCode, handle: Ssa, like: Sequence[DimExpr]) -> list[DimExp
 
 
 def imported(code: Code, handle: Ssa, type: ShapedType, *, consume: bool = False) -> Ssa:
-    """With `consume`, an update may overwrite the buffer."""
+    """Import a buffer as a tensor. With `consume`, an update may overwrite the buffer."""
     sizes = listed(size_of(code, handle, axis) for axis, size in enumerate(type.shape) if not isinstance(size, int))
     op = "hal.tensor.import consume" if consume else "hal.tensor.import"
     return code.value(f"{op} {handle} : {HANDLE} -> {type}" + (f"{{{sizes}}}" if sizes else ""), type)
 
 
 def exported(code: Code, tensor: Ssa, sizes: Sequence[Size]) -> Ssa:
-    """`sizes` are those of its dynamic axes."""
+    """Export a tensor as a buffer. `sizes` are those of its dynamic axes."""
     return code.value(f"hal.tensor.export {tensor} : {_with_sizes(tensor.type, sizes)} -> {HANDLE}", HANDLE)
 
 
 def empty_handle(code: Code, shape: Sequence[Size], dtype: str) -> Ssa:
-    """A tensor that has no elements, and so no slot of garbage either."""
+    """A tensor that has no elements, and so no element of garbage either."""
     type = tensor_type(shape, element_type(dtype))
     sizes = [size for size in shape if isinstance(size, Ssa)]
     return exported(code, code.value(f"flow.tensor.empty : {_with_sizes(type, sizes)}", type), sizes)
@@ -84,7 +87,10 @@ def forwarding(name: str, callee: str, takes: Sequence[Type], results: int, refl
 
 
 def padded_entry(signature: Signature, callee: str, reflection: Mapping[str, str]) -> str:
-    """It checks that no buffer is packed, and calls the function that takes both forms."""
+    """Emit the entry point for padded inputs.
+
+    It checks that no buffer is packed, and calls the function that takes both forms.
+    """
     code = HostCode()
     arguments = [code.fresh(HANDLE) for _ in signature.arguments]
     with function(code, signature.name, arguments, len(signature.results), reflection):

@@ -1,4 +1,4 @@
-"""Lowers a program without ragged dims to a module that IREE compiles: the frame around the rules of each op."""
+"""Lowers a program without ragged dims to a module that IREE compiles: the timestep around the rules of each op."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ LoweringRule = Callable[["Lowering", Any, Value], SsaTensor | None]
 
 
 @dataclass(frozen=True)
-class Slot:
+class LoopVariable:
     """An element of a tuple: a handle, whose axes are the element's in this order.
 
-    With `growth`, its first axis may be wider than the element, and a loop's step appends that many frames to it.
+    With `growth`, its first axis may be wider than the element, and a loop's step appends that many timesteps to it.
     """
 
     handle: Ssa
@@ -117,7 +117,7 @@ class Lowering:
         self.copies: dict[tuple[Ssa, Hashable], SsaTensor] = {}
         self.pools: dict[Value, SsaTensor] = {}  # The arguments that may be overwritten.
         self._pool_sizes: dict[DimExpr, list[Ssa]] = {}  # Whether each agrees with the first.
-        self.tuples: dict[Value, Sequence[Slot]] = {}
+        self.tuples: dict[Value, Sequence[LoopVariable]] = {}
         self.true_sizes: dict[DimExpr, Value] = {}  # Of dims that are capacities.
 
     def __getitem__(self, value: Value) -> SsaTensor:
@@ -179,7 +179,10 @@ class Lowering:
         return [*self.handles(dict(enumerate(self.body.results))).values()]
 
     def handles(self, results: Mapping[int, Value]) -> dict[int, Ssa]:
-        """Of some of the function's results. All are exported before the first branch, which would end IREE's batch."""
+        """Return the handles of some of the function's results.
+
+        All are exported before the first branch, which would end IREE's batch.
+        """
         exported = {at: self.code.handle(self.code.arrange(self[value], value.dims)) for at, value in results.items()}
         return {at: self._leave(results[at], handle) for at, handle in exported.items()}
 
@@ -237,7 +240,7 @@ class Lowering:
             self._tensors[value] = result
 
     def _enter(self, value: Value, argument: Ssa) -> SsaTensor:
-        """Bind or check the sizes, which IREE does not compare, and put one slot in place of an empty buffer."""
+        """Bind or check the sizes, which IREE does not compare, and put one element in place of an empty buffer."""
         code = self.code
         sizes = []
         for axis, dim in enumerate(value.dims):
@@ -254,22 +257,24 @@ class Lowering:
         if self._is_pool(value) or not (is_empty := code.is_empty(value.dims)):
             return SsaTensor(argument, value.dims, value.dtype)
 
-        def slot() -> SsaTensor:
+        def garbage() -> SsaTensor:
             return code.splat(code.constant(0, element_type(value.dtype)), value.dims, value.dtype)
 
         def given() -> Ssa:
             return entries.exported(code, argument, sizes)
 
         if any(dim.dimension == 0 for dim in value.dims):
-            return slot()
+            return garbage()
         # IREE would copy a plain tensor that comes out of a branch.
-        return code.held_by(code.either(is_empty, HANDLE, lambda: code.handle(slot()), given), value.dims, value.dtype)
+        return code.held_by(
+            code.either(is_empty, HANDLE, lambda: code.handle(garbage()), given), value.dims, value.dtype
+        )
 
     def _require_agreement(self, dim: DimExpr, agrees: Ssa) -> None:
         self.code.require(agrees, f"the arguments disagree about the size of {dim}")
 
     def _leave(self, value: Value, handle: Ssa) -> Ssa:
-        """The result's handle, or where it is empty, one without the slot of garbage."""
+        """The result's handle, or where it is empty, one without the element of garbage."""
         code = self.code
         if isinstance(value.op, ops.Overwrite) or not (is_empty := code.is_empty(value.dims)):
             return handle

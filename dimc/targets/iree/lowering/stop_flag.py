@@ -10,7 +10,10 @@ _BYTES = 4
 
 
 def check(code: HostCode) -> None:
-    """Like any other check, it precedes the stores, so a stopped call changes nothing."""
+    """Fail the call if the flag is set.
+
+    Like any other check, it precedes the stores, so a stopped call changes nothing.
+    """
     buffer = code.hidden(code.value(f"util.global.load {_GLOBAL} : {BUFFER}", BUFFER))
     start = code.index(0)
     size = code.index(_BYTES)

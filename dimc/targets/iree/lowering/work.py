@@ -32,7 +32,7 @@ Counters = dict[tuple[str, str], list[str]]
 
 @dataclass
 class Work:
-    """That of one block."""
+    """The work of one block."""
 
     _terms: dict[tuple[str, str], Counter[tuple[tuple[DimExpr, ...], DimExpr | None]]] = field(default_factory=dict)
 
@@ -51,7 +51,7 @@ class Work:
             own.append(name := "@" + quoted(".".join([*key, str(len(own))])))
             total = code.value(f"util.global.load {name} : i64", I64)
             for (dims, per), factor in terms.items():
-                amount = code.index(product([factor, *map(code.size, dims)])) // (code.width(per) if per else 1)
+                amount = code.index(product([factor, *map(code.size, dims)])) // (code.extent(per) if per else 1)
                 total += amount.convert("arith.index_cast", I64)
             code.line(f"util.global.store {total}, {name} : i64")
 

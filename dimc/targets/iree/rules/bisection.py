@@ -13,7 +13,7 @@ def bit_length(number: Ssa) -> Ssa:
 
 
 def count_leading(limit: Ssa, bits: Ssa, holds: Callable[[Ssa], Ssa]) -> Ssa:
-    """For how many of the numbers below `limit` something holds that is true up to some point and false after it.
+    """Count for how many of the numbers below `limit` something holds that is true up to some point and false after it.
 
     Each step settles one of the count's `bits`. `holds` may be asked about 0 even if `limit` is 0.
     """

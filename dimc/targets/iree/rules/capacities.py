@@ -52,7 +52,7 @@ def _resize(low: Lowering, op: ops.Resize, value: Value) -> SsaTensor:
 
 def resize(code: TensorCode, source: SsaTensor, renamed: Mapping[DimExpr, DimExpr], start: int = 0) -> SsaTensor:
     """The elements from `start` on, along each of these dims. Beyond the source's end, its last one repeats."""
-    last = {dim: code.index(code.width(dim)) - 1 for dim in renamed}
+    last = {dim: code.index(code.extent(dim)) - 1 for dim in renamed}
 
     def element(position: Position, _: Sequence[Ssa]) -> Ssa:
         at = [(position(renamed[dim]) + start).min(last[dim]) if dim in last else position(dim) for dim in source.dims]

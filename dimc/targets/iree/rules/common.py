@@ -44,7 +44,7 @@ def rule(function: LoweringRule) -> LoweringRule:
 
 
 def unless_empty(code: TensorCode, tensor: SsaTensor, dims: Sequence[DimExpr], instead: Scalar) -> SsaTensor:
-    """What was reduced or read along an empty dim came from its one slot of garbage."""
+    """What was reduced or read along an empty dim came from its one element of garbage."""
     if not (is_empty := code.is_empty(dims)):
         return tensor
     inputs = [code.literal(instead, tensor.dtype), tensor]

@@ -43,7 +43,7 @@ def next_append(function: Block, value: Value) -> Value | None:
 
 
 def growth(function: Block, value: Value) -> int:
-    """How many frames will be appended in the value's buffer."""
+    """How many timesteps will be appended in the value's buffer."""
     count = 0
     while append := next_append(function, value):
         value = append
@@ -75,8 +75,8 @@ def backing_of(
     return code.held_by(handle, [code.new_dim(size_of(code, handle, 0)), *dims[1:]], dtype, consume=consume)
 
 
-def with_room(low: Lowering, handle: Ssa, dims: Sequence[DimExpr], dtype: str, more: int) -> Ssa:
-    """A handle of the same tensor that has room for `more` frames. If need be, its capacity is doubled.
+def with_spare_capacity(low: Lowering, handle: Ssa, dims: Sequence[DimExpr], dtype: str, more: int) -> Ssa:
+    """A handle of the same tensor that has room for `more` timesteps. If need be, its capacity is doubled.
 
     All caches of one shape call one function. A branch for each would make a deep model slow to compile.
     """
@@ -84,48 +84,50 @@ def with_room(low: Lowering, handle: Ssa, dims: Sequence[DimExpr], dtype: str, m
     given = code.fresh(HANDLE)
     sizes = {dim: code.fresh(INDEX) for dim in dims if dim.is_dynamic()}
     own = [code.new_dim(sizes[dim]) if dim in sizes else dim for dim in dims]
-    needed = code.index(code.width(own[0])) + more
+    needed = code.index(code.extent(own[0])) + more
 
     def grown() -> Ssa:
-        frame_bytes = product(map(code.width, own[1:])) * stored_itemsize(dtype)
-        frames = code.capacity((needed * 2).max(_LEAST_CAPACITY), frame_bytes)
-        return code.handle(with_capacity(code, backing_of(code, given, own, dtype), frames))
+        timestep_bytes = product(map(code.extent, own[1:])) * stored_itemsize(dtype)
+        timesteps = code.capacity((needed * 2).max(_LEAST_CAPACITY), timestep_bytes)
+        return code.handle(with_capacity(code, backing_of(code, given, own, dtype), timesteps))
 
-    roomy = code.either(size_of(code, given, 0).compare("lt", needed), HANDLE, grown, lambda: given)
+    spacious = code.either(size_of(code, given, 0).compare("lt", needed), HANDLE, grown, lambda: given)
     arguments = [low.code.index(low.code.size(dim)) for dim in sizes]
-    return low.call(code, [given, *sizes.values()], roomy, [handle, *arguments])
+    return low.call(code, [given, *sizes.values()], spacious, [handle, *arguments])
 
 
-def room_for(low: Lowering, op: ops.Append, append: Value) -> SsaTensor:
-    """The buffer that an append writes its frame into. It begins with the earlier frames."""
+def reserve_for(low: Lowering, op: ops.Append, append: Value) -> SsaTensor:
+    """The buffer that an append writes its timestep into. It begins with the earlier timesteps."""
     code = low.code
     earlier = low[append.operands[0]]
     is_own = earlier.dims[0] == op.axis and next_append(low.body, _origin(append.operands[0])) is append
     if earlier.backing and is_own:
         return earlier.backing
     earlier = code.arrange(earlier, [op.axis, *(dim for dim in earlier.dims if dim != op.axis)])
-    return with_capacity(code, earlier, code.width(op.axis) + 1 + growth(low.body, append))
+    return with_capacity(code, earlier, code.extent(op.axis) + 1 + growth(low.body, append))
 
 
 @rule
 def _append(low: Lowering, op: ops.Append, value: Value) -> SsaTensor:
     code = low.code
-    (_, frame, lengths) = low.operands(value)
-    backing = room_for(low, op, value)
+    (_, timestep, lengths) = low.operands(value)
+    backing = reserve_for(low, op, value)
     (capacity, *others) = backing.dims
     one = DimExpr(1)
     split = max((others.index(dim) + 1 for dim in lengths.dims), default=0)
     rows = others[:split]
     own = [others[split:]] if split < len(others) else []
-    row_count, slots, *columns = (code.flat_dim(dims) for dims in (rows, [capacity, *rows], *own))
+    row_count, variables, *columns = (code.flat_dim(dims) for dims in (rows, [capacity, *rows], *own))
     # Unlike the capacity, this bound is the same for all caches, which can then share their places.
     last = code.index(code.size(op.axis))
 
     def place(position: Position, given: Sequence[Ssa]) -> Ssa:
         step = given[0].max(0).to_index().min(last)
-        return (step * code.width(row_count) + code.flat_position(rows, position)).to_int32()
+        return (step * code.extent(row_count) + code.flat_position(rows, position)).to_int32()
 
     places = code.collapse(code.generate([one, *rows], "int32", [lengths], place), [[one, *rows]], [row_count])
-    frames = code.collapse(frame, [[one, *rows], *own], [row_count, *columns])
-    written = code.overwrite(code.collapse(backing, [[capacity, *rows], *own], [slots, *columns]), places, frames)
+    timesteps = code.collapse(timestep, [[one, *rows], *own], [row_count, *columns])
+    written = code.overwrite(
+        code.collapse(backing, [[capacity, *rows], *own], [variables, *columns]), places, timesteps
+    )
     return code.prefix(code.expand(written, [[capacity, *rows], *own]), op.longer)

@@ -16,11 +16,11 @@ from dimc.targets.iree.rules.common import NAMES, reader, rule, unless_empty
 
 @rule
 def _gather(low: Lowering, op: ops.Gather, value: Value) -> SsaTensor:
-    """IREE refuses a StableHLO gather whose slices have a dynamic size."""
+    """Lower a gather. IREE refuses a StableHLO gather whose slices have a dynamic size."""
     code = low.code
     (source, *indices) = value.operands
     read = reader(low, source)
-    last = {axis: code.index(code.width(axis)) - 1 for axis in op.axes}
+    last = {axis: code.index(code.extent(axis)) - 1 for axis in op.axes}
 
     def element(position: Position, given: Sequence[Ssa]) -> Ssa:
         at = {axis: index.max(0).to_index().min(last[axis]) for axis, index in zip(op.axes, given, strict=True)}
@@ -38,20 +38,20 @@ def _scatter(low: Lowering, op: ops.Scatter, value: Value) -> SsaTensor:
     """One scatter of rows into a matrix. IREE checks no index, so a spare last row takes what is to be dropped."""
     code = low.code
     (source, index) = low.operands(value)
-    position = value.dims.index(op.slots)
+    position = value.dims.index(op.bins)
     rows = value.dims[:position]
     own = value.dims[position + 1 :]
     is_long = is_long_sum(NAMES[op.kind], source, op.dims)
-    used, updates, columns = (code.flat_dim(dims) for dims in ([*rows, op.slots], index.dims, own))
-    spare = code.index(code.width(used))
-    size = code.index(code.size(op.slots))
+    used, updates, columns = (code.flat_dim(dims) for dims in ([*rows, op.bins], index.dims, own))
+    spare = code.index(code.extent(used))
+    size = code.index(code.size(op.bins))
     is_empty = code.is_empty(op.dims)
     size = is_empty.select(code.index(0), size) if is_empty else size
 
     def place(position: Position, given: Sequence[Ssa]) -> Ssa:
-        slot = given[0].to_index()
-        flat = code.flat_position(rows, position) * code.width(op.slots) + slot
-        return (given[0].compare("ge", 0) & slot.compare("lt", size)).select(flat, spare).to_int32()
+        bin = given[0].to_index()
+        flat = code.flat_position(rows, position) * code.extent(op.bins) + bin
+        return (given[0].compare("ge", 0) & bin.compare("lt", size)).select(flat, spare).to_int32()
 
     places = code.collapse(code.generate(index.dims, "int32", [index], place), [index.dims], [updates])
     features = [columns] if own else []
@@ -59,23 +59,23 @@ def _scatter(low: Lowering, op: ops.Scatter, value: Value) -> SsaTensor:
     if is_long:
         source = code.convert(source, "float64")
     source = code.unfused(source)  # IREE would move a widening into the scatter, and cannot compile it there.
-    with_spare = code.new_dim(code.width(used) + 1)
+    with_spare = code.new_dim(code.extent(used) + 1)
     start = workarounds.unshared_fill(code, op.reduction.identity(value.dtype), [with_spare, *features], source.dtype)
     reduced = code.scatter(COMBINERS[NAMES[op.kind]], start, places, source)
     reduced = code.convert(code.slice(reduced, with_spare, used), value.dtype)
-    return code.expand(reduced, [[*rows, op.slots], own][: 1 + len(features)])
+    return code.expand(reduced, [[*rows, op.bins], own][: 1 + len(features)])
 
 
 @rule
 def _overwrite(low: Lowering, op: ops.Overwrite, value: Value) -> SsaTensor:
     code = low.code
-    (pool, frames, index) = low.operands(value)
+    (pool, timesteps, index) = low.operands(value)
     pool = low.pools.get(value.operands[0], pool)
     own = [features] if (features := value.type.without([op.slots])) else []
     along = index.dims or (DimExpr(1),)
     updates, *columns = (code.flat_dim(dims) for dims in (along, *own))
-    last = code.index(code.width(op.slots)) - 1
-    # The one slot of an empty index holds garbage, which must reach no stream's frames.
+    last = code.index(code.extent(op.slots)) - 1
+    # The one element of an empty index holds garbage, which must reach no stream's timesteps.
     if is_empty := code.is_empty(op.dims):
         last = is_empty.select(code.index(0), last)
 
@@ -83,6 +83,6 @@ def _overwrite(low: Lowering, op: ops.Overwrite, value: Value) -> SsaTensor:
         return given[0].max(0).to_index().min(last).to_int32()
 
     places = code.collapse(code.generate(along, "int32", [index], place), [along], [updates])
-    rows = code.collapse(frames, [along, *own], [updates, *columns])
+    rows = code.collapse(timesteps, [along, *own], [updates, *columns])
     written = code.overwrite(code.collapse(pool, [[op.slots], *own], [op.slots, *columns]), places, rows)
     return code.expand(written, [[op.slots], *own])

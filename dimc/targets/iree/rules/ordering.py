@@ -44,20 +44,20 @@ def _sort(low: Lowering, op: ops.Sort, value: Value) -> SsaTensor:
     code = low.code
     (keys,) = low.operands(value)
     rows = value.dims[:-1]
-    size = code.index(code.width(op.dim))
-    wanted = code.index(code.width(op.ranks))
+    size = code.index(code.extent(op.dim))
+    wanted = code.index(code.extent(op.ranks))
 
-    def slots(span: Ssa) -> DimExpr:
-        """Slots for all runs, when each stands for `span` elements."""
+    def cells(span: Ssa) -> DimExpr:
+        """Cells for all runs, when each stands for `span` elements."""
         return code.new_dim((size + span - 1) // span * span.min(wanted))
 
     def merge(number: Ssa, carried: Sequence[Ssa]) -> Sequence[Ssa]:
         span = code.index(1).call("arith.shli", number)
-        old = slots(span)
-        new = slots(span * 2)
+        old = cells(span)
+        new = cells(span * 2)
         kept = span.min(wanted)
         order = code.held_by(carried[0], [*rows, old], "int32")
-        last = code.width(old) - 1
+        last = code.extent(old) - 1
         bits = bit_length(kept)
 
         def element(position: Position, _: Sequence[Ssa]) -> Ssa:
@@ -86,9 +86,9 @@ def _sort(low: Lowering, op: ops.Sort, value: Value) -> SsaTensor:
         return [code.handle(code.generate([*rows, new], "int32", [], element))]
 
     rounds = bit_length(size - 1)
-    unsorted = slots(code.index(1))
+    unsorted = cells(code.index(1))
     (merged,) = code.fori_loop(0, rounds, 1, [code.handle(code.arrange(code.iota(unsorted), [*rows, unsorted]))], merge)
-    order = code.held_by(merged, [*rows, slots(code.index(1).call("arith.shli", rounds))], "int32")
+    order = code.held_by(merged, [*rows, cells(code.index(1).call("arith.shli", rounds))], "int32")
 
     def ranked(position: Position, _: Sequence[Ssa]) -> Ssa:
         rank = position(op.ranks)

@@ -22,7 +22,10 @@ def _reduce(low: Lowering, op: ops.Reduce, value: Value) -> SsaTensor:
 
 @rule
 def _cumulate(low: Lowering, op: ops.Cumulate, value: Value) -> SsaTensor:
-    """With more than one axis on each side of its own, IREE's scan asks for unbounded local memory."""
+    """Lower a running sum.
+
+    With more than one axis on each side of its own, IREE's scan asks for unbounded local memory.
+    """
     code = low.code
     (source,) = low.operands(value)
     axis = source.dims.index(op.dim)
@@ -35,7 +38,10 @@ def _cumulate(low: Lowering, op: ops.Cumulate, value: Value) -> SsaTensor:
 
 @rule
 def _dot(low: Lowering, op: ops.Dot, value: Value) -> SsaTensor:
-    """IREE takes a dynamic dot_general only as a product of true matrices, with one dim of each kind."""
+    """Lower a contraction.
+
+    IREE takes a dynamic dot_general only as a product of true matrices, with one dim of each kind.
+    """
     code = low.code
     left, right = (as_factor(code, each, op) for each in low.operands(value))
     shared, rows, columns = op.groups(left.dims, right.dims)

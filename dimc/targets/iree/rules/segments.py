@@ -1,7 +1,7 @@
 """Reductions along packed rows.
 
-A long row is reduced in levels, each of which turns a block of it into one slot. Row `r`, which starts at token `s`,
-gets the slots from `s // block + r` on. So no rows overlap, and a level's memory follows the tokens.
+A long row is reduced in levels, each of which turns a block of it into one cell. Row `r`, which starts at token `s`,
+gets the cells from `s // block + r` on. So no rows overlap, and a level's memory follows the tokens.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ FIRST_BLOCK = 32  # Short, so that a few rows still keep a GPU's threads busy.
 
 
 @dataclass(frozen=True)
-class RowSlots:
+class RowCells:
     """Where the rows lie after they were reduced in each of the `blocks`. The functions read a row's operands."""
 
     rows: Ssa
@@ -31,67 +31,67 @@ class RowSlots:
     blocks: tuple[int, ...] = ()
 
     def start(self, row: Ssa, *more: int) -> Ssa:
-        slot = self.first_token(row).max(0).to_index()
+        cell = self.first_token(row).max(0).to_index()
         for block in (*self.blocks, *more):
-            slot = slot // block + row
-        return slot
+            cell = cell // block + row
+        return cell
 
     def end(self, row: Ssa) -> Ssa:
-        slots = self.tokens(row).max(0).to_index()
+        cells = self.tokens(row).max(0).to_index()
         for block in self.blocks:
-            slots = slots.ceildiv(block)
-        return self.start(row) + slots
+            cells = cells.ceildiv(block)
+        return self.start(row) + cells
 
-    def block_behind(self, slot: Ssa, block: int) -> tuple[Ssa, Ssa]:
-        """The start and the end of what becomes this slot of the next level."""
-        begun = count_leading(self.rows, bit_length(self.rows), lambda row: self.start(row, block).compare("le", slot))
+    def block_behind(self, cell: Ssa, block: int) -> tuple[Ssa, Ssa]:
+        """The start and the end of what becomes this cell of the next level."""
+        begun = count_leading(self.rows, bit_length(self.rows), lambda row: self.start(row, block).compare("le", cell))
         row = begun.max(1) - 1
-        first = self.start(row) + (slot - self.start(row, block)).max(0) * block
+        first = self.start(row) + (cell - self.start(row, block)).max(0) * block
         return first, (first + block).min(self.end(row))
 
 
 @dataclass(frozen=True)
 class _Level:
-    """The rows along `slots` of `source`."""
+    """The rows along `cells` of `source`."""
 
     code: TensorCode
     op: ops.SegmentReduce
     batch: DimExpr
-    rows: RowSlots
+    rows: RowCells
     source: SsaTensor
-    slots: DimExpr
+    cells: DimExpr
 
     @classmethod
-    def of(cls, low: Lowering, value: Value, source: SsaTensor, slots: DimExpr, *blocks: int) -> "_Level":
+    def of(cls, low: Lowering, value: Value, source: SsaTensor, cells: DimExpr, *blocks: int) -> "_Level":
         assert isinstance(value.op, ops.SegmentReduce)
         code = low.code
         starts, counts = (code.unfused(low[each]) for each in value.operands[1:])
-        count = code.index(code.width(starts.dims[0]))
-        rows = RowSlots(count, lambda row: code.element(starts, [row]), lambda row: code.element(counts, [row]), blocks)
-        return cls(code, value.op, starts.dims[0], rows, source, slots)
+        count = code.index(code.extent(starts.dims[0]))
+        rows = RowCells(count, lambda row: code.element(starts, [row]), lambda row: code.element(counts, [row]), blocks)
+        return cls(code, value.op, starts.dims[0], rows, source, cells)
 
     def reduced(self, outer: DimExpr, span: Callable[[Ssa], tuple[Ssa, Ssa]]) -> SsaTensor:
-        """For each position along `outer`, the reduction of the slots that `span` gives for it."""
+        """Return, for each position along `outer`, the reduction of the cells that `span` gives for it."""
         code = self.code
         source = self.source
-        size = code.index(code.size(self.slots))  # An empty batch has one row of garbage.
+        size = code.index(code.size(self.cells))  # An empty batch has one row of garbage.
 
         def element(position: Position, given: Sequence[Ssa]) -> Ssa:
-            def read(slot: Ssa) -> Ssa:
-                return code.element(source, [slot if dim == self.slots else position(dim) for dim in source.dims])
+            def read(cell: Ssa) -> Ssa:
+                return code.element(source, [cell if dim == self.cells else position(dim) for dim in source.dims])
 
             first, end = span(position(outer))
             return serial_reduce(NAMES[self.op.kind], given[0], first.min(size), end.min(size), read)
 
-        dims = [outer, *(dim for dim in source.dims if dim != self.slots)]
+        dims = [outer, *(dim for dim in source.dims if dim != self.cells)]
         identity = code.literal(self.op.reduction.identity(source.dtype), source.dtype)
         return code.unfused(code.generate(dims, source.dtype, [identity], element))
 
     def next(self, block: int) -> "_Level":
         code = self.code
-        slots = code.new_dim(code.index(code.size(self.slots)) // block + self.rows.rows)
-        source = self.reduced(slots, lambda slot: self.rows.block_behind(slot, block))
-        return replace(self, rows=replace(self.rows, blocks=(*self.rows.blocks, block)), source=source, slots=slots)
+        cells = code.new_dim(code.index(code.size(self.cells)) // block + self.rows.rows)
+        source = self.reduced(cells, lambda cell: self.rows.block_behind(cell, block))
+        return replace(self, rows=replace(self.rows, blocks=(*self.rows.blocks, block)), source=source, cells=cells)
 
     def by_row(self) -> SsaTensor:
         is_long = most_terms([self.op.padded]) > FIRST_BLOCK * LONGEST_CHAIN
@@ -99,9 +99,9 @@ class _Level:
         return last.reduced(self.batch, lambda row: (last.rows.start(row), last.rows.end(row)))
 
 
-def reduce_from(low: Lowering, value: Value, first_level: SsaTensor, slots: DimExpr) -> SsaTensor:
-    """For a target that has a kernel for the first level."""
-    return _Level.of(low, value, first_level, slots, FIRST_BLOCK).by_row()
+def reduce_from(low: Lowering, value: Value, first_level: SsaTensor, cells: DimExpr) -> SsaTensor:
+    """Reduce the further levels, for a target that has a kernel for the first."""
+    return _Level.of(low, value, first_level, cells, FIRST_BLOCK).by_row()
 
 
 @rule

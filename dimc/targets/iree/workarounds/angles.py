@@ -59,5 +59,5 @@ def _element(words: Sequence[int], index: Ssa) -> Ssa:
 
 
 def _funnel_shift(high: Ssa, low: Ssa, shift: Ssa) -> Ssa:
-    """In two steps, since a shift by 32 is undefined."""
+    """Shift two words as one, in two steps, since a shift by 32 is undefined."""
     return high.call("arith.shli", shift) | low.call("arith.shrui", 1).call("arith.shrui", shift.like(31) - shift)

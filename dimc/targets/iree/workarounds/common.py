@@ -11,7 +11,10 @@ from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
 
 
 def signed_power(code: TensorCode, base: SsaTensor, exponent: SsaTensor) -> SsaTensor:
-    """IREE's power is exp(log(base) * exponent), which is NaN for a negative base and for 0 ** 0."""
+    """Raise to a power, also for a negative base.
+
+    IREE's power is exp(log(base) * exponent), which is NaN for a negative base and for 0 ** 0.
+    """
     size = code.map("abs", base)
     magnitude = code.select(code.compare("eq", size, 1), 1, code.map("power", size, exponent))
     half = code.map("multiply", exponent, 0.5)
@@ -31,7 +34,10 @@ def integer_difference(code: TensorCode, left: SsaTensor, right: SsaTensor) -> S
 
 
 def saturating_convert(code: TensorCode, source: SsaTensor, dtype: str) -> SsaTensor:
-    """Converting NaN or a huge float is undefined in LLVM, and the result may become an index."""
+    """Convert floats to integers, and saturate.
+
+    Converting NaN or a huge float is undefined in LLVM, and the result may become an index.
+    """
     source = source if source.dtype == "float64" else code.convert(source, "float32")
     limit = -float(lowest(dtype))
     fits = code.compare("lt", code.map("abs", source), limit)
@@ -41,7 +47,9 @@ def saturating_convert(code: TensorCode, source: SsaTensor, dtype: str) -> SsaTe
 
 
 def unshared_fill(code: TensorCode, value: Scalar, dims: Sequence[DimExpr], dtype: str) -> SsaTensor:
-    """IREE merges two equal fills, and then lets a scatter overwrite the one buffer for both.
+    """Fill a buffer that nothing else shares.
+
+    IREE merges two equal fills, and then lets a scatter overwrite the one buffer for both.
 
     It also folds the comparison of a fill into a fill of bits, for which a reduction asks for unbounded stack.
     """
@@ -51,5 +59,8 @@ def unshared_fill(code: TensorCode, value: Scalar, dims: Sequence[DimExpr], dtyp
 
 
 def opaque_rename(code: TensorCode, tensor: SsaTensor, dims: Sequence[DimExpr]) -> SsaTensor:
-    """IREE takes a tensor's sizes from any of its uses, even from a branch in which alone two dims are equal."""
+    """Give a tensor other dims without letting IREE see through that.
+
+    IREE takes a tensor's sizes from any of its uses, even from a branch in which alone two dims are equal.
+    """
     return code.held_by(code.hidden(code.handle(tensor)), dims, tensor.dtype)

@@ -14,10 +14,15 @@ class CpuCode(TensorCode):
     SLAB_BYTES = 2**26
     LARGE_BYTES = 2**22
 
-    def capacity(self, frames: Ssa, frame_bytes: Size) -> Ssa:
-        """A large cache outgrows a slab, and so stays out of the pool. Its untouched pages take no memory."""
-        beyond_slab = self.index(self.SLAB_BYTES) // frame_bytes + 1
-        return (frames * frame_bytes).compare("ge", self.LARGE_BYTES).select(frames.max(beyond_slab), frames)
+    def capacity(self, timesteps: Ssa, timestep_bytes: Size) -> Ssa:
+        """Choose the capacity of a growing buffer.
+
+        A large cache outgrows a slab, and so stays out of the pool. Its untouched pages take no memory.
+        """
+        beyond_slab = self.index(self.SLAB_BYTES) // timestep_bytes + 1
+        return (
+            (timesteps * timestep_bytes).compare("ge", self.LARGE_BYTES).select(timesteps.max(beyond_slab), timesteps)
+        )
 
     def reduce(self, name: str, tensor: SsaTensor, dims: Sequence[DimExpr], identity: Scalar) -> SsaTensor:
         """IREE adds in one chain, which drifts in float32."""

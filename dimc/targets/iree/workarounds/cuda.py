@@ -31,7 +31,9 @@ class _Fusible(Flag):
 
 
 class CudaCode(TensorCode):
-    """A gather ignores the strides of a slice that it is fused with, and reads past the end when it is fused with a
+    """Emits the forms that avoid IREE's faults on CUDA.
+
+    A gather ignores the strides of a slice that it is fused with, and reads past the end when it is fused with a
     reduction. Only those pairs are kept apart, since each cut costs a launch.
     """
 
@@ -105,7 +107,10 @@ class CudaCode(TensorCode):
         return super().element(self._sources[str(tensor)], position)
 
     def to_host(self, scalars: Sequence[SsaTensor]) -> list[Ssa]:
-        """IREE copies each element on its own anyway, and would first copy it out of their vector."""
+        """Fetch scalars from the device.
+
+        IREE copies each element on its own anyway, and would first copy it out of their vector.
+        """
         return [*map(self.element, scalars)]
 
     def generate(
@@ -129,13 +134,16 @@ class CudaCode(TensorCode):
         return result
 
     def concat(self, tensors: Sequence[SsaTensor], axis: int, whole: DimExpr) -> SsaTensor:
-        """IREE turns a concatenation into a gather from its pieces."""
+        """Concatenate tensors. IREE turns a concatenation into a gather from its pieces."""
         joined = super().concat(tensors, axis, whole)
         self._fused[str(joined)] |= _Fusible.GATHER
         return joined
 
     def slice(self, tensor: SsaTensor, whole: DimExpr, part: DimExpr, start: Size = 0) -> SsaTensor:
-        """IREE moves a slice up to the operands of elementwise ops, and crashes on one of a constant in a kernel."""
+        """Slice a tensor.
+
+        IREE moves a slice up to the operands of elementwise ops, and crashes on one of a constant in a kernel.
+        """
         return super().slice(self._cut(tensor, _Fusible.SMALL_CONSTANT), whole, part, start)
 
     def line_up(self, operands: Sequence[SsaTensor | Scalar]) -> list[SsaTensor]:

@@ -52,7 +52,7 @@ def _blocks(op: Any) -> list[Any]:
 
 
 def _inputs(op: Any) -> Iterator[Any]:
-    """Its operands, and the values around it that its regions read."""
+    """Yield an op's operands, and the values around it that its regions read."""
     yield from op.operands
     for block in _blocks(op):
         own = set(block.arguments)
@@ -66,12 +66,15 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _is_worth_a_cut(tensor: Any) -> bool:
-    """Shapes stay on the host, an empty tensor costs nothing, and one of bits cannot be stored on every target."""
+    """Return whether fusion may be cut at this tensor.
+
+    Shapes stay on the host, an empty tensor costs nothing, and one of bits cannot be stored on every target.
+    """
     return str(tensor.type.element_type) not in ("index", "i1") and tensor.owner.operation.name != "tensor.empty"
 
 
 def _cut(tensor: Any) -> None:
-    """As `TensorCode.unfused`, for all of a tensor's users."""
+    """Keep a tensor from being fused into any of its users, as `TensorCode.unfused` does."""
     producer = tensor.owner.operation
     uses = [(use.owner, use.operand_number) for use in tensor.uses]
     with producer.context, producer.location, ir.InsertionPoint.after(producer):

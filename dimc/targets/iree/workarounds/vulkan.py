@@ -18,7 +18,9 @@ class VulkanCode(TensorCode):
     LONGEST_LOOP = 32768
 
     def map(self, name: str, *operands: SsaTensor | Scalar) -> SsaTensor:
-        """SPIR-V has no log1p, and a driver may simplify its stand-in until no digit near 0 is left.
+        """Emit an elementwise op.
+
+        SPIR-V has no log1p, and a driver may simplify its stand-in until no digit near 0 is left.
 
         An integer's remainder is taken of its absolute value, which the lowest integer does not have. A float's comes
         from the rounded quotient.
@@ -40,11 +42,17 @@ class VulkanCode(TensorCode):
         return result
 
     def concat(self, tensors: Sequence[SsaTensor], axis: int, whole: DimExpr) -> SsaTensor:
-        """IREE makes one shader with a branch for each piece, and then takes like branches for the same."""
+        """Concatenate tensors.
+
+        IREE makes one shader with a branch for each piece, and then takes like branches for the same.
+        """
         return self.concat_by_insertion(tensors, axis, whole)
 
     def reduce(self, name: str, tensor: SsaTensor, dims: Sequence[DimExpr], identity: Scalar) -> SsaTensor:
-        """Fused with its broadcast, a reduction over a middle axis is wrong at 32, 64 and 256 features."""
+        """Emit a reduction.
+
+        Fused with its broadcast, a reduction over a middle axis is wrong at 32, 64 and 256 features.
+        """
 
         def at_once(source: SsaTensor, along: Sequence[DimExpr]) -> SsaTensor:
             return self.unfused(TensorCode.reduce(self, name, source, along, identity))
@@ -61,7 +69,7 @@ class VulkanCode(TensorCode):
 
     def limit_loop(self, dims: Sequence[DimExpr], what: str) -> None:
         message = f"on Vulkan, {what} runs over at most {self.LONGEST_LOOP} elements"
-        length: Size = product(map(self.width, dims))
+        length: Size = product(map(self.extent, dims))
         if most_terms(dims) <= self.LONGEST_LOOP:
             return
         if isinstance(length, Ssa):

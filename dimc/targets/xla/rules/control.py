@@ -12,7 +12,7 @@ from dimc.targets.xla.lowering import HloLowering, rule
 
 
 def _buffers(low: HloLowering, one: Sequence[Value], other: Sequence[Value]) -> list[HloTensor]:
-    """For a tuple that holds the values of either side."""
+    """Make the buffers of a tuple that holds the values of either side."""
     code = low.code
     return [
         code.fresh(a.dims, a.dtype, [*map(greater, map(code.capacity, a.dims), map(code.capacity, b.dims))])

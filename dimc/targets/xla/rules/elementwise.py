@@ -42,7 +42,10 @@ def _erf_coefficients(end: float, degree: int) -> list[float]:
 
 
 def _erf(code: HloBuilder, x: HloTensor) -> HloTensor:
-    """StableHLO has no erf. As the tanh of a series, it is precise near 0, and saturates at exactly 1."""
+    """Approximate the error function.
+
+    StableHLO has no erf. As the tanh of a series, it is precise near 0, and saturates at exactly 1.
+    """
     end, degree = _ERF_SERIES[x.dtype]
     first, *middle, last = _erf_coefficients(end, degree)
     point = code.map("sub", code.map("mul", code.map("min", code.map("abs", x), end), 2 / end), 1)

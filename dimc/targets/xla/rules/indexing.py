@@ -20,7 +20,7 @@ def _scatter(low: HloLowering, op: ops.Scatter, value: Value) -> HloTensor:
     code = low.code
     source, index = low.operands(value)
     source = widened(code, source)
-    at = {op.slots: index} | {dim: code.iota(dim) for dim in index.without(op.dims)}
+    at = {op.bins: index} | {dim: code.iota(dim) for dim in index.without(op.dims)}
     untouched = code.full(op.reduction.identity(value.dtype), source.dtype, value.dims)
     return code.convert(code.scatter(untouched, at, source, op.kind), value.dtype)
 
@@ -28,22 +28,25 @@ def _scatter(low: HloLowering, op: ops.Scatter, value: Value) -> HloTensor:
 @rule
 def _overwrite(low: HloLowering, op: ops.Overwrite, value: Value) -> HloTensor:
     code = low.code
-    pool, frames, index = low.operands(value)
+    pool, timesteps, index = low.operands(value)
     last = code.map("sub", code.size(op.slots), 1)
     slots = code.map("max", code.map("min", index, last), 0)
-    return code.scatter(pool, {op.slots: slots}, frames)
+    return code.scatter(pool, {op.slots: slots}, timesteps)
 
 
 @rule
 def _append(low: HloLowering, op: ops.Append, value: Value) -> HloTensor:
     code = low.code
-    earlier, frame, lengths = low.operands(value)
+    earlier, timestep, lengths = low.operands(value)
     at = {op.longer: lengths} | {dim: code.iota(dim) for dim in lengths.dims}
-    return code.scatter(code.rename(earlier, {op.axis: op.longer}), at, frame)
+    return code.scatter(code.rename(earlier, {op.axis: op.longer}), at, timestep)
 
 
 def _precedes(code: HloBuilder, left: HloTensor, right: HloTensor) -> HloTensor:
-    """NaN comes after every number. StableHLO's total order would also tell the two zeros apart."""
+    """Compare two keys of a sort.
+
+    NaN comes after every number. StableHLO's total order would also tell the two zeros apart.
+    """
     is_less = code.compare("lt", left, right)
     if left.dtype not in FLOATS:
         return is_less

@@ -22,7 +22,10 @@ def _reduce(low: HloLowering, op: ops.Reduce, value: Value) -> HloTensor:
 
 @rule
 def _cumulate(low: HloLowering, op: ops.Cumulate, value: Value) -> HloTensor:
-    """Each step adds the sums from twice as far back, since `reduce_window` takes no window of a dynamic size."""
+    """Lower a running sum.
+
+    Each step adds the sums from twice as far back, since `reduce_window` takes no window of a dynamic size.
+    """
     code = low.code
     (x,) = low.operands(value)
 

@@ -16,7 +16,10 @@ _PIECE = DimExpr(32, name="piece")
 
 @rule
 def _segmented_dot(low: HloLowering, op: ops.SegmentedDot, value: Value) -> HloTensor:
-    """The rows are sorted by expert, and each step of a loop multiplies a piece of one expert's."""
+    """Lower a layer of experts.
+
+    The rows are sorted by expert, and each step of a loop multiplies a piece of one expert's.
+    """
     code = low.code
     source, _, index = low.operands(value)
     weight = value.operands[1]

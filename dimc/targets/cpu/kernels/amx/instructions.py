@@ -35,7 +35,7 @@ _STEP = (
 
 
 def in_steps(features: int) -> int:
-    """So many features, rounded up to whole steps."""
+    """Round features up to whole steps."""
     return -(-features // SIDE) * SIDE
 
 

@@ -33,7 +33,7 @@ class AmxTile(PairedTile):
         return None
 
     def load_queries(self, queries: HeadMatrix, lines: Memory, scale: float) -> None:
-        """Spare lanes repeat the last query of their vector, or are zero."""
+        """Pack the queries for the tile registers. Spare lanes repeat the last query of their vector, or are zero."""
         kernel = self.kernel
         with kernel.loop(0, in_steps(queries.features) // 2 * self.tile.width, self.tile.lanes) as at:
             (lines + at).set_vector(kernel.splat(0))

@@ -44,7 +44,7 @@ def lower(machine: Machine, low: Lowering, op: ops.DecodeAttention, value: Value
     groups_per_row = members.size // tile.rows
     # Neighbours are then the tokens of a prompt, which find one head's keys in the processor's cache.
     rows = sorted(value.type.without([members, op.value_dim]), key=DimExpr.is_dynamic)
-    groups = host.index(product(map(host.width, rows))) * groups_per_row
+    groups = host.index(product(map(host.extent, rows))) * groups_per_row
     together = groups.ceildiv(_MOST_WORKGROUPS)
 
     kernel = Kernel(low, machine, "prefix_attention")

@@ -33,7 +33,7 @@ class IntegerTile(PairedTile):
         return self.kernel.constant(0, vector(self.tile.lanes, I32))
 
     def load_queries(self, queries: HeadMatrix, lines: Memory, scale: float) -> None:
-        """The line after the queries' words gets their scales."""
+        """Load the queries, one in each lane. The line after the queries' words gets their scales."""
         super().load_queries(replace(queries, features=queries.features + 1), lines, 1)
         for place in self.line(lines, queries.features):
             place.set_vector(place.vector() * self.scale)
@@ -81,7 +81,10 @@ class IntegerTile(PairedTile):
         return state[:vectors], [*map(as_float, state[vectors:])]
 
     def quantize_weights(self, count: Ssa, ranges: Sequence[Ssa]) -> None:
-        """The line of each even key gets words of its levels and the next key's."""
+        """Quantize a block's weights to int16.
+
+        The line of each even key gets words of its levels and the next key's.
+        """
         kernel = self.kernel
         factors = [kernel.splat(_WEIGHT_LEVELS) / each for each in ranges]
         with kernel.when((count % 2).compare("eq", 1)):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from dimc.format.caches import PAGE_FRAMES
+from dimc.format.caches import PAGE_SIZE
 from dimc.ir import ops
 from dimc.ir.graph import Block
 from dimc.targets.common.emit.code import Size, Ssa
@@ -39,9 +39,12 @@ _MOST_PACKED_WORDS = 4096  # A block of keys stays in the first-level cache.
 
 @dataclass(frozen=True)
 class BlockBuffers:
-    """`frames` says where the keys of this block and the next lie. All after `packed` have a line for each query."""
+    """The buffers of one block of keys.
 
-    frames: Memory
+    `timesteps` says where the keys of this block and the next lie. All after `packed` have a line for each query.
+    """
+
+    timesteps: Memory
     tile: Memory | None  # The sums of AMX.
     packed: Memory  # A line for each feature of the keys, and later one for each value.
     queries: Memory
@@ -76,8 +79,8 @@ class Blocking:
         keys = 64 if 64 * max(widths) <= _MOST_PACKED_WORDS * (2 if pairs else 1) else 32
         short_tile = group if group < _TALL_TILE else _TALL_TILE // 2
         empty = cls(0, keys, widths[0], widths[1], short_tile, op.operand_type, pairs)
-        room = (STACK_BYTES // 4 - 2 * keys - empty.packed_words) // sum(empty.lines(machine.lanes)) - short_tile
-        return replace(empty, queries=room // _TALL_TILE * _TALL_TILE)
+        budget = (STACK_BYTES // 4 - 2 * keys - empty.packed_words) // sum(empty.lines(machine.lanes)) - short_tile
+        return replace(empty, queries=budget // _TALL_TILE * _TALL_TILE)
 
     @property
     def per_word(self) -> int:
@@ -88,7 +91,7 @@ class Blocking:
         return self.keys * max(self.key_width, self.value_width) // self.per_word
 
     def lines(self, lanes: int) -> list[int]:
-        """Of the buffers that have one for each query."""
+        """Return the line sizes of the buffers that have a line for each query."""
         return [self.key_width // self.per_word, self.keys, self.value_width, 1, lanes, 1]
 
     def buffers(self, kernel: Kernel) -> BlockBuffers:
@@ -119,11 +122,11 @@ class ByQuery:
 
 @dataclass(frozen=True)
 class PagedKeys:
-    """One head of two pools of so many `frames`. A row has `count` keys, from its stream's position `start` on."""
+    """One head of two pools of so many `timesteps`. A row has `count` keys, from its stream's position `start` on."""
 
     keys: HeadMatrix
     values: HeadMatrix
-    frames: Ssa
+    timesteps: Ssa
     pages: Memory
     columns: Ssa
     start: Ssa
@@ -166,7 +169,7 @@ class PagedQueries:
         with kernel.loop(
             (stream.start + first) // blocking.keys * blocking.keys, stream.start + end, blocking.keys
         ) as at:
-            self.find_frames(at, stream.start + first, stream.start + end - 1)
+            self.find_timesteps(at, stream.start + first, stream.start + end - 1)
             self.pack_keys()
             depth = blocking.key_width // 2 if blocking.per_word == 2 else stream.keys.features
             factors = HeadMatrix(buffers.queries, blocking.key_width // blocking.per_word, 1, depth)
@@ -191,7 +194,7 @@ class PagedQueries:
         return first, end.min(count).max(first)
 
     def features(self, memory: Memory, first: Size, count: int, size: int) -> list[Ssa]:
-        """So many vectors from the feature `first` on, with 0 for those beyond the `size`."""
+        """Load so many vectors from the feature `first` on, with 0 for those beyond the `size`."""
         starts = [first + number * self.lanes for number in range(count)]
         if size % (2 * self.lanes) == 0:
             return [(memory + at).vector() for at in starts]
@@ -209,18 +212,21 @@ class PagedQueries:
         (buffers.totals + line * self.lanes).set_vector(kernel.splat(0))
         (buffers.largest + line).set_scalar(kernel.constant(FIRST_MAXIMUM, F32))
 
-    def find_frames(self, position: Ssa, first: Ssa, last: Ssa) -> None:
-        """A position outside the range repeats the nearest within it, since its own frame may hold anything."""
+    def find_timesteps(self, position: Ssa, first: Ssa, last: Ssa) -> None:
+        """Look up where a block's keys lie.
+
+        A position outside the range repeats the nearest within it, since its own timestep may hold anything.
+        """
         kernel = self.kernel
         stream = self.stream
         with kernel.loop(0, 2 * self.blocking.keys, self.lanes) as key:
-            column = (position + key).min(last).max(first) // PAGE_FRAMES % stream.columns
+            column = (position + key).min(last).max(first) // PAGE_SIZE % stream.columns
             positions = kernel.lane_numbers(position + key).min(last.to_int32()).max(first.to_int32())
-            frames = positions % PAGE_FRAMES + (stream.pages + column).scalar() * PAGE_FRAMES
-            (self.buffers.frames + key).set_vector(frames.min((stream.frames - 1).to_int32()).max(0))
+            timesteps = positions % PAGE_SIZE + (stream.pages + column).scalar() * PAGE_SIZE
+            (self.buffers.timesteps + key).set_vector(timesteps.min((stream.timesteps - 1).to_int32()).max(0))
 
-    def frame(self, pool: HeadMatrix, key: Size) -> Memory:
-        return pool.at((self.buffers.frames + key).scalar().to_index(), 0)
+    def timestep(self, pool: HeadMatrix, key: Size) -> Memory:
+        return pool.at((self.buffers.timesteps + key).scalar().to_index(), 0)
 
     def pack_keys(self) -> None:
         kernel = self.kernel
@@ -228,11 +234,12 @@ class PagedQueries:
         keys = self.stream.keys
         with kernel.loop(0, blocking.keys, self.lanes) as first:
             with kernel.loop(first, first + self.lanes) as key:
-                self.frame(self.stream.values, key).prefetch(self.stream.values.features)
-            frames = [self.frame(keys, first + lane) for lane in range(self.lanes)]
+                self.timestep(self.stream.values, key).prefetch(self.stream.values.features)
+            timesteps = [self.timestep(keys, first + lane) for lane in range(self.lanes)]
             with kernel.loop(0, blocking.key_width // blocking.per_word, self.lanes) as word:
                 loaded = (
-                    self.features(each, word * blocking.per_word, blocking.per_word, keys.features) for each in frames
+                    self.features(each, word * blocking.per_word, blocking.per_word, keys.features)
+                    for each in timesteps
                 )
                 for number, each in enumerate(kernel.transposed([blocking.words(own)[0] for own in loaded])):
                     (self.buffers.packed + (word + number) * blocking.keys + first).set_vector(each)
@@ -245,9 +252,9 @@ class PagedQueries:
             first = line // self.lanes * (self.lanes * blocking.per_word) + line % self.lanes
             loaded = []
             for key in (first + number * self.lanes for number in range(blocking.per_word)):
-                self.frame(self.stream.keys, key + blocking.keys).prefetch(self.stream.keys.features)
+                self.timestep(self.stream.keys, key + blocking.keys).prefetch(self.stream.keys.features)
                 loaded.append(
-                    self.features(self.frame(values, key), 0, blocking.value_width // self.lanes, values.features)
+                    self.features(self.timestep(values, key), 0, blocking.value_width // self.lanes, values.features)
                 )
             for number, vectors in enumerate(zip(*loaded, strict=True)):
                 place = self.buffers.packed + line * blocking.value_width + number * self.lanes

@@ -16,7 +16,7 @@ from dimc.targets.cpu.kernels.kernel import Memory, shuffled
 
 @dataclass(frozen=True)
 class PairedTile(QueryTile):
-    """The numbers are bfloat16s."""
+    """A tile of queries whose numbers lie in pairs. The numbers are bfloat16s."""
 
     scale: float  # It follows the product, since the queries stay as they are.
     values: Memory  # For each pair of the block's keys, a word for each feature.
@@ -29,7 +29,10 @@ class PairedTile(QueryTile):
         return [each * self.scale for each in products]
 
     def exponentiate(self, count: Ssa, largest: Sequence[Ssa], totals: Sequence[Ssa]) -> list[Ssa]:
-        """The line of each even key gets the next key's weights too."""
+        """Turn `scores` into weights, and add them to `totals`.
+
+        The line of each even key gets the next key's weights too.
+        """
 
         def step(key: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
             has_second = (key + 1).compare("lt", count)

@@ -59,7 +59,10 @@ class Query:
 
 @dataclass(frozen=True)
 class QueryGroup:
-    """The tile has a row for each query. Its vectors are of different keys for the scores, and then of one value."""
+    """Queries that read the same keys.
+
+    The tile has a row for each query. Its vectors are of different keys for the scores, and then of one value.
+    """
 
     kernel: Kernel
     op: ops.DecodeAttention
@@ -70,7 +73,7 @@ class QueryGroup:
     values: KeyRows
 
     def pieces(self) -> list[_Piece]:
-        """Of a value."""
+        """The vectors of a value."""
         features = self.values.features
         return [
             (at, self.kernel.first_lanes(features - at) if features - at < self.tile.lanes else None)
@@ -156,7 +159,7 @@ class QueryGroup:
         return [kernel.across_lanes("maximumf", each).spread(each.type) for each in by_lane]
 
     def products(self, keys: Sequence[Ssa]) -> list[Ssa]:
-        """For each key and in that for each query, a vector whose lanes sum to their product."""
+        """Return, for each key and in that for each query, a vector whose lanes sum to their product."""
         kernel = self.kernel
         rows = [*map(self.keys.at, keys)]
         whole = self.keys.features // self.tile.lanes * self.tile.lanes

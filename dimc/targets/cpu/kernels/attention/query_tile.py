@@ -98,7 +98,10 @@ class QueryTile:
             out.at(self.top + lane, feature).set_scalar(rounded(total, out.memory.dtype))
 
     def power(self, score: Ssa, largest: Ssa) -> Ssa:
-        """The score is scaled only now, since a mask may be as low as a float can be."""
+        """Return the weight of a score, relative to the largest.
+
+        The score is scaled only now, since a mask may be as low as a float can be.
+        """
         degree = 4 if self.operand_type == "int16" else 6
         return exp2((score - largest) * (LOG2_E if self.function else 1), degree)
 
@@ -225,7 +228,10 @@ class QueryTile:
                 each.at(self.top + lane, 0).prefetch(min(each.features, MOST_PREFETCHED))
 
     def prefetch_tile(self, matrix: HeadMatrix, top: Ssa) -> None:
-        """A long row's tokens lie so far apart that they crowd each other out of the cache."""
+        """Prefetch the tokens of a tile.
+
+        A long row's tokens lie so far apart that they crowd each other out of the cache.
+        """
         for row in range(self.tile.rows if matrix.feature_stride == 1 else 0):
             matrix.at(top + row, 0).prefetch(min(matrix.features, MOST_PREFETCHED))
 
@@ -308,7 +314,10 @@ class QueryTile:
         return products
 
     def fill_relative(self, relative: RelativeBuffers, first: Ssa, count: Ssa, largest: Sequence[Ssa]) -> None:
-        """A key's term for lane `n` lies in the line `n` before that for lane 0. Each bit of `n` is one pass."""
+        """Compute a block's scores by relative position.
+
+        A key's term for lane `n` lies in the line `n` before that for lane 0. Each bit of `n` is one pass.
+        """
         kernel = self.kernel
         width = self.tile.width
         lanes = self.tile.lanes

@@ -27,7 +27,7 @@ ByHead = Callable[[Ssa], HeadMatrix]
 
 
 class RowBlock:
-    """Its `queries` and its `heads` are each a start and an end."""
+    """A block of one row's attention. Its `queries` and its `heads` are each a start and an end."""
 
     def __init__(
         self, machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value, name: str, tile: RegisterTile
@@ -40,7 +40,7 @@ class RowBlock:
         self.tile = tile
         size = -(-_BLOCK_QUERIES // self.tile.width) * self.tile.width
         head_count = math.prod(dim.size for dim in self._head_dims)
-        full_blocks = host.index(host.width(op.queries)).ceildiv(size)
+        full_blocks = host.index(host.extent(op.queries)).ceildiv(size)
         groups = (worker_count(low) * _WORKGROUPS_PER_WORKER).ceildiv(full_blocks).min(head_count)
         self.grid: list[Size] = [host.index(host.size(op.padded[0])).ceildiv(size), groups, host.size(self.batch)]
 

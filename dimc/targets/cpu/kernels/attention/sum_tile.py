@@ -26,7 +26,10 @@ _FUNCTIONS = FUNCTIONS | {"exp": exp}
 
 @dataclass(frozen=True)
 class Product:
-    """`queries` has a line for each feature, and `lines` gets one for each key of a block."""
+    """The buffers of one product of queries and keys.
+
+    `queries` has a line for each feature, and `lines` gets one for each key of a block.
+    """
 
     queries: Memory
     keys: HeadMatrix
@@ -86,7 +89,7 @@ class SumTile(QueryTile):
         return [self.query(vector * self.tile.lanes + lane) for lane in range(self.tile.lanes)]
 
     def _fixed_arguments(self) -> list[list[Ssa | None]]:
-        """For each vector, what the score function captures that is the same for all keys."""
+        """Return, for each vector, what the score function captures that is the same for all keys."""
         assert self.function
         captured = self.function.captured
         return [
@@ -122,7 +125,10 @@ class SumTile(QueryTile):
         return scores
 
     def _add_values(self, values: HeadMatrix, first: Ssa, count: Ssa) -> None:
-        """Each block is summed on its own, so that no chain of additions grows long."""
+        """Add a block's weighted values to the sums.
+
+        Each block is summed on its own, so that no chain of additions grows long.
+        """
         of_block = replace(values, memory=values.at(first, 0))
 
         def add(places: Sequence[Memory], features: Sequence[Size]) -> None:

@@ -46,7 +46,7 @@ def lower(machine: Machine, low: Lowering, op: ops.FusedLinear, value: Value) ->
     column_dims = op.columns(weight.type)
     depth = math.prod(dim.size for dim in op.weight_dims)
     columns = math.prod(dim.size for dim in column_dims)
-    row_count = host.index(product(map(host.width, row_dims)))
+    row_count = host.index(product(map(host.extent, row_dims)))
     tile = tile_of(machine, op, columns // op.groups)
 
     kernel = Kernel(low, machine, "linear")
@@ -115,7 +115,10 @@ def lower(machine: Machine, low: Lowering, op: ops.FusedLinear, value: Value) ->
 def _share_of_tiles(
     kernel: Kernel, tile: RegisterTile, spans: int, lines: int, most_rows: Ssa, rows: Ssa, finest_tiles: int
 ) -> WorkShare:
-    """The host plans the shares for `most_rows`, and the kernel cuts them to the `rows` that it finds."""
+    """Share out a layer's tiles among the workers.
+
+    The host plans the shares for `most_rows`, and the kernel cuts them to the `rows` that it finds.
+    """
     host = kernel.low.code
 
     def grain_and_units(count: Ssa) -> tuple[Ssa, Ssa]:
@@ -133,7 +136,10 @@ def _share_of_tiles(
 
 
 def _share_of_segments(segments: SegmentList, tile: RegisterTile, spans: int, lines: int, rows: Ssa) -> WorkShare:
-    """The host plans the shares for the most tiles that so many rows can take."""
+    """Share out the tiles of all experts among the workers.
+
+    The host plans the shares for the most tiles that so many rows can take.
+    """
     host = segments.kernel.low.code
     most_tiles = rows.min(rows // tile.rows + segments.experts)
     are_few = rows.compare("le", FEW_TILES * tile.rows * segments.experts)

@@ -120,7 +120,7 @@ class IntegerSums:
         return self.format.group // steps_per_line(self.format.weight_bits)
 
     def add(self, block: KBlock, rows: Sequence[Ssa], group: Size, panel: Ssa, sums: Memory) -> list[Ssa]:
-        """As for `FloatSums`."""
+        """Return `rows @ block`, plus the `sums` of any earlier K blocks."""
         kernel = block.kernel
         inputs = self.inputs
         run_groups = inputs.run // self.group_lines
@@ -134,7 +134,7 @@ class IntegerSums:
             def add_group(within: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
                 number = within + tap * run_groups
                 levels = [start + within * self.format.words for start in starts]
-                totals = self.whole_sums(block, levels, number * self.group_lines, is_unrolled=in_registers)
+                totals = self.integer_sums(block, levels, number * self.group_lines, is_unrolled=in_registers)
                 terms = self.terms(block.tile, levels, panel * (inputs.taps * run_groups) + number, totals)
                 if in_registers:
                     return [total.fma(scale, each) for (total, scale), each in zip(terms, so_far, strict=True)]
@@ -163,10 +163,10 @@ class IntegerSums:
     def trailer(self, levels: Memory, word: int) -> Ssa:
         return (levels + self.format.level_words + word).scalar().spread(vector(levels.lanes, I32))
 
-    def whole_sums(
+    def integer_sums(
         self, block: KBlock, levels: Sequence[Memory], first_line: Ssa, *, is_unrolled: bool
     ) -> Sequence[Ssa]:
-        """Of one group of each row."""
+        """Accumulate one quantization group's integer products for each row of the tile."""
         tile = block.tile
         is_biased = not self.by_group and not self.dot.is_signed
         zero = block.kernel.constant(0, vector(tile.lanes, I32))

@@ -34,7 +34,9 @@ class _Table:
 
 @dataclass(frozen=True)
 class LeftFactor:
-    """A row has a frame for each of its `taps`. Each group of columns reads its own `run` of a frame's features.
+    """The input of a linear layer.
+
+    A row has a frame for each of its `taps`. Each group of columns reads its own `run` of a frame's features.
 
     If the memory holds words, the stride counts those, and the run counts the lines of a panel that it meets.
     Each row of the input serves `repeats` rows of the result, as when a token has several experts.
@@ -52,7 +54,7 @@ class LeftFactor:
         cls, kernel: Kernel, op: ops.FusedLinear, source: Value, rows: Sequence[DimExpr], format: InputFormat | None
     ) -> LeftFactor:
         view = _view(kernel.low, source, format)
-        repeats = kernel.stride(product(kernel.low.code.width(dim) for dim in rows if dim not in source.dims))
+        repeats = kernel.stride(product(kernel.low.code.extent(dim) for dim in rows if dim not in source.dims))
         rows = [dim for dim in rows if dim in source.dims]
         if not view.is_contiguous([*rows, *op.dims]):
             view = View.whole(kernel.low.code.arrange(kernel.low[source], [*rows, *op.dims]))
@@ -73,7 +75,7 @@ class LeftFactor:
         if indirect.has_gaps:
             zeros = kernel.input(host.literal(np.zeros(run), memory.dtype, [DimExpr(run)]))
         frames = kernel.input(tabulated(kernel.machine, kernel.low, indirect.table))
-        table = _Table(frames, kernel.stride(product(map(host.width, windows.rows))), zeros)
+        table = _Table(frames, kernel.stride(product(map(host.extent, windows.rows))), zeros)
         return cls(memory, math.prod(dim.size for dim in windows.taps), _lines(run, format), stride, table)
 
     def start(self, row: Ssa, tap: Size, group: Size) -> Memory:

@@ -69,7 +69,10 @@ class PackedBlocks:
 
 
 def _row_words(steps: int) -> int:
-    """A copy may write a vector beyond a row. An odd number of cache lines keeps a tile's rows in different sets."""
+    """Return the size of a packed row.
+
+    A copy may write a vector beyond a row. An odd number of cache lines keeps a tile's rows in different sets.
+    """
     return ((steps + 1) | 1) * STEP_WORDS
 
 
@@ -78,7 +81,7 @@ class AmxLayer(LinearLayer):
     blocks: PackedBlocks
 
     def pass_block(self, top: Ssa, height: Ssa, begin: Ssa, end: Ssa) -> None:
-        """A panel goes to the share that has its first tile."""
+        """Compute a range of a block's tiles. A panel goes to the share that has its first tile."""
         kernel = self.kernel
         blocks = self.blocks
         first_row = self.row_at(top)

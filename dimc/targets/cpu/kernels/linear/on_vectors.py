@@ -109,7 +109,10 @@ class VectorLayer(LinearLayer):
             self.finish(sums, top, height, left, is_whole)
 
     def write_tile(self, totals: Sequence[Ssa], top: Ssa, left: Ssa) -> None:
-        """All loads come first. One that follows a store to a row some pages away would wait for that store."""
+        """Apply the epilogue to a tile in registers, and store it.
+
+        All loads come first. One that follows a store to a row some pages away would wait for that store.
+        """
         tile = self.tile
         places = [(top + row, left + at, None) for row in range(tile.rows) for at in range(0, tile.width, tile.lanes)]
         results = [self.result(total, *place) for total, place in zip(totals, places, strict=True)]

@@ -24,7 +24,7 @@ class RowList:
     def of(cls, kernel: Kernel, dims: Sequence[DimExpr], is_open: SsaTensor | None) -> RowList:
         host = kernel.low.code
         if not is_open:
-            return cls(kernel.size(product(map(host.width, dims))))
+            return cls(kernel.size(product(map(host.extent, dims))))
         numbers = kernel.input(_counted_list(Kernel(kernel.low, kernel.machine, "open_rows"), dims, is_open))
         return cls(numbers.scalar().to_index(), numbers + 1)
 
@@ -35,7 +35,7 @@ class RowList:
 def _counted_list(kernel: Kernel, dims: Sequence[DimExpr], is_open: SsaTensor) -> SsaTensor:
     """The number of open rows, and then those rows. If there is none, the last row stands in."""
     host = kernel.low.code
-    rows = product(map(host.width, dims))
+    rows = product(map(host.extent, dims))
     flags = kernel.input(host.arrange(is_open, dims))
     out = kernel.output([host.new_dim(rows + 1)], "int32")
 

@@ -34,7 +34,10 @@ def multiplies_pairs(machine: Machine, op: ops.FusedLinear) -> bool:
 
 
 def _takes_pairs(machine: Machine, op: ops.FusedLinear) -> bool:
-    """AMX loads a weight in place only if it ends with a whole step."""
+    """Return whether the weight is stored as pairs of bfloat16.
+
+    AMX loads a weight in place only if it ends with a whole step.
+    """
     if machine.takes_amx(op):
         return math.prod(dim.size for dim in op.weight_dims) % SIDE == 0
     return multiplies_pairs(machine, op)
@@ -45,7 +48,7 @@ def _level_bits(op: ops.FusedLinear) -> int:
 
 
 def tile_of(machine: Machine, op: ops.FusedLinear, columns: int) -> RegisterTile:
-    """The panels of experts are stored only if none needs padding."""
+    """Choose a layer's register tile. The panels of experts are stored only if none needs padding."""
     if machine.takes_amx(op):
         return machine.amx_tile()
     bits = _level_bits(op)
@@ -58,7 +61,7 @@ def panel_rules(machine: Machine) -> PanelRules:
 
 
 def weight_bits(machine: Machine, low: Lowering, layer: Value) -> int:
-    """Of each of the numbers in a word; 0 if the kernel multiplies float32."""
+    """Return the bits of each number in a word, or 0 if the kernel multiplies float32."""
     assert isinstance(layer.op, ops.FusedLinear)
     if stored := low.module.storage.panels_for(layer, layer.operands[1]):
         return stored.buffer.bits
@@ -67,7 +70,10 @@ def weight_bits(machine: Machine, low: Lowering, layer: Value) -> int:
 
 @dataclass(frozen=True)
 class RightFactor:
-    """Each panel has so many `lines`. Those of the scales and zero points have a line for each group."""
+    """The weight of a linear layer, in panels.
+
+    Each panel has so many `lines`. Those of the scales and zero points have a line for each group.
+    """
 
     memory: Memory
     bits: int

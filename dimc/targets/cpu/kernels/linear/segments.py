@@ -51,7 +51,7 @@ class SegmentList:
 def _sorted(kernel: Kernel, op: ops.FusedLinear, dims: Sequence[DimExpr], index: SsaTensor) -> SsaTensor:
     """A counting sort. Each count stands two places after its expert, and the last pass turns the sums into starts."""
     host = kernel.low.code
-    rows = product(map(host.width, dims))
+    rows = product(map(host.extent, dims))
     indices = kernel.input(host.arrange(index, dims))
     out = kernel.output([host.new_dim(rows + op.blocks + 2)], "int32")
 

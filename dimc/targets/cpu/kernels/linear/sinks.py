@@ -35,7 +35,10 @@ _STAGED_ROWS = 96  # Their results lie on the stack, beside their sums.
 
 
 class Sink:
-    """A worker takes a block of rows through spans of columns, which are panels or multiples of them."""
+    """What becomes of a linear layer's results.
+
+    A worker takes a block of rows through spans of columns, which are panels or multiples of them.
+    """
 
     span = 0
 
@@ -49,7 +52,7 @@ class Sink:
 
     @contextmanager
     def piece(self, first_row: Ssa, end_row: Ssa, first_column: Ssa) -> Iterator[Sink]:
-        """Some of a block's rows, in one span."""
+        """Yield the sink of some of a block's rows, in one span."""
         yield self
 
     def places(self, row: Ssa) -> Sequence[Memory]:
@@ -60,7 +63,7 @@ class Sink:
         raise NotImplementedError
 
     def result(self, written: SsaTensor, dims: Sequence[DimExpr]) -> SsaTensor:
-        """From the kernel's first output."""
+        """Return the layer's result, from the kernel's first output."""
         return written
 
 
@@ -114,7 +117,7 @@ def _is_only_multiplied(kernel: Kernel, layer: Value, column_dims: Sequence[DimE
 
 @dataclass(frozen=True)
 class _StoreSink(Sink):
-    """With a `narrow` output, it rounds each piece while that is still in the cache."""
+    """Stores the results. With a `narrow` output, it quantizes each piece while that is still in the cache."""
 
     out: Memory
     rows: RowList
@@ -171,8 +174,11 @@ class _StagingSink(_StoreSink):
 
 @dataclass(frozen=True)
 class ArgmaxSink(Sink):
-    """A candidate is a score and its column. Each lane keeps one for each row of a block, and each workgroup writes one
-    for every row. They begin as -inf in column 0, which is the answer if nothing beats it."""
+    """Keeps only the best column of each row.
+
+    A candidate is a score and its column. Each lane keeps one for each row of a block, and each workgroup writes one
+    for every row. They begin as -inf in column 0, which is the answer if nothing beats it.
+    """
 
     kernel: Kernel
     out: Memory
@@ -228,7 +234,7 @@ def _is_nan(x: Ssa) -> Ssa:
 
 
 def _better(earlier: Sequence[Ssa], later: Sequence[Ssa]) -> list[Ssa]:
-    """Of two candidates. NaN wins, and a tie goes to the earlier."""
+    """Return the better of two candidates. NaN wins, and a tie goes to the earlier."""
     wins = ~(later[0].compare("le", earlier[0]) | _is_nan(earlier[0]))
     return [*map(wins.select, later, earlier)]
 

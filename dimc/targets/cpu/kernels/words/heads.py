@@ -18,11 +18,14 @@ MOST_LEVELS = 4095
 
 @dataclass(frozen=True)
 class HeadFormat(WordFormat):
-    """One token's features in one head become their levels, and then a word with their scale."""
+    """The format of attention's factors in int16.
+
+    One token's features in one head become their levels, and then a word with their scale.
+    """
 
     @classmethod
     def of(cls, op: ops.PackedAttention, factor: Value) -> HeadFormat | None:
-        """None for attention that multiplies floats."""
+        """Return the format of a factor, or None for attention that multiplies floats."""
         features = op.key_dim if op.key_dim in factor.dims else op.value_dim
         return cls(features.size) if op.operand_type == "int16" else None
 

@@ -35,7 +35,9 @@ _TRAILER_WORDS = 2
 
 @dataclass(frozen=True)
 class InputFormat(WordFormat):
-    """Each `group` of consecutive elements becomes bfloat16s, or bytes of levels and a trailer.
+    """The format of a layer's quantized input.
+
+    Each `group` of consecutive elements becomes bfloat16s, or bytes of levels and a trailer.
 
     A word of 4-bit weights is used in two parts: its even fields, and then its odd ones. The levels lie in that order.
     """
@@ -44,7 +46,7 @@ class InputFormat(WordFormat):
 
     @classmethod
     def of(cls, machine: Machine, low: Lowering, layer: Value) -> InputFormat | None:
-        """None for a layer that multiplies float32."""
+        """Return the format of a layer's input, or None if it multiplies float32."""
         assert isinstance(layer.op, ops.FusedLinear)
         bits = weight_bits(machine, low, layer)
         if machine.takes_amx(layer.op):  # It converts either factor on its own.
@@ -88,7 +90,7 @@ class InputFormat(WordFormat):
 
 
 def _quad_sums(values: Ssa) -> Ssa:
-    """Of the features 0, 1, 4 and 5 of each 8, and of 2, 3, 6 and 7."""
+    """Return the sums of the features 0, 1, 4 and 5 of each 8, and of 2, 3, 6 and 7."""
     count = lane_count(values)
     pairs = picked(values, range(0, count, 2)) + picked(values, range(1, count, 2))
     first_lines = [at for at in range(count // 2) if at % 4 < 2]

@@ -37,18 +37,21 @@ class NarrowOutput:
     @classmethod
     def of(cls, kernel: Kernel, format: WordFormat, dims: Sequence[DimExpr]) -> NarrowOutput:
         host = kernel.low.code
-        count = product(map(host.width, dims)) // format.group * format.words
+        count = product(map(host.extent, dims)) // format.group * format.words
         return cls(kernel, format, kernel.output([host.new_dim(count)], "int32"))
 
     @classmethod
     def if_wanted(cls, kernel: Kernel, value: Value, dims: Sequence[DimExpr]) -> NarrowOutput | None:
-        """For a kernel that finishes the last of `dims` at once."""
+        """Return a quantized output if a later layer wants one. The kernel must finish the last of `dims` at once."""
         format = wanted_format(kernel.machine, kernel.low, value)
         is_possible = format and dims and (dims[-1].dimension or 1) % format.group == 0
         return cls.of(kernel, format, dims) if format and is_possible else None
 
     def write(self, source: Memory, first: Size, count: Size) -> None:
-        """The `count` elements at `source`, which are the result's from `first` on."""
+        """Quantize and store a piece of the result.
+
+        The `count` elements at `source`, which are the result's from `first` on.
+        """
         format = self.format
         target = self.words + first // format.group * format.words
         groups = count // format.group
@@ -59,7 +62,7 @@ class NarrowOutput:
             format.write(values, target + group * format.words)
 
     def keep_for(self, result: SsaTensor) -> SsaTensor:
-        """Once the kernel is dispatched."""
+        """Record the words as a copy of the result, once the kernel is dispatched."""
         self.kernel.low.copies[result.ssa, self.format] = self.kernel.written(self.words)
         return result
 
@@ -95,7 +98,7 @@ def _narrow(kernel: Kernel, format: WordFormat, tensor: SsaTensor) -> None:
     source = kernel.input(tensor)
     out = NarrowOutput.of(kernel, format, tensor.dims)
     fewest = _FEWEST_ELEMENTS // format.group
-    share = share_of(kernel, host.index(product(map(host.width, tensor.dims)) // format.group), fewest, fewest)
+    share = share_of(kernel, host.index(product(map(host.extent, tensor.dims)) // format.group), fewest, fewest)
     first = share.start * format.group
     out.write(source + first, first, (share.stop - share.start) * format.group)
     kernel.dispatch([share.workgroups], Amount(1, tensor.dims))

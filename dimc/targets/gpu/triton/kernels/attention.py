@@ -74,7 +74,7 @@ def feature_products(
     FEATURES: tl.constexpr,
     OPERAND_TYPE: tl.constexpr,
 ) -> tl.tensor:
-    """Of two operands whose last axis is the features. `loaded` is the first block of the left one."""
+    """Multiply two operands whose last axis is the features. `loaded` is the first block of the left one."""
     BLOCK: tl.constexpr = loaded.shape[1]
     products = tl.zeros((loaded.shape[0], is_column.shape[1]), tl.float32)
     for first in range(0, FEATURES, BLOCK):
@@ -142,7 +142,9 @@ def flash_attention(
     PEELS: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """Without `SCORE`, a score is the scaled product. With `PEELS`, only a row's last block of keys is masked.
+    """Compute attention for a block of queries.
+
+    Without `SCORE`, a score is the scaled product. With `PEELS`, only a row's last block of keys is masked.
 
     `relative` is empty, or the operands of a relative term. Blocks of queries and of keys then have one size.
     `statistics` gets each query's largest score and the inverse of its weights' sum, for a backward pass.

@@ -23,7 +23,7 @@ from dimc.targets.gpu.triton.kernels.overlap import start_long
 def _features(
     factor: StridedPointer, tokens: tl.tuple, feature: tl.tensor, FEATURES: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """`tokens` are the head, the tokens and their mask."""
+    """Load a block of features. `tokens` are the head, the tokens and their mask."""
     return load(factor, (tokens[0], tokens[1], feature), tokens[2] & below(feature, FEATURES, FEATURES % BLOCK == 0))
 
 
@@ -37,7 +37,10 @@ def _products(
     BLOCK: tl.constexpr,
     OPERAND_TYPE: tl.constexpr,
 ) -> tl.tensor:
-    """`first_queries` are the queries' first block of features, which stay in registers if there is no other."""
+    """Multiply a block of queries by a block of keys.
+
+    `first_queries` are the queries' first block of features, which stay in registers if there is no other.
+    """
     products = tl.zeros((queries[1].shape[0], keys[1].shape[1]), tl.float32)
     for first in range(0, FEATURES, BLOCK):
         feature = first + tl.arange(0, BLOCK)
@@ -75,7 +78,10 @@ def attention_sum(
     IS_LONG: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """If it `IS_LONG`, each span of keys is summed on its own. `twin` is empty, or its values and its result."""
+    """Compute a sum of attention's weights for a block of queries.
+
+    If it `IS_LONG`, each span of keys is summed on its own. `twin` is empty, or its values and its result.
+    """
     start_long(OVERLAPS)
     PARTS: tl.constexpr = (VALUE_DIM + BLOCK_VALUE_DIM - 1) // BLOCK_VALUE_DIM
     top = tl.program_id(0) % blocks * BLOCK_QUERIES

@@ -18,7 +18,7 @@ from dimc.targets.gpu.triton.kernels.paged_attention import SPAN_KEYS, no_keys, 
 def _tile(
     tile: tl.tensor, GROUP: tl.constexpr, VALUE_DIM: tl.constexpr, QUERIES: tl.constexpr, FEATURES: tl.constexpr
 ) -> tl.tuple:
-    """Its group's first query, its queries and its value features, and which of those exist."""
+    """Return a tile's group's first query, its queries and its value features, and which of those exist."""
     PARTS: tl.constexpr = (VALUE_DIM + FEATURES - 1) // FEATURES
     BLOCKS: tl.constexpr = (GROUP + QUERIES - 1) // QUERIES
     leader = tile // PARTS // BLOCKS * GROUP
@@ -53,7 +53,10 @@ def decode_attention(
     BLOCK_VALUE_DIM: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """With more than one of `spans`, a program takes one of its row's, and leaves that in `states`."""
+    """Attend with a tile of queries that share their keys.
+
+    With more than one of `spans`, a program takes one of its row's, and leaves that in `states`.
+    """
     start_short(OVERLAPS)
     own_span = tl.program_id(0) % spans
     tile = tl.program_id(0) // spans

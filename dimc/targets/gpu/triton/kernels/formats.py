@@ -11,7 +11,10 @@ WORD = tl.constexpr(8)  # So many levels of 4 bits.
 
 @triton.jit
 def to_float8(x: tl.tensor, FLOAT8: tl.constexpr) -> tl.tensor:
-    """Of float32 up to 448. Adding a large power of two rounds away all but 4 bits, and a tie goes to the even one."""
+    """Convert float32 up to 448.
+
+    Adding a large power of two rounds away all but 4 bits, and a tie goes to the even one.
+    """
     bits = x.to(tl.uint32, bitcast=True)
     large = (tl.maximum(bits & 0x7F800000, 121 << 23) + (20 << 23)).to(tl.float32, bitcast=True)
     size = (bits & 0x7FFFFFFF).to(tl.float32, bitcast=True) + large - large

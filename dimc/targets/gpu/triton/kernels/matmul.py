@@ -35,7 +35,7 @@ INFINITY = tl.constexpr(0x7F800000)
 
 @triton.jit
 def rounded(x: tl.tensor, OPERAND_TYPE: tl.constexpr) -> tl.tensor:
-    """Not every pair of narrow types converts directly."""
+    """Convert to the operand type. Not every pair of narrow types converts directly."""
     if x.dtype == OPERAND_TYPE:
         return x
     elif x.dtype == tl.uint8 or x.dtype == tl.float8e4nv:
@@ -50,7 +50,10 @@ def rounded(x: tl.tensor, OPERAND_TYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def multiply_add(left: tl.tensor, right: tl.tensor, sums: tl.tensor, OPERAND_TYPE: tl.constexpr) -> tl.tensor:
-    """float32 takes three products of tf32 parts, which keeps its accuracy. Plain tf32 has only 11 bits."""
+    """Add a matrix product to the sums. float32 takes three products of tf32 parts, which keeps its accuracy.
+
+    Plain tf32 has only 11 bits.
+    """
     return tl.dot(rounded(left, OPERAND_TYPE), rounded(right, OPERAND_TYPE), sums, input_precision="tf32x3")
 
 
@@ -110,7 +113,7 @@ def store_best(
 
 @triton.jit
 def _right_block(matrices: tl.tuple, at: tl.tuple, mask: tl.tensor) -> tl.tensor:
-    """`matrices` are the factor, and any scales and zero points."""
+    """Load a block of the right factor. `matrices` are the factor, and any scales and zero points."""
     block = load(matrices[0], at, mask)
     if len(matrices) > 1:
         block = (block - load(matrices[2], at, mask)).to(tl.float32) * load(matrices[1], at, mask)
@@ -145,7 +148,9 @@ def matmul(
     PREFETCH_BYTES: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """Unless `SPAN` is None, each span of so much depth is summed on its own. `WHOLE_` says that no tile is cut short.
+    """Compute one tile of a matrix product.
+
+    Unless `SPAN` is None, each span of so much depth is summed on its own. `WHOLE_` says that no tile is cut short.
 
     With `ONE_TAP`, `left` is windows, and each block of the depth lies within one of their taps.
     Of a weight whose columns lie one after another, the first tiles prefetch `PREFETCH_BYTES` each.

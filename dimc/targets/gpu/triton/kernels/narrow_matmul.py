@@ -32,7 +32,10 @@ def _split(x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _multiply_add(weights: tl.tensor, inputs: tl.tensor, sums: tl.tensor, OPERAND_TYPE: tl.constexpr) -> tl.tensor:
-    """A weight is exact in bfloat16, and a float32 input is the sum of three of them."""
+    """Add the product of a narrow weight and an input to the sums.
+
+    A weight is exact in bfloat16, and a float32 input is the sum of three of them.
+    """
     if tl.float32 != OPERAND_TYPE:
         return tl.dot(rounded(weights, OPERAND_TYPE), rounded(inputs, OPERAND_TYPE), sums)
     else:
@@ -71,7 +74,7 @@ def _weights(
 
 @triton.jit
 def _total(sums: tl.tensor) -> tl.tensor:
-    """The four parts are added in pairs. A reduction's order would depend on the tile."""
+    """Add up the warps' sums. The four parts are added in pairs. A reduction's order would depend on the tile."""
     if len(sums.shape) == 2:
         return sums
     else:
@@ -107,7 +110,10 @@ def narrow_matmul(
     PREFETCH_BYTES: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """`matrices` are an 8-bit weight, or the words, scales and zero points of a 4-bit one. The rest is `matmul`'s."""
+    """Compute one tile of a layer with a quantized weight.
+
+    `matrices` are an 8-bit weight, or the words, scales and zero points of a 4-bit one. The rest is `matmul`'s.
+    """
     LINES: tl.constexpr = DEPTH if len(matrices) == 1 else DEPTH // WORD
     ACROSS: tl.constexpr = (COLUMNS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
     IS_WHOLE: tl.constexpr = PARTS * PART_DEPTH == DEPTH and PART_DEPTH % BLOCK_DEPTH == 0

@@ -7,11 +7,11 @@ import triton.language as tl
 
 
 class StridedPointer(NamedTuple):
-    """For each axis, the (radix, stride) of each digit of an index, from the lowest on.
+    """A pointer with strides. For each axis, the (radix, stride) of each digit of an index, from the lowest on.
 
     `frames` is empty, or an indirection table, the stride of its frames, whether it holds -1 for zeros, and the last
     frame if its entries have to be clamped.
-    `fields` is empty, or the bits of the whole numbers in a word, and how many indices of the second axis each serves.
+    `fields` is empty, or the bits of the integers in a word, and how many indices of the second axis each serves.
     """
 
     pointer: Any
@@ -67,7 +67,7 @@ def load(operand: StridedPointer, indices: tl.tuple, mask: tl.tensor) -> tl.tens
 def load_in_frames(
     operand: StridedPointer, indices: tl.tuple, mask: tl.tensor, at: tl.tuple, has_frame: tl.tensor
 ) -> tl.tensor:
-    """As `load`, for a tile of which each line lies in one frame. The table is read `at` one index for a line."""
+    """Load a tile of which each line lies in one frame. The table is read `at` one index for a line."""
     frame = load(operand.frames[0], at, has_frame)
     if operand.frames[2]:
         mask &= frame >= 0
@@ -112,7 +112,7 @@ def _load_along_own_axes(operand: StridedPointer, indices: tl.tuple, masks: tl.t
 
 @triton.jit
 def load_each(operands: tl.tuple, indices: tl.tuple, masks: tl.tuple) -> tl.tuple:
-    """For a region's arguments. Each is only as large as the axes that it has, and there is a mask for each axis."""
+    """Load a region's arguments. Each is only as large as the axes that it has, and there is a mask for each axis."""
     tiles = ()
     for number in tl.static_range(len(operands)):
         tiles += (_load_along_own_axes(operands[number], indices, masks),)

@@ -13,7 +13,7 @@ from dimc.targets.gpu.triton.kernels.matmul import multiply_add
 from dimc.targets.gpu.triton.kernels.operands import StridedPointer, below, load, load_each, load_scalar, store
 from dimc.targets.gpu.triton.kernels.overlap import start_long, start_short
 
-PAGE_FRAMES = tl.constexpr(caches.PAGE_FRAMES)
+PAGE_SIZE = tl.constexpr(caches.PAGE_SIZE)
 SPAN_KEYS = tl.constexpr(256)
 _ROWS_AT_ONCE = tl.constexpr(128)
 
@@ -74,7 +74,10 @@ def paged_attention(
     BLOCK_VALUE_DIM: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """With more than one of `spans`, a program takes one of its row's, and leaves that in `states`."""
+    """Attend with a tile of queries that share their keys.
+
+    With more than one of `spans`, a program takes one of its row's, and leaves that in `states`.
+    """
     start_long(OVERLAPS)
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # A prompt's last queries take longest.
     head = program % HEADS
@@ -90,7 +93,7 @@ def paged_attention(
         key_start = load_scalar(rows[2], (row,))
         key_count = load_scalar(rows[3], (row,))
         ring = load_scalar(columns, ())
-        lap = key_start // PAGE_FRAMES // ring * ring  # A row's pages go round at most once.
+        lap = key_start // PAGE_SIZE // ring * ring  # A row's pages go round at most once.
         first = key_start
         end = key_start + key_count
         if first_key is not None:
@@ -115,10 +118,10 @@ def paged_attention(
             for start in range(tl.maximum(span, first // BLOCK_KEYS * BLOCK_KEYS), span_end, BLOCK_KEYS):
                 at = start + tl.arange(0, BLOCK_KEYS)
                 is_key = (at >= first) & (at < end)
-                column = at // PAGE_FRAMES - lap
+                column = at // PAGE_SIZE - lap
                 page = load(pages, (row, tl.where(column < ring, column, column - ring)), is_key)
-                frame = (page * PAGE_FRAMES + at % PAGE_FRAMES)[:, None]
-                keys = load(key, (head, frame, feature), is_key[:, None] & is_feature)
+                timestep = (page * PAGE_SIZE + at % PAGE_SIZE)[:, None]
+                keys = load(key, (head, timestep, feature), is_key[:, None] & is_feature)
                 products = tl.zeros((BLOCK_QUERIES, BLOCK_KEYS), tl.float32)
                 products = multiply_add(queries, keys.T, products, OPERAND_TYPE)
                 own = (at - key_start)[None, :]
@@ -126,7 +129,7 @@ def paged_attention(
                 scores = SCORE((products * SCALE, own) + load_each(captured, (row, head, member, position, own), masks))
                 scores = tl.where(is_key[None, :], scores, float("-inf"))
                 weights, decay, largest, total = online_softmax(scores, largest, total, 1)
-                values = load(value, (head, frame, value_feature), is_key[:, None] & is_value_feature)
+                values = load(value, (head, timestep, value_feature), is_key[:, None] & is_value_feature)
                 sums = multiply_add(weights, values, sums * decay, OPERAND_TYPE)
             state = with_span(state, (largest, total, sums))
         if spans > 1:

@@ -1,4 +1,4 @@
-"""Rounds a layer's input to float8, with a scale for each row."""
+"""Quantizes a layer's input to float8, with a scale for each row."""
 
 import triton
 import triton.language as tl
@@ -25,7 +25,7 @@ def round_rows(
     BLOCK_COLUMNS: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """`source` and `levels` are [row, column]. A row that is one block is loaded once."""
+    """Quantize each row to float8. `source` and `levels` are [row, column]. A row that is one block is loaded once."""
     start_short(OVERLAPS)
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     is_row = row < load_count(true_rows, (0,), rows)

@@ -48,7 +48,9 @@ def row_reduction(
     SPAN: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """Each of `TERMS`, and then `RESULT`, is a function of the operands and of the reductions before it.
+    """Reduce a block of rows, and write the result.
+
+    Each of `TERMS`, and then `RESULT`, is a function of the operands and of the reductions before it.
 
     Unless `SPAN` is None, each span of so many columns is reduced on its own. A row that is one block is loaded once.
     `float8` is empty, or the levels and the scales of a rounded copy, which takes one more pass.
