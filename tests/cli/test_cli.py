@@ -177,7 +177,7 @@ def smooth(x):
     (folder / "loop.py").write_text(loop)
     dimc("compile", "loop.py")
     printed = dimc("profile", "loop.vmfb")
-    times = int(re.search(r"% +(\d+) .* dimc.normalize", printed)[1])
+    times = int(re.search(r"% +(\d+) .* dimc.row_reduction", printed)[1])
     assert times == 3000 or (0 < times < 3100 and "could not keep up" in printed)
 
 

@@ -44,7 +44,7 @@ def quantizes_to_float8(layer: Value, source: Value, column: DimExpr) -> bool:
 
 
 def float8_copy(
-    low: Lowering, source: Value, rows: Sequence[DimExpr], column: DimExpr, round_rows: QuantizeRows
+    low: Lowering, source: Value, rows: Sequence[DimExpr], column: DimExpr, quantize_rows: QuantizeRows
 ) -> list[View]:
     """The levels and the scales. Unless the source's own kernel has stored them, another one does."""
     keys = [(low[source].ssa, (kind, (*rows, column))) for kind in (FLOAT8, "scales")]
@@ -52,6 +52,6 @@ def float8_copy(
         given = Strided.of(low, source, rows, [column])
         target = Float8Rows.allocated(low, rows, column)
         count = product(map(low.code.extent, rows))
-        quantized = round_rows(low, given, target, count, Strided.of_true_size(low, rows))
+        quantized = quantize_rows(low, given, target, count, Strided.of_true_size(low, rows))
         keep_float8_copy(low, low[source], *quantized)
     return [replace(View.whole(low.copies[key]), is_aligned=True) for key in keys]

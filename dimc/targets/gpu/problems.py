@@ -144,9 +144,9 @@ class MatmulProblem:
 
         row_scales = None
         if op.operand_type == FLOAT8:
-            assert backend.round_rows
+            assert backend.quantize_rows
             own_rows = [dim for dim in rows if dim in source.dims]
-            levels, scales = float8_copy(low, source, own_rows, op.dims[0], backend.round_rows)
+            levels, scales = float8_copy(low, source, own_rows, op.dims[0], backend.quantize_rows)
             left = Strided.of_view(depth.split(levels), depth.group, rows, depth.own)
             row_scales = Strided.of_view(scales, rows)
         elif windows:
@@ -476,7 +476,7 @@ class Backend(Protocol):
         """Whether its kernels store a 16-bit copy of a result that a layer rounds, beside the one in float32."""
 
     @property
-    def round_rows(self) -> QuantizeRows | None:
+    def quantize_rows(self) -> QuantizeRows | None:
         """The kernel that quantizes rows to float8, or None if the back end's layers take no float8."""
 
     @property

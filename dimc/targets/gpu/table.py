@@ -130,7 +130,7 @@ class Gpu:
     def _refuses_linear(self, op: ops.FusedLinear, operands: Sequence[TensorType]) -> str | None:
         if op.operand_type == "int8":
             return "the kernel multiplies only floats"
-        if op.operand_type == FLOAT8 and not self.backend.round_rows:
+        if op.operand_type == FLOAT8 and not self.backend.quantize_rows:
             return "only Triton's kernels multiply float8"
         if op.operand_type == FLOAT8 and (op.groups > 1 or len(operands) > MOST_BESIDE_EXTRAS):
             return f"in float8 the kernel takes one group and {MOST_BESIDE_EXTRAS} tensors"

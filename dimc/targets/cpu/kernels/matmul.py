@@ -81,7 +81,7 @@ def _lower(
     column_blocks = grid[0].ceildiv(_BLOCK_COLUMNS)
     row_blocks = grid[1].ceildiv(_BLOCK_ROWS)
 
-    kernel = Kernel(low, machine, "product")
+    kernel = Kernel(low, machine, "matmul")
     out = kernel.output(dims)
     out_strides = row_major(dims)
     number = kernel.workgroup(0) // kernel.size(column_blocks)

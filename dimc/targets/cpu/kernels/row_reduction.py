@@ -44,7 +44,7 @@ def lower(machine: Machine, low: Lowering, op: ops.RowReduction, value: Value) -
     row_dims = [dim for dim in dict.fromkeys([*widest.dims, *value.dims]) if dim != op.dim]
     row_count = host.index(product(map(host.extent, row_dims)))
 
-    kernel = Kernel(low, machine, "normalize")
+    kernel = Kernel(low, machine, "row_reduction")
     operands = {
         argument: Operand.of(kernel, tensor, row_dims, [op.dim])
         for argument, tensor in zip(op.body.arguments, tensors, strict=True)

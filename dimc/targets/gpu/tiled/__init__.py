@@ -30,7 +30,7 @@ def _panel_width(op: ops.FusedLinear, columns: int, *_: object) -> int:
 class TiledBackend:
     panels = PanelRules(_panel_width)
     stores_halves = False
-    round_rows = None
+    quantize_rows = None
     twin_sums = None
 
     matmul = staticmethod(matmul.launch)

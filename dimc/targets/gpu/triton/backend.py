@@ -92,7 +92,7 @@ class TritonBackend:
     def takes_twins(self, columns: int, depth: int) -> bool:
         return not _is_small(columns, depth)
 
-    def round_rows(
+    def quantize_rows(
         self, low: Lowering, source: Strided, target: Float8Rows, rows: Size, true_rows: Strided | None
     ) -> list[SsaTensor]:
         """Quantize each row to float8.
@@ -103,7 +103,7 @@ class TritonBackend:
         block_columns = fitted(columns, _LONGEST_BLOCK)
         block_rows = fitted(rows, max(_ELEMENTS_PER_BLOCK // block_columns, 1))
         forms = _without_tensor_cores(
-            rounding.round_rows,
+            rounding.quantize_rows,
             source=source,
             levels=target.levels,
             scales=target.scales,

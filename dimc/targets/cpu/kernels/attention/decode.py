@@ -47,7 +47,7 @@ def lower(machine: Machine, low: Lowering, op: ops.DecodeAttention, value: Value
     groups = host.index(product(map(host.extent, rows))) * groups_per_row
     together = groups.ceildiv(_MOST_WORKGROUPS)
 
-    kernel = Kernel(low, machine, "prefix_attention")
+    kernel = Kernel(low, machine, "decode_attention")
     out = kernel.output(value.dims)
     out_strides = row_major(value.dims)
     narrow = NarrowOutput.if_wanted(kernel, value, value.dims)

@@ -14,7 +14,7 @@ LEAST = tl.constexpr(LEAST_RANGE)
 
 
 @triton.jit
-def round_rows(
+def quantize_rows(
     source: StridedPointer,
     levels: StridedPointer,
     scales: StridedPointer,
