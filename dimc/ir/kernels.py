@@ -18,6 +18,10 @@ class KernelLimits(Protocol):
         """Whether a norm that follows had better add the residual, since this kernel would wait for it."""
 
     @property
+    def narrows_results(self) -> bool:
+        """Whether a result that all readers round had better be stored in 16 bits."""
+
+    @property
     def input_types(self) -> Mapping[str, Sequence[str]]:
         """For some quantized modes, the types in which the kernel would rather have its inputs.
 

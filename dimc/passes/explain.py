@@ -54,7 +54,7 @@ def _described(value: Value) -> str:
             kernel = "depthwise kernel"
             steps = _steps(op.epilogue)
         case ops.RowReduction():
-            kernel = "normalize kernel"
+            kernel = "row reduction kernel"
             steps = _steps(op.body)
         case ops.AnyAttention():
             kernel = _attention_kernel(op)

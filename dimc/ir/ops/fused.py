@@ -216,7 +216,7 @@ class RowReduction(Op):
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         dtype = require_region(self.body, operands[:-1], [self.dim], PRECISIONS)
-        common_dtype("normalize's lengths", operands[-1:], ["int32"])
+        common_dtype("a row reduction's lengths", operands[-1:], ["int32"])
         rows = unique(dim for operand in operands for dim in operand.without([self.dim]))
         row = [self.dim] if self.body.results[0].dims else []
         return TensorType((*rows, *row), dtype)

@@ -21,7 +21,8 @@ class NarrowResults(Fusion):
         if isinstance(value.op, ops.Cast) and value.op.dtype == operands[0].dtype:
             return operands[0]
         is_fused = isinstance(value.op, ops.FusedLinear | ops.RowReduction | ops.AnyAttention)
-        dtype = rounding_of(self.old, value) if is_fused and value.dtype == "float32" else None
+        gains = is_fused and value.dtype == "float32" and self.kernels[type(value.op)].narrows_results
+        dtype = rounding_of(self.old, value) if gains else None
         narrow = _giving(value.op, dtype) if dtype else None
         return self.emit(narrow if narrow and not self.refusal(narrow, operands) else value.op, *operands)
 

@@ -13,6 +13,8 @@ from dimc.passes.fuse.fusion import Fusion, Refusal
 from dimc.passes.fuse.groups import Group, grow_backward, grow_forward, recomputing
 from dimc.passes.fuse.layers import layer_of
 
+_LEAST_VOCABULARY = 8192
+
 
 @dataclass(frozen=True)
 class _FusedOp:
@@ -118,7 +120,7 @@ class FuseRows(Fusion):
             return None, None
         (dim,) = seed.op.dims
         full = set(seed.operands[0].dims)
-        if dim != seed.operands[0].dims[-1] or any(dim in other.over for other in full):
+        if not _lies_last(dim, seed.operands[0]) or any(dim in other.over for other in full):
             return None, None
 
         def admits(value: Value) -> bool:
@@ -151,6 +153,14 @@ class FuseRows(Fusion):
             dim = fused.op.dim
             operands.append(self.constant(dim.size, "int32") if dim.is_static() else self.emit(ops.Length(dim)))
         return self.emit(fused.op, *operands)
+
+
+def _lies_last(dim: DimExpr, source: Value) -> bool:
+    """Return whether the dim is likely to be contiguous. A mask of a vocabulary may have put that first in the type."""
+    is_vocabulary = (dim.dimension or 0) >= _LEAST_VOCABULARY and all(
+        each.is_dynamic() for each in source.type.without([dim])
+    )
+    return dim == source.dims[-1] or is_vocabulary
 
 
 def _normalize(group: Group, dim: DimExpr) -> _FusedOp:

@@ -10,6 +10,7 @@ from dimc.targets.common.emit.mlir_types import ShapedType, vector
 from dimc.targets.cpu.dot_products import DOT_PRODUCTS, INT16_PRODUCTS, DotProduct
 
 STACK_BYTES = 2**16  # Half of what IREE gives a worker by default.
+_FEW_STEPS = 8
 _BUSY_SUMS = 12  # So many independent sums hide the latency of a dot product.
 
 
@@ -34,6 +35,8 @@ class RegisterTile:
 
         Only a small tile needs unrolling, to keep the loop's own instructions out of the way.
         """
+        if 0 < steps < _FEW_STEPS:  # As with the three colours of an image's first layer.
+            return steps
         return math.gcd(steps, 4) if self.rows * self.vectors <= 12 else 1
 
 
@@ -48,6 +51,10 @@ class Machine:
     def stack_bytes(self) -> int:
         """The most that a kernel may take."""
         return AMX_STACK_BYTES if self.has_amx else STACK_BYTES
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return self.has_amx or self.dot_product(16) is not None
 
     def takes_amx(self, op: Contraction) -> bool:
         """Return whether the op runs on AMX.

@@ -98,7 +98,9 @@ def test_one_row_reads_each_weight_once_in_its_own_width(simulator, mode):
         built(mode)(**inputs(1))["gated"]
     gated, down = sorted((each["missed_sectors"] * 32 for each in log.launches if each["tensor_flops"]), reverse=True)
     size = feat.size * hidden.size * MODES[mode][3]
-    assert sum("quantize_rows" in each["kernel"] for each in log.launches) == (mode == "fp8")  # The norm rounds its own.
+    assert sum("quantize_rows" in each["kernel"] for each in log.launches) == (
+        mode == "fp8"
+    )  # The norm rounds its own.
     assert 2 * size <= gated < 2.8 * size
     assert size <= down < 1.4 * size
 

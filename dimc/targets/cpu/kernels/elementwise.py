@@ -42,4 +42,5 @@ class Operand:
         return self.memory + row * self.row_stride
 
     def load(self, row: Ssa, column: Size = 0, mask: Ssa | None = None) -> Ssa:
-        return (self.at(row) + column).vector(mask) if self.has_columns else self.at(row).scalar()
+        loaded = (self.at(row) + column).vector(mask) if self.has_columns else self.at(row).scalar()
+        return loaded.compare("ne", 0) if self.memory.dtype == "bool" else loaded

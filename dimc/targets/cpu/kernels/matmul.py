@@ -72,7 +72,7 @@ def _lower(
         1 in (view.strides[own[-1]], view.strides[depth[-1]]) for view, own in zip(views, (rows, columns), strict=True)
     )
     if not is_on_amx:
-        views = [factor_view(low, view, op) for view in views]
+        views = [factor_view(machine, low, view, op) for view in views]
     # Features stay last, and the rows go where the depth was: an attention's result then lies like its values.
     order = [dim for dim in right.dims if dim not in columns] if all(dim.is_static() for dim in columns) else shared
     dims = unique([*(each for dim in order for each in (rows if dim in depth else [dim])), *rows, *columns])

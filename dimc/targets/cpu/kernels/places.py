@@ -10,11 +10,15 @@ from dimc.targets.common.emit.code import Size, Ssa
 from dimc.targets.common.emit.rounding import as_factor, needs_rounding
 from dimc.targets.common.views import Extent, View, view_of
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
+from dimc.targets.cpu.kernels.words.rounded import RoundedFormat
+from dimc.targets.cpu.machine import Machine
 from dimc.targets.iree.lowering.functions import Lowering
 
 
-def factor_view(low: Lowering, view: View, op: ops.Contraction) -> View:
-    """The kernels multiply float32. Any other operand is copied first."""
+def factor_view(machine: Machine, low: Lowering, view: View, op: ops.Contraction) -> View:
+    """View a factor as the float32s that are multiplied. It is copied, unless its own kernel has rounded it."""
+    if copy := low.copies.get((view.tensor.ssa, RoundedFormat.of(machine, op))):
+        return replace(view, tensor=replace(view.tensor, ssa=copy.ssa))
     return replace(view, tensor=as_factor(low.code, view.tensor, op))
 
 

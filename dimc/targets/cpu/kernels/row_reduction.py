@@ -33,7 +33,7 @@ _REDUCTIONS: dict[str, tuple[Callable[[Ssa, Ssa], Ssa], str]] = {
     "min": (Ssa.min, "minimumf"),
 }
 
-PartitionedOps = Callable[[Size, Ssa | None], Ssa]
+Elements = Callable[[Size, Ssa | None], Ssa]  # Gives the vector at a column, under any mask.
 
 
 def lower(machine: Machine, low: Lowering, op: ops.RowReduction, value: Value) -> SsaTensor:
@@ -62,7 +62,7 @@ def lower(machine: Machine, low: Lowering, op: ops.RowReduction, value: Value) -
             columns = place.scalar().max(0).to_index().min(columns)
         of_row = {argument: operand.load(row) for argument, operand in operands.items() if not operand.has_columns}
 
-        def along(wanted: Value) -> PartitionedOps:
+        def along(wanted: Value) -> Elements:
             def at(column: Size, mask: Ssa | None) -> Ssa:
                 loaded = {key: each.load(row, column, mask) for key, each in operands.items() if each.has_columns}
                 return compute(kernel, wanted, of_row | loaded, FUNCTIONS)
@@ -88,7 +88,7 @@ def lower(machine: Machine, low: Lowering, op: ops.RowReduction, value: Value) -
     return narrow.keep_for(written) if narrow else written
 
 
-def _write_row(kernel: Kernel, out: Memory, columns: Size, elements: PartitionedOps, read: Sequence[Memory]) -> None:
+def _write_row(kernel: Kernel, out: Memory, columns: Size, elements: Elements, read: Sequence[Memory]) -> None:
     whole = columns // out.lanes * out.lanes
     with kernel.loop(0, whole, out.lanes) as column:
         for place in read:
@@ -99,7 +99,7 @@ def _write_row(kernel: Kernel, out: Memory, columns: Size, elements: Partitioned
         (out + column).set_vector(elements(column, mask), mask)
 
 
-def _reduce(kernel: Kernel, op: ops.Reduce, columns: Size, terms: int, elements: PartitionedOps) -> Ssa:
+def _reduce(kernel: Kernel, op: ops.Reduce, columns: Size, terms: int, elements: Elements) -> Ssa:
     (combine, across_lanes) = _REDUCTIONS[op.kind]
     lanes = kernel.machine.lanes
     identity = kernel.splat(op.identity("float32"))

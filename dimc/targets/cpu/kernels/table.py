@@ -1,11 +1,12 @@
 """The CPU's kernels and their limits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from dimc.format.dtypes import FLOAT8
 from dimc.ir import ops
-from dimc.ir.graph import Block
+from dimc.ir.graph import Block, Op
 from dimc.ir.ops.contraction import group_size
 from dimc.ir.types import TensorType
 from dimc.targets.common.emit.summation import LONGEST_DEPTH, most_terms
@@ -26,7 +27,7 @@ def kernels_for(machine: Machine) -> Kernels:
     # A tile of integers would have to leave its register for each group's scale. Widening 8-bit weights costs less,
     # but widening 4-bit ones would take longer than a decoding step waits for them.
     input_types = {"w8a8": ["bfloat16"]} if machine.has_amx else {}
-    return {
+    table: dict[type[Op], KernelEntry] = {
         ops.Attention: KernelEntry(
             partial(flash.lower, machine),
             _refuses_attention,
@@ -37,12 +38,14 @@ def kernels_for(machine: Machine) -> Kernels:
         ops.FusedLinear: KernelEntry(
             partial(linear.lower, machine), _refuses_linear, is_in_float32, input_types=input_types
         ),
-        ops.RowReduction: KernelEntry(partial(row_reduction.lower, machine), _refuses_normalize, is_in_float32),
+        ops.RowReduction: KernelEntry(partial(row_reduction.lower, machine), _refuses_row_reduction, is_in_float32),
         ops.DecodeAttention: KernelEntry(partial(decode.lower, machine), _refuses_decode_attention),
         ops.CachedAttention: KernelEntry(partial(paged.lower, machine), _refuses_paged_attention),
         ops.Sample: KernelEntry(partial(sampling.lower, machine)),
         ops.RaggedMatmul: KernelEntry(partial(matmul.lower, machine)),
     }
+    # A CPU that multiplies bfloat16 as float32 would only have to widen such a result again.
+    return {kind: replace(entry, narrows_results=machine.multiplies_bfloat16) for kind, entry in table.items()}
 
 
 def _narrow_attention(machine: Machine) -> list[str]:
@@ -51,9 +54,9 @@ def _narrow_attention(machine: Machine) -> list[str]:
     return ["int16", *(["bfloat16"] if machine.dot_product(16) else [])] if machine.int16_product else []
 
 
-def _refuses_region(region: Block, operands: Sequence[TensorType]) -> str | None:
-    if any(each.dtype != "float32" for each in region.arguments):
-        return "the kernel reads only float32 there"
+def _refuses_region(region: Block, operands: Sequence[TensorType], dtypes: Sequence[str] = ("float32",)) -> str | None:
+    if any(each.dtype not in dtypes for each in region.arguments):
+        return f"the kernel reads only {' and '.join(dtypes)} there"
     return _refuses_result(region.results[0].dtype) or too_many(operands, _MOST_OPERANDS)
 
 
@@ -83,10 +86,10 @@ def _refuses_depthwise(op: ops.Depthwise, operands: Sequence[TensorType]) -> str
     return _refuses_region(op.epilogue, operands)
 
 
-def _refuses_normalize(op: ops.RowReduction, operands: Sequence[TensorType]) -> str | None:
+def _refuses_row_reduction(op: ops.RowReduction, operands: Sequence[TensorType]) -> str | None:
     if not op.body.results[0].dims and (op.dim.dimension or 0) < _LONG_ROW:
         return f"a row that is only reduced repays a kernel from a static length of {_LONG_ROW} on"
-    return _refuses_region(op.body, operands)
+    return _refuses_region(op.body, operands, ("float32", "bool"))
 
 
 def _refuses_any_attention(op: ops.AnyAttention, operands: Sequence[TensorType]) -> str | None:

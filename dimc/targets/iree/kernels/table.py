@@ -24,6 +24,7 @@ class KernelEntry:
     computes: Callable[[Value], bool] = is_computable
     leaves_residual: Callable[[Any], bool] = lambda _: False
     input_types: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    narrows_results: bool = True
 
 
 Kernels = Mapping[type[Op], KernelEntry]

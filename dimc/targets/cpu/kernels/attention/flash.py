@@ -143,7 +143,7 @@ def _located(
         return as_multiplied(start_of(kernel, view), op), view.strides, features
     view = view_of(low, factor)
     if kind is QueryTile:
-        view = factor_view(low, view, op)
+        view = factor_view(kernel.machine, low, view, op)
         return start_of(kernel, view), view.strides, features
     format = HeadFormat(features.size) if kind is IntegerTile else None
     if view.strides[features] != 1 or not view.is_made_of(features.size if format else 2):

@@ -71,7 +71,7 @@ class RowBlock:
 
     def factor(self, name: str, tokens: DimExpr, start: Size, features: DimExpr) -> ByHead:
         low = self.kernel.low
-        view = factor_view(low, view_of(low, self.named[name]), self._op)
+        view = factor_view(self.kernel.machine, low, view_of(low, self.named[name]), self._op)
         return self.by_head(start_of(self.kernel, view), view.strides, tokens, start, features)
 
     def by_position(self, operand: Value) -> Callable[[Ssa], ByPosition]:

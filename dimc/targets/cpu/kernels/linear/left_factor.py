@@ -105,6 +105,6 @@ def _frames(
 ) -> tuple[Memory, Size]:
     """The first frame, and the distance to the next."""
     if not format:
-        return start_of(kernel, factor_view(kernel.low, view, op)), kernel.stride(stride)
+        return start_of(kernel, factor_view(kernel.machine, kernel.low, view, op)), kernel.stride(stride)
     first = words_of(kernel, format, view.tensor) + kernel.offset([*map(format.in_words, view.offsets)])
     return first, kernel.stride(format.in_words(stride))

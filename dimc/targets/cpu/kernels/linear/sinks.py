@@ -15,8 +15,10 @@ from dataclasses import dataclass
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
+from dimc.ir.uses import rounding_of
 from dimc.targets.common.emit.code import Size, Ssa
 from dimc.targets.common.emit.mlir_types import F32
+from dimc.targets.common.emit.rounding import rounded
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.linear.open_rows import RowList
@@ -24,6 +26,7 @@ from dimc.targets.cpu.kernels.scheduling import share_of
 from dimc.targets.cpu.kernels.words.format import WordFormat
 from dimc.targets.cpu.kernels.words.inputs import InputFormat
 from dimc.targets.cpu.kernels.words.outputs import NarrowOutput, wanted_format
+from dimc.targets.cpu.kernels.words.rounded import RoundedFormat
 from dimc.targets.cpu.machine import Machine, RegisterTile
 from dimc.targets.iree.kernels.reuse import spent_operand
 from dimc.targets.iree.lowering.functions import Lowering
@@ -92,6 +95,8 @@ def storing(
         return _StagingSink(kernel.stack(block_rows * span), rows, columns, span, narrow), block_rows
     spent = spent_operand(low, layer, op.captured(layer.operands), layer.operands[:2], dims)
     out = kernel.overwriting(spent) if spent else kernel.output(dims, layer.dtype)
+    if isinstance(format, RoundedFormat) and rounding_of(low.body, layer) == format.dtype:
+        return _RoundingSink(out, rows, columns, tile.width, low=low, format=format), block_rows
     beside = NarrowOutput.of(kernel, format, dims) if format else None
     return _StoreSink(out, rows, columns, span, beside), block_rows
 
@@ -148,6 +153,21 @@ class _StoreSink(Sink):
 
     def result(self, written: SsaTensor, dims: Sequence[DimExpr]) -> SsaTensor:
         return self.narrow.keep_for(written) if self.narrow else written
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RoundingSink(_StoreSink):
+    """Stores the results as all of their readers would round them."""
+
+    low: Lowering
+    format: RoundedFormat
+
+    def write(self, values: Ssa, row: Ssa, column: Ssa, mask: Ssa | None) -> None:
+        super().write(rounded(values, self.format.dtype), row, column, mask)
+
+    def result(self, written: SsaTensor, dims: Sequence[DimExpr]) -> SsaTensor:
+        self.low.copies[written.ssa, self.format] = written
+        return written
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from dimc.targets.cpu.kernels.scheduling import share_of
 from dimc.targets.cpu.kernels.words.format import WordFormat
 from dimc.targets.cpu.kernels.words.heads import HeadFormat
 from dimc.targets.cpu.kernels.words.inputs import InputFormat
+from dimc.targets.cpu.kernels.words.rounded import RoundedFormat
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.lowering.work import Amount
@@ -36,6 +37,8 @@ class NarrowOutput:
 
     @classmethod
     def of(cls, kernel: Kernel, format: WordFormat, dims: Sequence[DimExpr]) -> NarrowOutput:
+        if isinstance(format, RoundedFormat):
+            return cls(kernel, format, kernel.output(dims))
         host = kernel.low.code
         count = product(map(host.extent, dims)) // format.group * format.words
         return cls(kernel, format, kernel.output([host.new_dim(count)], "int32"))
@@ -48,10 +51,7 @@ class NarrowOutput:
         return cls.of(kernel, format, dims) if format and is_possible else None
 
     def write(self, source: Memory, first: Size, count: Size) -> None:
-        """Quantize and store a piece of the result.
-
-        The `count` elements at `source`, which are the result's from `first` on.
-        """
+        """Convert and store the `count` elements at `source`, which are the result's from `first` on."""
         format = self.format
         target = self.words + first // format.group * format.words
         groups = count // format.group
@@ -77,9 +77,9 @@ def _formats_read(
 ) -> Iterator[WordFormat | None]:
     for user in low.body.users[value]:
         if isinstance(user.op, ops.FusedLinear) and user.operands[0] is value and is_whole:
-            yield InputFormat.of(machine, low, user)
+            yield InputFormat.of(machine, low, user) or RoundedFormat.of(machine, user.op)
         elif isinstance(user.op, ops.PackedAttention) and value in user.operands[: user.op.FACTOR_COUNT]:
-            yield HeadFormat.of(user.op, value)
+            yield HeadFormat.of(user.op, value) or RoundedFormat.of(machine, user.op)
         elif user.op.has(Trait.VIEW):
             yield from _formats_read(machine, low, user, is_whole=is_whole and user.op.has(Trait.KEEPS_ELEMENTS))
 
