@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test-fast test test-thorough lint
+.PHONY: demo docs test-fast test test-thorough coverage lint
 
 demo: $(VENV)/installed-examples
 	$(BIN)/dimc compile examples/minilm.py -o minilm.vmfb
@@ -18,9 +18,15 @@ test-fast: $(VENV)/installed-dev
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -n auto --dist loadfile -m "not thorough"
 
+coverage: $(VENV)/installed-dev
+	$(BIN)/pytest -n auto --dist loadfile --cov=dimc --cov-report=term:skip-covered
+
 test-thorough: $(VENV)/installed-dev $(VENV)/aarch64
 	$(BIN)/pytest -n auto --dist loadfile -m thorough
 	CUDASIM_ARCH=sm_80 $(BIN)/pytest -n auto --dist loadfile tests/runtime/cuda tests/targets/gpu -k 'not vulkan'
+
+docs: $(VENV)/installed-dev
+	$(BIN)/mkdocs build --strict
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check . tools/dimc-opt

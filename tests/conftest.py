@@ -1,6 +1,8 @@
 import ctypes
 import functools
 import os
+from collections import Counter
+from itertools import chain
 from unittest import mock
 
 import iree.runtime as rt
@@ -31,10 +33,21 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     for item in items:
         backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        if any(map(item.get_closest_marker, _THOROUGH_UNDER.get(backend, ()))):
+        if backend == "xla" or any(map(item.get_closest_marker, _THOROUGH_UNDER.get(backend, ()))):
             item.add_marker(pytest.mark.thorough)
         if backend == "numpy" and not item.get_closest_marker("thorough"):
             item.add_marker(pytest.mark.fast)
+
+
+def pytest_terminal_summary(terminalreporter):
+    seconds = Counter()
+    for report in chain.from_iterable(terminalreporter.stats.values()):
+        if isinstance(report, pytest.TestReport):
+            seconds[report.nodeid.partition("::")[0]] += report.duration
+    if len(seconds) > 1:
+        terminalreporter.section("slowest files")
+        for file, total in seconds.most_common(10):
+            terminalreporter.line(f"{total:7.1f} s  {file}")
 
 
 @pytest.fixture(autouse=True)
@@ -94,7 +107,7 @@ def simulator(request):
     request.getfixturevalue("cuda")
 
 
-@pytest.fixture(params=["numpy", "cpu", *GPUS])
+@pytest.fixture(params=["numpy", "cpu", *GPUS, "xla"])
 def backend(request):
     """Each way of running a program that this machine may have."""
     if request.param in GPUS:

@@ -16,7 +16,7 @@ from tests.support.hub import require_hub
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-HUB_PAGES = ("README.md", "checkpoints.md", "agents.md", "fine-tuning.md")
+HUB_PAGES = "README.md agents.md chat.md checkpoints.md embeddings.md fine-tuning.md gpu.md speech.md".split()
 SLOW_PAGES = (
     *HUB_PAGES,
     "loops.md",

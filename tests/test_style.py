@@ -51,3 +51,15 @@ def test_no_two_classes_share_a_name():
 def test_a_folder_can_be_taken_in_at_a_glance():
     sizes = Counter(path.parent for path in TREES)
     assert {str(folder): size for folder, size in sizes.items() if size > 20} == {}
+
+
+def test_no_docstring_opens_in_mid_thought():
+    kinds = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
+    docstrings = [
+        (path, ast.get_docstring(node))
+        for path, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, kinds)
+    ]
+    openings = ("Of ", "It ", "Its ", "Those ", "With ", "Without ", "Unless ", "As ", "So ")
+    assert [f"{path}: {text}" for path, text in docstrings if text and text.startswith(openings)] == []

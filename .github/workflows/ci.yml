@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-thorough]
+        target: [lint, docs, test, test-thorough]
     env:
       DIMC_REQUIRE_DEVICES: "1"
     steps:

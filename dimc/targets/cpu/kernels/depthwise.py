@@ -1,5 +1,10 @@
 """The kernels of depthwise convolution and of pooling. Channels lie across the lanes, and each tap is read where it
-lies, so no window is made."""
+lies, so no window is made.
+
+for each row of the result, and each few vectors of channels:
+    for each tap: combine the source's vectors at that tap
+    apply the epilogue, and store
+"""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,12 @@
-"""The row reduction kernel: one pass over a row for each reduction, and a last one that writes the result."""
+"""The row reduction kernel: one pass over a row for each reduction, and a last one that writes the result.
+
+Each operand is [rows, columns], or lacks one of those axes. Columns lie across the lanes, and workers share the rows.
+
+for each row:
+    for each reduction of the region:
+        for each vector of columns: compute its source from the operands, and combine
+    for each vector of columns: compute the result, and store it
+"""
 
 from collections.abc import Callable, Sequence
 from functools import reduce

@@ -1,4 +1,8 @@
-"""The depthwise kernel. A thread has a few rows, whose windows overlap, and its neighbours have the next channels."""
+"""The depthwise kernel. A thread has a few rows, whose windows overlap, and its neighbours have the next channels.
+
+The source is [row, tap, channel], and the weight [tap, channel]. A thread loops over the taps, and then applies the
+epilogue to each of its rows.
+"""
 
 from collections.abc import Sequence
 

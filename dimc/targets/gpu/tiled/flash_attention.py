@@ -1,5 +1,10 @@
 """Attention for many queries, with an online softmax. Each thread keeps one query and its result in registers, so no
-reduction crosses threads. Keys and values pass through shared memory in blocks."""
+reduction crosses threads. Keys and values pass through shared memory in blocks.
+
+for each block of the row's keys:
+    copy its keys to shared memory as [keys / 4, feature] quads, and its values as [key, features / 4] quads
+    score the thread's query, update its online softmax, and add the weighted values
+"""
 
 import math
 from collections.abc import Callable, Sequence

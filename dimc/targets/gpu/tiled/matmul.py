@@ -1,5 +1,11 @@
 """The matmul kernel. A workgroup stages a K block of both factors in shared memory, and each thread keeps a register
-tile of sums. A thread's rows and columns lie apart, so that neighbouring threads touch neighbouring memory."""
+tile of sums. A thread's rows and columns lie apart, so that neighbouring threads touch neighbouring memory.
+
+for each K block:
+    copy the block of both factors to shared memory, in quads of four rows or columns
+    for each step of the block: add the outer product of the thread's quads to its sums
+apply the epilogue, and store
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager

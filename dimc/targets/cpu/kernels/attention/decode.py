@@ -1,4 +1,10 @@
-"""The attention kernel for queries that each have keys of their own, as in a decoding step."""
+"""The attention kernel for queries that each have keys of their own, as in a decoding step.
+
+Keys and values are read from their cache in place, or through an indirection table. Features lie across the lanes.
+
+for each group of queries that share their keys:
+    for each block of keys: score, update each query's online softmax, and add the weighted values
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

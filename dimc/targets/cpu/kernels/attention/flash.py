@@ -1,4 +1,13 @@
-"""The attention kernel. A workgroup takes a block of one row's queries through a few heads, a tile at a time."""
+"""The attention kernel. A workgroup takes a block of one row's queries through a few heads, a tile at a time.
+
+Queries, keys and values are read in place as [token, head, feature], with all rows' tokens end to end.
+
+for each head of the workgroup:
+    for each tile of its queries:
+        copy the queries to the stack, one in each lane
+        for each block of the row's keys: score, update the online softmax, and add the weighted values
+        transpose the sums back into the result
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping

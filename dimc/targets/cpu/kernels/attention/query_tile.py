@@ -221,7 +221,7 @@ class QueryTile:
         return kernel.fori_loop(first_span, end_key.max(first_span + 1), KEY_SPAN, initial, add_span)
 
     def prefetch(self, key: Ssa, prefetch_stride: Ssa) -> None:
-        """With each tile of keys, ask for `prefetch_stride` more of this tile's tokens in the next head."""
+        """Prefetch `prefetch_stride` more of this tile's tokens in the next head, once for each tile of keys."""
         start = key // self.tile.rows * prefetch_stride
         with self.kernel.loop(start, (start + prefetch_stride).min(self.count)) as lane:
             for each in (each for each in self.following if each.feature_stride == 1):

@@ -1,4 +1,17 @@
-"""The inner loops of the linear kernel: one tile of rows passes down a K block of a panel."""
+"""The inner loops of the linear kernel: one tile of rows passes down a K block of a panel.
+
+A panel is [lines, width], and a line holds one 32-bit word for each column. That word is a float, or several narrow
+numbers of consecutive features. A row of the input has a run of features for each tap: a linear layer has one tap, and
+a convolution one for each position in its window. A quantized run is made of groups:
+
+    | the levels of 32 features | scale | correction |    The last two words are the group's trailer.
+
+for each tap of the K block:
+    for each group, if the inputs are quantized:
+        for each line:
+            load the line's vectors, and add each row's word times those to the row's sums
+        scale the group's integer sums, and add them to the float sums
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
