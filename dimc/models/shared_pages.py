@@ -40,7 +40,8 @@ class StreamLayout:
             "a stream's first call takes its prompt and the decoder's start token, and each later call one token",
         )
         prompt = rf.maximum(count - 1, 0)
-        source = source_length.read() + prompt
+        # This changes no length, but shows the xla target that the stream's pages bound them.
+        source = rf.clip_by_value(source_length.read() + prompt, 0, position + count)
         source_length.assign(source)
         target = position + count - source
         if longest:

@@ -17,6 +17,7 @@ from dimc.ir.types import TensorType
 from dimc.passes.shard import Layout, parse_mesh, shard
 from dimc.targets.iree.rules.common import rule as lowering_rule
 from dimc.targets.iree.rules.common import unless_empty
+from dimc.targets.xla.lowering import rule as xla_rule
 from tests.support.layouts import run_sharded
 from tests.support.programs import after, op_counts, traced
 from tests.support.suite import Suite, assert_rows, batch, floats, load, poisoned, random_rows, time
@@ -35,6 +36,7 @@ class Softsign(ops.Elementwise):
         return arrays[0] / (self.shift + np.abs(arrays[0]))
 
 
+@xla_rule
 @lowering_rule
 def _lower_softsign(low, op: Softsign, value):
     (x,) = low.operands(value)
@@ -69,6 +71,12 @@ def _lower_sum_squares(low, op: SumSquares, value):
     (x,) = low.operands(value)
     total = low.code.reduce("add", low.code.map("multiply", x, x), [op.dim], 0)
     return unless_empty(low.code, total, [op.dim], 0)
+
+
+@xla_rule
+def _lower_sum_squares_for_xla(low, op: SumSquares, value):
+    (x,) = low.operands(value)
+    return low.code.reduce("add", low.code.map("multiply", x, x), [op.dim], 0)
 
 
 @vjp_rule

@@ -191,7 +191,7 @@ def test_mistakes_say_what_to_write(how, mistake, message):
 @suite.export
 def following_links(links=ints(feat), at=ints(batch, sparse_dim=feat), n=ints()):
     def step(now):
-        frames = rf.Dim(rf.reduce_max(now.at + 1, axis=batch))
+        frames = rf.Dim(rf.reduce_max(now.at + 1, axis=batch), max=feat.size)
         total = now.total + rf.reduce_sum(rf.range_over_dim(frames), axis=frames)
         return rf.State(steps=now.steps + 1, total=total, at=rf.gather(links, indices=now.at, axis=feat))
 

@@ -27,6 +27,7 @@ ROWS = np.float32(
 
 @suite.export
 def best(x=floats(batch, vocab), k=ints()):
+    k = rf.minimum(k, vocab.size)  # The xla target needs a bound.
     return {"static": rf.top_k(x, axis=vocab, k=5)[1], "dynamic": rf.top_k(x, axis=vocab, k=k)[1]}
 
 

@@ -4,6 +4,7 @@ from dimc.format.dtypes import FLOATS
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
+from dimc.targets.common.emit.summation import LONGEST_CHAIN, most_terms
 from dimc.targets.xla.builder import HloBuilder, HloTensor
 from dimc.targets.xla.lowering import HloLowering, rule
 from dimc.targets.xla.rules.elementwise import widened
@@ -20,6 +21,8 @@ def _scatter(low: HloLowering, op: ops.Scatter, value: Value) -> HloTensor:
     code = low.code
     source, index = low.operands(value)
     source = widened(code, source)
+    if op.kind == "sum" and source.dtype == "float32" and most_terms(op.dims) > LONGEST_CHAIN:
+        source = code.convert(source, "float64")  # XLA adds a bin's updates in one chain.
     at = {op.bins: index} | {dim: code.iota(dim) for dim in index.without(op.dims)}
     untouched = code.full(op.reduction.identity(value.dtype), source.dtype, value.dims)
     return code.convert(code.scatter(untouched, at, source, op.kind), value.dtype)
