@@ -18,6 +18,7 @@ plugins:
         python:
           options:
             docstring_style: null
+            filters: ['!^_', '^__(init|call)__$']
             merge_init_into_class: true
             separate_signature: true
             show_bases: false

@@ -61,6 +61,7 @@ class OpenCheckpoint:
 
 
 def _imported(config: Config, tokenizer_folder: Path, error: NoFamilyError) -> tuple[Pretrained, TokenizerFiles | None]:
+    """Import an encoder that has no family from transformers. For any other model, raise the `error`."""
     if not all(_ENCODER.search(str(each)) for each in config.get("architectures", list[str]())):
         raise error from None
     if not find_spec("transformers") or not find_spec("torch"):

@@ -84,6 +84,7 @@ class Updater:
         rf.cond(self._summed_steps >= wanted, update, lambda: None)
 
     def _update(self, grads: list[rf.Tensor], decays: list[float], learning_rate: rf.Tensor | None) -> None:
+        """Clip the gradients, and take a step unless they are invalid."""
         scaled = grads
         if self._largest_element:
             scaled = [rf.clip_by_value(each, -self._largest_element, self._largest_element) for each in grads]
@@ -110,6 +111,7 @@ class Updater:
 
 
 def _schedules(config: ReturnnConfig) -> dict[str, Spec]:
+    """Return the inputs for the options that the config varies from step to step."""
     is_controlled = config.value("learning_rate_control", "constant") != "constant"
     is_raised = (config.float("min_learning_rate", None) or 0) > config.float("learning_rate", 1.0)
     schedules = {}
@@ -132,6 +134,7 @@ def _has_grad_scaler(config: ReturnnConfig) -> bool:
 
 
 def _described(optimizer: Any) -> tuple[str, dict[str, Any]]:
+    """Return the kind of a config's optimiser, and its options."""
     if not isinstance(optimizer, Mapping) or "class" not in optimizer:
         raise DimcError('a config with a train_step needs an optimizer, such as {"class": "adamw"}')
     options = {"eps" if name == "epsilon" else name: value for name, value in optimizer.items()}

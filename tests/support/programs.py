@@ -22,8 +22,8 @@ def traced(exports, precision="float32"):
         return trace_program(source, precision)[0]
 
 
-def after(program, passes, target="cpu"):
-    return run_passes(program, passes, PassContext(find_target(target, None).kernels))
+def after(program, passes, target="cpu", arch=None):
+    return run_passes(program, passes, PassContext(find_target(target, arch).kernels))
 
 
 def over_buckets(export):

@@ -49,6 +49,7 @@ def ctc_best_path(
     def retreat(moves: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         return state, state - gather(moves, indices=state, axis=trellis.states)
 
+    # The first scan notes by how many states each best path has moved, and the second follows that back.
     template = trellis.start.copy_template(dtype="int32")
     moves, best, _ = scan(spatial_dim=time, xs=trellis.emissions, initial=trellis.start, ys=template, body=advance)
     endings = trellis.endings(best)
@@ -102,6 +103,7 @@ def ctc_no_label_loop_blank_durations_from_path(
 
 @broadcasting()
 def _counted_dim(count: Tensor, given: Dim | None, is_checked: bool, stop: bool) -> Dim:
+    """Return a dim with these lengths: a new one, or the `given` one if that has lengths already."""
     if not given or not current_trace().is_bound(given):
         return dim_with(count, given, "labels")
     if is_checked:

@@ -52,6 +52,11 @@ class PrefixBeam:
         return full(dims=self.rows, fill_value=where(positions(self.beam) == 0, 0.0, -math.inf))
 
     def start(self) -> State:
+        """Return the state of a beam that holds only empty sequences.
+
+        Each hypothesis has its `labels`, their `length` and the `last` of them. `starts_other` says of which other
+        hypotheses it is a prefix.
+        """
         return State(
             labels=zeros([*self.rows, self._places], dtype="int32"),
             length=zeros(self.rows, dtype="int32"),
@@ -60,6 +65,7 @@ class PrefixBeam:
         )
 
     def _of_other(self, values: Tensor) -> Tensor:
+        """Move values from the beam to its second dim, so that each hypothesis meets each other one."""
         return replace_dim(values, in_dim=self.beam, out_dim=self._other)[0]
 
     @broadcasting()
@@ -97,6 +103,7 @@ class PrefixBeam:
         return following, score, origin, label
 
     def sequences(self, prefixes: State, rows: Sequence[Dim]) -> tuple[Tensor, Dim]:
+        """Return each hypothesis's labels, and their ragged dim."""
         dim = Dim(prefixes.length.copy_transpose(rows), name="labels")
         labels = read(prefixes.labels, {self._places: positions(dim)}).copy_transpose([*rows, dim])
         return set_sparse_dim(labels, self.vocab), dim
@@ -115,6 +122,7 @@ class LabelModel:
         self._state = state
 
     def own_number(self, label: Tensor) -> Tensor:
+        """Translate a label of the search into this model's numbering, which may lack the blank."""
         if self.classes.size < self._beam.vocab.size:
             label = where(label > self._beam.blank, label - 1, where(label == self._beam.blank, 0, label))
         return set_sparse_dim(label, self.classes)

@@ -46,7 +46,7 @@ KEYS = (
     )
 )
 _BLOCK = 256  # A long prompt's queries attend so many at a time, since their bias by distance lies in memory.
-_LONG = 1024
+_LONG = 1024  # A prompt of more tokens counts as long.
 _FEED_FORWARDS = {name: (name, False) for name in ACTIVATIONS} | {f"gated-{name}": (name, True) for name in ACTIVATIONS}
 _FEED_FORWARDS["gated-gelu"] = ("gelu_new", True)
 
@@ -105,11 +105,13 @@ class T5(EncoderDecoder):
             return layer.attention(queries, memory, self.encoder_distances(position, keys)), ()
 
         x = self.words(ids)
-        frame = rf.Tensor(None, [*x.remaining_dims(time), block], "float32")
+        template = rf.Tensor(None, [*x.remaining_dims(time), block], "float32")
         for layer in self.encoder:
             normalized = layer.attention_norm(x)
             body = partial(attend, layer, normalized, layer.attention.memory(normalized, time, keys))
-            attended, _, _ = rf.scan(spatial_dim=blocks, xs=rf.range_over_dim(blocks), ys=frame, initial=(), body=body)
+            attended, _, _ = rf.scan(
+                spatial_dim=blocks, xs=rf.range_over_dim(blocks), ys=template, initial=(), body=body
+            )
             attended, places = rf.merge_dims(attended, dims=[blocks, block])
             x += rf.gather(attended, indices=place, axis=places)
             x += layer.ff(layer.ff_norm(x))
@@ -136,6 +138,7 @@ def build(config: Config) -> Pretrained:
 
 
 def _names(is_gated: bool) -> dict[str, str]:
+    """Map the paths of dimc's modules to the checkpoint's."""
     names = {"words": "shared", "head": "lm_head", "proj": "o", "down": "wo", "gate": "wi_0"}
     names["up"] = "wi_1" if is_gated else "wi"
     modules = {"attention": "SelfAttention", "cross": "EncDecAttention", "ff": "DenseReluDense"}

@@ -1,5 +1,7 @@
 """Finds a bound for each dim that a function binds, by running the function on intervals.
 
+An `Interval(below, above)` holds the numbers from `-below` to `above`, so both of its parts are upper bounds.
+
 The bounds only size the buffers. The pass checks each size against its bound, so no result depends on them.
 """
 
@@ -34,6 +36,8 @@ _TRUE = Interval(-1, 1)
 
 
 def size_of(dim: DimExpr, roots: Mapping[Root, Bound]) -> Interval:
+    """Bound the size of a dim, given bounds on the roots that it is computed from."""
+
     def of_root(root: Root) -> Interval:
         return Interval(0, roots[root]) if root.size is None else number(root.size)
 
@@ -70,6 +74,7 @@ def find_bounds(body: Block, roots: Mapping[Root, Bound], arguments: Mapping[Val
 
 
 def _unbounded(bind: Value) -> DimcError:
+    """Return the error for a dim that has no bound, at the line that makes its lengths."""
     assert isinstance(bind.op, ops.Bind)
     name = bind.op.dim.name
     lengths = bind
@@ -123,6 +128,7 @@ class Ranges:
                 self.values[value] = interval_of(value, operands, lambda dim: size_of(dim, self.roots))
 
     def assume(self, known: Inequality) -> None:
+        """Narrow both sides of an inequality that a check has made sure of."""
         small = self[known.small]
         large = self[known.large]
         for value, limit in (
@@ -133,6 +139,7 @@ class Ranges:
                 self.values[value] = self[value] & limit
 
     def region(self, region: Block, state: Sequence[Interval] = (), true: Collection[Value] = ()) -> "Ranges":
+        """Analyse a region on a copy, with this `state` as its argument and the values in `true` taken as true."""
         tuples = self.tuples | dict.fromkeys(region.arguments, state)
         inner = replace(self, roots=dict(self.roots), values=dict(self.values), tuples=tuples)
         inner.block(region, true)
@@ -142,7 +149,10 @@ class Ranges:
         return [self[result] for result in region.results]
 
     def _loop(self, body: Block, first: Sequence[Interval]) -> list[Interval]:
-        """One step on variables shows how far the state can move in a step, and how many steps there can be."""
+        """Bound a loop's results.
+
+        One step on variables shows how far the state can move in a step, and how many steps there can be.
+        """
         state = [
             Interval(Variable("below"), Variable("above")) if result.dtype in INTEGERS else ANYTHING
             for result in body.results

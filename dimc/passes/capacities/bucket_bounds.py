@@ -59,6 +59,7 @@ class BucketRanges(Ranges):
             super().assume(known)
 
     def _bind(self, root: Root, bind: Value) -> None:
+        """Give a dim its bound, or else a variable of its own, whose value the host has to fetch."""
         (size,) = bind.operands
         if size in self.measures and self[size].above != UNBOUNDED:
             super().visit(bind)
@@ -79,6 +80,7 @@ class BucketRanges(Ranges):
                 self._limit(inner, bound)
 
     def _measure(self, value: Value) -> None:
+        """Note that a value follows from lengths alone, and bound the sum of its elements."""
         if isinstance(value.op, ops.Reduce) and value.op.kind == "sum":
             (terms,) = value.operands
             if value.dims or (total := self._total(terms, terms.dims)) == UNBOUNDED:
@@ -102,6 +104,7 @@ class BucketRanges(Ranges):
         )
 
     def _derived_total(self, value: Value) -> Bound:
+        """Bound the sum of a value's elements from those of its operands."""
         totals = [self._total(each, value.dims) for each in value.operands]
         last = value.operands[-1]
         match value.op:

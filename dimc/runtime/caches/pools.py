@@ -77,8 +77,8 @@ class CachePools:
         keeps = page_tables(signature.caches)
         budgets = [budget, int(min(budget, windows))] if budget else []
         most = dict(zip(keeps, map(pages_for, budgets), strict=False))
-        self.table = PageAllocator([most.get(table, math.inf) for table in keeps], [*keeps.values()])
-        self._stores = dict(zip(keeps, self.table.stores, strict=True))
+        self.allocator = PageAllocator([most.get(table, math.inf) for table in keeps], [*keeps.values()])
+        self._stores = dict(zip(keeps, self.allocator.stores, strict=True))
         self._pools = open_pools(signature, runner, {table: (pages + 1) * PAGE_SIZE for table, pages in most.items()})
         self._sizes: tuple[dict[int, int], int] = {}, 0
         # The new timesteps for each position of a row's inputs. Only the function knows, so this is learnt.
@@ -94,7 +94,7 @@ class CachePools:
             result = self.extend(block_tables, arguments, tables)
         finally:
             for block_table in block_tables:
-                self.table.trim(block_table)
+                self.allocator.trim(block_table)
         return first_outputs(result, result._signature.output_positions[ADDED])
 
     def extend(
@@ -112,7 +112,7 @@ class CachePools:
                 if NO_ROOM not in error.message:
                     raise
                 if is_full:
-                    budget = self.table.pages.most * PAGE_SIZE
+                    budget = self.allocator.pages.most * PAGE_SIZE
                     raise CacheFullError(f"the streams need more than the cache's budget of {budget} frames") from None
                 rate = max(2 * rate, 2.0 ** -max(sizes).bit_length())
         added = result[ADDED].tolist()
@@ -137,12 +137,12 @@ class CachePools:
 
         def is_too_many(most: int) -> bool:
             missing = sum(max(block_table.missing_pages(timesteps), 0) for block_table, timesteps in shares(most))
-            return not self.table.can_allocate(missing)
+            return not self.allocator.can_allocate(missing)
 
         most = math.ceil(rate * longest)
         if is_full := is_too_many(most):
             most = bisect.bisect(range(most), False, key=is_too_many) - 1
-        reserved = [self.table.reserve(block_table, timesteps) for block_table, timesteps in shares(most)]
+        reserved = [self.allocator.reserve(block_table, timesteps) for block_table, timesteps in shares(most)]
         return all(reserved) and not is_full
 
     def _call(
@@ -158,7 +158,7 @@ class CachePools:
             table: int(min(_doubled(store.numbers.end, _FEWEST_PAGES), store.most + 1)) * PAGE_SIZE
             for table, store in self._stores.items()
         }
-        slots = _doubled(self.table.pairs.end, _FEWEST_PAIRS) * 2
+        slots = _doubled(self.allocator.pairs.end, _FEWEST_PAIRS) * 2
         if self._sizes != (timesteps, slots):
             self._pools.fit(timesteps, slots)
             self._sizes = timesteps, slots
@@ -184,4 +184,4 @@ def run_from_start(signature: Signature, runner: PoolRunner, arguments: Sequence
     Each row is a stream that begins with this call, and ends with it.
     """
     pools = CachePools(signature, runner, None)
-    return pools.call([pools.table.new_table() for _ in range(arguments[0].shape[0])], arguments)
+    return pools.call([pools.allocator.new_table() for _ in range(arguments[0].shape[0])], arguments)

@@ -140,12 +140,12 @@ class ModelDrafter:
 
     def forget(self, request: GenerationRequest) -> None:
         if stream := self._streams.pop(request, None):
-            self._step.table.release(stream.block_table)
+            self._step.allocator.release(stream.block_table)
 
     def _rewound(self, request: GenerationRequest) -> _DraftStream:
         """Return the request's stream, without the timesteps of wrong guesses."""
         if request not in self._streams:
-            self._streams[request] = _DraftStream(self._step.table.new_table())
+            self._streams[request] = _DraftStream(self._step.allocator.new_table())
         stream = self._streams[request]
         for guess, token in zip(stream.draft, request.tokens[stream.known :], strict=False):
             stream.rate = _updated(stream.rate, guess == token)
@@ -155,7 +155,7 @@ class ModelDrafter:
         stream.known = min(stream.known, stream.block_table.position, len(request.tokens) - 1)
         stream.block_table.position = stream.known
         stream.draft = []
-        self._step.table.trim(stream.block_table)
+        self._step.allocator.trim(stream.block_table)
         return stream
 
     def _generate(self, lengths: Mapping[GenerationRequest, int]) -> None:
@@ -165,7 +165,7 @@ class ModelDrafter:
         for request, length in lengths.items():
             stream = self._streams[request]
             tokens = request.tokens[stream.known : stream.known + max(budget, min(2, self._chunk_tokens))]
-            if self._step.table.reserve(stream.block_table, len(tokens) + length - 1):
+            if self._step.allocator.reserve(stream.block_table, len(tokens) + length - 1):
                 rows[request] = stream.block_table, tokens, request.sampler
                 budget -= len(tokens)
         while rows and self._step.is_rewindable:

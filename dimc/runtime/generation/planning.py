@@ -50,7 +50,7 @@ class Planner:
         self.steps = 0
         self.preemptions = 0
         self._step = step
-        self._table = step.table
+        self._allocator = step.allocator
         self._max_rows = min(max_rows, step.most_rows)
         self._chunk_tokens = int(min(chunk_tokens, step.longest_row))
         self._lone_chunk = int(min(lone_chunk, step.longest_row))
@@ -69,7 +69,7 @@ class Planner:
         ]:
             while (
                 request.is_running
-                and not self._table.reserve(request.block_table, plan[request])
+                and not self._allocator.reserve(request.block_table, plan[request])
                 and len(self.running) > 1
             ):
                 self._preempt(self.running[-1])
@@ -90,7 +90,7 @@ class Planner:
             ):
                 proposed[request] = forced
         for request, draft in proposed.items():
-            if len(draft) <= budget and self._table.reserve(request.block_table, 1 + len(draft)):
+            if len(draft) <= budget and self._allocator.reserve(request.block_table, 1 + len(draft)):
                 drafts[request] = draft
                 budget -= len(draft)
         return drafts
@@ -100,14 +100,14 @@ class Planner:
         block_table = request.block_table
         if self._shares_pages and self._step.is_rewindable:
             for page in range(earlier // PAGE_SIZE, request.computed // PAGE_SIZE):
-                self._table.publish(block_table, page, request.digest(page))
-        self._table.trim(block_table)
+                self._allocator.publish(block_table, page, request.digest(page))
+        self._allocator.trim(block_table)
 
     def remove(self, request: GenerationRequest) -> None:
         if not request.is_running:
             self.waiting.remove(request)
             return
-        self._table.release(request.block_table)
+        self._allocator.release(request.block_table)
         self.running.remove(request)
         request.is_running = False
         if self._drafter:
@@ -116,7 +116,7 @@ class Planner:
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self._max_rows and self._fits(self.waiting[0]):
             request = self.waiting.popleft()
-            request.block_table = self._table.new_table()
+            request.block_table = self._allocator.new_table()
             request.is_running = True
             request.last_step = self.steps
             self.running.append(request)
@@ -129,7 +129,9 @@ class Planner:
         A page to spare for each of the others keeps it from being preempted at once.
         """
         promised = sum(each.block_table.missing_pages(each.uncomputed) + 1 for each in self.running)
-        return not self._step.pools.is_paged or self._table.pages.can_allocate(promised + pages_for(request.uncomputed))
+        return not self._step.pools.is_paged or self._allocator.pages.can_allocate(
+            promised + pages_for(request.uncomputed)
+        )
 
     def _adopt_pages(self, request: GenerationRequest) -> None:
         """Let a request take over cached pages of its prompt.
@@ -138,7 +140,7 @@ class Planner:
         """
         earlier = request.computed
         if self._shares_pages and self._step.is_rewindable and not request.is_scoring:
-            self._table.adopt(request.block_table, request.digest, (len(request.tokens) - 1) // PAGE_SIZE)
+            self._allocator.adopt(request.block_table, request.digest, (len(request.tokens) - 1) // PAGE_SIZE)
             request.computed = request.block_table.position
         if not request.was_preempted:
             request.generation.cached_tokens += request.computed - earlier

@@ -138,7 +138,7 @@ class Scheduler:
     @property
     def cached_tokens(self) -> int:
         """The timesteps of all pages that are in use."""
-        return self._step.table.pages.in_use * PAGE_SIZE
+        return self._step.allocator.pages.in_use * PAGE_SIZE
 
     @property
     def cache_tokens(self) -> int:
@@ -346,7 +346,7 @@ class Scheduler:
         rows: list[Row] = []
         feeds = [add_rows(rows, request, count, drafts.get(request, ())) for request, count in plan.items()]
         limited = [each for each in feeds if each.request.has_limits and each.chooses]
-        limits = self._masking.submit(limits_of, limited, len(rows), self._step.logits) if limited else None
+        limits = self._masking.submit(limits_of, limited, len(rows), self._step.logit_count) if limited else None
         try:
             output = self._step.run(rows)
         except Exception as error:

@@ -23,6 +23,7 @@ from dimc.support.sampling import sampled_tokens
 
 # A stream, the tokens that it gets, and how its next one is chosen.
 Row = tuple[BlockTable, Sequence[int], Sampler]
+_UNKNOWN_VOCAB = 2**31  # Tokens without a sparse dim may be any int32.
 
 
 class StepFunction:
@@ -38,11 +39,11 @@ class StepFunction:
         if isinstance(function, Function) and function._signature.caches and not function._signature.is_step:
             raise DimcError(f"a step function's one input is integers over [batch, a ragged dim], unlike {function!r}")
         self.pools = pools_of(function, cache_tokens, max_rows, step_tokens)
-        self.table = self.pools.table
+        self.allocator = self.pools.allocator
         signature = function._signature
         (tokens,) = signature.inputs
         batch, chunk = (signature.dims[index] for index in tokens.dims)
-        self.vocab = (tokens.sparse_dim is not None and signature.dims[tokens.sparse_dim].size) or 2**31
+        self.vocab = (tokens.sparse_dim is not None and signature.dims[tokens.sparse_dim].size) or _UNKNOWN_VOCAB
         self.most_rows = batch.max or math.inf
         self.longest_row = chunk.max or math.inf
         self.decoder_start = signature.decoder_start
@@ -53,17 +54,17 @@ class StepFunction:
         )
         position = signature.logits_position
         sizes = [] if position is None else [signature.dims[index].size for index in signature.outputs[position].dims]
-        self.logits = max(filter(None, sizes), default=self.vocab)  # How many a row has.
+        self.logit_count = max(filter(None, sizes), default=self.vocab)
         self._signature = signature
         self._sampler = function._sampler
 
     @property
     def budget(self) -> int:
         """The cache's budget, in timesteps."""
-        return int(self.table.pages.most) * PAGE_SIZE
+        return int(self.allocator.pages.most) * PAGE_SIZE
 
     def require_logits(self) -> None:
-        if self.logits == 2**31:
+        if self.logit_count == _UNKNOWN_VOCAB:
             raise DimcError("min_p and a constraint need a step function whose tokens have a sparse_dim")
 
     def run(self, rows: Sequence[Row]) -> "StepOutput":

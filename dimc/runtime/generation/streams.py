@@ -81,13 +81,13 @@ class Streams:
         """The timesteps of all pages that are in use."""
         with self._lock:
             self._release_closed()
-            return self._pools.table.pages.in_use * PAGE_SIZE
+            return self._pools.allocator.pages.in_use * PAGE_SIZE
 
     def open(self) -> Stream:
         """A stream that has seen nothing yet."""
         with self._lock:
             self._release_closed()
-            return Stream(self, self._pools.table.new_table())
+            return Stream(self, self._pools.allocator.new_table())
 
     def __call__(self, streams: Sequence[Stream], /, **inputs: Any) -> Result:
         """Row i of the inputs continues `streams[i]`. A call that fails changes no stream."""
@@ -114,4 +114,4 @@ class Streams:
 
     def _release_closed(self) -> None:
         while self._closed:
-            self._pools.table.release(self._closed.popleft())
+            self._pools.allocator.release(self._closed.popleft())

@@ -65,6 +65,7 @@ def load_from_stand_in(module: Any, starts: Mapping[str, int], total: int) -> No
 
 
 def _replace(load: Any, starts: Mapping[str, int]) -> None:
+    """Replace one load of parameters by a call of the loader for each of them."""
     assert load.name == "stream.cmd.parameter.load", load.name
     *weights, timepoint = load.results
     scopes, count, *_ = load.attributes["operandSegmentSizes"]

@@ -161,8 +161,8 @@ def check_mixed(step, count, **options):
         else:
             assert next(iter(generation)).token == tokens[0]
     scheduler.close()
-    pages = scheduler._step.table.pages
-    assert (scheduler.cached_tokens, pages.numbers.taken, scheduler._step.table.pairs.taken) == (
+    pages = scheduler._step.allocator.pages
+    assert (scheduler.cached_tokens, pages.numbers.taken, scheduler._step.allocator.pairs.taken) == (
         0,
         len(pages._unused),
         0,
@@ -218,7 +218,7 @@ def test_a_draft_model():
     assert len(scheduler.submit(STORY, max_new_tokens=100, temperature=1, seed=0).wait().tokens) == 100
     assert scheduler.steps < 30
     for draft in (llama(), llama(window=24, precision="bfloat16")):
-        assert check_mixed(llama(), 100, draft=draft)._planner._drafter._step.table.pages.in_use == 0
+        assert check_mixed(llama(), 100, draft=draft)._planner._drafter._step.allocator.pages.in_use == 0
 
 
 class OnlyOdd:

@@ -55,20 +55,20 @@ def test_a_stream_holds_only_its_window(request, backend):
     for end in range(70, 701, 70):
         logits = streams(both, tokens=[STORY[end - 70 : end], STORY[end // 10 - 7 : end // 10]])["logits"]
         assert logits.argmax(1).tolist() == [*continued(STORY[:end], 1), *continued(STORY[: end // 10], 1)]
-    assert [store.in_use for store in streams._pools.table.stores] == [44 + 5, 2 + 2]
+    assert [store.in_use for store in streams._pools.allocator.stores] == [44 + 5, 2 + 2]
     if backend != "cuda":
         assert [each.shape[0] for each in streams._pools._pools.arrays] == [256, 1024]
 
 
 def test_a_prefix_is_taken_over_only_as_far_as_its_window_is_there():
     scheduler = dimc.Scheduler(built("cpu"), max_rows=1, chunk_tokens=16, speculate=False)
-    assert scheduler._step.table.stores[1].most == 2 + 3 + 8
+    assert scheduler._step.allocator.stores[1].most == 2 + 3 + 8
     # Each prompt pushes the earlier pages of windows out, and none of the others.
     prompts = [STORY[:400], STORY[:410], STORY[:380], STORY[:100], STORY[:420], STORY[::-1], STORY[:430], STORY[:430]]
     generations = [scheduler.submit(each, max_new_tokens=3).wait() for each in prompts]
     assert [each.tokens for each in generations] == [continued(each, 3) for each in prompts]
     assert [each.cached_tokens for each in generations] == [0, 400, 368, 0, 400, 0, 0, 416]
-    assert [store.in_use for store in scheduler._step.table.stores] == [0, 0]
+    assert [store.in_use for store in scheduler._step.allocator.stores] == [0, 0]
 
 
 @pytest.mark.parametrize("cache_tokens", [400, 4096])
@@ -80,7 +80,7 @@ def test_requests_that_share_guess_and_are_preempted(cache_tokens):
     assert [each.wait().tokens for each in generations] == [continued(each, 60) for each in prompts]
     assert (scheduler.preemptions > 0) == (cache_tokens == 400)
     assert sum(each.cached_tokens for each in generations) > 0
-    assert [store.in_use for store in scheduler._step.table.stores] == [0, 0]
+    assert [store.in_use for store in scheduler._step.allocator.stores] == [0, 0]
 
 
 @pytest.mark.fast

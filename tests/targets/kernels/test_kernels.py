@@ -10,7 +10,7 @@ from dimc.targets.cpu import machine
 from tests.support import reference
 from tests.support.gpus import require_device
 from tests.support.kernel_builds import KERNEL_BUILDS, compile_kernels
-from tests.support.programs import op_counts
+from tests.support.programs import after, op_counts, traced
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, load, other, poisoned, random_rows, time
 
 LINEARS = [(1, 1), (3, 257), (257, 48), (900, 128)]
@@ -18,6 +18,7 @@ NORMS = [1, 3, 64, 257]
 CHANNELS = [19, 257]
 HEADS = [(1, 1), (5, 19), (32, 32), (700, 130)]
 DIMS = {size: rf.Dim(size, name=f"size{size}") for size in {*NORMS, *np.ravel(LINEARS + HEADS).tolist()}}
+VOCAB = rf.Dim(8195, name="vocab")
 groups = rf.Dim(2, name="groups")
 heads = rf.Dim(3, name="heads")
 steps = rf.Dim(name="steps")
@@ -132,6 +133,13 @@ def dense_attention(x=floats(batch, steps, DIMS[5]), lone=floats(steps, DIMS[5])
 @suite.export
 def best(x=floats(batch, time, DIMS[3]), bias=floats(batch, time, DIMS[257])):
     return rf.reduce_argmax(model.linear[3](x) + bias, axis=DIMS[257])
+
+
+@suite.export
+def masked(x=floats(batch, VOCAB), limit=ints(batch)):
+    """The mask puts the vocabulary first in the type."""
+    allowed = rf.where(rf.compare_bc(rf.range_over_dim(VOCAB), "<", limit), x, -np.inf)
+    return {"best": rf.reduce_argmax(allowed, axis=VOCAB), "total": rf.reduce_logsumexp(allowed, axis=VOCAB)}
 
 
 @suite.export
@@ -313,6 +321,19 @@ def test_products(kernels, times, others):
     assert_rows(result.rows("weights"), weights)
     assert_rows(result.rows("back"), [a.T @ b for a, b in zip(weights, w, strict=True)], 1e-4)
     assert_rows(result["outer"], np.concatenate(x).T @ np.concatenate(w), 1e-4)
+
+
+def test_reductions_under_a_mask(kernels):
+    (x,) = random_rows([3], VOCAB.size)
+    limits = [1, 4001, VOCAB.size]
+    result = kernels.masked(x=x, limit=limits)
+    allowed = [row[:limit].astype(float) for row, limit in zip(x, limits, strict=True)]
+    assert result["best"].tolist() == [row.argmax() for row in allowed]
+    assert_rows(result["total"], [np.logaddexp.reduce(row) for row in allowed])
+
+
+def test_a_masked_vocabulary_is_reduced_by_the_kernel():
+    assert not any(each.op.mnemonic == "reduce" for each in after(traced(masked), ["fuse"]).functions["masked"].values)
 
 
 def test_attention_with_extreme_scores(kernels):

@@ -126,11 +126,22 @@ def test_it_reaches_the_tensor_cores(precision):
 
 
 def test_a_kernel_writes_16_bits_for_readers_that_round():
-    def dtypes(target):
-        values = after(traced(forward, "bfloat16"), ["fuse"], target).values()
+    def dtypes(target, arch=None):
+        values = after(traced(forward, "bfloat16"), ["fuse"], target, arch).values()
         return [each.dtype for each in values if each.op.mnemonic == "fused_linear" and each.dims[-1].name == "inner"]
 
-    assert (dtypes("cuda"), dtypes("cpu"), dtypes("vulkan")) == (["bfloat16"], ["bfloat16"], ["float32"])
+    assert dtypes("cuda") == dtypes("cpu", "x86-64-v4+avx512bf16") == ["bfloat16"]
+    assert dtypes("vulkan") == dtypes("cpu", "x86-64-v3") == ["float32"]  # These multiply float32.
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_a_cpu_that_multiplies_float32_rounds_between_layers_in_their_kernels(precision):
+    def layers(x):
+        return model.down(rf.relu(model.up(rf.normalize(x, axis=feat))))
+
+    export = dimc.export({"x": floats(batch, feat)}, model=model)(layers)
+    text = dimc.compile(export, weights=W, precision=precision, arch="x86-64-v3").text("iree")
+    assert len(re.findall(r"flow.dispatch @dimc", text)) == 3 and "linalg.generic" not in text
 
 
 def test_gradients_are_contracted_in_the_same_precision():

@@ -1,6 +1,8 @@
-"""The entry points of a function over capacities: the one for buckets, and those of every artifact.
+"""The entry points of a function whose buffers have capacities in place of exact sizes.
 
-The latter take each buffer's shape for its capacities, wait for the report, and cut the results to their true sizes.
+dimc's runtime calls the body through the entry point for buckets. The usual entry points let stock IREE call it too.
+They take each buffer's shape for its capacity, wait for the body's report of its checks and of the results' true sizes,
+and cut the results to those.
 """
 
 from collections.abc import Mapping, Sequence
@@ -27,6 +29,7 @@ def of(
     reflection: Mapping[str, str],
     takes_rows: bool,
 ) -> list[str]:
+    """Return the text of all entry points of one function."""
     takes = [HANDLE] * len(convention.argument_axes)
     gives = len(convention.result_axes)
     exact = f"{signature.name}.exact"
@@ -43,6 +46,7 @@ def of(
 
 
 def _exact(code: TensorCode, name: str, signature: Signature, body: Block, convention: Convention) -> str:
+    """Emit the function that takes and gives buffers of exact sizes, and calls the body."""
     arguments = [code.fresh(HANDLE) for _ in convention.argument_axes]
     with entries.function(code, name, arguments, len(convention.result_axes), is_shared=True):
         sizes: dict[int, Ssa] = {}
@@ -100,6 +104,7 @@ def _measures(code: TensorCode, handle: Ssa, lengths: Value, extent: Ssa) -> Ssa
 
 
 def _cut(code: TensorCode, handle: Ssa, result: Value, sizes: Sequence[Ssa | None]) -> Ssa:
+    """Cut a result down to its true sizes. Along an axis whose size is None, it stays whole."""
     if not any(sizes):
         return handle
     wholes = entries.dims_of(code, handle, result.dims)

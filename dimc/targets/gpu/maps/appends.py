@@ -15,6 +15,7 @@ from dimc.targets.iree.rules.growth import reserve_for
 
 
 def lower_append(computes: Computes, low: Lowering, op: ops.Append, value: Value) -> SsaTensor | None:
+    """Lower an append, together with the next one at the same place if one kernel can do both."""
     if value.dtype not in DTYPES or len(value.dims) < 2:
         return RULES[ops.Append](low, op, value)
     lengths = value.operands[2]
@@ -49,6 +50,7 @@ def _next_alike(low: Lowering, append: Value) -> Value | None:
 
 
 def _is_at_hand(low: Lowering, chains: Chains, append: Value, partner: Value) -> bool:
+    """Return whether all that the partner's timestep reads has been lowered already, so that it can be computed now."""
     timesteps = append.operands[1], partner.operands[1]
     inlined = chains.behind(low, append, *timesteps)
     read = {*timesteps, *(operand for step in inlined for operand in step.operands)} - inlined
