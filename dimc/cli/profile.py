@@ -56,6 +56,7 @@ def profile_command(
 
 
 def _print(measured: Profile, top: int) -> None:
+    """Print the costliest kernels as a table, and the time between the dispatches."""
     durations: dict[str, list[int]] = defaultdict(list)
     for each in measured.dispatches:
         durations[each.kernel].append(each.duration_ns)

@@ -55,6 +55,7 @@ def _read_json(path: Path) -> Any:
 def answers(
     pipeline: Pipeline, texts: Sequence[str], function: str | None, is_chat: bool, options: Mapping[str, Any]
 ) -> list[str]:
+    """Run the model's task on the texts, and return a line for each result."""
     if not {"encode", "step", "generate"} & {*pipeline.model}:
         raise DimcError("this model takes no --text")
     task = {"encode": "embed"}.get(function or "", function or pipeline.tasks[0])

@@ -41,6 +41,7 @@ def trace_build(
     external_weights: bool = False,
     precision: str = "float32",
 ) -> Build:
+    """Trace the exports, find their weights, and return the target's build, which is yet to be compiled."""
     require_precision(precision)
     report("tracing")
 

@@ -69,6 +69,7 @@ class LayoutRequest:
         )
 
     def resolve(self, program: Program) -> Layout:
+        """Return the user's layout or else the cheapest, and refuse one that exceeds the memory limit."""
         names = {dim.name for value in tensors(program) for dim in value.dims if dim.is_dynamic()}
         check_size_names(names, self.sizes)
         if self.layout:
@@ -100,6 +101,7 @@ class LayoutRequest:
         return Plan(layout, weight_bytes(sharded), costs, used)
 
     def _cheapest(self, program: Program) -> Plan:
+        """Search for the assignment of dims to mesh axes that costs least."""
         names = _candidates(program)
         plans: dict[Sequence[str | None], Plan] = {}
         together = {frozenset(dim.name for dim in value.dims if dim.root) for value in tensors(program)}

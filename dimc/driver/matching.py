@@ -31,6 +31,7 @@ def match_weights(weights: Mapping[str, Any], paths: Mapping[Parameter, Sequence
 
 
 def _value(parameter: Parameter, names: Sequence[str], weights: Mapping[str, Any], spare: Collection[str]) -> Weight:
+    """Find one parameter's weight under any of its names, and check its shape and dtype."""
     given = [name for name in names if name in weights]
     if not given:
         raise DimcError(f"{names[0]} is missing{suggest(names[0], spare)}")

@@ -112,6 +112,7 @@ def _of_exports(exports: Sequence[Export], load_weights: Callable[[Any], Any] | 
 
 
 def _run_model_file(path: Path) -> Source:
+    """Run a model file as a module, and collect its exports."""
     try:
         text = path.read_bytes()
     except OSError as error:

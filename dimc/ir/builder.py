@@ -66,6 +66,10 @@ class Builder:
         return value
 
     def emit(self, op: Op, *operands: Value) -> Value:
+        """Add an op, unless an equal one exists or its result is known.
+
+        It goes into the outermost scope that it can.
+        """
         if not op.is_effect:
             for scope in self._scopes:
                 if known := scope.known.get((op, operands)):

@@ -136,6 +136,7 @@ class _ModuleWriter:
         return None if value.type == NOTHING else op.result
 
     def attribute(self, value: object) -> Any:
+        """Convert a field of an op to an MLIR attribute."""
         match value:
             case bool():
                 return ir.BoolAttr.get(value)
@@ -170,6 +171,7 @@ class _ModuleReader:
         return self._types[type]
 
     def region(self, region: Any) -> Block:
+        """Read an MLIR region as a block."""
         body = list(region.blocks[0].operations) if len(region.blocks) == 1 else []
         if not body or body[-1].operation.name != "dim.return":
             raise DimcError("a region is one block that ends in dim.return")

@@ -45,6 +45,7 @@ class _Mixed:
         return len(self.values) > before
 
     def _is_mixed(self, value: Value) -> bool:
+        """Return whether a row of this value may depend on other rows."""
         op = value.op
         if op.regions:  # It stands for its condition.
             flags = [value.operands[0], *(op.body.results[:1] if isinstance(op, ops.While) else ())]

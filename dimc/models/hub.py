@@ -78,6 +78,7 @@ def fetch_adapter(source: str, folder: Path) -> Path:
 
 
 def _download(source: str, patterns: list[str]) -> Path:
+    """Fetch the files that match the patterns, and explain any failure."""
     require_extra("hf", "huggingface_hub")
     from huggingface_hub import errors, snapshot_download
 

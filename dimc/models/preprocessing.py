@@ -16,6 +16,7 @@ def feature_extractor(config: Config) -> Config:
 
 
 def assets(settings: Mapping[str, Any], tokenizer: TokenizerFiles | None) -> dict[str, bytes]:
+    """Return the files that an artifact carries: its settings, and any tokenizer."""
     if not tokenizer or settings.keys() & {"ctc", "transducer"}:  # Such a model's settings hold its letters.
         return _encoded({SETTINGS: settings})
     settings = {

@@ -150,6 +150,7 @@ def score_function(config: Config) -> str | None:
 
 
 def settings(config: Config, longest: int) -> dict[str, Any]:
+    """Read how sentence-transformers would prepare a text for this model."""
     files = [*map(config.beside, _TRANSFORMER_FILES)]
     own = TRANSFORMER_KEYS.checked(next((each for each in files if each.options), files[0]))
     general = GENERAL_KEYS.checked(config.beside("config_sentence_transformers.json"))

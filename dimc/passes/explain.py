@@ -42,6 +42,7 @@ def _remarks(function: Block) -> Iterator[Remark]:
 
 
 def _described(value: Value) -> str:
+    """Say which kernel computes a value, and what was fused into it."""
     op = value.op
     match op:
         case ops.FusedLinear():

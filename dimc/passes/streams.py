@@ -79,6 +79,7 @@ class _PrepareStreams(Rewriter):
         self.signature = replace(signature, caches=caches, samples=self._logits is not None)
 
     def run(self) -> Block:
+        """Rebuild the function with narrow pools, and with any sampling after its logits."""
         batch = self.old.arguments[0].dims[0]
         tables = []
         for argument in self.old.arguments:

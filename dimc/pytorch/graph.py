@@ -87,6 +87,7 @@ def run(graph: torch.fx.Graph, sizes: SymbolicSizes, given: Mapping[str, Any]) -
 
 
 def _translated(node: Node, sizes: SymbolicSizes, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """Translate one node of the graph, which gives a size, a tensor or several."""
     example = node.meta.get("val")
     if isinstance(example, _SYMBOLIC):
         size = sizes.of(example)

@@ -104,6 +104,7 @@ class ConfigRun:
     def _export(
         self, name: str, model: rf.Module, specs: Mapping[str, Spec], body: Callable[[dict[str, rf.Tensor]], Any]
     ) -> Export:
+        """Make an export of one of the config's steps, whose inputs behave as RETURNN's do."""
         def function(**inputs: rf.Tensor) -> Any:
             # In RETURNN a raw_tensor is never None, so a test of it would silently take the wrong branch.
             current_trace().raw_tensor_may_be_none = False
@@ -122,6 +123,7 @@ class ConfigRun:
         return export
 
     def _forward(self, model: rf.Module, progress: Progress) -> Export:
+        """Export `forward_step`."""
         expected = self._templates("model_outputs") if self.config.typed_value("model_outputs") is not None else None
 
         def forward(inputs: dict[str, rf.Tensor]) -> Mapping[str, rf.Tensor]:
@@ -140,6 +142,7 @@ class ConfigRun:
         return self._export("forward_step", model, specs_of(available), forward)
 
     def _training(self, model: rf.Module, progress: Progress) -> Export:
+        """Export `train_step`, together with the update of the parameters."""
         require_supported(self.config, is_training=True)
         updater = Updater(self.config, model)
         steps = state_variable(updater.parameters[0], "global_train_step", [], "int32")

@@ -43,6 +43,7 @@ class Rejection(HTTPException):
 
 
 def _rejection(error: Exception) -> Rejection:
+    """Choose the HTTP status and the message for an error."""
     match error:
         case Rejection():
             return error

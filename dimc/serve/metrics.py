@@ -30,6 +30,7 @@ class Metrics(Collector):
         ProcessCollector(registry=self.registry)
 
     def collect(self) -> Iterator[Metric]:
+        """Read the present counts of each batcher and scheduler."""
         calls = CounterMetricFamily(
             "dimc_calls", "Calls of the function, each of one request or more.", labels=["model"]
         )

@@ -31,6 +31,7 @@ class _Server(uvicorn.Server):
 
 
 def run(app: Starlette, host: str, port: int, limits: Limits, names: Iterable[str]) -> None:
+    """Listen on the address, and serve until a signal ends that."""
     config = uvicorn.Config(
         app,
         log_level="warning",

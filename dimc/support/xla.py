@@ -77,6 +77,7 @@ class PortableFunction:
 
 
 def deserialized(artifact: bytes, version: str) -> dict[str, PortableFunction]:
+    """Read the functions of a portable StableHLO artifact."""
     if stablehlo.get_smaller_version(version, own := stablehlo.get_current_version()) != version:
         raise DimcError(f"the artifact holds StableHLO {version}, and this jaxlib reads up to {own}; upgrade it")
 

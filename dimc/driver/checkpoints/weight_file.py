@@ -30,6 +30,7 @@ class WeightFile:
         return status.st_size, status.st_mtime_ns
 
     def weight(self, start: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> LazyWeight:
+        """Describe the tensor at this offset as a weight that can be read whole, in pieces or in slabs."""
         count = math.prod(shape)
 
         def scan() -> Iterator[Array]:

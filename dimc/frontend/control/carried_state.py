@@ -117,6 +117,7 @@ class CarriedDims:
         return values + [trace.broadcast(each.value_in(trace), stored_dims(each)) for each in tensors]
 
     def unpack(self, tuple_value: Value, like: Leaves, first_index: int = 0) -> dict[str, Any]:
+        """Rebuild the state from a tuple, with a fresh dim for each one that changes."""
         trace = current_trace()
         indices = itertools.count(first_index)
         fresh: dict[Place, Dim] = {}

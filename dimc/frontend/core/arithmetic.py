@@ -76,6 +76,7 @@ def _lined_up(
     allow_broadcast_all_sources: bool | None,
     dim_order: Sequence[Dim] | None = None,
 ) -> Tensor:
+    """Apply an elementwise function to operands that line up by dim, and refuse an unintended outer product."""
     dims = unique(dim for operand in operands for dim in operand.dims)
     is_allowed = allow_broadcast_all_sources or _is_broadcasting.get()
     if not is_allowed and all(len(operand.dims) < len(dims) for operand in operands):

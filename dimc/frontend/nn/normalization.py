@@ -83,6 +83,7 @@ class GroupNorm(_ScaledNorm):
         return self._apply(x, partial(self._normalize, spatial_dims=as_dims(spatial_dims, "spatial_dims")))
 
     def _normalize(self, x: Tensor, spatial_dims: Sequence[Dim]) -> Tensor:
+        """Normalise each group of channels, together with any spatial dims."""
         (whole,) = self.scale.dims
         parts = [self.num_groups, self.in_group_dim]
         if not spatial_dims:

@@ -313,6 +313,7 @@ def _beam_search(
     keep_end: bool,
     return_state: bool = False,
 ) -> tuple[Any, ...]:
+    """Run a beam search, in which `candidates` picks the continuations of each hypothesis."""
     vocab = classes_of(first)
     rows = [*first.dims, as_dim(beam, "beam")]
     with_beam = partial(with_rows, rows=rows)

@@ -35,6 +35,7 @@ def _active_captures(backward: BackwardPass, op: ops.Control) -> list[Value]:
 
 @rule
 def _cond(backward: BackwardPass, op: ops.Cond, value: Value, elements: Elements) -> None:
+    """Differentiate a branch, with a second branch that computes the taken side again."""
     builder = backward.builder
     inputs = _active_captures(backward, op)
     sides = []
@@ -66,6 +67,7 @@ class _GrowingState:
 
 
 def _growing_state(backward: BackwardPass, loop: Value, get: Value | None, index: int) -> _GrowingState:
+    """Analyse an element of a loop's state that only grows by appends."""
     (body,) = loop.op.regions
     chain = []
     link = body.results[index]
@@ -144,6 +146,7 @@ class _ReverseLoop:
         return _cotangent(self.elements, index, type.dims) or Term.zeros(self.builder, type)
 
     def run(self) -> None:
+        """Emit the loop that goes back through the steps, and hand its cotangents on."""
         backward = self.backward
         loop = self.loop
         assert isinstance(self.value.op, ops.Control)

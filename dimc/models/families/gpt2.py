@@ -43,6 +43,7 @@ _NAMES = {
 
 
 def build(config: Config) -> Pretrained:
+    """Build GPT-2 from its configuration."""
     config.architecture(["GPT2LMHeadModel"])
     config = KEYS.checked(config)
     width = config.dim("n_embd", "width")

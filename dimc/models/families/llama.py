@@ -137,6 +137,7 @@ class CausalEncoder(TextEncoder):
 
 
 def build(config: Config) -> Pretrained:
+    """Build a decoder of this family, as a generator, an embedder or a classifier."""
     name = config.choice("model_type", FAMILIES)
     family = FAMILIES[name]
     stem = "Gemma3Text" if name == "gemma3_text" else family.class_name

@@ -129,6 +129,7 @@ class Wav2Vec2(rf.Module):
 
 
 def build(config: Config) -> Pretrained:
+    """Build wav2vec 2.0 and its function `transcribe`."""
     config.architecture(["Wav2Vec2ForCTC"])
     config = KEYS.checked(config)
     features = FEATURE_KEYS.checked(feature_extractor(config))

@@ -109,6 +109,7 @@ class Ranges:
                 self.values[value] = _TRUE
 
     def visit(self, value: Value) -> None:
+        """Note what is known after this value."""
         operands = [self[operand] for operand in value.operands]
         match value.op:
             case ops.Bind(dim) if dim.root:

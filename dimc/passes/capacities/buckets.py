@@ -77,6 +77,7 @@ class _Buckets(Capacities):
         return Convention(self._measured, len(self._given), arguments, axes(self.old.results), [*self.messages])
 
     def enter(self) -> None:
+        """Declare the arguments that bring the true sizes, and bound every dim by the buckets."""
         arguments = self.old.arguments
         known = dict.fromkeys((arguments[position] for position in self._lengths.values()), ANYTHING)
         totals: dict[Value, Bound] = {}

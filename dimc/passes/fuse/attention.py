@@ -120,6 +120,7 @@ def _match_attention(function: Block, result: Value) -> _Match | str | None:
 
 
 def _match(function: Block, result: Value, softmax: Sequence[Value], value: Value, keys: DimExpr) -> _Match | str:
+    """Match the parts of attention around a softmax, or say why they are no attention."""
     if {result.dtype, softmax[-1].dtype} != {"float32"}:
         return "its sums are not in float32"
     if any(keys in dim.over for dim in result.dims):

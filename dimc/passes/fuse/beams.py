@@ -73,6 +73,7 @@ class ShareBeams(Fusion):
         return any(_reordering(body, index) for body in bodies for index in range(len(body.results)))
 
     def _plan(self, loop: Value) -> None:
+        """Find the elements of a loop's state that an ancestry table can stand for, and those that no beam changes."""
         (body,) = loop.op.regions
         self._ancestries[loop] = {}
         self._invariants[loop] = set()
@@ -102,6 +103,7 @@ class ShareBeams(Fusion):
         return _element(body, earlier) == index and is_private and is_in_step
 
     def handed_on(self, values: Sequence[Value], control: Value | None) -> list[Value]:
+        """Return a loop's state, in which the tables are reordered in place of the caches."""
         if control not in self._ancestries:
             return super().handed_on(values, control)
         is_first = values is control.operands

@@ -60,6 +60,7 @@ class Layer:
 
 
 def layer_of(product: Value) -> Layer | None:
+    """Match a contraction as a linear layer, which may be grouped or have experts."""
     if isinstance(product.op, ops.Merge):
         return _grouped(product.op, product.operands[0])
     if not isinstance(dot := product.op, ops.Dot | ops.SegmentedDot) or not dot.dims:

@@ -49,6 +49,7 @@ class FuseRows(Fusion):
         )
 
     def find_linear(self, product: Value) -> None:
+        """Claim a layer together with its epilogue and any argmax, as far as the kernel takes them."""
         if not (layer := layer_of(product)):
             return
         alone = Group([product])

@@ -44,6 +44,7 @@ class MergeSiblings(Fusion):
         return None
 
     def merge(self, family: Sequence[Value]) -> None:
+        """Emit one wide layer, and a slice of it for each of the siblings."""
         first = family[0]
         parts = tuple(_columns(layer)[0] for layer in family)
         depth_axis = _depth_axis(first)

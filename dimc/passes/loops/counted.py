@@ -92,6 +92,7 @@ def _numbered(body: Block, numbers: dict[Hashable, int]) -> dict[Value, int]:
 
 
 def _counted(function: Block, value: Value) -> _CountedLoop | None:
+    """Analyse a loop, or return None unless its steps can run without the host."""
     if not (induction := induction_of(value)):
         return None
     body = induction.body
@@ -172,6 +173,7 @@ class _CountLoops(Rewriter):
                 known[value] = self.emit(value.op, *operands)
 
     def _counted(self, loop: _CountedLoop) -> Value:
+        """Emit the loop with its number of steps, and with stacks of a fixed size."""
         count = self._count(loop.induction)
         self._counts[loop.value] = count
         if isinstance(count.op, ops.Constant):

@@ -110,6 +110,7 @@ class _AcceptPackedRows(Rewriter):
         return results
 
     def output(self, source: Value, dims: tuple[DimExpr, ...]) -> Value:
+        """Return an output in the form in which the inputs came: packed, or padded with zeros."""
         batch, time, *features = dims
         lengths = self.broadcast(self.emit(ops.Length(self.original(time))), [batch])
         total = self.emit(ops.Reduce("sum", (batch,)), lengths)

@@ -22,6 +22,7 @@ def _reads_caches(value: Value) -> bool:
 
 
 def _can_pack(value: Value, axes: RaggedAxes) -> bool:
+    """Return whether a value's op can work on packed tokens in place of these two dims."""
     if isinstance(value.op, ops.Append):  # It would no longer write in place.
         return False
     if _reads_caches(value):

@@ -15,6 +15,7 @@ _LEVELS = 3  # What is left of the longest row after these is unpacked.
 
 
 def running_sum(builder: Builder, source: Value, axes: RaggedAxes, packing: Packing, levels: int = _LEVELS) -> Value:
+    """Compute each packed row's running sum from dense ones. Floats are summed in blocks."""
     batch, time = axes
 
     def read(tensor: Value, at: dict[DimExpr, Value]) -> Value:

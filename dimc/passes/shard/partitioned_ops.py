@@ -51,6 +51,7 @@ class PartitionedOps:
     mesh: Mesh
 
     def gather(self, op: ops.Gather, operands: Sequence[Value], op_sharding: OpSharding) -> LocalValue:
+        """Gather from a sharded source. A rank reads its own shard, or that with a halo."""
         build = self.build
         shards = self.shards
         (source, *indices) = operands

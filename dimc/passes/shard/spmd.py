@@ -158,6 +158,7 @@ class Spmd(Rewriter):
         return replace(local, value=self.emit(op, local.value))
 
     def _run(self, value: Value, op_sharding: OpSharding) -> LocalValue:
+        """Bring the operands to the shardings that the op needs, and apply it to this rank's shards."""
         op = value.op
         shards = self._shards
         if isinstance(op, ops.Rename) and (renamed := self._renamed_sum(op, value)):

@@ -115,6 +115,7 @@ class Answer:
         return self._emit_until("content", self._format.opening) and self._enter(self._call)
 
     def _call(self) -> bool:
+        """Read on inside a tool call, and return whether that has ended."""
         assert self._format
         closing = self._format.closing
         text = self._unread

@@ -32,6 +32,7 @@ def hear(
 def _by_frames(
     processor: Processor, functions: Functions, clips: Sequence[Array], budget: int, options: SpeechOptions
 ) -> Iterator[Segment]:
+    """Transcribe with a CTC model or a transducer, which take none of Whisper's options."""
     is_ctc = "ctc" in processor.settings
     settings = processor.settings["ctc" if is_ctc else "transducer"]
     rate = processor.settings["sampling_rate"]
@@ -58,6 +59,7 @@ def _by_frames(
 def _with_whisper(
     processor: Processor, functions: Functions, clips: Sequence[Array], budget: int, options: SpeechOptions
 ) -> Iterator[Segment]:
+    """Check the options against the checkpoint, and transcribe window by window."""
     settings = processor.settings["whisper"]
     known = languages(processor)
     if options.language is not None and options.language not in [*known]:

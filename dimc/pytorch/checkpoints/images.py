@@ -20,6 +20,7 @@ _CONVNEXT_WARPS_FROM = 384
 
 
 def functions(network: ImportedNetwork) -> Functions:
+    """Import an image model's functions, with a recipe for its inputs if that matches its processor on some probes."""
     processor = transformers.AutoImageProcessor.from_pretrained(
         network.config.folder, backend="pil", trust_remote_code=False
     )
@@ -51,6 +52,7 @@ def functions(network: ImportedNetwork) -> Functions:
 
 
 def _recipe(processor: Any) -> ImageRecipe:
+    """Read from a processor how it resizes, crops and normalises."""
     def option(flag: str, name: str, otherwise: Any) -> Any:
         return getattr(processor, name) if getattr(processor, flag, False) else otherwise
 

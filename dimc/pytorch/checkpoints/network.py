@@ -119,6 +119,7 @@ class ImportedPretrained(Pretrained):
     model: ImportedNetwork
 
     def weights(self, checkpoint: Tensors, *, has_new_head: bool = False) -> Tensors:
+        """Let transformers load the checkpoint's tensors, and return each parameter's value."""
         module = self.model.module
         tensors = {name: torch.tensor(np.asarray(each, np.float32)) for name, each in checkpoint.items()}
         with quietly(), torch.random.fork_rng(devices=[]):

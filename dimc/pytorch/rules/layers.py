@@ -59,6 +59,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Positional:
+    """Translate `scaled_dot_product_attention`."""
     require(not dropout_p, "dropout, which the model's eval() turns off,")
     sizes = call.sizes
     query, (queries, features) = query.along(-2, -1)

@@ -24,6 +24,7 @@ def _convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> Positional:
+    """Translate a convolution, which may be transposed or grouped."""
     count = len(x.axes) - 2
     positions = range(1, len(x.axes))
     x, (channels, *spatial) = x.along(*positions)

@@ -90,6 +90,7 @@ class RecordedCall:
 
 
 def _difference(got: Array, wanted: Array, tolerance: float | None, precision: str) -> str | None:
+    """Describe how a result differs from the recorded one, or return None if it is within the tolerance."""
     if got.shape != wanted.shape:
         return f"has shape {got.shape}, not {wanted.shape}"
     if got.dtype.name in _TOLERANCES:

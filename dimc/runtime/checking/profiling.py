@@ -40,6 +40,7 @@ class Profile:
 def profile(
     opened: Opened, signature: Signature, inputs: Mapping[str, Any], threads: int | None, weights: Path | None
 ) -> Profile:
+    """Make a call under IREE's profiler, and return its dispatches with their work."""
     if opened.manifest.target.name != "cpu" or opened.manifest.mesh:
         raise DimcError("only a CPU build without a mesh can be profiled; dimc plan shows what a mesh costs")
     session = CpuSession(opened, open_device(opened.manifest.target, None, threads), opened.weights([()], weights)[0])

@@ -38,6 +38,7 @@ def samples(signature: Signature, sizes: Mapping[str, int], seed: int) -> Iterat
 def _sample(
     signature: Signature, sizes: Mapping[str, int], generator: np.random.Generator, shape: str
 ) -> dict[str, Array]:
+    """Draw the inputs of one call, with the kind of sizes that `shape` names."""
     extents: dict[int, int] = {}
     lengths: dict[int, Array] = {}
     for index, dim in enumerate(signature.dims):

@@ -54,6 +54,7 @@ class CudaQueue(CommandQueue):
         self.wait()
 
     def _prepared(self, command: Command) -> Callable[[Any], Any]:
+        """Return a function that issues the command on a stream."""
         arena = self.arena.address
         match command:
             case Launch():

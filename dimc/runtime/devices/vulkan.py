@@ -62,6 +62,7 @@ def _properties_of(iree_name: str) -> _Properties:
 
 
 def _all_properties() -> list[_Properties]:
+    """Ask the Vulkan loader for the properties of each device."""
     try:
         loader = ctypes.CDLL(_LIBRARY)
     except OSError:

@@ -97,6 +97,7 @@ class _World:
         atexit.register(self._leave)
 
     def swap(self, peers: Sequence[int], outgoing: Sequence[Array], shapes: Sequence[Sequence[int]]) -> list[Array]:
+        """Send each peer an array, and receive one of the given shape from each."""
         incoming = [np.empty(shape, array.dtype) for array, shape in zip(outgoing, shapes, strict=True)]
         requests = {
             peer: [

@@ -59,6 +59,7 @@ class Planner:
         self._drafter = drafter
 
     def next_step(self) -> Plan:
+        """Admit waiting requests, plan the next step's tokens, and reserve their pages by preempting if need be."""
         self._admit()
         plan = {each: 1 for each in self.running if each.feeds_one_token}
         if len(plan) < len(self.running):

@@ -234,6 +234,7 @@ class Scheduler:
         salt: Any,
         constraint: Constraint | None,
     ) -> GenerationRequest:
+        """Check a submission against the model's limits, and make a request of it."""
         tokens = self._tokens("prompt", prompt)
         longest = self._longest_prompt
         if not 0 < len(tokens) <= longest:

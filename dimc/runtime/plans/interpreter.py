@@ -148,6 +148,7 @@ class HostInterpreter:
         return self._program.functions[frame.function][frame.block].instructions[frame.position]
 
     def _execute(self, frame: _Frame, instruction: Instruction) -> Returned | Refused | Asked | None:
+        """Execute one instruction, and return the reason if the program has to stop there."""
         name, _, registers, *attributes = instruction
         operands = [frame.registers[each] for each in registers]
         match name:

@@ -17,6 +17,7 @@ class Liveness:
 
 
 def liveness(blocks: Sequence[HostBlock]) -> Liveness:
+    """Compute the live registers by a backward dataflow analysis."""
     needed: list[set[int]] = [set() for _ in blocks]
     dying: list[list[list[int]]] = [[] for _ in blocks]
     has_loop = any(target <= number for number, block in enumerate(blocks) for target in _successors(block))

@@ -151,6 +151,7 @@ class PlannedSession(ABC):
     def _execute(
         self, name: str, entry: EntryPoint, arguments: list[Any], demand: Demand | None
     ) -> list[PlannedResult]:
+        """Find the call's bucket, upload its arguments, and replay that bucket's segments up to the results."""
         queue = self._queue
         self._results.vacate_arena()
         pools = [self._pool(arguments, position, entry.dtypes[position]) for position in entry.pools]
@@ -207,6 +208,7 @@ class PlannedSession(ABC):
     def _trace(
         self, entry: EntryPoint, bucket: CallBucket, arguments: Sequence[Given], read: int, skipped: int
     ) -> tuple[ArgumentLayout, BucketTrace]:
+        """Return the trace of this bucket and these wanted results, from the cache or anew."""
         key = entry.name, bucket, read, skipped
         if (found := self._traces.get(key)) and not found[1].is_overgrown:
             self._traces.move_to_end(key)
@@ -260,6 +262,7 @@ class PlannedSession(ABC):
         skipped: int,
         redo: Any,
     ) -> list[PlannedResult]:
+        """Raise any failed check, and make results of the last segment's outputs."""
         arrays = segment.arrays(self._queue.outbox.bytes)
         if entry.has_report:
             status, *reported = arrays[-1].tolist()

@@ -145,6 +145,7 @@ class CpuSession(Session):
     def _invoke(
         self, name: str, arguments: Sequence[Argument], dtypes: Sequence[str], borrowed: list[Array] | None = None
     ) -> list[Any]:
+        """Call an entry point of the module, and turn IREE's errors into dimc's."""
         self.require_own_process()
         inputs = rt.VmVariantList(len(arguments))
         outputs = rt.VmVariantList(0)

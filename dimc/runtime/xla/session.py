@@ -76,6 +76,7 @@ class XlaSession:
             raise DeviceError(f"{signature.name} failed: {error}") from None
 
     def _run(self, signature: Signature, arguments: Sequence[Argument]) -> list[PaddedBuffer]:
+        """Pad the arguments to their buckets, and run the function until its loops have steps enough."""
         function = self._functions[signature.name]
         # A cache's pools are the last inputs and the last outputs, and are updated in place.
         behind = range(1, self._pool_counts[signature.name] + 1)

@@ -108,6 +108,7 @@ class _MessageWriter:
         return {"delta": {"role": "assistant", "content": ""}}
 
     def add(self, piece: NewToken) -> Fields | None:
+        """Take a new token, and return the chunk that it makes, if any."""
         first = self._tokens
         self._tokens += piece.finish_reason != "stop" or bool(piece.text)  # An end token is not listed.
         delta: dict[str, Any] = {}

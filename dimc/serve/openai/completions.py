@@ -102,6 +102,7 @@ async def _with_encoder(
 
 
 def _decode(body: bytes, limits: Limits) -> _CompletionRequest:
+    """Parse and check a request's body."""
     fields = parse(body)
     own = ["prompt", "max_tokens", "echo", "logprobs", *_LANGUAGES]
     options = decoding_options(fields, "max_tokens", _DEFAULT_TOKENS, own, _NEUTRAL)

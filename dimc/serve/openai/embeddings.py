@@ -80,6 +80,7 @@ def _ids(processor: Processor, asked: EmbeddingRequest) -> Sequence[Sequence[int
 
 
 def _decode(body: bytes, limits: Limits) -> EmbeddingRequest:
+    """Parse and check a request's body."""
     fields = parse(body)
     model = field(fields, "model", str)
     require_known(fields, ["model", "input", "encoding_format", "dimensions", "user", *_TRUNCATING])

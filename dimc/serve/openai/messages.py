@@ -31,6 +31,7 @@ def _all_text(message: dict[str, Any]) -> str:
 
 
 def _message(given: Any, param: str) -> dict[str, Any]:
+    """Check one message, and give it the form that templates take."""
     role = given.get("role") if isinstance(given, dict) else None
     if not isinstance(role, str) or role not in _ROLES:
         raise invalid(f"{param}.role", f"a message's role is one of {', '.join(_ROLES)}, not {shown(role)}")

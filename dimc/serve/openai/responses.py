@@ -102,6 +102,7 @@ async def respond(context: Context, exchange: Exchange) -> Response | EventStrea
 
 
 def _decode(body: bytes, limits: Limits) -> _ResponseRequest:
+    """Parse and check a request's body."""
     fields = parse(body)
     field(fields, "model", str)
     for name in filter(fields.get, _OF_STORED_STATE):

@@ -102,6 +102,7 @@ def _text(form: FormData, name: str) -> str | None:
 
 
 def _options(form: FormData, format: str, translates: bool) -> SpeechOptions:
+    """Read the options of a transcription from its form."""
     has_words = "word" in _chosen(form, _GRANULARITIES)
     if has_words and format != "verbose_json":
         raise invalid(_GRANULARITIES, "the times of words come only with the response_format verbose_json")
@@ -124,6 +125,7 @@ def _options(form: FormData, format: str, translates: bool) -> SpeechOptions:
 def _formatted(
     task: Task, segments: Sequence[Segment], seconds: float, options: SpeechOptions, format: str
 ) -> Response:
+    """Write a finished transcript in the format that was asked for."""
     text = text_of(segments)
     if format == "text":
         return PlainTextResponse(f"{text}\n")

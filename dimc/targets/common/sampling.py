@@ -124,6 +124,7 @@ class _Race:
     vocab: int
 
     def winner(self) -> Ssa:
+        """Race the tokens, and again among the likelier ones until the winner lies within top-k and top-p."""
         code = self.row.code
         top_p = self.options["top_p"]
         top_k = self.options["top_k"].min(self.vocab).convert("arith.sitofp", F32)

@@ -114,6 +114,7 @@ class Storage:
         return self.buffers[-1]
 
     def _cut(self, linear: Value, matrix: Value) -> _Cut | None:
+        """Plan the panels of a layer's matrix, or return None if it cannot be stored in panels."""
         op = linear.op
         assert isinstance(op, ops.FusedLinear)
         weight = linear.operands[1]

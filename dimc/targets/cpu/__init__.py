@@ -67,6 +67,7 @@ class CpuTarget(Target):
 
 
 def cpu_target(arch: str | None) -> CpuTarget:
+    """Return the target that an `--arch` names."""
     if arch in (None, "host"):
         info = TargetInfo("cpu", "host", cpu_features())
         # Intel's vdpbf16ps is slower than two multiplications of float32.

@@ -64,6 +64,7 @@ class _GroupingLowering(BucketLowering):
             del waiting[value]
 
     def _ready(self, waiting: Iterable[Value]) -> dict[Value, None]:
+        """Return the waiting values that one kernel can compute now, within its limits on operands."""
         group: dict[Value, None] = {}
         inputs: set[Value] = set()
         numbers: set[object] = set()

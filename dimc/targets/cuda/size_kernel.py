@@ -105,6 +105,7 @@ class _SizeKernel(ElementKernel):
         self._by_warp = self.shared_scalars(self.threads // _WARP, I32)
 
     def write(self, results: Collection[Value]) -> SsaTensor:
+        """Emit the kernel, and return the buffer that holds all of its results."""
         shapes: dict[tuple[DimExpr, ...], list[Value]] = {}
         for value in self._group:
             if isinstance(value.op, ops.Cumulate):
@@ -180,6 +181,7 @@ class _SizeKernel(ElementKernel):
         return _as_element(result, value.dtype)
 
     def _scan(self, value: Value) -> None:
+        """Compute a running sum within the block, a chunk at a time."""
         (dim,) = value.dims
         extent = self.extent(dim)
 

@@ -38,6 +38,7 @@ def is_long(op: ops.Dot, value: Value) -> bool:
 
 
 def lower(backend: Backend, low: Lowering, op: ops.Dot, value: Value) -> SsaTensor:
+    """Multiply each span of the depth on its own, and add the spans' results."""
     code = low.code
     (depth,) = op.dims
     (left, right), size = factors(value)

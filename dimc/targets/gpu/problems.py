@@ -202,6 +202,7 @@ class MatmulProblem:
 
     @classmethod
     def of_product(cls, low: Lowering, op: ops.Dot | ops.RaggedMatmul, value: Value) -> Self:
+        """State a product of two computed tensors as a matrix product."""
         left, right, *counts = value.operands
         shared, rows, columns = ops.Dot(op.dims).groups(low[left].dims, low[right].dims)
         if all(dim.is_static() for dim in rows) and any(dim.is_dynamic() for dim in columns):

@@ -46,6 +46,7 @@ def segments_of(low: Lowering, op: ops.FusedLinear, layer: Value) -> Segments:
 def _launch(
     low: Lowering, op: ops.FusedLinear, index: Value, dims: Sequence[DimExpr], pieces: Ssa, most_rows: Ssa
 ) -> list[SsaTensor]:
+    """Emit the kernel, which gives the rows' order and the table of pieces."""
     host = low.code
     piece_dim = host.new_dim(pieces)
     order = Strided.output(host, dims, "int32", dims)

@@ -77,6 +77,7 @@ class Gpu:
 
     @property
     def kernels(self) -> Kernels:
+        """The kernel of each fused op."""
         return {
             ops.Attention: KernelEntry(self._flash_attention, self._refuses_flash_attention, self._computes),
             ops.AttentionSum: KernelEntry(self._attention_sum, self._refuses_attention_sum, self._computes),
@@ -249,6 +250,7 @@ def _is_unit(dims: Sequence[DimExpr]) -> bool:
 
 
 def _sum_in_each_thread(low: Lowering, op: ops.Dot, value: Value) -> SsaTensor:
+    """Lower a contraction with one thread for each element of its result."""
     code = low.code
     code.limit_loop(op.dims, "a matmul")
     factors = [code.unfused(as_factor(code, each, op)) for each in low.operands(value)]

@@ -151,6 +151,7 @@ class HostCodeReader:
             raise _unknown(op)
 
     def _host(self, op: Any, blocks: Sequence[Any]) -> None:
+        """Translate an op of control flow, or one on the host's values."""
         match op.name:
             case "cf.br":
                 self._emit("jump", [], op.operands, blocks.index(op.successors[0]))
@@ -183,6 +184,7 @@ class HostCodeReader:
                 raise _unknown(op)
 
     def _resource(self, op: Any) -> None:
+        """Translate an op that allocates, reads or views device memory."""
         operands = [*op.operands]
         match op.name.removeprefix("stream."):
             case "resource.alloc" | "resource.alloca":
@@ -217,6 +219,7 @@ class HostCodeReader:
                 raise _unknown(op)
 
     def _command(self, op: Any) -> None:
+        """Translate an op that the device executes."""
         operands = [*op.operands]
         match op.name.removeprefix("stream.cmd."):
             case "execute" | "concurrent" | "serial":
@@ -247,6 +250,7 @@ class HostCodeReader:
                 raise _unknown(op)
 
     def _dispatch(self, op: Any) -> None:
+        """Translate a dispatch into a launch, and note its kernel."""
         workload, constants, resources, _, offsets, lengths = _segments(op)
         name = ir.SymbolRefAttr(op.attributes["entry_points"][0]).value[-1]
         export = self._exports[name]

@@ -296,6 +296,7 @@ def write_recorder(session: Any, module: Any, reader: Any, path: str) -> bool:
 
 
 def main(source: str, _: str, output: str, *flags: str) -> bool:
+    """Compile a module phase by phase, and write it with the files that describe it."""
     api: Any = ctypes_dl
     # Else each handle of an op would search the disk for its dialect's module.
     _cext.globals.dialect_search_modules = []

@@ -1,4 +1,4 @@
-"""Lowers a function over capacities to pure StableHLO: its calling convention, and the timestep around the rules."""
+"""Lowers a function over capacities to pure StableHLO: its calling convention, and the frame around the rules."""
 
 from __future__ import annotations
 
@@ -87,6 +87,7 @@ class HloLowering:
             self._tensors[value] = result
 
     def function(self, messages: Sequence[str]) -> str:
+        """Return the text of the function, with its further results for sizes and status."""
         code = self.code
         signature = self._signature.with_pools
         *outputs, status = self.block(self.body)

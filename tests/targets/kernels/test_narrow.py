@@ -65,7 +65,8 @@ def rounded_weights(mode, rounded):
 
 
 def check(outputs, mode, given, build="cpu"):
-    is_in_halves = mode == "bfloat16" or (build, mode) == ("cuda", "int4")
+    is_on_amx = mode == "w8a8" and build in ("cpu", "mesh") and cpu_target(None).machine.has_amx
+    is_in_halves = mode == "bfloat16" or (build, mode) == ("cuda", "int4") or is_on_amx
     rounded = in_bfloat16 if is_in_halves else in_float8 if mode == "fp8" else in_int8
     wanted = expected(rounded_weights(mode, rounded), rounded, **given)
     if mode == "bfloat16":
@@ -107,8 +108,9 @@ def test_a_row_does_not_depend_on_the_others(build, mode):
 @pytest.mark.parametrize("mode", ["w8a8", "int4"])
 def test_the_integer_sums_are_the_same_on_every_instruction_set(mode):
     given = inputs(LENGTHS)
+    own = "x86-64-v3" if cpu_target(None).machine.has_amx else "cpu"  # AMX multiplies no integers.
     for name in ("up", "wide", "odd", "conv"):
-        assert_rows(flat(built("cpu", mode)(**given))[name], flat(built("AVX512", mode)(**given))[name], 1e-6)
+        assert_rows(flat(built(own, mode)(**given))[name], flat(built("AVX512", mode)(**given))[name], 1e-6)
 
 
 @pytest.mark.thorough
@@ -130,7 +132,7 @@ def test_a_build_has_the_instructions_of_its_arch(arch, mode, instruction, featu
     assert re.search(instruction, subprocess.check_output(["objdump", "-d", tmp_path / "code"], text=True))
     if feature in cpu_features():
         given = inputs(LENGTHS)
-        check(flat(dimc.load(path).forward(**given)), mode, given)
+        check(flat(dimc.load(path).forward(**given)), mode, given, arch)
     else:
         with pytest.raises(NoDeviceError, match=f"needs .*{feature}"):
             dimc.load(path)
@@ -144,7 +146,7 @@ def test_a_build_has_the_instructions_of_its_arch(arch, mode, instruction, featu
 def test_arm_builds_under_emulation(arch, mode, tmp_path):
     compiled(arch, mode).save(path := tmp_path / "model.vmfb")
     given = inputs([21, 0, 3])
-    check(flat(aarch64.call(path, "forward", given, has_dot_product="+" in arch)), mode, given)
+    check(flat(aarch64.call(path, "forward", given, has_dot_product="+" in arch)), mode, given, arch)
 
 
 @pytest.mark.parametrize("build", ["cpu", *map(thorough, ("vulkan", "cuda"))])
@@ -157,7 +159,7 @@ def test_the_weights_stay_narrow(build, tmp_path):
 
 
 def test_a_value_is_rounded_by_the_kernel_that_computes_it():
-    text = compiled("cpu", "w8a8").text("iree")
+    text = compiled("x86-64-v3", "w8a8").text("iree")
     # Only the arguments need a kernel for that: x, y, and a slice of y.
     assert len(re.findall(r"flow.dispatch @dimc.narrow", text)) == 3
 

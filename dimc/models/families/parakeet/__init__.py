@@ -35,6 +35,7 @@ class ParakeetCtc(rf.Module):
 
 
 def build(config: Config) -> Pretrained:
+    """Build Parakeet with the head that its configuration names."""
     family = config.choice("model_type", FAMILIES)
     config.architecture([FAMILIES[family]])
     config = KEYS.checked(config)

@@ -41,6 +41,7 @@ KEYS = (
 
 
 def build(config: Config) -> Pretrained:
+    """Build Whisper, its functions, and the settings by which `dimc.Pipeline` decodes with them."""
     config.architecture(["WhisperForConditionalGeneration"])
     config = KEYS.checked(config)
     model = Whisper(config)

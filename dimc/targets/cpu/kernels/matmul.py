@@ -60,6 +60,7 @@ def _lower(
     factors: Sequence[Value],
     lengths: Mapping[DimExpr, Value],
 ) -> SsaTensor:
+    """Emit the kernel, with a workgroup for each block of the result."""
     host = low.code
     (left, right) = factors
     depth = op.dims
@@ -191,6 +192,7 @@ class _MatmulBlock:
                 (self.panel + step * tile.width + lane).set_scalar(element)
 
     def add_tile(self, rows: Sequence[Ssa], start: Ssa, count: Ssa, column: Ssa, width: Ssa, is_first: Ssa) -> None:
+        """Add one K block's products to a tile of the result."""
         kernel = self.kernel
         tile = self.tile
         vectors = range(0, tile.width, tile.lanes)
@@ -220,6 +222,7 @@ class _AmxBlock(_MatmulBlock):
     FLOATS = SUMS + _BLOCK_ROWS * _BLOCK_COLUMNS
 
     def sum_span(self, rows: tuple[Ssa, Ssa], columns: tuple[Ssa, Ssa], first: Ssa, end: Ssa) -> None:
+        """Sum one span of the depth on the tiles."""
         kernel = self.kernel
         left = self.left
         right = self.right

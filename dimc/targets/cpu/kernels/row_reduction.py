@@ -108,6 +108,7 @@ def _write_row(kernel: Kernel, out: Memory, columns: Size, elements: Elements, r
 
 
 def _reduce(kernel: Kernel, op: ops.Reduce, columns: Size, terms: int, elements: Elements) -> Ssa:
+    """Reduce a row to a scalar, in several independent chains."""
     (combine, across_lanes) = _REDUCTIONS[op.kind]
     lanes = kernel.machine.lanes
     identity = kernel.splat(op.identity("float32"))

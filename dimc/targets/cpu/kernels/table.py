@@ -24,6 +24,7 @@ _DEEPEST_LAYER = 2**18
 
 
 def kernels_for(machine: Machine) -> Kernels:
+    """Return the kernel of each fused op for this vector unit."""
     # A tile of integers would have to leave its register for each group's scale. Widening 8-bit weights costs less,
     # but widening 4-bit ones would take longer than a decoding step waits for them.
     input_types = {"w8a8": ["bfloat16"]} if machine.has_amx else {}

@@ -24,6 +24,7 @@ _THREADS = 128
 
 
 def lower(step: Step) -> None:
+    """Emit the loop, in rounds between which the host may stop it."""
     low = step.low
     code = low.code
     results = step.op.body.results
@@ -152,6 +153,7 @@ class _StepLowering:
             self._store(value.operands)
 
     def _launch(self, values: Sequence[Value]) -> None:
+        """Compute and store these values with one kernel."""
         if not values:
             return
         low = self._low

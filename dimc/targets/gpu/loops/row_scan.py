@@ -35,6 +35,7 @@ _MOST_LANES = 512
 
 
 def lower(plan: RowPlan) -> None:
+    """Emit the kernel, and launch it for each round of steps."""
     step = plan.step
     low = step.low
     code = low.code
@@ -88,6 +89,7 @@ def _lanes(plan: RowPlan) -> int:
 
 
 def _steps_in_a_round(plan: RowPlan, lanes: int) -> Ssa:
+    """Return how many steps one launch may take, within the device's limit on iterations."""
     code = plan.step.low.code
     most = plan.step.limits.most_iterations
     if most is None:
@@ -208,6 +210,7 @@ class _RowScanKernel(StepKernel):
             yield {**self._row, **self.position(number, dims)}
 
     def _phase(self, phase: int, known: Known) -> None:
+        """Emit the part of a step that lies between two barriers."""
         plan = self._plan
         step = self.step
         for value in (each for each in plan.values if plan.phases[each] == phase and not plan.inner(each)):

@@ -157,6 +157,7 @@ def _is_constant_if_its_operands_are(low: Lowering, value: Value) -> bool:
 
 
 def _is_step(low: Lowering, value: Value, computes: Computes) -> bool:
+    """Return whether a map kernel can compute this value on the way to another."""
     tensors = (value, *value.operands)
     if any(each.dtype not in DTYPES or any(dim.dimension == 0 for dim in each.dims) for each in tensors):
         return False

@@ -91,6 +91,7 @@ class _Reduction:
 
 
 def lower_reduce(computes: Computes, low: Lowering, op: ops.Reduce, value: Value) -> SsaTensor | None:
+    """Lower a reduction, in launches that it shares with any independent ones."""
     chains = Chains.of(low, computes)
     if chains.is_constant(value):
         return RULES[ops.Reduce](low, op, value)

@@ -76,6 +76,7 @@ class _SumBlock:
     key_count: Ssa
 
     def run(self) -> None:
+        """Take the thread's query through all of its keys, and store its sums."""
         kernel = self.kernel
         problem = self.problem
         op = problem.op

@@ -80,6 +80,7 @@ class _QueryBlock:
     key_count: Ssa
 
     def run(self) -> None:
+        """Take the thread's query through all of its keys, and store its result."""
         kernel = self.kernel
         problem = self.problem
         op = self.problem.op

@@ -56,6 +56,7 @@ def launch(low: Lowering, problem: MatmulProblem) -> SsaTensor:
 
 
 def _launch_tile(low: Lowering, problem: MatmulProblem, tile: _ThreadTile, workgroups: Size) -> SsaTensor:
+    """Emit and dispatch the kernel for one size of tile."""
     kernel = Workgroup(low, "matmul", tile.down * tile.across)
     sizes = [*map(kernel.size, (problem.rows, problem.columns, problem.depth))]
     down = sizes[0].ceildiv(tile.rows)

@@ -92,6 +92,7 @@ def _around_bins(op: ops.Scatter, value: Value) -> tuple[Sequence[DimExpr], Sequ
 
 
 def lower_scatter(low: Lowering, op: ops.Scatter, value: Value) -> SsaTensor:
+    """Lower a scatter. Few updates are searched by each thread, and many are grouped first."""
     rows, features = _around_bins(op, value)
     source = Strided.of(low, value.operands[0], rows, op.dims, features)
     indices = Strided.of(low, value.operands[1], rows, op.dims)

@@ -89,6 +89,7 @@ def _children(parent: Ssa) -> list[Ssa]:
 
 
 def lower_sort(low: Lowering, op: ops.Sort, value: Value) -> SsaTensor | None:
+    """Lower a sort: with a tournament tree if few ranks are wanted, and else with a radix sort."""
     (keys,) = value.operands
     most_ranks = most_terms([op.ranks])
     if keys.dtype not in (*KEY_DTYPES, *HALVES):

@@ -147,6 +147,7 @@ class Workgroup(KernelCode):
         return frame.compare("ge", 0).select(element, 0) if frames.has_gaps else element
 
     def _load(self, operand: Strided, indices: Sequence[Size], further: Size = 0) -> Ssa:
+        """Load an element, and widen it from the type in which it is stored."""
         place = self._place(operand, indices, further)
         stored = self.value(f"memref.load {place}", self._memory(operand.tensor).element)
         if operand.fields:
@@ -197,6 +198,7 @@ class Workgroup(KernelCode):
         return self.dispatch_into(workgroups, [out])[0]
 
     def dispatch_into(self, workgroups: Size, outs: Sequence[Strided]) -> list[SsaTensor]:
+        """Finish the kernel and dispatch it, and return what its outputs have become."""
         host = self.low.code
         body = self.lines
         self.lines = self._prologue

@@ -124,6 +124,7 @@ class TritonBackend:
         return self._launch(low, workload, problem.out, problem.narrow, lambda each: matmul_forms(problem, each))
 
     def flash_attention(self, low: Lowering, problem: FlashAttentionProblem) -> SsaTensor:
+        """Choose the blocks of attention on packed rows, and launch its kernel."""
         op = problem.op
         if _is_small(op.key_dim.size) and _is_small(op.value_dim.size):
             return TiledBackend.flash_attention(low, problem)
@@ -203,6 +204,7 @@ class TritonBackend:
         return launch_decode_attention(low, problem, self._capabilities)
 
     def row_reduction(self, low: Lowering, problem: RowReductionProblem) -> SsaTensor:
+        """Write a function for each reduction of the region, and launch the kernel with those."""
         if _is_small(problem.columns):
             return TiledBackend.row_reduction(low, problem)
         columns = fitted(problem.columns, _ELEMENTS_PER_BLOCK) if isinstance(problem.columns, int) else 128

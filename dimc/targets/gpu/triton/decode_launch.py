@@ -29,6 +29,7 @@ _WIDEST = 128
 
 
 def launch_decode_attention(low: Lowering, problem: DecodeAttentionProblem, capabilities: Sequence[int]) -> SsaTensor:
+    """Choose the blocks and the spans, and launch both kernels."""
     op = problem.op
     code = low.code
     key_features, value_features = (fitted(dim.size, _WIDEST, MMA_SIDE) for dim in (op.key_dim, op.value_dim))

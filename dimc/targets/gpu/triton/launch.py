@@ -120,6 +120,7 @@ class _EntryFunction:
         self._arguments = listed(f"{name}={self._spelled(each)}" for name, each in form.arguments.items())
 
     def source(self) -> KernelSource:
+        """Return the source of the function that takes flat arguments and calls the kernel."""
         form = self._form
         kernel = form.kernel.__name__
         tile = form.tile
@@ -140,6 +141,7 @@ class _EntryFunction:
         return KernelSource(text, parameters, form.capability, form.warps, form.stages, variant)
 
     def _spelled(self, argument: Any) -> str:
+        """Write an argument as a Triton expression."""
         match argument:
             case Strided(axes=axes, frames=frames, fields=fields):
                 pointer = " + ".join([f"p{self._shared.buffer(argument)}", *map(self._spelled, argument.offsets)])
@@ -169,6 +171,7 @@ class _EntryFunction:
 
 
 def _executable(name: str, ptx: Ptx, variant: KernelVariant, parameters: _Parameters, outputs: int) -> str:
+    """Wrap a kernel's PTX as an executable of IREE's."""
     bindings = ["#hal.pipeline.binding<storage_buffer>"] * outputs
     bindings += ["#hal.pipeline.binding<storage_buffer, ReadOnly>"] * (len(parameters.tensors) - outputs)
     image = ptx.text.encode()

@@ -30,6 +30,7 @@ _PREFETCHED_BYTES = 2**24
 
 
 def matmul_forms(problem: MatmulProblem, capability: int) -> list[Form]:
+    """Return a form for each tile that the problem may need on this generation of GPUs."""
     is_narrow = _is_narrow(problem)
     by_pointers = _of_narrow_weight if is_narrow else _by_pointers
     # A tile of twins is as large as two of its own, side by side.
@@ -135,6 +136,7 @@ def _shared(problem: MatmulProblem, tile: ProgramTile) -> dict[str, Any]:
 
 
 def _by_pointers(problem: MatmulProblem, tile: ProgramTile, capability: int) -> Form:
+    """Return the form that loads its factors through pointers."""
     shared = _shared(problem, tile)
     columns = problem.columns
     has_whole_columns = isinstance(columns, int) and not columns % tile.columns and not problem.lengths[1]
@@ -219,6 +221,7 @@ def _prefetch_bytes(problem: MatmulProblem, tile: ProgramTile, weight: Strided, 
 
 
 def _persistent(problem: MatmulProblem, tile: ProgramTile, capability: int) -> Form:
+    """Return Hopper's persistent form, which loads its factors by TMA."""
     columns = problem.columns
     depth = problem.depth
     assert isinstance(columns, int)

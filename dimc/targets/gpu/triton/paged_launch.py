@@ -26,6 +26,7 @@ _STATE_BESIDE_SUMS = 4  # The largest score and the total, padded to 16 bytes.
 
 
 def launch_paged_attention(low: Lowering, problem: PagedAttentionProblem, capabilities: Sequence[int]) -> SsaTensor:
+    """Choose the blocks and the spans, and launch both kernels."""
     op = problem.op
     key_features, value_features = (max(power_of_two(dim.size), MMA_SIDE) for dim in (op.key_dim, op.value_dim))
     # The three products of tf32x3 take about four times the registers of a 16-bit one.

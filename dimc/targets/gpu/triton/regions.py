@@ -84,6 +84,7 @@ def _converted(text: str, dtype: str) -> str:
 
 
 def _expression(step: Value, operands: Sequence[str]) -> str:
+    """Write one elementwise op as a Triton expression."""
     match step.op:
         case ops.Constant(value):
             number = float(value.array) if value.dtype in FLOATS else int(value.array)

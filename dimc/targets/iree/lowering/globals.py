@@ -42,6 +42,7 @@ def storing(buffer: Buffer, handle: Ssa) -> str:
 
 
 def declare(buffers: Sequence[Buffer]) -> str:
+    """Return the declarations of the parameters' globals, and the initializer of the mutable ones."""
     code = TensorCode()
     mutable = [buffer for buffer in buffers if buffer.mutable]
     for buffer in buffers:

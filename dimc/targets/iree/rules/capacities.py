@@ -17,6 +17,7 @@ _ON_HOST = {"add": Ssa.__add__, "mul": Ssa.__mul__, "div": Ssa.__floordiv__, "ma
 
 @rule
 def _reserve(low: Lowering, op: ops.Reserve, value: Value) -> None:
+    """Compute a capacity on the host, and give it to its dim."""
     code = low.code
     known: dict[Value, Ssa] = {}
 

@@ -27,6 +27,7 @@ def _mesh_index(low: Lowering, op: ops.MeshIndex, value: Value) -> SsaTensor:
 
 @rule
 def _collective(low: Lowering, op: ops.Collective, value: Value) -> SsaTensor:
+    """Lower a collective to a call of the runtime."""
     code = low.code
     (source, *starts) = low.operands(value)
     numbers = [KINDS.index(op.kind), sum(1 << axis for axis in op.axes)]

@@ -68,6 +68,7 @@ def _first_variables(low: Lowering, op: ops.While, operands: Sequence[Value]) ->
 
 @rule
 def _while(low: Lowering, op: ops.While, value: Value) -> None:
+    """Lower a loop. Its flag and the next step's sizes reach the host together."""
     sizes = early_sizes(op.body, value.operands)
     goes_on, *first_sizes = low.fetch([value.operands[0], *given_state(op.body, sizes, value.operands)])
     flag, *variables = _first_variables(low, op, value.operands)
@@ -92,6 +93,7 @@ def _while(low: Lowering, op: ops.While, value: Value) -> None:
 
 @rule
 def _get(low: Lowering, op: ops.Get, value: Value) -> SsaTensor:
+    """Read an element of a loop's or a branch's tuple as a tensor."""
     code = low.code
     variable = low.tuples[value.operands[0]][op.index]
     dims = [op.dims[axis] for axis in variable.order]

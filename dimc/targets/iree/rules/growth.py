@@ -109,6 +109,7 @@ def reserve_for(low: Lowering, op: ops.Append, append: Value) -> SsaTensor:
 
 @rule
 def _append(low: Lowering, op: ops.Append, value: Value) -> SsaTensor:
+    """Write a timestep after each row's end, in the tensor's own backing."""
     code = low.code
     (_, timestep, lengths) = low.operands(value)
     backing = reserve_for(low, op, value)
@@ -117,7 +118,7 @@ def _append(low: Lowering, op: ops.Append, value: Value) -> SsaTensor:
     split = max((others.index(dim) + 1 for dim in lengths.dims), default=0)
     rows = others[:split]
     own = [others[split:]] if split < len(others) else []
-    row_count, variables, *columns = (code.flat_dim(dims) for dims in (rows, [capacity, *rows], *own))
+    row_count, cells, *columns = (code.flat_dim(dims) for dims in (rows, [capacity, *rows], *own))
     # Unlike the capacity, this bound is the same for all caches, which can then share their places.
     last = code.index(code.size(op.axis))
 
@@ -128,6 +129,6 @@ def _append(low: Lowering, op: ops.Append, value: Value) -> SsaTensor:
     places = code.collapse(code.generate([one, *rows], "int32", [lengths], place), [[one, *rows]], [row_count])
     timesteps = code.collapse(timestep, [[one, *rows], *own], [row_count, *columns])
     written = code.overwrite(
-        code.collapse(backing, [[capacity, *rows], *own], [variables, *columns]), places, timesteps
+        code.collapse(backing, [[capacity, *rows], *own], [cells, *columns]), places, timesteps
     )
     return code.prefix(code.expand(written, [[capacity, *rows], *own]), op.longer)

@@ -68,6 +68,7 @@ def _scatter(low: Lowering, op: ops.Scatter, value: Value) -> SsaTensor:
 
 @rule
 def _overwrite(low: Lowering, op: ops.Overwrite, value: Value) -> SsaTensor:
+    """Write timesteps into their slots of a pool, in place."""
     code = low.code
     (pool, timesteps, index) = low.operands(value)
     pool = low.pools.get(value.operands[0], pool)

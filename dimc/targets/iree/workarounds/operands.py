@@ -24,6 +24,7 @@ def limit_fusion(text: str, budget: int) -> str:
 
 
 def _limit_block(block: Any, budget: int) -> None:
+    """Cut the chains of one block wherever their fusion would need more operands than the budget."""
     # For each tensor that may yet be fused into its users, what that would add to their dispatch.
     needs: dict[Any, set[Any]] = {}
 

@@ -53,6 +53,7 @@ def _mesh_index(low: HloLowering, op: ops.MeshIndex, value: Value) -> HloTensor:
 
 @rule
 def _collective(low: HloLowering, op: ops.Collective, value: Value) -> HloTensor:
+    """Lower a collective to StableHLO's own."""
     code = low.code
     group = _ReplicaGroup(low, op.axes)
     source, *starts = low.operands(value)

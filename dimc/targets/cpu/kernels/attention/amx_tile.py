@@ -49,6 +49,7 @@ class AmxTile(PairedTile):
         lines: Memory,
         largest: Sequence[Ssa],
     ) -> list[Ssa]:
+        """Pack a block of keys, and multiply it by the queries on the tiles."""
         kernel = self.kernel
         width = self.tile.width
         words = in_steps(keys.features) // 2
@@ -75,6 +76,7 @@ class AmxTile(PairedTile):
         return kernel.fori_loop(0, count, 1, largest, scale_key)
 
     def add_values(self, values: HeadMatrix, count: Ssa, decays: Sequence[Ssa]) -> None:
+        """Pack a block of values, multiply it by the weights on the tiles, and add that to the decayed sums."""
         kernel = self.kernel
         width = self.tile.width
         lanes = self.tile.lanes

@@ -157,6 +157,7 @@ class PagedQueries:
 
     @memoized
     def attend(self, queries: ByQuery, bounds: Mapping[str, ByQuery], out: ByQuery) -> None:
+        """Take the block's queries through all their keys, and store the results."""
         kernel = self.kernel
         blocking = self.blocking
         buffers = self.buffers

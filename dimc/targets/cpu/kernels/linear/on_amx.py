@@ -146,6 +146,7 @@ class AmxLayer(LinearLayer):
             replace(self, sink=sink).finish(sums, top, height, left, is_whole)
 
     def multiply(self, panel: Ssa, start: Ssa, stop: Ssa, top: Ssa, height: Ssa, tiles: Ssa) -> None:
+        """Add one K block of a panel's products to the sums of a block of rows."""
         kernel = self.kernel
         blocks = self.blocks
         weights = self.weights

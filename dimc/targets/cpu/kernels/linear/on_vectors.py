@@ -63,6 +63,7 @@ class VectorLayer(LinearLayer):
                 replace(self, sink=sink).pass_panel(span * self.span + panel, first_row, end_row, k_block)
 
     def pass_panel(self, panel: Ssa, first_row: Ssa, end_row: Ssa, k_block: Ssa) -> None:
+        """Take these rows through one panel, a K block at a time."""
         kernel = self.kernel
         tile = self.tile
         weights = self.weights.memory

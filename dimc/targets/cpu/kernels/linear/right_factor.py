@@ -82,6 +82,7 @@ class RightFactor:
 
     @classmethod
     def of(cls, kernel: Kernel, op: ops.FusedLinear, layer: Value, width: int) -> RightFactor:
+        """Find a layer's stored panels, or pack them at run time."""
         low = kernel.low
         weight, *by_group = op.matrices(layer.operands)
         bits = weight_bits(kernel.machine, low, layer)

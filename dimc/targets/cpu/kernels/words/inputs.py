@@ -70,6 +70,7 @@ class InputFormat(WordFormat):
         return self.level_words + (0 if self.is_float else _TRAILER_WORDS)
 
     def write(self, values: Ssa, target: Memory) -> None:
+        """Quantize a few groups, and store their levels and trailers."""
         if self.is_float:
             target.set_vector(reinterpreted(bfloat16_bits(rounded(values, "bfloat16")), I32))
             return
