@@ -53,7 +53,7 @@ def choose(request):
     function = StepFunction(built(request.param), 4096, 256)
     assert function._signature.samples
     return lambda cases, samplers, limits=None: function.run(
-        [(function.table.new_table(), [case], sampler) for case, sampler in zip(cases, samplers, strict=True)]
+        [(function.allocator.new_table(), [case], sampler) for case, sampler in zip(cases, samplers, strict=True)]
     ).tokens(limits)
 
 
