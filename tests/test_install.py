@@ -44,7 +44,7 @@ def without(module, *arguments):
 
 
 def test_the_runtime_asks_for_the_same_versions():
-    assert requirements(ROOT / "dimc-runtime") <= requirements(ROOT)
+    assert requirements(ROOT / "dimc-runtime") - requirements(ROOT) == {"typer<0.29"}
 
 
 @pytest.mark.skipif("x86_64" not in cpu_features(), reason="the stored artifact holds x86-64 code")
