@@ -117,7 +117,8 @@ def assert_replays(function, layers):
     ids = token_rows(3, 15, 9)
     log, result = logged(function, ids=ids)
     assert (len(log.graphs), log.waits, log.of("allocate", "free")) == (1, 1, [])
-    assert len(log.launches) <= 7 * layers + 6
+    tables = sum("distances" in each["kernel"] for each in log.launches)  # All layers share a bias by distance.
+    assert tables <= 1 and len(log.launches) - tables <= 7 * layers + 6
     return ids, result
 
 

@@ -124,6 +124,8 @@ def test_unloading_gives_the_memory_back(path):
 
 @simulated
 def test_a_full_device_takes_back_what_idle_models_hold_before_it_gives_up(model):
+    with cudasim.limited_memory(0), pytest.raises(dimc.DimcError):  # So that earlier tests' models hold nothing.
+        model.outer(x=np.ones(16384), y=np.ones(16384))
     idle = load(compiled("cuda"))
     check_same(idle, 4 * MIB)
     gc.collect()
