@@ -317,7 +317,7 @@ def test_sizes_leak_out_of_a_branch(monkeypatch):
         load(dimc.compile(export)).slopes(**inputs)
 
 
-def test_vulkan_refuses_an_empty_buffer(lavapipe, monkeypatch):
+def test_vulkan_refuses_an_empty_buffer(lavapipe, by_iree, monkeypatch):
     export = dimc.export({"x": floats(batch, feat)})(lambda x: rf.gather(rf.exp(x), indices=0, axis=batch))
     assert load_without_plan(dimc.compile(export, target="vulkan")).forward(x=[])["output"].tolist() == [0] * 64
     monkeypatch.setattr(TensorCode, "extent", TensorCode.size)
