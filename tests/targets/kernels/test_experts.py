@@ -138,7 +138,8 @@ def test_in_bfloat16(backend):
 )
 def test_quantized(backend, mode):
     rounded = {"int8": np.asarray, "w8a8": in_int8, "int4": in_int8, "fp8": in_float8}[mode]
-    in_halves = (backend, mode) == ("cuda", "int4")
+    is_on_amx = mode == "w8a8" and backend in ("numpy", "cpu") and cpu_target(None).machine.has_amx
+    in_halves = (backend, mode) == ("cuda", "int4") or is_on_amx
     weights = dequantized(mode, in_bfloat16 if in_halves else np.asarray)
     check(
         built(backend, quantize=mode),
