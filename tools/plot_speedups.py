@@ -12,7 +12,7 @@ def speedups(printed: str) -> Iterator[tuple[str, str, float]]:
     """Yield the benchmark, the work and the speed-up of each row of its tables."""
     benchmark = ""
     for line in printed.splitlines():
-        if heading := re.fullmatch(r"([\w.]+), \d+ threads", line):
+        if heading := re.match(r"([\w.]+|\w+ in \w+), (\d+ threads|least cosine)", line):
             benchmark = heading[1]
         elif row := re.fullmatch(r"\| (.+?) \|.* ([\d.]+)x \|", line):
             yield benchmark, row[1], float(row[2])

@@ -105,6 +105,7 @@ class ConfigRun:
         self, name: str, model: rf.Module, specs: Mapping[str, Spec], body: Callable[[dict[str, rf.Tensor]], Any]
     ) -> Export:
         """Make an export of one of the config's steps, whose inputs behave as RETURNN's do."""
+
         def function(**inputs: rf.Tensor) -> Any:
             # In RETURNN a raw_tensor is never None, so a test of it would silently take the wrong branch.
             current_trace().raw_tensor_may_be_none = False

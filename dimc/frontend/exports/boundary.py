@@ -71,6 +71,7 @@ class _PaddedArgument:
 
 def _enter(export: Export, trace: Trace, arrays: Iterator[Array]) -> dict[str, Tensor]:
     """Declare the function's arguments, check their lengths and indices, and return the inputs as ragged tensors."""
+
     def argument(name: str, dims: Sequence[Dim], dtype: str) -> _PaddedArgument:
         extents = {
             dim: with_origin(Dim(name=f"{name}_{dim.name}"), Origin("width", dim.name)) for dim in dims if dim.over

@@ -256,6 +256,7 @@ class Capacities(Rewriter):
 
     def _loop(self, op: ops.While, value: Value) -> Value:
         """Rewrite a loop so that it carries the status of its checks, and ends once one has failed."""
+
         def state(old: Sequence[Value], new: Sequence[Value]) -> list[Value]:
             self.status = self.shared_status()
             status = [self.status] if _may_fail(op) else []

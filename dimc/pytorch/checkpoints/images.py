@@ -53,6 +53,7 @@ def functions(network: ImportedNetwork) -> Functions:
 
 def _recipe(processor: Any) -> ImageRecipe:
     """Read from a processor how it resizes, crops and normalises."""
+
     def option(flag: str, name: str, otherwise: Any) -> Any:
         return getattr(processor, name) if getattr(processor, flag, False) else otherwise
 

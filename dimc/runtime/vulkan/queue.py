@@ -105,6 +105,7 @@ class VulkanQueue(CommandQueue):
 
     def _add(self, recording: Any, command: Command) -> None:
         """Record one command."""
+
         def copy(source: tuple[Any, int], target: tuple[Any, int], size: int) -> None:
             recording.copy(source[0], target[0], source[1], target[1], size)
 

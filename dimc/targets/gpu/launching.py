@@ -68,6 +68,7 @@ def launch_matmul(
 
 def _choices(code: TensorCode, problem: MatmulProblem, tiles: Sequence[TileT]) -> Iterator[tuple[TileT, Size]]:
     """Yield each tile that may be launched with its number of blocks, which is 0 unless it is chosen."""
+
     def blocks_of(tile: TileT) -> Size:
         return problem.entries * ceildiv(problem.rows, tile.rows) * ceildiv(problem.columns, tile.columns)
 

@@ -66,6 +66,7 @@ class ElementKernel(Workgroup):
 
     def _computed(self, value: Value, at: At, known: Known) -> Ssa:
         """Compute one element of a value from those of its operands."""
+
         def source(own: At) -> Ssa:
             return self.element(value.operands[0], {**at, **own}, known)
 

@@ -128,7 +128,5 @@ def _append(low: Lowering, op: ops.Append, value: Value) -> SsaTensor:
 
     places = code.collapse(code.generate([one, *rows], "int32", [lengths], place), [[one, *rows]], [row_count])
     timesteps = code.collapse(timestep, [[one, *rows], *own], [row_count, *columns])
-    written = code.overwrite(
-        code.collapse(backing, [[capacity, *rows], *own], [cells, *columns]), places, timesteps
-    )
+    written = code.overwrite(code.collapse(backing, [[capacity, *rows], *own], [cells, *columns]), places, timesteps)
     return code.prefix(code.expand(written, [[capacity, *rows], *own]), op.longer)
