@@ -16,8 +16,12 @@ def require_compiler(what: str) -> None:
 
 
 def require_extra(extra: str, module: str) -> None:
-    if not find_spec(module):
-        remedy = (
-            f"dimc[{extra}]" if has_compiler() else module if extra in ("hf", "serve") else f"dimc-runtime[{extra}]"
-        )
-        raise DimcError(f"this needs {module}; install {remedy}")
+    if find_spec(module):
+        return
+    if has_compiler():
+        remedy = f"dimc[{extra}]"
+    elif extra in ("hf", "serve"):
+        remedy = module
+    else:
+        remedy = f"dimc-runtime[{extra}]"
+    raise DimcError(f"this needs {module}; install {remedy}")
