@@ -148,6 +148,8 @@ def random_uniform(
     dtype: str | None = None,
     sparse_dim: Dim | None = None,
     feature_dim: Dim | None = None,
+    mean: Operand | None = None,
+    stddev: Operand | None = None,
     bound: Operand | None = None,
     minval: Operand | None = None,
     maxval: Operand | None = None,
@@ -160,13 +162,15 @@ def random_uniform(
     like: Tensor | None = None,
     device: str | None = None,
 ) -> Tensor:
-    """`random` with the uniform distribution."""
+    """`random` with the uniform distribution, on which `mean` and `stddev` have no effect."""
     return random(
         dims,
         distribution="uniform",
         dtype=dtype,
         sparse_dim=sparse_dim,
         feature_dim=feature_dim,
+        mean=mean,
+        stddev=stddev,
         bound=bound,
         minval=minval,
         maxval=maxval,
