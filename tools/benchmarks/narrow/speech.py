@@ -67,6 +67,6 @@ def time(options: Options) -> None:
         if own > allowed:
             sys.exit("error: dimc makes more")
         calls = [partial(theirs, features(clips[0])), partial(ours, model, clips[0])]
-        work = f"a clip of {len(clips[0]) / RATE:.1f} s, attention in {precision}"
+        work = f"a clip of {len(clips[0]) / RATE:.1f} s, precision {precision}"
         times[work] = median_milliseconds(calls, options.rounds or 3)
     report([f"{PEER} in int8"], times)
