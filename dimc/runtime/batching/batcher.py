@@ -1,6 +1,5 @@
 """Merges concurrent calls of a function."""
 
-import atexit
 import math
 import threading
 import time
@@ -22,6 +21,7 @@ from dimc.runtime.calls.validation import check_values
 from dimc.runtime.function import Function
 from dimc.support.cancellation import Cancellation, CancelledError, outcome_of, raise_if_cancelled
 from dimc.support.forks import OwningProcess
+from dimc.support.workers import WorkerThread, halves
 
 MAX_TOKENS = 4096
 MAX_DELAY = 0.002
@@ -90,9 +90,7 @@ class Batcher:
         self._waiting_tokens = 0
         self._abandoned: WeakSet[Future[Result]] = WeakSet()
         self._running: _Running | None = None
-        self._worker = threading.Thread(target=self._work, name="dimc-batcher", daemon=True)
-        self._worker.start()
-        atexit.register(self.close)  # A thread that is inside a call would abort the process at its exit.
+        self._worker = WorkerThread("dimc-batcher", self._work, self.close)
 
     @property
     def merges(self) -> bool:
@@ -139,7 +137,7 @@ class Batcher:
             return outcome_of(future)
 
     async def call_async(self, /, **inputs: Any) -> Result:
-        """`submit`, to be awaited."""
+        """Submit a request, and await its result."""
         import asyncio  # It takes long to import, and whoever awaits this has done so.
 
         with self._awaiting(self.submit(**inputs)) as future:
@@ -176,9 +174,7 @@ class Batcher:
             with self._changed:
                 self._is_closed = True
                 self._changed.notify()
-            if threading.current_thread() is not self._worker:
-                self._worker.join()
-        atexit.unregister(self.close)
+            self._worker.join()
 
     def __enter__(self) -> Self:
         return self
@@ -232,7 +228,7 @@ class Batcher:
         return batch
 
     def _answer(self, batch: Sequence[_Waiting]) -> None:
-        """A call that fails is tried again in halves, until the bad request stands alone."""
+        """Run a batch and settle its futures. A call that fails is retried in halves."""
         with self._changed:
             gone = [each for each in batch if each.future in self._abandoned]
             batch = [each for each in batch if each.future not in self._abandoned]
@@ -248,8 +244,8 @@ class Batcher:
             elif len(batch) == 1:
                 batch[0].future.set_exception(error)
             else:
-                self._answer(batch[: len(batch) // 2])
-                self._answer(batch[len(batch) // 2 :])
+                for half in halves(batch):
+                    self._answer(half)
             return
         finally:
             self._running = None

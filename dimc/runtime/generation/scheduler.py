@@ -1,6 +1,5 @@
 """`dimc.Scheduler`: continuous batching."""
 
-import atexit
 import math
 import threading
 import time
@@ -28,6 +27,7 @@ from dimc.runtime.generation.text import Decode, Speller
 from dimc.support.cancellation import CancelledError
 from dimc.support.forks import OwningProcess
 from dimc.support.host import own_cores
+from dimc.support.workers import WorkerThread, halves
 
 MAX_ROWS = 64
 _LARGE_CHUNK = 256
@@ -58,9 +58,9 @@ class Scheduler:
 
     `step` is a function with caches, which takes each row's next tokens and gives the `logits` after the last of them.
     `decode` turns a list of tokens into text. `cache_tokens` is as for `dimc.Streams`. At most `max_rows` requests run,
-    and `max_queue` wait. A long prompt is read `chunk_tokens` at a time. With `cache_prefixes`, a prompt skips the
-    pages that earlier requests have filled alike. With `speculate`, a step also checks guesses at the next tokens:
-    those of `draft`, a smaller model's step function, or else what has followed the last tokens before.
+    and `max_queue` wait. A long prompt is prefilled `chunk_tokens` at a time. With `cache_prefixes`, a prompt skips
+    the pages that earlier requests have filled alike. With `speculate`, a step also verifies draft tokens: those of
+    `draft`, a smaller model's step function, or else those that an n-gram lookup finds in the request's own tokens.
     """
 
     def __init__(
@@ -96,7 +96,7 @@ class Scheduler:
         self._max_queue = max_queue
         self._is_admitting = False
         self._lock = threading.RLock()
-        self._worker: threading.Thread | None = None
+        self._worker: WorkerThread | None = None
         self._masking = ThreadPoolExecutor(1, "dimc-masks")  # It works while a step runs.
         self._process = OwningProcess()
         self._step_start: float | None = None
@@ -283,9 +283,9 @@ class Scheduler:
         return [*map(int, tokens)]
 
     def _submit_all(self, submissions: Iterable[tuple[Sequence[int], Mapping[str, Any]]]) -> list[Generation]:
-        """Each prompt with its options, or none of them. No step comes between, so the ranks of a mesh plan alike.
+        """Submit every prompt with its options, or none. No step comes between, so the ranks of a mesh plan alike.
 
-        If the queue has room for the first, it takes them all. Else more than it holds could never be submitted.
+        If the queue takes the first, it takes them all. Else more than it holds could never be submitted.
         """
         self._process.require()
         generations = []
@@ -308,10 +308,7 @@ class Scheduler:
                 if self.waiting >= self._max_queue:
                     raise QueueFullError(f"{self.waiting} requests are waiting already; try again later")
             if not self._worker:
-                worker = threading.Thread(target=self._work, name="dimc-scheduler", daemon=True)
-                worker.start()
-                self._worker = worker
-                atexit.register(self.close)  # A thread that is inside a call would abort the process at its exit.
+                self._worker = WorkerThread("dimc-scheduler", self._work, self.close)
             self._planner.waiting.append(request)
 
     def _work(self) -> None:
@@ -334,7 +331,6 @@ class Scheduler:
                 if plan := planner.next_step():
                     return plan
             self._worker = None
-            atexit.unregister(self.close)
             return None
 
     def _drop_cancelled(self, requests: Iterable[GenerationRequest]) -> None:
@@ -343,7 +339,7 @@ class Scheduler:
             request.generation._end(CancelledError("the request was given up"))
 
     def _run(self, plan: Plan, drafts: Drafts) -> None:
-        """A step that fails has changed no stream. It is tried again in halves, until the bad request stands alone."""
+        """Run a step and publish its tokens. A step that fails has changed no stream, and is retried in halves."""
         rows: list[Row] = []
         feeds = [add_rows(rows, request, count, drafts.get(request, ())) for request, count in plan.items()]
         limited = [each for each in feeds if each.request.has_limits and each.chooses]
@@ -356,7 +352,7 @@ class Scheduler:
             if isinstance(error, DeviceError) or (len(items) == 1 and not drafts):
                 self._publish(plan, dict.fromkeys(plan, error))
             else:
-                for part in [items] if drafts else [items[: len(items) // 2], items[len(items) // 2 :]]:
+                for part in [items] if drafts else halves(items):
                     self._run(dict(part), {})
             return
         try:
@@ -390,7 +386,7 @@ class Scheduler:
 
 
 def _similar_rows(plan: Plan) -> list[Plan]:
-    """Parts in which no row is padded to many times its tokens."""
+    """Split a step into parts in which no row is padded to many times its tokens."""
     parts: list[Plan] = []
     for request in sorted(plan, key=plan.__getitem__, reverse=True):
         if not parts or max(parts[-1].values()) > _MOST_PADDING * plan[request]:
