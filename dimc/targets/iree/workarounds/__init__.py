@@ -1,10 +1,10 @@
 """What IREE 3.14 gets wrong, and the forms that it gets right. tests/targets/iree/workarounds shows the faults."""
 
+from dimc.targets.common.emit.saturation import saturating_convert
 from dimc.targets.iree.workarounds.angles import bounded_wave
 from dimc.targets.iree.workarounds.common import (
     integer_difference,
     opaque_rename,
-    saturating_convert,
     signed_power,
     unshared_fill,
 )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from dimc.format.dtypes import HALVES
 from dimc.ir.dims import DimExpr
-from dimc.ir.types import Scalar, highest, lowest
+from dimc.ir.types import Scalar
 from dimc.targets.common.emit.mlir_types import element_type
 from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
 
@@ -31,19 +31,6 @@ def integer_difference(code: TensorCode, left: SsaTensor, right: SsaTensor) -> S
     """IREE folds StableHLO's x - x into a constant even if its shape is dynamic, and may crash on that."""
     is_dynamic = any(dim.is_dynamic() for dim in (*left.dims, *right.dims))
     return code.map("arith.subi" if is_dynamic else "subtract", left, right)
-
-
-def saturating_convert(code: TensorCode, source: SsaTensor, dtype: str) -> SsaTensor:
-    """Convert floats to integers, and saturate.
-
-    Converting NaN or a huge float is undefined in LLVM, and the result may become an index.
-    """
-    source = source if source.dtype == "float64" else code.convert(source, "float32")
-    limit = -float(lowest(dtype))
-    fits = code.compare("lt", code.map("abs", source), limit)
-    converted = code.convert(code.select(fits, source, 0), dtype)
-    converted = code.select(code.compare("ge", source, limit), highest(dtype), converted)
-    return code.select(code.compare("le", source, -limit), lowest(dtype), converted)
 
 
 def unshared_fill(code: TensorCode, value: Scalar, dims: Sequence[DimExpr], dtype: str) -> SsaTensor:

@@ -11,7 +11,7 @@ import numpy as np
 from dimc.format.dtypes import FLOATS, HALVES, INTEGERS
 from dimc.ir import ops
 from dimc.ir.graph import Value
-from dimc.ir.types import highest, lowest
+from dimc.targets.common.emit.saturation import saturating_convert
 from dimc.targets.xla.builder import HloBuilder, HloTensor
 from dimc.targets.xla.lowering import HloLowering, rule
 
@@ -81,16 +81,10 @@ def _select(low: HloLowering, op: ops.Select, value: Value) -> HloTensor:
 
 @rule
 def _cast(low: HloLowering, op: ops.Cast, value: Value) -> HloTensor:
-    code = low.code
     (x,) = low.operands(value)
-    if x.dtype not in FLOATS or op.dtype not in INTEGERS:
-        return code.convert(x, op.dtype)
-    # StableHLO leaves open what becomes of a number that does not fit.
-    x = widened(code, x)
-    limit = -float(lowest(op.dtype))
-    whole = code.select(code.compare("eq", x, x), code.convert(x, op.dtype), 0)
-    whole = code.select(code.compare("le", x, -limit), lowest(op.dtype), whole)
-    return code.select(code.compare("ge", x, limit), highest(op.dtype), whole)
+    if x.dtype in FLOATS and op.dtype in INTEGERS:
+        return saturating_convert(low.code, x, op.dtype)
+    return low.code.convert(x, op.dtype)
 
 
 @rule
