@@ -16,7 +16,6 @@ from dimc.cli.profile import profile_command
 from dimc.cli.run import run_command
 from dimc.cli.serve import serve_command
 from dimc.errors import DimcError
-from dimc.support.extras import has_compiler
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("compile")(compile_command)
@@ -59,6 +58,5 @@ def main() -> None:
             print(f"error: {error}", file=sys.stderr)
             sys.exit(1)
         except ModuleNotFoundError as error:
-            needed = error.name if has_compiler() else "the compiler, which dimc-runtime lacks"
-            print(f"error: this command needs {needed}; install dimc with its dependencies", file=sys.stderr)
+            print(f"error: this command needs {error.name}; install dimc with its dependencies", file=sys.stderr)
             sys.exit(1)

@@ -17,6 +17,7 @@ from dimc.runtime.checking.distance import distances
 from dimc.runtime.checking.samples import check_sizes, samples
 from dimc.runtime.devices.discovery import NoDeviceError
 from dimc.runtime.model import load
+from dimc.support.extras import require_compiler
 from dimc.support.files import scratch_folder
 
 
@@ -47,6 +48,7 @@ def check_command(
         if record:
             raise DimcError(f"--record takes a model file, and {model} is a folder")
         return replay(model, tolerance, device=device, threads=threads)
+    require_compiler("checking a model")
     from dimc.driver.compiler import Artifact, trace_build
     from dimc.driver.interpreter import evaluate, interpret
     from dimc.driver.layouts import LayoutRequest

@@ -13,6 +13,7 @@ from dimc.cli import options
 from dimc.cli.signals import unwinding_on_sigterm
 from dimc.cli.tables import print_table, short_location
 from dimc.errors import DimcError
+from dimc.support.extras import require_compiler
 from dimc.support.files import require_distinct
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ def compile_command(
     cache: Annotated[bool, typer.Option(help="Reuse what IREE has compiled before, and keep this build.")] = True,
 ) -> None:
     """Compile every export of a model file, or a Hugging Face checkpoint, into one artifact."""
+    require_compiler("dimc compile")
     # Imported here, so that the other commands never load the compiler.
     from dimc.driver.compiler import trace_build
     from dimc.driver.layouts import LayoutRequest

@@ -10,6 +10,7 @@ from rich.filesize import decimal
 
 from dimc.cli import options
 from dimc.cli.tables import print_table, short_location
+from dimc.support.extras import require_compiler
 
 if TYPE_CHECKING:
     from dimc.driver.layouts import Plan
@@ -26,6 +27,7 @@ def plan_command(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Show what a layout costs each rank. This needs neither devices nor weights."""
+    require_compiler("dimc plan")
     from dimc.driver.layouts import LayoutRequest
     from dimc.driver.signatures import trace_program
     from dimc.driver.source import open_source, written_for
