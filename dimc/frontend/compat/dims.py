@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
@@ -33,14 +34,22 @@ class DimKind(enum.Enum):
 _KINDS: WeakKeyDictionary[DimExpr, DimKind] = WeakKeyDictionary()
 _VOCABS: WeakKeyDictionary[DimExpr, Any] = WeakKeyDictionary()
 
+_core_init = Dim.__init__  # The extension below replaces it.
+
 
 @extends(Dim)
 class CompatibleDim(Dim):
     Types = DimKind
 
-    def _annotate(
+    def __init__(
         self,
+        dimension: int | Tensor | None = None,
         *,
+        name: str | None = None,
+        over: Dim | Sequence[Dim] = (),
+        max: int | None = None,
+        description: str | None = None,
+        dyn_size_ext: Tensor | None = None,
         kind: DimKind | None = None,
         vocab: Any = None,
         capacity: int | None = None,
@@ -50,6 +59,10 @@ class CompatibleDim(Dim):
     ) -> None:
         if unknown:
             raise DimcError(f"Dim takes no {', '.join(unknown)}=")
+        if dyn_size_ext is None or isinstance(dimension, Tensor):
+            _core_init(self, dimension, name=name or description, over=over, max=max)
+        else:
+            _core_init(self, dyn_size_ext, name=name or description, max=max)
         if kind is not None:
             _KINDS[self] = kind
         if vocab is not None:

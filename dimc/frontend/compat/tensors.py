@@ -15,15 +15,23 @@ from dimc.frontend.core.refusals import interpreted, refused
 from dimc.frontend.core.tensor import Operand, Tensor
 from dimc.ir.dims import DimExpr, as_dims, show
 
+_core_init = Tensor.__init__  # The extension below replaces it.
+
 
 @extends(Tensor)
 class CompatibleTensor(Tensor):
     device: str | None = None
     control_flow_ctx: None = None
 
-    def _annotate(
+    def __init__(
         self,
+        name: str | None = None,
+        dims: Sequence[Dim] = (),
+        dtype: str = "float32",
         *,
+        sparse_dim: Dim | None = None,
+        feature_dim: Dim | None = None,
+        dim_tags: Sequence[Dim] | None = None,
         feature_dim_axis: int | None = None,
         vocab: Any = None,
         raw_tensor: Any = None,
@@ -31,8 +39,11 @@ class CompatibleTensor(Tensor):
         available_for_inference: bool = True,
         **unknown: Any,
     ) -> None:
+        """Make a template: dims and a dtype, with no value. With `raw_tensor`, it is a constant."""
         if unknown:
             raise DimcError(f"Tensor takes no {', '.join(unknown)}=; it is described by dims= and dtype=")
+        dims = dims if dim_tags is None else dim_tags
+        _core_init(self, name, dims, dtype, sparse_dim=sparse_dim, feature_dim=feature_dim)
         if raw_tensor is not None:
             constant = rf.convert_to_tensor(raw_tensor, dims=self.dims, dtype=self.dtype)
             vars(self).update(vars(constant.labelled_like(self)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any, cast
+from typing import cast
 
 import dimc.frontend as rf
 from dimc.errors import DimcError
@@ -30,21 +30,11 @@ class Dim(algebra.DimExpr):
         name: str | None = None,
         over: Dim | Sequence[Dim] = (),
         max: int | None = None,
-        **compatible: Any,
     ) -> None:
-        description = compatible.pop("description", None)
-        lengths = compatible.pop("dyn_size_ext", None)
-        name = name or description
         if isinstance(dimension, Tensor):
             self._take_lengths(dimension, name, over, max)
-        elif lengths is not None:
-            self._take_lengths(lengths, name, (), max)
         else:
             super().__init__(dimension, name=name, over=over, max=max)
-        self._annotate(**compatible)
-
-    def _annotate(self) -> None:
-        """Take the keywords that only RETURNN's dims have. `frontend/compat` supplies this."""
 
     def _take_lengths(self, lengths: Tensor, name: str | None, over: Dim | Sequence[Dim], max: int | None) -> None:
         """Initialise the dim from a tensor of lengths. A template only says which dims they will range over."""
@@ -56,7 +46,7 @@ class Dim(algebra.DimExpr):
             bind(self, rf.cast(rf.clip_by_value(lengths, 0, 2**31 - 1), "int32"))
 
     def is_batch_dim(self) -> bool:
-        """Return whether this is `batch_dim`."""
+        """Return whether this is `batch_dim`. `frontend/compat` also counts a dim that was made with that kind."""
         return self == batch_dim
 
     def get_size_tensor(self, *, device: str | None = None) -> Tensor:

@@ -68,17 +68,12 @@ class Tensor:
         *,
         sparse_dim: Dim | None = None,
         feature_dim: Dim | None = None,
-        **compatible: Any,
     ) -> None:
-        """A template: dims and a dtype, with no value."""
+        """Make a template: dims and a dtype, with no value."""
         self.name = name
-        self.type = TensorType(as_dims(compatible.pop("dim_tags", dims), "dims"), dtype)
+        self.type = TensorType(as_dims(dims, "dims"), dtype)
         self.sparse_dim = sparse_dim
         self.feature_dim = feature_dim
-        self._annotate(**compatible)
-
-    def _annotate(self) -> None:
-        """Take the keywords that only RETURNN's tensors have. `frontend/compat` supplies this."""
 
     @staticmethod
     def holding(value: Value, trace: Trace, type: TensorType | None = None) -> Tensor:
