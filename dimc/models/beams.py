@@ -10,7 +10,7 @@ import numpy as np
 import dimc.frontend as rf
 from dimc.format.dtypes import Array
 from dimc.frontend.core.arithmetic import broadcasting
-from dimc.frontend.search.label_synchronous import best_hypothesis
+from dimc.frontend.search.beams import best_hypothesis
 from dimc.models.config import Config
 from dimc.models.keys import Keys
 

@@ -15,7 +15,8 @@ from dimc.frontend.functional.indexing import gather
 from dimc.frontend.functional.reductions import log_softmax, reduce_any
 from dimc.frontend.functional.sorting import top_k
 from dimc.frontend.nn.module import State
-from dimc.frontend.search.label_synchronous import Step, gather_state, weighted
+from dimc.frontend.search.hypotheses import gather_state, weighted
+from dimc.frontend.search.label_synchronous import Step
 from dimc.frontend.search.prefixes import LabelModel, PrefixBeam
 
 

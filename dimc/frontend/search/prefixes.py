@@ -22,7 +22,8 @@ from dimc.frontend.functional.scattering import scatter
 from dimc.frontend.functional.shape import replace_dim, set_sparse_dim
 from dimc.frontend.functional.sorting import top_k
 from dimc.frontend.nn.module import State
-from dimc.frontend.search.label_synchronous import Step, classes_of, gather_state, with_rows
+from dimc.frontend.search.hypotheses import gather_state, with_rows
+from dimc.frontend.search.label_synchronous import Step, classes_of
 
 
 class PrefixBeam:

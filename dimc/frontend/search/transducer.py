@@ -19,7 +19,8 @@ from dimc.frontend.core.tensor import Tensor, as_tensor
 from dimc.frontend.functional.indexing import gather
 from dimc.frontend.functional.reductions import log_softmax, reduce_any
 from dimc.frontend.nn.module import State
-from dimc.frontend.search.label_synchronous import Step, gather_state
+from dimc.frontend.search.hypotheses import gather_state
+from dimc.frontend.search.label_synchronous import Step
 from dimc.frontend.search.prefixes import LabelModel, PrefixBeam
 
 Join = Callable[[Tensor, Any], Tensor]

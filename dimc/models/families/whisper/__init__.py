@@ -6,7 +6,7 @@ import numpy as np
 
 import dimc.frontend as rf
 from dimc.frontend.exports.declaration import Export, Spec, export
-from dimc.frontend.search.label_synchronous import scored_sample
+from dimc.frontend.search.greedy_search import scored_sample
 from dimc.models.beams import Beam
 from dimc.models.config import Config
 from dimc.models.families.whisper.alignment import alignment_heads, alignment_scores
