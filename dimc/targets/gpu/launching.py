@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 from dimc.targets.common.emit.code import Size, Ssa, listed
 from dimc.targets.common.emit.mlir_types import I1
 from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
-from dimc.targets.gpu.problems import LARGE_WEIGHT, MatmulProblem
+from dimc.targets.gpu.problems.matmul import LARGE_WEIGHT, MatmulProblem
 from dimc.targets.iree.lowering.functions import Lowering
 
 # About as many as a large GPU has multiprocessors.

@@ -17,8 +17,9 @@ from dimc.targets.common.emit.mlir_types import F32
 from dimc.targets.common.emit.summation import LONGEST_CHAIN, LONGEST_DEPTH, blocked_sum, most_terms, row_blocks
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.views import View
+from dimc.targets.gpu.backend import Backend
 from dimc.targets.gpu.operands import Strided, stored_view
-from dimc.targets.gpu.problems import Backend, MatmulProblem
+from dimc.targets.gpu.problems.matmul import MatmulProblem
 from dimc.targets.gpu.tiled.workgroup import Pointwise
 from dimc.targets.iree.lowering.functions import Lowering
 

@@ -20,23 +20,20 @@ from dimc.targets.common.emit.summation import LONGEST_DEPTH, blocked_sum, most_
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.regions import is_computable
 from dimc.targets.gpu import long_products, loops
+from dimc.targets.gpu.backend import Backend
 from dimc.targets.gpu.maps.appends import lower_append
 from dimc.targets.gpu.maps.distances import bias_view
 from dimc.targets.gpu.maps.kernel import with_maps
 from dimc.targets.gpu.maps.reductions import lower_reduce
 from dimc.targets.gpu.maps.updates import lower_store
-from dimc.targets.gpu.paged_problem import PagedAttentionProblem
-from dimc.targets.gpu.problems import (
-    MOST_BESIDE_EXTRAS,
-    Backend,
-    DecodeAttentionProblem,
-    DepthwiseProblem,
-    FlashAttentionProblem,
-    MatmulProblem,
-    RowReductionProblem,
-)
+from dimc.targets.gpu.problems.attention import DecodeAttentionProblem, FlashAttentionProblem
+from dimc.targets.gpu.problems.attention_sum import AttentionSumProblem
+from dimc.targets.gpu.problems.common import MOST_BESIDE_EXTRAS
+from dimc.targets.gpu.problems.depthwise import DepthwiseProblem
+from dimc.targets.gpu.problems.matmul import MatmulProblem
+from dimc.targets.gpu.problems.paged_attention import PagedAttentionProblem
+from dimc.targets.gpu.problems.row_reduction import RowReductionProblem
 from dimc.targets.gpu.segment_sort import segments_of
-from dimc.targets.gpu.sum_problem import AttentionSumProblem
 from dimc.targets.gpu.tiled import argmax, cache_writes, depthwise, sampling, scan, scatter, selection
 from dimc.targets.gpu.twins import is_twin, twin_of, twin_sums
 from dimc.targets.iree.kernels.table import (

@@ -9,7 +9,8 @@ import math
 
 from dimc.ir import ops
 from dimc.ir.graph import Value, postorder
-from dimc.targets.gpu.problems import MOST_BESIDE_EXTRAS, Backend
+from dimc.targets.gpu.backend import Backend
+from dimc.targets.gpu.problems.common import MOST_BESIDE_EXTRAS
 from dimc.targets.gpu.statistics import products_of
 from dimc.targets.iree.lowering.functions import Lowering
 

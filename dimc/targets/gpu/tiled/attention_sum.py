@@ -17,7 +17,7 @@ from dimc.targets.common.regions import apply_region
 from dimc.targets.common.softmax import FIRST_MAXIMUM, loop_over_keys
 from dimc.targets.gpu.launching import ceildiv
 from dimc.targets.gpu.operands import Strided
-from dimc.targets.gpu.sum_problem import AttentionSumProblem
+from dimc.targets.gpu.problems.attention_sum import AttentionSumProblem
 from dimc.targets.gpu.tiled.workgroup import QUAD, SharedQuads, Workgroup, lanes_of
 from dimc.targets.iree.lowering.functions import Lowering
 

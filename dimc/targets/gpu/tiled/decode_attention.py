@@ -12,8 +12,8 @@ from dimc.targets.common.emit.rounding import rounded
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.regions import apply_region
 from dimc.targets.common.softmax import FIRST_MAXIMUM, loop_over_keys
-from dimc.targets.gpu.paged_problem import PagedAttentionProblem
-from dimc.targets.gpu.problems import DecodeAttentionProblem
+from dimc.targets.gpu.problems.attention import DecodeAttentionProblem
+from dimc.targets.gpu.problems.paged_attention import PagedAttentionProblem
 from dimc.targets.gpu.tiled.workgroup import Workgroup
 from dimc.targets.iree.lowering.functions import Lowering
 

@@ -11,7 +11,7 @@ from dimc.targets.common.emit.mlir_types import F32
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.regions import apply_region
 from dimc.targets.gpu.launching import ceildiv
-from dimc.targets.gpu.problems import DepthwiseProblem
+from dimc.targets.gpu.problems.depthwise import DepthwiseProblem
 from dimc.targets.gpu.tiled.workgroup import Workgroup
 from dimc.targets.iree.lowering.functions import Lowering
 

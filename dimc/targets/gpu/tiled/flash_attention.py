@@ -19,7 +19,7 @@ from dimc.targets.common.regions import apply_region
 from dimc.targets.common.softmax import FIRST_MAXIMUM, loop_over_keys
 from dimc.targets.gpu.launching import ceildiv
 from dimc.targets.gpu.operands import Strided
-from dimc.targets.gpu.problems import FlashAttentionProblem, RelativeOperands
+from dimc.targets.gpu.problems.attention import FlashAttentionProblem, RelativeOperands
 from dimc.targets.gpu.tiled.workgroup import QUAD, Pointwise, SharedQuads, Workgroup, lanes_of
 from dimc.targets.iree.lowering.functions import Lowering
 

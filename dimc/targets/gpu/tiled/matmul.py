@@ -19,7 +19,7 @@ from dimc.targets.common.emit.summation import blocked_sum, depth_blocks
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.regions import apply_region
 from dimc.targets.gpu.launching import FULL_GRID, fitted, launch_matmul, repays_several_tiles
-from dimc.targets.gpu.problems import MatmulProblem
+from dimc.targets.gpu.problems.matmul import MatmulProblem
 from dimc.targets.gpu.tiled.argmax import Candidate, better
 from dimc.targets.gpu.tiled.workgroup import QUAD, SharedQuads, Workgroup, lanes_of
 from dimc.targets.iree.lowering.functions import Lowering

@@ -3,7 +3,7 @@
 from dimc.format.caches import PAGE_SIZE
 from dimc.targets.common.emit.code import Size, Ssa
 from dimc.targets.common.emit.tensors import SsaTensor
-from dimc.targets.gpu.paged_problem import PagedAttentionProblem
+from dimc.targets.gpu.problems.paged_attention import PagedAttentionProblem
 from dimc.targets.gpu.tiled.decode_attention import QueryPlaces, WorkgroupQuery
 from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.rules.bisection import bit_length, count_leading

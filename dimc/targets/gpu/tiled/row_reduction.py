@@ -11,7 +11,7 @@ from dimc.targets.common.emit.summation import blocked_sum, row_blocks
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.regions import compute
 from dimc.targets.gpu.launching import ceildiv, fitted
-from dimc.targets.gpu.problems import RowReductionProblem
+from dimc.targets.gpu.problems.row_reduction import RowReductionProblem
 from dimc.targets.gpu.tiled.workgroup import Workgroup
 from dimc.targets.iree.lowering.functions import Lowering
 

@@ -16,9 +16,11 @@ from dimc.targets.common.storage import PanelRules
 from dimc.targets.gpu.float8 import Float8Rows, keep_float8_copy
 from dimc.targets.gpu.launching import ceildiv, fitted
 from dimc.targets.gpu.operands import Strided, keep_narrow_copy
-from dimc.targets.gpu.paged_problem import PagedAttentionProblem
-from dimc.targets.gpu.problems import DecodeAttentionProblem, FlashAttentionProblem, MatmulProblem, RowReductionProblem
-from dimc.targets.gpu.sum_problem import AttentionSumProblem, sum_output
+from dimc.targets.gpu.problems.attention import DecodeAttentionProblem, FlashAttentionProblem
+from dimc.targets.gpu.problems.attention_sum import AttentionSumProblem, sum_output
+from dimc.targets.gpu.problems.matmul import MatmulProblem
+from dimc.targets.gpu.problems.paged_attention import PagedAttentionProblem
+from dimc.targets.gpu.problems.row_reduction import RowReductionProblem
 from dimc.targets.gpu.tiled import TiledBackend
 from dimc.targets.gpu.triton.compiler import HOPPER
 from dimc.targets.gpu.triton.decode_launch import launch_decode_attention

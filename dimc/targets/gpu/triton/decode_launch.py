@@ -14,7 +14,7 @@ from dimc.targets.common.emit.summation import most_terms
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.gpu.launching import FULL_GRID, ceildiv, fitted
 from dimc.targets.gpu.operands import Strided
-from dimc.targets.gpu.problems import DecodeAttentionProblem
+from dimc.targets.gpu.problems.attention import DecodeAttentionProblem
 from dimc.targets.gpu.triton.compiler import HOPPER
 from dimc.targets.gpu.triton.kernels.decode_attention import decode_attention, join_decoded
 from dimc.targets.gpu.triton.kernels.paged_attention import SPAN_KEYS

@@ -13,7 +13,7 @@ from dimc.targets.common.emit.code import Size
 from dimc.targets.common.emit.summation import depth_blocks
 from dimc.targets.gpu.launching import fitted, power_of_two, repays_several_tiles
 from dimc.targets.gpu.operands import Strided
-from dimc.targets.gpu.problems import MatmulProblem
+from dimc.targets.gpu.problems.matmul import MatmulProblem
 from dimc.targets.gpu.segments import LONG_PIECE, SHORT_PIECE
 from dimc.targets.gpu.triton import tiles
 from dimc.targets.gpu.triton.compiler import HOPPER

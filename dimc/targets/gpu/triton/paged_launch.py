@@ -12,7 +12,7 @@ from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.gpu.launching import FULL_GRID, fitted, power_of_two
 from dimc.targets.gpu.operands import Strided
-from dimc.targets.gpu.paged_problem import PagedAttentionProblem
+from dimc.targets.gpu.problems.paged_attention import PagedAttentionProblem
 from dimc.targets.gpu.triton.compiler import HOPPER
 from dimc.targets.gpu.triton.kernels.paged_attention import SPAN_KEYS, join_spans, paged_attention
 from dimc.targets.gpu.triton.launch import Form, launch

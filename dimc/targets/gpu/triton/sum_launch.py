@@ -9,7 +9,7 @@ from dimc.format.dtypes import HALVES
 from dimc.targets.common.emit.summation import LONGEST_DEPTH, most_terms
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.gpu.launching import ceildiv, fitted
-from dimc.targets.gpu.sum_problem import AttentionSumProblem
+from dimc.targets.gpu.problems.attention_sum import AttentionSumProblem
 from dimc.targets.gpu.triton.compiler import HOPPER
 from dimc.targets.gpu.triton.kernels.attention_sum import attention_sum
 from dimc.targets.gpu.triton.launch import Form, launch
