@@ -47,6 +47,7 @@ def distributions(seed=ints()):
     logits = rf.log(rf.convert_to_tensor([0.1, 0.0, 0.9], dims=[vocab]))
     return {
         "uniform": rf.random_uniform([many], minval=-1, maxval=3),
+        "mean ignored": rf.random_uniform([many], mean=5, stddev=3),
         "bound": rf.random([many], distribution="uniform", bound=2),
         "normal": rf.random_normal([many], mean=1, stddev=2),
         "truncated": rf.random_truncated_normal([many], mean=1, stddev=2),
@@ -67,6 +68,7 @@ def test_distributions(backend):
     result = suite.on(backend).distributions(seed=7)
     for name, cdf in {
         "uniform": lambda x: (x + 1) / 4,
+        "mean ignored": lambda x: x,
         "bound": lambda x: (x + 2) / 4,
         "normal": lambda x: normal_cdf((x - 1) / 2),
         "truncated": lambda x: (normal_cdf((x - 1) / 2) - normal_cdf(-2)) / (1 - 2 * normal_cdf(-2)),
