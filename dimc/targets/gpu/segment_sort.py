@@ -1,7 +1,12 @@
 """Sorts the rows of a layer by their experts, in one launch and without atomics.
 
-Each expert has a workgroup. It counts its own rows and those of the experts before it, which tells it where its rows
-and its pieces belong, and then passes over the indices again to list its rows.
+The indices name an expert for each row. The results are the rows' order, and a table [piece, field] with the expert,
+the start and the count of each piece of that order. Each expert has a workgroup:
+
+    for each of the thread's rows: count it if it is this expert's, or an earlier one's
+    add up the threads' counts, which tell where the expert's rows and its pieces belong
+    for each of the thread's rows: list it if it is this expert's
+    for each of the expert's pieces: write its line of the table
 """
 
 from collections.abc import Sequence

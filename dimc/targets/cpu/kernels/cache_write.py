@@ -1,6 +1,11 @@
 """Copies new timesteps into their slots of a cache's pool, and narrows them on the way.
 
-A unit of work is one timestep. IREE's own scatter runs on one worker, and takes long to compile in each layer.
+The pool is [slot, feature] and the timesteps are [token, feature], with contiguous features. Workers share the tokens:
+
+    for each token: look up its slot
+        for each vector of features: round it to the pool's dtype, and store it
+
+IREE's own scatter runs on one worker, and takes long to compile in each layer.
 """
 
 import math

@@ -1,9 +1,11 @@
-"""The kernels of depthwise convolution and of pooling. Channels lie across the lanes, and each tap is read where it
-lies, so no window is made.
+"""The kernels of depthwise convolution and of pooling.
 
-for each row of the result, and each few vectors of channels:
-    for each tap: combine the source's vectors at that tap
-    apply the epilogue, and store
+The source is [row, tap, channel], the weight [tap, channel], and the result [row, channel]. Channels lie across the
+lanes, and each tap is read where it lies, so no window is made:
+
+    for each row of the result, and each few vectors of channels:
+        for each tap: combine the source's vectors at that tap
+        apply the epilogue, and store
 """
 
 import math

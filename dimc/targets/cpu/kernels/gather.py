@@ -1,5 +1,10 @@
 """Reads contiguous features at indices, with a fill where conditions fail: a lookup, a window, or an unpacking.
 
+The source is read in place through strides, and the result is [row, feature]. A workgroup takes a block of rows:
+
+    for each row: find its start from its indices, and test its conditions
+        for each vector of features: copy it, or store the fill
+
 IREE would look up each element on its own, and fill in a second pass.
 """
 

@@ -1,7 +1,14 @@
 """The kernel for a product of two tensors that are both computed, as in a weight's gradient.
 
-It reads both in place through strides. A K block of one is copied into a panel on the stack, and the other's rows pass
-it in tiles. Given lengths, it leaves out the padding. Each K block is summed on its own, and so is each span of them.
+`left` is [entry, row, depth] and `right` is [entry, depth, column], both read in place through strides. A workgroup
+takes a block of one entry's rows and columns:
+
+    for each span of the depth, and each K block of it:
+        for each register tile's worth of columns:
+            copy the K block of `right` into a panel on the stack, as [depth, column]
+            for each tile of rows: sum its outer products with the panel, and add them to the result
+
+Given lengths, it leaves out the padding. Each K block is summed on its own, and so is each span of them.
 """
 
 from collections.abc import Mapping, Sequence

@@ -2,6 +2,13 @@
 of a head in a rotary encoding.
 
 They compute a whole chain of such ops from its leaves, so that neither its steps nor the gather reach memory.
+
+The result is [row, feature]. A leaf is read in place, and has contiguous features or none. Workers share the rows:
+
+    for each row: find its start in each leaf
+        for each vector of features: compute the chain, and store it
+
+The kernel for a reduction along packed rows combines the vectors of a block of tokens instead of storing each.
 """
 
 from __future__ import annotations

@@ -2,10 +2,10 @@
 
 Each operand is [rows, columns], or lacks one of those axes. Columns lie across the lanes, and workers share the rows.
 
-for each row:
-    for each reduction of the region:
-        for each vector of columns: compute its source from the operands, and combine
-    for each vector of columns: compute the result, and store it
+    for each row:
+        for each reduction of the region:
+            for each vector of columns: compute its source from the operands, and combine
+        for each vector of columns: compute the result, and store it
 """
 
 from collections.abc import Callable, Sequence

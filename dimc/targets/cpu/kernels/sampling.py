@@ -1,4 +1,12 @@
-"""The sampling kernel. A workgroup takes one row."""
+"""The sampling kernel.
+
+The logits are [row, token], the options [row, field], and the result is [row]. A workgroup takes one row, and works on
+a copy of it that is padded to whole vectors:
+
+    for each vector of tokens: copy the logits, with -inf for those that the row's constraint forbids
+    apply the penalties and biases to the copy
+    for each pass of `targets/common/sampling`: reduce the copy in each lane, and join the lanes
+"""
 
 import math
 from collections.abc import Callable, Sequence

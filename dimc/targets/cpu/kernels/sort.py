@@ -1,9 +1,17 @@
 """The sort kernel: a stable radix sort of each row, from the least significant digit on.
 
-Only the elements that can reach the wanted ranks are sorted. To find them, the row is dealt out into at least as many
-hands as there are ranks. Each hand has a first element, so nothing that comes after all of those is wanted. The time is
-thus linear in the row, and the best few of a long row cost two passes of vector code. A few candidates are not
-sorted by radix, but ranked by counting.
+The keys are [row, column], and the result is [row, rank]. Each workgroup has two buffers of keys and positions, between
+which the passes move the entries. Workers share the rows:
+
+    for each row:
+        find a key that bounds the wanted ranks, and list the candidates up to it
+        for each digit of 11 bits: count its values, take running sums, and move each entry to its place
+        store the first positions
+
+Only the elements that can reach the wanted ranks are sorted. To find them, the row is split into at least as many
+interleaved parts as there are ranks. Each part has a first element, so nothing that comes after all of those is wanted.
+The time is thus linear in the row, and the best few of a long row cost two passes of vector code. A few candidates are
+not sorted by radix, but ranked by counting.
 """
 
 from collections.abc import Sequence
@@ -87,7 +95,7 @@ class _SortedRow:
         return ordered_bits((self.memory + at).vector(), self.descending)
 
     def last_candidate(self, whole: Ssa, wanted: Ssa) -> Ssa:
-        """A key that none of the `wanted` first comes after. Each lane of every so-manyth vector is a hand."""
+        """Return a key that none of the `wanted` first comes after. The elements of a part lie `period` apart."""
         kernel = self.kernel
         lanes = self.memory.lanes
         period = wanted.ceildiv(lanes) * lanes

@@ -1,4 +1,12 @@
-"""A counted loop whose steps the host launches. The maps between two other kernels of a step are one kernel."""
+"""A counted loop whose steps the host launches. The maps between two other kernels of a step are one kernel.
+
+Each state is a tensor of its own, and a stack is [timestep, other dims]. A map kernel has a thread for each element:
+
+    on the host, for each round, and each step of it:
+        for each group of other ops whose operands are ready:
+            launch one kernel for the maps that they read, and then the ops
+        launch one kernel for the maps of the next state, and for the stacks' new timesteps
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import reduce

@@ -1,6 +1,13 @@
 """The kernel that takes each row through all steps of a loop. A row has a block, or a part of one if it is short.
 
-Uniform state stays in registers. Other state lies in the workspace twice: a step reads one half and writes the other.
+State that is one number for each row stays in registers. Other state lies in the workspace twice, as [half, row, inner
+dims]: a step reads one half and writes the other. A stack is [timestep, other dims]. A launch runs one round of steps:
+
+    for each step:
+        for each phase of the step:
+            compute what is one number for the row, with its reductions across threads
+            for each of the thread's elements: compute and store the state, the stacks and what later phases read
+            wait at a barrier
 """
 
 import math

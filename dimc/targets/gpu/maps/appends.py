@@ -1,4 +1,9 @@
-"""The kernel that appends a timestep to a tensor that grows in place, or those of a layer's keys and values at once."""
+"""The kernel that appends a timestep to a tensor that grows in place, or those of a layer's keys and values at once.
+
+The tensor's backing is [timestep, other dims]. A thread has a few elements of the new timestep:
+
+    for each of its elements: compute it from the leaves of its chain, and store it at its row's length
+"""
 
 from dimc.ir import ops
 from dimc.ir.graph import Value

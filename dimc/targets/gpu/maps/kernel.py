@@ -1,4 +1,10 @@
-"""The kernel for a chain that gathers or has dynamic rows: rotary encodings, pooling, windows, and activations."""
+"""The kernel for a chain that gathers or has dynamic rows: rotary encodings, pooling, windows, and activations.
+
+The result lies in the order of its leaves, or in that which its reader wants. Its last dim is the columns, and the
+others are the rows. A thread has up to four columns of one row, and neighbouring threads have neighbouring columns:
+
+    for each of the thread's columns: compute the element from the leaves of the chain, and store it
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial

@@ -1,5 +1,10 @@
 """The kernel for the reductions that no fused op took. It computes their terms from the leaves of a chain.
 
+The terms are read in the order in which they lie, and the result keeps that order of its dims:
+
+    for each of the thread's terms, of a row or of one chunk of it: compute the term, and combine
+    for each level of a tree: combine with a partner's part, through shared memory
+
 A few threads share a result, and join their parts in shared memory. A long row is first reduced in chunks, which begin
 at fixed places. So its bits depend neither on the other rows nor on its padding. Independent reductions of static size,
 such as the norms of a model's gradients, share their launches.

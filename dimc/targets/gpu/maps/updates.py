@@ -1,4 +1,9 @@
-"""The kernel that computes a parameter's new value together with those of its optimiser's state variables."""
+"""The kernel that computes a parameter's new value together with those of its optimiser's state variables.
+
+All results lie like the parameter, and the threads are those of a map kernel:
+
+    for each of the thread's elements: compute all results, which share their steps, and store each
+"""
 
 from bisect import bisect_left
 

@@ -1,5 +1,10 @@
 """The last step of a layer's argmax. Its matmul keeps the best of each run of columns, and this kernel the best run.
 
+The candidates are [row, run, part], and the result is [row]. A few threads share a row:
+
+    for each of the thread's runs: keep the better candidate
+    for each bit of the thread's number in its row: exchange with a partner in shared memory, and keep the better
+
 A candidate is a key and its column. The least key is the best, and of equal ones the first column.
 """
 

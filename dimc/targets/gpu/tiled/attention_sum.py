@@ -1,7 +1,11 @@
 """A sum of attention's backward pass, or the statistics of its softmax.
 
-Each thread keeps one query and its result in registers. Keys and values pass through shared memory in blocks, where
-each token is a line of quads of its features.
+The factors, the values and the result are [head, token, feature]. A workgroup has a block of one row's queries in one
+head. Each thread keeps one query and its result in registers:
+
+    for each block of keys:
+        copy its keys and values to shared memory, as [key, features / 4] quads
+        for each key of the block: score it, and add its weighted value or update the softmax's statistics
 """
 
 import math

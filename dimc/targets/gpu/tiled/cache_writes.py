@@ -1,5 +1,11 @@
 """One kernel for all that lies between a layer's projections and its paged attention.
 
+The queries are written as [token, heads, feature], and a pool is indexed by slot. The workgroups are divided among the
+queries and the pools, and there is no loop. A thread has one element:
+
+    compute the element from the projections
+    store it at its token, or in a pool at its timestep's slot
+
 It encodes the positions of the queries and the keys, rounds them, and writes the new timesteps into their pools.
 """
 

@@ -1,5 +1,13 @@
-"""Attention for one query in each workgroup, with an online softmax. For a block of keys, each thread first scores one
-key, and then sums a few value features."""
+"""Attention for one query in each workgroup, with an online softmax.
+
+The queries and the result are [query, feature], and the keys and values [query, key, feature]. Shared memory holds the
+scores and the weights of one block of keys. Each thread keeps the sums of a few value features:
+
+    for each block of keys:
+        score one key in each thread, over all of its features
+        find the largest score, and turn the scores into weights
+        for each key of the block: add its weighted value to the thread's sums
+"""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,7 +1,10 @@
-"""The depthwise kernel. A thread has a few rows, whose windows overlap, and its neighbours have the next channels.
+"""The kernel of depthwise convolution.
 
-The source is [row, tap, channel], and the weight [tap, channel]. A thread loops over the taps, and then applies the
-epilogue to each of its rows.
+The source is [row, tap, channel], the weight [tap, channel], and the result [row, channel]. A thread has a few rows,
+whose windows overlap, and its neighbours have the next channels:
+
+    for each tap: load its weight, and add its product to the sum of each row
+    for each row: apply the epilogue, and store
 """
 
 from collections.abc import Sequence

@@ -1,9 +1,11 @@
-"""Attention for many queries, with an online softmax. Each thread keeps one query and its result in registers, so no
-reduction crosses threads. Keys and values pass through shared memory in blocks.
+"""Attention for many queries, with an online softmax.
 
-for each block of the row's keys:
-    copy its keys to shared memory as [keys / 4, feature] quads, and its values as [key, features / 4] quads
-    score the thread's query, update its online softmax, and add the weighted values
+The queries, keys, values and results are [head, token, feature]. A workgroup has a block of one row's queries in one
+head. Each thread keeps one query and its result in registers, so no reduction crosses threads:
+
+    for each block of the row's keys:
+        copy its keys to shared memory as [keys / 4, feature] quads, and its values as [key, features / 4] quads
+        score the thread's query, update its online softmax, and add the weighted values
 """
 
 import math

@@ -1,7 +1,13 @@
-"""The kernels that group each row's indices by the bin that they name.
+"""The kernels that group each row's indices by the bin that they name, with a multiway merge sort.
 
-They are sorted by a few passes of a merge with many ways. An index finds its own place, by a binary search in each of
-the runs that are merged with its own. The number of passes is fixed, and the number of ways follows the row's length.
+The indices and their former positions are [row, index], and the groups' starts [row, bin + 1]. A thread has one index:
+
+    for each pass, with a launch of its own:
+        for each sorted run that is merged with the index's own: count what precedes it, by binary search
+        store the index and its position at the sum of the counts
+
+A last launch has a thread for each bin, which finds its group's start by binary search. The number of passes is fixed,
+and the number of runs that are merged follows the row's length.
 """
 
 import math

@@ -1,10 +1,14 @@
-"""The matmul kernel. A workgroup stages a K block of both factors in shared memory, and each thread keeps a register
-tile of sums. A thread's rows and columns lie apart, so that neighbouring threads touch neighbouring memory.
+"""The matmul kernel.
 
-for each K block:
-    copy the block of both factors to shared memory, in quads of four rows or columns
-    for each step of the block: add the outer product of the thread's quads to its sums
-apply the epilogue, and store
+`left` is [entry, row, depth], `right` is [entry, depth, column], and the result is [entry, row, column]. A workgroup
+has one tile of the result, and each thread keeps a part of it in registers:
+
+    for each K block:
+        copy the block of both factors to shared memory, in quads of four rows or columns
+        for each step of the block: add the outer product of the thread's quads to its sums
+    apply the epilogue, and store
+
+A thread's rows and columns lie apart, so that neighbouring threads touch neighbouring memory.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,11 @@
-"""Attention to paged caches, with one query in each workgroup. It finds each key through its row's page table."""
+"""Attention to paged caches, with one query in each workgroup.
+
+The queries and the result are [head, member, token, feature], where the members of a head share its keys. The pools are
+[head, slot, feature], and the block tables [row, column]. The loops are those of `decode_attention`:
+
+    find the token's row, by binary search
+    for each block of keys: look up each key's slot in the row's block table, score it, and add its weighted value
+"""
 
 from dimc.format.caches import PAGE_SIZE
 from dimc.targets.common.emit.code import Size, Ssa

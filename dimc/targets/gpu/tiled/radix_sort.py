@@ -1,8 +1,19 @@
 """The kernels of a stable radix sort, from the lowest digit up.
 
-A workgroup sorts a tile in shared memory, four bits at a time, and that is all that a short row needs. A long row takes
-a pass for each byte: every tile is sorted by it, a running sum of the tiles' counts says where each run of equal bytes
-belongs, and the runs are moved there.
+The keys and their positions are [row, column]. A workgroup sorts a tile of them in shared memory, and that is all that
+a short row needs:
+
+    for each digit of four bits:
+        each thread counts the digits of its run of keys
+        scan the counts, in the order of digits and then of threads
+        move each key and its position to its place
+
+A long row also has counts as [row, byte value, tile], and takes several launches for each byte:
+
+    for each byte of the keys:
+        sort every tile by it, and count each value
+        take running sums of the counts, which say where each run of equal bytes belongs
+        move the runs there
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -1,5 +1,12 @@
-"""The kernel for normalisation and row reductions. A few threads share a row, make one pass over it for each reduction,
-and join their partial results in shared memory. A last pass writes the result."""
+"""The kernel for normalisation and row reductions.
+
+The operands and the result are [row, column]. A few threads share a row:
+
+    for each reduction of the region:
+        for each of the thread's columns: compute its source from the operands, and combine
+        join the threads' partial results in shared memory
+    for each of the thread's columns: compute the result, and store it
+"""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,12 @@
-"""The sampling kernel. A workgroup takes one row, and a thread reads and writes only its own tokens of that."""
+"""The sampling kernel.
+
+The logits are [row, token], the options [row, field], and the result is [row]. A workgroup takes one row, and works on
+a padded copy of it. A thread reads and writes only its own tokens of that:
+
+    for each of the thread's tokens: copy the logits, with -inf for those that the row's constraint forbids
+    apply the penalties and biases to the copy
+    for each pass of `targets/common/sampling`: reduce the copy in each thread, and join the threads in shared memory
+"""
 
 import math
 from collections.abc import Callable, Sequence

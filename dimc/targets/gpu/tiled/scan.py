@@ -1,9 +1,15 @@
 """The kernels for running sums.
 
-A few threads share a tile of a row. Each sums a run of neighbouring elements, and they scan those sums in shared
-memory. A long row takes three launches: one sums each tile, one scans those sums, and one scans each tile from the sum
-of the earlier ones on. Tiles have a fixed size and begin at the row's start, so a result depends only on the elements
-up to its own.
+The source and the result are [row, column]. A few threads share a tile of a row:
+
+    for each tile of the row:
+        each thread takes the running sums of a run of neighbouring elements
+        scan the runs' totals in shared memory
+        add the total of all earlier runs and tiles, and store
+
+A long row has its tiles in parallel, and takes three launches: one sums each tile, one scans those sums, and one scans
+each tile from the sum of the earlier ones on. Tiles have a fixed size and begin at the row's start, so a result depends
+only on the elements up to its own.
 """
 
 from collections.abc import Callable, Sequence

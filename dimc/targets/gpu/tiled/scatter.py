@@ -1,8 +1,13 @@
 """The kernels for scatters. A thread reduces what falls into one element of the result, so nothing is atomic.
 
-The updates are first grouped by their bin. A large group is cut into chunks, from its own start on, and those into
-smaller ones. Each whole chunk is reduced beforehand, by a thread of its own. So a bin's bits depend on nothing but its
-own updates and their order.
+The updates are [row, update, feature], their indices [row, update], and the result is [row, bin, feature]:
+
+    for each size of chunk, from the largest down to single updates:
+        for each whole chunk that is left of the bin's updates: join its total
+
+If the updates are few, each thread looks through all of them. Else they are first grouped by their bin. A large group
+is cut into chunks, from its own start on, and those into smaller ones. Each whole chunk is reduced beforehand, by a
+thread of its own. So a bin's bits depend on nothing but its own updates and their order.
 
 A whole chunk of n sorted updates has exactly one position that n divides. Its total is kept under that quotient.
 """

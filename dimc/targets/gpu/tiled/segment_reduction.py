@@ -1,7 +1,11 @@
 """The kernel that reduces along packed rows, as pooling does. It needs 512 threads, and so is for CUDA alone.
 
-A workgroup has one row and 32 neighbouring features. Each of its 16 warps takes every 16th token of the row, and the
-first then joins their results in order. So a row's bits depend on nothing but the row.
+The source is [token, feature], and the result [row, feature]. A workgroup has one row and 32 neighbouring features:
+
+    in each of its 16 warps, for every 16th token of the row: combine the token's features
+    in the first warp, for each warp in order: combine its partial result from shared memory
+
+So a row's bits depend on nothing but the row.
 """
 
 import math

@@ -3,6 +3,13 @@
 They build a tournament tree, where a node has the first key among its children. The first k nodes of a level are all
 children of the first k of the level above. So from the top down, only those children are ranked, each by counting the
 others that precede it. Ties go to the earlier node, which keeps the order stable.
+
+The keys of a level are [row, node], and its first nodes [row, rank]. Each level takes two launches:
+
+    for each level, from the bottom up, with a thread for each node: keep the first key of its children
+    for each level, from the top down, with a thread for each candidate:
+        for each other candidate: count it if it precedes this one
+        store the node at that rank
 """
 
 from collections.abc import Sequence

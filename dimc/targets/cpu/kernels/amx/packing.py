@@ -1,4 +1,10 @@
-"""Copies a block of a factor into the words that the tiles load, with zeros up to the end of its last step."""
+"""Copies a block of a factor into the words that the tiles load, with zeros up to the end of its last step.
+
+A word holds two neighbouring features in bfloat16. A left factor becomes [row, word], and a right one [word, column].
+Where the source's contiguous axis is not the target's, the copy goes by squares, which are transposed in registers:
+
+    for each line, and each vector of it: load, pair up the features, and store
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -1,6 +1,14 @@
 """Attention with an online softmax: FlashAttention on packed rows.
 
-A head of any size passes in blocks of key features, and its value features are split among programs.
+`query`, `key`, `value` and `out` are [head, token, feature]. A program takes a block of one row's queries in one head:
+
+    for each block of keys:
+        for each block of key features: products += query @ key
+        weights = online softmax of SCORE(products)
+        sums = sums * decay + weights @ value
+    store sums / total
+
+So a head may have any size. Its value features are split among programs.
 """
 
 import triton

@@ -1,6 +1,7 @@
 """A sum of attention's backward pass on packed rows, or the statistics of its softmax.
 
-A program takes a block of one row's queries, in one head and for some of the value's features:
+The factors, the values and the result are [head, token, feature]. A program takes a block of one row's queries, in one
+head and for some of the value's features:
 
     for each block of keys:
         scores = SCORE(query @ key, positions, second_query @ second_key, captured)

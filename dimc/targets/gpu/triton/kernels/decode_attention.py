@@ -1,5 +1,13 @@
 """Attention in a decoding step. A tile's rows are the queries that have the same keys, such as a beam or grouped heads.
 
+`query` and `out` are [query, feature], and `key` and `value` [query, key, feature]. A program takes one tile:
+
+    for each span of keys:
+        for each block of the span:
+            weights = online softmax of SCORE(query @ key)
+            sums = sums * decay + weights @ value
+        join the span's sums to those of the earlier ones
+
 Keys pass in spans, which begin at fixed positions. Each is summed on its own, and they are joined in order: by the same
 program, or for few long rows by a second kernel. So a query's bits do not depend on its batch.
 """

@@ -1,7 +1,10 @@
 """A batch of matrix products on tensor cores, and their epilogue.
 
 `left` is [entry, row, depth], `right` is [entry, depth, column], and the others are [entry, row, column]. A program
-sums one tile of the result over blocks of the depth, from first to last. `narrow` is a 16-bit copy of `out`, or None.
+takes one tile of the result:
+
+    for each block of the depth, from first to last: sums += left @ right
+    apply the epilogue, and store into `out`, and into its 16-bit copy `narrow` unless that is None
 
 With a `TWIN`, the program also multiplies by a second right factor. That function finishes the second product with the
 `twin_captured`, and the epilogue gets its result after the first product.

@@ -2,6 +2,11 @@
 
 The weight is the tensor cores' first operand: it is widened in registers, and a tile can have as few as 8 rows. So a
 tile of sums is [column, row]. With several `PARTS`, each warp sums its own `PART_DEPTH` of the depth.
+
+The operands lie as in `matmul`, but a 4-bit weight is three matrices: its words, its scales and its zero points.
+
+    for each block of the part's depth: sums += widened weights @ inputs
+    add up the parts, apply the epilogue, and store
 """
 
 import triton

@@ -1,5 +1,15 @@
 """Attention to paged caches, in prompts and decoding alike. A tile's rows are tokens times the heads of a group.
 
+`query` and `out` are [head, member, token, feature], `key` and `value` are [head, slot, feature], and `pages` holds the
+block tables as [row, column]. A program takes one tile of one head:
+
+    for each span of keys:
+        for each block of the span:
+            look up its slots in the row's block table
+            weights = online softmax of SCORE(query @ key)
+            sums = sums * decay + weights @ value
+        join the span's sums to those of the earlier ones
+
 Keys pass in spans, which begin at fixed positions of a stream. Each is summed on its own, and they are joined in order:
 by the same program, or for few long rows by a second kernel. So a query's bits depend on no other query.
 """

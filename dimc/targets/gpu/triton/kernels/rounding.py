@@ -1,4 +1,11 @@
-"""Quantizes a layer's input to float8, with a scale for each row."""
+"""Quantizes a layer's input to float8, with a scale for each row.
+
+`source` and `levels` are [row, column], and `scales` is [row]. A program takes a block of rows:
+
+    for each block of columns: keep each row's largest magnitude
+    store the scales
+    for each block of columns: scale, convert and store
+"""
 
 import triton
 import triton.language as tl

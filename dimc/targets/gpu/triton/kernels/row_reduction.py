@@ -1,4 +1,11 @@
-"""Normalisation and row reductions: a pass over a block of rows for each reduction, and one for the result."""
+"""The kernel for normalisation and row reductions.
+
+The operands and the result are [row, column]. A program takes a block of rows:
+
+    for each reduction:
+        for each block of columns: compute its terms, and combine
+    for each block of columns: compute the result, and store it
+"""
 
 import triton
 import triton.language as tl
