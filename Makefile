@@ -1,6 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# tests/conftest.py groups and orders the tests.
+PYTEST := $(BIN)/pytest -n auto --dist loadgroup --no-loadscope-reorder
+# The tests of Triton's kernels and their launches, which differ between sm_80 and sm_90.
+BY_ARCH := tests/runtime/cuda/test_replay.py tests/runtime/cuda/test_stored.py \
+	$(patsubst %,tests/targets/gpu/test_%.py,gpu_kernels layer_argmax long_products narrow_weights positions_and_maps shared_launches)
 
 .PHONY: demo docs test-fast test test-thorough coverage lint
 
@@ -13,17 +18,17 @@ demo: $(VENV)/installed-examples
 		"Profile the slow parts before you optimise them."
 
 test-fast: $(VENV)/installed-dev
-	$(BIN)/pytest -n auto --dist loadfile -m fast
+	$(PYTEST) -m fast
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -n auto --dist loadfile -m "not thorough"
+	$(PYTEST) -m "not thorough"
 
 coverage: $(VENV)/installed-dev
-	$(BIN)/pytest -n auto --dist loadfile --cov=dimc --cov-report=term:skip-covered
+	$(PYTEST) --cov=dimc --cov-report=term:skip-covered
 
 test-thorough: $(VENV)/installed-dev $(VENV)/aarch64
-	$(BIN)/pytest -n auto --dist loadfile -m thorough
-	CUDASIM_ARCH=sm_80 $(BIN)/pytest -n auto --dist loadfile tests/runtime/cuda tests/targets/gpu -k 'not vulkan'
+	$(PYTEST) -m thorough
+	CUDASIM_ARCH=sm_80 $(PYTEST) $(BY_ARCH) -k 'not (vulkan or mlir or many_shapes)'
 
 docs: $(VENV)/installed-dev
 	$(BIN)/mkdocs build --strict

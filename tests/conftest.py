@@ -22,21 +22,38 @@ _STDERR = pytest.StashKey[int]()
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the CUDA tests on this machine's GPU, not the simulator")
+    parser.addoption("--exhaustive", action="store_true", help="also run the combinations that other tests cover")
 
 
 def pytest_configure(config):
     # Nothing is captured yet. The simulator reports a fault here, since its abort would lose captured output.
     config.stash[_STDERR] = os.dup(2)
+    if not config.getoption("exhaustive"):
+        # XLA compiles for each new shape, and LLVM's optimizer takes far longer than a test's few calls gain by it.
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes")
+
+
+def _uses_vulkan(item):
+    return "vulkan" in item.fixturenames or "vulkan" in item.name
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
         if backend == "xla" or any(map(item.get_closest_marker, _THOROUGH_UNDER.get(backend, ()))):
             item.add_marker(pytest.mark.thorough)
         if backend == "numpy" and not item.get_closest_marker("thorough"):
             item.add_marker(pytest.mark.fast)
+        if (covered := item.get_closest_marker("covered_on")) and backend not in ("numpy", *covered.args):
+            item.add_marker(pytest.mark.exhaustive)
+        # A file's tests share their builds, so one worker takes them all, or all that use Vulkan.
+        item.add_marker(pytest.mark.xdist_group(f"{item.path}:{_uses_vulkan(item)}"))
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+    # Once lavapipe is open, two threads spin until the process ends, and slow all later tests by a tenth.
+    items.sort(key=_uses_vulkan)
 
 
 def pytest_terminal_summary(terminalreporter):

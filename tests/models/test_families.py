@@ -11,6 +11,7 @@ from dimc.driver.checkpoints.safetensors_file import open_safetensors
 from dimc.models.families import t5
 from dimc.passes import PIPELINE
 from dimc.support.lazy_weights import LazyWeight
+from tests.support.matrix import covering, exhaustive
 from tests.support.programs import op_counts
 from tests.support.suite import assert_rows, load
 from tests.support.tiny_checkpoints import (
@@ -33,10 +34,6 @@ DECODERS = ["llama", "mistral", "mistral-alternating", "qwen2", "qwen3", "gpt2",
 DECODERS += ["qwen3-yarn", "phi3", "gemma2", "gemma3", "bart", "marian"]
 DECODERS += ["mixtral", "mixtral-fused", "qwen3-moe", "qwen3-moe-fused"]
 CTC = ["wav2vec2", "wav2vec2-norm-first"]
-# One checkpoint of each kind of network is compiled for every target. The others differ from it in options alone.
-COMPILED = ["bert", "mpnet", "qwen2", "gpt2", "t5", "wav2vec2", "whisper"]
-# These add operations of their own to such a network.
-VARIANTS = ["modernbert", "phi3", "gemma2", "mixtral", "bart", "m2m_100", "parakeet-tdt"]
 TOLERANCE = 1e-4
 
 
@@ -121,20 +118,20 @@ def test_interpreted(name, tmp_path):
     check(name, tmp_path, dimc.interpret)
 
 
-@pytest.mark.parametrize("name", COMPILED + VARIANTS)
-@pytest.mark.parametrize("backend", ["cpu", "vulkan", "cuda"], indirect=True)
+# Each network that has operations of its own is compiled, and each target gets an encoder, a decoder, an
+# encoder-decoder and a model of speech. The other checkpoints differ from these in options alone.
+@covering(
+    cpu=["bert", "modernbert", "gpt2", "gemma2", "t5", "m2m_100", "whisper", "parakeet-tdt"],
+    vulkan=["mpnet", "phi3", "bart", "wav2vec2"],
+    cuda=["bert", "qwen2", "mixtral", "whisper"],
+    xla=["modernbert", "gemma2", "mixtral", "bart", "parakeet-tdt"],
+)
 def test_compiled(backend, name, tmp_path):
     check(name, tmp_path, lambda folder: load(dimc.compile(folder, target=backend)))
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", VARIANTS)
-def test_on_xla(name, tmp_path):
-    check(name, tmp_path, lambda folder: load(dimc.compile(folder, target="xla")))
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize("name", COMPILED)
+@pytest.mark.parametrize("name", ["mpnet", "qwen2", "t5", *map(exhaustive, ["bert", "gpt2", "wav2vec2", "whisper"])])
 def test_on_a_mesh(name, tmp_path):
     check(name, tmp_path, lambda folder: load(dimc.compile(folder, mesh="all:2", layout="heads:all,hidden:all")))
 
@@ -178,7 +175,7 @@ def test_experts_that_do_not_fit(name, options, message, tmp_path):
         dimc.interpret(write_checkpoint(recording(name), tmp_path, **options))
 
 
-@pytest.mark.parametrize("backend", ["numpy", "cpu", "vulkan", "cuda"], indirect=True)
+@pytest.mark.covered_on("cuda")
 def test_t5_attends_to_long_prompts_in_blocks(backend, tmp_path, monkeypatch):
     monkeypatch.setattr(t5, "_LONG", 5)
     monkeypatch.setattr(t5, "_BLOCK", 4)

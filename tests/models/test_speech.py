@@ -77,6 +77,7 @@ def test_the_scores_of_a_window(tmp_path):
 
 
 @pytest.mark.thorough
+@pytest.mark.covered_on("cpu", "cuda")  # test_families.py compiles these too, so they come from the cache.
 @pytest.mark.parametrize("backend", ["cpu", "vulkan", "cuda"], indirect=True)
 def test_the_scores_of_a_window_compiled(backend, tmp_path):
     check_scores(load(dimc.compile(checkpoint("whisper", tmp_path, {}), target=backend)))

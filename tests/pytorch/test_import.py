@@ -33,10 +33,12 @@ def tagger():
     )
 
 
+@pytest.mark.covered_on("cpu", "xla")
 def test_a_convolution_an_lstm_and_attention(backend):
     assert_agrees(tagger(), examples((19, 4), (3, 4), (8, 4)), backend=backend)
 
 
+@pytest.mark.covered_on("vulkan")
 def test_a_unet_on_images_of_different_sizes(backend):
     def segment(self, x):
         skip = functional.silu(self.norm(self.down(x)))
@@ -155,6 +157,7 @@ def test_an_index_out_of_range_is_refused():
             model.forward(x=[row])
 
 
+@pytest.mark.covered_on("cpu", "cuda")
 def test_projections_of_one_input_are_merged(backend):
     def attend(self, x):
         heads = (each(x).unflatten(2, (2, -1)).transpose(1, 2) for each in (self.q, self.k, self.v))

@@ -146,6 +146,7 @@ def test_on_images(name):
     assert_agrees(IMAGES[name], examples((4, 12, 14), (4, 9, 17)), (2, 3))
 
 
+@pytest.mark.covered_on("cpu", "xla")
 def test_several_in_one_artifact(backend):
     names = ["sort", "scatter_src", "scatter_add", "stft", "cond", "convT_g", "boolidx", "rnn"]
     parts = nn.ModuleList(SIGNALS[name] for name in names)

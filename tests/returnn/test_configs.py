@@ -13,6 +13,7 @@ import dimc
 from dimc import cli
 from dimc.returnn.progress import Progress
 from dimc.returnn.steps import ConfigRun
+from tests.support.matrix import covering
 from tests.support.suite import load, random_rows, random_weights
 
 pytestmark = pytest.mark.thorough_if_compiled
@@ -47,7 +48,8 @@ def hypotheses(result, row):
     return [labels[:length].tolist() for labels, length, score in zip(*parts, strict=True) if score > -np.inf]
 
 
-def assert_as_alone(name, backend):
+@covering(numpy=NAMES, cpu=["ctc"], vulkan=["transducer"], cuda=["attention"], xla=["attention"])
+def test_each_row_gets_what_it_gets_alone(backend, name):
     together = forward(name, backend, slice(None))
     for row in range(len(AUDIO)):
         alone = forward(name, "numpy", slice(row, row + 1))
@@ -57,23 +59,13 @@ def assert_as_alone(name, backend):
         assert hypotheses(together, row) == hypotheses(alone, 0)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_each_row_gets_what_it_gets_alone(backend, name):
-    assert_as_alone(name, backend)
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize("name", NAMES)
-def test_each_row_gets_that_on_xla_too(name):
-    assert_as_alone(name, "xla")
-
-
 def trained(backend, steps):
     model = built.__wrapped__("ctc", backend)
     return model, [model.train_step(data=SPOKEN, classes=CLASSES[:3])["ctc"] for _ in range(steps)]
 
 
 @pytest.mark.thorough
+@pytest.mark.covered_on("cpu")  # tests/frontend/test_training.py trains on each target.
 def test_training_takes_the_same_steps_on_each_target(backend):
     np.testing.assert_allclose(trained(backend, 2)[1], trained("numpy", 2)[1], rtol=1e-3)
 

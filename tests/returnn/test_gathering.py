@@ -74,6 +74,7 @@ def built(path, backend):
     return load(dimc.compile(path, from_="returnn", target=backend))
 
 
+@pytest.mark.covered_on("cpu", "vulkan")
 def test_a_backtrace_reads_the_frames_beyond_a_rows_end(tmp_path, backend):
     check_backtraces(built(written(tmp_path, BACKTRACES), backend))
 
@@ -109,6 +110,7 @@ SEARCH = """
 """
 
 
+@pytest.mark.covered_on("cuda", "xla")
 def test_a_beam_search_gives_each_hypothesis_its_own_labels(tmp_path, backend):
     model = built(written(tmp_path, SEARCH), backend)
     assert model.forward_step(data=ROWS[1:])["output"].tolist() == [[[7, 8, 9], [7, 8, 0]]]

@@ -1,6 +1,7 @@
 """Every form of the kernels: each CPU's tiles compiled for this host, and those of the GPUs."""
 
 import dataclasses
+import functools
 
 import pytest
 
@@ -8,13 +9,20 @@ from dimc.driver.compiler import Artifact, trace_build
 from dimc.support.host import cpu_features
 from dimc.targets.cpu import cpu_target, machine, target_with
 from tests.support.gpus import GPU_BUILDS, compile_for
+from tests.support.matrix import exhaustive
 from tools import amxsim
 
 needs_avx2 = pytest.mark.skipif("AVX2" not in cpu_features(), reason="AMX is a part of x86-64")
-KERNEL_BUILDS = [
-    "AVX2",
-    *(pytest.param(each, marks=pytest.mark.thorough) for each in ("AVX512", "SSE", "NEON", *GPU_BUILDS)),
-]
+
+
+def kernel_builds(*, covered=()):
+    """The parameters of a fixture that runs on each build. All but AVX2 are thorough, and the `covered` exhaustive.
+
+    SSE and NEON have vectors of the same size, and Vulkan runs the kernels of cuda-mlir.
+    """
+    thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
+    others = ("AVX512", "SSE", "NEON", *GPU_BUILDS)
+    return ["AVX2", *(exhaustive(each) if each in covered else thorough(each) for each in others)]
 
 
 def compile_kernels(name, suite):

@@ -13,6 +13,7 @@ from dimc.ir.program import Program
 from dimc.support.host import cpu_features
 from dimc.targets import find_target
 from dimc.targets.iree import rules
+from tests.support.matrix import exhaustive
 from tests.support.programs import own
 from tests.support.ptx import spills
 from tests.support.random_programs import WEIGHTS, RandomProgram, check_programs
@@ -27,7 +28,7 @@ PROGRAMS = [RandomProgram(seed).export for seed in range(3)]
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("first", [0, 10, 20])
+@pytest.mark.parametrize("first", [0, *map(exhaustive, (10, 20))])
 def test_random_programs_on_the_cpu(first):
     check_programs(range(first, first + 10), "cpu")
 

@@ -11,6 +11,7 @@ import dimc
 import dimc.frontend as rf
 from dimc.runtime.plans import queue
 from tests.support import reference
+from tests.support.matrix import exhaustive
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, load, random_rows, time
 from tests.support.tiny_checkpoints import recording, write_checkpoint
 from tools import cudasim
@@ -194,9 +195,10 @@ def test_a_row_has_the_same_bits_in_every_bucket():
             np.testing.assert_array_equal(result["pooled"][-1], alone["pooled"][0])
 
 
-def test_a_thousand_shapes_hold_the_memory_of_the_largest():
+@pytest.mark.parametrize("count", [200, exhaustive(1000)])
+def test_many_shapes_hold_the_memory_of_the_largest(count):
     generator = np.random.default_rng(0)
-    calls = [generator.integers(0, generator.integers(1, 201), generator.integers(1, 65)) for _ in range(1000)]
+    calls = [generator.integers(0, generator.integers(1, 201), generator.integers(1, 65)) for _ in range(count)]
 
     def most_bytes(calls):
         model = load(compiled("float32"))

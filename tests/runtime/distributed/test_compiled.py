@@ -15,6 +15,7 @@ from dimc.runtime.artifact import open_artifact
 from dimc.runtime.devices.discovery import open_device
 from dimc.support.collectives import Rank
 from dimc.targets import find_target
+from tests.support.matrix import exhaustive
 from tests.support.programs import traced
 from tests.support.random_programs import check_programs
 from tests.support.suite import assert_rows, batch, floats, load, random_rows, random_weights, time
@@ -194,6 +195,6 @@ def test_an_encoder(backend, tmp_path, monkeypatch):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("first", range(0, 12, 3))
+@pytest.mark.parametrize("first", [0, 3, *map(exhaustive, (6, 9))])
 def test_random_programs(first):
     check_programs(range(first, first + 3), "cpu", sharded=True)

@@ -12,6 +12,7 @@ import pytest
 import dimc
 import dimc.frontend as rf
 from tests.runtime.generation.test_scheduler import recording_steps, recurrent, step_on, submit_together
+from tests.support.matrix import exhaustive
 from tests.support.streaming import POISON, chunk, greedy_after, vocab
 from tests.support.suite import batch, ints, load
 from tests.support.tiny_checkpoints import random_llama
@@ -171,7 +172,7 @@ def check_mixed(step, count, **options):
     return scheduler
 
 
-@pytest.mark.parametrize("count", [100, pytest.param(2000, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("count", [100, pytest.param(500, marks=pytest.mark.thorough), exhaustive(2000)])
 def test_mixed_requests_each_equal_their_result_alone(count):
     assert check_mixed(llama(), count).preemptions >= count / 100
 

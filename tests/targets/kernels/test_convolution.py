@@ -10,7 +10,7 @@ import dimc
 import dimc.frontend as rf
 from tests.support import reference
 from tests.support.gpus import require_device
-from tests.support.kernel_builds import KERNEL_BUILDS, compile_kernels
+from tests.support.kernel_builds import compile_kernels, kernel_builds
 from tests.support.programs import op_counts
 from tests.support.suite import Suite, assert_rows, batch, floats, load, poisoned, random_rows, time
 from tools.benchmarks.timing import process_kibibytes
@@ -85,7 +85,7 @@ def _built(name):
     return load(compile_kernels(name, suite))
 
 
-@pytest.fixture(params=KERNEL_BUILDS)
+@pytest.fixture(params=kernel_builds(covered=["NEON", "cuda-mlir"]))
 def kernels(request):
     require_device(request, request.param)
     return _built(request.param)

@@ -15,7 +15,8 @@ from dimc.passes import PIPELINE
 from dimc.passes.quantize import quantize
 from dimc.passes.shard import Layout, parse_mesh, shard
 from dimc.targets.cpu import cpu_target, machine
-from tests.support.gpus import GPU_BUILDS, compile_for, require_device
+from tests.support.gpus import compile_for, require_device
+from tests.support.matrix import exhaustive
 from tests.support.narrow_layers import in_bfloat16, in_float8, in_int8
 from tests.support.programs import after, traced
 from tests.support.suite import assert_rows, batch, floats, ints, load, random_rows, time
@@ -110,7 +111,7 @@ def backends(*thorough):
     return ["numpy", *(pytest.param(each, marks=pytest.mark.thorough) for each in thorough)]
 
 
-@pytest.fixture(params=["cpu", *backends(*GPU_BUILDS, "xla")])
+@pytest.fixture(params=["cpu", *backends("vulkan", "cuda", "xla"), exhaustive("cuda-mlir")])
 def backend(request):
     require_device(request, request.param)
     return request.param
@@ -150,7 +151,7 @@ def test_quantized(backend, mode):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("name", "mode"), [("AVX512", None), ("SSE", "int4"), ("AVX512", "w8a8")])
+@pytest.mark.parametrize(("name", "mode"), [("AVX512", None), ("SSE", "int4"), exhaustive("AVX512", "w8a8")])
 def test_with_the_tiles_of_other_cpus(name, mode):
     target = dataclasses.replace(cpu_target(None), machine=getattr(machine, name))
     other = load(Artifact(trace_build([mixed, chosen], target, WEIGHTS, report=lambda _: None).quantized(mode)))

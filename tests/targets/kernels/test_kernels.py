@@ -9,7 +9,7 @@ import dimc.frontend as rf
 from dimc.targets.cpu import machine
 from tests.support import reference
 from tests.support.gpus import require_device
-from tests.support.kernel_builds import KERNEL_BUILDS, compile_kernels
+from tests.support.kernel_builds import compile_kernels, kernel_builds
 from tests.support.programs import after, op_counts, traced
 from tests.support.suite import Suite, assert_rows, batch, floats, ints, load, other, poisoned, random_rows, time
 
@@ -165,7 +165,7 @@ def _built(name, threads=None):
     return load(_artifact(name), threads=threads)
 
 
-@pytest.fixture(params=KERNEL_BUILDS)
+@pytest.fixture(params=kernel_builds(covered=["SSE"]))
 def kernels(request):
     require_device(request, request.param)
     return _built(request.param)

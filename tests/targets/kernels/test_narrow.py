@@ -16,6 +16,7 @@ from dimc.support.host import cpu_features
 from dimc.targets.cpu import cpu_target, machine
 from tests.support import aarch64
 from tests.support.gpus import GPU_BUILDS, compile_for, require_device
+from tests.support.matrix import exhaustive
 from tests.support.narrow_layers import (
     WEIGHTS,
     assert_agrees,
@@ -79,9 +80,13 @@ def check(outputs, mode, given, build="cpu"):
     [
         *[("cpu", mode) for mode in ("w8a8", "int4")],
         ("AVX512", "bfloat16"),
-        *[thorough(build, mode) for build in ("AVX512", "mesh", *GPU_BUILDS) for mode in ("w8a8", "int4")],
-        *[thorough(build, "fp8") for build in ("cpu", "mesh", *GPU_BUILDS)],
+        *[thorough(build, mode) for build in ("AVX512", "vulkan", "cuda") for mode in ("w8a8", "int4")],
+        *[thorough(build, "fp8") for build in ("cpu", "vulkan", "cuda")],
         *[thorough(build, "bfloat16") for build in ("cpu", "AVX2")],
+        *[thorough(build, "int4") for build in ("mesh", "cuda-mlir")],
+        thorough("mesh", "fp8"),
+        *[exhaustive(build, "w8a8") for build in ("mesh", "cuda-mlir")],
+        exhaustive("cuda-mlir", "fp8"),
     ],
 )
 def test_it_multiplies_the_rounded_factors(request, build, mode):

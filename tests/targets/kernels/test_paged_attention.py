@@ -12,7 +12,7 @@ import dimc.frontend as rf
 from dimc.driver.compiler import Artifact
 from tests.support import reference
 from tests.support.gpus import compile_for, require_device
-from tests.support.kernel_builds import KERNEL_BUILDS, amx_build, compile_kernels, needs_avx2
+from tests.support.kernel_builds import amx_build, compile_kernels, kernel_builds, needs_avx2
 from tests.support.programs import op_counts
 from tests.support.suite import Suite, batch, floats, load, random_rows
 from tools import cudasim
@@ -106,7 +106,7 @@ def test_no_tensor_says_where_each_key_lies(target):
 
 
 @pytest.mark.parametrize("name", KINDS)
-@pytest.mark.parametrize("build", KERNEL_BUILDS)
+@pytest.mark.parametrize("build", kernel_builds(covered=["SSE", "cuda-mlir"]))
 def test_in_float32(request, build, name):
     require_device(request, build)
     check(built(build)[name], name, 2e-5)

@@ -8,7 +8,7 @@ import pytest
 import dimc.frontend as rf
 from tests.support import reference
 from tests.support.gpus import GPU_BUILDS, require_device
-from tests.support.kernel_builds import KERNEL_BUILDS, compile_kernels
+from tests.support.kernel_builds import compile_kernels, kernel_builds
 from tests.support.programs import op_counts
 from tests.support.suite import Suite, assert_rows, batch, floats, load, poisoned, random_rows, time
 
@@ -37,7 +37,7 @@ def built(build):
     return load(compile_kernels(build, suite)).attend
 
 
-@pytest.fixture(params=KERNEL_BUILDS)
+@pytest.fixture(params=kernel_builds(covered=["NEON", "cuda-mlir"]))
 def build(request):
     require_device(request, request.param)
     return request.param

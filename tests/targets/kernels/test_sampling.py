@@ -14,7 +14,7 @@ from dimc.runtime.generation.stepping import StepFunction
 from dimc.support.sampling import sampled_tokens
 from tests.support import reference
 from tests.support.gpus import require_device
-from tests.support.kernel_builds import KERNEL_BUILDS, compile_kernels
+from tests.support.kernel_builds import compile_kernels, kernel_builds
 from tests.support.suite import Suite, batch, ints, load
 
 chunk = rf.Dim(name="chunk", over=batch)
@@ -47,7 +47,7 @@ def built(build):
     return load(compile_kernels(build, suite)).step
 
 
-@pytest.fixture(params=KERNEL_BUILDS)
+@pytest.fixture(params=kernel_builds(covered=["SSE"]))
 def choose(request):
     require_device(request, request.param)
     function = StepFunction(built(request.param), 4096, 256)
