@@ -23,8 +23,13 @@ INPUTS = {
     "ids2": ints(batch, other, sparse_dim=vocab),
     "n": ints(batch),
 }
-BACKENDS = ["numpy", "cpu", *(pytest.param(gpu, marks=pytest.mark.thorough) for gpu in ("vulkan", "cuda"))]
+BACKENDS = ["numpy", "cpu", *(pytest.param(each, marks=pytest.mark.thorough) for each in ("vulkan", "cuda", "xla"))]
 BATCHES = [{time: [7, 0, 1, 12, 2], other: [3, 2, 0, 5, 9]}, {time: [0], other: [0]}, {time: [], other: []}]
+
+
+def at_most(length):
+    """A new ragged dim. XLA needs a bound on each size that comes from data."""
+    return rf.Dim(over=batch, max=length)
 
 
 def _rows(name, lengths):

@@ -9,7 +9,7 @@ import dimc
 import dimc.frontend as rf
 from tests.support import reference
 from tests.support.suite import Suite, batch, floats, ints, other, time
-from tests.support.table import Table, feat, height, vocab
+from tests.support.table import Table, at_most, feat, height, vocab
 
 pytestmark = pytest.mark.thorough_if_compiled
 
@@ -107,7 +107,10 @@ test_rows = Table(
         "sort is stable": (lambda ids: rf.sort(ids, axis=time, descending=True)[1], lambda ids: ranks(ids, len(ids))),
         "top_k": (lambda s: rf.top_k(s, axis=time, k=3), lambda s: np.r_[np.sort(s)[::-1], [-np.inf] * 3][:3]),
         "top_k indices": (lambda ids: rf.top_k(ids, axis=time, k_dim=feat)[1], lambda ids: ranks(ids, 4)),
-        "top_k by rows": (lambda ids, n: rf.top_k(ids, axis=time, k=n)[1], lambda ids, n: ranks(ids, n)),
+        "top_k by rows": (
+            lambda ids, n: rf.top_k(ids, axis=time, k=n, k_dim=at_most(4))[1],
+            lambda ids, n: ranks(ids, n),
+        ),
         "top_k of two axes": (
             lambda image: rf.top_k(image, axis=[feat, height], k=2)[1][1],
             lambda image: np.reshape([ranks(frame.T.ravel(), 2) % 5 for frame in image], (-1, 2)),

@@ -6,7 +6,7 @@ import pytest
 import dimc
 import dimc.frontend as rf
 from tests.support.suite import Suite, batch, floats, ints, other, poisoned, time
-from tests.support.table import Table, feat
+from tests.support.table import Table, at_most, feat
 
 pytestmark = pytest.mark.thorough_if_compiled
 
@@ -73,7 +73,10 @@ test_rows = Table(
         "unstack": (lambda x: rf.unstack(x, axis=feat)[2], lambda x: x[:, 2]),
         "gating": (lambda x: rf.gating(x), lambda x: x[:, :2] / (1 + np.exp(-x[:, 2:]))),
         "pad": (lambda s: pad_time(s, 2, 1, value=7), lambda s: np.r_[7, 7, s, 7]),
-        "pad by rows": (lambda s, n: pad_time(s, n, other), lambda s, n, z: np.pad(s, (n, len(z)))),
+        "pad by rows": (
+            lambda s, n: pad_time(s, n, other, out_dims=[at_most(30)]),
+            lambda s, n, z: np.pad(s, (n, len(z))),
+        ),
         "pad with a tensor": (
             lambda z, x: pad_time(x, 0, 1, value=rf.reduce_sum(z, axis=other)),
             lambda x, z: np.vstack([x, z.sum(0)]),
@@ -106,7 +109,7 @@ test_rows = Table(
         "slice head": (lambda s: rf.slice(s, axis=time, end=3), lambda s: s[:3]),
         "slice tail": (lambda s: rf.slice(s, axis=time, start=-3), lambda s: s[-3:]),
         "slice by rows": (
-            lambda s, n: rf.slice(s, axis=time, start=n, end=n + 6, step=n + 1),
+            lambda s, n: rf.slice(s, axis=time, start=n, end=n + 6, step=n + 1, out_dim=at_most(6)),
             lambda s, n: s[n : n + 6 : n + 1],
         ),
         "slice a size": (lambda s: rf.slice(s, axis=time, start=1, size=3), lambda s: np.r_[s, 0, 0, 0, 0][1:4]),
@@ -122,8 +125,16 @@ test_rows = Table(
         "shift_left": (lambda ids: rf.shift_left(ids, axis=time, pad_value=3), lambda ids: np.r_[ids, 3][1:]),
         "shift around": (lambda s, n: rf.shift(s, axis=time, offset=-n, wrap=True), lambda s, n: np.roll(s, -n)),
         "reverse": (lambda x: rf.reverse_sequence(x, axis=time), lambda x: x[::-1]),
-        "repeat": (lambda x, ids: rf.repeat(x, in_spatial_dim=time, repeats=ids), lambda x, ids: np.repeat(x, ids, 0)),
-        "repeat limited": (lambda s, ids: rf.repeat(s, in_spatial_dim=time, repeats=ids, max_len_factor=1.5), limited),
+        "repeat": (
+            lambda x, ids: rf.repeat(x, in_spatial_dim=time, repeats=ids, out_spatial_dim=at_most(48)),
+            lambda x, ids: np.repeat(x, ids, 0),
+        ),
+        "repeat limited": (
+            lambda s, ids: rf.repeat(
+                s, in_spatial_dim=time, repeats=ids, max_len_factor=1.5, out_spatial_dim=at_most(48)
+            ),
+            limited,
+        ),
         "cumsum": (lambda x: rf.cumsum(x, spatial_dim=time), lambda x: x.cumsum(0)),
         "cumsum of many dims": (
             lambda image, z: rf.cumsum(rf.combine_bc(image, "+", z), spatial_dim=time),
