@@ -196,10 +196,10 @@ def kernel_lines(module: Any, source: str) -> dict[str, list[str]]:
     for block in (block for function in functions for region in function.regions for block in region.blocks):
         for op in block.operations:
             if op.operation.name == "flow.dispatch":
-                found = re.findall(r'([^"/]+)":(\d+):0', str(op.location))
+                # What follows " at " is the line of the function into which the op was inlined.
+                found = re.findall(r'(?<! at )"(?:[^"]*/)?([^"/]+)":(\d+):0', str(op.location))
                 own = places.setdefault(ir.SymbolRefAttr(op.attributes["entry_points"][0]).value[-1], set())
-                # The last is the function's own line, into which everything was inlined.
-                own.update((file, int(line)) for file, line in found[:-1] or found if file != source)
+                own.update((file, int(line)) for file, line in found if file != source)
     return {kernel: [f"{unescaped(file)}:{line}" for file, line in sorted(own)] for kernel, own in places.items()}
 
 

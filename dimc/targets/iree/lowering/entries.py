@@ -9,7 +9,8 @@ from dimc.targets.common.emit.code import Code, Size, Ssa, listed, quoted
 from dimc.targets.common.emit.host import HostCode
 from dimc.targets.common.emit.mlir_types import HANDLE, INDEX, ShapedType, Type, element_type, tensor_type
 
-SHARED = " attributes {inlining_policy = #util.inline.never}"
+# MLIR's inliner heeds the first, and IREE's the second.
+SHARED = " attributes {no_inline, noinline}"
 
 
 @contextmanager
