@@ -103,7 +103,9 @@ class Storage:
     def _read_only_dtype(self, names: Sequence[str]) -> str:
         dtype = self.parameters[names[0]].dtype
         given = self._given_dtype(names)
-        return given if given in (*HALVES, FLOAT8) and self._keeps_narrow and dtype == "float32" else dtype
+        # A bias or a norm's scale would only be widened again at loading.
+        stays_narrow = given == FLOAT8 or (given in HALVES and len(self.shape(names[0])) > 1)
+        return given if given and stays_narrow and self._keeps_narrow and dtype == "float32" else dtype
 
     def _add_buffer(self, members: tuple[str, ...], shape: tuple[int, ...], mutable: bool, bits: int = 0) -> Buffer:
         dtype = self.parameters[members[0]].dtype if mutable else self._read_only_dtype(members)
