@@ -60,7 +60,7 @@ def forward(x, y, ids):
 def inputs(lengths):
     generator = np.random.default_rng(0)
     x = [generator.normal(size=(length, 64)).astype("float32") for length in lengths]
-    x[0][0] = np.tile([31.6, 31.6, -31.6, -31.6, 31.6, 31.2, -31.6, -31.2], 8)  # The largest quads of both signs.
+    x[0][0] = np.tile([63.6, 63.4, -63.6, -63.4, *[0] * 28], 2)  # The largest pairs of both signs.
     x[0][1:2, 7] = 500  # An outlier.
     x[0][2:3, 32:] = 0
     y = generator.normal(size=(len(lengths), 3200)).astype("float32")
@@ -68,11 +68,14 @@ def inputs(lengths):
 
 
 def in_int8(x):
-    """Each group of 32 features, or fewer, in 126ths of the largest sum of the features of one sign in a quad."""
+    """Each group of 32 features, or fewer, in the finest steps at which a pair's features of one sign add up to 127 at
+    most, and the even pairs and the odd ones each have a norm of 179 at most.
+    """
     groups = np.reshape(x, (-1, math.gcd(x.shape[-1], 32))).astype(float)
-    quads = [[first + at for at in (0, 1, 4, 5)] for first in range(groups.shape[1]) if first % 8 in (0, 2)]
-    sums = [np.maximum(sign * groups[:, quad], 0).sum(1) for quad in quads for sign in (1, -1)]
-    step = np.maximum(np.max(sums, 0), 1e-30)[:, None] / 126
+    pairs = groups.reshape(len(groups), groups.shape[1] // 2, 2)
+    steps = [np.maximum(sign * pairs, 0).sum(2).max(1) / 127 for sign in (1, -1)]
+    steps += [np.linalg.norm(pairs[:, first::2], axis=(1, 2)) / 179 for first in (0, 1)]
+    step = np.maximum(np.max(steps, 0), 1e-30)[:, None]
     return (np.rint(groups / step) * step).reshape(x.shape)
 
 

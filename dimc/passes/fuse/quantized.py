@@ -1,7 +1,6 @@
 """Quantizes a contraction's input to int8 or float8 with plain ops, where the target has no kernel for that type."""
 
 from dataclasses import replace
-from functools import partial
 
 from dimc.format.dtypes import FLOAT8
 from dimc.ir import ops
@@ -9,7 +8,7 @@ from dimc.ir.dims import DimExpr
 from dimc.ir.float8 import largest_magnitude, levels_and_scale
 from dimc.ir.graph import Block, Value
 from dimc.ir.kernels import KernelTable
-from dimc.ir.ops.contraction import LEAST_RANGE, QUAD_LEVELS, SCALED_TYPES, group_size
+from dimc.ir.ops.contraction import LANE_WEIGHT, LEAST_RANGE, PAIR_LEVELS, SCALED_TYPES, group_size
 from dimc.passes.fuse.fusion import Fusion, Refusal, operand_types
 from dimc.passes.fuse.groups import Group
 from dimc.passes.fuse.layers import layer_of
@@ -63,19 +62,20 @@ class ExpandQuantization(Fusion):
     def _quantized_in_groups(self, value: Value, features: DimExpr) -> Value:
         """Quantize to int8 with plain ops.
 
-        A shard may have groups of fewer than 8 features, whose quads are then cut short.
+        A shard may have groups of fewer than 4 features, whose pairs are then cut short.
         """
         size = group_size([features])
-        sizes = [features.size // size, max(size // 8, 1), *(2 if size > stride else 1 for stride in (4, 2, 1))]
+        sizes = [features.size // size, max(size // 4, 1), *(2 if size > stride else 1 for stride in (2, 1))]
         parts = self._parts.setdefault(features, tuple(map(DimExpr, sizes)))
-        _, octet, line, pair, member = parts
-        wide = self.cast(value, "float32")
-        groups = self.emit(ops.Split(features, parts), wide)
-        quad_sum = partial(self.emit, ops.Reduce("sum", (line, member)))
-        magnitude = partial(self.emit, ops.Unary("abs"))
-        doubled = self.binary("add", quad_sum(magnitude(groups)), magnitude(quad_sum(groups)))
-        largest = self.binary("max", self.emit(ops.Reduce("max", (octet, pair)), doubled), LEAST_RANGE)
-        stretch = self.binary("div", self.constant(2 * QUAD_LEVELS, "float32"), largest)
+        _, line, lane, member = parts
+        groups = self.emit(ops.Split(features, parts), self.cast(value, "float32"))
+        squares = self.binary("mul", groups, groups)
+        pairs = self.emit(ops.Reduce("sum", (member,)), groups)
+        lanes = self.binary("mul", self.emit(ops.Reduce("sum", (line, member)), squares), LANE_WEIGHT)
+        bounds = self.binary("max", self.binary("max", squares, self.binary("mul", pairs, pairs)), lanes)
+        bound = self.binary("max", self.emit(ops.Reduce("max", (line, lane, member)), bounds), LEAST_RANGE)
+        largest = self.emit(ops.Unary("sqrt"), bound)
+        stretch = self.binary("div", self.constant(PAIR_LEVELS, "float32"), largest)
         levels = self.emit(ops.Unary("round"), self.binary("mul", groups, stretch))
-        quantized = self.binary("mul", levels, self.binary("mul", largest, 0.5 / QUAD_LEVELS))
+        quantized = self.binary("mul", levels, self.binary("mul", largest, 1 / PAIR_LEVELS))
         return self.emit(ops.Merge(parts, features), quantized)

@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from dimc.errors import DimcError
 from dimc.format.dtypes import FLOAT8, Array
@@ -50,10 +51,13 @@ class _Quantized:
     grouping: ops.Split | None = None
     by_group: Sequence[ops.ReadParameter] = ()  # The scales and the zero points.
     is_float8: bool = False
+    grouped_axes: Sequence[int] = ()  # Those along which 8-bit levels may meet groups of int8 inputs.
 
     @property
     def quantizer(self) -> Callable[[Array, Sequence[int]], Sequence[Array]]:
-        return to_float8 if self.is_float8 else to_4_bits if self.grouping else to_8_bits
+        if self.is_float8:
+            return to_float8
+        return to_4_bits if self.grouping else partial(to_8_bits, grouped=self.grouped_axes)
 
 
 def quantize(
@@ -72,9 +76,9 @@ def quantize(
     if not isinstance(kind, str) or kind not in FORMATS:
         raise DimcError(f'quantize takes "int8", "w8a8", "int4" or "fp8", not {kind!r}')
     format = FORMATS[kind]
+    plans = _plans(program, format, dtype)
     if own := (input_types or {}).get(kind):
         format = WeightFormat(format.bits, own[0], own)
-    plans = _plans(program, format, dtype)
     values = dict(weights)
     parameters = program.parameters()
     for name, plan in list(plans.items()):
@@ -116,6 +120,9 @@ def _plans(program: Program, format: WeightFormat, dtype: str) -> dict[str, _Qua
             # A window of a convolution would need a scale of its own.
             if format.input_type == FLOAT8 and len(depth) == 1 and not others:
                 plan = replace(plan, is_float8=group_size(depth) >= _SMALLEST_GROUP)
+            if format.input_type == "int8":
+                grouped = {each[-1] for each in depths[op.name] if each} - set(channels)
+                plan = replace(plan, grouped_axes=[axis for axis, dim in enumerate(op.dims) if dim in grouped])
             plans[op.name] = plan
     return plans
 

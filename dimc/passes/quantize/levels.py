@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dimc.format.dtypes import FLOAT8, Array, numpy_dtype
-from dimc.ir.ops.contraction import GROUP_SIZE, LARGEST_FLOAT8
+from dimc.ir.ops.contraction import GROUP_SIZE, LANE_NORM, LARGEST_FLOAT8, largest_lane_square
 
 _LARGEST = 127
 _STEPS = 15  # Between the lowest and the highest of the 4-bit levels.
@@ -19,11 +19,19 @@ _SHRINKS = np.exp2(-np.arange(64, dtype=np.float32) / 64)
 _SIGNIFICAND_BITS = 9
 
 
-def to_8_bits(weight: Array, axes: Sequence[int]) -> tuple[Array, Array]:
-    """The levels, and a scale for each channel. A channel's elements lie along `axes`."""
+def to_8_bits(weight: Array, axes: Sequence[int], grouped: Sequence[int] = ()) -> tuple[Array, Array]:
+    """Return the levels, and a scale for each channel. A channel's elements lie along `axes`.
+
+    Along the `grouped` ones among those, the levels meet groups of int8 inputs, and so stay within `LANE_NORM`.
+    """
     scale = np.abs(weight).max(tuple(axes), keepdims=True) / np.float32(_LARGEST)
-    levels = np.rint(weight / np.where(scale > 0, scale, 1)).clip(-_LARGEST, _LARGEST)
-    return levels.astype(np.int8), scale.squeeze(tuple(axes))
+    levels = weight / np.where(scale > 0, scale, 1)
+    for axis in grouped:
+        norms = np.expand_dims(np.sqrt(largest_lane_square(np.moveaxis(levels, axis, -1))), axis)
+        excess = np.maximum(norms.max(tuple(axes), keepdims=True) / np.float32(LANE_NORM), 1)
+        levels /= excess
+        scale *= excess
+    return np.rint(levels).clip(-_LARGEST, _LARGEST).astype(np.int8), scale.squeeze(tuple(axes))
 
 
 def to_float8(weight: Array, axes: Sequence[int]) -> tuple[Array, Array]:

@@ -70,7 +70,9 @@ def _vpdpwssd(totals: Ssa, left: Ssa, right: Ssa) -> Ssa:
 def _pmaddubsw(totals: Ssa, weights: Ssa, inputs: Ssa) -> Ssa:
     name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[lane_count(totals)]
     pairs = _intrinsic(f"x86.{name}", I16, reinterpreted(weights, I8), reinterpreted(inputs, I8))
-    return reinterpreted(reinterpreted(totals, I16) + pairs, I32)
+    sums = reinterpreted(reinterpreted(totals, I16) + pairs, I32)
+    # Or LLVM would reassociate an unrolled loop's additions, and spill the products that wait for them.
+    return sums.code.value(f'llvm.inline_asm "", "=v,0" {sums} : ({sums.type}) -> {sums.type}', sums.type)
 
 
 def _vdpbf16ps(totals: Ssa, weights: Ssa, inputs: Ssa) -> Ssa:
@@ -106,7 +108,7 @@ DOT_PRODUCTS: Mapping[str, Mapping[int, DotProduct]] = {
     "avx512bf16": {16: DotProduct(_vdpbf16ps)},
     "avx512vnni": {8: _VPDPBUSD, 4: _VPDPBUSD},
     "avxvnni": {8: _VPDPBUSD, 4: _VPDPBUSD},
-    # The inputs are scaled so that 16 bits hold two steps' sums. With 4-bit weights, they hold a whole group's.
+    # Weights and inputs are scaled so that 16 bits hold a whole group's sums.
     "ssse3": {
         8: DotProduct(_pmaddubsw, temporaries=3, widen=_sums_of_halves),
         4: DotProduct(_pmaddubsw, temporaries=1, widen=_sums_of_halves),

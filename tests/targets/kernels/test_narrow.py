@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import dimc
+import dimc.frontend as rf
 from dimc.driver.compiler import Artifact, trace_build
 from dimc.runtime.artifact import open_artifact
 from dimc.runtime.devices.discovery import NoDeviceError
@@ -94,6 +95,25 @@ def test_it_multiplies_the_rounded_factors(request, build, mode):
     for lengths in ([9, 0, 3], [1]) if build in GPU_BUILDS else (LENGTHS, [1], [2], [5]):
         given = inputs(lengths)
         check(flat(built(build, mode)(**given)), mode, given, build)
+
+
+@pytest.mark.skipif("AVX2" not in cpu_features(), reason="it runs AVX2 code")
+def test_sums_in_16_bits_hold_an_input_that_is_parallel_to_its_weight():
+    generator = np.random.default_rng(0)
+    signs = generator.choice([-1, 1], (32, 64))
+    patterns = [np.ones((1, 64)), signs[1:], *(signs * (np.arange(64) % 32 < count) for count in (2, 4, 8, 12, 16))]
+    columns = np.concatenate([*patterns, generator.normal(size=(64, 64))]).astype("float32")
+    features = rf.Dim(64, name="features")
+    layer = rf.Linear(features, rf.Dim(len(columns), name="columns"), with_bias=False)
+
+    @dimc.export({"x": dimc.Spec([rf.batch_dim, features], "float32")}, model=layer)
+    def project(x):
+        return layer(x)
+
+    x = np.concatenate([columns, -columns])
+    model = load(dimc.compile(project, weights={"weight": columns.T}, quantize="w8a8", arch="x86-64-v3"))
+    norms = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(columns, axis=1))
+    np.testing.assert_allclose(model.project(x=x)["output"] / norms, x @ columns.T / norms, atol=0.025)
 
 
 @pytest.mark.parametrize(("build", "mode"), [("cpu", "w8a8"), ("cpu", "int4"), ("AVX512", "bfloat16")])

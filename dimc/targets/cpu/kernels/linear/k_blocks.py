@@ -26,6 +26,7 @@ from dimc.targets.cpu.kernels.words.inputs import CORRECTION, SCALE, InputFormat
 from dimc.targets.cpu.machine import RegisterTile
 
 MultiplyAdd = Callable[[Ssa, Ssa, Ssa], Ssa]  # Of totals, a vector of a line, and a row's factor in every lane.
+AddRun = Callable[[Size, Size, Size, Sequence[Ssa]], list[Ssa]]  # Of a tap, a range of its lines, and the sums so far.
 
 
 def _fma(totals: Ssa, line: Ssa, factor: Ssa) -> Ssa:
@@ -71,6 +72,13 @@ class KBlock:
         """Load the sums of the earlier K blocks."""
         return [self.start.compare("gt", 0).select(place.vector(), 0) for place in places]
 
+    def over_taps(self, inputs: LeftFactor, add_run: AddRun, initial: Sequence[Ssa]) -> list[Ssa]:
+        """Carry sums through the run of each tap. A K block is a part of the only run, or some whole ones."""
+        if inputs.taps == 1:
+            return add_run(0, self.start, self.stop, initial)
+        taps = self.start // inputs.run, self.stop // inputs.run
+        return self.kernel.fori_loop(*taps, 1, initial, lambda tap, totals: add_run(tap, 0, inputs.run, totals))
+
     def prefetch(self, line: Ssa, count: int) -> None:
         (self.ahead + (line - self.start) * self.prefetch_stride).prefetch(count)
 
@@ -103,16 +111,10 @@ class FloatSums:
 
             return kernel.fori_loop(begin, end, unroll, initial, steps)
 
-        def added_to(initial: Sequence[Ssa]) -> list[Ssa]:
-            if inputs.taps == 1:
-                return add_run(0, block.start, block.stop, initial)
-            taps = block.start // inputs.run, block.stop // inputs.run
-            return kernel.fori_loop(*taps, 1, initial, lambda tap, totals: add_run(tap, 0, inputs.run, totals))
-
         places = [sums + offset for offset in range(0, len(rows) * tile.width, tile.lanes)]
         if not self.is_by_block:
-            return added_to(block.sums_before(places))
-        own = added_to([kernel.splat(0)] * len(places))
+            return block.over_taps(inputs, add_run, block.sums_before(places))
+        own = block.over_taps(inputs, add_run, [kernel.splat(0)] * len(places))
         return [*map(Ssa.__add__, block.sums_before(places), own)]
 
 
@@ -140,6 +142,7 @@ class IntegerSums:
         offsets = range(0, len(rows) * block.tile.width, block.tile.lanes)
         places = [sums + offset for offset in offsets]
         in_registers = len(rows) <= kernel.machine.rows_with_two_sums(block.tile.vectors, self.format.weight_bits)
+        is_unrolled = in_registers or (self.format.sums_in_halves and len(rows) == block.tile.rows)
 
         def add_run(tap: Size, begin: Size, end: Size, initial: Sequence[Ssa]) -> list[Ssa]:
             starts = [inputs.start(row, tap, group) for row in rows]
@@ -147,7 +150,7 @@ class IntegerSums:
             def add_group(within: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
                 number = within + tap * run_groups
                 levels = [start + within * self.format.words for start in starts]
-                totals = self.integer_sums(block, levels, number * self.group_lines, is_unrolled=in_registers)
+                totals = self.integer_sums(block, levels, number * self.group_lines, is_unrolled=is_unrolled)
                 terms = self.terms(block.tile, levels, panel * (inputs.taps * run_groups) + number, totals)
                 if in_registers:
                     return [total.fma(scale, each) for (total, scale), each in zip(terms, so_far, strict=True)]
@@ -157,20 +160,14 @@ class IntegerSums:
                     (own + offset).set_vector(total.fma(scale, (own + offset).vector()))
                 return []
 
-            return kernel.fori_loop(begin, end, 1, initial, add_group)
-
-        def added_to(initial: Sequence[Ssa]) -> list[Ssa]:
-            if inputs.taps == 1:
-                return add_run(0, block.start // self.group_lines, block.stop // self.group_lines, initial)
-            taps = block.start // inputs.run, block.stop // inputs.run
-            return kernel.fori_loop(*taps, 1, initial, lambda tap, totals: add_run(tap, 0, run_groups, totals))
+            return kernel.fori_loop(begin // self.group_lines, end // self.group_lines, 1, initial, add_group)
 
         if in_registers:
-            return added_to(block.sums_before(places))
+            return block.over_taps(inputs, add_run, block.sums_before(places))
         with kernel.when(block.start.compare("eq", 0)):
             for place in places:
                 place.set_vector(kernel.splat(0))
-        added_to([])
+        block.over_taps(inputs, add_run, [])
         return [place.vector() for place in places]
 
     def trailer(self, levels: Memory, word: int) -> Ssa:
@@ -188,31 +185,14 @@ class IntegerSums:
         parts = self.format.parts
         widen = self.dot.widen
 
-        def line_at(line: Size) -> list[Ssa]:
-            return _line(tile, block.panel + (first_line + line) * tile.width)
-
         def one_line(line: Size, totals: Sequence[Ssa]) -> Sequence[Ssa]:
-            words = line_at(line)
+            words = _line(tile, block.panel + (first_line + line) * tile.width)
             for part in range(parts):
                 scalars = [each + line * parts + part for each in levels]
                 totals = _outer(self.dot.add, scalars, [self.bytes_of(each, part) for each in words], totals)
             return totals
 
-        def two_lines(first: Ssa, totals: Sequence[Ssa]) -> Sequence[Ssa]:
-            """Row by row, so that only one row's 16-bit sums take registers."""
-            assert widen
-            lines = [line_at(first + step) for step in range(2)]
-            updated: list[Ssa] = []
-            for row in levels:
-                own = [zero] * tile.vectors
-                for step, line in enumerate(lines):
-                    own = _outer(self.dot.add, [row + first + step], line, own)
-                updated += [totals[len(updated) + column] + widen(each) for column, each in enumerate(own)]
-            return updated
-
         initial = [first for first in firsts for _ in range(tile.vectors)]
-        if widen and not self.by_group:
-            return block.kernel.fori_loop(0, self.group_lines, 2, initial, two_lines)
         totals: Sequence[Ssa] = initial
         if is_unrolled:
             for line in range(self.group_lines):

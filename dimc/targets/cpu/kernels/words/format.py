@@ -44,9 +44,9 @@ def picked(values: Ssa, lanes: Sequence[int]) -> Ssa:
     return shuffled(values, values, lanes)
 
 
-def run_reductions(combine: Callable[[Ssa, Ssa], Ssa], values: Ssa, runs: int) -> Ssa:
-    """Reduce each of so many equal runs of the lanes to one."""
-    while (length := lane_count(values) // runs) > 1:
+def run_reductions(combine: Callable[[Ssa, Ssa], Ssa], values: Ssa, runs: int, keeping: int = 1) -> Ssa:
+    """Fold each of so many equal runs of the lanes in halves, until it is `keeping` lanes long."""
+    while (length := lane_count(values) // runs) > keeping:
         half = -(-length // 2)  # With an odd length, a lane counts twice, as a maximum may.
         firsts = [run * length + at for run in range(runs) for at in range(half)]
         values = combine(picked(values, firsts), picked(values, [at + length - half for at in firsts]))

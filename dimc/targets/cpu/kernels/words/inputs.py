@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from dimc.format.panels import bias_of
 from dimc.ir import ops
 from dimc.ir.graph import Value
-from dimc.ir.ops.contraction import QUAD_LEVELS, group_size
+from dimc.ir.ops.contraction import LANE_WEIGHT, LEAST_RANGE, PAIR_LEVELS, group_size
 from dimc.targets.common.emit.code import Ssa
-from dimc.targets.common.emit.mlir_types import F32, I8, I32
+from dimc.targets.common.emit.mlir_types import F32, I8, I16, I32
 from dimc.targets.common.emit.rounding import rounded
 from dimc.targets.cpu.dot_products import lane_count, reinterpreted
 from dimc.targets.cpu.kernels.kernel import Memory, bfloat16_bits, shuffled
@@ -17,7 +17,6 @@ from dimc.targets.cpu.kernels.linear.right_factor import multiplies_pairs, weigh
 from dimc.targets.cpu.kernels.words.format import (
     WordFormat,
     as_integer,
-    largest_magnitudes,
     picked,
     repeated,
     run_reductions,
@@ -27,7 +26,7 @@ from dimc.targets.cpu.machine import Machine
 from dimc.targets.iree.lowering.functions import Lowering
 
 # The words after a group's levels: its scale, and what takes the weights' bias out of its sums. For 4-bit weights, that
-# is the levels' negated sum as a float, which their zero points multiply.
+# is the levels' negated sum as a float, which their zero points multiply. Sums in two 16-bit lanes get one each.
 SCALE = 0
 CORRECTION = 1
 _TRAILER_WORDS = 2
@@ -43,6 +42,7 @@ class InputFormat(WordFormat):
     """
 
     weight_bits: int
+    sums_in_halves: bool  # Whether the dot product sums in 16 bits.
 
     @classmethod
     def of(cls, machine: Machine, low: Lowering, layer: Value) -> InputFormat | None:
@@ -51,7 +51,8 @@ class InputFormat(WordFormat):
         bits = weight_bits(machine, low, layer)
         if machine.takes_amx(layer.op):  # It converts either factor on its own.
             bits = 16 if multiplies_pairs(machine, layer.op) else 0
-        return cls(group_size(layer.op.weight_dims), bits) if bits else None
+        dot = machine.dot_product(bits)
+        return cls(group_size(layer.op.weight_dims), bits, bool(dot and dot.widen)) if bits else None
 
     @property
     def is_float(self) -> bool:
@@ -75,24 +76,45 @@ class InputFormat(WordFormat):
             target.set_vector(reinterpreted(bfloat16_bits(rounded(values, "bfloat16")), I32))
             return
         groups = lane_count(values) // self.group
-        # Twice the larger of the sum of a quad's positive features, and that of its negative ones.
-        doubled = _quad_sums(values.call("math.absf")) + _quad_sums(values).call("math.absf")
-        largest = largest_magnitudes(doubled, groups)
-        levels = as_integer(values * repeated(largest.like(2 * QUAD_LEVELS) / largest, self.group))
+        largest = _largest(values, groups)
+        levels = as_integer(values * repeated(largest.like(PAIR_LEVELS) / largest, self.group))
         in_parts = sorted(range(lane_count(values)), key=lambda at: (at // 8, at % self.parts))
         write_runs(target, self.words, groups, picked(levels.convert("arith.trunci", I8), in_parts))
-        sums = run_reductions(Ssa.__add__, levels, groups)
-        correction = (sums * -1).convert("arith.sitofp", F32) if self.weight_bits == 4 else sums * -bias_of(8)
-        trailer = [reinterpreted(each, I32) for each in (largest * (0.5 / QUAD_LEVELS), correction)]
+        scale = largest * (1 / PAIR_LEVELS)
+        trailer = [reinterpreted(each, I32) for each in (scale, self._correction(levels, groups))]
         in_pairs = [at // 2 + at % 2 * groups for at in range(2 * groups)]
         write_runs(
             target + self.level_words, self.words, groups, shuffled(trailer[SCALE], trailer[CORRECTION], in_pairs)
         )
 
+    def _correction(self, levels: Ssa, groups: int) -> Ssa:
+        if self.weight_bits == 4:
+            return (run_reductions(Ssa.__add__, levels, groups) * -1).convert("arith.sitofp", F32)
+        if self.sums_in_halves:
+            sums = picked(_lane_sums(levels, groups), range(0, 4 * groups, 2))
+            return (sums * -bias_of(8)).convert("arith.trunci", I16)
+        return run_reductions(Ssa.__add__, levels, groups) * -bias_of(8)
 
-def _quad_sums(values: Ssa) -> Ssa:
-    """Return the sums of the features 0, 1, 4 and 5 of each 8, and of 2, 3, 6 and 7."""
-    count = lane_count(values)
-    pairs = picked(values, range(0, count, 2)) + picked(values, range(1, count, 2))
-    first_lines = [at for at in range(count // 2) if at % 4 < 2]
-    return picked(pairs, first_lines) + picked(pairs, [at + 2 for at in first_lines])
+
+def _largest(values: Ssa, groups: int) -> Ssa:
+    """Return what stands for `PAIR_LEVELS` in each group, or NaN if the group has one."""
+
+    def larger(first: Ssa, second: Ssa) -> Ssa:
+        # Squares are ordered as their bits are, and NaN comes last.
+        return reinterpreted(reinterpreted(first, I32).call("arith.maxui", reinterpreted(second, I32)), F32)
+
+    squares = values * values
+    pairs = _pair_sums(values)
+    bounds = run_reductions(larger, larger(squares, pairs * pairs), groups, keeping=4)
+    bound = run_reductions(larger, larger(bounds, _lane_sums(squares, groups) * LANE_WEIGHT), groups)
+    return larger(bound, bound.like(LEAST_RANGE)).call("math.sqrt")
+
+
+def _pair_sums(values: Ssa) -> Ssa:
+    """Return each pair's sum, in both of its places."""
+    return values + picked(values, [at ^ 1 for at in range(lane_count(values))])
+
+
+def _lane_sums(values: Ssa, groups: int) -> Ssa:
+    """Return, for each group, the sum of the features 0 and 1 of each 4 in two places, and then that of 2 and 3."""
+    return _pair_sums(run_reductions(Ssa.__add__, values, groups, keeping=4))
