@@ -1,4 +1,4 @@
-"""`dimc check`."""
+"""`dimc check`: compares a compiled model with a reference."""
 
 import itertools
 import warnings
@@ -57,13 +57,8 @@ def check_command(
     from dimc.targets import find_target
 
     sizes = options.parse_sizes(size)
-    if (
-        record
-        and record.exists()
-        and not any(record.glob("call-*.npz"))
-        and (record.is_file() or any(record.iterdir()))
-    ):
-        raise DimcError(f"{record} exists and is not a bundle; name a new or an empty folder")
+    if record:
+        _require_writable(record)
     request = LayoutRequest.parse(mesh, layout, sizes, None)
     source = written_for(framework, model, weights)
     build = trace_build(source, find_target(target, arch), weights, lambda _: None, request, precision=precision)
@@ -104,6 +99,12 @@ def check_command(
         exact = interpret(source, weights=build.weights)
         print("from float32:", *distances(answered, [call.repeated(exact) for call in calls]), sep="\n  ")
     return None
+
+
+def _require_writable(bundle: Path) -> None:
+    """Refuse to record over anything but an earlier bundle or an empty folder."""
+    if bundle.exists() and not any(bundle.glob("call-*.npz")) and (bundle.is_file() or any(bundle.iterdir())):
+        raise DimcError(f"{bundle} exists and is not a bundle; name a new or an empty folder")
 
 
 def _require_answers(calls: Sequence[RecordedCall]) -> None:

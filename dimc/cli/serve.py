@@ -1,4 +1,4 @@
-"""`dimc serve`."""
+"""`dimc serve`: serves artifacts over HTTP."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -47,8 +47,8 @@ def serve_command(
     batch_tokens: Annotated[int, _count("Requests are merged up to this many tokens.")] = MAX_TOKENS,
     batch_delay: Annotated[float, typer.Option(min=0, help="The seconds that a request waits for others.")] = MAX_DELAY,
     cache_tokens: Annotated[int | None, _count("The budget of a model's KV cache.")] = None,
-    max_generations: Annotated[int, _count("So many of a model run at once, and others wait.")] = MAX_ROWS,
-    chunk_tokens: Annotated[int | None, _count("A step prefills so much of a long prompt.")] = None,
+    max_generations: Annotated[int, _count("The most generations of a model at once.")] = MAX_ROWS,
+    chunk_tokens: Annotated[int | None, _count("The tokens of a long prompt that one step prefills.")] = None,
     prefix_cache: Annotated[bool, typer.Option(help="Prompts that begin alike share their pages.")] = True,
     speculation: Annotated[bool, typer.Option(help="A step also checks guesses at the next tokens.")] = True,
     draft: Annotated[Path | None, typer.Option(help="A smaller model's artifact, which makes the guesses.")] = None,
@@ -65,14 +65,7 @@ def serve_command(
         raise DimcError(f"dimc serve needs {error.name}: pip install 'dimc[serve]'") from None
     for module in ("httptools", "python_multipart"):  # Starlette and uvicorn import these only when they need them.
         require_extra("serve", module)
-    if len({each.stem for each in artifacts}) < len(artifacts):
-        raise DimcError("artifacts are served under their files' names, so those must differ")
-    if weights and len(artifacts) > 1:
-        raise DimcError("--weights takes one artifact; put each .irpa beside its .vmfb")
-    if draft and len(artifacts) > 1:
-        raise DimcError("--draft takes one artifact")
-    if api_key is not None and (not api_key or api_key != api_key.strip()):
-        raise DimcError("the API key is empty, or has a space at one end")
+    _check_options(artifacts, weights, draft, api_key)
     limits = Limits(
         body_bytes=max_body_bytes,
         tokens=max_tokens,
@@ -122,3 +115,14 @@ def serve_command(
         models = {path: loaded(path) for path in artifacts}
         catalog = Catalog([served(path, *each) for path, each in models.items()])
         run(create_app(catalog, limits, api_key), host, port, limits, catalog.listed)
+
+
+def _check_options(artifacts: list[Path], weights: Path | None, draft: Path | None, api_key: str | None) -> None:
+    if len({each.stem for each in artifacts}) < len(artifacts):
+        raise DimcError("artifacts are served under their files' names, so those must differ")
+    if weights and len(artifacts) > 1:
+        raise DimcError("--weights takes one artifact; put each .irpa beside its .vmfb")
+    if draft and len(artifacts) > 1:
+        raise DimcError("--draft takes one artifact")
+    if api_key is not None and (not api_key or api_key != api_key.strip()):
+        raise DimcError("the API key is empty, or has a space at one end")

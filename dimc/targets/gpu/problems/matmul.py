@@ -62,6 +62,38 @@ def _of_panels(low: Lowering, stored: StoredPanels, groups: int) -> Strided:
     return replace(matrix.repeated(steps_per_line(bits)), fields=Fields(bits, 1)) if bits else matrix
 
 
+def _left_factor(
+    low: Lowering,
+    op: ops.FusedLinear,
+    value: Value,
+    backend: "Backend",
+    windows: Windows | None,
+    rows: Sequence[DimExpr],
+    depth: _Grouped,
+) -> tuple[Strided, Strided | None]:
+    """Return a layer's input in the narrowest copy that its kernel can read, and in float8 the scales of its rows."""
+    source, weight, *_ = value.operands
+    is_narrow = backend.stores_halves and op.operand_type in HALVES
+
+    def as_matrices(view: View) -> Strided:
+        return Strided.of_view(depth.split(view), depth.group, rows, depth.own)
+
+    if op.operand_type == FLOAT8:
+        assert backend.quantize_rows
+        own_rows = [dim for dim in rows if dim in source.dims]
+        levels, scales = float8_copy(low, source, own_rows, op.dims[0], backend.quantize_rows)
+        return as_matrices(levels), Strided.of_view(scales, rows)
+    if windows:
+        narrowed = partial(narrow_view, dtype=op.operand_type, is_worth_a_copy=False)
+        indirect = windows.by_strides(low, narrowed if is_narrow else stored_view)
+        indirect = replace(indirect, view=depth.split(indirect.view))
+        return Strided.of_indirect(low, indirect, depth.group, rows, depth.own), None
+    if is_narrow:
+        is_large = math.prod(dim.size for dim in weight.dims) >= LARGE_WEIGHT
+        return as_matrices(narrow_view(low, source, op.operand_type, is_worth_a_copy=is_large)), None
+    return as_matrices(stored_view(low, source)), None
+
+
 @dataclass(frozen=True)
 class MatmulProblem:
     """`out[entry, row, column] = epilogue(left[entry, row, :] . right[entry, :, column], captured...)`.
@@ -131,25 +163,7 @@ class MatmulProblem:
         def like_result(view: View) -> Strided:
             return Strided.of_view(columns.split(view), blocks, rows, columns.own)
 
-        row_scales = None
-        if op.operand_type == FLOAT8:
-            assert backend.quantize_rows
-            own_rows = [dim for dim in rows if dim in source.dims]
-            levels, scales = float8_copy(low, source, own_rows, op.dims[0], backend.quantize_rows)
-            left = Strided.of_view(depth.split(levels), depth.group, rows, depth.own)
-            row_scales = Strided.of_view(scales, rows)
-        elif windows:
-            is_narrow = stores_halves and op.operand_type in HALVES
-            narrowed = partial(narrow_view, dtype=op.operand_type, is_worth_a_copy=False)
-            indirect = windows.by_strides(low, narrowed if is_narrow else stored_view)
-            indirect = replace(indirect, view=depth.split(indirect.view))
-            left = Strided.of_indirect(low, indirect, depth.group, rows, depth.own)
-        elif stores_halves and op.operand_type in HALVES:
-            is_large = math.prod(dim.size for dim in weight.dims) >= LARGE_WEIGHT
-            view = narrow_view(low, source, op.operand_type, is_worth_a_copy=is_large)
-            left = Strided.of_view(depth.split(view), depth.group, rows, depth.own)
-        else:
-            left = Strided.of_view(depth.split(stored_view(low, source)), depth.group, rows, depth.own)
+        left, row_scales = _left_factor(low, op, value, backend, windows, rows, depth)
 
         def matrix(operand: Value) -> Strided:
             if stored := low.module.storage.panels_for(value, operand):
