@@ -1,4 +1,4 @@
-"""`dimc compile`."""
+"""`dimc compile`: builds an artifact."""
 
 import gc
 from dataclasses import replace

@@ -60,12 +60,12 @@ def _read(path: Path) -> Any:
         start = file.read(9)
     if start.startswith(b"\x93NUMPY"):
         return read_npy(path)
-    if start.startswith(b"PK"):
+    if start.startswith(b"PK"):  # A zip file.
         return read_npz(path)
-    if start[5:] == b"\0\0\0{":
+    if start[5:] == b"\0\0\0{":  # The end of a 64-bit length, and the start of a JSON header.
         return _read_safetensors(path)
     with reading(path, ".npy, .npz, safetensors or JSON"):
-        return json.loads(path.read_bytes())  # From bytes, it knows a BOM and UTF-16.
+        return json.loads(path.read_bytes())  # Given bytes, it also reads UTF-16 and a BOM.
 
 
 def _read_safetensors(path: Path) -> Mapping[str, Any]:

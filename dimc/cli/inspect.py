@@ -1,4 +1,4 @@
-"""`dimc inspect`."""
+"""`dimc inspect`: describes an artifact."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""`dimc plan`."""
+"""`dimc plan`: shows what a layout costs each rank."""
 
 import dataclasses
 import json

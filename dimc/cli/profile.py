@@ -1,4 +1,4 @@
-"""`dimc profile`."""
+"""`dimc profile`: times the kernels of a call."""
 
 import itertools
 import json

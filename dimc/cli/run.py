@@ -1,4 +1,4 @@
-"""`dimc run`."""
+"""`dimc run`: calls an artifact from the command line."""
 
 from pathlib import Path
 from typing import Annotated
@@ -30,7 +30,7 @@ def run_command(
     choice: Annotated[list[str] | None, typer.Option(help="One of the texts among which an answer chooses.")] = None,
     tools: Annotated[Path | None, typer.Option(help="A JSON file of OpenAI's tools. It prints whole messages.")] = None,
     tool_choice: Annotated[str | None, typer.Option(help="auto, none, required, or a tool's name.")] = None,
-    logprobs: Annotated[int | None, typer.Option(help="Print messages, with so many likeliest tokens.")] = None,
+    logprobs: Annotated[int | None, typer.Option(help="Print messages, with this many likeliest tokens.")] = None,
     max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Of each answer.")] = None,
     source_language: Annotated[str | None, typer.Option(help="The code of each text's, such as eng_Latn.")] = None,
     target_language: Annotated[str | None, typer.Option(help="The code of the one to translate into.")] = None,

@@ -1,4 +1,4 @@
-"""Ending a command so that it removes its drafts and temporary files."""
+"""Lets a command that is terminated remove its unfinished and temporary files."""
 
 import signal
 import sys

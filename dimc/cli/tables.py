@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """A heading that begins with ">" marks a column of numbers."""
+    """Print rows in aligned columns. A heading that begins with ">" marks a column of numbers."""
     lines = [[heading.lstrip(">") for heading in headings], *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     aligners = [str.rjust if heading.startswith(">") else str.ljust for heading in headings]

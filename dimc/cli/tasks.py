@@ -79,7 +79,7 @@ def answers(
 
 
 def descriptions(pipeline: Pipeline, files: Sequence[Path], medium: str, function: str | None) -> list[str]:
-    """Each image's or clip's labels, or else its embedding."""
+    """Return the labels of each image or clip, or else its embedding."""
     verbs = [each for each in ("classify", "encode") if f"{each}_{medium}" in pipeline.model]
     if not verbs:
         raise DimcError(f"this model takes no {medium}")

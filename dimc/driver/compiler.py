@@ -66,7 +66,7 @@ def trace_build(
 
 
 def _snapshot(weight: Weight) -> Array:
-    """A copy, unless the array is read-only, as one in a mapped file is."""
+    """Copy a weight, unless its array is read-only, as one in a mapped file is."""
     array = np.asarray(weight)
     return np.copy(array) if array is weight and array.flags.writeable else array
 

@@ -1,4 +1,4 @@
-"""From what the user says about a mesh to a layout, and what that layout costs."""
+"""Turns the user's options for a mesh into a layout, and estimates what that costs."""
 
 import itertools
 import re
@@ -44,6 +44,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class LayoutRequest:
+    """What the user has said about a mesh and a layout, before the program is known."""
+
     mesh: Mesh
     layout: Layout | None  # None stands for "auto".
     sizes: Mapping[str, int]

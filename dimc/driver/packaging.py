@@ -21,7 +21,7 @@ from dimc.targets.iree.compiler import Compiled
 
 @contextmanager
 def new_files(path: StrPath, external_weights: bool) -> Iterator[tuple[BinaryIO, BinaryIO | None]]:
-    """The `.vmfb`, and perhaps the `.irpa`. Neither takes an older file's place until both are written."""
+    """Open the new `.vmfb`, and perhaps the `.irpa`. Neither takes an older file's place until both are written."""
     if external_weights:
         _require_own_weights(Path(path))
     with ExitStack() as files:

@@ -29,7 +29,7 @@ def save_state(model: object, path: str | os.PathLike[str]) -> None:
 
 
 def restore_state(model: object, path: str | os.PathLike[str]) -> None:
-    """Go on from a file of `save_state`. If it does not fit, nothing changes."""
+    """Restore a model's state from a file of `save_state`. If it does not fit, nothing changes."""
     state = _state_of(model)
     try:
         Path(path).open("rb").close()

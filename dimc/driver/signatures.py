@@ -57,7 +57,10 @@ def signature_of(export: Export, outputs: Mapping[str, Tensor], traced: Traced |
 
 
 def _is_in_rows(export: Export, batch: DimExpr) -> bool:
-    """An input that holds `time` but not `batch` belongs to a whole call."""
+    """Return whether the inputs can be split into rows along `batch`.
+
+    An input that holds `time` but not `batch` belongs to a whole call.
+    """
     specs = export.specs.values()
     is_indexed = any(spec.sparse_dim and batch.root in spec.sparse_dim.roots for spec in specs)
     return not is_indexed and all(batch in spec.dims for spec in specs for dim in spec.dims if batch in dim.over)

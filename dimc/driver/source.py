@@ -43,7 +43,7 @@ class Source:
 
 
 def written_for(framework: str | None, exports: Exports, weights: object) -> Exports:
-    """What the option `from` makes of a path."""
+    """Return the exports of a path that was written for another framework, as the option `from` names it."""
     if framework is None:
         return exports
     if framework != "returnn":
@@ -83,7 +83,7 @@ def open_source(exports: Exports) -> Iterator[Source]:
 
 
 def is_of_pytorch(exports: object) -> bool:
-    """Whether it is a program of `torch.export`, or its file. This imports no PyTorch."""
+    """Return whether `exports` is a program of `torch.export`, or its file. This imports no PyTorch."""
     if isinstance(exports, str | os.PathLike):
         return Path(exports).suffix.lower() == ".pt2"
     return type(exports).__name__ == "ExportedProgram"

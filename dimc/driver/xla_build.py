@@ -16,6 +16,8 @@ _log = logging.getLogger(__name__)
 
 
 class XlaBuild(Build):
+    """A build whose result is portable StableHLO."""
+
     target: XlaTarget
 
     def _lower(self) -> Lowered:

@@ -12,7 +12,7 @@ import numpy as np
 
 from dimc.format.dtypes import Array
 
-_ALIGNMENT = 64  # Of a buffer, so that the CPU uses it in place.
+_ALIGNMENT = 64  # Each buffer is aligned so that the CPU can use it in place.
 # The magic, the version, this header's size, no next one, no flags, the count of entries, and three spans: those of the
 # entries, the keys and the buffers. A span is an offset and a size. Entries begin at multiples of 16.
 _HEADER = struct.Struct("<4sHH4Q6Q")
@@ -43,7 +43,7 @@ def archive_places(entries: Sequence[ArchiveEntry]) -> Places:
 
 
 def archive_bytes(entries: Sequence[ArchiveEntry]) -> Iterator[bytes]:
-    """The archive, piece by piece."""
+    """Yield the bytes of an archive with these entries, piece by piece."""
     yield _index(entries)
     for entry in entries:
         size = 0

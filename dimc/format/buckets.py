@@ -1,4 +1,4 @@
-"""How the entry point for buckets of an artifact for a GPU is called. This is a stored format.
+"""The calling convention of a GPU artifact's entry points for buckets. This is a stored format.
 
 Each axis of its buffers has a capacity, and the true size along that axis is data. So all calls with the same
 capacities make the same launches. It takes, in this order:

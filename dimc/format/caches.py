@@ -10,8 +10,8 @@ from dataclasses import dataclass
 PAGE_SIZE = 16
 # For each row: its timesteps so far, how many more its pages hold, the slot to read (0 at first), and the one to write.
 BY_ROW = ("position", "room", "slot", "next_slot")
-# What the pages of a function's first and second page table are called, and the timesteps of their pools.
-PAGE_TABLES = (("pages", "cached_frames"), ("window_pages", "window_frames"))
+# What the pages of a function's first and second cache group are called, and the timesteps of their pools.
+GROUP_NAMES = (("pages", "cached_frames"), ("window_pages", "window_frames"))
 ADDED = "cache:added"  # The output that counts each row's new timesteps.
 NO_ROOM = "a stream's pages have no room for its new frames"
 
@@ -26,15 +26,15 @@ class CacheInfo:
     dtype: str
     frame: Sequence[int]  # The shape of a timestep.
     is_paged: bool
-    # Of a paged cache: how many earlier timesteps it reads, and how many a stream may get.
+    # How many earlier timesteps a paged cache reads, and how many a stream may get.
     keep: int | None = None
     max: int | None = None
-    # Paged caches with the same number share a page table. An earlier artifact has one table for all.
+    # The cache group: paged caches with the same number share their page numbers. An earlier artifact has one group.
     table: int = 0
 
 
-def page_tables(caches: Sequence[CacheInfo]) -> dict[int, int | None]:
-    """Each table's number, in order, and how many earlier timesteps its caches read. There is always one table."""
+def cache_groups(caches: Sequence[CacheInfo]) -> dict[int, int | None]:
+    """Map each group's number, in order, to how many earlier timesteps its caches read. There is always a group."""
     keeps: dict[int, list[int | None]] = {}
     for cache in sorted((each for each in caches if each.is_paged), key=lambda each: each.table):
         keeps.setdefault(cache.table, []).append(cache.keep)

@@ -37,7 +37,7 @@ def stored_itemsize(name: str) -> int:
 
 
 def from_stored(array: Array, name: str) -> Array:
-    """What a contiguous buffer stands for."""
+    """Return the values of dtype `name` that a contiguous buffer stores."""
     if name in COMPLEX:
         return array.view(name)[..., 0]
     return array.astype(bool, copy=False) if name == "bool" else array
@@ -56,6 +56,6 @@ def float_info(name: str) -> "np.finfo[Any]":
 
 
 def overflowed(wide: Array, narrow: Array) -> Array:
-    """Where narrowing a float has made it infinite."""
+    """Return a mask of the floats that narrowing has made infinite."""
     is_infinite: Array = np.isinf(narrow)
     return is_infinite & np.isfinite(wide) if is_infinite.any() else is_infinite

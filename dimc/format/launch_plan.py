@@ -58,7 +58,7 @@ class KernelVariant:
 
 @dataclass(frozen=True)
 class KernelVariants:
-    """`hopper` serves sm_90, unless it is empty or the driver is too old."""
+    """The variants of one kernel. `hopper` serves sm_90, unless it is empty or the driver is too old."""
 
     portable: Sequence[KernelVariant]
     hopper: Sequence[KernelVariant] = ()

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dimc.format.caches import ADDED, BY_ROW, PAGE_TABLES, CacheInfo, page_tables
+from dimc.format.caches import ADDED, BY_ROW, GROUP_NAMES, CacheInfo, cache_groups
 from dimc.format.dtypes import FLOATS, INTEGERS, numpy_dtype
 from dimc.format.mesh import DimSharding, Mesh
 from dimc.format.panels import Panels
@@ -122,7 +122,7 @@ class Signature:
 
         batch = self.inputs[0].dims[0]
         by_row = [TensorInfo(f"cache:{name}", "int32", [batch], None) for name in BY_ROW]
-        names = dict(zip(page_tables(self.caches), PAGE_TABLES, strict=False))
+        names = dict(zip(cache_groups(self.caches), GROUP_NAMES, strict=False))
         pages = [TensorInfo(f"cache:{name}", "int32", [batch, new_dim(name)], None) for name, _ in names.values()]
         added = TensorInfo(ADDED, "int32", [batch], None)
         timesteps = {table: new_dim(name) for table, (_, name) in names.items()}
@@ -269,7 +269,7 @@ class ParameterInfo:
     mutable: bool
     buffer: str
     panels: Panels | None
-    crc32: int | None  # Of the value in row-major order. From format 5 on, the trailer stores it.
+    crc32: int | None  # It covers the value in row-major order. From format 5 on, the trailer stores it.
     cuts: Sequence[DimSharding | None]
 
     @property
@@ -298,7 +298,7 @@ class Manifest:
     target: TargetInfo
     functions: Sequence[Signature]
     parameters: Sequence[ParameterInfo]
-    weight_bytes: int  # Of one rank.
+    weight_bytes: int  # The bytes that one rank holds.
     mesh: Mesh | None
     layout: str
     # Format 1 does not record these.

@@ -38,7 +38,7 @@ def steps_per_line(bits: int) -> int:
 
 
 def bias_of(bits: int) -> int:
-    """x86 multiplies unsigned numbers by signed ones."""
+    """Return the offset that makes a level of `bits` bits unsigned, since x86 multiplies unsigned by signed numbers."""
     return 1 << (bits - 1)
 
 
@@ -82,7 +82,7 @@ def _panels_of(columns: Array, layout: Panels) -> Array:
 
 
 def from_panels(buffer: Array, layout: Panels, shape: Sequence[int], dtype: str) -> Array:
-    """One of the weights in a buffer."""
+    """Unpack one of the weights from a buffer of panels."""
     depth_shape = [shape[axis] for axis in layout.depth_axes]
     column_shape = [size for axis, size in enumerate(shape) if axis not in layout.depth_axes]
     columns = np.ascontiguousarray(buffer.swapaxes(1, 2)).reshape(-1, buffer.shape[1])

@@ -32,7 +32,7 @@ EDITS = np.dtype([("token", "<i4"), ("penalty", "<f4"), ("offset", "<f4")])
 TABLES = {"sampling:options": OPTIONS.itemsize // 4, "sampling:edits": EDITS.itemsize // 4}
 LIMITS = "sampling:limits"
 TOKENS = "sampling:tokens"  # The output.
-NO_TOKEN = -1  # Of a row whose best logit is not finite.
+NO_TOKEN = -1  # The result for a row whose best logit is not finite.
 
 # MurmurHash3's finalizer: each round shifts a word onto itself, and then multiplies it.
 HASH_ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))

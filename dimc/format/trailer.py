@@ -38,6 +38,8 @@ class Archive:
 
 @dataclass(frozen=True)
 class Trailer:
+    """The description at the end of an artifact: its format, the sizes of its parts, and their checksums."""
+
     module_size: int
     archive: Archive | None
     iree_version: str
@@ -84,7 +86,7 @@ class Trailer:
         return trailer, crc32
 
     def read_plan_and_assets(self, file: BinaryIO) -> tuple[bytes, bytes]:
-        """What lies between the module or its weights and the trailer."""
+        """Read the launch plan and the assets, which lie between the module or its weights and the trailer."""
         start = self.module_size
         if self.archive and self.archive.start is not None:
             start = self.archive.start + self.archive.size

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 
 from dimc.errors import DimcError
-from dimc.format.caches import BY_ROW, NO_ROOM, PAGE_SIZE, PAGE_TABLES, CacheInfo, page_tables
+from dimc.format.caches import BY_ROW, GROUP_NAMES, NO_ROOM, PAGE_SIZE, CacheInfo, cache_groups
 from dimc.format.dtypes import COMPLEX
 from dimc.frontend.core.arithmetic import broadcasting, minimum, where
 from dimc.frontend.core.creation import convert_to_tensor, dtype_name, full
@@ -135,7 +135,7 @@ class StreamRows:
     ) -> None:
         self.batch = batch
         self.by_row = {name: argument(name, [batch], "int32") for name in BY_ROW}
-        names = dict(zip(page_tables([*map(describe, caches)]), PAGE_TABLES, strict=False))
+        names = dict(zip(cache_groups([*map(describe, caches)]), GROUP_NAMES, strict=False))
         self._pages = {table: argument(name, [batch, Dim(name=name)], "int32") for table, (name, _) in names.items()}
         timesteps = {table: Dim(name=name) for table, (_, name) in names.items()}
         slots = Dim(name="cached_slots")
@@ -165,7 +165,7 @@ class StreamRows:
     def places(self, cache: PagedCache, position: Tensor) -> Tensor:
         """Return where these positions lie in a pool.
 
-        A page table is a ring, so that it need not be longer than a stream has pages.
+        A block table is a ring, so that it need not be longer than a stream has pages.
         """
         page, offset = divide(position, convert_to_tensor(PAGE_SIZE))
         pages = self._pages[describe(cache).table]
@@ -178,7 +178,7 @@ class StreamRows:
         return self.written[cache]
 
     def results(self) -> list[Tensor]:
-        """How many timesteps each row has got, and the pools. A slot is written even if its value stays."""
+        """Return how many timesteps each row has added, and the pools. A slot is written even if its value stays."""
         for cache in self.pools:
             if isinstance(cache, SlotCache):
                 self.write(cache, cache.read(), self.by_row["next_slot"])

@@ -18,7 +18,7 @@ class ParamInit:
     """A distribution that a parameter's initial value is drawn from. The value has the parameter's dtype."""
 
     def sample(self, shape: tuple[int, ...], generator: np.random.Generator) -> Array:
-        """An array of that shape."""
+        """Draw initial values of this shape."""
         raise NotImplementedError
 
 
@@ -85,7 +85,7 @@ class He(Glorot):
 
 @dataclass(frozen=True)
 class HeNormal(He):
-    """`He`."""
+    """Another name for `He`."""
 
 
 @dataclass(frozen=True)

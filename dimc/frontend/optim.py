@@ -31,8 +31,13 @@ def clip_by_global_norm(grads: Sequence[Tensor], max_norm: Operand) -> tuple[lis
 
 
 class _Optimizer:
+    """What the optimisers share. A subclass says how one parameter is updated."""
+
     def __init__(self, parameters: Parameters, learning_rate: float, weight_decay: float) -> None:
-        """Leaves out integers, and parameters that are auxiliary or not trainable."""
+        """Prepare to train these parameters.
+
+        It leaves out integers, and parameters that are auxiliary or not trainable.
+        """
         holder = parameters if isinstance(parameters, Module | dict) else list(parameters)
         self.parameters = [
             each
@@ -53,12 +58,12 @@ class _Optimizer:
     def minimize(
         self, loss: Tensor, *, learning_rate: float | Tensor | None = None, max_norm: Operand | None = None
     ) -> None:
-        """One step down the gradient of `loss`, which is clipped to `max_norm`."""
+        """Take one step down the gradient of `loss`, which is clipped to `max_norm`."""
         grads = gradients(as_tensor(loss), self.parameters)
         self.step(grads if max_norm is None else clip_by_global_norm(grads, max_norm)[0], learning_rate=learning_rate)
 
     def step(self, grads: Sequence[Tensor], *, learning_rate: float | Tensor | None = None) -> None:
-        """One step, given a gradient for each of `parameters`."""
+        """Take one step, given a gradient for each of `parameters`."""
         if len(grads) != len(self.parameters):
             raise DimcError(f"a step takes a gradient for each of {len(self.parameters)} parameters, not {len(grads)}")
         rate = self.learning_rate if learning_rate is None else learning_rate

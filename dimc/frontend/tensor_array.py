@@ -63,7 +63,7 @@ class TensorArray:
         return array
 
     def push_back(self, tensor: Operand) -> TensorArray:
-        """A longer array. This one stays as it is."""
+        """Return a new array with `tensor` appended. This one stays as it is."""
         if isinstance(tensor, Tensor):
             self.tensor_template.type.require(tensor.dims, "a tensor that joins this array")
             if tensor.dtype != self.tensor_template.dtype:

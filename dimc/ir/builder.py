@@ -25,6 +25,8 @@ class Scope:
 
 
 class Builder:
+    """Emits ops into a stack of scopes, which become a function and its regions."""
+
     def __init__(self) -> None:
         self.location: Location | None = None
         self._scopes = [Scope()]
@@ -101,7 +103,7 @@ class Builder:
         return any((op, operands) in scope.known for scope in self._scopes)
 
     def _place(self, value: Value) -> Scope:
-        """Loop-invariant code motion: the outermost scope in which the value is the same in each step."""
+        """Return the outermost scope in which the value is the same in each step, for loop-invariant code motion."""
         needed = max(map(self._depth, self._needs(value)), default=0)
         # A widened weight outside its loop would be a second copy in memory.
         stays = value.op.is_effect or value.op.regions or (isinstance(value.op, ops.Cast) and value.dims)
@@ -147,7 +149,7 @@ class Builder:
         return None
 
     def finish(self, results: Sequence[Value]) -> Block:
-        """The current scope as a block."""
+        """Close the current scope, and return it as a block."""
         scope = self._scopes[-1]
         live = {*results, *(value for value in scope.values if value.op.is_effect)}
         for value in reversed(scope.values):

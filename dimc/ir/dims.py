@@ -225,7 +225,7 @@ class DimExpr:
         return self._from_terms({(_Quotient.of(self, divisor),): 1})
 
     def ceildiv_right(self, other: DimExpr | int) -> Self:
-        """Division that rounds up."""
+        """Divide, and round up."""
         return (self + (self._operand(other) - 1)) // other
 
     def compute(self, root: Callable[[Root], T], number: Callable[[int], T], apply: Callable[[str, T, T], T]) -> T:

@@ -21,7 +21,7 @@ class Evaluator:
         self._rank = rank
         self.known: dict[Value, Named] = {}
         self.is_muted = False
-        self.true_sizes: dict[DimExpr, int] = {}  # Of dims that are capacities.
+        self.true_sizes: dict[DimExpr, int] = {}  # Only dims that are capacities have an entry.
         self._bound: dict[Root | None, Named] = {}
         self._extents: dict[DimExpr, int] = {}
 

@@ -1,4 +1,4 @@
-"""The rounding of a contraction's input to float8, in plain ops."""
+"""Quantizes a contraction's input to float8, in plain ops."""
 
 from dimc.ir import ops
 from dimc.ir.builder import Builder
@@ -8,14 +8,14 @@ from dimc.ir.ops.contraction import LARGEST_FLOAT8, LEAST_RANGE
 
 
 def largest_magnitude(build: Builder, value: Value, features: DimExpr) -> Value:
-    sizes = build.emit(ops.Unary("abs"), build.cast(value, "float32"))
-    return build.binary("max", build.emit(ops.Reduce("max", (features,)), sizes), LEAST_RANGE)
+    magnitudes = build.emit(ops.Unary("abs"), build.cast(value, "float32"))
+    return build.binary("max", build.emit(ops.Reduce("max", (features,)), magnitudes), LEAST_RANGE)
 
 
 def levels_and_scale(build: Builder, value: Value, largest: Value) -> tuple[Value, Value]:
     """Quantize a value to float8 with plain ops.
 
-    No op reads a float's exponent, so a bisection finds the step between the float8s of each element's size.
+    No op reads a float's exponent, so a bisection finds the step between the float8s of each element's magnitude.
     """
     stretch = build.binary("div", build.constant(LARGEST_FLOAT8, "float32"), largest)
     stretched = build.binary("mul", build.cast(value, "float32"), stretch)

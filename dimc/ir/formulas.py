@@ -143,7 +143,7 @@ def substituted(bound: Bound, replace: Callable[[Variable], Bound]) -> Bound:
 
 
 def without(bound: Bound, variable: Variable) -> Bound:
-    """What is left of a bound if the variable may be anything."""
+    """Return the part of a bound that still holds if the variable may be anything."""
     return substituted(bound, lambda each: UNBOUNDED if each is variable else each)
 
 

@@ -89,6 +89,8 @@ def _declared_dim(attributes: Mapping[str, Any]) -> DimExpr:
 
 
 class _ModuleWriter:
+    """Turns blocks into MLIR operations."""
+
     def __init__(self) -> None:
         self.syntax = DimPrinter()
         self._written: dict[Value, Any] = {}
@@ -158,6 +160,8 @@ class _ModuleWriter:
 
 
 class _ModuleReader:
+    """Turns MLIR operations back into blocks."""
+
     def __init__(self) -> None:
         self.syntax = DimParser()
         self._types: dict[Any, TensorType] = {}

@@ -49,7 +49,7 @@ def is_cached(value: Value) -> bool:
 
 
 class PagedTimesteps(NamedTuple):
-    """A stream's timesteps from the position `start` on, or from 0. `pages` is a ring of so many `columns`."""
+    """A stream's timesteps from the position `start` on, or from 0. `pages` is a ring of `columns` entries."""
 
     pool: Value
     pages: Value

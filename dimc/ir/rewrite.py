@@ -57,7 +57,7 @@ class Rewriter(Builder):
         return self.emit(value.op, *map(self.new, value.operands))
 
     def new(self, value: Value) -> Value:
-        """What stands for an old value in the new function."""
+        """Return the value that stands for an old one in the new function."""
         return self.replacements[value]
 
     def new_dims(self, dims: Sequence[DimExpr]) -> Sequence[DimExpr]:

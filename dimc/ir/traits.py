@@ -4,6 +4,8 @@ from enum import Flag, auto
 
 
 class Trait(Flag):
+    """A fact about an op as a whole."""
+
     NONE = 0
 
     # How the result relates to the operands.

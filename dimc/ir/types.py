@@ -37,6 +37,8 @@ def _require_distinct(dims: Sequence[DimExpr]) -> None:
 
 @dataclass(frozen=True)
 class TensorType:
+    """The dims and the dtype of a tensor."""
+
     dims: tuple[DimExpr, ...]
     dtype: str
 
@@ -115,7 +117,7 @@ class Literal:
 
 @cache
 def _dtype_name(dtype: np.dtype[Any]) -> str:
-    """NumPy spells it anew each time, slowly."""
+    """Return a dtype's name. It is cached, since NumPy spells it anew each time, slowly."""
     return dtype.name
 
 

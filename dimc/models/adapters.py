@@ -86,7 +86,10 @@ class LoraAdapter:
         return replace(base, options=options)
 
     def merged(self, checkpoint: Tensors, base: Pretrained) -> Tensors:
-        """Modules that it stores whole replace the base's. A sum is computed only when it is needed."""
+        """Merge an adapter into its base's tensors.
+
+        Modules that it stores whole replace the base's. A sum is computed only when it is needed.
+        """
         tensors = {name.removeprefix(base.prefix): each for name, each in checkpoint.items()}
         whole = {name.removeprefix(base.prefix): each for name, each in self.tensors.items() if ".lora_" not in name}
         # A `base_layer` is the base's own tensor, and so stays tied. Any other is a copy that was trained.

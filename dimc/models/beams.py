@@ -57,7 +57,7 @@ class TokenRules:
     last: list[int]
     end: list[int]
     min_length: int
-    ngram: int  # No run of so many tokens occurs twice.
+    ngram: int  # No run of this many tokens occurs twice.
     bad_words: list[list[int]]  # Runs of tokens that never occur.
     renormalizes: bool  # Whether a beam's probabilities add up to 1 again once tokens are barred.
 

@@ -33,13 +33,15 @@ def read_text(path: Path) -> str:
 
 @dataclass(frozen=True)
 class Config:
+    """The options in one JSON file of a checkpoint, with errors that name the file and the key."""
+
     folder: Path
     name: str
     options: Mapping[str, Any]
 
     @classmethod
     def read(cls, folder: Path, name: str) -> Self:
-        """A file that is not there has no options."""
+        """Read a JSON file of a checkpoint. A file that is not there has no options."""
         options = read_json(folder / name) if (folder / name).exists() else {}
         if not isinstance(options, dict):
             raise DimcError(f"{folder / name} holds a {type(options).__name__}, not a JSON object")
@@ -47,7 +49,7 @@ class Config:
 
     @classmethod
     def of(cls, **options: Any) -> Self:
-        """Options that come from no file, and so have none beside them."""
+        """Make options that come from no file, and so have no other files beside them."""
         return cls(Path(os.devnull), "the configuration", options)
 
     def beside(self, name: str) -> Self:
@@ -57,7 +59,7 @@ class Config:
         return type(self)(self.folder, f"{self.name}'s {option}", self.get(option, {}))
 
     def get(self, option: str, default: T) -> T:
-        """A value of the default's type. Null counts as left out."""
+        """Return an option, which must have the default's type. Null counts as left out."""
         value = self.options.get(option)
         if value is None:
             return default

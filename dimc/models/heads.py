@@ -38,7 +38,7 @@ class TextEncoder(rf.Module):
         return self.logits(self(ids, time, segments), ids, time)
 
     def logits(self, hidden: rf.Tensor, ids: rf.Tensor, time: rf.Dim) -> rf.Tensor:
-        """What its head makes of the hidden states."""
+        """Return the logits that the head makes of the hidden states."""
         raise NotImplementedError
 
 

@@ -53,12 +53,12 @@ def short_name(source: Path) -> str:
 
 
 def fetch_settings(source: str) -> Path:
-    """A folder with all but the weights."""
+    """Fetch all of a checkpoint but its weights, and return the folder."""
     return _download(source, _SETTINGS) if source.startswith(_SCHEME) else Path(source)
 
 
 def fetch_weights(source: str, folder: Path) -> Path:
-    """The `folder` of the settings, once it has the weights too."""
+    """Fetch the weights into the `folder` of the settings, and return that."""
     for patterns in _WEIGHTS if source.startswith(_SCHEME) else []:
         # The folder is named by its commit, so a branch that has moved since cannot mix two versions.
         _download(f"{source.partition('@')[0]}@{folder.name}", patterns)
@@ -68,7 +68,7 @@ def fetch_weights(source: str, folder: Path) -> Path:
 
 
 def fetch_adapter(source: str, folder: Path) -> Path:
-    """The file of an adapter's weights, in the `folder` of its settings."""
+    """Fetch the file of an adapter's weights into the `folder` of its settings."""
     for name in ("adapter_model.safetensors", "adapter_model.bin"):
         if source.startswith(_SCHEME):
             _download(f"{source.partition('@')[0]}@{folder.name}", [name])

@@ -35,7 +35,7 @@ class Keys:
         return key in self.refused or key in self.aliases or _is_in(key, f"{self.honoured} {self.harmless}")
 
     def checked(self, config: Config) -> Config:
-        """The options under their usual names.
+        """Check a file's keys, and return its options under their usual names.
 
         A key that the table lacks gets a warning. transformers does not read it either, but a later version may.
         """

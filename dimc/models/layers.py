@@ -85,7 +85,7 @@ class AttentionMemory(Protocol):
 
 
 class MultiHeadAttention(rf.Module):
-    """A call attends to a `AttentionMemory`, and `causal` to the sequence itself through a KV cache.
+    """Multi-head attention: a call attends to an `AttentionMemory`, and `causal` through a KV cache.
 
     A `rotary` encoding and a `window` are for a whole sequence that attends to itself.
     """

@@ -72,7 +72,10 @@ class Pretrained:
         return weights
 
     def _stored_path(self, path: str) -> str:
-        """The longest part that matches is replaced. A # stands for a layer's number."""
+        """Return the checkpoint's name for a parameter's path.
+
+        The longest part that matches is replaced. A # stands for a layer's number.
+        """
         numbers = iter(re.findall(r"\b\d+\b", path))
         parts = "|".join(map(re.escape, sorted(self.names, key=len, reverse=True)))
         template = re.sub(r"\b\d+\b", "#", path)
@@ -85,7 +88,7 @@ def _has_size_of(weight: Weight, parameter: rf.Parameter) -> bool:
 
 
 def unfused(tensors: Tensors, module: str, parts: Mapping[str, int]) -> Tensors:
-    """Cut the tensors of each module of that name into those of its `parts`, which have so many rows each."""
+    """Cut the tensors of each module of that name into those of its `parts`, with the given numbers of rows."""
     ends = np.cumsum([*parts.values()])
     cut = dict(tensors)
     for name in filter(lambda name: f".{module}." in name, tensors):

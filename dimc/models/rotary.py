@@ -82,7 +82,7 @@ class CheckpointRotary(rf.RotaryEncoding):
 
 
 def shared_rotary(config: Config, head: rf.Dim, context: int) -> CheckpointRotary:
-    """The encoding of a model whose layers all have the same."""
+    """The rotary encoding of a model whose layers all have the same one."""
     rope = config.within("rope_scaling" if config.options.get("rope_scaling") else "rope_parameters")
     return CheckpointRotary(config, rope, head, context, config.get("rope_theta", 1e4))
 
@@ -99,7 +99,10 @@ def layer_rotary(
 
 
 def _yarn_factors(rope: Config, size: int, base: float, original: int, stretch: float) -> list[float]:
-    """Pairs that turn often within the original length keep their rate, and those that turn rarely are slowed."""
+    """Return YaRN's factor for each pair of features.
+
+    Pairs that turn often within the original length keep their rate, and those that turn rarely are slowed.
+    """
     turns = [rope.get("beta_fast", 0.0) or 32, rope.get("beta_slow", 0.0) or 1]
     first, last = (size / 2 * math.log(original / (2 * math.pi * each), base) for each in turns)
     if rope.get("truncate", True):

@@ -10,13 +10,13 @@ from dimc.models.keys import Keys
 
 Pool = Callable[[rf.Tensor, rf.Dim], rf.Tensor]
 
-# Of config_sentence_transformers.json.
+# The keys of config_sentence_transformers.json.
 GENERAL_KEYS = Keys(
     honoured="prompts default_prompt_name truncate_dim activation_fn",
     harmless="__version__ similarity_fn_name keep_in_fp32_modules requirements",
     refused={"model_type": ["SentenceTransformer", "CrossEncoder"]},
 )
-# Of sentence_bert_config.json.
+# The keys of sentence_bert_config.json.
 TRANSFORMER_KEYS = Keys(
     honoured="max_seq_length do_lower_case processor_kwargs modality_config",
     harmless="backend revision unpad_inputs",

@@ -13,7 +13,10 @@ _PORTION_CHARACTERS = 2**18
 
 
 def groups(sizes: Sequence[int], budget: int) -> Iterator[list[int]]:
-    """The numbers of the items of each call. Like sizes go together, and an item above the budget goes alone."""
+    """Group the items into calls, and return their indices.
+
+    Like sizes go together, and an item above the budget goes alone.
+    """
     group: list[int] = []
     for number in sorted(range(len(sizes)), key=sizes.__getitem__):
         if group and (len(group) + 1) * sizes[number] > budget:
@@ -31,7 +34,10 @@ def map_texts(
     items: Sequence[Item],
     budget: int,
 ) -> list[R]:
-    """The results in the order of the items. They are tokenized in portions, since tokens take much memory."""
+    """Tokenize the items and call the model on batches of them. The results are in the order of the items.
+
+    They are tokenized in portions, since tokens take much memory.
+    """
     results: list[R] = []
     with progress(len(items), "text") as bar:
         for portion in _portions(items):
@@ -58,7 +64,7 @@ def _portions(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
 def map_batches(
     call: Callable[[list[T]], Sequence[R]], items: Sequence[T], sizes: Sequence[int], budget: int
 ) -> list[R]:
-    """The results in the order of the items."""
+    """Call the model on batches of the items, and return the results in the order of the items."""
     results: dict[int, R] = {}
     with progress(sum(sizes), "token") as bar:
         for group in groups(sizes, budget):

@@ -18,12 +18,13 @@ _TAG = re.compile(r"<.+>|\[.+\]")
 
 
 class ChatEncoder:
-    """Turns a chat into tokens.
+    """Turns a chat into tokens, so that no message can inject a special token.
 
-    Its tokenizer knows each special token only by a secret name, so that no text can spell one.
+    Its tokenizer knows each special token only by a secret name, which no text can spell. A chat takes three steps:
 
-    A secret number is put into what looks like such a token in a message. Those that are whole once the template has
-    run are the template's, and get their secret names. Then the number is taken out again.
+    1. Whatever looks like a special token in a message is escaped, by a secret marker inside it.
+    2. The template runs. The special tokens that are now intact are its own, and get their secret names.
+    3. The markers are taken out, and the text is tokenized.
     """
 
     def __init__(
@@ -42,9 +43,9 @@ class ChatEncoder:
         special = {each for each in special if len(each) > 1}
         # Some tokenizers do not call their turns' tags special. An assistant writes some itself, as around a thought.
         tags = {each["content"] for each in added if _TAG.fullmatch(each["content"]) and each["content"] in template}
-        self._breaker = _secret()
-        self._break_answer = _breaking(special, self._breaker)
-        self._break_other = _breaking(special | tags, self._breaker)
+        self._marker = _secret()
+        self._escape_answer = _escaper(special, self._marker)
+        self._escape_other = _escaper(special | tags, self._marker)
         self._names = {token: _secret() for token in special | tags}
         self._added = re.compile(_any_of([each["content"] for each in added]))
         self._tokenizer = Tokenizer(_renamed(description, self._names))
@@ -55,21 +56,21 @@ class ChatEncoder:
         """The prompt for the assistant's next turn. `options` are further variables of the template."""
         from jinja2 import TemplateError
 
-        given = {"messages": [*map(self._broken, messages)], "tools": _map_texts(self._break_other, tools) or None}
-        own = {"documents": None, **_map_texts(self._break_other, options or {}), "add_generation_prompt": True}
+        given = {"messages": [*map(self._escaped, messages)], "tools": _map_texts(self._escape_other, tools) or None}
+        own = {"documents": None, **_map_texts(self._escape_other, options or {}), "add_generation_prompt": True}
         try:
             text = self._template.render({**own, **self._roles, **given})
         except (TemplateError, TypeError, ValueError, ArithmeticError) as error:
-            raise DimcError(f"the chat template refuses these messages: {error}".replace(self._breaker, "")) from None
+            raise DimcError(f"the chat template refuses these messages: {error}".replace(self._marker, "")) from None
         text = self._added.sub(lambda token: self._names.get(token[0], token[0]), checked_text(text))
-        (encoding,) = self._tokenizer.encode([text.replace(self._breaker, "")], adds_special_tokens=False)
+        (encoding,) = self._tokenizer.encode([text.replace(self._marker, "")], adds_special_tokens=False)
         return list(encoding.ids)
 
-    def _broken(self, message: Message) -> Message:
-        broken: dict[str, Any] = _map_texts(self._break_other, message)
+    def _escaped(self, message: Message) -> Message:
+        escaped: dict[str, Any] = _map_texts(self._escape_other, message)
         if message["role"] == "assistant" and "content" in message:
-            broken["content"] = _map_texts(self._break_answer, message["content"])
-        return broken
+            escaped["content"] = _map_texts(self._escape_answer, message["content"])
+        return escaped
 
 
 def checked_messages(messages: Sequence[Any]) -> Sequence[Message]:
@@ -79,31 +80,34 @@ def checked_messages(messages: Sequence[Any]) -> Sequence[Message]:
 
 
 def _secret() -> str:
-    """Digits, which neither a template's filters nor a tokenizer's normalizer change."""
+    """Return a random marker. It is of digits, which neither a template's filters nor a normalizer change."""
     return str(10**30 + secrets.randbelow(10**30))
 
 
 def _any_of(texts: Collection[str]) -> str:
-    """A pattern for the longest of them."""
+    """Return a regular expression that matches any of the texts, the longest first."""
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
 
 
-def _breaking(tokens: Collection[str], breaker: str) -> Callable[[str], str]:
-    """Breaks each token after its first character, and also the start of one that the next text might complete."""
+def _escaper(tokens: Collection[str], marker: str) -> Callable[[str], str]:
+    """Return a function that puts the marker after the first character of each of these tokens in a text.
+
+    It also escapes the start of a token at the end of the text, which the next text might complete.
+    """
     whole = re.compile(f"(?={_any_of(tokens)}).", re.DOTALL)
     starts = {token[:end] for token in tokens for end in range(1, len(token))}
     longest = max(map(len, starts), default=0)
 
-    def broken(text: str) -> str:
+    def escaped(text: str) -> str:
         end = len(text.rstrip())
         places = {each.end() for each in whole.finditer(text)}
         places |= {
             at + 1 for at in range(max(end - longest, 0), end) if text[at:end] in starts and not text[at].isalnum()
         }
         cuts = [0, *sorted(places), len(text)]
-        return breaker.join(text[start:stop] for start, stop in pairwise(cuts))
+        return marker.join(text[start:stop] for start, stop in pairwise(cuts))
 
-    return broken
+    return escaped
 
 
 def _map_texts(change: Callable[[str], str], value: Any) -> Any:

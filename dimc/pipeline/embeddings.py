@@ -15,7 +15,7 @@ def normalized(embeddings: Array) -> Array:
 
 
 def shortened(embeddings: Array, dimensions: int | None) -> Array:
-    """The first features of each. One that had the length 1 has it again."""
+    """Truncate embeddings to their first `dimensions` features. One that was a unit vector is normalised again."""
     if dimensions is None or dimensions == embeddings.shape[-1]:
         return embeddings
     require_within("dimensions", dimensions, 1, embeddings.shape[-1], Integral)

@@ -1,4 +1,4 @@
-"""`dimc.Pipeline`."""
+"""`dimc.Pipeline`: text, audio and images in, and a checkpoint's answers out."""
 
 import sys
 import threading
@@ -98,7 +98,7 @@ class Pipeline:
         return [task for task, function in _FUNCTIONS.items() if function in self.model or self._medium(function)]
 
     def tokenize(self, texts: str | Iterable[str]) -> Any:
-        """The numbers of each text's tokens, as the model gets them. A model that embeds cuts a long text short."""
+        """Each text's token ids, as the model gets them. A model that embeds cuts a long text short."""
         items, is_alone = _listed(texts, _is_text)
         is_cut = "truncation" in self._processor.settings
         framed = Direction.of_source(self._processor.settings).framed
@@ -110,7 +110,7 @@ class Pipeline:
     def embed(self, texts: Any, *, dimensions: int | None = None, sampling_rate: int | None = None) -> Array:
         """An embedding for each text, image or clip, as [items, features]. A text is cut as the model's files say.
 
-        `dimensions` keeps so many first features. If the model normalises its embeddings, they are normalised again.
+        `dimensions` truncates each embedding. If the model normalises its embeddings, they are normalised again.
         `sampling_rate` is that of arrays of audio. To a model of both texts and images, a `str` is a text.
         """
         self._require("embed")
@@ -156,7 +156,7 @@ class Pipeline:
         return results[0] if is_alone else results
 
     def _medium(self, function: str) -> str | None:
-        """What other than text the model has that function for."""
+        """Return the medium other than text, such as "image", for which the model has this function."""
         return next((each for each in MEDIA if f"{function}_{each}" in self.model), None)
 
     def _of_media(self, function: str, output: str, items: Sequence[Any], sampling_rate: int | None) -> list[Array]:
@@ -291,7 +291,7 @@ class Pipeline:
 
         It has `tool_calls` and `reasoning_content` if the model wrote any, and can be appended to its chat as it is.
         The options about tools are OpenAI's. With `logprobs`, it lists its tokens under that key as `score` does, each
-        with so many likeliest ones. The other options are those of `generate`.
+        with that many likeliest ones. The other options are those of `generate`.
         """
         scheduler = self._language_model("chat")
         items, is_alone = _listed(chats, _is_chat)

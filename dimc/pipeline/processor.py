@@ -21,6 +21,8 @@ from dimc.support.extras import require_extra
 
 
 class Processor:
+    """The tokenizer, the chat template and the settings that an artifact carries."""
+
     def __init__(self, assets: Mapping[str, bytes]) -> None:
         self._assets = assets
         self._chat_encoders: dict[str, ChatEncoder] = {}
@@ -151,7 +153,7 @@ class Processor:
         return Grammars(self._description(), self.chat_options["end"])
 
     def constrained_options(self, rule: str | None) -> Callable[[], dict[str, Any]]:
-        """What gives each request's `generation_options` for a plain prompt, whose text has to match any `rule`."""
+        """Return a function that makes the options of a plain prompt, with any `rule` as its constraint."""
         if not rule:
             return lambda: self.generation_options
         constraint = self.grammars.compiled("response_format", {"start": rule})

@@ -30,6 +30,8 @@ class ContextWindow:
 
 
 class Question:
+    """A question with its context, which is cut into windows that the model can take."""
+
     def __init__(self, processor: Processor, question: str, context: str) -> None:
         self._tokenizer = processor.tokenizer
         self._context = context

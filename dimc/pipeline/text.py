@@ -10,8 +10,9 @@ from dimc.support.extras import require_extra
 
 Item = str | tuple[str, str]
 
-# What `clean_up_tokenization_spaces` takes the spaces from, in its order, and the ends of a text that may become those.
+# The strings from which `clean_up_tokenization_spaces` removes spaces, in its order.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+# Their prefixes. A stream holds back a text that ends in one.
 OPEN_ENDINGS = (*sorted({each[:end] for each in _SPACED for end in range(1, len(each))}),)
 
 # A byte-level vocabulary writes the printable bytes as themselves, and the others in turn from U+0100 on.
@@ -22,6 +23,8 @@ _BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
 
 
 class Tokenizer:
+    """A tokenizer.json, run by the library `tokenizers`."""
+
     def __init__(
         self,
         description: Mapping[str, Any],
@@ -36,9 +39,9 @@ class Tokenizer:
         fields = {**description, "padding": None, "truncation": truncation}
         try:
             tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(fields))
-            # Version 1 has this further step, and transformers holds many environments below that.
+            # Only version 1 has this step, and transformers pins many environments to an earlier one.
             self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-        except Exception as error:  # It raises no more special class.
+        except Exception as error:  # The library raises plain Exceptions.
             raise DimcError(f"the library tokenizers cannot read this model's tokenizer.json: {error}") from None
         self._cleans_up_spaces = cleans_up_spaces
         self._added = {each["content"] for each in description.get("added_tokens") or []}
@@ -54,14 +57,14 @@ class Tokenizer:
         return cleaned_up(self.verbatim(ids)) if self._cleans_up_spaces else self.verbatim(ids)
 
     def verbatim(self, ids: Sequence[int]) -> str:
-        """The text, with any spaces that `decode` would clean up."""
+        """Decode the tokens, and keep any spaces that `decode` would clean up."""
         return str(self._tokenizer.decode([*map(int, ids)]))
 
     def with_special_tokens(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode([*map(int, ids)], skip_special_tokens=False))
 
     def token_bytes(self, number: int) -> bytes:
-        """What a token stands for within a text. It may be a part of a character."""
+        """Return the bytes that a token stands for within a text. They may be a part of a character."""
         piece = self._tokenizer.id_to_token(number) or ""
         if piece in self._added:
             return str(piece).encode()

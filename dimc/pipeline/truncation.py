@@ -12,7 +12,10 @@ _MARGIN = 256  # Cutting a text changes the tokens of its last word, which are f
 
 
 class Truncator:
-    """Keeps `length` tokens, and drops those on the `side`. `whole` gives the same tokenizer without a limit."""
+    """Tokenizes a text to at most `length` tokens, and drops those on the `side`.
+
+    `whole` gives the same tokenizer without a limit.
+    """
 
     def __init__(self, description: Mapping[str, Any], length: int, side: str, whole: Callable[[], Tokenizer]) -> None:
         limit = {"direction": side.title(), "max_length": length, "strategy": "LongestFirst", "stride": 0}
@@ -36,14 +39,14 @@ class Truncator:
         return self._count(self._part(text, self.length)) + sum(map(len, self.frame)) > self.length
 
     def cut(self, ids: Sequence[int], length: int) -> list[int]:
-        """Keep at most so many of a text's tokens, with their frame."""
+        """Keep at most `length` of a text's tokens, with their frame."""
         before, after = self.frame
         inner = ids[len(before) : len(ids) - len(after)]
         dropped = max(len(ids) - length, 0)
         return [*before, *(inner[dropped:] if self._keeps_end else inner[: max(len(inner) - dropped, 0)]), *after]
 
     def beginning(self, text: str, tokens: int) -> str:
-        """The longest start of a text that has no more than so many tokens."""
+        """The longest start of a text that has at most `tokens` tokens."""
         if tokens >= self.length and not self._keeps_end:
             return text
         size = _CHARACTERS_PER_TOKEN * tokens
@@ -54,7 +57,10 @@ class Truncator:
         return text[: bisect(range(1, min(size, len(text)) + 1), tokens, key=lambda end: self._count(text[:end]))]
 
     def _shortened(self, item: Item) -> Item:
-        """One that gives the same tokens. The longer text of a pair stays the longer, since it gets the odd token."""
+        """Cut a long text or pair down to one that gives the same tokens once truncated.
+
+        The longer text of a pair stays the longer, since it gets the odd token.
+        """
         if isinstance(item, str):
             return self._part(item, self.length)
         parts = [self._part(text, self.length) for text in item]
@@ -64,7 +70,7 @@ class Truncator:
         return parts[0], parts[1]
 
     def _part(self, text: str, tokens: int) -> str:
-        """Enough of the end that is kept to give more than so many tokens, or else all of the text."""
+        """Return enough of the kept end of a text to give more than `tokens` tokens, or else all of it."""
         size = _CHARACTERS_PER_TOKEN * (tokens + _MARGIN)
         while size < len(text):
             part = text[-size:] if self._keeps_end else text[:size]

@@ -24,7 +24,7 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 
 def decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
-    """The program without writes in place, and in ops that have rules. It is an error that lists any others."""
+    """Rewrite a program without writes in place, and in ops that have rules. If others remain, an error lists them."""
     table = {op: each for op, each in torch.export.default_decompositions().items() if not rule_of(op)}
     program = program.run_decompositions(table | DECOMPOSITIONS)
     nodes = (

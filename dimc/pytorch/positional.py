@@ -21,7 +21,7 @@ class Positional:
     axes: Axes
 
     def along(self, *positions: int) -> tuple["Positional", list[rf.Dim]]:
-        """Itself with a tensor that does have these axes, and their dims."""
+        """Return this tensor with a dim for each of these axes, and those dims."""
         axes = [*self.axes]
         tensor = self.tensor
         for at in positions:

@@ -149,7 +149,10 @@ class ImportedProgram:
         return self._sizes.dims(map(self._sizes.of, tensor.shape))
 
     def _spec(self, node: torch.fx.Node) -> Spec:
-        """An input that is embedded is sparse over the smallest of those tables."""
+        """Return the `Spec` of one of the program's inputs.
+
+        An input that is embedded is sparse over the smallest of those tables.
+        """
         example = node.meta["val"]
         embeddings = [*graph.embeddings_of(node)]
         for each in embeddings:

@@ -68,7 +68,7 @@ class SymbolicSizes:
 
     def __init__(self, dims: Mapping[Size, list[rf.Dim]], ones: Collection[Size]) -> None:
         self._dims = {size: [*each] for size, each in dims.items()}
-        self.values: dict[Size, rf.Tensor] = {}  # Of the symbols that `item()` has made.
+        self.values: dict[Size, rf.Tensor] = {}  # The values of the symbols that `item()` has made.
         self._ones = dict.fromkeys(ones, sympy.Integer(1))
 
     def copy(self, replaced: Mapping[rf.Dim, rf.Dim]) -> "SymbolicSizes":
@@ -110,7 +110,7 @@ class SymbolicSizes:
         return next(size for size, dims in self._dims.items() if dim in dims)
 
     def number(self, size: Size) -> Any:
-        """A Python number, or a tensor with each row's own."""
+        """Return a size as a Python number, or if it is dynamic as a tensor with each row's own."""
         if size in (sympy.true, sympy.false):
             return bool(size)
         if size.is_number:

@@ -112,11 +112,14 @@ def behavior_version(config: ReturnnConfig | None) -> int:
 
 
 def behavior_of(config: ReturnnConfig) -> Behavior:
-    """The other changes between versions concern only the padding of a batch, which no row alone has."""
+    """Return the behaviour that a config's version and options select.
+
+    The other changes between versions concern only the padding of a batch, which no row alone has.
+    """
     version = behavior_version(config)
 
     def option(default: bool, *keys: str) -> bool:
-        """The first that the config sets."""
+        """Return the first of these options that the config sets, or else the default."""
         values = (config.bool(key, None) for key in keys)
         return next((each for each in values if each is not None), default)
 

@@ -1,4 +1,4 @@
-"""The process as a config sees it, which it is only while the config's code runs."""
+"""Sets the process up as a config expects it, but only while the config's code runs."""
 
 import sys
 import threading
@@ -28,14 +28,20 @@ class ConfigEnvironment:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """RETURNN's operators combine tensors of any dims, and so do dimc's here."""
+        """Enter the config's environment: its modules, its options and its behaviour.
+
+        RETURNN's operators combine tensors of any dims, and so do dimc's here.
+        """
         behavior = behavior_of(self.config)
         with _lock, self._importing(), global_config_ctx(self.config), behaving(behavior), broadcasting():
             yield
 
     @contextmanager
     def _importing(self) -> Iterator[None]:
-        """A RETURNN that is installed, or even imported, is hidden meanwhile."""
+        """Let imports of RETURNN find dimc's stand-ins.
+
+        A RETURNN that is installed, or even imported, is hidden meanwhile.
+        """
         hidden = {name: sys.modules.pop(name) for name in [*sys.modules] if is_returnn(name) or name in self._modules}
         outside = {*sys.modules}
         paths = [*sys.path]

@@ -92,7 +92,10 @@ class ConfigRun:
         return [self._training(model, progress)]
 
     def _optional_training(self, model: rf.Module, progress: Progress) -> list[Export]:
-        """A config that was used for training is deployed as it is, whatever its training needs."""
+        """Return the export of the train step, or none with a warning if it cannot be traced.
+
+        A config that was used for training is deployed as it is, whatever its training needs.
+        """
         try:
             export = self._training(model, progress)
             trace_function(export, Trace(parameter_names([export])))

@@ -31,7 +31,10 @@ class _AnyDim(type):
 
 
 class ConfigDim(rf.Dim, metaclass=_AnyDim):
-    """Makes plain dims. RETURNN learns later what a dim's lengths range over, and here that is the batch."""
+    """Stands in for RETURNN's `Dim`, and makes plain dims.
+
+    RETURNN learns later what a dim's lengths range over, and here that is the batch.
+    """
 
     def __new__(cls, dimension: Any = None, **options: Any) -> Any:
         if options.get("kind") == DimKind.Batch:
@@ -57,7 +60,10 @@ class _AnyTensor(type):
 
 
 class ConfigTensor(rf.Tensor, metaclass=_AnyTensor):
-    """Makes plain tensors. It also takes an entry of `extern_data`, as in `Tensor(name, **entry)`."""
+    """Stands in for RETURNN's `Tensor`, and makes plain tensors.
+
+    It also takes an entry of `extern_data`, as in `Tensor(name, **entry)`.
+    """
 
     def __new__(cls, name: str | None = None, *described: Any, **options: Any) -> Any:
         options = dict(zip(("dims", "dtype"), described, strict=False)) | options
@@ -90,7 +96,7 @@ class TensorDict(UserDict[str, rf.Tensor]):
         raise DimcError(f"there is no {name!r} here, only {', '.join(self)}; see available_for_inference")
 
     def update(self, data: Any = (), /, **options: Any) -> None:
-        """What is not a tensor describes a template."""
+        """Add entries. One that is not a tensor describes a template."""
         self.data |= {name: template_of(name, each) for name, each in dict(data).items()}
 
 

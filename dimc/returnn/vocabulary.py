@@ -15,6 +15,8 @@ Label = str | int | None
 
 
 class Vocabulary:
+    """Stands in for RETURNN's class of that name."""
+
     def __init__(
         self,
         vocab_file: Any = None,

@@ -24,7 +24,10 @@ _PIECE = 2**20
 
 
 def new_weights_path(artifact: StrPath) -> Path:
-    """`model.irpa` for `model.vmfb`. Any other suffix stays, so that `model.xla` has weights of its own."""
+    """Return where to write an artifact's external weights, such as `model.irpa` for `model.vmfb`.
+
+    Any other suffix stays, so that `model.xla` has weights of its own.
+    """
     return Path(f"{os.fspath(artifact).removesuffix('.vmfb')}.irpa")
 
 
@@ -37,6 +40,8 @@ def weights_path(artifact: StrPath) -> Path:
 
 @dataclass(frozen=True)
 class Opened:
+    """An artifact whose file has been opened and checked."""
+
     module: Any
     contents: Array  # The module's bytes.
     manifest: Manifest

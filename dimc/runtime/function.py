@@ -36,7 +36,7 @@ class Function:
     def __init__(self, signature: Signature, runner: Runner) -> None:
         self._signature = signature
         self._dimc_state = runner
-        self._sampler: Function | None = None  # Of a step function.
+        self._sampler: Function | None = None  # A step function's variant that also samples.
         self._can_stop = runner.can_stop(signature)
         self._run_packed: Callable[..., Result] | None = None
         if isinstance(runner, PackingRunner) and runner.takes_packed_rows(signature):
@@ -64,7 +64,7 @@ class Function:
     def _guarded(
         self, run: Callable[[Sequence[Argument]], Result], signature: Signature, arguments: Sequence[Argument]
     ) -> Result:
-        """A call that Ctrl-C stops, and whose error names a bad value."""
+        """Make a call that Ctrl-C stops, and whose error names a bad value."""
         call = partial(run, arguments)
         try:
             return interruptible(call) if self._can_stop else call()
@@ -90,7 +90,10 @@ def _with_borrowed(signature: Signature, inputs: Mapping[str, Any], runner: Runn
 
 
 def _blame_inputs(signature: Signature, arguments: Sequence[Argument]) -> None:
-    """The artifact only knows that a value is bad. The host can say which."""
+    """Raise an error that names the bad input, if there is one.
+
+    The artifact only knows that a value is bad. The host can say which.
+    """
     try:
         check_values(signature, arguments)
     except DimcError as error:

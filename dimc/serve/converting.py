@@ -48,7 +48,7 @@ _running = anyio.CapacityLimiter(os.cpu_count() or 2)
 
 
 async def converting(json_bytes: int, function: Callable[..., T], *arguments: Any) -> T:
-    """Call a function that reads or writes about so much JSON."""
+    """Call a function that reads or writes about `json_bytes` of JSON."""
     if json_bytes > _PROCESS_BYTES:
         async with _running:
             return await _in_process(function, arguments)

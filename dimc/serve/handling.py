@@ -103,6 +103,8 @@ class _Deferred(Response):
 
 @dataclass(frozen=True)
 class Handling:
+    """Answers requests within the server's limits, and counts them for the metrics."""
+
     limits: Limits
     metrics: Metrics
 

@@ -23,6 +23,8 @@ _LARGE_BODY_BYTES = 2**23  # Checking and copying its arrays would keep other re
 
 
 class KServeRoutes:
+    """The handlers of the Open Inference Protocol's routes."""
+
     def __init__(self, catalog: Catalog, handling: Handling) -> None:
         self.catalog = catalog
         self.handling = handling
@@ -83,7 +85,10 @@ class KServeRoutes:
         return JSONResponse({"name": name, "versions": ["1"], "platform": "dimc", "inputs": inputs, "outputs": outputs})
 
     async def config(self, request: Request) -> Response:
-        """Triton's extension. A `max_batch_size` of 0 says that the shapes are whole, with any batch dim."""
+        """Answer Triton's extension for a model's configuration.
+
+        A `max_batch_size` of 0 says that the shapes are whole, with any batch dim.
+        """
         inputs, outputs = (
             [{"name": each["name"], "data_type": f"TYPE_{each['datatype']}", "dims": each["shape"]} for each in side]
             for side in tensors.metadata(self.function(request).signature)
@@ -154,7 +159,10 @@ def _readiness(fields: dict[str, Any], reason: str | None) -> Response:
 
 
 def _statistics(name: str, function: ServedFunction) -> dict[str, Any]:
-    """Triton's extension. The phases of a request are not timed apart, and so count nothing."""
+    """Return a function's entry in Triton's extension for statistics.
+
+    The phases of a request are not timed apart, and so count nothing.
+    """
     tallies = {"success": function.successes, "fail": function.failures}
     phases = ("queue", "compute_input", "compute_infer", "compute_output", "cache_hit", "cache_miss")
     tallies |= dict.fromkeys(phases, Tally())

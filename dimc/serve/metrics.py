@@ -12,6 +12,8 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 
 class Metrics(Collector):
+    """The server's metrics, as Prometheus collects them."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._models: dict[str, list[ServedFunction]] = {}
         for function, label in catalog.labels.items():

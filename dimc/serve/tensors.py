@@ -59,7 +59,7 @@ def json_length(body: bytes, header_length: str | None) -> int:
 
 
 def decode(signature: Signature, body: bytes, end: int, max_tokens: int) -> Inference:
-    """The JSON reaches up to `end`."""
+    """Decode an inference request. Its JSON reaches up to `end`, and binary tensors follow."""
     request = parse(body[:end])
     binary = memoryview(body)[end:]
     known = {tensor.name: tensor for tensor in signature.arguments}

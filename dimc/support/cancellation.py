@@ -75,7 +75,7 @@ def raise_if_cancelled() -> None:
 
 @contextmanager
 def watching(flag: memoryview) -> Iterator[None]:
-    """Around a call whose loops read this flag."""
+    """Let a cancellation set this stop flag, for the length of a call whose loops read it."""
     scopes = _scopes.get()
     try:
         with _lock:
@@ -108,7 +108,7 @@ class Turns:
 
     @contextmanager
     def if_free(self) -> Iterator[bool]:
-        """Whether the block has the lock. It does not wait."""
+        """Take the lock if it is free, without waiting, and yield whether that worked. It does not wait."""
         is_taken = self._lock.acquire(blocking=False)
         try:
             yield is_taken
@@ -118,7 +118,7 @@ class Turns:
 
 
 def outcome_of(future: Future[T]) -> T:
-    """A wait that a cancellation ends."""
+    """Wait for a future's result, unless the caller is cancelled first."""
     while _scopes.get() and not wait([future], _POLL_SECONDS).done:
         raise_if_cancelled()
     return future.result()

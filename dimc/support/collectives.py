@@ -42,6 +42,8 @@ def overlap(held: Array, wanted: Array) -> tuple[Array, Array]:
 
 
 class Rank:
+    """One rank of a mesh, with the collectives that it can take part in."""
+
     def __init__(self, mesh: Mesh, number: int, transport: Transport) -> None:
         self.number = number
         self.transport = transport
@@ -51,7 +53,7 @@ class Rank:
         self.traffic: Counter[str] = Counter()
 
     def swap(self, group: Sequence[int], outgoing: Sequence[Array], shapes: Sequence[Sequence[int]]) -> list[Array]:
-        """Like `Transport.swap`, in a group that includes this rank."""
+        """Exchange arrays as `Transport.swap` does, in a group that includes this rank."""
         own = group.index(self.number)
         others: list[Any] = [[*each[:own], *each[own + 1 :]] for each in (group, outgoing, shapes)]
         received = self.transport.swap(*others)

@@ -27,7 +27,9 @@ def require_distinct(output: Path, inputs: Iterable[str | Path | None]) -> None:
 
 @contextmanager
 def replacing(path: str | os.PathLike[str], *, is_durable: bool = True) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once the block has ended well. Until then an older file stays whole.
+    """Open a file that takes the place of `path` once the block has ended without an error.
+
+    Until then an older file stays whole.
 
     Unless it `is_durable`, a power cut may damage it.
     """
@@ -80,7 +82,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def _remove_abandoned(paths: Iterable[Path], remove: Callable[[Path], object]) -> None:
-    """Remove the old ones. A recent one may belong to a process that still runs."""
+    """Remove the temporary files that are old. A recent one may belong to a process that still runs."""
     for path in paths:
         with suppress(OSError):
             if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_SECONDS:

@@ -1,4 +1,4 @@
-"""A forked process inherits objects, but neither their threads nor their devices."""
+"""Detects the use of an object in a forked process, which inherits neither its threads nor its devices."""
 
 import os
 

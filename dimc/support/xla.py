@@ -1,4 +1,4 @@
-"""All that dimc asks of JAX and jaxlib. Import it only for the xla target.
+"""Compiles and runs StableHLO with JAX and jaxlib. Import it only for the xla target.
 
 JAX has no stable way to compile StableHLO that it did not write. So this uses `jax.extend` and jaxlib's bindings, and
 the extra `xla` has an upper bound.
@@ -63,7 +63,10 @@ class PortableFunction:
     has_loop: bool
 
     def refined(self, shapes: Sequence[Sequence[int]], aliases: Mapping[int, int]) -> bytes:
-        """The module for arguments of these shapes. `aliases` says which result takes over an argument's buffer."""
+        """Specialise the module for arguments of these shapes.
+
+        `aliases` says which result takes over an argument's buffer.
+        """
         with make_ir_context(), ir.Location.unknown():
             module = ir.Module.parse(self.bytecode)
             (main,) = module.body.operations
@@ -131,7 +134,10 @@ def _bytecode(module: Any) -> bytes:
 
 
 def find_devices(wanted: int) -> list[Any]:
-    """JAX's devices. It fixes the number of CPU devices when it starts, so a mesh may need a client of its own."""
+    """Return JAX's devices.
+
+    It fixes the number of CPU devices when it starts, so a mesh may need a client of its own.
+    """
     devices = list(jax.local_devices())
     if devices[0].platform == "cpu" and len(devices) < wanted:
         return list(_cpu_client(wanted).local_devices())
@@ -156,7 +162,7 @@ class Replicas:
         return len(self._devices)
 
     def place(self, arrays: Sequence[Array]) -> Placed:
-        """An array for each replica."""
+        """Copy one array to each replica's device."""
         with jax.enable_x64(True):
             return self._joined([jax.device_put(*pair) for pair in zip(arrays, self._devices, strict=True)])
 

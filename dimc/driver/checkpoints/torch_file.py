@@ -51,7 +51,7 @@ def _numpy_scalars() -> list[Any]:
 
 
 def open_torch(path: Path) -> Mapping[str, Any]:
-    """Like `read_torch`, with a lazy weight for each tensor if PyTorch tells where in its zip file they all lie."""
+    """Open a PyTorch file, with a lazy weight for each tensor if PyTorch tells where in its zip file they all lie."""
     file = WeightFile(path)
     records = dict(_records(path))
 

@@ -25,7 +25,7 @@ def mel_filterbank(
     f_min: float | None = None,
     f_max: float | None = None,
 ) -> Tensor:
-    """Sums a spectrum's bins under triangles of height 1, evenly spaced on the scale `log(1 + hertz / 700)`."""
+    """Sum a spectrum's bins under triangles of height 1, evenly spaced on the scale `log(1 + hertz / 700)`."""
     bins = as_dim(in_dim, "in_dim").size
     count = as_dim(out_dim, "out_dim").size
     fft_length = fft_length or 2 * (bins - 1)

@@ -34,7 +34,7 @@ def select_backend_returnn_layers_tf() -> None:
 
 
 def get_selected_backend() -> str:
-    """Return always "dimc"."""
+    """Return "dimc"."""
     return "dimc"
 
 
@@ -49,16 +49,16 @@ def is_static_traceable() -> bool:
 
 
 def copy_to_device(x: Tensor, device: str | None = None) -> Tensor:
-    """`x` itself."""
+    """Return `x` itself."""
     return x
 
 
 def get_default_device() -> None:
-    """Return none, as is each tensor's `device`."""
+    """Return None, since no tensor has a `device`."""
 
 
 def get_default_dim_size_device() -> None:
-    """Return none, as is each tensor's `device`."""
+    """Return None, since no tensor has a `device`."""
 
 
 def set_default_device(device: str | None) -> None:
@@ -71,7 +71,7 @@ def set_default_device_ctx(device: str | None) -> AbstractContextManager[None]:
 
 
 def control_flow_ctx(ctx: Any = None) -> AbstractContextManager[Any]:
-    """Do nothing. It has no effect: what does not change in a loop is moved out of it anyway."""
+    """Do nothing, since what does not change in a loop is moved out of it anyway."""
     return nullcontext(ctx)
 
 
@@ -80,24 +80,24 @@ def get_current_control_flow_ctx() -> None:
 
 
 def gradient_checkpoint_scope() -> AbstractContextManager[None]:
-    """Do nothing. It has no effect: the compiler decides which values it keeps for the gradient."""
+    """Do nothing, since the compiler decides which values it keeps for the gradient."""
     return nullcontext()
 
 
 def dim_match_priority_when_needed(dim: Dim, *other_dims: Dim) -> Dim:
-    """`dim`, which must not be among the others."""
+    """Return `dim`, which must not be among the others."""
     if dim in other_dims:
         raise DimcError(f"dim {dim} is needed twice, but {TWICE}")
     return dim
 
 
 def init_train_step_run_ctx(**options: Any) -> NoReturn:
-    """An error, since a step is an export."""
+    """Raise an error, since in dimc a step is an export."""
     raise DimcError("a training step is a function under dimc.export(..., train=True), which has its own run context")
 
 
 def init_forward_step_run_ctx(**options: Any) -> NoReturn:
-    """An error, since a step is an export."""
+    """Raise an error, since in dimc a step is an export."""
     raise DimcError("a forward step is a function under dimc.export, which has its own run context")
 
 
@@ -107,12 +107,12 @@ def is_backend_raw_tensor_dim_tag_independent() -> bool:
 
 
 def pack(source: Tensor, **options: Any) -> Tensor:
-    """`source` itself: the compiler decides which tensors it stores without their padding."""
+    """Return `source` itself: the compiler decides which tensors it stores without their padding."""
     return source
 
 
 def unpack(source: Tensor) -> Tensor:
-    """`source` itself."""
+    """Return `source` itself."""
     return source
 
 

@@ -19,5 +19,8 @@ def use_mask_default(
 
 
 def batch_norm_distributed_default() -> bool:
-    """False outside a config. A batch norm takes the moments of the whole batch on any mesh in either case."""
+    """Return the default of a batch norm's `distributed`, which is False outside a config.
+
+    A batch norm takes the moments of the whole batch on any mesh in either case.
+    """
     return current_behavior().distributes_batch_norm

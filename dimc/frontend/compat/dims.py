@@ -138,11 +138,11 @@ class CompatibleDim(Dim):
         return self.kind is DimKind.Batch
 
     def is_spatial_dim(self) -> bool:
-        """Whether the dim was made with that kind."""
+        """Return whether the dim was made with the kind `Spatial`."""
         return self.kind is DimKind.Spatial
 
     def is_feature_dim(self) -> bool:
-        """Whether the dim was made with that kind."""
+        """Return whether the dim was made with the kind `Feature`."""
         return self.kind is DimKind.Feature
 
     def copy(

@@ -28,7 +28,7 @@ Place = tuple[str, int]
 
 
 def as_leaf(leaf: Any, like: Any = None) -> Any:
-    """A number as a tensor, and a parameter as its present value."""
+    """Turn a number into a tensor, and a parameter into its present value."""
     if isinstance(leaf, int | float | np.generic):
         return convert_to_tensor(leaf, dtype=like.dtype if isinstance(like, Tensor) else None)
     return copy(leaf) if isinstance(leaf, Tensor) else leaf

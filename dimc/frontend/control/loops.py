@@ -33,12 +33,12 @@ def _written(trace: Trace, before: dict[Parameter, Value]) -> list[Parameter]:
 
 
 def _present(parameters: Iterable[Parameter]) -> dict[str, Tensor]:
-    """Parameters that a region writes cross its border with the rest of the state."""
+    """Return the parameters' present values. Those that a region writes cross its border with the rest of the state."""
     return {f"parameter {current_trace().parameter_names[each]}": copy(each) for each in parameters}
 
 
 def _take_parameters(leaves: dict[str, Any], parameters: Iterable[Parameter]) -> dict[str, Any]:
-    """Assign those leaves, and return the others."""
+    """Assign the parameters their leaves of the state, and return the other leaves."""
     others = dict(leaves)
     for parameter in parameters:
         parameter.assign(others.pop(f"parameter {current_trace().parameter_names[parameter]}"))
@@ -46,7 +46,7 @@ def _take_parameters(leaves: dict[str, Any], parameters: Iterable[Parameter]) ->
 
 
 def cond(pred: Tensor | bool, true_fn: Callable[[], T], false_fn: Callable[[], T]) -> T:
-    """The result of one of two functions. Only that one runs. They return tensors, alone or nested, that match."""
+    """Run `true_fn` or `false_fn`, as `pred` says, and return its result. Both give matching tensors or nests."""
     if isinstance(pred, bool):
         return true_fn() if pred else false_fn()
     trace = current_trace()

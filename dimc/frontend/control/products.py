@@ -18,7 +18,7 @@ from dimc.frontend.functional.shape import merge_dims
 
 _DISTANCES = [2**step for step in range(31)]
 _UNITS = {"float32": 2.0**32, "float64": 2.0**256}
-_MOST_UNITS = 7  # So many take any scaled product beyond its dtype's range.
+_MOST_UNITS = 7  # This many take any scaled product beyond its dtype's range.
 
 
 @broadcasting()
@@ -53,8 +53,8 @@ def cumprod(source: Tensor, *, spatial_dim: Dim, exclusive: bool = False) -> Ten
 
 def _excess(factors: Tensor, dim: Dim) -> Tensor:
     """The exponent of each running product, in whole units. Without it, no run of neighbours can overflow."""
-    sizes = abs(stop_gradient(factors))
-    logarithms = where((sizes > 0) & (sizes < math.inf), log(sizes), 0)
+    magnitudes = abs(stop_gradient(factors))
+    logarithms = where((magnitudes > 0) & (magnitudes < math.inf), log(magnitudes), 0)
     return cast(cumsum(logarithms, spatial_dim=dim) / math.log(_UNITS[factors.dtype]), "int32")
 
 

@@ -97,7 +97,7 @@ def scan(
 
 
 def by_row(state: Any, rows: Sequence[Dim]) -> Any:
-    """Nested state in which every tensor has these dims."""
+    """Broadcast every tensor of a nested state to the dims `rows`."""
 
     def expanded(leaf: Any) -> Any:
         leaf = as_leaf(leaf)

@@ -10,7 +10,7 @@ from dimc.ir.graph import Value, postorder
 
 
 def over_active_rows(condition: Tensor) -> Tensor:
-    """The condition, computed again so that its reductions over the rows leave out those that have finished."""
+    """Recompute a condition so that its reductions over the rows leave out those that have finished."""
     trace = current_trace()
     value = condition.value_in(trace)
     for is_active in (each for each in trace.active_rows if each.dims):

@@ -61,7 +61,7 @@ def _paired(a: Operand, b: Operand) -> list[Tensor]:
 
 @contextmanager
 def broadcasting() -> Iterator[None]:
-    """Lets a library function's operands combine in all their dims. It must not call the user's code."""
+    """Let a library function's operands combine in all their dims. It must not call the user's code."""
     token = _is_broadcasting.set(True)
     try:
         yield

@@ -66,7 +66,7 @@ def complex_as_real(x: Tensor, *, out_dim: Dim | None = None) -> tuple[Tensor, D
 
 @broadcasting()
 def apply_to_parts(op: Op, operands: Sequence[Tensor]) -> Tensor:
-    """What `apply` does if an operand is complex."""
+    """Apply an op to the real and imaginary parts of complex operands, on behalf of `apply`."""
     lifted = [_parts(each) if each.dtype in COMPLEX else each for each in operands]
     match op:
         case ops.Broadcast(dims):

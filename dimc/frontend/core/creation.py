@@ -154,7 +154,7 @@ def ones_like(other: Tensor) -> Tensor:
 
 
 def range_over_dim(dim: Dim, *, dtype: str | None = None, device: str | None = None) -> Tensor:
-    """0, 1, 2, ... along `dim`. Integer positions are sparse over `dim`."""
+    """Return the positions 0, 1, 2, ... along `dim`. Integer positions are sparse over `dim`."""
     positions = apply(ops.Iota(as_dim(dim, "range_over_dim")))
     positions.sparse_dim = dim
     return cast(positions, dtype or "int32")

@@ -29,7 +29,7 @@ def _message(what: str) -> str:
 
 
 def checked(kind: str, left: Tensor, right: Tensor, what: str) -> Tensor:
-    """A binary op of a number that is not negative, and for "add" any other."""
+    """Apply a binary op to int32, and refuse the call if a sum or a product overflows. `left` is not negative."""
     if kind in ("add", "mul"):
         headroom = LARGEST - left if kind == "add" else LARGEST // rf.maximum(left, 1)
         require(rf.compare_bc(right, "<=", headroom), _message(what))
@@ -39,7 +39,7 @@ def checked(kind: str, left: Tensor, right: Tensor, what: str) -> Tensor:
 def checked_sum(counts: Tensor, axes: Sequence[DimExpr], what: str) -> Tensor:
     """Sum numbers that are not negative, and refuse a call in which that overflows.
 
-    A sum that the rough one lets pass is negative if it has wrapped.
+    A second sum in float32 finds a total that is far too large. One that is only a little too large wraps below 0.
     """
     total = rf.reduce_sum(counts, axis=axes)  # type: ignore[arg-type]
     rough = rf.reduce_sum(rf.cast(counts, "float32"), axis=axes)  # type: ignore[arg-type]

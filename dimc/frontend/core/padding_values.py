@@ -22,7 +22,7 @@ _ABSORBING = {"mul": 0, "and": False, "or": True}
 
 @dataclass(frozen=True)
 class KnownPadding:
-    """`values` lack the padded dim.
+    """What a tensor's padding is known to hold. `values` lack the padded dim.
 
     With `timesteps`, the rows were cut from that dim, along which the values may vary.
     """
@@ -42,7 +42,7 @@ def set_padding(source: Tensor, dim: Dim, padding: KnownPadding) -> None:
 
 
 def padding_fill(source: Tensor, dim: Dim) -> Tensor | None:
-    """A tensor without `dim`, or None unless the padding is known, and is the same in each timestep."""
+    """Return what fills the padding along `dim`, or None unless that is known and the same in each timestep."""
     padding = known_padding(source, dim)
     return padding.values if padding and padding.is_fill else None
 
@@ -84,7 +84,10 @@ def known_padding(source: Tensor, dim: Dim) -> KnownPadding | None:
 
 
 def _along(trace: Trace, padding: Value, own: Dim | None, timesteps: Dim | None) -> Value:
-    """Each array has a dim of its own, even if one loop has filled them all."""
+    """Move a padding's values from their `own` dim to `timesteps`.
+
+    Each array has a dim of its own, even if one loop has filled them all.
+    """
     if own is None or timesteps is None or own == timesteps:
         return padding
     return trace.emit(ops.Gather((own,)), padding, trace.emit(ops.Iota(timesteps)))
@@ -126,7 +129,7 @@ def _number(value: Value | None) -> float | None:
 def _evaluated(
     trace: Trace, value: Value, operands: Sequence[Value | None], dim: Dim, timesteps: Dim | None
 ) -> Value | None:
-    """The op on the padding. None stands for an operand that may hold anything there."""
+    """Apply a value's op to the padding of its operands. None stands for an operand that may hold anything there."""
     op = value.op
     if isinstance(op, ops.Select) and (condition := _number(operands[0])) is not None:
         return operands[1 if condition else 2]

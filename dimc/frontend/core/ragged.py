@@ -21,7 +21,7 @@ def with_lengths_of(source: Tensor, dims: Sequence[Dim], what: str) -> Tensor:
 
 
 def zero_padding(source: Tensor, dims: Sequence[Dim]) -> Tensor:
-    """Zeros in the padding of `dims`. A tensor that holds `time` but not `batch` has no padding along `time`."""
+    """Fill the padding of `dims` with zeros. A tensor that holds `time` but not `batch` has no padding along `time`."""
     for dim in dims:
         if dim.over and source.dims_set.issuperset(dim.over):
             source = apply(ops.Mask(dim), source, convert_to_tensor(0, dtype=source.dtype)).labelled_like(source)
@@ -38,7 +38,10 @@ def longest_dim(dim: Dim) -> Dim:
 
 
 def covering_dim(dim: Dim) -> Dim:
-    """Like `longest_dim`, for a use in which any longer dim would give the same results. So it mixes no rows."""
+    """Return a dense dim that is at least as long as the longest row.
+
+    Unlike `longest_dim`, it mixes no rows, and is for a use in which any longer dim would give the same results.
+    """
     if not dim.over:
         return dim
     cover = shared_dim(("covering", dim), convert_to_tensor(dim.get_dim_value_tensor()), dim.name)

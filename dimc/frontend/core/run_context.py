@@ -41,7 +41,7 @@ class Loss:
         return _total(convert_to_tensor(self.custom_inv_norm_factor))
 
     def get_mean_loss(self) -> Tensor:
-        """The sum over that factor, or 0 if the factor is."""
+        """The summed loss divided by `get_inv_norm_factor()`, or 0 if that is 0."""
         count = convert_to_tensor(self.get_inv_norm_factor())
         divisor = cast(rf.where(count == 0, 1, count), self.loss.dtype)
         return rf.where(count == 0, 0, self.get_summed_loss() / divisor)

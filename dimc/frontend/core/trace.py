@@ -27,6 +27,8 @@ _active: ContextVar[Trace | None] = ContextVar("dimc_trace", default=None)
 
 
 class Trace(Builder):
+    """The builder into which the ops of one exported function are recorded."""
+
     def __init__(
         self, parameter_names: Mapping[Parameter, str], evaluator: Evaluator | None = None, precision: str = "float32"
     ) -> None:
@@ -106,7 +108,7 @@ class Trace(Builder):
 
     @contextlib.contextmanager
     def detaching(self) -> Iterator[None]:
-        """Floats from before this block enter its ops through a `Detach`."""
+        """Stop gradients in this block: floats from before it enter its ops through a `Detach`."""
         before = self._detach
         self._detach = before or (ops.Detach(self.new_number()), set(self._homes))
         try:

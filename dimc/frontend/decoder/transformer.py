@@ -75,7 +75,10 @@ class TransformerDecoderLayer(ResidualLayer):
 
 
 class TransformerDecoder(TransformerStack):
-    """Gives logits over `vocab_dim`. By default `logits.weight` is `input_embedding.weight`."""
+    """A stack of decoder layers, which gives logits over `vocab_dim`.
+
+    By default `logits.weight` is `input_embedding.weight`.
+    """
 
     @also_named(decoder_layer="layer", decoder_layer_opts="layer_opts")
     def __init__(

@@ -38,13 +38,13 @@ class TransformerEncoderLayer(ResidualLayer):
         self.ff = build(ff, FeedForward, out_dim=out_dim, dropout=dropout)
 
     def default_initial_state(self, *, batch_dims: Sequence[Dim]) -> State:
-        """Empty, unless the attention has a state."""
+        """Return an empty state, unless the attention has one."""
         initial = getattr(self.self_att, "default_initial_state", None)
         state = initial(batch_dims=batch_dims) if initial else None
         return State() if state is None else State(self_att=state)
 
     def transform_encoder(self, encoder: Tensor, *, axis: Dim) -> State:
-        """Empty: this layer has no cross attention."""
+        """Return an empty state, since this layer has no cross attention."""
         return State()
 
     def __call__(self, x: Tensor, *, spatial_dim: Dim) -> Tensor:
@@ -53,7 +53,7 @@ class TransformerEncoderLayer(ResidualLayer):
 
 
 class TransformerEncoder(TransformerStack):
-    """Takes token ids; or with `input_embedding=None`, vectors."""
+    """A stack of encoder layers, which takes token ids, or with `input_embedding=None` vectors."""
 
     def __init__(
         self,

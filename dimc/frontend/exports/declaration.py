@@ -72,7 +72,7 @@ class Export:
         self.train = train
         self.caches = caches
         self.greedy: GreedySearch | None = None  # What the runtime adds to a checkpoint's step function.
-        self.decoder_start: int | None = None  # Of a checkpoint's step function that has an encoder.
+        self.decoder_start: int | None = None  # The decoder's first token, if a step function has an encoder.
         self.name: str = getattr(function, "__name__", "forward").replace("<lambda>", "forward")
         self.__doc__ = function.__doc__
         code = getattr(inspect.unwrap(function), "__code__", None)

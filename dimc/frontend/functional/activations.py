@@ -129,7 +129,7 @@ def round(a: Tensor) -> Tensor:
 
 
 def sign(a: Tensor) -> Tensor:
-    """-1, 0 or 1, in the dtype of `a`. NaN stays NaN."""
+    """The sign as -1, 0 or 1, in the dtype of `a`. NaN stays NaN."""
     return where(as_tensor(a) != a, a, cast(a > 0, a.dtype) - cast(a < 0, a.dtype))
 
 
@@ -180,13 +180,13 @@ def silu(a: Tensor) -> Tensor:
 
 
 def swish(a: Tensor) -> Tensor:
-    """Another name for `silu`."""
+    """`a * sigmoid(a)`, which is another name for `silu`."""
     return silu(a)
 
 
 @_on_floats
 def gelu(a: Tensor) -> Tensor:
-    """The exact form, with the error function."""
+    """The Gaussian error linear unit in its exact form, with the error function."""
     return 0.5 * a * (1 + erf(a * math.sqrt(0.5)))
 
 

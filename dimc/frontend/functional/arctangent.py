@@ -1,4 +1,4 @@
-"""The angle of a point. It is made of arithmetic alone, so it runs in any kernel and has every derivative."""
+"""`atan2`, made of arithmetic alone, so that it runs in any kernel and has every derivative."""
 
 import math
 
@@ -8,7 +8,7 @@ from dimc.frontend.core.tensor import Operand, Tensor
 from dimc.frontend.functional.activations import is_infinite, sign, sqrt
 
 _HALVINGS = 2
-# Of Taylor's series, whose terms then fall by a factor of 25.
+# The terms of the Taylor series. After the halvings, each is at most 1/25 of the one before.
 _TERMS = {"float32": 5, "float64": 11}
 
 
@@ -32,7 +32,7 @@ def _has_sign_bit(a: Tensor) -> Tensor:
 
 
 def _arctangent(ratio: Tensor) -> Tensor:
-    """Compute the arctangent of a ratio from -1 to 1."""
+    """Compute the arctangent of a ratio from -1 to 1: halve the angle, sum its Taylor series, and double it back."""
     for _ in range(_HALVINGS):
         ratio = ratio / (1 + sqrt(1 + ratio * ratio))
     *coefficients, last = (1 / (2 * term + 1) for term in range(_TERMS[ratio.dtype]))

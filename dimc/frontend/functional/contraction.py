@@ -61,7 +61,7 @@ def exact_matmul(a: Tensor, b: Tensor, *, reduce: Axes) -> Tensor:
 
 
 def contract(a: Tensor, b: Tensor, reduce: Axes, *, use_mask: bool = True, operand_type: str | None = None) -> Tensor:
-    """Like `matmul`, but the result stays in the type in which it was summed.
+    """Multiply as `matmul` does, but leave the result in the type in which it was summed.
 
     By default the operands are brought to one dtype, and float32 is rounded to the build's precision.
     """

@@ -20,10 +20,11 @@ def indexed_dim(given: Dim | None, indices: Tensor, what: str) -> Dim:
 def gather(source: Tensor, *, indices: Tensor | int, axis: Dim | None = None, clip_to_valid: bool = False) -> Tensor:
     """`source[indices]` along `axis`, which defaults to the sparse dim of `indices`. Shared dims are batch dims.
 
-    Indices are clamped to the row, and an empty row reads as 0. Only if the program has filled the padding, as
-    `where(axis.get_mask(), x, fill)` does, or has stacked a longer `TensorArray`, an index beyond the row reads that
-    fill or timestep, unless `clip_to_valid` is set. A negative Python int counts from the row's end. A dim that is
-    ragged over `axis` becomes a new one with the chosen rows' lengths.
+    Indices are clamped to the row, and an empty row reads as 0. A negative Python int counts from the row's end. A dim
+    that is ragged over `axis` becomes a new one with the chosen rows' lengths.
+
+    Padding is read only if the program has defined it: by a fill such as `where(axis.get_mask(), x, fill)`, or by
+    stacking a longer `TensorArray`. An index beyond the row then reads that, unless `clip_to_valid` is set.
     """
     axis = indexed_dim(axis, convert_to_tensor(indices), "gather needs axis=")
     source = with_lengths_of(source, [axis], "gather")
@@ -53,7 +54,7 @@ def gather(source: Tensor, *, indices: Tensor | int, axis: Dim | None = None, cl
 
 
 def gathered_dim(dim: Dim, indices: Tensor | int, axis: Dim) -> Dim:
-    """What a dim that is ragged over `axis` becomes: each row takes its length along."""
+    """Return the dim that replaces one which is ragged over `axis`. It has the lengths of the chosen rows."""
     return shared_dim(("gathered", dim), gather(dim.get_size_tensor(), indices=indices, axis=axis), dim.name)
 
 
@@ -68,5 +69,5 @@ def sparse_to_dense(
 
 
 def one_hot(source: Tensor) -> Tensor:
-    """1 at each index's position along its sparse dim, and 0 elsewhere, in float32."""
+    """Return 1 at each index's position along its sparse dim, and 0 elsewhere, in float32."""
     return sparse_to_dense(source, label_value=1.0, other_value=0.0)

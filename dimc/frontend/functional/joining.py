@@ -98,7 +98,7 @@ def split(source: Tensor, *, axis: Dim, out_dims: Sequence[Dim]) -> tuple[Tensor
 
 
 def unstack(source: Tensor, *, axis: Dim) -> tuple[Tensor, ...]:
-    """One tensor for each position along a static dim."""
+    """Split a tensor into one for each position along a static dim."""
     one = Dim(1, name="one")
     return tuple(squeeze(piece, one) for piece in split(source, axis=axis, out_dims=[one] * as_dim(axis, "axis").size))
 

@@ -18,7 +18,10 @@ from dimc.frontend.functional.shape import merged_dim, set_sparse_dim
 def range_over_dim_strided(
     dim: Dim, *, stride: int | Tensor, out_dim: Dim | None = None, dtype: str | None = None, device: str | None = None
 ) -> tuple[Tensor, Dim]:
-    """0, `stride`, `2 * stride`, ... below the length of `dim`, and their dim. A given `out_dim` sets their number."""
+    """Return 0, `stride`, `2 * stride`, ... below the length of `dim`, and their dim.
+
+    A given `out_dim` sets their number.
+    """
     if not out_dim and isinstance(stride, Tensor):
         out_dim = Dim(ceil_divide(dim.get_size_tensor(), maximum(as_index(stride, "stride"), 1)), name="strided")
     elif not out_dim:

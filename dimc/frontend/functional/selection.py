@@ -52,7 +52,7 @@ def _lengths_at(dim: Dim, at: Mapping[Dim, Tensor]) -> Tensor:
 
 
 def _ragged_over(tensor: Tensor, dims: Sequence[Dim]) -> list[Dim]:
-    """Each after those that its lengths range over."""
+    """Return the tensor's dims that are ragged over `dims`, each after those that its lengths range over."""
     inner = [dim for dim in tensor.dims if dim not in dims and set(dims).intersection(dim.over)]
     return sorted(inner, key=lambda dim: len(dim.over))
 

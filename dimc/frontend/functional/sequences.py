@@ -92,7 +92,7 @@ def shift_left(source: Tensor, *, axis: Dim, pad_value: Operand, amount: Amount 
 
 @broadcasting()
 def reverse_sequence(tensor: Tensor, *, axis: Dim, handle_dynamic_dims: bool = True) -> Tensor:
-    """Each row from its end to its start.
+    """Reverse each row, within its own length.
 
     Without `handle_dynamic_dims`, a short row's timesteps move into its padding. They stay there for whatever else
     reads padding, such as a second reversal. Any other use refuses rows of different lengths, which would lose those
@@ -125,7 +125,7 @@ def repeat(
     out_spatial_dim: Dim | None = None,
     max_len_factor: float | None = None,
 ) -> tuple[Tensor, Dim]:
-    """Each element as many times as `repeats` says.
+    """Repeat each element as many times as `repeats` says.
 
     If a row would grow by more than `max_len_factor`, its repeats beyond the first are scaled down to fit.
     """

@@ -23,7 +23,7 @@ class CausalSelfAttention(SelfAttentionBase):
     """
 
     def default_initial_state(self, *, batch_dims: Sequence[Dim], capacity: int | None = None) -> State:
-        """The KV cache grows as needed, so `capacity` has no effect."""
+        """Return an empty KV cache. The KV cache grows as needed, so `capacity` has no effect."""
         return CausalSelfAttentionState(empty_state(batch_dims, *self._timestep_dims()))
 
     def paged_state(self, *, max: int | None = None) -> State:

@@ -13,7 +13,7 @@ from dimc.frontend.nn.module import Module
 
 
 def build_dict(cls: Callable[..., Any], **options: Any) -> dict[str, Any]:
-    """Describes a class or a function with some of its options."""
+    """Describe a class or a function with some of its options."""
     is_ours = getattr(rf, name := getattr(cls, "__name__", ""), None) is cls
     return {"class": f"rf.{name}" if is_ours else cls, **options}
 
@@ -29,7 +29,7 @@ def build_from_dict(description: Mapping[str, Any], /, *args: Any, **defaults: A
 
 
 def resolve(path: str) -> Any:
-    """Descriptions that were written for RETURNN name its frontend, which stands for this one."""
+    """Return the class or function at a dotted path. RETURNN's frontend in a path stands for this one."""
     home, _, name = re.sub(r"^(rf|returnn\.frontend)(?=\.)", rf.__name__, path).rpartition(".")
     try:
         return getattr(
@@ -45,7 +45,7 @@ def given(**options: Any) -> dict[str, Any]:
 
 
 def build(spec: Any, default: Any, /, *args: Any, **options: Any) -> Any:
-    """A new layer from a class, a dict or an example to copy. A plain function stays as it is."""
+    """Build a layer from a class, a dict or an example to copy. A plain function stays as it is."""
     spec = default if spec is None or spec is ... else spec
     if isinstance(spec, type | Mapping):
         return build_from_dict(spec if isinstance(spec, Mapping) else {"class": spec}, *args, **given(**options))

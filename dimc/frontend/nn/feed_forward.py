@@ -21,7 +21,7 @@ def sized(dim: Dim | int, name: str) -> Dim:
 
 
 class FeedForward(Module):
-    """`ff_dim` defaults to four times `out_dim`."""
+    """Two linear layers with an activation between them. `ff_dim` defaults to four times `out_dim`."""
 
     def __init__(
         self,
@@ -46,7 +46,10 @@ class FeedForward(Module):
 
 
 class FeedForwardGated(Module):
-    """`ff_dim` defaults to 8/3 of `out_dim`, rounded up to a multiple of 256."""
+    """A feed-forward block with a gated activation.
+
+    `ff_dim` defaults to 8/3 of `out_dim`, rounded up to a multiple of 256.
+    """
 
     def __init__(
         self,

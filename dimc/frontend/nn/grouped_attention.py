@@ -58,7 +58,10 @@ class GroupedQueryAttention(Module):
         return pages_state([self.heads, self.head_dim], [self.heads, self.head_dim], window=self.window, max=max)
 
     def __call__(self, source: Tensor, axis: Dim, *, state: State | None = None) -> tuple[Tensor, State]:
-        """The timesteps along `axis` follow the state. With `single_step_dim` as its axis, `source` is one timestep."""
+        """Attend causally, and return the result and the new state.
+
+        The timesteps along `axis` follow the state. With `single_step_dim` as its axis, `source` is one timestep.
+        """
         is_step = as_dim(axis, "axis") == single_step_dim
         as_tensor(source).type.require([] if is_step else [axis], type(self).__name__)
         cache = kv_cache(state, axis)

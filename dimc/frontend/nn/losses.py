@@ -112,7 +112,7 @@ class CtcTrellis:
 
     @broadcasting()
     def endings(self, scores: Tensor) -> Tensor:
-        """A path ends in the last label or in the blank after it."""
+        """Keep the scores of the states in which a path may end: the last label, and the blank after it."""
         return where(positions(self.states) >= self.states.get_size_tensor() - 2, scores, -math.inf)
 
 

@@ -18,7 +18,10 @@ ModuleT = TypeVar("ModuleT", bound=Module)
 
 @dataclass(frozen=True)
 class _Parametrized:
-    """Hides a module's attribute, which keeps its name in the weights. Without `transform`, that is called."""
+    """A descriptor that hides a module's attribute, which keeps its name in the weights.
+
+    Without `transform`, that is called.
+    """
 
     name: str
     transform: Callable[[Parameter], Tensor] | None

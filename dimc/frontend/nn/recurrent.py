@@ -25,6 +25,8 @@ StateT = TypeVar("StateT", bound=State)
 
 
 class _Recurrent(Module):
+    """What the recurrent layers share: their parameters, and the loop over time."""
+
     def __init__(self, in_dim: Dim, out_dim: Dim, gate_count: int, with_bias: bool) -> None:
         self.in_dim = as_dim(in_dim, "in_dim")
         self.out_dim = as_dim(out_dim, "out_dim")
@@ -76,7 +78,7 @@ class LSTM(_Recurrent):
         super().__init__(in_dim, out_dim, 4, with_bias)
 
     def default_initial_state(self, *, batch_dims: Sequence[Dim]) -> LstmState:
-        """Zeros."""
+        """Return a state of zeros."""
         return LstmState(h=self._zeros(batch_dims), c=self._zeros(batch_dims))
 
     def _in_order(self, gates: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -84,9 +86,9 @@ class LSTM(_Recurrent):
 
     def _step(self, weight: Tensor, projected: Tensor, state: State) -> tuple[Tensor, LstmState]:
         gates = self._by_gate(projected + matmul(state.h, weight, reduce=self.out_dim))
-        admit, keep, candidate, emit = self._in_order(gates)
-        c = sigmoid(keep) * state.c + sigmoid(admit) * tanh(candidate)
-        h = sigmoid(emit) * tanh(c)
+        input_gate, forget_gate, candidate, output_gate = self._in_order(gates)
+        c = sigmoid(forget_gate) * state.c + sigmoid(input_gate) * tanh(candidate)
+        h = sigmoid(output_gate) * tanh(c)
         h.feature_dim = self.out_dim
         c.feature_dim = self.out_dim
         return h, LstmState(h=h, c=c)
@@ -99,7 +101,7 @@ class ZoneoutLSTM(LSTM):
     """An LSTM whose units keep their old value with some probability in training, and that share of it otherwise.
 
     `parts_order` is that of the gates in the weights: input, forget, candidate (also "j" or "g") and output.
-    Without `use_zoneout_output`, only the state is held back, and not the output.
+    Without `use_zoneout_output`, zoneout applies only to the state, and not the output.
     """
 
     def __init__(
@@ -125,16 +127,16 @@ class ZoneoutLSTM(LSTM):
             raise DimcError(f'parts_order is some order of "ifco", not {parts_order!r}')
 
     def _in_order(self, gates: Sequence[Tensor]) -> Sequence[Tensor]:
-        admit, keep, candidate, emit = (gates[self.parts_order.index(letter)] for letter in "ifjo")
-        return admit, keep + self.forget_bias, candidate, emit
+        input_gate, forget_gate, candidate, output_gate = (gates[self.parts_order.index(letter)] for letter in "ifjo")
+        return input_gate, forget_gate + self.forget_bias, candidate, output_gate
 
     def _step(self, weight: Tensor, projected: Tensor, state: State) -> tuple[Tensor, LstmState]:
         _, new = super()._step(weight, projected, state)
-        c = self._held_back(state.c, new.c, self.zoneout_factor_cell)
-        h = self._held_back(state.h, new.h, self.zoneout_factor_output)
+        c = self._zoneout(state.c, new.c, self.zoneout_factor_cell)
+        h = self._zoneout(state.h, new.h, self.zoneout_factor_output)
         return h if self.use_zoneout_output else new.h, LstmState(h=h, c=c)
 
-    def _held_back(self, old: Tensor, new: Tensor, factor: float) -> Tensor:
+    def _zoneout(self, old: Tensor, new: Tensor, factor: float) -> Tensor:
         if factor == 0:
             return new
         change = new - old
@@ -158,15 +160,15 @@ class GRU(_Recurrent):
         self.rec_bias = Parameter(self.rec_weight.dims[:1], initial=0.0) if with_bias else None
 
     def default_initial_state(self, *, batch_dims: Sequence[Dim]) -> State:
-        """Zeros."""
+        """Return a state of zeros."""
         return State(h=self._zeros(batch_dims))
 
     def _step(self, weight: Tensor, projected: Tensor, state: State) -> tuple[Tensor, State]:
         recurrent = matmul(state.h, weight, reduce=self.out_dim)
         recurrent = recurrent if self.rec_bias is None else recurrent + self.rec_bias
-        reset, keep, _ = map(sigmoid, self._by_gate(projected + recurrent))
+        reset, update, _ = map(sigmoid, self._by_gate(projected + recurrent))
         candidate = tanh(self._by_gate(projected)[2] + reset * self._by_gate(recurrent)[2])
-        h = candidate + keep * (state.h - candidate)
+        h = candidate + update * (state.h - candidate)
         h.feature_dim = self.out_dim
         return h, State(h=h)
 

@@ -30,6 +30,8 @@ class RotaryPosCausalSelfAttention(_Rotary, CausalSelfAttention):
 
 
 class _RelativeScores(SelfAttentionBase):
+    """What both layers with Transformer-XL's scores share."""
+
     def __init__(
         self,
         in_dim: Dim,

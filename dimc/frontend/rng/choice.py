@@ -30,7 +30,7 @@ def random_choice_with_replacement(dims: Sequence[Dim], *, probs: Tensor, axis: 
 def random_choice_without_replacement(
     *, log_probs: Tensor, axis: Axes, num_samples_dim: Dim, noise_scale: Operand = 1.0
 ) -> Tensor | Sequence[Tensor]:
-    """Different indices along `axis`, in the order of their draws. Several axes give a tensor for each.
+    """Draw different indices along `axis`, in the order of their draws. Several axes give a tensor for each.
 
     A `noise_scale` of 0 gives the most probable.
     """

@@ -44,7 +44,7 @@ def random(
     like: Tensor | None = None,
     device: str | None = None,
 ) -> Tensor:
-    """Values from the "uniform", "normal" or "truncated_normal" distribution, new on each call unless `static`.
+    """Draw from the "uniform", "normal" or "truncated_normal" distribution, anew on each call unless `static`.
 
     Uniform values lie in [minval, maxval): by default [0, 1), or the range of `sparse_dim`. Truncated values lie
     between them, by default within two `stddev` of the `mean`. `bound` stands for both, as -bound and bound.
@@ -100,7 +100,10 @@ def _low_bits(word: Tensor, count: int, dtype: str) -> Tensor:
 
 
 def _fraction(words: Words, dtype: str) -> Tensor:
-    """Uniform in [0, 1), with as many bits as the dtype holds. A 16-bit fraction comes as float32."""
+    """Turn random words into floats in [0, 1), with as many bits as the dtype holds.
+
+    A 16-bit fraction comes as float32.
+    """
     if dtype == "float64":
         return (_low_bits(words[0], 27, dtype) + _low_bits(words[1], 26, dtype) / 2**26) / 2**27
     bits = float_info(dtype).nmant + 1
@@ -121,14 +124,17 @@ def _integers(words: Words, low: Tensor, high: Tensor) -> Tensor:
 
 
 def _normal(words: Words, dtype: str) -> Tensor:
-    """Box and Muller's transform."""
+    """Turn random words into normal variates, by the Box-Muller transform."""
     radius, angle = (_low_bits(word, 30 if dtype == "float64" else 24, dtype) for word in words)
     scale = 2.0**-30 if dtype == "float64" else 2.0**-24
     return sqrt(maximum(-2 * log((radius + 1) * scale), 0)) * cos(angle * (math.tau * scale))
 
 
 def _normal_between(fraction: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """The inverse of the distribution function: Winitzki's estimate of erf's inverse, and Newton's steps from there."""
+    """Turn uniform fractions into normal variates between `low` and `high`, by inverting the distribution function.
+
+    The inverse of erf is Winitzki's estimate, refined by Newton's method.
+    """
     first = erf(low * math.sqrt(0.5))
     last = erf(high * math.sqrt(0.5))
     edge = 1 - float(float_info(fraction.dtype).eps)
@@ -299,7 +305,7 @@ def sample_with_temperature(logits: Tensor, *, axis: Dim, temperature: Operand =
 
 @broadcasting()
 def sample_by_seed(logits: Tensor, axis: Dim, temperature: Operand, seed: int | Tensor, draw: Tensor) -> Tensor:
-    """Like `sample_with_temperature`, but a row's noise depends only on its seed and on the number of the `draw`."""
+    """Draw as `sample_with_temperature` does, with noise that depends only on the row's seed and on `draw`."""
     fraction = _fraction(keyed_words(seed, [draw, positions(axis)]), "float32")
     return reduce_argmax(_perturbed(logits, maximum(fraction, _LEAST_FRACTION), temperature), axis=axis)
 

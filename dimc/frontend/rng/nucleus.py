@@ -17,7 +17,10 @@ _MOST_CLASSES = 2**24  # Whose positions float32 tells apart.
 
 @broadcasting()
 def nucleus_bias(probs: Tensor, axis: Dim, p: float | Tensor) -> Tensor:
-    """0 for the fewest likeliest classes whose probabilities exceed `p`, and else -inf. Of equals, the first count."""
+    """Return 0 for the fewest likeliest classes whose probabilities exceed `p`, and -inf for the others.
+
+    Of equally likely classes, the first count.
+    """
     # Under another name, the probabilities are not computed again in each pass of the one kernel that follows.
     probs, classes = replace_dim(cast(probs, "float32"), in_dim=axis)
     wanted = maximum(cast(convert_to_tensor(p), "float32"), 0.0)

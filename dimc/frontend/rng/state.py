@@ -52,7 +52,7 @@ def get_random_state() -> Tensor:
 
 
 def set_random_state(state: Tensor) -> None:
-    """Go on from a result of `get_random_state`."""
+    """Restore the random state from a result of `get_random_state`."""
     if as_tensor(state).dtype != "int32" or [dim.dimension for dim in state.dims] != [len(STATE_NAMES)]:
         raise DimcError(f"a random state is {len(STATE_NAMES)} int32 along one dim, not {state.type}")
     for parameter, value in zip(STATE_NAMES, unstack(state, axis=state.dims[0]), strict=True):
@@ -112,7 +112,7 @@ def random_words(
     auto_update_state: bool | None,
     static: bool | None,
 ) -> Words:
-    """One draw: 64 bits for each element."""
+    """Draw 64 random bits for each element."""
     if algorithm not in (None, "auto", "threefry"):
         raise DimcError(f'dimc\'s random generator is "threefry", not {algorithm!r}')
     trace = current_trace()
@@ -134,7 +134,7 @@ def random_words(
 
 
 def keyed_words(seed: int | Tensor, counters: Sequence[Tensor]) -> Words:
-    """64 bits that depend on these alone. The seed may have dims."""
+    """Return 64 random bits that depend only on the seed and the counters. The seed may have dims."""
     if isinstance(seed, Tensor) and seed.dtype not in INTEGERS:
         raise DimcError(f"seeds are integers, not {seed.type}")
     return _absorb(_halves(seed) if isinstance(seed, Tensor) else _key(seed), [convert_to_tensor(_KEYED), *counters])

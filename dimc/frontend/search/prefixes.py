@@ -85,7 +85,7 @@ class PrefixBeam:
 
     @broadcasting()
     def pruned(self, prefixes: State, same: Tensor, longer: Tensor) -> tuple[State, Tensor, Tensor, Tensor]:
-        """The best of all, with their scores, their origins in the old beam, and their new labels or else the blank."""
+        """Prune to the beam. Return the scores, the origins in the old beam, and the new labels or else the blank."""
         candidates = where(self.is_blank, same, longer).copy_transpose([*self.rows, self.vocab])
         score, (origin, label), _ = top_k(candidates, axis=[self.beam, self.vocab], k_dim=self.beam)
         label = where(score > -math.inf, label, self.blank)
@@ -141,7 +141,7 @@ class LabelModel:
         return output, self._by_row(state)
 
     def advanced(self, held: State, stepped: Any, origin: Tensor, label: Tensor) -> State:
-        """What the hypotheses of the next beam hold."""
+        """Return the model's token and state for each hypothesis of the next beam."""
         own, stepped = gather_state((held, stepped), indices=origin, axis=self._beam.beam)
         is_longer = (label != self._beam.blank).copy_transpose(self._beam.rows)
         return State(frozen_unless(is_longer, own, State(token=self.own_number(label), state=stepped)))

@@ -123,7 +123,7 @@ def is_centred(along: Sequence[Slide], padding: Padding) -> bool:
 
 @broadcasting()
 def unfold(source: Tensor, along: Sequence[Slide], outside: Operand, use_mask: bool | None = None) -> Tensor:
-    """All windows: each slide's axis becomes its `out` and its `taps`."""
+    """Take all windows: each slide's axis becomes its `out` and its `taps`."""
     if use_mask is not False and all(slide.is_pointwise for slide in along):
         as_tensor(source).type.require([slide.axis for slide in along], "this function")
         repeated = expand_dims(source, [slide.taps for slide in along])

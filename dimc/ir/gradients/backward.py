@@ -24,6 +24,8 @@ VjpRule = Callable[["BackwardPass", Any, Value, Any], None]
 
 @dataclass
 class BackwardPass:
+    """One run of reverse-mode differentiation, with the cotangents that it has accumulated so far."""
+
     builder: Builder
     rules: Mapping[type[Op], VjpRule]
     inputs: Collection[Value]
@@ -68,7 +70,10 @@ class BackwardPass:
             self._cotangents[value].append(total if len(total.dims) == len(value.dims) else total.spread(value.dims))
 
     def accumulate_slice(self, value: Value, op: ops.Slice, cotangent: Term) -> None:
-        """Slices that make up a static dim are joined, rather than each padded with zeros."""
+        """Note the cotangent of a slice of `value`.
+
+        Slices that make up a static dim are joined, rather than each padded with zeros.
+        """
         self._slices[value].append((op, cotangent))
 
     def accumulate_element(self, value: Value, op: ops.Get, cotangent: Term) -> None:

@@ -94,7 +94,7 @@ def _gets(body: Block) -> dict[int, Value]:
 
 
 def _recorded(backward: BackwardPass, value: Value, kept: Sequence[int]) -> tuple[Finished, dict[int, int]]:
-    """The loop once more, and where it has stacked each of the `kept` elements."""
+    """Run the loop once more, and return it with the place where it has stacked each of the `kept` elements."""
     builder = backward.builder
     (body,) = value.op.regions
     loop = Loop(builder, value.operands)
@@ -209,7 +209,10 @@ class _ReverseLoop:
                 seeds.append((results[index], g))
 
         def can_defer(value: Value) -> bool:
-            """One scatter after the loop costs what one in each step would."""
+            """Return whether a gather's cotangent can be scattered after the loop.
+
+            One scatter after the loop costs what one in each step would.
+            """
             return isinstance(value.op, ops.Gather) and value.operands[0] in captures and outside.issuperset(value.dims)
 
         state = {index: known[self.gets[index]] for index in self.carried if index in self.gets}

@@ -52,7 +52,7 @@ class Loop:
             builder.emit(ops.Bind(self._steps), self.step.value)
 
     def carry(self, first: Term, dims: Sequence[DimExpr] | None = None) -> tuple[int, Term]:
-        """A new element's index, and its value in the body."""
+        """Add an element to the loop's state, and return its index and its value in the body."""
         self._first.append(first.value)
         index = len(self._first) - 1
         return index, element(

@@ -121,7 +121,10 @@ def _reduce(backward: BackwardPass, op: ops.Reduce, value: Value, g: Term) -> No
 
 @rule
 def _cumulate(backward: BackwardPass, op: ops.Cumulate, value: Value, g: Term) -> None:
-    """The running sum from the other end. Turning a dim round moves padding, so there must be none."""
+    """Differentiate a running sum, as the running sum from the other end.
+
+    Turning a dim round moves padding, so there must be none.
+    """
     ragged = sorted((dim for dim in g.dims if dim.over and op.dim in (dim, *dim.over)), key=lambda dim: -len(dim.over))
     dense = {dim: widest(backward.builder, dim, dim.over) for dim in ragged}
     axis = dense.get(op.dim, op.dim)
@@ -132,7 +135,10 @@ def _cumulate(backward: BackwardPass, op: ops.Cumulate, value: Value, g: Term) -
 
 
 def _factor(backward: BackwardPass, value: Value, g: Term) -> Term:
-    """A row that has finished its loop goes on with garbage, which its cotangent of 0 must not pick up."""
+    """Return a product's operand, with 0 for what is not finite and has a cotangent of 0.
+
+    A row that has finished its loop goes on with garbage, which its cotangent of 0 must not pick up.
+    """
     factor = backward.term(value)
     if not backward.in_loop or backward.builder.is_invariant(value):
         return factor
@@ -210,7 +216,7 @@ def padded(g: Term, op: ops.Slice) -> Term:
 
 
 def _read(g: Term, dim: DimExpr, index: Term) -> Term:
-    """0 beyond the row."""
+    """Gather a cotangent at `index` along `dim`, with 0 beyond the row's end."""
     is_inside = index.compare("ge", 0).binary("and", index.compare("lt", g.lengths(dim)))
     inner = [each for each in g.dims if dim in each.over]
     return g.masked(inner).apply(ops.Gather((dim,), masked=False), index).where(is_inside)

@@ -16,6 +16,8 @@ from dimc.ir.types import Scalar, TensorType
 
 @dataclass(frozen=True, eq=False)
 class Term:
+    """A value together with its builder, so that operators on it emit ops."""
+
     builder: Builder
     value: Value
 
@@ -73,7 +75,7 @@ class Term:
         return self if dtype == self.value.dtype else self.apply(ops.Cast(dtype))
 
     def chain(self, derivative: Term) -> Term:
-        """A cotangent times a derivative. Where the result was not used, the derivative may be anything."""
+        """Multiply this cotangent by a derivative. Where the result was not used, the derivative may be anything."""
         return self * derivative if is_number(derivative.value) else self.binary("scale", derivative)
 
     def spread(self, dims: Iterable[DimExpr]) -> Term:

@@ -69,7 +69,7 @@ class AnyAttention(Contraction, abstract=True):
         return self.score.results[0] is self.score.arguments[0]
 
     def _check(self, operands: Sequence[TensorType]) -> str:
-        """The result's dtype, if the operands suit the op."""
+        """Check the operands, and return the result's dtype."""
         named = self.named(operands)
         if not set(self.REQUIRED) <= named.keys() <= {*self.REQUIRED, *self.OPTIONAL}:
             raise DimcError(f"it takes {', '.join(self.REQUIRED)}, and may take {', '.join(self.OPTIONAL)}")
@@ -131,7 +131,7 @@ def positions(operand: Named, dim: DimExpr) -> Named:
 
 @dataclass(frozen=True)
 class DecodeAttention(AnyAttention):
-    """Takes one query at a time, as a decoding step does. Each has the first `key_count` keys.
+    """Attention that takes one query at a time, as a decoding step does. Each has the first `key_count` keys.
 
     With `is_open`, only the results where that holds are needed. The others may hold anything.
     """
@@ -154,7 +154,7 @@ class DecodeAttention(AnyAttention):
 
 @dataclass(frozen=True)
 class ManyQueries(AnyAttention, abstract=True):
-    """Takes the queries along a dim together.
+    """Attention that takes the queries along a dim together.
 
     With `distances`, one dim, there is a relative term: the product of `relative_query` and `relative_table`, which is
     read at `relative_offset`, plus the key's position, less the query's.
@@ -282,7 +282,7 @@ class PackedAttention(ManyQueries):
 class PagedAttention(PackedAttention):
     """Attention of packed queries to the timesteps of pools, which `keys` counts.
 
-    A row's keys are those of its stream from the position `key_start` on. Its line of `pages` is a ring of so many
+    A row's keys are those of its stream from the position `key_start` on. Its line of `pages` is a ring of
     `columns`, which says where each page of the stream lies. A query's bits depend on no other query, nor on how many
     of the keys that it cannot see the row has.
     """

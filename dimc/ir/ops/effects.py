@@ -1,4 +1,4 @@
-"""Ops that exist for what they do. Everything else in a program is pure."""
+"""Ops with side effects. Everything else in a program is pure."""
 
 from __future__ import annotations
 

@@ -131,7 +131,7 @@ class FusedLinear(Contraction):
         return np.asarray(array.argmax(-1), np.float32) if self.argmax else array
 
     def _by_expert(self, source: Named, weight: Named, operands: Sequence[Named], run: Evaluator) -> Named:
-        """The result, from a source that has had any rounding to int8 or float8."""
+        """Compute the result, from a source that has had any quantization to int8 or float8."""
         index = operands[-1]
         names = dict(zip(self.dims, self.weight_dims, strict=True))
         source = Named(self.rounded(source.array).astype(np.float32), tuple(names.get(dim, dim) for dim in source.dims))
@@ -146,7 +146,7 @@ class FusedLinear(Contraction):
 
 @dataclass(frozen=True)
 class Depthwise(Contraction):
-    """Like `FusedLinear`, but each of the `channels` has weights of its own along `dims`, and meets no other."""
+    """A `FusedLinear` in which each of the `channels` has weights of its own along `dims`, and meets no other."""
 
     dims: tuple[DimExpr, ...]
     channels: DimExpr

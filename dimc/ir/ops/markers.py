@@ -41,7 +41,7 @@ class Detach(Marker):
 
 @dataclass(frozen=True)
 class ScaleGradient(Marker):
-    """A gradient `g` passes; or with two more operands, `g * scale + shift`.
+    """The identity, whose gradient `g` passes as it is, or with two more operands as `g * scale + shift`.
 
     With `summed`, the shift is multiplied by the sum of `abs(g)` along those dims.
     """

@@ -25,7 +25,7 @@ class Sample(Op):
     """Chooses each row's token by the options, edits and any limits that `dimc.format.sampling` defines."""
 
     vocab: DimExpr
-    fields: DimExpr  # Of a row's options.
+    fields: DimExpr  # The dim of a row's options.
     edits: tuple[DimExpr, ...]  # Their lines, and their fields.
     limits: tuple[DimExpr, ...] = ()  # The words of a row's, if it takes those.
 

@@ -20,7 +20,10 @@ _PARITY = 0x1BD11BDA
 
 @dataclass(frozen=True)
 class Threefry(Elementwise):
-    """One of the two words that a key of two words makes of a counter of two. As a composite, this is 120 ops."""
+    """Encrypts a counter of two words with a key of two words, and gives one `word` of the result.
+
+    As a composite, this is 120 ops.
+    """
 
     word: int
 
@@ -34,7 +37,7 @@ class Threefry(Elementwise):
         return self.encrypt(unsigned, lambda word, bits: word << bits | word >> 32 - bits).astype(np.int32)
 
     def encrypt(self, words: Sequence[Any], rotate: Callable[[Any, int], Any]) -> Any:
-        """The rounds, on anything that has `+` and `^` of 32-bit words."""
+        """Run the 20 rounds, on anything that has `+` and `^` of 32-bit words."""
         keys = [*words[:2], words[0] ^ words[1] ^ _PARITY]
         left = words[2] + keys[0]
         right = words[3] + keys[1]

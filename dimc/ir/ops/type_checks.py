@@ -18,14 +18,17 @@ def common_dtype(what: str, operands: Sequence[TensorType], allowed: Collection[
 
 
 def require_with_lengths(operand: TensorType, dims: Sequence[DimExpr], what: str) -> None:
-    """An op that depends on the lengths of `dims` needs the dims that those lengths range over."""
+    """Require that an operand has `dims`, and the dims that their lengths range over."""
     operand.require([*dims, *(outer for dim in dims for outer in dim.over)], what)
 
 
 def require_region(
     region: Block, operands: Sequence[TensorType], dims: Sequence[DimExpr], gives: Collection[str]
 ) -> str:
-    """The dtype of a fused op's region, which sees one row of each operand: one static dim, in place of `dims`."""
+    """Check a fused op's region, and return the dtype of its result.
+
+    The region sees one row of each operand: one static dim, in place of `dims`.
+    """
     ranks = [(len(set(operand.dims) & set(dims)), operand.dtype) for operand in operands]
     if [(len(argument.dims), argument.dtype) for argument in region.arguments] != ranks:
         raise DimcError(

@@ -106,7 +106,7 @@ class _Family:
     counts_from_padding: bool = False  # Whether positions go on from the number of the padding token.
     pooler_activation: Activation = rf.tanh
     keys: Keys = KEYS
-    eps: float | None = None  # Of the norms, where the configuration has no say.
+    eps: float | None = None  # The norms' epsilon, where the configuration has no say.
 
     def option(self, name: str) -> str:
         return self.options.get(name, name)

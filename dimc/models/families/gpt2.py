@@ -75,7 +75,10 @@ def build(config: Config) -> Pretrained:
 
 
 def _as_linear(tensors: Tensors) -> Tensors:
-    """GPT-2's layers store their weights as [in, out], and one of them gives the queries, keys and values."""
+    """Rearrange GPT-2's weights for `Linear`.
+
+    GPT-2's layers store their weights as [in, out], and one of them gives the queries, keys and values.
+    """
     prepared: Tensors = {}
     for name, tensor in tensors.items():
         if ".c_attn." in name:

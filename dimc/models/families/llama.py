@@ -157,7 +157,7 @@ def build(config: Config) -> Pretrained:
 
 
 def _model(config: Config, family: str, context: int) -> tuple[LanguageModel, int]:
-    """The network, and how many tokens it takes."""
+    """Build the network, and return it with its context length."""
     is_gemma = family.startswith("gemma")
     width = config.dim("hidden_size", "width")
     queries = config.count("num_attention_heads")
@@ -184,7 +184,7 @@ def _model(config: Config, family: str, context: int) -> tuple[LanguageModel, in
     act = activation(config, *(("hidden_activation", "gelu_pytorch_tanh") if is_gemma else ("hidden_act", "silu")))
     feed_forward = partial(Mlp, dims, act, is_gated=True, with_bias=family == "llama" and config.get("mlp_bias", False))
     rotaries = _rotaries(config, family, head, context)
-    # Here null is not the default, but says that there is none.
+    # Unlike for other options, null does not stand for the default. It says that there is no window.
     window = None if config.options.get("sliding_window", 4096) is None else config.count("sliding_window", 4096)
     context = min(each.longest for each in rotaries.values())
     windows = {FULL: None, SLIDING: None if family == "phi3" and (window or 0) >= context else window}
@@ -207,7 +207,7 @@ def _model(config: Config, family: str, context: int) -> tuple[LanguageModel, in
 
 
 def _rotaries(config: Config, family: str, head: rf.Dim, context: int) -> dict[str, CheckpointRotary]:
-    """The encoding of each kind of layer."""
+    """Return the rotary encoding of each kind of layer."""
     if family != "gemma3_text":
         return dict.fromkeys([FULL, SLIDING], shared_rotary(config, head, context))
     bases = {FULL: config.get("rope_theta", 1e6), SLIDING: config.get("rope_local_base_freq", 1e4)}
@@ -215,13 +215,13 @@ def _rotaries(config: Config, family: str, head: rf.Dim, context: int) -> dict[s
 
 
 def _kinds(config: Config, family: str, context: int) -> list[str]:
-    """Whether each layer's attention is full or sliding."""
+    """Return the kind of each layer's attention: full or sliding."""
     if family.startswith("gemma"):
         period = 2 if family == "gemma2" else config.count("sliding_window_pattern", 6)
         return layer_kinds(config, lambda at: (at + 1) % period == 0)
     if family in ("mistral", "mixtral", "phi3"):
         return layer_kinds(config, lambda _: False)
-    # Given one, transformers drops older keys from the cache of a Llama, but lets its prompt attend to them.
+    # Given a window, transformers drops older keys from the cache of a Llama, but lets its prompt attend to them.
     if family == "llama" and config.get("sliding_window", context) < context:
         raise config.error("sliding_window", "a Llama has no sliding window; for one, its model_type is mistral")
     if family == "llama" or not config.get("use_sliding_window", False):
@@ -246,7 +246,7 @@ def _unfused(layer: CausalBlock, tensors: Tensors) -> Tensors:
 
 
 def _with_whole_scales(tensors: Tensors) -> Tensors:
-    """Gemma stores by how much a norm's scale exceeds 1."""
+    """Add 1 to each norm's scale, since Gemma stores by how much it exceeds 1."""
     return {
         name: np.asarray(each, "float32") + 1 if name.endswith("norm.weight") else each
         for name, each in tensors.items()

@@ -45,7 +45,7 @@ KEYS = (
         },
     )
 )
-_BLOCK = 256  # A long prompt's queries attend so many at a time, since their bias by distance lies in memory.
+_BLOCK = 256  # A long prompt's queries attend in such blocks, since their bias by distance lies in memory.
 _LONG = 1024  # A prompt of more tokens counts as long.
 _FEED_FORWARDS = {name: (name, False) for name in ACTIVATIONS} | {f"gated-{name}": (name, True) for name in ACTIVATIONS}
 _FEED_FORWARDS["gated-gelu"] = ("gelu_new", True)
@@ -92,7 +92,7 @@ class T5(EncoderDecoder):
         return x
 
     def _in_blocks(self, ids: rf.Tensor, time: rf.Dim, keys: rf.Dim) -> rf.Tensor:
-        """The same, in memory that grows with the length and not with its square."""
+        """Encode a long text in blocks of queries, so that memory grows with the length and not with its square."""
         block = rf.Dim(_BLOCK, name="block")
         blocks = rf.Dim((time.get_dim_value_tensor() + _BLOCK - 1) // _BLOCK, name="blocks")
         place = rf.range_over_dim(time)
@@ -152,7 +152,10 @@ def _names(is_gated: bool) -> dict[str, str]:
 
 
 def with_one_embedding(tensors: Tensors) -> Tensors:
-    """Tensors that equal the embedding are saved once, under any of their names."""
+    """Find the embedding among the tensors.
+
+    Tensors that equal the embedding are saved once, under any of their names.
+    """
     names = [name for name in ("shared", "encoder.embed_tokens", "decoder.embed_tokens") if f"{name}.weight" in tensors]
     names = names or ["lm_head"]
     if f"{names[0]}.weight" not in tensors:

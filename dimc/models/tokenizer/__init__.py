@@ -66,7 +66,7 @@ class TokenizerFiles:
 
     @property
     def refusal(self) -> str | None:
-        """Why dimc cannot tokenize for this checkpoint, whose functions still take the numbers of tokens."""
+        """Why dimc cannot tokenize for this checkpoint, whose functions still take token ids."""
         if self.class_name in classes.CLASSES or self.class_name in classes.AS_STORED:
             return None
         return f"dimc does not support its tokenizer_class {self.class_name}"

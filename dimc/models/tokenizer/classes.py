@@ -234,7 +234,7 @@ _DEFAULTS = {
 
 
 def chosen(name: str, family: str, stored: Config) -> str:
-    """The class that applies to a checkpoint that names this one, or none."""
+    """Return the tokenizer class that applies to a checkpoint. `name` is the one that it names, or empty."""
     if family == "qwen2" or not name:  # Distilled checkpoints of Qwen2 name their teacher's class.
         name = _DEFAULTS.get(family, AS_STORED[0] if stored.options else "LlamaTokenizer")
     if not stored.options and family == "mistral" and name == "LlamaTokenizer":
@@ -252,7 +252,7 @@ def chosen(name: str, family: str, stored: Config) -> str:
 def described(
     rules: ClassRules, config: Config, stored: Config, pieces: Pieces, tokens: list[added.Token]
 ) -> Description:
-    """The whole tokenizer.json."""
+    """Build the whole tokenizer.json."""
     numbers = {each["content"]: each["id"] for each in tokens}
     roles = {name.removesuffix("_token"): each["content"] for name, each in added.named(config).items()}
     frames = rules.frames

@@ -17,7 +17,9 @@ class Delta(NamedTuple):
 
 
 class Answer:
-    """Text that may be the start of a marker is held back. What is marked as a call and is none stays text.
+    """Parses one answer as it is generated.
+
+    Text that may be the start of a marker is held back. What is marked as a call and is none stays text.
 
     `markers` has the text of those special tokens that matter here. The answer may begin with a thought if it
     `reasons`, and begins within one if it `is_thinking`.
@@ -41,7 +43,7 @@ class Answer:
         self._state: Callable[[], bool] = self._thought if is_thinking else self._start if reasons else self._bare_call
 
     def add(self, piece: NewToken) -> list[Delta]:
-        """What has become certain with this token."""
+        """Take in a token's piece, and return what has become certain with it."""
         known = len(self._deltas)
         self._unread += piece.text + ("" if piece.finish_reason == "stop" else self._markers.get(piece.token, ""))
         self._is_last = bool(piece.finish_reason)

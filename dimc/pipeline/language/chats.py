@@ -15,7 +15,7 @@ from dimc.runtime.generation.constraints import Constraint
 from dimc.runtime.generation.sampling import OptionError
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
-_PROMPT_END = 8  # Of the tokens in which a template may open or close a thought.
+_PROMPT_END = 8  # The last tokens of a prompt, in which a template may open or close a thought.
 _ANY_TEXT = "/(?s:.*)/"
 _ABOUT_TOOLS = """You can call these functions:
 {}

@@ -17,7 +17,7 @@ from dimc.runtime.generation.constraints import Constraint
 from dimc.runtime.generation.sampling import OptionError
 from dimc.support.extras import require_extra
 
-MOST_CHARACTERS = 2**17  # Of a schema, a pattern, all choices, or all tools.
+MOST_CHARACTERS = 2**17  # The limit on a schema, a pattern, all choices, or all tools.
 # Given free white space, a small model may write nothing else.
 _LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 _LONGEST_MESSAGE = 300
@@ -107,7 +107,10 @@ class Grammars:
         return None
 
     def compiled(self, option: str, rules: Mapping[str, str]) -> Callable[[], Constraint]:
-        """What makes a constraint for each request. The first rule is `start`."""
+        """Compile a grammar, and return a function that makes a constraint for each request.
+
+        The first rule is `start`.
+        """
         import llguidance
 
         grammar = llguidance.LLMatcher.grammar_from_lark("\n".join(f"{name}: {rule}" for name, rule in rules.items()))
@@ -128,11 +131,16 @@ def _reason(matcher: Any) -> str:
 
 
 class _Matcher:
+    """One request's place in a grammar, as a `Constraint` for the scheduler."""
+
     def __init__(self, matcher: Any) -> None:
         self._matcher = matcher
 
     def fill_masks(self, masks: Array, draft: Sequence[int]) -> None:
-        """The lines after a token that may not come stay as they are, since they will not count."""
+        """Write a mask of the allowed tokens for the next step, and one after each token of the `draft`.
+
+        The lines after a token that may not come stay as they are, since they will not count.
+        """
         matcher = self._matcher
         taken = 0
         while not matcher.is_error():

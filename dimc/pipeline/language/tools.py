@@ -112,7 +112,7 @@ class CallFormat:
 
 
 class _LlamaFormat(CallFormat):
-    """Llama 3 answers with a bare object. Its templates take only one call in a message."""
+    """Llama 3's format of tool calls, which is a bare object. Its templates take only one call in a message."""
 
     opening = "<|python_tag|>"
     closing = None
@@ -164,7 +164,7 @@ def knows_tools(template: str) -> bool:
 
 
 def call_format(template: str) -> CallFormat:
-    """The one that a chat template writes. A template that knows no tools is given Hermes's."""
+    """Return the format of tool calls that a chat template writes. A template that knows no tools is given Hermes's."""
     if "[TOOL_CALLS]" in template:
         return _NewerMistralFormat() if "[ARGS]" in template else _MistralFormat()
     if not knows_tools(template) or ("<tool_call>" in template and not re.search("<function=|<arg_key>", template)):
@@ -181,7 +181,7 @@ def _refuse(constant: str) -> None:
 
 
 def _json_at(text: str, start: int) -> tuple[object, int]:
-    """A value and its end, or else None and the text's end."""
+    """Parse the JSON at `start`. Return the value and its end, or else None and the text's end."""
     try:
         return json.JSONDecoder(parse_constant=_refuse).raw_decode(text, start)
     except (ValueError, RecursionError):

@@ -29,7 +29,10 @@ _CLEAR_PAUSE = 50
 
 @dataclass(frozen=True)
 class Activity:
-    """Two flags for each frame. A frame that is neither active nor silent lies in a short pause."""
+    """Says for each frame whether it is active, and whether it is silent.
+
+    A frame that is neither active nor silent lies in a short pause.
+    """
 
     is_active: Array
     is_silent: Array
@@ -91,7 +94,7 @@ def is_steady(features: Array) -> bool:
 
 
 def _levels(features: Array) -> Array:
-    """[spans, bands]. The last span may be short."""
+    """Return the levels of a recording's features, as [spans, bands]. The last span may be short."""
     for axis, starts in enumerate([np.arange(0, len(features), _SPAN_FRAMES), _band_starts(features.shape[1])]):
         sizes = np.diff(starts, append=features.shape[axis])
         features = np.add.reduceat(features, starts, axis) / np.expand_dims(sizes, 1 - axis)

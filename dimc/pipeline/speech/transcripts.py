@@ -68,7 +68,7 @@ class Segment:
 
 
 def phrases(words: Sequence[Word], pause: float, longest: float = float("inf")) -> Iterator[Sequence[Word]]:
-    """Split words at each pause of so many seconds, and before a phrase would outlast `longest`."""
+    """Split words at each pause of `pause` seconds, and before a phrase would outlast `longest`."""
     first = 0
     for at in range(1, len(words) + 1):
         if (

@@ -50,6 +50,8 @@ class _Passage:
 
 @dataclass(frozen=True)
 class LongFormDecoder:
+    """Decodes recordings window by window, and joins the results into segments."""
+
     windows: WindowDecoder
     options: SpeechOptions
     sampling_rate: int
@@ -79,7 +81,10 @@ class LongFormDecoder:
                 passages = [each for each in passages if len(each.frames) or each.segments]
 
     def _passages(self, number: int, audio: Array, language: int, skip: Callable[[int], None]) -> list[_Passage]:
-        """What fits one window is decoded without timestamps, unless they are wanted or it may be silent."""
+        """Split a recording into the passages to decode.
+
+        What fits one window is decoded without timestamps, unless they are wanted or it may be silent.
+        """
         if not len(audio):
             return []
         features = self.windows.features(audio)
@@ -130,7 +135,10 @@ class LongFormDecoder:
                     self._skip_silence(passage)
 
     def _window(self, passage: _Passage) -> Array:
-        """The features of a short recording go on into the silence that fills its window."""
+        """Return the features of a passage's window.
+
+        The features of a short recording go on into the silence that fills its window.
+        """
         features = passage.recording.features
         size = self.windows.size
         return np.concatenate([features[passage.window(size)], features[len(passage.recording.activity.is_active) :]])[

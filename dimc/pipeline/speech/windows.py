@@ -24,7 +24,10 @@ _GIBBERISH = 2
 
 @dataclass(frozen=True)
 class Thresholds:
-    """Whisper's own by default. With `token_bytes`, the compression ratio is that of tokens of so many bytes."""
+    """The thresholds by which an attempt at a window fails, by default Whisper's own.
+
+    With `token_bytes`, the compression ratio is that of the token ids, written in that many bytes each.
+    """
 
     no_speech: float = 0.6
     logprob: float = -1.0
@@ -69,7 +72,7 @@ class WindowDecoder:
         return int(self.settings["window"] // self.hop)
 
     def features(self, audio: Array) -> Array:
-        """[frames, mels] of a whole recording, so that neither their floor nor their edges depend on the windows."""
+        """Return a whole recording's features as [frames, mels], so that their floor and edges depend on no window."""
         window = self.settings["window"]
         before, after = self.settings["margins"]
         length = max(len(audio), window)
@@ -186,7 +189,7 @@ class UnscoredDecoder(WindowDecoder):
         return Activity(~is_flat, is_flat)
 
     def decode(self, windows: Sequence[Array], languages: Sequence[int], is_timed: bool) -> list[Attempt]:
-        """The one attempt of each window."""
+        """Decode each window once, with no fallback."""
         function = self.functions["decode_beam" if self.beam else "decode"]
         audio = [each.ravel() for each in windows]
         result = function(audio=audio, language=languages, translate=self.translate, timestamps=is_timed)

@@ -92,7 +92,10 @@ class ImportedNetwork(rf.Module):
 
 
 def _without_kernels(options: Mapping[str, Any]) -> dict[str, Any]:
-    """An option such as `attn_implementation` may name a repository, whose code transformers would fetch and run."""
+    """Drop the options that choose an implementation.
+
+    An option such as `attn_implementation` may name a repository, whose code transformers would fetch and run.
+    """
     kept = {key: each for key, each in options.items() if "_implementation" not in key}
     return {key: _without_kernels(each) if isinstance(each, dict) else each for key, each in kept.items()}
 

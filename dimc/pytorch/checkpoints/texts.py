@@ -22,6 +22,8 @@ _USUAL_LONGEST = 512  # For a model whose positions are relative.
 
 
 class ImportedEncoder(TextEncoder):
+    """A text encoder that was imported from transformers."""
+
     def __init__(self, network: ImportedNetwork) -> None:
         config = network.module.config
         takes_segments = "token_type_ids" in inspect.signature(network.module.forward).parameters
@@ -104,7 +106,7 @@ def _longest(module: Any, config: Any) -> int:
 
 
 def tokenizer(folder: Path) -> TokenizerFiles:
-    """The checkpoint's tokenizer as transformers builds it. If that fails, the model takes the numbers of tokens."""
+    """The checkpoint's tokenizer as transformers builds it. If that fails, the model takes token ids."""
     options: dict[str, Any] = {}
     stored: dict[str, Any] = {}
     if any((folder / name).exists() for name in hub.VOCABULARIES):

@@ -81,7 +81,7 @@ def _compared(function: Callable[..., Any], call: AtenCall, *operands: Any) -> P
 
 
 def _counts_up(node: Any) -> bool:
-    """Whether it holds positions from 0 on."""
+    """Return whether the node holds the positions 0, 1, 2, ..."""
     name = str(node.target).removeprefix("aten.").partition(".")[0]
     if name in _KEEPING_SIGNS or (name == "add" and node.args[1] == 0):
         return _counts_up(node.args[0])

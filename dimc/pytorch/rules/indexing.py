@@ -21,7 +21,10 @@ def _read(source: rf.Tensor, axis: rf.Dim | None, places: rf.Tensor, *, is_check
 
 
 def require_in_range(places: rf.Tensor, axis: rf.Dim | None) -> None:
-    """An index that PyTorch would refuse refuses the call, where the frontend would move it or drop it."""
+    """Check that the indices are in range.
+
+    An index that PyTorch would refuse refuses the call, where the frontend would move it or drop it.
+    """
     if not _lies_within(places.value_in(current_trace()), (axis.dimension or 0) if axis else 1):
         length = axis.get_size_tensor() if axis else 1
         rf.assert_((places >= 0) & (places < length), "an index is out of range")

@@ -170,7 +170,10 @@ def _recurrent(
     directions: int,
     kind: str,
 ) -> list[Positional]:
-    """`x` is [time, row, feature]. An LSTM has two `starts`, and the others one."""
+    """Translate an LSTM, a GRU or a plain RNN.
+
+    `x` is [time, row, feature]. An LSTM has two `starts`, and the others one.
+    """
     x, (time, features) = x.along(0, 2)
     rows = x.axes[1]
     hidden = rf.Dim(int(call.sizes.size(starts[0].axes[2])), name="hidden")
@@ -207,7 +210,7 @@ def _elman(
     state: rf.State,
     spatial_dim: rf.Dim,
 ) -> tuple[rf.Tensor, rf.State]:
-    """`nn.RNN`, for which the frontend has no layer."""
+    """Build a cell of `nn.RNN`, for which the frontend has no layer."""
     earlier = rf.Dim(hidden.size, name="earlier")
     inputs = rf.matmul(x, weights[0].spread([hidden, features], features), reduce=features)
     inputs = sum((each.renamed([hidden]) for each in weights[2:]), inputs)

@@ -62,7 +62,7 @@ class AtenCall:
         return dtype_of(self.example.dtype)
 
     def number(self, given: Any) -> Any:
-        """A Python number, or a tensor with each row's own."""
+        """Return a scalar argument as a Python number, or if it depends on a dynamic size as a tensor."""
         return given if isinstance(given, bool | int | float) else self.sizes.number(expression(given))
 
     def axes(self, known: Axes = ()) -> Axes:

@@ -13,7 +13,7 @@ from dimc.pytorch.rules.registry import RULES, AtenCall, require
 def _antialiased(
     kernel: Callable[[rf.Tensor], rf.Tensor], call: AtenCall, x: Positional, _: Any, aligns: bool, factors: Any
 ) -> Positional:
-    """Resampling with a filter that widens as the image shrinks."""
+    """Resample with a filter that widens as the image shrinks."""
     require(not aligns and not factors, "antialiasing with align_corners or a scale_factor")
     for at in range(2, len(x.axes)):
         x, (old,) = x.along(at)
@@ -26,7 +26,7 @@ def _antialiased(
 
 
 def _cubic(distance: rf.Tensor) -> rf.Tensor:
-    """Keys's filter, with a = -1/2."""
+    """The cubic convolution filter of Keys, with a = -1/2."""
     near = (1.5 * distance - 2.5) * distance**2 + 1
     return rf.where(distance < 1, near, rf.where(distance < 2, (1 - distance) * (distance - 2) ** 2 / 2, 0))
 

@@ -44,7 +44,7 @@ def _convolution(
     axes = [channels, out, *taps]
     options |= {"bias": None}
     result, dims = rf.transposed_conv(x.tensor, filter=weight.spread(axes, *axes), padding="valid", **options)
-    # PyTorch's result is a piece of that one, which may go on with zeros.
+    # PyTorch's padding crops this result, and its output padding extends it with zeros.
     for at, start in enumerate(per_axis(padding, count)):
         piece = call.sizes.dim(call.shape[2 + at], [*x.axes[:1], out, *dims])
         result, dims[at] = rf.slice(result, axis=dims[at], start=start, size=piece)
@@ -58,7 +58,7 @@ def _spaced_convolution(
     options: dict[str, Any],
     padding: Sequence[int],
 ) -> tuple[rf.Tensor, list[rf.Dim]]:
-    """A transposed convolution as an ordinary one, of the mirrored filter and an input with zeros between frames."""
+    """Transpose a convolution by mirroring its filter, and putting zeros between the frames of its input."""
     channels, out, taps, groups = (options[name] for name in ("in_dim", "out_dim", "filter_size", "groups"))
     group, inner, outer = (
         rf.Dim(each, name="filter") for each in (groups, channels.size // groups, out.size // groups)
@@ -151,7 +151,7 @@ def _avg_pool(
 
 
 def _adaptive_pool(mode: str, call: AtenCall, x: Positional, sizes: Sequence[Any]) -> Positional:
-    """A masked reduction along each axis, unless it is a plain one."""
+    """Translate adaptive pooling, one axis at a time: as a masked reduction, or a plain one for the size 1."""
     for at in range(-len(sizes), 0):
         x, (old,) = x.along(at)
         if call.shape[at] == 1:

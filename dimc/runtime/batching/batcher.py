@@ -209,7 +209,7 @@ class Batcher:
         return self._is_closed or is_full or self._waiting_tokens >= self._max_tokens
 
     def _fitting(self) -> list[_Waiting]:
-        """The oldest request, and those of its kind that fit beside it."""
+        """Choose the next batch: the oldest request, and those of its kind that fit beside it."""
         batch: list[_Waiting] = []
         rows = 0
         tokens = 0

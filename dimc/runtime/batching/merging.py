@@ -61,7 +61,7 @@ def _joined(arrays: Sequence[Array], axis: int) -> Array:
 
 
 def taken_apart(signature: Signature, result: Result, requests: Sequence[Request]) -> Iterator[Result]:
-    """Each request's result, as wide as its own longest row."""
+    """Split a batch's result by request, each part as wide as its own longest row."""
     arrays = stored_arrays(result)
     count = len(signature.outputs)
     start = 0

@@ -27,7 +27,10 @@ class FreeList:
 
 
 class PageStore:
-    """Counts each page's users. A page with a digest outlives them, until it is the least recently used of `most`."""
+    """Counts the references to each page.
+
+    A page with a digest outlives them, until it is the least recently used of `most`.
+    """
 
     def __init__(self, most: float) -> None:
         self.most = most
@@ -45,7 +48,7 @@ class PageStore:
         return len(self._users) + pages <= self.most
 
     def take(self) -> int:
-        """A page to write. There must be room for it."""
+        """Allocate a page. The caller has checked that one is available."""
         if self.numbers.taken < self.most:
             page = self.numbers.take()
         else:
@@ -65,7 +68,7 @@ class PageStore:
         return page
 
     def publish(self, page: int, digest: bytes) -> None:
-        """Name a full page by all that has gone into it."""
+        """Enter a full page into the prefix cache, under the digest of all that has gone into it."""
         if self._by_digest.setdefault(digest, page) == page:
             self._digests[page] = digest
 

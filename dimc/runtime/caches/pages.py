@@ -23,7 +23,7 @@ class CacheFullError(DimcError):
 
 @dataclass(eq=False, slots=True)
 class PageRun:
-    """The pages that a stream has in one table, from its page number `first` on."""
+    """The pages that a stream has in one cache group, from its page number `first` on."""
 
     first: int = 0
     pages: array[int] = field(default_factory=lambda: array("i"))
@@ -31,10 +31,13 @@ class PageRun:
 
 @dataclass(eq=False, slots=True)
 class BlockTable:
-    """What one stream has. It writes each of two slots in turn, so a call that fails leaves its value whole."""
+    """The pages, the position and the slots of one stream.
+
+    It writes each of two slots in turn, so a call that fails leaves its value whole.
+    """
 
     pair: int
-    runs: Sequence[PageRun]  # One for each page table.
+    runs: Sequence[PageRun]  # One for each cache group.
     slot: int = 0
     position: int = 0
 
@@ -48,7 +51,7 @@ class BlockTable:
         return (run.first + len(run.pages)) * PAGE_SIZE - self.position
 
     def missing_pages(self, timesteps: int) -> int:
-        """Return how many pages the stream lacks for so many more timesteps.
+        """Return how many pages the stream lacks for `timesteps` more.
 
         It is negative if there are pages to spare.
         """
@@ -64,15 +67,15 @@ def pages_for(timesteps: int) -> int:
 
 
 class PageAllocator:
-    """Hands out the pages of each of a function's tables, each from a store of its own.
+    """Hands out the pages of each of a function's cache groups, each from a store of its own.
 
-    A stream has pages up to the same position in all. But in a table of windows, it has only the last ones.
+    A stream has pages up to the same position in all. But in a group of windows, it has only the last ones.
     """
 
     def __init__(self, most_pages: Sequence[float], keeps: Sequence[int | None]) -> None:
         """Begin with no page in use.
 
-        `keeps` says for each table how many of a stream's earlier timesteps are ever read.
+        `keeps` says for each group how many of a stream's earlier timesteps are ever read.
         """
         self.stores = [*map(PageStore, most_pages)]
         self.pages = self.stores[0]  # The budget counts these.
@@ -91,7 +94,7 @@ class PageAllocator:
         return all(store.can_allocate(pages) for store in self.stores)
 
     def reserve(self, block_table: BlockTable, timesteps: int) -> bool:
-        """Make room for so many more timesteps, or else change nothing."""
+        """Make room for `timesteps` more, or else change nothing."""
         if timesteps <= block_table.room:
             return True
         missing = block_table.missing_pages(timesteps)
@@ -102,15 +105,18 @@ class PageAllocator:
         return True
 
     def publish(self, block_table: BlockTable, page: int, digest: bytes) -> None:
-        """Name the stream's page of this number, which is full."""
+        """Enter a stream's full page into the prefix cache. `page` is its number in the stream."""
         for store, run in zip(self.stores, block_table.runs, strict=True):
             store.publish(run.pages[page - run.first], digest)
 
     def adopt(self, block_table: BlockTable, digest: Callable[[int], bytes], most: int) -> None:
-        """Go on by published pages, until the stream has `most`. The first replaces a page that it has begun."""
+        """Extend a stream by pages from the prefix cache, until it has `most`.
+
+        The first replaces a page that it has begun.
+        """
         begun = block_table.position // PAGE_SIZE
         reach = self._reach(begun, digest, most)
-        # A later stream needs all of the first table's pages to get this far, so each of those counts as used.
+        # A later stream needs all of the first group's pages to get this far, so each of those counts as used.
         firsts = [0, *(_first_read(reach * PAGE_SIZE, keep) for keep in self._keeps[1:])]
         for number in range(begun, reach):
             if block_table.position % PAGE_SIZE:
@@ -159,11 +165,11 @@ def _first_read(position: int, keep: int | None) -> int:
     return 0 if keep is None else max(position - keep, 0) // PAGE_SIZE
 
 
-def as_arguments(block_tables: Sequence[BlockTable], tables: int) -> list[Array]:
-    """Return the arguments of `BY_ROW`, and the pages of each table."""
+def as_arguments(block_tables: Sequence[BlockTable], groups: int) -> list[Array]:
+    """Return the arguments of `BY_ROW`, and the pages of each cache group."""
     by_row = [each.position for each in block_tables], [each.room for each in block_tables]
     slots = [each.slot for each in block_tables], [each.next_slot for each in block_tables]
-    rings = [_rings([each.runs[table] for each in block_tables]) for table in range(tables)]
+    rings = [_rings([each.runs[group] for each in block_tables]) for group in range(groups)]
     return [*(np.array(each, np.int32) for each in (*by_row, *slots)), *rings]
 
 

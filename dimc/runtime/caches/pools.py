@@ -8,7 +8,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from dimc.errors import DimcError
-from dimc.format.caches import ADDED, NO_ROOM, PAGE_SIZE, page_tables
+from dimc.format.caches import ADDED, NO_ROOM, PAGE_SIZE, cache_groups
 from dimc.format.dtypes import Array, stored_itemsize
 from dimc.format.manifest import Signature
 from dimc.format.sampling import TABLES
@@ -19,7 +19,7 @@ from dimc.runtime.calls.result import Result, first_outputs
 
 _DEFAULT_BYTES = 2**31
 _SHARE_OF_FREE = 0.75  # The rest is for the temporaries of calls.
-_MOST_ELEMENTS = 2**30  # Of a pool on a GPU, where not every kernel has 64-bit offsets.
+_MOST_ELEMENTS = 2**30  # The size limit of a pool on a GPU, where not every kernel has 64-bit offsets.
 _FEWEST_PAGES = 16
 _FEWEST_PAIRS = 4
 _PAGES_BESIDE_WINDOW = 3  # A window begins and ends within a page, and guessed tokens may take another.
@@ -31,10 +31,8 @@ class MeasuredRunner(Protocol):
 
 
 def window_budget(signature: Signature, streams: float, call_timesteps: float) -> float:
-    """The most timesteps that a second page table ever needs for so many streams, if a call adds `call_timesteps` in
-    all.
-    """
-    _, *keeps = page_tables(signature.caches).values()
+    """Return the most timesteps that windowed caches need for `streams`, if a call adds `call_timesteps` in all."""
+    _, *keeps = cache_groups(signature.caches).values()
     return sum(streams * (pages_for(keep or 0) + _PAGES_BESIDE_WINDOW) * PAGE_SIZE + call_timesteps for keep in keeps)
 
 
@@ -43,10 +41,10 @@ def default_budget(signature: Signature, runner: PoolRunner, useful: float, wind
 
     On a GPU it is as many as are `useful`, if that is finite, and no more than the free memory holds.
 
-    The pools of a second page table hold no more timesteps than `windows`.
+    The pools of a second cache group hold no more timesteps than `windows`.
     """
     paged = [each for each in signature.caches if each.is_paged]
-    first, *_ = page_tables(paged)
+    first, *_ = cache_groups(paged)
     sizes = [(each.table, math.prod(each.frame) * stored_itemsize(each.dtype)) for each in paged]
     timestep_bytes = max(sum(size for _, size in sizes), 2)
     window_bytes = sum(size for table, size in sizes if table != first)
@@ -68,13 +66,13 @@ class CachePools:
     """The caches of one function, with their pages. One thread at a time may use it."""
 
     def __init__(self, signature: Signature, runner: PoolRunner, budget: int | None, windows: float = math.inf) -> None:
-        """`budget` is the most timesteps of all streams together.
+        """Begin with empty pools. `budget` is the most timesteps of all streams together.
 
-        A second page table also has no more than `windows`.
+        The cache group of windows also holds no more than `windows`.
         """
         self._signature = signature
         self.is_paged = any(each.is_paged for each in signature.caches)
-        keeps = page_tables(signature.caches)
+        keeps = cache_groups(signature.caches)
         budgets = [budget, int(min(budget, windows))] if budget else []
         most = dict(zip(keeps, map(pages_for, budgets), strict=False))
         self.allocator = PageAllocator([most.get(table, math.inf) for table in keeps], [*keeps.values()])
@@ -100,7 +98,7 @@ class CachePools:
     def extend(
         self, block_tables: Sequence[BlockTable], arguments: Sequence[Argument], tables: Sequence[Array]
     ) -> Result:
-        """Like `call`, but it frees no page, and has the `tables` and the tokens of a function that samples."""
+        """Call the function as `call` does, but free no page, and pass the `tables` of a function that samples."""
         sizes = _row_sizes(self._signature, arguments)
         rate = self._rate
         while True:
@@ -125,7 +123,10 @@ class CachePools:
         return result
 
     def _reserve(self, block_tables: Sequence[BlockTable], sizes: Sequence[int], rate: float) -> bool:
-        """Whether the rate fits. If not, the rows get the highest one that does, which may well be enough."""
+        """Reserve `rate` timesteps for each input element of the rows, and return whether that fits.
+
+        If not, the rows get the highest rate that does, which may well be enough.
+        """
         if all(rate * size <= block_table.room for block_table, size in zip(block_tables, sizes, strict=True)):
             return True
         longest = max(sizes)

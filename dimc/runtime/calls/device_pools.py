@@ -17,7 +17,7 @@ class PoolRunner(Protocol):
 
 class Pools(Protocol):
     def fit(self, timesteps: Mapping[int, int], slots: int) -> None:
-        """Make those of paged caches hold the timesteps of their page table, and the others so many slots."""
+        """Grow each paged cache's pool to the `timesteps` of its cache group, and the other pools to `slots`."""
 
     def call(self, before: Sequence[Argument], after: Sequence[Argument]) -> Result:
         """Call the function with the pools between these arguments. The result does not have them."""
@@ -33,7 +33,7 @@ class PoolMaker(Protocol):
 def open_pools(signature: Signature, runner: PoolRunner, most_timesteps: Mapping[int, int]) -> Pools:
     """Create the pools of a function's caches.
 
-    `most_timesteps` has those of each page table, unless there is no budget.
+    `most_timesteps` has those of each cache group, unless there is no budget.
     """
     return runner.pools(signature, most_timesteps) if isinstance(runner, PoolMaker) else DevicePools(signature, runner)
 

@@ -179,7 +179,10 @@ def stored_arrays(result: Result) -> list[Array]:
 
 
 def later_on_device(result: Result, count: int, given: Sequence[Array | DeviceArray]) -> list[Array | DeviceArray]:
-    """`on_device` of each output after the first `count`. Those are the hundreds of pools that were `given`."""
+    """Return the outputs after the first `count` as arrays on the device.
+
+    Those are the hundreds of pools that were `given`.
+    """
     pools = [*given]
     for number, contents in enumerate(result._results[count : count + len(pools)]):
         if isinstance(pool := pools[number], DeviceArray):

@@ -36,6 +36,8 @@ _TOLERANCES = {
 
 @dataclass(frozen=True)
 class RecordedCall:
+    """A call's inputs, with the answer that the reference gave."""
+
     function: str
     inputs: Mapping[str, Array]
     answer: Mapping[str, Array] | str
@@ -77,7 +79,7 @@ class RecordedCall:
         return self.made(model, self.function, self.inputs, self.precision)
 
     def fault(self, got: Mapping[str, Array] | str, tolerance: float | None) -> str | None:
-        """How another answer differs from this one."""
+        """Say how another answer differs from this one, if it does."""
         wanted = self.answer
         if isinstance(got, str):
             return None if isinstance(wanted, str) else f"it failed: {got}"

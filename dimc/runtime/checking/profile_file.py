@@ -62,7 +62,7 @@ def dropped_events(contents: bytes) -> int:
 
 
 def _chunks(contents: bytes, kind: bytes) -> Iterator[tuple[int, int, int]]:
-    """Where the payload of each begins and ends, and how many records were dropped before it."""
+    """Yield the start and end of each such chunk's payload, and how many records were dropped before it."""
     for match in re.finditer(re.escape(_CONTENT_TYPE + kind), contents):
         header = _CHUNK_HEADER.unpack_from(contents, match.start() - _CHUNK_HEADER.size)
         payload_length, header_length, name_length, dropped = header

@@ -62,7 +62,7 @@ class BorrowedInput(ForeignInput):
         return not (is_checked and queue.read(flag, (), np.dtype(np.int32)))
 
     def _places(self, target: StridedTensor) -> list[StridedTensor]:
-        """Where each piece goes."""
+        """Return the part of `target` into which each piece is copied."""
         if self.axis is None:
             return [target]
         strides = [*target.strides]

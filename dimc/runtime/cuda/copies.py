@@ -34,7 +34,10 @@ def may_overflow(source: str, target: str) -> bool:
 
 
 def _ptx(source: str, target: str, rank: int) -> str:
-    """A thread for each element. It takes the axes from the innermost on, each as a size and two strides in bytes."""
+    """Write the PTX of a strided copy, with a thread for each element.
+
+    It takes the axes from the innermost on, each as a size and two strides in bytes.
+    """
     names = ["from", "to", "flag", "count", *(f"{part}{axis}" for axis in range(rank) for part in "nab")]
     read, written = (8 * numpy_dtype(each).itemsize for each in (source, target))
     lines = [
@@ -64,7 +67,10 @@ def _kernel(context: CudaContext, source: str, target: str, rank: int) -> Any:
 
 
 def _axes(source: StridedTensor, target: StridedTensor) -> list[tuple[int, int, int]]:
-    """Each with its size and both strides, from the innermost on. Those that follow one another in both are one."""
+    """Return each axis of a copy with its size and both strides, innermost first.
+
+    Axes that follow one another in both tensors are merged.
+    """
     axes: list[tuple[int, int, int]] = []
     for size, *strides in zip(source.shape[::-1], source.strides[::-1], target.strides[::-1], strict=True):
         if axes and strides == [axes[-1][0] * stride for stride in axes[-1][1:]]:

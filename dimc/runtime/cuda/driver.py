@@ -21,7 +21,7 @@ _capture = threading.local()
 
 
 def checked(answer: tuple[Any, ...]) -> Any:
-    """The result of a driver's function, which gives its status first."""
+    """Check the status that a driver's function returns first, and return the rest."""
     if status := answer[0]:
         kind = OutOfMemoryError if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
         raise kind(status.name)
@@ -71,7 +71,7 @@ def new_stream() -> Any:
 
 
 def captured(stream: Any, enqueue: Callable[[], None]) -> Any:
-    """The executable graph of what `enqueue` puts into the stream."""
+    """Capture what `enqueue` puts into the stream as an executable graph."""
     deferred: list[Callable[[], None]] = []
     _capture.deferred = deferred
     try:

@@ -34,7 +34,7 @@ class ExportingReader(ResultReader):
         self._context = context
 
     def export(self, result: PlannedResult, shape: tuple[int, ...], dtype: str) -> Any:
-        """A contiguous copy, with each truth value in a byte."""
+        """Copy a result for another library: contiguous, and with each truth value in a byte."""
         result.note(is_read=False)
         element = "bool" if dtype == "bool" else result.dtype
         memory = _ExportedMemory(self._context, math.prod(result.shape) * numpy_dtype(element).itemsize)

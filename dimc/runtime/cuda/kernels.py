@@ -18,6 +18,8 @@ _MAP_BYTES = 128
 
 
 class KernelLoader:
+    """The kernels of one launch plan on one GPU."""
+
     def __init__(self, context: CudaContext, plan: LaunchPlan) -> None:
         self._context = context
         self._plan = plan

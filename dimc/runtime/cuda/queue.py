@@ -22,6 +22,8 @@ _PINNED = Allocator(lambda size: int(checked(cu.cuMemHostAlloc(size, 0))), cu.cu
 
 
 class CudaQueue(CommandQueue):
+    """Runs a launch plan's commands in a CUDA stream, as graphs."""
+
     largest_staged = 2**22  # The driver takes a larger array from where it lies, which saves the host a copy.
 
     def __init__(self, context: CudaContext, plan: LaunchPlan, reclaim: Callable[[], None]) -> None:

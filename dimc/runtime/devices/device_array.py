@@ -23,7 +23,7 @@ class ResultMemory(Protocol):
 
 @runtime_checkable
 class ExportingMemory(Protocol):
-    """A CUDA device."""
+    """A device whose results can be exported through DLPack, as a CUDA device's can."""
 
     number: int
 
@@ -102,7 +102,10 @@ def view_held_on(device: ResultMemory, array: Array | DeviceArray) -> Any:
 
 
 def view_on(device: Device, array: Array | DeviceArray, dtype: str, borrowed: list[Array] | None) -> Any:
-    """An array that is used in place joins `borrowed`. Without that list, none is."""
+    """Return an array's buffer view on a device, with an upload if need be.
+
+    An array that is used in place joins `borrowed`. Without that list, none is.
+    """
     if isinstance(array, DeviceArray):
         return array._contents if array._device is device else device.upload(np.asarray(array), dtype)
     if borrowed is None or not device.can_borrow(array):

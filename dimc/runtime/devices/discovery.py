@@ -86,7 +86,10 @@ def _without_mpi() -> Iterator[None]:
 
 @functools.cache
 def _create(uri: str, threads: int | None, place: int, process: int) -> Device:
-    """Models share devices, and so their worker threads; a forked `process` inherits none of those."""
+    """Open a device, once for each set of arguments.
+
+    Models share devices, and so their worker threads; a forked `process` inherits none of those.
+    """
     driver_name, _, which = uri.partition(":")
     which = which.removeprefix("//")
     most = min(cpu_quota() or _MOST_DEFAULT_THREADS, _MOST_DEFAULT_THREADS)

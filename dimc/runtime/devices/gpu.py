@@ -23,12 +23,17 @@ _open_devices: list["GpuDevice"] = []
 
 @atexit.register
 def _close_devices() -> None:
-    """NVIDIA's Vulkan driver crashes if it is unloaded while a thread of IREE's is still in it."""
+    """Close all devices at the process's exit.
+
+    NVIDIA's Vulkan driver crashes if it is unloaded while a thread of IREE's is still in it.
+    """
     while _open_devices:
         _open_devices.pop().close()
 
 
 class GpuDevice(Device, ABC):
+    """One of IREE's devices that has memory of its own."""
+
     prefetch_bytes = 2**16  # A bus carries this in less time than a wait takes.
     is_closed = False
 

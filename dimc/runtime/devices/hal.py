@@ -109,7 +109,7 @@ class Device:
         return rt.HalBufferView(buffer, array.shape, _ELEMENT_TYPES[dtype])
 
     def detached(self, view: Any, borrowed: Sequence[Array]) -> Any:
-        """A result, which must not change when the caller changes the arrays that it lent."""
+        """Copy a result if it aliases an array that the caller lent, and may change."""
         if not view.byte_length:
             return view
         contents = view.get_buffer().map().asarray([view.byte_length], BYTE)
@@ -125,7 +125,10 @@ class Device:
         return buffer_view(buffer, stored.shape, dtype)
 
     def download(self, view: Any, dtype: str) -> Array:
-        """A copy: a mapped result may alias a parameter, and crashes the process if it outlives its device."""
+        """Copy a buffer view to the host.
+
+        A mapped result may alias a parameter, and crashes if it outlives its device.
+        """
         stored = numpy_dtype(stored_dtype(dtype))
         if 0 in (shape := view.shape):
             return np.zeros(shape, stored)

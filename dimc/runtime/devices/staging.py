@@ -103,7 +103,10 @@ class Staging:
 
     @contextmanager
     def _reserved(self, size: int) -> Iterator[Any]:
-        """A buffer whose transfer fails or is interrupted is not kept, since the device may still use it."""
+        """Lend out the staging buffer, with at least `size` bytes.
+
+        A buffer whose transfer fails or is interrupted is not kept, since the device may still use it.
+        """
         with self._lock:
             buffer = self._buffer
             self._buffer = None

@@ -19,7 +19,7 @@ _INSTANCE_CREATE_INFO = struct.Struct("i20xP32x")
 _FLOAT_CONTROLS = 1000197000
 _PROPERTIES_2 = 1000059001
 _PROPERTIES_BYTES = 840
-# Of the last two: shaderSignedZeroInfNanPreserveFloat32; deviceName and limits.maxStorageBufferRange.
+# These locate shaderSignedZeroInfNanPreserveFloat32; deviceName and limits.maxStorageBufferRange.
 _KEEPS_NAN = struct.Struct("28xI")
 _NAME_AND_RANGE = struct.Struct("36x256s48xI")
 
@@ -57,7 +57,7 @@ class VulkanDevice(GpuDevice):
 
 
 def _properties_of(iree_name: str) -> _Properties:
-    """IREE's name for a device begins with Vulkan's."""
+    """Return the properties of a device, by IREE's name for it, which begins with Vulkan's."""
     return next((each for each in _all_properties() if iree_name.startswith(each.name)), _Properties(iree_name))
 
 

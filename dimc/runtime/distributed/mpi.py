@@ -189,6 +189,8 @@ _worlds: list[_World] = []
 
 
 class MpiJob:
+    """Runs this process's one rank of a mesh."""
+
     def __init__(self, mesh: Mesh, timeout: float) -> None:
         _worlds[:] = _worlds or [_World(timeout)]
         self._world = _worlds[0]

@@ -39,7 +39,10 @@ class Job(Protocol):
     first_on_host: int
 
     def run(self, work: Callable[[Rank], T], summary: Callable[[], str]) -> list[T]:
-        """Each rank's result. Ranks in several processes first compare their summaries of the work."""
+        """Run the work, and return each rank's result.
+
+        Ranks in several processes first compare their summaries of the work.
+        """
 
 
 def share_of_cores(cores_on_host: Sequence[frozenset[int]]) -> int:
@@ -53,6 +56,8 @@ def share_of_cores(cores_on_host: Sequence[frozenset[int]]) -> int:
 
 
 class ShardedSession:
+    """Makes each call on all ranks of a mesh."""
+
     def __init__(
         self,
         opened: Opened,

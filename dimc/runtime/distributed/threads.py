@@ -45,6 +45,8 @@ class _QueueTransport:
 
 
 class ThreadJob:
+    """Runs all ranks of a mesh, each on its own thread."""
+
     def __init__(self, mesh: Mesh, timeout: float) -> None:
         if mesh.ranks > _MOST_RANKS:
             raise DimcError(f"a mesh of {mesh.ranks} ranks is too large for one process; run it under mpiexec")
@@ -59,7 +61,7 @@ class ThreadJob:
         self._stall: str | None = None
 
     def run(self, work: Callable[[Rank], T], summary: Callable[[], str] = str) -> list[T]:
-        """Each rank's result. If one fails, the others stop at their next collective."""
+        """Run the work, and return each rank's result. If one fails, the others stop at their next collective."""
 
         def guarded(rank: Rank) -> T:
             try:

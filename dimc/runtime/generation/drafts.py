@@ -20,7 +20,7 @@ _LONGEST_DRAFT = 7
 _LATEST_WEIGHT = 0.125  # In a running rate of right guesses.
 _SHORT_MATCH = 2
 _LONG_MATCH = 4
-_DRAFT_STEP_COST = 0.2  # Of a step of the model.
+_DRAFT_STEP_COST = 0.2  # As a fraction of a step of the main model.
 _MOST_PADDING = 0.01  # Checkpoints of one family pad their vocabulary to different sizes.
 _RECOVERY = 0.01  # A draft model that has been silent so long gets another try.
 
@@ -55,7 +55,7 @@ class _NGrams:
     ends: dict[tuple[int, ...], int] = field(default_factory=dict)
     indexed: int = _LONG_MATCH
     rates: list[float] = field(default_factory=lambda: [0.2, 0.6])
-    source: int | None = None  # Of the guess at the token after those that are indexed.
+    source: int | None = None  # Where the guess at the token after the indexed ones comes from.
     is_long: bool = False
 
     def catch_up(self, tokens: list[int], first_new: int) -> None:
@@ -159,7 +159,10 @@ class ModelDrafter:
         return stream
 
     def _generate(self, lengths: Mapping[GenerationRequest, int]) -> None:
-        """A stream that lags far behind, as after a prompt, only catches up by a chunk."""
+        """Run the draft model for the requests' next tokens.
+
+        A stream that lags far behind, as after a prompt, only catches up by a chunk.
+        """
         rows: dict[GenerationRequest, Row] = {}
         budget = self._chunk_tokens
         for request, length in lengths.items():

@@ -13,7 +13,9 @@ from dimc.runtime.generation.stepping import Row, StepOutput
 
 @dataclass(slots=True)
 class Feed:
-    """A request feeds `count` tokens, and then its `draft`. Its rows are those from `first` to `end`.
+    """One request's part of a step: `count` of its tokens, and then its `draft`.
+
+    Its rows are those from `first` to `end`.
 
     A token whose logits are wanted is a row of its own, so any step function gives them. Row `last` ends the request's
     own tokens.

@@ -14,18 +14,20 @@ Plan = dict[GenerationRequest, int]
 _CHUNKS_PREFILLED_WHOLE = 4
 _CHUNKS_PER_STEP = 8
 _MOST_PROMPT_TOKENS = 8192  # In a step, unless a chunk has more.
-_MOST_SCORED = 128  # Of the tokens of prompts whose logits a step gives.
-_MOST_FORCED = 16  # Of a constraint's tokens, as guesses that are always right.
-_LONE_REQUESTS = 16  # After so many in a row, the next is expected to run alone too.
+_MOST_SCORED = 128  # The most tokens of prompts whose logits one step gives.
+_MOST_FORCED = 16  # The most tokens that a constraint forces in one step, as guesses that are always right.
+_LONE_REQUESTS = 16  # After this many in a row, the next is expected to run alone too.
 
 
 def most_prompt_tokens(chunk_tokens: int) -> int:
-    """How many a step prefills of short prompts."""
+    """Return how many tokens of short prompts one step prefills at most."""
     return min(_CHUNKS_PER_STEP * chunk_tokens, max(_MOST_PROMPT_TOKENS, chunk_tokens))
 
 
 class Planner:
-    """Requests begin in order, when their prompts fit. If pages run out later, the youngest is preempted.
+    """Chooses the requests and the tokens of each step.
+
+    Requests begin in order, when their prompts fit. If pages run out later, the youngest is preempted.
 
     It waits again, and then reads all its tokens as a prompt. A prompt takes over the full pages that others have
     filled with the same tokens. Neither changes a result: a token's bits depend neither on its batch nor on how its
@@ -78,7 +80,10 @@ class Planner:
         return plan if preemptions == self.preemptions else {each: plan[each] for each in plan if each.is_running}
 
     def drafts(self, plan: Plan, free_rows: int) -> Drafts:
-        """Guesses for a step that only decodes, and the pages for them. Its fixed cost is that of `free_rows` rows."""
+        """Return the draft tokens for a step that only decodes, and reserve their pages.
+
+        Its fixed cost is that of `free_rows` rows.
+        """
         is_decoding = all(each.sampler.count and len(each.tokens) - each.computed == 1 for each in plan)
         if not self._drafter or not self._step.is_rewindable or not is_decoding:
             return {}
@@ -152,7 +157,7 @@ class Planner:
         return self._step.is_rewindable and self.steps > 0
 
     def _prompts(self, prefilling: list[GenerationRequest]) -> Plan:
-        """Prompts take turns.
+        """Plan the step's prefill, in which the prompts take turns.
 
         A step prefills short ones whole, or else one chunk of a long one, and so is soon over.
         """

@@ -71,7 +71,7 @@ class Generation:
         self._is_cancelled = True
 
     def wait(self) -> Self:
-        """Itself, once it has ended."""
+        """Wait for the generation to end, and return it."""
         with self._cancelling():
             outcome_of(self._ended)
         return self
@@ -124,7 +124,7 @@ class Generation:
             self.cancel()
 
     def _add(self, token: int, finish_reason: str | None) -> bool:
-        """Whether this token is the last."""
+        """Append a token, and return whether it is the last."""
         self._chosen.append((token, finish_reason))
         self._finish_reason = self._spelled()[-1].finish_reason if self._speller.has_stops else finish_reason
         return self._finish_reason is not None

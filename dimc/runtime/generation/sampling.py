@@ -104,7 +104,7 @@ class Sampler:
             self._edit(token, self._sampling.repetition_penalty)
 
     def after(self, token: int) -> Sampler:
-        """What it would be if this token were chosen."""
+        """Return a copy of this sampler as it would be if this token were chosen."""
         later = copy.copy(self)
         if self._has_penalty:
             later.edits = self.edits.copy()

@@ -33,7 +33,7 @@ MAX_ROWS = 64
 _LARGE_CHUNK = 256
 _LARGE_CHUNK_ON_GPU = 2048
 _CHUNK_PER_CORE = 8  # Such a step takes two or three times as long as one that only decodes.
-# So many more rows double the time of a step, which reads all weights whatever its size.
+# This many more rows double the time of a step, which reads all weights whatever its size.
 _FREE_ROWS = 4
 _FREE_ROWS_ON_GPU = 64
 _MOST_PADDING = 4
@@ -177,14 +177,14 @@ class Scheduler:
         prompt_logprobs: int | None = None,
         decoder_prompt: Sequence[int] = (),
     ) -> Generation:
-        """Go on from `prompt`, up to an `end` token, a `stop` string, `max_new_tokens`, or the end of the context.
+        """Continue `prompt`, up to an `end` token, a `stop` string, `max_new_tokens`, or the end of the context.
 
         At a `temperature` of 0, each token is the likeliest. Else it is drawn from the `top_k` likeliest, and of those
         from the fewest that make up `top_p` and are at least `min_p` times as likely as the best. With a `seed`, the
         result depends on no other request. A request shares pages only with those that have the same `cache_salt`.
 
         A `constraint` says which tokens may come. `logprobs` and `prompt_logprobs` ask for the log probabilities of
-        the new tokens and of the prompt's, each with those of so many likeliest tokens.
+        the new tokens and of the prompt's, each with those of that many likeliest tokens.
 
         If the model has an encoder, that reads the `prompt`, and the decoder goes on from any `decoder_prompt`.
         """

@@ -1,4 +1,4 @@
-"""`dimc.Streams`."""
+"""`dimc.Streams`: calls a function with caches on sequences that come in pieces."""
 
 import math
 import weakref
@@ -84,13 +84,16 @@ class Streams:
             return self._pools.allocator.pages.in_use * PAGE_SIZE
 
     def open(self) -> Stream:
-        """A stream that has seen nothing yet."""
+        """Open a stream that has seen nothing yet."""
         with self._lock:
             self._release_closed()
             return Stream(self, self._pools.allocator.new_table())
 
     def __call__(self, streams: Sequence[Stream], /, **inputs: Any) -> Result:
-        """Row i of the inputs continues `streams[i]`. A call that fails changes no stream."""
+        """Call the function for these streams.
+
+        Row i of the inputs continues `streams[i]`. A call that fails changes no stream.
+        """
         raise_if_cancelled()
         signature = self._function._signature
         arguments = prepare_arguments(signature, inputs)

@@ -12,7 +12,7 @@ _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 @dataclass(frozen=True)
 class Spelling:
-    """A `Decode` that tells more of its tokenizer.
+    """A `Decode`, with what a stream of text needs to know of its tokenizer.
 
     `special_tokens` gives the text of the tokens that it leaves out. A text that has one of the `open_endings` may
     still change with the next token. A constrained text is decoded `verbatim`, if that differs.
@@ -45,7 +45,7 @@ class Detokenizer:
         self._unread: list[int] = []
 
     def add(self, token: int) -> str:
-        """The text that is now certain. Several tokens may make up one character."""
+        """Take in a token, and return the text that is now certain. Several tokens may make up one character."""
         self._unread.append(token)
         text = self._unread_text()
         if not text or text.endswith(self._open_endings):
@@ -71,9 +71,9 @@ class Detokenizer:
 
 
 class StopStrings:
-    """Text that may be the start of one is held back, until it is known not to be.
+    """Finds stop strings in a growing text. What may be the start of one is held back, until it is known not to be.
 
-    A text leaves special tokens out. Those that a stop string spells get `marks`, characters that no text holds.
+    Decoding leaves special tokens out. So those that a stop string spells get `marks`: characters that no text holds.
     """
 
     def __init__(self, stops: Sequence[str], special_tokens: Mapping[int, str] | None = None) -> None:
@@ -88,7 +88,7 @@ class StopStrings:
         self.is_found = False
 
     def add(self, text: str, *, is_last: bool) -> str:
-        """The text that is now known to come before any of them."""
+        """Take in more text, and return what is now known to come before any stop string."""
         text = self._held + text
         if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.is_found = True
@@ -113,7 +113,10 @@ class Speller:
         self._stops = StopStrings(stops, spelling.special_tokens() if spelling else {})
 
     def spell(self, token: int, finish_reason: str | None) -> tuple[str, str | None]:
-        """The text that is now certain, and why it is the last. An end token, whose reason is "stop", has none."""
+        """Return the text that is now certain, and the finish reason if this token is the last.
+
+        An end token, whose reason is "stop", has no text.
+        """
         mark = self._stops.marks.get(token, "")
         text = ""
         if self._detokenizer and finish_reason != "stop":

@@ -51,6 +51,8 @@ class _ResultView:
 
 
 class GpuSession(Session):
+    """A session in which IREE's runtime launches the kernels on a GPU."""
+
     device: GpuDevice
     is_on_gpu = True
 
@@ -67,7 +69,7 @@ class GpuSession(Session):
             except DimcError as error:
                 raise DimcError(f"{error}\n{device.needs()}") from None
             device.release_with(self, self._handles)
-            device.trim()  # Of the buffers that the weights came through.
+            device.trim()  # Frees the buffers that the weights came through.
 
     def _memory_module(self) -> Any:
         """What a Vulkan artifact calls for each large allocation. A shader gets all of it as one buffer."""

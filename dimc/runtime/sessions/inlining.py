@@ -1,4 +1,4 @@
-"""Tells which calls are over sooner than workers could wake for them."""
+"""Predicts which calls are so short that they should run on the caller's thread, and not wait for workers to wake."""
 
 _QUICK_SECONDS = 300e-6
 _STREAK = 16

@@ -90,7 +90,7 @@ class Session(ABC):
         return signature.name in self._looping
 
     def _watching(self, context: Any, name: str) -> AbstractContextManager[None]:
-        """Around a call of this entry point."""
+        """Return a context in which a cancellation sets the stop flag of this entry point."""
         if function_name(name) not in self._looping:
             return nullcontext()
         if id(context) not in self._stop_flags:
@@ -117,6 +117,8 @@ class Session(ABC):
 
 
 class CpuSession(Session):
+    """A session on the CPU, which can use the caller's arrays in place."""
+
     def __init__(self, opened: Opened, device: Device, weights: Mapping[str, Array], imports: Any = None) -> None:
         super().__init__(opened, device)
         manifest = opened.manifest

@@ -22,7 +22,7 @@ from dimc.runtime.plans.commands import Command, Copy, Download, Fill, Launch, P
 from dimc.runtime.plans.memory import Allocator, DeviceMemory, PinnedBuffer
 from dimc.runtime.plans.queue import CommandQueue
 
-_SPAN = 2**40  # Of the addresses of one buffer.
+_SPAN = 2**40  # The range of addresses that each buffer gets.
 _PINNED_USAGE = rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING_SCOPED | int(rt.BufferUsage.MAPPING_PERSISTENT)
 
 
@@ -42,6 +42,8 @@ class _DriverObjects:
 
 
 class VulkanQueue(CommandQueue):
+    """Runs a launch plan's commands on a Vulkan device, as command buffers."""
+
     def __init__(self, device: GpuDevice, plan: LaunchPlan, reclaim: Callable[[], None]) -> None:
         pinned = Allocator(self._pin, lambda address: self._objects.pinned.pop(address))
         on_device = Allocator(self._allocate, lambda address: self._objects.buffers.pop(address // _SPAN))

@@ -19,7 +19,7 @@ def bucket(size: int, most: int | None = None) -> int:
 
 @dataclass
 class PaddedBuffer:
-    """The array of this shape with which each axis of `placed` begins."""
+    """An array of `shape`, which lies at the start of each axis of the larger buffer `placed`."""
 
     placed: xla.Placed
     shape: tuple[int, ...]

@@ -33,6 +33,8 @@ _log = logging.getLogger(__name__)
 
 
 class XlaSession:
+    """A loaded artifact on XLA's devices."""
+
     computes_padding = True
 
     def __init__(self, opened: Opened, device: str | None, weights: StrPath | None) -> None:
@@ -191,7 +193,7 @@ def _capacities(info: ParameterInfo) -> list[int]:
 
 
 def _first_value(info: ParameterInfo, stored: Mapping[str, Array]) -> Array:
-    """State that begins at zero is not stored."""
+    """Return a parameter's initial value. State that begins at zero is not stored."""
     dtype = numpy_dtype(stored_dtype(info.dtype))
     if info.buffer not in stored:
         return np.zeros(_capacities(info), dtype)

@@ -1,4 +1,7 @@
-"""The routes for text and audio. Each artifact of a checkpoint is one of their models, under its file's name."""
+"""The routes for text and audio, in the APIs of OpenAI and of Text Embeddings Inference.
+
+Each artifact of a checkpoint is served as a model, under its file's name.
+"""
 
 from collections.abc import Awaitable, Callable
 from functools import partial

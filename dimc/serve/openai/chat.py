@@ -94,7 +94,7 @@ def _decode(body: bytes, limits: Limits) -> tuple[ChatRequest, DecodingOptions]:
 
 
 class _MessageWriter:
-    """Thoughts go by two names, of which some clients know one and some the other."""
+    """Writes one choice of a chat. Thoughts go by two names, of which some clients know one and some the other."""
 
     def __init__(self, answer: Answer, tokenizer: Tokenizer, generation: Generation, options: DecodingOptions) -> None:
         self._answer = answer

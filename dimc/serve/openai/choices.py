@@ -18,7 +18,7 @@ from dimc.serve.openai.context import Context, Task, invalid, tokenising
 from dimc.serve.openai.decoding_options import DecodingOptions
 
 Fields = Mapping[str, Any]
-_CHARACTERS_PER_SCORE = 16  # Tokenising so many takes about as long as writing one token's log probabilities.
+_CHARACTERS_PER_SCORE = 16  # Tokenising this many takes about as long as writing one token's log probabilities.
 
 
 class ChoiceWriter(Protocol):
@@ -28,7 +28,7 @@ class ChoiceWriter(Protocol):
         """What a stream has before the first piece."""
 
     def add(self, piece: NewToken) -> Fields | None:
-        """The chunk for a piece, unless there is nothing to say yet."""
+        """Return the chunk to send for a piece, unless there is nothing to say yet."""
 
     def whole(self) -> Fields: ...
 
@@ -37,7 +37,7 @@ class ChoiceWriter(Protocol):
 class ChoiceFormat:
     """How one route writes its choices. `writer` makes the writer of a choice, given the number of its prompt."""
 
-    param: str  # Of the prompts.
+    param: str  # The request's field that holds the prompts.
     id_prefix: str
     kind: str
     chunk_kind: str
@@ -64,7 +64,7 @@ def submitted(
     param: str,
     own_options: Callable[[], Mapping[str, Any]],
 ) -> Generations:
-    """All choices of each prompt. `own_options` gives each the checkpoint's options, and any constraint."""
+    """Submit all choices of each prompt. `own_options` gives each the checkpoint's options, and any constraint."""
     check_sizes(context, task, prompts, options.choices, param)
     numbers = range(options.choices)
     submissions = [(prompt, options.of_choice(number, own_options())) for prompt in prompts for number in numbers]

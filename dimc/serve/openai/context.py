@@ -61,6 +61,8 @@ class Task:
 
 
 class Context:
+    """The served models, as the routes for text and audio find and call them."""
+
     def __init__(self, catalog: Catalog, handling: Handling) -> None:
         self.catalog = catalog
         self.limits = handling.limits

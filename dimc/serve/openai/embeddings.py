@@ -39,7 +39,7 @@ class EmbeddingRequest:
     encoding: str
     dimensions: int | None
     may_truncate: bool
-    most_tokens: int | None  # Of each input, if the request asks for a limit of its own.
+    most_tokens: int | None  # The request's own limit on each input, if it has one.
 
 
 async def respond(context: Context, exchange: Exchange) -> Response:

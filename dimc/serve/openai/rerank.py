@@ -27,7 +27,7 @@ class RerankRequest:
     query: str
     documents: Sequence[Mapping[str, Any]]
     texts: Sequence[str]
-    most_tokens: int | None  # Of each text.
+    most_tokens: int | None  # The limit on each text.
     top_n: int | None
     returns_documents: bool
 

@@ -28,7 +28,7 @@ class OutputItems:
         self._tokenizer = tokenizer
         self._generation = generation
         self._tokens = 0
-        self._listed = 0  # So many tokens lie before the next text.
+        self._listed = 0  # The number of tokens before the next text.
         self._open: str | None = None  # The field.
         self._texts: list[str] = []
         self._logprobs: list[dict[str, Any]] = []

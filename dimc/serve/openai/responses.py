@@ -131,7 +131,7 @@ def _decode(body: bytes, limits: Limits) -> _ResponseRequest:
 
 
 def _nested(given: Any) -> Any:
-    """A function as a chat has it."""
+    """Convert a function tool of the Responses API to the nested form of a chat."""
     if not isinstance(given, dict) or given.get("type") != "function":
         return given
     return {"type": "function", "function": {name: each for name, each in given.items() if name != "type"}}
@@ -155,7 +155,7 @@ def _messages(given: Any) -> list[dict[str, Any]]:
     messages: list[dict[str, Any]] = []
 
     def assistant(*unset: str) -> dict[str, Any]:
-        """The assistant's last message, unless it has one of these fields already."""
+        """Return the assistant's last message, or begin a new one if that has any of the fields `unset` already."""
         if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, unset)):
             messages.append({"role": "assistant", "content": None})
         return messages[-1]

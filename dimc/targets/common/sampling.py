@@ -1,7 +1,8 @@
 """Chooses a row's token as `dimc.format.sampling` defines it, in a few passes over its logits and with no sort.
 
-A race is run among all tokens. If its winner is outside the nucleus, then so are all that are no likelier, and the
-others race again. A CPU's lanes and a GPU's threads run the same code.
+It samples by an exponential race: each token's weight is divided by an exponential variate, and the largest wins. If
+the winner is outside the nucleus, then so are all that are no likelier, and the others race again. A CPU's lanes and a
+GPU's threads run the same code.
 """
 
 import math
@@ -15,9 +16,9 @@ from dimc.format.sampling import EDITS, HASH_ROUNDS, NO_TOKEN, OPTIONS, SMALL_VA
 from dimc.targets.common.emit.code import Code, Ssa
 from dimc.targets.common.emit.mlir_types import F32, I32
 
-# Of some logits, their tokens, and the state so far.
+# Takes some logits, their tokens and the state so far, and gives the next state.
 Step = Callable[[Ssa, Ssa, Sequence[Ssa]], Sequence[Ssa]]
-# A lost race halves the weight that is left, on average. After so many, the likeliest token wins.
+# A lost race halves the weight that is left, on average. After this many, the likeliest token wins.
 _MOST_RACES = 64
 _LEAST_EXPONENT = -80.0  # Above subnormal weights.
 
@@ -43,7 +44,7 @@ class RowOfLogits(ABC):
 
     @abstractmethod
     def across(self, combine: Callable[[Ssa, Ssa], Ssa], by_lane: Ssa) -> Ssa:
-        """One scalar, which all lanes agree on."""
+        """Combine the lanes' values into one scalar, which all lanes then have."""
 
 
 @dataclass(frozen=True)
@@ -112,12 +113,14 @@ def _highest(row: RowOfLogits, score: Callable[[Ssa, Ssa], Ssa]) -> _Candidate:
 
 
 def _in_order(bits: Ssa) -> Ssa:
-    """Turns a float's bits into an int32 that compares as the float does, and back."""
+    """Turn a float's bits into an int32 that compares as the float does, and back."""
     return bits ^ (bits.call("arith.shrsi", 31) & bits.like(2**31 - 1))
 
 
 @dataclass(frozen=True)
 class _Race:
+    """The exponential race that draws one row's token."""
+
     row: RowOfLogits
     options: dict[str, Ssa]
     best: _Candidate
@@ -174,7 +177,7 @@ class _Race:
         return [self.row.across(Ssa.__add__, each) for each in self.row.fold([0, 0], step)]
 
     def weight_of_top(self, count: Ssa) -> Ssa:
-        """Return the total weight of so many likeliest tokens.
+        """Return the total weight of the `count` likeliest tokens.
 
         Bisection finds the least of their logits, bit by bit.
         """

@@ -11,7 +11,7 @@ from dimc.targets.common.emit.summation import LONGEST_CHAIN, Body
 LOG2_E = math.log2(math.e)
 # The maximum starts finite, so that a block of scores that are all -inf weighs 0 rather than NaN.
 FIRST_MAXIMUM = float(np.finfo(np.float32).min)
-# Where there may be very many keys, each span of so many is summed on its own.
+# Where there may be very many keys, each span of this many is summed on its own.
 KEY_SPAN = LONGEST_CHAIN
 
 

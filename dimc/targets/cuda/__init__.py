@@ -78,7 +78,7 @@ class CudaTarget(Target):
         return CudaModuleBuilder(storage, self._gpu.rules | {ops.SegmentReduce: lower_segment_reduce}, CudaCode)
 
     def compile_kernels(self, module: ModuleBuilder) -> CompiledKernels:
-        """All variants of the kernels that Triton writes."""
+        """Compile all variants of the kernels that Triton writes."""
         if not self._uses_triton:
             return CompiledKernels()
         from dimc.targets.gpu.triton.compiler import compile_variants

@@ -13,7 +13,7 @@ from dimc.targets.gpu.buckets import BucketLowering, BucketModuleBuilder
 from dimc.targets.gpu.tiled.elements import is_source
 from dimc.targets.iree.lowering.functions import ModuleBuilder
 
-# Of the kernel for sizes. A dispatch takes 16 buffers, and 32 sizes and offsets.
+# The limits on the kernel for sizes. A dispatch takes 16 buffers, and 32 sizes and offsets.
 _MOST_INPUTS = 12
 _MOST_NUMBERS = 27
 
@@ -24,6 +24,8 @@ class CudaModuleBuilder(BucketModuleBuilder):
 
 
 class _GroupingLowering(BucketLowering):
+    """A lowering that gathers small integers into groups, with one kernel for each."""
+
     def __init__(self, module: ModuleBuilder, body: Block, convention: Convention) -> None:
         super().__init__(module, body, convention)
         sizes = size_values(body)

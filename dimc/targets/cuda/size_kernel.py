@@ -26,7 +26,7 @@ _WARP = 32
 _BYTES = 4
 _RESULTS_PER_BLOCK = 1024
 _MOST_BLOCKS = 128
-_LINE = 16  # IREE expects a tensor to begin at a multiple of so many elements.
+_LINE = 16  # IREE expects a tensor to begin at a multiple of this many elements.
 _COMBINERS: dict[str, Callable[[Ssa, Ssa], Ssa]] = {"sum": Ssa.__add__, "max": Ssa.max, "min": Ssa.min}
 
 
@@ -84,6 +84,8 @@ def _divided(kind: str, a: Ssa, b: Ssa) -> Ssa:
 
 
 class _SizeKernel(ElementKernel):
+    """Emits the kernel for one group of small integers."""
+
     def __init__(
         self, low: Lowering, group: Sequence[Value], stored: Sequence[Value], whole: DimExpr, blocks: Ssa
     ) -> None:

@@ -40,7 +40,7 @@ def size_values(function: Block) -> set[Value]:
 
 
 def _capacities(function: Block) -> set[Value]:
-    """The arithmetic that the host does."""
+    """Return the values from which capacities are computed, which is the host's work."""
     found: set[Value] = set()
     for value in reversed([*function.walk()]):
         if isinstance(value.op, ops.Reserve) or value in found:

@@ -46,7 +46,10 @@ def quantizes_to_float8(layer: Value, source: Value, column: DimExpr) -> bool:
 def float8_copy(
     low: Lowering, source: Value, rows: Sequence[DimExpr], column: DimExpr, quantize_rows: QuantizeRows
 ) -> list[View]:
-    """The levels and the scales. Unless the source's own kernel has stored them, another one does."""
+    """Return a tensor's levels and scales in float8.
+
+    Unless the source's own kernel has stored them, another one does.
+    """
     keys = [(low[source].ssa, (kind, (*rows, column))) for kind in (FLOAT8, "scales")]
     if keys[0] not in low.copies:
         given = Strided.of(low, source, rows, [column])

@@ -34,7 +34,7 @@ def ceildiv(size: Size, step: int) -> Size:
 
 
 def power_of_two(least: int) -> int:
-    """The smallest that is not less."""
+    """Return the smallest power of two that is at least `least`."""
     return 1 << max(least - 1, 0).bit_length()
 
 
@@ -56,7 +56,7 @@ def launch_matmul(
     tiles: Sequence[TileT],
     launch: Callable[[Lowering, MatmulProblem, TileT, Size], SsaTensor],
 ) -> SsaTensor:
-    """Use the first of the tiles that gives enough blocks, or else the last.
+    """Launch with the first of the tiles that gives enough blocks, or else with the last.
 
     Where that depends on the call, each is dispatched and all but one get no blocks. A branch on the host would end
     IREE's batch of work.

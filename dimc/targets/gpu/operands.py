@@ -46,7 +46,7 @@ class Frames(NamedTuple):
 class Fields(NamedTuple):
     """How narrow numbers are packed into words.
 
-    The tensor holds words of numbers with so many `bits`. Along the second axis, each serves `repeats` indices.
+    The tensor holds words of numbers of `bits` bits each. Along the second axis, each serves `repeats` indices.
     """
 
     bits: int
@@ -133,7 +133,10 @@ def _axis(view: View, dims: Sequence[DimExpr]) -> Axis:
 
 
 def output_view(code: TensorCode, dims: Sequence[DimExpr], dtype: str) -> View:
-    """A buffer of its own. IREE would else have the kernel write straight into a concat, at any offset."""
+    """Allocate a buffer of its own for a kernel's result.
+
+    IREE would else have the kernel write straight into a concat, at any offset.
+    """
     return replace(View.whole(code.allocate(dims, dtype)), is_aligned=True)
 
 
@@ -162,7 +165,10 @@ def narrow_view(low: Lowering, value: Value, dtype: str, *, is_worth_a_copy: boo
 
 
 def _as_stored(low: Lowering, value: Value) -> View:
-    """The kernels widen as they load, so a 16-bit tensor needs no float32 copy."""
+    """Return the value before any widening from 16 bits.
+
+    The kernels widen as they load, so a 16-bit tensor needs no float32 copy.
+    """
     if value.op == ops.Cast("float32") and value.operands[0].dtype in HALVES:
         return stored_view(low, value.operands[0])
     tensor = low[value]

@@ -31,7 +31,7 @@ _FIELDS = DimExpr(3, name="field")  # A piece's expert, start and count.
 
 
 def segments_of(low: Lowering, op: ops.FusedLinear, layer: Value) -> Segments:
-    """Layers with one index share the launch."""
+    """Sort a layer's rows by expert. Layers with one index share the launch."""
     host = low.code
     index = layer.operands[-1]
     dims = layer_rows(low, op, layer)

@@ -1,4 +1,7 @@
-"""Finds the statistics that a backward pass wants of the softmax that an attention kernel computes anyway."""
+"""Lets an attention kernel store its softmax's statistics for the backward pass, which saves a launch.
+
+The statistics are each query's largest score and the inverse of its weights' sum. The kernel has them anyway.
+"""
 
 from collections.abc import Hashable, Sequence
 
@@ -15,7 +18,7 @@ _MUL = ops.Binary("mul")
 
 
 def statistics_of(low: Lowering, op: ops.PackedAttention, attention: Value) -> Value | None:
-    """A later attention sum that gives the statistics of the same scores."""
+    """Find a later attention sum that gives the statistics of the same scores."""
     for value in () if op.distances else low.body.users[attention.operands[0]]:
         if not isinstance(later := value.op, ops.PackedAttentionSum) or not later.gives_statistics or later.second_dim:
             continue
@@ -38,7 +41,7 @@ def products_of(value: Value, op: ops.PackedAttention) -> object:
 def _are_scores_alike(
     op: ops.PackedAttention, attention: Value, later: ops.PackedAttentionSum, statistics: Value
 ) -> bool:
-    """Whether the two score functions get the same number in a value numbering."""
+    """Return whether the two score functions compute the same, as value numbering shows."""
     numbers: dict[Hashable, int] = {}
 
     def number(what: Hashable, *operands: int) -> int:

@@ -70,7 +70,7 @@ class Gpu:
     inexact_steps: Collection[Op] = ()
     reduces_by_block: bool = True  # IREE gives each element of a reduction's result a whole block.
     most_threads: int = 128
-    most_iterations: int | None = None  # Of all loops in one launch.
+    most_iterations: int | None = None  # The limit on all loops in one launch together.
 
     @property
     def kernels(self) -> Kernels:

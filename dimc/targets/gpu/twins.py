@@ -66,7 +66,7 @@ def twin_sums(low: Lowering, first: Value, most_operands: int) -> dict[Value, op
 
 
 def _lower_operands(low: Lowering, later: Value, first: Value) -> bool:
-    """Lowers what the later sum reads, unless that has to wait for an effect or for a sum that is being lowered."""
+    """Lower what the later sum reads, unless that has to wait for an effect or for a sum that is being lowered."""
     if later not in (following := low.following(first)):
         return False
     between = following[: following.index(later)]

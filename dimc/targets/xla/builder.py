@@ -42,6 +42,8 @@ _ONE = DimExpr(1)
 
 @dataclass(frozen=True)
 class HloTensor:
+    """A value in the StableHLO text, with a dim and a capacity for each axis."""
+
     name: str
     dims: tuple[DimExpr, ...]
     capacities: tuple[Bound, ...]
@@ -78,7 +80,7 @@ class HloBuilder:
     """Builds the body of one function. Constants and shapes go into its prologue, where every region sees them."""
 
     def __init__(self) -> None:
-        self.capacities: dict[DimExpr, Bound] = {}  # Of the dynamic dims.
+        self.capacities: dict[DimExpr, Bound] = {}  # Only the dynamic dims have an entry.
         # The argument and the axis whose extent each variable is.
         self.variables: dict[Variable, Callable[[], tuple[HloTensor, int]]] = {}
         self._prologue: list[str] = []
@@ -219,7 +221,7 @@ class HloBuilder:
         return replace(self.window(source, [0] * len(dims), result), source=source)
 
     def window(self, tensor: HloTensor, starts: Sequence[int], result: HloTensor) -> HloTensor:
-        """Defines `result` as the elements from `starts` on. It may reach beyond the tensor's end."""
+        """Define `result` as the elements from `starts` on. It may reach beyond the tensor's end."""
         skipped = self.shape([-start for start in starts])
 
         def difference() -> HloTensor:
@@ -241,7 +243,7 @@ class HloBuilder:
         return self.emit("dynamic_iota", [self.shape(result.capacities)], result, iota_dimension=0)
 
     def aligned(self, *operands: HloOperand) -> list[HloTensor]:
-        """All with the same dims. A number takes the type of the last tensor."""
+        """Broadcast the operands to the same dims. A number takes the type of the last tensor."""
         tensors = [each for each in operands if isinstance(each, HloTensor)]
         dims = unique(dim for each in sorted(tensors, key=lambda each: -len(each.dims)) for dim in each.dims)
         return [
@@ -303,7 +305,7 @@ class HloBuilder:
     def scatter(
         self, target: HloTensor, at: Mapping[DimExpr, HloTensor], updates: HloTensor, kind: str | None = None
     ) -> HloTensor:
-        """Combines `updates` with the target, or without `kind` writes them. An index outside it is dropped."""
+        """Combine `updates` with the target, or without `kind` write them. An index outside it is dropped."""
         indices = self.stack([*at.values()])
         outer = indices.dims[:-1]
         updates = self.arrange(updates, [*outer, *target.without([*at])])

@@ -25,7 +25,7 @@ HLO_RULES: dict[type[Op], HloRule] = {}
 
 
 def rule(lower: RuleT) -> RuleT:
-    """Registers a rule for the op class that its parameter `op` is annotated with."""
+    """Register a rule for the op class that its parameter `op` is annotated with."""
     HLO_RULES[inspect.get_annotations(lower, eval_str=True)["op"]] = lower
     return lower
 
@@ -50,7 +50,10 @@ class HloLowering:
         return self._tensors[value]
 
     def operands(self, value: Value) -> list[HloTensor]:
-        """Each with what its role asks for in an empty static dim. The passes have filled the rest."""
+        """Return a value's operands, each filled as its role asks along an empty static dim.
+
+        The passes have filled the rest.
+        """
         tensors = []
         for operand, roles in zip(value.operands, value.roles(), strict=True):
             tensor = self[operand]
@@ -109,7 +112,7 @@ class HloLowering:
         return "\n".join([head, *code.lines, f"return {returned}", "}"])
 
     def _enter(self) -> None:
-        """A dynamic dim takes its capacity from the first buffer that has it.
+        """Declare the function's arguments. A dynamic dim takes its capacity from the first buffer that has it.
 
         The step capacity is an argument only if used.
         """

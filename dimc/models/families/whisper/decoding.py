@@ -27,6 +27,8 @@ DECODING_KEYS = BEAM_KEYS | Keys(
 
 
 class Transcriber:
+    """Prepares the searches of a Whisper model: their prompt, their step and its rules."""
+
     def __init__(self, config: Config, model: Whisper, batch: rf.Dim, samples: rf.Dim) -> None:
         generation = generation_config(config, DECODING_KEYS)
         tokens = PromptTokens.of(config, generation)

@@ -26,7 +26,10 @@ CODES = {name.replace("_", " "): code for code, *names in map(str.split, _LANGUA
 
 @dataclass(frozen=True)
 class PromptTokens:
-    """A model that knows only English has no `languages` and no `tasks`. Without a `language`, a model detects it."""
+    """The tokens of Whisper's prompt.
+
+    A model that knows only English has no `languages` and no `tasks`. Without a `language`, a model detects it.
+    """
 
     languages: Mapping[str, int]
     tasks: Mapping[str, int]

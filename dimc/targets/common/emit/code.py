@@ -59,7 +59,7 @@ class Ssa:
         return self.spread(vectors[0]) if vectors else self
 
     def call(self, op: str, *others: Ssa | float) -> Ssa:
-        """An op whose operands and result all have one type."""
+        """Emit an op whose operands and result all have one type."""
         first = self._beside(*others)
         return self.code.value(f"{op} {listed([first, *map(first.like, others)])} : {first.type}", first.type)
 
@@ -144,6 +144,8 @@ Size = Ssa | int
 
 
 class Code:
+    """The lines of MLIR that are being written. Its methods append ops, and return their values."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.location: Location | None = None
@@ -195,7 +197,7 @@ class Code:
         initial: Sequence[Ssa],
         body: Callable[[Ssa, Sequence[Ssa]], Sequence[Ssa]],
     ) -> list[Ssa]:
-        """A loop that carries values: `body(position, values)` gives the next ones."""
+        """Emit a loop that carries values: `body(position, values)` gives the next ones."""
         if not initial:
             with self.loop(start, stop, step) as position:
                 return [*body(position, [])]

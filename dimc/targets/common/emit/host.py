@@ -20,6 +20,8 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 class HostCode(Code):
+    """`Code` for the host, which knows the sizes of dims and keeps effects in order."""
+
     def __init__(self) -> None:
         super().__init__()
         self.root_sizes: dict[Root, Ssa] = {}
@@ -35,7 +37,7 @@ class HostCode(Code):
         return self.invariant(text, type)
 
     def invariant(self, text: str, type: Type) -> Ssa:
-        """An op that gives the same whenever it runs."""
+        """Emit an op that gives the same whenever it runs."""
         if text not in self._numbered:
             self._numbered[text] = super().value(text, type)
         return self._numbered[text]
@@ -75,7 +77,7 @@ class HostCode(Code):
 
     @contextmanager
     def region(self, opening: str, closing: str = "", *, is_last: bool = True) -> Iterator[None]:
-        """A value that is first worked out inside a region cannot be used after it."""
+        """Emit a region. A value that is first worked out inside a region cannot be used after it."""
         outside = dict(self._sizes), dict(self.root_sizes), dict(self._numbered), self._token
         with super().region(opening, closing, is_last=is_last):
             yield
@@ -91,8 +93,10 @@ class HostCode(Code):
         return self.value(f"util.optimization_barrier {ssa} : {ssa.type}", ssa.type)
 
     def effect(self, text: str) -> None:
-        """An op that must run in its turn. IREE's scheduler orders by data alone, so each effect needs the last one's
-        token, which is always true."""
+        """Emit an op that must run in its turn.
+
+        IREE's scheduler orders by data alone, so each effect needs the last one's token, which is always true.
+        """
 
         def run() -> Ssa:
             self.line(text)
@@ -101,7 +105,7 @@ class HostCode(Code):
         self._token = self.either(self._token, I1, run, lambda: self.constant(0, I1)) if self._token else run()
 
     def repeat(self, goes_on: Ssa, first: Sequence[Ssa], body: Callable[[Sequence[Ssa]], Sequence[Ssa]]) -> list[Ssa]:
-        """A while loop. `body(values)` gives whether to go on, and then the next values."""
+        """Emit a while loop. `body(values)` gives whether to go on, and then the next values."""
         start = [goes_on, *first, self._token or self.constant(1, I1)]
         tested = [self.fresh(each.type) for each in start]
         carried = [self.fresh(each.type) for each in start]

@@ -12,14 +12,14 @@ def exact_remainder(a: Ssa, b: Ssa) -> Ssa:
     word, word_bits, digits = (I32, 32, 23) if a.element == F32 else (I64, 64, 52)
     spare_bits = word_bits - digits - 2  # A significand can be shifted this far and stay positive.
 
-    def parts(size: Ssa) -> tuple[Ssa, Ssa]:
-        bits = size.convert("arith.bitcast", word)
+    def parts(magnitude: Ssa) -> tuple[Ssa, Ssa]:
+        bits = magnitude.convert("arith.bitcast", word)
         exponent = bits.call("arith.shrui", digits).max(1)
         return bits - (exponent - 1).call("arith.shli", digits), exponent
 
-    size = a.call("math.absf")
+    magnitude = a.call("math.absf")
     modulus = b.call("math.absf")
-    dividend, high = parts(size)
+    dividend, high = parts(magnitude)
     divisor, low = parts(modulus)
     divisor = divisor.max(1)
     distance = (high - low).max(0).to_index()
@@ -32,5 +32,5 @@ def exact_remainder(a: Ssa, b: Ssa) -> Ssa:
     scale = low.call("arith.shli", digits).convert("arith.bitcast", a.element)
     rest = whole.convert("arith.sitofp", a.element) * 2.0**-digits * scale
     signed = a.compare("lt", 0).select(rest * -1, rest)
-    is_defined = size.compare("lt", math.inf) & modulus.compare("gt", 0)
-    return is_defined.select(size.compare("lt", modulus).select(a, signed), math.nan)
+    is_defined = magnitude.compare("lt", math.inf) & modulus.compare("gt", 0)
+    return is_defined.select(magnitude.compare("lt", modulus).select(a, signed), math.nan)

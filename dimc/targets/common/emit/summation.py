@@ -78,7 +78,7 @@ def staged_reduce(
     block: int = BLOCK,
     longest: int = LONGEST_CHAIN,
 ) -> SsaTensor:
-    """Reduces blocks of elements, a dispatch for each level, until `reduce` has at most `longest` left along a dim."""
+    """Reduce blocks of elements, a dispatch for each level, until `reduce` has at most `longest` left along a dim."""
     dims = sorted(dims, key=tensor.dims.index)
     kept = [dim for dim in tensor.dims if dim not in dims]
     lengths = {dim: most_terms([dim]) for dim in dims}

@@ -38,9 +38,11 @@ class SsaTensor:
 
 
 class TensorCode(HostCode):
-    KERNEL_ATTRIBUTES: tuple[str, ...] = ()  # Of the functions of generated GPU kernels.
+    """`HostCode` that also emits ops on tensors."""
 
-    # Of one op. A dispatch takes only so many operands, and `workarounds.operands` can cut only between ops.
+    KERNEL_ATTRIBUTES: tuple[str, ...] = ()  # They go on the functions of generated GPU kernels.
+
+    # The limit on one op. A dispatch has a limit on its operands, and `workarounds.operands` can cut only between ops.
     MOST_PIECES = 12
 
     def type_of(self, dims: Iterable[DimExpr], dtype: str) -> ShapedType:
@@ -58,7 +60,10 @@ class TensorCode(HostCode):
         return SsaTensor(self.value(text, self.type_of(dims, dtype)), tuple(dims), dtype)
 
     def unfused(self, tensor: SsaTensor) -> SsaTensor:
-        """IREE fuses nothing across this copy, and drops it later. An optimisation barrier would make the host wait."""
+        """Cut a tensor off from the ops that made it.
+
+        IREE fuses nothing across this copy, and drops it later. An optimisation barrier would make the host wait.
+        """
         text = f"flow.tensor.clone {tensor} : {self.shaped_type(tensor.dims, tensor.dtype)}"
         return self.define(text, tensor.dims, tensor.dtype)
 
@@ -170,7 +175,7 @@ class TensorCode(HostCode):
         ]
 
     def map(self, name: str, *operands: SsaTensor | Scalar) -> SsaTensor:
-        """An elementwise op that keeps the dtype."""
+        """Emit an elementwise op that keeps the dtype."""
         tensors = self.line_up(operands)
         type = self.type_of(tensors[0].dims, tensors[0].dtype)
         return SsaTensor(
@@ -357,6 +362,6 @@ def _grouping(groups: Sequence[Sequence[DimExpr]]) -> list[list[int]]:
 
 
 def _unit_grouping(groups: Sequence[Sequence[DimExpr]]) -> list[list[int]]:
-    """Joins the axis of each empty group to a neighbour."""
+    """Join the axis of each empty group to a neighbour."""
     kept = [axis for axis, group in enumerate(groups) if group]
     return [list(range(start, stop)) for start, stop in zip([0, *kept[1:]], [*kept[1:], len(groups)], strict=True)]

@@ -24,7 +24,7 @@ from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.lowering.work import Amount
 from dimc.targets.iree.rules import RULES
 
-_FEWEST_ELEMENTS = 16384  # For a worker, and for a share.
+_FEWEST_ELEMENTS = 16384  # The least work that repays another worker, or another share.
 
 
 def lower(machine: Machine, low: Lowering, op: ops.Overwrite, value: Value) -> SsaTensor | None:

@@ -3,7 +3,7 @@
 The source is [row, tap, channel], the weight [tap, channel], and the result [row, channel]. Channels lie across the
 lanes, and each tap is read where it lies, so no window is made:
 
-    for each row of the result, and each few vectors of channels:
+    for each few vectors of channels, and each row of the workgroup's block:
         for each tap: combine the source's vectors at that tap
         apply the epilogue, and store
 """
@@ -84,6 +84,8 @@ def _rows(low: Lowering, source: Value, dims: Sequence[DimExpr]) -> Sequence[Dim
 
 @dataclass(frozen=True)
 class _TapLoop:
+    """The loop nest that depthwise convolution and pooling share."""
+
     kernel: Kernel
     gathered: GatheredViews
     rows: Sequence[DimExpr]
@@ -96,8 +98,10 @@ class _TapLoop:
         add: Callable[[Ssa, Ssa, Ssa, Ssa, Ssa | None], Ssa],
         finish: Callable[[Ssa, Ssa, Ssa, Ssa | None], Ssa],
     ) -> SsaTensor:
-        """Emit and dispatch the kernel, with `add(total, element, tap, channel, mask)`, and then `finish(total, row,
-        channel, mask)`.
+        """Emit and dispatch the kernel.
+
+        `add(total, element, tap, channel, mask)` takes in one tap, and `finish(total, row, channel, mask)` gives the
+        result.
         """
         kernel = self.kernel
         host = kernel.low.code

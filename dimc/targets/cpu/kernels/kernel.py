@@ -23,7 +23,7 @@ from dimc.targets.iree.lowering.work import Amount
 # A worker of IREE's claims 8 workgroups at a time, which leaves two workers with 16 and 8 of 24. So only every eighth
 # workgroup has work, and each claim is one piece of it.
 _CLAIM = 8
-MOST_PREFETCHED = 128  # Of a token's features. The processor follows a longer run by itself.
+MOST_PREFETCHED = 128  # The limit on a token's features. The processor follows a longer run by itself.
 _LINE_BYTES = 64
 _NARROW = {"float16": I16, "bfloat16": I16, "int8": I8, FLOAT8: I8}
 _PIPELINE = "translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<Default>>"
@@ -54,7 +54,7 @@ class Memory:
         self.memref.code.line(f"memref.store {self._narrowed(value)}, {self._place()} : {self.memref.type}")
 
     def vector(self, mask: Ssa | None = None) -> Ssa:
-        """The lanes that `mask` turns off are not read, and hold 0."""
+        """Load a vector. The lanes that `mask` turns off are not read, and hold 0."""
         return rounded(_widened(self._loaded(mask), self.dtype), self.rounded_to)
 
     def _loaded(self, mask: Ssa | None) -> Ssa:
@@ -114,7 +114,10 @@ def floats(dims: Sequence[DimExpr]) -> Amount:
 
 
 class Kernel(KernelCode):
-    """Declare what it reads and writes first, then write its body, then dispatch it."""
+    """A CPU kernel that is being written.
+
+    Declare what it reads and writes first, then write its body, then dispatch it.
+    """
 
     def __init__(self, low: Lowering, machine: Machine, name: str) -> None:
         super().__init__(low, name)
@@ -149,7 +152,7 @@ class Kernel(KernelCode):
         return memory
 
     def written(self, output: Memory) -> SsaTensor:
-        """What an output has become by the dispatch."""
+        """Return an output's tensor after the dispatch."""
         return self._written[output.memref]
 
     def overwriting(self, tensor: SsaTensor) -> Memory:

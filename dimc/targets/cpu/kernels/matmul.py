@@ -222,7 +222,7 @@ class _MatmulBlock:
 class _AmxBlock(_MatmulBlock):
     """A block of a matrix product on AMX. The `panel` holds a K block of both factors, and the block's sums."""
 
-    WORDS = 256  # Of a K block.
+    WORDS = 256  # The depth of a K block, in words.
     STRIDE = WORDS + STEP_WORDS  # An odd number of cache lines keeps a tile's rows in different sets.
     RIGHT = _BLOCK_ROWS * STRIDE
     SUMS = RIGHT + WORDS * _BLOCK_COLUMNS

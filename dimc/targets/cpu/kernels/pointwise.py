@@ -1,7 +1,4 @@
-"""Kernels for elementwise ops that read a gather: a vector of each token's row in a norm over time, or the other half
-of a head in a rotary encoding.
-
-They compute a whole chain of such ops from its leaves, so that neither its steps nor the gather reach memory.
+"""Kernels that compute a chain of elementwise ops with a gather in it, so that none of its steps reaches memory.
 
 The result is [row, feature]. A leaf is read in place, and has contiguous features or none. Workers share the rows:
 
@@ -9,6 +6,8 @@ The result is [row, feature]. A leaf is read in place, and has contiguous featur
         for each vector of features: compute the chain, and store it
 
 The kernel for a reduction along packed rows combines the vectors of a block of tokens instead of storing each.
+
+Such a gather gives each token its row's mean in a norm over time, or the other half of its head in a rotary encoding.
 """
 
 from __future__ import annotations
@@ -41,7 +40,7 @@ from dimc.targets.iree.rules.segments import FIRST_BLOCK, RowCells, reduce_from
 
 _FEWEST_FEATURES = 32
 _MOST_LEAVES = 8
-_FEWEST_ELEMENTS = 16384  # For a worker, and for a share.
+_FEWEST_ELEMENTS = 16384  # The least work that repays another worker, or another share.
 
 
 @dataclass(frozen=True)
@@ -140,7 +139,7 @@ def _map(kernel: Kernel, chain: _Chain) -> SsaTensor:
 
 
 def lower_segments(machine: Machine, low: Lowering, op: ops.SegmentReduce, value: Value) -> SsaTensor | None:
-    """The first level of the reduction, which reads all tokens."""
+    """Lower a reduction along packed rows, with a kernel for its first level, which reads all tokens."""
     host = low.code
     source, starts, counts = value.operands
     chain = _Chain.behind(low, source, low[source].dims)

@@ -30,7 +30,7 @@ from dimc.targets.iree.kernels.reuse import spent_operand
 from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.lowering.work import Amount
 
-# For a worker, and for a share.
+# The least work that repays another worker, or another share.
 _FEWEST_ELEMENTS = 2048
 _FINEST_ELEMENTS = 16384
 _LOOKAHEAD = 1024  # While a row is written, the elements so far ahead are prefetched.

@@ -40,8 +40,9 @@ def worker_count(low: Lowering) -> Ssa:
 
 
 def share_of(kernel: Kernel, units: Ssa, fewest: Size, finest: Size, found: Ssa | None = None) -> WorkShare:
-    """The `fewest` units repay another worker, and the `finest` share another round. No share is empty.
+    """Divide `units` of work, and return this workgroup's share.
 
+    It takes `fewest` units to repay another worker, and a share of `finest` to repay another round. No share is empty.
     The host knows all three numbers, and none is 0. But if the kernel has `found` fewer units, a share may be empty.
     """
     host = kernel.low.code

@@ -37,7 +37,7 @@ _DIGIT_BITS = 11
 _DIGITS = 2**_DIGIT_BITS
 _SHIFTS = (0, 11, 22)  # An odd number of passes ends in the other buffer.
 _FEWEST_FOR_RADIX = 128  # Fewer do not repay the histograms.
-_FEWEST_ELEMENTS = 4096  # For a worker.
+_FEWEST_ELEMENTS = 4096  # The least work that repays another worker.
 _SIGN = -(2**31)
 
 
@@ -86,6 +86,8 @@ class _Entries:
 
 @dataclass(frozen=True)
 class _SortedRow:
+    """A row of keys that is to be sorted, from which the candidates are selected."""
+
     kernel: Kernel
     memory: Memory
     size: Ssa
@@ -101,12 +103,12 @@ class _SortedRow:
         period = wanted.ceildiv(lanes) * lanes
         type = vector(lanes, I32)
 
-        def hands(start: Ssa, latest: Sequence[Ssa]) -> list[Ssa]:
+        def add_parts(start: Ssa, latest: Sequence[Ssa]) -> list[Ssa]:
             nothing = [kernel.constant(LAST_KEY, type)]
             (first,) = kernel.fori_loop(start, whole, period, nothing, lambda at, best: [best[0].min(self.keys(at))])
             return [latest[0].max(first)]
 
-        (latest,) = kernel.fori_loop(0, period, lanes, [kernel.constant(_SIGN, type)], hands)
+        (latest,) = kernel.fori_loop(0, period, lanes, [kernel.constant(_SIGN, type)], add_parts)
         return kernel.across_lanes("maxsi", latest)
 
     def select(self, entries: _Entries, wanted: Ssa) -> Ssa:
@@ -156,6 +158,8 @@ def _place_by_counting(kernel: Kernel, source: _Entries, target: _Entries, count
 
 @dataclass(frozen=True)
 class _RadixSort:
+    """Emits the passes of the radix sort, each a counting sort by one digit."""
+
     kernel: Kernel
     starts: Memory  # For each digit, how many keys have a smaller one.
 

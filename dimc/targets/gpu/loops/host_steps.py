@@ -73,7 +73,10 @@ def _origin(value: Value) -> Value:
 
 
 class _StepLowering:
-    """A map reaches memory only once another kernel or the next step needs it. Until then each reader computes it."""
+    """Lowers one step of the loop.
+
+    A map reaches memory only once another kernel or the next step needs it. Until then each reader computes it.
+    """
 
     def __init__(self, step: Step) -> None:
         self._step = step

@@ -144,6 +144,8 @@ def _filled(plan: RowPlan, workspace: Workspace, sources: Mapping[Value, Value])
 
 
 class _RowScanKernel(StepKernel):
+    """Emits the kernel that a `RowPlan` describes."""
+
     def __init__(
         self,
         plan: RowPlan,
@@ -174,7 +176,7 @@ class _RowScanKernel(StepKernel):
             self._partials = self.shared_scalars(2 * self.threads, I32)
 
     def launch(self, most_steps: Ssa) -> list[SsaTensor]:
-        """Returns the workspace and the stacks."""
+        """Emit and dispatch the kernel, and return the workspace and the stacks."""
         plan = self._plan
         step = self.step
         constants: Known = {}

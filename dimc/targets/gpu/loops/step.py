@@ -1,4 +1,8 @@
-"""What both forms of a counted loop share: the parts of its step, the kernel that computes them, and its rounds."""
+"""What `host_steps` and `row_scan` share: the parts of a loop's step, the kernel that computes them, and its rounds.
+
+The loop's state is a tuple, and a place is an index into it. A stack is a tensor to which each step adds one timestep.
+A round is a run of steps for which the host does not wait.
+"""
 
 from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass
@@ -19,7 +23,7 @@ from dimc.targets.iree.lowering import stop_flag
 from dimc.targets.iree.lowering.functions import Lowering
 
 MOST_BUFFERS = 16
-COUNTER = 1  # Its place in the state.
+COUNTER = 1  # The place of the step counter in the state.
 _BY_INDEX = ops.Broadcast | ops.Rename | ops.Slice | ops.Resize | ops.Merge | ops.Split | ops.Gather | ops.Concat
 
 
@@ -64,7 +68,7 @@ class Step:
         return is_held(value.dtype) and not is_in_panels and all(dim.dimension != 0 for dim in value.dims)
 
     def is_map(self, value: Value) -> bool:
-        """Whether each of its elements follows from a few of its operands'."""
+        """Return whether each of the value's elements follows from a few elements of its operands."""
         is_known = isinstance(value.op, _BY_INDEX) or is_computable(value)
         return is_known and all(map(self.can_read, (value, *value.operands)))
 
@@ -85,6 +89,8 @@ class Step:
 
 
 class StepKernel(ElementKernel):
+    """A kernel that computes the maps of a loop's step, element by element."""
+
     def __init__(self, step: Step, name: str, threads: int, inlined: Container[Value]) -> None:
         super().__init__(step.low, name, threads, inlined)
         self.step = step
@@ -112,7 +118,7 @@ class StepKernel(ElementKernel):
         return super()._computed(value, at, known)
 
     def cell_of(self, stack: Value, at: At, known: Known) -> Ssa:
-        """Where the step's timestep goes."""
+        """Return the index in the stack at which this step writes."""
         return self.clamped(self.element(stack.operands[2], at, known).max(0).to_index(), stack.dims[0])
 
     def put(self, out: Strided, element: Ssa, dims: Sequence[DimExpr], at: At) -> None:
@@ -125,6 +131,7 @@ def key_of(value: Value, at: At) -> object:
 
 
 def _log1p(x: Ssa) -> Ssa:
+    """Compute `log(1 + x)`, by its series near 0, for a device whose own function is inexact there."""
     series = x
     for power in range(6, 1, -1):
         series = x * (series * ((1 - power) / power) + 1)

@@ -24,13 +24,16 @@ from dimc.targets.gpu.tiled.elements import ElementKernel, Known
 from dimc.targets.iree.lowering.functions import Lowering, LoweringRule
 
 THREADS = 128
-_MOST_ELEMENTS = 4  # Of one thread. They share the work on their row's indices.
+_MOST_ELEMENTS = 4  # The elements of one thread. They share the work on their row's indices.
 _FEWEST_LANES = 16
 _ENDS = (ops.Gather, ops.Merge, ops.Concat, ops.Reduce, ops.Unary, ops.Binary, ops.Select, ops.Cast)
 
 
 def with_maps(rules: Mapping[type[Op], LoweringRule], computes: Computes) -> dict[type[Op], LoweringRule]:
-    """The rules, of which those that can end a chain take it. IREE drops what they have written for its steps."""
+    """Wrap the rules of the ops that can end a chain, so that they launch its kernel.
+
+    IREE drops what they have written for its steps.
+    """
     return {**rules, **{kind: partial(_lower, computes, rules[kind]) for kind in _ENDS}}
 
 
@@ -62,7 +65,7 @@ def _order(low: Lowering, value: Value, inlined: set[Value]) -> Sequence[DimExpr
 
 
 class MapKernel(ElementKernel):
-    """Each tensor that it goes through takes further `workgroups`."""
+    """A kernel that maps the elements of one or more tensors. Each of them takes further `workgroups`."""
 
     workgroups: Size = 0
 

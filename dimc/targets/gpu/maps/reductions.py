@@ -35,7 +35,7 @@ from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.rules import RULES
 from dimc.targets.iree.rules.common import NAMES, unless_empty
 
-_TERMS = 32  # Of one thread in a chunk.
+_TERMS = 32  # The terms that one thread takes of a chunk.
 _FEWEST_TERMS = 8
 _WARP = 32
 _MOST_BUFFERS = 14
@@ -141,7 +141,7 @@ def _is_static(reduction: Value) -> bool:
 
 
 def _by_iree(low: Lowering, op: ops.Reduce, value: Value) -> SsaTensor | None:
-    """Row by row first, since a whole batch would else pass through a single block."""
+    """Leave a reduction to IREE, row by row first, since a whole batch would else pass through a single block."""
     code = low.code
     source = low[value.operands[0]]
     rows = [dim for dim in source.dims if dim in op.dims and dim.is_dynamic()][:1]
@@ -190,7 +190,7 @@ def _reduced(
     *,
     is_whole: bool,
 ) -> tuple[Strided, list[DimExpr]]:
-    """Writes the group's reduction, or that of each of its chunks. Returns where it goes, and the dim of those."""
+    """Emit the reduction of a group of dims, or of each of its chunks. Return its output, and the chunks' dim."""
     host = kernel.low.code
     held = "float32" if dtype in HALVES else dtype
     lanes = _lanes(terms, group)

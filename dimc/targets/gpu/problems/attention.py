@@ -68,7 +68,7 @@ class FlashAttentionProblem:
     most_queries: Size
     op: ops.PackedAttention
     relative: RelativeOperands | None = None
-    statistics: Value | None = None  # Of the same softmax. A kernel may define them, which saves their launch.
+    statistics: Value | None = None  # The softmax's statistics. A kernel may define them, which saves a launch.
 
     @property
     def is_long(self) -> bool:

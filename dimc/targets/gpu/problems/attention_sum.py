@@ -21,14 +21,16 @@ class Factors(NamedTuple):
 
 
 def sum_output(low: Lowering, value: Value) -> Strided:
-    """A buffer for a sum's result, as [head, token, feature]."""
+    """Allocate a buffer for a sum's result, as [head, token, feature]."""
     tokens, *heads, features = value.dims
     return Strided.output(low.code, value.dims, value.dtype, heads, [tokens], [features])
 
 
 @dataclass(frozen=True)
 class AttentionSumProblem:
-    """A sum of attention's weights. The factors of the `products`, `value` and `out` are [head, token, feature].
+    """One of the sums that make up attention's backward pass, or without `value` the statistics of its softmax.
+
+    A score is a function of one or two `products`. Their factors, `value` and `out` are [head, token, feature].
 
     `rows` are the four vectors that say where each row's tokens lie. The key range is [row, head, query], and what is
     captured is [row, head, query, key].

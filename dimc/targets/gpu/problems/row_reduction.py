@@ -47,7 +47,7 @@ class RowReductionProblem:
         has_spare_operand = len(value.operands) + sum(map(is_lookup, operands)) <= MOST_BESIDE_EXTRAS
         narrow = layer_input_type(low.body, value) if stores_halves and has_spare_operand and columns else None
         is_whole = isinstance(lengths.op, ops.Constant) or lengths.op == ops.Length(op.dim)
-        is_rounded = (
+        is_quantized = (
             has_spare_operand
             and not narrow
             and any(quantizes_to_float8(each, value, op.dim) for each in low.body.users[value])
@@ -62,7 +62,7 @@ class RowReductionProblem:
             lengths=None if is_whole else Strided.of(low, lengths, rows),
             true_rows=Strided.of_true_size(low, rows) if has_spare_operand else None,
             narrow=Strided.output(low.code, [*rows, *columns], narrow, rows, columns) if narrow else None,
-            float8=Float8Rows.allocated(low, rows, op.dim) if is_rounded else None,
+            float8=Float8Rows.allocated(low, rows, op.dim) if is_quantized else None,
             out=Strided.output(low.code, [*rows, *columns], value.dtype, rows, columns),
             rows=element_count(low, rows),
             columns=low.code.size(op.dim),

@@ -23,7 +23,7 @@ LARGEST_FLASH_HEAD = flash_attention.LARGEST_HEAD
 
 
 def _panel_width(op: ops.FusedLinear, columns: int, *_: object) -> int:
-    """An expert's panels end where its columns do."""
+    """Return the width of a weight's panels. An expert's panels end where its columns do."""
     return math.gcd(columns, _PANEL_WIDTH) if op.experts else fitted(columns, _PANEL_WIDTH)
 
 

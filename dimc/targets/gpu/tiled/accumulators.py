@@ -26,6 +26,8 @@ _WIDENED = {"bool": "int32", **dict.fromkeys(HALVES, "float32")}
 
 @dataclass(frozen=True)
 class Accumulator:
+    """Says how the running total of one kind of reduction is begun, combined and stored."""
+
     kind: str
     element_dtype: str
 

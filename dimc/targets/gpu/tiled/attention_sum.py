@@ -49,7 +49,7 @@ def launch(low: Lowering, problem: AttentionSumProblem) -> SsaTensor:
 
 @dataclass(frozen=True)
 class _Staged:
-    """Staged in shared memory: so many `quads` of each key's features in a block, from the feature `first` on.
+    """A block of keys in shared memory, with `quads` quads of each key's features from the feature `first` on.
 
     Those from `end` on are 0.
     """

@@ -33,14 +33,14 @@ _LAYOUTS = ops.Broadcast | ops.Rename | ops.Slice | ops.Merge | ops.Split | ops.
 
 
 def lower_overwrite(low: Lowering, op: ops.Overwrite, value: Value) -> SsaTensor | None:
-    """One that only paged attention reads is left to that."""
+    """Lower the write into a pool, unless only paged attention reads it, which then does the write."""
     users = low.body.users[value]
     is_deferred = all(isinstance(each.op, ops.PagedAttention) and low.body.home[each] is low.body for each in users)
     return None if users and is_deferred else RULES[ops.Overwrite](low, op, value)
 
 
 def prepare_factors(low: Lowering, op: ops.PagedAttention, value: Value, dtype: str) -> list[View]:
-    """The query in this dtype, and the two pools with their new timesteps."""
+    """Launch the kernel, and return the query in this dtype and the two pools with their new timesteps."""
     host = low.code
     query, *pools = value.operands[: op.FACTOR_COUNT]
     writes = [each for each in dict.fromkeys(pools) if not low.has(each)]

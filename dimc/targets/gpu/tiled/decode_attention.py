@@ -26,7 +26,7 @@ from dimc.targets.gpu.tiled.workgroup import Workgroup
 from dimc.targets.iree.lowering.functions import Lowering
 
 _THREADS = 64
-_MOST_FEATURES = 4  # Of one thread. More value features are split among workgroups.
+_MOST_FEATURES = 4  # The value features of one thread. Any more are split among workgroups.
 _UNROLLED = 4  # Which also keeps a shader's loops short enough for lavapipe.
 
 
@@ -50,6 +50,8 @@ def launch(low: Lowering, problem: DecodeAttentionProblem) -> SsaTensor:
 
 @dataclass(frozen=True)
 class WorkgroupQuery:
+    """Emits the attention of a workgroup's one query. Decode attention and paged attention share it."""
+
     kernel: Workgroup
     problem: DecodeAttentionProblem | PagedAttentionProblem
     number: Ssa
@@ -118,7 +120,7 @@ class WorkgroupQuery:
     def unrolled(
         self, count: Ssa | int, initial: Sequence[Ssa], step: Callable[[Ssa, Sequence[Ssa]], Sequence[Ssa]]
     ) -> list[Ssa]:
-        """A loop whose count is rounded up to whole groups of steps."""
+        """Emit a loop whose count is rounded up to whole groups of steps."""
 
         def steps(first: Ssa, state: Sequence[Ssa]) -> Sequence[Ssa]:
             for number in range(_UNROLLED):

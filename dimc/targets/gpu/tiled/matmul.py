@@ -34,7 +34,7 @@ ARGMAX_RUN = 4  # The columns of a thread, which for an argmax are neighbours.
 
 @dataclass(frozen=True)
 class _ThreadTile:
-    """`down` by `across` threads. Each has `row_quads` times four rows, and four columns."""
+    """A workgroup's tile of `down` by `across` threads. Each has `row_quads` times four rows, and four columns."""
 
     down: int
     across: int
@@ -93,10 +93,10 @@ class _OutputBlock:
     rows: Ssa
     columns: Ssa
     depth: Ssa
-    start: Ssa | None  # Of its piece of a segment.
+    start: Ssa | None  # Where its piece of a segment starts.
 
     def row(self, number: Ssa) -> Ssa:
-        """The one that has this place in the entry."""
+        """Return the operands' row that has this place in the entry."""
         segments = self.problem.segments
         return self.kernel.load(segments.order, self.start + number).to_index() if segments and self.start else number
 
@@ -105,7 +105,7 @@ class _OutputBlock:
         return fitted(self.problem.depth, _K_BLOCK)
 
     def column(self, number: Ssa) -> Ssa:
-        """The one that has this place in the tile."""
+        """Return the operands' column that has this place in the tile."""
         across = self.tile.across
         return self.left + (number % across * ARGMAX_RUN + number // across if self.problem.has_argmax else number)
 
@@ -169,7 +169,10 @@ class _OutputBlock:
             shared.store(line * (quads + 1) + quad, lanes)
 
     def write(self, sums: Sequence[Ssa]) -> None:
-        """The sums rotate through a loop, so that the epilogue's code stands once and not for each row."""
+        """Apply the epilogue, and store the thread's results.
+
+        The sums rotate through a loop, so that the epilogue's code stands once and not for each row.
+        """
         kernel = self.kernel
         problem = self.problem
         tile = self.tile

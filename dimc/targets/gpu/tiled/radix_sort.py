@@ -149,6 +149,8 @@ class _TileSort(Workgroup):
 
 @dataclass(frozen=True)
 class _RowSort:
+    """The launches that sort the rows of one op."""
+
     low: Lowering
     op: ops.Sort
     value: Value
@@ -192,7 +194,7 @@ class _RowSort:
         return entries[-1].tensor
 
     def _sort_tiles(self, entries: Sequence[Strided], bit: int, tiles: DimExpr, columns: DimExpr) -> list[Strided]:
-        """The keys and positions. And for each byte in each tile, where its run ends and how long that is."""
+        """Sort each tile by one byte. Return the keys, the positions, and the end and length of each value's run."""
         code = self.low.code
         values = DimExpr(_BYTES)
         outs = [self._buffer(columns), self._buffer(columns), self._buffer(tiles, values), self._buffer(values, tiles)]
@@ -224,7 +226,7 @@ class _RowSort:
         return [replace(out, tensor=tensor) for out, tensor in zip(outs, tensors, strict=True)]
 
     def _move_runs(self, by_tile: Sequence[Strided], bit: int, tiles: DimExpr, columns: DimExpr) -> list[Strided]:
-        """The keys and positions in the order of this byte. After the last byte, only the wanted positions."""
+        """Move the keys and positions into the order of this byte. After the last byte, only the wanted positions."""
         code = self.low.code
         keys, positions, ends, counts = by_tile
         runs = code.new_dim(code.extent(tiles) * _BYTES)

@@ -30,6 +30,8 @@ _FEWEST_THREADS = 32
 
 @dataclass
 class _RowInThreads(RowOfLogits):
+    """A row of logits that the threads of a workgroup share."""
+
     code: Workgroup
     logits: Strided
     width: int

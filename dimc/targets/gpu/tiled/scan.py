@@ -39,7 +39,10 @@ _FEW_TILES = 4  # One launch goes through these in turn sooner than three would 
 
 @dataclass(frozen=True)
 class _Tiling:
-    """`lanes` threads share a row. Neighbouring threads take whatever lies next to each other in memory."""
+    """How rows are cut into tiles, each of which `lanes` threads share.
+
+    Neighbouring threads take whatever lies next to each other in memory.
+    """
 
     rows: Size
     columns: Size

@@ -45,7 +45,7 @@ class _TreeLevel:
     descending: bool = False
 
     def key(self, kernel: Pointwise, node: Ssa) -> Ssa:
-        """Past the end, that of the last node."""
+        """Load a node's key. Past the end, it is that of the last node."""
         last = kernel.size(kernel.low.code.extent(self.nodes)) - 1
         return ordered_bits(kernel.load(self.keys, kernel.at[0], node.min(last)), self.descending)
 

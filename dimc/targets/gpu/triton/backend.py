@@ -33,7 +33,7 @@ from dimc.targets.gpu.triton.sum_launch import launch_attention_sum
 from dimc.targets.gpu.triton.tiles import MMA_SIDE
 from dimc.targets.iree.lowering.functions import Lowering
 
-_ELEMENTS_PER_BLOCK = 2048  # Of the kernels that use no tensor cores.
+_ELEMENTS_PER_BLOCK = 2048  # This applies to the kernels that use no tensor cores.
 _LONGEST_BLOCK = 2**14
 
 
@@ -60,6 +60,8 @@ def _panel_width(op: ops.FusedLinear, columns: int, depth: int, dtype: str) -> i
 
 @dataclass(frozen=True)
 class TritonBackend:
+    """The back end that launches Triton's kernels."""
+
     capability: int
     has_hopper: bool
 

@@ -1,4 +1,8 @@
-"""The forms of a matrix product's launch: one for each tile, on each generation of GPUs."""
+"""Chooses the kernel and its arguments for a matrix product.
+
+A form is one variant of a launch, for one tile and one generation of GPUs. The artifact has them all, and the runtime
+picks one by the device and the number of rows.
+"""
 
 import math
 from dataclasses import replace
@@ -23,7 +27,7 @@ from dimc.targets.gpu.triton.regions import RegionFunction
 from dimc.targets.gpu.triton.tiles import MMA_SIDE, ProgramTile
 
 _ALIGNMENT = 16
-_SLAB_BYTES = 2**16  # So much shared memory is left beside the factors.
+_SLAB_BYTES = 2**16  # The shared memory that is left beside the factors.
 _NARROWEST_SLAB = 16
 _PREFETCHED_ROWS = 128  # With more, a layer waits for its arithmetic and not for its weight.
 _PREFETCHED_BYTES = 2**24
@@ -33,16 +37,19 @@ def matmul_forms(problem: MatmulProblem, capability: int) -> list[Form]:
     """Return a form for each tile that the problem may need on this generation of GPUs."""
     is_narrow = _is_narrow(problem)
     by_pointers = _of_narrow_weight if is_narrow else _by_pointers
-    # A tile of twins is as large as two of its own, side by side.
+    # A twin doubles the sums of a tile, so tiles are chosen as if for twice the columns, and then halved.
     count = 2 if problem.twin else 1
-    found = (_narrow_tiles if is_narrow else _tiles)(replace(problem, columns=count * problem.columns), capability)
+    candidates = (_narrow_tiles if is_narrow else _tiles)(replace(problem, columns=count * problem.columns), capability)
     rows = problem.rows
-    if isinstance(rows, int) and not isinstance(problem.entries, int) and rows >= found[-1].rows:
-        found = [replace(found[-1], serves=(rows, rows))]  # The entries fill the GPU.
-    if problem.segments and len(found) > 1:  # So do these, and a piece has one of two lengths.
-        found = [replace(found[0], serves=(0, SHORT_PIECE)), replace(found[-1], serves=(SHORT_PIECE + 1, LONG_PIECE))]
+    if isinstance(rows, int) and not isinstance(problem.entries, int) and rows >= candidates[-1].rows:
+        candidates = [replace(candidates[-1], serves=(rows, rows))]  # The entries fill the GPU.
+    if problem.segments and len(candidates) > 1:  # The experts' pieces fill it too, and have one of two lengths.
+        candidates = [
+            replace(candidates[0], serves=(0, SHORT_PIECE)),
+            replace(candidates[-1], serves=(SHORT_PIECE + 1, LONG_PIECE)),
+        ]
     forms = []
-    for tile in (each for each in found if not isinstance(rows, int) or each.serves[0] <= rows <= each.serves[1]):
+    for tile in (each for each in candidates if not isinstance(rows, int) or each.serves[0] <= rows <= each.serves[1]):
         least = tiles.WGMMA_SIDE if _has_float8_cores(problem, capability) else MMA_SIDE
         own = replace(tile, columns=max(tile.columns // count, min(tile.columns, least)))
         forms.append((_persistent if tile.is_persistent else by_pointers)(problem, own, capability))
@@ -50,7 +57,7 @@ def matmul_forms(problem: MatmulProblem, capability: int) -> list[Form]:
 
 
 def _is_narrow(problem: MatmulProblem) -> bool:
-    """Whether it is a layer for the kernel that widens its weight in registers."""
+    """Return whether the problem is for `narrow_matmul`, which widens a quantized weight in registers."""
     right = problem.right
     if problem.op.operand_type == FLOAT8:
         return True
@@ -70,10 +77,14 @@ def _has_float8_cores(problem: MatmulProblem, capability: int) -> bool:
 def _narrow_tiles(problem: MatmulProblem, capability: int) -> list[ProgramTile]:
     assert isinstance(problem.columns, int)
     if _has_float8_cores(problem, capability):
-        found = tiles.hopper_float8_tiles(problem.columns, _suits_tma(problem) and problem.right.tensor.dtype == FLOAT8)
+        candidates = tiles.hopper_float8_tiles(
+            problem.columns, _suits_tma(problem) and problem.right.tensor.dtype == FLOAT8
+        )
     else:
-        found = tiles.narrow_tiles(problem.columns, problem.op.operand_type == "float32", bool(problem.by_group))
-    return found if repays_several_tiles(problem) else [replace(found[1], serves=(0, found[-1].serves[1]))]
+        candidates = tiles.narrow_tiles(problem.columns, problem.op.operand_type == "float32", bool(problem.by_group))
+    return (
+        candidates if repays_several_tiles(problem) else [replace(candidates[1], serves=(0, candidates[-1].serves[1]))]
+    )
 
 
 def _tiles(problem: MatmulProblem, capability: int) -> list[ProgramTile]:
@@ -118,7 +129,7 @@ def _segments(problem: MatmulProblem) -> list[Strided]:
     return [segments.order, segments.experts, segments.starts] if segments else []
 
 
-def _shared(problem: MatmulProblem, tile: ProgramTile) -> dict[str, Any]:
+def _common_arguments(problem: MatmulProblem, tile: ProgramTile) -> dict[str, Any]:
     twin = problem.twin
     return {
         "out": problem.out,
@@ -137,7 +148,7 @@ def _shared(problem: MatmulProblem, tile: ProgramTile) -> dict[str, Any]:
 
 def _by_pointers(problem: MatmulProblem, tile: ProgramTile, capability: int) -> Form:
     """Return the form that loads its factors through pointers."""
-    shared = _shared(problem, tile)
+    shared = _common_arguments(problem, tile)
     columns = problem.columns
     has_whole_columns = isinstance(columns, int) and not columns % tile.columns and not problem.lengths[1]
     # A layer's rounding to 16 bits outweighs that of one long sum.
@@ -185,7 +196,7 @@ def _of_narrow_weight(problem: MatmulProblem, tile: ProgramTile, capability: int
         for each in (problem, problem.twin)
     )
     lines = depth // steps_per_line(4) if problem.by_group else depth
-    arguments = _shared(problem, tile) | {
+    arguments = _common_arguments(problem, tile) | {
         "left": problem.left,
         "row_scales": problem.row_scales,
         "matrices": matrices,
@@ -226,7 +237,7 @@ def _persistent(problem: MatmulProblem, tile: ProgramTile, capability: int) -> F
     depth = problem.depth
     assert isinstance(columns, int)
     assert isinstance(depth, int)
-    shared = _shared(problem, tile)
+    shared = _common_arguments(problem, tile)
     block_depth = shared["BLOCK_DEPTH"]
     wide = [each for each in (problem.out, *problem.captured) if each.axes[1] and each.axes[2]]
     tile_bytes = tile.rows * tile.columns * sum(stored_itemsize(each.tensor.dtype) for each in wide)

@@ -75,7 +75,7 @@ def launch_paged_attention(low: Lowering, problem: PagedAttentionProblem, capabi
         return [Form(kernel, each, 4, stages, arguments | {"OVERLAPS": each == HOPPER}) for each in capabilities]
 
     names = "out", "states"
-    first = forms(paged_attention, 3 if is_half else 2, arguments)  # The page table takes a stage of its own.
+    first = forms(paged_attention, 3 if is_half else 2, arguments)  # The block table takes a stage of its own.
     written = launch(low, [programs(queries) * spans], [shared[name] for name in names], first)
     shared |= {name: replace(shared[name], tensor=each) for name, each in zip(names, written, strict=True)}
     joined = fitted(problem.group, 8)

@@ -50,7 +50,7 @@ class ProgramTile:
         return math.ceil(rows / self.rows) * math.ceil(columns / self.columns)
 
     def most_rows(self, columns: int, blocks: int) -> int:
-        """Return the most rows for which it takes no more than so many blocks."""
+        """Return the most rows for which the tile takes at most `blocks` blocks."""
         return blocks // self.blocks(1, columns) * self.rows
 
 
@@ -146,7 +146,7 @@ def _for_one_row(columns: int, depth: int) -> ProgramTile:
 
 
 def _for_one_wave(rows: int, columns: int, depth: int) -> ProgramTile | None:
-    """The smallest that has a multiprocessor for each block."""
+    """Return the smallest tile with which each block has a multiprocessor of its own."""
     tiles = [ProgramTile(16, 32, 128, 4, 6), ProgramTile(64, 16, 256, 4, 4)]
     tiles += [ProgramTile(64, 32, 256, 4, 4)] if depth >= _LONG_DEPTH else []
     tiles = [*(tile for tile in tiles if not depth % tile.depth), ProgramTile(64, 32, 64, 4, 8)]

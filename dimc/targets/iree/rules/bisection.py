@@ -13,7 +13,7 @@ def bit_length(number: Ssa) -> Ssa:
 
 
 def count_leading(limit: Ssa, bits: Ssa, holds: Callable[[Ssa], Ssa]) -> Ssa:
-    """Count for how many of the numbers below `limit` something holds that is true up to some point and false after it.
+    """Return the first number for which `holds` is false, or else `limit`. It must be false from there on.
 
     Each step settles one of the count's `bits`. `holds` may be asked about 0 even if `limit` is 0.
     """

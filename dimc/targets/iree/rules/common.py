@@ -44,7 +44,10 @@ def rule(function: LoweringRule) -> LoweringRule:
 
 
 def unless_empty(code: TensorCode, tensor: SsaTensor, dims: Sequence[DimExpr], instead: Scalar) -> SsaTensor:
-    """What was reduced or read along an empty dim came from its one element of garbage."""
+    """Replace a tensor by `instead` if one of `dims` is empty.
+
+    What was reduced or read along an empty dim came from its one element of garbage.
+    """
     if not (is_empty := code.is_empty(dims)):
         return tensor
     inputs = [code.literal(instead, tensor.dtype), tensor]
@@ -52,7 +55,10 @@ def unless_empty(code: TensorCode, tensor: SsaTensor, dims: Sequence[DimExpr], i
 
 
 def reader(low: Lowering, value: Value) -> Callable[[Mapping[DimExpr, Ssa]], Ssa]:
-    """Reads one element of a value. A parameter is read where it lies, in whatever layout and dtype."""
+    """Return a function that reads one element of a value.
+
+    A parameter is read where it lies, in whatever layout and dtype.
+    """
     code = low.code
     origin = as_stored(value).op
     if isinstance(cut := value.op, ops.Slice) and not cut.start and cut.whole.is_dynamic():

@@ -35,7 +35,10 @@ def _gather(low: Lowering, op: ops.Gather, value: Value) -> SsaTensor:
 
 @rule
 def _scatter(low: Lowering, op: ops.Scatter, value: Value) -> SsaTensor:
-    """One scatter of rows into a matrix. IREE checks no index, so a spare last row takes what is to be dropped."""
+    """Lower a scatter as one scatter of rows into a matrix.
+
+    IREE checks no index, so a spare last row takes what is to be dropped.
+    """
     code = low.code
     (source, index) = low.operands(value)
     position = value.dims.index(op.bins)

@@ -37,7 +37,9 @@ def _search(low: Lowering, op: ops.SearchSorted, value: Value) -> SsaTensor:
 
 @rule
 def _sort(low: Lowering, op: ops.Sort, value: Value) -> SsaTensor:
-    """A merge sort of positions. In each round, every element of the result finds its source by a binary search.
+    """Lower a sort as a merge sort of positions.
+
+    In each round, every element of the result finds its source by a binary search.
 
     A sorted run keeps no more elements than there are ranks, so the best k of n cost O(n log k).
     """

@@ -1,4 +1,4 @@
-"""What IREE 3.14 gets wrong, and the forms that it gets right. tests/targets/iree/workarounds shows the faults."""
+"""Workarounds for what IREE 3.14 gets wrong."""
 
 from dimc.targets.common.emit.saturation import saturating_convert
 from dimc.targets.iree.workarounds.angles import bounded_wave

@@ -20,7 +20,7 @@ def bounded_wave(code: TensorCode, name: str, angle: SsaTensor) -> SsaTensor:
 
 
 def _cody_waite(code: TensorCode, angle: SsaTensor) -> SsaTensor:
-    """Subtracts 2 pi in pieces of few bits, whose products with a small number of turns are exact."""
+    """Reduce an angle by subtracting 2 pi in pieces of few bits, whose products with a few turns are exact."""
     turns = code.map("round_nearest_even", code.map("multiply", angle, 1 / math.tau))
     rest = math.tau
     for bits in (9, 21, 60):
@@ -31,7 +31,7 @@ def _cody_waite(code: TensorCode, angle: SsaTensor) -> SsaTensor:
 
 
 def _payne_hanek(angle: Ssa) -> Ssa:
-    """Multiplies the significand by just those digits of 1 / (2 pi) that give a fraction of a turn."""
+    """Reduce an angle by multiplying its significand by those digits of 1 / (2 pi) that give a fraction of a turn."""
     bits = angle.convert("arith.bitcast", I32)
     significand = (bits & bits.like(2**23 - 1)) | bits.like(2**23)
     exponent = (bits.call("arith.shrui", 23) & bits.like(255)) - 150

@@ -1,4 +1,4 @@
-"""The forms that every target needs."""
+"""The workarounds that all of IREE's targets need."""
 
 import math
 from collections.abc import Sequence
@@ -28,7 +28,10 @@ def signed_power(code: TensorCode, base: SsaTensor, exponent: SsaTensor) -> SsaT
 
 
 def integer_difference(code: TensorCode, left: SsaTensor, right: SsaTensor) -> SsaTensor:
-    """IREE folds StableHLO's x - x into a constant even if its shape is dynamic, and may crash on that."""
+    """Subtract integers.
+
+    IREE folds StableHLO's x - x into a constant even if its shape is dynamic, and may crash on that.
+    """
     is_dynamic = any(dim.is_dynamic() for dim in (*left.dims, *right.dims))
     return code.map("arith.subi" if is_dynamic else "subtract", left, right)
 

@@ -1,4 +1,4 @@
-"""The forms that only the CPU needs."""
+"""The workarounds that only the CPU needs."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,9 @@ from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
 
 
 class CpuCode(TensorCode):
-    # The runtime's pool is made of slabs. It looks for free space in five of them, and else adds one, for good.
+    """Emits tensor ops so that they avoid IREE's faults on the CPU."""
+
+    # IREE's allocator has a pool of slabs. It looks for free space in five of them, and else adds one, for good.
     SLAB_BYTES = 2**26
     LARGE_BYTES = 2**22
 
@@ -25,7 +27,7 @@ class CpuCode(TensorCode):
         )
 
     def reduce(self, name: str, tensor: SsaTensor, dims: Sequence[DimExpr], identity: Scalar) -> SsaTensor:
-        """IREE adds in one chain, which drifts in float32."""
+        """Reduce, with long sums in float64. IREE adds in one chain, which drifts in float32."""
         if not is_long_sum(name, tensor, dims):
             return super().reduce(name, tensor, dims, identity)
         return self.convert(super().reduce(name, self.convert(tensor, "float64"), dims, identity), "float32")

@@ -1,4 +1,4 @@
-"""The forms that only CUDA needs."""
+"""The workarounds that only CUDA needs."""
 
 import math
 import re
@@ -31,7 +31,7 @@ class _Fusible(Flag):
 
 
 class CudaCode(TensorCode):
-    """Emits the forms that avoid IREE's faults on CUDA.
+    """Emits tensor ops so that they avoid IREE's faults on CUDA.
 
     A gather ignores the strides of a slice that it is fused with, and reads past the end when it is fused with a
     reduction. Only those pairs are kept apart, since each cut costs a launch.
@@ -151,7 +151,7 @@ class CudaCode(TensorCode):
         return super().line_up([next(tensors) if isinstance(each, SsaTensor) else each for each in operands])
 
     def _apart(self, operands: Sequence[SsaTensor]) -> Sequence[SsaTensor]:
-        """The operands of an elementwise op, which would join a gather in one to a reduction in another."""
+        """Cut an elementwise op's operands so that IREE cannot fuse a gather in one with a reduction in another."""
         if _Fusible.GATHER not in self._fused_with(operands):
             return operands
         return [self._cut(each, _Fusible.REDUCTION) for each in operands]

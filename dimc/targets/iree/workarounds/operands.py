@@ -1,4 +1,7 @@
-"""IREE fuses without counting operands, and a dispatch with too many of them compiles but does not load."""
+"""Cuts chains of ops that would need too many operands.
+
+IREE fuses without counting operands, and a dispatch with too many of them compiles but does not load.
+"""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""The forms that only Vulkan needs."""
+"""The workarounds that only Vulkan needs."""
 
 from collections.abc import Sequence
 
@@ -14,6 +14,8 @@ from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
 
 
 class VulkanCode(TensorCode):
+    """Emits tensor ops so that they avoid IREE's faults on Vulkan."""
+
     # lavapipe silently ends a shader's loops after 65,535 iterations in all.
     LONGEST_LOOP = 32768
 

@@ -81,7 +81,7 @@ def _sort(low: HloLowering, op: ops.Sort, value: Value) -> HloTensor:
 
 @rule
 def _search_sorted(low: HloLowering, op: ops.SearchSorted, value: Value) -> HloTensor:
-    """A bisection, in which each value's count is `start` or one of the next `span` numbers."""
+    """Lower a search as a bisection, in which each value's count is `start` or one of the next `span` numbers."""
     code = low.code
     ordered, values = (low[each] for each in value.operands)
 

@@ -31,14 +31,17 @@ class FactorBlock:
     depth_stride: Size
 
     def as_left(self, target: Memory, stride: int) -> None:
-        """A row of words for each of `count`. The stride counts words, and the target is a buffer of floats."""
+        """Pack the block as a left factor, with a row of words for each of its rows.
+
+        The stride counts words, and the target is a buffer of floats.
+        """
         if self.depth_stride == 1:
             self._copy(self._along_depth, self.count, self._words, target, stride)
         else:
             self._transpose(self._across, self._words, self.count, target, stride)
 
     def as_right(self, target: Memory, stride: int) -> None:
-        """A line of words for each pair of features."""
+        """Pack the block as a right factor, with a line of words for each pair of features."""
         if self.stride == 1:
             self._copy(self._across, self._words, self.count, target, stride)
         else:

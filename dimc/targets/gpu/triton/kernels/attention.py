@@ -37,7 +37,7 @@ KEY_SPAN = tl.constexpr(softmax.KEY_SPAN)
 def online_softmax(
     scores: tl.tensor, largest: tl.tensor, total: tl.tensor, KEY_AXIS: tl.constexpr, SCALE: tl.constexpr = None
 ) -> tl.tuple:
-    """Takes in a block of scores. Gives their weights, the decay of earlier ones, and the new state.
+    """Take in a block of scores. Return their weights, the decay of earlier ones, and the new state.
 
     With a `SCALE`, the scores are bare products, and a weight costs one multiply-add and a power. Any others are turned
     to base 2 only after the subtraction, since a mask may be as low as a float can be.

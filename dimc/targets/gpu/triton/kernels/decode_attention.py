@@ -122,7 +122,7 @@ def join_decoded(
     BLOCK_VALUE_DIM: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """Finishes what `decode_attention` has left in `states`."""
+    """Join the spans that `decode_attention` has left in `states`."""
     start_short(OVERLAPS)
     _, number, feature, is_query, is_feature = _tile(tl.program_id(0), GROUP, VALUE_DIM, BLOCK_QUERIES, BLOCK_VALUE_DIM)
     state = no_keys(BLOCK_QUERIES, BLOCK_VALUE_DIM)

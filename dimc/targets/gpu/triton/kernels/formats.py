@@ -6,7 +6,7 @@ Only Hopper's kernels have a type for float8. The others hold its bits in a uint
 import triton
 import triton.language as tl
 
-WORD = tl.constexpr(8)  # So many levels of 4 bits.
+WORD = tl.constexpr(8)  # The levels of 4 bits in one word.
 
 
 @triton.jit

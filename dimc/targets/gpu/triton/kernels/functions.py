@@ -16,7 +16,7 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def coarse_exp2(x: tl.tensor) -> tl.tensor:
-    """One instruction. A result below the least normal float is 0."""
+    """Compute `2**x` in one instruction. A result below the least normal float is 0."""
     return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1)
 
 

@@ -9,7 +9,7 @@ takes one tile of the result:
 With a `TWIN`, the program also multiplies by a second right factor. That function finishes the second product with the
 `twin_captured`, and the epilogue gets its result after the first product.
 
-Unless `ARGMAX_RUN` is 0, only the best result of each run of so many columns is kept, and `out` is [row, run, part].
+Unless `ARGMAX_RUN` is 0, only the best result of each run of that many columns is kept, and `out` is [row, run, part].
 
 `segments` is empty, or the order of the rows by expert, and the expert and the start of each entry in that order.
 """
@@ -62,7 +62,10 @@ def multiply_add(left: tl.tensor, right: tl.tensor, sums: tl.tensor, OPERAND_TYP
 
 @triton.jit
 def tile_at(number: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
-    """Tiles go down a band before they go across, so that neighbours share their factors in L2."""
+    """Return the row and the column of a program's tile.
+
+    Tiles go down a band before they go across, so that neighbours share their factors in L2.
+    """
     first = number // (BAND * across) * BAND
     height = tl.minimum(down - first, BAND)
     within = number % (BAND * across)
@@ -101,7 +104,10 @@ def with_twin(
 def store_best(
     out: StridedPointer, row: tl.tensor, first_column: tl.tensor, masks: tl.tuple, scores: tl.tensor, RUN: tl.constexpr
 ) -> None:
-    """The key and the column of each run's first best score. Keys descend with the scores, and NaN is the best."""
+    """Store the key and the column of each run's first best score.
+
+    Keys descend with the scores, and NaN is the best.
+    """
     RUNS: tl.constexpr = scores.shape[1] // RUN
     bits = scores.to(tl.float32).to(tl.int32, bitcast=True)
     size = bits & LAST_KEY
@@ -153,7 +159,7 @@ def matmul(
 ) -> None:
     """Compute one tile of a matrix product.
 
-    Unless `SPAN` is None, each span of so much depth is summed on its own. `WHOLE_` says that no tile is cut short.
+    Unless `SPAN` is None, each span of that much depth is summed on its own. `WHOLE_` says that no tile is cut short.
 
     With `ONE_TAP`, `left` is windows, and each block of the depth lies within one of their taps.
     Of a weight whose columns lie one after another, the first tiles prefetch `PREFETCH_BYTES` each.

@@ -55,7 +55,7 @@ def _multiply_add(weights: tl.tensor, inputs: tl.tensor, sums: tl.tensor, OPERAN
 def _lines(
     matrix: StridedPointer, at: tl.tuple, block: tl.tuple, STEPS: tl.constexpr, BLOCK_DEPTH: tl.constexpr
 ) -> tl.tensor:
-    """A block of a matrix that has a line for every so many `STEPS` of the depth.
+    """Load a block of a matrix that has one line for every `STEPS` steps of the depth.
 
     `block` is where it starts along the depth and, if that may cut it short, where its part ends.
     """

@@ -39,7 +39,7 @@ def _advanced(pointers: tl.tensor, digits: tl.tuple, index: tl.tensor) -> tl.ten
 
 @triton.jit
 def below(index: tl.tensor, end: tl.tensor, IS_CERTAIN: tl.constexpr) -> tl.tensor:
-    """A mask. One that is certainly true costs no instruction."""
+    """Return the mask `index < end`. One that is certainly true costs no instruction."""
     if IS_CERTAIN:
         return tl.full(index.shape, True, tl.int1)
     else:

@@ -18,7 +18,10 @@ def start_long(OVERLAPS: tl.constexpr) -> None:
 
 @triton.jit
 def start_short(OVERLAPS: tl.constexpr) -> None:
-    """The next kernel starts at once, so that a linear layer can prefetch its weight across this one."""
+    """Begin a short kernel.
+
+    The next kernel starts at once, so that a linear layer can prefetch its weight across this one.
+    """
     if OVERLAPS:
         gdc_launch_dependents()
         gdc_wait()
@@ -26,7 +29,7 @@ def start_short(OVERLAPS: tl.constexpr) -> None:
 
 @triton.jit
 def prefetch(start: tl.tensor, size: tl.tensor) -> None:
-    """Asks L2 for `size` bytes, a multiple of 16. Only one thread of the block does."""
+    """Prefetch `size` bytes, a multiple of 16, into L2. Only one thread of the block does."""
     tl.inline_asm_elementwise(
         "{ .reg .pred p; .reg .u32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0;"
         " @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",

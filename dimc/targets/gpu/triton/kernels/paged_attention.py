@@ -30,7 +30,7 @@ _ROWS_AT_ONCE = tl.constexpr(128)
 
 @triton.jit
 def no_keys(QUERIES: tl.constexpr, FEATURES: tl.constexpr) -> tl.tuple:
-    """The largest score, the total of the weights, and the sums."""
+    """Return an online softmax's first state: the largest score, the total of the weights, and the sums."""
     largest = tl.full((QUERIES, 1), FIRST_MAXIMUM, tl.float32)
     return largest, tl.zeros((QUERIES, 1), tl.float32), tl.zeros((QUERIES, FEATURES), tl.float32)
 
@@ -166,7 +166,7 @@ def join_spans(
     BLOCK_VALUE_DIM: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """Finishes what `paged_attention` has left in `states`."""
+    """Join the spans that `paged_attention` has left in `states`."""
     start_short(OVERLAPS)
     head = tl.program_id(0) % HEADS
     row, block = _row_of(tl.program_id(0) // HEADS, rows[0], row_count, GROUP, BLOCK_QUERIES)

@@ -50,7 +50,10 @@ def quantize_rows(
 
 @triton.jit
 def store_scales(scales: StridedPointer, row: tl.tensor, is_row: tl.tensor, sizes: tl.tensor) -> tl.tensor:
-    """Returns their inverses. A row that is not finite gets NaN, which its levels need not hold."""
+    """Store each row's scale, and return its inverse.
+
+    A row that is not finite gets NaN, which its levels need not hold.
+    """
     largest = maximum(tl.reduce(sizes, 1, maximum, keep_dims=True), tl.full((), LEAST, tl.float32))
     store(scales, (row,), is_row, tl.where(largest < float("inf"), largest * (1 / LARGEST), float("nan")))
     return tl.div_rn(LARGEST, largest)

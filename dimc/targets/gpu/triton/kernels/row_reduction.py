@@ -59,8 +59,8 @@ def row_reduction(
 
     Each of `TERMS`, and then `RESULT`, is a function of the operands and of the reductions before it.
 
-    Unless `SPAN` is None, each span of so many columns is reduced on its own. A row that is one block is loaded once.
-    `float8` is empty, or the levels and the scales of a rounded copy, which takes one more pass.
+    Unless `SPAN` is None, each span of `SPAN` columns is reduced on its own. A row that is one block is loaded once.
+    `float8` is empty, or the levels and the scales of a quantized copy, which takes one more pass.
     """
     start_short(OVERLAPS)
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
