@@ -55,7 +55,7 @@ def archive_bytes(entries: Sequence[ArchiveEntry]) -> Iterator[bytes]:
 
 
 def _bytes_of(piece: Array) -> bytes:
-    """View an array as plain integers. NumPy moves its own types several times as fast as bfloat16."""
+    """Return an array's bytes. It is viewed as integers, which NumPy moves several times as fast as bfloat16."""
     return np.ascontiguousarray(piece.view(f"u{piece.itemsize}")).tobytes()
 
 
@@ -64,7 +64,7 @@ def _aligned(size: int, alignment: int = _ALIGNMENT) -> int:
 
 
 def _index(entries: Sequence[ArchiveEntry]) -> bytes:
-    """All that comes before the first buffer."""
+    """Return the header, the entries and the keys, which precede the first buffer."""
     table = bytearray()
     keys = bytearray()
     stored = 0

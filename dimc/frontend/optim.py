@@ -24,7 +24,7 @@ Parameters = Module | Iterable[Parameter]
 
 
 def clip_by_global_norm(grads: Sequence[Tensor], max_norm: Operand) -> tuple[list[Tensor], Tensor]:
-    """The gradients, scaled so that their joint Euclidean norm is at most `max_norm`; and that norm before."""
+    """Scale the gradients so that their joint Euclidean norm is at most `max_norm`. Return them, and the old norm."""
     norm = sqrt(sum((reduce_sum(square(widened(each)), axis=each.dims) for each in grads), convert_to_tensor(0.0)))
     factor = minimum(max_norm / (norm + 1e-6), 1)
     return [cast(each * factor, each.dtype) for each in grads], norm
@@ -80,7 +80,10 @@ class _Optimizer:
 
 
 class SGD(_Optimizer):
-    """`velocity = momentum * velocity + grad`, as in PyTorch. Weight decay is added to the gradient."""
+    """Stochastic gradient descent, with `velocity = momentum * velocity + grad` as in PyTorch.
+
+    Weight decay is added to the gradient.
+    """
 
     def __init__(
         self,
@@ -131,10 +134,10 @@ class AdamW(_Optimizer):
     def _update(self, parameter: Parameter, grad: Tensor, rate: float | Tensor, decay: float) -> None:
         mean = self._means[parameter]
         squares = self._squares[parameter]
-        (first, second) = self.betas
-        mean.assign(first * mean + (1 - first) * grad)
-        squares.assign(second * squares + (1 - second) * square(grad))
-        # 1 - beta ** steps, without losing digits near 1.
-        warmth = [-expm1(cast(self.steps, grad.dtype) * math.log(beta)) if beta else 1 for beta in self.betas]
-        change = mean * (rate / warmth[0]) / (sqrt(squares * (1 / warmth[1])) + self.eps)
+        beta1, beta2 = self.betas
+        mean.assign(beta1 * mean + (1 - beta1) * grad)
+        squares.assign(beta2 * squares + (1 - beta2) * square(grad))
+        # The bias corrections 1 - beta ** steps, without losing digits near 1.
+        corrections = [-expm1(cast(self.steps, grad.dtype) * math.log(beta)) if beta else 1 for beta in self.betas]
+        change = mean * (rate / corrections[0]) / (sqrt(squares * (1 / corrections[1])) + self.eps)
         parameter.assign(widened(parameter) * (1 - rate * decay) - change)

@@ -22,7 +22,7 @@ from dimc.pipeline.language.tools import Tools
 from dimc.pipeline.media import MEDIA, is_one_item, map_media
 from dimc.pipeline.processor import Processor
 from dimc.pipeline.questions import ContextWindow, Question
-from dimc.pipeline.speech.hearing import hear
+from dimc.pipeline.speech.transcription import transcribe_clips
 from dimc.pipeline.speech.transcripts import Segment, SpeechOptions, segment_fields, text_of, text_pieces
 from dimc.pipeline.text import checked_text, text_or_pair
 from dimc.pipeline.translation import Direction
@@ -370,14 +370,17 @@ class Pipeline:
         clips = [waveform(each, given_rate, self._processor.settings["sampling_rate"]) for each in items]
         options = SpeechOptions(timestamps, words, language, translate, beam, prompt, temperature, batched)
         functions = {name: self.model[name] for name in self.model}
-        heard = partial(hear, self._processor, functions, budget=self._budget, options=options)
+        segments_of = partial(transcribe_clips, self._processor, functions, budget=self._budget, options=options)
         fields = partial(segment_fields, with_words=words)
         results: list[Any]
         if stream:
-            results = [map(fields, heard([each])) if options.is_timed else text_pieces(heard([each])) for each in clips]
+            results = [
+                map(fields, segments_of([each])) if options.is_timed else text_pieces(segments_of([each]))
+                for each in clips
+            ]
         else:
             transcripts: list[list[Segment]] = [[] for _ in clips]
-            for segment in heard(clips):
+            for segment in segments_of(clips):
                 transcripts[segment.clip].append(segment)
             results = [[*map(fields, each)] if options.is_timed else text_of(each) for each in transcripts]
         return results[0] if is_alone else results

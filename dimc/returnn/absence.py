@@ -1,4 +1,7 @@
-"""Stands for the names that dimc lacks. Configs use much of RETURNN for datasets, logs and callbacks alone."""
+"""Placeholders for the parts of RETURNN that dimc lacks.
+
+A config may import those for its datasets, logs and callbacks, which dimc never runs. So only a use is an error.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

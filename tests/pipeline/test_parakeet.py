@@ -11,7 +11,7 @@ from dimc import models
 from dimc.models.preprocessing import assets
 from dimc.pipeline.processor import Processor
 from dimc.pipeline.speech import ctc, transducer
-from dimc.pipeline.speech.hearing import hear
+from dimc.pipeline.speech.transcription import transcribe_clips
 from dimc.pipeline.speech.transcripts import SpeechOptions, segment_fields
 from tests.support.tiny_checkpoints import LONGER_AUDIO, recording, write_checkpoint
 
@@ -28,7 +28,11 @@ TOKENIZER = {
 
 def heard(folder, clips, **options):
     processor = Processor(assets(models.build(models.read_config(folder)).settings, None))
-    return [*hear(processor, {"transcribe": dimc.interpret(folder).transcribe}, clips, 8192, SpeechOptions(**options))]
+    return [
+        *transcribe_clips(
+            processor, {"transcribe": dimc.interpret(folder).transcribe}, clips, 8192, SpeechOptions(**options)
+        )
+    ]
 
 
 def timed(words):

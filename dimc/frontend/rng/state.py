@@ -42,7 +42,7 @@ def set_random_seed(seed: int | Tensor) -> None:
             parameter.assign(value)
     else:
         global _default_seed
-        _words(seed)
+        _words(seed)  # Refuses what is no integer.
         _default_seed = int(seed) % 2**64
 
 
@@ -84,7 +84,7 @@ def _words(seed: Any) -> Array:
 
 
 def _key(seed: Any) -> Words:
-    """A number, a scalar tensor or several numbers as a key."""
+    """Make a key of a number, a scalar tensor or several numbers."""
     if isinstance(seed, Tensor):
         if seed.dims or seed.dtype not in INTEGERS:
             raise DimcError(f"a seed is an integer scalar, not {seed.type}")
@@ -145,7 +145,7 @@ def _halves(seed: Tensor) -> Words:
 
 
 def _advance(state: Tensor, auto_update: bool | None) -> list[Tensor]:
-    """The words of a state that the caller keeps. The first counts the draws."""
+    """Return the words of a state that the caller keeps, and count this draw in its first element."""
     if len(state.dims) > 1 or state.dtype not in INTEGERS:
         raise DimcError(f"explicit_state is an integer scalar or vector, not {state.type}")
     numbers = unstack(state, axis=state.dims[0]) if state.dims else [state]

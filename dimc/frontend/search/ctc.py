@@ -62,7 +62,7 @@ def ctc_prefix_beam_search(
             # A row that has ended goes on with certain blanks, which change no score.
             frame = where(has_frame(now), read(log_probs, {time: now.frame}), where(prefixes.is_blank, 0.0, -math.inf))
             total = log_add_exp(now.after_blank, now.after_label)
-            # Only a blank parts a label from its repeat.
+            # A label can be repeated only after a blank.
             longer = where(positions(vocab_dim) == now.prefixes.last, now.after_blank, total) + frame
             if lm and lm_logits is not None:
                 longer += lm_scores(lm_logits, lm.own_number(positions(vocab_dim)))

@@ -28,7 +28,7 @@ def _sign(x: Term) -> Term:
     return x.like(1).where(x.compare("gt", 0), x.like(-1).where(x.compare("lt", 0)))
 
 
-# The derivative at x, where the result is y.
+# The derivative at x, where the result is y. None stands for 0.
 UNARY: dict[str, Callable[[Term, Term], Term] | None] = {
     "neg": lambda x, y: x.like(-1),
     "abs": lambda x, y: _sign(x),
@@ -103,7 +103,7 @@ def _cast(backward: BackwardPass, op: ops.Cast, value: Value, g: Term) -> None:
 
 
 @rule
-def _regrade(backward: BackwardPass, op: ops.ScaleGradient, value: Value, g: Term) -> None:
+def _scale_gradient(backward: BackwardPass, op: ops.ScaleGradient, value: Value, g: Term) -> None:
     if len(value.operands) > 1:
         scale, shift = map(backward.term, value.operands[1:])
         g = g * scale + (shift * g.unary("abs").sum(op.summed) if op.summed else shift)
@@ -123,7 +123,7 @@ def _reduce(backward: BackwardPass, op: ops.Reduce, value: Value, g: Term) -> No
 def _cumulate(backward: BackwardPass, op: ops.Cumulate, value: Value, g: Term) -> None:
     """Differentiate a running sum, as the running sum from the other end.
 
-    Turning a dim round moves padding, so there must be none.
+    Reversing a dim would move its padding, so there must be none.
     """
     ragged = sorted((dim for dim in g.dims if dim.over and op.dim in (dim, *dim.over)), key=lambda dim: -len(dim.over))
     dense = {dim: widest(backward.builder, dim, dim.over) for dim in ragged}
@@ -244,7 +244,7 @@ def _gather(backward: BackwardPass, op: ops.Gather, value: Value, g: Term) -> No
 
 
 def scattered(g: Term, source: Value, axes: Sequence[DimExpr], indices: Sequence[Term]) -> Term:
-    """The cotangent of a gather's source. Several axes count as one, in row-major order."""
+    """Return the cotangent of a gather's source, by a scatter. Several axes count as one, in row-major order."""
     dense = [widest(g.builder, axis, axis.over) for axis in axes]
 
     def flat(coordinates: Sequence[Term]) -> Term:

@@ -85,7 +85,7 @@ class AnyAttentionSum(ManyQueries, abstract=True):
 
 @dataclass(frozen=True)
 class AttentionSum(Attention, AnyAttentionSum):
-    """A sum of attention's weights, on padded tensors."""
+    """A sum of attention's backward pass, on padded tensors."""
 
     REQUIRED: ClassVar[Sequence[str]] = ("query", "key")
     OPTIONAL: ClassVar[Sequence[str]] = ("value", *SECOND, *KEY_RANGE)
@@ -93,7 +93,7 @@ class AttentionSum(Attention, AnyAttentionSum):
 
 @dataclass(frozen=True)
 class PackedAttentionSum(PackedAttention, AnyAttentionSum):
-    """A sum of attention's weights, within each row of packed tensors."""
+    """A sum of attention's backward pass, within each row of packed tensors."""
 
     REQUIRED: ClassVar[Sequence[str]] = (*AttentionSum.REQUIRED, *ROWS)
     OPTIONAL: ClassVar[Sequence[str]] = AttentionSum.OPTIONAL

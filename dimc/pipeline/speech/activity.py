@@ -86,10 +86,10 @@ def runs(flags: Array) -> list[list[int]]:
 
 def is_steady(features: Array) -> bool:
     """Whether no band of a window ever rises much above its usual level. Frames without sound are left out."""
-    heard = features[np.ptp(features, axis=1) > 0]
-    if (count := len(heard) // _SPAN_FRAMES) < _FEWEST_STEADY_SPANS:
+    audible = features[np.ptp(features, axis=1) > 0]
+    if (count := len(audible) // _SPAN_FRAMES) < _FEWEST_STEADY_SPANS:
         return False
-    levels = _levels(heard[: count * _SPAN_FRAMES])
+    levels = _levels(audible[: count * _SPAN_FRAMES])
     return bool((levels.max(axis=0) - np.median(levels, axis=0) < _STEADY_RISE).all())
 
 

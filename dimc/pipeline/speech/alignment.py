@@ -37,12 +37,12 @@ def aligned_words(
     words = [
         span.tokens[slice(*pair)] for span, own in zip(spans, starts, strict=True) for pair in pairwise([*own, None])
     ]
-    heard = np.flatnonzero(~activity.is_silent[::2])
+    audible = np.flatnonzero(~activity.is_silent[::2])
     firsts = [*accumulate(map(len, words[:-1]), initial=0)]
     texts = [*map(spell, words)]
-    frames = reunited(word_frames(scores[..., heard], firsts, activity.is_active[2 * heard]), texts)
+    frames = reunited(word_frames(scores[..., audible], firsts, activity.is_active[2 * audible]), texts)
     found = [
-        Span(2 * int(heard[start]), 2 * int(heard[stop - 1]) + 2, each)
+        Span(2 * int(audible[start]), 2 * int(audible[stop - 1]) + 2, each)
         for each, (start, stop) in zip(words, frames, strict=True)
     ]
     borders = {0, len(words), *(nearest_sentence(texts, at) for at in accumulate(map(len, starts[:-1])))}

@@ -31,19 +31,22 @@ def best_paths(
         return [logits.argmax(axis=1) for logits in function(audio=audio).rows("logits")]
 
     paths: list[list[Array]] = [[] for _ in clips]
-    for number, _, kept, labels in heard_windows(best_labels, clips, settings["stride"], budget):
+    for number, _, kept, labels in run_in_windows(best_labels, clips, settings["stride"], budget):
         paths[number].append(labels[kept])
     return [*map(np.concatenate, paths)]
 
 
-def heard_windows(
-    hear: Callable[[list[Array]], Sequence[T]], clips: Sequence[Array], stride: int, budget: int
+def run_in_windows(
+    run: Callable[[list[Array]], Sequence[T]], clips: Sequence[Array], stride: int, budget: int
 ) -> list[tuple[int, int, slice, T]]:
-    """Hear the clips in windows. Each has its clip's number, its first frame, the frames that count, and its result."""
+    """Run a model on overlapping windows of the clips.
+
+    Each window comes with its clip's number, its first frame, the frames that count, and its result.
+    """
     windows = [(number, *each) for number, clip in enumerate(clips) for each in _windows(len(clip) // stride)]
     pieces = [clips[number][start * stride :][: _WINDOW * stride + stride] for number, start, _ in windows]
     # The convolutions make a frame cost far more memory than a token of text.
-    results = map_batches(hear, pieces, [len(piece) // stride for piece in pieces], min(budget, _WINDOW))
+    results = map_batches(run, pieces, [len(piece) // stride for piece in pieces], min(budget, _WINDOW))
     return [(*window, result) for window, result in zip(windows, results, strict=True)]
 
 

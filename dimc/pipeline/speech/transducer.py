@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dimc.format.dtypes import Array
-from dimc.pipeline.speech.ctc import heard_windows, joined_words
+from dimc.pipeline.speech.ctc import joined_words, run_in_windows
 from dimc.pipeline.speech.transcripts import Word
 from dimc.runtime.calls.result import Result
 
@@ -26,7 +26,7 @@ def timed_words(
         return [*zip(*(result.rows(name) for name in ("tokens", "frames", "durations")), strict=True)]
 
     words: list[list[Word]] = [[] for _ in clips]
-    for clip, first, kept, (tokens, frames, durations) in heard_windows(alignments, clips, settings["stride"], budget):
+    for clip, first, kept, (tokens, frames, durations) in run_in_windows(alignments, clips, settings["stride"], budget):
         pieces: list[Word] = []
         for token, frame, duration in zip(tokens.tolist(), (first + frames).tolist(), durations.tolist(), strict=True):
             text = settings["characters"].get(str(token), "")

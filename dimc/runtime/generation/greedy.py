@@ -20,7 +20,7 @@ from dimc.support.cancellation import Turns
 
 
 class GreedyRunner:
-    """Runs the `greedy_signature` of a step function. Each row is a request to a scheduler of its own."""
+    """Runs the `greedy_signature` of a step function. Each row becomes a request to a private scheduler."""
 
     def __init__(self, step: Function) -> None:
         assert step._signature.greedy
@@ -64,7 +64,8 @@ class GreedyRunner:
     def _scheduler_for(self, timesteps: Sequence[int]) -> Scheduler:
         """Return a scheduler for rows of these lengths.
 
-        Its cache holds the longest row, and all rows if that is within the default. New pools need new graphs.
+        Its cache holds the longest row, and all rows if that is within the default budget. A scheduler is kept while it
+        is large enough, since new pools would need new graphs.
         """
         if not self._scheduler or self._scheduler.cache_tokens < sum(timesteps):
             wanted = 1 << sum(timesteps).bit_length()

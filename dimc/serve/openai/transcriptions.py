@@ -10,7 +10,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from dimc.pipeline.audio import read_waveform
-from dimc.pipeline.speech.hearing import hear, languages
+from dimc.pipeline.speech.transcription import languages, transcribe_clips
 from dimc.pipeline.speech.transcripts import (
     Segment,
     SpeechOptions,
@@ -60,7 +60,9 @@ async def respond(context: Context, exchange: Exchange, *, translates: bool = Fa
             and not its samples.
             """
             clip = read_waveform(file.file, "the file", rate, context.limits.audio_seconds)
-            segments = hear(task.processor, task.artifact.functions, [clip], task.artifact.batch_tokens, options)
+            segments = transcribe_clips(
+                task.processor, task.artifact.functions, [clip], task.artifact.batch_tokens, options
+            )
             return len(clip) / rate, segments if is_streamed else iter([*segments])
 
         seconds, segments = await in_thread(task.function, begin)
@@ -149,8 +151,8 @@ def _language(task: Task, segments: Sequence[Segment], options: SpeechOptions) -
     if "whisper" not in task.processor.settings:
         return ""
     codes = {token: code for code, token in languages(task.processor).items()}
-    heard = codes.get(segments[-1].language) if segments else options.language
-    return heard if heard and not options.translate else "en"
+    detected = codes.get(segments[-1].language) if segments else options.language
+    return detected if detected and not options.translate else "en"
 
 
 def _scored_fields(number: int, segment: Segment) -> dict[str, Any]:

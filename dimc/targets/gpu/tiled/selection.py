@@ -1,4 +1,4 @@
-"""The kernels that find the first few ranks of a row, in time that is linear in the row.
+"""The kernels for top-k: they find the first few ranks of a row in sorted order, in time that is linear in the row.
 
 They build a tournament tree, where a node has the first key among its children. The first k nodes of a level are all
 children of the first k of the level above. So from the top down, only those children are ranked, each by counting the
@@ -59,7 +59,10 @@ class _TreeLevel:
         return _TreeLevel(replace(out, tensor=kernel.launch(out)[0]), self.rows, nodes)
 
     def ranked(self, low: Lowering, ranks: DimExpr, parents: Strided | None) -> Strided:
-        """The first nodes in order, given the first `parents`, or else of all. A rank without a node holds itself."""
+        """Return this level's first nodes in order: among the children of `parents`, or without those among all.
+
+        A rank for which there is no node holds its own number.
+        """
         code = low.code
         families = code.extent(ranks) if parents else ceildiv(code.extent(self.nodes), _CHILDREN)
         candidates = code.new_dim(code.index(families * _CHILDREN).max(code.extent(ranks)))

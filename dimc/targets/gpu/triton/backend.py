@@ -1,4 +1,4 @@
-"""States each problem as launches of the Triton kernels. What is smaller than a tensor core's tile goes to MLIR's."""
+"""Launches the Triton kernels for each problem. What is smaller than a tensor core's tile goes to MLIR's."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,8 @@
-"""States decode attention as launches: one over groups of queries, and for few long rows one that joins their spans."""
+"""Launches decode attention, with a program for each group of queries.
+
+If few rows have many keys, those programs would not fill the GPU. Each span of keys then gets its own program, and a
+second launch joins the spans, as in Flash-Decoding.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""States paged attention as launches: one over tiles of queries, and for few long rows one that joins their spans."""
+"""Launches paged attention, with a program for each tile of queries.
+
+If few rows have many keys, those programs would not fill the GPU. Each span of keys then gets its own program, and a
+second launch joins the spans, as in Flash-Decoding.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -20,7 +20,7 @@ def languages(processor: Processor) -> dict[str, int]:
     return dict(processor.settings["whisper"]["languages"] or {"en": -1})
 
 
-def hear(
+def transcribe_clips(
     processor: Processor, functions: Functions, clips: Sequence[Array], budget: int, options: SpeechOptions
 ) -> Iterator[Segment]:
     """Give each clip's segments in order. Wrong options are refused at once. `functions` are the artifact's by name."""
