@@ -20,7 +20,7 @@ class Direction:
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], source: object = None, target: object = None) -> Self:
-        """Take the languages' codes. Where one is None, the checkpoint decides."""
+        """Make the direction between two language codes. Where one is None, the checkpoint decides."""
         own = cls.of_source(settings, source)
         languages = settings.get("languages", {})
         tokens = languages.get("tokens", {})
@@ -37,7 +37,7 @@ class Direction:
 
     @classmethod
     def of_source(cls, settings: Mapping[str, Any], source: object = None) -> Self:
-        """Tell only the language of the text."""
+        """Make a direction that names only the source language."""
         languages = settings.get("languages", {})
         if languages.get("tokens") and languages["place"] != "target":
             token = _token(languages["tokens"], "source_language", languages["source"] if source is None else source)

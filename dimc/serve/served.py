@@ -29,7 +29,7 @@ class Tally:
 class ServedFunction:
     """A function behind the server.
 
-    It is called like its batcher, and keeps account. A step function has a scheduler too.
+    It is called like its batcher, and counts its calls. A step function has a scheduler too.
     """
 
     batcher: Batcher
@@ -38,7 +38,7 @@ class ServedFunction:
     failures: Tally = field(default_factory=Tally)
     last_request: float = 0
     device_fault: str | None = None
-    # Its own, so that requests which wait for it take no thread from another model.
+    # Each function has its own, so that requests which wait for it take no thread from another model.
     threads: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_MOST_THREADS))
 
     @property
@@ -109,7 +109,8 @@ class ServedArtifact:
 class Catalog:
     """The server's functions by their names.
 
-    A function goes by ARTIFACT.FUNCTION, and by each of those two names that is its alone.
+    A function goes by ARTIFACT.FUNCTION, by FUNCTION if no other artifact has one of that name, and by ARTIFACT if it
+    is that artifact's main function.
     """
 
     def __init__(self, artifacts: Sequence[ServedArtifact]) -> None:
@@ -127,7 +128,7 @@ class Catalog:
                 if name == main_function([each.signature for each in artifact.functions.values()]):
                     aliases[artifact.name] = function
         self.by_any_name = aliases | self.listed
-        # In the metrics. Clients know all functions of a checkpoint as one model.
+        # Each function's name in the metrics. Clients know all functions of a checkpoint as one model.
         self.labels = {
             function: owner.name if (owner := self.owners[function]).processor else name
             for name, function in self.listed.items()

@@ -53,7 +53,7 @@ def _reshape(call: AtenCall, x: Positional, *_: Any) -> Positional:
 
 
 def _runs(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[slice, slice]]:
-    """The shortest runs of two shapes that have equal products."""
+    """Pair up the shortest runs of axes of two shapes whose sizes have equal products."""
     require(math.prod(old) == math.prod(new) != 0, "this reshape")
     ends = {math.prod(new[:at]): at for at in range(len(new) + 1)}
     borders = [(at, ends[size]) for at in range(len(old) + 1) if (size := math.prod(old[:at])) in ends]
@@ -175,7 +175,7 @@ def _flip(call: AtenCall, x: Positional, dims: Sequence[int]) -> Positional:
 def _pad(
     call: AtenCall, x: Positional, amounts: Sequence[Any], mode: Any = "constant", value: Any = None
 ) -> Positional:
-    if not isinstance(mode, str):  # The second op has no mode.
+    if not isinstance(mode, str):  # constant_pad_nd has no mode, so this is its value.
         return _pad(call, x, amounts, "constant", mode)
     pairs = {-1 - at: amounts[2 * at : 2 * at + 2] for at in range(len(amounts) // 2)}
     pairs = {at: pair for at, pair in pairs.items() if [*pair] != [0, 0]}

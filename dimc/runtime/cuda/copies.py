@@ -81,7 +81,7 @@ def _axes(source: StridedTensor, target: StridedTensor) -> list[tuple[int, int, 
 
 
 def copy_tensor(context: CudaContext, stream: Any, source: StridedTensor, target: StridedTensor, flag: int = 0) -> None:
-    """Copy a tensor into a corner of the target.
+    """Copy a tensor to the start of each axis of the target, which may be larger.
 
     If a number `may_overflow` and does, the word at the address `flag` is set.
     """

@@ -18,14 +18,14 @@ from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.rules.bisection import bit_length, count_leading
 from dimc.targets.iree.rules.common import NAMES
 
-At = Mapping[DimExpr, Ssa]
-Known = dict[object, Ssa]
+At = Mapping[DimExpr, Ssa]  # A position.
+Known = dict[object, Ssa]  # The elements that have been emitted already, by value and position.
 
 _MOST_UNROLLED = 16
 
 
 def is_source(value: Value) -> bool:
-    """Whether the kernel needs no tensor for it."""
+    """Return whether the value is a position, a length or a scalar constant, for which a kernel loads nothing."""
     return isinstance(value.op, ops.Iota | ops.Length) or (isinstance(value.op, ops.Constant) and not value.dims)
 
 
@@ -131,6 +131,5 @@ class ElementKernel(Workgroup):
         if count <= _MOST_UNROLLED:
             return reduce(combine, (term(self.index(number), known) for number in range(count)))
         first = [self.constant(op.identity("float32"), F32)]
-        return self.fori_loop(0, count, 1, first, lambda number, so_far: [combine(so_far[0], term(number, {**known}))])[
-            0
-        ]
+        (total,) = self.fori_loop(0, count, 1, first, lambda at, so_far: [combine(so_far[0], term(at, {**known}))])
+        return total

@@ -33,7 +33,7 @@ from dimc.targets.iree.kernels.frame import KernelCode
 from dimc.targets.iree.lowering.functions import Lowering
 
 QUAD = vector(4)
-_LONGEST_AXIS = 32768
+_LONGEST_AXIS = 32768  # Vulkan limits each axis of a grid, so the workgroups are numbered across two.
 _POINTWISE_THREADS = 128
 _SHARED = "#gpu.address_space<workgroup>"
 _AT_ANY_OFFSET = "strided<[1], offset: ?>"
@@ -138,7 +138,7 @@ class Workgroup(KernelCode):
         return f"{memory}[{self.index(place)}] : {memory.type}"
 
     def load(self, operand: Strided, *indices: Size) -> Ssa:
-        """An element, as a float32, an int32 or a truth value."""
+        """Load an element, as a float32, an int32 or a truth value."""
         if not (frames := operand.frames):
             return self._load(operand, indices)
         frame = self.load(frames.table, *indices)
@@ -170,7 +170,7 @@ class Workgroup(KernelCode):
         return rounded(element, op.operand_type) if needs_rounding(operand.tensor.dtype, op) else element
 
     def load_count(self, operand: Strided | None, most: Ssa, *indices: Size) -> Ssa:
-        """A length or a position, from 0 to `most`. In padding, the tensor may hold anything."""
+        """Load a length or a position, clamped from 0 to `most`. In padding, the tensor may hold anything."""
         return self.load(operand, *indices).max(0).to_index().min(most) if operand else most
 
     def store(self, operand: Strided, value: Ssa, *indices: Size) -> None:
@@ -218,19 +218,22 @@ class Workgroup(KernelCode):
 
 
 class Pointwise(Workgroup):
-    """A thread for each position `at` some axes, each of which is a group of dims. Spare threads repeat the last."""
+    """A kernel with a thread for each position along some axes, each of which is a group of dims.
+
+    `at` is the thread's position. Spare threads repeat the last, and for them `is_real` is false.
+    """
 
     def __init__(self, low: Lowering, name: str, *groups: Sequence[DimExpr]) -> None:
         super().__init__(low, name, _POINTWISE_THREADS)
-        widths = [product(map(low.code.extent, group)) for group in groups]
-        self._count = product(widths)
+        extents = [product(map(low.code.extent, group)) for group in groups]
+        self._count = product(extents)
         number = self.number * self.threads + self.thread
         self.is_real = number.compare("lt", self.size(self._count))
         number = number.min(self.size(self._count) - 1)
         inner: list[Ssa] = []
-        for width in reversed(widths[1:]):
-            inner.insert(0, number % self.size(width))
-            number //= self.size(width)
+        for axis_extent in reversed(extents[1:]):
+            inner.insert(0, number % self.size(axis_extent))
+            number //= self.size(axis_extent)
         self.at = [number, *inner]
 
     def launch(self, *outs: Strided) -> list[SsaTensor]:
