@@ -26,7 +26,7 @@ class Buffer:
     members: tuple[str, ...]
     # Such state, an optimiser's above all, takes no space in the file.
     starts_at_zero: bool
-    bits: int = 0  # Of each number in a word, if it holds words.
+    bits: int = 0  # The bits of each number in a word, if it holds words.
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class StoredPanels:
 class PanelRules:
     """What a target's linear kernel wants: a panel's width, and whether bfloat16s lie in pairs.
 
-    The width is for a matrix of so many columns, of such a depth, and of this dtype. It may be a weight's scales.
+    The width is for a matrix with the given columns, depth and dtype. It may be a weight's scales.
     """
 
     width: Callable[[ops.FusedLinear, int, int, str], int]
