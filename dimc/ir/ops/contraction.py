@@ -25,10 +25,15 @@ if TYPE_CHECKING:
 PRECISIONS = ("float32", "bfloat16", "float16")
 # Integers share a scale in groups of this many features, so an outlier coarsens only its own group.
 GROUP_SIZE = 32
-# AVX2 adds up four products in 16 bits: those of the features 0, 1, 4 and 5, or 2, 3, 6 and 7, of each 8. It never
-# saturates if the levels of one sign in such a quad add up to 128 at most, and rounding them adds up to 2.
-QUAD_SHAPE = (2, 2, 2)  # A quad lies along the first and the last axis.
-QUAD_LEVELS = 126
+# Without VNNI, x86 sums a group's products in two 16-bit lanes, which take its pairs of features in turn.
+# - A pair's two products with unsigned bytes must not saturate, so its levels of one sign add up to 128 at most.
+# - A lane's sum may wrap around on the way, but must fit in the end. By Cauchy and Schwarz it does, if the Euclidean
+#   norms of the lane's inputs and of its weights are both at most 181.
+# Rounding adds up to 1 to the first limit, and up to 2 to the second.
+LANE_SHAPE = (2, 2)  # The lanes, and the members of a pair.
+PAIR_LEVELS = 127
+LANE_NORM = 179
+LANE_WEIGHT = (PAIR_LEVELS / LANE_NORM) ** 2  # Of a lane's squared norm, beside a pair's squared sum.
 LEAST_RANGE = 2.0**-100  # It keeps the inverse of a group's scale finite.
 LARGEST_FLOAT8 = 448
 SCALED_TYPES = ("int8", FLOAT8)  # An input is rounded to multiples of a scale.
@@ -64,7 +69,8 @@ class Contraction(Op, abstract=True):
     A factor of a float32 sum may come in any type up to 32 bits: a weight may be int8, and an input already rounded.
 
     An `operand_type` of int8 concerns the first factor alone. Each group of its features is rounded to whole multiples
-    of a scale: the largest sum of a quad's features of one sign, divided by `QUAD_LEVELS`.
+    of the least scale that keeps them within `PAIR_LEVELS` and `LANE_NORM`. A second factor of 8-bit levels must be
+    within `LANE_NORM` too.
 
     So does one of float8. There each row has one scale, which takes its largest magnitude to `LARGEST_FLOAT8`. The
     second factor must hold values of float8 already.
@@ -106,12 +112,26 @@ class Contraction(Op, abstract=True):
         dims = (*first.type.without(depth[-1:]), depth[-1])
         wide = first.aligned(dims).astype(np.float32)
         groups = wide.reshape(-1, group_size(depth))
-        octets = np.pad(groups, [(0, 0), (0, -groups.shape[1] % 8)])  # A shard may have very small groups.
-        quads = octets.reshape(len(octets), octets.shape[1] // 8, *QUAD_SHAPE)
-        doubled = np.abs(quads).sum(4).sum(2) + np.abs(quads.sum(4).sum(2))
-        largest = doubled.max((1, 2), initial=LEAST_RANGE)[:, None]
-        levels = np.rint(groups * (np.float32(2 * QUAD_LEVELS) / largest))
-        return Named((levels * (largest * np.float32(0.5 / QUAD_LEVELS))).reshape(wide.shape), dims)
+        of_pairs = np.square(_in_lanes(groups).sum(-1)).max((1, 2, 3))
+        of_lanes = largest_lane_square(groups) * np.float32(LANE_WEIGHT)
+        largest = np.sqrt(np.max([np.square(groups).max(1), of_pairs, of_lanes], 0, initial=LEAST_RANGE))[:, None]
+        levels = np.rint(groups * (np.float32(PAIR_LEVELS) / largest))
+        return Named((levels * (largest * np.float32(1 / PAIR_LEVELS))).reshape(wide.shape), dims)
+
+
+def _in_lanes(features: Array) -> Array:
+    """Split the last axis into [group, line, lane, member of a pair], and pad the last group with zeros."""
+    *others, count = features.shape
+    if count % GROUP_SIZE:
+        features = np.pad(features, [*[(0, 0)] * len(others), (0, -count % GROUP_SIZE)])
+    return features.reshape(*others, -(-count // GROUP_SIZE), GROUP_SIZE // math.prod(LANE_SHAPE), *LANE_SHAPE)
+
+
+def largest_lane_square(features: Array) -> Array:
+    """Return the largest squared norm of a 16-bit lane's share of a group, along the last axis."""
+    lanes = _in_lanes(features)
+    largest: Array = np.einsum("...glkm,...glkm->...gk", lanes, lanes).max((-2, -1))
+    return largest
 
 
 def _in_float8(factor: Named, depth: Sequence[DimExpr]) -> Named:
