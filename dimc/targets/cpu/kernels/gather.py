@@ -20,7 +20,7 @@ from dimc.targets.common.emit.host import product
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.views import Extent, View, view_of
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory, floats
-from dimc.targets.cpu.kernels.places import located, offsets
+from dimc.targets.cpu.kernels.places import contiguous_view, located, offsets
 from dimc.targets.cpu.kernels.scheduling import share_of
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.iree.kernels.gathered import FrameTable, Gathered
@@ -130,7 +130,7 @@ def tabulated(machine: Machine, low: Lowering, table: FrameTable) -> SsaTensor:
     """Compute an indirection table with a kernel. IREE's own code takes ten times as long for an entry."""
     host = low.code
     *outer, inner = table.dims
-    views = [view_of(low, each) for each in table.inputs]
+    views = [contiguous_view(low, each, inner) if inner in each.dims else view_of(low, each) for each in table.inputs]
     lines = host.index(product(map(host.extent, outer)))
     pieces = host.index(host.extent(inner)).ceildiv(_BLOCK_ELEMENTS)
     fewest = host.index(_BLOCK_ELEMENTS).ceildiv(host.extent(inner))
@@ -145,9 +145,18 @@ def tabulated(machine: Machine, low: Lowering, table: FrameTable) -> SsaTensor:
         first = unit % kernel.size(pieces) * _BLOCK_ELEMENTS
         places = located(kernel, views, outer, line)
         positions = dict(zip(outer, offsets(kernel, [{dim: 1} for dim in outer], outer, line), strict=True))
-        with kernel.loop(first, (first + _BLOCK_ELEMENTS).min(width)) as at:
-            steps = [at * kernel.stride(view.strides.get(inner, 0)) for view in views]
-            given = [(place + step).scalar() for place, step in zip(places, steps, strict=True)]
+        end = (first + _BLOCK_ELEMENTS).min(width)
+        tail = end - (end - first) % machine.lanes
+        is_along = [inner in view.strides for view in views]
+        with kernel.loop(first, tail, machine.lanes) as at:
+            given = [
+                (each + at).vector() if along else each.scalar() for each, along in zip(places, is_along, strict=True)
+            ]
+            lanes = kernel.lane_numbers(at).to_index()
+            entries = table.entry(lambda dim: kernel.index(positions.get(dim, lanes)), given, sizes)
+            (out + line * width + at).set_vector(entries.spread(lanes.type))
+        with kernel.loop(tail, end) as at:
+            given = [(each + at * int(along)).scalar() for each, along in zip(places, is_along, strict=True)]
             entry = table.entry(lambda dim: kernel.index(positions.get(dim, at)), given, sizes)
             (out + line * width + at).set_scalar(entry)
     return kernel.dispatch([share.workgroups], Amount(0, []))

@@ -10,7 +10,7 @@ from dimc.ir.graph import Block, Op
 from dimc.ir.ops.contraction import group_size
 from dimc.ir.types import TensorType
 from dimc.targets.common.emit.summation import LONGEST_DEPTH, most_terms
-from dimc.targets.cpu.kernels import depthwise, linear, matmul, row_reduction, sampling
+from dimc.targets.cpu.kernels import depthwise, matmul, row_reduction, sampling, winograd
 from dimc.targets.cpu.kernels.attention import decode, flash, paged, sums
 from dimc.targets.cpu.kernels.elementwise import is_in_float32
 from dimc.targets.cpu.kernels.linear.right_factor import SMALLEST_GROUP
@@ -37,7 +37,7 @@ def kernels_for(machine: Machine) -> Kernels:
         ops.AttentionSum: KernelEntry(partial(sums.lower, machine), _refuses_attention),
         ops.Depthwise: KernelEntry(partial(depthwise.lower, machine), _refuses_depthwise, is_in_float32),
         ops.FusedLinear: KernelEntry(
-            partial(linear.lower, machine), _refuses_linear, is_in_float32, input_types=input_types
+            partial(winograd.lower, machine), _refuses_linear, is_in_float32, input_types=input_types
         ),
         ops.RowReduction: KernelEntry(partial(row_reduction.lower, machine), _refuses_row_reduction, is_in_float32),
         ops.DecodeAttention: KernelEntry(partial(decode.lower, machine), _refuses_decode_attention),

@@ -12,6 +12,7 @@ from dimc.ir.dims import DimExpr, unique
 from dimc.ir.graph import Value
 from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.host import Position
+from dimc.targets.common.emit.mlir_types import I32
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.storage import as_stored
 from dimc.targets.common.views import Extent, View, view_of
@@ -85,17 +86,17 @@ class FrameTable:
         return [*self.gathered.indices, *self.gathered.conditions]
 
     def entry(self, position: Position, given: Sequence[Ssa], sizes: Mapping[DimExpr, Ssa]) -> Ssa:
-        """Compute an entry from an element of each input, and the size of each framing dim."""
+        """Compute an entry from an element or a vector of each input, and the size of each framing dim."""
         gathered = self.gathered
         indices = dict(zip(gathered.axes, given, strict=False))
-        number = given[0].code.index(0)
+        number = given[0].code.constant(0, I32)
         for dim in self.framing:
-            extent = sizes[dim].max(1)
-            at = indices[dim].max(0).to_index().min(extent - 1) if dim in indices else position(gathered.kept[dim])
+            extent = sizes[dim].max(1).to_int32()
+            at = indices[dim].max(0).min(extent - 1) if dim in indices else position(gathered.kept[dim]).to_int32()
             number = number * extent + at
         holds = [condition.compare("ne", 0) for condition in given[len(indices) :]]
         holds += [sizes[axis].compare("gt", 0) for axis in gathered.axes if gathered.is_masked]
-        return reduce(Ssa.__and__, holds).select(number.to_int32(), -1) if holds else number.to_int32()
+        return reduce(Ssa.__and__, holds).select(number, -1) if holds else number
 
     def generated(self, low: Lowering) -> SsaTensor:
         code = low.code

@@ -15,6 +15,7 @@ from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Value
 from dimc.targets.common.emit.code import Size, Ssa
 from dimc.targets.common.emit.host import product
+from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.views import Extent, View, view_of
 from dimc.targets.cpu.kernels.gather import tabulated
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
@@ -23,6 +24,8 @@ from dimc.targets.cpu.kernels.words.inputs import InputFormat
 from dimc.targets.cpu.kernels.words.outputs import words_of
 from dimc.targets.iree.kernels.gathered import Windows
 from dimc.targets.iree.lowering.functions import Lowering
+
+_SHORT_RUN = 8  # With fewer features, as in an image's first layer, finding a frame takes as long as multiplying it.
 
 
 @dataclass(frozen=True)
@@ -70,25 +73,46 @@ class LeftFactor:
         host = kernel.low.code
         indirect = windows.indirect(kernel.low, partial(_view, format=format))
         run = math.prod(dim.size for dim in windows.features) // op.groups
-        memory, stride = _frames(kernel, op, indirect.view, indirect.frame_stride, format)
         zeros = None
-        if indirect.has_gaps:
-            zeros = kernel.input(host.literal(np.zeros(run), memory.dtype, [DimExpr(run)]))
+        stride: Size
+        if indirect.has_gaps and indirect.frame_stride == run < _SHORT_RUN and not indirect.view.offsets:
+            memory = _after_zeros(kernel, factor_view(kernel.machine, kernel.low, indirect.view, op).tensor, run)
+            stride = run
+        else:
+            memory, stride = _frames(kernel, op, indirect.view, indirect.frame_stride, format)
+            if indirect.has_gaps:
+                zeros = kernel.input(host.literal(np.zeros(run), memory.dtype, [DimExpr(run)]))
         frames = kernel.input(tabulated(kernel.machine, kernel.low, indirect.table))
         table = _Table(frames, kernel.stride(product(map(host.extent, windows.rows))), zeros)
         return cls(memory, math.prod(dim.size for dim in windows.taps), _lines(run, format), stride, table)
 
     def start(self, row: Ssa, tap: Size, group: Size) -> Memory:
-        own = self.memory + group * self.run
-        if not self.table:
-            return own + (row // self.repeats * self.taps + tap) * self.frame_stride
-        frame = (self.table.frames + tap * self.table.rows + row).scalar().to_index()
-        place = own + frame * self.frame_stride
+        if self.table:
+            return self.start_of_frame(self.frame(row, tap), group)
+        return self.memory + group * self.run + (row // self.repeats * self.taps + tap) * self.frame_stride
+
+    def frame(self, row: Ssa, tap: Size) -> Ssa:
+        """Look a frame up in the table."""
+        assert self.table
+        return (self.table.frames + tap * self.table.rows + row).scalar().to_index()
+
+    def start_of_frame(self, frame: Ssa, group: Size = 0) -> Memory:
+        assert self.table
+        place = self.memory + group * self.run + frame * self.frame_stride
         if not self.table.zeros:
             return place
         is_there = frame.compare("ge", 0)
         buffer = is_there.select(place.memref, self.table.zeros.memref)
         return replace(place, memref=buffer, offset=is_there.select(frame.code.index(place.offset), 0))
+
+
+def _after_zeros(kernel: Kernel, frames: SsaTensor, run: int) -> Memory:
+    """Copy the frames behind one of zeros, so that the frame -1 needs no test."""
+    host = kernel.low.code
+    count = product(map(host.extent, frames.dims))
+    flat = host.collapse(frames, [frames.dims], [host.new_dim(count)])
+    zeros = host.literal(np.zeros(run), frames.dtype, [DimExpr(run)])
+    return kernel.input(host.concat([zeros, flat], 0, host.new_dim(count + run))) + run
 
 
 def _view(low: Lowering, source: Value, format: InputFormat | None) -> View:
