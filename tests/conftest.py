@@ -1,4 +1,5 @@
 import ctypes
+import ctypes.util
 import functools
 import os
 from collections import Counter
@@ -9,6 +10,7 @@ import iree.runtime as rt
 import pytest
 from hypothesis import settings
 
+from dimc.targets.iree import compiler
 from tools import cudasim
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
@@ -65,6 +67,15 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.section("slowest files")
         for file, total in seconds.most_common(10):
             terminalreporter.line(f"{total:7.1f} s  {file}")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _iree_compiles_with_tcmalloc():
+    """That takes a tenth less time. What the tests run keeps the usual allocator."""
+    library = ctypes.util.find_library("tcmalloc_minimal")
+    prefix = ["env", f"LD_PRELOAD={library}"] if library else []
+    with mock.patch.object(compiler, "_COMPILER", (*prefix, *compiler._COMPILER)):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -42,6 +42,7 @@ def test_conformer(cuda, tmp_path):
     assert_rows(result.rows("labels"), expected.rows("labels"), 0)
 
 
+@pytest.mark.exhaustive  # tests/models/test_families.py runs Whisper on CUDA.
 def test_whisper(cuda, tmp_path):
     changes = {"=1500": "=20", "layers=4": "layers=1", "=384": "=96", "=1536": "=64", "=448": "=7"}
     changes |= {"@exported\ndef transcribe_beam": "def transcribe_beam"}
