@@ -298,6 +298,7 @@ def test_vulkan_replays_a_copy_with_an_earlier_calls_buffers(lavapipe, by_iree, 
         inputs = np.arange(30.0).repeat(64).reshape(30, 64)
         return [result["output"][0] for result in [model.forward(x=x) for x in inputs]] == list(range(30))
 
+    monkeypatch.setattr("dimc.targets.iree.lowering.entries.SHARED", "")  # The fault shows in inlined code.
     assert agree()
     monkeypatch.setattr("dimc.targets.vulkan._NO_REPLAY", "--iree-hal-memoization=true")
     assert not agree()
