@@ -1,6 +1,6 @@
 """The micro-kernels: how each instruction set multiplies the narrow numbers in a 32-bit lane and adds them up."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -46,6 +46,13 @@ def _intrinsic(name: str, result: ScalarType, *operands: Ssa) -> Ssa:
     type = vector(lane_count(operands[0]) * operands[0].element.bits // result.bits, result)
     signature = f"({listed(each.type for each in operands)}) -> {type}"
     return operands[0].code.value(f'llvm.call_intrinsic "llvm.{name}"({listed(operands)}) : {signature}', type)
+
+
+def pshufb(source: Ssa, picks: Sequence[int]) -> Ssa:
+    """Pick the bytes of eight floats, each from its own half of `source`. A pick of -1 gives 0."""
+    type = vector(len(picks), I8)
+    control = source.code.value(f"arith.constant dense<{[*picks]}> : {type}", type)
+    return reinterpreted(_intrinsic("x86.avx2.pshuf.b", I8, reinterpreted(source, I8), control), F32)
 
 
 def _on_bytes(name: str, totals: Ssa, weights: Ssa, inputs: Ssa) -> Ssa:

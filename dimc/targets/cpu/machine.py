@@ -53,6 +53,10 @@ class Machine:
         return AMX_STACK_BYTES if self.has_amx else STACK_BYTES
 
     @property
+    def is_avx2(self) -> bool:
+        return self.lanes == 8 and "ssse3" in self.instruction_sets
+
+    @property
     def multiplies_bfloat16(self) -> bool:
         return self.has_amx or self.dot_product(16) is not None
 

@@ -25,6 +25,11 @@ def rounded(x: Ssa, dtype: str) -> Ssa:
     return x.compare("ne", x).select(x, result)
 
 
+def rounded_fraction(x: Ssa, dtype: str) -> Ssa:
+    """Round a number that is at most 1, as `rounded` does. To bfloat16, Veltkamp's splitting takes only two steps."""
+    return x.fma(-(2**16), x.fma(2**16, x)) if dtype == "bfloat16" else rounded(x, dtype)
+
+
 def needs_rounding(dtype: str, op: ops.Contraction) -> bool:
     return op.operand_type in HALVES and dtype not in (op.operand_type, "int8", FLOAT8)
 

@@ -15,6 +15,7 @@ from dimc.targets.common.emit.mlir_types import BINDING, F16, F32, I1, I8, I16, 
 from dimc.targets.common.emit.rounding import rounded
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.emit.words import from_float8
+from dimc.targets.cpu.dot_products import pshufb
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.iree.kernels.frame import KernelCode
 from dimc.targets.iree.lowering.functions import Lowering
@@ -106,6 +107,11 @@ def _widened(bits: Ssa, dtype: str) -> Ssa:
         return bits.convert("arith.sitofp", F32)
     if dtype == "float16":
         return bits.convert("arith.bitcast", F16).convert("arith.extf", F32)
+    if isinstance(bits.code, Kernel) and bits.code.machine.is_avx2 and bits.type == vector(8, I16):
+        # That takes one instruction beside the load, where extending and shifting take two.
+        return pshufb(
+            shuffled(bits, bits, range(16)), [at for lane in range(8) for at in (-1, -1, 2 * lane, 2 * lane + 1)]
+        )
     return bits.convert("arith.extui", I32).call("arith.shli", 16).convert("arith.bitcast", F32)
 
 

@@ -11,7 +11,7 @@ from itertools import cycle
 
 from dimc.targets.common.emit.code import Size, Ssa, listed
 from dimc.targets.common.emit.mlir_types import I1, vector
-from dimc.targets.common.emit.rounding import rounded
+from dimc.targets.common.emit.rounding import rounded, rounded_fraction
 from dimc.targets.common.softmax import FIRST_MAXIMUM, KEY_SPAN, LOG2_E
 from dimc.targets.cpu.dot_products import DotProduct, as_float
 from dimc.targets.cpu.kernels.attention.head_matrix import HeadMatrix
@@ -102,7 +102,7 @@ class QueryTile:
 
         The score is scaled only now, since a mask may be as low as a float can be.
         """
-        degree = 4 if self.operand_type == "int16" else 6
+        degree = 6 if self.operand_type == "float32" else 4
         return exp2((score - largest) * (LOG2_E if self.function else 1), degree)
 
     def key_range(self, key_count: Ssa, bounds: Mapping[str, ByPosition]) -> tuple[Ssa, Ssa]:
@@ -345,7 +345,7 @@ class QueryTile:
             places = self.line(self.scores, key)
             weights = [self.power(place.vector(), shift) for place, shift in zip(places, largest, strict=True)]
             for place, weight in zip(places, weights, strict=True):
-                place.set_vector(rounded(weight, self.operand_type))
+                place.set_vector(rounded_fraction(weight, self.operand_type))
             return [*map(Ssa.__add__, so_far, weights)]
 
         return self.kernel.fori_loop(0, count, 1, totals, step)
