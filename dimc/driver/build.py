@@ -73,7 +73,10 @@ class Build(ABC):
 
     @cached_property
     def stored_weights(self) -> Mapping[str, Weight]:
-        """A model that can save its state must give back its weights as they came."""
+        """The weights as the artifact stores them, in 16 bits where that changes no result.
+
+        A model that can save its state keeps them as they came, since it must give them back.
+        """
         return self.weights if self.is_stateful else rounded_weights(self.program, self.weights)
 
     @cached_property

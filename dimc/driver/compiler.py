@@ -72,7 +72,7 @@ def _snapshot(weight: Weight) -> Array:
 
 
 class Artifact:
-    """What `dimc.compile` returns."""
+    """A compiled model that is ready to be saved, as `dimc.compile` returns it."""
 
     def __init__(self, build: Build) -> None:
         build.compile()
@@ -87,7 +87,7 @@ class Artifact:
             self._build.write(*files)
 
     def text(self, stage: str) -> str:
-        """The program after any quantising and sharding ("dim"), as given to IREE ("iree"), or as PTX ("ptx").
+        """The program after any quantizing and sharding ("dim"), as given to IREE ("iree"), or as PTX ("ptx").
 
         "stablehlo" is the pure StableHLO of an xla build, and for any other another name for "iree". "sm_90a" is the
         PTX of the kernels that a CUDA build has for Hopper alone.

@@ -1,5 +1,4 @@
-"""The key of a traced build, by which the cache finds it without the passes and the lowering, as ccache's direct mode
-does without the preprocessor."""
+"""The cache key of a traced program. A hit skips the passes and the lowering, as in ccache's direct mode."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -17,8 +16,9 @@ from dimc.targets.target import Target
 def direct_key(
     program: Program, signatures: Sequence[Signature], weights: Mapping[str, Weight], target: Target, mode: object
 ) -> str | None:
-    """Return the key of a traced program in the compile cache, or None if it has an op from outside dimc, whose
-    lowering rule no key covers.
+    """Return the key of a traced program in the compile cache.
+
+    It is None if the program has an op from outside dimc, since no key covers that op's lowering rule.
     """
     if any(not type(value.op).__module__.startswith("dimc.") for value in program.values()):
         return None

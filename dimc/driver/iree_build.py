@@ -24,6 +24,8 @@ _log = logging.getLogger(__name__)
 
 
 class IreeBuild(Build):
+    """Runs the passes, lowers the program and compiles it with IREE, unless the cache has the result."""
+
     def _lower(self) -> Lowered:
         program, module, taking_rows = self._prepared
         manifest = self._manifest(module.storage)
@@ -56,7 +58,7 @@ class IreeBuild(Build):
 
     @property
     def embeds_weights(self) -> bool:
-        """Whether the weights go into the module. A rank would load a module whole, with the other ranks' shards."""
+        """Whether the weights go into the module. On a mesh they do not, or each rank would load all ranks' shards."""
         return not self.layout and not self.external_weights
 
     def compile(self) -> Compiled:

@@ -28,6 +28,8 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "
 
 @dataclass(frozen=True)
 class Plan:
+    """A layout with its estimated cost on one rank. `sizes` are those that were assumed for the dynamic dims."""
+
     layout: Layout
     weight_bytes: int
     functions: Mapping[str, Cost]

@@ -24,7 +24,7 @@ _STATE_VARIABLES = {"exp_avg": "mean", "exp_avg_sq": "square", "momentum_buffer"
 
 @dataclass(frozen=True)
 class _TrainedWeights:
-    """The weights that a config starts from. Unless training `is_resumed` from it, the first epoch is yet to come."""
+    """The weights that a config starts from. Unless `is_resumed`, training begins with the first epoch."""
 
     tensors: Tensors | None = None
     progress: Progress = field(default_factory=Progress)

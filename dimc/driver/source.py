@@ -27,6 +27,8 @@ _CONFIG_HINT = "a RETURNN config needs --from=returnn"
 
 @dataclass(frozen=True)
 class Source:
+    """The exports to compile, with what else their model file, checkpoint or config provides."""
+
     exports: Sequence[Export]
     load_weights: Callable[[Any], Any] | None = None
     seed: int = field(default_factory=default_seed)

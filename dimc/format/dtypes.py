@@ -19,7 +19,7 @@ IR_DTYPES = (*DTYPES, "int8")
 FLOAT8 = "float8_e4m3fn"
 # Only the frontend and calls know these. Everywhere else a complex tensor is a real one with a last axis of 2.
 COMPLEX = {"complex64": "float32", "complex128": "float64"}
-PARTS_NAME = "parts"  # That of the last axis of such an input.
+PARTS_NAME = "parts"  # The name of that last axis in an input.
 
 
 @functools.cache

@@ -295,6 +295,8 @@ class TargetInfo:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The description of an artifact: its target, functions and parameters, and the options that it was built with."""
+
     target: TargetInfo
     functions: Sequence[Signature]
     parameters: Sequence[ParameterInfo]

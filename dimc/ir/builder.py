@@ -176,7 +176,7 @@ class Builder:
     def dim_for(
         self, purpose: Hashable, lengths: Value, make: Callable[[], DimExpr], bind: type[ops.Bind] = ops.Bind
     ) -> DimExpr:
-        """A fresh dim, bound wherever `lengths` can be seen. The same purpose and lengths give the same dim."""
+        """Return a fresh dim, bound wherever `lengths` can be seen. The same purpose and lengths give the same dim."""
         if (purpose, lengths) not in self._dims:
             self._dims[purpose, lengths] = make()
             with self._among(self._scopes[: self._depth(lengths) + 1]):

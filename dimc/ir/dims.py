@@ -373,7 +373,7 @@ def constant_dim(size: int) -> DimExpr:
 
 
 def with_origin(dim: DimT, origin: Origin) -> DimT:
-    """A fresh root like `dim`."""
+    """Return a fresh root like `dim`, with this origin."""
     (root,) = dim.roots
     return dim._from_terms({(replace(root, origin=origin),): 1})
 

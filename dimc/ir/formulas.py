@@ -100,7 +100,7 @@ def _extreme(kind: str, pick: Callable[[int, int], int], left: Bound, right: Bou
 
 
 def is_at_most(left: Bound, right: Bound) -> bool:
-    """Whether the formulas' shapes alone show it."""
+    """Whether `left <= right` follows from the structure of the two formulas alone."""
 
     @cache
     def holds(small: Bound, large: Bound) -> bool:

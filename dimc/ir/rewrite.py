@@ -35,7 +35,7 @@ class Rewriter(Builder):
         return self.finish(self.handed_on(block.results, control))
 
     def _control(self, value: Value) -> Value:
-        """Rewrite the regions of a loop or a branch. A pass sees the ops inside a loop or a branch like any others."""
+        """Rewrite a loop or a branch. A pass sees the ops in its regions like any others."""
         is_loop = isinstance(value.op, ops.While)
         regions = []
         operands = self.handed_on(value.operands, value if is_loop else None)
@@ -49,7 +49,7 @@ class Rewriter(Builder):
         return argument.type
 
     def handed_on(self, values: Sequence[Value], control: Value | None) -> list[Value]:
-        """What stands for the elements of a loop's or a branch's tuple, or without `control` for other results."""
+        """Return the new values for the tuple of the loop or branch `control`, or for other results if that is None."""
         return [self.broadcast(self.new(value), self.new_dims(value.dims)) for value in values]
 
     def rewrite(self, value: Value) -> Value | None:

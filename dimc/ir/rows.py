@@ -23,7 +23,7 @@ def keeps_rows_apart(function: Block, batch: DimExpr, upper_bounds: Collection[D
 
 
 class _Mixed:
-    """The values and dims that depend on more than one row, on a row's number, or on how many rows there are."""
+    """Finds the values and dims that depend on more than one row, on a row's number, or on how many rows there are."""
 
     def __init__(self, function: Block, batch: DimExpr, upper_bounds: Collection[DimExpr]) -> None:
         self.upper_bounds = upper_bounds

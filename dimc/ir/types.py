@@ -54,10 +54,7 @@ class TensorType:
                 raise DimcError(f"{what} needs dim {dim}, but the tensor is {self}{lookalike([dim], self.dims)}")
 
     def require_free(self, dim: DimExpr, *, once_gone: Sequence[DimExpr] = ()) -> None:
-        """Refuse a new dim that the result would hold twice.
-
-        A result can get a new axis `dim` only if the dims that it keeps do not include it.
-        """
+        """Refuse a new dim that the result would hold twice. The dims in `once_gone` do not count."""
         _require_distinct((*self.without(once_gone), dim))
 
     def without(self, dims: Sequence[DimExpr]) -> tuple[DimExpr, ...]:

@@ -33,7 +33,7 @@ class PassContext:
     kernels: KernelTable
     layout: Layout | None = None
     quantization: str | None = None
-    # What holds a quantized weight: float32 for a target that has no int8.
+    # The dtype of a quantized weight: float32 for a target that has no int8.
     quantized_dtype: str = "int8"
     # `quantize` replaces those that it quantizes. Without them, it only rewrites the program.
     weights: Mapping[str, Weight] = field(default_factory=dict)
@@ -57,7 +57,8 @@ def _shard(program: Program, context: PassContext) -> Program:
 
 
 def _expand(function: Block) -> Block:
-    return ExpandQuantization(function, {}, []).run() if ExpandQuantization.may_change(function) else function
+    """Quantize the inputs of contractions with plain ops, for a target without kernels."""
+    return ExpandQuantization.apply(function, {}, [])
 
 
 # In the order in which they run. A lowering needs `mask` and `lengths`, and fused attention needs `pack`.

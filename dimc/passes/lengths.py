@@ -15,6 +15,8 @@ def lengths(function: Block) -> Block:
 
 
 class _Lengths(Rewriter):
+    """Replaces each ragged dim with a dense one, and each mask with a select."""
+
     def __init__(self, old: Block) -> None:
         super().__init__(old)
         self._ragged_roots: dict[Root, Value] = {}

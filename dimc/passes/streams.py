@@ -69,6 +69,8 @@ def _stored_type(function: Block, pool: Value) -> str:
 
 
 class _PrepareStreams(Rewriter):
+    """Rewrites one function with caches. `signature` is that of the new function."""
+
     def __init__(self, old: Block, signature: Signature, narrows: bool, samples: bool) -> None:
         super().__init__(old)
         pools = _pools(old, signature)

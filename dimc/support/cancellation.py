@@ -108,7 +108,7 @@ class Turns:
 
     @contextmanager
     def if_free(self) -> Iterator[bool]:
-        """Take the lock if it is free, without waiting, and yield whether that worked. It does not wait."""
+        """Take the lock if it is free, without waiting, and yield whether that worked."""
         is_taken = self._lock.acquire(blocking=False)
         try:
             yield is_taken

@@ -107,5 +107,5 @@ def _identity(kind: str, dtype: np.dtype[Any]) -> float:
 
 
 def mesh_axes(bits: int) -> tuple[int, ...]:
-    """Decode a collective's mesh axes. An artifact passes a collective's axes as the bits of a number."""
+    """Decode a collective's mesh axes, which an artifact passes as the bits of a number."""
     return tuple(bit for bit in range(bits.bit_length()) if bits >> bit & 1)

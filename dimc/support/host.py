@@ -54,7 +54,7 @@ def _request_tiles() -> bool:
 
 
 def own_cores() -> frozenset[int]:
-    """The logical cores that this process may run on. Only Linux tells."""
+    """The logical cores that this process may run on. Outside Linux, that is taken to be all of them."""
     return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 

@@ -46,7 +46,7 @@ Weight = Array | LazyWeight
 
 
 def viewed(weight: Weight, view: Callable[[Array], Array]) -> LazyWeight:
-    """Apply a function that only indexes or transposes."""
+    """Return a lazy weight that is `view` of this one. That function may only index or transpose."""
     shape = view(np.broadcast_to(False, weight.shape)).shape
     return LazyWeight(shape, weight.dtype, lambda: view(np.asarray(weight)))
 

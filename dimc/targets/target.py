@@ -13,6 +13,8 @@ from dimc.targets.iree.lowering.functions import ModuleBuilder
 
 @dataclass(frozen=True)
 class Target:
+    """A kind of device to build for. `info` goes into the artifact, and `flags` go to IREE's compiler."""
+
     info: TargetInfo
     flags: Sequence[str]
 

@@ -26,7 +26,10 @@ _NO_REPLAY = "--iree-hal-memoization=false"
 
 @dataclass(frozen=True)
 class _Arch:
-    """A build for one family relies on its subgroup size, so the device's name must have one of `words`."""
+    """One choice of `--arch`, with the dtypes that it can use.
+
+    A build for one kind of GPU relies on its subgroup size, so the device's name must contain one of `words`.
+    """
 
     iree_name: str
     words: tuple[str, ...] = ()
@@ -72,8 +75,9 @@ class _Vulkan(Target):
                 )
 
     def module(self, program: Program, weights: Mapping[str, Weight]) -> BucketModuleBuilder:
-        """Begin the module of a program. 16-bit weights are widened beforehand, since a portable shader has no 16-bit
-        types.
+        """Begin the module of a program.
+
+        16-bit weights are widened beforehand, since a portable shader has no 16-bit types.
         """
         return BucketModuleBuilder(
             Storage(program, weights, TiledBackend.panels, keeps_narrow=False), self._gpu.rules, VulkanCode

@@ -44,7 +44,7 @@ def read_training_checkpoint(path: Path, *, is_lazy: bool = False) -> tuple[Mapp
 
 
 def read_contents(path: Path, *, is_lazy: bool = False) -> Mapping[str, Any]:
-    """All that the file holds, with any nested dicts as they are. Unless `is_lazy`, PyTorch's tensors stay its own."""
+    """Read all that the file holds, with any nested dicts. Unless `is_lazy`, PyTorch's tensors are not converted."""
     if path.is_dir():
         return read_contents(_file_in(path), is_lazy=is_lazy)
     try:

@@ -57,7 +57,9 @@ def _cond(backward: BackwardPass, op: ops.Cond, value: Value, elements: Elements
 
 @dataclass(frozen=True)
 class _GrowingState:
-    """State that only grows. At each step it is the start of its final value, so no step has to keep it."""
+    """An element of a loop's state that only grows. In each step it is a prefix of its final value, so no step has to
+    keep it.
+    """
 
     final: Term
     whole: DimExpr

@@ -1,4 +1,4 @@
-"""Building new loops and branches out of old ones."""
+"""Builds new loops and branches out of old ones."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,10 +35,7 @@ class Loop:
     """A loop that counts its steps, and gains state while its body is being built. Use it inside its `scope`."""
 
     def __init__(self, builder: Builder, first: Sequence[Value]) -> None:
-        """Prepare the backward pass of a loop.
-
-        `first` is the start of the state. The body must set `following` for each element of it.
-        """
+        """Begin a loop with the state `first`. The body must set `following` for each element of the state."""
         self.builder = builder
         self.scope = builder.scope(is_loop=True)
         self._first = list(first)
@@ -60,7 +57,7 @@ class Loop:
         )
 
     def stack(self, timestep: Term) -> int:
-        """Keep this value of each step."""
+        """Stack this value over all steps, and return the stack's index in the state."""
         none = self.builder.dim_for("no steps", self.builder.constant(0, "int32"), lambda: DimExpr(name="steps"))
         empty = Term.zeros(self.builder, TensorType((none, *timestep.dims), timestep.value.dtype))
         index, earlier = self.carry(empty, [self._steps, *timestep.dims])
@@ -69,7 +66,7 @@ class Loop:
         return index
 
     def finish(self) -> "Finished":
-        """Call this outside of the scope."""
+        """Emit the loop. Call this outside of its scope."""
         with self.builder.inside(self.scope):
             body = self.builder.finish([self.following[index].value for index in range(len(self._first))])
         value = self.builder.emit(ops.While(body, is_scan=True), *self._first)

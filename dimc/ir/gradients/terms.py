@@ -100,7 +100,7 @@ class Term:
         return self.new(ops.Length(self.extent(dim)))
 
     def extent(self, dim: DimExpr) -> DimExpr:
-        """Return the dense dim that this term has in place of `dim`.
+        """Return the dim whose lengths say how far this term reaches along `dim`.
 
         Without some of the dims that a dim is ragged over, a tensor reaches as far as the longest of those rows.
         """

@@ -34,7 +34,9 @@ PAGES = ("pages", "columns")
 
 @dataclass(frozen=True)
 class AnyAttention(Contraction, abstract=True):
-    """softmax(score(scale * query . key)) . value. Dims other than `keys` and the two feature dims broadcast.
+    """The base of the attention ops, which compute `softmax(score(scale * query . key)) . value`.
+
+    Dims other than `keys` and the two feature dims broadcast.
 
     `operand_names` names the first operands, and the others are those that `score` captures. Its arguments, all as
     scalars, are the scaled product, the key's position, any relative term, and the captured operands.

@@ -23,7 +23,9 @@ _FLOATS = ("query", "key", "value", *SECOND)
 
 @dataclass(frozen=True)
 class AnyAttentionSum(ManyQueries, abstract=True):
-    """score(query . key) . value, with no softmax. For the gradients of keys and values, those stand as the queries.
+    """The base of the ops that compute `score(query . key) . value`, which is attention with no softmax.
+
+    For the gradients of the keys and the values, the keys take the role of the queries.
 
     The arguments of `score` are the product, the key's position, the query's position, any product of `second_query`
     and `second_key` along `second_dim`, and the captured operands. Outside any range of keys, the score counts as 0.

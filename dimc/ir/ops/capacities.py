@@ -85,7 +85,7 @@ class Resize(Op):
 
 @dataclass(frozen=True)
 class Bucket(Elementwise):
-    """The capacity for a size, as `dimc.format.buckets.bucket` gives it. A size whose bucket would overflow stays."""
+    """Rounds a size up to its capacity, as `dimc.format.buckets.bucket` does, unless that would overflow."""
 
     def result_dtype(self, operands: Sequence[TensorType]) -> str:
         (size,) = operands

@@ -33,7 +33,7 @@ GROUP_SIZE = 32
 LANE_SHAPE = (2, 2)  # The lanes, and the members of a pair.
 PAIR_LEVELS = 127
 LANE_NORM = 179
-LANE_WEIGHT = (PAIR_LEVELS / LANE_NORM) ** 2  # Of a lane's squared norm, beside a pair's squared sum.
+LANE_WEIGHT = (PAIR_LEVELS / LANE_NORM) ** 2  # Makes a lane's squared norm comparable to a pair's squared sum.
 LEAST_RANGE = 2.0**-100  # It keeps the inverse of a group's scale finite.
 LARGEST_FLOAT8 = 448
 SCALED_TYPES = ("int8", FLOAT8)  # An input is rounded to multiples of a scale.
@@ -72,16 +72,16 @@ class Contraction(Op, abstract=True):
     of the least scale that keeps them within `PAIR_LEVELS` and `LANE_NORM`. A second factor of 8-bit levels must be
     within `LANE_NORM` too.
 
-    So does one of float8. There each row has one scale, which takes its largest magnitude to `LARGEST_FLOAT8`. The
-    second factor must hold values of float8 already.
+    Float8 also concerns the first factor alone. Each row has one scale, which takes its largest magnitude to
+    `LARGEST_FLOAT8`. The second factor must hold values of float8 already.
 
-    One of int16 lets attention's kernel round each factor to about 12 bits of its token's largest magnitude.
+    Int16 lets attention's kernel round each factor to about 12 bits of its token's largest magnitude.
     """
 
     operand_type: str = field(default="float32", kw_only=True)
     accumulator_type: str = field(default="float32", kw_only=True)
 
-    FACTOR_COUNT: ClassVar[int] = 2  # They are the first operands.
+    FACTOR_COUNT: ClassVar[int] = 2  # The factors are the first operands.
 
     @property
     def arithmetic(self) -> Arithmetic:

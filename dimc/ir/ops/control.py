@@ -28,6 +28,8 @@ def shape_of(type: TensorType) -> tuple[object, ...]:
 
 @dataclass(frozen=True)
 class Control(Op, abstract=True):
+    """The base of loops and branches, whose result is a tuple."""
+
     traits = Trait.NEVER_REMATERIALIZED
 
     @cached_property

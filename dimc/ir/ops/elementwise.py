@@ -43,6 +43,8 @@ class Elementwise(Op, abstract=True):
 
 @dataclass(frozen=True)
 class _OneOfMany(Elementwise, abstract=True):
+    """An elementwise op whose `kind` names its function."""
+
     kind: str
 
     ARITY: ClassVar[int]

@@ -59,10 +59,9 @@ class Sort(Op):
 
 @dataclass(frozen=True)
 class SearchSorted(Op):
-    """Counts, for each of the second operand's values, how many of the first's along `dim` are less, or with
-    `inclusive` at most as great.
+    """Counts, for each element of the second operand, the smaller elements of the first along `dim`.
 
-    Those ascend, and their padding counts as the greatest value.
+    With `inclusive`, equal ones count too. The first operand ascends, and its padding counts as the greatest value.
     """
 
     dim: DimExpr

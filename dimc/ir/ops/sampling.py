@@ -26,8 +26,8 @@ class Sample(Op):
 
     vocab: DimExpr
     fields: DimExpr  # The dim of a row's options.
-    edits: tuple[DimExpr, ...]  # Their lines, and their fields.
-    limits: tuple[DimExpr, ...] = ()  # The words of a row's, if it takes those.
+    edits: tuple[DimExpr, ...]  # The dim that counts the edits, and that of an edit's fields.
+    limits: tuple[DimExpr, ...] = ()  # The dim of a row's words of limits, if the op takes limits.
 
     traits = Trait.FRESH_BUFFER | Trait.NEVER_REMATERIALIZED
 

@@ -22,7 +22,7 @@ _PARITY = 0x1BD11BDA
 class Threefry(Elementwise):
     """Encrypts a counter of two words with a key of two words, and gives one `word` of the result.
 
-    As a composite, this is 120 ops.
+    It is an op of its own because it would take 120 plain ones.
     """
 
     word: int

@@ -50,7 +50,7 @@ def size_of(dim: DimExpr, roots: Mapping[Root, Bound]) -> Interval:
 
 
 def capacity_of(dim: DimExpr, roots: Mapping[Root, Bound]) -> Bound:
-    """The extent of a buffer along a dim. None is empty, which keeps every gather in bounds."""
+    """The extent of a buffer along a dim. It is at least 1, which keeps every gather in bounds."""
     return greater(size_of(dim, roots).above, 1)
 
 
@@ -92,7 +92,7 @@ def _unbounded(bind: Value) -> DimcError:
 
 @dataclass
 class Ranges:
-    """What is known at one point of a block. A region works on a copy, since its checks may never run."""
+    """The intervals known at one point of a block. A region works on a copy, since its checks may never run."""
 
     binds: dict[Value, Bound]
     roots: dict[Root, Bound]
@@ -216,7 +216,7 @@ class _Recurrences:
         }
 
     def solve(self, steps: Bound) -> dict[Variable, Bound]:
-        """Bounds that hold for so many steps. A variable that follows another is solved after it."""
+        """Return bounds that hold for this many steps. A variable that depends on another is solved after it."""
         solutions: dict[Variable, Bound] = dict.fromkeys(self._rules, UNBOUNDED)
         while True:
             unsolved = [variable for variable, bound in solutions.items() if bound == UNBOUNDED]

@@ -25,7 +25,8 @@ class BucketRanges(Ranges):
     """The bounds of a function's values within one bucket.
 
     `measures` are the values that follow from lengths and sizes alone. `totals` bound the sums of their elements, and
-    `flags` are dims that are 0 or 1 alike in sizes and in capacities. `fetched` gets each bind of the host's.
+    `flags` are dims that are 0 or 1 alike in sizes and in capacities. `fetched` has the binds whose
+    sizes the host must fetch from the device.
     """
 
     measures: set[Value] = field(default_factory=set)

@@ -42,7 +42,9 @@ def _optional_outputs(function: Block, signature: Signature) -> list[int]:
     work = exclusive_work(function, large)
 
     def is_worth_it(position: int) -> bool:
-        """A vector for each row costs too little to risk a second call for, unless a layer computes it."""
+        """Whether leaving the output out saves enough to risk a second call. A vector for each row does so only if a
+        layer computes it.
+        """
         own = [value.op for value in work[position] if not value.op.has(Trait.NO_ALLOCATION)]
         is_wide = len(function.results[position].dims) > 2
         return bool(own) if is_wide else any(isinstance(op, ops.Contraction) for op in own)
@@ -51,6 +53,10 @@ def _optional_outputs(function: Block, signature: Signature) -> list[int]:
 
 
 class _Buckets(Capacities):
+    """Rewrites a function over the capacities of a bucket. It also takes the true sizes, and returns a report of its
+    status and its results' sizes.
+    """
+
     def __init__(self, old: Block, signature: Signature) -> None:
         super().__init__(old)
         self._signature = signature
@@ -127,7 +133,9 @@ class _Buckets(Capacities):
             self.bind_within(dim, self._checked[size, bound], bound)
 
     def further_state(self, loop: Value, state: Sequence[Value]) -> Mapping[Value, Value]:
-        """A step works out the buckets of the next one, so that the host hears them together with the loop's flag."""
+        """Carry the buckets of the next step in the loop's state, so that the host fetches them together with the
+        loop's flag.
+        """
         (body,) = loop.op.regions
         fetched = {value.operands[0] for value in body.values if value in self._ranges.fetched}
         sizes = [size for size in early_sizes(body, loop.operands) if size in fetched]
@@ -158,7 +166,7 @@ class _Buckets(Capacities):
         return super().rewrite(value)
 
     def _raise_if_failed(self) -> None:
-        """What happens outside of the device cannot be taken back."""
+        """Raise any failed check now, before an effect outside of the device that cannot be taken back."""
         if self.may_have_failed:
             self.emit(ops.Raise(tuple(self.messages)), self.status)
             self.status = self.constant(0, "int32")

@@ -19,7 +19,9 @@ class Inequality:
 
 
 def implied(flag: Value, *, everywhere: bool) -> list[tuple[Value, bool]]:
-    """The truth values that a true scalar settles: in all of their elements, or else in some."""
+    """Return the booleans whose truth follows if `flag` is true: in all their elements with `everywhere`, or else in
+    some.
+    """
     found: dict[tuple[Value, bool], None] = {}
     pending = [(flag, True)]
     while pending:

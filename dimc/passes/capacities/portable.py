@@ -15,9 +15,9 @@ from dimc.passes.capacities.rewriting import Capacities
 
 
 def with_portable_capacities(function: Block, signature: Signature, mesh: Mesh | None) -> tuple[Block, list[str]]:
-    """The function and the messages of its checks.
+    """Rewrite a function over capacities, and return it with the messages of its checks.
 
-    It also takes the true shapes and the step capacity, and gives the status.
+    The new function also takes the true shapes and the step capacity, and returns the status.
     """
     rewriter = _PortableCapacities(function, signature, mesh)
     return rewriter.run(), [*rewriter.messages]
@@ -50,7 +50,7 @@ class _PortableCapacities(Capacities):
         self.bind_within(dim, self.unless_failed(size), bound)
 
     def shared_status(self) -> Value:
-        """A rank that left a loop alone would leave the others waiting."""
+        """Share the status among all ranks, since one that left a loop alone would leave the others waiting."""
         if not self._mesh or not self.may_have_failed:
             return self.status
         return self.emit(ops.Collective("max", tuple(range(len(self._mesh.sizes)))), self.status)

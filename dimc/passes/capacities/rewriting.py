@@ -63,7 +63,7 @@ class Capacities(Rewriter):
     # Dims.
 
     def adopt(self, dim: DimExpr, variable: Variable, size: Value) -> None:
-        """Let a root stand for its own capacity, which is the variable."""
+        """Let a root stand for its own capacity, which bounds call `variable`. `size` is its true size."""
         self._own.add(dim)
         self.variables[variable] = dim
         self.bounds[dim.roots[0]] = variable
@@ -159,7 +159,7 @@ class Capacities(Rewriter):
         self.check(self.emit(ops.Compare("le"), size, limit), message)
 
     def shared_status(self) -> Value:
-        """The status as a loop or a branch takes it in or hands it on."""
+        """The status that goes into or out of a loop or a branch. A subclass may share it among ranks."""
         return self.status
 
     # Ops.
@@ -214,7 +214,7 @@ class Capacities(Rewriter):
     def _guarded(self, op: Op, value: Value, operands: list[Value]) -> list[Value]:
         """The operands of an op whose kernel trusts them, with nothing in their padding that would lead it astray."""
         match op:
-            case ops.Overwrite():  # The first slot is nobody's. Threads that meet there all write zeros.
+            case ops.Overwrite():  # Padding goes to slot 0, which no stream owns. Racing threads all write zeros.
                 operands[1] = self.unless_failed(reduce(partial(self.masked, fill=0), op.dims, operands[1]))
                 operands[2] = self.unless_failed(operands[2])
             case ops.PackedAttention(queries=tokens):
@@ -238,7 +238,7 @@ class Capacities(Rewriter):
         return operands
 
     def _ascending(self, starts: Value, tokens: DimExpr) -> Value:
-        """The rows' starts, for a kernel that searches them."""
+        """Return the rows' starts with their padding set to the end, so that they ascend and can be searched."""
         (batch,) = starts.dims
         return self.unless_failed(self.emit(ops.Select(), self.is_within(batch), self.new(starts), self.size(tokens)))
 
@@ -248,11 +248,13 @@ class Capacities(Rewriter):
     # Loops and branches hand the status on as a further element of their tuple.
 
     def further_state(self, loop: Value, state: Sequence[Value]) -> Mapping[Value, Value]:
-        """What a loop carries for some values of its body, in the step that begins with this old state."""
+        """Return the extra state that a loop carries into the step that begins with the old `state`, by the value of
+        the body that each element stands for.
+        """
         return {}
 
     def carry(self, value: Value, carried: Value) -> None:
-        """Take note of what stands for one of those values in the state of a loop's body."""
+        """Note that `carried`, an element of the extra state, stands for `value` in the loop's body."""
 
     def _loop(self, op: ops.While, value: Value) -> Value:
         """Rewrite a loop so that it carries the status of its checks, and ends once one has failed."""

@@ -35,11 +35,10 @@ _STEPS = (
 def fuse(
     function: Block, kernels: KernelTable, quantization: str | None = None, refusals: list[Refusal] | None = None
 ) -> Block:
-    """What was found and left as it is joins `refusals`."""
+    """Run the steps of the pass. Each pattern that is found but left unfused is appended to `refusals`."""
     function = _DropMarkers(function).run()
     for step in _STEPS:
-        if step.may_change(function):
-            function = step(function, kernels, [] if refusals is None else refusals).run()
+        function = step.apply(function, kernels, [] if refusals is None else refusals)
         if step is FuseAttention:
             function = narrow_attention(function, kernels, quantization)
     return function

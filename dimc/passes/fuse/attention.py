@@ -30,6 +30,8 @@ class _Match:
 
 
 class FuseAttention(Fusion):
+    """Replaces each match with the attention op that suits it: for many queries, for one, or over a paged cache."""
+
     def rewrite(self, value: Value) -> Value | None:
         outcome = _match_attention(self.old, value)
         if isinstance(outcome, _Match):
@@ -41,7 +43,7 @@ class FuseAttention(Fusion):
     def _fused(self, result: Value, match: _Match) -> Value | None:
         """Fuse attention in the best form that a kernel takes.
 
-        To the later ones, a relative term is a bias like any other.
+        Only the first form takes a relative term apart. The others treat it as any other bias.
         """
         without_relative = replace(match, scores=replace(match.scores, relative=None))
         forms = [partial(self._many_queries, match)] if match.scores.relative else []
@@ -149,7 +151,7 @@ def _match(function: Block, result: Value, softmax: Sequence[Value], value: Valu
 
 
 def _operand_type(product: Value, result: Value) -> str | None:
-    """One that is right for both contractions."""
+    """Return an operand type that is right for both contractions, if there is one."""
     assert isinstance(product.op, ops.Dot) and isinstance(result.op, ops.Dot)
     if product.op.arithmetic == result.op.arithmetic and result.op.operand_type in PRECISIONS:
         return result.op.operand_type
@@ -172,7 +174,7 @@ def _queries_and_batch(match: _Match) -> tuple[DimExpr, tuple[DimExpr, ...]] | N
 def queries_and_batch(
     query: Value, key: Value, value: Value, keys: DimExpr, key_dim: DimExpr
 ) -> tuple[DimExpr, tuple[DimExpr, ...]] | None:
-    """Sort the dims into their parts. The query's largest dim of its own is that of the queries."""
+    """Find the dim of the queries, which is the largest that only the query has, and the batch dim if there is one."""
     own = query.type.without([*key.dims, *value.dims])
     if not own:
         return None

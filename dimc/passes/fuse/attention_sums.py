@@ -88,7 +88,7 @@ class _Softmax:
 
     @cached_property
     def readers(self) -> list[Value]:
-        """What else reads those, beside the softmax itself."""
+        """The ops that read a value in `following`, apart from the softmax's own steps."""
         users = dict.fromkeys(user for each in self.following for user in self.function.users[each])
         return [each for each in users if each not in self.following and each not in self.steps]
 
@@ -130,6 +130,8 @@ class _Softmax:
 
 
 class FuseAttentionSums(Fusion):
+    """Replaces each sum over a softmax's weights with an `AttentionSum`, except the one that is plain attention."""
+
     def __init__(self, old: Block, kernels: KernelTable, refusals: list[Refusal]) -> None:
         super().__init__(old, kernels, refusals)
         self._sums: dict[Value, _Softmax] = {}
@@ -153,7 +155,9 @@ class FuseAttentionSums(Fusion):
         return super().rewrite(value)
 
     def _by_features(self, softmax: _Softmax, reader: Value) -> Value | None:
-        """A softmax's gradient sums `(g . value) * weights` over the keys, which is `g . (weights . value)`."""
+        """Rewrite the sum of `(g . value) * weights` over the keys, in a softmax's gradient, as `g . (weights .
+        value)`.
+        """
         forward = softmax.forward
         match reader:
             case Value(ops.Reduce(_, (keys,)), (Value(ops.Binary("scale"), (Value(ops.Dot()) as second, weights)),)):

@@ -57,6 +57,8 @@ def _is_alike_along(value: Value, beam: DimExpr) -> bool:
 
 
 class ShareBeams(Fusion):
+    """Rewrites each loop that reorders its caches, so that it reorders ancestry tables instead."""
+
     def __init__(self, old: Block, kernels: KernelTable, refusals: list[Refusal]) -> None:
         super().__init__(old, kernels, refusals)
         self._ancestries: dict[Value, dict[int, _Ancestry]] = {}  # Of each loop's caches.

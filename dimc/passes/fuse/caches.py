@@ -12,6 +12,8 @@ from dimc.passes.fuse.fusion import Fusion, Refusal, operand_types
 
 
 class NarrowCaches(Fusion):
+    """Narrows each element of a loop's state that only decode attention reads, and only in one 16-bit type."""
+
     def __init__(self, old: Block, kernels: KernelTable, refusals: list[Refusal]) -> None:
         super().__init__(old, kernels, refusals)
         self._gets: dict[Value, str] = {}

@@ -21,14 +21,20 @@ def operand_types(function: Block) -> set[str]:
 
 
 class Fusion(Rewriter):
+    """One step of the fuse pass."""
+
     def __init__(self, old: Block, kernels: KernelTable, refusals: list[Refusal]) -> None:
         super().__init__(old)
         self.kernels = kernels
         self._refusals = refusals
 
+    @classmethod
+    def apply(cls, function: Block, kernels: KernelTable, refusals: list[Refusal]) -> Block:
+        return cls(function, kernels, refusals).run() if cls.may_change(function) else function
+
     @staticmethod
     def may_change(function: Block) -> bool:
-        """A step that surely has nothing to do saves a copy of the function."""
+        """Whether the step may have anything to do. If not, skipping it saves a copy of the function."""
         return True
 
     def refusal(self, op: Op, operands: Sequence[Value]) -> str | None:

@@ -31,7 +31,7 @@ class Group:
         return [value for value in read if value not in self.members and not is_scalar_constant(value)]
 
     def region(self, arguments: Sequence[Value], along: DimExpr | None = None) -> Block:
-        """The members as a block that sees one dim at most."""
+        """Copy the members into a block whose values are scalars, or rows if they have the dim `along`."""
         builder = Builder()
         inside = {}
         for value in arguments:

@@ -18,7 +18,7 @@ class Layer:
     dims: tuple[DimExpr, ...]  # What the source calls the contracted dims.
     groups: int = 1
     by_group: tuple[Value, ...] = ()  # The scales and the zero points, if `weight` holds levels in groups.
-    index: tuple[Value, ...] = ()  # That of each row's expert, if it has experts.
+    index: tuple[Value, ...] = ()  # The index of each row's expert, if the layer has experts.
 
     @property
     def factors(self) -> list[Value]:

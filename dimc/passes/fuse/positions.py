@@ -15,7 +15,7 @@ from dimc.passes.fuse.groups import Predicate
 
 Summands = Sequence[tuple[Value, int]]
 
-# So few terms of this size cannot overflow, in the mask or in the bound.
+# This many terms of this size cannot overflow, in the mask or in the bound.
 _MOST_TERMS = 6
 _LARGEST_TERM = 2**28
 _NEGATIONS = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
@@ -29,7 +29,7 @@ def is_key_position(value: Value, keys: DimExpr) -> bool:
 
 
 def summands(value: Value, is_open: Predicate, sign: int = 1) -> list[tuple[Value, int]]:
-    """What an integer is the sum of, each with its sign. Only values that are open are taken apart."""
+    """Split an integer into the terms of a sum, each with its sign. Only values that `is_open` accepts are split."""
     match value.op if is_open(value) else None:
         case ops.Binary("add"):
             signs = [sign, sign]
@@ -74,7 +74,7 @@ def _scalar(value: Value) -> float | None:
 
 
 def _masks(scores: Value, keys: DimExpr) -> Iterator[tuple[Value, bool]]:
-    """Conditions, each with the truth value without which a score is -inf."""
+    """Yield the conditions that mask the scores, each with the truth value that leaves a score visible."""
     pending = [scores]
     seen = set()
     while pending:
@@ -132,7 +132,7 @@ def _at_most_zero(sides: Summands, constant: int, keys: DimExpr) -> Iterator[_Bo
 
 
 def _emitted(rewriter: Rewriter, bound: _Bound) -> Value:
-    """The bound, or where a term is huge, one that hides nothing."""
+    """Emit a bound. Where a term is so large that the sum may overflow, it gives way to one that hides nothing."""
     total = rewriter.constant(bound.constant, "int32")
     doubtful = []
     for term, sign in bound.terms:

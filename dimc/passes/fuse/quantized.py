@@ -15,6 +15,8 @@ from dimc.passes.fuse.layers import layer_of
 
 
 class ExpandQuantization(Fusion):
+    """Turns a quantized contraction into one in float32, of an input that was quantized and scaled back."""
+
     def __init__(self, old: Block, kernels: KernelTable, refusals: list[Refusal]) -> None:
         super().__init__(old, kernels, refusals)
         self._parts: dict[DimExpr, tuple[DimExpr, ...]] = {}  # So that layers with one input share its quantization.

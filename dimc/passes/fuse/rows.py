@@ -26,6 +26,8 @@ class _FusedOp:
 
 
 class FuseRows(Fusion):
+    """Claims the ops of each linear layer, then those of each row reduction, and replaces each group with one op."""
+
     def __init__(self, old: Block, kernels: KernelTable, refusals: list[Refusal]) -> None:
         super().__init__(old, kernels, refusals)
         self._claimed: set[Value] = set()
@@ -42,8 +44,7 @@ class FuseRows(Fusion):
         is_free = isinstance(value.op, ops.Elementwise) and value not in self._claimed
         return is_free and computes(self.kernels, kind, value)
 
-    def is_passing(self, value: Value) -> bool:
-        """Whether nothing but elementwise ops needs the value."""
+    def has_only_elementwise_users(self, value: Value) -> bool:
         return value not in self.old.returned and all(
             isinstance(each.op, ops.Elementwise) for each in self.old.users[value]
         )
@@ -80,7 +81,7 @@ class FuseRows(Fusion):
         if not is_accepted(group, argmax=bool(steps)):
             steps = []
         self._claimed.update(steps)
-        larger = recomputing(self.old, group, lambda value: admits(value) and self.is_passing(value))
+        larger = recomputing(self.old, group, lambda value: admits(value) and self.has_only_elementwise_users(value))
         fused = _linear(larger if is_accepted(larger) else group, argmax=bool(steps))
         self._fused[steps[0] if steps else group.result] = fused
 

@@ -59,7 +59,9 @@ class Scores:
         return [*found]
 
     def scaled(self) -> tuple[Value, float]:
-        """The last constant multiple of the product through which alone it is used, and that constant."""
+        """Follow the product through the constant factors that are its only use. Return the last value and the whole
+        factor.
+        """
         value = self.product
         scale = 1.0
         while value is not self.result:
@@ -100,7 +102,9 @@ class Scores:
         return builder.finish([inside[self.result]]), captured
 
     def _members(self, given: Sequence[Value], computes: Predicate) -> list[Value] | None:
-        """What follows from the given values, and whatever else saves a tensor that is larger than its sources."""
+        """Choose the steps of the score function: those that depend on the given values, and those that would otherwise
+        store a tensor larger than their sources.
+        """
         mandatory = set(self.following(*given))
         cheap: set[Value] = set()
         for step in self.steps:
@@ -134,9 +138,7 @@ def _steps_and_leaves(function: Block, result: Value, keys: DimExpr) -> tuple[li
 
 
 def is_plain_product(scores: Value, keys: DimExpr) -> bool:
-    """Return whether the scores are a product over one static dim, of one operand that has the keys and one that has
-    not.
-    """
+    """Whether the scores are a product over one static dim, in which exactly one operand has the keys."""
     is_product = isinstance(scores.op, ops.Dot) and [bool(dim.dimension) for dim in scores.op.dims] == [True]
     return is_product and keys in scores.dims and sum(keys in each.dims for each in scores.operands) == 1
 

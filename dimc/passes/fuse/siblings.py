@@ -18,13 +18,15 @@ _MOST_STEPS = 4  # Between a layer and the attention that it feeds, views aside.
 
 
 class MergeSiblings(Fusion):
+    """Replaces each set of siblings with one layer over their concatenated weights, and slices of its result."""
+
     def __init__(self, old: Block, kernels: KernelTable, refusals: list[Refusal]) -> None:
         super().__init__(old, kernels, refusals)
-        families: dict[Hashable, list[Value]] = defaultdict(list)
+        by_key: dict[Hashable, list[Value]] = defaultdict(list)
         for value in old.walk():
-            if (kinship := _kinship(value)) and self.feeds_attention(value):
-                families[old.home[value], kinship].append(value)
-        self._families = {value: family for family in families.values() if len(family) > 1 for value in family}
+            if (key := _merge_key(value)) and self.feeds_attention(value):
+                by_key[old.home[value], key].append(value)
+        self._siblings = {value: siblings for siblings in by_key.values() if len(siblings) > 1 for value in siblings}
 
     def feeds_attention(self, value: Value, steps: int = _MOST_STEPS) -> bool:
         def leads_there(user: Value) -> bool:
@@ -37,20 +39,20 @@ class MergeSiblings(Fusion):
         return any(map(leads_there, self.old.users[value]))
 
     def rewrite(self, value: Value) -> Value | None:
-        if value not in self._families:
+        if value not in self._siblings:
             return super().rewrite(value)
         if value not in self.replacements:
-            self.merge(self._families[value])
+            self.merge(self._siblings[value])
         return None
 
-    def merge(self, family: Sequence[Value]) -> None:
+    def merge(self, siblings: Sequence[Value]) -> None:
         """Emit one wide layer, and a slice of it for each of the siblings."""
-        first = family[0]
-        parts = tuple(_columns(layer)[0] for layer in family)
+        first = siblings[0]
+        parts = tuple(_columns(layer)[0] for layer in siblings)
         depth_axis = _depth_axis(first)
         whole = DimExpr(sum(part.size for part in parts), name="merged")
         joined = []
-        for parameters in zip(*(layer.operands[1:] for layer in family), strict=True):
+        for parameters in zip(*(layer.operands[1:] for layer in siblings), strict=True):
             pieces = [self.emit(parameter.op) for parameter in parameters]
             if pieces[0].dims != _columns(first):  # The layers may have different names for a matrix's depth.
                 depth = pieces[0].dims[depth_axis]
@@ -63,7 +65,7 @@ class MergeSiblings(Fusion):
             joined.append(self.emit(ops.Concat(parts, whole), *pieces))
         wide = self.emit(first.op, self.new(first.operands[0]), *joined)
         start = 0
-        for layer, part in zip(family, parts, strict=True):
+        for layer, part in zip(siblings, parts, strict=True):
             self.replacements[layer] = self.emit(ops.Slice(whole, part, start), wide)
             start += part.size
 
@@ -78,7 +80,7 @@ def _depth_axis(layer: Value) -> int:
     return layer.operands[1].dims.index(layer.op.weight_dims[0])
 
 
-def _kinship(layer: Value) -> Hashable:
+def _merge_key(layer: Value) -> Hashable:
     """What siblings have in common; None unless the layer's weight and all that its epilogue reads are parameters."""
     if not isinstance(layer.op, ops.FusedLinear) or len(layer.op.dims) != 1 or layer.op.argmax or layer.op.groups > 1:
         return None

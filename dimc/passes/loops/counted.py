@@ -26,7 +26,8 @@ def count_loops(function: Block) -> Block:
 class _CountedLoop:
     """The analysis of a loop whose steps can be counted.
 
-    `timesteps` has what a step adds to each stack, and `wanted` what is read after the loop. Both are by place.
+    `timesteps` has what a step adds to each stack, and `wanted` what is read after the loop. Both go by
+    *place*, which is a position in the loop's state.
     """
 
     value: Value
@@ -117,6 +118,8 @@ def _counted(function: Block, value: Value) -> _CountedLoop | None:
 
 
 class _CountLoops(Rewriter):
+    """Rewrites the loops that can be counted, and the reads of their results."""
+
     def __init__(self, old: Block, loops: Mapping[Value, _CountedLoop]) -> None:
         super().__init__(old)
         self._loops: dict[Value, _CountedLoop] = {}

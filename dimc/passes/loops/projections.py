@@ -10,7 +10,7 @@ from dimc.ir.rewrite import Rewriter
 from dimc.ir.traits import Trait
 from dimc.passes.loops.induction import Induction, induction_of
 
-# The result for all timesteps must fit in memory. It may have so many times the features of the state or of a timestep.
+# The result for all timesteps must fit in memory. It may have this many times the features of the state or a timestep.
 _MOST_GROWTH = 8
 _PARALLEL = ops.Elementwise | ops.Reduce | ops.Dot | ops.Gather | ops.Rename | ops.Slice | ops.Split | ops.Merge
 
@@ -36,8 +36,8 @@ def _is_timestep(induction: Induction, value: Value) -> bool:
 
 
 def _projections(induction: Induction) -> dict[Value, Value]:
-    """The values that follow from timesteps alone and that a contraction makes or needs, each with one of its
-    timesteps.
+    """Find the contractions that depend on timesteps alone, with the ops around them. Map each to a timestep that it
+    reads.
     """
     body = induction.body
     timesteps: dict[Value, Value] = {}

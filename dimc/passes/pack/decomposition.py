@@ -15,6 +15,10 @@ def _only_ragged_dim(value: Value) -> DimExpr | None:
 
 
 class Decompose(Rewriter):
+    """Turns masked gathers, row reductions and products along a packed dim into plain gathers, reductions and
+    elementwise ops.
+    """
+
     def __init__(self, old: Block) -> None:
         super().__init__(old)
         self._packed_along: dict[Value, DimExpr] = {}

@@ -39,7 +39,7 @@ def packed_flag(lines: DimExpr, batch: DimExpr) -> DimExpr:
 
 
 def _unmasked(result: Value) -> Value:
-    """What the function's exit has zeroed the padding of."""
+    """Return a result as it was before the function's exit zeroed its padding."""
     masked = result.operands[0] if isinstance(result.op, ops.Broadcast) else result
     return masked.operands[0] if isinstance(masked.op, ops.Mask) else result
 

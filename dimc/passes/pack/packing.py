@@ -26,7 +26,9 @@ class Packing:
 
 
 def packing_of(builder: Builder, axes: RaggedAxes) -> Packing:
-    """Dims with the same lengths share one packing, so renaming `time` to a key axis costs nothing."""
+    """Emit the packing of these axes. Dims with the same lengths share one, so renaming `time` to a key axis costs
+    nothing.
+    """
     batch, time = axes
     counts = (
         builder.constant(time.size, "int32") if time.is_static() else builder.emit(ops.Length(builder.original(time)))

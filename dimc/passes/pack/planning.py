@@ -42,8 +42,8 @@ def _can_pack(value: Value, axes: RaggedAxes) -> bool:
 
 
 def reduced_axes(value: Value) -> RaggedAxes | None:
-    """Return the axes along which an op can reduce packed tokens: all of them, or if it is a reduction, those of each
-    row.
+    """Return the ragged axes that an op sums over, if it can do that on packed tokens. Only a `Reduce` may keep the
+    rows apart.
     """
     if not isinstance(value.op, ops.Dot | ops.Reduce | ops.Scatter | ops.Overwrite):
         return None

@@ -15,6 +15,8 @@ from dimc.passes.pack.running_sums import running_sum
 
 
 class Pack(Rewriter):
+    """Computes the values that `plan` chose on packed tokens, and converts between the two forms where they meet."""
+
     def __init__(self, old: Block) -> None:
         super().__init__(old)
         self._plan = plan(old)
@@ -50,7 +52,7 @@ class Pack(Rewriter):
         return None
 
     def unpacked(self, value: Value) -> Value | None:
-        """An op whose result is not packed. A gather along packed rows still reads them where they lie."""
+        """Rewrite an op whose result is not packed. A gather along packed rows still reads them where they lie."""
         if isinstance(op := value.op, ops.Attention):
             return self.lone_attention(op, value)
         if isinstance(op, ops.Gather) and not op.masked and value.operands[0] in self._packed:
@@ -112,7 +114,7 @@ class Pack(Rewriter):
         return self.read_tokens(source, at)
 
     def read_tokens(self, source: Value, at: Mapping[DimExpr, Value]) -> Value:
-        """A packed value at an index for its rows, one for its positions, and any others."""
+        """Gather from a packed value. `at` has an index for its rows, one for its positions, and any for other dims."""
         axes = self._plan[source]
         packing = packing_of(self, axes)
         start = self.emit(ops.Gather((axes.batch,)), packing.starts, at[axes.batch])
@@ -152,7 +154,7 @@ class Pack(Rewriter):
         return self.packed_attention(op, value, named, queries.tokens, timesteps)
 
     def lone_attention(self, op: ops.Attention, value: Value) -> Value:
-        """Pack attention that has no batch dim. Without a batch dim there is one row, which is packed as it stands."""
+        """Pack attention that has no batch dim, as one row that is packed already."""
         one = [DimExpr(1, name="row")]
         start = self.broadcast(self.constant(0, "int32"), one)
         queries = self.broadcast(self.emit(ops.Length(op.queries)), one)

@@ -180,6 +180,8 @@ def _size(dims: tuple[DimExpr, ...]) -> int:
 
 
 class _Quantize(Rewriter):
+    """Replaces each planned weight with its levels, and scales the product or gather that reads it."""
+
     def __init__(self, old: Block, plans: Mapping[str, _Quantized], format: WeightFormat, dtype: str) -> None:
         super().__init__(old)
         self._plans = plans

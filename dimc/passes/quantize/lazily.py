@@ -16,7 +16,7 @@ from dimc.support.lazy_weights import PIECE, LazyWeight, Weight, along, computed
 Quantizer = Callable[[Array, Sequence[int]], Sequence[Array]]
 
 _MOST_THREADS = 8  # Each has a few float32 copies of its piece.
-_SLABS = 8  # A large weight is loaded in so many parts, so that it and its levels take no more memory than it alone.
+_SLABS = 8  # A large weight is loaded in this many parts, so that it and its levels take no more memory than it alone.
 
 
 def quantized_lazily(

@@ -43,7 +43,10 @@ def to_float8(weight: Array, axes: Sequence[int]) -> tuple[Array, Array]:
 
 
 def _best_shrinks(levels: Array, channels: Sequence[int]) -> Array:
-    """A float's relative error depends on its significand alone, so one histogram of those rates all the factors."""
+    """Choose for each channel the factor in `_SHRINKS` that gives the least error.
+
+    A float's relative error depends on its significand alone, so one histogram of those rates all the factors.
+    """
     bins = 2**_SIGNIFICAND_BITS
     dropped = 23 - _SIGNIFICAND_BITS
     starts = np.arange(math.prod(channels)).reshape(channels) * bins

@@ -67,8 +67,8 @@ def weight_bytes(program: Program) -> int:
 
 
 def cost_of(function: Block, mesh: Mesh, size_of: Callable[[DimExpr], int]) -> Cost:
-    """Estimate a function's cost for the busier of the first rank, which has the largest shards, and one with
-    neighbours on both sides.
+    """Estimate a function's cost for the busier of two ranks: the first, which has the largest shards, and an inner
+    one, which has neighbours on both sides.
     """
     inner = int(np.ravel_multi_index([min(size - 1, 1) for size in mesh.sizes], mesh.sizes))
     first, second = (_Sizes(function, Rank(mesh, number, _NoTransport()), size_of).cost() for number in (0, inner))
@@ -83,6 +83,8 @@ class _NoTransport:
 
 
 class _Sizes:
+    """Evaluates the sizes of a function's dims on one rank, and counts operations and bytes from them."""
+
     def __init__(self, function: Block, rank: Rank, size_of: Callable[[DimExpr], int]) -> None:
         self.function = function
         self.run = Evaluator({}, rank)
@@ -106,7 +108,7 @@ class _Sizes:
         )
 
     def known(self, value: Value) -> Named | None:
-        """A value that follows from sizes alone."""
+        """Evaluate a value if it follows from sizes alone, or else return None."""
         if value not in self._known:
             self._known[value] = None
             if isinstance(value.op, ops.Get) and (loop := self._first_states.get(value.operands[0])):

@@ -46,6 +46,8 @@ class OwnedElements(NamedTuple):
 
 @dataclass(frozen=True)
 class PartitionedOps:
+    """Emits each such op as work on the rank's own shard, with the collectives that complete it."""
+
     build: Builder
     shards: Shards
     mesh: Mesh
@@ -92,7 +94,10 @@ class PartitionedOps:
         return self.build.binary("max", self.build.binary("min", index, last), 0)
 
     def dot_in_float8(self, op: ops.Dot | ops.SegmentedDot, operands: Sequence[Value], axes: Collection[int]) -> Value:
-        """A partial sum. The ranks agree on each row's scale, and multiply its levels as bfloat16, which holds them."""
+        """Compute this rank's partial sum of a float8 product.
+
+        The ranks agree on each row's scale, and multiply its levels as bfloat16, which holds them exactly.
+        """
         build = self.build
         source, *others = operands
         largest = self.shards.collective("max", [*axes], largest_magnitude(build, source, *op.dims), {})
@@ -168,7 +173,7 @@ class PartitionedOps:
         return self.shards.collective("all-gather", [dim_sharding.axis], value, moves), joined
 
     def top_k(self, op: ops.Sort, operands: Sequence[Value], op_sharding: OpSharding) -> LocalValue:
-        """The best of each shard's best. Sorting those by position first keeps ties in order."""
+        """Find each shard's top k, and then the top k of those. Sorting them by position first keeps ties in order."""
         build = self.build
         shards = self.shards
         (keys,) = operands

@@ -21,6 +21,8 @@ TupleElement = tuple[Value, int]
 
 
 class ShardingPropagation:
+    """The sharding of each value of a program, which indexing by the value returns."""
+
     def __init__(self, program: Program, layout: Layout) -> None:
         self._layout = layout
         self._values = list(tensors(program))
@@ -89,7 +91,10 @@ class ShardingPropagation:
         return (self._owners[value.operands[0]], value.op.index) if isinstance(value.op, ops.Get) else None
 
     def _find_elements(self, body: Block) -> None:
-        """Each tuple's members, a region's result first. Lengths stay whole, as do axes that change their kind."""
+        """Collect the values that stand for each element of a loop's or a branch's tuple, a region's result first.
+
+        An element stays whole if it holds lengths, or if those values differ in which axes are ragged.
+        """
         for control in (value for value in body.walk() if value.op.regions):
             sides = [region.results for region in control.op.regions]
             if isinstance(control.op, ops.While):
@@ -149,7 +154,7 @@ class ShardingPropagation:
                         wants[operand].append(sharding)
 
     def _wanted_as_result(self, value: Value) -> list[TensorSharding]:
-        """What a function returns is whole."""
+        """Ask for a value unsharded if a function returns it."""
         return [{}] if value in self._returned else []
 
     def _needs(self, value: Value) -> list[tuple[Value, TensorSharding]]:
@@ -159,7 +164,7 @@ class ShardingPropagation:
         return needs
 
     def _shard_derived_dims(self) -> None:
-        """A static dim such as `width//2` follows its root, unless it is reshaped, which has its own shardings."""
+        """Shard each static dim such as `width//2` like its root, unless a reshape gives it a sharding of its own."""
         reshaped = {value.op.attributes().get("whole") for value in self._values if value.op.has(Trait.RESHAPE)}
         for value in self._values:
             derived = [dim for dim in value.dims if not dim.root and dim not in reshaped]
@@ -168,7 +173,10 @@ class ShardingPropagation:
             )
 
     def _find_demands(self) -> dict[Value, list[TensorSharding]]:
-        """Inputs, positions, lengths and the integers that follow from them are never worth sending."""
+        """Find the values that each rank computes for itself, and the shardings in which they are needed.
+
+        Inputs, positions, lengths and the integers that follow from them are never worth sending.
+        """
         demands: dict[Value, list[TensorSharding]] = {}
         for value in self._values:
             is_cheap = value.op.has(Trait.REMATERIALIZABLE) or value.dtype in ("bool", "int32", "int64")

@@ -24,6 +24,8 @@ class OpSharding:
 
 @dataclass(frozen=True)
 class ShardingRules:
+    """Chooses how an op runs on shards. `original` maps an alias to the dim whose lengths it has."""
+
     mesh: Mesh
     original: Original
 
@@ -75,7 +77,7 @@ class ShardingRules:
     ) -> OpSharding:
         """Shard a reshape.
 
-        A sharding goes through where it can, even an unwanted one: moving it later is never dearer.
+        The operand's sharding is kept where it can be, even if it is not wanted: moving it later never costs more.
         """
         result: TensorSharding = {}
         operands: list[TensorSharding] = [{} for _ in held]
@@ -198,9 +200,9 @@ def _whole_dims(value: Value) -> set[DimExpr]:
 
 
 def _gather(op: ops.Gather, value: Value, wanted: TensorSharding, held: TensorSharding) -> OpSharding:
-    """Shard a gather.
+    """Shard a gather, keeping the source's gathered axes sharded where it can.
 
-    A sharded axis stays so. Each rank reads what it has; or if the result is sharded alike, it fetches a halo.
+    Each rank then reads the elements that it has, or fetches a halo if the result is sharded on the same mesh axis.
     """
     source, *indices = value.operands
     kept = source.type.without(op.axes)
@@ -224,7 +226,10 @@ def _gather(op: ops.Gather, value: Value, wanted: TensorSharding, held: TensorSh
 def _scatter_with_halo(
     op: ops.Scatter, value: Value, wanted: TensorSharding, held: Sequence[TensorSharding]
 ) -> OpSharding | None:
-    """The gradient of a window: each rank scatters into the bins that it reaches, and hands on what is another's."""
+    """Shard a scatter whose source and bins lie on one mesh axis, as in the gradient of a window.
+
+    Each rank scatters into the bins that it reaches, and sends on those that belong to other ranks.
+    """
     bins = wanted.get(op.bins)
     if not bins or not is_contiguous(op.bins, bins):
         return None

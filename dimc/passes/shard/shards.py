@@ -25,6 +25,8 @@ class Part:
 
 
 class Shards:
+    """Emits the dims of this rank's shards, the index arithmetic between a shard and its whole dim, and resharding."""
+
     def __init__(self, builder: Builder, mesh: Mesh, static_dims: dict[tuple[DimExpr, DimSharding], DimExpr]) -> None:
         """A program's functions share `static_dims`, as they share parameters."""
         self._builder = builder
@@ -141,7 +143,7 @@ class Shards:
         return {self.part(dim, source): self.part(dim, target) for dim in changed}
 
     def move(self, value: Value, dims: Sequence[DimExpr], source: TensorSharding, target: TensorSharding) -> Value:
-        """A tensor over the whole `dims`, from one sharding to another."""
+        """Reshard a tensor from `source` to `target`. `dims` are its unsharded dims."""
         for dim, dim_sharding in list(source.items()):
             if target.get(dim) != dim_sharding and not is_contiguous(dim, dim_sharding):
                 value, source = self._gather_blocks(value, dims, source, dim)

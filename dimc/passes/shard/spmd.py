@@ -19,6 +19,8 @@ from dimc.passes.shard.shards import Shards
 
 
 class Spmd(Rewriter):
+    """Rewrites each op to run on this rank's shards. A partial sum is all-reduced only when a user needs it."""
+
     def __init__(
         self,
         old: Block,
@@ -57,7 +59,7 @@ class Spmd(Rewriter):
             self._locals[value] = [self._run(value, self._shardings.local_op_sharding(value, each)) for each in demands]
 
     def at(self, value: Value, sharding: TensorSharding) -> Value:
-        """An old value under a sharding."""
+        """Return this rank's part of an old value in the given sharding, with any collectives that this takes."""
         sharding = within(sharding, value.dims)
         if isinstance(value.op, Argument) or value.op.regions:
             (given,) = self._shardings.handed_on([value], None)
@@ -88,7 +90,7 @@ class Spmd(Rewriter):
         return LocalValue(self.binary("add", reduced, local.rest) if local.rest else reduced, sharding)
 
     def _owned(self, value: Value, sharding: TensorSharding) -> LocalValue | None:
-        """The value, if each of its rows lies with its expert, and it has this sharding otherwise."""
+        """Return the local value if each of its rows lies on its expert's rank, and it has this sharding."""
         for local in self._locals.get(value, []):
             if local.owned and local.owned.is_own in self._own_segments:
                 return local if local.sharding == within(sharding, value.dims) else None
@@ -113,12 +115,12 @@ class Spmd(Rewriter):
         return LocalValue.of_owned(self._shards, OwnedElements(result, is_own), op_sharding.result, first.axes)
 
     def _own_rows(self, value: Value, sharding: TensorSharding, is_own: Value) -> Value:
-        """Like `at`, but only some rows are needed."""
+        """Like `at`, but without an all-reduce if this rank already has the rows that `is_own` marks."""
         local = self._owned(value, sharding)
         return local.owned.value if local and local.owned and local.owned.is_own is is_own else self.at(value, sharding)
 
     def _pending(self, value: Value) -> LocalValue | None:
-        """A partial sum that nothing else needs all-reduced."""
+        """Return the local value if it is a partial sum with a single user, so that its all-reduce can wait."""
         local = self._locals.get(value, [])[:1]
         is_private = len(self.old.users[value]) == 1 and value not in self.old.returned
         return local[0] if local and local[0].axes and local[0].combine == "sum" and is_private else None
@@ -213,7 +215,7 @@ class Spmd(Rewriter):
     def _ends_in_zeros(self, value: Value) -> bool:
         """Return whether a value's last shards are padded with zeros.
 
-        A read-only weight does, and a mask would keep it from its kernel's layout.
+        A read-only weight's are, and a mask would keep it from its kernel's layout.
         """
         while isinstance(value.op, ops.Cast | ops.Rename):
             value = value.operands[0]

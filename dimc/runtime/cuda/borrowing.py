@@ -23,6 +23,8 @@ _HANDOVER_STREAM = 1
 
 
 class BorrowedTensor:
+    """Another library's tensor on a GPU, held through DLPack."""
+
     def __init__(self, value: Any, name: str) -> None:
         try:
             self._capsule = value.__dlpack__(stream=_HANDOVER_STREAM)
@@ -83,8 +85,11 @@ class BorrowedInput(ForeignInput):
 def with_borrowed(
     signature: Signature, given: Mapping[str, Any], owner: Owner | None, context: CudaContext | None
 ) -> dict[str, Any]:
-    """The arguments, without tensors of other libraries. Those that `owner`'s GPU cannot take as they are come to the
-    host, as do lengths, by which the host picks the bucket."""
+    """Replace other libraries' GPU tensors among the arguments with `DeviceArray`s that borrow them.
+
+    Those that `owner`'s GPU cannot take as they are come to the host. So do lengths, by which the host picks the
+    bucket.
+    """
     inputs = {each.name: each for each in signature.inputs}
     arguments = dict(given)
     for name, value in given.items():

@@ -28,6 +28,8 @@ class _ExportedMemory:
 
 
 class ExportingReader(ResultReader):
+    """The reader of a CUDA device, which can also export results through DLPack."""
+
     def __init__(self, context: CudaContext) -> None:
         super().__init__(context.name)
         self.number = context.number

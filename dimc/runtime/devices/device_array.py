@@ -39,7 +39,9 @@ class Owner(Protocol):
 
 
 class DeviceArray:
-    """What `Result.on_device` gives. As the input of a later call it brings its lengths, and is not copied.
+    """A result that stays on its device, as `Result.on_device` returns it.
+
+    As the input of a later call it brings its lengths, and is not copied.
 
     Through DLPack, other libraries get a copy of it: on the GPU if it lies on a CUDA device, and else on the host.
     """

@@ -52,7 +52,7 @@ def open_device(target: TargetInfo, device: str | None, threads: int | None, pla
     Ranks on one host have different places. Each gets its own CPU workers, and they take the GPUs in turn.
     """
     device_number(target, device)
-    # One worker had better be the caller's own thread.
+    # With one thread, the last driver runs the kernels on the caller's own.
     uri = _DRIVERS[target.name][-(threads == 1)] if device in (None, target.name) else str(device)
     require_thread_count(threads)
     features = cpu_features() if target.name == "cpu" else target.needs

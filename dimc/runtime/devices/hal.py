@@ -28,7 +28,7 @@ _DEVICE_FAULT = re.compile(r"VK_ERROR_|CUDA_ERROR_")
 ALIGNMENT = 64  # IREE uses memory in place if it is aligned to this.
 _DTYPES = {int(element): dtype for dtype, element in _ELEMENT_TYPES.items()}
 BYTE = np.dtype(np.uint8)
-_LEAST_BORROWED = 2**16  # A smaller array is copied sooner.
+_LEAST_BORROWED = 2**16  # A smaller array is faster to copy.
 
 
 def aligned_bytes(count: int) -> Array:
@@ -37,7 +37,7 @@ def aligned_bytes(count: int) -> Array:
 
 
 def never_empty(array: Array) -> Array:
-    """Return a shape that no buffer is empty in. A buffer keeps one element along an axis of size 0."""
+    """Return the array, or if it is empty, zeros with one element along each axis of size 0, as a buffer has."""
     return array if array.size else np.zeros(np.maximum(array.shape, 1), array.dtype)
 
 
@@ -52,7 +52,7 @@ def as_stored(array: Array, dtype: str) -> Array:
 def bytes_of(stored: Array) -> Array:
     """View an array as bytes, since the buffer protocol has no bfloat16.
 
-    There are never none, since not every driver allocates that.
+    An empty array gives a few zeros, since not every driver can allocate 0 bytes.
     """
     return stored.reshape(-1).view(BYTE) if stored.size else np.zeros(8, BYTE)
 

@@ -65,7 +65,7 @@ def _ask_for_huge_pages(buffer: Any) -> None:
 
 
 def memory_module(callbacks: Callbacks) -> Any:
-    """What a CPU artifact calls for an allocation that is too large for the pool, and so has fresh pages.
+    """Make the module that a CPU artifact calls for each allocation beyond the pool, to ask for huge pages.
 
     Faulting small pages in can take as long as the matrix product that fills them.
     """

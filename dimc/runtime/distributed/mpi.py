@@ -74,7 +74,7 @@ class _Notice(NamedTuple):
 
 
 class _World:
-    """This process's transport to the others. All its models share them, and take turns."""
+    """This process's transport to the other ranks. All of its models share it, and take turns."""
 
     def __init__(self, timeout: float) -> None:
         with _watched(timeout):

@@ -22,7 +22,11 @@ _bucket = lru_cache(4096)(bucket)
 
 
 class CallBucket(NamedTuple):
-    """The capacities of the true sizes, those of the longest and total lengths, and the arguments on the device."""
+    """The key under which a call's trace is kept.
+
+    It has the capacities for the true sizes and for the longest and total lengths, the positions of the arguments that
+    are on the device already, and each pool's block and shape.
+    """
 
     capacities: tuple[int, ...]
     measures: tuple[int, ...]
@@ -33,7 +37,8 @@ class CallBucket(NamedTuple):
 class EntryPoint:
     """A function of the host's code. `pools` are the positions of the arguments that it updates in place.
 
-    One that samples has so many `sampled_outputs` before its tokens. However small, they stay until they are read.
+    One that samples has `sampled_outputs` results before its tokens. However small, those stay on the device until
+    they are read.
     """
 
     def __init__(
@@ -65,7 +70,7 @@ class EntryPoint:
 
     @classmethod
     def plain(cls, name: str, dtypes: Sequence[str], results: int) -> Self:
-        """One that knows nothing of buckets."""
+        """Describe an entry point that has no buckets and no report, such as those that save and restore state."""
         return cls(name, Convention((), 0, [()] * len(dtypes), [()] * results, ()), dtypes, has_report=False)
 
     def sizes(self, arguments: Sequence[Given]) -> list[int]:

@@ -12,7 +12,7 @@ ALIGNMENT = 256
 def aligned(size: int) -> int:
     """Round a size up to the alignment, and never to 0.
 
-    It also leaves room for a load that LLVM has widened beyond a tensor's end.
+    It also leaves space for a load that LLVM has widened beyond a tensor's end.
     """
     return max(size + -size % ALIGNMENT, ALIGNMENT)
 

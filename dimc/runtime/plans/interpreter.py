@@ -38,20 +38,19 @@ class Refused(NamedTuple):
     message: str
 
 
-class Asked(NamedTuple):
-    """A pause in the host's code.
+class HostRequest(NamedTuple):
+    """Says that the host's code has stopped for something that the runtime must do.
 
-    The host has a part to play: the import `name` with these arguments, or else "read" or "print".
-
-    The latter has a label, a tensor, and its bytes.
+    `name` is an import that is to be called with the `arguments`, or "read" to wait for a download, or "print". The
+    arguments of a print are a label, a tensor, and its bytes.
     """
 
     name: str
     arguments: tuple[Any, ...] = ()
 
 
-class Awaited(NamedTuple):
-    """Bytes that a download is yet to write: in the outbox, or in a state in the answer."""
+class PendingBytes(NamedTuple):
+    """Bytes that a download is yet to write. `offset` is into the outbox, but in a `HostState` into the answer."""
 
     offset: int
     size: int
@@ -65,7 +64,7 @@ class HostState(NamedTuple):
 
     frames: tuple[tuple[str, int, int, tuple[tuple[int, Any], ...]], ...]
     stores: tuple[tuple[str, Any], ...] = ()
-    staged: tuple[tuple[Pointer, bytes | Awaited], ...] = ()
+    staged: tuple[tuple[Pointer, bytes | PendingBytes], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -75,8 +74,8 @@ class Stretch:
     commands: Sequence[Command]
     arena_size: int
     outbox_size: int
-    answer: Sequence[Awaited]
-    ending: Returned | Refused | Asked
+    answer: Sequence[PendingBytes]
+    ending: Returned | Refused | HostRequest
     state: HostState
 
 
@@ -90,7 +89,7 @@ class _Frame:
 
 @dataclass
 class HostProgram:
-    """Interprets the host's code of a launch plan. `coordinates` are a rank's on its mesh."""
+    """The host's code of a launch plan, with its globals. `coordinates` are a rank's on its mesh."""
 
     functions: Mapping[str, Sequence[HostBlock]]
     coordinates: Sequence[int] = ()
@@ -114,14 +113,14 @@ def _allocations(values: Iterable[Any]) -> set[Allocation]:
 
 
 class HostInterpreter:
-    """Goes from a state, and the answer that it awaited, to the next wait."""
+    """Runs the host's code from a state, given the answer that this waited for, up to the next wait."""
 
     def __init__(self, program: HostProgram, state: HostState, answer: bytes = b"") -> None:
         self._program = program
         self._frames = [_Frame(name, block, at, dict(registers)) for name, block, at, registers in state.frames]
         self.stores = dict(state.stores)
-        self._staged: dict[Pointer, bytes | Awaited] = {
-            pointer: answer[each.offset :][: each.size] if isinstance(each, Awaited) else each
+        self._staged: dict[Pointer, bytes | PendingBytes] = {
+            pointer: answer[each.offset :][: each.size] if isinstance(each, PendingBytes) else each
             for pointer, each in state.staged
         }
         self.commands: list[Command] = []
@@ -138,7 +137,7 @@ class HostInterpreter:
         ]
         live = self._live(Space.STAGING)
         staged = {pointer: each for pointer, each in sorted(self._staged.items()) if pointer.allocation in live}
-        answer = {pointer: each for pointer, each in staged.items() if isinstance(each, Awaited)}
+        answer = {pointer: each for pointer, each in staged.items() if isinstance(each, PendingBytes)}
         offsets = accumulate((each.size for each in answer.values()), initial=0)
         staged |= {pointer: each._replace(offset=next(offsets)) for pointer, each in answer.items()}
         state = HostState(tuple(frames), tuple(self.stores.items()), tuple(staged.items()))
@@ -147,7 +146,7 @@ class HostInterpreter:
     def _instruction(self, frame: _Frame) -> Instruction:
         return self._program.functions[frame.function][frame.block].instructions[frame.position]
 
-    def _execute(self, frame: _Frame, instruction: Instruction) -> Returned | Refused | Asked | None:
+    def _execute(self, frame: _Frame, instruction: Instruction) -> Returned | Refused | HostRequest | None:
         """Execute one instruction, and return the reason if the program has to stop there."""
         name, _, registers, *attributes = instruction
         operands = [frame.registers[each] for each in registers]
@@ -173,10 +172,10 @@ class HostInterpreter:
                 return self._read(frame, operands[0].advanced(operands[1]), attributes[0] // 8)
             case "print":
                 self._finish(frame, [])
-                return Asked("print", (attributes[0], operands[0], self._staged.get(operands[0].pointer, b"")))
+                return HostRequest("print", (attributes[0], operands[0], self._staged.get(operands[0].pointer, b"")))
             case "import" if attributes[0] != "coordinate":
                 self._finish(frame, operands[2:3])  # A collective fills its third argument.
-                return Asked(attributes[0], tuple(operands))
+                return HostRequest(attributes[0], tuple(operands))
             case _:
                 self._finish(frame, self.results(name, operands, attributes))
         return None
@@ -239,16 +238,16 @@ class HostInterpreter:
 
     def _copy(self, source: Pointer, target: Pointer, size: int) -> None:
         if target.allocation.space is Space.STAGING:
-            self._staged[target] = Awaited(self._outbox_size, size)
+            self._staged[target] = PendingBytes(self._outbox_size, size)
             self.commands.append(Download(source, self._outbox_size, size))
             self._outbox_size += size
         elif size:
             self.commands.append(Copy(source, target, size))
 
-    def _read(self, frame: _Frame, pointer: Pointer, size: int) -> Asked | None:
+    def _read(self, frame: _Frame, pointer: Pointer, size: int) -> HostRequest | None:
         start = max(each for each in self._staged if each.allocation == pointer.allocation and each <= pointer)
-        if isinstance(contents := self._staged[start], Awaited):
-            return Asked("read")
+        if isinstance(contents := self._staged[start], PendingBytes):
+            return HostRequest("read")
         self._finish(frame, [int.from_bytes(contents[pointer.offset - start.offset :][:size], "little")])
         return None
 

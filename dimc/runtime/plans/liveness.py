@@ -8,9 +8,7 @@ from dimc.format.launch_plan import HostBlock
 
 @dataclass(frozen=True)
 class Liveness:
-    """Holds, for each block, the registers that it needs from before it, and those that die with each of its
-    instructions.
-    """
+    """For each block, the registers that are live at its entry, and those that die at each of its instructions."""
 
     needed: Sequence[set[int]]
     dying: Sequence[Sequence[Sequence[int]]]

@@ -20,7 +20,7 @@ _MOST_WASTE = 4  # A spare block serves nothing that is smaller by more than thi
 class Allocator(NamedTuple):
     """The allocator of one kind of memory.
 
-    `allocate` gives the address of so many bytes, or raises an `OutOfMemoryError`.
+    `allocate` gives the address of the given number of bytes, or raises an `OutOfMemoryError`.
     """
 
     allocate: Callable[[int], int]
@@ -50,7 +50,7 @@ class DeviceMemory:
         self._reclaim = reclaim
         self._blocks: set[DeviceBlock] = set()
         self._numbers = itertools.count()
-        # Those that results have given up. A finalizer appends to this, on any thread.
+        # The blocks that results have given up. A finalizer appends to this, on any thread.
         self.spare: deque[DeviceBlock] = deque()
 
     def allocate(self, size: int) -> DeviceBlock:
@@ -84,7 +84,7 @@ class DeviceMemory:
             self._allocator.free(block.address)
 
     def trim(self, kept: int) -> None:
-        """Free the oldest spare blocks, until they have no more than so many bytes."""
+        """Free the oldest spare blocks, until they have no more than `kept` bytes."""
         excess = sum(each.size for each in self.spare.copy()) - kept
         while excess > 0:
             block = self.spare.popleft()

@@ -45,7 +45,7 @@ class CommandQueue(ABC):
         self._graphs: OrderedDict[Batch, Any] = OrderedDict()
 
     def reserve(self, batch: Batch, *, keeps_arena: bool) -> None:
-        """Make room for the batch. A graph has addresses, so all are captured anew after any of these has moved."""
+        """Grow the arena, inbox and outbox to fit the batch. Graphs hold addresses, so any move drops them all."""
         if batch in self._graphs:
             return
         for pinned, size in ((self.inbox, batch.inbox_size), (self.outbox, batch.outbox_size)):
@@ -73,7 +73,7 @@ class CommandQueue(ABC):
             self._destroy(self._graphs.popitem(last=False)[1])
 
     def replay(self, batch: Batch) -> None:
-        """Run a batch for which there is room, and wait for it."""
+        """Run a batch that `reserve` has made space for, and wait for it."""
         if batch in self._graphs:
             self._graphs.move_to_end(batch)
         elif batch.commands:

@@ -24,7 +24,7 @@ _PATIENCE = 4
 class Demand:
     """Which results of one function its callers have read lately, and which they have passed on. Bit k is result k's.
 
-    At first all count as used. A result drops out when callers have used others, but not it, for so many calls.
+    At first all count as used. A result drops out when callers have used others, but not it, for `_PATIENCE` calls.
     """
 
     def __init__(self, count: int, *, is_read: bool) -> None:

@@ -24,7 +24,7 @@ from dimc.runtime.devices.hal import never_empty
 from dimc.runtime.plans.arguments import ArgumentLayout, CallBucket, EntryPoint, Given, with_sizes
 from dimc.runtime.plans.commands import Handle, Space
 from dimc.runtime.plans.effects import carry_out
-from dimc.runtime.plans.interpreter import Asked, HostProgram, Refused
+from dimc.runtime.plans.interpreter import HostProgram, HostRequest, Refused
 from dimc.runtime.plans.loading import initialize
 from dimc.runtime.plans.queue import CommandQueue, put_in_corner
 from dimc.runtime.plans.results import Demand, ForeignInput, PlannedResult, ResultReader, ResultStore
@@ -96,7 +96,7 @@ class PlannedSession(ABC):
 
     @abstractmethod
     def _open_queue(self, plan: LaunchPlan, reclaim: Callable[[], None]) -> CommandQueue:
-        """One that is freed with this session."""
+        """Open a command queue that is freed with this session."""
 
     def takes_packed_rows(self, signature: Signature) -> bool:
         return signature.name in self._packing
@@ -121,7 +121,7 @@ class PlannedSession(ABC):
         name = signature.name
         try:
             results = self._call(name, self._entries[name], given, self._demands[name])
-        except _Overflow:  # In padding that is no fault.
+        except _Overflow:  # That is allowed in padding, so the host checks the values.
             check_values(signature, arguments)
             pairs = zip(given, signature.numpy_dtypes, strict=True)
             given = [each.on_host().astype(to) if isinstance(each, ForeignInput) else each for each, to in pairs]
@@ -159,7 +159,7 @@ class PlannedSession(ABC):
             queue.memory.trim(queue.arena.size)
         sizes = entry.sizes(arguments)
         bucket = entry.bucket(arguments, sizes, pools)
-        read, skipped = self._wishes(entry, bucket, arguments, demand)
+        read, skipped = self._read_and_skipped(entry, bucket, arguments, demand)
         layout, trace = self._trace(entry, bucket, arguments, read, skipped)
         segment = trace.first
         queue.reserve(segment.batch, keeps_arena=False)
@@ -167,7 +167,7 @@ class PlannedSession(ABC):
         for position in layout.separate:
             self._place(arguments[position], layout.handles[position])
         queue.replay(segment.batch)
-        while isinstance(ending := segment.stretch.ending, Asked):
+        while isinstance(ending := segment.stretch.ending, HostRequest):
             if name in self._looping:
                 raise_if_cancelled()
             segment = self._after(trace, segment, ending)
@@ -189,7 +189,7 @@ class PlannedSession(ABC):
         self._queue.write(array, pool.block.address)
         return pool
 
-    def _wishes(
+    def _read_and_skipped(
         self, entry: EntryPoint, bucket: CallBucket, arguments: Sequence[Any], demand: Demand | None
     ) -> tuple[int, int]:
         """The results that come to the host whatever their size, and those that are left out, as bits."""
@@ -239,7 +239,7 @@ class PlannedSession(ABC):
         elif not argument.place(self._queue, handle):
             raise _Overflow
 
-    def _after(self, trace: BucketTrace, segment: TraceSegment, asked: Asked) -> TraceSegment:
+    def _after(self, trace: BucketTrace, segment: TraceSegment, request: HostRequest) -> TraceSegment:
         """Do the host's part, and run the next segment."""
         queue = self._queue
         outbox = queue.outbox.bytes
@@ -247,7 +247,7 @@ class PlannedSession(ABC):
         following = trace.after(segment, outbox)
         queue.reserve(following.batch, keeps_arena=True)
         if result is not None:
-            put_in_corner(array_in(queue.inbox.bytes, 0, filled_by(asked)), result)
+            put_in_corner(array_in(queue.inbox.bytes, 0, filled_by(request)), result)
         queue.replay(following.batch)
         return following
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from dimc.format.dtypes import Array, numpy_dtype, stored_dtype
 from dimc.runtime.plans.commands import Command, Download, Handle, Space, Upload, aligned
-from dimc.runtime.plans.interpreter import Asked, HostInterpreter, HostProgram, HostState, Returned, Stretch
+from dimc.runtime.plans.interpreter import HostInterpreter, HostProgram, HostRequest, HostState, Returned, Stretch
 from dimc.runtime.plans.queue import Batch
 
 _MOST_SEGMENTS = 2**10
@@ -67,14 +67,14 @@ class BucketTrace:
 
     @property
     def is_overgrown(self) -> bool:
-        """Whether too many segments are known. Only a loop that prints what it computes meets so many states."""
+        """Whether too many segments are known. Only a loop that prints what it computes meets this many states."""
         return len(self._known) > _MOST_SEGMENTS
 
     def after(self, segment: TraceSegment, outbox: Array) -> TraceSegment:
         answer = b"".join([outbox[offset : offset + size].tobytes() for offset, size in segment.stretch.answer])
         if answer not in segment.following:
             ending = segment.stretch.ending
-            assert isinstance(ending, Asked)
+            assert isinstance(ending, HostRequest)
             filled = filled_by(ending)
             key = segment.stretch.state, answer, Upload(filled.pointer, filled.size) if filled else None
             if key not in self._known:
@@ -89,7 +89,7 @@ class BucketTrace:
         match stretch.ending:
             case Returned(tensors):
                 wanted = [each for position, each in enumerate(tensors) if self._is_fetched(position, each)]
-            case Asked(_, arguments) if filled_by(stretch.ending):
+            case HostRequest(_, arguments) if filled_by(stretch.ending):
                 tensors = arguments[:2]
                 wanted = tensors
         downloads, offsets = _downloads(wanted, aligned(stretch.outbox_size), self._widest_gap)
@@ -99,9 +99,9 @@ class BucketTrace:
         return TraceSegment(stretch, batch, [(each, offsets.get(each)) for each in tensors])
 
 
-def filled_by(asked: Asked) -> Any:
+def filled_by(request: HostRequest) -> Any:
     """The tensor into which a collective's result goes, or None."""
-    return None if asked.name in ("read", "print") else asked.arguments[2]
+    return None if request.name in ("read", "print") else request.arguments[2]
 
 
 def _downloads(handles: Sequence[Handle], start: int, widest_gap: int) -> tuple[list[Download], dict[Handle, int]]:

@@ -72,7 +72,7 @@ class GpuSession(Session):
             device.trim()  # Frees the buffers that the weights came through.
 
     def _memory_module(self) -> Any:
-        """What a Vulkan artifact calls for each large allocation. A shader gets all of it as one buffer."""
+        """Make the module that checks each large allocation of a Vulkan artifact, which a shader gets as one buffer."""
         device = self.device
 
         def check(buffer: Any) -> None:

@@ -89,7 +89,7 @@ class VulkanQueue(CommandQueue):
         return self._objects.buffers[number], offset
 
     def _call(self, name: str, *arguments: Any) -> Any:
-        """A function of the recorder."""
+        """Call a function of the recorder module."""
         inputs = rt.VmVariantList(len(arguments))
         for each in arguments:
             (inputs.push_int if isinstance(each, int) else inputs.push_ref)(each)

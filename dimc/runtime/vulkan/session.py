@@ -39,6 +39,8 @@ _context = functools.cache(_VulkanContext)
 
 
 class VulkanSession(PlannedSession):
+    """A launch plan on a Vulkan device. It refuses tensors that are larger than a shader can address."""
+
     context: _VulkanContext
 
     def __init__(self, opened: Opened, device: GpuDevice, weights: Mapping[str, Array], rank: Rank | None) -> None:

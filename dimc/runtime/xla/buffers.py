@@ -31,7 +31,7 @@ class XlaDevice:
     prefetch_bytes = 0
 
     def __init__(self, device: str | None, ranks: int) -> None:
-        """Open the artifact on JAX's devices. `device` is "xla", or "xla:N" for JAX's devices from the Nth on."""
+        """Open a device for each rank. `device` is "xla", or "xla:N" for JAX's devices from the Nth on."""
         kind, _, number = str(device or "xla").partition(":")
         if kind != "xla" or (number and not number.isdecimal()):
             raise DimcError(

@@ -49,7 +49,7 @@ class RowOfLogits(ABC):
 
 @dataclass(frozen=True)
 class _Candidate:
-    """A token with its score. Tokens are held as floats, as all else is that lanes exchange."""
+    """A token with its logit. The token is held as a float, like everything else that lanes exchange."""
 
     logit: Ssa
     token: Ssa

@@ -18,7 +18,10 @@ KEY_SPAN = LONGEST_CHAIN
 def loop_over_keys(
     code: Code, first: Size, end: Ssa, step: int, initial: Sequence[Ssa], body: Body, *, is_long: bool
 ) -> list[Ssa]:
-    """`Code.fori_loop` over a state of the largest score and then sums, which decay when that grows."""
+    """Emit a loop over keys, like `Code.fori_loop`.
+
+    Its state is the largest score so far, and then sums that are scaled down when that grows.
+    """
     if not is_long:
         return code.fori_loop(first, end, step, initial, body)
 

@@ -76,7 +76,7 @@ class Storage:
         self._given = given
         self.buffers: list[Buffer] = []
         self.places: dict[str, tuple[Buffer, Panels | None]] = {}
-        self._groups: dict[Buffer, int] = {}  # Those of the layer for which its panels were cut.
+        self._groups: dict[Buffer, int] = {}  # How many groups or experts each buffer's panels were cut for.
         written = program.written_parameters()
         cuts = [
             self._cut(value, matrix)

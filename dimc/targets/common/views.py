@@ -81,7 +81,7 @@ class View:
         return all(self.strides[outer] == extent([inner]) * self.strides[inner] for outer, inner in pairwise(dims))
 
     def is_made_of(self, count: int) -> bool:
-        """Whether, if the tensor is cut into runs of `count` elements, the view's contiguous dim takes whole runs."""
+        """Whether the view reads whole runs along its contiguous dim, if the tensor is cut into runs of `count`."""
         steps = [extent([dim]) if stride == 1 else stride for dim, stride in self.strides.items() if dim.dimension != 1]
         return all(_factor(each) % count == 0 for each in (extent(self.tensor.dims), *steps, *self.offsets))
 

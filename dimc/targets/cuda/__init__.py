@@ -38,6 +38,8 @@ _WITHOUT_TRITON = (
 
 @dataclass(frozen=True)
 class CudaTarget(Target):
+    """NVIDIA's GPUs. The kernels come from Triton where it can be used, and else from the MLIR back end."""
+
     capability: int
     has_hopper: bool
 

@@ -44,9 +44,7 @@ class _GroupingLowering(BucketLowering):
             super().lower(value)
 
     def _lower_group(self, first: Value, waiting: dict[Value, None]) -> None:
-        """Lower a size together with all later sizes that can be computed by now, unless IREE's own kernels would be no
-        more.
-        """
+        """Lower a size in one kernel with all later sizes that can be computed by now, if that saves launches."""
         group = self._ready(waiting)
         results: set[Value] = set()
         for value in reversed(group):

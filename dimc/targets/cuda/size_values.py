@@ -1,6 +1,6 @@
 """Finds the small integers of a function over capacities: its sizes and checks, and where its rows and tokens lie.
 
-IREE would launch a kernel for nearly each of them. One block of threads computes many together sooner.
+IREE would launch a kernel for nearly each of them. One block of threads computes many together faster.
 """
 
 import math
@@ -83,8 +83,8 @@ def _is_small(dims: Sequence[DimExpr]) -> bool:
 
 
 def _is_like_an_argument(function: Block, value: Value) -> bool:
-    """Return whether a value is small enough for the size kernel to read.
+    """Whether the value has no dims beyond those of an integer argument, and so is small enough for the size kernel.
 
-    One block goes through that in about the time that it takes to reach the device.
+    One block reads it in about the time that the argument takes to reach the device.
     """
     return any(each.dtype in _INTEGERS and set(value.dims) <= set(each.dims) for each in function.arguments)

@@ -34,7 +34,7 @@ class Backend(Protocol):
         """Launches an attention sum together with its twin. None, if each takes a launch of its own."""
 
     def argmax_run(self, op: ops.FusedLinear, columns: int) -> int:
-        """Return of how many neighbouring columns the matmul kernel keeps the best."""
+        """Return how many neighbouring columns form a run, of which the matmul kernel keeps the best."""
 
     def takes_twins(self, columns: int, depth: int) -> bool:
         """Whether its kernel for a layer of this size computes a `twin` too."""

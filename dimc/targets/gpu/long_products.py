@@ -71,14 +71,20 @@ def lower(backend: Backend, low: Lowering, op: ops.Dot, value: Value) -> SsaTens
 
 
 def factors(value: Value) -> tuple[Sequence[Value], Value | None]:
-    """What a long product reads. It stops at the true size if its operands are masked by one, and needs no mask."""
+    """Return a long product's two factors without their masks, and the true size at which it can stop instead.
+
+    Unless both are masked by one size, they are returned as they are, with None.
+    """
     (depth,) = value.op.named_dims()
     (left, size), (right, other_size) = (unmasked(each, depth) for each in value.operands)
     return ([left, right], size) if size is other_size else (value.operands, None)
 
 
 def unmasked(value: Value, dim: DimExpr) -> tuple[Value, Value | None]:
-    """The tensor before a capacity's padding was filled with zeros, and the true size. Else the value and None."""
+    """Look through the mask that zeroes a capacity's padding, and return its source and the true size.
+
+    A value without such a mask is returned as it is, with None.
+    """
     match value.operands[0] if isinstance(value.op, ops.Broadcast) else value:
         case Value(ops.Select(), (Value(ops.Compare("lt"), (place, size)), source, Value(ops.Constant(fill)))):
             is_mask = place.op == ops.Iota(dim) and not size.dims and not fill.array.any()

@@ -1,8 +1,8 @@
 """Finds pairs of ops that one launch computes.
 
-Twin layers are such as the gate and the up projection of a gated feed-forward block. They have one input and one size,
-and only the epilogue of the second reads the first, which is its twin. Twin sums are such as the gradients of
-attention's keys and values. They have the same queries and keys, and the twin has no second product.
+Twin layers, such as the gate and the up projection of a gated feed-forward block, have one input and one size. Only the
+epilogue of the second reads the first, which is its twin. Twin sums, such as the gradients of attention's keys and
+values, have the same queries and keys, and the twin has no second product.
 """
 
 import math
@@ -51,9 +51,9 @@ def _kind(low: Lowering, layer: Value) -> object:
 
 
 def twin_sums(low: Lowering, first: Value, most_operands: int) -> dict[Value, ops.PackedAttentionSum]:
-    """Return this attention sum and a later one with their ops, the twin last, or nothing.
+    """Pair this attention sum with a later one that can share its launch, and lower what that one reads.
 
-    Lowers what the later one reads.
+    Return both with their ops, the twin last. Without such a sum the result is empty.
     """
     for later in low.body.users[first.operands[0]]:
         pair = {each: each.op for each in (first, later) if isinstance(each.op, ops.PackedAttentionSum)}

@@ -18,5 +18,7 @@ class CompiledKernels:
     assemble: Callable[[str], bytes] | None = None
 
     def forms(self, ptx: str) -> dict[str, bytes]:
-        """A module of IREE's by its files' suffixes, in the order in which a driver should try them."""
+        """Return the images of one of IREE's PTX modules by file suffix, in the order in which a driver should try
+        them.
+        """
         return ({"cubin": self.assemble(ptx)} if self.assemble else {}) | {"ptx": ptx.encode()}

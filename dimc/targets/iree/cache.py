@@ -27,7 +27,7 @@ def lookup(key: str) -> dict[str, bytes] | None:
     try:
         with zipfile.ZipFile(path) as entry:
             files = {name: entry.read(name) for name in entry.namelist()}
-            if entry.comment != _contents(files):
+            if entry.comment != _file_count(files):
                 return None
     except (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile):
         return None
@@ -42,7 +42,7 @@ def store(key: str, files: Mapping[str, bytes]) -> None:
     with suppress(OSError, DimcError):
         _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         with replacing(_folder() / f"{key}.dimc-cache", is_durable=False) as file, zipfile.ZipFile(file, "w") as entry:
-            entry.comment = _contents(files)
+            entry.comment = _file_count(files)
             for name, contents in files.items():
                 entry.writestr(name, contents)
         _evict()
@@ -59,8 +59,8 @@ def follow(alias: str) -> dict[str, bytes] | None:
     return files | entry
 
 
-def _contents(files: Mapping[str, bytes]) -> bytes:
-    """Read and check an entry of the cache.
+def _file_count(files: Mapping[str, bytes]) -> bytes:
+    """Return the comment of an entry, which says how many files it has.
 
     The checksums do not cover the zip file's directory, from which damage could drop a file.
     """

@@ -131,7 +131,7 @@ def without_folders(text: str) -> str:
 
 
 def _host_cpu() -> list[str]:
-    """What LLVM builds for. It knows more features than the runtime checks."""
+    """Describe the host's CPU, for the cache key. LLVM uses more of its features than the runtime checks."""
     facts = [platform.processor(), *cpu_features()]
     with suppress(OSError):
         first_core = Path("/proc/cpuinfo").read_text(encoding="utf-8").partition("\n\n")[0]
@@ -140,7 +140,7 @@ def _host_cpu() -> list[str]:
 
 
 def _run_within_limits(command: Sequence[str], folder: Path, text: str) -> subprocess.CompletedProcess[str]:
-    """IREE first fuses as it likes, and then less and less, until each dispatch fits the target."""
+    """Run IREE, and again with less and less fusion until each dispatch's operands fit the target."""
     excess = folder / f"{_OUTPUT}.excess"
     for source in chain([text], (limit_fusion(text, budget) for budget in _BUDGETS)):
         (folder / _SOURCE).write_text(source, encoding="utf-8")

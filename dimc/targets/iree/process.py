@@ -1,4 +1,6 @@
-"""What `iree-compile` does, with repairs on the way. Run as: SOURCE -o OUTPUT FLAGS...
+"""Compiles a module as `iree-compile` does, and repairs IREE's faults between its phases.
+
+Run as: SOURCE -o OUTPUT FLAGS...
 
 OUTPUT.json gets the source lines of each kernel. If a dispatch has more operands than the device takes, there is no
 OUTPUT, and OUTPUT.excess describes each such dispatch. If IREE would mix up a dispatch's results, there is
@@ -78,6 +80,7 @@ def members(module: Any) -> Any:
 
 
 def report_large_allocations(module: Any) -> None:
+    """Route the module's allocations through a function that tells dimc's runtime of the large ones."""
     calls = [
         op
         for function in members(module)
@@ -112,7 +115,7 @@ def order_buffers(shader: Any) -> None:
 def repair_shaders(module: Any) -> None:
     """Repair the shaders for NVIDIA's driver.
 
-    NVIDIA's driver reads stale values beside a NonWritable buffer, and loses a NaN unless it is told to keep it.
+    It reads stale values beside a NonWritable buffer, and loses a NaN unless it is told to keep it.
     """
     shaders = []
 
@@ -144,11 +147,12 @@ def repair_shaders(module: Any) -> None:
 
 
 def repair_registers(module: Any) -> None:
+    """Avoid two faults of the register allocator of IREE's VM, in each function."""
     for function in members(module):
         with function.location:
             blocks = [block for region in function.regions for block in region.blocks]
             widen_arguments(blocks)
-            pad(blocks)
+            pad_blocks(blocks)
 
 
 def widen_arguments(blocks: Sequence[Any]) -> None:
@@ -178,10 +182,10 @@ def widen_arguments(blocks: Sequence[Any]) -> None:
             argument.replace_all_uses_except(cut.result, cut)
 
 
-def pad(blocks: Sequence[Any]) -> None:
-    """IREE may give a block's argument the register of a value that the block's first op has yet to read.
+def pad_blocks(blocks: Sequence[Any]) -> None:
+    """Begin each block that has arguments with an op that reads nothing.
 
-    So each such block begins with an op that reads nothing.
+    IREE may give a block's argument the register of a value that the block's first op has yet to read.
     """
     for block in (block for block in blocks if len(block.arguments)):
         ir.Operation.create(
@@ -208,8 +212,9 @@ def device_of(flags: Sequence[str]) -> str:
 
 
 def oversized_dispatches(module: Any, flags: Sequence[str]) -> list[dict[str, str]]:
-    """Find the dispatches with too many operands in a module in the stream dialect, whose operands are packed into
-    32-bit constants by then.
+    """Find the dispatches with more constants or buffers than the device takes.
+
+    The module is in the `stream` dialect, where operands have been packed into 32-bit constants.
     """
     most_constants, most_bindings = LIMITS[device_of(flags)]
     found = []
@@ -228,9 +233,9 @@ def oversized_dispatches(module: Any, flags: Sequence[str]) -> list[dict[str, st
 
 
 def repeats_a_result(folder: Path) -> bool:
-    """Return whether a dispatch repeats a result, in the functions as they were printed before `MERGING_PASS`.
+    """Return whether a dispatch returns one value twice, which `MERGING_PASS` would get wrong.
 
-    No phase ends there.
+    No phase ends before that pass, so this reads the functions as they were printed there.
     """
     for path in folder.rglob("*.mlir"):
         for returned in re.findall(r"flow\.return (%[^:]*) :", path.read_text(encoding="utf-8", errors="replace")):
@@ -271,7 +276,7 @@ def is_valid(module: Any) -> bool:
 
 
 def sibling(name: str) -> Any:
-    """The script of this name beside this one."""
+    """Load the script of this name that lies beside this one."""
     return SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name(f"{name}.py"))))
 
 

@@ -102,7 +102,7 @@ class HloBuilder:
         return self.reshape(self.convert(self.map("min", self.extent(self.capacity(dim)), 2**31 - 1), "int32"), [])
 
     def fresh(self, dims: Dims, dtype: str, capacities: Sequence[Bound] | None = None) -> HloTensor:
-        """A name for a tensor that is yet to be defined."""
+        """Return a new name for a tensor that is yet to be defined."""
         own = map(self.capacity, dims) if capacities is None else capacities
         return HloTensor(f"%v{next(self._numbers)}", tuple(dims), tuple(own), dtype)
 

@@ -23,6 +23,8 @@ from dimc.targets.common.emit.mlir_types import HANDLE, I1, INDEX, ShapedType, T
 
 @dataclass(frozen=True, eq=False)
 class SsaTensor:
+    """A tensor in the code being written, with a dim for each axis."""
+
     ssa: Ssa
     dims: tuple[DimExpr, ...]
     dtype: str
@@ -68,7 +70,7 @@ class TensorCode(HostCode):
         return self.define(text, tensor.dims, tensor.dtype)
 
     def handle(self, tensor: SsaTensor) -> Ssa:
-        """A tensor as a loop carries it. IREE would copy a plain one in each step."""
+        """Export a tensor as a handle, which a loop can carry. IREE would copy a plain tensor in each step."""
         return self.value(
             f"hal.tensor.export {tensor} : {self.shaped_type(tensor.dims, tensor.dtype)} -> {HANDLE}", HANDLE
         )
@@ -140,7 +142,7 @@ class TensorCode(HostCode):
         return self.generate([cells], "int32", tensors, pick)
 
     def capacity(self, timesteps: Ssa, timestep_bytes: Size) -> Ssa:
-        """The capacity to reserve, if these are wanted."""
+        """Return the capacity to reserve for a growing buffer that needs this many timesteps."""
         return timesteps
 
     def limit_loop(self, dims: Sequence[DimExpr], what: str) -> None:

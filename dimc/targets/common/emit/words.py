@@ -6,7 +6,7 @@ from dimc.targets.common.emit.mlir_types import F32, I32
 
 
 def from_field(word: Ssa, step: Ssa, bits: int) -> Ssa:
-    """The number of a step along the depth, as a float32, from the word that holds it."""
+    """Extract from a word the number at this step along the depth, as a float32."""
     field = word.call("arith.shrui", (step % steps_per_line(bits) * bits).to_int32())
     if bits == 16:
         return field.call("arith.shli", 16).convert("arith.bitcast", F32)
@@ -14,7 +14,7 @@ def from_field(word: Ssa, step: Ssa, bits: int) -> Ssa:
 
 
 def from_float8(byte: Ssa) -> Ssa:
-    """A finite float8 as a float32. No step is subnormal, since a CPU may flush those."""
+    """Widen a finite float8 to float32. No intermediate value is subnormal, since a CPU may flush those."""
     bits = byte.convert("arith.extsi", I32)
     magnitude = bits & bits.like(127)
     normal = (magnitude + (120 << 3)).call("arith.shli", 20).convert("arith.bitcast", F32)

@@ -85,7 +85,7 @@ def _extent(code: TensorCode, signature: Signature, arguments: Sequence[Ssa], le
 def _measures(code: TensorCode, handle: Ssa, lengths: Value, extent: Ssa) -> Ssa:
     """The tensor without elements whose shape is the longest of the lengths, and their sum.
 
-    The function refuses a length beyond the extent, but only once it has its memory. So such a length counts less.
+    The function refuses a length beyond the extent, but only once it has its memory. So both are clamped here.
     """
     dims = entries.dims_of(code, handle, lengths.dims)
 

@@ -40,7 +40,7 @@ def lower(step: Step) -> None:
     rounds = steps.ceildiv(LONGEST_ROUND)
 
     def variables(handles: Sequence[Ssa]) -> list[LoopVariable]:
-        """Return the loop's variables. Nothing reads that of the flag."""
+        """Return the loop's variables. The flag is never read, so any handle stands in for it."""
         pairs = zip([handles[0], *handles], results, strict=True)
         return [LoopVariable(handle, range(len(each.dims))) for handle, each in pairs]
 
@@ -106,7 +106,7 @@ class _StepLowering:
         return [code.handle(code.arrange(low[each], each.dims)) for each in results]
 
     def _levels(self) -> list[list[Value]]:
-        """The other ops, each in the first group that has all of its operands. Effects keep their order."""
+        """Put each op that is no map into the first group that has its operands. Effects keep their order."""
         depths: dict[Value, int] = {}
         levels: dict[int, list[Value]] = {}
         effects = 0

@@ -79,7 +79,7 @@ class RowPlan:
                         operands += _read_by(operand)
 
     def _repays_memory(self, value: Value) -> bool:
-        """Return whether a value is worth storing. A map that is larger than the state is sooner computed again."""
+        """Return whether a value is worth storing. A map that is larger than the state is cheaper to recompute."""
         is_small = any({*each.dims, *self.rows}.issuperset(value.dims) for each in self.step.gets.values())
         is_costly = isinstance(value.op, ops.Reduce | ops.Scatter)
         return is_costly or (is_small and not value.op.has(Trait.VIEW))

@@ -71,7 +71,7 @@ class Chains:
         return value in self._constants
 
     def towards(self, low: Lowering, reader: Value, operand: Value) -> set[Value]:
-        """The steps to compute for an operand, which is loaded if it reaches memory anyway."""
+        """The steps that the reader's kernel computes for an operand: none, if that reaches memory anyway."""
         return self.behind(low, reader, operand) if self._is_cheap(operand) else set()
 
     def _is_cheap(self, value: Value) -> bool:
@@ -82,7 +82,7 @@ class Chains:
         return value in self._steps and value not in self._passing and value.dtype in PRECISIONS and bool(value.dims)
 
     def behind(self, low: Lowering, reader: Value, *roots: Value) -> set[Value]:
-        """The steps that the reader's kernel computes for the roots: the nearest, as far as a dispatch has room."""
+        """The steps that the reader's kernel computes for the roots: the nearest ones, up to a dispatch's limits."""
         inlined: list[Value] = []
         leaves = set(roots)
         dims: set[DimExpr] = set()
@@ -123,7 +123,7 @@ class Chains:
         return False
 
     def _is_ahead(self, low: Lowering, value: Value, operand: Value) -> bool:
-        """Whether it is a float that is yet to be lowered, as behind the timestep of a later append."""
+        """Whether both are floats of a chain that is yet to be lowered, such as the timestep of a later append."""
         return not low.has(value) and operand in self._steps and {value.dtype, operand.dtype} <= {*PRECISIONS}
 
 

@@ -65,7 +65,7 @@ def _order(low: Lowering, value: Value, inlined: set[Value]) -> Sequence[DimExpr
 
 
 class MapKernel(ElementKernel):
-    """A kernel that maps the elements of one or more tensors. Each of them takes further `workgroups`."""
+    """A kernel that maps the elements of one or more tensors. `workgroups` counts those given out so far."""
 
     workgroups: Size = 0
 
@@ -81,7 +81,8 @@ class MapKernel(ElementKernel):
     def elements(
         self, values: Sequence[Value], dims: Sequence[DimExpr], true_rows: Strided | None = None
     ) -> Iterator[tuple[dict[DimExpr, Ssa], list[Ssa]]]:
-        """Each of the thread's positions with the values' elements, inside a region that runs if it exists.
+        """Yield each of the thread's positions with the values' elements there, inside a branch that skips spare
+        threads.
 
         Along the first dim, the positions from `true_rows` on are left out.
         """

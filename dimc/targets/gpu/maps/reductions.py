@@ -65,7 +65,7 @@ class _Terms:
 
 
 class _ReductionKernel(ElementKernel):
-    """A kernel for several independent reductions. Each reduction in it takes further `workgroups`."""
+    """A kernel for several independent reductions. `workgroups` counts those given out so far."""
 
     workgroups: Size = 0
 
@@ -153,7 +153,10 @@ def _by_iree(low: Lowering, op: ops.Reduce, value: Value) -> SsaTensor | None:
 
 
 def _groups(op: ops.Reduce, value: Value, order: Sequence[DimExpr]) -> list[list[DimExpr]]:
-    """The dims that are reduced together, from the outermost on. The order of a row's sum must follow no extent."""
+    """Split the reduced dims into groups that are reduced one after another.
+
+    A sum with dynamic rows takes its dynamic dims one at a time, so that the order of its terms depends on no extent.
+    """
     dims = [dim for dim in order if dim in op.dims]
     if op.kind != "sum" or value.dtype == "int32" or all(dim.is_static() for dim in value.dims):
         return [dims]

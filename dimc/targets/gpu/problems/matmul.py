@@ -106,7 +106,7 @@ class MatmulProblem:
 
     With an argmax, `out` is [row, run, part]. It holds the key and column of the best result in each run of columns.
 
-    With `segments`, an entry is a piece of one. Its expert and the rows that it lists then index the operands.
+    With `segments`, an entry is a piece of a segment. Its expert and the rows that it lists then index the operands.
     """
 
     left: Strided

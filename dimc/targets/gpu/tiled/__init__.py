@@ -28,6 +28,8 @@ def _panel_width(op: ops.FusedLinear, columns: int, *_: object) -> int:
 
 
 class TiledBackend:
+    """The back end that writes its kernels in MLIR."""
+
     panels = PanelRules(_panel_width)
     stores_halves = False
     quantize_rows = None

@@ -27,11 +27,15 @@ from dimc.targets.iree.lowering.functions import Lowering
 
 _THREADS = 64
 _MOST_FEATURES = 4  # The value features of one thread. Any more are split among workgroups.
-_UNROLLED = 4  # Which also keeps a shader's loops short enough for lavapipe.
+_UNROLLED = 4  # Unrolling also keeps a shader's loops short enough for lavapipe.
 
 
 class QueryPlaces(NamedTuple):
-    """The leading indices: of the query and its result, of its key range and what is captured, and of a key."""
+    """The leading indices of a query's operands.
+
+    `factor` indexes the query and its result, and `score` its key range and what is captured. `key` maps a key's
+    position to its indices.
+    """
 
     factor: tuple[Size, ...]
     score: tuple[Size, ...]

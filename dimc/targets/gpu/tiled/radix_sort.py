@@ -54,7 +54,7 @@ def _bits(word: Ssa, first: Ssa | int, count: int) -> Ssa:
     return word.call("arith.shrui", first) & word.like(2**count - 1)
 
 
-class _Spread:
+class _PaddedShared:
     """Shared memory with a gap after each row of banks, so that the threads' runs begin in different banks."""
 
     def __init__(self, kernel: Workgroup) -> None:
@@ -74,9 +74,9 @@ class _TileSort(Workgroup):
         super().__init__(low, "sort_tile", _THREADS)
         self.row = self.number // self.size(tiles)
         self.tile = self.number % self.size(tiles)
-        self.keys = _Spread(self)
-        self.positions = _Spread(self)
-        self._counters = _Spread(self)
+        self.keys = _PaddedShared(self)
+        self.positions = _PaddedShared(self)
+        self._counters = _PaddedShared(self)
         self._sums: SharedScalars = self.shared_scalars(_THREADS + _THREADS // _RUN, I32)
 
     def places(self) -> Iterator[tuple[Ssa, Ssa]]:
@@ -161,7 +161,10 @@ class _RowSort:
 
     @property
     def length(self) -> Ssa:
-        """A rank without an element holds itself. So a row is filled up to the ranks, with keys that come last."""
+        """The length of a row, filled up to the number of ranks with keys that sort last.
+
+        A rank without an element then holds its own number, as `ops.Sort` asks.
+        """
         code = self.low.code
         return code.index(code.extent(self.op.dim)).max(code.extent(self.op.ranks))
 
@@ -226,7 +229,7 @@ class _RowSort:
         return [replace(out, tensor=tensor) for out, tensor in zip(outs, tensors, strict=True)]
 
     def _move_runs(self, by_tile: Sequence[Strided], bit: int, tiles: DimExpr, columns: DimExpr) -> list[Strided]:
-        """Move the keys and positions into the order of this byte. After the last byte, only the wanted positions."""
+        """Move the keys and positions into the order of this byte. The last byte moves only the wanted positions."""
         code = self.low.code
         keys, positions, ends, counts = by_tile
         runs = code.new_dim(code.extent(tiles) * _BYTES)

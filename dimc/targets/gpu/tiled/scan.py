@@ -34,7 +34,7 @@ _THREADS = 128
 _RUN = 8
 _WARP = 32
 _ADJACENT_ROWS = 8  # They fill a sector of memory.
-_FEW_TILES = 4  # One launch goes through these in turn sooner than three would start.
+_FEW_TILES = 4  # For this many, one launch that takes them in turn is faster than three.
 
 
 @dataclass(frozen=True)

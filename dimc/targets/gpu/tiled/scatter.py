@@ -30,7 +30,7 @@ from dimc.targets.gpu.tiled.grouping import Groups, group
 from dimc.targets.gpu.tiled.workgroup import Pointwise
 from dimc.targets.iree.lowering.functions import Lowering
 
-_FEW_UPDATES = 32  # Each thread looks through these sooner than they are sorted.
+_FEW_UPDATES = 32  # For this many, a search by each thread is faster than a sort.
 _CHUNKS = (128, 128**2)
 _FEW_CHUNKS = 4  # They do not repay a launch.
 

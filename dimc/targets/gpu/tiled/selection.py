@@ -64,29 +64,29 @@ class _TreeLevel:
         A rank for which there is no node holds its own number.
         """
         code = low.code
-        families = code.extent(ranks) if parents else ceildiv(code.extent(self.nodes), _CHILDREN)
-        candidates = code.new_dim(code.index(families * _CHILDREN).max(code.extent(ranks)))
+        parent_count = code.extent(ranks) if parents else ceildiv(code.extent(self.nodes), _CHILDREN)
+        candidates = code.new_dim(code.index(parent_count * _CHILDREN).max(code.extent(ranks)))
         out = Strided.output(code, [*self.rows, ranks], "int32", self.rows, [ranks])
         kernel = Pointwise(low, "rank", self.rows, [candidates])
         row, candidate = kernel.at
         count, wanted = (kernel.size(code.extent(dim)) for dim in (self.nodes, ranks))
 
-        def parent(family: Ssa) -> Ssa:
-            return kernel.load(parents, row, family).to_index() if parents else family
+        def parent(place: Ssa) -> Ssa:
+            return kernel.load(parents, row, place).to_index() if parents else place
 
         node = parent(candidate // _CHILDREN) * _CHILDREN + candidate % _CHILDREN
         key = self.key(kernel, node)
 
-        def count_family(family: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
+        def count_children(place: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
             (rank,) = so_far
-            for child in _children(parent(family)):
+            for child in _children(parent(place)):
                 other = self.key(kernel, child)
                 precedes = child.compare("lt", node).select(other.compare("le", key), other.compare("lt", key))
                 rank = (precedes & child.compare("lt", count)).select(rank + 1, rank)
             return [rank]
 
         with kernel.when(kernel.is_real & node.compare("lt", count)):
-            (rank,) = kernel.fori_loop(0, kernel.size(families), 1, [kernel.index(0)], count_family)
+            (rank,) = kernel.fori_loop(0, kernel.size(parent_count), 1, [kernel.index(0)], count_children)
             with kernel.when(rank.compare("lt", wanted)):
                 kernel.store(out, node.to_int32(), row, rank)
         with kernel.when(kernel.is_real & candidate.compare("ge", count) & candidate.compare("lt", wanted)):

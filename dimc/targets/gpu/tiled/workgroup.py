@@ -32,7 +32,7 @@ from dimc.targets.gpu.operands import Strided
 from dimc.targets.iree.kernels.frame import KernelCode
 from dimc.targets.iree.lowering.functions import Lowering
 
-QUAD = vector(4)
+QUAD = vector(4)  # A quad is a vector of four float32s.
 _LONGEST_AXIS = 32768  # Vulkan limits each axis of a grid, so the workgroups are numbered across two.
 _POINTWISE_THREADS = 128
 _SHARED = "#gpu.address_space<workgroup>"

@@ -1,4 +1,4 @@
-"""Launches the Triton kernels for each problem. What is smaller than a tensor core's tile goes to MLIR's."""
+"""Launches the Triton kernel for each problem. One smaller than a tensor core's tile goes to the MLIR back end."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -150,8 +150,9 @@ def _module(text: str) -> dict[str, Any]:
 
 
 def ptx_for_iree(source: KernelSource, name: str) -> Ptx:
-    """Return the kernel's PTX under this name, and without the scratch pointers, for which the driver would read past
-    IREE's arguments.
+    """Return the kernel's PTX under this name, without Triton's scratch pointers.
+
+    IREE does not pass those, so the driver would read past its arguments.
     """
     with _settings():
         kernel = _compiled(source)

@@ -34,7 +34,7 @@ from dimc.targets.gpu.triton.kernels.operands import StridedPointer
 
 @dataclass(frozen=True)
 class Described:
-    """A matrix that a kernel takes as a tensor descriptor. Its rows are those of the launch's workload if None."""
+    """A matrix that a kernel takes as a TMA tensor descriptor. If `rows` is None, the launch's workload gives them."""
 
     operand: Strided
     stride: int

@@ -38,7 +38,7 @@ class RegionFunction:
 
     arguments: Sequence[Value]
     result: Value
-    has_coarse_exp: bool = False  # As a softmax may have.
+    has_coarse_exp: bool = False  # Whether `exp` may be approximate, as it may in a softmax.
 
     @classmethod
     def of(cls, region: Block) -> "RegionFunction":

@@ -15,7 +15,7 @@ from dimc.targets.gpu.launching import FULL_GRID
 
 MMA_SIDE = 16
 WGMMA_SIDE = 64
-PARTS = 4  # Into which every tile splits the depth of a narrow weight, except on wgmma.
+PARTS = 4  # Except on wgmma, every tile splits the depth of a narrow weight into this many parts.
 _MULTIPROCESSORS = 132
 _ENDLESS = 2**62
 _LONG_DEPTH = 2048
@@ -59,7 +59,7 @@ _PORTABLE_HALF = ProgramTile(16, 32, 128, 4), ProgramTile(64, 128, 64, 8), Progr
 
 
 def _in_turn(steps: Sequence[tuple[ProgramTile, int]]) -> list[ProgramTile]:
-    """Each tile serves from where the one before it ends, up to its own number of rows."""
+    """Give each tile the rows that it serves: from where the one before it ends, up to its own number."""
     tiles: list[ProgramTile] = []
     for tile, group in itertools.groupby(steps, key=lambda step: step[0]):
         least = tiles[-1].serves[1] + 1 if tiles else 0
@@ -121,7 +121,7 @@ def narrow_tiles(columns: int, is_float32: bool, is_4_bits: bool) -> list[Progra
 def hopper_float8_tiles(columns: int, may_use_tma: bool) -> list[ProgramTile]:
     """Return Hopper's tiles for float8.
 
-    All have 64 columns or more for wgmma, and none splits the depth. Only wgmma sums as wgmma does.
+    All have 64 columns or more for wgmma, and none splits the depth. Other instructions would give other bits.
     """
     square = ProgramTile(64, 64, 256, 4, 4)
     steps = [(ProgramTile(16, 64, 256, 4, 8 if columns <= 64 * _MULTIPROCESSORS else 3), 16)]

@@ -20,8 +20,9 @@ PartT = TypeVar("PartT", bound=_KernelPart)
 
 
 def memoized(write: Callable[Concatenate[PartT, P], None]) -> Callable[Concatenate[PartT, P], None]:
-    """Reuse the lines of a dataclass's method that only adds lines to its `kernel`, and reads only its fields and its
-    arguments.
+    """Decorate a method that writes kernel code, so that equal calls repeat the lines of the first.
+
+    The method is a dataclass's. It may only add lines to its `kernel`, and read only its fields and its arguments.
     """
 
     @wraps(write)
@@ -43,7 +44,7 @@ def memoized(write: Callable[Concatenate[PartT, P], None]) -> Callable[Concatena
 
 
 def _fingerprint(thing: object) -> Hashable:
-    """Equal for things that give the same text."""
+    """Return a key that is equal for things that give the same text."""
     match thing:
         case Code():
             return None

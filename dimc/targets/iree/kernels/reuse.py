@@ -13,9 +13,10 @@ from dimc.targets.iree.lowering.functions import Lowering
 def spent_operand(
     low: Lowering, user: Value, in_step: Sequence[Value], elsewhere: Sequence[Value], dims: Sequence[DimExpr]
 ) -> SsaTensor | None:
-    """One of the values that the kernel of `user` reads `in_step` with its result, which lies along `dims`.
+    """Find an operand whose buffer the kernel of `user` may overwrite with its result, which lies along `dims`.
 
-    It also reads others `elsewhere`, and may look through the views and gathers that any of them is made by.
+    The candidates are `in_step`: the values that it reads at the positions that it writes. It reads the values
+    `elsewhere` at other positions, and may look through the views and gathers that make any of them.
     """
     for value in in_step:
         others = [*elsewhere, *(each for each in in_step if each is not value)]

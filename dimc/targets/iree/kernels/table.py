@@ -36,7 +36,7 @@ def rules_of(kernels: Kernels) -> dict[type[Op], LoweringRule]:
 
 
 def too_many(operands: Sequence[TensorType], most: int) -> str | None:
-    """Say why an op has too many operands, if it has. A dispatch takes only so many buffers and offsets."""
+    """Say why an op has too many operands, if it has. A dispatch takes a limited number of buffers and offsets."""
     return f"it reads {len(operands)} tensors, and the kernel takes {most}" if len(operands) > most else None
 
 

@@ -1,4 +1,4 @@
-"""Lowers a program without ragged dims to a module that IREE compiles: the timestep around the rules of each op."""
+"""Lowers a program without ragged dims to a module that IREE compiles: the code around the rules of each op."""
 
 from __future__ import annotations
 
@@ -144,13 +144,13 @@ class Lowering:
         return "\n".join(self.code.lines)
 
     def _is_pool(self, argument: Value) -> bool:
-        """Whether it is a cache's, and so is updated in place."""
+        """Whether an argument is a cache's pool, and so is updated in place."""
         return any(
             isinstance(each.op, ops.Overwrite) and each.operands[0] is argument for each in self.body.users[argument]
         )
 
     def private_function(self, name: str, further: Sequence[Ssa] = ()) -> str:
-        """One that several entry points call. It takes handles, and then the `further` arguments."""
+        """Write a function that several entry points call. It takes handles, and then the `further` arguments."""
         arguments = [self.code.fresh(HANDLE) for _ in self.body.arguments]
         with entries.function(self.code, name, [*arguments, *further], len(self.body.results), is_shared=True):
             self._run(arguments)
@@ -198,7 +198,9 @@ class Lowering:
     def inside(
         self, block: Block, wanted: Sequence[Value] = (), known: Mapping[Value, Ssa] | None = None
     ) -> Iterator[None]:
-        """What is fetched or copied while a block is lowered cannot be used after it."""
+        """Enter a block. What is fetched or copied while it is lowered is forgotten afterwards, since it is out of
+        scope.
+        """
         outside = (self._on_host, self._for_host, self.work, self.copies, self.true_sizes, self._in_turn)
         self._in_turn = ()
         self.true_sizes = dict(self.true_sizes)
@@ -288,7 +290,7 @@ class Lowering:
         return self._state.get(buffer) or globals.load(self.code, buffer)
 
     def fetch(self, scalars: Sequence[Value]) -> list[Ssa]:
-        """Several scalars on the host, after one wait."""
+        """Bring several scalars to the host, with one wait for the device."""
         self._for_host = [*dict.fromkeys([*self._for_host, *scalars])]
         return [*map(self.on_host, scalars)]
 

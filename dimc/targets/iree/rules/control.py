@@ -32,7 +32,7 @@ def _handle(
     if backing and low[value].dims == dims:
         return code.handle(backing)
     tensor = code.arrange(low[value], dims)
-    # A capacity may leave room for the next timestep, which would then be written into a buffer that others share.
+    # A capacity may leave space for the next timestep, which would then be written into a buffer that others share.
     is_copied = grows and low.module.has_capacities
     return code.handle(with_capacity(code, tensor, code.index(code.extent(dims[0])) + 1) if is_copied else tensor)
 

@@ -76,7 +76,7 @@ def backing_of(
 
 
 def with_spare_capacity(low: Lowering, handle: Ssa, dims: Sequence[DimExpr], dtype: str, more: int) -> Ssa:
-    """A handle of the same tensor that has room for `more` timesteps. If need be, its capacity is doubled.
+    """A handle of the same tensor that has space for `more` timesteps. If need be, its capacity is doubled.
 
     All caches of one shape call one function. A branch for each would make a deep model slow to compile.
     """

@@ -52,7 +52,7 @@ class RowCells:
 
 @dataclass(frozen=True)
 class _Level:
-    """The rows along `cells` of `source`."""
+    """One level of the reduction. The rows lie along the dim `cells` of `source`."""
 
     code: TensorCode
     op: ops.SegmentReduce

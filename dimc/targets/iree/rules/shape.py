@@ -26,7 +26,7 @@ def _detach(low: Lowering, op: ops.Detach, value: Value) -> SsaTensor:
 
 
 @rule
-def _regrade(low: Lowering, op: ops.ScaleGradient, value: Value) -> SsaTensor:
+def _scale_gradient(low: Lowering, op: ops.ScaleGradient, value: Value) -> SsaTensor:
     return low[value.operands[0]]
 
 

@@ -13,6 +13,7 @@ _INVERSE_TAU = (0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0
 
 
 def bounded_wave(code: TensorCode, name: str, angle: SsaTensor) -> SsaTensor:
+    """Emit the sine or the cosine of a float32 angle, after reducing that to about one turn."""
     large = code.generate(angle.dims, "float32", [angle], lambda _, given: _payne_hanek(given[0]))
     size = code.map("abs", angle)
     is_large = code.map("and", code.compare("ge", size, _SMALL), code.compare("lt", size, math.inf))

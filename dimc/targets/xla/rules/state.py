@@ -29,7 +29,7 @@ def _print(low: HloLowering, op: ops.Print, value: Value) -> None:
 
 @rule
 def _reserve(low: HloLowering, op: ops.Reserve, value: Value) -> None:
-    """Lower an op that only reserves a capacity. The function's entry has worked out all capacities."""
+    """Emit nothing, since the function's entry has worked out all capacities."""
 
 
 @rule

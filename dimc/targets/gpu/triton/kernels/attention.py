@@ -114,7 +114,10 @@ def _by_distance(
 
 @triton.jit
 def _skewed(nearer: tl.tensor, farther: tl.tensor) -> tl.tensor:
-    """Terms by key, from those by distance. A query takes the end of its line in one tile and the start in the next."""
+    """Rearrange two tiles of relative terms by distance into one by key.
+
+    A query takes the end of its line in one tile, and the start in the next.
+    """
     SIDE: tl.constexpr = nearer.shape[0]
     query = tl.arange(0, SIDE)[:, None]
     column = tl.arange(0, SIDE)[None, :]

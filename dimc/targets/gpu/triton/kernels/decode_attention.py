@@ -26,7 +26,7 @@ from dimc.targets.gpu.triton.kernels.paged_attention import SPAN_KEYS, no_keys, 
 def _tile(
     tile: tl.tensor, GROUP: tl.constexpr, VALUE_DIM: tl.constexpr, QUERIES: tl.constexpr, FEATURES: tl.constexpr
 ) -> tl.tuple:
-    """Return a tile's group's first query, its queries and its value features, and which of those exist."""
+    """Return the first query of a tile's group, the tile's queries and value features, and a mask for each of those."""
     PARTS: tl.constexpr = (VALUE_DIM + FEATURES - 1) // FEATURES
     BLOCKS: tl.constexpr = (GROUP + QUERIES - 1) // QUERIES
     leader = tile // PARTS // BLOCKS * GROUP
@@ -63,7 +63,7 @@ def decode_attention(
 ) -> None:
     """Attend with a tile of queries that share their keys.
 
-    With more than one of `spans`, a program takes one of its row's, and leaves that in `states`.
+    If `spans` is above 1, a program takes one span of its row's keys, and leaves its partial result in `states`.
     """
     start_short(OVERLAPS)
     own_span = tl.program_id(0) % spans

@@ -11,7 +11,7 @@ WORD = tl.constexpr(8)  # The levels of 4 bits in one word.
 
 @triton.jit
 def to_float8(x: tl.tensor, FLOAT8: tl.constexpr) -> tl.tensor:
-    """Convert float32 up to 448.
+    """Round a float32 of magnitude up to 448 to float8.
 
     Adding a large power of two rounds away all but 4 bits, and a tie goes to the even one.
     """

@@ -30,7 +30,7 @@ GROUP = tl.constexpr(GROUP_SIZE)
 
 @triton.jit
 def _split(x: tl.tensor) -> tl.tuple:
-    """The first 16 bits of a float32 as a bfloat16, and what remains. Of an infinity, nothing does."""
+    """Split a float32 into its first 16 bits, as a bfloat16, and the remainder. That of an infinity is 0."""
     high = (x.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
     return high, tl.where(x == high.to(tl.float32), 0.0, x - high.to(tl.float32))
 

@@ -86,7 +86,7 @@ def paged_attention(
 ) -> None:
     """Attend with a tile of queries that share their keys.
 
-    With more than one of `spans`, a program takes one of its row's, and leaves that in `states`.
+    If `spans` is above 1, a program takes one span of its row's keys, and leaves its partial result in `states`.
     """
     start_long(OVERLAPS)
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # A prompt's last queries take longest.
