@@ -43,7 +43,7 @@ class KeyRows:
         return place + (self.frames.memory + key * self.frames.key_stride).scalar().to_index() * self.frame_stride
 
     def ahead_of(self, key: Ssa, end_key: Ssa) -> Memory:
-        """What to prefetch. A head's keys lie apart, and the processor does not foresee a page table."""
+        """What to prefetch. A head's keys lie apart, and the processor does not foresee a block table."""
         return self.at((key + _KEYS_AHEAD).min(end_key - 1))
 
 

@@ -40,7 +40,10 @@ _BLOCK_TILES = 10  # A block's patches share the filter's transform, and their s
 
 def multiplied(convolution: Convolution, points: SsaTensor) -> SsaTensor:
     """Return the convolution's result, from its transformed inputs."""
-    low, op, value, tile = convolution.low, convolution.op, convolution.value, convolution.tile
+    low = convolution.low
+    op = convolution.op
+    value = convolution.value
+    tile = convolution.tile
     kernel = Kernel(low, convolution.machine, "winograd")
     count = convolution.patch_count
     tiles = count.ceildiv(tile.rows)
