@@ -82,7 +82,7 @@ def test_a_sum_of_many_layers(target):
 @pytest.mark.parametrize("name", ["cpu", "vulkan", "cuda"])
 def test_without_cuts_it_is_refused(monkeypatch, name):
     monkeypatch.setattr(iree, "_BUDGETS", ())
-    with pytest.raises(dimc.DimcError, match=r"test_many_operands.py:\d+: the kernel \w+ needs \d+ constants and 41"):
+    with pytest.raises(dimc.DimcError, match=r"test_many_operands.py:\d+: the kernel \S+ needs \d+ constants and 41"):
         dimc.compile(export([ints(feat)] * 40, sum), target=name)
 
 
