@@ -33,7 +33,7 @@ class DeviceError(DimcError):
 
 
 class QueueFullError(DimcError):
-    """The queue is full. This one was not taken, and can be tried again later."""
+    """The queue is full. The request was not taken, and can be tried again later."""
 
 
 def is_ours(filename: str) -> bool:

@@ -60,7 +60,7 @@ def _rows(signature: Signature) -> Iterator[tuple[str, str, str]]:
 
 def _described(cache: CacheInfo) -> str:
     kept = "" if cache.keep is None else f", of which the last {cache.keep} are kept"
-    return f"{cache.dtype}{list(cache.frame)} for each " + (f"frame{kept}" if cache.is_paged else "stream")
+    return f"{cache.dtype}{list(cache.frame)} for each " + (f"timestep{kept}" if cache.is_paged else "stream")
 
 
 def _kind(signature: Signature, dim: DimInfo) -> str:

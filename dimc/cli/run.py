@@ -31,21 +31,23 @@ def run_command(
     tools: Annotated[Path | None, typer.Option(help="A JSON file of OpenAI's tools. It prints whole messages.")] = None,
     tool_choice: Annotated[str | None, typer.Option(help="auto, none, required, or a tool's name.")] = None,
     logprobs: Annotated[int | None, typer.Option(help="Print messages, with this many likeliest tokens.")] = None,
-    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Of each answer.")] = None,
-    source_language: Annotated[str | None, typer.Option(help="The code of each text's, such as eng_Latn.")] = None,
-    target_language: Annotated[str | None, typer.Option(help="The code of the one to translate into.")] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="The most tokens of each answer.")] = None,
+    source_language: Annotated[str | None, typer.Option(help="The texts' language, such as eng_Latn.")] = None,
+    target_language: Annotated[str | None, typer.Option(help="The language to translate into.")] = None,
     image: Annotated[list[Path] | None, typer.Option(help="For a checkpoint: a file to embed or classify.")] = None,
     audio: Annotated[
         list[Path] | None, typer.Option(help="For a checkpoint: a file to transcribe, embed or classify.")
     ] = None,
     timestamps: Annotated[bool, typer.Option("--timestamps", help="Print the segments with their times.")] = False,
     format: Annotated[
-        TranscriptFormat, typer.Option(help="Of a transcript. json has the times of its words.")
+        TranscriptFormat, typer.Option(help="The transcript's format. json has the times of its words.")
     ] = TranscriptFormat.text,
-    language: Annotated[str | None, typer.Option(help="The speech's, such as de. Whisper can detect it.")] = None,
+    language: Annotated[str | None, typer.Option(help="The spoken language, such as de. Whisper detects it.")] = None,
     translate: Annotated[bool, typer.Option("--translate", help="Have Whisper write English.")] = False,
     prompt: Annotated[str | None, typer.Option(help="A text that shows Whisper names and a style.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="Of sampling. By default, decoding is greedy.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="Sample at this temperature. The default is greedy.")
+    ] = None,
     batched: Annotated[bool, typer.Option("--batched", help="Cut at pauses, and decode the pieces together.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="An .npz file. By default, print.")] = None,
     function: options.Function = None,
@@ -79,7 +81,7 @@ def run_command(
             lines = transcripts(pipeline, audio, format, timestamps, speech | sampling)
         else:
             lines = answers(pipeline, text or [], function, chat, asked | sampling)
-        if _speaks(artifact):
+        if _prints(artifact):
             print(*lines, sep="\n")
         return
     if chat or sampling:
@@ -93,7 +95,7 @@ def run_command(
     model = load(artifact, device=device, threads=threads, weights=weights, timeout=timeout)
     name = choose_function(artifact, [model[each]._signature for each in model], function)
     arrays = with_lengths(model[name](**given))
-    if not _speaks(artifact):
+    if not _prints(artifact):
         return
     if output:
         write_npz(output, arrays)
@@ -102,9 +104,9 @@ def run_command(
             print(f"{name}: {array.dtype}{list(array.shape)}\n{array}")
 
 
-def _speaks(artifact: Path) -> bool:
+def _prints(artifact: Path) -> bool:
     """Return whether this process prints.
 
-    Every rank of a mesh has the results, and the first speaks for all. Without a mesh, each task is on its own.
+    Every rank of a mesh has the results, and only the first prints them. Without a mesh, each task is on its own.
     """
     return not (launched_rank() and open_artifact(artifact).manifest.mesh)

@@ -42,8 +42,8 @@ def serve_command(
     max_audio_seconds: Annotated[float, _seconds("Longer audio gets 400.")] = Limits.audio_seconds,
     max_queue: Annotated[int, _count("With this many waiting, a request gets 503.")] = MAX_QUEUE,
     request_timeout: Annotated[float, _seconds("A request that takes longer gets 504.")] = Limits.request_seconds,
-    stall_timeout: Annotated[float, _seconds("A client that stalls so long is dropped.")] = Limits.stall_seconds,
-    shutdown_timeout: Annotated[float, _seconds("What requests have after SIGTERM.")] = Limits.shutdown_seconds,
+    stall_timeout: Annotated[float, _seconds("A client that stalls this long is dropped.")] = Limits.stall_seconds,
+    shutdown_timeout: Annotated[float, _seconds("The grace period after SIGTERM.")] = Limits.shutdown_seconds,
     batch_tokens: Annotated[int, _count("Requests are merged up to this many tokens.")] = MAX_TOKENS,
     batch_delay: Annotated[float, typer.Option(min=0, help="The seconds that a request waits for others.")] = MAX_DELAY,
     cache_tokens: Annotated[int | None, _count("The budget of a model's KV cache.")] = None,
@@ -111,7 +111,7 @@ def serve_command(
                 raise DimcError(f"--draft is for a language model, and {path} has no step function")
             return ServedArtifact(path.stem, int(path.stat().st_mtime), functions, processor, batch_tokens)
 
-        # All come before any cache, which takes the memory that is left.
+        # All models are loaded before any cache, which takes the memory that is left.
         models = {path: loaded(path) for path in artifacts}
         catalog = Catalog([served(path, *each) for path, each in models.items()])
         run(create_app(catalog, limits, api_key), host, port, limits, catalog.listed)

@@ -10,7 +10,7 @@ from dimc.errors import DimcError
 from dimc.pipeline.pipeline import Pipeline
 from dimc.pipeline.speech.transcripts import subtitles
 
-_OF_MESSAGES = {"tools", "tool_choice", "logprobs"}
+_MESSAGE_OPTIONS = {"tools", "tool_choice", "logprobs"}
 
 
 class TranscriptFormat(StrEnum):
@@ -60,7 +60,7 @@ def answers(
         raise DimcError("this model takes no --text")
     task = {"encode": "embed"}.get(function or "", function or pipeline.tasks[0])
     chats = [[{"role": "user", "content": text}] for text in texts]
-    if _OF_MESSAGES & options.keys():
+    if _MESSAGE_OPTIONS & options.keys():
         if {"source_language", "target_language"} & options.keys():
             raise DimcError("the languages go with a translation, and the options about messages with a chat")
         return [json.dumps(each, ensure_ascii=False) for each in pipeline.chat(chats, **options)]

@@ -20,6 +20,8 @@ from dimc.ir.dims import show
 
 
 class Cache:
+    """The base of the caches: a static shape and a dtype, with a pool in each export that lists the cache."""
+
     def __init__(self, dims: Sequence[Dim], dtype: str) -> None:
         self.dims = as_dims(dims, type(self).__name__)
         self.dtype = dtype_name(dtype)
@@ -70,7 +72,7 @@ class PagedCache(Cache):
         """
         rows = self._rows(to_write=True)
         if self in rows.written:
-            raise DimcError("a call extends a cache once; concatenate the frames first")
+            raise DimcError("a call extends a cache once; concatenate the timesteps first")
         is_step = as_dim(axis, "axis") == single_step_dim
         leading = [rows.batch] if is_step else [rows.batch, axis]
         count = rows.grow_by(Dim(1, name="step") if is_step else axis)
@@ -123,7 +125,7 @@ def describe(cache: Cache) -> CacheInfo:
 
 def _count(number: int | None, name: str) -> int | None:
     if number is not None and (not isinstance(number, Integral) or not 0 <= number < 2**31):
-        raise DimcError(f"{name} is a number of frames, or None, not {number!r}")
+        raise DimcError(f"{name} is a number of timesteps, or None, not {number!r}")
     return number and int(number)
 
 

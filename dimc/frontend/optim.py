@@ -58,7 +58,7 @@ class _Optimizer:
     def minimize(
         self, loss: Tensor, *, learning_rate: float | Tensor | None = None, max_norm: Operand | None = None
     ) -> None:
-        """Take one step down the gradient of `loss`, which is clipped to `max_norm`."""
+        """Take one step down the gradient of `loss`. With `max_norm`, the gradient is first clipped to that norm."""
         grads = gradients(as_tensor(loss), self.parameters)
         self.step(grads if max_norm is None else clip_by_global_norm(grads, max_norm)[0], learning_rate=learning_rate)
 

@@ -22,7 +22,7 @@ __all__ = ["TensorArray"]
 def cum_concat_step(
     source: Tensor, *, prev_accum: Tensor, axis: Dim, out_spatial_dim: Dim | None = None
 ) -> tuple[Tensor, Dim]:
-    """`prev_accum` with `source` after the end of each row along `axis`, which becomes `axis + 1`.
+    """Append the timestep `source` to each row of `prev_accum` along `axis`, which becomes `axis + 1`.
 
     In a loop that carries the result, a step writes the new timestep in place and does not copy the others.
     """
@@ -91,7 +91,7 @@ class TensorArray:
 
 
 def cut_to_rows(array: TensorArray, axis: Dim) -> Tensor:
-    """`array.stack`, for an array that holds nothing of worth beyond a row's end."""
+    """Stack an array as `TensorArray.stack` does, but forget the timesteps beyond each row's end."""
     if not current_trace().is_bound(as_dim(axis, "axis")) or not axis.over:
         dim_with(array._dim, axis)
     timesteps = read(array._timesteps, {array._dim: positions(axis)}, outside=0)

@@ -33,7 +33,7 @@ ADAPTER_KEYS = Keys(
     """,
     refused={
         **{key: [False, [], {}] for key in _VARIANTS.split()},
-        # The other ways to start also change the base's weights.
+        # The other initialisations also change the base's weights.
         "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal"],
     },
 )
@@ -62,7 +62,7 @@ class LoraAdapter:
 
     @property
     def base(self) -> str:
-        """A folder, or a name for `hub`."""
+        """The base model, as a folder or as `hf:ORG/NAME[@REVISION]`."""
         name = self.config.get("base_model_name_or_path", "")
         if name and Path(name).is_dir():
             return name

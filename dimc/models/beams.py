@@ -25,6 +25,8 @@ RULE_KEYS = Keys(
 
 @dataclass(frozen=True)
 class Beam:
+    """The size and the options of a beam search. It `is_default` if the checkpoint asks for one."""
+
     dim: rf.Dim
     is_default: bool
     length_penalty: float
@@ -42,7 +44,7 @@ class Beam:
         )
 
     def search(self, **search: Any) -> tuple[rf.Tensor, rf.Tensor]:
-        """The best tokens and their score, from the arguments of `rf.search.greedy`."""
+        """Run the beam search, and return the best tokens and their score. It takes `rf.search.greedy`'s arguments."""
         tokens, score, _ = best_hypothesis(
             **search, beam=self.dim, length_exponent=self.length_penalty, early_stopping=self.early_stopping
         )
@@ -109,7 +111,7 @@ class TokenRules:
         return scores
 
     def _repeats(self, tokens: rf.Tensor, axis: rf.Dim, vocab: rf.Dim) -> rf.Tensor:
-        """Whether each token has already followed the latest ones."""
+        """Return, for each token of the vocabulary, whether it would complete an n-gram that the text already has."""
         place = rf.range_over_dim(axis)
         at = partial(rf.gather, tokens, axis=axis, clip_to_valid=True)
         follows = place >= self.ngram - 1

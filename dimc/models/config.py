@@ -82,7 +82,7 @@ class Config:
         value = self.options.get(option)
         tokens: list[Any] = value if isinstance(value, list) else [value]
         if value is not None and not all(isinstance(token, int) for token in tokens):
-            raise self.error(option, "expected the numbers of tokens")
+            raise self.error(option, "expected token ids")
         return [] if value is None else tokens
 
     def choice(self, option: str, supported: Collection[T], default: T | None = None) -> T:

@@ -59,7 +59,10 @@ LANGUAGE_MODEL_KEYS = (
 
 
 def generation_config(config: Config, keys: Keys, end: int | None = None) -> Config:
-    """The options of generating, of which a family also knows `keys`. `end` is the family's usual end token."""
+    """Read and check generation_config.json, or without one the same options in config.json.
+
+    `keys` are the further ones that the family knows, and `end` is its usual end token.
+    """
     own = config.beside("generation_config.json")
     if own.options:
         return (GENERATION_KEYS | keys).checked(own)
@@ -68,6 +71,8 @@ def generation_config(config: Config, keys: Keys, end: int | None = None) -> Con
 
 
 class CausalBlock(rf.Module):
+    """A decoder's layer: causal self attention and a feed-forward block, each after its norm."""
+
     def __init__(self, attention: rf.GroupedQueryAttention, feed_forward: Any, norm: Callable[[], Any]) -> None:
         self.attention = attention
         self.attention_norm = norm()
@@ -103,11 +108,11 @@ class LanguageModel(rf.Module):
             self.untie()
 
     def untie(self) -> None:
-        """Give it a head of its own."""
+        """Give the model an output layer of its own, in place of the tied embedding."""
         self.head = rf.Linear(self.words.out_dim, self.words.in_dim, with_bias=False)
 
     def feed(self, tokens: rf.Tensor, axis: rf.Dim, caches: list[rf.State]) -> rf.Tensor:
-        """The logits of the token after these, which follow what the paged caches hold."""
+        """Append the tokens to the paged caches, and return the logits of the next token."""
         position = rf.combine_bc(caches[0].k_pages.position, "add", rf.range_over_dim(axis))
         x = self._hidden(tokens, position, axis, caches)
         return self._logits(rf.gather(x, indices=axis.get_size_tensor() - 1, axis=axis))

@@ -56,7 +56,7 @@ class BlockDims:
         """Read the sizes of attention, with heads that share out the width."""
         count = config.dim(heads, "heads")
         if width.size % count.size:
-            raise config.error(heads, f"the width of {width.size} does not divide into so many")
+            raise config.error(heads, f"the width of {width.size} does not divide into that many heads")
         return cls(width, count, rf.Dim(width.size // count.size, name="head"), hidden)
 
 
@@ -198,9 +198,9 @@ class DecoderBlock(rf.Module):
     def __call__(
         self, x: rf.Tensor, axis: rf.Dim, cache: KVCache, encoded: AttentionMemory, bias: KeyBias | None = None
     ) -> tuple[rf.Tensor, rf.State]:
-        """Take the timesteps along `axis`, or with `single_step_dim` one. Also returns the next state."""
+        """Apply the layer to the timesteps along `axis`, or with `single_step_dim` to one, and return its state too."""
         x, state = self.attend(x, axis, cache, bias)
-        return self.consult(x, encoded), state
+        return self.after_self_attention(x, encoded), state
 
     def attend(
         self, x: rf.Tensor, axis: rf.Dim, cache: KVCache, bias: KeyBias | None = None
@@ -209,7 +209,7 @@ class DecoderBlock(rf.Module):
         attended, state = self.attention.causal(self.attention_norm(x) if self.is_norm_first else x, axis, cache, bias)
         return x + attended if self.is_norm_first else self.attention_norm(x + attended), state
 
-    def consult(self, x: rf.Tensor, encoded: AttentionMemory) -> rf.Tensor:
+    def after_self_attention(self, x: rf.Tensor, encoded: AttentionMemory) -> rf.Tensor:
         """Apply the cross-attention and the feed-forward block."""
         for layer, norm in ((partial(self.cross, memory=encoded), self.cross_norm), (self.ff, self.ff_norm)):
             x = x + layer(norm(x)) if self.is_norm_first else norm(x + layer(x))
@@ -233,7 +233,7 @@ def through_decoder(
 
 
 class BucketedBias(rf.Module):
-    """T5's bias by distance. Half of the buckets hold one distance each, and the others ever more."""
+    """T5's relative position bias. Half of the buckets hold one distance each, and the others grow logarithmically."""
 
     def __init__(self, buckets: rf.Dim, heads: rf.Dim, farthest: int, *, is_causal: bool = False) -> None:
         self.weight = rf.Parameter([buckets, heads])

@@ -28,7 +28,7 @@ def assets(settings: Mapping[str, Any], tokenizer: TokenizerFiles | None) -> dic
     description = None
     if tokenizer.refusal:
         settings["no_tokenizer"] = tokenizer.refusal
-        warnings.warn(f"this model will take only the numbers of tokens, since {tokenizer.refusal}", stacklevel=2)
+        warnings.warn(f"this model will take only token ids, since {tokenizer.refusal}", stacklevel=2)
     elif description := tokenizer.description():
         settings |= tokenizer.settings(description)
         if "segments" in settings and not tokenizer.gives_segments:
@@ -42,7 +42,7 @@ def _encoded(files: Mapping[str, Any]) -> dict[str, bytes]:
 
 
 def _template(config: Config, name: str, file: str) -> str | None:
-    """The chat template of that name. One without a name is the default."""
+    """Read the chat template of that name. A checkpoint's unnamed template counts as "default"."""
     if (path := config.folder / file).exists():
         return read_text(path)
     template = config.options.get("chat_template")

@@ -22,9 +22,9 @@ _PHI_KINDS = {"default": "default"} | dict.fromkeys(["longrope", "su", "yarn"], 
 
 
 class CheckpointRotary(rf.RotaryEncoding):
-    """Turns the first features of each head, or all of them. It is defined for the first `longest` positions.
+    """A checkpoint's rotary encoding, of each head's first features or of all. It holds for `longest` positions.
 
-    YaRN and LongRoPE also stretch what they turn by an `amplitude`.
+    YaRN and LongRoPE also multiply the rotated features by an `amplitude`.
     """
 
     def __init__(self, config: Config, rope: Config, head: rf.Dim, context: int, base: float) -> None:
@@ -70,13 +70,13 @@ class CheckpointRotary(rf.RotaryEncoding):
 
     def __call__(self, x: rf.Tensor, position: rf.Tensor) -> rf.Tensor:
         if self.feat_dim == self.head:
-            return self._turned(x, position)
+            return self._rotated(x, position)
         kept = rf.Dim(self.head.size - self.feat_dim.size, name="kept")
         first, rest = rf.split(x, axis=self.head, out_dims=[self.feat_dim, kept])
-        joined, features = rf.concat((self._turned(first, position), self.feat_dim), (rest, kept))
+        joined, features = rf.concat((self._rotated(first, position), self.feat_dim), (rest, kept))
         return rf.replace_dim(joined, in_dim=features, out_dim=self.head)[0]
 
-    def _turned(self, x: rf.Tensor, position: rf.Tensor) -> rf.Tensor:
+    def _rotated(self, x: rf.Tensor, position: rf.Tensor) -> rf.Tensor:
         turned = super().__call__(x, position)
         return turned if self.amplitude == 1 else turned * self.amplitude
 
@@ -101,7 +101,7 @@ def layer_rotary(
 def _yarn_factors(rope: Config, size: int, base: float, original: int, stretch: float) -> list[float]:
     """Return YaRN's factor for each pair of features.
 
-    Pairs that turn often within the original length keep their rate, and those that turn rarely are slowed.
+    Pairs that rotate often within the original length keep their rate, and those that rotate rarely are slowed.
     """
     turns = [rope.get("beta_fast", 0.0) or 32, rope.get("beta_slow", 0.0) or 1]
     first, last = (size / 2 * math.log(original / (2 * math.pi * each), base) for each in turns)

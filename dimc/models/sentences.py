@@ -100,7 +100,7 @@ def has_pooling(config: Config) -> bool:
 
 
 def _modules(config: Config) -> dict[str, str]:
-    """The folder of each kind of module."""
+    """Read modules.json, and return the folder of each kind of module. It is empty for a model without pooling."""
     path = config.folder / "modules.json"
     try:
         modules = [(_kind(each["type"]), each["path"]) for each in (read_json(path) if path.exists() else [])]

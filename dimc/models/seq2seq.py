@@ -25,7 +25,7 @@ class EncoderDecoder(rf.Module):
     head: rf.Linear | None = None
 
     def untie(self) -> None:
-        """Give it a head of its own."""
+        """Give the model an output layer of its own, in place of the tied embedding."""
         self.head = rf.Linear(self.words.out_dim, self.words.in_dim, with_bias=False)
 
     def encode(self, ids: rf.Tensor, time: rf.Dim) -> rf.Tensor:
@@ -135,7 +135,7 @@ def _step(model: EncoderDecoder, rules: TokenRules, start: int, batch: rf.Dim) -
         logits = model.logits(model.decode(token, rf.single_step_dim, layers, layers)[0])
         if rules.are_any:
             written.extend(tokens, axis=time)
-            logits = rules.applied(logits, vocab, layout.of_decoder(written), layout.target)
+            logits = rules.applied(logits, vocab, layout.decoder_timesteps(written), layout.target)
         return {"logits": logits.copy_transpose([batch, vocab])}
 
     step.decoder_start = start

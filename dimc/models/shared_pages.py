@@ -50,17 +50,20 @@ class StreamLayout:
         return cls(time, *(rf.Dim(each, name=name, max=longest) for name, each in lengths.items()))
 
     @broadcasting()
-    def of_encoder(self, pages: rf.PagedCache) -> rf.Tensor:
+    def encoder_timesteps(self, pages: rf.PagedCache) -> rf.Tensor:
         return pages._at(rf.range_over_dim(self.source), self.source)
 
     @broadcasting()
-    def of_decoder(self, pages: rf.PagedCache) -> rf.Tensor:
+    def decoder_timesteps(self, pages: rf.PagedCache) -> rf.Tensor:
         return pages._at(self.source.get_size_tensor() + rf.range_over_dim(self.target), self.target)
 
 
 @dataclass(frozen=True)
 class SharedPages(KVCache):
-    """One layer's KV cache, and once extended, its memory of the encoder. `encoded` has the new prompts' timesteps."""
+    """One layer's pages, which are its KV cache and, after `extend`, also the memory of its cross-attention.
+
+    `encoded` has the encoder's keys and values for the prompts that begin in this call.
+    """
 
     layout: StreamLayout
     pages: rf.State
@@ -80,16 +83,16 @@ class SharedPages(KVCache):
         for pages, own, of_prompt in zip(both, (k, v), (self.encoded.k, self.encoded.v), strict=True):
             # Unlike a concatenation, this pads no row to the longest prompt.
             pages.extend(rf.where(is_of_prompt, read(of_prompt, {layout.prompt: place}), own), axis=layout.time)
-        k, v = map(layout.of_decoder, both)
+        k, v = map(layout.decoder_timesteps, both)
         return History(k, v, layout.target, None, self.pages)
 
     @property
     def k(self) -> rf.Tensor:
-        return self.layout.of_encoder(self.pages.k_pages)
+        return self.layout.encoder_timesteps(self.pages.k_pages)
 
     @property
     def v(self) -> rf.Tensor:
-        return self.layout.of_encoder(self.pages.v_pages)
+        return self.layout.encoder_timesteps(self.pages.v_pages)
 
     @property
     def axis(self) -> rf.Dim:

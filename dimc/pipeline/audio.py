@@ -109,7 +109,7 @@ def _within_limits(frames: Iterable["AudioFrame"], name: str, most_seconds: floa
 
 
 def _resampled(frames: Iterable["AudioFrame"], rate: int) -> Array:
-    """The mean of the channels at `rate`. Files that were joined may differ in their rates and channels."""
+    """Resample to `rate`, and average the channels. Both may change within a file that was joined from several."""
     import av
 
     samples = bytearray()

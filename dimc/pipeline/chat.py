@@ -121,7 +121,7 @@ def _map_texts(change: Callable[[str], str], value: Any) -> Any:
 def _renamed(description: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
     """Give the control tokens their secret names.
 
-    The tokens are renamed among the model's pieces too. So each keeps its number, and no word or merge gives it.
+    The tokens are renamed among the model's pieces too. So each keeps its id, and no word or merge gives it.
     """
     model = dict(description["model"])
     if isinstance(vocab := model["vocab"], list):

@@ -132,9 +132,9 @@ class Pipeline:
         return shortened(rows[0] if is_alone else np.stack(rows), dimensions)
 
     def classify(self, texts: Any, *, sampling_rate: int | None = None) -> Any:
-        """Return, for each text, pair of texts, image or clip, a dict of the best `label`, its `score`, and all
-        `logits`.
+        """Classify each text, pair of texts, image or clip.
 
+        A result is a dict of the best `label`, its `score`, and all `logits`.
         A model that labels tokens gives a list of such dicts, each with its `token`, and cuts no text short.
         """
         self._require("classify")
@@ -156,7 +156,7 @@ class Pipeline:
         return results[0] if is_alone else results
 
     def _medium(self, function: str) -> str | None:
-        """Return the medium other than text, such as "image", for which the model has this function."""
+        """Return the medium other than text, such as "images", for which the model has this function."""
         return next((each for each in MEDIA if f"{function}_{each}" in self.model), None)
 
     def _of_media(self, function: str, output: str, items: Sequence[Any], sampling_rate: int | None) -> list[Array]:
@@ -233,7 +233,7 @@ class Pipeline:
             raise DimcError("a model with an encoder takes no constraint and no chat_template_kwargs")
         needs_steps = bool(temperature or stop or rule or chat_template_kwargs)
         beam = processor.settings.get("beam", False) and not needs_steps if beam is None else beam
-        function = self._searching("generate", beam)
+        function = self._search_function("generate", beam)
         if needs_steps and (beam or not self._schedule):
             reason = "a beam search" if beam else "this model has no step function, and so"
             raise DimcError(f"{reason} takes no temperature=, stop= or constraint")
@@ -389,7 +389,7 @@ class Pipeline:
         if task not in self.tasks:
             raise DimcError(f"this model cannot {task}; it can {' and '.join(self.tasks)}")
 
-    def _searching(self, name: str, beam: bool) -> Function:
+    def _search_function(self, name: str, beam: bool) -> Function:
         if beam and f"{name}_beam" not in self.model:
             raise DimcError("this model has no beam search")
         return self.model[f"{name}_beam" if beam else name]
@@ -400,6 +400,7 @@ def _pieces(generation: Generation) -> Iterator[str]:
 
 
 def _ended(generations: Sequence[Generation]) -> Sequence[Generation]:
+    """Wait for all generations under a progress bar, and cancel the rest if that is interrupted."""
     try:
         with progress(len(generations), "text") as bar:
             for generation in generations:
@@ -418,7 +419,7 @@ def _positive(number: Any, name: str) -> int:
 
 
 def _listed(given: Any, is_item: Callable[[Any], bool]) -> tuple[list[Any], bool]:
-    """The items, and whether one was given alone."""
+    """Return the given items as a list, and whether a single item was given in place of a list."""
     if is_item(given) or isinstance(given, bytes | Mapping) or not isinstance(given, Iterable):
         return [given], True
     return list(given), False

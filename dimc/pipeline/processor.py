@@ -67,7 +67,10 @@ class Processor:
 
     @property
     def chat_options(self) -> dict[str, Any]:
-        """The same for a chat, which also ends at the tokenizer's end token. A tuned model may list only its base's."""
+        """The scheduler's options for a chat, which also ends at the tokenizer's end token.
+
+        A fine-tuned model may list only the end tokens of its base model.
+        """
         options = self.generation_options
         end = self.tokenizer.number(self.settings["special_tokens"].get("eos_token", ""))
         return options if end is None else options | {"end": [*options["end"], end]}
@@ -105,7 +108,7 @@ class Processor:
     def require_tokenizer(self) -> None:
         if not self.has_tokenizer:
             reason = self.settings.get("no_tokenizer", "it was compiled without a tokenizer.json or another vocabulary")
-            raise DimcError(f"this model takes only the numbers of tokens, since {reason}")
+            raise DimcError(f"this model takes only token ids, since {reason}")
 
     def _description(self) -> dict[str, Any]:
         self.require_tokenizer()
@@ -160,6 +163,7 @@ class Processor:
         return lambda: self.chat_options | {"constraint": constraint()}
 
     def labelled(self, logits: Array) -> dict[str, Any]:
+        """Return the best label for these logits, with its score and the logit of every label."""
         best = int(logits.argmax())
         log_total = {"softmax": np.logaddexp.reduce(logits), "sigmoid": np.logaddexp(0, logits[best])}
         kind = self.settings["scores"]
@@ -171,7 +175,7 @@ class Processor:
 
     @cached_property
     def _distinct_labels(self) -> list[str]:
-        """A name that comes again, as ImageNet's "crane" does, is followed by its number."""
+        """The labels, made unique. One that comes again, as ImageNet's "crane" does, is followed by its index."""
         first: dict[str, int] = {}
         labels = enumerate(self.settings["labels"])
         return [name if first.setdefault(name, number) == number else f"{name} ({number})" for number, name in labels]

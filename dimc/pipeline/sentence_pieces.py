@@ -32,7 +32,7 @@ class PieceSplitter:
         self._finds_codes = finds_codes
 
     def encode(self, text: str) -> list[int]:
-        """Return the numbers of the text's pieces, and then the end token."""
+        """Return the token ids of the text's pieces, and then the end token."""
         pieces: list[str] = []
         for number, part in enumerate(self._added.split(text)):
             pieces += [part] if number % 2 else self._pieces(part)

@@ -39,7 +39,7 @@ class Truncator:
         return self._count(self._part(text, self.length)) + sum(map(len, self.frame)) > self.length
 
     def cut(self, ids: Sequence[int], length: int) -> list[int]:
-        """Keep at most `length` of a text's tokens, with their frame."""
+        """Keep at most `length` of a text's tokens, with the special tokens around them."""
         before, after = self.frame
         inner = ids[len(before) : len(ids) - len(after)]
         dropped = max(len(ids) - length, 0)

@@ -65,7 +65,7 @@ def _line(node: Node) -> Location | None:
 
 
 def run(graph: torch.fx.Graph, sizes: SymbolicSizes, given: Mapping[str, Any]) -> Sequence[Any]:
-    """The graph's results, from the values of the placeholders that it uses."""
+    """Translate a graph node by node, and return its results. `given` has the values of its placeholders."""
     values: dict[Node, Any] = {}
     for node in graph.nodes:
         if node.op == "placeholder":
@@ -114,7 +114,7 @@ def _translated(node: Node, sizes: SymbolicSizes, arguments: Sequence[Any], opti
 def _chosen(
     sizes: SymbolicSizes, condition: Any, if_true: torch.fx.Graph, if_false: torch.fx.Graph, operands: Sequence[Any]
 ) -> Iterator[Positional]:
-    """The results of `torch.cond`. Rows may choose differently, so both branches are computed."""
+    """Translate `torch.cond`. Rows may choose differently, so both branches are computed."""
     is_tensor = isinstance(condition, Positional)
     holds = condition.renamed([None] * len(condition.axes)) if is_tensor else sizes.number(sizes.of(condition))
     results = []

@@ -40,7 +40,10 @@ _CALLS = {
 
 
 def parsed_guard(text: str, shapes: Mapping[str, Sequence[Size]]) -> Size | None:
-    """The condition, or None if it only says that some size is not 1. PyTorch assumes that of every dynamic size."""
+    """Parse a guard into a condition on sizes.
+
+    Return None if it only says that some size is not 1, which PyTorch assumes of every dynamic size.
+    """
 
     def parsed(node: ast.expr) -> Size:
         match node:

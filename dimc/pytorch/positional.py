@@ -14,7 +14,8 @@ Axes = Sequence[rf.Dim | None]
 class Positional:
     """A tensor whose dims have PyTorch's positions.
 
-    An axis of size 1 has no dim. The `tensor` lacks any along which it is constant, and may have the batch.
+    An axis of size 1 has None for its dim. `tensor` may lack the dims along which it is constant, and may also have
+    the batch dim, which is none of the `axes`.
     """
 
     tensor: rf.Tensor
@@ -31,7 +32,7 @@ class Positional:
         return Positional(tensor, axes), [*filter(None, (axes[at] for at in positions))]
 
     def renamed(self, axes: Axes) -> rf.Tensor:
-        """The tensor with these dims for its last axes. It stays constant along those that it has with the size 1."""
+        """Return the tensor with its last axes renamed to these dims. An axis of size 1 still gets no dim."""
         pairs = zip(reversed(self.axes), reversed(axes), strict=False)
         changes = [(old, new) for old, new in pairs if old is not None and old in self.tensor.dims and old != new]
         tensor = self.tensor
@@ -49,6 +50,7 @@ class Positional:
         return rf.expand_dims(tensor, [dim for dim in needed if dim not in tensor.dims])
 
     def replacing(self, tensor: rf.Tensor, positions: Sequence[int], dims: Axes) -> "Positional":
+        """Wrap a result whose axes are these, except for new `dims` at these positions."""
         axes = [*self.axes]
         for at, dim in zip(positions, dims, strict=True):
             axes[at] = dim
@@ -63,7 +65,7 @@ class Positional:
 
 
 def common_axes(sizes: SymbolicSizes, operands: Sequence[Axes], taken: Axes = ()) -> list[rf.Dim | None]:
-    """The axes of NumPy's broadcasting. The dims of the first operands stay, as far as they can."""
+    """Return the axes that NumPy's broadcasting gives these operands. Earlier operands keep their dims if they can."""
     axes: list[rf.Dim | None] = [None] * max(map(len, operands), default=0)
     for own in operands:
         for at, dim in enumerate(own, len(axes) - len(own)):
@@ -73,7 +75,7 @@ def common_axes(sizes: SymbolicSizes, operands: Sequence[Axes], taken: Axes = ()
 
 
 def broadcast(sizes: SymbolicSizes, operands: Sequence[Any]) -> tuple[list[Any], Axes]:
-    """The operands as tensors that agree in their dims, or as numbers, and the axes of their result."""
+    """Rename the operands to common dims, and return them with their result's axes. Numbers stay as they are."""
     tensors = sorted(
         (each for each in operands if isinstance(each, Positional)), key=lambda each: -len(each.tensor.dims)
     )

@@ -53,7 +53,7 @@ def as_numpy(tensor: torch.Tensor) -> Array:
 
 
 def output_names(program: ExportedProgram) -> list[str]:
-    """A dict's keys, or `output` with any place in a tuple."""
+    """Name a program's outputs: by a dict's keys, or as `output` with any index in a tuple."""
     structure = program.call_spec.out_spec
     paths = [path for path, _ in pytree.tree_flatten_with_path(structure.unflatten(range(structure.num_leaves)))[0]]
     names = ["_".join(re.sub(r"\W", "", str(key)) for key in path) for path in paths]

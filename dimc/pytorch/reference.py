@@ -14,7 +14,7 @@ from dimc.pytorch.program import as_numpy, output_names
 def answer_alone(
     program: ExportedProgram, module: torch.nn.Module, row: Mapping[str, Array]
 ) -> dict[str, Array] | None:
-    """PyTorch's outputs for one row's inputs, both without the example's axis. None if it refuses them."""
+    """Run one row through PyTorch, or return None if it refuses that. Inputs and outputs have no batch axis."""
     examples = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
     given = [each.arg for each in program.graph_signature.input_specs if each.kind == InputKind.USER_INPUT]
     leaves = [

@@ -51,7 +51,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "And": lambda *terms: reduce(operator.and_, terms),
     "Or": lambda *terms: reduce(operator.or_, terms),
 }
-# So many small numbers divide it that sizes which are equal at its multiples are equal wherever the program is valid.
+# A highly composite number. Sizes that are equal at its multiples are equal wherever the program is valid.
 _GENERIC = 2**12 * 3**3 * 5**2 * 7**2 * 11 * 13
 
 
@@ -77,11 +77,11 @@ class SymbolicSizes:
         return SymbolicSizes(dims, self._ones)
 
     def of(self, size: Any) -> Size:
-        """A size of PyTorch's, for one example."""
+        """Return one of PyTorch's sizes as an expression, with 1 for the size of the batch."""
         return expression(size).xreplace(self._ones)
 
     def dim(self, size: Size, taken: Iterable[rf.Dim | None] = ()) -> rf.Dim:
-        """The first dim of that size that is not taken."""
+        """Return the first dim of that size that is not `taken`, and make a new one if there is none."""
         taken = [*taken]
         dims = self._dims.setdefault(size, [])
         if free := [each for each in dims if each not in taken]:
@@ -101,7 +101,7 @@ class SymbolicSizes:
         return found
 
     def adopted(self, size: Size, dim: rf.Dim, taken: Iterable[rf.Dim | None]) -> rf.Dim:
-        """The dim to use in place of one that an op has made. The first of its size stays."""
+        """Return the dim to use for one that an op has made: itself if it is known or the first of its size."""
         return dim if dim in self._dims.setdefault(size, [dim]) else self.dim(size, taken)
 
     def size(self, dim: rf.Dim | None) -> Size:
@@ -126,7 +126,7 @@ class SymbolicSizes:
         return _FUNCTIONS[type(size).__name__](*map(self.number, size.args))
 
     def generic(self, size: Size) -> int:
-        """Return a size's value where no two symbols are alike, for telling which products of sizes are equal."""
+        """Evaluate a size with a different large number for each symbol, to tell which products of sizes are equal."""
         symbols = [each for each in self._dims if each.is_Symbol]
         return int(
             size.xreplace({each: sympy.Integer(_GENERIC * sympy.prime(at)) for at, each in enumerate(symbols, 7)})

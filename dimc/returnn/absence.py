@@ -17,7 +17,7 @@ _are_calls_deferred = ContextVar("dimc_deferring_calls", default=False)
 def deferring_calls() -> Iterator[None]:
     """Defer the errors of calls that dimc cannot make.
 
-    A call outside the frontend then gives an absent result, which is an error only if the model needs it.
+    A call outside the frontend then gives a placeholder, which is an error only if the model needs it.
     """
     token = _are_calls_deferred.set(True)
     try:

@@ -37,7 +37,7 @@ class _Names(dict[rf.Parameter, str]):
 def after_hooks(
     hooks: Iterable[Callable[..., object]], model: rf.Module, weights: Mapping[str, Weight]
 ) -> dict[str, Array]:
-    """The weights of the model as the hooks leave it. They may also add, remove, tie and freeze parameters."""
+    """Run the hooks, and return the model's weights after them. They may add, remove, tie and freeze parameters."""
     values = initial_state(default_seed())
     names = _Names(values)
     for name, parameter in parameter_paths(model):

@@ -17,7 +17,7 @@ Tensors = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Preload:
-    """One entry. Its names of parameters have the prefix, as the model's do."""
+    """One entry of `preload_from_files`. The parameter names in its options include the prefix, as the model's do."""
 
     filename: str | os.PathLike[str] | None
     init_for_train: bool | str = False

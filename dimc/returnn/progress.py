@@ -35,7 +35,10 @@ class StartingPoint:
 
 
 def starting_point(config: ReturnnConfig, *, is_training: bool) -> StartingPoint | None:
-    """What the config names. Training would rather resume from the last checkpoint that it has saved as `model`."""
+    """Choose the checkpoint to start from: the one that the config names, or else the last that it saved as `model`.
+
+    Training prefers the last saved one, so that it resumes.
+    """
     saved = _saved(config, is_training)
     named = _named(config, saved)
     latest = saved[max(saved)] if saved else None
@@ -83,7 +86,7 @@ def _existing(name: str) -> Path | None:
 
 
 def _saved(config: ReturnnConfig, is_training: bool) -> dict[int, StartingPoint]:
-    """Find the checkpoint from which a config resumes.
+    """Find the checkpoints that a config has saved as `model`, by their epochs.
 
     Training resumes only where the optimiser's state was saved too.
     """

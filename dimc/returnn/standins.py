@@ -103,9 +103,9 @@ class _StandIn(types.ModuleType):
 
 
 def _frontend_module(name: str) -> types.ModuleType:
-    """Build the stand-in for RETURNN's frontend.
+    """Return the module of dimc's frontend that has the members of this module of RETURNN's.
 
-    RETURNN has more modules than dimc has public ones, and their members are in the frontend itself too.
+    Where dimc has none of that name, it is `rf` itself.
     """
     with contextlib.suppress(ImportError):
         return importlib.import_module(name.replace(_FRONTEND, rf.__name__, 1))
@@ -113,6 +113,8 @@ def _frontend_module(name: str) -> types.ModuleType:
 
 
 class StandInFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """The import hook that answers every import of `returnn` with a stand-in."""
+
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: types.ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:

@@ -76,7 +76,7 @@ class ConfigTensor(rf.Tensor, metaclass=_AnyTensor):
 
 
 def _unused_name(name: str) -> str:
-    """Return a name for a dim that no input has. Callers pass a ragged dim's lengths under its name."""
+    """Number a dim's name if the config has used it before. Callers pass a ragged dim's lengths under its name."""
     config = get_global_config(return_empty_if_none=True)
     assert config
     config.dim_names[name] += 1

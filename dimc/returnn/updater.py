@@ -146,7 +146,10 @@ def _described(optimizer: Any) -> tuple[str, dict[str, Any]]:
 
 
 def _exempt(model: rf.Module, blacklist: Any) -> set[rf.Parameter]:
-    """Biases, and the parameters of the listed kinds of modules. PyTorch's kinds do not occur here."""
+    """Return the parameters without weight decay: biases, and those of the listed kinds of modules.
+
+    PyTorch's kinds of modules do not occur here, and are left out.
+    """
     listed = (each for each in blacklist if not (isinstance(each, str) and each.startswith("torch.")))
     kinds = tuple(resolve(each) if isinstance(each, str) else each for each in listed)
     return {

@@ -98,6 +98,7 @@ def _crc32(file: BinaryIO, count: int, crc32: int = 0) -> int:
 
 @contextmanager
 def _blaming(what: object) -> Iterator[None]:
+    """Turn a failure within the block into an error that says that `what` cannot be loaded."""
     try:
         yield
     except OSError as error:

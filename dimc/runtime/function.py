@@ -17,6 +17,8 @@ from dimc.support.cancellation import CancelledError, interruptible, raise_if_ca
 
 
 class Runner(Stateful, Protocol):
+    """Runs the functions of a loaded artifact, and holds its parameters."""
+
     def run(self, signature: Signature, arguments: Sequence[Argument]) -> Result: ...
 
     def can_stop(self, signature: Signature) -> bool:
@@ -25,6 +27,8 @@ class Runner(Stateful, Protocol):
 
 @runtime_checkable
 class PackingRunner(Protocol):
+    """A runner that can also take a function's rows packed, without padding."""
+
     def run(self, signature: Signature, arguments: Sequence[Argument], *, packed: bool = False) -> Result: ...
 
     def takes_packed_rows(self, signature: Signature) -> bool: ...

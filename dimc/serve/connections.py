@@ -9,7 +9,7 @@ _MOST_HEADER_BYTES = 2**16
 
 
 def protocol_dropping_after(seconds: float) -> type[HttpToolsProtocol]:
-    """Return uvicorn's protocol, extended to drop a connection that makes no progress for so long."""
+    """Return uvicorn's protocol, extended to drop a connection that makes no progress for `seconds`."""
 
     class WatchedProtocol(HttpToolsProtocol):
         _header_bytes = 0

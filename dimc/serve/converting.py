@@ -1,6 +1,6 @@
 """Reads and writes JSON where it keeps no other request waiting.
 
-JSON holds Python's lock, so much of it needs a process. The pools of anyio and of the standard library hold that lock
+Parsing JSON holds the GIL, so a large body needs a process. The pools of anyio and of the standard library hold it
 too, while they copy whole messages. Here `pickle` uses the pipes itself, so large bytes and arrays need no copy.
 """
 

@@ -69,7 +69,7 @@ class Generations:
             pass
 
     async def updates(self) -> AsyncGenerator[tuple[int, NewToken], None]:
-        """The pieces of all as they come, each with the number of its generation."""
+        """Yield the new tokens of all generations as they come, each with its generation's index."""
         queue: asyncio.Queue[tuple[int, NewToken] | Exception] = asyncio.Queue()
         followers = [asyncio.create_task(_follow(index, each, queue)) for index, each in enumerate(self.all)]
         generated = self._metrics.output_tokens.labels(self._exchange.model)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Limits:
+    """The limits on one request, and the server's timeouts."""
+
     body_bytes: int = 2**26
     tokens: int = 2**19
     characters: int = 2**21

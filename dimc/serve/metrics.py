@@ -23,7 +23,7 @@ class Metrics(Collector):
         self.seconds = Histogram(
             "dimc_request_seconds", "From request to response.", ["model"], buckets=_SECONDS, registry=self.registry
         )
-        self.tokens = Counter("dimc_input_tokens", "Those of texts.", ["model"], registry=self.registry)
+        self.tokens = Counter("dimc_input_tokens", "Tokens of input texts.", ["model"], registry=self.registry)
         self.output_tokens = Counter("dimc_output_tokens", "Generated tokens.", ["model"], registry=self.registry)
         self.first_token_seconds = Histogram(
             "dimc_first_token_seconds", "From request to token.", ["model"], buckets=_SECONDS, registry=self.registry
@@ -38,7 +38,7 @@ class Metrics(Collector):
         )
         stopped = CounterMetricFamily("dimc_stopped_calls", "Calls that were stopped midway.", labels=["model"])
         waiting = GaugeMetricFamily("dimc_queue_length", "Requests that wait for a call.", labels=["model"])
-        running = GaugeMetricFamily("dimc_running_generations", "Those that have a stream.", labels=["model"])
+        running = GaugeMetricFamily("dimc_running_generations", "Generations under way.", labels=["model"])
         cached = GaugeMetricFamily("dimc_cache_tokens", "The timesteps of the pages in use.", labels=["model"])
         budget = GaugeMetricFamily("dimc_cache_budget_tokens", "The most timesteps in use.", labels=["model"])
         preemptions = CounterMetricFamily("dimc_preemptions", "Streams that gave up their pages.", labels=["model"])

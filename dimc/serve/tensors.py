@@ -23,6 +23,8 @@ _DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
 
 @dataclass(frozen=True)
 class Inference:
+    """A decoded inference request."""
+
     id: str | None
     inputs: Mapping[str, Array]
     outputs: Mapping[str, bool]  # For each, whether it is wanted in binary.
@@ -146,7 +148,7 @@ def _from_json(name: str, data: list[Any], shape: Sequence[int], dtype: np.dtype
 def encode(
     model: str, id: str | None, wanted: Mapping[str, bool], arrays: Mapping[str, Array]
 ) -> tuple[bytes, list[bytes]]:
-    """The response's JSON, and the tensors that follow it."""
+    """Encode an inference response, and return its JSON and the binary tensors that follow it."""
     outputs = []
     binary = []
     for name, as_binary in wanted.items():

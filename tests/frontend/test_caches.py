@@ -92,7 +92,7 @@ def test_a_call_that_fails_changes_no_stream(model):
     streams(both, x=rows)
     with pytest.raises(dimc.DimcError, match="too loud"):
         streams(both, x=[np.ones((4, 32)), np.full((4, 32), 1e9)])
-    with pytest.raises(dimc.CacheFullError, match="budget of 64 frames"):
+    with pytest.raises(dimc.CacheFullError, match="budget of 64 timesteps"):
         streams(both, x=random_rows([13, 14], 32))
     assert streams.cached_tokens == 48
     out = streams(both, x=(more := random_rows([12, 29], 32, seed=1)))  # They fill the budget to its last frame.
@@ -223,7 +223,7 @@ def test_bad_functions(function, message):
     ("declare", "message"),
     [
         (lambda: rf.SlotCache([batch, feat]), "leave out the batch"),
-        (lambda: rf.PagedCache([feat], keep=-1), "keep is a number of frames"),
+        (lambda: rf.PagedCache([feat], keep=-1), "keep is a number of timesteps"),
         (lambda: dimc.export({"x": floats(feat)}, caches=slot), "first dim counts the streams"),
         (lambda: dimc.export({"x": floats(batch)}, caches={"a": [slot, 3]}), r"caches\['a'\]\[1\] must be"),
     ],

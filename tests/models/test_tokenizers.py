@@ -76,7 +76,7 @@ def test_of_two_long_texts_the_one_with_more_tokens_gets_the_odd_one(first, seco
 def test_another_class_leaves_a_model_that_takes_only_numbers(tmp_path):
     with pytest.warns(UserWarning, match="BertJapaneseTokenizer"):
         ours = processor(write("bert", tmp_path, tokenizer_class="BertJapaneseTokenizer"))
-    with pytest.raises(dimc.DimcError, match=r"only the numbers of tokens.*tokenizer_class BertJapaneseTokenizer"):
+    with pytest.raises(dimc.DimcError, match=r"only token ids.*tokenizer_class BertJapaneseTokenizer"):
         ours.embedding_ids(["a"])
 
 

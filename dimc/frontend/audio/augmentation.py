@@ -76,7 +76,7 @@ def random_mask(
     mask_value: Operand = 0.0,
     max_num_bound: int | None = None,
 ) -> Tensor:
-    """`mask_value` in `min_num` to `max_num` spans along `mask_axis`, each 1 to `max_dims` long.
+    """Write `mask_value` into `min_num` to `max_num` spans along `mask_axis`, each 1 to `max_dims` long.
 
     They begin at different places. Each row has its own, which it shares along `broadcast_axis`.
     """
@@ -95,7 +95,7 @@ def random_mask(
 
 @broadcasting()
 def mask(x: Tensor, *, mask_axis: Dim, pos: Tensor, max_amount: int | Tensor, mask_value: Operand = 0.0) -> Tensor:
-    """`mask_value` in one span along `mask_axis`, which begins at `pos` and is 1 to `max_amount` long."""
+    """Write `mask_value` into one span along `mask_axis`, which begins at `pos` and is 1 to `max_amount` long."""
     as_tensor(x).type.require([as_dim(mask_axis, "mask_axis")], "mask")
     start = as_index(pos, "pos")
     is_inside = (positions(mask_axis) >= start) & (positions(mask_axis) < _ends(start, max_amount))

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Behavior:
+    """The choices that RETURNN's behaviour versions differ in. A comment with "Else" says what false means."""
+
     # Else strided "same" padding depends on a row's length, as in TensorFlow.
     has_consistent_same_padding: bool = True
     # Else the decoder by default neither shares nor scales its embedding, and has no dropout on its input.

@@ -14,7 +14,7 @@ def use_mask_default(
     default_false_for_behavior_version_up_to: int | None = None,
     func_name: str | None = None,
 ) -> bool | None:
-    """`default`."""
+    """Return `default`. The other arguments have no effect."""
     return default
 
 

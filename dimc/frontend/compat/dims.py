@@ -39,6 +39,8 @@ _core_init = Dim.__init__  # The extension below replaces it.
 
 @extends(Dim)
 class CompatibleDim(Dim):
+    """Holds RETURNN's members of `Dim`, which `extends` copies to that class."""
+
     Types = DimKind
 
     def __init__(
@@ -98,7 +100,7 @@ class CompatibleDim(Dim):
         return None if self.is_static() else self.get_dyn_size_ext_for_device()
 
     def get_dyn_size_ext_for_device(self, device: str | None = None) -> Tensor:
-        """`get_size_tensor()`."""
+        """Return `get_size_tensor()`, whatever the device."""
         return self.get_size_tensor()
 
     def get_size_tensor_or_int(self, *, device: str | None = None) -> int | Tensor:
@@ -164,7 +166,7 @@ class CompatibleDim(Dim):
         return cast("Dim", quotient)
 
     def ceildiv_left(self, other: Dim | int) -> Dim:
-        """`ceildiv_right`."""
+        """Another name for `ceildiv_right`."""
         return cast("Dim", self.ceildiv_right(other))
 
     def sub_left(self, other: Dim | int) -> Dim:

@@ -17,7 +17,7 @@ def fill(
     like: Tensor | None = None,
     device: str | None = None,
 ) -> Tensor:
-    """`full`."""
+    """Another name for `full`."""
     return full(
         dims=dims,
         fill_value=fill_value,

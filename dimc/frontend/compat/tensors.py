@@ -20,6 +20,8 @@ _core_init = Tensor.__init__  # The extension below replaces it.
 
 @extends(Tensor)
 class CompatibleTensor(Tensor):
+    """Holds RETURNN's members of `Tensor`, which `extends` copies to that class."""
+
     device: str | None = None
     control_flow_ctx: None = None
 
@@ -188,7 +190,7 @@ class CompatibleTensor(Tensor):
         return self.get_dim_tag(axis).get_mask()
 
     def copy(self, name: str | None = None) -> Tensor:
-        """`rf.copy`. Of a template, another template."""
+        """Return `rf.copy` of the tensor, or for a template another template."""
         return self.copy_template(name) if self.is_template else rf.copy(self)
 
     def copy_masked(self, mask_value: Operand, *, dims: Sequence[Dim | int] | None = None) -> Tensor:

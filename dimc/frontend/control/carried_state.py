@@ -39,7 +39,10 @@ def dims_of(leaf: Any) -> tuple[Dim, ...]:
 
 
 def lined_up(pairs: Mapping[str, tuple[Any, Any]], sides: tuple[str, str]) -> dict[str, Any]:
-    """The second leaf of each pair, with its dims in the order of their counterparts in the first."""
+    """Check that the leaves of each pair match, and return the second ones with their dims in the first ones' order.
+
+    `sides` names the two in an error.
+    """
     renamed = {first: second for first, second in pairs.values() if isinstance(first, Dim) and isinstance(second, Dim)}
     result = {}
     for path, (first, given) in pairs.items():
@@ -81,7 +84,7 @@ class CarriedDims:
     groups: Mapping[tuple[Place, ...], tuple[Dim, ...]] = field(default_factory=dict)
 
     def refined(self, first: Leaves, second: Leaves) -> "CarriedDims":
-        """The layout that also carries the differences between two sides, which are `lined_up`."""
+        """Return these carried dims together with those in which two sides differ. The sides must be `lined_up`."""
         trace = current_trace()
         known = {place: outer for group, outer in self.groups.items() for place in group}
         found: dict[Hashable, list[Place]] = {}
@@ -100,7 +103,7 @@ class CarriedDims:
         return CarriedDims(groups)
 
     def pack(self, leaves: Leaves) -> list[Value]:
-        """The lengths of each group, and then the tensors."""
+        """Flatten the state into the values of a tuple: the lengths of each group, and then the tensors."""
         trace = current_trace()
         leaves = dict(leaves)
         values = []

@@ -52,7 +52,10 @@ def cumprod(source: Tensor, *, spatial_dim: Dim, exclusive: bool = False) -> Ten
 
 
 def _excess(factors: Tensor, dim: Dim) -> Tensor:
-    """The exponent of each running product, in whole units. Without it, no run of neighbours can overflow."""
+    """Return each running product's exponent to the base in `_UNITS`.
+
+    Once that is divided out, no product of neighbouring factors can overflow.
+    """
     magnitudes = abs(stop_gradient(factors))
     logarithms = where((magnitudes > 0) & (magnitudes < math.inf), log(magnitudes), 0)
     return cast(cumsum(logarithms, spatial_dim=dim) / math.log(_UNITS[factors.dtype]), "int32")

@@ -33,7 +33,7 @@ def scan(
     max_seq_len: int | Tensor | None = None,
     return_tensor_arrays: bool = False,
 ) -> tuple[Any, Any, Dim]:
-    """`y, state = body(x, state)` in each step. Returns the stacked `y`, the last state, and the dim of the steps.
+    """Run `y, state = body(x, state)` in a loop. Return the stacked `y`, the last state, and the dim of the steps.
 
     A row takes a step for each timestep of `xs` along `spatial_dim`; or while `cond(None, state)`, a tensor over
     `cond_dims`, holds for it, at most `max_seq_len` times. After that its state stays as it is.
@@ -112,7 +112,7 @@ def _any(flags: Tensor) -> Tensor:
 
 @broadcasting()
 def frozen_unless(is_active: Tensor, state: Any, following: Any) -> Any:
-    """`following` in the active rows, and `state` in the others."""
+    """Return the state that has `following` in the active rows, and keeps `state` in the others."""
     pairs = matching(state, following, "the state that scan's body gets and the one that it returns")
     for path, (old, new) in pairs.items():
         if isinstance(old, Tensor) and isinstance(new, Tensor):  # The body need not know that a state is by row.
@@ -142,6 +142,7 @@ def _chosen(is_active: Tensor, old: Tensor, new: Tensor, changed: dict[tuple[Dim
 
 
 def _extends(new: Tensor, old: Tensor) -> bool:
+    """Return whether `new` was made from `old` only by appending timesteps and broadcasting."""
     trace = current_trace()
     value = new.value_in(trace)
     origin = old.value_in(trace)

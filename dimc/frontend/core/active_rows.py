@@ -37,7 +37,10 @@ def _leaving_out_finished(trace: Trace, root: Value, is_active: Value) -> Value:
 
 
 def stays_in_its_rows(carried: Iterable[Tensor], rows: Collection[DimExpr]) -> bool:
-    """Whether, in a loop's step so far, a row of these tensors reaches no other row, and no size, check or decision."""
+    """Return whether the ops of a loop's step so far keep the rows of these tensors apart.
+
+    They do if no row affects another row, a size, a check, a branch or an inner loop.
+    """
     trace = current_trace()
     reached = {each.value_in(trace) for each in carried if each.dims_set & set(rows)}
     for value in trace.local_values():

@@ -25,7 +25,10 @@ _is_broadcasting = ContextVar("dimc_broadcasting", default=False)
 
 
 def promoted(*operands: Operand) -> list[Tensor]:
-    """The operands in one dtype: the widest among the tensors. A number counts only if it is of a higher kind."""
+    """Convert the operands to the widest dtype among the tensors.
+
+    A Python number widens that only if it is of a higher kind, as a float is beside integers.
+    """
     dtypes = {operand.dtype for operand in operands if isinstance(operand, Tensor)}
     dtype = "float32" if dtypes == {"float16", "bfloat16"} else max(dtypes, key=_WIDTHS.index, default="bool")
     for operand in operands:
@@ -106,17 +109,17 @@ def _binary(kind: str, a: Tensor, b: Tensor) -> Tensor:
     return apply(ops.Binary(kind), a, b)
 
 
-def _widely(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+def _in_float32(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
     """Wrap a binary function so that it computes in float32.
 
-    A function of several steps takes 16-bit floats as float32, and rounds once.
+    A function that is made of several ops then rounds 16-bit floats only once.
     """
 
-    def widely(a: Tensor, b: Tensor) -> Tensor:
+    def in_float32(a: Tensor, b: Tensor) -> Tensor:
         result = function(widened(a), widened(b))
         return cast(result, a.dtype) if a.dtype in FLOATS else result
 
-    return widely
+    return in_float32
 
 
 def _mod(a: Tensor, b: Tensor) -> Tensor:
@@ -167,14 +170,14 @@ _COMBINATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sub": partial(_binary, "sub"),
     "mul": partial(_binary, "mul"),
     "truediv": lambda a, b: _binary("div", as_float(a), as_float(b)),
-    "floordiv": _widely(_floor_divide),
-    "mod": _widely(_mod),
-    "pow": _widely(_power),
+    "floordiv": _in_float32(_floor_divide),
+    "mod": _in_float32(_mod),
+    "pow": _in_float32(_power),
     "maximum": partial(_binary, "max"),
     "minimum": partial(_binary, "min"),
     "logical_and": partial(_binary, "and"),
     "logical_or": partial(_binary, "or"),
-    "logaddexp": _widely(_log_add_exp),
+    "logaddexp": _in_float32(_log_add_exp),
     "squared_difference": lambda a, b: _integer_power(_binary("sub", a, b), 2),
 }
 _SPELLINGS = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow"}
@@ -198,7 +201,7 @@ def combine(
         raise DimcError(f"combine has no kind {kind!r}{suggest(kind, _COMBINATIONS)}")
     function = _COMBINATIONS[kind]
     if kind == "pow" and isinstance(b, int | float) and b in range(17):
-        function = _widely(lambda base, _: _integer_power(base, int(b)))
+        function = _in_float32(lambda base, _: _integer_power(base, int(b)))
     result = _lined_up(kind, function, _paired(a, b), allow_broadcast_all_sources, dim_order)
     return cast(result, "float16") if _outgrows_float16(a, b) else result
 

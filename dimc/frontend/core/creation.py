@@ -161,7 +161,7 @@ def range_over_dim(dim: Dim, *, dtype: str | None = None, device: str | None = N
 
 
 def copy(tensor: Tensor) -> Tensor:
-    """The value that `tensor` has now. Of a parameter, it does not follow later assignments."""
+    """Return the value that `tensor` has now. The copy of a parameter does not follow later assignments."""
     return as_tensor(tensor).copy_transpose(tensor.dims)
 
 
@@ -179,7 +179,7 @@ def cast(tensor: Tensor, dtype: str) -> Tensor:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """A 16-bit float as float32, the type in which sums are accumulated."""
+    """Cast 16-bit floats to float32, in which sums are accumulated. Any other tensor stays as it is."""
     return cast(tensor, "float32") if as_tensor(tensor).dtype in HALVES else tensor
 
 

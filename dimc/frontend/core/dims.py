@@ -91,7 +91,7 @@ def over(dim: Dim) -> tuple[Dim, ...]:
 
 
 def bind(dim: Dim, lengths: Tensor, *, within: int | None = None) -> None:
-    """Give a fresh dim its lengths, and check them against its `max` unless they are known to be `within` less."""
+    """Give a fresh dim its lengths, and check them against its `max` unless the known bound `within` implies that."""
     if not current_trace().is_active:
         raise DimcError(f"dim {dim} can get lengths only inside an exported function")
     if dim.max is not None and (within is None or within > dim.max):
@@ -100,7 +100,10 @@ def bind(dim: Dim, lengths: Tensor, *, within: int | None = None) -> None:
 
 
 def shared_dim(purpose: Hashable, lengths: Tensor, name: str, max: int | None = None) -> Dim:
-    """`Dim(lengths)` of int32 that are not negative, but the same dim each time for one purpose and those lengths."""
+    """Return `Dim(lengths)`, but the same dim each time for one `purpose` and those lengths.
+
+    The lengths must be int32, and not negative.
+    """
     trace = current_trace()
     if not trace.is_active:
         raise DimcError(f"dim {name} can get lengths only inside an exported function")

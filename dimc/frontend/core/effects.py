@@ -20,7 +20,7 @@ def assert_(condition: Tensor | bool, message: str, *, stop: bool = True) -> Non
 
 
 def require(holds: Tensor, message: str, *, stop: bool = True) -> None:
-    """`assert_` for finished rows too, where a buffer's size depends on it."""
+    """Assert a condition in all rows, even those that a scan has finished, as is needed where it bounds a buffer."""
     while holds.dims:  # Reducing a ragged dim may bring in the dims that its lengths range over.
         holds = rf.reduce_all(holds, axis=holds.dims)
     holds = rf.cast(holds, "bool")

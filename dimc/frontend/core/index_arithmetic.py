@@ -22,13 +22,14 @@ Amount = int | Dim | Tensor
 
 
 def positions(dim: Dim) -> Tensor:
+    """Return 0, 1, 2, ... along `dim`. Unlike the result of `range_over_dim`, it has no sparse dim."""
     numbers = apply(ops.Iota(dim))
     require_no_overflow(dim)
     return numbers
 
 
 def as_index(value: Amount, what: str) -> Tensor:
-    """A number, a dim's lengths or an integer tensor as int32."""
+    """Convert a number, a dim's lengths or an integer tensor to int32."""
     index = value.get_size_tensor() if isinstance(value, Dim) else convert_to_tensor(value)
     if index.dtype not in INTEGERS:
         raise DimcError(f"{what} must be integers, not {index.type}; convert them with cast")
@@ -44,7 +45,10 @@ def divide(index: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
 
 @broadcasting()
 def read(source: Tensor, at: Mapping[Dim, Tensor], *, outside: Operand | None = None) -> Tensor:
-    """`source` at an index tensor for each dim of `at`. Without `outside`, an index beyond its row gives garbage."""
+    """Gather from `source`, with an index tensor for each dim of `at`.
+
+    An index beyond its row gives `outside`, or without that garbage.
+    """
     as_tensor(source).type.require(at, "this function")
     # Taken from its row, a dim that is ragged over that row no longer knows its padding.
     orphans = [dim for dim in source.dims if dim not in at and at.keys() & set(dim.over)]
@@ -57,19 +61,22 @@ def read(source: Tensor, at: Mapping[Dim, Tensor], *, outside: Operand | None = 
 
 
 def in_place_of(source: Tensor, result: Tensor, replaced: Mapping[Dim, Sequence[Dim]]) -> Tensor:
-    """`result` with the order and labels of `source`, in which some dims were replaced. Further dims go in front."""
+    """Give `result` the dim order, sparse dim and feature dim of `source`, some of whose dims were `replaced`.
+
+    Any further dims go in front.
+    """
     order = Tensor(None, [new for dim in source.dims for new in replaced.get(dim, [dim])]).dims
     result = result.copy_transpose([*(dim for dim in result.dims if dim not in order), *order])
     return result.labelled_like(source, {old: new[-1] for old, new in replaced.items() if new})
 
 
 def moved(source: Tensor, axis: Dim, index: Tensor, out_dim: Dim, outside: Operand | None = None) -> Tensor:
-    """`source` at an index along one axis, in whose place `out_dim` stands."""
+    """Gather from `source` along one axis, and put `out_dim` in that axis's place."""
     return in_place_of(source, read(source, {axis: index}, outside=outside), {axis: [out_dim]})
 
 
 def dim_with(lengths: Dim | Tensor, out_dim: Dim | None, name: str = "dim") -> Dim:
-    """A result's dim: `out_dim`, which gets these lengths or is checked against them, or else one that has them."""
+    """Return a dim with these lengths. If `out_dim` is given, it gets them or is checked against them."""
     if out_dim is None:
         return lengths if isinstance(lengths, Dim) else Dim(lengths, name=name)
     equate(lengths, as_dim(out_dim, "out_dim"), name)
@@ -100,7 +107,7 @@ def equate(known: Dim | Tensor, new: Dim, name: str = "dim") -> bool:
 
 
 def equate_either(first: Dim, second: Dim) -> None:
-    """`equate`, whichever of the two has lengths."""
+    """Give the lengths of whichever dim has them to the other, or check that they agree if both have some."""
     trace = current_trace()
     known, new = (first, second) if trace.is_bound(first) else (second, first)
     if known.is_dynamic() and not trace.is_active:

@@ -14,7 +14,7 @@ from dimc.ir.dims import with_outer_dims
 
 
 def with_lengths_of(source: Tensor, dims: Sequence[Dim], what: str) -> Tensor:
-    """`source`, which must hold `dims`, with the dims that their lengths range over added in front."""
+    """Check that `source` has `dims`, and broadcast it to the dims that their lengths range over, which go in front."""
     as_tensor(source).type.require(dims, what)
     wanted = with_outer_dims(source.dims, of=dims)
     return source if wanted == source.dims else apply(ops.Broadcast(wanted), source).labelled_like(source)
@@ -87,7 +87,10 @@ def as_ragged(source: Tensor) -> Tensor:
 
 
 def overflowing_rows(source: Tensor, dim: Dim, what: str) -> Tensor:
-    """`as_ragged` of a tensor with timesteps in the padding of `dim`, which only `as_dense` can still reach."""
+    """Apply `as_ragged` to a tensor that has timesteps in the padding of `dim`.
+
+    Only `as_dense` can still reach those. Any other use refuses a call whose rows differ in length.
+    """
 
     def check() -> None:
         are_even = dim.get_size_tensor() == longest_dim(dim).get_size_tensor()

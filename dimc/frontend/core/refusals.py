@@ -29,7 +29,10 @@ def refused(name: str, instead: str) -> Any:
 
 
 def interpreted(tensor: Tensor, name: str, instead: str) -> Array:
-    """The values that `dimc.interpret` has, as it has `raw_tensor`. In a loop's body they would be one step's."""
+    """Return a tensor's values under `dimc.interpret`.
+
+    While compiling, and inside a loop or a branch, raise an error that says what to write `instead`.
+    """
     array = tensor._array() if tensor._trace and tensor._trace.is_eager else None
     if array is None:
         raise DimcError(f"{name} needs values, so it cannot be compiled; {instead}")

@@ -100,6 +100,7 @@ class Trace(Builder):
 
     @contextlib.contextmanager
     def stepping(self, is_active: Tensor) -> Iterator[None]:
+        """Note, for this block, which rows of the scan that is being traced have not finished."""
         self.active_rows.append(is_active)
         try:
             yield
@@ -141,7 +142,7 @@ class Trace(Builder):
         return value
 
     def scope(self, *, is_loop: bool) -> Scope:
-        """A scope whose ops are evaluated only when its region runs."""
+        """Create a scope whose ops are not evaluated while they are traced, but only when its region runs."""
         self._idle.add(scope := Scope(is_loop))
         return scope
 

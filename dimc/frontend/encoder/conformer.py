@@ -180,7 +180,7 @@ class ConformerEncoderLayer(ResidualLayer):
 
 
 class ConformerEncoder(ISeqDownsamplingEncoder):
-    """`input_layer`, a projection to `out_dim` if that is needed, and `layers`."""
+    """A Conformer encoder: `input_layer`, a projection to `out_dim` if that is needed, and `layers`."""
 
     def __init__(
         self,

@@ -20,7 +20,7 @@ __all__ = ["ConformerEncoderV2", "ConformerFrontend"]
 
 
 class ConformerFrontend(ISeqDownsamplingEncoder):
-    """`input_layer` and `input_projection`, or neither if the first is None; then a scale and dropout."""
+    """The Conformer's input stage: any `input_layer` with its `input_projection`, and then a scale and dropout."""
 
     def __init__(
         self,

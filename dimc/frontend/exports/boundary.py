@@ -29,6 +29,8 @@ from dimc.ir.types import TensorType
 
 @dataclass(frozen=True)
 class Traced:
+    """The result of tracing an export. `upper_bounds` are the dims on whose exact size no result depends."""
+
     body: Block
     outputs: Mapping[str, Tensor]
     upper_bounds: Collection[Dim]

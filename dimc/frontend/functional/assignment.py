@@ -31,7 +31,7 @@ def _index(axis: Dim, key: Key, key_dim: Dim | None) -> Tensor:
 
 @broadcasting()
 def with_key(target: Tensor, axis: Dim | Sequence[Dim], key: Any, key_dim: Any, value: Operand) -> Tensor:
-    """`target` after `target[key] = value`. Of equal indices the last wins, and one outside its axis is dropped."""
+    """Return `target` with `target[key] = value`. The last of equal indices wins, and one out of range is dropped."""
     axes = as_dims(axis, "assign_key's axis")
     target.type.require(axes, "assign_key")
     keys, key_dims = ([key], [key_dim]) if isinstance(axis, Dim) else (key, key_dim or [None] * len(axes))

@@ -34,6 +34,7 @@ def input_alias(dim: Dim) -> Dim:
 
 
 def _facing_input(source: Tensor, matrix: Tensor, axes: tuple[Dim, ...]) -> tuple[Tensor, tuple[Dim, ...]]:
+    """If `matrix` is square, move `source` and the reduced axes to the alias that is its input dim."""
     for alias in matrix.dims:
         dim = _input_aliases.get(alias)
         if dim in axes and dim in matrix.dims and dim in source.dims and alias not in (*axes, *source.dims):

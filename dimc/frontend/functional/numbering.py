@@ -42,7 +42,10 @@ class Grid:
 
 
 class Selection:
-    """The elements along `dims` where a mask holds, or all of them. There is a selection for each of its other dims."""
+    """Numbers the elements along `dims` where a mask holds, or all that are no padding.
+
+    The numbers start anew for each position along the mask's other dims.
+    """
 
     def __init__(self, dims: Sequence[Dim], mask: Tensor | None = None) -> None:
         if not dims or (mask is not None and as_tensor(mask).dtype != "bool"):
@@ -61,7 +64,7 @@ class Selection:
     def numbers(self) -> Tensor:
         """Number the selected elements.
 
-        For an element that is not selected, the number of the last one before it that is.
+        An element that is not selected gets the number of the last selected one before it.
         """
         return read(self._so_far, {self._flat: self._grid.numbers()}) - 1
 

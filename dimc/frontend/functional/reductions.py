@@ -51,12 +51,12 @@ def _count_factors(axes: Sequence[Dim], beside: Sequence[Dim] = ()) -> tuple[int
     A reduction over `axes` takes in as many elements as their product, in a tensor that also holds `beside`.
     """
     nested = [dim for dim in (*axes, *beside) if any(outer in axes for outer in dim.over)]
-    tangled = [dim for dim in axes if dim in nested or any(dim in inner.over for inner in nested)]
-    static = math.prod(dim.size for dim in axes if dim.is_static() and dim not in tangled)
-    dynamic = [dim.get_size_tensor() for dim in axes if dim.is_dynamic() and dim not in tangled]
-    if tangled:
-        every = ones(list(dict.fromkeys([*tangled, *nested])), dtype="int32")
-        dynamic.append(reduce_sum(every, axis=tangled))
+    coupled = [dim for dim in axes if dim in nested or any(dim in inner.over for inner in nested)]
+    static = math.prod(dim.size for dim in axes if dim.is_static() and dim not in coupled)
+    dynamic = [dim.get_size_tensor() for dim in axes if dim.is_dynamic() and dim not in coupled]
+    if coupled:
+        every = ones(list(dict.fromkeys([*coupled, *nested])), dtype="int32")
+        dynamic.append(reduce_sum(every, axis=coupled))
     return static, dynamic
 
 
@@ -74,7 +74,7 @@ def _mean(source: Tensor, axes: tuple[Dim, ...]) -> Tensor:
 
 
 def _shift(source: Tensor, axes: tuple[Dim, ...]) -> Tensor:
-    """The maximum, for a function whose result does not depend on it."""
+    """Return the maximum that is subtracted for numerical stability. It has no gradient, since it cancels out."""
     return apply(ops.Detach(0), _reduced("max", source, axes)).labelled_like(source)
 
 

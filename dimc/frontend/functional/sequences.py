@@ -161,7 +161,7 @@ def _counts(repeats: int | Tensor, axis: Dim) -> Tensor:
 def replace_dim_v2(
     source: Tensor, *, in_dim: Dim, out_dim: Dim, allow_expand: bool = True, allow_shrink: bool = True
 ) -> Tensor:
-    """The rows under another dim, each cut or filled up with 0 to its length there.
+    """Move `source` from `in_dim` to `out_dim`, cutting each row or filling it up with 0 to its new length.
 
     Without `allow_expand` the longest row must not grow, and without `allow_shrink` it must not shrink.
     """

@@ -112,6 +112,7 @@ def _hide_far_keys(scores: Tensor, keys: Dim, query_position: Tensor, window: in
 
 
 def weigh(scores: Tensor, values: Tensor, keys: Dim, drop_prob: float, drop_whole_keys: bool | None) -> Tensor:
+    """Return the sum of the `values`, weighted by the softmax of the `scores` over `keys`, after any dropout."""
     if drop_whole_keys is None:
         drop_whole_keys = current_behavior().broadcasts_attention_dropout
     weights = dropout(softmax(scores, axis=keys), drop_prob, axis=keys if drop_whole_keys else None)
@@ -146,7 +147,7 @@ class _MultiHead(Module):
         self.att_dropout_broadcast = att_dropout_broadcast
 
     def _project(self, layer: Linear, source: Tensor, *parts: Dim) -> tuple[Tensor, ...]:
-        """The layer's output by head; within a head, the parts lie one after another."""
+        """Apply a layer, and split its output into heads, and each head into the `parts`."""
         per_head = sum(parts[1:], parts[0])
         by_head = split_dims(layer(source), axis=layer.out_dim, dims=[self.num_heads, per_head])
         return split(by_head, axis=per_head, out_dims=parts)
@@ -196,7 +197,7 @@ class SelfAttentionBase(_MultiHead):
         return self._project(self.qkv, source, self.key_dim_per_head, self.key_dim_per_head, self.value_dim_per_head)
 
     def _positioned(self, x: Tensor, position: Tensor) -> Tensor:
-        """Queries or keys with their positions encoded, where the layer does that."""
+        """Encode the positions in queries or keys. Only a subclass with rotary encodings changes them."""
         return x
 
 

@@ -18,6 +18,8 @@ FilterSize = int | Dim | Sequence[int | Dim]
 
 
 class _FilterLayer(Module):
+    """What the convolution layers share. A subclass creates the filter, and says which function applies it."""
+
     nd: ClassVar[int]
     filter: Parameter
 

@@ -20,7 +20,7 @@ ModuleT = TypeVar("ModuleT", bound=Module)
 class _Parametrized:
     """A descriptor that hides a module's attribute, which keeps its name in the weights.
 
-    Without `transform`, that is called.
+    Reading it gives `transform(attribute)`, or without a `transform` calls the attribute.
     """
 
     name: str

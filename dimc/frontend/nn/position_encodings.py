@@ -32,7 +32,7 @@ def _angles(index: Tensor, rates: Array, feat_dim: Dim, dtype: str | None) -> Te
     return cast(index, wide) * convert_to_tensor(rates, dims=[feat_dim], dtype=wide, feature_dim=feat_dim)
 
 
-def _waves(index: Tensor, feat_dim: Dim, base: float, steps: int, dtype: str | None) -> Tensor:
+def _sinusoids(index: Tensor, feat_dim: Dim, base: float, steps: int, dtype: str | None) -> Tensor:
     """Sines in the first half of the features and cosines in the second. The rate falls by `base` in `steps`."""
     angles = _angles(index, np.tile(base ** -(np.arange(_half(feat_dim)) / max(steps, 1)), 2), feat_dim, dtype)
     waves = where(positions(feat_dim) < _half(feat_dim), sin(angles), cos(angles))
@@ -63,11 +63,11 @@ def sinusoidal_positional_encoding(
 
 def sinusoidal_encoding(indices: Tensor, *, feat_dim: Dim, base: float = 1e4, dtype: str | None = None) -> Tensor:
     """`sinusoidal_positional_encoding` of any numbers."""
-    return _waves(indices, feat_dim, base, _half(feat_dim) - 1, dtype)
+    return _sinusoids(indices, feat_dim, base, _half(feat_dim) - 1, dtype)
 
 
 def distance_encoding(distance: Tensor, feat_dim: Dim, dtype: str | None = None) -> Tensor:
-    return _waves(distance, feat_dim, 1e4, _half(feat_dim), dtype)
+    return _sinusoids(distance, feat_dim, 1e4, _half(feat_dim), dtype)
 
 
 @broadcasting()
@@ -124,7 +124,9 @@ class LearnedRelativePositionalEncoding(Module):
 
 
 class RotaryEncoding(Module):
-    """Turns pairs of features by the position times a rate, which falls from 1 towards `1 / base`.
+    """Rotary position encoding (RoPE). It rotates each pair of features by the position times the pair's rate.
+
+    The rates fall from 1 towards `1 / base`.
 
     The `layout` "halves" pairs each feature of the first half with its counterpart in the second, as Hugging Face's
     checkpoints do, and "interleaved" pairs neighbours. `factor` slows the rates down, and may be one for each pair.

@@ -98,7 +98,9 @@ class LSTM(_Recurrent):
 
 
 class ZoneoutLSTM(LSTM):
-    """An LSTM whose units keep their old value with some probability in training, and that share of it otherwise.
+    """An LSTM with zoneout: in training, each unit keeps its old value with some probability.
+
+    Outside training, each unit keeps that share of its old value.
 
     `parts_order` is that of the gates in the weights: input, forget, candidate (also "j" or "g") and output.
     Without `use_zoneout_output`, zoneout applies only to the state, and not the output.

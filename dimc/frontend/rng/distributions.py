@@ -111,9 +111,9 @@ def _fraction(words: Words, dtype: str) -> Tensor:
 
 
 def _integers(words: Words, low: Tensor, high: Tensor) -> Tensor:
-    """Draw random integers.
+    """Turn random words into integers in [low, high).
 
-    Portable Vulkan has no int64. So int32 takes the second word where the first would favour the small results.
+    Portable Vulkan has no int64. So int32 takes the second word where the first would have a modulo bias.
     """
     count = maximum(high - low, 1)
     first, second = (where(word < 0, -1 - word, word) for word in words)

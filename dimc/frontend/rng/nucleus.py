@@ -19,7 +19,8 @@ _MOST_CLASSES = 2**24  # Whose positions float32 tells apart.
 def nucleus_bias(probs: Tensor, axis: Dim, p: float | Tensor) -> Tensor:
     """Return 0 for the fewest likeliest classes whose probabilities exceed `p`, and -inf for the others.
 
-    Of equally likely classes, the first count.
+    Among equally likely classes, the earlier ones are kept. The least kept probability is found bit by bit, and then
+    the last kept position among the classes that have it.
     """
     # Under another name, the probabilities are not computed again in each pass of the one kernel that follows.
     probs, classes = replace_dim(cast(probs, "float32"), in_dim=axis)

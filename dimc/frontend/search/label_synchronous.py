@@ -108,7 +108,7 @@ def end_tokens(end: End) -> list[Any]:
         return []
     tokens: list[Any] = [end] if isinstance(end, Tensor) or not np.iterable(end) else [*end]
     if not all(isinstance(each, Tensor | Real) for each in tokens):
-        raise DimcError(f"end= takes a token's number, a list of those, or None, not {end!r}")
+        raise DimcError(f"end= takes a token id, a list of those, or None, not {end!r}")
     return tokens
 
 

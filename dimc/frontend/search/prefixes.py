@@ -129,9 +129,9 @@ class LabelModel:
         return set_sparse_dim(label, self.classes)
 
     def start(self) -> State:
-        """Return the predictor's first state.
+        """Return the model's first state.
 
-        A hypothesis holds its last token and the state before that. So one call of the step serves all.
+        A hypothesis holds its last token and the state before that. So all hypotheses can take a step in one call.
         """
         return State(self._by_row(State(token=self._first, state=self._state)))
 

@@ -28,6 +28,7 @@ def per_axis(value: Any, count: int, what: str) -> list[Any]:
 
 
 def steps(value: Sizes | None, count: int, what: str) -> list[int]:
+    """Return one positive integer for each of `count` axes, such as the strides. None stands for 1."""
     values = per_axis(1 if value is None else value, count, what)
     if not all(isinstance(each, int) and each > 0 for each in values):
         raise DimcError(f"{what} must be positive integers, not {value!r}")
@@ -44,7 +45,10 @@ def tap_dims(sizes: int | Dim | Sequence[int | Dim], count: int) -> list[Dim]:
 
 @dataclass(frozen=True)
 class Slide:
-    """A window of `taps` along `axis`. Its first place begins `left` before the row, and its places make up `out`."""
+    """How a window of `taps` slides along `axis`.
+
+    The first window begins `left` elements before the row, and the windows lie along `out`.
+    """
 
     axis: Dim
     taps: Dim
@@ -57,7 +61,7 @@ class Slide:
     def of(cls, axis: Dim, taps: Dim, out: Dim | None, padding: str | int, stride: int, dilation: int) -> "Slide":
         """Describe how windows slide along an axis.
 
-        With "same" padding, the windows lie where they do whatever the row's length.
+        With "same" padding, where the windows lie does not depend on the row's length.
         """
         reach = (taps.size - 1) * dilation
         kind = padding.lower() if isinstance(padding, str) else padding

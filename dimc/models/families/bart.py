@@ -77,12 +77,12 @@ _CLASSIFIER_NAMES = {f"network.{name}": stored for name, stored in _NAMES.items(
 }
 
 
-def _marian_waves(rows: int, width: int) -> Array:
+def _marian_sinusoids(rows: int, width: int) -> Array:
     angles = np.arange(rows)[:, None] / 1e4 ** (np.arange(0, width, 2) / width)
     return np.hstack([np.sin(angles), np.cos(angles[:, : width // 2])]).astype(np.float32)
 
 
-def _fairseq_waves(rows: int, width: int) -> Array:
+def _fairseq_sinusoids(rows: int, width: int) -> Array:
     """Return fairseq's sinusoidal positions. The angles are in float32, as in training."""
     rates = np.exp(np.arange(width // 2, dtype=np.float32) * np.float32(-np.log(1e4) / (width // 2 - 1)))
     angles = np.arange(rows, dtype=np.float32)[:, None] * rates
@@ -91,14 +91,14 @@ def _fairseq_waves(rows: int, width: int) -> Array:
 
 @dataclass(frozen=True)
 class BartVariant:
-    """What sets a family apart. `waves` computes its table of positions, unless it learns that."""
+    """What sets a family apart. `sinusoids` computes its table of positions, unless that is learnt."""
 
     architectures: Sequence[str]
     keys: Keys
     start: int = 2
     end: int = 2
     first_position: int = 0
-    waves: Callable[[int, int], Array] | None = None
+    sinusoids: Callable[[int, int], Array] | None = None
     # M2M100 has each norm first and one after each stack, gives padding no position, and is told its language.
     is_m2m: bool = False
 
@@ -107,8 +107,8 @@ FAMILIES = {
     "bart": BartVariant(
         ["BartForConditionalGeneration", f"Bart{FOR_TEXTS}"], _KEYS | _BART_KEYS | HEAD_KEYS, first_position=2
     ),
-    "marian": BartVariant(["MarianMTModel"], _KEYS | _MARIAN_KEYS, start=58100, end=0, waves=_marian_waves),
-    "m2m_100": BartVariant(["M2M100ForConditionalGeneration"], _KEYS, waves=_fairseq_waves, is_m2m=True),
+    "marian": BartVariant(["MarianMTModel"], _KEYS | _MARIAN_KEYS, start=58100, end=0, sinusoids=_marian_sinusoids),
+    "m2m_100": BartVariant(["M2M100ForConditionalGeneration"], _KEYS, sinusoids=_fairseq_sinusoids, is_m2m=True),
 }
 
 
@@ -118,15 +118,17 @@ class LogitsBias(rf.Module):
 
 
 class Bart(EncoderDecoder):
+    """The encoder and the decoder of BART, Marian or M2M100, as the variant says."""
+
     longest: int
 
-    def __init__(self, config: Config, variant: BartVariant, *, writes: bool = True) -> None:
-        """Build the network. Unless it `writes`, it has nothing that only the logits need."""
+    def __init__(self, config: Config, variant: BartVariant, *, generates: bool = True) -> None:
+        """Build the network. Unless it `generates`, it has nothing that only the logits need."""
         width = config.dim("d_model", "width")
         is_m2m = variant.is_m2m
         act = activation(config, "activation_function", "relu" if is_m2m else "gelu")
         norm = partial(rf.LayerNorm, width, eps=1e-5)
-        reading, writing = (
+        encoder_dims, decoder_dims = (
             BlockDims.of(config, width, f"{stack}_attention_heads", config.dim(f"{stack}_ffn_dim", "hidden"))
             for stack in _STACKS
         )
@@ -137,19 +139,19 @@ class Bart(EncoderDecoder):
         positions = rf.Dim(self.first_position + self.longest, name="positions")
         self.words = rf.Embedding(config.dim("vocab_size", "vocab"), width)
         self.encoder_positions, self.decoder_positions = (rf.Embedding(positions, width) for _ in _STACKS)
-        for table in (self.encoder_positions, self.decoder_positions) if variant.waves else ():
+        for table in (self.encoder_positions, self.decoder_positions) if variant.sinusoids else ():
             table.weight.trainable = False
-        self.encoder_norm, self.decoder_norm = (None if variant.waves else norm() for _ in _STACKS)
+        self.encoder_norm, self.decoder_norm = (None if variant.sinusoids else norm() for _ in _STACKS)
         self.encoder = rf.ModuleList(
-            EncoderBlock(MultiHeadAttention(reading), Mlp(reading, act), norm, is_norm_first=is_m2m)
+            EncoderBlock(MultiHeadAttention(encoder_dims), Mlp(encoder_dims, act), norm, is_norm_first=is_m2m)
             for _ in range(config.count("encoder_layers"))
         )
         self.decoder = rf.ModuleList(
-            DecoderBlock(partial(MultiHeadAttention, writing), Mlp(writing, act), norm, is_norm_first=is_m2m)
+            DecoderBlock(partial(MultiHeadAttention, decoder_dims), Mlp(decoder_dims, act), norm, is_norm_first=is_m2m)
             for _ in range(config.count("decoder_layers"))
         )
         self.encoder_last_norm, self.decoder_last_norm = (norm() if is_m2m else None for _ in _STACKS)
-        self.final_logits = LogitsBias(self.words.in_dim) if writes and not is_m2m else None
+        self.final_logits = LogitsBias(self.words.in_dim) if generates and not is_m2m else None
 
     @broadcasting()
     def _embedded(
@@ -190,7 +192,7 @@ class BartClassifier(TextEncoder):
     """
 
     def __init__(self, config: Config, variant: BartVariant) -> None:
-        self.network = Bart(config, variant, writes=False)
+        self.network = Bart(config, variant, generates=False)
         self.segments = None
         self.longest = self.network.longest
         self.start = config.get("decoder_start_token_id", variant.start)
@@ -234,8 +236,8 @@ def _prepared(model: Bart, variant: BartVariant, tensors: Tensors) -> Tensors:
     A checkpoint may leave out positions that are not learnt, and the bias of the logits, which is then zero.
     """
     filled: Tensors = {}
-    if variant.waves:
-        table = variant.waves(model.encoder_positions.in_dim.size, model.words.out_dim.size)
+    if variant.sinusoids:
+        table = variant.sinusoids(model.encoder_positions.in_dim.size, model.words.out_dim.size)
         filled = {f"{stack}.embed_positions.weight": table for stack in _STACKS}
     bias = np.ravel(tensors.get("final_logits_bias", np.zeros(model.words.in_dim.size, "float32")))
     return filled | with_one_embedding(tensors) | {"final_logits.bias": bias}

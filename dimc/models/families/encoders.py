@@ -97,13 +97,15 @@ _HEADS = ("Model", "ForMaskedLM", "ForPreTraining", *HEADS)
 
 @dataclass(frozen=True)
 class _Family:
+    """What sets one family of encoders apart from BERT."""
+
     class_name: str
     prefix: str
     names: Mapping[str, str]
-    options: Mapping[str, str] = field(default_factory=dict)  # Those that BERT calls otherwise.
+    options: Mapping[str, str] = field(default_factory=dict)  # Its own names for BERT's options, where they differ.
     has_segments: bool = True
     has_distances: bool = False
-    counts_from_padding: bool = False  # Whether positions go on from the number of the padding token.
+    counts_from_padding: bool = False  # Whether positions go on from the padding token's id.
     pooler_activation: Activation = rf.tanh
     keys: Keys = KEYS
     eps: float | None = None  # The norms' epsilon, where the configuration has no say.
@@ -132,6 +134,8 @@ FAMILIES = {
 
 
 class Bert(TextEncoder):
+    """An encoder of BERT's kind, with the head that its checkpoint's class names."""
+
     def __init__(self, config: Config, family: _Family, head: str, labels: rf.Dim) -> None:
         width = config.dim(family.option("hidden_size"), "width")
         hidden = config.dim(family.option("intermediate_size"), "hidden")

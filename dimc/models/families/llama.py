@@ -163,7 +163,7 @@ def _model(config: Config, family: str, context: int) -> tuple[LanguageModel, in
     queries = config.count("num_attention_heads")
     heads = config.dim("num_key_value_heads", "heads", queries)
     if queries % heads.size:
-        raise config.error("num_key_value_heads", f"{queries} heads of queries do not divide into so many groups")
+        raise config.error("num_key_value_heads", f"{queries} heads of queries do not divide into that many groups")
     head = config.dim("head_dim", "head", width.size // queries)
     dims = BlockDims(width, heads, head, config.dim("intermediate_size", "hidden"))
     eps = config.get("rms_norm_eps", 1e-6)
@@ -235,7 +235,7 @@ def _prepared(family: str, layers: list[CausalBlock], tensors: Tensors) -> Tenso
         return mixtures.with_stacked_experts([layer.ff for layer in layers], tensors)
     if family == "phi3":
         return _unfused(layers[0], tensors)
-    return _with_whole_scales(tensors) if family.startswith("gemma") else tensors
+    return _with_scales_plus_one(tensors) if family.startswith("gemma") else tensors
 
 
 def _unfused(layer: CausalBlock, tensors: Tensors) -> Tensors:
@@ -245,7 +245,7 @@ def _unfused(layer: CausalBlock, tensors: Tensors) -> Tensors:
     return unfused(tensors, "gate_up_proj", dict.fromkeys(["gate_proj", "up_proj"], layer.ff.up.out_dim.size))
 
 
-def _with_whole_scales(tensors: Tensors) -> Tensors:
+def _with_scales_plus_one(tensors: Tensors) -> Tensors:
     """Add 1 to each norm's scale, since Gemma stores by how much it exceeds 1."""
     return {
         name: np.asarray(each, "float32") + 1 if name.endswith("norm.weight") else each

@@ -28,7 +28,7 @@ _NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 def feed_forwards(
     config: Config, family: str, width: rf.Dim, activation: Callable[[rf.Tensor], rf.Tensor], dense: Callable[[], Any]
 ) -> list[Any]:
-    """The block of each layer. Qwen3-MoE may have `dense` ones among its mixtures."""
+    """Build each layer's feed-forward block. Qwen3-MoE may have `dense` ones among its mixtures."""
     is_qwen = family == "qwen3_moe"
     experts = rf.Dim(_expert_count(config, 128 if is_qwen else 8), name="experts")
     if (active := config.count("num_experts_per_tok", 8 if is_qwen else 2)) > experts.size:
@@ -57,7 +57,7 @@ def _expert_count(config: Config, default: int) -> int:
 
 
 def with_stacked_experts(blocks: Sequence[Any], tensors: Tensors) -> Tensors:
-    """Give each matrix of a mixture one tensor, as `rf.SegmentedLinear` holds it, under the name of a dense block's."""
+    """Stack the experts' matrices as `rf.SegmentedLinear` holds them, under the names that a dense block's have."""
     tensors = {name.replace(".block_sparse_moe.", ".mlp."): each for name, each in tensors.items()}
     for number, block in enumerate(blocks):
         for part in _NUMBERED if isinstance(block, rf.MixtureOfExperts) else ():

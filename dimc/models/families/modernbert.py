@@ -62,6 +62,8 @@ class RotaryBlock(rf.Module):
 
 
 class ModernBert(TextEncoder):
+    """ModernBERT's encoder, with the head that its checkpoint's class names."""
+
     def __init__(self, config: Config, head: str) -> None:
         width = config.dim("hidden_size", "width")
         dims = BlockDims.of(config, width, "num_attention_heads", config.dim("intermediate_size", "hidden"))

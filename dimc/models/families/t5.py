@@ -45,13 +45,15 @@ KEYS = (
         },
     )
 )
-_BLOCK = 256  # A long prompt's queries attend in such blocks, since their bias by distance lies in memory.
+_BLOCK = 256  # A long prompt attends this many queries at a time, since the bias by distance is materialised.
 _LONG = 1024  # A prompt of more tokens counts as long.
 _FEED_FORWARDS = {name: (name, False) for name in ACTIVATIONS} | {f"gated-{name}": (name, True) for name in ACTIVATIONS}
 _FEED_FORWARDS["gated-gelu"] = ("gelu_new", True)
 
 
 class T5(EncoderDecoder):
+    """T5's encoder and decoder, whose attention has a bias by distance in place of positions."""
+
     def __init__(self, config: Config) -> None:
         width = config.dim("d_model", "width")
         heads = config.dim("num_heads", "heads")

@@ -36,7 +36,7 @@ KEYS = (
 )
 FEATURE_KEYS = Keys(
     honoured="sampling_rate do_normalize",
-    # Each row is heard alone, and so without padding.
+    # Each row is computed as if alone, without padding.
     harmless="padding_side padding_value return_attention_mask _* processor_class",
     refused={"auto_map": [{}], "feature_extractor_type": ["Wav2Vec2FeatureExtractor"], "feature_size": [1]},
 )
@@ -77,6 +77,8 @@ class ConvolutionBlock(rf.Module):
 
 
 class Wav2Vec2(rf.Module):
+    """The network from a waveform to CTC's logits: strided convolutions, and then a Transformer's encoder."""
+
     def __init__(self, config: Config) -> None:
         width = config.dim("hidden_size", "width")
         dims = BlockDims.of(config, width, "num_attention_heads", config.dim("intermediate_size", "hidden"))

@@ -73,7 +73,7 @@ class TokenizerFiles:
 
     @property
     def gives_segments(self) -> bool:
-        """Whether the model is told which of a pair's texts a token is of."""
+        """Whether the model gets `token_type_ids`, which tell the two texts of a pair apart."""
         default = ["token_type_ids"] if self.class_name in classes.WITH_SEGMENTS else []
         return "token_type_ids" in self.config.get("model_input_names", default)
 
@@ -103,7 +103,7 @@ class TokenizerFiles:
         return bytes(vocabulary.sentence_piece_model(self.config.folder / rules.splitter).SerializeToString())
 
     def settings(self, description: Description) -> dict[str, Any]:
-        """What `dimc.Pipeline` does beside the tokenizer.json."""
+        """Return the settings for what `dimc.Pipeline` does that a tokenizer.json cannot express."""
         config = self.config
         side = self.stored.within("truncation").get("direction", "Right").lower()
         is_forced = config.get("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", False)

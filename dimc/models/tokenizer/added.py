@@ -1,4 +1,4 @@
-"""Gathers the tokens that are found whole in a text, which four of a checkpoint's files may list."""
+"""Gathers a tokenizer's added tokens, which are never split. Four of a checkpoint's files may list them."""
 
 import itertools
 from typing import Any
@@ -22,7 +22,7 @@ def named(config: Config) -> dict[str, Token]:
 
 
 def tokens(config: Config, stored: Config, pieces: Pieces) -> list[Token]:
-    """The `added_tokens` of a tokenizer.json. One that is no piece gets the next free number."""
+    """Build the `added_tokens` of a tokenizer.json. One that the vocabulary lacks gets the next free id."""
     roles = [*named(config).values()]
     special = [*roles, *_unnamed(config, pieces)]
     found = {each["content"]: each for each in _listed(config, stored, {each["content"] for each in special})}
@@ -37,7 +37,7 @@ def tokens(config: Config, stored: Config, pieces: Pieces) -> list[Token]:
 
 
 def numbered(config: Config) -> dict[int, str]:
-    """The texts of the added tokens by the numbers that the files give them."""
+    """The texts of the added tokens by the ids that the files give them."""
     if "added_tokens_decoder" in config.options:
         return {number: token["content"] for number, token in _by_number(config).items()}
     older = config.beside("added_tokens.json")
@@ -47,12 +47,12 @@ def numbered(config: Config) -> dict[int, str]:
 def _by_number(config: Config) -> dict[int, Token]:
     decoder = config.get("added_tokens_decoder", dict[str, Any]())
     if not all(map(str.isdecimal, decoder)):
-        raise config.error("added_tokens_decoder", "expected the numbers of tokens as its keys")
+        raise config.error("added_tokens_decoder", "expected token ids as its keys")
     return {int(each): _token(config, "added_tokens_decoder", decoder[each]) for each in sorted(decoder, key=int)}
 
 
 def _listed(config: Config, stored: Config, special: set[str]) -> list[Token]:
-    """Return the added tokens that the files give a number, in that order."""
+    """Return the added tokens that the files give an id, in that order."""
     own = [_token(stored, "added_tokens", each) for each in stored.get("added_tokens", list[Any]())]
     if "added_tokens_decoder" in config.options:
         return [*own, *_by_number(config).values()]

@@ -159,15 +159,15 @@ class ClassRules:
 
     `read` gives the pieces where there is no tokenizer.json, and `tokens` are the class's default options.
 
-    `frames` say which special tokens stand around a text A and around a pair. After a | comes the second segment.
-    Without them, the checkpoint says so. A `splitter` is the file of a SentencePiece model that has to run as it is.
+    `templates` say which special tokens stand around a text A and around a pair. After a | comes the second segment.
+    Without them, the checkpoint decides. A `splitter` is the file of a SentencePiece model that has to run as it is.
     """
 
     kind: str
     read: Callable[[Config], Pieces | None]
     steps: Callable[[Config, Pieces], Description]
     tokens: Mapping[str, Any]
-    frames: tuple[str, str] | None = None
+    templates: tuple[str, str] | None = None
     splitter: str | None = None
 
 
@@ -181,10 +181,10 @@ _MPNET_TOKENS = _FAIRSEQ_TOKENS | _roles(unk="[UNK]", mask={"content": "<mask>",
 _T5_TOKENS = _roles(eos="</s>", unk="<unk>", pad="<pad>") | {"extra_ids": 100}
 _GEMMA_TOKENS = _roles(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
 _END = "<|endoftext|>"
-_FAIRSEQ_FRAMES = ("cls A sep", "cls A sep sep B sep")
+_FAIRSEQ_TEMPLATES = ("cls A sep", "cls A sep sep B sep")
 _BERT = ClassRules("WordPiece", vocabulary.word_pieces, _word_pieces, _BERT_TOKENS, ("cls A sep", "cls A sep | B sep"))
 _GPT2 = ClassRules("BPE", vocabulary.byte_pairs, _bytes, _roles(bos=_END, eos=_END, unk=_END))
-_ROBERTA = replace(_GPT2, tokens=_FAIRSEQ_TOKENS, frames=_FAIRSEQ_FRAMES)
+_ROBERTA = replace(_GPT2, tokens=_FAIRSEQ_TOKENS, templates=_FAIRSEQ_TEMPLATES)
 _LLAMA = ClassRules("BPE", vocabulary.llama_pieces, _llama, _roles(bos="<s>", eos="</s>", unk="<unk>"))
 _ENDED = ("A eos", "A B eos")
 _MARIAN_TOKENS = _roles(eos="</s>", unk="<unk>", pad="<pad>")
@@ -196,7 +196,7 @@ CLASSES = {
     **dict.fromkeys(WITH_SEGMENTS, _BERT),
     **dict.fromkeys(["GPT2Tokenizer", "WhisperTokenizer"], _GPT2),
     **dict.fromkeys(["RobertaTokenizer", "BartTokenizer", "LongformerTokenizer"], _ROBERTA),
-    "MPNetTokenizer": replace(_BERT, tokens=_MPNET_TOKENS, frames=_FAIRSEQ_FRAMES),
+    "MPNetTokenizer": replace(_BERT, tokens=_MPNET_TOKENS, templates=_FAIRSEQ_TEMPLATES),
     "Qwen2Tokenizer": replace(_GPT2, steps=_qwen, tokens=_roles(eos=_END, unk=_END, pad=_END)),
     "LlamaTokenizer": _LLAMA,
     "MistralTokenizer": replace(_LLAMA, steps=_mistral),
@@ -243,7 +243,7 @@ def chosen(name: str, family: str, stored: Config) -> str:
         return name
     is_misnamed = name == "LlamaTokenizer" and stored.within("decoder").get("type", "") == "ByteLevel"
     # The later format says in another way which tokens stand around a text, so it cannot be mixed with these steps.
-    is_later = stored.get("version", "1.0") != "1.0" and not CLASSES[name].frames
+    is_later = stored.get("version", "1.0") != "1.0" and not CLASSES[name].templates
     is_misnamed |= family in ("mistral", "modernbert", "phi3")
     is_as_stored = is_misnamed or is_later or vocabulary.of(stored).kind != CLASSES[name].kind
     return AS_STORED[0] if is_as_stored else name
@@ -255,28 +255,30 @@ def described(
     """Build the whole tokenizer.json."""
     numbers = {each["content"]: each["id"] for each in tokens}
     roles = {name.removesuffix("_token"): each["content"] for name, each in added.named(config).items()}
-    frames = rules.frames
-    if not frames and not stored.options:
+    templates = rules.templates
+    if not templates and not stored.options:
         bos, eos = (role if role in roles and config.get(f"add_{role}_token", False) else "" for role in ("bos", "eos"))
-        frames = (f"{bos} A {eos}", f"{bos} A {eos} | {bos} B {eos}")
-    framing = _framing(config, frames, roles, numbers) if frames else stored.options.get("post_processor")
-    return {"version": "1.0", "added_tokens": tokens, "post_processor": framing, **rules.steps(config, pieces)}
+        templates = (f"{bos} A {eos}", f"{bos} A {eos} | {bos} B {eos}")
+    post_processor = (
+        _post_processor(config, templates, roles, numbers) if templates else stored.options.get("post_processor")
+    )
+    return {"version": "1.0", "added_tokens": tokens, "post_processor": post_processor, **rules.steps(config, pieces)}
 
 
-def _framing(
-    config: Config, frames: tuple[str, str], roles: Mapping[str, str], numbers: Mapping[str, int]
+def _post_processor(
+    config: Config, templates: tuple[str, str], roles: Mapping[str, str], numbers: Mapping[str, int]
 ) -> Description:
-    used = sorted(set(" ".join(frames).split()) - {"A", "B", "|"})
+    used = sorted(set(" ".join(templates).split()) - {"A", "B", "|"})
     for role in used:
         if role not in roles:
             raise config.error(f"{role}_token", "its tokenizer_class needs that token")
     single, pair = (
         [
             {"SpecialToken" if part in used else "Sequence": {"id": part, "type_id": segment}}
-            for segment, parts in enumerate(frame.split("|"))
+            for segment, parts in enumerate(template.split("|"))
             for part in parts.split()
         ]
-        for frame in frames
+        for template in templates
     )
     special = {role: {"id": role, "ids": [numbers[roles[role]]], "tokens": [roles[role]]} for role in used}
     return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}

@@ -24,7 +24,7 @@ _TOKENS = {
 
 
 def spelling(model: Config) -> dict[str, Any]:
-    """The `blank`, and how `dimc.Pipeline` turns the other labels into text, or else why it cannot."""
+    """Return a CTC model's settings for `dimc.Pipeline`: the `blank`, and each label's text or why there is none."""
     without_text = {"blank": model.get("pad_token_id", 0), "characters": {}}
     config = TokenizerFiles.beside(model).config
     name = config.get("tokenizer_class", model.get("tokenizer_class", ""))
@@ -53,7 +53,7 @@ def spelling(model: Config) -> dict[str, Any]:
 
 
 def piece_spelling(model: Config) -> dict[str, Any]:
-    """How `dimc.Pipeline` turns the pieces of a tokenizer.json into text, or else why it cannot."""
+    """Return each label's text from a tokenizer.json, or why there is none, as settings for `dimc.Pipeline`."""
     files = TokenizerFiles.beside(model)
     stored = files.stored
     if not stored.options:
@@ -70,7 +70,7 @@ def piece_spelling(model: Config) -> dict[str, Any]:
 
 
 def _tokens(config: Config, letters: Config) -> dict[int, str]:
-    """Each label's token. The vocabulary comes first, then the added tokens, then special ones that have no number."""
+    """Each label's token. The vocabulary comes first, then the added tokens, then special ones that have no id."""
     tokens = added.numbered(config) | {letters.get(token, 0): token for token in letters.options}
     pieces = Pieces("CTC", {token: number for number, token in tokens.items()})
     return {each["id"]: each["content"] for each in added.tokens(config, Config.of(), pieces)} | tokens

@@ -19,7 +19,7 @@ class Delta(NamedTuple):
 class Answer:
     """Parses one answer as it is generated.
 
-    Text that may be the start of a marker is held back. What is marked as a call and is none stays text.
+    Text that may be the start of a marker is held back. A tool call that does not parse stays text.
 
     `markers` has the text of those special tokens that matter here. The answer may begin with a thought if it
     `reasons`, and begins within one if it `is_thinking`.
@@ -35,7 +35,7 @@ class Answer:
         self._deltas: list[Delta] = []
         self._has_calls = False
         self._unread = ""
-        self._opened = ""  # What came before the present call, in case it is none.
+        self._opened = ""  # The present call's opening marker, which becomes text if the call does not parse.
         self._searched = 0  # No closing marker before this ends the present call.
         self._is_last = False
         self._trims = is_thinking  # Whether white space after a marker is still to be dropped.

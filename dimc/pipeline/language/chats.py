@@ -45,7 +45,10 @@ class ChatRequest:
 
 
 class Chat:
-    """One request's `prompt`. Each of its answers takes its own `options` and its own `answer`."""
+    """A chat request that is ready to generate, with its `prompt` as token ids.
+
+    Each generation needs its own `options()` for the scheduler, and its own `answer()` to parse its text.
+    """
 
     def __init__(self, processor: Processor, request: ChatRequest) -> None:
         self._processor = processor

@@ -1,6 +1,6 @@
 """Limits a model's output to a JSON schema, a regular expression or a choice, with llguidance.
 
-A grammar is written in its dialect of Lark. A rule here is the right side of a line of that.
+Grammars are written in llguidance's dialect of Lark. A "rule" here is the right-hand side of a production.
 """
 
 import json
@@ -24,7 +24,7 @@ _LONGEST_MESSAGE = 300
 
 
 def as_json(option: str, given: object) -> str:
-    """The JSON of an option, if that is small enough."""
+    """Return an option as JSON, and refuse one that is too large."""
     try:
         text = checked_text(json.dumps(given, ensure_ascii=False, allow_nan=False))
     except (TypeError, ValueError, RecursionError, DimcError) as error:
@@ -42,7 +42,7 @@ def schema_rule(option: str, schema: object) -> str:
 
 def output_rule(response_format: Any = None, regex: Any = None, choice: Any = None) -> str | None:
     """The rule for an answer's text, from the options that `Pipeline.generate` describes."""
-    rules = [_of_format(response_format), _of_regex(regex), _of_choice(choice)]
+    rules = [_format_rule(response_format), _regex_rule(regex), _choice_rule(choice)]
     match [*filter(None, rules)]:
         case [_, _, *_]:
             raise OptionError("response_format", "an answer follows one of a response format, a regex and a choice")
@@ -51,7 +51,7 @@ def output_rule(response_format: Any = None, regex: Any = None, choice: Any = No
     return None
 
 
-def _of_format(given: Any) -> str | None:
+def _format_rule(given: Any) -> str | None:
     match given:
         case None | {"type": "text"}:
             return None
@@ -63,7 +63,7 @@ def _of_format(given: Any) -> str | None:
     raise OptionError("response_format", f"response_format is {forms}, not {given!r:.60}")
 
 
-def _of_regex(given: Any) -> str | None:
+def _regex_rule(given: Any) -> str | None:
     if given is None:
         return None
     if not isinstance(given, str) or not given:
@@ -75,7 +75,7 @@ def _of_regex(given: Any) -> str | None:
     return f"/{regex_to_lark(given, 'd')}/"  # Whoever writes \d wants no digits of other scripts.
 
 
-def _of_choice(given: Any) -> str | None:
+def _choice_rule(given: Any) -> str | None:
     if given is None:
         return None
     if not isinstance(given, list | tuple) or not given or not all(isinstance(each, str) for each in given):
@@ -139,7 +139,7 @@ class _Matcher:
     def fill_masks(self, masks: Array, draft: Sequence[int]) -> None:
         """Write a mask of the allowed tokens for the next step, and one after each token of the `draft`.
 
-        The lines after a token that may not come stay as they are, since they will not count.
+        The masks after a forbidden token stay as they are, since the draft is rejected there.
         """
         matcher = self._matcher
         taken = 0

@@ -92,7 +92,7 @@ class CallFormat:
     needs_opening = True
 
     def calls(self, text: str) -> list[Call] | None:
-        """Parse the calls in the text after `opening`, unless it is anything else."""
+        """Parse the text after `opening` as tool calls, or return None if it is anything else."""
         calls = [*map(_call, _json_values(text))]
         return [*filter(None, calls)] if calls and all(calls) else None
 

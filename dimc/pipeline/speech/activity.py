@@ -57,7 +57,7 @@ class Activity:
         return type(self)(self.is_active[frames], self.is_silent[frames])
 
     def passages(self, longest: int) -> list[Array]:
-        """The frames that are not silent, cut at pauses into pieces of at most `longest`, where there are any."""
+        """Return the frames that are not silent, cut into pieces of at most `longest` as far as pauses allow."""
         frames = np.flatnonzero(~self.is_silent)
         cuts = []
         start = 0
@@ -68,7 +68,10 @@ class Activity:
         return [each for each in np.split(frames, cuts) if len(each)]
 
     def late_pause(self, frames: Array) -> int | None:
-        """How many frames precede the middle of the clearest pause in their second half. Of equals, the last counts."""
+        """Find where to cut these frames: in the middle of the longest pause in their second half, if there is one.
+
+        All pauses from `_CLEAR_PAUSE` on count as equally long, and the last of equals is taken.
+        """
         half = len(frames) // 2
         pauses = [
             (min(stop - start, _CLEAR_PAUSE), (start + stop) // 2)

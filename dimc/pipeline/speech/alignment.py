@@ -32,7 +32,10 @@ class Span:
 def aligned_words(
     scores: Array, spans: Sequence[Span], activity: Activity, spell: Spell, *, is_spaced: bool
 ) -> list[list[Span]]:
-    """The words of each segment, none of which lies in a silence. The encoder has one frame for two of features."""
+    """Split each segment into words, and time them outside the silences.
+
+    The encoder has one frame for every two frames of features.
+    """
     starts = [word_starts(each.tokens, spell, is_spaced=is_spaced) for each in spans]
     words = [
         span.tokens[slice(*pair)] for span, own in zip(spans, starts, strict=True) for pair in pairwise([*own, None])
@@ -72,7 +75,7 @@ def word_starts(tokens: Sequence[int], spell: Spell, *, is_spaced: bool) -> list
 
 
 def word_frames(scores: Array, starts: Sequence[int], is_active: Array) -> list[tuple[int, int]]:
-    """The first frame and the stop of each word.
+    """Return the start frame and the stop frame of each word.
 
     `scores` is [tokens, heads, frames], with a last row for the token that ends the text. `starts` has each word's
     first token. Warping gives a pause to the word before or after it, so each word is then cut down to the one run of
@@ -103,6 +106,7 @@ def reunited(spans: Sequence[tuple[int, int]], words: Sequence[str]) -> list[tup
 
 
 def _attended(attention: Array, is_active: Array, offset: int) -> tuple[int, int]:
+    """Return the part of a word's frames that is active and gets the bulk of its attention."""
     start, stop = max(runs(is_active), key=lambda run: attention[slice(*run)].sum(), default=[0, len(attention)])
     totals = attention[start:stop].cumsum()
     early, late = start + np.searchsorted(totals, np.multiply(_BULK, totals[-1]))

@@ -59,7 +59,7 @@ def _windows(frames: int) -> list[tuple[int, slice]]:
 def segments(
     clip: int, path: Array, settings: Mapping[str, Any], sampling_rate: int, is_timed: bool
 ) -> Iterator[Segment]:
-    """The segments of a clip's path. Unless times are wanted, it is one."""
+    """Turn a clip's best path into segments. Unless times are wanted, there is only one."""
     words = [*joined_words(_letters(path, settings, sampling_rate))]
     if settings.get("lowercase"):
         words = [replace(each, text=each.text.lower()) for each in words]
@@ -77,7 +77,7 @@ def segments_of(clip: int, words: Sequence[Word], settings: Mapping[str, Any], i
 
 
 def _letters(path: Array, settings: Mapping[str, Any], sampling_rate: int) -> list[Word]:
-    """Each label that has a text, over the frames in which it is repeated."""
+    """Collapse a path's repeated labels, drop its blanks, and return each letter with its times."""
     starts = np.flatnonzero(np.diff(path, prepend=-1))
     seconds = (np.append(starts, len(path)) * settings["stride"] / sampling_rate).tolist()
     return [

@@ -41,7 +41,7 @@ def _by_frames(
             raise DimcError(f"{'a CTC model' if is_ctc else 'a transducer'} takes no {name}")
     if not settings["characters"]:
         reason = settings.get("refusal", "it was compiled without its vocab.json")
-        raise DimcError(f"this model gives only the numbers of tokens, since {reason}")
+        raise DimcError(f"this model gives only token ids, since {reason}")
 
     def segments() -> Iterator[Segment]:
         if is_ctc:

@@ -46,7 +46,9 @@ class Word:
 
 @dataclass(frozen=True)
 class Segment:
-    """A piece of the clip with this number. The texts of a clip's segments join to its text, and so do their words.
+    """A timed piece of the transcript of the clip with the index `clip`.
+
+    The texts of a clip's segments join to its text, and so do their words.
 
     The last three fields are Whisper's: its language's token, and its window's first frame and scores.
     """

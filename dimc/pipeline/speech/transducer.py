@@ -8,7 +8,7 @@ from dimc.pipeline.speech.ctc import joined_words, run_in_windows
 from dimc.pipeline.speech.transcripts import Word
 from dimc.runtime.calls.result import Result
 
-_SAME_WORD = 0.25  # In seconds. Two windows may time one word so differently.
+_SAME_WORD = 0.25  # The most seconds by which two windows differ on the start of one word.
 
 
 def timed_words(

@@ -14,13 +14,16 @@ from dimc.pipeline.speech.windows import Attempt, WindowDecoder
 from dimc.support.progress import progress
 
 _UNSPACED = ("zh", "yue", "ja", "th", "lo", "my", "km", "bo")
-_CUE_PAUSE = 2.0  # Seconds without words, through which no segment lasts.
+_CUE_PAUSE = 2.0  # This many seconds without words end a segment.
 _TIMESTAMP_ERROR = 100  # Frames by which Whisper's own times may miss the speech.
 
 
 @dataclass
 class _Recording:
-    """A clip while it is decoded. Its `language` is a guess until `has_language`. `latest` is its last token so far."""
+    """A clip while it is decoded.
+
+    Its `language` is a guess until `has_language`. `latest` has the tokens of its last span so far.
+    """
 
     number: int
     samples: int
@@ -173,7 +176,10 @@ class LongFormDecoder:
         passage.frames = passage.frames[length:]
 
     def _spans(self, tokens: list[int], length: int) -> tuple[list[Span], int]:
-        """A window's whole segments, and how far they reach. Two timestamps in a row stand between segments."""
+        """Split a window's tokens into finished segments, and return those and the frames that they cover.
+
+        Two timestamps in a row stand between segments.
+        """
         first = self.windows.settings["first_timestamp"]
         is_time = [token >= first for token in tokens]
 

@@ -37,12 +37,12 @@ class Thresholds:
 
 @dataclass(frozen=True)
 class Attempt:
-    """The tokens of a window, with their timestamps."""
+    """One decoding of a window at one temperature. Its tokens include the timestamps."""
 
     tokens: list[int]
     language: int
     scores: WindowScores
-    is_steady: bool = False  # Whether the window's sound is, as hiss and hum are.
+    is_steady: bool = False  # Whether the window's sound is steady, as hiss and hum are.
     encoded: Array | None = None
 
 
@@ -90,7 +90,10 @@ class WindowDecoder:
         return Activity.of(features, is_flat)
 
     def decode(self, windows: Sequence[Array], languages: Sequence[int], is_timed: bool) -> list[Attempt]:
-        """The first good attempt of each window, or else the best. A language of -1 is detected."""
+        """Decode the windows, and return each one's first good attempt, or else its best.
+
+        A language of -1 is detected.
+        """
         # As in Whisper, zeros follow the last frame.
         features = np.stack([np.pad(each, [(0, self.size - len(each)), (0, 0)]) for each in windows])
         encoded = self.functions["encode_features"](features=features)["encoded"]
@@ -131,12 +134,12 @@ class WindowDecoder:
         return np.array([self.settings["previous"], *kept] if kept else [], np.int32)
 
     def doubts_speech(self, attempt: Attempt) -> bool:
-        """Whether the model expected no speech before it began to write. In a steady sound, half the doubt does."""
+        """Whether the model expected no speech before it began to write. A steady sound halves the threshold."""
         probability = attempt.scores.no_speech_prob
         return probability is not None and probability > self._thresholds.no_speech / (2 if attempt.is_steady else 1)
 
     def is_silent(self, attempt: Attempt) -> bool:
-        """Whisper's no-speech rule. But the words that it is sure of in a steady sound do not count."""
+        """Whether a window has no speech, by Whisper's rule. In a steady sound, even a likely text does not count."""
         return self.doubts_speech(attempt) and (attempt.is_steady or self._is_unlikely(attempt))
 
     @cached_property

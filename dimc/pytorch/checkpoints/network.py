@@ -46,7 +46,7 @@ def quietly() -> Iterator[None]:
             logs.enable_progress_bar()
 
 
-class _Called(torch.nn.Module):  # type: ignore[misc]
+class _CallWrapper(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, model: torch.nn.Module, call: Callable[..., Outputs]) -> None:
         super().__init__()
         self.model = model
@@ -75,17 +75,20 @@ class ImportedNetwork(rf.Module):
     def traced(
         self, call: Callable[..., Outputs], examples: Outputs, dynamic: Mapping[str, list[int]]
     ) -> Callable[..., dict[str, rf.Tensor]]:
-        """What `call` computes with the module, on dimc's tensors. `dynamic` lists each input's ragged axes."""
+        """Export `call` with PyTorch, and return it as a function of dimc's tensors.
+
+        `dynamic` lists each input's ragged axes.
+        """
         shapes = {name: dict.fromkeys(dynamic.get(name, []), torch.export.Dim.DYNAMIC) for name in examples}
         with torch.no_grad():
-            exported = torch.export.export(_Called(self.module, call), (examples,), dynamic_shapes=[shapes])
+            exported = torch.export.export(_CallWrapper(self.module, call), (examples,), dynamic_shapes=[shapes])
         program = ImportedProgram(exported)
         for name, parameter in program.parameters.items():
             program.parameters[name] = vars(self).setdefault(name.removeprefix("model."), parameter)
         return lambda **inputs: program(**{f"inputs_{name}": each for name, each in inputs.items()})
 
     def outputs(self, **inputs: torch.Tensor) -> tuple[Any, Any]:
-        """What the module gives, and what its base gives the head."""
+        """Call the module, and return its output and that of its base model, which the head reads."""
         found = []
         with self.module.base_model.register_forward_hook(lambda _module, _inputs, output: found.append(output)):
             return self.module(**inputs, return_dict=True), found[0]

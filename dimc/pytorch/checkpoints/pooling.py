@@ -19,9 +19,9 @@ def pooled_outputs(network: ImportedNetwork, **inputs: torch.Tensor) -> Outputs:
 
 
 def _embedding(module: Any, result: Any, base: Any) -> torch.Tensor:
-    """The model's own pooling, or else its class token, or else the mean.
+    """Choose the embedding: the model's own pooling, or else its class token, or else the mean.
 
-    A pooler with a dense layer, such as ViT's, is mostly untrained.
+    A pooler with a dense layer, such as ViT's, is passed over, since it is mostly untrained.
     """
     if result.get("image_embeds") is not None:
         return result["image_embeds"]
@@ -36,7 +36,7 @@ def _embedding(module: Any, result: Any, base: Any) -> torch.Tensor:
 def pooled_functions(
     network: ImportedNetwork, medium: str, name: str, spec: Spec, run: Callable[[rf.Tensor], dict[str, rf.Tensor]]
 ) -> Functions:
-    """`encode_MEDIUM`, and with a head `classify_MEDIUM`, whose input has that name and spec."""
+    """Export `encode_MEDIUM`, and with a head `classify_MEDIUM`. Their one input has this name and spec."""
 
     def function(verb: str, outputs: tuple[str, ...]) -> Export:
         def call(*given: rf.Tensor, **named: rf.Tensor) -> dict[str, rf.Tensor]:

@@ -65,7 +65,7 @@ def functions(network: ImportedNetwork) -> Functions:
 
 
 def projected(network: ImportedNetwork) -> Functions:
-    """The text side of a model such as CLIP, which embeds texts and images in one space."""
+    """Export the text side of a model such as CLIP, which embeds texts and images in one space."""
     module = network.module
     config = module.config.text_config
     longest = _longest(module.text_model, config)
@@ -98,7 +98,7 @@ def _example(length: int = _EXAMPLE_TOKENS) -> torch.Tensor:
 
 
 def _longest(module: Any, config: Any) -> int:
-    """How many tokens it takes. RoBERTa's kin count positions from that of the padding token."""
+    """Return the most tokens that the model takes. RoBERTa's kin count positions from the padding token's id."""
     tables = (each for name, each in module.named_modules() if name.endswith("position_embeddings"))
     skipped = [each.padding_idx + 1 for each in tables if getattr(each, "padding_idx", None) is not None]
     positions = getattr(config, "max_position_embeddings", 0)
@@ -114,7 +114,7 @@ def tokenizer(folder: Path) -> TokenizerFiles:
             own = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             stored = json.loads(own.backend_tokenizer.to_str())
         except Exception as error:  # Some tokenizers have steps in Python, or need a further package.
-            warnings.warn(f"this model will take only the numbers of tokens: {error}", stacklevel=1)
+            warnings.warn(f"this model will take only token ids: {error}", stacklevel=1)
         else:
             options = {name: each for name, each in own.special_tokens_map.items() if isinstance(each, str)}
             options |= {"truncation_side": own.truncation_side, "model_input_names": own.model_input_names}

@@ -23,7 +23,7 @@ def _read(source: rf.Tensor, axis: rf.Dim | None, places: rf.Tensor, *, is_check
 def require_in_range(places: rf.Tensor, axis: rf.Dim | None) -> None:
     """Check that the indices are in range.
 
-    An index that PyTorch would refuse refuses the call, where the frontend would move it or drop it.
+    The frontend would clamp or drop such an index. PyTorch raises an error, so the call is refused here too.
     """
     if not _lies_within(places.value_in(current_trace()), (axis.dimension or 0) if axis else 1):
         length = axis.get_size_tensor() if axis else 1
@@ -56,7 +56,7 @@ def _index(
 ) -> Positional:
     """Index by tensors.
 
-    As in NumPy, the axes of the indices stand where those of the source did, or first if these were apart.
+    As in NumPy, the axes of the indices replace the indexed axes, or come first if those are not adjacent.
     """
     given = {at: each for at, each in enumerate(indices) if each}
     if any(each.tensor.dtype == "bool" for each in given.values()):

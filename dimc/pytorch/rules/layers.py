@@ -210,7 +210,7 @@ def _elman(
     state: rf.State,
     spatial_dim: rf.Dim,
 ) -> tuple[rf.Tensor, rf.State]:
-    """Build a cell of `nn.RNN`, for which the frontend has no layer."""
+    """Run one layer of `nn.RNN`, for which the frontend has no layer."""
     earlier = rf.Dim(hidden.size, name="earlier")
     inputs = rf.matmul(x, weights[0].spread([hidden, features], features), reduce=features)
     inputs = sum((each.renamed([hidden]) for each in weights[2:]), inputs)

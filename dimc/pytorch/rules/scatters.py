@@ -17,7 +17,7 @@ _REDUCTIONS = {"sum": ("sum", rf.add), "amax": ("max", rf.maximum), "amin": ("mi
 def _written(
     target: rf.Tensor, axis: rf.Dim, places: rf.Tensor, values: rf.Tensor, along: rf.Dim, reduction: str | None
 ) -> rf.Tensor:
-    """The target with the values that lie `along` a dim at their places. Without a reduction, the last stays."""
+    """Scatter the values, which lie `along` a dim, into the target at `places`. Without a reduction, the last wins."""
     require_in_range(places, axis)
     places, values = (each if along in each.dims else rf.expand_dim(each, along) for each in (places, values))
     if reduction:

@@ -103,7 +103,7 @@ class Batcher:
 
     @property
     def calls(self) -> int:
-        """How often the function has been called. The next call takes the place of one that was stopped."""
+        """How often the function has been called. A call that was stopped and then made again counts once."""
         return self._calls
 
     def submit(self, /, **inputs: Any) -> Future[Result]:

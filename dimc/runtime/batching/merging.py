@@ -39,6 +39,7 @@ def count_tokens(signature: Signature, tensor: TensorInfo, shape: Sequence[int])
 
 
 def merged(signature: Signature, requests: Sequence[Request]) -> list[Array]:
+    """Join the requests' arguments into those of one call."""
     arguments = []
     for position, tensor in enumerate(signature.arguments):
         arrays = [request.arguments[position] for request in requests]

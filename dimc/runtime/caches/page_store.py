@@ -29,7 +29,7 @@ class FreeList:
 class PageStore:
     """Counts the references to each page.
 
-    A page with a digest outlives them, until it is the least recently used of `most`.
+    A page in the prefix cache outlives its references. Once `most` pages exist, the least recently used is evicted.
     """
 
     def __init__(self, most: float) -> None:
@@ -61,7 +61,7 @@ class PageStore:
         return digest in self._by_digest
 
     def share(self, digest: bytes) -> int | None:
-        """The page with this digest, if there is one. It must not be written."""
+        """Take a reference to the page with this digest, if there is one. It must not be written."""
         if page := self._by_digest.get(digest):
             self._unused.pop(page, None)
             self._users[page] = self._users.get(page, 0) + 1

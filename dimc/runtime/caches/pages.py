@@ -33,7 +33,7 @@ class PageRun:
 class BlockTable:
     """The pages, the position and the slots of one stream.
 
-    It writes each of two slots in turn, so a call that fails leaves its value whole.
+    A cache that is not paged has a `pair` of slots for it. Calls write them in turn, so one that fails loses nothing.
     """
 
     pair: int
@@ -58,7 +58,10 @@ class BlockTable:
         return -((self.room - timesteps) // PAGE_SIZE)
 
     def ahead(self, timesteps: int) -> BlockTable:
-        """The same pages, for another row of a call. That row sees what this one and those between them write."""
+        """Return a table of the same pages that is `timesteps` further on, for another row of the same call.
+
+        That row sees what this one and those between them write.
+        """
         return BlockTable(self.pair, self.runs, self.slot, self.position + timesteps)
 
 
@@ -69,7 +72,7 @@ def pages_for(timesteps: int) -> int:
 class PageAllocator:
     """Hands out the pages of each of a function's cache groups, each from a store of its own.
 
-    A stream has pages up to the same position in all. But in a group of windows, it has only the last ones.
+    A stream's pages reach the same position in every group. In a group with a sliding window, it keeps only the last.
     """
 
     def __init__(self, most_pages: Sequence[float], keeps: Sequence[int | None]) -> None:
@@ -132,9 +135,12 @@ class PageAllocator:
             self.trim(block_table)
 
     def _reach(self, begun: int, digest: Callable[[int], bytes], most: int) -> int:
-        """The most pages after which a stream finds all that it reads: every earlier page, and those of its window."""
+        """Return how many pages a stream can skip by the prefix cache.
+
+        It must find all that it reads from there on: every earlier page in the first group, and those of its window.
+        """
         reach = begun
-        passed = 0  # So far, a window must have moved on.
+        passed = 0  # The window must begin at this page or later, since the one before is not cached for it.
         for number in takewhile(lambda each: digest(each) in self.pages, range(begun, most)):
             end = number + 1
             firsts = [_first_read(end * PAGE_SIZE, keep) for keep in self._keeps]

@@ -111,7 +111,9 @@ class CachePools:
                     raise
                 if is_full:
                     budget = self.allocator.pages.most * PAGE_SIZE
-                    raise CacheFullError(f"the streams need more than the cache's budget of {budget} frames") from None
+                    raise CacheFullError(
+                        f"the streams need more than the cache's budget of {budget} timesteps"
+                    ) from None
                 rate = max(2 * rate, 2.0 ** -max(sizes).bit_length())
         added = result[ADDED].tolist()
         self._rate = (
@@ -155,6 +157,7 @@ class CachePools:
         return self._pools.call([*arguments[:count], *places, *tables], arguments[count:])
 
     def _fit(self) -> None:
+        """Grow the pools to hold all pages and slots that have been handed out."""
         timesteps = {
             table: int(min(_doubled(store.numbers.end, _FEWEST_PAGES), store.most + 1)) * PAGE_SIZE
             for table, store in self._stores.items()

@@ -16,6 +16,8 @@ class PoolRunner(Protocol):
 
 
 class Pools(Protocol):
+    """The device memory of a function's caches."""
+
     def fit(self, timesteps: Mapping[int, int], slots: int) -> None:
         """Grow each paged cache's pool to the `timesteps` of its cache group, and the other pools to `slots`."""
 

@@ -16,7 +16,10 @@ Argument = Array | DeviceArray
 
 
 def prepare_arguments(signature: Signature, given: Mapping[str, Any], *, packed: bool = False) -> list[Argument]:
-    """The inputs in order, then the lengths of each ragged dim. Rows are padded, or else `packed` where they can be."""
+    """Return a call's arguments: the inputs in order, and then the lengths of each ragged dim.
+
+    Rows are padded, or else `packed` where they can be.
+    """
     _check_names(signature, given)
     call = _ArgumentBinder(signature, given)
     packing = signature.packable_inputs if packed else ()
@@ -33,7 +36,7 @@ def prepare_arguments(signature: Signature, given: Mapping[str, Any], *, packed:
 
 
 def _narrowed(array: Argument, dtype: np.dtype[Any]) -> Argument:
-    """Integers in the narrower type, if all of them fit."""
+    """Convert an array of integers to `dtype` if all of them fit, and else return it as it is."""
     if not isinstance(array, np.ndarray) or array.dtype.kind != "i":
         return array
     narrow = array.astype(dtype)
@@ -52,7 +55,10 @@ def _check_names(signature: Signature, given: Mapping[str, Any]) -> None:
 
 
 class _ArgumentBinder:
-    """The sizes and lengths that the inputs have given so far, each with the input that gave it."""
+    """Converts a call's inputs one by one, and checks that they agree on each dim's size and lengths.
+
+    It keeps which input gave each of those first, for its errors.
+    """
 
     def __init__(self, signature: Signature, given: Mapping[str, Any]) -> None:
         self.signature = signature
@@ -65,10 +71,14 @@ class _ArgumentBinder:
         value = self.given[tensor.name]
         ragged = self.signature.ragged_dims(tensor)
         if isinstance(value, DeviceArray):
-            return self.held(tensor, value)
+            return self.from_device(tensor, value)
         if not ragged or not isinstance(value, list | tuple):
             return self.array(value, tensor.dtype, tensor.dims, tensor.name)
-        if len(self.given) > 1 and all(self.dims[index].name in self.given for index in ragged) and _are_even(value):
+        if (
+            len(self.given) > 1
+            and all(self.dims[index].name in self.given for index in ragged)
+            and _have_equal_lengths(value)
+        ):
             return self.array(value, tensor.dtype, tensor.dims, tensor.name)
         outer = {index for dim in ragged for index in self.dims[dim].over}
         if len(outer) != 1 or not outer.issubset(tensor.dims):
@@ -78,7 +88,7 @@ class _ArgumentBinder:
             )
         return self.from_rows(tensor, value, outer.pop())
 
-    def held(self, tensor: TensorInfo, value: DeviceArray) -> Argument:
+    def from_device(self, tensor: TensorInfo, value: DeviceArray) -> Argument:
         self.agree_on_shape(value.shape, tensor.dims, tensor.name)
         for axis, lengths in lengths_by_axis(value).items():
             if (dim := self.dims[tensor.dims[axis]]).over:
@@ -172,7 +182,7 @@ def _widest_dtype(tensor: TensorInfo, rows: Sequence[Array]) -> np.dtype[Any]:
     return next((row.dtype for row in rows if row.dtype != dtype), dtype)
 
 
-def _are_even(rows: Sequence[Any]) -> bool:
+def _have_equal_lengths(rows: Sequence[Any]) -> bool:
     return len({len(row) for row in rows if isinstance(row, list | tuple) or np.ndim(row)}) <= 1
 
 

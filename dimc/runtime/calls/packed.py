@@ -1,4 +1,4 @@
-"""Rows that lie end to end in one line, as a function's entry point for rows takes and gives them."""
+"""Packed rows, which lie end to end without padding: when they pay, and how they are checked, split and padded."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -26,7 +26,7 @@ class Result(Mapping[str, Array]):
 
         `results` are buffer views of `owner`'s, or else arrays. An output is fetched when it is first read.
 
-        Those of the entry point for rows are `packed`, and are padded only on request.
+        If they are `packed` rows, they are padded only on request.
         """
         self._packed = signature.packable_outputs if packed else []
         self._signature = signature
@@ -163,7 +163,7 @@ class Result(Mapping[str, Array]):
 
 
 def with_lengths(result: Result) -> dict[str, Array]:
-    """The outputs, and then their lengths."""
+    """Return a result's outputs by name, and then the lengths of their ragged dims."""
     result._fetch(range(len(result._results)))
     arrays = dict(result)
     for output in result._signature.outputs:
@@ -181,7 +181,7 @@ def stored_arrays(result: Result) -> list[Array]:
 def later_on_device(result: Result, count: int, given: Sequence[Array | DeviceArray]) -> list[Array | DeviceArray]:
     """Return the outputs after the first `count` as arrays on the device.
 
-    Those are the hundreds of pools that were `given`.
+    They are the pools that the call was `given`. Those may be hundreds, so their `DeviceArray`s are reused.
     """
     pools = [*given]
     for number, contents in enumerate(result._results[count : count + len(pools)]):

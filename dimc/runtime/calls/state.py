@@ -13,6 +13,8 @@ from dimc.format.panels import from_panels
 
 
 class Stateful(Protocol):
+    """A loaded model whose parameters can be read and written."""
+
     @property
     def parameters(self) -> Sequence[ParameterInfo]: ...
 

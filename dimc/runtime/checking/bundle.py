@@ -45,6 +45,7 @@ class RecordedCall:
 
     @classmethod
     def made(cls, model: Functions, function: str, inputs: Mapping[str, Array], precision: str = "float32") -> Self:
+        """Call the model, and record its outputs or the message of its error."""
         try:
             return cls(function, inputs, with_lengths(model[function](**inputs)), precision)
         except DimcError as error:
@@ -98,7 +99,7 @@ def _difference(got: Array, wanted: Array, tolerance: float | None, precision: s
     if got.dtype.name in _TOLERANCES:
         if tolerance is None:
             tolerance = _TOLERANCES[got.dtype.name]
-            if precision != "float32":  # A last bit can tip a rounding, whose error then spreads.
+            if precision != "float32":  # An operand that differs in its last bit may round the other way.
                 tolerance = max(tolerance, _TOLERANCES[precision])
         got, wanted = (each.astype(complex if got.dtype.kind == "c" else float) for each in (got, wanted))
         # Masks such as -1e30 must not hide the errors of the other values.

@@ -10,7 +10,7 @@ from dimc.runtime.checking.bundle import RecordedCall
 
 
 def distances(reduced: Sequence[RecordedCall], exact: Sequence[RecordedCall]) -> Iterator[str]:
-    """A line for each output, over all the calls that both sides answer."""
+    """Yield a line for each output with its error, over all the calls that neither side refuses."""
     outputs: dict[str, list[tuple[Array, Array]]] = defaultdict(list)
     for own, other in zip(reduced, exact, strict=True):
         if not isinstance(own.answer, str) and not isinstance(other.answer, str):

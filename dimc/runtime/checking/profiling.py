@@ -30,6 +30,8 @@ _FLUSH_MS = 2  # The profiler holds 4096 events, and drops any more.
 
 @dataclass(frozen=True)
 class Profile:
+    """The dispatches of one call, with each kernel's work and source lines."""
+
     dispatches: Sequence[Dispatch]
     # The FLOPs and bytes of all dispatches of a kernel. Those that IREE generates have none.
     work: Mapping[str, tuple[int, int]]

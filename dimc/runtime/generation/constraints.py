@@ -11,9 +11,9 @@ class Constraint(Protocol):
     """Says which tokens may come next in one request. One thread at a time calls it."""
 
     def fill_masks(self, masks: Array, draft: Sequence[int]) -> None:
-        """Write which tokens may come next, and in each further line which may come after one more of the draft.
+        """Write a mask of the tokens that may come next, and a further mask after each token of the `draft`.
 
-        A line has a bit for each token, in int32 words. It runs beside the model's step, so it should release the GIL.
+        A mask has a bit for each token, in int32 words. It runs beside the model's step, so it should release the GIL.
         """
 
     def forced(self) -> Sequence[int]:

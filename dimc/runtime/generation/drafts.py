@@ -17,12 +17,12 @@ from dimc.runtime.generation.stepping import Row, StepFunction
 Drafts = Mapping[GenerationRequest, Sequence[int]]
 
 _LONGEST_DRAFT = 7
-_LATEST_WEIGHT = 0.125  # In a running rate of right guesses.
+_LATEST_WEIGHT = 0.125  # The weight of the latest guess in the moving average of the acceptance rate.
 _SHORT_MATCH = 2
 _LONG_MATCH = 4
 _DRAFT_STEP_COST = 0.2  # As a fraction of a step of the main model.
 _MOST_PADDING = 0.01  # Checkpoints of one family pad their vocabulary to different sizes.
-_RECOVERY = 0.01  # A draft model that has been silent so long gets another try.
+_RECOVERY = 0.01  # Added to the rate in each step without a draft, so that the draft model gets another try.
 
 
 class Drafter(Protocol):
@@ -37,7 +37,7 @@ def _updated(rate: float, is_right: bool) -> float:
 
 
 def _paying_length(first_rate: float, rate: float, break_even: float, request: GenerationRequest) -> int:
-    """Return how many guesses repay their rows.
+    """Return how many guesses are likely enough to be accepted that computing them pays.
 
     A guess counts only if all before it do. The last new token is never computed.
     """

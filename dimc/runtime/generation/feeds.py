@@ -52,6 +52,7 @@ class Feed:
 
 
 def add_rows(rows: list[Row], request: GenerationRequest, count: int, draft: Sequence[int]) -> Feed:
+    """Append the rows for `count` of a request's tokens and for its draft, and return where they lie."""
     first = len(rows)
     sampler = request.sampler
     tokens = request.tokens[request.computed : request.computed + count]
@@ -68,7 +69,7 @@ def add_rows(rows: list[Row], request: GenerationRequest, count: int, draft: Seq
 
 
 def limits_of(feeds: Sequence[Feed], rows: int, vocab: int) -> Array:
-    """The table of `dimc.format.sampling` for a step, of which these feeds have limits."""
+    """Build a step's table of `min_p` and token masks for `dimc.format.sampling`. Other rows allow every token."""
     limits = np.full((rows, limit_words(vocab)), -1, np.int32)
     limits[:, 0] = 0
     for feed in feeds:

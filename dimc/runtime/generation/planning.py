@@ -29,7 +29,7 @@ class Planner:
 
     Requests begin in order, when their prompts fit. If pages run out later, the youngest is preempted.
 
-    It waits again, and then reads all its tokens as a prompt. A prompt takes over the full pages that others have
+    It waits again, and then prefills all its tokens once more. A prompt takes over the full pages that others have
     filled with the same tokens. Neither changes a result: a token's bits depend neither on its batch nor on how its
     stream was cut into chunks.
     """
@@ -168,7 +168,7 @@ class Planner:
         scored = int(min(_MOST_SCORED, self._step.most_rows - len(self.running) + 1)) if self._may_split_rows else 1
         for request in sorted(prefilling, key=lambda each: (each.last_step, each.computed)):
             self._adopt_pages(request)
-            if request.source_length:  # An encoder cannot prefilled in chunks.
+            if request.source_length:  # An encoder cannot be prefilled in chunks.
                 if request.source_length < budget or not plan:
                     plan[request] = request.source_length + 1
                     budget -= plan[request]

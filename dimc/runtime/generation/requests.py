@@ -75,7 +75,10 @@ class GenerationRequest:
         return bool(self.constraint or self.sampler.min_p)
 
     def score_prompt(self, first: int, logits: Array) -> None:
-        """Take the logits after each token from `first` on. After a preemption, some come again."""
+        """Record the prompt's log probabilities, given the logits after each token from `first` on.
+
+        After a preemption, some of those come again.
+        """
         known = self.generation.prompt_logprobs
         for place in range(len(known), min(first + len(logits), len(self.tokens) - 1)):
             known.append(logprobs_of(logits[place - first], self.tokens[place + 1], self.prompt_logprobs or 0))
@@ -83,7 +86,7 @@ class GenerationRequest:
     def digest(self, page: int) -> bytes:
         """Return the digest of its salt and its tokens up to the end of that page.
 
-        Nobody can forge one, and so get another's page.
+        It is a cryptographic hash, so that no request can get another's page by a collision.
         """
         while (count := len(self._digests) - 1) <= page:
             tokens = array("i", self.tokens[count * PAGE_SIZE : (count + 1) * PAGE_SIZE])

@@ -43,7 +43,7 @@ class Generation:
 
     @classmethod
     def _of(cls, tokens: Sequence[int], finish_reason: str, speller: Speller) -> Self:
-        """Make one that has ended from tokens that were found elsewhere. A stop string may cut them short."""
+        """Make a finished generation of tokens that were found elsewhere. A stop string may cut them short."""
         generation = cls(speller)
         for count, token in enumerate(tokens, 1):
             if generation._add(token, finish_reason if count == len(tokens) else None):
@@ -95,7 +95,7 @@ class Generation:
                     await asyncio.wrap_future(each)
 
     def _updates(self) -> Iterator[NewToken | Future[None]]:
-        """Each piece, and what to wait for where the next has not come yet."""
+        """Yield each new token, or a future to wait for while the next has not come yet."""
         count = 0
         while True:
             has_ended = self._ended.done()
@@ -106,11 +106,11 @@ class Generation:
                 return self._ended.result()
             else:
                 self._waiters.append(changed := _pending())
-                if count == len(self._chosen) and not self._ended.done():  # Else it may have missed its call.
+                if count == len(self._chosen) and not self._ended.done():  # Else it may have missed its wake-up.
                     yield changed
 
     def _spelled(self) -> list[NewToken]:
-        """Spell the tokens so far. Whoever wants the text makes it, so that the steps need not wait for a tokenizer."""
+        """Detokenize the tokens so far. That is left to the reader, so that no step waits for a tokenizer."""
         with self._spelling:
             for token, reason in self._chosen[len(self._pieces) :]:
                 self._pieces.append(NewToken(token, *self._speller.spell(token, reason)))

@@ -16,7 +16,7 @@ from dimc.errors import DimcError
 from dimc.format.dtypes import Array
 from dimc.format.sampling import EDITS, OPTIONS, TABLES
 
-_COLDEST = 1e-30  # Whose inverse float32 holds.
+_COLDEST = 1e-30  # The lowest temperature. float32 still holds its inverse.
 _SEEDS = 2**31
 _SEED_STEP = 0x3C6EF372 | 1
 _FEWEST_EDITS = 64
@@ -46,6 +46,8 @@ def require_within(option: str, value: object, least: float, most: float = math.
 
 @dataclass(frozen=True)
 class Sampling:
+    """A request's options of sampling, which `Scheduler.submit` describes."""
+
     temperature: float
     top_k: int | None
     top_p: float
@@ -86,8 +88,8 @@ class Sampler:
         self._counts: Counter[int] = Counter()
         seed = None if sampling.seed is None else int(sampling.seed) % 2**64
         low, self._high_seed = (np.random.SeedSequence(seed).generate_state(2) % _SEEDS).tolist()
-        sharpness = 1 / min(max(sampling.temperature, _COLDEST), 1 / _COLDEST) if sampling.temperature else 0
-        self._options = sharpness, sampling.top_p, min(sampling.top_k or _SEEDS, _SEEDS - 1), low
+        inverse_temperature = 1 / min(max(sampling.temperature, _COLDEST), 1 / _COLDEST) if sampling.temperature else 0
+        self._options = inverse_temperature, sampling.top_p, min(sampling.top_k or _SEEDS, _SEEDS - 1), low
         for token in sampling.logit_bias:
             self._edit(token, 1)
         for token in {*prompt} if sampling.repetition_penalty != 1 else ():
@@ -126,7 +128,10 @@ class Sampler:
 
 
 def sampling_tables(samplers: Sequence[Sampler]) -> list[Array]:
-    """The options and the edits. Those are padded to few sizes, since each size may need a graph of its own."""
+    """Build a step's tables of sampling options and of edits to the logits, which are biases and penalties.
+
+    The edits are padded to few sizes, since each size may need a graph of its own.
+    """
     options = bytearray()
     edits = bytearray()
     end = 0

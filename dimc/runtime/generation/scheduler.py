@@ -274,7 +274,7 @@ class Scheduler:
 
     def _tokens(self, option: str, given: Any, count: int | None = None) -> list[int]:
         if not isinstance(given, Iterable) or isinstance(given, str | bytes):
-            raise OptionError(option, f"{option} takes the numbers of tokens, not a {type(given).__name__}")
+            raise OptionError(option, f"{option} takes token ids, not a {type(given).__name__}")
         tokens = given.tolist() if isinstance(given, np.ndarray) and given.ndim else [*given]
         last = (count or self._step.vocab) - 1
         for token in tokens:

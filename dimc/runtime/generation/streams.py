@@ -44,7 +44,7 @@ class Stream:
     def __init__(self, owner: "Streams", block_table: BlockTable) -> None:
         self._owner = owner
         self._block_table = block_table
-        # A finalizer may interrupt a call, so it only leaves word.
+        # A finalizer may interrupt a call, so it only queues the pages for release.
         self._closing = weakref.finalize(self, owner._closed.append, block_table)
 
     @property

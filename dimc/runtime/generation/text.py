@@ -100,7 +100,7 @@ class StopStrings:
 
 
 class Speller:
-    """Gives the text of one request's new tokens, up to a stop string."""
+    """Detokenizes one request's new tokens as they come, up to a stop string."""
 
     def __init__(
         self, decode: Decode | None, prompt: list[int], stops: Sequence[str], is_verbatim: bool = False

@@ -26,7 +26,7 @@ _MOST_TOKENS = 2**31 - 1
 
 
 def obstacle_to_beam(options: DecodingOptions) -> str | None:
-    """Name a field of the request that only the scheduler can follow."""
+    """Name a field of the request that a beam search cannot honour, if there is one."""
     asked = {name: options.scheduled.get(name, neutral) != neutral for name, neutral in _NEUTRAL.items()}
     asked |= {"n": options.choices > 1, "ignore_eos": options.ignores_end, "stop_token_ids": bool(options.stop_tokens)}
     return next((name for name, is_asked in asked.items() if is_asked), None)

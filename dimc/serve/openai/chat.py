@@ -50,7 +50,7 @@ _NEUTRAL: dict[str, Sequence[object]] = {
     "web_search_options": [],
 }
 _OWN = ("messages", "max_tokens", "max_completion_tokens", "logprobs", "top_logprobs", "chat_template_kwargs")
-_OF_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
+_TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 
 
 async def respond(context: Context, exchange: Exchange) -> Response | EventStream:
@@ -82,9 +82,11 @@ def chat_request(fields: Mapping[str, Any], rule: str | None, limits: Limits) ->
 
 def _decode(body: bytes, limits: Limits) -> tuple[ChatRequest, DecodingOptions]:
     fields = parse(body)
-    is_older = isinstance(fields, dict) and fields.get("max_completion_tokens") is None
-    own = [*_OWN, *_OF_TOOLS, *_IGNORED]
-    options = decoding_options(fields, "max_tokens" if is_older else "max_completion_tokens", None, own, _NEUTRAL)
+    uses_max_tokens = isinstance(fields, dict) and fields.get("max_completion_tokens") is None
+    own = [*_OWN, *_TOOL_FIELDS, *_IGNORED]
+    options = decoding_options(
+        fields, "max_tokens" if uses_max_tokens else "max_completion_tokens", None, own, _NEUTRAL
+    )
     count = alternatives(fields, "top_logprobs")
     if field(fields, "logprobs", bool, optional=True):
         options = replace(options, scheduled={**options.scheduled, "logprobs": count or 0})
@@ -94,7 +96,7 @@ def _decode(body: bytes, limits: Limits) -> tuple[ChatRequest, DecodingOptions]:
 
 
 class _MessageWriter:
-    """Writes one choice of a chat. Thoughts go by two names, of which some clients know one and some the other."""
+    """Writes one choice of a chat. Clients know its reasoning as `reasoning` or `reasoning_content`, so it has both."""
 
     def __init__(self, answer: Answer, tokenizer: Tokenizer, generation: Generation, options: DecodingOptions) -> None:
         self._answer = answer

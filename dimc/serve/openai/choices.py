@@ -79,7 +79,7 @@ async def answer(
     *,
     is_counted: bool = True,
 ) -> Response | EventStream:
-    """Answer with these generations. Unless it `is_counted`, what is generated is not part of the answer."""
+    """Respond with these generations, whole or as a stream. Their tokens are in the usage only if `is_counted`."""
     writers = [format.writer(index // options.choices, each) for index, each in enumerate(generations.all)]
     common = {"id": f"{format.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": options.model}
     prompt_tokens = sum(map(len, prompts))

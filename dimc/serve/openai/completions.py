@@ -87,7 +87,7 @@ async def _with_encoder(
 ) -> Generations:
     """Start the generations of a model with an encoder.
 
-    Such a model is after the one best text, so it samples only if it is asked to.
+    Such a model is used to find the one best text, so it samples only if it is asked to.
     """
     if asked.echoes:
         raise invalid("echo", "a model with an encoder does not continue its prompt, and so does not echo it")
@@ -141,7 +141,11 @@ class _TextWriter:
         self._length = len(self._echo)
 
     def opening(self) -> Fields | None:
-        return {"text": self._echo, "logprobs": self._written(self._of_prompt())} if self._asked.echoes else None
+        return (
+            {"text": self._echo, "logprobs": self._logprob_fields(self._prompt_entries())}
+            if self._asked.echoes
+            else None
+        )
 
     def add(self, piece: NewToken) -> Fields | None:
         if self._asked.only_echoes:
@@ -150,18 +154,18 @@ class _TextWriter:
         self._length += len(piece.text)
         if not self._asked.options.is_streamed or not (piece.text or piece.finish_reason or self._asked.has_logprobs):
             return None
-        logprobs = self._written(self._of_new_tokens(len(self._offsets) - 1))
+        logprobs = self._logprob_fields(self._new_entries(len(self._offsets) - 1))
         return {"text": piece.text, "logprobs": logprobs, "finish_reason": piece.finish_reason}
 
     def whole(self) -> Fields:
-        logprobs = self._written([*self._of_prompt(), *self._of_new_tokens(0)])
+        logprobs = self._logprob_fields([*self._prompt_entries(), *self._new_entries(0)])
         if self._asked.only_echoes:
             return {"text": self._echo, "logprobs": logprobs, "finish_reason": "length"}
         generation = self._generation
         return {"text": self._echo + generation.text, "logprobs": logprobs, "finish_reason": generation.finish_reason}
 
-    def _of_prompt(self) -> list[tuple[int, Logprobs | None, int]]:
-        """Each token with its log probabilities and its offset. Nothing comes before the first, so it has none."""
+    def _prompt_entries(self) -> list[tuple[int, Logprobs | None, int]]:
+        """List the prompt's tokens with their log probabilities and offsets. The first token has no probability."""
         if not self._asked.echoes or not self._asked.has_logprobs:
             return []
         entries = []
@@ -175,11 +179,11 @@ class _TextWriter:
             offset += sum(byte & 0xC0 != 0x80 for byte in data)  # The first bytes of characters.
         return entries
 
-    def _of_new_tokens(self, first: int) -> list[tuple[int, Logprobs | None, int]]:
+    def _new_entries(self, first: int) -> list[tuple[int, Logprobs | None, int]]:
         pairs = zip(self._generation.logprobs[first : len(self._offsets)], self._offsets[first:], strict=False)
         return [(each.token, each, offset) for each, offset in pairs]
 
-    def _written(self, entries: Sequence[tuple[int, Logprobs | None, int]]) -> Fields | None:
+    def _logprob_fields(self, entries: Sequence[tuple[int, Logprobs | None, int]]) -> Fields | None:
         def top(own: Logprobs) -> dict[str, float]:
             """Return the likeliest tokens, with the token itself. Of two tokens with one text, the likelier stays."""
             ranked = sorted((own.top | {own.token: own.logprob}).items(), key=lambda item: item[1])

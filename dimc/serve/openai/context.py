@@ -32,6 +32,7 @@ def require_known(fields: Collection[str], known: Collection[str]) -> None:
 
 
 def require_few(texts: Sequence[Sequence[object]], param: str, limits: Limits) -> None:
+    """Refuse a request that has no texts, too many, or too many characters."""
     if not 0 < len(texts) <= limits.texts:
         raise invalid(param, f"{param} must have from 1 to {limits.texts} items, not {len(texts)}")
     if sum(map(len, texts)) > limits.characters:
@@ -48,6 +49,7 @@ def texts_or_tokens(fields: Mapping[str, Any], param: str, limits: Limits) -> li
 
 
 async def tokenising(characters: int, tokenise: Callable[[], T]) -> T:
+    """Call `tokenise`, in a thread if the text is long enough to keep other requests waiting."""
     return await anyio.to_thread.run_sync(tokenise) if characters > _QUICK_CHARACTERS else tokenise()
 
 
@@ -90,7 +92,10 @@ class Context:
         return Task(artifact, artifact.processor, artifact.functions[function])
 
     async def rows(self, task: Task, inputs: Mapping[str, Sequence[Any]], output: str) -> tuple[list[Array], int]:
-        """The output for each row of `ids`, and the number of tokens. Other requests get a turn after each batch."""
+        """Call the model in batches, and return its output for each row of `ids` and the number of tokens.
+
+        Other requests get a turn after each batch.
+        """
         sizes = [len(each) for each in inputs["ids"]]
         if sum(sizes) > self.limits.tokens:
             raise invalid(None, f"a request may have {self.limits.tokens} tokens, not {sum(sizes)}")

@@ -38,6 +38,8 @@ _MOST_LISTED_TOKENS = 4096
 
 @dataclass(frozen=True)
 class DecodingOptions:
+    """How a request wants its texts generated. `scheduled` has the options for `Scheduler.submit`."""
+
     model: str
     choices: int  # For each prompt.
     is_streamed: bool
@@ -45,12 +47,12 @@ class DecodingOptions:
     ignores_end: bool
     stop_tokens: Sequence[int]
     scheduled: Mapping[str, Any]
-    rule: str | None  # What each text has to match.
+    rule: str | None  # The grammar rule that each text has to match.
 
     def of_choice(self, number: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """Return one choice's options, with the `defaults` of the checkpoint.
 
-        A prompt's choices take the seeds from the request's on.
+        Each choice's seed is the request's plus its `number`.
         """
         options = {**defaults, **self.scheduled}
         ignores_end = self.ignores_end and "constraint" not in options  # Nothing else may follow a complete text.
@@ -129,7 +131,7 @@ def _rule(given: Mapping[str, Any]) -> str | None:
 
 
 def alternatives(given: Mapping[str, Any], name: str) -> int | None:
-    """The field that says how many likeliest tokens to list."""
+    """Read and check the field that says how many of the likeliest tokens to list."""
     count: int | None = field(given, name, int, optional=True)
     require_within(name, count or 0, 0, MOST_ALTERNATIVES, Integral)
     return count
@@ -138,5 +140,5 @@ def alternatives(given: Mapping[str, Any], name: str) -> int | None:
 def _logit_bias(given: object) -> dict[int, Any]:
     is_by_token = isinstance(given, dict) and all(re.fullmatch("[0-9]{1,10}", key) for key in given)
     if not isinstance(given, dict) or not is_by_token or len(given) > _MOST_LISTED_TOKENS:
-        raise invalid("logit_bias", f"logit_bias maps at most {_MOST_LISTED_TOKENS} numbers of tokens to their biases")
+        raise invalid("logit_bias", f"logit_bias maps at most {_MOST_LISTED_TOKENS} token ids to their biases")
     return {int(token): bias for token, bias in given.items()}

@@ -20,7 +20,7 @@ from dimc.serve.json_fields import field, parse, shown
 from dimc.serve.limits import Limits
 from dimc.serve.openai.context import Context, invalid, require_known, texts_or_tokens, tokenising
 
-_BYTES_PER_VALUE = {"float": 20, "base64": 1}  # For base64, that of the JSON which would take as long.
+_BYTES_PER_VALUE = {"float": 20, "base64": 1}  # Bytes of JSON that take as long to write as one value.
 _TRUNCATING = ("truncate", "truncate_prompt_tokens")  # As Text Embeddings Inference and vLLM name it.
 _FOREIGN_TOKENS = (
     "these are not the tokens of {}, whose inputs begin with {} and end with {}. Send texts instead: "
@@ -52,7 +52,7 @@ async def respond(context: Context, exchange: Exchange) -> Response:
 
 
 async def embedded(context: Context, exchange: Exchange, asked: EmbeddingRequest) -> tuple[Array, int]:
-    """The embeddings, and the number of their tokens."""
+    """Embed a request's inputs, and return the embeddings with the number of input tokens."""
     task = context.task(exchange, asked.model, "encode", "embed texts")
     signature = task.function.signature
     (features,) = (signature.dims[each.dims[-1]].size for each in signature.outputs if each.name == "embedding")

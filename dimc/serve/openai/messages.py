@@ -13,7 +13,7 @@ _TEXTS = {
     "assistant": {"name": "name", "reasoning": "reasoning_content", "reasoning_content": "reasoning_content"},
     "tool": {"name": "name", "tool_call_id": "tool_call_id"},
 }
-_OF_CLIENTS = ("parsed",)  # A client adds this to an answer, from its content.
+_ADDED_BY_CLIENTS = ("parsed",)  # A client adds this to an answer, from its content.
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
 
 
@@ -38,7 +38,7 @@ def _message(given: Any, param: str) -> dict[str, Any]:
     texts = _TEXTS.get(role, {"name": "name"})
     calls = given.get("tool_calls") if role == "assistant" else None
     # A client sends an earlier answer back as it came, with empty fields.
-    for name in given.keys() - {"role", "content", *texts, *_OF_CLIENTS, *(["tool_calls"] if calls else [])}:
+    for name in given.keys() - {"role", "content", *texts, *_ADDED_BY_CLIENTS, *(["tool_calls"] if calls else [])}:
         if given[name]:
             raise invalid(f"{param}.{name[:60]}", f"this server supports no {shown(name)} in a message of the {role}")
     content = given.get("content")

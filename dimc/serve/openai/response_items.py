@@ -29,7 +29,7 @@ class OutputItems:
         self._generation = generation
         self._tokens = 0
         self._listed = 0  # The number of tokens before the next text.
-        self._open: str | None = None  # The field.
+        self._open: str | None = None  # The message field whose item is open.
         self._texts: list[str] = []
         self._logprobs: list[dict[str, Any]] = []
 

@@ -42,7 +42,7 @@ _NEUTRAL: dict[str, Sequence[object]] = {
     "response_format": [],
     "truncation": ["disabled"],
 }
-_OF_STORED_STATE = ("previous_response_id", "conversation", "prompt")
+_STATEFUL_FIELDS = ("previous_response_id", "conversation", "prompt")
 _LOGPROBS = "message.output_text.logprobs"
 
 
@@ -105,7 +105,7 @@ def _decode(body: bytes, limits: Limits) -> _ResponseRequest:
     """Parse and check a request's body."""
     fields = parse(body)
     field(fields, "model", str)
-    for name in filter(fields.get, _OF_STORED_STATE):
+    for name in filter(fields.get, _STATEFUL_FIELDS):
         raise invalid(name, f"this server stores nothing, and so has no {name}; send the whole history as input")
     options = decoding_options(fields, "max_output_tokens", None, [*_OWN, *_IGNORED], _NEUTRAL)
     count = alternatives(fields, "top_logprobs")

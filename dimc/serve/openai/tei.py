@@ -44,7 +44,7 @@ async def rerank(context: Context, exchange: Exchange) -> Response:
 
 
 def _fields(body: bytes, own: Sequence[str]) -> tuple[Mapping[str, Any], str]:
-    """The fields that are not null, and any model."""
+    """Parse a body, and return its fields that are not null and the name of its model, which may be empty."""
     fields = parse(body)
     model = field(fields, "model", str, optional=True) or ""
     given = {name: each for name, each in fields.items() if each is not None}

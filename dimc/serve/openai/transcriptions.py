@@ -161,7 +161,7 @@ def _scored_fields(number: int, segment: Segment) -> dict[str, Any]:
 
 
 async def _events(task: Task, segments: Iterator[Segment]) -> AsyncGenerator[object, None]:
-    """A delta for each segment as soon as it is settled."""
+    """Yield an event for each segment as soon as it is final, and then one with the whole text."""
     pieces = text_pieces(segments)
     sent = []
     while piece := await in_thread(task.function, partial(next, pieces, "")):

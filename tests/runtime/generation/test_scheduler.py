@@ -202,7 +202,7 @@ def test_an_idle_scheduler_has_no_thread():
         ([1] * 201, {}, "at most 200, and this one has 201"),
         ([23], {}, "no token from 0 to 22"),
         ([1.0], {}, "holds 1.0"),
-        ("text", {}, "numbers of tokens"),
+        ("text", {}, "token ids"),
         ([1], {"max_new_tokens": 0}, "max_new_tokens is an integer from 1 on"),
         ([1], {"temperature": float("nan")}, "temperature is a number"),
         ([1], {"top_p": 1.5}, "top_p is a number from 0 to 1"),

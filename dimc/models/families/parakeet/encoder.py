@@ -19,7 +19,7 @@ ENCODER_KEYS = MODEL_KEYS | Keys(
         hidden_size num_hidden_layers num_attention_heads intermediate_size hidden_act subsampler_hidden_act
         attention_bias convolution_bias conv_kernel_size subsampling_* num_mel_bins scale_input
     """,
-    # transformers sets the second to the number of heads, and computes as many positions as it needs.
+    # transformers gives each head keys of its own, and computes as many positions as it needs.
     harmless="layerdrop num_key_value_heads max_position_embeddings",
     refused={"head_dim": []},
 )
@@ -63,6 +63,8 @@ class Subsampling(rf.Module):
 
 
 class ConvolutionModule(rf.Module):
+    """A Conformer's convolution block: a gated linear layer, a depthwise convolution and another linear layer."""
+
     def __init__(self, config: Config, width: rf.Dim, act: Activation) -> None:
         size = config.count("conv_kernel_size", 9)
         if size % 2 == 0:
@@ -112,6 +114,8 @@ class FastConformerBlock(rf.Module):
 
 
 class FastConformer(rf.Module):
+    """Parakeet's encoder: convolutional subsampling, and then Conformer blocks."""
+
     def __init__(self, config: Config) -> None:
         width = config.dim("hidden_size", "width", 1024)
         self.dims = BlockDims.of(config, width, "num_attention_heads", config.dim("intermediate_size", "hidden", 4096))

@@ -8,7 +8,7 @@ from dimc.models.preprocessing import feature_extractor
 
 FEATURE_KEYS = Keys(
     honoured="sampling_rate hop_length n_fft win_length feature_size preemphasis",
-    # Each row is heard alone, and so without padding. transformers computes the filters anew.
+    # Each row is computed as if alone, without padding. transformers computes the filters anew.
     harmless="padding_side padding_value return_attention_mask mel_filters _* processor_class",
     refused={"auto_map": [{}], "feature_extractor_type": ["ParakeetFeatureExtractor"]},
 )

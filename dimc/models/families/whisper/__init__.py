@@ -52,7 +52,10 @@ def build(config: Config) -> Pretrained:
     # The windows are judged by their mean log-probability, which is the score at a penalty of 1.
     generation.require("length_penalty", 1)
     beam = Beam.of(generation, _BEAM)
-    functions = [*_of_audio(transcriber, beam, prompt_tokens.translates), *_of_features(transcriber, beam)]
+    functions = [
+        *_audio_functions(transcriber, beam, prompt_tokens.translates),
+        *_long_form_functions(transcriber, beam),
+    ]
     whisper = {
         "window": model.features.window.size,
         "stride": model.features.window.size // model.frames.size,
@@ -88,8 +91,8 @@ def _prompt_specs(batch: rf.Dim) -> dict[str, Spec]:
     return {"language": Spec([batch], "int32"), "translate": Spec([], "bool"), "timestamps": Spec([], "bool")}
 
 
-def _of_audio(transcriber: Transcriber, beam: Beam, translates: bool) -> list[Export]:
-    """The functions that search once in a clip of at most one window."""
+def _audio_functions(transcriber: Transcriber, beam: Beam, translates: bool) -> list[Export]:
+    """Export the functions that transcribe a clip of at most one window in a single search."""
     model = transcriber.model
     batch = transcriber.batch
     specs = {"audio": Spec([batch, transcriber.samples], "float32")}
@@ -115,8 +118,8 @@ def _of_audio(transcriber: Transcriber, beam: Beam, translates: bool) -> list[Ex
     return [transcribe, decode, decode_beam]
 
 
-def _of_features(transcriber: Transcriber, beam: Beam) -> list[Export]:
-    """The functions with which `dimc.Pipeline` takes a recording's features, and judges and times each text."""
+def _long_form_functions(transcriber: Transcriber, beam: Beam) -> list[Export]:
+    """Export the separate steps with which `dimc.Pipeline` transcribes: features, encoder, searches and alignment."""
     model = transcriber.model
     batch = transcriber.batch
     mels = model.features.mels
@@ -178,7 +181,8 @@ def _of_features(transcriber: Transcriber, beam: Beam) -> list[Export]:
 def _prepared(tensors: Tensors) -> Tensors:
     """Complete a checkpoint's tensors.
 
-    Keys have no bias. And the decoder, which waits for memory, gets the float16 that it was trained in.
+    The keys' projections get a bias of zeros. The decoder is bound by memory bandwidth, so its weights become float16
+    wherever that loses nothing.
     """
     keys = [name for name in tensors if name.endswith("k_proj.weight")]
     prepared = {name.replace("weight", "bias"): np.zeros(tensors[name].shape[0], np.float32) for name in keys} | tensors

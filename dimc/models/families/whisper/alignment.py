@@ -11,7 +11,7 @@ _MOST_GUESSED = 32
 
 
 def alignment_heads(generation: Config, model: Whisper) -> list[tuple[int, int]]:
-    """The layer and the number of each head, in order. Without a list of them, those of the upper layers stand in."""
+    """Return the alignment heads as (layer, head). If the checkpoint lists none, the upper layers' heads stand in."""
     layers = len(model.decoder)
     every = [*product(range(layers), range(model.decoder[0].cross.dims.heads.size))]
     # A distilled checkpoint may still list heads of the layers that it has lost.

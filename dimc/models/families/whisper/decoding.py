@@ -65,11 +65,11 @@ class Transcriber:
         translate: rf.Tensor | bool,
         timestamps: rf.Tensor | bool,
     ) -> tuple[dict[str, Any], rf.State]:
-        """The arguments of a search, and its prompt with each row's `language` and `no_speech_prob`.
+        """Prefill the prompt. Return the arguments of a search, and each row's `language` and `no_speech_prob`.
 
         The `caches` hold what comes before the start token. A language that is given as -1 is detected.
         """
-        prompt = self._read_prompt(memories, caches, language, translate, timestamps)
+        prompt = self._prefill_prompt(memories, caches, language, translate, timestamps)
         begin = prompt.caches[0].accum_axis.get_size_tensor()
 
         def step(token: rf.Tensor, state: rf.State) -> tuple[rf.Tensor, rf.State]:
@@ -94,7 +94,7 @@ class Transcriber:
             return self.candidates[0]
         return rf.reduce_argmax(logits + rf.where(self._is_among(self.candidates), 0.0, -math.inf), axis=self.vocab)
 
-    def _read_prompt(
+    def _prefill_prompt(
         self,
         memories: list[rf.State],
         earlier: list[rf.State],
@@ -102,7 +102,7 @@ class Transcriber:
         translate: rf.Tensor | bool,
         timestamps: rf.Tensor | bool,
     ) -> rf.State:
-        """The prompt's last token, and the KV caches of those before it.
+        """Feed the prompt to the decoder, and return its last token with the KV caches of those before it.
 
         A prompt is the start token, any language and task, and perhaps the token that rules out timestamps.
         """

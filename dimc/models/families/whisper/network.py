@@ -37,6 +37,8 @@ NAMES = {
 
 
 class Whisper(rf.Module):
+    """Whisper's network: a log-mel front end, an encoder over one window, and a decoder that attends to it."""
+
     def __init__(self, config: Config) -> None:
         width = config.dim("d_model", "width")
         act = activation(config, "activation_function", "gelu")
@@ -67,7 +69,7 @@ class Whisper(rf.Module):
             self.untie()
 
     def untie(self) -> None:
-        """Give it a head of its own."""
+        """Give the model an output layer of its own, in place of the tied embedding."""
         self.head = rf.Linear(self.words.out_dim, self.words.in_dim, with_bias=False)
 
     def encode(self, features: rf.Tensor, time: rf.Dim) -> rf.Tensor:
@@ -83,14 +85,14 @@ class Whisper(rf.Module):
         return [layer.cross.memory(encoded, self.frames) for layer in self.decoder]
 
     def prefill(self, memories: list[rf.State], tokens: rf.Tensor, axis: rf.Dim) -> list[rf.State]:
-        """Read given tokens. Returns each layer's KV `cache`, and the `queries` of its cross-attention."""
+        """Run the decoder over whole texts. Return each layer's KV `cache`, and its cross-attention's `queries`."""
         positions = rf.set_sparse_dim(rf.range_over_dim(axis), self.decoder_positions.in_dim)
         x = self.words(rf.set_sparse_dim(tokens, self.words.in_dim)) + self.decoder_positions(positions)
         layers = []
         for layer, memory in zip(self.decoder, memories, strict=True):
             x, cache = layer.attend(x, axis, KVCache())
             layers.append(rf.State(cache=cache, queries=layer.cross.queries(layer.cross_norm(x))))
-            x = layer.consult(x, memory)
+            x = layer.after_self_attention(x, memory)
         return layers
 
     def step(
