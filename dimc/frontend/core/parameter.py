@@ -75,7 +75,7 @@ class Parameter(Tensor):
         if _copies_share.get():
             return self
         clone = super().__deepcopy__(memo)
-        vars(clone)["_slots"] = {}
+        vars(clone)["_state_variables"] = {}
         return clone
 
     @property

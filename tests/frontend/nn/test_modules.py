@@ -113,3 +113,17 @@ def test_initial_values_scale_with_the_fan_in(init, variance, bound):
     values = init.sample((100, 400), np.random.default_rng(0))
     assert values.var() == pytest.approx(variance / 100, rel=0.03)
     assert np.abs(values).max() == pytest.approx(bound * (variance / 100) ** 0.5, rel=0.01)
+
+
+def test_copies_have_their_own_optimizer_state():
+    first = ScaleBy(1.0)
+    layers = rf.ModuleList(first, copy.deepcopy(first))
+    optimizer = rf.optim.SGD(layers, 1.0, momentum=0.5)
+
+    @dimc.export({}, model=layers)
+    def step():
+        optimizer.step([rf.convert_to_tensor(1.0), rf.convert_to_tensor(10.0)])
+        return rf.stack([each.factor for each in layers])[0]
+
+    call = dimc.interpret(step)
+    assert [call()["output"].tolist() for _ in range(2)] == [[0, -9], [-1.5, -24]]
