@@ -181,7 +181,8 @@ class IntegerSums:
         is_biased = not self.by_group and not self.dot.is_signed
         zero = block.kernel.constant(0, vector(tile.lanes, I32))
         firsts = [self.trailer(each, CORRECTION) if is_biased else zero for each in levels]
-        block.prefetch(first_line, self.group_lines * tile.width // (4 if tile.is_short else 2))
+        sharers = 1 if len(levels) < tile.rows else 4 if tile.is_short else 2  # A low tile may be the only one.
+        block.prefetch(first_line, self.group_lines * tile.width // sharers)
         parts = self.format.parts
         widen = self.dot.widen
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from dimc.format.dtypes import stored_itemsize
 from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.summation import LONGEST_DEPTH
 from dimc.targets.cpu.kernels.kernel import Memory
@@ -26,6 +27,7 @@ _BLOCK_BYTES = 2**18
 _K_BLOCK = 384  # In lines of a panel.
 _L1_K_BLOCK = 128  # A short tile reads its weights faster than the L2 cache delivers them.
 _SHORT_K_BLOCK = 64
+_BYTES_AHEAD = 4096
 
 
 def rows_of_block(tile: RegisterTile, row_words: int) -> int:
@@ -70,14 +72,16 @@ class VectorLayer(LinearLayer):
         depth = self.weights.lines
         own = panel * (depth * tile.width)
         tiles = (end_row - first_row).ceildiv(tile.rows)
-        # A tile on its own is better off without prefetching, and asks for what it has.
+        # Several tiles share the prefetching of the next K block. A lone one runs a fixed distance ahead of itself.
         has_company = tiles.compare("gt", 1)
-        prefetch_stride = has_company.select(kernel.index(tile.width).ceildiv(tiles), 0)
+        prefetch_stride = kernel.index(tile.width).ceildiv(tiles.max(1))
+        lone_start = own + _BYTES_AHEAD // stored_itemsize(weights.dtype)
         with kernel.loop(0, depth, k_block) as start, kernel.loop(first_row, end_row, tile.rows) as top:
             stop = (start + k_block).min(depth)
             within = top - first_row
             following = (own + stop * tile.width) % (self.panels * depth * tile.width)
-            ahead = has_company.select(following + within // tile.rows * prefetch_stride * (stop - start), own)
+            share = following + within // tile.rows * prefetch_stride * (stop - start)
+            ahead = has_company.select(share, lone_start + start * tile.width)
             steps = KBlock(kernel, tile, weights + own, start, stop, weights + ahead, prefetch_stride)
             self.add_tile(steps, self.sums + within * tile.width, top, (end_row - top).min(tile.rows), panel)
 
