@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dimc.format.buckets import Convention
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
-from dimc.ir.graph import Block, Value
+from dimc.ir.graph import Block, Value, postorder
 from dimc.ir.traits import Trait
 from dimc.targets.cuda import size_kernel
 from dimc.targets.cuda.size_values import size_values
@@ -96,8 +96,8 @@ class _GroupingLowering(BucketLowering):
     def _is_on_host(self, value: Value, bind: Value) -> bool:
         if not isinstance(bind.op, ops.Reserve):
             return self.is_fetched(value)
-        extents = (self._has_extent(dim, bind) for dim in value.op.named_dims())
-        return all(extents) and all(self._is_on_host(each, bind) for each in value.operands)
+        steps = postorder(value, lambda each: each.operands)
+        return all(self._has_extent(dim, bind) for each in steps for dim in each.op.named_dims())
 
     def _is_at_hand(self, value: Value) -> bool:
         is_free = isinstance(value.op, ops.Constant) or (

@@ -14,7 +14,7 @@ from dimc.format.mesh import Mesh
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.formulas import Bound, Variable, formula
-from dimc.ir.graph import Block, Op, Value
+from dimc.ir.graph import Block, Op, Value, postorder
 from dimc.targets.common.emit.code import listed, quoted
 from dimc.targets.common.storage import Storage
 from dimc.targets.xla.builder import OP_NAMES, HloBuilder, HloTensor
@@ -140,13 +140,20 @@ class HloLowering:
                 code.capacities[value.op.dim] = self._bound(value.operands[0])
 
     def _bound(self, value: Value) -> Bound:
+        """Return the formula of a capacity. Its terms are shared, so each is translated once."""
+        bounds: dict[Value, Bound] = {}
+        for step in postorder(value, lambda each: each.operands):
+            bounds[step] = self._bound_of_step(step, [bounds[each] for each in step.operands])
+        return bounds[value]
+
+    def _bound_of_step(self, value: Value, operands: Sequence[Bound]) -> Bound:
         match value.op:
             case ops.Length(dim):
                 return self.code.capacity(dim)
             case ops.Constant(number):
                 return int(number.array)
             case ops.Binary(kind):
-                return formula(OP_NAMES.get(kind, kind), *map(self._bound, value.operands))
+                return formula(OP_NAMES.get(kind, kind), *operands)
         raise NotImplementedError(f"{value} is no capacity")
 
 
