@@ -114,7 +114,7 @@ def serve_command(
         # All models are loaded before any cache, which takes the memory that is left.
         models = {path: loaded(path) for path in artifacts}
         catalog = Catalog([served(path, *each) for path, each in models.items()])
-        run(create_app(catalog, limits, api_key), host, port, limits, catalog.listed)
+        run(create_app(catalog, limits, api_key), host, port, limits, dict.fromkeys(catalog.labels.values()))
 
 
 def _check_options(artifacts: list[Path], weights: Path | None, draft: Path | None, api_key: str | None) -> None:
