@@ -121,7 +121,8 @@ class Machine:
         """
         if self.registers >= 32:
             return RegisterTile(8, 2, self.lanes)
-        return RegisterTile(4, 2 if temporaries else 3, self.lanes)
+        # Of two tiles with as many loads, the wider passes over the keys half as often.
+        return RegisterTile(2, 4, self.lanes) if temporaries else RegisterTile(4, 3, self.lanes)
 
     def decode_tile(self, queries: int, most: int) -> RegisterTile:
         """Choose the register tile of decode attention.

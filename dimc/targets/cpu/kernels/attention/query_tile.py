@@ -23,7 +23,7 @@ from dimc.targets.cpu.machine import RegisterTile
 from dimc.targets.iree.kernels.memo import memoized
 
 BLOCK_KEYS = 64
-_KEYS_AHEAD = 16
+_KEYS_AHEAD = 8
 
 
 @dataclass(frozen=True)
