@@ -63,7 +63,7 @@ def lower(machine: Machine, low: Lowering, op: ops.Depthwise, value: Value) -> S
 def lower_reduce(machine: Machine, low: Lowering, op: ops.Reduce, value: Value) -> SsaTensor | None:
     """Lower a reduction, with the pooling kernel if it suits. A reduction over the taps of windows is pooling."""
     (source,) = value.operands
-    gathered = GatheredViews.of(low, source)
+    gathered = GatheredViews.of(low, source) if source.dtype == "float32" else None
     channels = gathered.contiguous_dims()[-1:] if gathered else []
     is_pooling = gathered and all(dim.dimension and dim in gathered.indexed for dim in op.dims)
     if not gathered or not is_pooling or most_terms(op.dims) > LONGEST_CHAIN or most_terms(channels) < FEWEST_CHANNELS:

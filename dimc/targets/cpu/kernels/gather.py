@@ -12,6 +12,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from dimc.format.dtypes import stored_itemsize
 from dimc.ir import ops
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Op, Value
@@ -19,7 +20,7 @@ from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.host import product
 from dimc.targets.common.emit.tensors import SsaTensor
 from dimc.targets.common.views import Extent, View, view_of
-from dimc.targets.cpu.kernels.kernel import Kernel, Memory, floats
+from dimc.targets.cpu.kernels.kernel import Kernel, Memory
 from dimc.targets.cpu.kernels.places import contiguous_view, located, offsets
 from dimc.targets.cpu.kernels.scheduling import share_of
 from dimc.targets.cpu.machine import Machine
@@ -46,7 +47,7 @@ class GatheredViews:
     @classmethod
     def of(cls, low: Lowering, value: Value) -> "GatheredViews | None":
         gathered = Gathered.of(low, value)
-        if not gathered or value.dtype != "float32":
+        if not gathered or value.dtype not in ("float32", "bfloat16"):
             return None
         view = view_of(low, gathered.source)
         return cls(
@@ -116,14 +117,14 @@ def lower(machine: Machine, low: Lowering, op: Op, value: Value) -> SsaTensor | 
     count = host.index(product(map(host.extent, rows)))
 
     kernel = Kernel(low, machine, "gather")
-    out = kernel.output([*rows, *gathered.contiguous_dims()])
+    out = kernel.output([*rows, *gathered.contiguous_dims()], value.dtype)
     first = kernel.workgroup(0) * block
     with kernel.loop(first, (first + block).min(kernel.size(count))) as number:
         start, is_there = gathered.reader(kernel, rows, number).start({})
         with kernel.loop(0, length, machine.lanes) as at:
             at = at.min(length - machine.lanes)  # The last vector overlaps the one before it.
             (out + number * length + at).set_vector(is_there.select((start + at).vector(), gathered.fill))
-    return kernel.dispatch([count.ceildiv(block)], Amount(0, []), [floats(value.dims)])
+    return kernel.dispatch([count.ceildiv(block)], Amount(0, []), [Amount(stored_itemsize(value.dtype), value.dims)])
 
 
 def tabulated(machine: Machine, low: Lowering, table: FrameTable) -> SsaTensor:
