@@ -15,7 +15,7 @@ _PORTION_CHARACTERS = 2**18
 def groups(sizes: Sequence[int], budget: int) -> Iterator[list[int]]:
     """Group the items into calls, and return their indices.
 
-    Like sizes go together, and an item above the budget goes alone.
+    Items of similar size go together, and an item above the budget goes alone.
     """
     group: list[int] = []
     for number in sorted(range(len(sizes)), key=sizes.__getitem__):

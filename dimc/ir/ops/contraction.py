@@ -68,7 +68,7 @@ class Contraction(Op, abstract=True):
 
     A factor of a float32 sum may come in any type up to 32 bits: a weight may be int8, and an input already rounded.
 
-    An `operand_type` of int8 concerns the first factor alone. Each group of its features is rounded to whole multiples
+    An `operand_type` of int8 concerns the first factor alone. Each group of its features is rounded to multiples
     of the least scale that keeps them within `PAIR_LEVELS` and `LANE_NORM`. A second factor of 8-bit levels must be
     within `LANE_NORM` too.
 

@@ -1,6 +1,10 @@
 """The attention kernel for paged caches, in prompts and decoding alike.
 
 A unit of work is one token with one head of the keys. A workgroup takes a range of those, a block of queries at a time.
+The pools are [timestep, head, feature], and a row's block table names the pages of its timesteps.
+
+for each head and each row of the workgroup's range:
+    for each block of its queries: attend to the row's pages, as `paged_queries.py` does, and store the results
 """
 
 import math

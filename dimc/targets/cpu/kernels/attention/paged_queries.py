@@ -3,6 +3,11 @@
 Keys lie across the vector lanes, so a lone query wastes none of them. Each block of keys is copied to the stack and
 multiplied by all queries, and then its values are. Blocks begin at fixed positions of the stream, and a query's sums
 take the same steps in every tile. So its bits depend on no other query.
+
+for each block of the stream's keys:
+    copy the keys to the stack as [feature, key], and multiply each tile of queries by them
+    for each query: apply the score function, and update the online softmax
+    copy the values to the stack as [key, feature], and add each tile of weights times those to its sums
 """
 
 from __future__ import annotations

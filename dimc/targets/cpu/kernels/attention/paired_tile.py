@@ -1,6 +1,7 @@
 """Attention on a dot product that multiplies two pairs of 16-bit numbers in each lane.
 
 q, k and v hold words of two features. The weights become words of two keys, and so do a block's values.
+The loops are those of `query_tile.py`.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,11 @@
-"""What a worker does with its share of a linear layer, whichever unit multiplies: its blocks, and the epilogue."""
+"""What a worker does with its share of a linear layer, whichever unit multiplies.
+
+The result is [row, column], and is cut into tiles of a few rows by one panel.
+
+for each block of rows in the worker's share:
+    take its tiles through their panels, as a subclass does
+    for each row and each vector of a finished tile: apply the epilogue, and hand the result to the sink
+"""
 
 from __future__ import annotations
 
@@ -22,6 +29,8 @@ from dimc.targets.iree.kernels.memo import memoized
 
 @dataclass(frozen=True)
 class LinearLayer:
+    """Writes the loops over a layer's blocks, and its epilogue. A subclass writes the products."""
+
     kernel: Kernel
     tile: RegisterTile
     rows: RowList

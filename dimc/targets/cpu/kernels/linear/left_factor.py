@@ -1,4 +1,7 @@
-"""Where the linear kernel finds its input: in rows that lie one after another, or through an indirection table."""
+"""Where the linear kernel finds its input: in rows that lie one after another, or through an indirection table.
+
+The input is [frame, feature]. A convolution's table is [tap, row], and holds the number of each frame, or -1 for zeros.
+"""
 
 from __future__ import annotations
 
