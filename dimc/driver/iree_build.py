@@ -83,7 +83,7 @@ class IreeBuild(Build):
         return compiled, manifest
 
     def _direct_key(self) -> str | None:
-        """The key under which the passes' result is cached, if it may be.
+        """Return the key that finds the compiled module from the traced program, or None if that is off or unsafe.
 
         Exports may come from a process that has patched dimc, which its source files would not show. And a layout tells
         dims of one name apart, which its text does not.

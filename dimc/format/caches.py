@@ -1,7 +1,7 @@
 """How a function with caches is called: what it takes after its inputs, and gives after its outputs.
 
-Each cache is a pool of timesteps that belongs to the caller. A call writes only timesteps that no stream has, and
-returns the pool. The first page and the first slot belong to no stream, and hold garbage.
+Each cache is a pool of timesteps that belongs to the caller. A call never overwrites a stream's existing timesteps,
+and returns the pool. The first page and the first slot belong to no stream, and hold garbage.
 """
 
 from collections.abc import Sequence

@@ -9,7 +9,7 @@ from dimc.ir.graph import Op, Value
 
 
 def softmax_steps(weights: Value) -> list[Value] | None:
-    """The values of `exp(x - max(x)) / sum(exp(x - max(x)))` along one dim: the result, the sum, and so on to `x`."""
+    """Match `exp(x - max(x)) / sum(exp(x - max(x)))` along one dim. Return its values, from the result back to `x`."""
 
     def operands(value: Value, op: Op) -> tuple[Value, ...]:
         return value.operands if value.op == op else ()
@@ -24,7 +24,10 @@ def softmax_steps(weights: Value) -> list[Value] | None:
 
 
 def argmax_steps(first: Value) -> list[Value] | None:
-    """The values of `min(where((x == max(x)) | (x != x), position, nowhere))` along one dim, from it to `x`."""
+    """Match `min(where((x == max(x)) | (x != x), position, nowhere))` along one dim.
+
+    Return its values, from the result back to `x`.
+    """
     match first:
         case Value(ops.Reduce("min", (dim,)), (Value(ops.Select(), (either, position, nowhere)) as chosen,)):
             is_position = position.op == ops.Cast("float32") and position.operands[0].op == ops.Iota(dim)

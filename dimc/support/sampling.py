@@ -39,7 +39,8 @@ def _token(logits: Array, options: np.void, min_p: np.floating) -> int:
     weights = np.exp((logits[tokens] - logits[best]) * options["sharpness"])
     speeds = np.where(weights < min_p, -1, weights / _exponential_variates(tokens, options))
     nucleus = options["top_p"] * weights.sum() if options["top_p"] < 1 else np.inf
-    while True:  # A winner outside the nucleus rules out all that are no likelier, so few races do.
+    # A winner outside the nucleus rules out all tokens that are no likelier, so the race is seldom run many times.
+    while True:
         winner = tokens[speeds.argmax()]
         is_ahead = (logits[tokens] > logits[winner]) | (logits[tokens] == logits[winner]) & (tokens < winner)
         if weights[is_ahead].sum() <= nucleus:

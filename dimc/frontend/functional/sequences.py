@@ -165,7 +165,7 @@ def replace_dim_v2(
 
     Without `allow_expand` the longest row must not grow, and without `allow_shrink` it must not shrink.
     """
-    # Code that names the dim of a tensor from before `masked_select` means the dim that stands for it since.
+    # `masked_select` gives the selected rows a new ragged dim, and `in_dim` may still name the old one.
     stand_ins = [dim for dim in as_tensor(source).dims if current_trace().selected_from.get(dim) == in_dim]
     axis = stand_ins[0] if stand_ins and in_dim not in source.dims else as_dim(in_dim, "in_dim")
     source.type.require([axis], "replace_dim_v2")

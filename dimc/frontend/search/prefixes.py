@@ -85,7 +85,10 @@ class PrefixBeam:
 
     @broadcasting()
     def pruned(self, prefixes: State, same: Tensor, longer: Tensor) -> tuple[State, Tensor, Tensor, Tensor]:
-        """Prune to the beam. Return the scores, the origins in the old beam, and the new labels or else the blank."""
+        """Keep the best hypotheses. `same` scores each one as it is, and `longer` with each label.
+
+        Return the new state, the scores, the origins in the old beam, and the new labels or else the blank.
+        """
         candidates = where(self.is_blank, same, longer).copy_transpose([*self.rows, self.vocab])
         score, (origin, label), _ = top_k(candidates, axis=[self.beam, self.vocab], k_dim=self.beam)
         label = where(score > -math.inf, label, self.blank)

@@ -153,6 +153,9 @@ def interval_of(value: Value, operands: Sequence[Interval], size: Callable[[DimE
 
 
 def _is_identity(value: Value) -> bool:
-    """Whether it is what a maximum or a minimum ignores. The extreme of nothing is no size, and is refused as one."""
+    """Whether the value is the dtype's lowest or highest constant, with which a maximum or a minimum is masked.
+
+    Intervals leave it out, since the extreme of nothing is no size, and is refused as one.
+    """
     is_scalar = isinstance(value.op, ops.Constant) and not value.dims
     return is_scalar and value.op.value.array in (lowest(value.dtype), highest(value.dtype))  # type: ignore[attr-defined]

@@ -17,7 +17,8 @@ from dimc.passes.capacities.rewriting import Capacities
 def with_portable_capacities(function: Block, signature: Signature, mesh: Mesh | None) -> tuple[Block, list[str]]:
     """Rewrite a function over capacities, and return it with the messages of its checks.
 
-    The new function also takes the true shapes and the step capacity, and returns the status.
+    The new function also takes the arguments' true shapes, and a vector whose length is the capacity for loops' steps.
+    Its last result is the status of its checks.
     """
     rewriter = _PortableCapacities(function, signature, mesh)
     return rewriter.run(), [*rewriter.messages]

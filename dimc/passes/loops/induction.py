@@ -25,7 +25,9 @@ class Induction:
     """The induction variables of a loop.
 
     `counters` are the places in the state that hold the step's number. Each of the `flags` holds whether that is below
-    the `limit`, which may differ by row. `joins` make the loop's own flag of those, from the inside out.
+    the `limit`, which may differ by row.
+
+    `joins` are the ops that reduce those to the loop's condition, innermost first.
     """
 
     body: Block
@@ -45,7 +47,10 @@ class Induction:
         return value.op == ops.Binary("add") and self.is_step(value.operands[0]) and _number(value.operands[1]) == 1
 
     def solve(self, first: Value, following: Value, start: Sequence[Value]) -> bool:
-        """Whether a flag begins as `0 < limit`, and after a step is `step + 1 < limit`."""
+        """Match a condition that begins as `0 < limit`, and after a step is `step + 1 < limit`.
+
+        Return whether it does, and record its `limit`, `flags` and `joins`.
+        """
         first = unbroadcast(first)
         following = unbroadcast(following)
         match following.op, following.operands:

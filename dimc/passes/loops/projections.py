@@ -26,7 +26,7 @@ def _features(dims: Iterable[DimExpr]) -> int:
 
 
 def _is_timestep(induction: Induction, value: Value) -> bool:
-    """Whether the steps read a whole dim of a tensor with it, one timestep each."""
+    """Whether the value is the step's timestep of a tensor from outside, along a dim that the loop reads whole."""
     match value:
         case Value(ops.Gather((axis,)), (source, index)) if induction.is_step(index):
             limit = induction.limit.op
@@ -65,7 +65,7 @@ def _projections(induction: Induction) -> dict[Value, Value]:
 
 
 def _is_cast(body: Block, value: Value) -> bool:
-    """Whether it is a cast of what lies outside, such as a weight, which the builder leaves in the loop."""
+    """Whether the value casts one from outside the loop, such as a weight. The builder leaves that in the loop."""
     return isinstance(value.op, ops.Cast) and value.operands[0] not in body.home
 
 

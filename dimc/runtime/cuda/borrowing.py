@@ -49,7 +49,10 @@ class BorrowedTensor:
 
 @dataclass(frozen=True, eq=False)
 class BorrowedInput(ForeignInput):
-    """One tensor, or with an `axis` the rows along that, each in a corner of its place."""
+    """An input that is copied from other libraries' tensors on the GPU.
+
+    It is one tensor, or a list of rows that are stacked along `axis`. Each fills its place from index 0 of every axis.
+    """
 
     pieces: Sequence[BorrowedTensor]
     shape: tuple[int, ...]

@@ -18,7 +18,7 @@ from dimc.runtime.plans.results import PlannedResult, ResultReader
 class _ExportedMemory:
     """Device memory that another library has been given.
 
-    It outlives its model. It is never used again, since only freeing it waits for the other library's streams.
+    It outlives its model. It is freed and never reused, since only freeing waits for the other library's streams.
     """
 
     def __init__(self, context: CudaContext, size: int) -> None:

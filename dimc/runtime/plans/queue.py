@@ -1,6 +1,7 @@
 """A model's queue, with the arena and the pinned memory that all of its graphs share, and the graphs themselves.
 
-A graph is a batch of commands that is recorded once: a CUDA graph, or a command buffer of Vulkan's.
+A graph is a batch of commands that is recorded once: a CUDA graph, or a command buffer of Vulkan's. The pinned memory
+is two staging buffers: the inbox for uploads, and the outbox for downloads.
 """
 
 from abc import ABC, abstractmethod
@@ -87,7 +88,7 @@ class CommandQueue(ABC):
             self.wait()
 
     def upload(self, array: Array, handle: Handle) -> None:
-        """Copy an array into a corner of a tensor in the arena."""
+        """Copy an array into a tensor in the arena, which may be larger, from index 0 of every axis on."""
         dtype = numpy_dtype(handle.dtype)
         if array.shape[1:] != handle.shape[1:]:
             padded = np.empty((len(array), *handle.shape[1:]), dtype)

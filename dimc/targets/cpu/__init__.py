@@ -25,14 +25,14 @@ from dimc.targets.target import Target
 _V2 = ("x86_64", "SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT")
 _V3 = (*_V2, "AVX", "F16C", "FMA3", "AVX2")
 _V4 = (*_V3, "AVX512F", "AVX512CD", "AVX512VL", "AVX512BW", "AVX512DQ")
-# From the most capable on: LLVM's name for the CPU, the features that it needs, and its vector unit.
+# Each arch has LLVM's name for the CPU, the features that it needs, and its vector unit. The most capable is first.
 _ARCHS = {
     "x86-64-v4": ("x86-64-v4", _V4, AVX512),
     "x86-64-v3": ("x86-64-v3", _V3, AVX2),
     "x86-64-v2": ("x86-64-v2", _V2, SSE),
     "aarch64": ("generic", ("aarch64",), NEON),
 }
-# What may follow each of those after a plus: LLVM's name for a feature, and the name that loading checks.
+# The extensions that may follow an arch after a plus, each with the CPU feature that is checked on loading.
 _EXTENSIONS = {
     "x86-64-v4": {"avx512vnni": "AVX512VNNI", "avx512bf16": "AVX512BF16", "amx": AMX},
     "x86-64-v3": {"avxvnni": "AVXVNNI", "amx": AMX},

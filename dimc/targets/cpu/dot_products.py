@@ -38,7 +38,7 @@ def reinterpreted(numbers: Ssa, element: ScalarType) -> Ssa:
 
 
 def as_float(bits: Ssa) -> Ssa:
-    """Words for a buffer of floats."""
+    """Reinterpret int32 words as floats, so that a buffer of floats can hold them."""
     return bits if bits.is_float else bits.convert("arith.bitcast", F32)
 
 
@@ -78,12 +78,12 @@ def _pmaddubsw(totals: Ssa, weights: Ssa, inputs: Ssa) -> Ssa:
     name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[lane_count(totals)]
     pairs = _intrinsic(f"x86.{name}", I16, reinterpreted(weights, I8), reinterpreted(inputs, I8))
     sums = reinterpreted(reinterpreted(totals, I16) + pairs, I32)
-    # Or LLVM would reassociate an unrolled loop's additions, and spill the products that wait for them.
+    # The empty assembly keeps LLVM from reassociating an unrolled loop's additions, which would spill the products.
     return sums.code.value(f'llvm.inline_asm "", "=v,0" {sums} : ({sums.type}) -> {sums.type}', sums.type)
 
 
 def _vdpbf16ps(totals: Ssa, weights: Ssa, inputs: Ssa) -> Ssa:
-    """IREE rewrites vectors of bfloat16, which the intrinsic would need."""
+    """Emit `vdpbf16ps` as assembly. Its intrinsic takes vectors of bfloat16, which IREE would rewrite."""
     weights, inputs = (reinterpreted(each, I32) for each in (weights, inputs))
     signature = f"({listed([totals.type, weights.type, inputs.type])}) -> {totals.type}"
     assembly = '"vdpbf16ps $3, $2, $0", "=v,0,v,v"'
@@ -110,7 +110,7 @@ _VPDPBUSD = DotProduct(partial(_on_bytes, "x86.avx512.vpdpbusd.{bits}"))
 _SDOT = DotProduct(partial(_on_bytes, "aarch64.neon.sdot"), is_signed=True)
 _BYTE_BY_BYTE = DotProduct(_byte_by_byte, temporaries=2)
 
-# For each instruction set, by the bits of a weight: 16 are a bfloat16's, and fewer an integer's.
+# Each instruction set's dot products, by the bits of a weight: 16 for bfloat16, and 8 or 4 for integers.
 DOT_PRODUCTS: Mapping[str, Mapping[int, DotProduct]] = {
     "avx512bf16": {16: DotProduct(_vdpbf16ps)},
     "avx512vnni": {8: _VPDPBUSD, 4: _VPDPBUSD},
@@ -125,7 +125,7 @@ DOT_PRODUCTS: Mapping[str, Mapping[int, DotProduct]] = {
     # It is slower than widening beforehand, and lets any machine test the kernels for pairs.
     "portable bfloat16": {16: DotProduct(_half_by_half, temporaries=2)},
 }
-# Arm has none that is faster than multiplying float32.
+# The dot products of int16 pairs, for attention. Arm has none that is faster than multiplying float32.
 INT16_PRODUCTS: Mapping[str, DotProduct] = {
     "avx512vnni": DotProduct(_vpdpwssd),
     "avxvnni": DotProduct(_vpdpwssd),

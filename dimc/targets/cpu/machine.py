@@ -11,12 +11,15 @@ from dimc.targets.cpu.dot_products import DOT_PRODUCTS, INT16_PRODUCTS, DotProdu
 
 STACK_BYTES = 2**16  # Half of what IREE gives a worker by default.
 _FEW_STEPS = 8
-_BUSY_SUMS = 12  # So many independent sums hide the latency of a dot product.
+_BUSY_SUMS = 12  # This many independent sums hide the latency of a dot product.
 
 
 @dataclass(frozen=True)
 class RegisterTile:
-    """`rows` by `vectors` accumulators. In each step, every row's scalar multiplies the same few vectors."""
+    """The accumulators of a micro-kernel, `rows` by `vectors`.
+
+    In each step, every row's scalar multiplies the same few vectors.
+    """
 
     rows: int
     vectors: int
@@ -49,7 +52,7 @@ class Machine:
 
     @property
     def stack_bytes(self) -> int:
-        """The most that a kernel may take."""
+        """The most stack memory that a kernel may take."""
         return AMX_STACK_BYTES if self.has_amx else STACK_BYTES
 
     @property
@@ -100,7 +103,7 @@ class Machine:
     def _integer_spare(self, vectors: int, weight_bits: int) -> int:
         dot = self.dot_product(weight_bits)
         assert dot
-        # Words that are used in two parts stay in their registers meanwhile, and so does a mask.
+        # A word of 4-bit weights is unpacked in two parts, so it and the mask for that need registers of their own.
         return dot.temporaries + (vectors + 1 if weight_bits == 4 else 0)
 
     def rows_with_two_sums(self, vectors: int, weight_bits: int) -> int:
@@ -108,7 +111,7 @@ class Machine:
         return min((self.registers - vectors - 1 - self._integer_spare(vectors, weight_bits)) // (2 * vectors), 8)
 
     def amx_tile(self, width: int = 32) -> RegisterTile:
-        """The sums that AMX keeps in its own registers, side by side up to this width."""
+        """Return the shape of AMX's sums as a register tile: 32 rows by `width` columns."""
         return RegisterTile(32, width // self.lanes, self.lanes)
 
     def product_tile(self) -> RegisterTile:

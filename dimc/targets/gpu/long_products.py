@@ -28,7 +28,7 @@ _LARGEST_RESULT = 2**21  # A larger one has tiles enough, and its spans would ta
 
 
 def is_long(op: ops.Dot, value: Value) -> bool:
-    """Whether it is one product along one long dim, with a result of static size."""
+    """Whether a contraction is a single matrix product along one long dim, with a result of static size."""
     shared, _, _ = op.groups(*(operand.dims for operand in value.operands))
     return (
         not shared

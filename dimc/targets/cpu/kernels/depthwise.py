@@ -77,7 +77,7 @@ def lower_reduce(machine: Machine, low: Lowering, op: ops.Reduce, value: Value) 
 
 
 def _rows(low: Lowering, source: Value, dims: Sequence[DimExpr]) -> Sequence[DimExpr]:
-    """The dims in the order in which the source lies."""
+    """Sort `dims` into the order in which they lie in the source's memory."""
     gathered = Gathered.of(low, source)
     return [dim for dim in (gathered.dims_in_order(low) if gathered else low[source].dims) if dim in dims]
 

@@ -29,7 +29,7 @@ from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.lowering.work import Amount
 from dimc.targets.iree.rules import RULES
 
-# Below this, it gains more to let IREE fuse the gather with its neighbours.
+# With fewer contiguous features than this, it gains more to let IREE fuse the gather with its neighbours.
 _SHORTEST_SPAN = 32
 _BLOCK_ELEMENTS = 16384
 
@@ -81,7 +81,10 @@ class GatherReader:
     places: Sequence[Memory]
 
     def start(self, further: Mapping[DimExpr, Ssa]) -> tuple[Memory, Ssa]:
-        """Where the contiguous features begin at these further positions, and whether they are no fill."""
+        """Return where the contiguous features begin, and whether they are read rather than filled.
+
+        `further` has the positions along any dims that the reader's row leaves open, such as a window's taps.
+        """
         kernel = self.kernel
         host = self.kernel.low.code
         gathered = self.gathered
@@ -164,6 +167,7 @@ def tabulated(machine: Machine, low: Lowering, table: FrameTable) -> SsaTensor:
 
 
 def _contracted(low: Lowering, value: Value) -> Sequence[DimExpr]:
+    """Return the dims that the value's first user contracts, if that is a linear layer."""
     match low.body.users[value]:
         case [Value(op=ops.FusedLinear(dims)), *_]:
             return dims

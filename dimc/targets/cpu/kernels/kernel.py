@@ -1,4 +1,4 @@
-"""The frame of a kernel: its buffers, its arguments and its dispatch."""
+"""What every CPU kernel is written with: its buffers, its arguments, vector operations and its dispatch."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from dimc.targets.iree.lowering.work import Amount
 # A worker of IREE's claims 8 workgroups at a time, which leaves two workers with 16 and 8 of 24. So only every eighth
 # workgroup has work, and each claim is one piece of it.
 _CLAIM = 8
-MOST_PREFETCHED = 128  # The limit on a token's features. The processor follows a longer run by itself.
+MOST_PREFETCHED = 128  # The most features of a token to prefetch. The processor follows a longer run by itself.
 _LINE_BYTES = 64
 _NARROW = {"float16": I16, "bfloat16": I16, "int8": I8, FLOAT8: I8}
 _PIPELINE = "translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<Default>>"
@@ -38,7 +38,7 @@ class Memory:
     lanes: int
     offset: Size = 0
     dtype: str = "float32"
-    rounded_to: str = "float32"  # For vectors that are loaded.
+    rounded_to: str = "float32"  # Vectors are rounded to this type as they are loaded.
 
     def __add__(self, distance: Size) -> Memory:
         return dataclasses.replace(self, offset=self.offset + distance)
@@ -139,7 +139,7 @@ class Kernel(KernelCode):
         return self._input(tensor, tensor.dtype, 1)
 
     def input_in_pairs(self, tensor: SsaTensor) -> Memory:
-        """A tensor of 16-bit numbers, as int32 words."""
+        """Declare an input of 16-bit numbers that is read as int32 words."""
         return self._input(tensor, "int32", 2)
 
     def _input(self, tensor: SsaTensor, dtype: str, together: int) -> Memory:
@@ -162,7 +162,7 @@ class Kernel(KernelCode):
         return self._written[output.memref]
 
     def overwriting(self, tensor: SsaTensor) -> Memory:
-        """The first output, in the place of an input that nothing else needs."""
+        """Declare the first output, which takes the buffer of an input that nothing else needs."""
         self._overwritten = tensor
         return self.input(tensor)
 
@@ -183,7 +183,7 @@ class Kernel(KernelCode):
         return number if axis else number // _CLAIM
 
     def opaque(self, offset: Size) -> Ssa:
-        """The same number, which LLVM must take to be another each time that it gets here."""
+        """Pass a number through empty assembly, so that LLVM cannot tell that it stays the same in a loop."""
         word = self.index(offset).to_int32()
         return self.value(f'llvm.inline_asm has_side_effects "", "=r,0" {word} : (i32) -> i32', I32).to_index()
 
@@ -196,7 +196,7 @@ class Kernel(KernelCode):
         return self.value(f"vector.reduction <{kind}>, {values}{reordering} : {types}", values.element)
 
     def in_every_lane(self, combine: Callable[[Ssa, Ssa], Ssa], values: Ssa) -> Ssa:
-        """All lanes combined, in a fixed order."""
+        """Reduce across the lanes in a fixed order, and leave the result in every lane."""
         lanes = self.machine.lanes
         for distance in (1 << bit for bit in range(lanes.bit_length() - 1)):
             values = combine(values, shuffled(values, values, [at ^ distance for at in range(lanes)]))
@@ -206,7 +206,7 @@ class Kernel(KernelCode):
         return self.value(f"vector.extract {values}[0] : {values.element} from {values.type}", values.element)
 
     def lane_numbers(self, first: Size) -> Ssa:
-        """The int32s from `first` on."""
+        """Return a vector of consecutive int32s from `first` on."""
         type = vector(self.machine.lanes, I32)
         numbers = self.value(f"arith.constant dense<{[*range(self.machine.lanes)]}> : {type}", type)
         return numbers + self.index(first).to_int32()
@@ -243,7 +243,8 @@ class Kernel(KernelCode):
     ) -> SsaTensor:
         """Run a grid of up to three axes of workgroups, and return the first output.
 
-        `read` are the bytes that it reads, if it does not read its inputs whole, and `wrote` likewise for the output.
+        The amounts are for the profile. `read` and `wrote` count bytes, by default those of all inputs and of the first
+        output.
         """
         host = self.low.code
         name = self._finish()

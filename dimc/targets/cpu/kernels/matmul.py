@@ -36,7 +36,7 @@ from dimc.targets.iree.rules import RULES
 _BLOCK_ROWS = 192
 _BLOCK_COLUMNS = 128
 _PANEL_FLOATS = 4096
-_SPAN = 16384
+_SPAN = 16384  # Each span of this much depth is summed on its own, which limits the rounding error.
 
 
 @dataclass(frozen=True)

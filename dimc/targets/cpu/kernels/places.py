@@ -1,4 +1,4 @@
-"""Finds the places of views in a kernel's memory."""
+"""Computes the addresses at which a kernel reads strided views."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -48,6 +48,7 @@ def located(kernel: Kernel, views: Sequence[View], dims: Sequence[DimExpr], numb
 def offsets(
     kernel: Kernel, layouts: Sequence[Mapping[DimExpr, Extent]], dims: Sequence[DimExpr], number: Ssa
 ) -> list[Size]:
+    """Return the offset of the `number`th position of `dims`, in row-major order, under each set of strides."""
     found: list[Size] = [0] * len(layouts)
     for dim in reversed(dims):
         width = kernel.size(kernel.low.code.extent(dim))

@@ -5,9 +5,9 @@ The result is [row, feature]. A leaf is read in place, and has contiguous featur
     for each row: find its start in each leaf
         for each vector of features: compute the chain, and store it
 
-The kernel for a reduction along packed rows combines the vectors of a block of tokens instead of storing each.
+The gather gives each token its row's mean in a norm over time, say, or the other half of its head in a rotary encoding.
 
-Such a gather gives each token its row's mean in a norm over time, or the other half of its head in a rotary encoding.
+The kernel for a reduction along packed rows combines the vectors of a block of tokens instead of storing each.
 """
 
 from __future__ import annotations
@@ -54,6 +54,7 @@ class _Chain:
 
     @classmethod
     def behind(cls, low: Lowering, root: Value, dims: Sequence[DimExpr]) -> _Chain | None:
+        """Collect the chain that ends in `root`, or return None if it does not suit the kernel."""
         if root.dtype != "float32" or not dims or (dims[-1].dimension or 0) < _FEWEST_FEATURES:
             return None
         *rows, features = dims

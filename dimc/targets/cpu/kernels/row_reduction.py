@@ -33,7 +33,7 @@ from dimc.targets.iree.lowering.work import Amount
 # The least work that repays another worker, or another share.
 _FEWEST_ELEMENTS = 2048
 _FINEST_ELEMENTS = 16384
-_LOOKAHEAD = 1024  # While a row is written, the elements so far ahead are prefetched.
+_LOOKAHEAD = 1024  # While a row is written, the elements this far ahead are prefetched.
 _PARTIAL_SUMS = 4  # Independent chains, so that a sum does not wait for each addition in turn.
 _REDUCTIONS: dict[str, tuple[Callable[[Ssa, Ssa], Ssa], str]] = {
     "sum": (Ssa.__add__, "add"),

@@ -42,8 +42,8 @@ def worker_count(low: Lowering) -> Ssa:
 def share_of(kernel: Kernel, units: Ssa, fewest: Size, finest: Size, found: Ssa | None = None) -> WorkShare:
     """Divide `units` of work, and return this workgroup's share.
 
-    It takes `fewest` units to repay another worker, and a share of `finest` to repay another round. No share is empty.
-    The host knows all three numbers, and none is 0. But if the kernel has `found` fewer units, a share may be empty.
+    It takes `fewest` units to repay another worker, and a share of `finest` to repay another round. The host knows all
+    three numbers, and none is 0. No share is empty, unless the kernel gives a smaller count of its own as `found`.
     """
     host = kernel.low.code
     workers = worker_count(kernel.low).min(units // fewest).max(1)

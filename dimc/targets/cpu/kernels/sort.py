@@ -9,7 +9,7 @@ which the passes move the entries. Workers share the rows:
         store the first positions
 
 Only the elements that can reach the wanted ranks are sorted. To find them, the row is split into at least as many
-interleaved parts as there are ranks. Each part has a first element, so nothing that comes after all of those is wanted.
+interleaved parts as there are ranks. The parts' least keys could fill all ranks, so no key above them all is wanted.
 The time is thus linear in the row, and the best few of a long row cost two passes of vector code. A few candidates are
 not sorted by radix, but ranked by counting.
 """
@@ -97,7 +97,10 @@ class _SortedRow:
         return ordered_bits((self.memory + at).vector(), self.descending)
 
     def last_candidate(self, whole: Ssa, wanted: Ssa) -> Ssa:
-        """Return a key that none of the `wanted` first comes after. The elements of a part lie `period` apart."""
+        """Return an upper bound of the `wanted` least keys: the largest of the minima of the row's parts.
+
+        The elements of a part lie `period` apart.
+        """
         kernel = self.kernel
         lanes = self.memory.lanes
         period = wanted.ceildiv(lanes) * lanes

@@ -83,9 +83,9 @@ def _extent(code: TensorCode, signature: Signature, arguments: Sequence[Ssa], le
 
 
 def _measures(code: TensorCode, handle: Ssa, lengths: Value, extent: Ssa) -> Ssa:
-    """The tensor without elements whose shape is the longest of the lengths, and their sum.
+    """Make the empty tensor of shape [longest, total, 0] that tells the body the capacities for these lengths.
 
-    The function refuses a length beyond the extent, but only once it has its memory. So both are clamped here.
+    The body refuses a length beyond the extent, but only after it has allocated its memory. So both are clamped here.
     """
     dims = entries.dims_of(code, handle, lengths.dims)
 

@@ -18,7 +18,7 @@ _PIECE = DimExpr(32, name="piece")
 def _segmented_dot(low: HloLowering, op: ops.SegmentedDot, value: Value) -> HloTensor:
     """Lower a layer of experts.
 
-    The rows are sorted by expert, and each step of a loop multiplies a piece of one expert's.
+    The rows are sorted by expert, and each step of a loop multiplies up to 32 rows of one expert.
     """
     code = low.code
     source, _, index = low.operands(value)

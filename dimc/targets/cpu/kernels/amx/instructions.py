@@ -41,7 +41,7 @@ def in_steps(features: int) -> int:
 
 @contextmanager
 def configured(kernel: Kernel, *, is_needed: bool = True) -> Iterator[None]:
-    """Use the tiles. Releasing them afterwards spares Linux from saving them when the worker sleeps."""
+    """Configure the tiles for the code inside. Releasing them afterwards spares Linux from saving them."""
     if not is_needed:
         yield
         return

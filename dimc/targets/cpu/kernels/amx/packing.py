@@ -18,9 +18,9 @@ from dimc.targets.cpu.kernels.kernel import Kernel, Memory, bfloat16_bits
 
 @dataclass(frozen=True)
 class FactorBlock:
-    """`count` rows of a left factor or columns of a right one, each with `depth` features. One of the strides is 1.
+    """A block of a factor: `count` rows of a left one or columns of a right one, each with `depth` features.
 
-    Its memory gives values of bfloat16. What the copy has beyond `count` may be anything.
+    One of the strides is 1, and the memory's values fit bfloat16. Beyond `count`, the packed copy may hold anything.
     """
 
     kernel: Kernel
@@ -52,6 +52,7 @@ class FactorBlock:
         return (self.depth + (SIDE - 1)) // SIDE * STEP_WORDS
 
     def _along_depth(self, member: Ssa, word: Ssa) -> Ssa:
+        """Load a vector of consecutive words of one row or column, whose features are contiguous."""
         kernel = self.kernel
         lanes = 2 * kernel.machine.lanes
         place = self.memory + member.min(kernel.index(self.count) - 1) * self.stride + word * 2
@@ -59,6 +60,7 @@ class FactorBlock:
         return reinterpreted(bfloat16_bits(replace(place, lanes=lanes).vector(mask)), I32)
 
     def _across(self, word: Ssa, member: Ssa) -> Ssa:
+        """Load one word from each of a vector of consecutive rows or columns."""
         kernel = self.kernel
         mask = None if _divides(SIDE, self.count) else kernel.first_lanes(kernel.index(self.count) - member)
 

@@ -18,11 +18,11 @@ from dimc.targets.cpu.kernels.attention.query_tile import BLOCK_KEYS
 from dimc.targets.cpu.kernels.attention.scores import larger
 from dimc.targets.cpu.kernels.kernel import Memory
 
-WIDTH = 2 * SIDE  # So many queries share the packing of a block of keys and values.
+WIDTH = 2 * SIDE  # This many queries share the packing of a block of keys and values.
 
 
 def packed_words(key_features: int, value_features: int) -> int:
-    """What `AmxTile.values` holds: a tile of keys, or a block of values and one tile of their sums."""
+    """Return the size of `AmxTile.values`, which holds a tile of keys, or a block of values and a tile of sums."""
     return max(SIDE * in_steps(key_features) // 2, in_steps(value_features) * BLOCK_KEYS // 2 + SIDE * SIDE)
 
 

@@ -48,7 +48,7 @@ def lower(machine: Machine, low: Lowering, op: ops.DecodeAttention, value: Value
     members = _sharing_dim(value.dims[:-1], [each for name, each in named.items() if name != "query"])
     tile = machine.decode_tile(members.size, most=max(_MOST_SPAN_SUMS // op.value_dim.size, 1))
     groups_per_row = members.size // tile.rows
-    # Neighbours are then the tokens of a prompt, which find one head's keys in the processor's cache.
+    # With dynamic dims innermost, a prompt's tokens follow each other and find a head's keys in the CPU's cache.
     rows = sorted(value.type.without([members, op.value_dim]), key=DimExpr.is_dynamic)
     groups = host.index(product(map(host.extent, rows))) * groups_per_row
     together = groups.ceildiv(_MOST_WORKGROUPS)

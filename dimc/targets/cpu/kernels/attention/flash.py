@@ -37,7 +37,7 @@ from dimc.targets.cpu.machine import Machine, RegisterTile
 from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.lowering.work import Amount
 
-_WIDE_LANES = 16  # From here on, a row's last few queries repay the code of a narrower tile.
+_WIDE_LANES = 16  # With this many lanes or more, a row's last few queries repay the code of a narrower tile.
 
 
 def lower(machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value) -> SsaTensor:

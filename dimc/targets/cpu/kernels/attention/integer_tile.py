@@ -1,7 +1,7 @@
 """Attention on a dot product of int16s. q, k and v come in `HeadFormat`, and all sums of products are exact.
 
 A value's scale joins its weight. Each query's weights of a block are then rounded to multiples of a scale of their own,
-so a key that the query cannot see changes nothing.
+so a key that the query cannot see changes nothing. The loops are those of `query_tile.py`.
 """
 
 from collections.abc import Sequence
@@ -62,7 +62,10 @@ class IntegerTile(PairedTile):
     def scaled_weights(
         self, values: HeadMatrix, count: Ssa, largest: Sequence[Ssa], totals: Sequence[Ssa]
     ) -> tuple[list[Ssa], list[Ssa]]:
-        """Turn `scores` into weights times the values' scales. Returns the new totals, and the largest of these."""
+        """Turn `scores` into weights times the values' scales.
+
+        Return the new totals, and each query's largest scaled weight.
+        """
         vectors = self.tile.vectors
 
         def step(key: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
@@ -83,7 +86,7 @@ class IntegerTile(PairedTile):
     def quantize_weights(self, count: Ssa, ranges: Sequence[Ssa]) -> None:
         """Quantize a block's weights to int16.
 
-        The line of each even key gets words of its levels and the next key's.
+        Each even key's line then holds words of two levels: its own, and the next key's.
         """
         kernel = self.kernel
         factors = [kernel.splat(_WEIGHT_LEVELS) / each for each in ranges]

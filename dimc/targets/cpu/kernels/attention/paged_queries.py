@@ -44,9 +44,10 @@ _MOST_PACKED_WORDS = 4096  # A block of keys stays in the first-level cache.
 
 @dataclass(frozen=True)
 class BlockBuffers:
-    """The buffers of one block of keys.
+    """The stack buffers for attending to one block of keys.
 
-    `timesteps` says where the keys of this block and the next lie. All after `packed` have a line for each query.
+    `timesteps` says where in the pools the keys of this block and the next lie. The buffers from `queries` on have a
+    line for each query.
     """
 
     timesteps: Memory
@@ -62,7 +63,10 @@ class BlockBuffers:
 
 @dataclass(frozen=True)
 class Blocking:
-    """How many queries and keys a block has. With `pairs` or on AMX, a word holds two lanes' bfloat16s."""
+    """How many queries and keys a block has, and how its features are padded and packed.
+
+    With `pairs` or on AMX, a word holds two bfloat16s, from the same lane of two neighbouring vectors.
+    """
 
     queries: int
     keys: int
@@ -110,7 +114,11 @@ class Blocking:
 
 @dataclass(frozen=True)
 class ByQuery:
-    """One row's part of a tensor. A query's number is its token and then its `digits`, each a radix and a stride."""
+    """One row's part of a tensor, addressed by the number of a query.
+
+    That number is in a mixed radix. `digits` has the size and the stride of each dim of the group's heads, from the
+    lowest digit on, and what remains is the token.
+    """
 
     memory: Memory
     digits: Sequence[tuple[int, Size]]
@@ -127,7 +135,10 @@ class ByQuery:
 
 @dataclass(frozen=True)
 class PagedKeys:
-    """One head of two pools of so many `timesteps`. A row has `count` keys, from its stream's position `start` on."""
+    """One head of a stream's keys and values, in two pools that each have `timesteps` slots.
+
+    `pages` is the block table, a ring of `columns` entries. The row has `count` keys, from the position `start` on.
+    """
 
     keys: HeadMatrix
     values: HeadMatrix
@@ -140,7 +151,7 @@ class PagedKeys:
 
 @dataclass(frozen=True)
 class PagedQueries:
-    """Works on `count` of a row's queries from `top` on."""
+    """Emits the attention of a block of `count` queries, from the row's query `top` on."""
 
     kernel: Kernel
     blocking: Blocking
@@ -157,7 +168,7 @@ class PagedQueries:
         return self.kernel.machine.lanes
 
     def query(self, line: Ssa) -> Ssa:
-        """A tile's spare lines repeat the last query."""
+        """Return the query in a line of the buffers. A tile's spare lines repeat the last query."""
         return self.top + line.min(self.count - 1)
 
     @memoized
@@ -189,7 +200,7 @@ class PagedQueries:
             self.store(line, out.at(self.top + line).memory)
 
     def key_range(self, bounds: Mapping[str, ByQuery]) -> tuple[Ssa, Ssa]:
-        """The first key that any of the queries sees, and the end of those."""
+        """Return the start and the end of the keys that any of the queries sees."""
         count = self.stream.count
 
         def widen(query: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
@@ -200,13 +211,14 @@ class PagedQueries:
         return first, end.min(count).max(first)
 
     def features(self, memory: Memory, first: Size, count: int, size: int) -> list[Ssa]:
-        """Load so many vectors from the feature `first` on, with 0 for those beyond the `size`."""
+        """Load `count` vectors from the feature `first` on, with 0 for the features from `size` on."""
         starts = [first + number * self.lanes for number in range(count)]
         if size % (2 * self.lanes) == 0:
             return [(memory + at).vector() for at in starts]
         return [(memory + at).vector(self.kernel.first_lanes(self.kernel.index(size) - at)) for at in starts]
 
     def begin(self, line: Ssa, query: Memory) -> None:
+        """Copy a query into its line, and reset its sums and its online softmax."""
         kernel = self.kernel
         blocking = self.blocking
         buffers = self.buffers

@@ -17,9 +17,9 @@ from dimc.targets.cpu.kernels.kernel import Memory, shuffled
 
 @dataclass(frozen=True)
 class PairedTile(QueryTile):
-    """A tile of queries whose numbers lie in pairs. The numbers are bfloat16s."""
+    """A tile of queries whose factors are words of two 16-bit numbers: bfloat16s, or in `IntegerTile` int16s."""
 
-    scale: float  # It follows the product, since the queries stay as they are.
+    scale: float  # It is applied to the products, since the queries are already packed.
     values: Memory  # For each pair of the block's keys, a word for each feature.
 
     @property
@@ -32,7 +32,7 @@ class PairedTile(QueryTile):
     def exponentiate(self, count: Ssa, largest: Sequence[Ssa], totals: Sequence[Ssa]) -> list[Ssa]:
         """Turn `scores` into weights, and add them to `totals`.
 
-        The line of each even key gets the next key's weights too.
+        Each even key's line then holds words of two weights: its own, and the next key's.
         """
 
         def step(key: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
@@ -51,7 +51,10 @@ class PairedTile(QueryTile):
         super().add_values(self.pair_keys(values, count), count, decays)
 
     def pair_keys(self, values: HeadMatrix, count: Ssa) -> HeadMatrix:
-        """Turn words of two features into words of two keys. Only the result's even keys are there."""
+        """Repack a block's values from words of two features into words of two keys.
+
+        The result is addressed by the even key of each pair.
+        """
         kernel = self.kernel
         lanes = self.tile.lanes
         paired = HeadMatrix(self.values, values.features, 1, 2 * values.features)
@@ -65,6 +68,9 @@ class PairedTile(QueryTile):
 
 
 def pair_weights(first: Ssa, second: Ssa) -> Ssa:
-    """Words of two softmax weights. None is above 1, so rounding it cannot overflow."""
+    """Round two vectors of softmax weights to bfloat16, and pack them into words.
+
+    No weight is above 1, so rounding cannot overflow.
+    """
     low, high = (each.convert("arith.bitcast", I32) + 2**15 for each in (first, second))
     return as_float(low.call("arith.shrui", 16) | (high & high.like(-(2**16))))

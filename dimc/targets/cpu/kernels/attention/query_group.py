@@ -1,7 +1,13 @@
 """Decode attention for a few queries that read the same keys, as grouped heads or the hypotheses of a beam do.
 
 Features lie across the vector lanes, so keys and values stream from wherever they are, a cache included. Keys pass in
-blocks through an online softmax. The queries share each load.
+blocks through an online softmax. The queries share each load. Each has a block of scores on the stack, and sums its
+weighted values in its place in the result.
+
+for each block of keys:
+    for each vector's worth of keys: multiply them by each query, sum across the lanes, and apply the score function
+    turn the scores into weights
+    for each few vectors of features, and each key: add its weighted value to each query's sums
 """
 
 from collections.abc import Sequence
@@ -29,7 +35,10 @@ _Piece = tuple[int, Ssa | None]
 
 @dataclass(frozen=True)
 class KeyRows:
-    """Contiguous features for each key. With `frames`, they lie further on by that times `frame_stride`."""
+    """The keys or the values that a group of queries reads, each with contiguous features.
+
+    With the indirection table `frames`, a key's place moves on by its entry times `frame_stride`.
+    """
 
     start: ByPosition
     features: int
@@ -43,7 +52,7 @@ class KeyRows:
         return place + (self.frames.memory + key * self.frames.key_stride).scalar().to_index() * self.frame_stride
 
     def ahead_of(self, key: Ssa, end_key: Ssa) -> Memory:
-        """What to prefetch. A head's keys lie apart, and the processor does not foresee a block table."""
+        """Return the later key to prefetch. The processor cannot foresee keys that lie apart or behind a table."""
         return self.at((key + _KEYS_AHEAD).min(end_key - 1))
 
 
@@ -73,7 +82,7 @@ class QueryGroup:
     values: KeyRows
 
     def pieces(self) -> list[_Piece]:
-        """The vectors of a value."""
+        """Cut a value's features into vectors, and return the start and any mask of each."""
         features = self.values.features
         return [
             (at, self.kernel.first_lanes(features - at) if features - at < self.tile.lanes else None)
@@ -94,7 +103,7 @@ class QueryGroup:
                 (query.out + at).set_vector((query.out + at).vector(mask) * factor, mask)
 
     def sum_spans(self, first_key: Ssa, end_key: Ssa, largest: Sequence[Ssa]) -> list[Ssa]:
-        """`sum_keys` for very many."""
+        """Do as `sum_keys` does, but sum each span of keys on its own, which limits a long row's rounding error."""
         kernel = self.kernel
         count = self.tile.rows
 

@@ -3,6 +3,14 @@
 The queries lie across the vector lanes, so softmax needs no horizontal reduction, and keys and values are read as
 scalars where they are, whatever their strides. Keys pass in blocks through an online softmax, so a row may be of any
 length. The score function is applied to a block's scores while those are on the stack.
+
+A line of a buffer has one lane for each query. `queries` and `sums` are [feature, query], and `scores` is [key, query].
+
+for each block of keys:
+    for each register tile of keys: scores = keys @ queries
+    apply the score function, and turn the scores into weights under the running maximum
+    for each register tile of value features: sums = sums * decay + values @ weights
+divide the sums by the total of the weights
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -28,6 +36,8 @@ _KEYS_AHEAD = 8
 
 @dataclass(frozen=True)
 class RelativeBuffers:
+    """The operands and buffers of the scores by relative position. `table` has `length` distances."""
+
     queries: Memory  # A line for each feature.
     table: HeadMatrix
     length: Ssa
@@ -37,7 +47,7 @@ class RelativeBuffers:
 
 @dataclass(frozen=True)
 class QueryTile:
-    """Works on `count` queries from `top` on. Each buffer is made of lines with one lane per query."""
+    """Emits the attention of `count` queries from `top` on. Each buffer is made of lines with one lane per query."""
 
     kernel: Kernel
     tile: RegisterTile
@@ -45,12 +55,12 @@ class QueryTile:
     count: Ssa
     queries: Memory  # A line for each key feature.
     sums: Memory  # A line for each value feature.
-    span_sums: Memory | None  # More of those in the same buffer, if there may be very many keys.
+    span_sums: Memory | None  # The sums of one span of a long row. They lie in the same buffer as `sums`.
     scores: Memory  # A line for each key of the block.
     function: ScoreFunction | None  # Without one, the queries are scaled so that the scores are powers of 2.
     relative: RelativeBuffers | None
     operand_type: str
-    following: Sequence[HeadMatrix]  # The next head's.
+    following: Sequence[HeadMatrix]  # The next head's operands and result, which are prefetched.
 
     def line(self, buffer: Memory, number: Size) -> list[Memory]:
         start = buffer + number * self.tile.width
@@ -58,14 +68,14 @@ class QueryTile:
 
     @property
     def dot(self) -> DotProduct | None:
-        """What multiplies words of two numbers, if the factors are such."""
+        """The dot product for factors that are words of two numbers, or None for floats."""
         return None
 
     def result_features(self, values: HeadMatrix) -> int:
         return values.features * (2 if self.dot else 1)
 
     def query(self, lane: Size) -> Ssa:
-        """Spare lanes repeat the last query."""
+        """Return the query in a lane. Spare lanes repeat the last query."""
         return self.top + (self.count - 1).min(lane)
 
     @memoized
@@ -100,13 +110,14 @@ class QueryTile:
     def power(self, score: Ssa, largest: Ssa) -> Ssa:
         """Return the weight of a score, relative to the largest.
 
-        The score is scaled only now, since a mask may be as low as a float can be.
+        A score function's result is turned to base 2 only after the subtraction, since a mask may be as low as a float
+        can be.
         """
         degree = 6 if self.operand_type == "float32" else 4
         return exp2((score - largest) * (LOG2_E if self.function else 1), degree)
 
     def key_range(self, key_count: Ssa, bounds: Mapping[str, ByPosition]) -> tuple[Ssa, Ssa]:
-        """The first key that any of the queries sees, and the end of those."""
+        """Return the start and the end of the keys that any of the queries sees."""
 
         def outermost(bound: ByPosition, further: Callable[[Ssa, Ssa], Ssa]) -> Ssa:
             def step(query: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:
@@ -199,7 +210,10 @@ class QueryTile:
         largest: Sequence[Ssa],
         prefetch_stride: Ssa,
     ) -> list[Ssa]:
-        """`sum_keys` for very many. The first span goes straight to `sums`, so a short row costs no more."""
+        """Do as `sum_keys` does, but sum each span of keys on its own, which limits a long row's rounding error.
+
+        The first span goes straight to `sums`, so a short row costs no more.
+        """
         kernel = self.kernel
         vectors = self.tile.vectors
         first_span = first_key // KEY_SPAN * KEY_SPAN
@@ -279,7 +293,10 @@ class QueryTile:
         lines: Memory,
         largest: Sequence[Ssa],
     ) -> list[Ssa]:
-        """Fill `count` lines, or up to a tile more, with the products of the queries and a token of `keys` each."""
+        """Multiply the queries by `count` keys, fill a line for each, and return the updated `largest`.
+
+        `tokens_from` gives the tokens of a register tile. The last tile may fill lines beyond `count`.
+        """
         kernel = self.kernel
         tile = self.tile
 
@@ -316,7 +333,8 @@ class QueryTile:
     def fill_relative(self, relative: RelativeBuffers, first: Ssa, count: Ssa, largest: Sequence[Ssa]) -> None:
         """Compute a block's scores by relative position.
 
-        A key's term for lane `n` lies in the line `n` before that for lane 0. Each bit of `n` is one pass.
+        The products with the table have a line for each distance, so a key's terms lie on a diagonal. One pass for each
+        bit of the lane's number shifts the lanes, until one vector holds them.
         """
         kernel = self.kernel
         width = self.tile.width

@@ -1,4 +1,4 @@
-"""The frame of the kernels over packed rows. A workgroup takes a block of one row's queries through a few heads."""
+"""The grid, the operands and the buffers that attention's forward and backward kernels share on packed rows."""
 
 import math
 from collections import defaultdict
@@ -27,7 +27,10 @@ ByHead = Callable[[Ssa], HeadMatrix]
 
 
 class RowBlock:
-    """A block of one row's attention. Its `queries` and its `heads` are each a start and an end."""
+    """A workgroup's part of attention: a block of one row's queries, in a few heads.
+
+    `queries` and `heads` are each a start and an end.
+    """
 
     def __init__(
         self, machine: Machine, low: Lowering, op: ops.PackedAttention, value: Value, name: str, tile: RegisterTile
@@ -57,6 +60,7 @@ class RowBlock:
     def by_head(
         self, base: Memory, layout: Mapping[DimExpr, Extent], tokens: DimExpr, start: Size, features: DimExpr
     ) -> ByHead:
+        """Return a function from a head's number to its matrix of this row's tokens, which begin at `start`."""
         strides = defaultdict[DimExpr, Size](int, {dim: self.kernel.stride(stride) for dim, stride in layout.items()})
         base += start * strides[tokens] + self._row * strides[self.batch]
 
@@ -89,7 +93,10 @@ class RowBlock:
         return {name: self.by_position(self.named[name]) for name in KEY_RANGE if name in self.named}
 
     def buffers(self, lines: Sequence[int]) -> list[Memory]:
-        """Scratch buffers of so many lines each, with a lane for each query of a tile."""
+        """Allocate a scratch buffer for each number of `lines`. A line has a lane for each query of a tile.
+
+        They lie on the stack if they fit beside the scores, and else in a further output of the kernel.
+        """
         kernel = self.kernel
         if (floats := sum(lines) * self.tile.width) <= kernel.machine.stack_bytes // 4 - BLOCK_KEYS * max(
             self.tile.width, 32

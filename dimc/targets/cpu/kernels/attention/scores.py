@@ -21,18 +21,18 @@ def captured_view(low: Lowering, value: Value) -> View:
 
 @dataclass(frozen=True)
 class ByPosition:
-    """One head's part of one row of a tensor that may have the queries, the keys, both or neither."""
+    """One head's part of one row of a tensor, addressed by query and key. An axis that it lacks has the stride 0."""
 
     memory: Memory
     query_stride: Size
     key_stride: Size
 
     def load(self, queries: Sequence[Size], key: Size) -> Ssa:
-        """A lane for each query, or a scalar if they all have the same."""
+        """Load one key's elements with a lane for each query, or a scalar if they do not depend on the query."""
         return self._lanes(self.memory + key * self.key_stride, queries, self.query_stride)
 
     def load_keys(self, query: Size, keys: Sequence[Size]) -> Ssa:
-        """A lane for each key, or a scalar if they all have the same."""
+        """Load one query's elements with a lane for each key, or a scalar if they do not depend on the key."""
         return self._lanes(self.memory + query * self.query_stride, keys, self.key_stride)
 
     def _lanes(self, start: Memory, positions: Sequence[Size], stride: Size) -> Ssa:
@@ -49,7 +49,10 @@ class ScoreFunction:
     captured: Sequence[ByPosition]
 
     def for_queries(self, queries: Sequence[Size]) -> Callable[[Ssa, Ssa, Sequence[Ssa]], Ssa]:
-        """A function of the product, the key and any relative term. What is the same for all keys is loaded now."""
+        """Return the score function for a vector of queries. It takes the product, the key and any relative term.
+
+        What is the same for all keys is loaded now, outside their loop.
+        """
         fixed = [each.load(queries, 0) if each.key_stride == 0 else None for each in self.captured]
 
         def score(product: Ssa, key: Ssa, relative: Sequence[Ssa]) -> Ssa:

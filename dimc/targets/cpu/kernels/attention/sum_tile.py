@@ -111,7 +111,7 @@ class SumTile(QueryTile):
     def _scores(
         self, products: Sequence[Product], first: Ssa, key: Ssa, fixed: Sequence[Sequence[Ssa | None]]
     ) -> list[Ssa]:
-        """The score function for one key of the block that begins at `first`."""
+        """Apply the score function to the products of one key of the block that begins at `first`."""
         kernel = self.kernel
         assert self.function
         scores = []

@@ -1,4 +1,11 @@
-"""The kernel of the sums in attention's backward pass."""
+"""The kernel of the sums in attention's backward pass, which computes the scores again instead of reading them.
+
+The factors and the result are [token, head, feature], with all rows' tokens end to end, as in `flash.py`.
+
+for each head of the workgroup, and each tile of its queries:
+    copy the queries of each product to the stack, one in each lane
+    sum over the row's keys or find the softmax's statistics, as `sum_tile.py` does, and store the result
+"""
 
 from dimc.ir import ops
 from dimc.ir.graph import Value

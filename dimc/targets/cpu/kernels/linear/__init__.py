@@ -4,6 +4,13 @@ A panel is the weight's full depth for as many columns as a tile is wide (a pack
 front to back. A block of rows stays in cache while all panels pass it, a K block at a time. Each sum is taken in order,
 so its bits depend neither on the other rows nor on the number of workers.
 
+The input is [row, depth], the weight is [panel, line, column of the panel], and the result is [row, column].
+
+for each block of rows in the worker's share (`layer.py`):
+    for each panel, each K block and each tile of rows (`on_vectors.py`; `on_amx.py` has another order):
+        for each line of the K block: add its products to the tile's sums (`k_blocks.py`)
+        after the last K block, apply the epilogue and hand the results to a sink (`sinks.py`)
+
 With experts, each one's segment of the rows is such a layer, and the workers share out the tiles of all of them.
 """
 
@@ -138,7 +145,7 @@ def _share_of_tiles(
 def _share_of_segments(segments: SegmentList, tile: RegisterTile, spans: int, lines: int, rows: Ssa) -> WorkShare:
     """Share out the tiles of all experts among the workers.
 
-    The host plans the shares for the most tiles that so many rows can take.
+    The host plans the shares for the most tiles that this many rows can take.
     """
     host = segments.kernel.low.code
     most_tiles = rows.min(rows // tile.rows + segments.experts)

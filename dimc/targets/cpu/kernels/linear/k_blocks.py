@@ -25,8 +25,10 @@ from dimc.targets.cpu.kernels.linear.left_factor import LeftFactor
 from dimc.targets.cpu.kernels.words.inputs import CORRECTION, SCALE, InputFormat
 from dimc.targets.cpu.machine import RegisterTile
 
-MultiplyAdd = Callable[[Ssa, Ssa, Ssa], Ssa]  # Of totals, a vector of a line, and a row's factor in every lane.
-AddRun = Callable[[Size, Size, Size, Sequence[Ssa]], list[Ssa]]  # Of a tap, a range of its lines, and the sums so far.
+# Takes the totals, a vector of a line, and a row's factor in every lane.
+MultiplyAdd = Callable[[Ssa, Ssa, Ssa], Ssa]
+# Takes a tap, the start and the end of its lines, and the sums so far.
+AddRun = Callable[[Size, Size, Size, Sequence[Ssa]], list[Ssa]]
 
 
 def _fma(totals: Ssa, line: Ssa, factor: Ssa) -> Ssa:
@@ -58,7 +60,10 @@ def outer_product(
 
 @dataclass(frozen=True)
 class KBlock:
-    """The lines of a panel from `start` to `stop`. With each, the prefetching moves on from `ahead` by its stride."""
+    """The lines of a panel from `start` to `stop`.
+
+    While they are multiplied, the weights from `ahead` on are prefetched, `prefetch_stride` further for each line.
+    """
 
     kernel: Kernel
     tile: RegisterTile
@@ -73,7 +78,10 @@ class KBlock:
         return [self.start.compare("gt", 0).select(place.vector(), 0) for place in places]
 
     def over_taps(self, inputs: LeftFactor, add_run: AddRun, initial: Sequence[Ssa]) -> list[Ssa]:
-        """Carry sums through the run of each tap. A K block is a part of the only run, or some whole ones."""
+        """Call `add_run` for each tap of the K block, and carry the sums from one to the next.
+
+        With one tap, a K block is a part of its run. With several, it is made of whole runs.
+        """
         if inputs.taps == 1:
             return add_run(0, self.start, self.stop, initial)
         taps = self.start // inputs.run, self.stop // inputs.run
@@ -89,7 +97,7 @@ class FloatSums:
 
     inputs: LeftFactor
     pairs: DotProduct | None
-    is_by_block: bool  # Then each K block is summed on its own.
+    is_by_block: bool  # Whether each K block is summed on its own, which limits a deep layer's rounding error.
 
     def add(self, block: KBlock, rows: Sequence[Ssa], group: Size, panel: Ssa, sums: Memory) -> list[Ssa]:
         """`rows @ block`, plus the `sums` of any earlier K blocks."""
@@ -120,15 +128,15 @@ class FloatSums:
 
 @dataclass(frozen=True)
 class IntegerSums:
-    """Sums each group's products exactly, in registers. Then it scales them, and adds them to floats.
+    """Sums each group's integer products exactly in registers, then scales them and adds them to float sums.
 
-    Those stay in registers too if there are enough, and else on the stack.
+    The float sums stay in registers too if there are enough, and else lie on the stack.
     """
 
     inputs: LeftFactor
     format: InputFormat
     dot: DotProduct
-    by_group: Sequence[Memory]  # The weights' scales and zero points, or nothing.
+    by_group: Sequence[Memory]  # The scales and zero points of 4-bit weights. Those of 8 bits have none.
 
     @property
     def group_lines(self) -> int:
@@ -154,7 +162,7 @@ class IntegerSums:
                 terms = self.terms(block.tile, levels, panel * (inputs.taps * run_groups) + number, totals)
                 if in_registers:
                     return [total.fma(scale, each) for (total, scale), each in zip(terms, so_far, strict=True)]
-                # Or LLVM would move the sums into registers, and then spill them as well as store them.
+                # With a plain offset, LLVM would move the sums into registers, and then both spill and store them.
                 own = replace(sums, offset=kernel.opaque(sums.offset))
                 for (total, scale), offset in zip(terms, offsets, strict=True):
                     (own + offset).set_vector(total.fma(scale, (own + offset).vector()))
@@ -181,7 +189,8 @@ class IntegerSums:
         is_biased = not self.by_group and not self.dot.is_signed
         zero = block.kernel.constant(0, vector(tile.lanes, I32))
         firsts = [self.trailer(each, CORRECTION) if is_biased else zero for each in levels]
-        sharers = 1 if len(levels) < tile.rows else 4 if tile.is_short else 2  # A low tile may be the only one.
+        # Full tiles share the prefetching. One with fewer rows may be the only tile, and so does it all.
+        sharers = 1 if len(levels) < tile.rows else 4 if tile.is_short else 2
         block.prefetch(first_line, self.group_lines * tile.width // sharers)
         parts = self.format.parts
         widen = self.dot.widen
@@ -203,6 +212,7 @@ class IntegerSums:
         return [*map(widen, totals)] if widen else totals
 
     def bytes_of(self, words: Ssa, part: int) -> Ssa:
+        """Unpack weights for the dot product: one half of each byte for 4 bits, or signed bytes if it takes those."""
         if self.format.weight_bits == 4:
             return (words.call("arith.shrui", 4) if part else words) & words.like(0x0F0F0F0F)
         return words ^ (0x80808080 - 2**32) if self.dot.is_signed else words

@@ -1,4 +1,4 @@
-"""What a worker does with its share of a linear layer, whichever unit multiplies.
+"""What a worker does with its share of a linear layer, on the vector unit and on AMX alike.
 
 The result is [row, column], and is cut into tiles of a few rows by one panel.
 
@@ -35,8 +35,8 @@ class LinearLayer:
     tile: RegisterTile
     rows: RowList
     groups: int
-    columns: int  # Of a group. Each group has panels of its own.
-    span: int  # So many panels go through a worker together, since the sink needs their columns at once.
+    columns: int  # The columns of one group. Each group has panels of its own.
+    span: int  # A worker takes this many panels together, since the sink needs their columns at once.
     inputs: LeftFactor
     weights: RightFactor
     epilogue: Block
@@ -52,7 +52,7 @@ class LinearLayer:
         return self.groups * self.group_panels
 
     def of_expert(self, expert: Ssa, rows: RowList, are_tables: Sequence[bool]) -> Self:
-        """The layer of one expert. The operands that are tables have a row for each expert."""
+        """Return the layer of one expert. `are_tables` says which of the operands have a row for each expert."""
         operands = [
             Operand(each.at(expert), 0, each.has_columns) if is_table else each
             for each, is_table in zip(self.operands, are_tables, strict=True)

@@ -35,16 +35,16 @@ _SHORT_RUN = 8  # With fewer features, as in an image's first layer, finding a f
 class _Table:
     frames: Memory  # [taps, rows]
     rows: Size
-    zeros: Memory | None  # What the frame -1 stands for.
+    zeros: Memory | None  # A frame of zeros, which is read for the number -1.
 
 
 @dataclass(frozen=True)
 class LeftFactor:
     """The input of a linear layer.
 
-    A row has a frame for each of its `taps`. Each group of columns reads its own `run` of a frame's features.
+    A row has a frame for each of its `taps`. Of each frame, a group of columns reads `run` consecutive features.
 
-    If the memory holds words, the stride counts those, and the run counts the lines of a panel that it meets.
+    If the memory holds words, `frame_stride` counts those, and `run` counts the panel's lines for those features.
     Each row of the input serves `repeats` rows of the result, as when a token has several experts.
     """
 
@@ -130,7 +130,7 @@ def _lines(features: int, format: InputFormat | None) -> int:
 def _frames(
     kernel: Kernel, op: ops.FusedLinear, view: View, stride: Extent, format: InputFormat | None
 ) -> tuple[Memory, Size]:
-    """The first frame, and the distance to the next."""
+    """Return the place of the first frame, and the distance to the next."""
     if not format:
         return start_of(kernel, factor_view(kernel.machine, kernel.low, view, op)), kernel.stride(stride)
     first = words_of(kernel, format, view.tensor) + kernel.offset([*map(format.in_words, view.offsets)])

@@ -25,18 +25,18 @@ from dimc.targets.cpu.kernels.linear.layer import LinearLayer
 from dimc.targets.cpu.kernels.linear.left_factor import LeftFactor
 from dimc.targets.cpu.kernels.linear.right_factor import RightFactor
 
-# From the fewer on, the products hide the reading of the weight. The more still leave a K block in the second cache.
+# The fewest rows whose products hide the reading of the weight, and the most whose K block stays in the L2 cache.
 FEWEST_BLOCK_ROWS = 128
 MOST_BLOCK_ROWS = 256
 _K_BLOCK = 1024  # In features.
 _RUN_PANELS = 24  # Their sums wait on the stack from one K block to the next.
-_CONVERTED_STEPS = 4  # They are multiplied while they are still in the first cache.
-_PREFETCHES = 8  # In a step. Four tiles then ask for every cache line of the next panel.
+_CONVERTED_STEPS = 4  # They are multiplied while they are still in the L1 cache.
+_PREFETCHES = 8  # The prefetches of one step. Four tiles then ask for every cache line of the next panel.
 
 
 @dataclass(frozen=True)
 class PackedBlocks:
-    """The buffers on the stack, for K blocks of `steps` each."""
+    """The stack buffers of a layer on AMX. A K block has `steps` steps of 32 features."""
 
     depth: int
     steps: int
@@ -61,7 +61,7 @@ class PackedBlocks:
 
     @property
     def per_step(self) -> int:
-        """The elements of `rows` that a step takes from each."""
+        """How many elements of a packed row one step takes."""
         return STEP_WORDS * 4 // stored_itemsize(self.rows.dtype)
 
     def row(self, number: Size) -> Memory:
@@ -154,7 +154,7 @@ class AmxLayer(LinearLayer):
         own, following = (weights.memory + each * (weights.lines * SIDE) for each in (panel, (panel + 1) % self.panels))
         distance = kernel.index(step_size // _PREFETCHES).ceildiv(tiles)
         ahead = following + start * step_size + top // SIDE * (stop - start) * distance * _PREFETCHES
-        # With few rows, the lower tile loads the upper one's again, which are in the first cache.
+        # With few rows, the lower tile loads the upper one's again, which are in the L1 cache.
         lower = top + height.compare("gt", SIDE // 2).select(kernel.index(SIDE // 2), 0)
 
         def add_steps(right: Memory, first: Ssa, end: Ssa) -> None:
@@ -171,7 +171,7 @@ class AmxLayer(LinearLayer):
         piece = top.compare("eq", 0).select(kernel.index(_CONVERTED_STEPS), blocks.steps)
         with kernel.loop(start, stop, piece) as first:
             end = (first + piece).min(stop)
-            # A lone tile needs no piece twice, so they all take the place of the first.
+            # A lone tile reads each converted piece only once, so all pieces reuse the place of the first.
             right = blocks.weights + tiles.compare("eq", 1).select((start - first) * (STEP_WORDS * SIDE), 0)
             with kernel.when(top.compare("eq", 0)), kernel.loop(first, end) as step:
                 depth = (kernel.index(blocks.depth) - step * SIDE).min(SIDE) if blocks.depth % SIDE else SIDE

@@ -20,7 +20,8 @@ from dimc.targets.cpu.kernels.linear.layer import LinearLayer
 from dimc.targets.cpu.kernels.words.inputs import InputFormat
 from dimc.targets.cpu.machine import RegisterTile
 
-# So few tiles wait for memory. They stay together, and take short K blocks, since nothing prefetches the first.
+# With at most this many tiles of rows, a layer is bound by memory. One worker then takes them all through a panel, in
+# short K blocks, since nothing prefetches the first.
 FEW_TILES = 4
 _BLOCK_ROWS = 144
 _BLOCK_BYTES = 2**18
@@ -47,6 +48,7 @@ class VectorLayer(LinearLayer):
         return FloatSums(self.inputs, dot, is_by_block=self.weights.lines > LONGEST_DEPTH)
 
     def in_whole_taps(self, lines: int) -> int:
+        """Round the lines of a convolution's K block down to whole taps, but to no less than one."""
         inputs = self.inputs
         return lines if inputs.taps == 1 else max(lines // inputs.run, 1) * inputs.run
 

@@ -15,7 +15,7 @@ from dimc.targets.iree.lowering.work import Amount
 
 @dataclass(frozen=True)
 class RowList:
-    """The `count` rows that a kernel computes. Without `listed`, they are all."""
+    """The `count` rows that a kernel computes: those whose numbers are `listed`, or else all rows."""
 
     count: Ssa
     listed: Memory | None = None
@@ -33,7 +33,7 @@ class RowList:
 
 
 def _counted_list(kernel: Kernel, dims: Sequence[DimExpr], is_open: SsaTensor) -> SsaTensor:
-    """The number of open rows, and then those rows. If there is none, the last row stands in."""
+    """Emit a kernel that writes the number of open rows, and then their list. With none, it lists the last row."""
     host = kernel.low.code
     rows = product(map(host.extent, dims))
     flags = kernel.input(host.arrange(is_open, dims))

@@ -24,7 +24,7 @@ from dimc.targets.cpu.kernels.places import as_multiplied
 from dimc.targets.cpu.machine import Machine, RegisterTile
 from dimc.targets.iree.lowering.functions import Lowering
 
-SMALLEST_GROUP = 8  # Of features, for inputs in words.
+SMALLEST_GROUP = 8  # The fewest features in a group of an input that is packed into words.
 
 
 def multiplies_pairs(machine: Machine, op: ops.FusedLinear) -> bool:
@@ -72,7 +72,7 @@ def weight_bits(machine: Machine, low: Lowering, layer: Value) -> int:
 class RightFactor:
     """The weight of a linear layer, in panels.
 
-    Each panel has so many `lines`. Those of the scales and zero points have a line for each group.
+    `lines` is the length of a panel. `by_group` has the panels of any scales and zero points, with a line per group.
     """
 
     memory: Memory
@@ -101,7 +101,7 @@ class RightFactor:
         return cls(memory, bits, lines, [panels(each, 0) for each in by_group])
 
     def from_column(self, column: Ssa) -> RightFactor:
-        """The panels from one on that begins at this column."""
+        """Skip the panels before `column`, which is the first column of a panel."""
         groups = self.lines * steps_per_line(self.bits) // GROUP_SIZE
         return replace(
             self, memory=self.memory + column * self.lines, by_group=[each + column * groups for each in self.by_group]
@@ -109,7 +109,10 @@ class RightFactor:
 
 
 def _repack(code: TensorCode, weight: SsaTensor, depth_rank: int, groups: int, width: int, bits: int) -> SsaTensor:
-    """Panels made at run time: of a weight that is computed, trained or stored for another layer, or of odd groups."""
+    """Pack a weight into panels at run time.
+
+    That is for a weight that is computed, trained or stored for another layer, or whose groups fill no whole panels.
+    """
     depth = math.prod(dim.size for dim in weight.dims[:depth_rank])
     columns = math.prod(dim.size for dim in weight.dims[depth_rank:])
     matrix = code.stablehlo("reshape", [weight], [DimExpr(depth), DimExpr(columns)], "float32")

@@ -18,7 +18,7 @@ from dimc.targets.iree.lowering.work import Amount
 
 @dataclass(frozen=True)
 class SegmentList:
-    """The rows in the `order` of their experts. `starts` has the start of each expert's, and the last one's end."""
+    """The rows, sorted by expert. An expert's lie in `order` from its entry of `starts` to the next entry."""
 
     kernel: Kernel
     experts: int
@@ -27,7 +27,7 @@ class SegmentList:
 
     @classmethod
     def of(cls, kernel: Kernel, op: ops.FusedLinear, rows: Sequence[DimExpr], index: SsaTensor) -> SegmentList:
-        """Layers with one index share the list."""
+        """Sort the rows by their experts in `index`. Layers with the same index share the list."""
         low = kernel.low
         key = index.ssa, ("segments", *rows, op.blocks, op.is_partial)
         if key not in low.copies:
@@ -40,7 +40,7 @@ class SegmentList:
         return RowList(end - start, self.order + start)
 
     def total(self, amount: Callable[[Ssa, RowList, Ssa], Ssa]) -> Ssa:
-        """Add up an amount for each expert, which follows from its number, its rows and the total before it."""
+        """Emit a loop that adds up `amount(expert, its rows, the total so far)` over the experts."""
 
         def step(expert: Ssa, before: Sequence[Ssa]) -> list[Ssa]:
             return [before[0] + amount(expert, self.rows(expert), before[0])]
@@ -49,7 +49,11 @@ class SegmentList:
 
 
 def _sorted(kernel: Kernel, op: ops.FusedLinear, dims: Sequence[DimExpr], index: SsaTensor) -> SsaTensor:
-    """A counting sort. Each count stands two places after its expert, and the last pass turns the sums into starts."""
+    """Emit a counting sort that writes `op.blocks + 2` counters, and then the rows by expert.
+
+    Expert e is counted at e + 2, so running sums leave its start at e + 1. Listing its rows moves that on to its end,
+    which is the start of expert e + 1.
+    """
     host = kernel.low.code
     rows = product(map(host.extent, dims))
     indices = kernel.input(host.arrange(index, dims))

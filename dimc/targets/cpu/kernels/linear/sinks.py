@@ -1,5 +1,6 @@
-"""What becomes of a linear kernel's results: they are stored, as floats or as the next layer's words, or only each
-row's largest is kept.
+"""The sinks of the linear kernel, which take its results after the epilogue.
+
+A sink stores them, as floats or as the next layer's words, or keeps only each row's largest.
 
 A sink is given a row as its position in the kernel's `RowList`.
 """
@@ -32,7 +33,7 @@ from dimc.targets.iree.kernels.reuse import spent_operand
 from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.lowering.work import Amount
 
-_FEWEST_ROWS = 256  # For a worker that finds winners.
+_FEWEST_ROWS = 256  # The least work that repays another worker in the argmax kernel.
 _WIDEST_SPAN = 64
 _STAGED_ROWS = 96  # Their results lie on the stack, beside their sums.
 
@@ -59,7 +60,7 @@ class Sink:
         yield self
 
     def places(self, row: Ssa) -> Sequence[Memory]:
-        """What is worth prefetching."""
+        """Return the starts of the rows of memory that this row's results go to, for prefetching."""
         return []
 
     def write(self, values: Ssa, row: Ssa, column: Ssa, mask: Ssa | None) -> None:
@@ -79,7 +80,7 @@ def storing(
     tile: RegisterTile,
     block_rows: int,
 ) -> tuple[Sink, int]:
-    """The sink of a layer without an argmax, and the most rows of a block."""
+    """Choose the sink of a layer without an argmax. Return it, and the most rows that a block may then have."""
     low = kernel.low
     op = layer.op
     assert isinstance(op, ops.FusedLinear)
@@ -172,7 +173,7 @@ class _RoundingSink(_StoreSink):
 
 @dataclass(frozen=True)
 class _StagingSink(_StoreSink):
-    """The floats never leave the stack, where `out` holds one piece of them."""
+    """Stores only the next layer's words. The floats stay on the stack, where `out` holds one piece of them."""
 
     def place(self, row: Ssa, column: Size) -> Memory:
         return self.out + row * self.span + column
@@ -187,7 +188,7 @@ class _StagingSink(_StoreSink):
         return []
 
     def result(self, written: SsaTensor, dims: Sequence[DimExpr]) -> SsaTensor:
-        """A tensor that is never read, by which its readers find the words."""
+        """Return a placeholder for the floats. It is never read, but its users find the words by it."""
         assert self.narrow
         return self.narrow.keep_for(self.narrow.kernel.low.code.empty(dims, "float32"))
 
@@ -260,7 +261,10 @@ def _better(earlier: Sequence[Ssa], later: Sequence[Ssa]) -> list[Ssa]:
 
 
 def _winners(machine: Machine, low: Lowering, candidates: SsaTensor, dims: Sequence[DimExpr]) -> SsaTensor:
-    """The column of each row's best candidate. A later workgroup has a row's later columns."""
+    """Emit the kernel that picks the column of each row's best candidate.
+
+    A later workgroup has a row's later columns, so a tie goes to the first column.
+    """
     kernel = Kernel(low, machine, "argmax")
     (workgroups, rows) = map(low.code.size, candidates.dims[:2])
     source = kernel.input(candidates)

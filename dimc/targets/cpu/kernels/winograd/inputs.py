@@ -18,7 +18,7 @@ from dimc.targets.cpu.kernels.winograd.patches import Convolution, Patch
 from dimc.targets.cpu.kernels.winograd.transforms import POINTS, TAPS
 from dimc.targets.iree.lowering.work import Amount
 
-_FEWEST_CHANNELS = 512  # Of all patches, for a worker and for a share.
+_FEWEST_CHANNELS = 512  # The least work that repays another worker or share, in patches times channels.
 
 
 def transformed_inputs(convolution: Convolution) -> SsaTensor:
@@ -43,7 +43,10 @@ def transformed_inputs(convolution: Convolution) -> SsaTensor:
 
 
 def _frames(kernel: Kernel, inputs: LeftFactor, patch: Patch) -> dict[tuple[int, ...], Memory]:
-    """Find a patch's frames among the taps of its results. Beyond the last result's window lie zeros."""
+    """Look up a patch's 6 by 6 frames in the convolution's indirection table, each as a tap of one of its results.
+
+    A patch at the image's edge may have fewer results. The frames that none of them reads are zeros.
+    """
 
     def find(down: int, across: int) -> Memory:
         place_down = (patch.height - 1).min(down)

@@ -25,7 +25,7 @@ _K_BLOCK_ELEMENTS = 1024  # So that six points' blocks of the filter stay in the
 
 @dataclass(frozen=True)
 class Patch:
-    """Up to 4 by 4 results, of which the first is the layer's row `corner`."""
+    """A block of up to 4 by 4 output pixels. Each is a row of the layer, and the top left one is the row `corner`."""
 
     corner: Ssa
     height: Ssa
@@ -65,7 +65,7 @@ class Convolution:
 
     @property
     def k_block(self) -> int:
-        """The channels that are multiplied at a time, which are whole vectors."""
+        """How many channels are multiplied at a time. They are whole vectors, and divide the number of channels."""
         sizes = range(self.tile.lanes, max(_K_BLOCK_ELEMENTS // self.tile.width, self.tile.lanes) + 1, self.tile.lanes)
         return max(size for size in sizes if self.channels % size == 0)
 
@@ -91,9 +91,9 @@ class Convolution:
 
 
 def _slides_over_images(windows: Windows) -> bool:
-    """Return whether neighbouring windows share their frames along two axes, and find zeros beyond the image.
+    """Return whether the windows are 3 by 3, overlap their neighbours along two axes, and are masked.
 
-    Garbage in the padding of a ragged image would disturb the last bits of its true results.
+    A patch mixes all its frames, so unmasked garbage in a ragged image's padding would disturb its true results.
     """
     gathered = windows.gathered
     if [dim.size for dim in windows.taps] != [TAPS, TAPS] or len(windows.rows) < 2 or not gathered.conditions:
@@ -103,7 +103,10 @@ def _slides_over_images(windows: Windows) -> bool:
 
 
 def _skew(value: Value, place: DimExpr, tap: DimExpr) -> int | None:
-    """Return by how much a value grows at the next `place` and the `tap` before, or None if that varies."""
+    """Return how much a value changes when `place` goes up by 1 and `tap` down by 1, or None if that is unknown.
+
+    For an index, 0 means that a window's tap reads the same frame as the next window's tap before it.
+    """
     if not {place, tap} & set(value.dims):
         return 0
     if isinstance(value.op, ops.Iota):

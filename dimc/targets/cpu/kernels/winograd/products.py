@@ -68,13 +68,13 @@ def multiplied(convolution: Convolution, points: SsaTensor) -> SsaTensor:
         results = _Results(products, inputs, op.epilogue, operands, out, convolution.columns, left)
         with kernel.loop(0, height) as number:
             results.write(number, convolution.patch(kernel, first + number))
-    # As many as a direct convolution has, so that a profile's rates compare.
+    # The flops are those of a direct convolution, so that a profile's rates compare.
     return kernel.dispatch([share.workgroups], Amount(2 * TAPS**2 * convolution.channels, [*row_dims, *column_dims]))
 
 
 @dataclass(frozen=True)
 class _Products:
-    """The sums of a block of `height` patches in one panel."""
+    """Emits the products of a block of `height` patches with one panel of the filter, and sums them over channels."""
 
     kernel: Kernel
     tile: RegisterTile
@@ -113,7 +113,7 @@ class _Products:
         factors = [kernel.constant(0, F32)] * TAPS
         for number, own in enumerate(FILTER):
             factors = [*map(row.compare("eq", number).select, map(factors[0].like, own), factors)]
-        # The nine taps do share a set, so each cache line is read whole before the next.
+        # The nine taps may fall into one cache set and evict each other, so each cache line is read whole at once.
         together = math.gcd(self.tile.width, _LINE_FLOATS)
         with kernel.loop(0, self.k_block * self.tile.width, together) as at:
 
@@ -129,7 +129,7 @@ class _Products:
                 (filters + at + column * self.filter_stride).set_vector(point)
 
     def prefetch_filter(self, channel: Ssa, point: Ssa) -> None:
-        """Prefetch one point's share of the next K block. After a panel's last, that is the next panel's first."""
+        """Prefetch one point's share of the filter's next K block, which after a panel's last is in the next panel."""
         following = channel + self.k_block
         following = following.compare("lt", self.channels).select(following, TAPS**2 * self.channels)
         shares = POINTS**2 // TAPS**2
@@ -198,7 +198,10 @@ class _Results:
             (self.out + row * self.columns + column).set_vector(result)
 
     def mended(self, total: Ssa, row: Ssa, offset: Ssa) -> Ssa:
-        """Sum directly what is not finite, since the transforms spread an infinity or a NaN over its whole patch."""
+        """Return `total`, or if a lane of it is not finite, the same vector from a direct convolution.
+
+        The transforms spread an infinity or a NaN over a whole patch, and so to results whose windows do not hold it.
+        """
         kernel = self.products.kernel
 
         def add_tap(tap: Ssa, so_far: Sequence[Ssa]) -> list[Ssa]:

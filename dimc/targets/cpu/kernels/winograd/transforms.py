@@ -13,7 +13,7 @@ TAPS = 3
 RESULTS = 4
 POINTS = RESULTS + TAPS - 1
 
-# These lose half as much to rounding as the textbook's 1 and 2.
+# The finite points. They lose half as much to rounding as the textbook's 0, 1, -1, 2 and -2.
 _FINITE = np.array([0, 0.625, -0.625, 1.5, -1.5])
 _OTHERS = [np.delete(_FINITE, at) for at in range(len(_FINITE))]
 _INPUTS = np.array([np.pad(np.poly(roots)[::-1], (0, POINTS - 1 - len(roots))) for roots in (*_OTHERS, _FINITE)])
@@ -34,6 +34,7 @@ def _dot(factors: Iterable[float], values: Sequence[Ssa]) -> Ssa:
 
 
 def _at_points(matrix: np.ndarray[tuple[int, ...], np.dtype[np.float64]], values: Sequence[Ssa]) -> list[Ssa]:
+    """Multiply `matrix` by the values. Its rows for two opposite points differ only in the sign of their odd terms."""
     pairs = []
     for row in matrix[1:-1:2]:
         even = _dot(row[::2], values[::2])
@@ -59,6 +60,6 @@ def of_sums(sums: Sequence[Ssa]) -> list[Ssa]:
 
 
 def along_both_axes(transform: Transform, element: Callable[[int, int], Ssa]) -> Iterable[Sequence[Ssa]]:
-    """Yield the rows of a square of `element(row, column)` that is transformed along its columns and its rows."""
+    """Transform a 6 by 6 square of `element(row, column)` along both axes, and yield the rows of the result."""
     columns = [transform([element(row, column) for row in range(POINTS)]) for column in range(POINTS)]
     return map(transform, zip(*columns, strict=True))

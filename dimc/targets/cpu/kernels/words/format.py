@@ -1,4 +1,4 @@
-"""What all formats of words have in common."""
+"""The base class of the formats that pack numbers into 32-bit words, and the vector operations that they share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ class WordFormat(ABC):
 
     @abstractmethod
     def write(self, values: Ssa, target: Memory) -> None:
-        """Write a vector of a few whole groups. Together they share the shuffles of their reductions."""
+        """Convert a vector of a few whole groups, and store their words. Several at once share their shuffles."""
 
 
 def as_integer(x: Ssa) -> Ssa:
@@ -45,7 +45,7 @@ def picked(values: Ssa, lanes: Sequence[int]) -> Ssa:
 
 
 def run_reductions(combine: Callable[[Ssa, Ssa], Ssa], values: Ssa, runs: int, keeping: int = 1) -> Ssa:
-    """Fold each of so many equal runs of the lanes in halves, until it is `keeping` lanes long."""
+    """Split the lanes into `runs` equal runs, and fold each in halves until `keeping` lanes of it are left."""
     while (length := lane_count(values) // runs) > keeping:
         half = -(-length // 2)  # With an odd length, a lane counts twice, as a maximum may.
         firsts = [run * length + at for run in range(runs) for at in range(half)]
@@ -65,7 +65,7 @@ def repeated(values: Ssa, times: int) -> Ssa:
 
 
 def write_runs(target: Memory, stride: int, runs: int, words: Ssa) -> None:
-    """Store each of so many equal runs of a vector's bits, `stride` words apart."""
+    """Split a vector's bits into `runs` equal runs of words, and store them `stride` words apart."""
     words = reinterpreted(words, I32)
     length = lane_count(words) // runs
     for run in range(runs):

@@ -1,4 +1,7 @@
-"""A linear layer's input in the words that its dot product takes."""
+"""Packs a linear layer's input into the words that its dot product takes: pairs of bfloat16s, or quantized bytes.
+
+`k_blocks.py` shows the layout of a quantized group, and `ir/ops/contraction.py` explains the limits on its levels.
+"""
 
 from __future__ import annotations
 
@@ -25,8 +28,7 @@ from dimc.targets.cpu.kernels.words.format import (
 from dimc.targets.cpu.machine import Machine
 from dimc.targets.iree.lowering.functions import Lowering
 
-# The words after a group's levels: its scale, and what takes the weights' bias out of its sums. For 4-bit weights, that
-# is the levels' negated sum as a float, which their zero points multiply. Sums in two 16-bit lanes get one each.
+# A group's trailer is the two words after its levels: its scale, and a correction for the bias of the stored weights.
 SCALE = 0
 CORRECTION = 1
 _TRAILER_WORDS = 2
@@ -34,7 +36,7 @@ _TRAILER_WORDS = 2
 
 @dataclass(frozen=True)
 class InputFormat(WordFormat):
-    """The format of a layer's quantized input.
+    """The format of a layer's input in words.
 
     Each `group` of consecutive elements becomes bfloat16s, or bytes of levels and a trailer.
 
@@ -49,7 +51,7 @@ class InputFormat(WordFormat):
         """Return the format of a layer's input, or None if it multiplies float32."""
         assert isinstance(layer.op, ops.FusedLinear)
         bits = weight_bits(machine, low, layer)
-        if machine.takes_amx(layer.op):  # It converts either factor on its own.
+        if machine.takes_amx(layer.op):  # On AMX, the input's format does not depend on the weight's.
             bits = 16 if multiplies_pairs(machine, layer.op) else 0
         dot = machine.dot_product(bits)
         return cls(group_size(layer.op.weight_dims), bits, bool(dot and dot.widen)) if bits else None
@@ -88,6 +90,11 @@ class InputFormat(WordFormat):
         )
 
     def _correction(self, levels: Ssa, groups: int) -> Ssa:
+        """Return each group's term that cancels the weights' bias: the levels' sum times the negated bias.
+
+        Sums in two 16-bit lanes get a term each. For 4-bit weights it is the negated sum alone, as a float, which the
+        kernel multiplies by the zero point plus the bias.
+        """
         if self.weight_bits == 4:
             return (run_reductions(Ssa.__add__, levels, groups) * -1).convert("arith.sitofp", F32)
         if self.sums_in_halves:
@@ -97,7 +104,11 @@ class InputFormat(WordFormat):
 
 
 def _largest(values: Ssa, groups: int) -> Ssa:
-    """Return what stands for `PAIR_LEVELS` in each group, or NaN if the group has one."""
+    """Return the magnitude that each group maps to the level `PAIR_LEVELS`, or NaN if the group holds a NaN.
+
+    It is the least that keeps every level and every pair's sum within `PAIR_LEVELS`, and the norm of each 16-bit lane
+    within `LANE_NORM`. The three limits are compared as squares.
+    """
 
     def larger(first: Ssa, second: Ssa) -> Ssa:
         # Squares are ordered as their bits are, and NaN comes last.
@@ -116,5 +127,8 @@ def _pair_sums(values: Ssa) -> Ssa:
 
 
 def _lane_sums(values: Ssa, groups: int) -> Ssa:
-    """Return, for each group, the sum of the features 0 and 1 of each 4 in two places, and then that of 2 and 3."""
+    """Sum each group's features by the 16-bit lane that they go to, and return [first, first, second, second].
+
+    Of every four features, the first two go to the first lane and the others to the second.
+    """
     return _pair_sums(run_reductions(Ssa.__add__, values, groups, keeping=4))

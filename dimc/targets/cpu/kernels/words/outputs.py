@@ -1,4 +1,7 @@
-"""Gives a value in the words that its reader multiplies. If it can, the kernel that computes the value writes them."""
+"""Provides a value in the format of words that its reader multiplies.
+
+The kernel that computes the value writes the words too if it can. Otherwise a kernel of their own converts it.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ from dimc.targets.cpu.machine import Machine
 from dimc.targets.iree.lowering.functions import Lowering
 from dimc.targets.iree.lowering.work import Amount
 
-_FEWEST_ELEMENTS = 16384  # For a worker, and for a share.
+_FEWEST_ELEMENTS = 16384  # The least work that repays another worker, or another share.
 _VECTORS_AT_ONCE = 8
 
 
@@ -45,7 +48,10 @@ class NarrowOutput:
 
     @classmethod
     def if_wanted(cls, kernel: Kernel, value: Value, dims: Sequence[DimExpr]) -> NarrowOutput | None:
-        """Return a quantized output if a later layer wants one. The kernel must finish the last of `dims` at once."""
+        """Declare a narrow output if a later kernel wants one, and the last of `dims` is made of whole groups.
+
+        The kernel must compute all of that dim in one piece.
+        """
         format = wanted_format(kernel.machine, kernel.low, value)
         is_possible = format and dims and (dims[-1].dimension or 1) % format.group == 0
         return cls.of(kernel, format, dims) if format and is_possible else None
@@ -85,6 +91,7 @@ def _formats_read(
 
 
 def words_of(kernel: Kernel, format: WordFormat, tensor: SsaTensor) -> Memory:
+    """Declare a tensor's words in this format as an input. If no kernel has written them yet, emit one that does."""
     low = kernel.low
     if isinstance(format, InputFormat) and format.is_float and tensor.dtype == "bfloat16":
         return kernel.input_in_pairs(tensor)

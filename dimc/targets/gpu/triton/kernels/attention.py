@@ -60,7 +60,7 @@ def decay_between(earlier: tl.tensor, largest: tl.tensor, SCALE: tl.constexpr) -
 def _joined(
     earlier: tl.tuple, largest: tl.tensor, total: tl.tensor, sums: tl.tensor, SCALE: tl.constexpr = None
 ) -> tl.tuple:
-    """The state of earlier spans of keys, with that of one more."""
+    """Merge one more span of keys into the softmax state and the sums of the earlier spans."""
     decay = decay_between(earlier[0], largest, SCALE)
     return largest, earlier[1] * decay + total, earlier[2] * decay + sums
 
@@ -104,7 +104,7 @@ def _by_distance(
     KEY_DIM: tl.constexpr,
     OPERAND_TYPE: tl.constexpr,
 ) -> tl.tensor:
-    """The terms of a block of queries for as many distances, from the `nearest` on."""
+    """Compute a square tile of relative terms: a block of queries by the distances from the `nearest` on."""
     query, table, offset, length, most = relative
     last = load_count(length, (0,), most) - 1
     entry = load_scalar(offset, ()) + nearest + tl.arange(0, loaded.shape[0])[None, :]

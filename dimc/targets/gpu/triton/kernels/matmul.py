@@ -74,7 +74,7 @@ def tile_at(number: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def located(segments: tl.tuple, entry: tl.tensor, row: tl.tensor, is_row: tl.tensor) -> tl.tuple:
-    """The operands' first two indices, for some rows of an entry."""
+    """Return the entry and the rows to address. With `segments`, they are an expert and its listed rows."""
     if len(segments) == 0:
         return entry, row
     else:
@@ -93,7 +93,7 @@ def prefetch_weights(matrices: tl.tuple, twin_matrices: tl.tuple, start: tl.tens
 def with_twin(
     sums: tl.tensor, twins: tl.tensor, twin_captured: tl.tuple, indices: tl.tuple, masks: tl.tuple, TWIN: tl.constexpr
 ) -> tl.tuple:
-    """The epilogue's first arguments."""
+    """Return the epilogue's first arguments: the sums, and with a `TWIN` its finished product."""
     if TWIN is None:
         return (sums,)
     else:
