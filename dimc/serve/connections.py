@@ -1,6 +1,7 @@
 """Drops the connections of clients that stall, or whose headers never end. uvicorn would wait for them for ever."""
 
 import asyncio
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -14,7 +15,7 @@ def protocol_dropping_after(seconds: float) -> type[HttpToolsProtocol]:
     class WatchedProtocol(HttpToolsProtocol):
         _header_bytes = 0
 
-        def data_received(self, data: bytes) -> None:
+        def data_received(self, data: Any) -> None:  # Newer versions of uvicorn also pass a memoryview.
             self._header_bytes += len(data)
             super().data_received(data)
             if self._header_bytes > _MOST_HEADER_BYTES and not self.transport.is_closing():
