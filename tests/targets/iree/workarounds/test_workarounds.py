@@ -109,6 +109,7 @@ def test_a_register_is_overwritten(monkeypatch):
         return rf.expand_dim(x, rf.Dim(0))
 
     spec = ints(batch, time, sparse_dim=feat)
+    monkeypatch.delattr(workarounds.CpuCode, "to_host")  # The fault shows where IREE fetches the sizes itself.
     assert agrees(forward, spec, [[]], "cpu")
     monkeypatch.setattr(iree, "_COMPILER", [find_tool("iree-compile")])
     assert not agrees(forward, spec, [[]], "cpu")
