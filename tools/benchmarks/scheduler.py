@@ -77,15 +77,18 @@ def _prompts(model: dimc.Model, compiled_loop: dimc.Model, prose: list[int], rou
 
 
 def _guesses(model: dimc.Model, name: str, prompts: list[list[int]], sampling: Any, rounds: int) -> None:
-    """One request at a time. Their prompts are cached, so that the time is that of decoding."""
+    """Time one request at a time. Their prompts are cached, so that the time is that of decoding.
 
-    def in_turn(scheduler: dimc.Scheduler) -> list[list[list[int]]]:
-        return [generated(scheduler, [prompt], TOKENS, **sampling) for prompt in prompts]
-
-    calls = [partial(in_turn, dimc.Scheduler(model.step, speculate=each)) for each in (False, True)]
-    if calls[0]() != calls[1]():
-        sys.exit(f"error: speculation has changed the tokens of {name}")
-    without, guessing = (each / TOKENS / len(prompts) for each in median_milliseconds(calls, rounds))
+    The sides take turns on each request, since the machine's speed drifts by more than they differ.
+    """
+    schedulers = [dimc.Scheduler(model.step, speculate=each) for each in (False, True)]
+    times = []
+    for prompt in prompts:
+        calls = [partial(generated, each, [prompt], TOKENS, **sampling) for each in schedulers]
+        if calls[0]() != calls[1]():
+            sys.exit(f"error: speculation has changed the tokens of {name}")
+        times.append(median_milliseconds(calls, rounds))
+    without, guessing = (sum(each) / TOKENS / len(prompts) for each in zip(*times, strict=True))
     print(
         f"{name}: {without:.2f} ms a token, and with speculation {guessing:.2f} ({without / guessing:.2f}x)", flush=True
     )
