@@ -43,10 +43,12 @@ BENCHMARKS = [
     "agents",
     "subtitles",
     "scaling",
+    "depth",
     "skewed",
     "int8",
     "simulated",
     "cliffs",
+    "host",
 ]
 
 

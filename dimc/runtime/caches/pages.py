@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
+from operator import attrgetter
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from dimc.format.dtypes import Array
 from dimc.runtime.caches.page_store import FreeList, PageStore
 
 _MOST_TIMESTEPS = 2**31 - 1
+_LEAST_ROUNDED_WIDTH = 16
 
 
 class CacheFullError(DimcError):
@@ -84,6 +86,7 @@ class PageAllocator:
         self.pages = self.stores[0]  # The budget counts these.
         self.pairs = FreeList()
         self._keeps = keeps
+        self._windows = [(group, keep) for group, keep in enumerate(keeps) if keep is not None]
 
     def new_table(self) -> BlockTable:
         return BlockTable(self.pairs.take(), [PageRun() for _ in self.stores])
@@ -152,13 +155,14 @@ class PageAllocator:
             reach = end if passed <= firsts[-1] else reach
         return reach
 
-    def trim(self, block_table: BlockTable) -> None:
-        """Free the pages that hold no timestep which can still be read."""
-        while block_table.room >= PAGE_SIZE:
+    def trim(self, block_table: BlockTable, in_flight: int = 0) -> None:
+        """Free the pages that hold no timestep which can still be read, nor one of the next that are `in_flight`."""
+        while block_table.room - in_flight >= PAGE_SIZE:
             self._drop_last_page(block_table)
-        for store, run, keep in zip(self.stores, block_table.runs, self._keeps, strict=True):
+        for group, keep in self._windows:
+            run = block_table.runs[group]
             while run.first < _first_read(block_table.position, keep):
-                store.give_back([run.pages.pop(0)])
+                self.stores[group].give_back([run.pages.pop(0)])
                 run.first += 1
 
     def _drop_last_page(self, block_table: BlockTable) -> None:
@@ -171,23 +175,35 @@ def _first_read(position: int, keep: int | None) -> int:
     return 0 if keep is None else max(position - keep, 0) // PAGE_SIZE
 
 
-def as_arguments(block_tables: Sequence[BlockTable], groups: int) -> list[Array]:
-    """Return the arguments of `BY_ROW`, and the pages of each cache group."""
-    by_row = [each.position for each in block_tables], [each.room for each in block_tables]
-    slots = [each.slot for each in block_tables], [each.next_slot for each in block_tables]
-    rings = [_rings([each.runs[group] for each in block_tables]) for group in range(groups)]
-    return [*(np.array(each, np.int32) for each in (*by_row, *slots)), *rings]
+def as_arguments(block_tables: Sequence[BlockTable], groups: int, ahead: int, *, rounds_up: bool) -> list[Array]:
+    """Return the arguments of `BY_ROW` and the pages of each cache group, for streams that are `ahead` further on.
+
+    With `rounds_up`, the tables of pages come in few widths.
+    """
+    positions, rooms, slots, next_slots = (
+        np.array([*map(attrgetter(name), block_tables)], np.int32) for name in ("position", "room", "slot", "next_slot")
+    )
+    rings = [_rings([each.runs[group] for each in block_tables], rounds_up) for group in range(groups)]
+    return [positions + ahead, rooms - ahead, slots, next_slots, *rings]
 
 
-def _rings(runs: Sequence[PageRun]) -> Array:
+def _rings(runs: Sequence[PageRun], rounds_up: bool) -> Array:
     """Lay out the streams' pages as one table.
 
     A stream's page number k stands in its row at column k modulo the width.
     """
     width = max([len(each.pages) for each in runs], default=0) or 1
+    width = doubled(width, _LEAST_ROUNDED_WIDTH) if rounds_up else width
     lines = bytearray().join([each.pages.tobytes().ljust(4 * width, b"\0") for each in runs])
     pages = np.frombuffer(lines, np.int32).reshape(-1, width)
     for row, run in enumerate(runs):
-        if run.first:
-            pages[row] = np.roll(pages[row], run.first)
+        if turn := run.first % width:
+            line = pages[row].copy()
+            pages[row, turn:] = line[:-turn]
+            pages[row, :turn] = line[-turn:]
     return pages
+
+
+def doubled(needed: int, least: int) -> int:
+    """Round up to a power of two, and to no less than `least`."""
+    return max(1 << (needed - 1).bit_length(), least)

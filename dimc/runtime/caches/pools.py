@@ -12,7 +12,7 @@ from dimc.format.caches import ADDED, NO_ROOM, PAGE_SIZE, cache_groups
 from dimc.format.dtypes import Array, stored_itemsize
 from dimc.format.manifest import Signature
 from dimc.format.sampling import TABLES
-from dimc.runtime.caches.pages import BlockTable, CacheFullError, PageAllocator, as_arguments, pages_for
+from dimc.runtime.caches.pages import BlockTable, CacheFullError, PageAllocator, as_arguments, doubled, pages_for
 from dimc.runtime.calls.device_pools import PoolRunner, open_pools
 from dimc.runtime.calls.inputs import Argument
 from dimc.runtime.calls.result import Result, first_outputs
@@ -71,6 +71,7 @@ class CachePools:
         The cache group of windows also holds no more than `windows`.
         """
         self._signature = signature
+        self._is_on_gpu = getattr(runner, "is_on_gpu", False)
         self.is_paged = any(each.is_paged for each in signature.caches)
         keeps = cache_groups(signature.caches)
         budgets = [budget, int(min(budget, windows))] if budget else []
@@ -104,7 +105,7 @@ class CachePools:
         while True:
             is_full = not self._reserve(block_tables, sizes, rate)
             try:
-                result = self._call(block_tables, arguments, tables if self._signature.samples else ())
+                result = self.call_at(self.places(block_tables), arguments, tables)
                 break
             except DimcError as error:
                 if NO_ROOM not in error.message:
@@ -119,10 +120,20 @@ class CachePools:
         self._rate = (
             1.0 if added == sizes else max(timesteps / size for timesteps, size in zip(added, sizes, strict=True))
         )
-        for block_table, timesteps in zip(block_tables, added, strict=True):
-            block_table.position += timesteps
-            block_table.slot = block_table.next_slot
+        advance(block_tables, added)
         return result
+
+    def places(self, block_tables: Sequence[BlockTable], ahead: int = 0) -> list[Array]:
+        """Return the arguments that say where the streams lie, once each has `ahead` more timesteps."""
+        # On a GPU, each new width of a table costs a graph, which takes as long to capture as dozens of steps.
+        return as_arguments(block_tables, len(self._stores), ahead, rounds_up=self._is_on_gpu)
+
+    def call_at(self, places: Sequence[Array], arguments: Sequence[Argument], tables: Sequence[Array]) -> Result:
+        """Call the function for streams whose pages have been reserved. It is left to the caller to `advance` them."""
+        self._fit()
+        count = len(self._signature.inputs)
+        before = [*arguments[:count], *places, *(tables if self._signature.samples else ())]
+        return self._pools.call(before, arguments[count:])
 
     def _reserve(self, block_tables: Sequence[BlockTable], sizes: Sequence[int], rate: float) -> bool:
         """Reserve `rate` timesteps for each input element of the rows, and return whether that fits.
@@ -148,28 +159,23 @@ class CachePools:
         reserved = [self.allocator.reserve(block_table, timesteps) for block_table, timesteps in shares(most)]
         return all(reserved) and not is_full
 
-    def _call(
-        self, block_tables: Sequence[BlockTable], arguments: Sequence[Argument], tables: Sequence[Array]
-    ) -> Result:
-        self._fit()
-        count = len(self._signature.inputs)
-        places = as_arguments(block_tables, len(self._stores))
-        return self._pools.call([*arguments[:count], *places, *tables], arguments[count:])
-
     def _fit(self) -> None:
         """Grow the pools to hold all pages and slots that have been handed out."""
         timesteps = {
-            table: int(min(_doubled(store.numbers.end, _FEWEST_PAGES), store.most + 1)) * PAGE_SIZE
+            table: int(min(doubled(store.numbers.end, _FEWEST_PAGES), store.most + 1)) * PAGE_SIZE
             for table, store in self._stores.items()
         }
-        slots = _doubled(self.allocator.pairs.end, _FEWEST_PAIRS) * 2
+        slots = doubled(self.allocator.pairs.end, _FEWEST_PAIRS) * 2
         if self._sizes != (timesteps, slots):
             self._pools.fit(timesteps, slots)
             self._sizes = timesteps, slots
 
 
-def _doubled(needed: int, least: int) -> int:
-    return max(1 << (needed - 1).bit_length(), least)
+def advance(block_tables: Sequence[BlockTable], added: Sequence[int]) -> None:
+    """Move streams on by the timesteps that a call has added to each."""
+    for block_table, timesteps in zip(block_tables, added, strict=True):
+        block_table.position += timesteps
+        block_table.slot = block_table.next_slot
 
 
 def _row_sizes(signature: Signature, arguments: Sequence[Argument]) -> list[int]:

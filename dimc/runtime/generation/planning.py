@@ -42,10 +42,12 @@ class Planner:
         lone_chunk: int,
         shares_pages: bool,
         drafter: Drafter | None,
+        free_rows: int,
     ) -> None:
         """Start with no requests.
 
-        While requests come one at a time, their prompts are prefilled in chunks of `lone_chunk` tokens.
+        While requests come one at a time, their prompts are prefilled in chunks of `lone_chunk` tokens. A step's fixed
+        cost is that of `free_rows` rows.
         """
         self.waiting: deque[GenerationRequest] = deque()
         self.running: list[GenerationRequest] = []  # The oldest first.
@@ -59,6 +61,7 @@ class Planner:
         self._lone_requests = _LONE_REQUESTS
         self._shares_pages = shares_pages
         self._drafter = drafter
+        self._free_rows = free_rows
 
     def next_step(self) -> Plan:
         """Admit waiting requests, plan the next step's tokens, and reserve their pages by preempting if need be."""
@@ -79,17 +82,13 @@ class Planner:
         self.steps += 1
         return plan if preemptions == self.preemptions else {each: plan[each] for each in plan if each.is_running}
 
-    def drafts(self, plan: Plan, free_rows: int) -> Drafts:
-        """Return the draft tokens for a step that only decodes, and reserve their pages.
-
-        Its fixed cost is that of `free_rows` rows.
-        """
-        is_decoding = all(each.sampler.count and len(each.tokens) - each.computed == 1 for each in plan)
-        if not self._drafter or not self._step.is_rewindable or not is_decoding:
+    def drafts(self, plan: Plan) -> Drafts:
+        """Return the draft tokens for a step that only decodes, and reserve their pages."""
+        if not self._drafter or not self._step.is_rewindable or not all(each.is_decoding for each in plan):
             return {}
         budget = self._step.most_rows - len(plan)
         drafts = {}
-        proposed = {**self._drafter.propose([*plan], len(plan) / (len(plan) + free_rows))}
+        proposed = {**self._proposed(plan)}
         for request in plan:
             if request.constraint and (
                 forced := request.constraint.forced()[: int(min(request.tokens_left - 1, _MOST_FORCED))]
@@ -101,13 +100,39 @@ class Planner:
                 budget -= len(draft)
         return drafts
 
-    def settle(self, request: GenerationRequest, earlier: int) -> None:
-        """Publish the pages that a step has filled beyond its `earlier` tokens, and free those left empty."""
+    def _proposed(self, plan: Plan) -> Drafts:
+        return self._drafter.propose([*plan], len(plan) / (len(plan) + self._free_rows)) if self._drafter else {}
+
+    @property
+    def is_anyone_due(self) -> bool:
+        """Whether a request waits, and the batch has a row for it."""
+        return bool(self.waiting) and len(self.running) < self._max_rows
+
+    def repeats(self, plan: Plan) -> bool:
+        """Return whether the decode step in flight is to be followed by another for the same requests.
+
+        If so, their pages for it are reserved.
+        """
+        if self.is_anyone_due or len(self.running) != len(plan) or self._proposed(plan):
+            return False
+        for request in plan:
+            is_ending = request.tokens_left < 2 or request.generation._is_cancelled
+            if is_ending or not self._allocator.reserve(request.block_table, 2):
+                return False
+        return True
+
+    def settle(self, request: GenerationRequest, earlier: int, in_flight: int = 0) -> None:
+        """Publish the pages that a step has filled beyond its `earlier` tokens.
+
+        Those left empty are freed, unless they are for the request's tokens that are `in_flight`.
+        """
         block_table = request.block_table
-        if self._shares_pages and self._step.is_rewindable:
-            for page in range(earlier // PAGE_SIZE, request.computed // PAGE_SIZE):
+        first = earlier // PAGE_SIZE
+        end = request.computed // PAGE_SIZE
+        if first < end and self._shares_pages and self._step.is_rewindable:
+            for page in range(first, end):
                 self._allocator.publish(block_table, page, request.digest(page))
-        self._allocator.trim(block_table)
+        self._allocator.trim(block_table, in_flight)
 
     def remove(self, request: GenerationRequest) -> None:
         if not request.is_running:

@@ -74,6 +74,16 @@ class GenerationRequest:
     def has_limits(self) -> bool:
         return bool(self.constraint or self.sampler.min_p)
 
+    @property
+    def is_decoding(self) -> bool:
+        """Whether its next step takes only the token that its last step has chosen."""
+        return bool(self.sampler.count) and self.uncomputed == 1
+
+    @property
+    def is_predictable(self) -> bool:
+        """Whether a step can be prepared before the last token is known, and gives it nothing but the next."""
+        return not (self.has_limits or self.sampler.has_penalty or self.logprobs is not None)
+
     def score_prompt(self, first: int, logits: Array) -> None:
         """Record the prompt's log probabilities, given the logits after each token from `first` on.
 
@@ -96,18 +106,22 @@ class GenerationRequest:
     def advance(self, chosen: Sequence[int], draft: Sequence[int], logits: Array | None) -> bool:
         """Take its next token, and one more for each right guess of the draft. Returns whether it has ended."""
         for number, token in enumerate(chosen):
-            if token == NO_TOKEN:
-                raise DimcError("the model's best logit is not a finite number, so no token can be chosen")
-            if self.constraint:
-                self.constraint.accept(token)
-            if self.logprobs is not None and logits is not None:
-                self.generation.logprobs.append(logprobs_of(logits[number], token, self.logprobs))
-            self.tokens.append(token)
-            self.sampler.note(token)
-            reason = "stop" if token in self._end else "length" if len(self.tokens) >= self._most_tokens else None
-            if self.generation._add(token, reason):
+            if self.take(token, None if logits is None else logits[number]):
                 return True
             if number == len(draft) or token != draft[number]:
                 break
             self.computed += 1
         return False
+
+    def take(self, token: int, logits: Array | None = None) -> bool:
+        """Take its next token, which was chosen from these logits. Returns whether it has ended."""
+        if token == NO_TOKEN:
+            raise DimcError("the model's best logit is not a finite number, so no token can be chosen")
+        if self.constraint:
+            self.constraint.accept(token)
+        if self.logprobs is not None and logits is not None:
+            self.generation.logprobs.append(logprobs_of(logits, token, self.logprobs))
+        self.tokens.append(token)
+        self.sampler.note(token)
+        reason = "stop" if token in self._end else "length" if len(self.tokens) >= self._most_tokens else None
+        return self.generation._add(token, reason)

@@ -81,7 +81,7 @@ class Sampler:
         self.edits = bytearray()
         self.min_p = sampling.min_p if sampling.temperature else 0
         self._sampling = sampling
-        self._has_penalty = bool(
+        self.has_penalty = bool(
             sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
         )
         self._places: dict[int, int] = {}
@@ -101,22 +101,24 @@ class Sampler:
         The repetition penalty counts the prompt too, as in transformers. The other two are OpenAI's.
         """
         self.count += 1
-        if self._has_penalty:
+        if self.has_penalty:
             self._counts[token] += 1
             self._edit(token, self._sampling.repetition_penalty)
 
     def after(self, token: int) -> Sampler:
         """Return a copy of this sampler as it would be if this token were chosen."""
         later = copy.copy(self)
-        if self._has_penalty:
+        if self.has_penalty:
             later.edits = self.edits.copy()
             later._places = self._places.copy()
             later._counts = self._counts.copy()
         later.note(token)
         return later
 
-    def options(self, first_edit: int, end_edit: int) -> bytes:
-        return _OPTIONS.pack(*self._options, (self._high_seed + self.count * _SEED_STEP) % _SEEDS, first_edit, end_edit)
+    def options(self, ahead: int, first_edit: int, end_edit: int) -> bytes:
+        """Return the line of options for the token that is `ahead` further on than the next."""
+        seed = (self._high_seed + (self.count + ahead) * _SEED_STEP) % _SEEDS
+        return _OPTIONS.pack(*self._options, seed, first_edit, end_edit)
 
     def _edit(self, token: int, penalty: float) -> None:
         sampling = self._sampling
@@ -127,9 +129,10 @@ class Sampler:
         self.edits[place : place + _EDIT.size] = _EDIT.pack(token, penalty, offset)
 
 
-def sampling_tables(samplers: Sequence[Sampler]) -> list[Array]:
+def sampling_tables(samplers: Sequence[Sampler], ahead: int = 0) -> list[Array]:
     """Build a step's tables of sampling options and of edits to the logits, which are biases and penalties.
 
+    Without penalties, they may be those of a step that is `ahead` tokens further on.
     The edits are padded to few sizes, since each size may need a graph of its own.
     """
     options = bytearray()
@@ -140,7 +143,7 @@ def sampling_tables(samplers: Sequence[Sampler]) -> list[Array]:
         if sampler.edits:
             edits += sampler.edits
             end = len(edits) // _EDIT.size
-        options += sampler.options(first, end)
+        options += sampler.options(ahead, first, end)
     padded = edits.ljust(max(1 << end.bit_length(), _FEWEST_EDITS) * _EDIT.size, b"\0")
     tables = zip((options, padded), TABLES.values(), strict=True)
     return [np.frombuffer(lines, np.int32).reshape(-1, fields) for lines, fields in tables]

@@ -15,6 +15,7 @@ from dimc.errors import DeviceError, DimcError, QueueFullError
 from dimc.format.caches import PAGE_SIZE
 from dimc.runtime.function import Function
 from dimc.runtime.generation.constraints import Constraint
+from dimc.runtime.generation.decode_loop import DecodeLoop, Ended
 from dimc.runtime.generation.drafts import Drafter, Drafts, ModelDrafter, NGramDrafter
 from dimc.runtime.generation.feeds import add_rows, limits_of
 from dimc.runtime.generation.logprobs import MOST_ALTERNATIVES
@@ -89,8 +90,10 @@ class Scheduler:
                     "a draft needs speculation, and a model with only paged caches and no mutable parameter"
                 )
             drafter = ModelDrafter(StepFunction(draft, *limits), self._step.vocab, lone_chunk)
-        self._planner = Planner(self._step, max_rows, chunk_tokens, lone_chunk, cache_prefixes, drafter)
-        self._free_rows = _FREE_ROWS_ON_GPU if _is_on_gpu(step) else _FREE_ROWS
+        free_rows = _FREE_ROWS_ON_GPU if _is_on_gpu(step) else _FREE_ROWS
+        self._planner = Planner(self._step, max_rows, chunk_tokens, lone_chunk, cache_prefixes, drafter, free_rows)
+        # A draft model needs the device for itself between two steps.
+        self._works_ahead = getattr(step._dimc_state, "overlaps_work", False) and draft is None
         self._computes_padding = getattr(step._dimc_state, "computes_padding", False)
         self._decode = decode
         self._max_queue = max_queue
@@ -312,11 +315,16 @@ class Scheduler:
             self._planner.waiting.append(request)
 
     def _work(self) -> None:
+        has_failed = False  # Only `_run` can find the request that a failure is due to.
         while plan := self._next_step():
             self._step_start = time.monotonic()
-            drafts = self._planner.drafts(plan, self._free_rows)
-            for part in _similar_rows(plan) if self._computes_padding else [plan]:
-                self._run(part, drafts)
+            drafts = self._planner.drafts(plan)
+            if self._works_ahead and not drafts and not has_failed and DecodeLoop.suits(self._step, plan):
+                has_failed = not DecodeLoop(self._step, self._planner, plan, self._publish).run()
+            else:
+                has_failed = False
+                for part in _similar_rows(plan) if self._computes_padding else [plan]:
+                    self._run(part, drafts)
             self._step_start = None
 
     def _next_step(self) -> Plan | None:
@@ -371,11 +379,12 @@ class Scheduler:
             self._planner.settle(feed.request, earlier)
         self._publish(plan, ended)
 
-    def _publish(self, plan: Plan, ended: Mapping[GenerationRequest, Exception | None]) -> None:
+    def _publish(self, plan: Plan, ended: Ended) -> None:
         """Tell the callers what a step has brought.
 
         That comes last of all, since it wakes them. One that hears of its end finds its pages free.
         """
+        self._step_start = time.monotonic()
         with self._lock:
             for request in ended:
                 self._planner.remove(request)

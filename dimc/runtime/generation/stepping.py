@@ -44,6 +44,8 @@ class StepFunction:
         (tokens,) = signature.inputs
         batch, chunk = (signature.dims[index] for index in tokens.dims)
         self.vocab = (tokens.sparse_dim is not None and signature.dims[tokens.sparse_dim].size) or _UNKNOWN_VOCAB
+        self.token_dtype = tokens.dtype
+        self.samples = signature.samples
         self.most_rows = batch.max or math.inf
         self.longest_row = chunk.max or math.inf
         self.decoder_start = signature.decoder_start
@@ -55,7 +57,6 @@ class StepFunction:
         position = signature.logits_position
         sizes = [] if position is None else [signature.dims[index].size for index in signature.outputs[position].dims]
         self.logit_count = max(filter(None, sizes), default=self.vocab)
-        self._signature = signature
         self._sampler = function._sampler
 
     @property
@@ -72,7 +73,7 @@ class StepFunction:
         block_tables, given, samplers = zip(*rows, strict=True)
         counts = [*map(len, given)]
         lengths = np.array(counts, np.int32)
-        tokens = np.zeros((len(rows), max(counts)), self._signature.inputs[0].dtype)
+        tokens = np.zeros((len(rows), max(counts)), self.token_dtype)
         tokens[np.arange(tokens.shape[1]) < lengths[:, None]] = [*chain.from_iterable(given)]
         tables = sampling_tables(samplers)
         result = self.pools.extend(block_tables, [tokens, lengths], tables)

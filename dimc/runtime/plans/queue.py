@@ -15,6 +15,7 @@ import numpy as np
 from dimc.format.dtypes import Array, numpy_dtype
 from dimc.runtime.plans.commands import Command, Handle
 from dimc.runtime.plans.memory import NO_BLOCK, DeviceMemory, PinnedBuffer
+from dimc.support.overlap import do_overlapped_work
 
 MOST_GRAPHS = 512
 
@@ -84,6 +85,7 @@ class CommandQueue(ABC):
             return
         try:
             self._launch(self._graphs[batch])
+            do_overlapped_work()
         finally:  # Even after Ctrl-C, since the next call writes to the inbox.
             self.wait()
 

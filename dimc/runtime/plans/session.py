@@ -66,6 +66,7 @@ class PlannedSession(ABC):
     """
 
     is_on_gpu = True
+    overlaps_work = True  # It does a caller's work of `dimc.support.overlap` while the GPU is busy.
 
     def __init__(
         self, opened: Opened, context: GpuContext, reader: ResultReader, weights: Mapping[str, Array], rank: Rank | None
@@ -117,8 +118,11 @@ class PlannedSession(ABC):
                     self._queue.release_arena()
 
     def run(self, signature: Signature, arguments: Sequence[Argument], *, packed: bool = False) -> Result:
-        given = [self._held(each) if type(each) is DeviceArray else each for each in arguments]
         name = signature.name
+        given: list[Any] = [*arguments]
+        for position in self._entries[name].others:
+            if type(argument := given[position]) is DeviceArray:
+                given[position] = self._held(argument)
         try:
             results = self._call(name, self._entries[name], given, self._demands[name])
         except _Overflow:  # That is allowed in padding, so the host checks the values.
@@ -154,7 +158,7 @@ class PlannedSession(ABC):
         """Find the call's bucket, upload its arguments, and replay that bucket's segments up to the results."""
         queue = self._queue
         self._results.vacate_arena()
-        pools = [self._pool(arguments, position, entry.dtypes[position]) for position in entry.pools]
+        pools = self._pools(entry, arguments)
         if queue.memory.spare:
             queue.memory.trim(queue.arena.size)
         sizes = entry.sizes(arguments)
@@ -176,14 +180,21 @@ class PlannedSession(ABC):
         redo = functools.partial(self._repeat, name, entry, [each.copy() for each in arguments]) if skipped else None
         return self._collect(entry, segment, ending.results, sizes, pools, demand, skipped, redo)
 
-    def _pool(self, arguments: list[Any], position: int, dtype: str) -> PlannedResult:
-        """Return the handle of a pool. A cache's pool has a block of its own, whose address the graphs hold."""
-        pool = arguments[position]
-        if isinstance(pool, PlannedResult) and pool.store is self._results and pool.capacities == pool.shape:
-            return pool
-        array = np.ascontiguousarray(
-            pool.on_host() if isinstance(pool, PlannedResult) else pool, numpy_dtype(stored_dtype(dtype))
-        )
+    def _pools(self, entry: EntryPoint, arguments: Sequence[Any]) -> list[PlannedResult]:
+        """Return a call's pools. Each has a block of its own, whose address the graphs hold.
+
+        There are two for each layer, so one that has its block already passes with few checks.
+        """
+        pools = []
+        for position in entry.pools:
+            pool: Any = view_held_on(self.device, arguments[position])
+            if not (pool and pool.block and pool.store is self._results and pool.capacities == pool.shape):
+                pool = self._uploaded_pool(np.asarray(arguments[position]), position, entry.dtypes[position])
+            pools.append(pool)
+        return pools
+
+    def _uploaded_pool(self, contents: Array, position: int, dtype: str) -> PlannedResult:
+        array = np.ascontiguousarray(contents, numpy_dtype(stored_dtype(dtype)))
         pool = PlannedResult(self._results, array.shape, dtype, None, position)
         pool.block = self._queue.memory.reuse(array.nbytes)
         self._queue.write(array, pool.block.address)

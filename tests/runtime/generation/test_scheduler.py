@@ -42,9 +42,10 @@ def submit_together(scheduler, submissions):
 
 def recording_steps(scheduler, steps):
     """Notes how many tokens each row of each step has."""
-    run = scheduler._step.run
+    pools = scheduler._step.pools
+    call = pools.call_at
     return mock.patch.object(
-        scheduler._step, "run", lambda rows: steps.append([len(row[1]) for row in rows]) or run(rows)
+        pools, "call_at", lambda places, given, tables: steps.append(given[1].tolist()) or call(places, given, tables)
     )
 
 

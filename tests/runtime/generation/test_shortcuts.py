@@ -11,6 +11,7 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
+from dimc.format.sampling import TOKENS
 from tests.runtime.generation.test_scheduler import recording_steps, recurrent, step_on, submit_together
 from tests.support.matrix import exhaustive
 from tests.support.streaming import POISON, chunk, greedy_after, vocab
@@ -266,17 +267,17 @@ def test_a_constrained_step_leaves_its_logits_on_the_device():
 def test_a_decoding_step_is_one_graph_that_fetches_its_tokens():
     def logs(layers, rows):
         scheduler = dimc.Scheduler(llama(layers, target="cuda", precision="bfloat16", arch="sm_80"), **PLAIN)
-        run = scheduler._step.run
+        call = scheduler._step.pools.call_at
         found = []
 
-        def recorded(given):
+        def recorded(*arguments):
             with cudasim.recording() as log:
-                chosen = run(given)
-                chosen.tokens()
+                result = call(*arguments)
+                assert len(result[TOKENS]) == rows
             found.append(log)
-            return chosen
+            return result
 
-        scheduler._step.run = recorded
+        scheduler._step.pools.call_at = recorded
         submit_together(scheduler, [([1, 2], {"max_new_tokens": 3, "temperature": 1, "top_p": 0.9})] * rows)
         return found
 

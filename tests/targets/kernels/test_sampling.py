@@ -51,7 +51,7 @@ def built(build):
 def choose(request):
     require_device(request, request.param)
     function = StepFunction(built(request.param), 4096, 256)
-    assert function._signature.samples
+    assert function.samples
     return lambda cases, samplers, limits=None: function.run(
         [(function.allocator.new_table(), [case], sampler) for case, sampler in zip(cases, samplers, strict=True)]
     ).tokens(limits)
