@@ -84,7 +84,8 @@ class Builder:
                 raise DimcError(f"dim {op.dim} has its lengths already")
             self._scopes[-1].binders[op.dim.root] = value
             self._homes[value] = self._scopes[-1]
-        self.require_bound(op.named_dims())
+        if named := op.named_dims():
+            self.require_bound(named)
         home = self._place(value)
         self._homes[value] = home
         home.values.append(value)
@@ -104,6 +105,10 @@ class Builder:
 
     def _place(self, value: Value) -> Scope:
         """Return the outermost scope in which the value is the same in each step, for loop-invariant code motion."""
+        if not self.is_in_region:
+            for operand in value.operands:
+                self._depth(operand)
+            return self._scopes[0]
         needed = max(map(self._depth, self._needs(value)), default=0)
         # A widened weight outside its loop would be a second copy in memory.
         stays = value.op.is_effect or value.op.regions or (isinstance(value.op, ops.Cast) and value.dims)
@@ -142,8 +147,10 @@ class Builder:
                 if (chosen := if_true if condition.array else if_false).type == value.type:
                     self._depth(chosen)
                     return chosen
+        if value.dims or not isinstance(value.op, ops.Elementwise):
+            return None
         scalars = [operand.op.value for operand in value.operands if isinstance(operand.op, ops.Constant)]
-        if isinstance(value.op, ops.Elementwise) and not value.dims and len(scalars) == len(value.operands):
+        if len(scalars) == len(value.operands):
             result = Evaluator({}).apply(value.op, [Named(scalar.array, ()) for scalar in scalars])
             return self.emit(ops.Constant(Literal.of(result.array, value.dtype)))
         return None
