@@ -16,6 +16,8 @@ _log = logging.getLogger(__name__)
 
 
 class BucketBuild(IreeBuild):
+    """A build that gives each dynamic dim a capacity before it lowers the program."""
+
     def _with_module(self, program: Program) -> tuple[Program, BucketModuleBuilder]:
         with logged(_log, "pass capacities"):
             padded = {each.name: with_buckets(program.functions[each.name], each) for each in self.rank_signatures}
@@ -26,6 +28,8 @@ class BucketBuild(IreeBuild):
 
 
 class VulkanBuild(BucketBuild):
+    """A build whose launch plan has the module that records Vulkan's command buffers."""
+
     def _compile_lowered(self) -> Compiled:
         compiled = super()._compile_lowered()
         module = self._prepared[1]

@@ -50,7 +50,7 @@ class Build(ABC):
     precision: str = "float32"
     quantization: str | None = None
     use_cache: bool = True
-    is_of_file: bool = False
+    is_of_file: bool = False  # Whether the model came from a path, and not as exports.
     assets: Mapping[str, bytes] = field(default_factory=dict)
 
     def quantized(self, kind: str | None) -> Self:

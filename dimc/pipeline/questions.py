@@ -41,7 +41,7 @@ class Question:
         (pair,) = self._tokenizer.encode([(question, context)])
         ids = list(pair.ids)
         segments = np.minimum(pair.type_ids, processor.settings["segments"] - 1)
-        end = len(ids) - len(processor.truncator.frame[1])
+        end = len(ids) - len(processor.truncator.special_tokens[1])
         start = end - len(self._ids)
         limit = min(processor.settings["truncation"], _WINDOW)
         budget = limit - (len(ids) - len(self._ids))

@@ -29,18 +29,19 @@ class Truncator:
         return self._tokenizer.encode([*map(self._shortened, items)])
 
     @cached_property
-    def frame(self) -> tuple[list[int], list[int]]:
+    def special_tokens(self) -> tuple[list[int], list[int]]:
         """The special tokens before a text, and those after it."""
-        bare, framed = (self._whole().encode(["a"], adds_special_tokens=each)[0].ids for each in (False, True))
-        start = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
-        return [*framed[:start]], [*framed[start + len(bare) :]]
+        bare, marked = (self._whole().encode(["a"], adds_special_tokens=each)[0].ids for each in (False, True))
+        start = next(at for at in range(len(marked) + 1) if marked[at : at + len(bare)] == bare)
+        return [*marked[:start]], [*marked[start + len(bare) :]]
 
     def cuts(self, text: str) -> bool:
-        return self._count(self._part(text, self.length)) + sum(map(len, self.frame)) > self.length
+        """Return whether the text has more tokens than the limit."""
+        return self._count(self._part(text, self.length)) + sum(map(len, self.special_tokens)) > self.length
 
     def cut(self, ids: Sequence[int], length: int) -> list[int]:
         """Keep at most `length` of a text's tokens, with the special tokens around them."""
-        before, after = self.frame
+        before, after = self.special_tokens
         inner = ids[len(before) : len(ids) - len(after)]
         dropped = max(len(ids) - length, 0)
         return [*before, *(inner[dropped:] if self._keeps_end else inner[: max(len(inner) - dropped, 0)]), *after]

@@ -43,9 +43,8 @@ def _cond(backward: BackwardPass, op: ops.Cond, value: Value, elements: Elements
         with builder.inside(builder.scope(is_loop=False)):
             results = enumerate(replay(builder, region, {}))
             seeds = [(result, g) for index, result in results if (g := _cotangent(elements, index, result.dims))]
-            found = BackwardPass(builder, backward.rules, set(inputs), is_region=True, in_loop=backward.in_loop).run(
-                seeds
-            )
+            inner = BackwardPass(builder, backward.rules, set(inputs), is_region=True, in_loop=backward.in_loop)
+            found = inner.run(seeds)
             cotangents = [found.get(each) or Term.zeros(builder, each.type) for each in inputs]
             sides.append(
                 builder.finish([g.spread(each.dims).value for g, each in zip(cotangents, inputs, strict=True)])
@@ -57,8 +56,9 @@ def _cond(backward: BackwardPass, op: ops.Cond, value: Value, elements: Elements
 
 @dataclass(frozen=True)
 class _GrowingState:
-    """An element of a loop's state that only grows. In each step it is a prefix of its final value, so no step has to
-    keep it.
+    """An element of a loop's state that only grows.
+
+    In each step it is the prefix `so_far` of its `final` value along `whole`, so no step has to keep it.
     """
 
     final: Term
@@ -185,6 +185,7 @@ class _ReverseLoop:
             backward.accumulate(gather.operands[0], scattered(g, gather.operands[0], gather.op.axes, at))
 
     def carry_sum(self, type: TensorType, cotangent: Term) -> int:
+        """Add up a cotangent over the steps, and return its place in the loop's state."""
         index, so_far = self.loop.carry(Term.zeros(self.builder, type))
         self.loop.following[index] = (so_far + cotangent).spread(type.dims)
         return index
@@ -218,7 +219,10 @@ class _ReverseLoop:
             return isinstance(value.op, ops.Gather) and value.operands[0] in captures and outside.issuperset(value.dims)
 
         state = {index: known[self.gets[index]] for index in self.carried if index in self.gets}
-        inner = BackwardPass(self.builder, self.backward.rules, {*captures, *state.values()}, True, True, can_defer)
+        inputs = {*captures, *state.values()}
+        inner = BackwardPass(
+            self.builder, self.backward.rules, inputs, is_region=True, in_loop=True, can_defer=can_defer
+        )
         found = inner.run(seeds)
         for index, (place, g) in self.carried.items():
             cotangent = found.get(state[index]) if index in state else None
@@ -228,6 +232,7 @@ class _ReverseLoop:
         return found, inner.deferred
 
     def restore(self, index: int, known: dict[Value, Value]) -> None:
+        """Enter a growing element into a step's `known` values, as a prefix of its final value."""
         growing = self.growing_states[index]
         (bind,) = (each for each in self.body.values if each.op == ops.Bind(growing.so_far))
         if bind not in known:

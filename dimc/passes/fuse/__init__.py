@@ -36,7 +36,8 @@ def fuse(
     function: Block, kernels: KernelTable, quantization: str | None = None, refusals: list[Refusal] | None = None
 ) -> Block:
     """Run the steps of the pass. Each pattern that is found but left unfused is appended to `refusals`."""
-    function = _DropMarkers(function).run()
+    if any(isinstance(value.op, ops.Marker) for value in function.walk()):
+        function = _DropMarkers(function).run()
     for step in _STEPS:
         function = step.apply(function, kernels, [] if refusals is None else refusals)
         if step is FuseAttention:

@@ -11,7 +11,7 @@ from dimc.ir.graph import Block, Value
 from dimc.ir.types import TensorType
 
 Predicate = Callable[[Value], bool]
-_MOST_COPIES = 24
+_MOST_COPIES = 24  # The most ops that a group computes again.
 _ROW = DimExpr(1, name="row")
 
 

@@ -50,13 +50,10 @@ class Layer:
 
     def table_of(self, value: Value) -> Value:
         """What the epilogue reads for a value. It looks up an expert's bias or scales by itself."""
-        is_lookup = isinstance(value.op, ops.Gather) and (value.op.axes, value.operands[1:]) == (
-            self.experts,
-            self.index,
-        )
-        return (
-            value.operands[0] if is_lookup and set(value.operands[0].dims) <= {*self.experts, *self.columns} else value
-        )
+        if not isinstance(value.op, ops.Gather) or (value.op.axes, value.operands[1:]) != (self.experts, self.index):
+            return value
+        table = value.operands[0]
+        return table if set(table.dims) <= {*self.experts, *self.columns} else value
 
 
 def layer_of(product: Value) -> Layer | None:

@@ -9,6 +9,8 @@ from dimc.passes.fuse.fusion import Fusion, Refusal
 
 
 class SkipFinishedRows(Fusion):
+    """Passes a loop's flags of open rows to each fused op in its step whose kernel takes them."""
+
     def __init__(self, old: Block, kernels: KernelTable, refusals: list[Refusal]) -> None:
         super().__init__(old, kernels, refusals)
         self._flags: dict[Block, Value] = {}
@@ -16,6 +18,10 @@ class SkipFinishedRows(Fusion):
             for get in old.users[loop.body.arguments[0]]:
                 if isinstance(get.op, ops.Get) and get.op.index == loop.open_rows and get.dims:
                     self._flags[loop.body] = get
+
+    @staticmethod
+    def may_change(function: Block) -> bool:
+        return any(isinstance(each.op, ops.While) for each in function.walk())
 
     def rewrite(self, value: Value) -> Value | None:
         flags = self._flags.get(self.old.home[value])

@@ -216,8 +216,8 @@ def _elman(
     inputs = sum((each.renamed([hidden]) for each in weights[2:]), inputs)
     recurrent = weights[1].spread([hidden, earlier], earlier)
 
-    def step(frame: rf.Tensor, last: rf.Tensor) -> tuple[rf.Tensor, rf.Tensor]:
-        total = frame + rf.matmul(rf.replace_dim(last, in_dim=hidden, out_dim=earlier)[0], recurrent, reduce=earlier)
+    def step(timestep: rf.Tensor, last: rf.Tensor) -> tuple[rf.Tensor, rf.Tensor]:
+        total = timestep + rf.matmul(rf.replace_dim(last, in_dim=hidden, out_dim=earlier)[0], recurrent, reduce=earlier)
         new = rf.tanh(total) if kind == "rnn_tanh" else rf.relu(total)
         return new, new
 
@@ -227,6 +227,7 @@ def _elman(
 
 
 def _cell(kind: str, features: rf.Dim, hidden: rf.Dim, weights: Sequence[Positional]) -> Any:
+    """Make one direction of one recurrent layer from PyTorch's weights."""
     if kind.startswith("rnn"):
         return partial(_elman, kind, features, hidden, weights)
     is_lstm = kind == "lstm"

@@ -9,7 +9,7 @@ from dimc.errors import DimcError
 from dimc.format.caches import PAGE_SIZE
 from dimc.format.dtypes import Array
 from dimc.format.manifest import ParameterInfo, Signature
-from dimc.runtime.caches.pools import default_budget
+from dimc.runtime.caches.budgets import default_budget
 from dimc.runtime.calls.inputs import Argument
 from dimc.runtime.calls.packed import pad_rows
 from dimc.runtime.calls.result import Result

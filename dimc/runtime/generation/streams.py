@@ -10,8 +10,9 @@ from typing import Any, Self
 
 from dimc.errors import DimcError
 from dimc.format.caches import PAGE_SIZE
+from dimc.runtime.caches.budgets import default_budget, window_budget
 from dimc.runtime.caches.pages import BlockTable
-from dimc.runtime.caches.pools import CachePools, default_budget, window_budget
+from dimc.runtime.caches.pools import CachePools
 from dimc.runtime.calls.inputs import prepare_arguments
 from dimc.runtime.calls.result import Result
 from dimc.runtime.function import Function

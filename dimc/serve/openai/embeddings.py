@@ -68,7 +68,7 @@ def _ids(processor: Processor, asked: EmbeddingRequest) -> Sequence[Sequence[int
         return asked.inputs
     truncator = processor.truncator
     rows = processor.embedding_ids(asked.inputs) if are_texts else asked.inputs
-    before, after = truncator.frame
+    before, after = truncator.special_tokens
     if not are_texts and any(row[: len(before)] != before or row[len(row) - len(after) :] != after for row in rows):
         raise invalid("input", _FOREIGN_TOKENS.format(asked.model, before, after))
     if asked.may_truncate:

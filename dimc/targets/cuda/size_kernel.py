@@ -39,8 +39,9 @@ def launch(low: Lowering, group: Sequence[Value], results: Collection[Value]) ->
     )
     starts = _starts(stored, code.extent)
     scanned = _starts(_scans(group), code.extent)[-1]
-    given = code.index(_starts([each for each in stored if each in results], code.extent)[-1])
-    blocks = given.ceildiv(_RESULTS_PER_BLOCK).min(given // code.index(scanned).max(1)).min(_MOST_BLOCKS).max(1)
+    elements = code.index(_starts([each for each in stored if each in results], code.extent)[-1])
+    # Each block repeats the running sums, so it has to have at least as many elements of the results.
+    blocks = elements.ceildiv(_RESULTS_PER_BLOCK).min(elements // code.index(scanned).max(1)).min(_MOST_BLOCKS).max(1)
     whole = code.new_dim((blocks - 1) * scanned + starts[-1])
     buffer = _SizeKernel(low, group, stored, whole, blocks).write(results)
     # IREE would copy each slice of a tensor. A part of a buffer stays where it is.
@@ -59,6 +60,7 @@ def _scans(group: Sequence[Value]) -> list[Value]:
 
 
 def _starts(stored: Sequence[Value], extent: Callable[[DimExpr], Size]) -> list[Size]:
+    """Lay values out in one buffer. Returns where each begins, and then where the last one ends."""
     starts: list[Size] = [0]
     for value in stored:
         starts.append(starts[-1] + (product(map(extent, value.dims)) + (_LINE - 1)) // _LINE * _LINE)

@@ -33,7 +33,7 @@ _BINARIES = "binaries"
 LAUNCH_PLAN = "launch_plan.zip"
 
 _SCRIPT = Path(__file__).with_name("process.py")
-_SCRIPTS = (_SCRIPT, *(_SCRIPT.with_name(f"{name}.py") for name in ("host_code", "embedding", "recorder")))
+_SCRIPTS = (_SCRIPT, *(_SCRIPT.with_name(f"{name}.py") for name in ("host_code", "embedding", "recorder", "repairs")))
 _COMPILER = (sys.executable, "-P", str(_SCRIPT))
 _FLAGS = (
     "--iree-input-type=stablehlo",

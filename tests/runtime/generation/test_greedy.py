@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dimc
-from dimc.runtime.caches import pools
+from dimc.runtime.caches import budgets
 from tests.support.suite import load
 from tests.support.tiny_checkpoints import random_llama
 
@@ -51,7 +51,7 @@ def test_rows_end_at_their_limit_or_with_the_context(artifact):
 
 def test_no_row_is_cut_short_by_the_default_budget(artifact, monkeypatch):
     expected = generated(load(artifact), PROMPTS, 20)
-    monkeypatch.setattr(pools, "_DEFAULT_BYTES", 1)
+    monkeypatch.setattr(budgets, "_DEFAULT_BYTES", 1)
     assert generated(load(artifact), PROMPTS, 20) == expected
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import dimc
 import dimc.frontend as rf
-from dimc.runtime.caches import pools
+from dimc.runtime.caches import budgets
 from tests.runtime.generation.test_shortcuts import PLAIN, check_mixed
 from tests.support.gpus import require_device
 from tests.support.suite import batch, ints, load, time
@@ -85,7 +85,7 @@ def test_requests_that_share_guess_and_are_preempted(cache_tokens):
 
 @pytest.mark.fast
 def test_the_default_budget_spends_on_the_others_what_windows_save(monkeypatch):
-    monkeypatch.setattr(pools, "_DEFAULT_BYTES", 2**20)
+    monkeypatch.setattr(budgets, "_DEFAULT_BYTES", 2**20)
     scheduler = dimc.Scheduler(dimc.interpret(step), max_rows=1, chunk_tokens=16)
     assert scheduler.cache_tokens == 2**20 // 4 - 13 * 16
 

@@ -13,6 +13,7 @@ def exact_remainder(a: Ssa, b: Ssa) -> Ssa:
     spare_bits = word_bits - digits - 2  # A significand can be shifted this far and stay positive.
 
     def parts(magnitude: Ssa) -> tuple[Ssa, Ssa]:
+        """Split a float into its significand, as an integer, and its biased exponent."""
         bits = magnitude.convert("arith.bitcast", word)
         exponent = bits.call("arith.shrui", digits).max(1)
         return bits - (exponent - 1).call("arith.shli", digits), exponent
@@ -28,9 +29,9 @@ def exact_remainder(a: Ssa, b: Ssa) -> Ssa:
         shift = (distance - done).min(spare_bits).convert("arith.index_cast", word)
         return [rest[0].call("arith.shli", shift) % divisor]
 
-    (whole,) = a.code.fori_loop(0, distance, spare_bits, [dividend % divisor], step)
+    (significand,) = a.code.fori_loop(0, distance, spare_bits, [dividend % divisor], step)
     scale = low.call("arith.shli", digits).convert("arith.bitcast", a.element)
-    rest = whole.convert("arith.sitofp", a.element) * 2.0**-digits * scale
+    rest = significand.convert("arith.sitofp", a.element) * 2.0**-digits * scale
     signed = a.compare("lt", 0).select(rest * -1, rest)
     is_defined = magnitude.compare("lt", math.inf) & modulus.compare("gt", 0)
     return is_defined.select(magnitude.compare("lt", modulus).select(a, signed), math.nan)

@@ -70,7 +70,7 @@ def _coarse(step: Value, names: Mapping[Value, str], result: Value) -> str | Non
         case Value(ops.Unary("exp")):
             return f"coarse_exp2({operands[0]} * {LOG2_E})"
         case Value(ops.Binary("mul"), (half, Value(ops.Binary("add"), terms))) if step in result.operands:
-            for one, erf in permutations(terms):
+            for one, erf in permutations(terms):  # This matches GELU, as `half * (1 + erf(x * scale))`.
                 match one, erf:
                     case Value(ops.Constant(number)), Value(ops.Unary("erf"), (Value(ops.Binary("mul"), factors),)):
                         x, scale = sorted(factors, key=lambda each: isinstance(each.op, ops.Constant))

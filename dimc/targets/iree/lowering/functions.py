@@ -21,7 +21,7 @@ from dimc.targets.common.emit.tensors import SsaTensor, TensorCode
 from dimc.targets.common.storage import Buffer, Storage
 from dimc.targets.iree.lowering import entries, globals, stop_flag, work
 
-_LOOKAHEAD = 12
+_LOOKAHEAD = 12  # The longest chain of ops that is lowered early, so that its scalar can share a wait.
 
 LoweringRule = Callable[["Lowering", Any, Value], SsaTensor | None]
 
@@ -45,7 +45,7 @@ class ModuleBuilder:
     storage: Storage
     rules: Mapping[type[Op], LoweringRule]
     new_code: Callable[[], TensorCode]
-    executables: dict[str, tuple[str, str]] = field(default_factory=dict)
+    executables: dict[str, tuple[str, str]] = field(default_factory=dict)  # The name and the text, by a kernel's body.
     # Lines of kernels that a later layer may repeat, and the count of names after them.
     fragments: dict[Hashable, tuple[Sequence[str], int]] = field(default_factory=dict)
     # For an executable, the forms that dimc's own runtime launches in its place.
@@ -108,10 +108,10 @@ class Lowering:
         self.body = body
         self.code = module.new_code()
         self._tensors: dict[Value, SsaTensor] = {}
-        self._on_host: dict[Value, Ssa] = {}
-        self._for_host: Sequence[Value] = ()
-        self._in_turn: Sequence[Value] = ()
-        self._state: dict[Buffer, SsaTensor] = {}
+        self._on_host: dict[Value, Ssa] = {}  # The scalars that the host has fetched.
+        self._for_host: Sequence[Value] = ()  # Those that it needs in the present block.
+        self._in_turn: Sequence[Value] = ()  # The values of that block, if they are lowered in order.
+        self._state: dict[Buffer, SsaTensor] = {}  # The mutable parameters, which are loaded first of all.
         self.work = work.Work()
         # Tensors in the forms in which kernels read them, so that each form is made once.
         self.copies: dict[tuple[Ssa, Hashable], SsaTensor] = {}
@@ -198,9 +198,7 @@ class Lowering:
     def inside(
         self, block: Block, wanted: Sequence[Value] = (), known: Mapping[Value, Ssa] | None = None
     ) -> Iterator[None]:
-        """Enter a block. What is fetched or copied while it is lowered is forgotten afterwards, since it is out of
-        scope.
-        """
+        """Enter a block. What is fetched or copied in it is forgotten afterwards, since it is out of scope."""
         outside = (self._on_host, self._for_host, self.work, self.copies, self.true_sizes, self._in_turn)
         self._in_turn = ()
         self.true_sizes = dict(self.true_sizes)
