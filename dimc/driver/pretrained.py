@@ -47,7 +47,7 @@ class OpenCheckpoint:
         beside_tokenizer = replace(config, folder=folder) if self._adapter and self._adapter.has_tokenizer else config
         tokenizer: TokenizerFiles | None
         try:
-            self.pretrained = models.build(config)
+            self.pretrained = models.from_config(config)
             tokenizer = TokenizerFiles.beside(beside_tokenizer)
         except NoFamilyError as error:
             self.pretrained, tokenizer = _imported(config, beside_tokenizer.folder, error)

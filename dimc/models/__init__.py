@@ -37,8 +37,13 @@ def read_config(folder: Path) -> Config:
     return config
 
 
-def build(config: Config) -> Pretrained:
-    """The model of the checkpoint's family. If it has none, that is a `NoFamilyError`."""
+def build(folder: Path) -> Pretrained:
+    """Build the model of the checkpoint in a folder."""
+    return from_config(read_config(folder))
+
+
+def from_config(config: Config) -> Pretrained:
+    """Build the model of the config's family. If it has none, that is a `NoFamilyError`."""
     try:
         family = config.choice("model_type", _FAMILIES)
     except DimcError as error:

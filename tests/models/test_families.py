@@ -140,9 +140,7 @@ def test_on_a_mesh(name, tmp_path):
 @pytest.mark.parametrize("name", ["mixtral", "mixtral-fused"])
 def test_experts_stay_in_their_file(name, tmp_path):
     folder = write_checkpoint(recording(name), tmp_path)
-    weight = models.build(models.read_config(folder)).weights(open_safetensors(folder / "model.safetensors"))[
-        "layers.1.ff.up.weight"
-    ]
+    weight = models.build(folder).weights(open_safetensors(folder / "model.safetensors"))["layers.1.ff.up.weight"]
     assert isinstance(weight, LazyWeight)
     for axis in range(3):
         np.testing.assert_array_equal(weight.load_part(axis, slice(1, 3)), np.asarray(weight).take([1, 2], axis))

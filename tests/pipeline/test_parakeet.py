@@ -27,7 +27,7 @@ TOKENIZER = {
 
 
 def heard(folder, clips, **options):
-    processor = Processor(assets(models.build(models.read_config(folder)).settings, None))
+    processor = Processor(assets(models.build(folder).settings, None))
     return [
         *transcribe_clips(
             processor, {"transcribe": dimc.interpret(folder).transcribe}, clips, 8192, SpeechOptions(**options)

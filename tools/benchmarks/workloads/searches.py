@@ -17,7 +17,7 @@ def _case(files: Mapping[str, Mapping[str, Any]], function: str, arguments: Mapp
     with tempfile.TemporaryDirectory() as folder:
         for name, settings in files.items():
             Path(folder, f"{name}.json").write_text(json.dumps(settings))
-        pretrained = models.build(models.read_config(Path(folder)))
+        pretrained = models.build(Path(folder))
     (export,) = (each for each in pretrained.exports if each.name == function)
     return Case(export, arguments, "tokens", random_weights(pretrained.model))
 
