@@ -77,7 +77,7 @@ class PagedCache(Cache):
         leading = [rows.batch] if is_step else [rows.batch, axis]
         count = rows.grow_by(Dim(1, name="step") if is_step else axis)
         if self.max is not None:
-            require(count <= self.max - self.position, f"a stream would exceed its cache's max of {self.max} frames")
+            require(count <= self.max - self.position, f"a stream would exceed its cache's max of {self.max} timesteps")
         places = rows.places(self, self.position if is_step else self.position + positions(axis))
         rows.write(self, self._timesteps(frames, leading), places.copy_transpose(leading))
         earlier = self.position if self.keep is None else minimum(self.position, self.keep)

@@ -39,7 +39,7 @@ def gather(
     is_stepping = current_trace().is_in_loop and not _may_have_lost_timesteps(source, axis)
     if padding or is_stepping or not axis.over:
         is_before_end = index < timesteps.get_dim_value_tensor()
-        message = f"gather has an index outside the frames of {axis}"
+        message = f"gather has an index outside the timesteps of {axis}"
     else:
         is_before_end = index < length
         message = f"gather reads the padding of {axis}, which has no value here; fill it, or pass clip_to_valid=True"

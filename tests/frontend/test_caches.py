@@ -113,7 +113,7 @@ def test_the_max_of_a_cache(model):
     streams = dimc.Streams(model.step)
     stream = streams.open()
     streams([stream], tokens=[[1] * 199])
-    with pytest.raises(dimc.DimcError, match="max of 200 frames"):
+    with pytest.raises(dimc.DimcError, match="max of 200 timesteps"):
         streams([stream], tokens=[[1, 1]])
 
 

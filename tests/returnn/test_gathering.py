@@ -151,14 +151,14 @@ def test_a_loop_may_pass_the_end_of_a_short_row(tmp_path):
     ("expression", "message"),
     [
         ("rf.gather(rf.cumsum(x, spatial_dim=time), indices=last, axis=time)", "reads the padding of time"),
-        ("rf.gather(backwards(x).stack(axis=short), indices=last + 1, axis=short)", "outside the frames of short"),
+        ("rf.gather(backwards(x).stack(axis=short), indices=last + 1, axis=short)", "outside the timesteps of short"),
         (
             "rf.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, s[1] + rf.gather(s[1], indices=last, axis=time)), "
             "(last * 0, backwards(x).stack(axis=time)))[1]",
             "reads the padding of time",
         ),
-        ("rf.gather(x, indices=5, axis=time)", "outside the frames of time"),
-        ("rf.gather(x, indices=last * 0 - 4, axis=time)", "outside the frames of time"),
+        ("rf.gather(x, indices=5, axis=time)", "outside the timesteps of time"),
+        ("rf.gather(x, indices=last * 0 - 4, axis=time)", "outside the timesteps of time"),
     ],
 )
 def test_an_index_that_has_no_value_fails_at_its_line(tmp_path, expression, message):

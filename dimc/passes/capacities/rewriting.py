@@ -38,12 +38,15 @@ class Capacities(Rewriter):
         self._loops: dict[Value, Value] = {}  # By the argument of the body.
 
     def enter(self) -> None:
+        """Give the dims of the arguments their sizes and their bounds."""
         raise NotImplementedError
 
     def bind(self, dim: DimExpr, value: Value) -> None:
+        """Give a dim its size and its bound, in place of the old function's `bind`."""
         raise NotImplementedError
 
     def leave(self, results: Sequence[Value]) -> list[Value]:
+        """Return all that the new function gives: these results, and whatever reports the status and the sizes."""
         raise NotImplementedError
 
     def run(self) -> Block:
@@ -91,6 +94,8 @@ class Capacities(Rewriter):
         return self.reserved(dim, capacity_of(dim, self.bounds))
 
     def reserved(self, like: DimExpr, bound: Bound) -> DimExpr:
+        """Return a dim that is named as `like`, and whose size is the bound."""
+
         @cache
         def computed(part: Bound) -> Value:
             if isinstance(part, Formula):

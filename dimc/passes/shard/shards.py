@@ -103,16 +103,13 @@ class Shards:
         """Where an element of the whole dim lies in this rank's shard, or -1 if it is another rank's."""
         build = self._builder
         is_plain = is_contiguous(dim, dim_sharding)
-        local = build.binary(
-            "sub", index if is_plain else build.binary("rem", index, dim_sharding.block), self.start(dim, dim_sharding)
-        )
-        is_own = build.binary(
-            "and", self.compare("ge", local, 0), self.compare("lt", local, self._chunk(dim, dim_sharding))
-        )
+        in_block = index if is_plain else build.binary("rem", index, dim_sharding.block)
+        local = build.binary("sub", in_block, self.start(dim, dim_sharding))
+        has_begun = self.compare("ge", local, 0)
+        is_own = build.binary("and", has_begun, self.compare("lt", local, self._chunk(dim, dim_sharding)))
         if not is_plain:
-            local = build.binary(
-                "add", local, build.binary("mul", build.binary("div", index, dim_sharding.block), dim_sharding.chunk)
-            )
+            block = build.binary("div", index, dim_sharding.block)
+            local = build.binary("add", local, build.binary("mul", block, dim_sharding.chunk))
         return self.where(is_own, local, -1)
 
     def compare(self, kind: str, left: Value, right: Value | int) -> Value:
@@ -124,6 +121,7 @@ class Shards:
         return self._builder.broadcast(chosen, [*chosen.type.without(value.dims), *value.dims])
 
     def mask_shard_padding(self, value: Value, dim: DimExpr, dim_sharding: DimSharding, fill: Scalar) -> Value:
+        """Fill the part of this rank's chunks that reaches beyond their blocks."""
         if not is_uneven(dim_sharding, self._mesh):
             return value
         build = self._builder
@@ -139,6 +137,7 @@ class Shards:
         return self._builder.emit(ops.Collective(kind, tuple(sorted({*axes})), old, new), value, *starts)
 
     def moves(self, dims: Sequence[DimExpr], source: TensorSharding, target: TensorSharding) -> dict[Part, Part]:
+        """Map the part that this rank holds of each dim whose sharding changes to the part that it is to hold."""
         changed = [dim for dim in dims if within(source, [dim]) != within(target, [dim])]
         return {self.part(dim, source): self.part(dim, target) for dim in changed}
 
@@ -162,6 +161,7 @@ class Shards:
     def _gather_blocks(
         self, value: Value, dims: Sequence[DimExpr], source: TensorSharding, dim: DimExpr
     ) -> tuple[Value, TensorSharding]:
+        """Make a dim of several blocks whole on every rank. Returns the tensor, and the sharding that is left."""
         build = self._builder
         dim_sharding = source[dim]
         rest = {each: its for each, its in source.items() if each != dim}
@@ -172,9 +172,8 @@ class Shards:
         value = build.emit(ops.Split(self.dim(dim, source), (blocks, chunk)), value)
         moves = self.moves([each for each in dims if each != dim], source, rest)
         moves[Part(chunk, self.start(dim, dim_sharding))] = Part(block, self.start(dim, None))
-        return build.emit(
-            ops.Merge((blocks, block), dim), self.collective("all-gather", [dim_sharding.axis], value, moves)
-        ), rest
+        gathered = self.collective("all-gather", [dim_sharding.axis], value, moves)
+        return build.emit(ops.Merge((blocks, block), dim), gathered), rest
 
     def _split(self, value: Value, dims: Sequence[DimExpr], source: TensorSharding, target: TensorSharding) -> Value:
         """Shard further dims, which needs no other rank."""
