@@ -17,7 +17,7 @@ _REAL_STEPS = 3  # A stubbed step returns what the last real one has left, so th
 
 
 def time(options: Options) -> None:
-    if not has_simulator():
+    if not has_simulator(prints_estimates=False):
         return
     path = options.built(small_llama(options, LAYERS), target="cuda", arch=None, precision="bfloat16")
     model = dimc.load(path)

@@ -38,14 +38,15 @@ def repeated_call(model: dimc.Model, rows: Rows) -> cudasim.Log:
     return [recorded(lambda: dict(model.encode(ids=rows))) for _ in range(2)][-1]
 
 
-def has_simulator() -> bool:
+def has_simulator(*, prints_estimates: bool = True) -> bool:
     try:
         cudasim.install()
     except (cudasim.NoCompilerError, RuntimeError) as error:
         print(f"left out: {error}")
         return False
-    print("Counts from a simulator, with instructions scaled up from a sample of each launch's blocks.")
-    print("The times are uncalibrated estimates for an H100, not measurements.")
+    if prints_estimates:
+        print("Counts from a simulator, with instructions scaled up from a sample of each launch's blocks.")
+        print("The times are uncalibrated estimates for an H100, not measurements.")
     return True
 
 

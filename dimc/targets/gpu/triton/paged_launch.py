@@ -42,7 +42,7 @@ def launch_paged_attention(low: Lowering, problem: PagedAttentionProblem, capabi
         return (problem.tokens * problem.group // block_queries + problem.row_count) * problem.heads
 
     is_split = programs(queries).compare("le", 2 * FULL_GRID) & problem.tokens.compare("le", _MOST_SPLIT_TOKENS)
-    is_split &= problem.most_keys.compare("gt", _FEW_SPANS * SPAN_KEYS.value)
+    is_split &= (problem.most_keys // SPAN_KEYS.value).compare("gt", _FEW_SPANS)
     spans = is_split.select(problem.most_keys.ceildiv(SPAN_KEYS.value) + 1, 1)  # A window may begin within one.
     lines = low.code.new_dim(is_split.select(problem.tokens * spans * (problem.heads * problem.group), 1))
     state = DimExpr(op.value_dim.size + _STATE_BESIDE_SUMS)
