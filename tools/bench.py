@@ -1,8 +1,8 @@
 """Times dimc beside its peers, after checking that they agree. Use an idle machine.
 
 All run on the same number of threads, through their public Python calls. Each figure is a median.
-`simulated` and `cliffs` time nothing: they print the counts and estimates of the CUDA simulator. `host` times the host's
-part of a step there.
+`simulated` and `cliffs` time nothing: they print the counts and estimates of the CUDA simulator.
+`host` times the host's part of a decode step there.
 """
 
 import argparse
