@@ -11,9 +11,9 @@ from dimc.ir.verify import verify
 class Program:
     """Functions in the `dim` dialect, verified on construction. They print and parse as one MLIR module."""
 
-    def __init__(self, functions: Mapping[str, Block], *, verifies: bool = True) -> None:
+    def __init__(self, functions: Mapping[str, Block]) -> None:
         self.functions = functions
-        for body in functions.values() if verifies else ():
+        for body in functions.values():
             verify(body)
 
     @classmethod
@@ -24,8 +24,7 @@ class Program:
         return mlir.text(mlir.write(self.functions), locations=locations)
 
     def map(self, rewrite: Callable[[Block], Block]) -> Self:
-        """Rewrite each function. The result is not verified, since that takes as long as most passes do."""
-        return type(self)({name: rewrite(body) for name, body in self.functions.items()}, verifies=False)
+        return type(self)({name: rewrite(body) for name, body in self.functions.items()})
 
     def values(self) -> list[Value]:
         return [value for body in self.functions.values() for value in body.walk()]

@@ -81,10 +81,9 @@ XLA_PIPELINE = ("expand", "maxima", "mask", "lengths")
 
 
 def run_passes(program: Program, names: Iterable[str], context: PassContext) -> Program:
-    """Run some passes in order, and verify the last one's result."""
     for name in names:
         if name not in PASSES:
             raise DimcError(f"there is no pass {name!r}{suggest(name, PASSES)}; the passes are {', '.join(PASSES)}")
         with logged(_log, f"pass {name}"):
             program = PASSES[name](program, context)
-    return Program(program.functions)
+    return program

@@ -65,30 +65,24 @@ class FuseRows(Fusion):
                 return False
             return self.is_free_step(value, type(bare.op)) and set(value.dims) == set(product.dims)
 
+        def is_accepted(group: Group, argmax: bool = False) -> bool:
+            fused = _linear(group, argmax)
+            return not self.refusal(fused.op, fused.operands)
+
         group = grow_forward(self.old, product, admits, lambda value: value.dtype in PRECISIONS) or alone
-        fused = bare if group == alone else _linear(group, argmax=False)
-        if reason := self.refusal(fused.op, fused.operands):
+        whole = _linear(group, argmax=False)
+        if reason := self.refusal(whole.op, whole.operands):
             self.note(group.result, "epilogue", reason)
             group = alone
-            fused = bare
-
-        def accepted(group: Group, argmax: bool) -> _FusedOp | None:
-            candidate = _linear(group, argmax)
-            return None if self.refusal(candidate.op, candidate.operands) else candidate
-
         if self.kernels[type(bare.op)].leaves_residual(bare.op):
             group = self.without_residual(group)
-            fused = _linear(group, argmax=False)
         self._claimed.update(group.members)
         steps = self.argmax_of(group.result, product)
-        if steps and (with_argmax := accepted(group, argmax=True)):
-            fused = with_argmax
-        else:
+        if not is_accepted(group, argmax=bool(steps)):
             steps = []
         self._claimed.update(steps)
         larger = recomputing(self.old, group, lambda value: admits(value) and self.has_only_elementwise_users(value))
-        if larger is not group and accepted(larger, argmax=False):
-            fused = _linear(larger, argmax=bool(steps))
+        fused = _linear(larger if is_accepted(larger) else group, argmax=bool(steps))
         self._fused[steps[0] if steps else group.result] = fused
 
     def without_residual(self, group: Group) -> Group:

@@ -197,10 +197,8 @@ def _rings(runs: Sequence[PageRun], rounds_up: bool) -> Array:
     lines = bytearray().join([each.pages.tobytes().ljust(4 * width, b"\0") for each in runs])
     pages = np.frombuffer(lines, np.int32).reshape(-1, width)
     for row, run in enumerate(runs):
-        if turn := run.first % width:
-            line = pages[row].copy()
-            pages[row, turn:] = line[:-turn]
-            pages[row, :turn] = line[-turn:]
+        if run.first:
+            pages[row] = np.roll(pages[row], run.first)
     return pages
 
 

@@ -133,9 +133,9 @@ def check_sizes(context: Context, task: Task, prompts: Sequence[Sequence[int]], 
     limits = context.limits
     if len(prompts) * choices > limits.texts:
         raise invalid("n", f"a request may have {limits.texts} choices in all, not {len(prompts) * choices}")
-    if (longest := max(map(len, prompts))) > (most := task.function.scheduler._longest_prompt):
+    if (longest := max(map(len, prompts))) > (most := task.function.scheduler._checker.longest_prompt):
         message = f"this model's context has {most} tokens, and a prompt has {longest}"
-        if task.function.scheduler._is_short_of_cache:
+        if task.function.scheduler._checker.is_short_of_cache:
             message = f"this server's cache holds {most} tokens, and a prompt has {longest}; raise its --cache-tokens"
         raise Rejection(400, message, param, "context_length_exceeded")
     if (tokens := sum(map(len, prompts)) * choices) > limits.tokens:

@@ -34,7 +34,8 @@ async def tokenize(context: Context, exchange: Exchange) -> Response:
             tokens = Direction.of_source(processor.settings).framed(tokens) if adds else tokens
         texts = [token_text(processor.tokenizer, each) for each in tokens] if fields["return_token_strs"] else None
         step = artifact.functions.get("step")
-        most = step.scheduler._longest_prompt if step and step.scheduler else processor.settings.get("truncation")
+        scheduler = step.scheduler if step else None
+        most = scheduler._checker.longest_prompt if scheduler else processor.settings.get("truncation")
         return json.dumps({"count": len(tokens), "max_model_len": most, "tokens": tokens, "token_strs": texts}).encode()
 
     return Response(await tokenising(len(exchange.body), answer), media_type="application/json")

@@ -15,6 +15,7 @@ for each tap of the K block:
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from dimc.format.panels import bias_of, steps_per_line
 from dimc.targets.common.emit.code import Size, Ssa
@@ -56,6 +57,17 @@ def outer_product(
     With `pairs`, both are words of two bfloat16s.
     """
     return _outer(pairs.add if pairs else _fma, scalars, _line(tile, line), totals)
+
+
+def by_height(kernel: Kernel, tile: RegisterTile, height: Ssa, *, has_lone_row: bool = False) -> Iterator[list[Size]]:
+    """Emit a branch for every second height of a tile, and yield the tile's rows inside each.
+
+    The other heights repeat their last row, so the loop needs no mask. With `has_lone_row`, 1 always gets a branch.
+    """
+    heights = {0, *range(tile.rows, 0, -2), *([1] if has_lone_row else [])}
+    for lower, tallest in pairwise(sorted(heights)):
+        with kernel.when(height.compare("le", tallest) & height.compare("gt", lower)):
+            yield [*range(tallest - 1), height - 1]
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,12 @@ for each panel:
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 from dimc.format.dtypes import stored_itemsize
 from dimc.targets.common.emit.code import Ssa
 from dimc.targets.common.emit.summation import LONGEST_DEPTH
 from dimc.targets.cpu.kernels.kernel import Memory
-from dimc.targets.cpu.kernels.linear.k_blocks import FloatSums, IntegerSums, KBlock
+from dimc.targets.cpu.kernels.linear.k_blocks import FloatSums, IntegerSums, KBlock, by_height
 from dimc.targets.cpu.kernels.linear.layer import LinearLayer
 from dimc.targets.cpu.kernels.words.inputs import InputFormat
 from dimc.targets.cpu.machine import RegisterTile
@@ -98,20 +97,15 @@ class VectorLayer(LinearLayer):
             self.prefetch_epilogue(top, height, left)
         # The commonest tile goes through the epilogue straight from its registers, which halves its stores.
         is_direct = is_last & is_whole & height.compare("eq", tile.rows)
-        # There is code for every second height. The others repeat their last row, so the loop needs no mask.
-        heights = {*range(tile.rows, 0, -2)}
-        if isinstance(summation, IntegerSums):  # A lone row of floats waits for memory anyway.
-            heights.add(1)
-        for lower, tallest in pairwise(sorted({0, *heights})):
-            with kernel.when(height.compare("le", tallest) & height.compare("gt", lower)):
-                rows = [self.rows[top + within] for within in (*range(tallest - 1), height - 1)]
-                totals = summation.add(steps, rows, group, panel, sums)
-                if tallest == tile.rows and self.columns >= tile.width:
-                    with kernel.when(is_direct):
-                        self.write_tile(totals, top, left)
-                with kernel.when(~is_direct):
-                    for at, total in enumerate(totals):
-                        (sums + at * tile.lanes).set_vector(total)
+        # A lone row of floats waits for memory anyway.
+        for within in by_height(kernel, tile, height, has_lone_row=isinstance(summation, IntegerSums)):
+            totals = summation.add(steps, [self.rows[top + each] for each in within], group, panel, sums)
+            if len(within) == tile.rows and self.columns >= tile.width:
+                with kernel.when(is_direct):
+                    self.write_tile(totals, top, left)
+            with kernel.when(~is_direct):
+                for at, total in enumerate(totals):
+                    (sums + at * tile.lanes).set_vector(total)
         with kernel.when(is_last & ~is_direct):
             self.finish(sums, top, height, left, is_whole)
 

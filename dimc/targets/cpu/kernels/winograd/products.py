@@ -13,7 +13,6 @@ for each block of patches and each panel of the worker's share:
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 from dimc.ir.dims import DimExpr
 from dimc.ir.graph import Block
@@ -24,7 +23,7 @@ from dimc.targets.common.regions import apply_region
 from dimc.targets.cpu.kernels.elementwise import Operand
 from dimc.targets.cpu.kernels.functions import FUNCTIONS
 from dimc.targets.cpu.kernels.kernel import Kernel, Memory
-from dimc.targets.cpu.kernels.linear.k_blocks import outer_product
+from dimc.targets.cpu.kernels.linear.k_blocks import by_height, outer_product
 from dimc.targets.cpu.kernels.linear.left_factor import LeftFactor
 from dimc.targets.cpu.kernels.linear.right_factor import RightFactor
 from dimc.targets.cpu.kernels.scheduling import share_of
@@ -141,13 +140,12 @@ class _Products:
         kernel = self.kernel
         tile = self.tile
         height = (self.height - top).min(tile.rows)
-        for lower, tallest in pairwise(sorted({0, *range(tile.rows, 0, -2)})):
-            with kernel.when(height.compare("le", tallest) & height.compare("gt", lower)):
-                rows = [points + (top + within) * self.k_block for within in (*range(tallest - 1), height - 1)]
-                places = [self.sums_at(point, top) + at for at in range(0, tallest * tile.width, tile.lanes)]
-                before = [has_sums.select(place.vector(), 0) for place in places]
-                for place, total in zip(places, self.added(rows, filter, before), strict=True):
-                    place.set_vector(total)
+        for within in by_height(kernel, tile, height):
+            rows = [points + (top + each) * self.k_block for each in within]
+            places = [self.sums_at(point, top) + at for at in range(0, len(rows) * tile.width, tile.lanes)]
+            before = [has_sums.select(place.vector(), 0) for place in places]
+            for place, total in zip(places, self.added(rows, filter, before), strict=True):
+                place.set_vector(total)
 
     def added(self, rows: Sequence[Memory], filter: Memory, before: Sequence[Ssa]) -> Sequence[Ssa]:
         unroll = self.tile.unroll_factor(self.k_block)
